@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.16)
+project(taper VERSION 0.1.0 LANGUAGES C)
+
+option(TAPER_TESTS "Build the C tests (needs cmocka)" OFF)
+option(TAPER_WERROR "Treat warnings as errors" OFF)
+set(TAPER_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes
+                    -ffp-contract=off $<$<BOOL:${TAPER_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE TAPER_VERSION="${PROJECT_VERSION}")
+include_directories(include src)
+if(TAPER_SANITIZE)
+  add_compile_options(-g -fsanitize=${TAPER_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${TAPER_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip json-c libjpeg libpng)
+set(dependencies PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
+
+# The fixed text of generated code, src/codegen/prelude/NAME.h, becomes the string prelude_NAME.
+file(GLOB preludes CONFIGURE_DEPENDS src/codegen/prelude/*.h)
+add_custom_command(
+  OUTPUT preludes.c
+  COMMAND ${CMAKE_COMMAND} -DFOLDER=${CMAKE_SOURCE_DIR}/src/codegen/prelude -DOUTPUT=preludes.c
+          -P ${CMAKE_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${preludes} cmake/embed.cmake)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(objects OBJECT ${library_sources} ${CMAKE_BINARY_DIR}/preludes.c)
+target_link_libraries(objects PRIVATE ${dependencies})
+
+# The command and the tests use private headers, so they link every symbol.
+add_library(internal STATIC $<TARGET_OBJECTS:objects>)
+target_link_libraries(internal PUBLIC ${dependencies})
+
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(command_sources)
+  add_executable(taper ${command_sources})
+  target_link_libraries(taper PRIVATE internal)
+endif()
+
+include(cmake/library.cmake OPTIONAL)
+
+if(TAPER_TESTS)
+  enable_testing()
+  pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+  file(GLOB support_sources CONFIGURE_DEPENDS tests/c/support/*.c)
+  add_library(test_support STATIC ${support_sources})
+  target_include_directories(test_support PUBLIC tests/c)
+  target_compile_definitions(test_support PUBLIC TEST_ROOT="${CMAKE_SOURCE_DIR}/tests")
+  target_link_libraries(test_support PUBLIC internal PkgConfig::CMOCKA)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+  foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_support)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT TAPER_CACHE=${CMAKE_BINARY_DIR}/cache)
+  endforeach()
+endif()

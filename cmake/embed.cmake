@@ -1,0 +1,10 @@
+# Writes OUTPUT, a C file that holds each FOLDER/NAME.h as the string prelude_NAME.
+file(GLOB paths ${FOLDER}/*.h)
+set(source "typedef int never_empty;\n")
+foreach(path ${paths})
+  get_filename_component(name ${path} NAME_WE)
+  file(READ ${path} hex HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
+  string(APPEND source "const char prelude_${name}[] = {${bytes}0};\n")
+endforeach()
+file(WRITE ${OUTPUT} "${source}")

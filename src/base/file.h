@@ -1,0 +1,17 @@
+/* Whole files. Failures name the path and the system's reason. */
+#ifndef TAPER_BASE_FILE_H
+#define TAPER_BASE_FILE_H
+
+#include "base/arena.h"
+
+typedef struct {
+    char *data; /* followed by a zero byte */
+    size_t size;
+} Bytes;
+
+/* Also reads pipes. */
+Bytes file_read(Arena *arena, const char *path);
+/* Writes a temporary name and renames it, so that `path` is either as it was or complete. */
+void file_write(Arena *arena, const char *path, const void *data, size_t size);
+
+#endif

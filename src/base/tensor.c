@@ -1,0 +1,49 @@
+#include "base/tensor.h"
+
+#include "base/integer.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+
+Tensor tensor_create(Arena *arena, DType dtype, int rank, const int64_t *shape) {
+    if (rank < 0 || rank > MAX_RANK)
+        unsupported("a tensor has %d dimensions, and the limit is %d", rank, MAX_RANK);
+    Tensor tensor = {.dtype = dtype, .rank = rank};
+    for (int i = 0; i < rank; i++) {
+        if (shape[i] < 0)
+            reject("a tensor has the negative extent %" PRId64, shape[i]);
+        tensor.shape[i] = shape[i];
+    }
+    tensor.data = arena_alloc(arena, (size_t)tensor_bytes(&tensor), 1);
+    return tensor;
+}
+
+int64_t tensor_count(const Tensor *tensor) {
+    int64_t count = 1;
+    for (int i = 0; i < tensor->rank; i++)
+        count = checked_mul(count, tensor->shape[i]);
+    return count;
+}
+
+int64_t tensor_bytes(const Tensor *tensor) {
+    return checked_mul(tensor_count(tensor), dtype_info[tensor->dtype].bytes);
+}
+
+double tensor_get(const Tensor *tensor, int64_t index) {
+    Scalar value = scalar_load(tensor->dtype, tensor->data, index);
+    return is_float(tensor->dtype) ? value.real : (double)value.integer;
+}
+
+void tensor_set(Tensor *tensor, int64_t index, double value) {
+    scalar_store(tensor->dtype, tensor->data, index,
+                 scalar_convert((Scalar){.real = value}, F64, tensor->dtype));
+}
+
+char *tensor_describe(Arena *arena, const Tensor *tensor) {
+    Text text = text_start(arena);
+    text_add(&text, "%s[", dtype_info[tensor->dtype].name);
+    for (int i = 0; i < tensor->rank; i++)
+        text_add(&text, "%s%" PRId64, i ? ", " : "", tensor->shape[i]);
+    text_add(&text, "]");
+    return text.chars;
+}

@@ -1,0 +1,29 @@
+/* Turns kernel source into loaded code, through a cache on disk that is keyed by content. */
+#ifndef TAPER_COMPILE_CACHE_H
+#define TAPER_COMPILE_CACHE_H
+
+#include "device/device.h"
+
+typedef struct {
+    /* C text that defines the one external function KERNEL. Several are compiled as one file,
+     * after the prelude, each with KERNEL defined as a name of its own. */
+    const char *source;
+    void (*function)(void); /* filled in */
+} CachedKernel;
+
+typedef struct {
+    const Device *device;
+    const char *prelude;
+    const char *directory; /* NULL: $TAPER_CACHE, else $XDG_CACHE_HOME/taper, else ~/.cache/taper */
+    int jobs;              /* compilers to run at once */
+} CacheRequest;
+
+typedef struct {
+    int compiled, reused;
+    const char *note; /* such as why the cache could not be used; or NULL */
+} CacheReport;
+
+/* The kernels' sources are distinct. Their code stays loaded until `arena` is freed. */
+CacheReport cache_load(Arena *arena, const CacheRequest *request, int count, CachedKernel *kernels);
+
+#endif

@@ -1,0 +1,60 @@
+/* From a graph to running code. A build is the generated source; a program is that source loaded,
+ * with its weights prepared; an instance is a program's working memory, state and threads. */
+#ifndef TAPER_COMPILE_PROGRAM_H
+#define TAPER_COMPILE_PROGRAM_H
+
+#include "compile/cache.h"
+#include "graph/graph.h"
+
+typedef struct {
+    const Device *device;
+    int threads;
+    const char *cache_directory; /* or NULL for the default */
+    const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
+} CompileOptions;
+
+/* One launch. Its figures are for the example's sizes. */
+typedef struct {
+    bool prepares;        /* runs once, on frozen weights */
+    int kernel;           /* index into the build's sources */
+    const char *layer;    /* a file's text, so escape it */
+    const char *summary;  /* what it computes: "conv+add+relu f32[1, 64, 56, 56]" */
+    const char *schedule; /* how: "tile 6x16 ..." */
+    double flops, bytes;
+} Launch;
+
+typedef struct Plan Plan;
+
+typedef struct {
+    CompileOptions options;
+    const Graph *graph; /* after the passes; its notes are for the user */
+    const char *prelude;
+    LIST(const char *) sources; /* each distinct kernel once, as in CachedKernel */
+    LIST(Launch) launches;
+    int64_t weight_bytes, arena_bytes; /* prepared weights; working memory for the example */
+    const Plan *plan;
+} Build;
+
+typedef struct Program Program;
+typedef struct Instance Instance;
+
+/* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight.
+ * The graph is not touched, and its weights must stay readable until program_create returns. */
+Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *options);
+
+/* Immutable, and independent of the model from here on. The build must outlive it. */
+Program *program_create(Arena *arena, const Build *build);
+CacheReport program_cache_report(const Program *program);
+
+/* Serves one thread at a time. The program must outlive it. */
+Instance *instance_create(Arena *arena, const Program *program);
+/* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
+ * and shape, leaving its data pointer alone. Cheap if the shapes are those of the last call. */
+void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
+/* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
+ * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
+void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
+/* Puts the buffers that the model writes back to their values in the file. */
+void instance_reset(Instance *instance);
+
+#endif

@@ -1,0 +1,28 @@
+/* A device is a description. Other code asks what it can do, never which one it is. */
+#ifndef TAPER_DEVICE_DEVICE_H
+#define TAPER_DEVICE_DEVICE_H
+
+#include "base/arena.h"
+
+#include <stdbool.h>
+
+typedef struct {
+    const char *kind;   /* "cpu" */
+    const char *target; /* "x86-64-v3" */
+    const char *about;  /* "AVX2 and FMA" */
+    int lanes;          /* f32 elements in a vector */
+    int vector_registers;
+    bool has_fma;
+    int64_t l1_bytes, l2_bytes;        /* data cache of one core */
+    const char *const *compiler_flags; /* NULL-terminated */
+    const char *unavailable;           /* why this machine cannot run its code, or NULL */
+} Device;
+
+/* Either name may be NULL: the kind defaults to the CPU, and the target to the best that this
+ * machine runs. Rejects an unknown name. The result may be unavailable. */
+const Device *device_find(Arena *arena, const char *kind, const char *target);
+
+typedef LIST(const Device *) DeviceList;
+DeviceList device_list(Arena *arena);
+
+#endif

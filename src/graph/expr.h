@@ -1,0 +1,109 @@
+/* Integer expressions, for extents and for the indices of kernels.
+ *
+ * An expression is a constant plus a polynomial in atoms: symbols (run-time sizes), variables
+ * (loop indices), and quotients, remainders, minima and maxima of other expressions. It is kept
+ * in one canonical form, so equal forms have equal bytes. Constants need no pool. */
+#ifndef TAPER_GRAPH_EXPR_H
+#define TAPER_GRAPH_EXPR_H
+
+#include "base/text.h"
+
+typedef struct ExprPool ExprPool;
+typedef struct Terms Terms;
+
+typedef struct {
+    int64_t constant;
+    const Terms *terms; /* NULL for a constant */
+} Expr;
+
+typedef enum { ATOM_SYMBOL, ATOM_VARIABLE, ATOM_DIV, ATOM_MOD, ATOM_MIN, ATOM_MAX } AtomKind;
+
+/* A set of variables: bit i stands for the variable with id i. */
+typedef uint64_t Variables;
+enum { MAX_VARIABLES = 64, MAX_DEGREE = 8 };
+
+typedef struct {
+    AtomKind kind;
+    int id;            /* of a symbol or variable */
+    Expr a, b;         /* operands; a variable's extent is `a` */
+    int64_t low, high; /* inclusive; INT64_MIN and INT64_MAX mean unbounded */
+    int64_t hint;
+    int depth;
+    uint64_t hash;
+    Variables variables;
+    ExprPool *pool;
+} Atom;
+
+typedef struct {
+    int64_t coefficient;
+    int64_t degree;
+    const Atom *factors[MAX_DEGREE];
+} Term;
+
+ExprPool *expr_pool_create(Arena *arena);
+
+static inline Expr fixed(int64_t value) {
+    return (Expr){value, NULL};
+}
+
+static inline bool expr_is_fixed(Expr e) {
+    return !e.terms;
+}
+
+static inline bool expr_is(Expr e, int64_t value) {
+    return !e.terms && e.constant == value;
+}
+
+static inline bool expr_same(Expr a, Expr b) {
+    return a.constant == b.constant && a.terms == b.terms;
+}
+
+/* `hint` is the symbol's value in the exported example. Use graph_add_symbol for a graph's. */
+Expr expr_symbol(ExprPool *pool, int id, int64_t low, int64_t high, int64_t hint);
+/* Takes the values from 0 up to, and not including, `extent`. */
+Expr expr_variable(ExprPool *pool, int id, Expr extent);
+
+Expr expr_add(Expr a, Expr b);
+Expr expr_sub(Expr a, Expr b);
+Expr expr_mul(Expr a, Expr b);
+Expr expr_plus(Expr a, int64_t b);
+Expr expr_times(Expr a, int64_t b);
+/* Division rounds down, and the remainder has the divisor's sign, as in Python. A symbolic
+ * divisor must never be negative. */
+Expr expr_div(Expr a, Expr b);
+Expr expr_ceil_div(Expr a, Expr b);
+Expr expr_mod(Expr a, Expr b);
+Expr expr_min(Expr a, Expr b);
+Expr expr_max(Expr a, Expr b);
+/* Rejoins each (x / d) * d + x % d into x. */
+Expr expr_rejoin(Expr e);
+
+/* The value for the exported example, with every variable at 0. */
+int64_t expr_hint(Expr e);
+/* The value when symbol i is symbols[i]. */
+int64_t expr_evaluate(Expr e, const int64_t *symbols);
+int64_t expr_low(Expr e);
+int64_t expr_high(Expr e);
+/* True only if a <= b for all values of the symbols and variables. */
+bool expr_proves_le(Expr a, Expr b);
+
+Variables expr_variables(Expr e);
+/* The atom, if `e` is exactly one atom; else NULL. */
+const Atom *expr_atom(Expr e);
+Expr expr_of_atom(const Atom *atom);
+int expr_term_count(Expr e);
+const Term *expr_term(Expr e, int index);
+/* The sum of the terms that mention any of `variables`. */
+Expr expr_part(Expr e, Variables variables);
+/* If e = stride * variable + (what does not mention the variable), sets *stride. */
+bool expr_stride(Expr e, int variable, Expr *stride);
+
+/* Rebuilds `e` with replace(context, atom) for each symbol and variable. */
+Expr expr_rewrite(Expr e, Expr (*replace)(void *context, const Atom *leaf), void *context);
+/* Puts values[i] for each variable i in `which`, all at once. */
+Expr expr_substitute(Expr e, Variables which, const Expr *values);
+
+/* As in "2*s0 + div(s1 + 1, 2) - 1"; the functions are div, mod, min and max. */
+void expr_print(Text *text, Expr e);
+
+#endif

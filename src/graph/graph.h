@@ -1,0 +1,104 @@
+/* A pure, single-assignment graph of tensor operations. Nodes never change; a pass builds a new
+ * graph from an old one (rewrite.h). build.h has the constructors. */
+#ifndef TAPER_GRAPH_GRAPH_H
+#define TAPER_GRAPH_GRAPH_H
+
+#include "base/map.h"
+#include "graph/ops.h"
+
+typedef struct Graph Graph;
+
+typedef struct Node {
+    Graph *graph;
+    int id; /* its place in graph->nodes, which lists inputs before their users */
+    Op op;
+    int input_count;
+    struct Node **inputs;
+    const Attributes *at; /* only the member that the op's row names may be read */
+    Type type;
+    const char *layer; /* the module it came from, or "": a file's text, so escape it */
+} Node;
+
+typedef struct {
+    const char *name;
+    Node *node;
+} Port;
+
+/* After each run, the buffer `target` (a weight node) holds `value`. */
+typedef struct {
+    Node *target, *value;
+} Update;
+
+/* Symbol i is written si. It must appear alone, or as a * si + b, in some input's shape. */
+typedef struct {
+    int64_t low, high, hint;
+} Symbol;
+
+/* What the graph assumes of its symbols, checked whenever input shapes are bound. */
+typedef struct {
+    Expr value;
+    bool exact; /* value == 0; otherwise value >= 0 */
+    const char *layer;
+} Guard;
+
+/* Something that a user should know, such as a layer that a pass left alone, and why. */
+typedef struct {
+    const char *layer; /* or "" */
+    const char *text;
+} Note;
+
+struct Graph {
+    Arena *arena;
+    ExprPool *pool;
+    LIST(Node *) nodes; /* may hold unused ones */
+    LIST(Port) inputs, outputs;
+    LIST(Update) updates;
+    LIST(Symbol) symbols;
+    LIST(Guard) guards;
+    LIST(Note) notes;
+    const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
+    Map known_nodes, known_guards;
+};
+
+Graph *graph_create(Arena *arena);
+Expr graph_add_symbol(Graph *graph, int64_t low, int64_t high, int64_t hint);
+Node *graph_add_input(Graph *graph, const char *name, Type type);
+void graph_add_output(Graph *graph, const char *name, Node *node);
+void graph_add_update(Graph *graph, Node *target, Node *value);
+void graph_note(Graph *graph, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Checks the operands, infers the type, and returns an equal node if there is one. Rejects what
+ * does not fit. It does not simplify: the constructors in build.h do. */
+Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
+                 const Attributes *attributes);
+
+/* Whether a == b (a <= b) for the example's sizes. If so, and other sizes might differ, a guard
+ * is recorded. A false answer records nothing: it is for refusing. */
+bool graph_assume_eq(Graph *graph, Expr a, Expr b);
+bool graph_assume_le(Graph *graph, Expr a, Expr b);
+/* The same question where either answer is acted on, so either is guarded. */
+bool graph_decide_le(Graph *graph, Expr a, Expr b);
+
+/* For each node by id, whether an output or an update depends on it. */
+bool *graph_live_nodes(Arena *arena, const Graph *graph);
+
+static inline int rank_of(const Node *node) {
+    return node->type.shape.rank;
+}
+
+static inline DType dtype_of(const Node *node) {
+    return node->type.dtype;
+}
+
+/* A negative axis counts from the end. */
+static inline Expr extent_of(const Node *node, int axis) {
+    ensure(axis >= -rank_of(node) && axis < rank_of(node));
+    return node->type.shape.dim[axis < 0 ? axis + rank_of(node) : axis];
+}
+
+/* NULL for an optional input that is absent. */
+static inline Node *input_of(const Node *node, int index) {
+    return index < node->input_count ? node->inputs[index] : NULL;
+}
+
+#endif

@@ -1,0 +1,26 @@
+/* Maps an old graph to a new one, leaving unused nodes behind. */
+#ifndef TAPER_GRAPH_REWRITE_H
+#define TAPER_GRAPH_REWRITE_H
+
+#include "graph/graph.h"
+
+typedef struct {
+    const Graph *from;
+    Graph *to;
+    Node **mapped; /* by old id */
+    int *uses;     /* by old id: how many live nodes, outputs and updates read it */
+    void *context;
+} Rewrite;
+
+/* Gives the new node for `old`, with the same type, or NULL to copy it. `inputs` are new nodes. */
+typedef Node *Rule(Rewrite *rewrite, const Node *old, Node **inputs);
+
+/* The new graph shares the old one's arena and expressions. */
+Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
+
+/* A copy in `arena` that shares only weights and strings with the original, which is not touched,
+ * so several threads may copy one graph. With `sizes`, symbol i becomes the constant sizes[i].
+ * With `only`, that node of the original is the one output, and there are no updates. */
+Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only);
+
+#endif

@@ -1,0 +1,16 @@
+/* Matches actual inputs with what a graph declares. */
+#ifndef TAPER_GRAPH_SIGNATURE_H
+#define TAPER_GRAPH_SIGNATURE_H
+
+#include "graph/graph.h"
+
+/* Fills sizes[i] for each symbol from the inputs' shapes (their data is not read). Rejects a wrong
+ * count, dtype or shape, a size out of range and a broken guard, naming the input or layer.
+ * `arena` is used only to word a failure. */
+void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                     int64_t *sizes);
+
+/* A tensor without data: the type for those sizes, or for the example's if `sizes` is NULL. */
+Tensor type_resolve(const Type *type, const int64_t *sizes);
+
+#endif

@@ -1,0 +1,70 @@
+#include "graph/weight.h"
+
+#include "base/integer.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+void weight_check(const Weight *weight) {
+    Blame blame;
+    blame_push(&blame, "weight", weight->name);
+    int64_t last = weight->offset, count = 1;
+    bool negative = weight->offset < 0;
+    for (int i = 0; i < weight->rank; i++)
+        negative |= weight->shape[i] < 0 || weight->strides[i] < 0;
+    if (negative)
+        reject("it has a negative extent, stride or offset");
+    for (int i = 0; i < weight->rank; i++) {
+        count = checked_mul(count, weight->shape[i]);
+        last = checked_add(last, checked_mul(weight->shape[i] - 1, weight->strides[i]));
+    }
+    int64_t needed = checked_mul(checked_add(last, 1), dtype_info[weight->dtype].bytes);
+    if (count && needed > weight->storage->bytes)
+        reject("it needs %" PRId64 " bytes, and its storage has %" PRId64, needed,
+               weight->storage->bytes);
+    blame_pop(&blame);
+}
+
+static void read_memory(const Storage *storage, void *destination) {
+    memcpy(destination, storage->source, (size_t)storage->bytes);
+}
+
+Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor) {
+    Storage *storage = NEW(arena, Storage);
+    *storage = (Storage){tensor_bytes(tensor), read_memory, tensor->data};
+    Weight *weight = NEW(arena, Weight);
+    *weight = (Weight){.name = string_copy(arena, name),
+                       .dtype = tensor->dtype,
+                       .rank = tensor->rank,
+                       .storage = storage};
+    int64_t stride = 1;
+    for (int i = tensor->rank - 1; i >= 0; i--) {
+        weight->shape[i] = tensor->shape[i];
+        weight->strides[i] = stride;
+        stride = checked_mul(stride, tensor->shape[i]);
+    }
+    return weight;
+}
+
+Tensor weight_read(Arena *arena, const Weight *weight) {
+    Tensor tensor = tensor_create(arena, weight->dtype, weight->rank, weight->shape);
+    Arena *scratch = arena_create(arena);
+    char *stored = arena_alloc(scratch, (size_t)weight->storage->bytes, 1);
+    weight->storage->read(weight->storage, stored);
+    int64_t width = dtype_info[weight->dtype].bytes, count = tensor_count(&tensor);
+    int64_t index[MAX_RANK] = {0}, at = weight->offset;
+    for (int64_t i = 0; i < count; i++) {
+        memcpy((char *)tensor.data + i * width, stored + at * width, (size_t)width);
+        for (int axis = weight->rank - 1; axis >= 0; axis--) {
+            if (++index[axis] < weight->shape[axis]) {
+                at += weight->strides[axis];
+                break;
+            }
+            at -= (weight->shape[axis] - 1) * weight->strides[axis];
+            index[axis] = 0;
+        }
+    }
+    arena_free(scratch);
+    return tensor;
+}

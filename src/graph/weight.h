@@ -1,0 +1,34 @@
+/* Parameters, buffers and constant tensors. Their bytes stay in the file until they are needed. */
+#ifndef TAPER_GRAPH_WEIGHT_H
+#define TAPER_GRAPH_WEIGHT_H
+
+#include "base/tensor.h"
+
+/* Bytes that one or several weights view. */
+typedef struct Storage {
+    int64_t bytes;
+    /* Fills `destination` with all the bytes, or fails. Any thread may call it at any time. */
+    void (*read)(const struct Storage *storage, void *destination);
+    void *source;
+} Storage;
+
+typedef enum { WEIGHT_PARAMETER, WEIGHT_BUFFER, WEIGHT_CONSTANT } WeightRole;
+
+typedef struct {
+    const char *name;
+    WeightRole role;
+    DType dtype;
+    int rank;
+    int64_t shape[MAX_RANK];
+    int64_t strides[MAX_RANK], offset; /* in elements */
+    const Storage *storage;
+} Weight;
+
+/* Rejects a weight that reaches outside its storage. */
+void weight_check(const Weight *weight);
+/* A parameter that views the tensor's data, which must outlive it. */
+Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor);
+/* A dense copy of its values. */
+Tensor weight_read(Arena *arena, const Weight *weight);
+
+#endif

@@ -1,0 +1,11 @@
+/* Reads the archives that torch.export.save writes. */
+#ifndef TAPER_PT2_PT2_H
+#define TAPER_PT2_PT2_H
+
+#include "graph/model.h"
+
+/* The file stays open until `arena` is freed, since weights are read on demand. Failures name the
+ * file. Operators that cannot be imported do not fail: they are listed in model->missing. */
+Model *pt2_load(Arena *arena, const char *path);
+
+#endif
