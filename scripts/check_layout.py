@@ -1,0 +1,70 @@
+"""Checks the rules that keep src/ apart: the order of its folders, and who may name what."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# A folder includes only itself and those before it.
+FOLDERS = [
+    "runtime",
+    "base",
+    "graph",
+    "pt2",
+    "data",
+    "passes",
+    "autograd",
+    "quant",
+    "device",
+    "lower",
+    "codegen",
+    "compile",
+    "train",
+    "api",
+    "cli",
+]
+
+STRING_OR_COMMENT = re.compile(
+    r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|/\*.*?\*/|//[^\n]*""", re.S
+)
+INCLUDE = re.compile(r'#\s*include\s*"([^"/]+)/')
+OPERATOR = re.compile(r"torch\.ops|\baten(\.|::)|(cudnn|miopen|mkldnn)_(batch_norm|rnn|conv)")
+COMPARISON = re.compile(r"\b(strn?(case)?cmp|strstr|memcmp|\w*(equals?|starts_with|ends_with))\(")
+DEVICE_NAME = re.compile(r'"(cpu|cuda|hip|opencl|x86-64[-\w]*|aarch64|sm_\d*|gfx\w*)"')
+DEVICE_FIELD = re.compile(r"device(->|\.)(kind|target)\b")
+
+
+def without_comments(source: str) -> str:
+    return STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), source)
+
+
+def faults_in(folder: str, line: str) -> Iterator[str]:
+    included = INCLUDE.search(line)
+    if (
+        included
+        and included[1] not in FOLDERS[: FOLDERS.index(folder) + 1]
+        and (included[1] in FOLDERS or included[1] == "..")
+    ):
+        yield f"{folder}/ may not include {included[1]}/"
+    if folder != "pt2" and OPERATOR.search(line):
+        yield "an ATen or vendor operator is named outside src/pt2/"
+    # An archive has device labels of its own, which say nothing of where the model runs.
+    named = DEVICE_FIELD.search(line) or (folder != "pt2" and DEVICE_NAME.search(line))
+    if folder != "device" and named and COMPARISON.search(line):
+        yield "a device's name is tested outside src/device/"
+
+
+def faults(root: Path) -> Iterator[str]:
+    for path in sorted(root.rglob("*")):
+        if path.suffix not in (".c", ".h", ".def"):
+            continue
+        folder = path.relative_to(root).parts[0]
+        if folder not in FOLDERS:
+            yield f"{path}: its folder has no place in the order of folders"
+            continue
+        for number, line in enumerate(without_comments(path.read_text()).splitlines(), 1):
+            yield from (f"{path}:{number}: {fault}" for fault in faults_in(folder, line))
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path(__file__).resolve().parents[1] / "src")) or 0)

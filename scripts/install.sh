@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Usage: install.sh GROUP...    (build, test, lint, bench, venv)
+# Installs the system packages that each group lacks with apt, or names them where there is no apt.
+set -euo pipefail
+
+missing=()
+
+# need PACKAGE PROBE...: the package is missing if the probe fails.
+need() {
+    "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+has_header() {
+    echo "#include <$1>" | "${CC:-cc}" -E -
+}
+
+for group in "$@"; do
+    case $group in
+    build)
+        need gcc command -v "${CC:-cc}"
+        need libc6-dev has_header stdio.h
+        need cmake command -v cmake
+        need pkg-config command -v pkg-config
+        need libzip-dev pkg-config --exists libzip
+        need libjson-c-dev pkg-config --exists json-c
+        need libjpeg-dev pkg-config --exists libjpeg
+        need libpng-dev pkg-config --exists libpng
+        need libdlpack-dev has_header dlpack/dlpack.h
+        ;;
+    test)
+        need libcmocka-dev pkg-config --exists cmocka
+        need g++ command -v c++
+        ;;
+    lint)
+        need clang-format-14 command -v clang-format-14 clang-format
+        need clang-tidy-14 command -v clang-tidy-14 clang-tidy
+        ;;
+    bench)
+        need g++ command -v g++ # for Inductor
+        ;;
+    venv)
+        need python3-venv python3 -c 'import ensurepip'
+        need python3-dev command -v python3-config
+        ;;
+    *)
+        echo "install.sh: unknown group '$group'" >&2
+        exit 2
+        ;;
+    esac
+done
+[ ${#missing[@]} -gt 0 ] || exit 0
+
+sudo=()
+[ "$(id -u)" = 0 ] || sudo=(sudo)
+if ! command -v apt-get >/dev/null || ! "${sudo[@]}" true; then
+    echo "Install these (the names are Debian's), then try again: ${missing[*]}" >&2
+    exit 1
+fi
+
+echo "Installing ${missing[*]}" >&2
+"${sudo[@]}" apt-get update -qq >&2
+for index in "${!missing[@]}"; do
+    # LLVM 14 is the version that the sources are checked with; newer releases no longer have it.
+    package=${missing[index]}
+    if [[ $package == *-14 && -z $(apt-cache madison "$package") ]]; then
+        missing[index]=${package%-14}
+    fi
+done
+"${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2

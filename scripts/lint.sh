@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Usage: lint.sh check [JOBS] | lint.sh format
+# `check` needs build/ configured with the tests, and reports every tool's findings before it fails.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/install.sh lint
+clang_format=$(command -v clang-format-14 || command -v clang-format)
+clang_tidy=$(command -v clang-tidy-14 || command -v clang-tidy)
+python=(scripts/python.sh test)
+mapfile -t sources < <(find include src tests examples -name '*.[ch]' | sort)
+
+if [ "${1:?check or format}" = format ]; then
+    "$clang_format" -i "${sources[@]}"
+    "${python[@]}" -m ruff check -q --select I --fix
+    exec "${python[@]}" -m ruff format -q
+fi
+
+# Only what the build compiles: headers are checked through it, and the preludes are fragments.
+tidy() {
+    find src tests/c -name '*.c' -print0 |
+        xargs -0 -n 1 -P "$1" "$clang_tidy" -p build --quiet 2> >(grep -v ' generated\.$' >&2)
+}
+
+failed=()
+check() {
+    echo "lint: $1"
+    "${@:2}" || failed+=("$1")
+}
+check clang-format "$clang_format" --dry-run -Werror "${sources[@]}"
+check layout "${python[@]}" scripts/check_layout.py
+check "ruff format" "${python[@]}" -m ruff format -q --diff
+check "ruff check" "${python[@]}" -m ruff check -q
+check mypy "${python[@]}" -m mypy
+check clang-tidy tidy "${2:-1}"
+if [ ${#failed[@]} -gt 0 ]; then
+    printf 'lint failed: %s\n' "${failed[@]}" >&2
+    exit 1
+fi
