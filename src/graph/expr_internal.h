@@ -1,0 +1,27 @@
+/* Shared by the files that implement expr.h. */
+#ifndef TAPER_GRAPH_EXPR_INTERNAL_H
+#define TAPER_GRAPH_EXPR_INTERNAL_H
+
+#include "base/integer.h"
+#include "graph/expr.h"
+
+/* Sorted, highest degree first, in an order that depends on structure alone. */
+struct Terms {
+    ExprPool *pool;
+    uint64_t hash;
+    Variables variables;
+    int64_t low, high, hint;
+    int depth, count;
+    Term term[];
+};
+
+/* Interns a quotient, remainder, minimum or maximum as it is. */
+Expr expr_make_atom(AtomKind kind, Expr a, Expr b);
+Expr expr_of_term(const Term *term);
+Term term_without(const Term *term, int factor);
+
+/* These set `low` and `high`. */
+void bound_atom(Atom *atom);
+void bound_terms(Terms *terms);
+
+#endif

@@ -1,0 +1,141 @@
+#include "graph/graph.h"
+
+#include "graph/infer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+Graph *graph_create(Arena *arena) {
+    Graph *graph = NEW(arena, Graph);
+    *graph = (Graph){.arena = arena,
+                     .pool = expr_pool_create(arena),
+                     .layer = "",
+                     .known_nodes = map_start(arena),
+                     .known_guards = map_start(arena)};
+    return graph;
+}
+
+Expr graph_add_symbol(Graph *graph, int64_t low, int64_t high, int64_t hint) {
+    if (low < 0 || hint < low || hint > high)
+        reject("a dynamic size has the example %" PRId64 " and the range %" PRId64 " to %" PRId64,
+               hint, low, high);
+    PUSH(graph->arena, graph->symbols, (Symbol){low, high, hint});
+    return expr_symbol(graph->pool, graph->symbols.count - 1, low, high, hint);
+}
+
+Node *graph_add_input(Graph *graph, const char *name, Type type) {
+    Node *node =
+        graph_make(graph, OP_input, 0, NULL, &(Attributes){.input = {graph->inputs.count, type}});
+    PUSH(graph->arena, graph->inputs, (Port){string_copy(graph->arena, name), node});
+    return node;
+}
+
+void graph_add_output(Graph *graph, const char *name, Node *node) {
+    ensure(node->graph == graph);
+    PUSH(graph->arena, graph->outputs, (Port){string_copy(graph->arena, name), node});
+}
+
+void graph_add_update(Graph *graph, Node *target, Node *value) {
+    ensure(target->op == OP_weight && target->graph == graph && value->graph == graph);
+    bool fits = dtype_of(target) == dtype_of(value) && rank_of(target) == rank_of(value);
+    for (int i = 0; fits && i < rank_of(target); i++)
+        fits = graph_assume_eq(graph, extent_of(target, i), extent_of(value, i));
+    if (!fits)
+        reject("buffer '%s' is %s, and %s is written to it", target->at->weight->name,
+               type_describe(graph->arena, &target->type),
+               type_describe(graph->arena, &value->type));
+    FOR_EACH (update, graph->updates)
+        if (update->target == target)
+            reject("buffer '%s' is written twice", target->at->weight->name);
+    if (value != target)
+        PUSH(graph->arena, graph->updates, (Update){target, value});
+}
+
+void graph_note(Graph *graph, const char *format, ...) {
+    Text text = text_start(graph->arena);
+    va_list arguments;
+    va_start(arguments, format);
+    text_add_list(&text, format, arguments);
+    va_end(arguments);
+    PUSH(graph->arena, graph->notes, (Note){graph->layer, text.chars});
+}
+
+static bool is_equal(const Node *a, const Node *b, size_t bytes) {
+    return a->op == b->op && a->input_count == b->input_count &&
+           (!a->input_count ||
+            memcmp(a->inputs, b->inputs, (size_t)a->input_count * sizeof(Node *)) == 0) &&
+           (!bytes || memcmp(a->at, b->at, bytes) == 0);
+}
+
+Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
+                 const Attributes *attributes) {
+    while (input_count > op_info[op].least_inputs && !inputs[input_count - 1])
+        input_count--;
+    size_t bytes = attribute_bytes(op_info[op].attributes);
+    ensure(attributes || !bytes);
+    uint64_t hash = hash_mix(hash_bytes(attributes, bytes), op);
+    for (int i = 0; i < input_count; i++) {
+        ensure(!inputs[i] || inputs[i]->graph == graph);
+        hash = hash_mix(hash, inputs[i] ? (uint64_t)inputs[i]->id : UINT64_MAX);
+    }
+    Node draft = {graph,      graph->nodes.count,   op, input_count, (Node **)inputs,
+                  attributes, .layer = graph->layer};
+    void **slot = map_slot(&graph->known_nodes, &hash, sizeof hash);
+    bool draws = op == OP_dropout; /* two dropouts of one tensor differ */
+    if (*slot && !draws && is_equal(*slot, &draft, bytes))
+        return *slot;
+
+    draft.type = infer_type(&draft);
+    draft.inputs = arena_copy(graph->arena, inputs, (size_t)input_count, sizeof(Node *));
+    draft.at = bytes ? arena_copy(graph->arena, attributes, bytes, 1) : NULL;
+    Node *node = arena_copy(graph->arena, &draft, 1, sizeof draft);
+    PUSH(graph->arena, graph->nodes, node);
+    *slot = node;
+    return node;
+}
+
+static void add_guard(Graph *graph, Expr value, bool exact) {
+    struct {
+        Expr value;
+        int64_t exact;
+    } key = {value, exact};
+    void **slot = map_slot(&graph->known_guards, &key, sizeof key);
+    if (!*slot)
+        PUSH(graph->arena, graph->guards, (Guard){value, exact, graph->layer});
+    *slot = graph;
+}
+
+bool graph_assume_eq(Graph *graph, Expr a, Expr b) {
+    if (expr_hint(a) != expr_hint(b))
+        return false;
+    if (!expr_same(a, b))
+        add_guard(graph, expr_sub(a, b), true);
+    return true;
+}
+
+bool graph_assume_le(Graph *graph, Expr a, Expr b) {
+    if (expr_hint(a) > expr_hint(b))
+        return false;
+    if (!expr_proves_le(a, b))
+        add_guard(graph, expr_sub(b, a), false);
+    return true;
+}
+
+bool graph_decide_le(Graph *graph, Expr a, Expr b) {
+    return graph_assume_le(graph, a, b) || !graph_assume_le(graph, expr_plus(b, 1), a);
+}
+
+bool *graph_live_nodes(Arena *arena, const Graph *graph) {
+    bool *live = NEW_ARRAY(arena, bool, graph->nodes.count);
+    FOR_EACH (output, graph->outputs)
+        live[output->node->id] = true;
+    FOR_EACH (update, graph->updates)
+        live[update->target->id] = live[update->value->id] = true;
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        for (int i = 0; live[id] && i < node->input_count; i++)
+            if (node->inputs[i])
+                live[node->inputs[i]->id] = true;
+    }
+    return live;
+}

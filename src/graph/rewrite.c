@@ -1,0 +1,131 @@
+#include "graph/rewrite.h"
+
+#include <string.h>
+
+typedef struct {
+    Rewrite rewrite;
+    Rule *rule;
+    Expr *symbols; /* each old symbol in the new graph's terms; NULL if the graphs share a pool */
+} Rewriter;
+
+static Expr new_symbol(void *symbols, const Atom *symbol) {
+    return ((Expr *)symbols)[symbol->id];
+}
+
+static Expr map_expr(void *symbols, Expr e) {
+    return symbols ? expr_rewrite(e, new_symbol, symbols) : e;
+}
+
+static Node *copy_node(Rewriter *rewriter, const Node *old, Node **inputs) {
+    AttributeKind kind = op_info[old->op].attributes;
+    Attributes attributes;
+    if (old->at)
+        memcpy(&attributes, old->at, attribute_bytes(kind));
+    attributes_map(kind, &attributes, map_expr, rewriter->symbols);
+    return graph_make(rewriter->rewrite.to, old->op, old->input_count, inputs, &attributes);
+}
+
+static void map_node(Rewriter *rewriter, Arena *scratch, const Node *old) {
+    Rewrite *rewrite = &rewriter->rewrite;
+    /* Rules may look at optional inputs that are absent. */
+    Node **inputs = NEW_ARRAY(scratch, Node *, old->input_count + 2);
+    for (int i = 0; i < old->input_count; i++)
+        inputs[i] = old->inputs[i] ? rewrite->mapped[old->inputs[i]->id] : NULL;
+    Blame blame;
+    blame_push(&blame, "layer", old->layer);
+    rewrite->to->layer = old->layer;
+    Node *node = rewriter->rule ? rewriter->rule(rewrite, old, inputs) : NULL;
+    if (node) {
+        ensure(dtype_of(node) == dtype_of(old) && rank_of(node) == rank_of(old));
+        for (int i = 0; i < rank_of(old); i++)
+            ensure(graph_assume_eq(rewrite->to, extent_of(node, i), extent_of(old, i)));
+    }
+    rewrite->mapped[old->id] = node ? node : copy_node(rewriter, old, inputs);
+    blame_pop(&blame);
+}
+
+static void copy_guards_and_notes(Rewriter *rewriter) {
+    const Graph *from = rewriter->rewrite.from;
+    Graph *to = rewriter->rewrite.to;
+    FOR_EACH (guard, from->guards) {
+        Expr value = map_expr(rewriter->symbols, guard->value);
+        to->layer = guard->layer;
+        if (guard->exact ? graph_assume_eq(to, value, fixed(0))
+                         : graph_assume_le(to, fixed(0), value))
+            continue;
+        Blame blame;
+        blame_push(&blame, "layer", guard->layer);
+        reject("it does not allow these sizes");
+    }
+    FOR_EACH (note, from->notes)
+        PUSH(to->arena, to->notes, *note);
+    to->layer = "";
+}
+
+/* Counts uses by live nodes. A node is live if its count is not zero. */
+static int *count_uses(Arena *scratch, const Graph *graph, const Node *only) {
+    int *uses = NEW_ARRAY(scratch, int, graph->nodes.count);
+    if (only) {
+        uses[only->id]++;
+    } else {
+        FOR_EACH (output, graph->outputs)
+            uses[output->node->id]++;
+        FOR_EACH (update, graph->updates) {
+            uses[update->target->id]++;
+            uses[update->value->id]++;
+        }
+    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        for (int i = 0; uses[id] && i < node->input_count; i++)
+            if (node->inputs[i])
+                uses[node->inputs[i]->id]++;
+    }
+    return uses;
+}
+
+static Graph *run(Rewriter *rewriter, const Node *only) {
+    Rewrite *rewrite = &rewriter->rewrite;
+    const Graph *from = rewrite->from;
+    Graph *to = rewrite->to;
+    Arena *scratch = arena_create(to->arena);
+    Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
+    rewrite->uses = count_uses(scratch, from, only);
+    copy_guards_and_notes(rewriter);
+    FOR_EACH (input, from->inputs) {
+        mapped[input->node->id] = copy_node(rewriter, input->node, NULL);
+        PUSH(to->arena, to->inputs, (Port){input->name, mapped[input->node->id]});
+    }
+    FOR_EACH (old, from->nodes)
+        if (rewrite->uses[(*old)->id] && !mapped[(*old)->id])
+            map_node(rewriter, scratch, *old);
+    to->layer = "";
+    if (only) {
+        graph_add_output(to, "output", mapped[only->id]);
+    } else {
+        FOR_EACH (output, from->outputs)
+            graph_add_output(to, output->name, mapped[output->node->id]);
+        FOR_EACH (update, from->updates)
+            graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
+    }
+    arena_free(scratch);
+    return to;
+}
+
+Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
+    Graph *to = graph_create(graph->arena);
+    to->pool = graph->pool;
+    FOR_EACH (symbol, graph->symbols)
+        PUSH(to->arena, to->symbols, *symbol);
+    return run(&(Rewriter){{graph, to, .context = context}, rule, NULL}, NULL);
+}
+
+Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only) {
+    Graph *to = graph_create(arena);
+    Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
+    for (int i = 0; i < graph->symbols.count; i++) {
+        Symbol old = graph->symbols.items[i];
+        symbols[i] = sizes ? fixed(sizes[i]) : graph_add_symbol(to, old.low, old.high, old.hint);
+    }
+    return run(&(Rewriter){{.from = graph, .to = to}, NULL, symbols}, only);
+}
