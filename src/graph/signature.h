@@ -10,6 +10,9 @@
 void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
                      int64_t *sizes);
 
+/* Whether some input's shape gives the symbol its value. */
+bool signature_determines(const Graph *graph, int symbol);
+
 /* A tensor without data: the type for those sizes, or for the example's if `sizes` is NULL. */
 Tensor type_resolve(const Type *type, const int64_t *sizes);
 

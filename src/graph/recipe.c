@@ -1,0 +1,32 @@
+#include "graph/recipe.h"
+
+#include "base/integer.h"
+#include "base/map.h"
+
+#include <math.h>
+
+static Scalar random_value(const Recipe *recipe, int64_t index) {
+    uint64_t bits = hash_mix(hash_mix(hash_mix(1, (uint64_t)recipe->seed), (uint64_t)index), 1);
+    double fraction = (double)(bits >> 11) * 0x1p-53, span = recipe->high - recipe->low;
+    double step = is_float(recipe->dtype) ? fraction * span : floor(fraction * (span + 1));
+    return scalar_convert((Scalar){.real = recipe->low + step}, F64, recipe->dtype);
+}
+
+static void follow_recipe(const Storage *storage, void *destination) {
+    const Recipe *recipe = storage->source;
+    for (int64_t i = 0; i < recipe->count; i++)
+        scalar_store(recipe->dtype, destination, i,
+                     recipe->values ? recipe->values[i] : random_value(recipe, i));
+}
+
+const Storage *storage_of_recipe(Arena *arena, const Recipe *recipe) {
+    Storage *storage = NEW(arena, Storage);
+    *storage = (Storage){.bytes = checked_mul(recipe->count, dtype_info[recipe->dtype].bytes),
+                         .read = follow_recipe,
+                         .source = arena_copy(arena, recipe, 1, sizeof *recipe)};
+    return storage;
+}
+
+const Recipe *recipe_of_storage(const Storage *storage) {
+    return storage && storage->read == follow_recipe ? storage->source : NULL;
+}

@@ -1,0 +1,19 @@
+/* Storage whose values are stated in a graph's text, and made only when they are read. */
+#ifndef TAPER_GRAPH_RECIPE_H
+#define TAPER_GRAPH_RECIPE_H
+
+#include "graph/weight.h"
+
+typedef struct {
+    DType dtype;
+    int64_t count;
+    const Scalar *values; /* `count` of them, or NULL for random ones: */
+    int64_t seed;
+    double low, high; /* uniform; integers take both bounds */
+} Recipe;
+
+const Storage *storage_of_recipe(Arena *arena, const Recipe *recipe);
+/* NULL for any other storage. */
+const Recipe *recipe_of_storage(const Storage *storage);
+
+#endif
