@@ -31,7 +31,7 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource);
                                     sizeof(__typeof__(*(list).items))), \
      (list).items[(list).count] = (__VA_ARGS__), (void)(list).count++)
 #define FOR_EACH(item, list) \
-    for (__typeof__(&(list).items[0]) item = (list).items; \
+    for (__typeof__((list).items[0]) *item = (list).items; \
          (item) && (item) < (list).items + (list).count; (item)++)
 void *arena_make_room(Arena *arena, void *items, int count, int *capacity, size_t item_bytes)
     __attribute__((returns_nonnull));
