@@ -1,0 +1,97 @@
+#include "device/device.h"
+
+#include "base/text.h"
+#include "runtime/cpu.h"
+
+#if defined(__aarch64__)
+enum { ON_AARCH64 = 1 };
+#else
+enum { ON_AARCH64 = 0 };
+#endif
+
+/* Assumed where the system does not say: no current 64-bit core has less. */
+enum { DEFAULT_L1_BYTES = 32 << 10, DEFAULT_L2_BYTES = 256 << 10 };
+
+typedef struct {
+    const char *name, *about;
+    int lanes, vector_registers;
+    bool has_fma;
+    const char *flags[3];
+    int needs_x86_level;
+    bool needs_aarch64;
+} Target;
+
+/* Best first. The flags name each level's first processor, since -march=x86-64-v3 and its like
+ * need GCC 11 or Clang 12. Left to themselves, compilers split 512-bit vectors in two. */
+// clang-format off
+static const Target targets[] = {
+    {"x86-64-v4", "AVX-512",      16, 32, true,  {"-march=skylake-avx512",
+                                                  "-mprefer-vector-width=512"}, 4, false},
+    {"x86-64-v3", "AVX2 and FMA",  8, 16, true,  {"-march=haswell"},            3, false},
+    {"x86-64-v2", "SSE4.2",        4, 16, false, {"-march=nehalem"},            2, false},
+    {"x86-64",    "SSE2",          4, 16, false, {"-march=x86-64"},             1, false},
+    {"aarch64",   "NEON",          4, 32, true,  {"-march=armv8-a"},            0, true},
+    {"generic",   "portable 128-bit vectors",
+                                   4, 16, false, {NULL},                        0, false},
+};
+// clang-format on
+
+/* Known by name only, so that asking for one is not mistaken for a misspelling. */
+static const struct {
+    const char *kind, *target_prefix;
+} absent[] = {{"cuda", "sm_"}, {"hip", "gfx"}, {"opencl", "opencl"}};
+
+DeviceList device_list(Arena *arena) {
+    int x86_level = cpu_x86_level();
+    int64_t l1_bytes = cpu_cache_bytes(1), l2_bytes = cpu_cache_bytes(2);
+    DeviceList list = {0};
+    for (const Target *target = targets; target < targets + COUNT_OF(targets); target++) {
+        Device *device = NEW(arena, Device);
+        *device = (Device){.kind = "cpu",
+                           .target = target->name,
+                           .about = target->about,
+                           .lanes = target->lanes,
+                           .vector_registers = target->vector_registers,
+                           .has_fma = target->has_fma,
+                           .l1_bytes = l1_bytes ? l1_bytes : DEFAULT_L1_BYTES,
+                           .l2_bytes = l2_bytes ? l2_bytes : DEFAULT_L2_BYTES,
+                           .compiler_flags = target->flags};
+        if (target->needs_x86_level > x86_level || (target->needs_aarch64 && !ON_AARCH64))
+            device->unavailable = string_format(arena, "this processor lacks %s", target->about);
+        PUSH(arena, list, device);
+    }
+    return list;
+}
+
+static void check_kind(Arena *arena, const char *kind) {
+    if (string_equal(kind, "cpu"))
+        return;
+    Text known = text_start(arena);
+    for (int i = 0; i < COUNT_OF(absent); i++) {
+        if (string_equal(kind, absent[i].kind))
+            unsupported("cannot use the device '%s': this build has only the CPU back end", kind);
+        text_add(&known, "%s%s", i ? ", " : "", absent[i].kind);
+    }
+    reject("unknown device '%.100s'; the devices are cpu and, not in this build, %s", kind,
+           known.chars);
+}
+
+const Device *device_find(Arena *arena, const char *kind, const char *target) {
+    if (kind)
+        check_kind(arena, kind);
+    DeviceList list = device_list(arena);
+    Text known = text_start(arena);
+    for (int i = 0; i < list.count; i++) {
+        const Device *device = list.items[i];
+        if (target ? string_equal(target, device->target) : !device->unavailable)
+            return device;
+        text_add(&known, "%s%s", i ? ", " : "", device->target);
+    }
+    ensure(target);
+    for (int i = 0; i < COUNT_OF(absent); i++)
+        if (string_starts_with(target, absent[i].target_prefix))
+            unsupported("the target '%.100s' needs the device '%s', and this build has only the "
+                        "CPU back end",
+                        target, absent[i].kind);
+    reject("unknown target '%.100s'; the targets are %s", target, known.chars);
+}
