@@ -39,8 +39,7 @@ Bytes file_read(Arena *arena, const char *path) {
     return bytes;
 }
 
-/* Writes everything and closes the file. Returns 0 or an errno. */
-static int write_and_close(int file, const char *data, size_t size, bool sync) {
+int file_write_and_close(int file, const char *data, size_t size, bool sync) {
     int cause = 0;
     for (size_t done = 0; done < size && !cause;) {
         ssize_t count = write(file, data + done, size - done);
@@ -59,7 +58,7 @@ void file_write(Arena *arena, const char *path, const void *data, size_t size) {
     bool exists = stat(path, &status) == 0;
     if (exists && !S_ISREG(status.st_mode)) { /* A rename would replace the pipe or device. */
         int file = open(path, O_WRONLY | O_CLOEXEC);
-        int cause = file < 0 ? errno : write_and_close(file, data, size, false);
+        int cause = file < 0 ? errno : file_write_and_close(file, data, size, false);
         if (cause)
             fail_on(path, "write", cause);
         return;
@@ -75,7 +74,7 @@ void file_write(Arena *arena, const char *path, const void *data, size_t size) {
         if (file < 0 && errno != EEXIST)
             fail_on(path, "write", errno);
     }
-    int cause = write_and_close(file, data, size, true);
+    int cause = file_write_and_close(file, data, size, true);
     if (!cause && rename(temporary, target) != 0)
         cause = errno;
     if (cause) {

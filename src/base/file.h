@@ -4,6 +4,8 @@
 
 #include "base/arena.h"
 
+#include <stdbool.h>
+
 typedef struct {
     char *data; /* followed by a zero byte */
     size_t size;
@@ -13,5 +15,8 @@ typedef struct {
 Bytes file_read(Arena *arena, const char *path);
 /* Writes a temporary name and renames it, so that `path` is either as it was or complete. */
 void file_write(Arena *arena, const char *path, const void *data, size_t size);
+
+/* Writes everything to a descriptor and closes it, without failing. Returns 0 or an errno. */
+int file_write_and_close(int file, const char *data, size_t size, bool sync);
 
 #endif

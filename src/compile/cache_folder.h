@@ -1,0 +1,32 @@
+/* The kernel cache's files: where they are, whether to trust them, and how they get there whole.
+ * docs/cache.md describes the layout. */
+#ifndef TAPER_COMPILE_CACHE_FOLDER_H
+#define TAPER_COMPILE_CACHE_FOLDER_H
+
+#include "base/arena.h"
+
+typedef struct {
+    Arena *arena;
+    const char *root;    /* or NULL if there is none to trust */
+    const char *entries; /* likewise */
+    const char *work;    /* set by cache_folder_start_work, and removed along with the arena */
+    const char *problem; /* why new entries will not be kept, or NULL */
+} CacheFolder;
+
+/* Creates the folder if need be; `directory` is as in CacheRequest. An unusable one is no failure.
+ */
+CacheFolder cache_folder_open(Arena *arena, const char *directory);
+
+/* The path of the library kept under `key`, if it is there and intact; else NULL. */
+const char *cache_folder_find(const CacheFolder *folder, const char *key);
+
+/* Makes a private folder to compile in: inside the cache, or else among the temporary files. */
+void cache_folder_start_work(CacheFolder *folder);
+/* Writes a new file, which is in the work folder. */
+void cache_folder_write(const char *path, const void *data, size_t size);
+/* Adds a checksum to a library in the work folder and keeps it under each key, if that can be done.
+ */
+void cache_folder_keep(CacheFolder *folder, const char *library, int count,
+                       const char *const *keys);
+
+#endif

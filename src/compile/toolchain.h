@@ -1,0 +1,25 @@
+/* Runs the system's C compiler: $TAPER_CC, else $CC, else cc, gcc or clang. No shell is used. */
+#ifndef TAPER_COMPILE_TOOLCHAIN_H
+#define TAPER_COMPILE_TOOLCHAIN_H
+
+#include "device/device.h"
+
+typedef LIST(const char *) Words;
+
+/* One C file and the shared library to make of it. Both paths are absolute. */
+typedef struct {
+    const char *source, *library;
+} Compilation;
+
+/* Every flag that the device's code is compiled with. Needs no compiler. */
+Words toolchain_flags(Arena *arena, const Device *device);
+
+/* Runs up to `jobs` compilers at once, with their temporary files in `folder`. After a failure,
+ * freeing `arena` waits for those that are still running. */
+void toolchain_compile(Arena *arena, const Device *device, const char *folder, int jobs, int count,
+                       const Compilation *compilations);
+
+/* The variable's value; NULL if it is unset or empty, or if the process is set-user-ID. */
+const char *environment_value(const char *name);
+
+#endif
