@@ -77,20 +77,27 @@ static bool is_row_major(const Weight *weight) {
     return true;
 }
 
-static void print_recipe(Text *text, const Recipe *recipe) {
+static void print_recipe(Text *text, const Weight *weight) {
+    const Recipe *recipe = recipe_of_storage(weight->storage);
+    if (!recipe)
+        return;
+    Recipe usual = recipe_for_weight(weight);
+    if (!recipe->values && recipe->seed != usual.seed)
+        text_add(text, " seed=%" PRId64, recipe->seed);
     if (recipe->values) {
         text_add(text, " values=[");
         for (int64_t i = 0; i < recipe->count; i++) {
             text_add(text, "%s", i ? ", " : "");
             print_scalar(text, recipe->dtype, recipe->values[i]);
         }
-    } else {
-        text_add(text, " seed=%" PRId64 " range=[", recipe->seed);
+        text_add(text, "]");
+    } else if (recipe->low != usual.low || recipe->high != usual.high) {
+        text_add(text, " range=[");
         text_add_real(text, recipe->low);
         text_add(text, ", ");
         text_add_real(text, recipe->high);
+        text_add(text, "]");
     }
-    text_add(text, "]");
 }
 
 static void print_weight(Text *text, const Node *node) {
@@ -106,9 +113,7 @@ static void print_weight(Text *text, const Node *node) {
     }
     if (weight->offset)
         text_add(text, " offset=%" PRId64, weight->offset);
-    const Recipe *recipe = recipe_of_storage(weight->storage);
-    if (recipe)
-        print_recipe(text, recipe);
+    print_recipe(text, weight);
 }
 
 static void print_operation(Text *text, const Node *node, const int *numbers) {

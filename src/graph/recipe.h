@@ -12,6 +12,8 @@ typedef struct {
     double low, high; /* uniform; integers take both bounds */
 } Recipe;
 
+/* Just enough values for the weight, from -1 (0 if unsigned) to 1 and seeded by its name. */
+Recipe recipe_for_weight(const Weight *weight);
 const Storage *storage_of_recipe(Arena *arena, const Recipe *recipe);
 /* NULL for any other storage. */
 const Recipe *recipe_of_storage(const Storage *storage);

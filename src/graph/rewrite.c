@@ -62,9 +62,8 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
     to->layer = "";
 }
 
-/* Counts uses by live nodes. A node is live if its count is not zero. */
-static int *count_uses(Arena *scratch, const Graph *graph, const Node *only) {
-    int *uses = NEW_ARRAY(scratch, int, graph->nodes.count);
+int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
+    int *uses = NEW_ARRAY(arena, int, graph->nodes.count);
     if (only) {
         uses[only->id]++;
     } else {
@@ -90,7 +89,7 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     Graph *to = rewrite->to;
     Arena *scratch = arena_create(to->arena);
     Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
-    rewrite->uses = count_uses(scratch, from, only);
+    rewrite->uses = graph_count_uses(scratch, from, only);
     copy_guards_and_notes(rewriter);
     FOR_EACH (input, from->inputs) {
         mapped[input->node->id] = copy_node(rewriter, input->node, NULL);

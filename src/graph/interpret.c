@@ -1,0 +1,243 @@
+/* Decides which nodes to compute and when to free them. Their meanings are in interpret_*.c. */
+#include "graph/interpret_ops.h"
+
+#include "graph/rewrite.h"
+#include "graph/signature.h"
+
+#include <string.h>
+
+typedef LIST(const Node *) NodeStack;
+
+typedef struct {
+    Arena *home; /* holds the value; NULL until it is computed */
+    Value value;
+    int uses; /* that are still to come */
+} Slot;
+
+typedef struct {
+    Arena *arena;
+    const Tensor *inputs;
+    int64_t *sizes;
+    Slot *slots; /* by node id */
+    NodeStack wanted, released;
+} Interpreter;
+
+int64_t value_span(const Value *value, int first, int end) {
+    uint64_t span = 1; /* it can wrap only in an empty tensor, where nothing is read */
+    for (int axis = first; axis < end; axis++)
+        span *= (uint64_t)value->shape[axis];
+    return (int64_t)span;
+}
+
+int64_t value_stride(const Value *value, int axis) {
+    return value_span(value, axis + 1, value->rank);
+}
+
+int64_t *strided_offsets(Arena *arena, int rank, const int64_t *shape, const int64_t *strides) {
+    int64_t total = 1, count = 1;
+    for (int axis = 0; axis < rank; axis++)
+        total *= shape[axis];
+    int64_t *offsets = NEW_ARRAY(arena, int64_t, total);
+    for (int axis = rank - 1; axis >= 0 && total; count *= shape[axis--])
+        for (int64_t i = 1; i < shape[axis]; i++)
+            for (int64_t j = 0; j < count; j++)
+                offsets[i * count + j] = offsets[j] + i * strides[axis];
+    return offsets;
+}
+
+static void widen(const Tensor *tensor, Value *value) {
+    for (int64_t i = 0; i < value->count; i++)
+        value->data[i] = scalar_load(tensor->dtype, tensor->data, i);
+}
+
+static Tensor narrow(Arena *arena, const Value *value) {
+    Tensor tensor = tensor_create(arena, value->dtype, value->rank, value->shape);
+    for (int64_t i = 0; i < value->count; i++)
+        scalar_store(value->dtype, tensor.data, i, value->data[i]);
+    return tensor;
+}
+
+static void copy_value(const Value *from, Value *to) {
+    memcpy(to->data, from->data, (size_t)to->count * sizeof(Scalar));
+}
+
+static void interpret_elementwise(const Step *step) {
+    int count = step->node->input_count;
+    for (int64_t i = 0; i < step->result->count; i++) {
+        Scalar operands[3];
+        for (int j = 0; j < count; j++)
+            operands[j] = step->inputs[j].data[i];
+        if (!evaluate_element(step->node->op, step->inputs[count - 1].dtype, step->result->dtype,
+                              operands, &step->result->data[i]))
+            reject("integer division by zero");
+    }
+}
+
+static void interpret_weight(const Step *step) {
+    Tensor tensor = weight_read(step->scratch, step->at->weight);
+    widen(&tensor, step->result);
+}
+
+static void interpret_iota(const Step *step) {
+    for (int64_t i = 0; i < step->result->count; i++)
+        step->result->data[i].integer = i;
+}
+
+static void interpret_step(const Interpreter *interpreter, const Step *step) {
+    const Value *inputs = step->inputs;
+    Value *result = step->result;
+    switch (step->node->op) {
+    case OP_input: widen(&interpreter->inputs[step->at->input.index], result); break;
+    case OP_weight: interpret_weight(step); break;
+    case OP_constant: result->data[0] = step->at->constant.value; break;
+    case OP_extent: result->data[0].integer = expr_evaluate(step->at->extent, step->sizes); break;
+    case OP_iota: interpret_iota(step); break;
+    /* clang-format off */
+    case OP_cast: case OP_where: case OP_maximum: case OP_minimum: case OP_eq: case OP_ne:
+    case OP_lt: case OP_le: case OP_neg: case OP_abs: case OP_add: case OP_sub: case OP_mul:
+    case OP_div: case OP_fmod: case OP_pow: case OP_bit_not: case OP_bit_and: case OP_bit_or:
+    case OP_bit_xor: case OP_shift_left: case OP_shift_right: case OP_sqrt: case OP_floor:
+    case OP_ceil: case OP_trunc: case OP_rint: case OP_exp: case OP_exp2: case OP_expm1:
+    case OP_log: case OP_log2: case OP_log10: case OP_log1p: case OP_sin: case OP_cos:
+    case OP_tan: case OP_asin: case OP_acos: case OP_atan: case OP_sinh: case OP_cosh:
+    case OP_tanh: case OP_asinh: case OP_acosh: case OP_atanh: case OP_erf: case OP_erfc:
+    case OP_lgamma: case OP_atan2: case OP_hypot: case OP_copysign: case OP_relu: case OP_sigmoid:
+    case OP_silu: case OP_gelu: case OP_gelu_tanh: case OP_hardsigmoid: case OP_hardswish:
+        /* clang-format on */
+        interpret_elementwise(step);
+        break;
+    case OP_reshape:
+    case OP_arrange: copy_value(&inputs[0], result); break;
+    case OP_dropout:
+        ensure(!step->at->dropout.training);
+        copy_value(&inputs[0], result);
+        break;
+    case OP_broadcast:
+    case OP_permute:
+    case OP_slice:
+    case OP_unfold: interpret_view(step); break;
+    case OP_pad: interpret_pad(step); break;
+    case OP_concat: interpret_concat(step); break;
+    case OP_gather: interpret_gather(step); break;
+    case OP_scatter: interpret_scatter(step); break;
+    case OP_choose: copy_value(&inputs[inputs[0].data[0].integer ? 1 : 2], result); break;
+    case OP_sum:
+    case OP_product:
+    case OP_mean:
+    case OP_max:
+    case OP_min: interpret_reduction(step); break;
+    case OP_argmax:
+    case OP_argmin: interpret_argmax(step); break;
+    case OP_scan: interpret_scan(step); break;
+    case OP_argsort: interpret_argsort(step); break;
+    case OP_matmul: interpret_matmul(step); break;
+    case OP_conv: interpret_conv(step); break;
+    case OP_conv_transpose: interpret_conv_transpose(step); break;
+    case OP_max_pool:
+    case OP_avg_pool: interpret_pool(step); break;
+    case OP_batch_norm: interpret_batch_norm(step); break;
+    case OP_normalize: interpret_normalize(step); break;
+    case OP_softmax:
+    case OP_log_softmax: interpret_softmax(step); break;
+    case OP_attention: interpret_attention(step); break;
+    case OP_rnn: interpret_rnn(step); break;
+    case OP_pack: interpret_pack(step); break;
+    case OP_contract: interpret_contract(step); break;
+    }
+}
+
+static void compute(Interpreter *interpreter, const Node *node) {
+    enum { MOST_OPTIONAL_INPUTS = 8 };
+    Blame blame;
+    blame_push(&blame, "layer", node->layer);
+    Slot *slot = &interpreter->slots[node->id];
+    Tensor type = type_resolve(&node->type, interpreter->sizes);
+    Value *result = &slot->value;
+    *result = (Value){.dtype = type.dtype, .rank = type.rank, .count = tensor_count(&type)};
+    memcpy(result->shape, type.shape, sizeof type.shape);
+    slot->home = arena_create(interpreter->arena);
+    result->data = NEW_ARRAY(slot->home, Scalar, result->count);
+
+    Arena *scratch = arena_create(interpreter->arena);
+    Value *inputs = NEW_ARRAY(scratch, Value, node->input_count + MOST_OPTIONAL_INPUTS);
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i])
+            inputs[i] = interpreter->slots[node->inputs[i]->id].value;
+    if (result->count)
+        interpret_step(interpreter,
+                       &(Step){node, node->at, inputs, result, interpreter->sizes, scratch});
+    OpClass class = op_info[node->op].class;
+    if (class != CLASS_LEAF && class != CLASS_VIEW && !is_elementwise(node->op))
+        for (int64_t i = 0; i < result->count; i++)
+            result->data[i] = scalar_convert(result->data[i], type.dtype, type.dtype);
+    arena_free(scratch);
+    blame_pop(&blame);
+}
+
+static void release_inputs_later(Interpreter *interpreter, const Node *node) {
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i])
+            PUSH(interpreter->arena, interpreter->released, node->inputs[i]);
+}
+
+/* A node that loses its last use uncomputed lay in a branch not taken, and gives up its own. */
+static void release_inputs(Interpreter *interpreter, const Node *user) {
+    release_inputs_later(interpreter, user);
+    while (interpreter->released.count) {
+        const Node *node = interpreter->released.items[--interpreter->released.count];
+        Slot *slot = &interpreter->slots[node->id];
+        if (--slot->uses)
+            continue;
+        if (!slot->home)
+            release_inputs_later(interpreter, node);
+        arena_free(slot->home);
+        *slot = (Slot){0};
+    }
+}
+
+static const Node *first_missing_input(const Interpreter *interpreter, const Node *node) {
+    const Slot *slots = interpreter->slots;
+    for (int i = 0; i < node->input_count; i++) {
+        if (node->op == OP_choose && i > 0 &&
+            i != (slots[node->inputs[0]->id].value.data[0].integer ? 1 : 2))
+            continue;
+        if (node->inputs[i] && !slots[node->inputs[i]->id].home)
+            return node->inputs[i];
+    }
+    return NULL;
+}
+
+static Tensor demand(Interpreter *interpreter, Arena *arena, const Node *goal) {
+    NodeStack *wanted = &interpreter->wanted;
+    if (!interpreter->slots[goal->id].home)
+        PUSH(interpreter->arena, *wanted, goal);
+    while (wanted->count) {
+        const Node *node = wanted->items[wanted->count - 1];
+        const Node *missing = first_missing_input(interpreter, node);
+        if (missing) {
+            PUSH(interpreter->arena, *wanted, missing);
+            continue;
+        }
+        wanted->count--;
+        compute(interpreter, node);
+        release_inputs(interpreter, node);
+    }
+    return narrow(arena, &interpreter->slots[goal->id].value);
+}
+
+void interpret(Arena *arena, const Graph *graph, const Tensor *inputs, Tensor *outputs) {
+    Arena *scratch = arena_create(arena);
+    Interpreter interpreter = {.arena = scratch,
+                               .inputs = inputs,
+                               .sizes = NEW_ARRAY(scratch, int64_t, graph->symbols.count),
+                               .slots = NEW_ARRAY(scratch, Slot, graph->nodes.count)};
+    signature_match(scratch, graph, graph->inputs.count, inputs, interpreter.sizes);
+    const int *uses = graph_count_uses(scratch, graph, NULL);
+    for (int id = 0; id < graph->nodes.count; id++)
+        interpreter.slots[id].uses = uses[id];
+    FOR_EACH (output, graph->outputs)
+        *outputs++ = demand(&interpreter, arena, output->node);
+    FOR_EACH (update, graph->updates)
+        *outputs++ = demand(&interpreter, arena, update->value);
+    arena_free(scratch);
+}

@@ -1,0 +1,64 @@
+/* What model.eval() does, for a graph that was exported while training. */
+#include "passes/passes.h"
+
+#include "graph/build.h"
+#include "graph/rewrite.h"
+
+#include <string.h>
+
+static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
+    bool *was_training = rewrite->context;
+    Attributes at;
+    if (old->op == OP_dropout) {
+        *was_training |= old->at->dropout.training && old->at->dropout.rate > 0;
+        return inputs[0];
+    }
+    if (old->op == OP_batch_norm && old->at->batch_norm.training) {
+        at.batch_norm = old->at->batch_norm;
+        at.batch_norm.training = false;
+    } else if (old->op == OP_attention && old->at->attention.dropout_rate > 0) {
+        at.attention = old->at->attention;
+        at.attention.dropout_rate = 0;
+    } else {
+        return NULL;
+    }
+    *was_training = true;
+    return op_make_from(old->op, &at, old->input_count, inputs);
+}
+
+/* The names of the buffers that training batch norms write. The batch counter is no operand, so
+ * only its name, beside the running mean's, ties it to its layer. */
+static Map find_statistics(Arena *arena, const Graph *graph) {
+    Map names = map_start(arena);
+    FOR_EACH (node, graph->nodes) {
+        if ((*node)->op != OP_batch_norm || !(*node)->at->batch_norm.training)
+            continue;
+        for (int i = 3; i < 5; i++) {
+            if ((*node)->inputs[i]->op != OP_weight)
+                continue;
+            const char *name = (*node)->inputs[i]->at->weight->name, *dot = strrchr(name, '.');
+            int prefix = dot ? (int)(dot + 1 - name) : 0;
+            map_put(&names, name, *node);
+            map_put(&names, string_format(arena, "%.*snum_batches_tracked", prefix, name), *node);
+        }
+    }
+    return names;
+}
+
+Graph *pass_eval_mode(const Graph *graph) {
+    Arena *scratch = arena_create(graph->arena);
+    Map statistics = find_statistics(scratch, graph);
+    Graph without_statistics = *graph;
+    memset(&without_statistics.updates, 0, sizeof without_statistics.updates);
+    FOR_EACH (update, graph->updates)
+        if (!map_get(&statistics, update->target->at->weight->name))
+            PUSH(scratch, without_statistics.updates, *update);
+
+    bool was_training = false;
+    Graph *result = graph_rewrite(&without_statistics, switch_to_eval, &was_training);
+    if (was_training)
+        graph_note(result, "the model was exported for training, and runs in eval mode: batch "
+                           "norms use their running statistics, and dropout is off");
+    arena_free(scratch);
+    return result;
+}
