@@ -37,6 +37,7 @@ for group in "$@"; do
         ;;
     bench)
         need g++ command -v g++ # for Inductor
+        need time test -x /usr/bin/time
         ;;
     venv)
         need python3-venv python3 -c 'import ensurepip'

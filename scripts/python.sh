@@ -41,7 +41,7 @@ if [ ! -e "$installed" ]; then
         flock 9
         echo "Installing Python packages in $home"
         [ -e "$home/created" ] || create
-        "$python" -m pip install -q -r "$requirements"
+        "$python" -m pip install -q --root-user-action ignore -r "$requirements"
         touch "$installed"
     ) 9>"$home.lock" >&2
 fi

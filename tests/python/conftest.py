@@ -1,4 +1,4 @@
-"""The `--full` option, a kernel cache of the tests' own, and a fixed seed for every test."""
+"""The options, a kernel cache of the tests' own, and a fixed seed for every test."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,7 @@ os.environ["TAPER_CACHE"] = str(Path(__file__).resolve().parents[2] / "build" / 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked full")
+    parser.addoption("--picture-size", type=int, default=96, help="for the torchvision family")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -4,17 +4,37 @@ import copy
 import functools
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 ROOT = Path(__file__).resolve().parents[2]
 TAPER = Path(os.environ.get("TAPER", ROOT / "build" / "taper")).resolve()
 TOLERANCE = 1e-4
+
+both_forms = pytest.mark.parametrize("decomposed", [False, True], ids=["plain", "decomposed"])
+
+
+def in_both_forms(names, quick):
+    """Parametrizes `name` and `decomposed`. Only the pairs in `quick` run without --full."""
+    cases = [
+        pytest.param(
+            name,
+            form == "decomposed",
+            id=f"{name}-{form}",
+            marks=() if (name, form) in quick else pytest.mark.full,
+        )
+        for name in names
+        for form in ("plain", "decomposed")
+    ]
+    assert all(name in names for name, _ in quick)
+    return pytest.mark.parametrize(("name", "decomposed"), cases)
 
 
 def taper(*args, status=0, env=None, timeout=1200):
@@ -154,16 +174,18 @@ def assert_matches_eager(
     tolerance=TOLERANCE,
 ):
     """Exports a module (put in eval mode) or a function on `inputs`, then compares `taper run`
-    with eager on those and on each of `other_inputs`, for each target."""
+    with eager on those and on each of `other_inputs`, for each target. Failing keeps the files."""
     if isinstance(module, torch.nn.Module):
         module.eval()
-    with tempfile.TemporaryDirectory() as folder:
-        path = export(module, inputs, Path(folder) / "model.pt2", decomposed, dynamic_shapes)
-        for case in (inputs, *other_inputs):
-            expected = run_eager(module, case)
-            for target in targets:
-                actual = run_model(path, case, *flags, *(("--target", target) if target else ()))
-                assert_all_close(actual, expected, tolerance, f"{target or 'default'} output")
+    folder = Path(tempfile.mkdtemp(prefix="taper-test-"))
+    path = export(module, inputs, folder / "model.pt2", decomposed, dynamic_shapes)
+    for case in (inputs, *other_inputs):
+        print("Comparing", path, *save_inputs(case, folder))
+        expected = run_eager(module, case)
+        for target in targets:
+            actual = run_model(path, case, *flags, *(("--target", target) if target else ()))
+            assert_all_close(actual, expected, tolerance, f"{target or 'default'} output")
+    shutil.rmtree(folder)
 
 
 def randomize_norms(module):

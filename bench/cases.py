@@ -1,0 +1,112 @@
+"""The benchmark's models. Each is a module that takes tensors and returns one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common import CACHE, writing
+
+
+class Transformer(nn.Module):
+    """A model of the transformers library, reduced to its first output."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        import transformers
+
+        super().__init__()
+        self.model = getattr(transformers, kind).from_pretrained(name)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs)[0]
+
+
+class Lstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(256, 512, num_layers=2, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lstm(x)[0]
+
+
+def resnet(depth: int) -> nn.Module:
+    import timm
+
+    return timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True)
+
+
+def mobilenet() -> nn.Module:
+    """Random weights, with the norms' statistics measured so that activations do not vanish."""
+    import torchvision
+
+    model = torchvision.models.mobilenet_v2()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+            nn.init.uniform_(layer.bias, 0, 1)
+    with torch.no_grad():
+        model(*pictures(2))
+    return model
+
+
+def pictures(batch: int) -> tuple[Tensor, ...]:
+    return (torch.randn(batch, 3, 224, 224),)
+
+
+def tokens(batch: int) -> tuple[Tensor, ...]:
+    return torch.randint(1000, 30000, (batch, 128)), torch.ones(batch, 128, dtype=torch.int64)
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    model: Callable[[], nn.Module]
+    inputs: Callable[[int], tuple[Tensor, ...]]
+    batch: int = 1
+    has_attention: bool = False
+
+
+CASES = {
+    "resnet18": Case("ResNet-18", lambda: resnet(18), pictures),
+    "resnet50": Case("ResNet-50", lambda: resnet(50), pictures),
+    "mobilenet_v2": Case("MobileNetV2", mobilenet, pictures),
+    "minilm": Case(
+        "MiniLM-L6, 128 tokens",
+        lambda: Transformer("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+        tokens,
+        has_attention=True,
+    ),
+    "vit": Case(
+        "ViT-B/16",
+        lambda: Transformer("AutoModelForImageClassification", "google/vit-base-patch16-224"),
+        pictures,
+        has_attention=True,
+    ),
+    "lstm": Case("LSTM 2x512, 128 steps", Lstm, lambda batch: (torch.randn(batch, 128, 256),), 8),
+}
+
+
+def save_case(folder: Path, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Writes model.pt2, input0.npy and so on, and last of all eager's output, expected.npy."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, tensor in enumerate(inputs):
+        np.save(folder / f"input{index}.npy", tensor.numpy())
+    torch.export.save(torch.export.export(model, inputs), folder / "model.pt2")
+    with torch.no_grad(), writing(folder / "expected.npy") as partial:
+        np.save(partial, model(*inputs).numpy())
+
+
+def prepare(name: str, batch: int) -> Path:
+    """The folder of a case's files, with the module itself as module.pt. Made on first use."""
+    folder = CACHE / f"torch-{torch.__version__}" / f"{name}-batch{batch}"
+    if not (folder / "expected.npy").exists():
+        torch.manual_seed(0)
+        model = CASES[name].model().eval().requires_grad_(False)
+        with writing(folder / "module.pt") as partial:
+            torch.save(model, partial)
+        save_case(folder, model, CASES[name].inputs(batch))
+    return folder

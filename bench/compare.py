@@ -1,0 +1,187 @@
+"""Times taper and its peers in turns, on the same weights, inputs and number of threads."""
+
+import argparse
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cases import CASES, prepare
+from chart import plot
+from common import (
+    TAPER,
+    RunError,
+    input_files,
+    make_parser,
+    print_table,
+    require_agreement,
+    run,
+    save_results,
+)
+from peers import PEERS, settings_of
+
+# Without these, glibc returns large tensors to the kernel, and a peer faults them in on every run.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+
+
+class Contestant(ABC):
+    """One runtime with one setting, on one case."""
+
+    def __init__(self, name: str, setting: str, folder: Path, threads: int) -> None:
+        self.name, self.setting, self.folder, self.threads = name, setting, folder, threads
+        self.times_ms: list[float] = []
+        self.error: float | None = None
+        self.failure: str | None = None
+
+    @abstractmethod
+    def start(self, cleanup: ExitStack) -> np.ndarray:
+        """Gets ready to be timed, and returns the model's output."""
+
+    @abstractmethod
+    def median_ms(self, seconds: float) -> float: ...
+
+    def check(self, cleanup: ExitStack) -> None:
+        self.error = require_agreement(self.start(cleanup), self.folder)
+
+    def take_turn(self, seconds: float) -> None:
+        self.times_ms.append(self.median_ms(seconds))
+
+    def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
+        if self.failure is None:
+            try:
+                step(*arguments)
+            except RunError as error:
+                self.failure = str(error)
+
+    def result(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"runtime": self.name, "setting": self.setting}
+        if self.failure is not None:
+            return result | {"failure": self.failure}
+        median = statistics.median(self.times_ms)
+        return result | {"median_ms": median, "rounds_ms": self.times_ms, "error": self.error}
+
+
+class Taper(Contestant):
+    def command(self, verb: str, *flags: object) -> str:
+        files = (self.folder / "model.pt2", *input_files(self.folder))
+        return run(TAPER, verb, *files, "--threads", self.threads, *flags)
+
+    def start(self, cleanup: ExitStack) -> np.ndarray:
+        output = self.folder / "output-taper.npz"
+        self.command("run", "-o", output)
+        return np.load(output)["out0"]
+
+    def median_ms(self, seconds: float) -> float:
+        return json.loads(self.command("bench", "--json", "--seconds", seconds))["median_ms"]
+
+
+class Peer(Contestant):
+    """A process of its own, stopped outside its turns so that its threads cannot spin."""
+
+    def start(self, cleanup: ExitStack) -> np.ndarray:
+        script = Path(__file__).with_name("peers.py")
+        self.log = self.folder / f"{self.name}-{self.setting}.log"
+        self.process = subprocess.Popen(
+            [sys.executable, script, self.name, self.setting, self.folder, str(self.threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=cleanup.enter_context(self.log.open("w")),
+            text=True,
+            env=os.environ | KEEP_MEMORY | {"OMP_NUM_THREADS": str(self.threads)},
+        )
+        cleanup.callback(self.process.wait)
+        cleanup.callback(self.process.kill)
+        return np.load(self.answer()["output"])
+
+    def answer(self) -> dict[str, Any]:
+        assert self.process.stdout
+        answer = json.loads(self.process.stdout.readline() or '{"failure": "its process ended"}')
+        if "failure" in answer:
+            self.process.wait()
+            raise RunError(f"{answer['failure'].splitlines()[0]} (see {self.log})")
+        self.process.send_signal(signal.SIGSTOP)
+        return answer
+
+    def median_ms(self, seconds: float) -> float:
+        self.process.send_signal(signal.SIGCONT)
+        print(seconds, file=self.process.stdin, flush=True)
+        return self.answer()["median_ms"]
+
+
+def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    case = CASES[name]
+    batch = options.batch or case.batch
+    folder = prepare(name, batch)
+    contestants: list[Contestant] = [Taper("taper", "default", folder, options.threads)]
+    for peer in options.peers:
+        for setting in settings_of(peer, case.has_attention):
+            contestants.append(Peer(peer, setting, folder, options.threads))
+
+    with ExitStack() as cleanup:
+        for contestant in contestants:
+            print(f"{name}: loading {contestant.name} ({contestant.setting})", file=sys.stderr)
+            contestant.attempt(contestant.check, cleanup)
+        for turn in range(options.rounds):
+            print(f"{name}: round {turn + 1} of {options.rounds}", file=sys.stderr)
+            first = turn % len(contestants)
+            for contestant in contestants[first:] + contestants[:first]:
+                contestant.attempt(contestant.take_turn, options.seconds)
+
+    runs = [contestant.result() for contestant in contestants]
+    best_ms: dict[str, float] = {}
+    for result in sorted(runs, key=lambda result: -result.get("median_ms", 0)):
+        if "median_ms" in result:
+            best_ms[result["runtime"]] = result["median_ms"]
+    return {"case": name, "title": case.title, "batch": batch, "best_ms": best_ms, "runs": runs}
+
+
+def report(results: list[dict[str, Any]], peers: list[str]) -> None:
+    rows = [["Median ms (taper's speed-up)", "batch", "taper", *peers, "over the fastest"]]
+    for result in results:
+        times = result["best_ms"]
+        ours = times.get("taper")
+        row = [result["title"], str(result["batch"]), f"{ours:.2f}" if ours else "failed"]
+        for peer in peers:
+            if peer not in times:
+                row.append("cannot run")
+            else:
+                row.append(f"{times[peer]:.2f}" + (f" ({times[peer] / ours:.2f}x)" if ours else ""))
+        fastest = min((times[peer] for peer in peers if peer in times), default=None)
+        rows.append([*row, f"{fastest / ours:.2f}x" if ours and fastest else ""])
+    print_table(rows)
+    for result in results:
+        for entry in result["runs"]:
+            if "failure" in entry:
+                print("{}: {runtime} ({setting}): {failure}".format(result["case"], **entry))
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--batch", type=int, help="default: 8 for the LSTM, else 1")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of one turn")
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to leave no stopped process
+
+    results = [measure(name, options) for name in options.cases]
+    report(results, options.peers)
+    packages = {"torch", *options.peers} - {"eager", "inductor"}
+    versions = {package: metadata.version(package) for package in sorted(packages)}
+    save_results(options, "compare", {"versions": versions, "cases": results})
+    plot(results, ["taper", *options.peers], options.threads, options.output / "compare.png")
+    sys.exit(any("taper" not in result["best_ms"] for result in results))
+
+
+if __name__ == "__main__":
+    main()

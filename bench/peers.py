@@ -1,0 +1,162 @@
+"""The peers, and the process that runs one of them on one case.
+
+Usage: peers.py PEER SETTING FOLDER THREADS. It saves its output and answers with a line of JSON;
+after that, it answers each line of input, a number of seconds, with its median time over that long.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import input_files, writing
+
+Runner = Callable[[], Any]
+WARM_UP_RUNS = 3
+
+
+def load_arrays(folder: Path) -> list[np.ndarray]:
+    return [np.load(path) for path in input_files(folder)]
+
+
+def load_module(folder: Path, threads: int, channels_last: bool = False) -> tuple[Any, Any]:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    module = torch.load(folder / "module.pt", weights_only=False)
+    inputs = tuple(map(torch.from_numpy, load_arrays(folder)))
+    if channels_last and inputs[0].dim() == 4:
+        module = module.to(memory_format=torch.channels_last)
+        inputs = (inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:])
+    return module, inputs
+
+
+def onnx_file(folder: Path, threads: int, opset: int) -> Path:
+    path = folder / f"opset{opset}.onnx"
+    if not path.exists():
+        import torch
+
+        module, inputs = load_module(folder, threads)
+        with writing(path) as partial:
+            torch.onnx.export(module, inputs, partial, opset_version=opset, external_data=False)
+    return path
+
+
+def eager(folder: Path, threads: int, setting: str) -> Runner:
+    import torch
+
+    module, inputs = load_module(folder, threads, channels_last=setting == "channels-last")
+    return torch.inference_mode()(lambda: module(*inputs))
+
+
+def inductor(folder: Path, threads: int, setting: str) -> Runner:
+    """Ahead of time, which is Inductor with the C++ wrapper, no guards, and a file to keep."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    import torch
+    from torch._inductor import aoti_compile_and_package, aoti_load_package, config
+
+    module, inputs = load_module(folder, threads, channels_last=True)
+    path = folder / f"inductor-{setting}-threads{threads}.pt2"
+    if not path.exists():
+        options: dict[str, Any] = {"freezing": True, "max_autotune": setting == "max-autotune"}
+        with writing(path) as partial, config.patch(options):
+            program = torch.export.export(module, inputs)
+            aoti_compile_and_package(program, package_path=str(partial), inductor_configs=options)
+    loader = aoti_load_package(str(path)).loader
+    return lambda: loader.run(list(inputs))[0]
+
+
+def onnxruntime(folder: Path, threads: int, setting: str) -> Runner:
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    path = onnx_file(folder, threads, int(setting.removeprefix("opset")))
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+    feed = dict(zip(names, load_arrays(folder), strict=True))
+    return lambda: session.run(None, feed)[0]
+
+
+def openvino(folder: Path, threads: int, setting: str) -> Runner:
+    import openvino as ov
+
+    arrays = load_arrays(folder)
+    if setting == "from-onnx":
+        path = onnx_file(folder, threads, 20)
+    else:
+        path = folder / f"openvino-{ov.__version__.partition('-')[0]}" / "model.xml"
+        if not path.exists():
+            module, inputs = load_module(folder, threads)
+            shapes = [list(array.shape) for array in arrays]
+            model = ov.convert_model(module, example_input=inputs, input=shapes)
+            with writing(path.parent) as partial:
+                ov.save_model(model, partial / path.name, compress_to_fp16=False)
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others get
+        "INFERENCE_PRECISION_HINT": "f32",  # it takes bf16 where the processor has it
+    }
+    request = ov.Core().compile_model(path, "CPU", options).create_infer_request()
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+PEERS = {"eager": eager, "inductor": inductor, "onnxruntime": onnxruntime, "openvino": openvino}
+
+
+def settings_of(peer: str, has_attention: bool) -> list[str]:
+    """Every setting is timed, and a peer's fastest stands for it."""
+    return {
+        "eager": ["channels-last"],
+        "inductor": ["freezing", "max-autotune"],
+        # Opset 23 has attention as one operator.
+        "onnxruntime": ["opset20", "opset23"] if has_attention else ["opset20"],
+        "openvino": ["from-onnx", "from-torch"],
+    }[peer]
+
+
+def median_ms(runner: Runner, seconds: float) -> float:
+    for _ in range(WARM_UP_RUNS):
+        runner()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        runner()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def serve(peer: str, setting: str, folder: Path, threads: int) -> None:
+    # Both would report usage to their makers. OpenVINO falls back to a stub if this import fails.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+    # The libraries print, so the answers get standard output to themselves.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        runner = PEERS[peer](folder, threads, setting)
+        output = folder / f"output-{peer}-{setting}.npy"
+        np.save(output, np.asarray(runner()))
+    except Exception as error:
+        print(json.dumps({"failure": f"{type(error).__name__}: {error}"}), file=answers)
+        raise
+    print(json.dumps({"output": str(output)}), file=answers)
+    for line in sys.stdin:
+        print(json.dumps({"median_ms": median_ms(runner, float(line))}), file=answers)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4]))

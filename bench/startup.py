@@ -1,0 +1,84 @@
+"""ResNet-50 from the command line: the time to a picture's first result, and peak memory, for taper
+with an empty and a filled cache, and for a new Python process that runs the same file in eager."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cases import prepare
+from common import (
+    TAPER,
+    RunError,
+    make_parser,
+    peak_bytes,
+    print_table,
+    run,
+    save_results,
+    seconds_of,
+)
+
+# It imports no more than it needs, and takes taper's default mean and deviation.
+EAGER = """
+import sys, numpy, torch
+from PIL import Image, ImageOps
+model, picture, threads = sys.argv[1:]
+torch.set_num_threads(int(threads))
+pixels = numpy.array(ImageOps.fit(Image.open(picture).convert("RGB"), (224, 224)))
+x = torch.from_numpy(pixels) / 255
+x = (x - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+with torch.no_grad():
+    print(torch.export.load(model).module()(x.permute(2, 0, 1)[None]).topk(5))
+"""
+
+
+def make_picture(path: Path) -> Path:
+    """Smooth noise of a photograph's usual size."""
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).resize((640, 480)).save(path)
+    return path
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--picture", type=Path, help="default: a made-up JPEG of 640x480")
+    options = parser.parse_args()
+
+    folder = prepare("resnet50", 1)
+    model = folder / "model.pt2"
+    picture = options.picture or make_picture(folder / "picture.jpg")
+    taper = (TAPER, "run", model, picture, "--top", 5, "--threads", options.threads)
+    eager = (sys.executable, "-c", EAGER, model, picture, options.threads)
+
+    # These first runs also fill taper's cache, and put every file in the page cache.
+    run(*taper)
+    peaks = {"warm": peak_bytes(*taper), "eager": peak_bytes(*eager)}
+    rounds: dict[str, list[float]] = {"eager": [], "cold": [], "warm": []}
+    for _ in range(options.rounds):
+        rounds["eager"].append(seconds_of(*eager))
+        with tempfile.TemporaryDirectory(dir=folder) as empty:
+            rounds["cold"].append(seconds_of(*taper, cache=Path(empty)))
+        rounds["warm"].append(seconds_of(*taper))
+
+    weight_bytes = sum(tensor.nbytes for tensor in torch.export.load(model).state_dict.values())
+    medians = {name: statistics.median(times) for name, times in rounds.items()}
+    titles = {"eager": "Python, eager", "cold": "taper, empty cache", "warm": "taper, filled cache"}
+    rows = [["ResNet-50", "median s", "of eager's", "peak MB", "of the weights"]]
+    for name, seconds in medians.items():
+        peak = peaks.get(name)
+        memory = [f"{peak / 1e6:.0f}", f"{peak / weight_bytes:.2f}"] if peak else ["", ""]
+        rows.append([titles[name], f"{seconds:.3f}", f"{seconds / medians['eager']:.3f}", *memory])
+    print_table(rows)
+    results = {"median_s": medians, "rounds_s": rounds, "peak_bytes": peaks}
+    save_results(options, "startup", results | {"weight_bytes": weight_bytes})
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RunError as error:
+        sys.exit(str(error))
