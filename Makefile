@@ -14,11 +14,9 @@ all:
 	cmake --build build -j $(JOBS)
 
 demo: all
-	@for picture in $(DEMO)/*.png; do \
-	    echo; echo "$$picture"; \
-	    build/taper run $(DEMO)/model.pt2 "$$picture" --mean 0 --std 1 \
-	        --labels $(DEMO)/labels.txt --top 2 --quiet || exit; \
-	done
+	@echo
+	build/taper run $(DEMO)/model.pt2 $(DEMO)/*.png --mean 0 --std 1 \
+	    --labels $(DEMO)/labels.txt --top 2 --quiet
 	@echo
 	build/taper bench $(DEMO)/model.pt2 $(DEMO)/trouser.png --mean 0 --std 1 --quiet
 
