@@ -2,6 +2,7 @@
  * A kernel's symbol holds its key too, so no mix-up of files can yield the wrong code. */
 #include "compile/cache.h"
 
+#include "base/clock.h"
 #include "base/integer.h"
 #include "base/sha256.h"
 #include "base/text.h"
@@ -178,6 +179,7 @@ CacheReport cache_load(Arena *arena, const CacheRequest *request, int count,
                     request->device->unavailable);
     if (!count)
         return (CacheReport){0};
+    double start = clock_seconds();
     Load load = {arena, arena_create(arena), request, count, kernels, {0}, {0}};
     /* Compilers and the work folder go at once, however long the caller's arena lives. */
     Error error;
@@ -185,5 +187,6 @@ CacheReport cache_load(Arena *arena, const CacheRequest *request, int count,
     arena_free(load.scratch);
     if (!loaded)
         fail_again(&error);
+    load.report.seconds = clock_seconds() - start;
     return load.report;
 }

@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
     int compiled, reused;
+    double seconds;   /* spent finding, compiling and loading */
     const char *note; /* such as why the cache could not be used; or NULL */
 } CacheReport;
 

@@ -106,7 +106,7 @@ static Words command_from(Arena *arena, const char *variable, const char *value)
     return command;
 }
 
-static Words find_compiler(Arena *arena) {
+Words toolchain_command(Arena *arena) {
     static const char *const variables[] = {"TAPER_CC", "CC"}, *const names[] = {"cc", "gcc",
                                                                                  "clang"};
     for (int i = 0; i < COUNT_OF(variables); i++) {
@@ -267,7 +267,7 @@ void toolchain_compile(Arena *arena, const Device *device, const char *folder, i
     Arena *scratch = arena_create(arena);
     Toolchain *toolchain = NEW(scratch, Toolchain);
     *toolchain = (Toolchain){.arena = scratch,
-                             .command = find_compiler(scratch),
+                             .command = toolchain_command(scratch),
                              .flags = toolchain_flags(scratch, device),
                              .environment = environment_for(scratch, folder),
                              .jobs = jobs,

@@ -11,6 +11,9 @@ typedef struct {
     const char *source, *library;
 } Compilation;
 
+/* The compiler's path, and any words that follow it in its variable. Fails if there is none. */
+Words toolchain_command(Arena *arena);
+
 /* Every flag that the device's code is compiled with. Needs no compiler. */
 Words toolchain_flags(Arena *arena, const Device *device);
 
