@@ -1,0 +1,27 @@
+/* Files of tensors. A reader takes a whole file, and leaves naming it to the caller's blame. */
+#ifndef TAPER_DATA_ARRAYS_H
+#define TAPER_DATA_ARRAYS_H
+
+#include "base/file.h"
+#include "base/tensor.h"
+
+typedef struct {
+    const char *name;
+    Tensor tensor;
+} NamedTensor;
+
+/* In the file's order, with distinct names. */
+typedef LIST(NamedTensor) TensorList;
+
+/* These two change `bytes` in place, and their results may point into it. */
+Tensor npy_parse(Arena *arena, Bytes bytes);
+TensorList safetensors_parse(Arena *arena, Bytes bytes);
+/* The result is independent of `bytes`. */
+TensorList npz_parse(Arena *arena, Bytes bytes);
+
+/* What comes before the tensor's data in a .npy file. NumPy has no bfloat16. */
+Bytes npy_header(Arena *arena, const Tensor *tensor);
+/* Leaves `path` as it was or complete. bfloat16 is written as float32, which is exact. */
+void npz_write(Arena *arena, const char *path, TensorList tensors);
+
+#endif

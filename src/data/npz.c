@@ -1,0 +1,157 @@
+/* NumPy's .npz: a zip archive of .npy files. */
+#include "data/arrays.h"
+
+#include "base/map.h"
+#include "base/text.h"
+
+#include <string.h>
+#include <zip.h>
+
+enum {
+    DEFLATE_BEST_RATIO = 1032,
+    FIXED_DATE = 1 << 5 | 1, /* 1980-01-01, so that equal tensors give equal files */
+};
+
+/* An archive in memory. Both members are NULL until opened. */
+typedef struct {
+    zip_source_t *source;
+    zip_t *zip;
+} Archive;
+
+static void release_archive(void *resource) {
+    Archive *archive = resource;
+    if (archive->zip)
+        zip_discard(archive->zip);
+    zip_source_free(archive->source);
+}
+
+static Archive *open_archive(Arena *arena, Bytes bytes, int flags) {
+    Archive *archive = NEW(arena, Archive);
+    arena_defer(arena, release_archive, archive);
+    zip_error_t error;
+    zip_error_init(&error);
+    archive->source = zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
+    if (archive->source)
+        archive->zip = zip_open_from_source(archive->source, flags, &error);
+    if (!archive->zip) {
+        const char *cause = string_copy(arena, zip_error_strerror(&error));
+        zip_error_fini(&error);
+        reject("the archive is damaged or cut short (%s)", cause);
+    }
+    zip_source_keep(archive->source); /* the zip holds one reference, and we hold another */
+    return archive;
+}
+
+static void close_entry(void *entry) {
+    zip_fclose(entry);
+}
+
+static Bytes read_entry(Arena *arena, zip_t *zip, const zip_stat_t *status) {
+    Arena *scratch = arena_create(arena);
+    zip_file_t *entry = zip_fopen_index(zip, status->index, 0);
+    if (!entry)
+        reject("it cannot be read (%s)", zip_strerror(zip));
+    arena_defer(scratch, close_entry, entry);
+    Bytes bytes = {arena_alloc(arena, status->size + 1, 1), 0};
+    /* Asking for a byte too many reaches the end, where libzip checks the CRC. */
+    for (zip_int64_t count = 1; count > 0 && bytes.size <= status->size;) {
+        count = zip_fread(entry, bytes.data + bytes.size, status->size + 1 - bytes.size);
+        if (count < 0)
+            reject("it is damaged (%s)", zip_file_strerror(entry));
+        bytes.size += (size_t)count;
+    }
+    if (bytes.size != status->size)
+        reject("it is damaged (its size is not the recorded one)");
+    arena_free(scratch);
+    return bytes;
+}
+
+static void refuse_torch_archive(zip_t *zip) {
+    if (zip_name_locate(zip, "data.pkl", ZIP_FL_NODIR) >= 0)
+        reject("it comes from torch.save; save inputs with numpy.save or numpy.savez instead");
+    if (zip_name_locate(zip, "archive_format", ZIP_FL_NODIR) >= 0)
+        reject("it is a model, where an input was expected");
+}
+
+TensorList npz_parse(Arena *arena, Bytes bytes) {
+    Arena *scratch = arena_create(arena);
+    zip_t *zip = open_archive(scratch, bytes, ZIP_RDONLY)->zip;
+    refuse_torch_archive(zip);
+    TensorList tensors = {0};
+    Map seen = map_start(scratch);
+    for (zip_int64_t i = 0; i < zip_get_num_entries(zip, 0); i++) {
+        zip_stat_t status;
+        if (zip_stat_index(zip, (zip_uint64_t)i, 0, &status) != 0)
+            reject("the archive is damaged (%s)", zip_strerror(zip));
+        char *name = string_copy(arena, status.name);
+        if (string_ends_with(name, ".npy"))
+            name[strlen(name) - strlen(".npy")] = '\0';
+        Blame blame;
+        blame_push(&blame, "array", name);
+        if (map_get(&seen, name))
+            reject("the archive holds it twice");
+        map_put(&seen, name, name);
+        if (status.size / DEFLATE_BEST_RATIO > bytes.size)
+            reject("it is damaged (its recorded size is more than the archive can hold)");
+        Tensor tensor = npy_parse(arena, read_entry(arena, zip, &status));
+        PUSH(arena, tensors, (NamedTensor){name, tensor});
+        blame_pop(&blame);
+    }
+    arena_free(scratch);
+    return tensors;
+}
+
+static Tensor widen_bfloat16(Arena *arena, const Tensor *narrow) {
+    Tensor wide = tensor_create(arena, F32, narrow->rank, narrow->shape);
+    for (int64_t i = 0, count = tensor_count(narrow); i < count; i++)
+        tensor_set(&wide, i, tensor_get(narrow, i));
+    return wide;
+}
+
+static bool add_entry(Arena *arena, zip_t *zip, const NamedTensor *named) {
+    Tensor tensor =
+        named->tensor.dtype == BF16 ? widen_bfloat16(arena, &named->tensor) : named->tensor;
+    Bytes header = npy_header(arena, &tensor);
+    const char *name = string_format(arena, "%s.npy", named->name);
+    zip_buffer_fragment_t parts[] = {{(zip_uint8_t *)header.data, header.size},
+                                     {tensor.data, (zip_uint64_t)tensor_bytes(&tensor)}};
+    zip_source_t *source = zip_source_buffer_fragment(zip, parts, parts[1].length ? 2 : 1, 0);
+    zip_int64_t index = source ? zip_file_add(zip, name, source, ZIP_FL_ENC_UTF_8) : -1;
+    if (index < 0) {
+        zip_source_free(source);
+        return false;
+    }
+    return zip_set_file_compression(zip, (zip_uint64_t)index, ZIP_CM_STORE, 0) == 0 &&
+           zip_file_set_dostime(zip, (zip_uint64_t)index, 0, FIXED_DATE, 0) == 0;
+}
+
+static Bytes pack_archive(Arena *arena, TensorList tensors) {
+    if (!tensors.count) { /* libzip deletes an empty archive: write its closing record alone */
+        static const char record[22] = "PK\5\6";
+        return (Bytes){arena_copy(arena, record, sizeof record, 1), sizeof record};
+    }
+    Archive *archive = open_archive(arena, (Bytes){0}, ZIP_TRUNCATE);
+    bool added = true;
+    FOR_EACH (named, tensors)
+        added = added && add_entry(arena, archive->zip, named);
+    if (!added || zip_close(archive->zip) != 0)
+        fail_with(ERROR_IO, "cannot make the archive (%s)", zip_strerror(archive->zip));
+    archive->zip = NULL;
+
+    zip_stat_t status;
+    ensure(zip_source_stat(archive->source, &status) == 0);
+    Bytes bytes = {arena_alloc(arena, status.size + 1, 1), status.size};
+    ensure(zip_source_open(archive->source) == 0);
+    ensure(zip_source_read(archive->source, bytes.data, bytes.size) == (zip_int64_t)bytes.size);
+    return bytes;
+}
+
+void npz_write(Arena *arena, const char *path, TensorList tensors) {
+    Arena *scratch = arena_create(arena);
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    Bytes bytes = pack_archive(scratch, tensors);
+    blame_pop(&blame);
+    file_write(scratch, path, bytes.data, bytes.size);
+    arena_free(scratch);
+}

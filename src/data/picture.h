@@ -1,0 +1,39 @@
+/* JPEG and PNG pictures, and the way from one to a model's input. */
+#ifndef TAPER_DATA_PICTURE_H
+#define TAPER_DATA_PICTURE_H
+
+#include "base/file.h"
+#include "base/tensor.h"
+
+enum { MAX_CHANNELS = 3 };
+
+typedef struct {
+    int64_t width, height;
+    int channels;    /* 1 for grey, or 3 for red, green and blue */
+    uint8_t *pixels; /* [height, width, channels] */
+} Picture;
+
+/* How a model takes a picture. */
+typedef struct {
+    int64_t width, height;
+    int channels;
+    bool channels_last;
+    double mean[MAX_CHANNELS], std[MAX_CHANNELS];
+} PictureLayout;
+
+/* Black. Rejects a size that no real picture has. */
+Picture picture_create(Arena *arena, int64_t width, int64_t height, int channels);
+
+/* Upright, as its EXIF data says. Alpha is dropped, and 16-bit samples keep their high byte. */
+Picture picture_decode(Arena *arena, Bytes bytes);
+
+/* Scales until the picture just covers the size, and crops the centre: the very pixels that
+ * torchvision's Resize and CenterCrop give for a Pillow image. The result may share pixels. */
+Picture picture_fit(Arena *arena, Picture picture, int64_t width, int64_t height);
+
+/* Converts the colours, fits, and writes the `index`th picture of `batch`. A float tensor gets
+ * (pixel / 255 - mean) / std, and any other the pixels themselves. */
+void picture_store(Arena *arena, Picture picture, const PictureLayout *layout, Tensor *batch,
+                   int64_t index);
+
+#endif

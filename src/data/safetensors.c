@@ -1,0 +1,122 @@
+/* Safetensors: the length of a JSON table of tensors, that table, and their data end to end. */
+#include "data/arrays.h"
+
+#include "base/text.h"
+#include "data/stored.h"
+
+#include <inttypes.h>
+#include <json.h>
+#include <stdlib.h>
+
+enum { LENGTH_BYTES = 8, MAX_TABLE_BYTES = 100000000 /* the format's own limit */ };
+
+static const char *const type_names[DTYPE_COUNT] = {
+    [BOOL] = "BOOL", [U8] = "U8",   [I8] = "I8",     [I16] = "I16", [I32] = "I32",
+    [I64] = "I64",   [F16] = "F16", [BF16] = "BF16", [F32] = "F32", [F64] = "F64",
+};
+
+/* Where a tensor's data lies. */
+typedef struct {
+    int64_t begin, end;
+    int tensor;
+} Span;
+
+static void release_json(void *object) {
+    json_object_put(object);
+}
+
+static json_object *parse_table(Arena *arena, const char *text, int length) {
+    json_tokener *tokener = json_tokener_new();
+    if (!tokener)
+        fail_with(ERROR_MEMORY, "out of memory");
+    json_object *table = json_tokener_parse_ex(tokener, text, length);
+    json_tokener_free(tokener);
+    arena_defer(arena, release_json, table);
+    if (!json_object_is_type(table, json_type_object))
+        reject("its safetensors header is not a JSON object");
+    return table;
+}
+
+static json_object *member(json_object *entry, const char *key, json_type type) {
+    json_object *value = json_object_object_get(entry, key);
+    if (!json_object_is_type(value, type))
+        reject("its '%s' is missing or is not a JSON %s", key, json_type_to_name(type));
+    return value;
+}
+
+/* Reads an array of at most `capacity` sizes, and returns their count. */
+static int read_sizes(json_object *entry, const char *key, int64_t *sizes, size_t capacity) {
+    json_object *array = member(entry, key, json_type_array);
+    size_t count = json_object_array_length(array);
+    if (count > capacity)
+        reject("its '%s' has more than %zu entries", key, capacity);
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = json_object_array_get_idx(array, i);
+        sizes[i] = json_object_get_int64(item);
+        if (!json_object_is_type(item, json_type_int) || sizes[i] < 0)
+            reject("its '%s' holds something other than a size", key);
+    }
+    return (int)count;
+}
+
+static DType read_dtype(Arena *arena, json_object *entry) {
+    const char *name = json_object_get_string(member(entry, "dtype", json_type_string));
+    for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
+        if (string_equal(name, type_names[dtype]))
+            return dtype;
+    unsupported("its dtype '%.40s' is not supported", string_printable(arena, name));
+}
+
+static int compare_spans(const void *left, const void *right) {
+    const Span *a = left, *b = right;
+    if (a->begin != b->begin)
+        return a->begin < b->begin ? -1 : 1;
+    return (a->end > b->end) - (a->end < b->end);
+}
+
+TensorList safetensors_parse(Arena *arena, Bytes bytes) {
+    uint64_t length =
+        bytes.size < LENGTH_BYTES ? 0 : stored_number(bytes.data, LENGTH_BYTES, false);
+    if (!length || length > bytes.size - LENGTH_BYTES || length > MAX_TABLE_BYTES)
+        reject("its safetensors header is damaged or cut short");
+    Arena *scratch = arena_create(arena);
+    json_object *table = parse_table(scratch, bytes.data + LENGTH_BYTES, (int)length);
+    char *data = bytes.data + LENGTH_BYTES + length;
+    int64_t data_bytes = (int64_t)(bytes.size - LENGTH_BYTES - length);
+
+    TensorList tensors = {0};
+    Span *spans = NEW_ARRAY(scratch, Span, json_object_object_length(table));
+    Blame blame;
+    json_object_object_foreach(table, name, entry) {
+        if (string_equal(name, "__metadata__"))
+            continue;
+        blame_push(&blame, "tensor", name);
+        Tensor tensor = {.dtype = read_dtype(scratch, entry)};
+        tensor.rank = read_sizes(entry, "shape", tensor.shape, MAX_RANK);
+        int64_t offsets[2];
+        if (read_sizes(entry, "data_offsets", offsets, 2) != 2 || offsets[0] > offsets[1])
+            reject("its 'data_offsets' are not a range");
+        spans[tensors.count] = (Span){offsets[0], offsets[1], tensors.count};
+        PUSH(arena, tensors, (NamedTensor){string_copy(arena, name), tensor});
+        blame_pop(&blame);
+    }
+
+    qsort(spans, (size_t)tensors.count, sizeof *spans, compare_spans);
+    int64_t reached = 0;
+    for (const Span *span = spans; span < spans + tensors.count; reached = span++->end) {
+        NamedTensor *named = &tensors.items[span->tensor];
+        blame_push(&blame, "tensor", named->name);
+        if (span->end > data_bytes)
+            reject("it is cut short: it ends at byte %" PRId64 " of %" PRId64, span->end,
+                   data_bytes);
+        if (span->begin != reached)
+            reject("its data overlaps another's or leaves a gap");
+        stored_attach(arena, &named->tensor,
+                      (Bytes){data + span->begin, (size_t)(span->end - span->begin)}, false);
+        blame_pop(&blame);
+    }
+    if (reached != data_bytes)
+        reject("it is damaged: %" PRId64 " bytes belong to no tensor", data_bytes - reached);
+    arena_free(scratch);
+    return tensors;
+}
