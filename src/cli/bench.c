@@ -1,0 +1,198 @@
+/* taper bench */
+#include "cli/inputs.h"
+
+#include "base/clock.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The warm-up touches all memory, wakes the threads and lets the clock rate settle. */
+#define WARM_UP_SECONDS 0.2
+#define DEFAULT_SECONDS 2.0
+enum { LEAST_RUNS = 3, MOST_RUNS = 1000000 }; /* when time, and not --runs, decides */
+
+typedef struct {
+    Job *job;
+    const Build *build;
+    Instance *instance;
+    const Tensor *inputs, *outputs;
+    CacheReport cache;
+    double load_ms, compile_ms, prepare_ms;
+    LIST(double) run_ms; /* sorted, once complete */
+    double *launch_ms;   /* means, with --profile */
+} Bench;
+
+static double ms_since(double start) {
+    return 1e3 * (clock_seconds() - start);
+}
+
+static void set_up(Bench *bench) {
+    Job *job = bench->job;
+    double start = clock_seconds();
+    const Graph *graph = job_load(job, true)->graph;
+    bench->load_ms = ms_since(start);
+    Inputs inputs = inputs_load(job, graph);
+    bench->inputs = inputs.tensors;
+
+    start = clock_seconds();
+    bench->build = job_build(job, job->arena, graph, inputs.sizes);
+    double build_ms = ms_since(start);
+    start = clock_seconds();
+    const Program *program = job_program(job, job->arena, bench->build);
+    bench->cache = program_cache_report(program);
+    bench->compile_ms = build_ms + 1e3 * bench->cache.seconds;
+    bench->prepare_ms = ms_since(start) - 1e3 * bench->cache.seconds;
+    bench->instance = instance_create(job->arena, program);
+    bench->outputs = bind_outputs(job->arena, bench->instance, graph, bench->inputs);
+}
+
+/* A model with state starts afresh each time, or its cache of keys and values would overflow. */
+static double time_one_run(const Bench *bench, double *launch_seconds) {
+    instance_reset(bench->instance);
+    double start = clock_seconds();
+    instance_run(bench->instance, bench->inputs, bench->outputs, launch_seconds);
+    return ms_since(start);
+}
+
+static int compare_reals(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static void time_runs(Bench *bench) {
+    const Options *options = &bench->job->options;
+    double end = clock_seconds() + WARM_UP_SECONDS;
+    do
+        time_one_run(bench, NULL);
+    while (clock_seconds() < end);
+
+    int least = options->runs ? options->runs : LEAST_RUNS;
+    int most = options->runs ? options->runs : MOST_RUNS;
+    end = clock_seconds() + (options->seconds < 0 ? DEFAULT_SECONDS : options->seconds);
+    while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end))
+        PUSH(bench->job->arena, bench->run_ms, time_one_run(bench, NULL));
+    qsort(bench->run_ms.items, (size_t)bench->run_ms.count, sizeof(double), compare_reals);
+}
+
+/* In runs of its own, since reading the clock at each launch would slow the timed ones. */
+static void time_launches(Bench *bench) {
+    int count = bench->build->launches.count;
+    double *totals = NEW_ARRAY(bench->job->arena, double, count);
+    for (int run = 0; run < bench->run_ms.count; run++)
+        time_one_run(bench, totals);
+    for (int i = 0; i < count; i++)
+        totals[i] *= 1e3 / bench->run_ms.count;
+    bench->launch_ms = totals;
+}
+
+static double quantile_ms(const Bench *bench, double share) {
+    double place = share * (bench->run_ms.count - 1);
+    double below = bench->run_ms.items[(int)floor(place)];
+    return below + (bench->run_ms.items[(int)ceil(place)] - below) * (place - floor(place));
+}
+
+/* getrusage will not do: its peak includes that of the process that started this one. */
+static int64_t peak_resident_bytes(void) {
+    static const char key[] = "VmHWM:";
+    FILE *status = fopen("/proc/self/status", "re");
+    int64_t kibibytes = 0;
+    for (char line[256]; status && fgets(line, sizeof line, status);)
+        if (string_starts_with(line, key))
+            kibibytes = strtoll(line + strlen(key), NULL, 10);
+    if (status)
+        fclose(status);
+    return kibibytes * 1024;
+}
+
+static void report_launches(const Bench *bench) {
+    Text *out = &bench->job->out;
+    bool json = bench->job->options.json;
+    double total_ms = 0;
+    for (int i = 0; i < bench->build->launches.count; i++)
+        total_ms += bench->launch_ms[i];
+    Table table = {out->arena, .alignments = "rrrrrlll"};
+    table_add_headings(&table, "ms|share|GFLOP/s|GB/s|kernel|layer|summary|schedule");
+    for (int i = 0; i < bench->build->launches.count; i++) {
+        const Launch *launch = &bench->build->launches.items[i];
+        if (launch->prepares)
+            continue;
+        double ms = bench->launch_ms[i], share = ms ? ms / total_ms : 0;
+        double gflops = ms ? 1e-6 * launch->flops / ms : 0;
+        double gigabytes = ms ? 1e-6 * launch->bytes / ms : 0;
+        if (json) {
+            json_open(out, NULL, '{');
+            json_real(out, "ms", ms);
+            json_real(out, "share", share);
+            json_real(out, "gflop_per_s", gflops);
+            json_real(out, "gb_per_s", gigabytes);
+            json_launch(out, launch);
+            json_close(out, '}');
+        } else {
+            table_add(&table, "%.3f", ms);
+            table_add(&table, "%.1f%%", 100 * share);
+            table_add(&table, "%.1f", gflops);
+            table_add(&table, "%.1f", gigabytes);
+            table_add_launch(&table, launch);
+        }
+    }
+    if (!json)
+        table_print(out, &table, 0);
+}
+
+static void report_json(const Bench *bench) {
+    Text *json = &bench->job->out;
+    const Build *build = bench->build;
+    json_real(json, "median_ms", quantile_ms(bench, 0.5));
+    json_real(json, "min_ms", quantile_ms(bench, 0));
+    json_real(json, "p90_ms", quantile_ms(bench, 0.9));
+    json_integer(json, "runs", bench->run_ms.count);
+    json_integer(json, "threads", build->options.threads);
+    json_string(json, "device", build->options.device->kind);
+    json_string(json, "target", build->options.device->target);
+    json_real(json, "load_ms", bench->load_ms);
+    json_real(json, "compile_ms", bench->compile_ms);
+    json_real(json, "prepare_ms", bench->prepare_ms);
+    json_integer(json, "kernels_compiled", bench->cache.compiled);
+    json_integer(json, "kernels_reused", bench->cache.reused);
+    json_integer(json, "weight_bytes", build->weight_bytes);
+    json_integer(json, "arena_bytes", build->arena_bytes);
+    json_integer(json, "peak_resident_bytes", peak_resident_bytes());
+    if (bench->launch_ms) {
+        json_open(json, "launches", '[');
+        report_launches(bench);
+        json_close(json, ']');
+    }
+}
+
+static void report_text(const Bench *bench) {
+    Text *text = &bench->job->out;
+    const Build *build = bench->build;
+    if (bench->launch_ms) {
+        report_launches(bench);
+        text_add(text, "\n");
+    }
+    text_add(text, "median    %.4g ms (min %.4g, p90 %.4g; %d run%s on %d thread%s, %s)\n",
+             quantile_ms(bench, 0.5), quantile_ms(bench, 0), quantile_ms(bench, 0.9),
+             bench->run_ms.count, plural(bench->run_ms.count), build->options.threads,
+             plural(build->options.threads), build->options.device->target);
+    text_add(text,
+             "start-up  load %.0f ms, compile %.0f ms (%d kernel%s new, %d cached), prepare %.0f "
+             "ms\n",
+             bench->load_ms, bench->compile_ms, bench->cache.compiled,
+             plural(bench->cache.compiled), bench->cache.reused, bench->prepare_ms);
+    text_add(text, "memory    weights %s, arena %s, peak resident %s\n",
+             describe_bytes(text->arena, build->weight_bytes),
+             describe_bytes(text->arena, build->arena_bytes),
+             describe_bytes(text->arena, peak_resident_bytes()));
+}
+
+void command_bench(Job *job) {
+    Bench bench = {.job = job};
+    set_up(&bench);
+    time_runs(&bench);
+    if (job->options.profile)
+        time_launches(&bench);
+    (job->options.json ? report_json : report_text)(&bench);
+}

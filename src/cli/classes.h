@@ -1,0 +1,17 @@
+/* A classifier's likeliest classes. */
+#ifndef TAPER_CLI_CLASSES_H
+#define TAPER_CLI_CLASSES_H
+
+#include "cli/inputs.h"
+
+typedef struct {
+    int64_t classes;     /* scores in each row of the first output */
+    int top;             /* how many to list; 0 for none */
+    const char **labels; /* or NULL */
+} Ranking;
+
+/* Checks --top and --labels against the graph's first output, before any time is spent. */
+Ranking classes_plan(const Job *job, const Graph *graph, const Inputs *inputs);
+void classes_report(Job *job, const Ranking *ranking, const Inputs *inputs, const Tensor *scores);
+
+#endif

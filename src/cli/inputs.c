@@ -1,0 +1,224 @@
+#include "cli/inputs.h"
+
+#include "cli/pictures.h"
+#include "data/arrays.h"
+#include "data/format.h"
+#include "graph/signature.h"
+
+enum { NAMES_LISTED = 12 };
+
+typedef struct {
+    const Job *job;
+    const Graph *graph;
+    Inputs inputs;
+    const char **paths; /* the file that each input came from */
+    bool saw_picture;
+} Loader;
+
+static _Noreturn void reject_count(const Loader *loader) {
+    Arena *arena = loader->job->arena;
+    const Graph *graph = loader->graph;
+    Text wanted = text_start(arena);
+    for (int i = 0; i < graph->inputs.count && i < NAMES_LISTED; i++)
+        text_add(&wanted, "%s'%.100s' %s", i ? ", " : " (",
+                 string_printable(arena, graph->inputs.items[i].name),
+                 type_describe(arena, &graph->inputs.items[i].node->type));
+    if (graph->inputs.count)
+        text_add(&wanted, "%s)", graph->inputs.count > NAMES_LISTED ? ", ..." : "");
+    int given = loader->job->options.inputs.count;
+    reject("it takes %d input%s%s, and %d file%s given", graph->inputs.count,
+           plural(graph->inputs.count), wanted.chars, given, given == 1 ? " was" : "s were");
+}
+
+static const NamedTensor *find_tensor(TensorList tensors, const char *name) {
+    FOR_EACH (named, tensors)
+        if (string_equal(named->name, name))
+            return named;
+    return NULL;
+}
+
+/* The names of those that are not marked in `used`, which may be NULL. */
+static const char *list_names(Arena *arena, TensorList tensors, const bool *used) {
+    Text text = text_start(arena);
+    for (int i = 0, listed = 0; i < tensors.count && listed <= NAMES_LISTED; i++) {
+        if (used && used[i])
+            continue;
+        if (listed++ == NAMES_LISTED)
+            text_add(&text, ", ...");
+        else
+            text_add(&text, "%s'%.100s'", text.length ? ", " : "",
+                     string_printable(arena, tensors.items[i].name));
+    }
+    return text.chars;
+}
+
+static void take_by_name(Loader *loader, const char *path, TensorList tensors) {
+    Arena *arena = loader->job->arena;
+    int count = loader->graph->inputs.count;
+    bool *used = NEW_ARRAY(arena, bool, tensors.count);
+    for (int i = 0; i < count; i++) {
+        const char *name = loader->graph->inputs.items[i].name;
+        const NamedTensor *named = find_tensor(tensors, name);
+        if (!named) /* what numpy.savez calls its positional arguments */
+            named = find_tensor(tensors, string_format(arena, "arr_%d", i));
+        if (!named && count == 1 && tensors.count == 1)
+            named = tensors.items;
+        if (!named)
+            reject("it has nothing for the input '%.300s'; it holds %s",
+                   string_printable(arena, name),
+                   tensors.count ? list_names(arena, tensors, NULL) : "no array");
+        loader->inputs.tensors[i] = named->tensor;
+        loader->paths[i] = path;
+        used[named - tensors.items] = true;
+    }
+    const char *unused = list_names(arena, tensors, used);
+    if (unused[0])
+        job_note(loader->job, "%s: the model has no input for %s", path, unused);
+}
+
+static void take_picture(Loader *loader, int index, Picture picture) {
+    const Job *job = loader->job;
+    Inputs *inputs = &loader->inputs;
+    PictureSlots slots = pictures_plan(job, &loader->graph->inputs.items[index]);
+    inputs->tensors[index] = slots.tensor;
+    loader->saw_picture = true;
+    pictures_fill(job->arena, picture, &slots.layout, &slots.tensor, 0, slots.batch);
+    if (loader->graph->inputs.count == 1) {
+        inputs->picture_count = job->options.command == COMMAND_run ? job->options.inputs.count : 1;
+        inputs->batch = slots.batch;
+        inputs->layout = slots.layout;
+    }
+}
+
+/* Returns whether the file held all the inputs, by name. */
+static bool load_file(Loader *loader, int index) {
+    const Job *job = loader->job;
+    const char *path = job->options.inputs.items[index];
+    Arena *file = arena_create(job->arena); /* stays only if tensors point into it */
+    Bytes bytes = file_read(file, path);
+    FileFormat format = format_of(bytes);
+    bool by_name = format == FORMAT_NPZ || format == FORMAT_SAFETENSORS;
+    if (!by_name && format != FORMAT_UNKNOWN && !loader->graph->inputs.count)
+        reject_count(loader);
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    if (by_name && job->options.inputs.count > 1)
+        reject("a file that holds inputs by name must be the only one");
+    loader->paths[index] = path;
+    switch (format) {
+    case FORMAT_NPY: loader->inputs.tensors[index] = npy_parse(file, bytes); break;
+    case FORMAT_SAFETENSORS: take_by_name(loader, path, safetensors_parse(file, bytes)); break;
+    case FORMAT_NPZ:
+        take_by_name(loader, path, npz_parse(job->arena, bytes));
+        arena_free(file);
+        break;
+    case FORMAT_JPEG:
+    case FORMAT_PNG:
+        take_picture(loader, index, picture_decode(file, bytes));
+        arena_free(file);
+        break;
+    case FORMAT_UNKNOWN:
+        reject("it is %s",
+               bytes.size ? "not a .npy, .npz, .safetensors, JPEG or PNG file" : "empty");
+    }
+    blame_pop(&blame);
+    return by_name;
+}
+
+/* Fills the batch from `slot` on, with the pictures from `first + slot` on. */
+static void load_pictures(const Job *job, const Inputs *inputs, int64_t first, int64_t slot) {
+    for (; slot < inputs->batch && first + slot < inputs->picture_count; slot++) {
+        const char *path = job->options.inputs.items[first + slot];
+        Arena *file = arena_create(job->arena);
+        Bytes bytes = file_read(file, path);
+        Blame blame;
+        blame_push(&blame, NULL, path);
+        bool last = first + slot + 1 == inputs->picture_count;
+        pictures_fill(file, picture_decode(file, bytes), &inputs->layout, inputs->tensors, slot,
+                      last ? inputs->batch : slot + 1);
+        blame_pop(&blame);
+        arena_free(file);
+    }
+}
+
+void inputs_load_batch(const Job *job, const Inputs *inputs, int64_t first) {
+    load_pictures(job, inputs, first, 0);
+}
+
+static void load_files(Loader *loader) {
+    int wanted = loader->graph->inputs.count, given = loader->job->options.inputs.count;
+    if (given && load_file(loader, 0))
+        return;
+    if (given != (loader->inputs.picture_count ? loader->inputs.picture_count : wanted))
+        reject_count(loader);
+    for (int i = 1; i < wanted; i++)
+        load_file(loader, i);
+    load_pictures(loader->job, &loader->inputs, 0, 1);
+}
+
+static bool plainly_fits(const Tensor *tensor, const Type *type) {
+    bool fits = tensor->dtype == type->dtype && tensor->rank == type->shape.rank;
+    for (int i = 0; fits && i < tensor->rank; i++) {
+        Expr extent = type->shape.dim[i];
+        fits = expr_low(extent) <= tensor->shape[i] && tensor->shape[i] <= expr_high(extent);
+    }
+    return fits;
+}
+
+/* The file to name if the inputs are refused; or all of them, where none is wrong by itself. */
+static const char *suspect_files(const Loader *loader) {
+    Text all = text_start(loader->job->arena);
+    for (int i = 0; i < loader->graph->inputs.count; i++) {
+        if (!plainly_fits(&loader->inputs.tensors[i], &loader->graph->inputs.items[i].node->type))
+            return loader->paths[i];
+        if (!i || loader->paths[i] != loader->paths[i - 1])
+            text_add(&all, "%s%s", i ? ", " : "", loader->paths[i]);
+    }
+    return all.chars;
+}
+
+static bool divides_integers(const Graph *graph) {
+    FOR_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        if ((node->op == OP_div || node->op == OP_fmod) && !is_float(dtype_of(node)))
+            return true;
+    }
+    return false;
+}
+
+/* Floats lie in [-1, 1). Integers are 0 or 1, which are valid as indices and as masks. */
+static void make_up(const Job *job, const Graph *graph, Tensor *tensors) {
+    uint64_t state = 1;
+    bool only_ones = divides_integers(graph);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        Tensor type = type_resolve(&graph->inputs.items[i].node->type, NULL);
+        tensors[i] = tensor_create(job->arena, type.dtype, type.rank, type.shape);
+        for (int64_t at = 0, count = tensor_count(&type); at < count; at++) {
+            state = state * 6364136223846793005U + 1442695040888963407U; /* Knuth's generator */
+            double real = (double)(state >> 40) * 0x1p-23 - 1;
+            tensor_set(&tensors[i], at, is_float(type.dtype) ? real : only_ones || !at || real < 0);
+        }
+    }
+    if (graph->inputs.count)
+        job_note(job, "no input was given, so made-up ones of the example's sizes are used");
+}
+
+Inputs inputs_load(const Job *job, const Graph *graph) {
+    Arena *arena = job->arena;
+    Loader loader = {job, graph, .paths = NEW_ARRAY(arena, const char *, graph->inputs.count + 1)};
+    Inputs *inputs = &loader.inputs;
+    inputs->tensors = NEW_ARRAY(arena, Tensor, graph->inputs.count);
+    inputs->sizes = example_sizes(arena, graph);
+    if (job->options.inputs.count || job->options.command == COMMAND_run) {
+        load_files(&loader);
+        Blame blame;
+        blame_push(&blame, NULL, suspect_files(&loader));
+        signature_match(arena, graph, graph->inputs.count, inputs->tensors, inputs->sizes);
+        blame_pop(&blame);
+    } else {
+        make_up(job, graph, inputs->tensors);
+    }
+    if (!loader.saw_picture && (job->options.mean.count || job->options.std.count))
+        job_note(job, "--mean and --std are not used, since no input is a picture");
+    return *inputs;
+}

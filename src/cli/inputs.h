@@ -1,0 +1,23 @@
+/* From the files on the command line to a graph's inputs. */
+#ifndef TAPER_CLI_INPUTS_H
+#define TAPER_CLI_INPUTS_H
+
+#include "cli/job.h"
+
+typedef struct {
+    Tensor *tensors; /* one for each input, checked against the graph */
+    int64_t *sizes;  /* of the graph's symbols */
+    /* If the graph's one input is made of pictures: how many files there are, and how many fit in
+     * that tensor at a time. It starts with the first of them. */
+    int picture_count;
+    int64_t batch;
+    PictureLayout layout;
+} Inputs;
+
+/* If no file was named, any command but `run` gets made-up inputs, the same ones every time. */
+Inputs inputs_load(const Job *job, const Graph *graph);
+
+/* Fills the batch with the pictures from `first` on. The last one stands in for any too few. */
+void inputs_load_batch(const Job *job, const Inputs *inputs, int64_t first);
+
+#endif

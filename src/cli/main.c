@@ -1,0 +1,99 @@
+#include "cli/job.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { STATUS_SUCCESS, STATUS_FAILURE, STATUS_USAGE };
+
+typedef struct {
+    Job job;
+    int word_count;
+    char **words;
+} Invocation;
+
+static void (*const commands[])(Job *) = {
+#define X(name, takes_model, takes_inputs, about) command_##name,
+    COMMANDS(X)
+#undef X
+};
+
+static void read_command_line(void *argument) {
+    Invocation *invocation = argument;
+    Job *job = &invocation->job;
+    job->arena = arena_create(NULL);
+    job->out = text_start(job->arena);
+    options_parse(job->arena, invocation->word_count, invocation->words, &job->options);
+    job->device = device_find(job->arena, job->options.device, job->options.target);
+}
+
+static void carry_out(void *argument) {
+    Job *job = argument;
+    Options *options = &job->options;
+    options->json &= !options->help && !options->version;
+    if (options->json)
+        json_open(&job->out, NULL, '{');
+    if (options->help)
+        options_help(&job->out, options->command);
+    else if (options->version)
+        text_add(&job->out, "taper %s\n", TAPER_VERSION);
+    else
+        commands[options->command](job);
+}
+
+static void finish(void *job) {
+    job_finish(job);
+}
+
+/* Later lines are indented, so that none can pass for a message of its own. */
+static void print_message(void *message) {
+    Arena *arena = arena_create(NULL);
+    const char *opening = "taper: ";
+    for (char *rest = message, *line; (line = strsep(&rest, "\n")); opening = "  ")
+        if (line[0])
+            fprintf(stderr, "%s%s\n", opening, string_printable(arena, line));
+    arena_free(arena);
+}
+
+static int report_failure(Error *error, int status) {
+    Error another;
+    if (!attempt(print_message, error->message, &another))
+        fputs("taper: out of memory\n", stderr);
+    return status;
+}
+
+static int execute(Invocation *invocation) {
+    Job *job = &invocation->job;
+    Error error;
+    if (attempt(read_command_line, invocation, &error))
+        return attempt(carry_out, job, &error) && attempt(finish, job, &error)
+                   ? STATUS_SUCCESS
+                   : report_failure(&error, STATUS_FAILURE);
+    if (error.kind != ERROR_INVALID)
+        return report_failure(&error, STATUS_FAILURE);
+    report_failure(&error, STATUS_USAGE);
+    if (job->options.command != COMMAND_NONE) {
+        fprintf(stderr, "Try 'taper %s --help'.\n", command_name(job->options.command));
+    } else if (invocation->word_count) {
+        fputs("Try 'taper --help'.\n", stderr);
+    } else {
+        options_help(&job->out, COMMAND_NONE);
+        fprintf(stderr, "\n%s", job->out.chars);
+    }
+    return STATUS_USAGE;
+}
+
+static void do_nothing(int number) {
+    (void)number;
+}
+
+int main(int argc, char **argv) {
+    /* These signals would end the process at a failed write, before it can report or tidy up.
+     * Unlike SIG_IGN, a handler is not passed on to the compilers that we start. */
+    signal(SIGPIPE, do_nothing);
+    signal(SIGXFSZ, do_nothing);
+    Invocation invocation = {.word_count = argc - 1, .words = argv + 1};
+    int status = execute(&invocation);
+    arena_free(invocation.job.arena);
+    return status;
+}

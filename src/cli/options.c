@@ -1,0 +1,295 @@
+#include "cli/options.h"
+
+#include "base/integer.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_THREADS = 1024, MAX_COUNT = 100000000, MAX_SUGGESTED_LENGTH = 32 };
+
+static const struct {
+    const char *name;
+    bool takes_model, takes_inputs;
+    const char *about;
+} commands[] = {
+#define X(name, takes_model, takes_inputs, about) {#name, takes_model, takes_inputs, about},
+    COMMANDS(X)
+#undef X
+};
+
+static const char *const stage_names[] = {"", "graph", "kernels", "source", "binary"};
+
+typedef enum { VALUE_NONE, VALUE_TEXT, VALUE_COUNT, VALUE_REAL, VALUE_CHANNELS, VALUE_STAGE } Value;
+
+/* Sets of commands. */
+enum {
+    RUN = 1 << COMMAND_run,
+    BENCH = 1 << COMMAND_bench,
+    INSPECT = 1 << COMMAND_inspect,
+    VERIFY = 1 << COMMAND_verify,
+    WITH_INPUTS = RUN | BENCH | VERIFY,
+    WITH_MODEL = WITH_INPUTS | INSPECT,
+    ALL = (1 << COMMAND_NONE) - 1,
+    ANYWHERE = ALL | 1 << COMMAND_NONE,
+};
+
+typedef struct {
+    const char *name;
+    char letter;
+    int commands;
+    Value value;
+    size_t offset; /* in Options */
+    const char *placeholder, *about;
+} Flag;
+
+#define AT(member) offsetof(Options, member)
+static const Flag flags[] = {
+    {"--output", 'o', RUN, VALUE_TEXT, AT(output), "OUT.npz",
+     "write the outputs as out0, out1, ..."},
+    {"--top", 0, RUN, VALUE_COUNT, AT(top), "K", "list the K likeliest classes (5 for a picture)"},
+    {"--labels", 0, RUN, VALUE_TEXT, AT(labels), "FILE", "the classes' names, one a line"},
+    {"--runs", 0, BENCH, VALUE_COUNT, AT(runs), "N", "time N runs"},
+    {"--seconds", 0, BENCH, VALUE_REAL, AT(seconds), "X", "time runs for X seconds (2)"},
+    {"--profile", 0, BENCH, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
+    {"--stage", 0, INSPECT, VALUE_STAGE, AT(stage), "STAGE", "graph, kernels, source or binary"},
+    {"--output", 'o', INSPECT, VALUE_TEXT, AT(output), "DIR", "keep the files of --stage binary"},
+    {"--tolerance", 0, VERIFY, VALUE_REAL, AT(tolerance), "X",
+     "the largest relative L2 error (1e-4 for float32)"},
+    {"--mean", 0, WITH_INPUTS, VALUE_CHANNELS, AT(mean), "R,G,B",
+     "subtracted from pixels scaled to 0..1 (ImageNet's)"},
+    {"--std", 0, WITH_INPUTS, VALUE_CHANNELS, AT(std), "R,G,B", "divides the result (ImageNet's)"},
+    {"--static", 0, WITH_MODEL, VALUE_NONE, AT(specialize), "",
+     "compile dynamic dimensions for these sizes alone"},
+    {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "the kind of device (cpu)"},
+    {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
+     "one that 'taper devices' lists (the best here)"},
+    {"--threads", 0, WITH_MODEL, VALUE_COUNT, AT(threads), "N", "threads to use (one a core)"},
+    {"--json", 0, ALL, VALUE_NONE, AT(json), "", "print one JSON object"},
+    {"--quiet", 'q', ALL, VALUE_NONE, AT(quiet), "", "print no notes"},
+    {"--help", 'h', ANYWHERE, VALUE_NONE, AT(help), "", "print this help"},
+    {"--version", 0, ANYWHERE, VALUE_NONE, AT(version), "", "print the version"},
+};
+#undef AT
+
+const char *command_name(Command command) {
+    return commands[command].name;
+}
+
+static bool applies(const Flag *flag, Command command) {
+    return flag->commands & 1 << command;
+}
+
+/* Insertions, deletions, replacements and swaps of neighbours. */
+static int64_t edit_distance(const char *a, const char *b) {
+    int64_t cost[MAX_SUGGESTED_LENGTH + 1][MAX_SUGGESTED_LENGTH + 1] = {{0}};
+    int rows = (int)strnlen(a, MAX_SUGGESTED_LENGTH);
+    int columns = (int)strnlen(b, MAX_SUGGESTED_LENGTH);
+    for (int i = 0; i <= rows; i++) {
+        for (int j = 0; j <= columns; j++) {
+            int64_t best = i + j;
+            if (i && j)
+                best = min_int(cost[i - 1][j - 1] + (a[i - 1] != b[j - 1]),
+                               min_int(cost[i - 1][j], cost[i][j - 1]) + 1);
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                best = min_int(best, cost[i - 2][j - 2] + 1);
+            cost[i][j] = best;
+        }
+    }
+    return cost[rows][columns];
+}
+
+static _Noreturn void reject_unknown(Arena *arena, const char *noun, const char *word, int count,
+                                     const char *const *known) {
+    const char *nearest = NULL, *bare = word + strspn(word, "-");
+    int64_t least = strlen(bare) > 4 ? 3 : 2;
+    for (int i = 0; i < count; i++) {
+        const char *name = known[i] + strspn(known[i], "-");
+        bool related =
+            bare[0] && (string_starts_with(name, bare) || string_starts_with(bare, name));
+        int64_t distance = min_int(edit_distance(bare, name), related ? 1 : least);
+        if (distance < least) {
+            nearest = known[i];
+            least = distance;
+        }
+    }
+    reject("unknown %s '%.100s'%s", noun, string_printable(arena, word),
+           nearest ? string_format(arena, "; did you mean '%s'?", nearest) : "");
+}
+
+static Command find_command(Arena *arena, const char *word) {
+    const char *known[COMMAND_NONE];
+    for (Command command = 0; command < COMMAND_NONE; command++) {
+        known[command] = commands[command].name;
+        if (string_equal(word, known[command]))
+            return command;
+    }
+    if (string_ends_with(word, ".pt2"))
+        reject("a command comes first, as in 'taper run %.1000s'", string_printable(arena, word));
+    reject_unknown(arena, "command", word, COMMAND_NONE, known);
+}
+
+static const Flag *find_flag(Arena *arena, const char *word, Command command) {
+    const char *known[COUNT_OF(flags)];
+    int count = 0;
+    bool elsewhere = false;
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        bool named =
+            string_equal(word, flag->name) || (flag->letter && word[1] == flag->letter && !word[2]);
+        if (named && applies(flag, command))
+            return flag;
+        elsewhere |= named;
+        if (applies(flag, command))
+            known[count++] = flag->name;
+    }
+    if (elsewhere && command == COMMAND_NONE)
+        reject("a command must come before %s", word);
+    if (elsewhere)
+        reject("'taper %s' does not take %s", commands[command].name, word);
+    reject_unknown(arena, "option", word, count, known);
+}
+
+static bool parse_count(const char *word, int *count) {
+    char *end;
+    long number = strtol(word, &end, 10);
+    *count = (int)number;
+    return !*end && number >= 1 && number <= MAX_COUNT;
+}
+
+static bool parse_real(const char *word, double *real) {
+    char *end;
+    *real = string_to_real(word, &end);
+    return !*end && isfinite(*real) && *real >= 0;
+}
+
+static bool parse_channels(const char *word, Channels *channels) {
+    for (channels->count = 0; channels->count < MAX_CHANNELS;) {
+        char *end;
+        double value = string_to_real(word, &end);
+        if (end == word || !isfinite((float)value) || (*end && *end != ','))
+            return false;
+        channels->values[channels->count++] = value;
+        if (!*end)
+            return channels->count == 1 || channels->count == MAX_CHANNELS;
+        word = end + 1;
+    }
+    return false;
+}
+
+static bool parse_stage(const char *word, Stage *stage) {
+    for (*stage = STAGE_GRAPH; *stage <= STAGE_BINARY; ++*stage)
+        if (string_equal(word, stage_names[*stage]))
+            return true;
+    return false;
+}
+
+/* Returns NULL, or what the value should have been. */
+static const char *store_value(const Flag *flag, const char *word, Options *options) {
+    void *member = (char *)options + flag->offset;
+    switch (flag->value) {
+    case VALUE_NONE: *(bool *)member = true; return word ? "no value" : NULL;
+    case VALUE_TEXT: *(const char **)member = word; return NULL;
+    case VALUE_COUNT: return parse_count(word, member) ? NULL : "a whole number, 1 to 100000000";
+    case VALUE_REAL: return parse_real(word, member) ? NULL : "a number that is not negative";
+    case VALUE_CHANNELS:
+        return parse_channels(word, member) ? NULL : "one number, or three with commas between";
+    case VALUE_STAGE: return parse_stage(word, member) ? NULL : flag->about;
+    }
+    unreachable();
+}
+
+/* Returns whether it took `next`, which may be NULL, as its value. */
+static bool parse_flag(Arena *arena, const char *word, const char *next, Options *options) {
+    char *name = string_copy(arena, word), *attached = strchr(name, '=');
+    if (attached)
+        *attached++ = '\0';
+    const Flag *flag = find_flag(arena, name, options->command);
+    bool takes_next = flag->value != VALUE_NONE && !attached;
+    const char *value = takes_next ? next : attached;
+    if (flag->value != VALUE_NONE &&
+        (!value || !value[0] || (takes_next && string_starts_with(value, "--"))))
+        reject("%s needs a value: %s %s", name, name, flag->placeholder);
+    const char *wanted = store_value(flag, value, options);
+    if (wanted)
+        reject("%s takes %s, not '%.100s'", name, wanted, string_printable(arena, value));
+    return takes_next;
+}
+
+static void parse_operand(Arena *arena, const char *word, Options *options) {
+    if (options->command == COMMAND_NONE && string_equal(word, "help"))
+        options->help = true;
+    else if (options->command == COMMAND_NONE)
+        options->command = find_command(arena, word);
+    else if (!word[0])
+        reject("a file's name is empty");
+    else if (commands[options->command].takes_model && !options->model)
+        options->model = word;
+    else if (commands[options->command].takes_inputs)
+        PUSH(arena, options->inputs, word);
+    else
+        reject("unexpected argument '%.1000s'", string_printable(arena, word));
+}
+
+static void check_together(const Options *options) {
+    if (options->command == COMMAND_NONE)
+        reject("a command is needed");
+    if (commands[options->command].takes_model && !options->model)
+        reject("a model is needed: a .pt2 file from torch.export.save");
+    if (options->threads > MAX_THREADS)
+        reject("--threads can be at most %d", MAX_THREADS);
+    if (options->runs && options->seconds >= 0)
+        reject("give --runs or --seconds, not both");
+    if (options->command == COMMAND_inspect && options->output && options->stage != STAGE_BINARY)
+        reject("-o goes with --stage binary; the other stages print to standard output");
+    for (int i = 0; i < options->std.count; i++)
+        if ((float)options->std.values[i] <= 0)
+            reject("--std must be above zero");
+}
+
+void options_parse(Arena *arena, int count, char **words, Options *options) {
+    *options = (Options){.command = COMMAND_NONE, .seconds = -1, .tolerance = -1};
+    bool only_operands = false;
+    for (int i = 0; i < count; i++) {
+        if (only_operands || words[i][0] != '-' || !words[i][1])
+            parse_operand(arena, words[i], options);
+        else if (string_equal(words[i], "--"))
+            only_operands = true;
+        else
+            i += parse_flag(arena, words[i], i + 1 < count ? words[i + 1] : NULL, options);
+    }
+    if (!options->help && !options->version)
+        check_together(options);
+}
+
+static const char *synopsis(Arena *arena, Command command) {
+    return string_format(arena, "%s%s%s", commands[command].name,
+                         commands[command].takes_model ? " MODEL" : "",
+                         commands[command].takes_inputs ? " [INPUT...]" : "");
+}
+
+void options_help(Text *text, Command command) {
+    if (command == COMMAND_NONE) {
+        text_add(text, "Usage: taper COMMAND [OPTION...]\n\n"
+                       "Compiles and runs a .pt2 model from torch.export.save, without Python.\n\n"
+                       "Commands ('taper COMMAND --help' lists the options of each):\n");
+        for (Command listed = 0; listed < COMMAND_NONE; listed++)
+            text_add(text, "  %-25s%s\n", synopsis(text->arena, listed), commands[listed].about);
+    } else {
+        text_add(text, "Usage: taper %s [OPTION...]\n\n%s.\n", synopsis(text->arena, command),
+                 commands[command].about);
+        if (commands[command].takes_inputs)
+            text_add(text,
+                     "\nINPUT is a .npy array or a JPEG or PNG picture for each input in order, or "
+                     "one\n.npz or .safetensors file that holds them by name.\n%s\n",
+                     command == COMMAND_run ? "A model with one input takes any number of pictures."
+                                            : "With none, inputs are made up.");
+    }
+    text_add(text, "\nOptions:\n");
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
+        if (!applies(flag, command))
+            continue;
+        const char *letter = flag->letter ? string_format(text->arena, "-%c,", flag->letter) : "";
+        text_add(text, "  %-4s%-18s%s\n", letter,
+                 string_format(text->arena, "%s %s", flag->name, flag->placeholder), flag->about);
+    }
+}

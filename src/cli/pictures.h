@@ -1,0 +1,21 @@
+/* How pictures go into one input of a model. */
+#ifndef TAPER_CLI_PICTURES_H
+#define TAPER_CLI_PICTURES_H
+
+#include "cli/job.h"
+
+typedef struct {
+    Tensor tensor;
+    int64_t batch; /* how many pictures it holds */
+    PictureLayout layout;
+} PictureSlots;
+
+/* Reads the layout from the input's shape and the options, and tells the user in a note. Rejects
+ * an input that cannot be a picture. */
+PictureSlots pictures_plan(const Job *job, const Port *input);
+
+/* Puts the picture in each slot from `first` up to, and not including, `end`. */
+void pictures_fill(Arena *arena, Picture picture, const PictureLayout *layout, Tensor *tensor,
+                   int64_t first, int64_t end);
+
+#endif
