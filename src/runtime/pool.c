@@ -52,6 +52,7 @@ struct Pool {
     pid_t process;
     Worker *workers;
     _Atomic bool stopping;
+    _Atomic int callers_processor;
     _Atomic uint32_t bell; /* what workers sleep on; it changes each time they are woken */
     Share shares[];
 };
@@ -72,9 +73,10 @@ typedef struct {
     int64_t deadline;
 } Spin;
 
-/* One turn of a busy wait. False once it is time to sleep instead. */
-static bool spin_once(const Pool *pool, Spin *spin) {
-    if (pool->crowded)
+/* One turn of a busy wait. False once it is time to sleep instead. It gives way only where one of
+ * our own threads may need the processor: a stranger would keep it for milliseconds. */
+static bool spin_once(Spin *spin, bool give_way) {
+    if (give_way)
         sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -133,7 +135,8 @@ static void drain_all(Pool *pool, int shares, int thread) {
 static void await_work(Pool *pool, Share *share) {
     Spin spin = {0};
     while (!has_unclaimed(share) && !atomic_load(&pool->stopping)) {
-        if (spin_once(pool, &spin))
+        if (spin_once(&spin,
+                      pool->crowded || sched_getcpu() == atomic_load(&pool->callers_processor)))
             continue;
         uint32_t bell = atomic_fetch_or(&pool->bell, WORKER_SLEEPS) | WORKER_SLEEPS;
         if (!has_unclaimed(share) && !atomic_load(&pool->stopping))
@@ -152,7 +155,7 @@ static void wake_workers(Pool *pool) {
 static void await_finish(const Pool *pool, Share *share) {
     Spin spin = {0};
     while (atomic_load(&share->unfinished) & ~(uint32_t)CALLER_SLEEPS) {
-        if (spin_once(pool, &spin))
+        if (spin_once(&spin, pool->crowded))
             continue;
         uint32_t left = atomic_fetch_or(&share->unfinished, CALLER_SLEEPS) | CALLER_SLEEPS;
         if (left != CALLER_SLEEPS)
@@ -198,6 +201,9 @@ void pool_run(Pool *pool, int64_t tasks, int64_t grain, PoolWork *work, void *co
     /* One barrier for all the shares, so that a worker on its way to sleep either sees its share
      * or is seen here. It is a read-modify-write because ThreadSanitizer rejects fences. */
     atomic_fetch_add(&pool->shares[0].unfinished, 0);
+    int processor = sched_getcpu();
+    if (atomic_load(&pool->callers_processor) != processor) /* every worker reads this line */
+        atomic_store(&pool->callers_processor, processor);
     wake_workers(pool);
     drain_all(pool, shares, 0);
     for (int i = 0; i < shares; i++)
