@@ -1,0 +1,133 @@
+/* taper compiles and runs the .pt2 files that torch.export.save writes.
+ *
+ * A model is a loaded file. A program is a model compiled for a device. An instance is a program's
+ * working memory, state and threads. Threads may share models and programs; an instance, or options
+ * that are being changed, serve one thread at a time. Handles may be freed in any order.
+ *
+ * No function exits or prints. One that returns a status sets its result to NULL on failure. */
+#ifndef TAPER_H
+#define TAPER_H
+
+#include <dlpack/dlpack.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define TAPER_API __attribute__((visibility("default")))
+#else
+#define TAPER_API
+#endif
+
+/* The library's version, such as "0.1.0". */
+TAPER_API const char *taper_version(void);
+
+/* Later versions may add codes, so treat anything but TAPER_OK as a failure. */
+typedef int taper_status;
+enum {
+    TAPER_OK = 0,
+    TAPER_ERROR_INVALID = 1,     /* a damaged file, a wrong shape, a bad option or argument */
+    TAPER_ERROR_UNSUPPORTED = 2, /* sound input that taper cannot handle */
+    TAPER_ERROR_IO = 3,
+    TAPER_ERROR_MEMORY = 4,
+    TAPER_ERROR_TOOLCHAIN = 5, /* no C compiler, or it failed */
+    TAPER_ERROR_INTERNAL = 6   /* a bug in taper */
+};
+
+/* What this thread's latest failure was, or "". It is safe to print, and lasts until the next. */
+TAPER_API const char *taper_last_error(void);
+
+/* ---- Models ---- */
+
+typedef struct taper_model taper_model;
+
+/* Weights are read when the model is compiled, so do not overwrite the file in between. */
+TAPER_API taper_status taper_model_load(const char *path, taper_model **model);
+TAPER_API void taper_model_free(taper_model *model);
+
+enum {
+    TAPER_DYNAMIC = -1, /* an extent that depends on the inputs */
+    TAPER_DL_BOOL = 6   /* DLPack's kDLBool, which its older headers lack: 8 bits, 0 or 1 */
+};
+
+/* An input or output. It lasts as long as its model, and later versions may add fields. */
+typedef struct taper_port {
+    const char *name;
+    DLDataType dtype;
+    int ndim;
+    const int64_t *shape;         /* may hold TAPER_DYNAMIC */
+    const int64_t *example_shape; /* as the model was exported */
+} taper_port;
+
+/* Tensors nested in tuples, lists and dictionaries are flattened, in torch.export's order. */
+TAPER_API int taper_model_input_count(const taper_model *model);
+TAPER_API int taper_model_output_count(const taper_model *model);
+/* NULL if there is no such index. */
+TAPER_API const taper_port *taper_model_input(const taper_model *model, int index);
+TAPER_API const taper_port *taper_model_output(const taper_model *model, int index);
+
+/* ---- Options ---- */
+
+typedef struct taper_options taper_options;
+
+TAPER_API taper_status taper_options_create(taper_options **options);
+TAPER_API void taper_options_free(taper_options *options);
+
+/* Copies the value; NULL restores the default. A bad name or value fails and changes nothing.
+ *
+ *   device        "cpu"
+ *   target        "x86-64-v3" and so on; by default the best that this machine runs
+ *   threads       for each instance; by default the processors that the process may use
+ *   cache         the folder for compiled kernels
+ *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input */
+TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
+                                         const char *value);
+
+/* ---- Programs ---- */
+
+typedef struct taper_program taper_program;
+
+/* Compiles the model in eval mode. `options` may be NULL, and is not kept. Kernels that are not in
+ * the cache need a C compiler, which runs as a child process. */
+TAPER_API taper_status taper_program_create(const taper_model *model, const taper_options *options,
+                                            taper_program **program);
+TAPER_API void taper_program_free(taper_program *program);
+
+/* What a user should know, such as a layer that was not optimized or a cache that could not be
+ * used. A note is safe to print and lasts as long as the program. NULL if there is no such index.
+ */
+TAPER_API int taper_program_note_count(const taper_program *program);
+TAPER_API const char *taper_program_note(const taper_program *program, int index);
+
+/* ---- Instances ---- */
+
+typedef struct taper_instance taper_instance;
+
+TAPER_API taper_status taper_instance_create(const taper_program *program,
+                                             taper_instance **instance);
+TAPER_API void taper_instance_free(taper_instance *instance);
+
+/* Describes the outputs for inputs of these shapes, and reserves working memory. Sets every field
+ * of each output but `data`; its `shape` is the instance's, and changes with the next bind. No
+ * tensor's `data` is read. */
+TAPER_API taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs,
+                                           int input_count, DLTensor *outputs, int output_count);
+
+/* Runs the model on the caller's buffers, with or without a bind before it. Tensors are dense,
+ * row-major and aligned to their elements, and an output overlaps no other tensor. After a failure
+ * the outputs hold nothing of use. */
+TAPER_API taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs,
+                                          int input_count, const DLTensor *outputs,
+                                          int output_count);
+
+/* Buffers that the model writes, such as a KV cache, persist between runs. This puts them back to
+ * their values in the file. */
+TAPER_API taper_status taper_instance_reset(taper_instance *instance);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

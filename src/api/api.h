@@ -1,0 +1,64 @@
+/* What taper.h's functions share. Each handle lives in an arena of its own. */
+#ifndef TAPER_API_API_H
+#define TAPER_API_API_H
+
+#include "compile/program.h"
+#include "graph/model.h"
+#include "taper.h"
+
+#include <stdatomic.h>
+
+/* The first member of every handle. The caller holds one reference and each dependant another. */
+typedef struct {
+    Arena *arena;
+    _Atomic int64_t references;
+} Handle;
+
+struct taper_model {
+    Handle handle;
+    const char *path;
+    const Model *model;
+    const taper_port *inputs, *outputs;
+};
+
+struct taper_program {
+    Handle handle;
+    const taper_model *model;
+    const Program *program;
+    LIST(const char *) notes;
+};
+
+/* One call across the API. Its body finds the arguments by embedding this as its first member. */
+typedef struct {
+    const char *file; /* named in errors, if not NULL */
+    Handle *created;
+    Arena *scratch;
+} Call;
+
+/* Runs body(call). On failure it records the error, and frees and clears call->created. */
+taper_status call_run(Call *call, void (*body)(void *));
+/* A zeroed handle of that size, which becomes call->created. */
+void *call_create(Call *call, size_t bytes);
+/* Memory until the call ends. It is made on demand, since a run must allocate nothing. */
+Arena *call_scratch(Call *call);
+
+#define REQUIRE(pointer, name) ((pointer) ? (void)0 : reject("the argument '%s' is NULL", name))
+
+/* Keeps `needed` alive for as long as `handle`. */
+void handle_depend(Handle *handle, const Handle *needed);
+void handle_release(void *handle);
+
+/* taper_model_load with another reader, so that tests can state a model as a graph's text. */
+typedef Model *ModelReader(Arena *arena, const char *path);
+taper_status model_open(ModelReader *read, const char *path, taper_model **model);
+
+/* NULL options give the defaults. The result is all in `arena`. */
+CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph *graph);
+
+DLDataType dlpack_dtype(DType dtype);
+/* The dtype and shape, without data. */
+Tensor dlpack_describe(const DLTensor *given);
+/* The same with data, which must be dense, aligned and in host memory. */
+Tensor dlpack_view(const DLTensor *given);
+
+#endif

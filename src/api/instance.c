@@ -1,0 +1,153 @@
+#include "api/api.h"
+
+#include <string.h>
+
+struct taper_instance {
+    Handle handle;
+    const taper_model *model;
+    Instance *instance;
+    Tensor *inputs, *outputs; /* of the call in progress */
+    /* The shapes that a bind handed out. A run leaves them alone, so that outputs which were sized
+     * for other inputs are refused and not overrun. */
+    Tensor *described;
+};
+
+typedef struct {
+    Call call;
+    const taper_program *program;
+    taper_instance **result;
+} Start;
+
+static void start(void *argument) {
+    Start *given = argument;
+    REQUIRE(given->program, "program");
+    REQUIRE(given->result, "instance");
+    taper_instance *instance = call_create(&given->call, sizeof *instance);
+    Arena *arena = instance->handle.arena;
+    handle_depend(&instance->handle, &given->program->handle);
+    instance->model = given->program->model;
+    instance->instance = instance_create(arena, given->program->program);
+    instance->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(instance->model));
+    instance->outputs = NEW_ARRAY(arena, Tensor, taper_model_output_count(instance->model));
+    instance->described = NEW_ARRAY(arena, Tensor, taper_model_output_count(instance->model));
+}
+
+taper_status taper_instance_create(const taper_program *program, taper_instance **instance) {
+    Start given = {{.file = program ? program->model->path : NULL}, program, instance};
+    taper_status status = call_run(&given.call, start);
+    if (instance)
+        *instance = (taper_instance *)given.call.created;
+    return status;
+}
+
+void taper_instance_free(taper_instance *instance) {
+    handle_release(instance);
+}
+
+typedef struct {
+    Call call;
+    taper_instance *instance;
+    const DLTensor *inputs, *outputs;
+    int input_count, output_count;
+} Use;
+
+static taper_status use_instance(Use given, void (*body)(void *)) {
+    given.call.file = given.instance ? given.instance->model->path : NULL;
+    return call_run(&given.call, body);
+}
+
+static void check_count(const char *noun, const DLTensor *tensors, int count, int expected) {
+    if (count != expected)
+        reject("expected %d %s, got %d", expected, noun, count);
+    if (count)
+        REQUIRE(tensors, noun);
+}
+
+static void bind_inputs(const Use *given, Tensor (*convert)(const DLTensor *)) {
+    taper_instance *instance = given->instance;
+    REQUIRE(instance, "instance");
+    check_count("inputs", given->inputs, given->input_count,
+                taper_model_input_count(instance->model));
+    check_count("outputs", given->outputs, given->output_count,
+                taper_model_output_count(instance->model));
+    for (int i = 0; i < given->input_count; i++) {
+        Blame blame;
+        blame_push(&blame, "input", instance->model->inputs[i].name);
+        instance->inputs[i] = convert(&given->inputs[i]);
+        blame_pop(&blame);
+    }
+    instance_bind(instance->instance, given->input_count, instance->inputs, instance->outputs);
+}
+
+static void bind_shapes(void *argument) {
+    bind_inputs(argument, dlpack_describe);
+}
+
+taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs, int input_count,
+                                 DLTensor *outputs, int output_count) {
+    taper_status status =
+        use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count}, bind_shapes);
+    for (int i = 0; status == TAPER_OK && i < output_count; i++) {
+        Tensor *described = &instance->described[i];
+        *described = instance->outputs[i];
+        outputs[i] = (DLTensor){.data = outputs[i].data,
+                                .device = {kDLCPU, 0},
+                                .ndim = described->rank,
+                                .dtype = dlpack_dtype(described->dtype),
+                                .shape = described->shape};
+    }
+    return status;
+}
+
+static void check_apart(const Tensor *output, const char *noun, const taper_port *ports,
+                        const Tensor *others, int count) {
+    uintptr_t start = (uintptr_t)output->data, end = start + (uintptr_t)tensor_bytes(output);
+    for (int i = 0; i < count; i++) {
+        uintptr_t other = (uintptr_t)others[i].data; /* 0 for an empty tensor */
+        if (other < end && start < other + (uintptr_t)tensor_bytes(&others[i]))
+            reject("it overlaps the %s '%.300s'", noun, ports[i].name);
+    }
+}
+
+static void take_output(Use *given, int index) {
+    taper_instance *instance = given->instance;
+    Tensor *expected = &instance->outputs[index];
+    Tensor output = dlpack_view(&given->outputs[index]);
+    if (output.dtype != expected->dtype || output.rank != expected->rank ||
+        memcmp(output.shape, expected->shape, (size_t)output.rank * sizeof(int64_t)) != 0) {
+        Arena *scratch = call_scratch(&given->call);
+        reject("expected %s for these inputs, got %s", tensor_describe(scratch, expected),
+               tensor_describe(scratch, &output));
+    }
+    check_apart(&output, "input", instance->model->inputs, instance->inputs, given->input_count);
+    check_apart(&output, "output", instance->model->outputs, instance->outputs, index);
+    expected->data = output.data;
+}
+
+static void run(void *argument) {
+    Use *given = argument;
+    taper_instance *instance = given->instance;
+    bind_inputs(given, dlpack_view);
+    for (int i = 0; i < given->output_count; i++) {
+        Blame blame;
+        blame_push(&blame, "output", instance->model->outputs[i].name);
+        take_output(given, i);
+        blame_pop(&blame);
+    }
+    instance_run(instance->instance, instance->inputs, instance->outputs, NULL);
+}
+
+taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs, int input_count,
+                                const DLTensor *outputs, int output_count) {
+    return use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count}, run);
+}
+
+static void reset(void *argument) {
+    const Use *given = argument;
+    REQUIRE(given->instance, "instance");
+    instance_reset(given->instance->instance);
+}
+
+taper_status taper_instance_reset(taper_instance *instance) {
+    return use_instance((Use){.instance = instance}, reset);
+}

@@ -1,0 +1,174 @@
+/* Options are kept as text. Each is checked when it is set, and parsed again when it is used. */
+#include "api/api.h"
+#include "graph/signature.h"
+#include "runtime/pool.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_THREADS = 1024 };
+
+typedef enum { DEVICE, TARGET, THREADS, CACHE, INPUT_SHAPES, OPTION_COUNT } Option;
+
+static const char *const option_names[OPTION_COUNT] = {[DEVICE] = "device",
+                                                       [TARGET] = "target",
+                                                       [THREADS] = "threads",
+                                                       [CACHE] = "cache",
+                                                       [INPUT_SHAPES] = "input_shapes"};
+
+struct taper_options {
+    Handle handle;
+    const char *values[OPTION_COUNT]; /* NULL for the default */
+};
+
+/* Skips spaces, then `mark` if it comes next. */
+static bool take(const char **text, char mark) {
+    *text += strspn(*text, " ");
+    if (**text != mark)
+        return false;
+    *text += mark != '\0';
+    return true;
+}
+
+/* Negative if no whole number comes next. */
+static int64_t take_number(const char **text) {
+    char *end;
+    errno = 0;
+    int64_t number = strtoll(*text, &end, 10);
+    bool taken = end != *text && !errno;
+    *text = end;
+    return taken ? number : -1;
+}
+
+static int parse_threads(const char *value) {
+    const char *rest = value;
+    int64_t threads = take_number(&rest);
+    if (threads < 1 || threads > MOST_THREADS || !take(&rest, '\0'))
+        reject("expected a number from 1 to %d, got '%.100s'", MOST_THREADS, value);
+    return (int)threads;
+}
+
+static bool take_shape(const char **text, Tensor *tensor) {
+    if (!take(text, '['))
+        return false;
+    if (take(text, ']'))
+        return true;
+    do {
+        int64_t extent = take_number(text);
+        if (extent < 0 || tensor->rank == MAX_RANK)
+            return false;
+        tensor->shape[tensor->rank++] = extent;
+    } while (take(text, ','));
+    return take(text, ']');
+}
+
+typedef LIST(Tensor) Shapes;
+
+static Shapes parse_shapes(Arena *arena, const char *value) {
+    Shapes shapes = {0};
+    const char *rest = value;
+    bool valid;
+    do {
+        Tensor tensor = {0};
+        valid = take_shape(&rest, &tensor);
+        PUSH(arena, shapes, tensor);
+    } while (valid && take(&rest, ','));
+    if (!valid || !take(&rest, '\0'))
+        reject("expected shapes such as [1,3,224,224],[1,8], got '%.100s'", value);
+    return shapes;
+}
+
+static const int64_t *resolve_sizes(Arena *arena, const Graph *graph, const char *value) {
+    Blame blame;
+    blame_push(&blame, "option", option_names[INPUT_SHAPES]);
+    Shapes shapes = parse_shapes(arena, value);
+    for (int i = 0; i < shapes.count && i < graph->inputs.count; i++)
+        shapes.items[i].dtype = dtype_of(graph->inputs.items[i].node);
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    signature_match(arena, graph, shapes.count, shapes.items, sizes);
+    blame_pop(&blame);
+    return sizes;
+}
+
+CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph *graph) {
+    static const char *const defaults[OPTION_COUNT] = {0};
+    const char *const *values = options ? options->values : defaults;
+    return (CompileOptions){
+        .device = device_find(arena, values[DEVICE], values[TARGET]),
+        .threads = values[THREADS] ? parse_threads(values[THREADS]) : pool_default_threads(),
+        .cache_directory = values[CACHE] ? string_copy(arena, values[CACHE]) : NULL,
+        .sizes = values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES]) : NULL};
+}
+
+static void check_value(Arena *scratch, Option option, const char *value) {
+    Blame blame;
+    blame_push(&blame, "option", option_names[option]);
+    if (!value[0])
+        reject("the value is empty; NULL gives the default");
+    switch (option) {
+    case DEVICE: device_find(scratch, value, NULL); break;
+    case TARGET: device_find(scratch, NULL, value); break;
+    case THREADS: parse_threads(value); break;
+    case INPUT_SHAPES: parse_shapes(scratch, value); break;
+    case CACHE:
+    case OPTION_COUNT: break;
+    }
+    blame_pop(&blame);
+}
+
+static Option find_option(Arena *scratch, const char *name) {
+    Text known = text_start(scratch);
+    for (Option option = 0; option < OPTION_COUNT; option++) {
+        if (string_equal(name, option_names[option]))
+            return option;
+        text_add(&known, "%s%s", option ? ", " : "", option_names[option]);
+    }
+    reject("unknown option '%.100s'; the options are %s", name, known.chars);
+}
+
+typedef struct {
+    Call call;
+    taper_options *options;
+    const char *name, *value;
+} Setting;
+
+static void set(void *argument) {
+    Setting *given = argument;
+    REQUIRE(given->options, "options");
+    REQUIRE(given->name, "name");
+    Arena *scratch = call_scratch(&given->call);
+    Option option = find_option(scratch, given->name);
+    if (given->value)
+        check_value(scratch, option, given->value);
+    given->options->values[option] =
+        given->value ? string_copy(given->options->handle.arena, given->value) : NULL;
+}
+
+taper_status taper_options_set(taper_options *options, const char *name, const char *value) {
+    Setting given = {{0}, options, name, value};
+    return call_run(&given.call, set);
+}
+
+typedef struct {
+    Call call;
+    taper_options **result;
+} Creation;
+
+static void create(void *argument) {
+    Creation *given = argument;
+    REQUIRE(given->result, "options");
+    call_create(&given->call, sizeof(taper_options));
+}
+
+taper_status taper_options_create(taper_options **options) {
+    Creation given = {{0}, options};
+    taper_status status = call_run(&given.call, create);
+    if (options)
+        *options = (taper_options *)given.call.created;
+    return status;
+}
+
+void taper_options_free(taper_options *options) {
+    handle_release(options);
+}
