@@ -1,5 +1,6 @@
 #include "support/support.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -44,4 +45,16 @@ int64_t random_int(uint64_t *state, int64_t low, int64_t high) {
 
 double random_real(uint64_t *state) {
     return (double)(random_bits(state) >> 11) * 0x1p-52 - 1;
+}
+
+Seeds seeds_to_try(int usual) {
+    const char *range = getenv("TAPER_SEEDS");
+    if (!range || !range[0])
+        return (Seeds){0, (uint64_t)usual};
+    char *rest;
+    uint64_t first = strtoull(range, &rest, 10);
+    uint64_t last = *rest == '-' ? strtoull(rest + 1, &rest, 10) : first;
+    if (*rest || last < first)
+        reject("TAPER_SEEDS must be one seed or FIRST-LAST, not '%s'", range);
+    return (Seeds){first, last + 1};
 }

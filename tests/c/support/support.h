@@ -29,4 +29,10 @@ void assert_fails(void (*body)(void *), void *argument, ErrorKind kind, const ch
 int64_t random_int(uint64_t *state, int64_t low, int64_t high);
 double random_real(uint64_t *state);
 
+typedef struct {
+    uint64_t first, end;
+} Seeds;
+/* The first `usual` seeds, unless TAPER_SEEDS says FIRST-LAST, or names one seed. */
+Seeds seeds_to_try(int usual);
+
 #endif
