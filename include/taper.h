@@ -81,7 +81,9 @@ TAPER_API void taper_options_free(taper_options *options);
  *   target        "x86-64-v3" and so on; by default the best that this machine runs
  *   threads       for each instance; by default the processors that the process may use
  *   cache         the folder for compiled kernels
- *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input */
+ *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input. They
+ *                 may have another batch or RNN length than the export fixed, if no layer pins it
+ */
 TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
                                          const char *value);
 

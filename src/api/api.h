@@ -52,8 +52,9 @@ void handle_release(void *handle);
 typedef Model *ModelReader(Arena *arena, const char *path);
 taper_status model_open(ModelReader *read, const char *path, taper_model **model);
 
-/* NULL options give the defaults. The result is all in `arena`. */
-CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph *graph);
+/* NULL options give the defaults. The result is all in `arena`. Replaces the graph if the
+ * options ask for another batch or length than it has. */
+CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph);
 
 DLDataType dlpack_dtype(DType dtype);
 /* The dtype and shape, without data. */

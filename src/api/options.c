@@ -1,6 +1,7 @@
 /* Options are kept as text. Each is checked when it is set, and parsed again when it is used. */
 #include "api/api.h"
 #include "graph/signature.h"
+#include "passes/passes.h"
 #include "runtime/pool.h"
 
 #include <errno.h>
@@ -79,19 +80,21 @@ static Shapes parse_shapes(Arena *arena, const char *value) {
     return shapes;
 }
 
-static const int64_t *resolve_sizes(Arena *arena, const Graph *graph, const char *value) {
+static const int64_t *resolve_sizes(Arena *arena, const Graph **relaxed, const char *value) {
+    const Graph *graph = *relaxed;
     Blame blame;
     blame_push(&blame, "option", option_names[INPUT_SHAPES]);
     Shapes shapes = parse_shapes(arena, value);
     for (int i = 0; i < shapes.count && i < graph->inputs.count; i++)
         shapes.items[i].dtype = dtype_of(graph->inputs.items[i].node);
+    graph = *relaxed = pass_relax(arena, graph, shapes.count, shapes.items);
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, shapes.count, shapes.items, sizes);
     blame_pop(&blame);
     return sizes;
 }
 
-CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph *graph) {
+CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph) {
     static const char *const defaults[OPTION_COUNT] = {0};
     const char *const *values = options ? options->values : defaults;
     return (CompileOptions){

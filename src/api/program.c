@@ -22,7 +22,7 @@ static void compile(void *argument) {
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
     const Graph *graph = given->model->model->graph;
-    CompileOptions options = options_resolve(arena, given->options, graph);
+    CompileOptions options = options_resolve(arena, given->options, &graph);
     const Build *build = build_create(arena, graph, &options);
     program->program = program_create(arena, build);
     FOR_EACH (note, build->graph->notes)

@@ -34,6 +34,7 @@ static void set_up(Bench *bench) {
     const Graph *graph = job_load(job, true)->graph;
     bench->load_ms = ms_since(start);
     Inputs inputs = inputs_load(job, graph);
+    graph = inputs.graph;
     bench->inputs = inputs.tensors;
 
     start = clock_seconds();

@@ -4,6 +4,7 @@
 #include "data/arrays.h"
 #include "data/format.h"
 #include "graph/signature.h"
+#include "passes/passes.h"
 
 enum { NAMES_LISTED = 12 };
 
@@ -207,13 +208,15 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
     Arena *arena = job->arena;
     Loader loader = {job, graph, .paths = NEW_ARRAY(arena, const char *, graph->inputs.count + 1)};
     Inputs *inputs = &loader.inputs;
+    inputs->graph = graph;
     inputs->tensors = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     inputs->sizes = example_sizes(arena, graph);
     if (job->options.inputs.count || job->options.command == COMMAND_run) {
         load_files(&loader);
         Blame blame;
         blame_push(&blame, NULL, suspect_files(&loader));
-        signature_match(arena, graph, graph->inputs.count, inputs->tensors, inputs->sizes);
+        inputs->graph = pass_relax(arena, graph, graph->inputs.count, inputs->tensors);
+        signature_match(arena, inputs->graph, graph->inputs.count, inputs->tensors, inputs->sizes);
         blame_pop(&blame);
     } else {
         make_up(job, graph, inputs->tensors);

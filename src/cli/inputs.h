@@ -5,8 +5,9 @@
 #include "cli/job.h"
 
 typedef struct {
-    Tensor *tensors; /* one for each input, checked against the graph */
-    int64_t *sizes;  /* of the graph's symbols */
+    const Graph *graph; /* the model's, or one relaxed to the inputs' batch or length */
+    Tensor *tensors;    /* one for each input, checked against that graph */
+    int64_t *sizes;     /* of the graph's symbols */
     /* If the graph's one input is made of pictures: how many files there are, and how many fit in
      * that tensor at a time. It starts with the first of them. */
     int picture_count;

@@ -150,8 +150,8 @@ void command_run(Job *job) {
     FOR_EACH (input, options->inputs)
         refuse_to_overwrite(options->output, *input);
 
-    const Graph *graph = job_load(job, true)->graph;
-    Inputs inputs = inputs_load(job, graph);
+    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
+    const Graph *graph = inputs.graph;
     Ranking ranking = classes_plan(job, graph, &inputs);
     const Tensor *outputs = compute(job, graph, &inputs);
     blame_pop(&job->blame);

@@ -170,8 +170,8 @@ static void report_text(Text *text, int count, const Difference *differences) {
 }
 
 void command_verify(Job *job) {
-    const Graph *exported = job_load(job, true)->graph;
-    Verifier verifier = {job, pass_eval_mode(exported), inputs_load(job, exported)};
+    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
+    Verifier verifier = {job, pass_eval_mode(inputs.graph), inputs};
     const Graph *graph = verifier.graph;
     const Difference *differences = measure(&verifier, job->arena, graph, true);
     const Node *wrong = NULL;

@@ -129,7 +129,7 @@ Node *op_clamp(Node *x, double low, double high) {
 
 Node *op_reduce(Op op, Node *x, Axes axes) {
     Node *node = op_make(op, (Attributes){.axes = axes}, x);
-    return shape_same(&node->type.shape, &x->type.shape) ? x : node;
+    return shape_same(&node->type.shape, &x->type.shape) ? graph_shortcut(x, x, axes, axes) : node;
 }
 
 Node *op_on_axis(Op op, Node *x, int axis) {

@@ -60,6 +60,13 @@ void graph_note(Graph *graph, const char *format, ...) {
     PUSH(graph->arena, graph->notes, (Note){graph->layer, text.chars});
 }
 
+Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added) {
+    Graph *graph = to->graph;
+    if (dropped || added)
+        PUSH(graph->arena, graph->shortcuts, (Shortcut){from, to, dropped, added, graph->layer});
+    return to;
+}
+
 static bool is_equal(const Node *a, const Node *b, size_t bytes) {
     return a->op == b->op && a->input_count == b->input_count &&
            (!a->input_count ||

@@ -47,6 +47,16 @@ typedef struct {
     const char *text;
 } Note;
 
+/* What a constructor knew of axes and its node does not show: `to` is `from` with the `dropped`
+ * axes used up and the `added` ones new. A sum over an axis of extent 1 makes no node at all, so
+ * without these pass_relax would take such an axis for untouched. Rewriting and copying leave them
+ * behind. */
+typedef struct {
+    const Node *from, *to;
+    Axes dropped, added;
+    const char *layer;
+} Shortcut;
+
 struct Graph {
     Arena *arena;
     ExprPool *pool;
@@ -56,6 +66,7 @@ struct Graph {
     LIST(Symbol) symbols;
     LIST(Guard) guards;
     LIST(Note) notes;
+    LIST(Shortcut) shortcuts;
     const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
     Map known_nodes, known_guards;
 };
@@ -66,6 +77,8 @@ Node *graph_add_input(Graph *graph, const char *name, Type type);
 void graph_add_output(Graph *graph, const char *name, Node *node);
 void graph_add_update(Graph *graph, Node *target, Node *value);
 void graph_note(Graph *graph, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Returns `to`. */
+Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added);
 
 /* Checks the operands, infers the type, and returns an equal node if there is one. Rejects what
  * does not fit. It does not simplify: the constructors in build.h do. */

@@ -11,4 +11,10 @@ Graph *pass_eval_mode(const Graph *graph);
  * rounding. One that cannot be folded stays, with a note. */
 Graph *pass_fold_norms(const Graph *graph);
 
+/* For inference on inputs whose batch or RNN length is not the one that the export fixed. Gives a
+ * graph in `arena` for their sizes, with a note; or `graph` itself, if no fixed extent is at odds
+ * with them or something else is. Rejects a size that a layer pins or works across, naming the
+ * layer. `graph` must be as the importer built it, with its shortcuts, and is only read. */
+const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
+
 #endif

@@ -1,0 +1,148 @@
+/* Gives a graph another batch or RNN length than its export fixed.
+ *
+ * For a batch, each row of the result is what the exported graph gives for that row: any operator
+ * that works across the rows, or pairs them with values of a fixed count, refuses. What no graph
+ * shows is a number that Python computed from the size, as in x / x.shape[0]. The note says so. */
+#include "passes/passes.h"
+
+#include "graph/rewrite.h"
+#include "passes/relax_size.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static Expr new_symbol(void *symbols, const Atom *symbol) {
+    return ((Expr *)symbols)[symbol->id];
+}
+
+static Expr map_expr(void *symbols, Expr e) {
+    return expr_rewrite(e, new_symbol, symbols);
+}
+
+/* Not the running statistics of a batch norm, which eval mode leaves alone. */
+static void copy_updates(const Graph *graph, Graph *copy, Node **mapped) {
+    Arena *scratch = arena_create(copy->arena);
+    const Graph *eval = pass_eval_mode(graph_copy(scratch, graph, NULL, NULL));
+    FOR_EACH (update, graph->updates)
+        FOR_EACH (kept, eval->updates)
+            if (kept->target->at->weight == update->target->at->weight)
+                graph_add_update(copy, mapped[update->target->id], mapped[update->value->id]);
+    arena_free(scratch);
+}
+
+/* As graph_copy, but with the dead nodes and the shortcuts. */
+static Graph *copy_whole(Arena *arena, const Graph *graph) {
+    Graph *copy = graph_create(arena);
+    Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
+    for (int i = 0; i < graph->symbols.count; i++) {
+        Symbol old = graph->symbols.items[i];
+        symbols[i] = graph_add_symbol(copy, old.low, old.high, old.hint);
+    }
+    FOR_EACH (guard, graph->guards)
+        PUSH(arena, copy->guards,
+             (Guard){map_expr(symbols, guard->value), guard->exact, guard->layer});
+    FOR_EACH (note, graph->notes)
+        PUSH(arena, copy->notes, *note);
+    Node **mapped = NEW_ARRAY(arena, Node *, graph->nodes.count);
+    FOR_EACH (each, graph->nodes) {
+        const Node *old = *each;
+        Node **inputs = NEW_ARRAY(arena, Node *, old->input_count);
+        for (int i = 0; i < old->input_count; i++)
+            inputs[i] = old->inputs[i] ? mapped[old->inputs[i]->id] : NULL;
+        AttributeKind kind = op_info[old->op].attributes;
+        Attributes at;
+        if (old->at)
+            memcpy(&at, old->at, attribute_bytes(kind));
+        attributes_map(kind, &at, map_expr, symbols);
+        copy->layer = old->layer;
+        mapped[old->id] = graph_make(copy, old->op, old->input_count, inputs, &at);
+    }
+    FOR_EACH (shortcut, graph->shortcuts) {
+        copy->layer = shortcut->layer;
+        graph_shortcut(mapped[shortcut->from->id], mapped[shortcut->to->id], shortcut->dropped,
+                       shortcut->added);
+    }
+    copy->layer = "";
+    FOR_EACH (input, graph->inputs)
+        PUSH(arena, copy->inputs, (Port){input->name, mapped[input->node->id]});
+    FOR_EACH (output, graph->outputs)
+        graph_add_output(copy, output->name, mapped[output->node->id]);
+    copy_updates(graph, copy, mapped);
+    return copy;
+}
+
+/* One dimension of one input. */
+typedef struct {
+    int input, axis;
+    int64_t from, to;
+} Mismatch;
+
+/* The next fixed extent that the inputs do not have. A change to 1 comes last, since a size of 1 is
+ * harder to follow and makes others so. */
+static bool find_mismatch(const Graph *graph, const Tensor *inputs, Mismatch *found) {
+    found->to = 0;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Node *node = graph->inputs.items[i].node;
+        if (inputs[i].dtype != dtype_of(node) || inputs[i].rank != rank_of(node))
+            return false;
+        for (int axis = 0; axis < rank_of(node); axis++) {
+            Expr extent = extent_of(node, axis);
+            int64_t given = inputs[i].shape[axis];
+            if (!expr_is_fixed(extent) || extent.constant == given)
+                continue;
+            if (extent.constant < 1 || given < 1)
+                return false;
+            if (!found->to || (found->to == 1 && given > 1))
+                *found = (Mismatch){i, axis, extent.constant, given};
+        }
+    }
+    return found->to > 0;
+}
+
+/* In each input, the first axis that changes in the same way. */
+static SizeChange plan_change(const Graph *graph, const Tensor *inputs, Mismatch mismatch) {
+    int *axes = NEW_ARRAY(graph->arena, int, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        axes[i] = -1;
+        for (int axis = inputs[i].rank - 1; axis >= 0; axis--)
+            if (expr_is(extent_of(graph->inputs.items[i].node, axis), mismatch.from) &&
+                inputs[i].shape[axis] == mismatch.to)
+                axes[i] = axis;
+    }
+    return (SizeChange){mismatch.from, mismatch.to, axes};
+}
+
+static _Noreturn void reject_size(Arena *arena, const Port *input, const Tensor *given, int axis,
+                                  Pin pin) {
+    const char *cause = "only a batch or an RNN's length can change";
+    if (pin.why)
+        cause = string_format(arena, "%s pins dimension %d, since it %s",
+                              pin.layer[0] ? string_format(arena, "layer '%.300s'", pin.layer)
+                                           : "the model's own forward()",
+                              axis, pin.why);
+    reject("input '%.300s' must be %s, but is %s: %s. If the module takes other sizes, export it "
+           "again with this one, or with {%d: torch.export.Dim.DYNAMIC} for this input in "
+           "dynamic_shapes and an example of size 2 or more",
+           input->name, type_describe(arena, &input->node->type), tensor_describe(arena, given),
+           cause, axis);
+}
+
+const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    Mismatch mismatch;
+    if (count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
+        return graph;
+    const Graph *relaxed = copy_whole(arena, graph);
+    do {
+        const Port *input = &graph->inputs.items[mismatch.input];
+        Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch));
+        if (!resized.graph || !(resized.is_batch || resized.is_length))
+            reject_size(arena, input, &inputs[mismatch.input], mismatch.axis, resized.pin);
+        graph_note(resized.graph,
+                   "the %s (dimension %d of input '%s') was exported as %" PRId64
+                   " and runs as %" PRId64 "; any number that Python computed from it is unchanged",
+                   resized.is_length ? "RNN's length" : "batch", mismatch.axis, input->name,
+                   mismatch.from, mismatch.to);
+        relaxed = resized.graph;
+    } while (find_mismatch(relaxed, inputs, &mismatch));
+    return relaxed;
+}

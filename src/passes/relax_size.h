@@ -1,0 +1,27 @@
+/* Changes one fixed size of a graph's inputs, and every extent that follows from it. */
+#ifndef TAPER_PASSES_RELAX_SIZE_H
+#define TAPER_PASSES_RELAX_SIZE_H
+
+#include "graph/graph.h"
+
+typedef struct {
+    int64_t from, to;
+    const int *axes; /* for each input, the axis that has the size, or -1 */
+} SizeChange;
+
+typedef struct {
+    const char *layer;
+    const char *why; /* continues "it ..." */
+} Pin;
+
+typedef struct {
+    Graph *graph; /* NULL if the size is pinned */
+    Pin pin;
+    bool is_length; /* of an RNN */
+    bool is_batch;  /* an input's first axis, or the batch of an RNN or of attention */
+} Resized;
+
+/* The new graph shares the old one's arena and expressions, and has its shortcuts. */
+Resized size_change(const Graph *graph, SizeChange change);
+
+#endif
