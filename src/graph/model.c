@@ -1,0 +1,33 @@
+#include "graph/model.h"
+
+/* What the message keeps free for its opening words, the path and the closing count. */
+enum { LIST_BYTES = ERROR_MESSAGE_BYTES - 1400 };
+
+static void describe(Text *text, const Missing *missing) {
+    text_add(text, "%.120s (", missing->name);
+    if (missing->uses > 1)
+        text_add(text, "%d uses, first ", missing->uses);
+    if (missing->first_layer && missing->first_layer[0])
+        text_add(text, "in layer '%.120s'", missing->first_layer);
+    else
+        text_add(text, "in the model's own forward");
+    if (missing->reason)
+        text_add(text, ": %.400s", missing->reason);
+    text_add(text, ")");
+}
+
+void model_require_complete(Arena *arena, const Model *model) {
+    if (!model->missing.count)
+        return;
+    Text list = text_start(arena);
+    int listed = 0;
+    for (; listed < model->missing.count && list.length < LIST_BYTES; listed++) {
+        text_add(&list, "%s", listed ? "; " : "");
+        describe(&list, &model->missing.items[listed]);
+    }
+    if (listed < model->missing.count)
+        text_add(&list, "; and %d more, which `taper inspect` lists",
+                 model->missing.count - listed);
+    unsupported("%.500s: %d unsupported operator%s: %s", model->path, model->missing.count,
+                model->missing.count == 1 ? "" : "s", list.chars);
+}

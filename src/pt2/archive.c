@@ -1,0 +1,234 @@
+#include "pt2/archive.h"
+
+#include "base/map.h"
+#include "base/text.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <zip.h>
+
+/* Deflate cannot shrink data further, so a member that claims more is lying about its size. */
+enum { MAX_COMPRESSION = 1032 };
+
+struct Archive {
+    Arena *arena;
+    const char *path, *folder;
+    zip_t *zip;
+    int64_t bytes;
+    pthread_mutex_t *lock; /* libzip serves one thread at a time; inner archives share the lock */
+    Map storages;
+};
+
+typedef struct {
+    Archive *archive;
+    zip_uint64_t index;
+    int64_t bytes;
+    bool is_stored;
+    const char *name, *weight;
+} Member;
+
+static void close_zip(void *zip) {
+    zip_discard(zip);
+}
+
+static void destroy_lock(void *lock) {
+    pthread_mutex_destroy(lock);
+}
+
+/* Takes over the source, which may be NULL with the cause in `error`, and the error. */
+static bool open_source(Archive *archive, zip_source_t *source, zip_error_t *error,
+                        const char **problem) {
+    archive->zip = source ? zip_open_from_source(source, ZIP_RDONLY, error) : NULL;
+    char cause[200] = "";
+    if (!archive->zip) {
+        zip_source_free(source);
+        snprintf(cause, sizeof cause, "%s", zip_error_strerror(error));
+    }
+    zip_error_fini(error);
+    if (archive->zip)
+        arena_defer(archive->arena, close_zip, archive->zip);
+    archive->folder = "";
+    archive->storages = map_start(archive->arena);
+    *problem = string_copy(archive->arena, cause);
+    return archive->zip;
+}
+
+Archive *archive_open(Arena *arena, const char *path, const char **problem) {
+    Archive *archive = NEW(arena, Archive);
+    struct stat status;
+    *archive = (Archive){.arena = arena,
+                         .path = string_copy(arena, path),
+                         .bytes = stat(path, &status) == 0 ? status.st_size : 0,
+                         .lock = NEW(arena, pthread_mutex_t)};
+    pthread_mutex_init(archive->lock, NULL);
+    arena_defer(arena, destroy_lock, archive->lock);
+    zip_error_t error;
+    zip_error_init(&error);
+    zip_source_t *source = zip_source_file_create(path, 0, -1, &error);
+    return open_source(archive, source, &error, problem) ? archive : NULL;
+}
+
+const char *archive_find_suffix(const Archive *archive, const char *suffix) {
+    for (zip_int64_t i = 0; i < zip_get_num_entries(archive->zip, 0); i++) {
+        const char *name = zip_get_name(archive->zip, (zip_uint64_t)i, 0);
+        if (name && string_ends_with(name, suffix))
+            return name;
+    }
+    return NULL;
+}
+
+bool archive_enter(Archive *archive, const char *name) {
+    for (zip_int64_t i = 0; i < zip_get_num_entries(archive->zip, 0); i++) {
+        const char *whole = zip_get_name(archive->zip, (zip_uint64_t)i, 0);
+        const char *slash = whole ? strchr(whole, '/') : NULL;
+        if (whole && (string_equal(whole, name) || (slash && string_equal(slash + 1, name)))) {
+            int length = (int)(strlen(whole) - strlen(name));
+            archive->folder = string_format(archive->arena, "%.*s", length, whole);
+            return true;
+        }
+    }
+    return false;
+}
+
+static zip_int64_t locate(Archive *archive, const char *name) {
+    return zip_name_locate(archive->zip,
+                           string_format(archive->arena, "%s%s", archive->folder, name), 0);
+}
+
+bool archive_has(Archive *archive, const char *name) {
+    return locate(archive, name) >= 0;
+}
+
+static Member *find_member(Archive *archive, const char *name) {
+    zip_int64_t index = locate(archive, name);
+    zip_stat_t status;
+    if (index < 0 || zip_stat_index(archive->zip, (zip_uint64_t)index, 0, &status) != 0)
+        damaged("it has no member '%.200s'", name);
+    bool is_stored = status.comp_method == ZIP_CM_STORE;
+    if (status.size / (is_stored ? 1 : MAX_COMPRESSION) > (zip_uint64_t)archive->bytes)
+        damaged("member '%.200s' claims more bytes than the file can hold", name);
+    Member *member = NEW(archive->arena, Member);
+    *member = (Member){.archive = archive,
+                       .index = (zip_uint64_t)index,
+                       .bytes = (int64_t)status.size,
+                       .is_stored = is_stored,
+                       .name = string_copy(archive->arena, name)};
+    return member;
+}
+
+static void read_member(const Member *member, void *destination) {
+    Archive *archive = member->archive;
+    char cause[200] = "", beyond;
+    pthread_mutex_lock(archive->lock);
+    zip_file_t *file = zip_fopen_index(archive->zip, member->index, 0);
+    if (file) {
+        /* libzip compares the checksum once a read has met the end. */
+        if (zip_fread(file, destination, (zip_uint64_t)member->bytes) != member->bytes ||
+            zip_fread(file, &beyond, 1) != 0) {
+            bool has_cause = zip_error_code_zip(zip_file_get_error(file)) != ZIP_ER_OK;
+            snprintf(cause, sizeof cause, "%s", has_cause ? zip_file_strerror(file) : "wrong size");
+        }
+        zip_fclose(file);
+    } else {
+        snprintf(cause, sizeof cause, "%s", zip_strerror(archive->zip));
+    }
+    pthread_mutex_unlock(archive->lock);
+    if (cause[0])
+        damaged("member '%.200s' cannot be read (%s)", member->name, cause);
+}
+
+Bytes archive_read(Arena *arena, Archive *archive, const char *name) {
+    const Member *member = find_member(archive, name);
+    Bytes bytes = {arena_alloc(arena, (size_t)member->bytes + 1, 1), (size_t)member->bytes};
+    read_member(member, bytes.data);
+    return bytes;
+}
+
+Json *archive_read_json(Arena *arena, Archive *archive, const char *name) {
+    Arena *scratch = arena_create(arena);
+    Bytes text = archive_read(scratch, archive, name);
+    Json *json = json_try_parse(arena, text.data, text.size);
+    arena_free(scratch);
+    if (!json)
+        damaged("member '%s' is not JSON", name);
+    return json;
+}
+
+static void read_storage(const Storage *storage, void *destination) {
+    const Member *member = storage->source;
+    Blame file, weight;
+    blame_push(&file, NULL, member->archive->path);
+    blame_push(&weight, "weight", member->weight);
+    read_member(member, destination);
+    blame_pop(&weight);
+    blame_pop(&file);
+}
+
+const Storage *archive_storage(Archive *archive, const char *name, const char *weight) {
+    Storage *storage = map_get(&archive->storages, name);
+    if (!storage) {
+        Member *member = find_member(archive, name);
+        member->weight = weight;
+        storage = NEW(archive->arena, Storage);
+        *storage = (Storage){member->bytes, read_storage, member};
+        map_put(&archive->storages, name, storage);
+    }
+    return storage;
+}
+
+/* A stored member as a seekable source, so that an inner zip need not be held in memory. */
+typedef struct {
+    const Member *member;
+    zip_file_t *file;
+    zip_error_t error;
+} Inner;
+
+static zip_int64_t serve_inner(void *state, void *data, zip_uint64_t size,
+                               zip_source_cmd_t command) {
+    Inner *inner = state;
+    switch (command) {
+    case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+    case ZIP_SOURCE_OPEN:
+        inner->file = zip_fopen_index(inner->member->archive->zip, inner->member->index, 0);
+        return inner->file ? 0 : -1;
+    case ZIP_SOURCE_READ: return zip_fread(inner->file, data, size);
+    case ZIP_SOURCE_SEEK: {
+        const zip_source_args_seek_t *seek = data;
+        return zip_fseek(inner->file, seek->offset, seek->whence);
+    }
+    case ZIP_SOURCE_TELL: return zip_ftell(inner->file);
+    case ZIP_SOURCE_CLOSE: zip_fclose(inner->file); return 0;
+    case ZIP_SOURCE_STAT: {
+        zip_stat_t *status = data;
+        status->size = (zip_uint64_t)inner->member->bytes;
+        status->valid |= ZIP_STAT_SIZE;
+        return sizeof *status;
+    }
+    case ZIP_SOURCE_ERROR:
+        zip_error_set(&inner->error, ZIP_ER_INCONS, 0);
+        return zip_error_to_data(&inner->error, data, size);
+    case ZIP_SOURCE_FREE: return 0;
+    default: return -1;
+    }
+}
+
+Archive *archive_open_member(Archive *outer, const char *name) {
+    Arena *arena = outer->arena;
+    Inner *inner = NEW(arena, Inner);
+    inner->member = find_member(outer, name);
+    Archive *archive = NEW(arena, Archive);
+    *archive = (Archive){
+        .arena = arena, .path = outer->path, .bytes = inner->member->bytes, .lock = outer->lock};
+    Bytes inflated = inner->member->is_stored ? (Bytes){0} : archive_read(arena, outer, name);
+    zip_error_t error;
+    zip_error_init(&error);
+    zip_source_t *source = inflated.data
+                               ? zip_source_buffer_create(inflated.data, inflated.size, 0, &error)
+                               : zip_source_function_create(serve_inner, inner, &error);
+    const char *problem;
+    if (!open_source(archive, source, &error, &problem))
+        damaged("member '%s' cannot be opened (%s)", name, problem);
+    return archive;
+}

@@ -1,0 +1,28 @@
+/* A zip file that stays open as long as its arena. Any thread may read its storages. */
+#ifndef TAPER_PT2_ARCHIVE_H
+#define TAPER_PT2_ARCHIVE_H
+
+#include "base/file.h"
+#include "graph/weight.h"
+#include "pt2/json.h"
+
+typedef struct Archive Archive;
+
+/* NULL, with *problem set, if the file is not a sound zip. */
+Archive *archive_open(Arena *arena, const char *path, const char **problem);
+/* A member that is itself a zip. */
+Archive *archive_open_member(Archive *outer, const char *name);
+
+/* The whole name of the first member that ends with `suffix`, or NULL. */
+const char *archive_find_suffix(const Archive *archive, const char *suffix);
+/* Looks for `name` at the top and under any one folder. If it is there, later names are taken
+ * from that folder. */
+bool archive_enter(Archive *archive, const char *name);
+
+bool archive_has(Archive *archive, const char *name);
+Bytes archive_read(Arena *arena, Archive *archive, const char *name);
+Json *archive_read_json(Arena *arena, Archive *archive, const char *name);
+/* The same storage for the same member. Failures to read it name the weight first given. */
+const Storage *archive_storage(Archive *archive, const char *name, const char *weight);
+
+#endif

@@ -1,0 +1,82 @@
+/* The state of one import, shared by the files that walk the archive's graph. */
+#ifndef TAPER_PT2_IMPORTER_H
+#define TAPER_PT2_IMPORTER_H
+
+#include "graph/model.h"
+#include "pt2/call.h"
+
+/* The names of one graph or subgraph. */
+typedef struct {
+    Json *tensor_metas;
+    Map bindings;
+} Scope;
+
+struct Importer {
+    Arena *arena, *scratch;
+    Model *model;
+    Graph *graph;
+    Map operators; /* const Operator * by name */
+    Map symbols;   /* Expr * by the file's name */
+    Map layers;    /* each layer's name, kept once */
+    Scope *scope;
+    /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
+    bool doubts_shapes;
+    bool autocasts;     /* within a region where autocast is on */
+    LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
+};
+
+/* operators.c */
+void operators_index(Importer *importer);
+/* NULL if it is unknown. Sets *in_place if the row is that of the operator's pure form. */
+const Operator *operators_find(Importer *importer, const char *name, bool *in_place);
+/* Counts a use in the current layer. */
+void importer_add_missing(Importer *importer, const char *name, const char *reason);
+
+/* scope.c */
+Scope *scope_create(Importer *importer, Json *graph);
+/* The recorded meta of the tensor with this name. */
+Json *scope_meta(const Scope *scope, const char *name);
+/* A tensor gets its recorded meta, and memory of its own unless it has an alias. */
+void scope_bind(Importer *importer, const char *name, Value value);
+/* Whatever reads this name is refused on behalf of the operator that could not give it. */
+void scope_bind_refused(Importer *importer, const char *name, const char *operator_name,
+                        const char *reason);
+/* An argument's value as of now. */
+Value scope_resolve(Importer *importer, Json *argument);
+/* A stand-in of the recorded type, so that the import can go on and find what else is missing. */
+Value scope_placeholder(Importer *importer, const char *name);
+
+/* nodes.c */
+/* Imports the graph's nodes into the current scope. */
+void import_nodes(Importer *importer, Json *graph);
+/* Inlines a subgraph, whose inputs are bound by position, and returns its outputs as a list. */
+Value import_subgraph(Importer *importer, Json *graph, int count, const Value *operands);
+/* Runs a handler, and leaves all its results in call->results. */
+void call_run(Call *call, Handler *handler);
+
+/* alias.c */
+Alias *alias_create(Importer *importer, Node *contents);
+/* Result `index` of `call`, which is a view of its first argument. */
+Alias *alias_view(const Call *call, int index);
+Node *alias_read(Alias *alias);
+/* Whether PyTorch's result, recorded as `meta`, shares memory with the call's first argument. */
+bool call_gives_view(const Call *call, Json *meta);
+
+/* sizes.c */
+/* Declares the symbols in the sizes of these input metas. */
+void sizes_declare(Importer *importer, int count, Json *const *metas, Json *ranges);
+/* False, with the example's value or 1 in *size, if the size cannot be expressed. */
+bool sizes_read(Importer *importer, Json *recorded, Expr *size);
+/* 1 if a is below, equal to or above b and that order is asked for; otherwise 0. */
+Expr sizes_compare(Expr a, Expr b, bool below, bool equal, bool above);
+
+/* ops/dropout.c */
+/* If the call divides a draw by its probability, dropout of ones; otherwise NULL. */
+Node *dropout_mask_of_quotient(Call *call);
+
+/* names.c */
+/* What a user calls each leaf of the inputs or outputs; NULL where the file does not say. */
+const char **names_of_inputs(Arena *arena, Json *signature, int count);
+const char **names_of_outputs(Arena *arena, Json *signature, int count);
+
+#endif

@@ -1,0 +1,97 @@
+#include "pt2/layout.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { HEAD_BYTES = 64 };
+
+static const char LOAD_WEIGHTS[] = "Build the model in Python, load the weights into it, and";
+static const char FROM_SOURCE[] = "Take the torch.nn.Module it was made from, and";
+
+static _Noreturn void wrong_kind(const char *kind, const char *first_step) {
+    reject("this is %s, not an exported program. %s write one with "
+           "torch.export.save(torch.export.export(model.eval(), (example_input,)), \"model.pt2\")",
+           kind, first_step);
+}
+
+static size_t read_head(const char *path, char *head) {
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
+        fail_with(ERROR_IO, "cannot open it: %s", strerror(errno));
+    struct stat status = {0};
+    bool is_regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+    ssize_t count = is_regular ? read(file, head, HEAD_BYTES) : 0;
+    int cause = errno;
+    close(file);
+    if (!is_regular)
+        fail_with(ERROR_IO, "it is %s, and a model must be a regular file",
+                  S_ISDIR(status.st_mode) ? "a folder" : "a pipe or device");
+    if (count < 0)
+        fail_with(ERROR_IO, "cannot read it: %s", strerror(cause));
+    return (size_t)count;
+}
+
+static bool has_at(const char *head, size_t offset, const char *magic) {
+    return memcmp(head + offset, magic, strlen(magic)) == 0;
+}
+
+static _Noreturn void explain_other_file(const char *head, const char *problem) {
+    if (has_at(head, 0, "PK"))
+        damaged("it begins as a zip file, but is cut short or corrupt (%s)", problem);
+    if (has_at(head, 0, "version https://git-lfs"))
+        reject("this is a Git LFS pointer; fetch the model itself with `git lfs pull`");
+    if (has_at(head, 8, "{\""))
+        wrong_kind("a safetensors file, which holds only weights", LOAD_WEIGHTS);
+    if (head[0] == '\x80' && head[1] >= 2 && head[1] <= 5)
+        wrong_kind("a pickle, as torch.save writes for a state_dict or a module", LOAD_WEIGHTS);
+    /* A protocol buffer whose first field is a small version number, followed by a later field. */
+    if (head[0] == 8 && head[1] > 0 && head[2] && strchr("\x12\x1a\x22\x28\x32\x3a\x42", head[2]))
+        wrong_kind("an ONNX model", FROM_SOURCE);
+    if (has_at(head, 0, "\177ELF"))
+        wrong_kind("compiled code, such as an AOTInductor library", FROM_SOURCE);
+    wrong_kind("some other kind of file (it is no zip archive)", FROM_SOURCE);
+}
+
+static _Noreturn void explain_other_zip(Archive *archive) {
+    if (archive_find_suffix(archive, ".so") || archive_find_suffix(archive, ".wrapper.cpp"))
+        wrong_kind("an AOTInductor package, which holds compiled code and no graph", FROM_SOURCE);
+    if (archive_enter(archive, "constants.pkl"))
+        wrong_kind("a TorchScript file", FROM_SOURCE);
+    if (archive_enter(archive, "data.pkl"))
+        wrong_kind("a state_dict or module written by torch.save", LOAD_WEIGHTS);
+    if (archive_find_suffix(archive, ".npy"))
+        wrong_kind("a NumPy .npz file", FROM_SOURCE);
+    if (archive_enter(archive, "archive_format"))
+        damaged("it has no member 'models/model.json'");
+    wrong_kind("some other kind of zip archive", FROM_SOURCE);
+}
+
+Layout layout_open(Arena *arena, const char *path) {
+    char head[HEAD_BYTES] = {0};
+    if (!read_head(path, head))
+        reject("the file is empty");
+    const char *problem;
+    Archive *archive = archive_open(arena, path, &problem);
+    if (!archive)
+        explain_other_file(head, problem);
+
+    Layout flat = {archive, "serialized_exported_program.json", "serialized_state_dict.pt",
+                   "serialized_constants.pt"};
+    Layout pickled = {archive, "models/model.json", "data/weights/model.pt",
+                      "data/constants/model.pt"};
+    Layout raw = {archive, pickled.program, "data/weights/model_weights_config.json",
+                  "data/constants/model_constants_config.json"};
+    if (archive_enter(archive, flat.program))
+        return flat;
+    if (!archive_enter(archive, raw.program))
+        explain_other_zip(archive);
+    if (archive_has(archive, "byteorder") &&
+        !string_equal(archive_read(arena, archive, "byteorder").data, "little"))
+        unsupported("it was saved on a big-endian machine");
+    return archive_has(archive, pickled.weights) ? pickled : raw;
+}

@@ -1,0 +1,16 @@
+/* Finds out which of PyTorch's layouts a file has, or what else it is. */
+#ifndef TAPER_PT2_LAYOUT_H
+#define TAPER_PT2_LAYOUT_H
+
+#include "pt2/archive.h"
+
+typedef struct {
+    Archive *archive;
+    const char *program;             /* the member that holds the graph */
+    const char *weights, *constants; /* tables of raw payloads (.json), or pickles (.pt) */
+} Layout;
+
+/* Rejects any other kind of file, saying what it is and how to export a model. */
+Layout layout_open(Arena *arena, const char *path);
+
+#endif

@@ -1,0 +1,62 @@
+#include "pt2/meta.h"
+
+#include <inttypes.h>
+
+enum { LAYOUT_STRIDED = 7 };
+
+static const struct {
+    int code;
+    DType dtype;
+} known[] = {{1, U8},  {2, I8},  {3, I16}, {4, I32},   {5, I64},
+             {6, F16}, {7, F32}, {8, F64}, {12, BOOL}, {13, BF16}};
+
+static int find_code(int64_t code) {
+    for (int i = 0; i < COUNT_OF(known); i++)
+        if (known[i].code == code)
+            return i;
+    return -1;
+}
+
+bool dtype_code_is_known(int64_t code) {
+    return find_code(code) >= 0;
+}
+
+DType dtype_of_code(int64_t code) {
+    int found = find_code(code);
+    if (found >= 0)
+        return known[found].dtype;
+    if (code >= 9 && code <= 11)
+        unsupported("complex numbers are not supported");
+    if (code >= 29 && code <= 33)
+        unsupported("8-bit floats are not supported");
+    if (code == 28 || code == 34 || code == 35)
+        unsupported("unsigned integers wider than 8 bits are not supported");
+    unsupported("dtype number %" PRId64 " is not supported", code);
+}
+
+DType meta_dtype(Json *meta) {
+    Json *layout = json_find(meta, "layout");
+    if (layout && json_integer(layout) != LAYOUT_STRIDED)
+        unsupported("sparse tensors are not supported");
+    return dtype_of_code(json_integer(json_field(meta, "dtype")));
+}
+
+int64_t meta_hint(Json *size) {
+    Json *expression = json_find(size, "as_expr");
+    if (expression && !json_find(expression, "hint"))
+        return UNKNOWN_SIZE;
+    return json_integer(json_field(expression ? json_field(expression, "hint") : size, "as_int"));
+}
+
+Geometry meta_geometry(Json *meta) {
+    Json *sizes = json_field(meta, "sizes"), *strides = json_field(meta, "strides");
+    Json *offset = json_find(meta, "storage_offset");
+    Geometry geometry = {.rank = json_count(sizes), .offset = offset ? meta_hint(offset) : 0};
+    if (geometry.rank > MAX_RANK)
+        unsupported("a tensor has more than %d dimensions", MAX_RANK);
+    for (int i = 0; i < geometry.rank; i++) {
+        geometry.sizes[i] = meta_hint(json_item(sizes, i));
+        geometry.strides[i] = meta_hint(json_item(strides, i));
+    }
+    return geometry;
+}

@@ -1,0 +1,26 @@
+/* What an archive records of a tensor: its dtype, sizes and strides. */
+#ifndef TAPER_PT2_META_H
+#define TAPER_PT2_META_H
+
+#include "base/tensor.h"
+#include "pt2/json.h"
+
+/* At the example's sizes. Whatever depends on a tensor's data is UNKNOWN_SIZE. */
+typedef struct {
+    int rank;
+    int64_t sizes[MAX_RANK], strides[MAX_RANK], offset;
+} Geometry;
+
+enum { UNKNOWN_SIZE = -1 };
+
+/* By the schema's numbering. dtype_of_code refuses the dtypes that taper lacks. */
+bool dtype_code_is_known(int64_t code);
+DType dtype_of_code(int64_t code);
+
+/* Also refuses sparse tensors. */
+DType meta_dtype(Json *meta);
+Geometry meta_geometry(Json *meta);
+/* The example's value of {"as_int": n} or {"as_expr": ...}, or UNKNOWN_SIZE. */
+int64_t meta_hint(Json *size);
+
+#endif

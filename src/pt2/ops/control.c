@@ -1,0 +1,86 @@
+/* Subgraphs and assertions. */
+#include "pt2/importer.h"
+#include "pt2/ops/compose.h"
+#include "pt2/ops/families.h"
+
+static Json *graph_at(Call *call, int position) {
+    if (arg_at(call, position)->kind != VALUE_GRAPH)
+        damaged("an argument that should be a graph is not");
+    return arg_at(call, position)->json;
+}
+
+/* The subgraph is the argument at `position`, and those after it are its operands. */
+static Node *inline_from(Call *call, int position) {
+    Json *graph = graph_at(call, position);
+    int count = call->argument_count - position - 1;
+    Value *operands = NEW_ARRAY(call->scratch, Value, count);
+    for (int i = 0; i < count; i++)
+        operands[i] = *arg_at(call, position + 1 + i);
+    Value results = import_subgraph(call->importer, graph, count, operands);
+    for (int i = 0; i < results.count; i++)
+        give_value(call, results.items[i]);
+    return NULL;
+}
+
+static Node *with_gradient_mode(Call *call) {
+    arg_at(call, 0);
+    return inline_from(call, 1);
+}
+
+/* The arguments are a device, a dtype, whether it is on, a cache flag, and the graph. The body
+ * has no casts, but the dtypes that it records show where they belong. */
+static Node *with_autocast(Call *call) {
+    for (int i = 0; i < 4; i++)
+        arg_at(call, i);
+    bool outer = call->importer->autocasts;
+    call->importer->autocasts |= value_int(call, arg_at(call, 2)) != 0;
+    inline_from(call, 4);
+    call->importer->autocasts = outer;
+    return NULL;
+}
+
+static Node *cond(Call *call) {
+    Node *condition = op_reshape(value_as(call, arg_at(call, 0), BOOL), (Shape){0});
+    const Value *operands = arg_at(call, 3);
+    Value yes =
+        import_subgraph(call->importer, graph_at(call, 1), operands->count, operands->items);
+    Value no = import_subgraph(call->importer, graph_at(call, 2), operands->count, operands->items);
+    if (yes.count != no.count)
+        damaged("its branches differ in their number of results");
+    for (int i = 0; i < yes.count; i++) {
+        if (yes.items[i].kind != VALUE_TENSOR || no.items[i].kind != VALUE_TENSOR)
+            unsupported("a branch returns something other than a tensor");
+        Node *a = yes.items[i].node, *b = no.items[i].node;
+        for (int axis = 0; axis < rank_of(a) && axis < rank_of(b); axis++)
+            if (!graph_assume_eq(call->graph, extent_of(a, axis), extent_of(b, axis)))
+                unsupported("its branches give different shapes");
+        give(call, graph_make(call->graph, OP_choose, 3, (Node *[]){condition, a, b}, NULL));
+    }
+    return NULL;
+}
+
+/* It repeats what the types already say, or only helps PyTorch's own tracing. */
+static Node *no_effect(Call *call) {
+    for (int i = 0; i < call->argument_count; i++)
+        arg_at(call, i);
+    return NULL;
+}
+
+static Node *assertion(Call *call) {
+    const Value *condition = arg_at(call, 0);
+    if (condition->node)
+        graph_note(call->graph, "an assertion about data is not checked: %.200s",
+                   arg_string(call, "assert_msg", "it has no message"));
+    else if (!graph_assume_eq(call->graph, value_size(condition), fixed(1)))
+        reject("the example's own sizes fail it");
+    return no_effect(call);
+}
+
+const Operator control_operators[] = {
+    {"higher_order.wrap_with_set_grad_enabled", with_gradient_mode, 0, 0},
+    {"higher_order.wrap_with_autocast", with_autocast, 0, 0},
+    {"higher_order.cond", cond, 0, 0},
+    {"_assert_scalar _assert_async", assertion, 0, 0},
+    {"_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", no_effect, 0, 0},
+    {0},
+};

@@ -1,0 +1,56 @@
+/* Dropout, and the same written out as x * (bernoulli(p) / p), as stochastic depth is. */
+#include "pt2/importer.h"
+#include "pt2/ops/compose.h"
+#include "pt2/ops/families.h"
+
+#include <math.h>
+
+enum { BY_CHANNEL = 1, SELF_NORMALIZING = 2 };
+
+static Node *drop(Node *x, bool training, double rate, Axes shared) {
+    return op_make(OP_dropout, ((Attributes){.dropout = {training, rate, shared}}), x);
+}
+
+static Node *dropout(Call *call) {
+    Node *x = arg_self(call);
+    double rate = arg_real(call, "p", 0.5);
+    bool training = arg_bool(call, "train", true);
+    call->copies = training && rate > 0;
+    if (call->variant & SELF_NORMALIZING && call->copies)
+        unsupported("it is supported only in eval mode; call model.eval() before exporting");
+    if (!is_float(dtype_of(x)) || rate == 0 || call->variant & SELF_NORMALIZING)
+        return x;
+    return drop(x, training, rate, call->variant & BY_CHANNEL ? all_axes(rank_of(x)) & ~3 : 0);
+}
+
+/* Only ever a stand-in: the import is refused if an output comes to depend on it. */
+static Node *bernoulli(Call *call) {
+    Node *x = arg_self(call);
+    if (string_ends_with(call->name, ".default") || arg(call, "p")->kind == VALUE_TENSOR)
+        unsupported("random numbers are supported only as dropout");
+    Node *ones = filled(call->graph, dtype_of(x), x->type.shape, 1);
+    Node *draw = drop(ones, true, 1 - arg_real(call, "p", 0.5), 0);
+    PUSH(call->scratch, call->importer->draws, draw);
+    return draw;
+}
+
+Node *dropout_mask_of_quotient(Call *call) {
+    const Value *dividend = arg_at(call, 0), *divisor = arg_at(call, 1);
+    if (dividend->kind != VALUE_TENSOR || dividend->node->op != OP_dropout ||
+        divisor->kind != VALUE_REAL)
+        return NULL;
+    double rate = dividend->node->at->dropout.rate;
+    FOR_EACH (draw, call->importer->draws)
+        if (*draw == dividend->node && fabs(1 - rate - divisor->real) < 1e-12)
+            return drop((*draw)->inputs[0], true, rate, 0);
+    return NULL;
+}
+
+const Operator dropout_operators[] = {
+    {"dropout", dropout, 0, VIEW},
+    {"native_dropout", dropout, 0, 0},
+    {"feature_dropout", dropout, BY_CHANNEL, VIEW},
+    {"alpha_dropout feature_alpha_dropout", dropout, SELF_NORMALIZING, VIEW},
+    {"bernoulli", bernoulli, 0, 0},
+    {0},
+};

@@ -1,0 +1,33 @@
+/* The families of operators. Each is a file here with a table NAME_operators, whose last row is
+ * zero. pt2/call.h describes the rows and their handlers. */
+#ifndef TAPER_PT2_OPS_FAMILIES_H
+#define TAPER_PT2_OPS_FAMILIES_H
+
+#include "pt2/call.h"
+
+#define FAMILIES(X) \
+    X(activation) \
+    X(arithmetic) \
+    X(attention) \
+    X(control) \
+    X(convolution) \
+    X(creation) \
+    X(dropout) \
+    X(function) \
+    X(indexing) \
+    X(joining) \
+    X(linear) \
+    X(logic) \
+    X(norm) \
+    X(number) \
+    X(pooling) \
+    X(recurrent) \
+    X(reduction) \
+    X(resize) \
+    X(view)
+
+#define X(family) extern const Operator family##_operators[];
+FAMILIES(X)
+#undef X
+
+#endif

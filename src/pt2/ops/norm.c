@@ -1,0 +1,133 @@
+/* Batch, instance, group, layer and RMS norm. */
+#include "pt2/ops/compose.h"
+#include "pt2/ops/families.h"
+
+#include <float.h>
+
+static Node *normalize(Node *x, Axes axes, bool centered, double epsilon) {
+    return op_make(OP_normalize, ((Attributes){.normalize = {axes, centered, epsilon}}), x);
+}
+
+/* The weight and bias lie along axis 1 if `by_channel`, and otherwise along the last axes. */
+static Node *affine(Call *call, Node *x, bool by_channel) {
+    for (int i = 0; i < 2; i++) {
+        Node *factor = arg_optional_tensor(call, i ? "bias" : "weight");
+        if (!factor)
+            continue;
+        factor = op_cast(by_channel ? op_along(factor, 1, rank_of(x)) : factor, dtype_of(x));
+        x = op_binary(i ? OP_add : OP_mul, x, factor);
+    }
+    return x;
+}
+
+/* The mean and the reciprocal standard deviation, which PyTorch returns for its gradients. */
+static void give_statistics(Call *call, Node *x, Axes axes, double epsilon, Axes dropped) {
+    Node *variance = op_add(variance_of(x, axes, 0), op_like(x, epsilon));
+    give(call, op_drop_axes(op_reduce(OP_mean, x, axes), dropped));
+    give(call, op_drop_axes(op_div(op_like(x, 1), op_unary(OP_sqrt, variance)), dropped));
+}
+
+static Expr channels_of(const Node *x) {
+    if (rank_of(x) < 2)
+        reject("its input has no channels");
+    return extent_of(x, 1);
+}
+
+static Node *parameter_or(Call *call, const char *name, const Node *like, double otherwise) {
+    Node *given = arg_optional_tensor(call, name);
+    return given ? given : filled(call->graph, dtype_of(like), like->type.shape, otherwise);
+}
+
+/* The graph's op stands for the update of its running statistics too, so they are not written. */
+static Node *with_running_statistics(Call *call, bool training, double momentum, double epsilon) {
+    Node *mean = arg_tensor(call, "running_mean");
+    Node *gamma = parameter_or(call, "weight", mean, 1),
+         *beta = parameter_or(call, "bias", mean, 0);
+    return op_make(OP_batch_norm, ((Attributes){.batch_norm = {training, momentum, epsilon}}),
+                   arg_self(call), gamma, beta, mean, arg_tensor(call, "running_var"));
+}
+
+enum { TRAINS = 1, HAS_RESERVE = 2 };
+
+static Node *batch_norm(Call *call) {
+    Node *x = arg_self(call);
+    bool training = arg_bool(call, "training", call->variant & TRAINS);
+    double momentum = arg_real(call, "momentum|exponential_average_factor", 0.1);
+    double epsilon = arg_real(call, "eps|epsilon", 1e-5);
+    arg_ignore(call, "cudnn_enabled");
+    channels_of(x);
+    Axes axes = all_axes(rank_of(x)) & ~AXIS(1);
+    if (arg_is_given(call, "running_mean"))
+        give(call, with_running_statistics(call, training, momentum, epsilon));
+    else
+        give(call,
+             op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x)));
+    if (training) {
+        give_statistics(call, widened(x), axes, epsilon, axes);
+    } else {
+        give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));
+        give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));
+    }
+    if (call->variant & HAS_RESERVE)
+        give(call, filled(call->graph, U8, SHAPE(fixed(0)), 0));
+    give(call, arg_optional_tensor(call, "running_mean"));
+    return arg_optional_tensor(call, "running_var");
+}
+
+static Node *instance_norm(Call *call) {
+    Node *x = arg_self(call);
+    double momentum = arg_real(call, "momentum", 0.1), epsilon = arg_real(call, "eps", 1e-5);
+    arg_ignore(call, "cudnn_enabled");
+    channels_of(x);
+    if (!arg_bool(call, "use_input_stats", true))
+        return with_running_statistics(call, false, momentum, epsilon);
+    if (arg_is_given(call, "running_mean") || arg_is_given(call, "running_var"))
+        graph_note(call->graph, "instance norm was exported for training: it uses its input's "
+                                "statistics, and leaves its running ones as they are");
+    return affine(call, normalize(x, last_axes(rank_of(x) - 2, rank_of(x)), true, epsilon), true);
+}
+
+static Node *group_norm(Call *call) {
+    Node *x = arg_self(call);
+    Expr channels = channels_of(x), groups = arg_size(call, "num_groups|group", fixed(1));
+    double epsilon = arg_real(call, "eps", 1e-5);
+    arg_ignore(call, "cudnn_enabled|N|C|HxW");
+    Shape split = SHAPE(extent_of(x, 0), groups, expr_div(channels, groups));
+    Node *grouped = op_reshape(x, shape_join(split, shape_part(&x->type.shape, 2, rank_of(x))));
+    Axes axes = last_axes(rank_of(grouped) - 2, rank_of(grouped));
+    give(call,
+         affine(call, op_reshape(normalize(grouped, axes, true, epsilon), x->type.shape), true));
+    give_statistics(call, grouped, axes, epsilon, axes);
+    return NULL;
+}
+
+static Node *layer_norm(Call *call) {
+    Node *x = arg_self(call);
+    Axes axes = last_axes(arg_shape(call, "normalized_shape").rank, rank_of(x));
+    double epsilon = arg_real(call, "eps", 1e-5);
+    arg_ignore(call, "cudnn_enable");
+    give(call, affine(call, normalize(x, axes, true, epsilon), false));
+    give_statistics(call, x, axes, epsilon, 0);
+    return NULL;
+}
+
+static Node *rms_norm(Call *call) {
+    Node *x = arg_self(call);
+    Axes axes = last_axes(arg_shape(call, "normalized_shape").rank, rank_of(x));
+    double epsilon = arg_real(call, "eps", dtype_of(x) == F64 ? DBL_EPSILON : FLT_EPSILON);
+    return affine(call, normalize(x, axes, false, epsilon), false);
+}
+
+const Operator norm_operators[] = {
+    {"batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
+     "_native_batch_norm_legit_no_training miopen_batch_norm",
+     batch_norm, 0, 0},
+    {"cudnn_batch_norm _batch_norm_no_update _batch_norm_impl_index", batch_norm, HAS_RESERVE, 0},
+    {"_batch_norm_with_update _batch_norm_with_update_functional", batch_norm, TRAINS | HAS_RESERVE,
+     0},
+    {"instance_norm", instance_norm, 0, IN_FLOAT},
+    {"group_norm native_group_norm", group_norm, 0, IN_FLOAT},
+    {"layer_norm native_layer_norm", layer_norm, 0, IN_FLOAT},
+    {"rms_norm _fused_rms_norm", rms_norm, 0, IN_FLOAT},
+    {0},
+};

@@ -1,0 +1,143 @@
+/* Interpolation, one spatial axis at a time. Positions are computed in the precision that PyTorch
+ * uses, since which element is nearest depends on the rounding. */
+#include "pt2/ops/compose.h"
+#include "pt2/ops/families.h"
+
+#include <math.h>
+
+enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC };
+
+typedef struct {
+    int axis;
+    Expr in, out;
+    double factor; /* as the user gave it, or 0 */
+    bool aligns_corners;
+} Resize;
+
+/* floor(size * factor), which stays symbolic for a factor such as 2 or 0.25. */
+static Expr scaled_size(Call *call, Expr size, double factor) {
+    enum { DENOMINATOR = 1024, LARGEST = 1 << 20 };
+    if (!(factor > 0 && factor < LARGEST) || expr_hint(size) > INT32_MAX)
+        reject("its scale factor is out of range");
+    double numerator = factor * DENOMINATOR;
+    if (numerator == floor(numerator))
+        return expr_div(expr_times(size, (int64_t)numerator), fixed(DENOMINATOR));
+    return fixed((int64_t)((double)pin_size(call, size) * factor));
+}
+
+static Resize read_resize(Call *call, const Node *x, int axis) {
+    static const char *const scale_names[] = {"scales|scales_w", "scales_h", "scales_d"};
+    Resize resize = {.axis = axis,
+                     .in = extent_of(x, axis),
+                     .factor = arg_real(call, scale_names[rank_of(x) - 1 - axis], 0),
+                     .aligns_corners = arg_bool(call, "align_corners", false)};
+    Shape sizes = arg_shape(call, "output_size");
+    const Value *factors = arg(call, "scale_factors");
+    if (factors->count == rank_of(x) - 2)
+        resize.factor = value_real(call, &factors->items[axis - 2]);
+    resize.out = sizes.rank == rank_of(x) - 2 ? sizes.dim[axis - 2]
+                                              : scaled_size(call, resize.in, resize.factor);
+    return resize;
+}
+
+/* How far the input moves for each step of the output. */
+static Node *step_of(Graph *graph, const Resize *resize, DType dtype) {
+    if (resize->aligns_corners)
+        return op_div(size_as(graph, expr_plus(resize->in, -1), dtype),
+                      size_as(graph, expr_max(expr_plus(resize->out, -1), fixed(1)), dtype));
+    if (resize->factor > 0)
+        return op_real(graph, dtype, 1 / resize->factor);
+    return op_div(size_as(graph, resize->in, dtype), size_as(graph, resize->out, dtype));
+}
+
+static Node *take_clamped(Node *x, const Resize *resize, Node *index, int offset) {
+    index = op_add(op_cast(index, I64), op_integer(x->graph, I64, offset));
+    index = op_binary(OP_maximum, index, op_like(index, 0));
+    index = op_binary(OP_minimum, index, op_extent(x->graph, expr_plus(resize->in, -1)));
+    return op_take(x, resize->axis, index, false);
+}
+
+/* A view in place of a gather, for the usual doubling; NULL if rounding could tell them apart. */
+static Node *repeat_elements(Node *x, const Resize *resize) {
+    for (int times = 1; times <= 32; times *= 2) {
+        if (!expr_same(expr_times(resize->in, times), resize->out) ||
+            (resize->factor > 0 && resize->factor != times))
+            continue;
+        Shape shape = x->type.shape;
+        x = op_broadcast(op_unsqueeze(x, resize->axis + 1),
+                         shape_with(&shape, resize->axis + 1, fixed(times)));
+        return join_axes(x, resize->axis, resize->axis + 2);
+    }
+    return NULL;
+}
+
+static Node *nearest(Node *x, const Resize *resize, bool exact) {
+    Node *repeated = repeat_elements(x, resize);
+    if (repeated)
+        return repeated;
+    Node *position = op_cast(op_iota(x->graph, resize->out), F32);
+    position = exact ? op_add(position, op_like(position, 0.5)) : position;
+    return take_clamped(x, resize, op_mul(position, step_of(x->graph, resize, F32)), 0);
+}
+
+static Node *source_positions(Node *x, const Resize *resize) {
+    Node *position = op_cast(op_iota(x->graph, resize->out), dtype_of(x));
+    Node *step = step_of(x->graph, resize, dtype_of(x)), *half = op_like(x, 0.5);
+    return resize->aligns_corners ? op_mul(position, step)
+                                  : op_sub(op_mul(op_add(position, half), step), half);
+}
+
+static Node *weighted_tap(Node *x, const Resize *resize, Node *index, int offset, Node *weight) {
+    return op_mul(take_clamped(x, resize, index, offset),
+                  op_along(weight, resize->axis, rank_of(x)));
+}
+
+static Node *linear(Node *x, const Resize *resize) {
+    if (expr_same(resize->in, resize->out))
+        return x;
+    Node *position = op_binary(OP_maximum, source_positions(x, resize), op_like(x, 0));
+    Node *index = op_unary(OP_floor, position), *fraction = op_sub(position, index);
+    Node *left = weighted_tap(x, resize, index, 0, op_sub(op_like(x, 1), fraction));
+    return op_add(left, weighted_tap(x, resize, index, 1, fraction));
+}
+
+/* Keys' cubic convolution with a = -0.75, as polynomials in the distance to the tap. */
+static Node *cubic(Node *x, const Resize *resize) {
+    static const double near[] = {1.25, -2.25, 0, 1}, far[] = {-0.75, 3.75, -6, 3};
+    Node *position = source_positions(x, resize), *index = op_unary(OP_floor, position);
+    Node *sum = NULL;
+    for (int offset = -1; offset <= 2; offset++) {
+        Node *distance = op_unary(OP_abs, op_sub(op_sub(position, index), op_like(x, offset)));
+        const double *coefficients = offset == 0 || offset == 1 ? near : far;
+        Node *weight = op_like(x, coefficients[0]);
+        for (int i = 1; i < 4; i++)
+            weight = op_add(op_mul(weight, distance), op_like(x, coefficients[i]));
+        Node *tap = weighted_tap(x, resize, index, offset, weight);
+        sum = sum ? op_add(sum, tap) : tap;
+    }
+    return sum;
+}
+
+static Node *interpolate(Call *call) {
+    Node *x = arg_self(call);
+    if (rank_of(x) < 3 || rank_of(x) > 2 + MAX_SPATIAL)
+        reject("its input has %d dimensions", rank_of(x));
+    if (call->variant >= LINEAR && !is_float(dtype_of(x)))
+        unsupported("interpolation of integers is not supported");
+    for (int axis = rank_of(x) - 1; axis >= 2; axis--) {
+        Resize resize = read_resize(call, x, axis);
+        x = call->variant == LINEAR  ? linear(x, &resize)
+            : call->variant == CUBIC ? cubic(x, &resize)
+                                     : nearest(x, &resize, call->variant == NEAREST_EXACT);
+    }
+    return x;
+}
+
+const Operator resize_operators[] = {
+    {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", interpolate, NEAREST, 0},
+    {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", interpolate,
+     NEAREST_EXACT, 0},
+    {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", interpolate, LINEAR, IN_FLOAT},
+    {"upsample_bicubic2d", interpolate, CUBIC, IN_FLOAT},
+    {0},
+};
