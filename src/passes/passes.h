@@ -11,6 +11,10 @@ Graph *pass_eval_mode(const Graph *graph);
  * rounding. One that cannot be folded stays, with a note. */
 Graph *pass_fold_norms(const Graph *graph);
 
+/* Makes one attention op of each matmul, scale, mask, softmax and matmul. This changes rounding.
+ * One that cannot be fused stays, with a note. Dropout must be gone. */
+Graph *pass_recognize_attention(const Graph *graph);
+
 /* For inference on inputs whose batch or RNN length is not the one that the export fixed. Gives a
  * graph in `arena` for their sizes, with a note; or `graph` itself, if no fixed extent is at odds
  * with them or something else is. Rejects a size that a layer pins or works across, naming the
