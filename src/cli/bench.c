@@ -72,8 +72,9 @@ static void time_runs(Bench *bench) {
     int least = options->runs ? options->runs : LEAST_RUNS;
     int most = options->runs ? options->runs : MOST_RUNS;
     end = clock_seconds() + (options->seconds < 0 ? DEFAULT_SECONDS : options->seconds);
-    while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end))
+    do
         PUSH(bench->job->arena, bench->run_ms, time_one_run(bench, NULL));
+    while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end));
     qsort(bench->run_ms.items, (size_t)bench->run_ms.count, sizeof(double), compare_reals);
 }
 
@@ -124,10 +125,10 @@ static void report_launches(const Bench *bench) {
         double gigabytes = ms ? 1e-6 * launch->bytes / ms : 0;
         if (json) {
             json_open(out, NULL, '{');
-            json_real(out, "ms", ms);
-            json_real(out, "share", share);
-            json_real(out, "gflop_per_s", gflops);
-            json_real(out, "gb_per_s", gigabytes);
+            json_add_real(out, "ms", ms);
+            json_add_real(out, "share", share);
+            json_add_real(out, "gflop_per_s", gflops);
+            json_add_real(out, "gb_per_s", gigabytes);
             json_launch(out, launch);
             json_close(out, '}');
         } else {
@@ -145,21 +146,21 @@ static void report_launches(const Bench *bench) {
 static void report_json(const Bench *bench) {
     Text *json = &bench->job->out;
     const Build *build = bench->build;
-    json_real(json, "median_ms", quantile_ms(bench, 0.5));
-    json_real(json, "min_ms", quantile_ms(bench, 0));
-    json_real(json, "p90_ms", quantile_ms(bench, 0.9));
-    json_integer(json, "runs", bench->run_ms.count);
-    json_integer(json, "threads", build->options.threads);
-    json_string(json, "device", build->options.device->kind);
-    json_string(json, "target", build->options.device->target);
-    json_real(json, "load_ms", bench->load_ms);
-    json_real(json, "compile_ms", bench->compile_ms);
-    json_real(json, "prepare_ms", bench->prepare_ms);
-    json_integer(json, "kernels_compiled", bench->cache.compiled);
-    json_integer(json, "kernels_reused", bench->cache.reused);
-    json_integer(json, "weight_bytes", build->weight_bytes);
-    json_integer(json, "arena_bytes", build->arena_bytes);
-    json_integer(json, "peak_resident_bytes", peak_resident_bytes());
+    json_add_real(json, "median_ms", quantile_ms(bench, 0.5));
+    json_add_real(json, "min_ms", quantile_ms(bench, 0));
+    json_add_real(json, "p90_ms", quantile_ms(bench, 0.9));
+    json_add_integer(json, "runs", bench->run_ms.count);
+    json_add_integer(json, "threads", build->options.threads);
+    json_add_string(json, "device", build->options.device->kind);
+    json_add_string(json, "target", build->options.device->target);
+    json_add_real(json, "load_ms", bench->load_ms);
+    json_add_real(json, "compile_ms", bench->compile_ms);
+    json_add_real(json, "prepare_ms", bench->prepare_ms);
+    json_add_integer(json, "kernels_compiled", bench->cache.compiled);
+    json_add_integer(json, "kernels_reused", bench->cache.reused);
+    json_add_integer(json, "weight_bytes", build->weight_bytes);
+    json_add_integer(json, "arena_bytes", build->arena_bytes);
+    json_add_integer(json, "peak_resident_bytes", peak_resident_bytes());
     if (bench->launch_ms) {
         json_open(json, "launches", '[');
         report_launches(bench);

@@ -79,14 +79,14 @@ static void rank_row(const Tensor *scores, int64_t row, int64_t count, Class *cl
 
 static void report_json(Text *json, const Ranking *ranking, const char *file, const Class *top) {
     json_open(json, NULL, '{');
-    json_string(json, "file", file);
+    json_add_string(json, "file", file);
     json_open(json, "classes", '[');
     for (const Class *class = top; class < top + ranking->top; class ++) {
         json_open(json, NULL, '{');
-        json_integer(json, "index", class->index);
-        json_string(json, "label", ranking->labels ? ranking->labels[class->index] : NULL);
-        json_real(json, "probability", class->probability);
-        json_real(json, "score", class->score);
+        json_add_integer(json, "index", class->index);
+        json_add_string(json, "label", ranking->labels ? ranking->labels[class->index] : NULL);
+        json_add_real(json, "probability", class->probability);
+        json_add_real(json, "score", class->score);
         json_close(json, '}');
     }
     json_close(json, ']');

@@ -26,23 +26,23 @@ static void report_json(Job *job, DeviceList devices, const Machine *machine) {
     FOR_EACH (each, devices) {
         const Device *device = *each;
         json_open(json, NULL, '{');
-        json_string(json, "device", device->kind);
-        json_string(json, "target", device->target);
-        json_string(json, "about", device->about);
-        json_bool(json, "available", !device->unavailable);
-        json_string(json, "reason", device->unavailable);
-        json_bool(json, "default", string_equal(device->target, job->device->target));
-        json_integer(json, "lanes", device->lanes);
-        json_integer(json, "l1_bytes", device->l1_bytes);
-        json_integer(json, "l2_bytes", device->l2_bytes);
+        json_add_string(json, "device", device->kind);
+        json_add_string(json, "target", device->target);
+        json_add_string(json, "about", device->about);
+        json_add_bool(json, "available", !device->unavailable);
+        json_add_string(json, "reason", device->unavailable);
+        json_add_bool(json, "default", string_equal(device->target, job->device->target));
+        json_add_integer(json, "lanes", device->lanes);
+        json_add_integer(json, "l1_bytes", device->l1_bytes);
+        json_add_integer(json, "l2_bytes", device->l2_bytes);
         json_close(json, '}');
     }
     json_close(json, ']');
-    json_integer(json, "threads", pool_default_threads());
-    json_string(json, "compiler", machine->compiler);
-    json_string(json, "compiler_problem", machine->compiler_problem);
-    json_string(json, "cache", machine->cache.root);
-    json_string(json, "cache_problem", machine->cache.problem);
+    json_add_integer(json, "threads", pool_default_threads());
+    json_add_string(json, "compiler", machine->compiler);
+    json_add_string(json, "compiler_problem", machine->compiler_problem);
+    json_add_string(json, "cache", machine->cache.root);
+    json_add_string(json, "cache_problem", machine->cache.problem);
 }
 
 static void report_text(Job *job, DeviceList devices, const Machine *machine) {

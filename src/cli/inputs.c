@@ -32,9 +32,9 @@ static _Noreturn void reject_count(const Loader *loader) {
 }
 
 static const NamedTensor *find_tensor(TensorList tensors, const char *name) {
-    FOR_EACH (named, tensors)
-        if (string_equal(named->name, name))
-            return named;
+    for (int i = 0; i < tensors.count; i++)
+        if (string_equal(tensors.items[i].name, name))
+            return &tensors.items[i];
     return NULL;
 }
 

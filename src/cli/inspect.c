@@ -11,7 +11,7 @@
 
 static void report_listing(Job *job, const char *key, Text listing) {
     if (job->options.json)
-        json_string(&job->out, key, listing.chars);
+        json_add_string(&job->out, key, listing.chars);
     else
         job->out = listing;
 }
@@ -21,7 +21,7 @@ static void report_kernels(Job *job, const Build *build) {
         json_open(&job->out, "launches", '[');
         FOR_EACH (launch, build->launches) {
             json_open(&job->out, NULL, '{');
-            json_bool(&job->out, "prepares", launch->prepares);
+            json_add_bool(&job->out, "prepares", launch->prepares);
             json_launch(&job->out, launch);
             json_close(&job->out, '}');
         }
@@ -57,8 +57,8 @@ static void report_file(Job *job, const char *name, const char *data, size_t siz
         file_write(job->arena, path, data, size);
     if (job->options.json) {
         json_open(&job->out, NULL, '{');
-        json_string(&job->out, "path", path);
-        json_integer(&job->out, "bytes", (int64_t)size);
+        json_add_string(&job->out, "path", path);
+        json_add_integer(&job->out, "bytes", (int64_t)size);
         json_close(&job->out, '}');
     } else {
         text_add(&job->out, "%s  %s\n", string_printable(job->arena, path),

@@ -114,12 +114,12 @@ const char *output_name(Arena *arena, int index) {
 }
 
 void json_launch(Text *json, const Launch *launch) {
-    json_integer(json, "kernel", launch->kernel);
-    json_string(json, "layer", launch->layer);
-    json_string(json, "summary", launch->summary);
-    json_string(json, "schedule", launch->schedule);
-    json_real(json, "flops", launch->flops);
-    json_real(json, "bytes", launch->bytes);
+    json_add_integer(json, "kernel", launch->kernel);
+    json_add_string(json, "layer", launch->layer);
+    json_add_string(json, "summary", launch->summary);
+    json_add_string(json, "schedule", launch->schedule);
+    json_add_real(json, "flops", launch->flops);
+    json_add_real(json, "bytes", launch->bytes);
 }
 
 void table_add_launch(Table *table, const Launch *launch) {

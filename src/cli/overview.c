@@ -64,15 +64,15 @@ static void find_layers(Arena *arena, Overview *overview) {
 
 /* A dynamic extent is its expression, as a string. */
 static void json_type(Text *json, const Type *type) {
-    json_string(json, "dtype", dtype_info[type->dtype].name);
+    json_add_string(json, "dtype", dtype_info[type->dtype].name);
     json_open(json, "shape", '[');
     for (const Expr *dim = type->shape.dim; dim < type->shape.dim + type->shape.rank; dim++) {
         if (expr_is_fixed(*dim)) {
-            json_integer(json, NULL, dim->constant);
+            json_add_integer(json, NULL, dim->constant);
         } else {
             Text expression = text_start(json->arena);
             expr_print(&expression, *dim);
-            json_string(json, NULL, expression.chars);
+            json_add_string(json, NULL, expression.chars);
         }
     }
     json_close(json, ']');
@@ -82,7 +82,7 @@ static void json_ports(Text *json, const char *key, int count, const Port *ports
     json_open(json, key, '[');
     for (int i = 0; i < count; i++) {
         json_open(json, NULL, '{');
-        json_string(json, "name", numbered ? output_name(json->arena, i) : ports[i].name);
+        json_add_string(json, "name", numbered ? output_name(json->arena, i) : ports[i].name);
         json_type(json, &ports[i].node->type);
         json_close(json, '}');
     }
@@ -94,13 +94,13 @@ static void json_symbols(Text *json, const Graph *graph) {
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
         json_open(json, NULL, '{');
-        json_string(json, "name", string_format(json->arena, "s%d", i));
-        json_integer(json, "min", symbol->low);
+        json_add_string(json, "name", string_format(json->arena, "s%d", i));
+        json_add_integer(json, "min", symbol->low);
         if (symbol->high == INT64_MAX)
-            json_string(json, "max", NULL);
+            json_add_string(json, "max", NULL);
         else
-            json_integer(json, "max", symbol->high);
-        json_integer(json, "example", symbol->hint);
+            json_add_integer(json, "max", symbol->high);
+        json_add_integer(json, "example", symbol->hint);
         json_close(json, '}');
     }
     json_close(json, ']');
@@ -109,21 +109,21 @@ static void json_symbols(Text *json, const Graph *graph) {
 static void report_json(Text *json, const Overview *overview) {
     const Model *model = overview->model;
     const Graph *graph = model->graph;
-    json_string(json, "producer", model->producer);
+    json_add_string(json, "producer", model->producer);
     json_ports(json, "inputs", graph->inputs.count, graph->inputs.items, false);
     json_ports(json, "outputs", graph->outputs.count, graph->outputs.items, true);
     json_symbols(json, graph);
-    json_integer(json, "parameters", overview->parameters);
-    json_integer(json, "weight_bytes", overview->weight_bytes);
+    json_add_integer(json, "parameters", overview->parameters);
+    json_add_integer(json, "weight_bytes", overview->weight_bytes);
     json_open(json, "layers", '[');
     FOR_EACH (each, overview->layers) {
         const Layer *layer = *each;
         json_open(json, NULL, '{');
-        json_string(json, "name", layer->name);
+        json_add_string(json, "name", layer->name);
         json_type(json, &layer->last->type);
         json_open(json, "ops", '[');
         FOR_EACH (op, layer->ops)
-            json_string(json, NULL, op_info[*op].name);
+            json_add_string(json, NULL, op_info[*op].name);
         json_close(json, ']');
         json_close(json, '}');
     }
@@ -131,10 +131,10 @@ static void report_json(Text *json, const Overview *overview) {
     json_open(json, "unsupported", '[');
     FOR_EACH (missing, model->missing) {
         json_open(json, NULL, '{');
-        json_string(json, "name", missing->name);
-        json_integer(json, "uses", missing->uses);
-        json_string(json, "layer", missing->first_layer);
-        json_string(json, "reason", missing->reason);
+        json_add_string(json, "name", missing->name);
+        json_add_integer(json, "uses", missing->uses);
+        json_add_string(json, "layer", missing->first_layer);
+        json_add_string(json, "reason", missing->reason);
         json_close(json, '}');
     }
     json_close(json, ']');

@@ -27,7 +27,7 @@ void json_close(Text *json, char bracket) {
     text_add(json, "%c", bracket);
 }
 
-void json_string(Text *json, const char *key, const char *value) {
+void json_add_string(Text *json, const char *key, const char *value) {
     begin_value(json, key);
     if (value)
         text_add_quoted(json, value);
@@ -35,12 +35,12 @@ void json_string(Text *json, const char *key, const char *value) {
         text_add(json, "null");
 }
 
-void json_integer(Text *json, const char *key, int64_t value) {
+void json_add_integer(Text *json, const char *key, int64_t value) {
     begin_value(json, key);
     text_add(json, "%" PRId64, value);
 }
 
-void json_real(Text *json, const char *key, double value) {
+void json_add_real(Text *json, const char *key, double value) {
     begin_value(json, key);
     if (isfinite(value))
         text_add_real(json, value);
@@ -48,16 +48,16 @@ void json_real(Text *json, const char *key, double value) {
         text_add(json, "null");
 }
 
-void json_bool(Text *json, const char *key, bool value) {
+void json_add_bool(Text *json, const char *key, bool value) {
     begin_value(json, key);
     text_add(json, "%s", value ? "true" : "false");
 }
 
 void json_tensor_type(Text *json, const Tensor *tensor) {
-    json_string(json, "dtype", dtype_info[tensor->dtype].name);
+    json_add_string(json, "dtype", dtype_info[tensor->dtype].name);
     json_open(json, "shape", '[');
     for (int i = 0; i < tensor->rank; i++)
-        json_integer(json, NULL, tensor->shape[i]);
+        json_add_integer(json, NULL, tensor->shape[i]);
     json_close(json, ']');
 }
 

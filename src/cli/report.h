@@ -8,10 +8,10 @@
 /* Each adds a member to the open object, or an item to the open array if `key` is NULL. */
 void json_open(Text *json, const char *key, char bracket);
 void json_close(Text *json, char bracket);
-void json_string(Text *json, const char *key, const char *value); /* NULL is null */
-void json_integer(Text *json, const char *key, int64_t value);
-void json_real(Text *json, const char *key, double value); /* null unless finite */
-void json_bool(Text *json, const char *key, bool value);
+void json_add_string(Text *json, const char *key, const char *value); /* NULL is null */
+void json_add_integer(Text *json, const char *key, int64_t value);
+void json_add_real(Text *json, const char *key, double value); /* null unless finite */
+void json_add_bool(Text *json, const char *key, bool value);
 /* The members "dtype" and "shape". */
 void json_tensor_type(Text *json, const Tensor *tensor);
 

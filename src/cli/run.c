@@ -110,13 +110,13 @@ static void report_json(Text *json, int count, const Tensor *outputs) {
     for (int i = 0; i < count; i++) {
         Summary summary = summarize(&outputs[i]);
         json_open(json, NULL, '{');
-        json_string(json, "name", output_name(json->arena, i));
+        json_add_string(json, "name", output_name(json->arena, i));
         json_tensor_type(json, &outputs[i]);
-        json_real(json, "min", summary.min);
-        json_real(json, "max", summary.max);
-        json_real(json, "mean", summary.mean);
-        json_integer(json, "nans", summary.nans);
-        json_integer(json, "infinities", summary.infinities);
+        json_add_real(json, "min", summary.min);
+        json_add_real(json, "max", summary.max);
+        json_add_real(json, "mean", summary.mean);
+        json_add_integer(json, "nans", summary.nans);
+        json_add_integer(json, "infinities", summary.infinities);
         json_close(json, '}');
     }
     json_close(json, ']');

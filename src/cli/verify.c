@@ -135,21 +135,21 @@ static const Node *find_culprit(const Verifier *verifier, const Node *wrong) {
 }
 
 static void report_json(Text *json, int count, const Difference *differences, const Node *culprit) {
-    json_bool(json, "agrees", !culprit);
+    json_add_bool(json, "agrees", !culprit);
     json_open(json, "outputs", '[');
     for (int i = 0; i < count; i++) {
         json_open(json, NULL, '{');
-        json_string(json, "name", output_name(json->arena, i));
-        json_bool(json, "agrees", agrees(&differences[i]));
-        json_real(json, "relative_l2", differences[i].relative_l2);
-        json_real(json, "max_error", differences[i].max_error);
-        json_integer(json, "unmatched", differences[i].unmatched);
-        json_real(json, "tolerance", differences[i].tolerance);
+        json_add_string(json, "name", output_name(json->arena, i));
+        json_add_bool(json, "agrees", agrees(&differences[i]));
+        json_add_real(json, "relative_l2", differences[i].relative_l2);
+        json_add_real(json, "max_error", differences[i].max_error);
+        json_add_integer(json, "unmatched", differences[i].unmatched);
+        json_add_real(json, "tolerance", differences[i].tolerance);
         json_close(json, '}');
     }
     json_close(json, ']');
-    json_string(json, "layer", culprit ? culprit->layer : NULL);
-    json_string(json, "op", culprit ? op_info[culprit->op].name : NULL);
+    json_add_string(json, "layer", culprit ? culprit->layer : NULL);
+    json_add_string(json, "op", culprit ? op_info[culprit->op].name : NULL);
 }
 
 static void report_text(Text *text, int count, const Difference *differences) {

@@ -226,7 +226,7 @@ static void follow_size(Changer *changer, const Node *old, Place place) {
 /* Whether a summary of the steps is spread over as many steps again, as a decoder's would be. */
 static bool repeats_summary(const Changer *changer, const Node *old) {
     int64_t steps = changer->change.from;
-    if (!(track_of(changer, old)->depends & ON_SUMMARY))
+    if (!old->input_count || !(track_of(changer, old)->depends & ON_SUMMARY))
         return false;
     for (int axis = 0; old->op == OP_broadcast && axis < rank_of(old); axis++)
         if (expr_is(extent_of(old, axis), steps) && expr_is(extent_of(old->inputs[0], axis), 1))
@@ -257,6 +257,7 @@ static void follow_node(Changer *changer, const Node *old) {
     Track *track = track_of(changer, old);
     const Track *carrier = NULL;
     for (int i = 0; i < old->input_count; i++) {
+        ensure(old->inputs[0]);
         const Track *operand = old->inputs[i] ? track_of(changer, old->inputs[i]) : NULL;
         if (operand && !operand->node) {
             track->pin = operand->pin;
