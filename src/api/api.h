@@ -36,11 +36,11 @@ typedef struct {
 } Call;
 
 /* Runs body(call). On failure it records the error, and frees and clears call->created. */
-taper_status call_run(Call *call, void (*body)(void *));
+taper_status api_call(Call *call, void (*body)(void *));
 /* A zeroed handle of that size, which becomes call->created. */
-void *call_create(Call *call, size_t bytes);
+void *api_create_handle(Call *call, size_t bytes);
 /* Memory until the call ends. It is made on demand, since a run must allocate nothing. */
-Arena *call_scratch(Call *call);
+Arena *api_scratch(Call *call);
 
 #define REQUIRE(pointer, name) ((pointer) ? (void)0 : reject("the argument '%s' is NULL", name))
 

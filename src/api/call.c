@@ -43,7 +43,7 @@ static void run_body(void *argument) {
 
 static void record_error(void *argument) {
     Guarded *guarded = argument;
-    Arena *scratch = call_scratch(guarded->call);
+    Arena *scratch = api_scratch(guarded->call);
     Text text = text_start(scratch);
     char *rest = guarded->error.message;
     for (const char *line; (line = strsep(&rest, "\n"));)
@@ -51,7 +51,7 @@ static void record_error(void *argument) {
     snprintf(last_error, sizeof last_error, "%s", text.chars);
 }
 
-taper_status call_run(Call *call, void (*body)(void *)) {
+taper_status api_call(Call *call, void (*body)(void *)) {
     Guarded guarded;
     guarded.call = call;
     guarded.body = body;
@@ -66,16 +66,16 @@ taper_status call_run(Call *call, void (*body)(void *)) {
     return status_of(guarded.error.kind);
 }
 
-Arena *call_scratch(Call *call) {
+Arena *api_scratch(Call *call) {
     if (!call->scratch)
         call->scratch = arena_create(NULL);
     return call->scratch;
 }
 
-void *call_create(Call *call, size_t bytes) {
+void *api_create_handle(Call *call, size_t bytes) {
     /* The new arena stands as the scratch until a handle owns it, so a failure frees it. */
     ensure(!call->scratch);
-    Arena *arena = call_scratch(call);
+    Arena *arena = api_scratch(call);
     call->created = arena_alloc(arena, 1, bytes);
     call->created->arena = arena;
     atomic_init(&call->created->references, 1);

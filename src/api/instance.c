@@ -22,7 +22,7 @@ static void start(void *argument) {
     Start *given = argument;
     REQUIRE(given->program, "program");
     REQUIRE(given->result, "instance");
-    taper_instance *instance = call_create(&given->call, sizeof *instance);
+    taper_instance *instance = api_create_handle(&given->call, sizeof *instance);
     Arena *arena = instance->handle.arena;
     handle_depend(&instance->handle, &given->program->handle);
     instance->model = given->program->model;
@@ -34,7 +34,7 @@ static void start(void *argument) {
 
 taper_status taper_instance_create(const taper_program *program, taper_instance **instance) {
     Start given = {{.file = program ? program->model->path : NULL}, program, instance};
-    taper_status status = call_run(&given.call, start);
+    taper_status status = api_call(&given.call, start);
     if (instance)
         *instance = (taper_instance *)given.call.created;
     return status;
@@ -53,7 +53,7 @@ typedef struct {
 
 static taper_status use_instance(Use given, void (*body)(void *)) {
     given.call.file = given.instance ? given.instance->model->path : NULL;
-    return call_run(&given.call, body);
+    return api_call(&given.call, body);
 }
 
 static void check_count(const char *noun, const DLTensor *tensors, int count, int expected) {
@@ -115,7 +115,7 @@ static void take_output(Use *given, int index) {
     Tensor output = dlpack_view(&given->outputs[index]);
     if (output.dtype != expected->dtype || output.rank != expected->rank ||
         memcmp(output.shape, expected->shape, (size_t)output.rank * sizeof(int64_t)) != 0) {
-        Arena *scratch = call_scratch(&given->call);
+        Arena *scratch = api_scratch(&given->call);
         reject("expected %s for these inputs, got %s", tensor_describe(scratch, expected),
                tensor_describe(scratch, &output));
     }

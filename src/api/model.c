@@ -29,7 +29,7 @@ static void load(void *argument) {
     Load *given = argument;
     REQUIRE(given->path, "path");
     REQUIRE(given->result, "model");
-    taper_model *model = call_create(&given->call, sizeof *model);
+    taper_model *model = api_create_handle(&given->call, sizeof *model);
     Arena *arena = model->handle.arena;
     model->path = string_copy(arena, given->path);
     model->model = given->read(arena, model->path);
@@ -41,7 +41,7 @@ static void load(void *argument) {
 
 taper_status model_open(ModelReader *read, const char *path, taper_model **model) {
     Load given = {{0}, read, path, model}; /* the reader names the file itself */
-    taper_status status = call_run(&given.call, load);
+    taper_status status = api_call(&given.call, load);
     if (model)
         *model = (taper_model *)given.call.created;
     return status;

@@ -140,7 +140,7 @@ static void set(void *argument) {
     Setting *given = argument;
     REQUIRE(given->options, "options");
     REQUIRE(given->name, "name");
-    Arena *scratch = call_scratch(&given->call);
+    Arena *scratch = api_scratch(&given->call);
     Option option = find_option(scratch, given->name);
     if (given->value)
         check_value(scratch, option, given->value);
@@ -150,7 +150,7 @@ static void set(void *argument) {
 
 taper_status taper_options_set(taper_options *options, const char *name, const char *value) {
     Setting given = {{0}, options, name, value};
-    return call_run(&given.call, set);
+    return api_call(&given.call, set);
 }
 
 typedef struct {
@@ -161,12 +161,12 @@ typedef struct {
 static void create(void *argument) {
     Creation *given = argument;
     REQUIRE(given->result, "options");
-    call_create(&given->call, sizeof(taper_options));
+    api_create_handle(&given->call, sizeof(taper_options));
 }
 
 taper_status taper_options_create(taper_options **options) {
     Creation given = {{0}, options};
-    taper_status status = call_run(&given.call, create);
+    taper_status status = api_call(&given.call, create);
     if (options)
         *options = (taper_options *)given.call.created;
     return status;

@@ -17,7 +17,7 @@ static void compile(void *argument) {
     Compile *given = argument;
     REQUIRE(given->model, "model");
     REQUIRE(given->result, "program");
-    taper_program *program = call_create(&given->call, sizeof *program);
+    taper_program *program = api_create_handle(&given->call, sizeof *program);
     Arena *arena = program->handle.arena;
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
@@ -35,7 +35,7 @@ static void compile(void *argument) {
 taper_status taper_program_create(const taper_model *model, const taper_options *options,
                                   taper_program **program) {
     Compile given = {{.file = model ? model->path : NULL}, model, options, program};
-    taper_status status = call_run(&given.call, compile);
+    taper_status status = api_call(&given.call, compile);
     if (program)
         *program = (taper_program *)given.call.created;
     return status;
