@@ -146,6 +146,12 @@ Bytes archive_read(Arena *arena, Archive *archive, const char *name) {
     return bytes;
 }
 
+void archive_require_little_endian(Archive *archive) {
+    if (archive_has(archive, "byteorder") &&
+        !string_equal(archive_read(archive->arena, archive, "byteorder").data, "little"))
+        unsupported("it was saved on a big-endian machine");
+}
+
 Json *archive_read_json(Arena *arena, Archive *archive, const char *name) {
     Arena *scratch = arena_create(arena);
     Bytes text = archive_read(scratch, archive, name);

@@ -19,6 +19,8 @@ const char *archive_find_suffix(const Archive *archive, const char *suffix);
  * from that folder. */
 bool archive_enter(Archive *archive, const char *name);
 
+void archive_require_little_endian(Archive *archive);
+
 bool archive_has(Archive *archive, const char *name);
 Bytes archive_read(Arena *arena, Archive *archive, const char *name);
 Json *archive_read_json(Arena *arena, Archive *archive, const char *name);

@@ -17,6 +17,7 @@ struct Importer {
     Graph *graph;
     Map operators; /* const Operator * by name */
     Map symbols;   /* Expr * by the file's name */
+    Map unrolled;  /* the layers that have a note saying so */
     Map layers;    /* each layer's name, kept once */
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
@@ -69,6 +70,10 @@ void sizes_declare(Importer *importer, int count, Json *const *metas, Json *rang
 bool sizes_read(Importer *importer, Json *recorded, Expr *size);
 /* 1 if a is below, equal to or above b and that order is asked for; otherwise 0. */
 Expr sizes_compare(Expr a, Expr b, bool below, bool equal, bool above);
+
+/* guards.c */
+/* `inputs` has each input's node by its name, and by its place as "flat_args.N". */
+void guards_import(Importer *importer, Json *texts, const Map *inputs);
 
 /* ops/dropout.c */
 /* If the call divides a draw by its probability, dropout of ones; otherwise NULL. */

@@ -90,8 +90,6 @@ Layout layout_open(Arena *arena, const char *path) {
         return flat;
     if (!archive_enter(archive, raw.program))
         explain_other_zip(archive);
-    if (archive_has(archive, "byteorder") &&
-        !string_equal(archive_read(arena, archive, "byteorder").data, "little"))
-        unsupported("it was saved on a big-endian machine");
+    archive_require_little_endian(archive);
     return archive_has(archive, pickled.weights) ? pickled : raw;
 }

@@ -25,6 +25,20 @@ static const char *layer_of(Importer *importer, Json *node, const char *otherwis
     return *slot;
 }
 
+/* A matrix product of an RNN module's own is one of its unrolled steps. */
+static void note_if_unrolled(const Call *call, Json *node) {
+    Graph *graph = call->graph;
+    Json *stack = json_find(json_find(node, "metadata"), "nn_module_stack");
+    const char *class = stack ? strrchr(json_text(stack), ',') : NULL;
+    if (!class || !string_starts_with(class, ",torch.nn.modules.rnn.") ||
+        string_ends_with(class, "Cell") || !string_ends_with(call->name, "mm.default") ||
+        map_get(&call->importer->unrolled, graph->layer))
+        return;
+    map_put(&call->importer->unrolled, graph->layer, graph);
+    graph_note(graph, "decomposition has unrolled this RNN over time, which fixes its length and "
+                      "makes it slow to compile; export it without run_decompositions()");
+}
+
 /* Adds the names in an output or a subgraph's input. */
 static void list_names(Arena *arena, Step *step, Json *argument) {
     const char *tag;
@@ -205,6 +219,7 @@ static void import_node(Importer *importer, Json *node) {
     if (step.outputs.count && step.outputs.items[0])
         call->first_meta = json_find(importer->scope->tensor_metas, step.outputs.items[0]);
 
+    note_if_unrolled(call, node);
     call->row = operators_find(importer, call->name, &step.in_place);
     if (call->row) {
         call->variant = call->row->variant;

@@ -71,7 +71,7 @@ static const char *tensor_name(Json *spec) {
     return tensor ? json_text_at(tensor, "name") : NULL;
 }
 
-static void bind_user_tensor(Program *program, const char *inner_name, const char *name) {
+static Node *bind_user_tensor(Program *program, const char *inner_name, const char *name) {
     Importer *importer = &program->importer;
     Blame blame;
     blame_push(&blame, "input", name);
@@ -89,6 +89,7 @@ static void bind_user_tensor(Program *program, const char *inner_name, const cha
     map_put(&program->user_sources, inner_name, source);
     bind_source(program, inner_name, source);
     blame_pop(&blame);
+    return source->original;
 }
 
 /* An argument that is no tensor was fixed by the export, unless it was declared dynamic. */
@@ -102,7 +103,7 @@ static void bind_user_literal(Program *program, Json *argument, const char *name
                    name, json_show(value));
 }
 
-static void bind_inputs(Program *program, Json *ranges) {
+static void bind_inputs(Program *program, Json *root) {
     Importer *importer = &program->importer;
     LIST(Json *) users = {0};
     LIST(Json *) metas = {0};
@@ -122,21 +123,25 @@ static void bind_inputs(Program *program, Json *ranges) {
         if (tensor_name(item))
             PUSH(importer->scratch, metas, scope_meta(importer->scope, tensor_name(item)));
     }
-    sizes_declare(importer, metas.count, metas.items, ranges);
+    sizes_declare(importer, metas.count, metas.items, json_find(root, "range_constraints"));
 
     const char **names = names_of_inputs(importer->scratch, program->pytrees, users.count);
-    Map taken = map_start(importer->scratch);
+    Map taken = map_start(importer->scratch), inputs = map_start(importer->scratch);
     for (int i = 0; i < users.count; i++) {
         const char *inner_name = tensor_name(users.items[i]), *kind;
         const char *wanted = names[i] ? names[i] : inner_name ? inner_name : "input";
         const char *name = unique_name(importer->arena, &taken, wanted);
         Json *spec = json_union(users.items[i], &kind);
-        if (inner_name)
-            bind_user_tensor(program, inner_name, name);
-        else
+        if (!inner_name) {
             bind_user_literal(program, json_field(spec, json_find(spec, "arg") ? "arg" : "value"),
                               name);
+            continue;
+        }
+        Node *input = bind_user_tensor(program, inner_name, name);
+        map_put(&inputs, name, input);
+        map_put(&inputs, string_format(importer->scratch, "flat_args.%d", i), input);
     }
+    guards_import(importer, json_find(root, "guards_code"), &inputs);
 }
 
 /* The decomposed form lists its writes among its outputs. */
@@ -274,7 +279,7 @@ static void import_program(Program *program, Json *root) {
     importer->graph->layer = "";
     importer->scope = scope_create(importer, program->graph);
     operators_index(importer);
-    bind_inputs(program, json_find(root, "range_constraints"));
+    bind_inputs(program, root);
     import_nodes(importer, program->graph);
     bind_outputs(program);
     record_writes(program);
@@ -302,6 +307,7 @@ Model *pt2_load(Arena *arena, const char *path) {
                                     .model = model,
                                     .graph = model->graph,
                                     .symbols = map_start(scratch),
+                                    .unrolled = map_start(scratch),
                                     .layers = map_start(scratch)},
                        .weights = state_load(arena, scratch, &layout, model),
                        .sources_by_name = map_start(scratch),

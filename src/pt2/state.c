@@ -1,6 +1,6 @@
 #include "pt2/state.h"
 
-#include "pt2/meta.h"
+#include "pt2/pickle.h"
 
 #include <string.h>
 
@@ -13,14 +13,28 @@ typedef struct {
     WeightRole role;
 } State;
 
-static void add_weight(State *state, Weight *weight) {
+static void add_weight(State *state, const StoredTensor *tensor, Archive *archive,
+                       const char *folder) {
+    const Geometry *geometry = &tensor->geometry;
+    Weight *weight = NEW(state->arena, Weight);
+    *weight = (Weight){.name = string_copy(state->arena, tensor->name),
+                       .role = tensor->is_parameter ? WEIGHT_PARAMETER : state->role,
+                       .dtype = tensor->dtype,
+                       .rank = geometry->rank,
+                       .offset = geometry->offset};
+    memcpy(weight->shape, geometry->sizes, sizeof weight->shape);
+    memcpy(weight->strides, geometry->strides, sizeof weight->strides);
+    Blame blame;
+    blame_push(&blame, "weight", weight->name);
+    const char *member = string_format(state->scratch, "%s%s", folder, tensor->storage);
+    weight->storage = archive_storage(archive, member, weight->name);
     bool is_empty = false;
     for (int i = 0; i < weight->rank; i++)
         is_empty |= weight->shape[i] == 0;
     if (!is_empty && !weight->storage->bytes)
-        reject("weight '%.300s' has no values in the file, as when a model is exported with fake "
-               "or meta tensors; load real weights before exporting",
-               weight->name);
+        reject("it has no values in the file, as when a model is exported with fake or meta "
+               "tensors; load real weights before exporting");
+    blame_pop(&blame);
     weight_check(weight);
     map_put(&state->by_name, weight->name, weight);
     PUSH(state->arena, state->model->weights, weight);
@@ -33,28 +47,35 @@ static void add_raw(void *context, const char *name, Json *entry) {
     if (json_truth(json_field(entry, "use_pickle")))
         unsupported("it is a tensor subclass or a script object, which only Python can rebuild");
     Json *meta = json_field(entry, "tensor_meta");
-    Geometry geometry = meta_geometry(meta);
-    Weight *weight = NEW(state->arena, Weight);
-    *weight = (Weight){.name = string_copy(state->arena, name),
-                       .role = state->role,
-                       .dtype = meta_dtype(meta),
-                       .rank = geometry.rank,
-                       .offset = geometry.offset};
-    if (state->role == WEIGHT_BUFFER && json_truth(json_field(entry, "is_param")))
-        weight->role = WEIGHT_PARAMETER;
-    memcpy(weight->shape, geometry.sizes, sizeof weight->shape);
-    memcpy(weight->strides, geometry.strides, sizeof weight->strides);
-    const char *member =
-        string_format(state->scratch, "%s%s", state->folder, json_text_at(entry, "path_name"));
-    weight->storage = archive_storage(state->archive, member, weight->name);
+    StoredTensor tensor = {.name = name,
+                           .storage = json_text_at(entry, "path_name"),
+                           .dtype = meta_dtype(meta),
+                           .geometry = meta_geometry(meta),
+                           .is_parameter = json_truth(json_field(entry, "is_param"))};
     blame_pop(&blame);
-    add_weight(state, weight);
+    add_weight(state, &tensor, state->archive, state->folder);
+}
+
+/* The member is what torch.save writes: a zip of a pickle and the storages that it names. */
+static void add_pickled(State *state, const char *member) {
+    if (!archive_storage(state->archive, member, NULL)->bytes) /* an empty table */
+        return;
+    Archive *inner = archive_open_member(state->archive, member);
+    if (!archive_enter(inner, "data.pkl"))
+        damaged("member '%s' holds no pickle", member);
+    archive_require_little_endian(inner);
+    Bytes pickle = archive_read(state->scratch, inner, "data.pkl");
+    StoredTensors tensors = pickle_read(state->scratch, pickle);
+    FOR_EACH (tensor, tensors)
+        add_weight(state, tensor, inner, "data/");
 }
 
 static void add_table(State *state, const char *member, WeightRole role) {
     state->role = role;
-    if (!string_ends_with(member, ".json"))
-        unsupported("its weights are pickled, as before torch 2.9");
+    if (!string_ends_with(member, ".json")) {
+        add_pickled(state, member);
+        return;
+    }
     int folder_length = (int)(strrchr(member, '/') + 1 - member);
     state->folder = string_format(state->scratch, "%.*s", folder_length, member);
     Json *table = archive_read_json(state->scratch, state->archive, member);

@@ -1,0 +1,22 @@
+/* Reads the dictionaries of tensors that torch 2.6 to 2.8 pickle. A pickle is a program, but this
+ * reader runs none of it: it knows the few names that stand for tensors, and refuses all others. */
+#ifndef TAPER_PT2_PICKLE_H
+#define TAPER_PT2_PICKLE_H
+
+#include "base/file.h"
+#include "pt2/meta.h"
+
+typedef struct {
+    const char *name;
+    const char *storage; /* its key among the archive's members data/KEY */
+    DType dtype;
+    Geometry geometry;
+    bool is_parameter;
+} StoredTensor;
+
+typedef LIST(StoredTensor) StoredTensors;
+
+/* Entries that are no tensors are left out. */
+StoredTensors pickle_read(Arena *arena, Bytes pickle);
+
+#endif
