@@ -21,6 +21,7 @@
     X(norm) \
     X(number) \
     X(pooling) \
+    X(quantization) \
     X(recurrent) \
     X(reduction) \
     X(resize) \
