@@ -48,8 +48,9 @@ def faults_in(folder: str, line: str) -> Iterator[str]:
         yield f"{folder}/ may not include {included[1]}/"
     if folder != "pt2" and OPERATOR.search(line):
         yield "an ATen or vendor operator is named outside src/pt2/"
-    # An archive has device labels of its own, which say nothing of where the model runs.
-    named = DEVICE_FIELD.search(line) or (folder != "pt2" and DEVICE_NAME.search(line))
+    # An archive's device labels and Linux's "cpu" controller say nothing of where the model runs.
+    has_own_names = folder in ("pt2", "runtime")
+    named = DEVICE_FIELD.search(line) or (not has_own_names and DEVICE_NAME.search(line))
     if folder != "device" and named and COMPARISON.search(line):
         yield "a device's name is tested outside src/device/"
 

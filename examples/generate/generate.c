@@ -8,9 +8,12 @@
 enum { MOST_TOKENS = 1 << 18, LONGEST_TOKEN = 255, LONGEST_PROMPT = 4096 };
 
 /* The token that ends a text has no bytes. */
-static struct {
-    unsigned char length, bytes[LONGEST_TOKEN];
-} vocabulary[MOST_TOKENS];
+typedef struct {
+    unsigned char length;
+    unsigned char bytes[LONGEST_TOKEN];
+} Token;
+
+static Token vocabulary[MOST_TOKENS];
 static int vocabulary_size;
 static float scores[MOST_TOKENS];
 

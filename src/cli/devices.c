@@ -31,7 +31,7 @@ static void report_json(Job *job, DeviceList devices, const Machine *machine) {
         json_add_string(json, "about", device->about);
         json_add_bool(json, "available", !device->unavailable);
         json_add_string(json, "reason", device->unavailable);
-        json_add_bool(json, "default", string_equal(device->target, job->device->target));
+        json_add_bool(json, "default", device->is_default);
         json_add_integer(json, "lanes", device->lanes);
         json_add_integer(json, "l1_bytes", device->l1_bytes);
         json_add_integer(json, "l2_bytes", device->l2_bytes);
@@ -51,7 +51,6 @@ static void report_text(Job *job, DeviceList devices, const Machine *machine) {
     table_add_headings(&table, "device|target|vectors|lanes|L1|L2|runs here");
     FOR_EACH (each, devices) {
         const Device *device = *each;
-        bool chosen = string_equal(device->target, job->device->target);
         table_add(&table, "%s", device->kind);
         table_add(&table, "%s", device->target);
         table_add(&table, "%s", device->about);
@@ -61,7 +60,7 @@ static void report_text(Job *job, DeviceList devices, const Machine *machine) {
         if (device->unavailable)
             table_add(&table, "no: %s", device->unavailable);
         else
-            table_add(&table, "yes%s", chosen ? " (the default)" : "");
+            table_add(&table, "yes%s", device->is_default ? " (the default)" : "");
     }
     table_print(&job->out, &table, 0);
     const CacheFolder *cache = &machine->cache;

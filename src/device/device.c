@@ -45,6 +45,7 @@ DeviceList device_list(Arena *arena) {
     int x86_level = cpu_x86_level();
     int64_t l1_bytes = cpu_cache_bytes(1), l2_bytes = cpu_cache_bytes(2);
     DeviceList list = {0};
+    bool has_default = false;
     for (const Target *target = targets; target < targets + COUNT_OF(targets); target++) {
         Device *device = NEW(arena, Device);
         *device = (Device){.kind = "cpu",
@@ -58,6 +59,8 @@ DeviceList device_list(Arena *arena) {
                            .compiler_flags = target->flags};
         if (target->needs_x86_level > x86_level || (target->needs_aarch64 && !ON_AARCH64))
             device->unavailable = string_format(arena, "this processor lacks %s", target->about);
+        device->is_default = !device->unavailable && !has_default;
+        has_default |= device->is_default;
         PUSH(arena, list, device);
     }
     return list;
@@ -83,7 +86,7 @@ const Device *device_find(Arena *arena, const char *kind, const char *target) {
     Text known = text_start(arena);
     for (int i = 0; i < list.count; i++) {
         const Device *device = list.items[i];
-        if (target ? string_equal(target, device->target) : !device->unavailable)
+        if (target ? string_equal(target, device->target) : device->is_default)
             return device;
         text_add(&known, "%s%s", i ? ", " : "", device->target);
     }

@@ -15,6 +15,7 @@ typedef struct {
     bool has_fma;
     int64_t l1_bytes, l2_bytes;        /* data cache of one core */
     const char *const *compiler_flags; /* NULL-terminated */
+    bool is_default;                   /* the best of its kind that this machine runs */
     const char *unavailable;           /* why this machine cannot run its code, or NULL */
 } Device;
 

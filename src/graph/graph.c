@@ -76,7 +76,8 @@ static bool is_equal(const Node *a, const Node *b, size_t bytes) {
 
 Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
                  const Attributes *attributes) {
-    while (input_count > op_info[op].least_inputs && !inputs[input_count - 1])
+    ensure(inputs || !input_count);
+    while (input_count && input_count > op_info[op].least_inputs && !inputs[input_count - 1])
         input_count--;
     size_t bytes = attribute_bytes(op_info[op].attributes);
     ensure(attributes || !bytes);

@@ -265,7 +265,7 @@ Type infer_type(const Node *node) {
     require(node, node->input_count >= info->least_inputs && node->input_count <= info->most_inputs,
             "the number of inputs is wrong");
     for (int i = 0; i < node->input_count; i++)
-        require(node, node->inputs[i] || is_optional(node->op, i), "an input is missing");
+        require(node, is_optional(node->op, i) || node->inputs[i], "an input is missing");
     Type type = info->class == CLASS_LEAF        ? infer_leaf(node)
                 : is_elementwise(node->op)       ? infer_elementwise(node)
                 : info->class == CLASS_REDUCTION ? infer_reduction(node, node->inputs[0]->type)

@@ -197,10 +197,14 @@ static void release_inputs(Interpreter *interpreter, const Node *user) {
 
 static const Node *first_missing_input(const Interpreter *interpreter, const Node *node) {
     const Slot *slots = interpreter->slots;
+    if (node->op == OP_choose) {
+        const Slot *condition = &slots[node->inputs[0]->id];
+        const Node *next = node->inputs[!condition->home                   ? 0
+                                        : condition->value.data[0].integer ? 1
+                                                                           : 2];
+        return slots[next->id].home ? NULL : next;
+    }
     for (int i = 0; i < node->input_count; i++) {
-        if (node->op == OP_choose && i > 0 &&
-            i != (slots[node->inputs[0]->id].value.data[0].integer ? 1 : 2))
-            continue;
         if (node->inputs[i] && !slots[node->inputs[i]->id].home)
             return node->inputs[i];
     }

@@ -34,7 +34,7 @@ void interpret_view(const Step *step) {
 void interpret_pad(const Step *step) {
     const Value *x = &step->inputs[0];
     Value *y = step->result;
-    int64_t before[MAX_RANK];
+    int64_t before[MAX_RANK] = {0};
     for (int axis = 0; axis < x->rank; axis++)
         before[axis] = expr_evaluate(step->at->pad.before[axis], step->sizes);
     for (int64_t i = 0; i < y->count; i++) {

@@ -43,8 +43,8 @@ static void assert_status(taper_status status, taper_status expected, const char
 
 static taper_model *model_of(Arena *arena, const char *text) {
     taper_model *model;
-    assert_ok(model_open(read_text, put_file(arena, temporary_folder(arena), "model.txt", text),
-                         &model));
+    assert_ok(
+        model_open(read_text, put_file(arena, temporary_folder(arena), "model.txt", text), &model));
     arena_defer(arena, handle_release, model);
     return model;
 }

@@ -1,4 +1,4 @@
-"""How the command takes its inputs: arrays, pictures and labels, and sizes besides the example's."""
+"""The command's inputs: arrays, pictures and labels, and sizes besides the example's."""
 
 import numpy as np
 import pytest
