@@ -4,6 +4,7 @@
 #include "compile/cache_folder.h"
 #include "compile/toolchain.h"
 #include "graph/print.h"
+#include "graph/rewrite.h"
 
 #include <errno.h>
 #include <string.h>
@@ -108,7 +109,7 @@ void command_inspect(Job *job) {
     case STAGE_GRAPH: {
         job_show_notes(job, graph);
         Text listing = text_start(job->arena);
-        graph_print(&listing, graph);
+        graph_print(&listing, graph_copy(job->arena, graph, NULL, NULL)); /* without unused nodes */
         report_listing(job, "graph", listing);
         break;
     }
