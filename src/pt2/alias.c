@@ -58,6 +58,11 @@ Node *alias_read(Alias *alias) {
     return alias->node;
 }
 
+Value alias_whole(const Value *tensor) {
+    Alias *root = tensor->alias->root;
+    return (Value){.kind = VALUE_TENSOR, .node = root->node, .alias = root};
+}
+
 /* What the view would be if its root held `contents`. */
 static Node *view_of(const Alias *alias, Node *contents) {
     if (!alias->parent)

@@ -235,11 +235,11 @@ static void assume(void *context) {
         (reader->exact ? graph_assume_eq : graph_assume_le)(graph, fixed(0), reader->margin);
 }
 
-/* Tracing asks of every size whether it is 1, only to choose strides and broadcasts, which the
- * graph's own guards cover. And taper's inputs are always dense. */
+/* Tracing takes no dynamic size, or product of them, to be 1, and yet a size of 1 is allowed: the
+ * graph's own guards cover what that does to broadcasts. And taper's inputs are always dense. */
 static bool is_about_layout(const char *text) {
     bool is_simple = !strstr(text, " or ") && !strstr(text, " and ") && !strstr(text, "not ");
-    bool excludes_one = string_ends_with(text, " != 1") && !strchr(text, '%');
+    bool excludes_one = string_ends_with(text, " != 1") && !strpbrk(text, "%/-");
     return (is_simple && excludes_one) || strstr(text, ".stride()") ||
            strstr(text, ".storage_offset()");
 }

@@ -23,6 +23,7 @@ struct Importer {
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;
     bool autocasts;     /* within a region where autocast is on */
+    Node *awaits_bias;  /* the last convolution in a spelling that takes none */
     LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
 };
 
@@ -60,6 +61,8 @@ Alias *alias_create(Importer *importer, Node *contents);
 /* Result `index` of `call`, which is a view of its first argument. */
 Alias *alias_view(const Call *call, int index);
 Node *alias_read(Alias *alias);
+/* All the memory that a tensor is a part of, as of now. */
+Value alias_whole(const Value *tensor);
 /* Whether PyTorch's result, recorded as `meta`, shares memory with the call's first argument. */
 bool call_gives_view(const Call *call, Json *meta);
 
@@ -74,6 +77,10 @@ Expr sizes_compare(Expr a, Expr b, bool below, bool equal, bool above);
 /* guards.c */
 /* `inputs` has each input's node by its name, and by its place as "flat_args.N". */
 void guards_import(Importer *importer, Json *texts, const Map *inputs);
+
+/* ops/convolution.c */
+/* If the call adds a bias to the convolution that awaits one, the two as one; otherwise NULL. */
+Node *convolution_with_bias(Call *call);
 
 /* ops/dropout.c */
 /* If the call divides a draw by its probability, dropout of ones; otherwise NULL. */

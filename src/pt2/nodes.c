@@ -7,6 +7,7 @@ typedef struct {
     Call *call;
     Json *node;
     bool in_place;
+    const Value *out;           /* the tensor given as out=, if any */
     LIST(const char *) outputs; /* NULL for one that has no name */
 } Step;
 
@@ -91,6 +92,23 @@ static void bind_arguments(Call *call, Json *inputs) {
     }
 }
 
+/* Takes out=, which comes last, from among the arguments, so that handlers need not know of it. */
+static const Value *take_out_argument(Call *call) {
+    const Argument *last = call->argument_count ? &call->arguments[call->argument_count - 1] : NULL;
+    if (!last || !string_equal(last->name, "out") || last->value.kind != VALUE_TENSOR)
+        return NULL;
+    call->argument_count--;
+    return &last->value;
+}
+
+/* PyTorch resizes an empty tensor to hold the result. */
+static Value written_out(Call *call, const Value *out, Node *result) {
+    if (expr_is(shape_count(&alias_whole(out).node->type.shape), 0))
+        return (Value){.kind = VALUE_TENSOR, .node = op_cast(result, recorded_dtype(call))};
+    call_write(call, out, result);
+    return (Value){.kind = VALUE_TENSOR, .node = alias_read(out->alias), .alias = out->alias};
+}
+
 int call_records_rank(const Call *call, int index) {
     const char *name = index < call->result_count ? call->result_names[index] : NULL;
     Json *meta = name ? json_find(call->importer->scope->tensor_metas, name) : NULL;
@@ -138,7 +156,10 @@ static const char *bind_result(const Step *step, int index, const char *name) {
             is_half(meta_dtype(meta)))
             result.node = op_cast(result.node, meta_dtype(meta));
         /* An in-place view, such as squeeze_, changes no element. */
-        if (step->in_place && index == 0 && (call->copies || !(call->row->flags & VIEW))) {
+        bool writes = step->in_place && (call->copies || !(call->row->flags & VIEW));
+        if (step->out && index == 0) {
+            result = written_out(call, step->out, result.node);
+        } else if (writes && index == 0) {
             call_write(call, arg_at(call, 0), result.node);
             result.alias = arg_at(call, 0)->alias;
             result.node = alias_read(result.alias);
@@ -154,9 +175,10 @@ static const char *bind_result(const Step *step, int index, const char *name) {
 }
 
 static void run_step(void *context) {
-    const Step *step = context;
+    Step *step = context;
     Call *call = step->call;
     bind_arguments(call, json_field(step->node, "inputs"));
+    step->out = take_out_argument(call);
     call_run(call, call->row->handler);
     require_arguments_read(call);
     for (int i = 0; i < step->outputs.count; i++) {

@@ -27,6 +27,9 @@ static DType common_dtype(Call *call) {
 enum { ADD, SUBTRACT, SUBTRACT_FROM };
 
 static Node *add(Call *call) {
+    Node *convolution = call->variant == ADD ? convolution_with_bias(call) : NULL;
+    if (convolution)
+        return convolution;
     Operands in = operands_as(call, common_dtype(call), arg_is_given(call, "alpha"));
     Node *alpha = arg_as_or(call, "alpha", dtype_of(in.a), 1);
     if (in.dtype == BOOL && call->variant == ADD)

@@ -4,6 +4,9 @@
 
 #include <math.h>
 
+/* The public function turns a bool mask into one to add. The math kernel adds it as it is. */
+enum { ADDS_ANY_MASK = 1 };
+
 /* x, broadcast over `batch`, with those axes joined and the heads and the matrix as they are. */
 static Node *with_four_axes(Node *x, Shape batch, Shape rest) {
     return join_axes(op_broadcast(x, shape_join(batch, rest)), 0, batch.rank);
@@ -30,7 +33,7 @@ static Node *attention(Call *call) {
     Shape q = last_three(in[0]), k = last_three(in[1]), v = last_three(in[2]);
     k.dim[0] = v.dim[0] = expr_is(k.dim[0], 1) ? v.dim[0] : k.dim[0];
     q.dim[0] = expr_is(q.dim[0], 1) ? k.dim[0] : q.dim[0];
-    if (mask && dtype_of(mask) != BOOL)
+    if (mask && (dtype_of(mask) != BOOL || call->variant == ADDS_ANY_MASK))
         mask = op_cast(mask, dtype_of(in[0]));
     if (mask)
         mask = with_four_axes(mask, batch, SHAPE(q.dim[0], q.dim[1], k.dim[1]));
@@ -56,10 +59,11 @@ static Node *flash_attention(Call *call) {
 }
 
 const Operator attention_operators[] = {
-    {"scaled_dot_product_attention _scaled_dot_product_attention_math "
+    {"scaled_dot_product_attention "
      "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
      "_scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable",
      attention, 0, AUTOCASTS},
+    {"_scaled_dot_product_attention_math", attention, ADDS_ANY_MASK, AUTOCASTS},
     {"_scaled_dot_product_flash_attention", flash_attention, 0, AUTOCASTS},
     {0},
 };

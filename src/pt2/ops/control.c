@@ -39,12 +39,41 @@ static Node *with_autocast(Call *call) {
     return NULL;
 }
 
+/* Imports a branch, and takes back what it wrote to each operand's memory, into written[i]. */
+static Value import_branch(Call *call, int position, const Value *operands, Node **written) {
+    Value *before = NEW_ARRAY(call->scratch, Value, operands->count);
+    for (int i = 0; i < operands->count; i++)
+        if (operands->items[i].alias)
+            before[i] = alias_whole(&operands->items[i]);
+    Value results =
+        import_subgraph(call->importer, graph_at(call, position), operands->count, operands->items);
+    for (int i = 0; i < operands->count; i++)
+        written[i] = before[i].alias ? alias_read(before[i].alias) : NULL;
+    for (int i = 0; i < operands->count; i++)
+        if (written[i] != before[i].node)
+            call_write(call, &before[i], before[i].node);
+    return results;
+}
+
+static Node *choose(Node *condition, Node *yes, Node *no) {
+    return graph_make(condition->graph, OP_choose, 3, (Node *[]){condition, yes, no}, NULL);
+}
+
 static Node *cond(Call *call) {
     Node *condition = op_reshape(value_as(call, arg_at(call, 0), BOOL), (Shape){0});
     const Value *operands = arg_at(call, 3);
-    Value yes =
-        import_subgraph(call->importer, graph_at(call, 1), operands->count, operands->items);
-    Value no = import_subgraph(call->importer, graph_at(call, 2), operands->count, operands->items);
+    Node **if_yes = NEW_ARRAY(call->scratch, Node *, operands->count);
+    Node **if_no = NEW_ARRAY(call->scratch, Node *, operands->count);
+    Value yes = import_branch(call, 1, operands, if_yes);
+    Value no = import_branch(call, 2, operands, if_no);
+    for (int i = 0; i < operands->count; i++) {
+        if (!if_yes[i])
+            continue;
+        Value whole = alias_whole(&operands->items[i]);
+        Node *after = if_yes[i] == if_no[i] ? if_yes[i] : choose(condition, if_yes[i], if_no[i]);
+        if (after != whole.node)
+            call_write(call, &whole, after);
+    }
     if (yes.count != no.count)
         damaged("its branches differ in their number of results");
     for (int i = 0; i < yes.count; i++) {
@@ -54,7 +83,7 @@ static Node *cond(Call *call) {
         for (int axis = 0; axis < rank_of(a) && axis < rank_of(b); axis++)
             if (!graph_assume_eq(call->graph, extent_of(a, axis), extent_of(b, axis)))
                 unsupported("its branches give different shapes");
-        give(call, graph_make(call->graph, OP_choose, 3, (Node *[]){condition, a, b}, NULL));
+        give(call, choose(condition, a, b));
     }
     return NULL;
 }
