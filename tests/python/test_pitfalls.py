@@ -228,11 +228,12 @@ def test_every_fixed_extent(extents):
 
 
 def test_every_dynamic_extent():
-    n = torch.export.Dim("n", min=0)
-    cases = [(torch.randn(n, 5, n), torch.randn(n, 19)) for n in range(WIDEST_TILE + 2)]
+    """A dynamic size is at least 1."""
+    n = torch.export.Dim("n")
+    cases = [(torch.randn(n, 5, n), torch.randn(n, 19)) for n in range(1, WIDEST_TILE + 2)]
     assert_matches_eager(
         along_each_axis,
-        cases[35],
+        cases[34],
         dynamic_shapes=({0: n, 2: n}, {0: n}),
         other_inputs=cases,
         targets=runnable_targets(),

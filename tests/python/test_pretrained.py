@@ -142,13 +142,15 @@ MODELS = {
 SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids")
 
 
-def load(name):
+def load(name, decomposed):
     """A model, and a function from a length to its inputs."""
     import transformers
 
     make_model, make_inputs = MODELS[name]
     model = make_model(transformers)
     model.config.use_cache = False
+    if decomposed and name == "gpt2":  # PyTorch fails to decompose its default attention
+        model.set_attn_implementation("eager")
     for key, parameter in model.named_parameters():
         if "relative_position_bias_table" in key:  # Swin's starts as zeros, which hide its indices
             torch.nn.init.normal_(parameter)
@@ -157,7 +159,7 @@ def load(name):
 
 @in_both_forms(MODELS, quick=[("llama", "decomposed"), ("swin", "plain"), ("convnext", "plain")])
 def test_matches_eager(name, decomposed):
-    model, inputs = load(name)
+    model, inputs = load(name, decomposed)
     assert_matches_eager(model, inputs(19), decomposed=decomposed)
 
 
@@ -166,12 +168,12 @@ def test_matches_eager(name, decomposed):
     quick=[("minilm", "plain"), ("llama", "plain")],
 )
 def test_dynamic_length(name, decomposed):
-    model, inputs = load(name)
+    model, inputs = load(name, decomposed)
     shapes = tuple({1: Dim.DYNAMIC} if key in SEQUENCES else None for key in model.names)
     assert_matches_eager(
         model,
         inputs(19),
         decomposed=decomposed,
         dynamic_shapes=(shapes,),
-        other_inputs=[inputs(length) for length in (3, 32, 77)],
+        other_inputs=[inputs(length) for length in (1, 32, 77)],
     )

@@ -1,0 +1,181 @@
+"""Sizes that the export left open: their formulas, their ranges and what the trace assumed."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from helpers import (
+    assert_all_close,
+    assert_matches_eager,
+    both_forms,
+    export,
+    randomize_norms,
+    run_eager,
+    run_model,
+    save_inputs,
+    taper,
+)
+
+OPEN = Dim.DYNAMIC
+
+
+def refusal(path, *inputs):
+    return taper("run", path, *save_inputs(inputs, path.parent), status=1).stderr
+
+
+@both_forms
+def test_batch_height_and_width(decomposed):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.Sequential(
+                nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, ceil_mode=True)
+            )
+            self.up = nn.ConvTranspose2d(8, 4, 4, 2, 1)
+            self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+
+        def forward(self, x):
+            y = self.down(x)
+            doubled = functional.interpolate(y, scale_factor=2.0)
+            return (
+                functional.interpolate(self.up(y), x.shape[2:], mode="bilinear"),
+                doubled,
+                self.head(y),
+            )
+
+    assert_matches_eager(
+        randomize_norms(Model()),
+        torch.randn(2, 3, 21, 26),
+        decomposed=decomposed,
+        dynamic_shapes=[{0: OPEN, 2: OPEN, 3: OPEN}],
+        other_inputs=[torch.randn(1, 3, 16, 17), torch.randn(3, 3, 40, 19)],
+    )
+
+
+@both_forms
+def test_arithmetic_on_sizes(decomposed):
+    def function(x):
+        n = x.shape[0]
+        steps = torch.arange(n)
+        return (
+            x / n + n**0.5,
+            x.reshape(2 * n, 3)[n // 2 :],
+            x[: int(n * 0.75)].flip(0),
+            x[-3:],
+            x[n - 1] * (n % 3),
+            functional.pad(x, (0, 0, 0, -n % 4)),
+            torch.ones(n, n).tril() @ x,
+            (steps[:, None] - steps).abs(),
+            x.roll(1, 0).repeat(2, 1),
+            x.var(0),
+        )
+
+    assert_matches_eager(
+        function,
+        torch.randn(9, 6),
+        decomposed=decomposed,
+        dynamic_shapes=[{0: OPEN}],
+        other_inputs=[torch.randn(n, 6) for n in (6, 8, 23)],
+    )
+
+
+def test_sizes_derived_from_one_another(tmp_path):
+    def function(x, y, z):
+        return x[1:] + y.view(-1, 2).sum(1) + z
+
+    def inputs(n):
+        return torch.randn(n + 1), torch.randn(2 * n), torch.randn(n)
+
+    n = Dim("n", min=3, max=20)
+    shapes = [{0: n + 1}, {0: 2 * n}, {0: n}]
+    path = export(function, inputs(5), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    for case in map(inputs, (3, 20)):
+        assert_all_close(run_model(path, case), run_eager(function, case))
+    for size in (2, 21):
+        assert "from 3 to 20" in refusal(path, *inputs(size))
+    assert "inputs_1" in refusal(path, inputs(6)[0], inputs(7)[1], inputs(6)[2])
+
+
+def test_a_size_that_appears_only_doubled(tmp_path):
+    def function(x):
+        return x.view(-1, 2).sum(1)
+
+    shapes = [{0: 2 * Dim("half", min=2)}]
+    path = export(function, torch.randn(10), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    x = torch.randn(14)
+    assert_all_close(run_model(path, x), [function(x)])
+    assert "2*s0" in refusal(path, torch.randn(13))
+
+
+def test_a_dynamic_size_may_be_one_but_not_zero(tmp_path):
+    model = nn.Linear(4, 3)
+    path = export(model, torch.randn(5, 4), tmp_path / "model.pt2", dynamic_shapes=[{0: OPEN}])
+    x = torch.randn(1, 4)
+    assert_all_close(run_model(path, x), run_eager(model, x))
+    assert "at least 1" in refusal(path, torch.randn(0, 4))
+
+
+@pytest.mark.parametrize(
+    ("condition", "good", "bad"),
+    [
+        (lambda n, m: n % 2 == 1, (9, 4), (8, 4)),
+        (lambda n, m: n > m, (5, 4), (4, 4)),
+        (lambda n, m: n * m <= 30, (3, 10), (4, 8)),
+        (lambda n, m: n != 6, (5, 3), (6, 3)),
+        (lambda n, m: n / m > 1.5, (8, 5), (6, 4)),
+        (lambda n, m: n // 4 != 2, (12, 4), (9, 4)),
+        (lambda n, m: (n + 1) // 4 != 1, (12, 4), (5, 4)),
+        (lambda n, m: n - m != 1, (9, 4), (5, 4)),
+    ],
+)
+def test_a_python_branch_on_a_size_is_guarded(tmp_path, condition, good, bad):
+    """The file holds only the side that the example took."""
+
+    def function(x):
+        return x + 1 if condition(*x.shape) else x - 1
+
+    shapes = [{0: Dim.AUTO, 1: Dim.AUTO}]
+    path = export(function, torch.randn(7, 4), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    x = torch.randn(good)
+    assert_all_close(run_model(path, x), [x + 1])
+    assert "must" in refusal(path, torch.randn(bad))
+
+
+def test_guards_reach_nested_and_keyword_inputs(tmp_path):
+    class Model(nn.Module):
+        def forward(self, pair, *, named):
+            assert pair[1].shape[0] % 2 == 1
+            assert named["a"].shape[0] % 3 == 1
+            return pair[0].sum() + pair[1].sum() + named["a"].sum()
+
+    program = torch.export.export(
+        Model(),
+        ([torch.randn(2), torch.randn(5)],),
+        {"named": {"a": torch.randn(7)}},
+        dynamic_shapes={"pair": [None, {0: Dim.AUTO}], "named": {"a": {0: Dim.AUTO}}},
+    )
+    path = tmp_path / "model.pt2"
+    torch.export.save(program, path)
+    inputs = torch.randn(2), torch.randn(9), torch.randn(10)
+    assert_all_close(run_model(path, inputs), [torch.cat(inputs).sum()])
+    assert "'pair.1'" in refusal(path, inputs[0], torch.randn(8), inputs[2])
+    assert "'named.a'" in refusal(path, *inputs[:2], torch.randn(9))
+
+
+def test_a_number_taken_from_a_tensor():
+    def function(x, position):
+        index = position.item()
+        torch._check(index >= 0)
+        torch._check(index < 4)
+        return x[index] * x.max().item(), x.narrow(0, index, 2)
+
+    x = torch.randn(6, 3)
+    assert_matches_eager(function, (x, torch.tensor(1)), other_inputs=[(x, torch.tensor(3))])
+
+
+def test_a_size_that_depends_on_data_is_refused(tmp_path):
+    x = torch.randn(6)
+    path = export(lambda x: x[x > 0] * 2, x, tmp_path / "model.pt2")
+    assert "depends on data" in refusal(path, x)
