@@ -246,6 +246,9 @@ static bool is_about_layout(const char *text) {
 
 void guards_import(Importer *importer, Json *texts, const Map *inputs) {
     Graph *graph = importer->graph;
+    if (!texts && graph->symbols.count)
+        graph_note(graph, "before torch 2.9 a file does not say what the trace assumed of dynamic "
+                          "sizes, so only their ranges are checked");
     for (int i = 0; texts && graph->symbols.count && i < json_count(texts); i++) {
         const char *text = json_text(json_item(texts, i));
         Reader reader = {.importer = importer, .inputs = inputs, .at = text};

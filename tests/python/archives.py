@@ -4,6 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
+UINT8, FLOAT32 = 1, 7
 PROGRAM = "models/model.json"
 WEIGHTS = "data/weights/model_weights_config.json"
 

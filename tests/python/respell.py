@@ -9,10 +9,9 @@ import sys
 
 import torch
 
-from archives import Archive
+from archives import FLOAT32, UINT8, Archive
 
 NONE = {"as_none": True}
-UINT8, FLOAT32 = 1, 7
 MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 VENDORS = {
     "cudnn": [

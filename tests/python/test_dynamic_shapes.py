@@ -6,6 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+from archives import Archive
 from helpers import (
     assert_all_close,
     assert_matches_eager,
@@ -162,6 +163,14 @@ def test_guards_reach_nested_and_keyword_inputs(tmp_path):
     assert_all_close(run_model(path, inputs), [torch.cat(inputs).sum()])
     assert "'pair.1'" in refusal(path, inputs[0], torch.randn(8), inputs[2])
     assert "'named.a'" in refusal(path, *inputs[:2], torch.randn(9))
+
+
+def test_a_file_without_guards_is_noted(tmp_path):
+    path = export(torch.relu, torch.randn(5), tmp_path / "model.pt2", dynamic_shapes=[{0: OPEN}])
+    assert taper("inspect", path).stderr == ""
+    archive = Archive(path)
+    del archive.program["guards_code"]
+    assert "only their ranges are checked" in taper("inspect", archive.save(path)).stderr
 
 
 def test_a_number_taken_from_a_tensor():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from archives import Archive
+from archives import FLOAT32, Archive
 from helpers import (
     assert_all_close,
     assert_matches_eager,
@@ -50,6 +50,18 @@ def test_autocast_region(decomposed):
     narrow, wide, _ = function(x, weight)
     assert not narrow.equal(wide)
     assert_matches_eager(function, (x, weight), decomposed=decomposed, tolerance=0)
+
+
+def test_autocast_that_the_file_does_not_show_is_noted(tmp_path):
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x
+
+    archive = Archive(export(function, torch.randn(3, 3), tmp_path / "narrow.pt2"))
+    assert "autocast" not in taper("inspect", tmp_path / "narrow.pt2").stderr
+    for meta in (item for item in archive.objects() if "sizes" in item):
+        meta["dtype"] = FLOAT32
+    assert "runs in float32" in taper("inspect", archive.save(tmp_path / "wide.pt2")).stderr
 
 
 class Branches(nn.Module):

@@ -27,14 +27,31 @@ static Node *with_gradient_mode(Call *call) {
     return inline_from(call, 1);
 }
 
+/* Whether the nodes from `first` on have a contraction but no half-precision value. */
+static bool is_all_wide(const Graph *graph, int first) {
+    bool contracts = false;
+    for (int id = first; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (is_half(dtype_of(node)))
+            return false;
+        contracts |= dtype_of(node) == F32 && (node->op == OP_matmul || node->op == OP_conv);
+    }
+    return contracts;
+}
+
 /* The arguments are a device, a dtype, whether it is on, a cache flag, and the graph. The body
- * has no casts, but the dtypes that it records show where they belong. */
+ * has no casts, but the dtypes that it records show where they belong. They show none if
+ * the region is for another device, or was traced in strict mode by torch 2.6. */
 static Node *with_autocast(Call *call) {
     for (int i = 0; i < 4; i++)
         arg_at(call, i);
     bool outer = call->importer->autocasts;
     call->importer->autocasts |= value_int(call, arg_at(call, 2)) != 0;
+    int first = call->graph->nodes.count;
     inline_from(call, 4);
+    if (value_int(call, arg_at(call, 2)) && is_all_wide(call->graph, first))
+        graph_note(call->graph, "the file records no narrow dtype in an autocast region, so that "
+                                "runs in float32");
     call->importer->autocasts = outer;
     return NULL;
 }
