@@ -9,22 +9,38 @@
     X(activation) \
     X(arithmetic) \
     X(attention) \
+    X(backward) \
     X(control) \
     X(convolution) \
     X(creation) \
+    X(diagonal) \
+    X(distance) \
     X(dropout) \
+    X(einsum) \
+    X(formula) \
     X(function) \
+    X(gating) \
     X(indexing) \
     X(joining) \
     X(linear) \
     X(logic) \
+    X(loss) \
     X(norm) \
     X(number) \
     X(pooling) \
+    X(products) \
     X(quantization) \
+    X(ranges) \
+    X(rearranging) \
     X(recurrent) \
     X(reduction) \
+    X(refusal) \
     X(resize) \
+    X(sampling) \
+    X(scattering) \
+    X(sorting) \
+    X(special) \
+    X(statistics) \
     X(view)
 
 #define X(family) extern const Operator family##_operators[];

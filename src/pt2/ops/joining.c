@@ -133,6 +133,16 @@ static Node *roll(Call *call) {
     return x;
 }
 
+/* Rolls each axis by half its extent, which the variant rounds up. */
+static Node *roll_halfway(Call *call) {
+    Node *x = arg_self(call);
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    for (int i = 0; i < rank_of(x); i++)
+        if (axes & AXIS(i))
+            x = roll_axis(x, i, expr_div(expr_plus(extent_of(x, i), call->variant), fixed(2)));
+    return x;
+}
+
 enum { CONSTANT, REFLECT, REPLICATE, CIRCULAR };
 
 static Node *pad_from_inside(Node *x, int axis, Expr before, Expr after, int mode) {
@@ -195,6 +205,8 @@ const Operator joining_operators[] = {
     {"repeat tile", repeat, 0, 0},
     {"flip", flip, 0, 0},
     {"roll", roll, 0, 0},
+    {"fft_fftshift", roll_halfway, 0, 0},
+    {"fft_ifftshift", roll_halfway, 1, 0},
     {"pad constant_pad_nd", pad, CONSTANT, 0},
     {"reflection_pad1d reflection_pad2d reflection_pad3d", pad, REFLECT, 0},
     {"replication_pad1d replication_pad2d replication_pad3d", pad, REPLICATE, 0},

@@ -1,10 +1,6 @@
 /* Reductions and running sums. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
-
-static Node *finish(Call *call, Node *reduced, Axes axes) {
-    return arg_bool(call, "keepdim", false) ? reduced : op_drop_axes(reduced, axes);
-}
+#include "pt2/ops/idioms.h"
 
 /* The input in the result's dtype, which for integers is i64 unless another is asked for. */
 static Node *accumulated(Call *call) {
@@ -18,13 +14,13 @@ static Node *accumulate(Call *call) {
     if (dtype_of(x) == BOOL)
         op = op == OP_sum ? OP_max : OP_min;
     Axes axes = arg_axes(call, "dim", rank_of(x));
-    return finish(call, op_reduce(op, x, axes), axes);
+    return finish_reduction(call, op_reduce(op, x, axes), axes);
 }
 
 static Node *extreme(Call *call) {
     Node *x = arg_self(call);
     Axes axes = arg_axes(call, "dim", rank_of(x));
-    return finish(call, op_reduce((Op)call->variant, x, axes), axes);
+    return finish_reduction(call, op_reduce((Op)call->variant, x, axes), axes);
 }
 
 static Node *position_of_extreme(Call *call) {
@@ -32,9 +28,10 @@ static Node *position_of_extreme(Call *call) {
     Op op = call->variant == OP_max ? OP_argmax : OP_argmin;
     Axes axes = arg_axes(call, "dim", rank_of(x));
     if (arg_is_given(call, "dim") && rank_of(x))
-        return finish(call, op_on_axis(op, x, arg_axis(call, "dim", 0, rank_of(x))), axes);
+        return finish_reduction(call, op_on_axis(op, x, arg_axis(call, "dim", 0, rank_of(x))),
+                                axes);
     Node *position = op_on_axis(op, join_axes(x, 0, rank_of(x)), 0);
-    return finish(call, op_along(position, 0, rank_of(x)), axes);
+    return finish_reduction(call, op_along(position, 0, rank_of(x)), axes);
 }
 
 static Node *extreme_and_position(Call *call) {
@@ -46,7 +43,8 @@ static Node *any_or_all(Call *call) {
     Node *x = truth_of(arg_self(call));
     const Value *dim = arg(call, "dim");
     Axes axes = dim->kind == VALUE_LIST && !dim->count ? 0 : arg_axes(call, "dim", rank_of(x));
-    return op_cast(finish(call, op_reduce((Op)call->variant, x, axes), axes), recorded_dtype(call));
+    return op_cast(finish_reduction(call, op_reduce((Op)call->variant, x, axes), axes),
+                   recorded_dtype(call));
 }
 
 enum { ROOT = 1, WITH_MEAN = 2 };
@@ -55,8 +53,10 @@ static Node *variance(Call *call) {
     Node *x = arg_self(call);
     Axes axes = arg_axes(call, "dim", rank_of(x));
     Node *spread = variance_of(x, axes, arg_real(call, "correction|unbiased", 1));
-    give(call, finish(call, call->variant & ROOT ? op_unary(OP_sqrt, spread) : spread, axes));
-    return call->variant & WITH_MEAN ? finish(call, op_reduce(OP_mean, x, axes), axes) : NULL;
+    give(call,
+         finish_reduction(call, call->variant & ROOT ? op_unary(OP_sqrt, spread) : spread, axes));
+    return call->variant & WITH_MEAN ? finish_reduction(call, op_reduce(OP_mean, x, axes), axes)
+                                     : NULL;
 }
 
 static Node *running(Call *call) {

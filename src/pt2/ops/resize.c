@@ -1,11 +1,11 @@
 /* Interpolation, one spatial axis at a time. Positions are computed in the precision that PyTorch
  * uses, since which element is nearest depends on the rounding. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/idioms.h"
 
 #include <math.h>
 
-enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC };
+enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC };
 
 typedef struct {
     int axis;
@@ -101,21 +101,42 @@ static Node *linear(Node *x, const Resize *resize) {
     return op_add(left, weighted_tap(x, resize, index, 1, fraction));
 }
 
-/* Keys' cubic convolution with a = -0.75, as polynomials in the distance to the tap. */
 static Node *cubic(Node *x, const Resize *resize) {
-    static const double near[] = {1.25, -2.25, 0, 1}, far[] = {-0.75, 3.75, -6, 3};
     Node *position = source_positions(x, resize), *index = op_unary(OP_floor, position);
     Node *sum = NULL;
     for (int offset = -1; offset <= 2; offset++) {
         Node *distance = op_unary(OP_abs, op_sub(op_sub(position, index), op_like(x, offset)));
-        const double *coefficients = offset == 0 || offset == 1 ? near : far;
-        Node *weight = op_like(x, coefficients[0]);
-        for (int i = 1; i < 4; i++)
-            weight = op_add(op_mul(weight, distance), op_like(x, coefficients[i]));
-        Node *tap = weighted_tap(x, resize, index, offset, weight);
+        Node *tap = weighted_tap(x, resize, index, offset, cubic_weight(distance, -0.75));
         sum = sum ? op_add(sum, tap) : tap;
     }
     return sum;
+}
+
+/* Antialiasing: a shrinking axis stretches the filter, whose weights are then made to sum to 1. */
+static Node *smooth(Node *x, const Resize *resize, bool is_cubic) {
+    if (expr_same(resize->in, resize->out))
+        return x;
+    Graph *graph = x->graph;
+    int reach = is_cubic ? 2 : 1, axis = resize->axis;
+    Expr outputs = expr_max(expr_plus(resize->out, -resize->aligns_corners), fixed(1));
+    Expr taps = expr_plus(expr_times(expr_ceil_div(resize->in, outputs), 2 * reach), 2);
+    Node *step = step_of(graph, resize, dtype_of(x)), *stretch = at_least(step, 1);
+    Node *center = op_mul(plus(op_cast(op_iota(graph, resize->out), dtype_of(x)), 0.5), step);
+    center = op_unsqueeze(center, 1);
+    Node *first = op_unary(OP_floor, at_least(plus(op_sub(center, times(stretch, reach)), 0.5), 0));
+    Node *place = op_add(first, op_cast(op_iota(graph, taps), dtype_of(x)));
+    Node *distance = op_div(op_unary(OP_abs, plus(op_sub(place, center), 0.5)), stretch);
+    Node *counts = both(is_less(distance, op_like(x, reach)),
+                        is_less(place, size_as(graph, resize->in, dtype_of(x))));
+    Node *weight =
+        zero_unless(counts, is_cubic ? cubic_weight(distance, -0.5) : one_minus(distance));
+    weight = op_div(weight, op_reduce(OP_sum, weight, AXIS(1)));
+    Node *values = take_clamped(x, resize, place, 0);
+    for (int i = axis + 1; i < rank_of(x); i++) {
+        weight = op_unsqueeze(weight, 2);
+        counts = op_unsqueeze(counts, 2);
+    }
+    return sum_along(zero_unless(counts, op_mul(values, weight)), AXIS(axis + 1));
 }
 
 static Node *interpolate(Call *call) {
@@ -126,9 +147,10 @@ static Node *interpolate(Call *call) {
         unsupported("interpolation of integers is not supported");
     for (int axis = rank_of(x) - 1; axis >= 2; axis--) {
         Resize resize = read_resize(call, x, axis);
-        x = call->variant == LINEAR  ? linear(x, &resize)
-            : call->variant == CUBIC ? cubic(x, &resize)
-                                     : nearest(x, &resize, call->variant == NEAREST_EXACT);
+        x = call->variant > CUBIC     ? smooth(x, &resize, call->variant == SMOOTH_CUBIC)
+            : call->variant == LINEAR ? linear(x, &resize)
+            : call->variant == CUBIC  ? cubic(x, &resize)
+                                      : nearest(x, &resize, call->variant == NEAREST_EXACT);
     }
     return x;
 }
@@ -139,5 +161,7 @@ const Operator resize_operators[] = {
      NEAREST_EXACT, 0},
     {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", interpolate, LINEAR, IN_FLOAT},
     {"upsample_bicubic2d", interpolate, CUBIC, IN_FLOAT},
+    {"_upsample_bilinear2d_aa", interpolate, SMOOTH_LINEAR, IN_FLOAT},
+    {"_upsample_bicubic2d_aa", interpolate, SMOOTH_CUBIC, IN_FLOAT},
     {0},
 };

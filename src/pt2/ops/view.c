@@ -187,6 +187,10 @@ static Node *select_scatter(Call *call) {
     return call_replace_view(call, select_one, arg_tensor(call, "src"));
 }
 
+static Node *as_strided_scatter(Call *call) {
+    return call_replace_view(call, as_strided, arg_tensor(call, "src"));
+}
+
 const Operator view_operators[] = {
     {"view _unsafe_view", reshape, 0, VIEW},
     {"reshape", reshape, 0, VIEW_IF_POSSIBLE},
@@ -218,5 +222,6 @@ const Operator view_operators[] = {
     {"as_strided_copy", as_strided, 0, 0},
     {"slice_scatter", slice_scatter, 0, 0},
     {"select_scatter", select_scatter, 0, 0},
+    {"as_strided_scatter", as_strided_scatter, 0, 0},
     {0},
 };

@@ -1,0 +1,174 @@
+/* Composite reductions, differences and histograms. */
+#include "pt2/ops/families.h"
+#include "pt2/ops/idioms.h"
+
+#include <math.h>
+
+static Node *logsumexp(Call *call) {
+    Node *x = operand_at(call, 0);
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    Node *peak = op_reduce(OP_max, x, axes);
+    peak = zero_unless(negated(is_infinite(peak)), peak);
+    Node *total = op_reduce(OP_sum, op_unary(OP_exp, op_sub(x, peak)), axes);
+    return finish_reduction(call, op_add(op_unary(OP_log, total), peak), axes);
+}
+
+/* Each round doubles the span that an element covers. One shift for the whole row would be cheaper,
+ * but would lose the elements before a much greater one. */
+static Node *logcumsumexp(Call *call) {
+    Node *x = with_an_axis(arg_self(call));
+    int axis = arg_axis(call, "dim", 0, rank_of(x));
+    Expr extent = extent_of(x, axis);
+    int rounds = count_halvings(call->graph, expr_plus(extent, -1));
+    for (int i = 0; i < rounds; i++) {
+        Expr span = expr_min(fixed((int64_t)1 << i), extent);
+        Node *earlier = op_slice(x, axis, fixed(0), expr_sub(extent, span), 1);
+        x = log_add_exp(x, pad_along(earlier, axis, span, fixed(0), -INFINITY));
+    }
+    return op_reshape(x, arg_self(call)->type.shape);
+}
+
+/* The variant divides by the count. */
+static Node *sum_of_numbers(Call *call) {
+    Node *is_number = negated(is_nan(arg_self(call)));
+    Node *x = op_cast(zero_unless(is_number, arg_self(call)), recorded_dtype(call));
+    arg_ignore(call, "dtype");
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    Node *y = op_reduce(dtype_of(x) == BOOL ? OP_max : OP_sum, widened(x), axes);
+    if (call->variant)
+        y = op_div(y, op_reduce(OP_sum, op_cast(is_number, dtype_of(y)), axes));
+    return finish_reduction(call, y, axes);
+}
+
+static Node *count_nonzero(Call *call) {
+    Node *x = op_cast(truth_of(arg_self(call)), I64);
+    return sum_along(x, arg_axes(call, "dim", rank_of(x)));
+}
+
+static Node *aminmax(Call *call) {
+    Node *x = arg_self(call);
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    give(call, finish_reduction(call, op_reduce(OP_min, x, axes), axes));
+    return finish_reduction(call, op_reduce(OP_max, x, axes), axes);
+}
+
+static Node *sum_to_size(Call *call) {
+    Node *x = op_cast(arg_self(call), recorded_dtype(call));
+    Shape shape = arg_shape(call, "size");
+    Axes axes = all_axes(rank_of(x)) & ~last_axes(shape.rank, rank_of(x));
+    for (int i = 1; i <= shape.rank; i++)
+        axes |= expr_is(shape.dim[shape.rank - i], 1) ? AXIS(rank_of(x) - i) : 0;
+    call->copies = !shape_same(&shape, &x->type.shape);
+    return call->copies ? op_reshape(sum_along(x, axes), shape) : arg_self(call);
+}
+
+/* Combines each element with the one before it. */
+static Node *with_previous(Op op, Node *x, int axis) {
+    last_axes(axis + 1, rank_of(x));
+    Expr count = expr_max(expr_plus(extent_of(x, axis), -1), fixed(0));
+    Node *later = op_slice(x, axis, expr_sub(extent_of(x, axis), count), count, 1);
+    return op_binary(op, later, op_slice(x, axis, fixed(0), count, 1));
+}
+
+static Node *diff(Call *call) {
+    enum { MAX_ORDER = 1000 };
+    static const char *const names[] = {"prepend", "self", "append"};
+    int64_t order = arg_int(call, "n", 1);
+    int axis = arg_axis(call, "dim", -1, rank_of(arg_self(call))), count = 0;
+    Node *pieces[3];
+    for (int i = 0; i < 3; i++)
+        if (arg_is_given(call, names[i]) && (order || i == 1))
+            pieces[count++] = arg_as(call, names[i], recorded_dtype(call));
+    if (order > MAX_ORDER)
+        unsupported("an order above %d is not supported", MAX_ORDER);
+    Node *x = op_concat(count, pieces, axis);
+    for (; order > 0; order--)
+        x = with_previous(dtype_of(x) == BOOL ? OP_bit_xor : OP_sub, x, axis);
+    return x;
+}
+
+/* The variant gives the running integral. */
+static Node *trapezoid(Call *call) {
+    Node *y = operand_at(call, 0), *width = arg_as_or(call, "x|dx", dtype_of(y), 1);
+    int axis = arg_axis(call, "dim", -1, rank_of(y));
+    if (arg_is_given(call, "x")) {
+        width = rank_of(width) == 1 ? op_along(width, axis, rank_of(y)) : width;
+        while (rank_of(width) < rank_of(y))
+            width = op_unsqueeze(width, 0);
+        width = with_previous(OP_sub, width, axis);
+    }
+    Node *areas = times(op_mul(with_previous(OP_add, y, axis), width), 0.5);
+    return call->variant ? running_along(areas, axis, COMBINE_ADD) : sum_along(areas, AXIS(axis));
+}
+
+/* What lies outside the range goes to one more bin at the end. */
+static Node *fill_bins(Node *x, Node *low, Node *high, Node *bin, Node *weights, Expr count) {
+    Node *spare = op_extent(x->graph, count);
+    Node *is_inside = both(op_binary(OP_le, low, x), op_binary(OP_le, x, high));
+    bin = op_where(is_inside, lesser_of(bin, plus(spare, -1)), spare);
+    Node *zeros = filled(x->graph, dtype_of(weights), SHAPE(expr_plus(count, 1)), 0);
+    return op_slice(op_scatter(zeros, weights, 1, &bin, false, COMBINE_ADD), 0, fixed(0), count, 1);
+}
+
+typedef struct {
+    Node *low, *high;
+} Range;
+
+/* The range of the data, unless one is given. One without width gains `margin` on each side. */
+static Range range_of(Node *x, bool is_given, double low, double high, double margin) {
+    Range range = {op_like(x, low), op_like(x, high)};
+    if (!is_given && !expr_is(extent_of(x, 0), 0))
+        range = (Range){op_reduce(OP_min, x, AXIS(0)), op_reduce(OP_max, x, AXIS(0))};
+    Node *room = zero_unless(is_equal(range.low, range.high), op_like(x, margin));
+    return (Range){op_sub(range.low, room), op_add(range.high, room)};
+}
+
+static Node *histc(Call *call) {
+    Node *x = flattened(arg_self(call));
+    Expr count = arg_size(call, "bins", fixed(100));
+    double least = arg_real(call, "min", 0), greatest = arg_real(call, "max", 0);
+    Range range = range_of(x, least != greatest, least, greatest, 1);
+    Node *low = range.low, *high = range.high;
+    Node *scaled = op_mul(op_sub(x, low), size_as(call->graph, count, dtype_of(x)));
+    Node *bin = op_cast(op_div(scaled, op_sub(high, low)), I64);
+    return fill_bins(x, low, high, bin, op_like(x, 1), count);
+}
+
+static Node *bin_edges(Call *call, Node *x) {
+    if (arg(call, "bins")->kind == VALUE_TENSOR)
+        return require_rank(arg_tensor(call, "bins"), 1);
+    const Value *ends = arg(call, "range");
+    Range range = ends->count == 2 ? range_of(x, true, value_real(call, &ends->items[0]),
+                                              value_real(call, &ends->items[1]), 0.5)
+                                   : range_of(x, false, 0, 1, 0.5);
+    Expr count = expr_plus(arg_size(call, "bins", fixed(100)), 1);
+    return op_cast(evenly_spaced(range.low, range.high, count), dtype_of(x));
+}
+
+static Node *histogram(Call *call) {
+    Node *x = flattened(arg_self(call)), *edges = bin_edges(call, x);
+    Expr count = expr_plus(extent_of(edges, 0), -1);
+    Node *weights = flattened(arg_as_or(call, "weight", dtype_of(x), 1));
+    Node *bins = fill_bins(x, op_select(edges, 0, fixed(0)), op_select(edges, 0, count),
+                           plus(bisect(edges, x, true), -1), weights, count);
+    if (arg_bool(call, "density", false))
+        bins = op_div(op_div(bins, sum_along(bins, AXIS(0))), with_previous(OP_sub, edges, 0));
+    give(call, bins);
+    return edges;
+}
+
+const Operator statistics_operators[] = {
+    {"logsumexp special_logsumexp", logsumexp, 0, IN_FLOAT},
+    {"logcumsumexp", logcumsumexp, 0, IN_FLOAT},
+    {"nansum", sum_of_numbers, false, IN_FLOAT},
+    {"nanmean", sum_of_numbers, true, IN_FLOAT},
+    {"count_nonzero", count_nonzero, 0, 0},
+    {"aminmax", aminmax, 0, 0},
+    {"sum_to_size", sum_to_size, 0, VIEW},
+    {"diff", diff, 0, 0},
+    {"trapezoid trapz", trapezoid, false, IN_FLOAT},
+    {"cumulative_trapezoid", trapezoid, true, IN_FLOAT},
+    {"histc", histc, 0, 0},
+    {"histogram", histogram, 0, 0},
+    {0},
+};
