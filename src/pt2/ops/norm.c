@@ -55,6 +55,10 @@ static Node *batch_norm(Call *call) {
     double momentum = arg_real(call, "momentum|exponential_average_factor", 0.1);
     double epsilon = arg_real(call, "eps|epsilon", 1e-5);
     arg_ignore(call, "cudnn_enabled");
+    if (rank_of(x) == 1 && expr_is(extent_of(x, 0), 0)) { /* PyTorch lets it pass */
+        arg_ignore(call, "weight|bias|running_mean|running_var");
+        return x;
+    }
     channels_of(x);
     Axes axes = all_axes(rank_of(x)) & ~AXIS(1);
     if (arg_is_given(call, "running_mean"))
@@ -81,7 +85,8 @@ static Node *instance_norm(Call *call) {
     channels_of(x);
     if (!arg_bool(call, "use_input_stats", true))
         return with_running_statistics(call, false, momentum, epsilon);
-    if (arg_is_given(call, "running_mean") || arg_is_given(call, "running_var"))
+    arg_ignore(call, "running_var");
+    if (arg_is_given(call, "running_mean"))
         graph_note(call->graph, "instance norm was exported for training: it uses its input's "
                                 "statistics, and leaves its running ones as they are");
     return affine(call, normalize(x, last_axes(rank_of(x) - 2, rank_of(x)), true, epsilon), true);
