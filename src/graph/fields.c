@@ -83,6 +83,10 @@ const Field attribute_fields[] = {
     VALUE(CONTRACT, "width", contract.width, INTEGER, ZERO),
     FLAG(CONTRACT, "batch_inside", contract.batch_inside),
     VALUE(CONTRACT, "columns", contract.columns, EXPR, ZERO),
+    VALUE(CONTRACT, "siblings", contract.siblings, INTEGER, ZERO),
+    VALUE(REPEAT, "count", repeat.count, EXPR, REQUIRED),
+    VALUE(REPEAT, "first", repeat.first, INTEGER, REQUIRED),
+    FLAG(REPEAT, "parallel", repeat.parallel),
     {0},
 };
 

@@ -89,8 +89,8 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
     Node draft = {graph,      graph->nodes.count,   op, input_count, (Node **)inputs,
                   attributes, .layer = graph->layer};
     void **slot = map_slot(&graph->known_nodes, &hash, sizeof hash);
-    bool draws = op == OP_dropout; /* two dropouts of one tensor differ */
-    if (*slot && !draws && is_equal(*slot, &draft, bytes))
+    bool unique = op == OP_dropout || op == OP_reserve; /* two of one tensor differ */
+    if (*slot && !unique && is_equal(*slot, &draft, bytes))
         return *slot;
 
     draft.type = infer_type(&draft);
@@ -103,6 +103,8 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
 }
 
 static void add_guard(Graph *graph, Expr value, bool exact) {
+    if (expr_variables(value)) /* a lowered loop's index, which its maker keeps in range */
+        return;
     struct {
         Expr value;
         int64_t exact;

@@ -249,6 +249,8 @@ static Type infer_other(const Node *node) {
         require_axis(node, at->sort.axis);
         type.dtype = I64;
         break;
+    case OP_reserve:
+    case OP_repeat: break;
     default: return infer_layer_type(node);
     }
     return type;

@@ -143,6 +143,8 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_rnn: interpret_rnn(step); break;
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
+    case OP_reserve:
+    case OP_repeat: unsupported("the interpreter cannot run a lowered loop");
     }
 }
 

@@ -42,6 +42,7 @@ void attributes_map(AttributeKind kind, Attributes *at, Expr (*map)(void *, Expr
         map_each(at->pad.after, MAX_RANK, map, context);
         break;
     case ATTRIBUTES_CONTRACT: map_each(&at->contract.columns, 1, map, context); break;
+    case ATTRIBUTES_REPEAT: map_each(&at->repeat.count, 1, map, context); break;
     default: break;
     }
 }

@@ -124,7 +124,13 @@ typedef union {
         int64_t width;                  /* of a panel; 0 if b is not packed */
         int64_t batch_inside;           /* store the result as [M..., G..., n] */
         Expr columns;                   /* n */
+        int64_t siblings;               /* how many more of the same `a` to compute in one pass */
     } contract;
+    struct {
+        Expr count;
+        int64_t first;
+        int64_t parallel; /* whether the iterations are independent */
+    } repeat;
 } Attributes;
 
 /* X(kind, member of Attributes) */
@@ -151,7 +157,8 @@ typedef union {
     X(DROPOUT, dropout) \
     X(ATTENTION, attention) \
     X(RNN, rnn) \
-    X(CONTRACT, contract)
+    X(CONTRACT, contract) \
+    X(REPEAT, repeat)
 
 typedef enum {
     ATTRIBUTES_NONE,

@@ -1,0 +1,200 @@
+/* The pass itself: widening, activations, norms and reductions. */
+#include "lower/decompose.h"
+
+#include "graph/rewrite.h"
+#include "lower/decomposer.h"
+
+#include <math.h>
+
+/* Beyond this many terms a float32 sum drifts further from the truth than PyTorch's does. */
+enum { LONGEST_NARROW_SUM = 16384 };
+
+static DType working_dtype(DType dtype) {
+    return is_half(dtype) ? F32 : dtype_info[dtype].bytes < 4 ? I32 : dtype;
+}
+
+/* Under any broadcast, so that a converted bias is not stored at its user's full size. */
+static Node *convert(Node *x, DType dtype) {
+    if (x->op == OP_broadcast && dtype_of(x) != dtype)
+        return op_broadcast(op_cast(x->inputs[0], dtype), x->type.shape);
+    return op_cast(x, dtype);
+}
+
+static Node *sigmoid_times(Node *factor, Node *x) {
+    return op_div(factor, op_add(op_unary(OP_exp, op_unary(OP_neg, x)), op_like(x, 1)));
+}
+
+Node *decompose_activation(Op op, Node *x) {
+    switch (op) {
+    case OP_relu: return op_binary(OP_maximum, x, op_like(x, 0));
+    case OP_sigmoid: return sigmoid_times(op_like(x, 1), x);
+    case OP_silu: return sigmoid_times(x, x);
+    case OP_gelu: {
+        Node *erf = op_unary(OP_erf, op_mul(x, op_like(x, M_SQRT1_2)));
+        return op_mul(op_mul(x, op_like(x, 0.5)), op_add(erf, op_like(x, 1)));
+    }
+    case OP_gelu_tanh: { /* (1 + tanh(u)) / 2 is sigmoid(2u) */
+        double scale = M_2_SQRTPI * M_SQRT2;
+        Node *cubic = op_add(op_mul(op_mul(x, x), op_like(x, 0.044715 * scale)), op_like(x, scale));
+        return sigmoid_times(x, op_mul(x, cubic));
+    }
+    case OP_hardsigmoid: return op_div(op_clamp(op_add(x, op_like(x, 3)), 0, 6), op_like(x, 6));
+    case OP_hardswish: return op_mul(x, decompose_activation(OP_hardsigmoid, x));
+    default: unreachable();
+    }
+}
+
+static Node *decompose_power(Node *x, Node *exponent) {
+    Scalar known;
+    if (is_float(dtype_of(x)) && node_is_constant(exponent, &known)) {
+        if (known.real == 2 || known.real == 3)
+            return known.real == 2 ? op_mul(x, x) : op_mul(op_mul(x, x), x);
+        if (known.real == -1 || known.real == -2)
+            return op_div(op_like(x, 1), known.real == -1 ? x : op_mul(x, x));
+    }
+    return op_binary(OP_pow, x, exponent);
+}
+
+static Expr count_along(const Node *x, Axes axes) {
+    Expr count = fixed(1);
+    for (int axis = 0; axis < rank_of(x); axis++)
+        if (axes & AXIS(axis))
+            count = expr_mul(count, extent_of(x, axis));
+    return count;
+}
+
+static Node *sum_along(Node *x, Axes axes) {
+    bool is_long = dtype_of(x) == F32 && expr_high(count_along(x, axes)) > LONGEST_NARROW_SUM;
+    return op_cast(op_reduce(OP_sum, is_long ? op_cast(x, F64) : x, axes), dtype_of(x));
+}
+
+static Node *mean_along(Node *x, Axes axes) {
+    return op_div(sum_along(x, axes),
+                  op_cast(op_extent(x->graph, count_along(x, axes)), dtype_of(x)));
+}
+
+static Node *decompose_normalize(const Node *old, Node *x) {
+    Axes axes = old->at->normalize.axes;
+    if (old->at->normalize.centered) {
+        /* Taking one element off first keeps the spread of a row whose mean is far greater. */
+        Node *first = x;
+        for (int axis = 0; axis < rank_of(x); axis++)
+            if ((axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
+                first = op_slice(first, axis, fixed(0), fixed(1), 1);
+        if (expr_is(count_along(first, axes), 1))
+            x = op_sub(x, first);
+        x = op_sub(x, mean_along(x, axes));
+    }
+    Node *variance = op_add(mean_along(op_mul(x, x), axes), op_like(x, old->at->normalize.epsilon));
+    return op_mul(x, op_div(op_like(x, 1), op_unary(OP_sqrt, variance)));
+}
+
+static Node *decompose_softmax(const Node *old, Node *x) {
+    Axes axes = AXIS(old->at->axis);
+    Node *shifted = op_sub(x, op_reduce(OP_max, x, axes));
+    Node *powers = op_unary(OP_exp, shifted), *total = sum_along(powers, axes);
+    return old->op == OP_softmax ? op_mul(powers, op_div(op_like(x, 1), total))
+                                 : op_sub(shifted, op_unary(OP_log, total));
+}
+
+static Node *decompose_batch_norm(const Node *old, Node **in) {
+    ensure(!old->at->batch_norm.training);
+    Node *x = in[0], *vectors[5];
+    for (int i = 1; i < 5; i++)
+        vectors[i] = op_along(op_cast(in[i], dtype_of(x)), 1, rank_of(x));
+    Node *deviation = op_unary(OP_sqrt, op_add(vectors[4], op_like(x, old->at->batch_norm.epsilon)));
+    return op_add(op_mul(op_sub(x, vectors[3]), op_div(vectors[1], deviation)), vectors[2]);
+}
+
+/* The first position that holds the extreme. If there is a NaN, nothing equals the extreme. */
+static Node *decompose_argmax(const Node *old, Node *x) {
+    int axis = (int)old->at->axis;
+    Node *extreme = op_reduce(old->op == OP_argmax ? OP_max : OP_min, x, AXIS(axis));
+    Node *hit = op_binary(OP_eq, x, extreme);
+    if (is_float(dtype_of(x)))
+        hit = op_binary(OP_bit_or, hit, op_binary(OP_ne, x, x));
+    DType dtype = expr_high(extent_of(x, axis)) < INT32_MAX ? I32 : I64;
+    Node *position = op_cast(op_position(x->graph, x->type.shape, axis), dtype);
+    Node *never = op_constant(x->graph, dtype, scalar_highest(dtype));
+    return op_reduce(OP_min, op_where(hit, position, never), AXIS(axis));
+}
+
+/* The sort kernel takes rows of f64 or i64 keys. */
+static Node *decompose_argsort(const Node *old, Node *x) {
+    int axis = (int)old->at->sort.axis, last = rank_of(x) - 1;
+    Node *keys = op_cast(op_move_axis(x, axis, last), is_float(dtype_of(x)) ? F64 : I64);
+    Attributes attributes = {.sort = {last, old->at->sort.descending}};
+    return op_move_axis(op_make(OP_argsort, attributes, keys), last, axis);
+}
+
+static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
+    Node *x = in[0];
+    switch (old->op) {
+    case OP_pow: return decompose_power(x, in[1]);
+    case OP_sum: return sum_along(x, old->at->axes);
+    case OP_mean: return mean_along(x, old->at->axes);
+    case OP_argmax:
+    case OP_argmin: return decompose_argmax(old, x);
+    case OP_argsort: return decompose_argsort(old, x);
+    case OP_scan: /* PyTorch keeps the running value in double too */
+        x = dtype_of(x) == F32 ? op_cast(x, F64) : x;
+        return graph_make(x->graph, OP_scan, 1, &x, old->at);
+    case OP_matmul: return decompose_matmul(d, x, in[1]);
+    case OP_conv: return decompose_conv(d, old, in);
+    case OP_conv_transpose: return decompose_conv_transpose(d, old, in);
+    case OP_max_pool:
+    case OP_avg_pool: return decompose_pool(old, x);
+    case OP_batch_norm: return decompose_batch_norm(old, in);
+    case OP_normalize: return decompose_normalize(old, x);
+    case OP_softmax:
+    case OP_log_softmax: return decompose_softmax(old, x);
+    case OP_attention: return decompose_attention(d, old, in);
+    case OP_rnn: return decompose_rnn(d, old, in);
+    default:
+        if (op_info[old->op].class == CLASS_ACTIVATION)
+            return decompose_activation(old->op, x);
+        return graph_make(x->graph, old->op, old->input_count, in, old->at);
+    }
+}
+
+static bool only_moves(const Node *node) {
+    Op op = node->op;
+    OpClass class = op_info[op].class;
+    return class == CLASS_LEAF || class == CLASS_VIEW || op == OP_where || op == OP_pad ||
+           op == OP_concat || op == OP_gather || op == OP_choose ||
+           (op == OP_scatter && node->at->indexing.combine == COMBINE_REPLACE) ||
+           (class == CLASS_BITWISE && dtype_of(node) == BOOL);
+}
+
+static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
+    Decomposer *d = rewrite->context;
+    if (!d->facts)
+        d->facts = facts_create(rewrite->to->arena, rewrite->to, rewrite->from);
+    if (op_info[old->op].class == CLASS_LOWERED)
+        unsupported("%s is made by the compiler and cannot be compiled", op_info[old->op].name);
+    if (old->op != OP_weight && expr_is(shape_count(&old->type.shape), 0))
+        return op_broadcast(op_integer(rewrite->to, dtype_of(old), 0), old->type.shape);
+    if (old->op == OP_cast)
+        return convert(inputs[0], dtype_of(old));
+    if (old->op == OP_dropout) {
+        ensure(!old->at->dropout.training);
+        return inputs[0];
+    }
+    if (only_moves(old))
+        return NULL;
+    for (int i = 0; i < old->input_count; i++)
+        if (inputs[i] && !(old->op == OP_attention && dtype_of(inputs[i]) == BOOL))
+            inputs[i] = convert(inputs[i], working_dtype(dtype_of(inputs[i])));
+    Node *result = decompose_widened(d, old, inputs);
+    bool extreme = old->op == OP_max || old->op == OP_min || old->op == OP_max_pool;
+    if (extreme && !is_float(dtype_of(old)) && dtype_of(result) != dtype_of(old)) {
+        /* The extreme of nothing is the narrow dtype's own limit, not the wide one's wrapped. */
+        result = op_clamp(result, (double)scalar_lowest(dtype_of(old)).integer,
+                          (double)scalar_highest(dtype_of(old)).integer);
+    }
+    return op_reshape(op_cast(result, dtype_of(old)), old->type.shape);
+}
+
+Graph *decompose(const Graph *graph, const Device *device) {
+    return graph_rewrite(graph, decompose_node, &(Decomposer){device, NULL});
+}

@@ -1,0 +1,237 @@
+/* Attention and recurrent layers, as loops over small graphs. */
+#include "lower/decomposer.h"
+
+#include "base/integer.h"
+#include "lower/kernel.h"
+
+#include <math.h>
+
+typedef struct {
+    Graph *graph;
+    Expr iteration;
+    Attributes attributes;
+    Map outer_nodes;
+    int count;
+    Node *inputs[5];
+} Loop;
+
+static Node *reserve(Node *like, Shape shape) {
+    Node *type = op_broadcast(op_like(like, 0), shape);
+    return graph_make(like->graph, OP_reserve, 1, &type, NULL);
+}
+
+/* The body's nodes must be its own, so equal ones are not shared across its edge. */
+static Loop loop_open(Node *memory, Expr count, bool parallel) {
+    Graph *graph = memory->graph;
+    Loop loop = {.graph = graph,
+                 .iteration = expr_variable(graph->pool, VARIABLE_ITERATION, count),
+                 .attributes = {.repeat = {count, graph->nodes.count, parallel}},
+                 .outer_nodes = graph->known_nodes,
+                 .count = 1,
+                 .inputs = {memory}};
+    graph->known_nodes = map_start(graph->arena);
+    return loop;
+}
+
+static void loop_write(Loop *loop, Node *view, Node *value) {
+    ensure(loop->count + 2 <= COUNT_OF(loop->inputs));
+    loop->inputs[loop->count++] = view;
+    loop->inputs[loop->count++] = value;
+}
+
+static Node *loop_close(Loop *loop) {
+    loop->graph->known_nodes = loop->outer_nodes;
+    return op_make_from(OP_repeat, &loop->attributes, loop->count, loop->inputs);
+}
+
+/* The queries of one head that are scored together. */
+typedef struct {
+    Expr batch, head, start, count;
+} Block;
+
+static Node *pick_head(Node *x, Expr batch, Expr head) {
+    return op_select(op_select(x, 0, batch), 0, head);
+}
+
+static Node *pick_block(Node *x, const Block *block) {
+    return op_slice(pick_head(x, block->batch, block->head), 0, block->start, block->count, 1);
+}
+
+/* Enough queries to repay reading the keys, and few enough that their scores stay in cache. */
+static Expr count_blocks(const Decomposer *d, Expr queries, Expr keys) {
+    enum { FEWEST_QUERIES = 24, MOST_QUERIES = 256 };
+    int64_t fit = d->device->l2_bytes / 4 / (int64_t)sizeof(float) / max_int(expr_hint(keys), 1);
+    int64_t most = max_int(min_int(fit, MOST_QUERIES), FEWEST_QUERIES);
+    return expr_high(queries) <= most ? fixed(1) : expr_ceil_div(queries, fixed(most));
+}
+
+/* One head's part of x [B, G, K, n]: packed in the loop if only this iteration will use it. */
+static Multiplier head_multiplier(Decomposer *d, Node *x, const Multiplier *whole, Expr batch,
+                                  Expr group, Expr rows) {
+    if (!whole->node)
+        return multiplier_create(d, pick_head(x, batch, group), 0, rows, 0);
+    Multiplier part = *whole;
+    part.node = pick_head(whole->node, batch, group);
+    part.attributes.contract.batch_axes = 0;
+    return part;
+}
+
+static Node *mask_scores(const Node *old, Node *scores, Node *mask, const Block *block) {
+    Graph *graph = scores->graph;
+    Node *never = op_like(scores, -INFINITY);
+    if (mask) {
+        mask = pick_block(mask, block);
+        scores = dtype_of(mask) == BOOL ? op_where(mask, scores, never) : op_add(scores, mask);
+    }
+    if (!old->at->attention.causal)
+        return scores;
+    Node *query = op_add(op_along(op_iota(graph, block->count), 0, 2), op_extent(graph, block->start));
+    Node *key = op_iota(graph, extent_of(scores, 1));
+    return op_where(op_binary(OP_le, op_cast(key, I32), op_cast(query, I32)), scores, never);
+}
+
+static Node *replace_value(Node *x, double from, double to) {
+    return op_where(op_binary(OP_eq, x, op_like(x, from)), op_like(x, to), x);
+}
+
+Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs) {
+    Node *q = inputs[0], *keys = op_transpose(inputs[1], 2, 3), *values = inputs[2];
+    Expr batch = extent_of(q, 0), heads = extent_of(q, 1), queries = extent_of(q, 2);
+    Expr sharing = expr_div(heads, extent_of(keys, 1));
+    Expr blocks = count_blocks(d, queries, extent_of(keys, 3)), rows = expr_ceil_div(queries, blocks);
+    Multiplier all_keys = {0}, all_values = {0};
+    if (!expr_is(blocks, 1)) {
+        all_keys = multiplier_create(d, keys, 2, rows, 0);
+        all_values = multiplier_create(d, values, 2, rows, 0);
+    }
+    /* Heads side by side, as the projection that follows wants them. */
+    Node *memory = reserve(q, SHAPE(batch, queries, heads, extent_of(values, 3)));
+    Loop loop = loop_open(memory, expr_mul(expr_mul(batch, heads), blocks), true);
+    Expr pair = expr_div(loop.iteration, blocks);
+    /* The last block overlaps the one before, which writes some rows twice with equal values. */
+    Block block = {expr_div(pair, heads), expr_mod(pair, heads),
+                   expr_min(expr_mul(expr_mod(loop.iteration, blocks), rows), expr_sub(queries, rows)),
+                   rows};
+    Expr group = expr_div(block.head, sharing);
+
+    Multiplier k = head_multiplier(d, keys, &all_keys, block.batch, group, rows);
+    Node *scores = op_mul(multiply(d, pick_block(q, &block), &k), op_like(q, old->at->attention.scale));
+    scores = mask_scores(old, scores, inputs[3], &block);
+    Node *greatest = op_reduce(OP_max, scores, AXIS(1));
+    if (old->at->attention.zero_empty)
+        greatest = replace_value(greatest, -INFINITY, 0);
+    Node *powers = op_unary(OP_exp, op_sub(scores, greatest));
+    Node *scale = op_div(op_like(q, 1), replace_value(op_reduce(OP_sum, powers, AXIS(1)), 0, 1));
+    Multiplier v = head_multiplier(d, values, &all_values, block.batch, group, rows);
+    Node *result = op_mul(multiply(d, powers, &v), scale);
+    loop_write(&loop, pick_block(op_transpose(memory, 1, 2), &block), result);
+    return op_transpose(loop_close(&loop), 1, 2);
+}
+
+enum { RNN_X, RNN_H0, RNN_C0, RNN_W_IH, RNN_W_HH, RNN_B_IH, RNN_B_HH, RNN_W_HR };
+
+typedef struct {
+    Cell cell;
+    Expr hidden, shown;      /* the widths of the gates and of h */
+    Node *inputs;            /* [T, B, gates * H]: every step's input, projected */
+    Node *candidate_bias;    /* a GRU adds this part of b_hh before its reset gate acts */
+    Multiplier recurrent[4]; /* one for each gate, so that a unit's gates meet in registers */
+    Multiplier projection;
+} Recurrence;
+
+static Node *gate_part(const Recurrence *r, Node *x, int axis, int gate) {
+    return op_slice(x, axis, expr_times(r->hidden, gate), r->hidden, 1);
+}
+
+static Node *input_bias(Recurrence *r, Node **in) {
+    Node *bias = in[RNN_B_HH];
+    if (bias && r->cell == CELL_GRU) {
+        r->candidate_bias = gate_part(r, bias, 0, 2);
+        bias = op_pad(op_slice(bias, 0, fixed(0), expr_times(r->hidden, 2), 1), &(Expr){0},
+                      &r->hidden, (Scalar){0});
+    }
+    return bias && in[RNN_B_IH] ? op_add(bias, in[RNN_B_IH]) : bias ? bias : in[RNN_B_IH];
+}
+
+static Recurrence recurrence_create(Decomposer *d, Cell cell, Node **in) {
+    int gates = cell_gates(cell);
+    Expr batch = extent_of(in[RNN_X], 1);
+    Recurrence r = {.cell = cell,
+                    .hidden = expr_div(extent_of(in[RNN_W_IH], 0), fixed(gates)),
+                    .shown = extent_of(in[RNN_H0], 1)};
+    Node *bias = input_bias(&r, in);
+    Multiplier w = multiplier_create(d, op_transpose(in[RNN_W_IH], 0, 1), 0,
+                                     expr_mul(extent_of(in[RNN_X], 0), batch), 0);
+    r.inputs = multiply(d, in[RNN_X], &w);
+    r.inputs = bias ? op_add(r.inputs, bias) : r.inputs;
+    for (int gate = 0; gate < gates; gate++)
+        r.recurrent[gate] = multiplier_create(
+            d, op_transpose(gate_part(&r, in[RNN_W_HH], 0, gate), 0, 1), 0, batch, gates - 1);
+    if (in[RNN_W_HR])
+        r.projection = multiplier_create(d, op_transpose(in[RNN_W_HR], 0, 1), 0, batch, 0);
+    return r;
+}
+
+static Node *sigmoid_of_sum(Node *a, Node *b) {
+    return decompose_activation(OP_sigmoid, op_add(a, b));
+}
+
+/* Returns the new h, and replaces an LSTM's c. */
+static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Node **c) {
+    Node *in[4] = {0}, *back[4] = {0};
+    for (int gate = 0; gate < cell_gates(r->cell); gate++) {
+        in[gate] = gate_part(r, op_select(r->inputs, 0, step), 1, gate);
+        back[gate] = multiply(d, h, &r->recurrent[gate]);
+    }
+    switch (r->cell) {
+    case CELL_RELU: return decompose_activation(OP_relu, op_add(in[0], back[0]));
+    case CELL_TANH: return op_unary(OP_tanh, op_add(in[0], back[0]));
+    case CELL_LSTM: {
+        Node *kept = op_mul(sigmoid_of_sum(in[1], back[1]), *c);
+        Node *candidate = op_unary(OP_tanh, op_add(in[2], back[2]));
+        *c = op_add(kept, op_mul(sigmoid_of_sum(in[0], back[0]), candidate));
+        Node *shown = op_unary(OP_tanh, *c);
+        h = op_mul(sigmoid_of_sum(in[3], back[3]), shown);
+        return r->projection.node ? multiply(d, h, &r->projection) : h;
+    }
+    case CELL_GRU: {
+        Node *past = r->candidate_bias ? op_add(back[2], r->candidate_bias) : back[2];
+        Node *fresh = op_unary(OP_tanh, op_add(in[2], op_mul(sigmoid_of_sum(in[0], back[0]), past)));
+        Node *change = op_sub(h, fresh);
+        return op_add(fresh, op_mul(sigmoid_of_sum(in[1], back[1]), change));
+    }
+    }
+    unreachable();
+}
+
+static Node *state_part(const Recurrence *r, Node *history, Expr slot, bool cell) {
+    return op_slice(op_select(history, 0, slot), 1, cell ? r->shown : fixed(0),
+                    cell ? r->hidden : r->shown, 1);
+}
+
+static void write_state(Loop *loop, const Recurrence *r, Expr slot, Node *h, Node *c) {
+    loop_write(loop, state_part(r, loop->inputs[0], slot, false), h);
+    if (c)
+        loop_write(loop, state_part(r, loop->inputs[0], slot, true), c);
+}
+
+/* The history has a slot for the initial state beside those of the steps, so each step reads its
+ * neighbour's slot and nothing is copied. */
+Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
+    Recurrence r = recurrence_create(d, (Cell)old->at->rnn.cell, inputs);
+    bool reverse = old->at->rnn.reverse;
+    Expr steps = extent_of(old, 0);
+    Shape shape = old->type.shape;
+    shape.dim[0] = expr_plus(steps, 1);
+    Loop start = loop_open(reserve(inputs[RNN_X], shape), fixed(1), false);
+    write_state(&start, &r, reverse ? steps : fixed(0), inputs[RNN_H0], inputs[RNN_C0]);
+    Node *history = loop_close(&start);
+
+    Loop loop = loop_open(history, steps, false);
+    Expr step = reverse ? expr_sub(expr_plus(steps, -1), loop.iteration) : loop.iteration;
+    Expr previous = expr_plus(step, reverse);
+    Node *c = inputs[RNN_C0] ? state_part(&r, history, previous, true) : NULL;
+    Node *h = advance(d, &r, step, state_part(&r, history, previous, false), &c);
+    write_state(&loop, &r, expr_plus(step, !reverse), h, c);
+    return op_slice(loop_close(&loop), 0, fixed(!reverse), steps, 1);
+}

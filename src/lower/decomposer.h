@@ -1,0 +1,34 @@
+/* What the files of the decomposition share. Operands here are of a dtype fit for arithmetic. */
+#ifndef TAPER_LOWER_DECOMPOSER_H
+#define TAPER_LOWER_DECOMPOSER_H
+
+#include "device/device.h"
+#include "graph/build.h"
+#include "lower/facts.h"
+
+typedef struct {
+    const Device *device;
+    Facts *facts; /* of the new graph */
+} Decomposer;
+
+/* The second operand of a contraction, packed if that pays. */
+typedef struct {
+    Node *node;
+    Attributes attributes;
+} Multiplier;
+
+/* x, to be stored with its axes in this order; in row-major order if `order` is NULL. */
+Node *arranged(Node *x, const int *order);
+/* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
+Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
+Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
+
+Node *decompose_matmul(Decomposer *d, Node *a, Node *b);
+Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_conv_transpose(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_pool(const Node *old, Node *x);
+Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_activation(Op op, Node *x);
+
+#endif

@@ -1,0 +1,224 @@
+#include "lower/facts.h"
+
+#include "base/integer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct Facts {
+    Arena *arena;
+    const Graph *graph;
+    Map state; /* by weight */
+    LIST(Fact *) known;
+};
+
+Facts *facts_create(Arena *arena, const Graph *graph, const Graph *updated) {
+    Facts *facts = NEW(arena, Facts);
+    *facts = (Facts){.arena = arena, .graph = graph, .state = map_start(arena)};
+    FOR_EACH (update, updated->updates)
+        *map_slot(&facts->state, &update->target->at->weight, sizeof(Weight *)) = facts;
+    return facts;
+}
+
+bool is_state(const Facts *facts, const Node *node) {
+    return node->op == OP_weight && map_find(&facts->state, &node->at->weight, sizeof(Weight *));
+}
+
+void order_by_strides(int rank, const int64_t *strides, int *order) {
+    for (int axis = 0; axis < rank; axis++) {
+        int at = axis;
+        for (; at > 0 && strides[order[at - 1]] < strides[axis]; at--)
+            order[at] = order[at - 1];
+        order[at] = axis;
+    }
+}
+
+int innermost_axis(const Shape *shape, const int64_t *strides) {
+    int best = -1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (!expr_is(shape->dim[axis], 1) && strides[axis] &&
+            (best < 0 || strides[axis] <= strides[best]))
+            best = axis;
+    return best;
+}
+
+void contraction_order(const Node *contraction, int *order) {
+    int last = rank_of(contraction) - 1;
+    int moved = contraction->at->contract.batch_inside ? (int)contraction->at->contract.batch_axes : 0;
+    for (int i = 0; i < last; i++)
+        order[i] = (i + moved) % last;
+    order[last] = last;
+}
+
+/* A dynamic extent counts as 2 at least, so that its axis keeps its place in the order. */
+static int64_t nominal_extent(const Node *node, int axis) {
+    Expr extent = extent_of(node, axis);
+    return max_int(expr_hint(extent), expr_is_fixed(extent) ? 1 : 2);
+}
+
+static int64_t saturating_mul(int64_t a, int64_t b) {
+    int64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+}
+
+static void store_in_order(const Node *node, const int *order, Fact *fact) {
+    int64_t stride = 1;
+    for (int i = rank_of(node) - 1; i >= 0; i--) {
+        int axis = order ? order[i] : i;
+        fact->strides[axis] = stride;
+        stride = saturating_mul(stride, nominal_extent(node, axis));
+    }
+}
+
+static void store_like(const Node *node, const int64_t *strides, Fact *fact) {
+    int order[MAX_RANK];
+    order_by_strides(rank_of(node), strides, order);
+    store_in_order(node, order, fact);
+}
+
+static bool repeats(const Node *node, const Fact *fact) {
+    for (int axis = 0; axis < rank_of(node); axis++)
+        if (!fact->strides[axis] && !expr_is(extent_of(node, axis), 1))
+            return true;
+    return false;
+}
+
+/* Like the latest of the first `count` inputs that has a layout of its own, a weight's last. */
+static void store_like_inputs(const Facts *facts, const Node *node, int count, Fact *fact) {
+    const Fact *best = NULL;
+    int64_t best_score = -1;
+    for (int i = 0; i < count; i++) {
+        const Node *input = node->inputs[i];
+        const Fact *known = facts->known.items[input->id];
+        /* A thin piece of a concatenation says little about the whole. */
+        int64_t score = node->op == OP_concat ? expr_hint(shape_count(&input->type.shape))
+                        : known->frozen       ? 0
+                                              : input->id + 1;
+        if (rank_of(input) == rank_of(node) && !repeats(input, known) && score > best_score) {
+            best = known;
+            best_score = score;
+        }
+    }
+    if (best)
+        store_like(node, best->strides, fact);
+    else
+        store_in_order(node, NULL, fact);
+}
+
+/* Matches runs of axes of equal size, from the innermost outward. */
+static void reshape_strides(const Node *node, const Fact *from, Fact *fact) {
+    const Node *x = node->inputs[0];
+    int source = rank_of(x), target = rank_of(node);
+    int64_t stride = 1;
+    while (target > 0) {
+        int end = target;
+        int64_t made = max_int(expr_hint(extent_of(node, --target)), 1), taken = 1, next = -1;
+        while (taken != made && (taken < made ? source : target) > 0) {
+            if (taken > made) {
+                made *= max_int(expr_hint(extent_of(node, --target)), 1);
+                continue;
+            }
+            int64_t extent = max_int(expr_hint(extent_of(x, --source)), 1);
+            if (extent == 1)
+                continue;
+            int64_t own = from->strides[source];
+            fact->tangled |= next >= 0 && own != next;
+            stride = next < 0 || (own && (own < stride || !stride)) ? own : stride;
+            next = saturating_mul(own, extent);
+            taken *= extent;
+        }
+        for (int axis = end - 1; axis >= target; axis--) {
+            fact->strides[axis] = stride;
+            stride = saturating_mul(stride, nominal_extent(node, axis));
+        }
+        stride = max_int(stride, 1);
+    }
+}
+
+static void view_strides(const Node *node, const Fact *from, Fact *fact) {
+    const Attributes *at = node->at;
+    const Node *x = node->inputs[0];
+    fact->tangled = from->tangled;
+    if (node->op == OP_reshape) {
+        reshape_strides(node, from, fact);
+        return;
+    }
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        fact->strides[axis] = from->strides[node->op == OP_permute ? at->order[axis] : axis];
+        if (node->op == OP_broadcast && expr_is(extent_of(x, axis), 1) &&
+            !expr_is(extent_of(node, axis), 1))
+            fact->strides[axis] = 0;
+    }
+    if (node->op == OP_slice) {
+        int64_t *stride = &fact->strides[at->slice.axis];
+        *stride = saturating_mul(*stride, llabs(max_int(at->slice.step, -INT64_MAX)));
+    } else if (node->op == OP_unfold) {
+        int64_t *stride = &fact->strides[at->unfold.axis];
+        fact->strides[rank_of(x)] = saturating_mul(*stride, at->unfold.dilation);
+        *stride = saturating_mul(*stride, at->unfold.stride);
+    }
+}
+
+/* The picked axes go where the innermost of the indexed ones was. */
+static void gather_strides(const Node *node, const Fact *from, Fact *fact) {
+    int indexed = node->input_count - 1, picked = rank_of(node->inputs[1]);
+    int64_t strides[MAX_RANK], least = INT64_MAX;
+    for (int axis = 0; axis < indexed; axis++)
+        least = from->strides[axis] ? min_int(least, from->strides[axis]) : least;
+    for (int axis = 0; axis < rank_of(node); axis++)
+        strides[axis] = axis < picked ? least : from->strides[axis - picked + indexed];
+    store_like(node, strides, fact);
+}
+
+static void find_layout(const Facts *facts, const Node *node, Fact *fact) {
+    const Fact *first = node->input_count ? facts->known.items[node->inputs[0]->id] : NULL;
+    int order[MAX_RANK];
+    if (!first || node->op == OP_pack || node->op == OP_reserve || node->op == OP_argsort) {
+        store_in_order(node, NULL, fact);
+    } else if (is_view(node->op)) {
+        view_strides(node, first, fact);
+    } else if (node->op == OP_gather) {
+        gather_strides(node, first, fact);
+    } else if (node->op == OP_contract) {
+        contraction_order(node, order);
+        store_in_order(node, order, fact);
+    } else if (node->op == OP_arrange) {
+        for (int i = 0; i < rank_of(node); i++)
+            order[i] = (int)node->at->order[i];
+        store_in_order(node, order, fact);
+    } else {
+        bool all = is_elementwise(node->op) || node->op == OP_concat || node->op == OP_choose;
+        store_like_inputs(facts, node, all ? node->input_count : 1, fact);
+    }
+}
+
+static Expr note_if_varies(void *varies, Expr e) {
+    *(bool *)varies |= !expr_is_fixed(e);
+    return e;
+}
+
+static bool is_frozen(const Facts *facts, const Node *node) {
+    bool varies = node->op == OP_input || node->op == OP_reserve || node->op == OP_choose ||
+                  is_state(facts, node);
+    for (int i = 0; i < node->input_count; i++)
+        varies |= node->inputs[i] && !facts->known.items[node->inputs[i]->id]->frozen;
+    if (!varies && node->at) {
+        AttributeKind kind = op_info[node->op].attributes;
+        Attributes attributes;
+        memcpy(&attributes, node->at, attribute_bytes(kind));
+        attributes_map(kind, &attributes, note_if_varies, &varies);
+    }
+    return !varies;
+}
+
+const Fact *fact_of(Facts *facts, const Node *node) {
+    ensure(node->graph == facts->graph);
+    while (facts->known.count <= node->id) {
+        const Node *next = facts->graph->nodes.items[facts->known.count];
+        Fact *fact = NEW(facts->arena, Fact);
+        fact->frozen = is_frozen(facts, next);
+        find_layout(facts, next, fact);
+        PUSH(facts->arena, facts->known, fact);
+    }
+    return facts->known.items[node->id];
+}

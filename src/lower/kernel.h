@@ -1,0 +1,144 @@
+/* A lowered program: buffers, and kernels that say what to store in them but not in what order. */
+#ifndef TAPER_LOWER_KERNEL_H
+#define TAPER_LOWER_KERNEL_H
+
+#include "graph/graph.h"
+
+/* The ids of expression variables. A kernel's own come first: its axes, outermost first, and then
+ * those of its reductions. Ids between the lookups and the iteration are the code generator's. */
+enum {
+    KERNEL_VARIABLES = 40,
+    VARIABLE_LOOKUP = KERNEL_VARIABLES, /* and the next MAX_RANK - 1 */
+    VARIABLE_FREE = VARIABLE_LOOKUP + MAX_RANK,
+    VARIABLE_ITERATION = MAX_VARIABLES - 1, /* of the enclosing loop */
+};
+#define VARIABLE(id) ((Variables)1 << (id))
+#define ALL_KERNEL_VARIABLES (VARIABLE(KERNEL_VARIABLES) - 1)
+
+typedef enum {
+    BUFFER_INPUT,
+    BUFFER_OUTPUT,
+    BUFFER_STATE,   /* an instance's own, kept between runs */
+    BUFFER_FROZEN,  /* a weight, or made from weights alone */
+    BUFFER_WORKING, /* in the instance's arena */
+    BUFFER_LOCAL,   /* in the arena, once for each thread of a parallel loop */
+} BufferKind;
+
+typedef struct {
+    int id;
+    BufferKind kind;
+    DType dtype;
+    Expr count;
+    int port;             /* of an input or output */
+    const Weight *weight; /* what it starts as, in row-major order; or NULL */
+    /* The first and last kernels that need it, among those of its phase; last is -1 if none does.
+     * A frozen buffer is `kept` if a run reads it. */
+    int first, last;
+    bool kept;
+} Buffer;
+
+typedef struct Formula Formula;
+
+/* An element of a buffer. Lookup i gives the offset's variable VARIABLE_LOOKUP + i its value. */
+typedef struct {
+    Buffer *buffer;
+    Expr offset;
+    int lookup_count;
+    Formula **lookups;
+} Access;
+
+typedef enum {
+    FORMULA_CONSTANT,
+    FORMULA_INDEX, /* the value of `expr` */
+    FORMULA_LOAD,
+    FORMULA_APPLY,   /* an elementwise op */
+    FORMULA_REDUCE,  /* combines the operand by `op` for all values of the variables `over` */
+    FORMULA_PRODUCT, /* sums the product of the two operands likewise */
+    FORMULA_CHECK,   /* the operand, an index that must be below `expr` */
+} FormulaKind;
+
+/* One element's value, in terms of the kernel's variables. Formulas share operands. */
+struct Formula {
+    FormulaKind kind;
+    DType dtype;
+    Op op;
+    int operand_count;
+    Formula *operands[3];
+    Scalar constant;
+    Expr expr;
+    Access access;
+    Variables over;
+    Variables variables; /* that the value depends on */
+    bool hoisted;        /* worth computing outside the loops that it does not depend on */
+    bool padded;         /* a load from a packed panel, whose last vector is whole */
+    bool wraps;          /* a check lets a negative index count from the end */
+    int site;            /* which of the kernel's sites to blame for a fault */
+};
+
+typedef struct {
+    Access access;
+    Formula *value;
+} Store;
+
+typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP } RegionKind;
+
+/* When a kernel runs. A loop holds no other region, and its kernels are consecutive. */
+typedef struct Region {
+    RegionKind kind;
+    struct Region *parent;
+    int depth;
+    const Node *condition; /* a branch runs if this bool scalar equals `expected` */
+    bool expected;
+    Buffer *flag; /* holds the condition */
+    Expr count;   /* a loop's */
+    bool parallel;
+} Region;
+
+typedef enum {
+    KERNEL_MAP,     /* makes its stores for all values of its axes, in any order */
+    KERNEL_SCATTER, /* the same, in order along the axes `ordered` */
+    KERNEL_SCAN,    /* its store's value is a reduction, stored after each step */
+    KERNEL_SORT,    /* stores the order of the row that its store's value starts, `length` long */
+} KernelKind;
+
+typedef struct {
+    KernelKind kind;
+    Region *region;
+    int position; /* kernels run in order of this */
+    int variable_count;
+    Expr extents[KERNEL_VARIABLES];
+    Variables axes;
+    Variables row_axes; /* if not none, it reduces once for each value of these leading axes */
+    Variables ordered;
+    int column, panel_width; /* the variable and panel of a packed contraction; else width 0 */
+    Expr length;
+    bool descending;
+    LIST(Store *) stores;
+    LIST(Formula *) formulas; /* each after its operands */
+    LIST(Buffer *) buffers;   /* its arguments */
+    LIST(const char *) sites; /* layers */
+    const Node *subject;      /* the node that it is named after */
+} Kernel;
+
+typedef LIST(Kernel *) Kernels;
+
+typedef struct {
+    ExprPool *pool;
+    LIST(Buffer *) buffers;
+    Kernels prepare, run;
+} Lowered;
+
+static inline bool is_reduction(const Formula *formula) {
+    return formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_PRODUCT;
+}
+
+/* The product of these variables' extents. */
+Expr kernel_count(const Kernel *kernel, Variables variables);
+/* The same for the example's sizes. */
+double kernel_trips(const Kernel *kernel, Variables variables);
+double kernel_flops(const Kernel *kernel);
+double kernel_bytes(const Kernel *kernel);
+/* "contract+add+maximum float32[1, 64, 56, 56]" */
+char *kernel_describe(Arena *arena, const Kernel *kernel);
+
+#endif

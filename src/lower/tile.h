@@ -1,0 +1,20 @@
+/* The register tile of a contraction: rows of `a` by vectors of `b`. Lowering needs its width to
+ * pack `b`, and the schedule then needs its height. */
+#ifndef TAPER_LOWER_TILE_H
+#define TAPER_LOWER_TILE_H
+
+#include "base/dtype.h"
+#include "device/device.h"
+
+typedef struct {
+    DType dtype;
+    int64_t rows, columns, depth;
+    int parts; /* contractions that share `a` and the pass over it */
+} Product;
+
+/* The columns in a panel of `b`: a whole number of vectors. */
+int tile_width(const Device *device, const Product *product);
+/* The most rows that fit in registers beside `vectors` vectors of `b`. */
+int tile_most_rows(const Device *device, DType dtype, int vectors);
+
+#endif
