@@ -138,7 +138,7 @@ Expr kernel_count(const Kernel *kernel, Variables variables);
 double kernel_trips(const Kernel *kernel, Variables variables);
 double kernel_flops(const Kernel *kernel);
 double kernel_bytes(const Kernel *kernel);
-/* "contract+add+maximum float32[1, 64, 56, 56]" */
+/* "contract+add+maximum f32[56, 56, 64] over [3, 192]" */
 char *kernel_describe(Arena *arena, const Kernel *kernel);
 
 #endif

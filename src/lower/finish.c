@@ -1,0 +1,173 @@
+/* Orders the kernels, joins their adjoining axes, and finds how long each buffer is needed. */
+#include "lower/fuser.h"
+
+#include "base/integer.h"
+
+#include <stdlib.h>
+
+typedef LIST(Expr *) ExprList;
+
+typedef struct {
+    Fuser *fuser;
+    Kernel *kernel;
+    Map seen;
+    ExprList exprs; /* all that mention the kernel's variables */
+} Survey;
+
+static bool is_new(Survey *survey, const void *thing) {
+    void **slot = map_slot(&survey->seen, &thing, sizeof thing);
+    bool unseen = !*slot;
+    *slot = survey;
+    return unseen;
+}
+
+static void visit_formula(Survey *survey, Formula *formula);
+
+static void visit_access(Survey *survey, Access *access) {
+    for (int i = 0; i < access->lookup_count; i++)
+        visit_formula(survey, access->lookups[i]);
+    if (is_new(survey, access->buffer))
+        PUSH(survey->fuser->arena, survey->kernel->buffers, access->buffer);
+    PUSH(survey->seen.arena, survey->exprs, &access->offset);
+}
+
+static void visit_formula(Survey *survey, Formula *formula) {
+    ensure(formula);
+    if (!is_new(survey, formula))
+        return;
+    for (int i = 0; i < formula->operand_count; i++)
+        visit_formula(survey, formula->operands[i]);
+    if (formula->kind == FORMULA_LOAD)
+        visit_access(survey, &formula->access);
+    if (formula->kind == FORMULA_INDEX)
+        PUSH(survey->seen.arena, survey->exprs, &formula->expr);
+    PUSH(survey->fuser->arena, survey->kernel->formulas, formula);
+}
+
+static bool separates(Variables set, Variables pair) {
+    return (set & pair) && (set & pair) != pair;
+}
+
+static bool can_join(const Survey *survey, int outer, int inner) {
+    const Kernel *kernel = survey->kernel;
+    Variables pair = VARIABLE(outer) | VARIABLE(inner);
+    if (separates(kernel->axes, pair) || separates(kernel->row_axes, pair) ||
+        separates(kernel->ordered, pair) || (kernel->panel_width && inner == kernel->column))
+        return false;
+    FOR_EACH (formula, kernel->formulas)
+        if (separates((*formula)->over, pair))
+            return false;
+    FOR_EACH (e, survey->exprs) {
+        Expr wide, narrow;
+        if (!expr_stride(**e, outer, &wide) || !expr_stride(**e, inner, &narrow) ||
+            expr_variables(narrow) || !expr_same(wide, expr_mul(narrow, kernel->extents[inner])))
+            return false;
+    }
+    return true;
+}
+
+static void join(const Survey *survey, int outer, int inner) {
+    Kernel *kernel = survey->kernel;
+    Expr values[MAX_VARIABLES] = {0};
+    kernel->extents[inner] = expr_mul(kernel->extents[outer], kernel->extents[inner]);
+    kernel->extents[outer] = fixed(1);
+    values[inner] = expr_variable(survey->fuser->graph->pool, inner, kernel->extents[inner]);
+    FOR_EACH (e, survey->exprs)
+        **e = expr_substitute(**e, VARIABLE(outer) | VARIABLE(inner), values);
+    kernel->axes &= ~VARIABLE(outer);
+    kernel->row_axes &= ~VARIABLE(outer);
+    kernel->ordered &= ~VARIABLE(outer);
+    FOR_EACH (formula, kernel->formulas)
+        (*formula)->over &= ~VARIABLE(outer);
+}
+
+static void join_adjoining_variables(const Survey *survey) {
+    const Kernel *kernel = survey->kernel;
+    for (int inner = 0, outer = -1; inner < kernel->variable_count; inner++) {
+        if (expr_is(kernel->extents[inner], 1))
+            continue;
+        if (outer >= 0 && can_join(survey, outer, inner))
+            join(survey, outer, inner);
+        outer = inner;
+    }
+}
+
+static void find_variables(Formula *formula) {
+    Variables variables = expr_variables(formula->expr) | expr_variables(formula->access.offset);
+    for (int i = 0; i < formula->operand_count; i++)
+        variables |= formula->operands[i]->variables;
+    for (int i = 0; i < formula->access.lookup_count; i++)
+        variables |= formula->access.lookups[i]->variables;
+    formula->variables = variables & ALL_KERNEL_VARIABLES & ~formula->over;
+}
+
+static void finish_kernel(Fuser *fuser, Kernel *kernel) {
+    Arena *scratch = arena_create(fuser->scratch);
+    Survey survey = {fuser, kernel, .seen = map_start(scratch)};
+    kernel->formulas.count = 0;
+    FOR_EACH (store, kernel->stores) {
+        visit_formula(&survey, (*store)->value);
+        visit_access(&survey, &(*store)->access);
+    }
+    join_adjoining_variables(&survey);
+    FOR_EACH (formula, kernel->formulas)
+        find_variables(*formula);
+    arena_free(scratch);
+}
+
+static void need(Buffer *buffer, int first, int last) {
+    buffer->first = buffer->last < 0 ? first : (int)min_int(buffer->first, first);
+    buffer->last = (int)max_int(buffer->last, last);
+}
+
+/* What any kernel of a loop touches is needed throughout the loop. */
+static void find_lifetimes(const Kernels *kernels, bool prepares) {
+    for (int first = 0, last = 0; first < kernels->count; first = ++last) {
+        const Region *region = kernels->items[first]->region;
+        while (region->kind == REGION_LOOP && last + 1 < kernels->count &&
+               kernels->items[last + 1]->region == region)
+            last++;
+        for (; region; region = region->parent)
+            if (region->flag)
+                need(region->flag, first, last);
+        for (int i = first; i <= last; i++) {
+            FOR_EACH (buffer, kernels->items[i]->buffers) {
+                if ((*buffer)->kind == BUFFER_FROZEN && !prepares)
+                    (*buffer)->kept = true;
+                else
+                    need(*buffer, first, last);
+            }
+        }
+    }
+}
+
+typedef struct {
+    Kernel *kernel;
+    int serial;
+} Ranked;
+
+/* At one position, a kernel that was made later feeds those that were made before it. */
+static int compare_ranked(const void *first, const void *second) {
+    const Ranked *a = first, *b = second;
+    return a->kernel->position != b->kernel->position ? a->kernel->position - b->kernel->position
+                                                      : b->serial - a->serial;
+}
+
+void finish(Fuser *fuser) {
+    int count = fuser->kernels.count;
+    Ranked *ranked = NEW_ARRAY(fuser->scratch, Ranked, count);
+    for (int i = 0; i < count; i++)
+        ranked[i] = (Ranked){fuser->kernels.items[i], i};
+    qsort(ranked, (size_t)count, sizeof *ranked, compare_ranked);
+    Lowered *lowered = fuser->lowered;
+    for (int i = 0; i < count; i++) {
+        Kernel *kernel = ranked[i].kernel;
+        if (expr_is(kernel_count(kernel, kernel->axes), 0))
+            continue;
+        finish_kernel(fuser, kernel);
+        Kernels *list = kernel->region == fuser->prepare ? &lowered->prepare : &lowered->run;
+        PUSH(fuser->arena, *list, kernel);
+    }
+    find_lifetimes(&lowered->prepare, true);
+    find_lifetimes(&lowered->run, false);
+}
