@@ -1,0 +1,118 @@
+/* Loads and stores: whole vectors where the lanes adjoin, and lane by lane elsewhere. */
+#include "codegen/coder.h"
+
+static int argument_of(const Kernel *kernel, const Buffer *buffer) {
+    int argument = 0;
+    while (kernel->buffers.items[argument] != buffer)
+        argument++;
+    return argument;
+}
+
+/* The part that holds still through a tile's reductions is a pointer, made outside them. */
+const char *address_of(Coder *coder, const Buffer *buffer, Expr offset) {
+    Variables lookups = VARIABLE(VARIABLE_FREE) - VARIABLE(VARIABLE_LOOKUP);
+    Variables moving = (ALL_KERNEL_VARIABLES & ~coder->kernel->axes) | lookups | VARIABLE(VARIABLE_LANE);
+    Expr rest = expr_plus(expr_part(offset, moving), offset.constant);
+    struct {
+        const Buffer *buffer;
+        Expr offset;
+    } key = {buffer, expr_sub(offset, rest)};
+    const Value *known = recall(coder, &key, sizeof key);
+    Value pointer = known ? *known : (Value){fresh_name(coder, 'p'), false};
+    if (!known) {
+        Scope *here = coder->scope;
+        coder->scope = scope_defining(coder, expr_variables(key.offset));
+        emit(coder, "%s *%s = b%d + (%s);", memory_type(buffer->dtype), pointer.name,
+             argument_of(coder->kernel, buffer), spell(coder, key.offset));
+        remember(coder, &key, sizeof key, pointer);
+        coder->scope = here;
+    }
+    return expr_is(rest, 0) ? pointer.name
+                            : string_format(coder->arena, "%s + (%s)", pointer.name, spell(coder, rest));
+}
+
+typedef struct {
+    Expr offset;
+    Value lookups[MAX_RANK];
+    bool vector, regular; /* a regular one's lanes lie `stride` apart */
+    Expr stride;
+} Site;
+
+static Site locate(Coder *coder, const Access *access, const Point *point) {
+    Site site = {.offset = expr_rejoin(at_point(access->offset, point))};
+    site.vector = expr_variables(site.offset) & VARIABLE(VARIABLE_LANE);
+    site.regular = expr_stride(site.offset, VARIABLE_LANE, &site.stride);
+    for (int i = 0; i < access->lookup_count; i++) {
+        site.lookups[i] = value_of(coder, access->lookups[i], point);
+        site.vector |= site.lookups[i].vector;
+        site.regular &= !site.lookups[i].vector;
+    }
+    return site;
+}
+
+static const char *address_in_lane(Coder *coder, const Access *access, const Site *site, Expr offset) {
+    for (int i = 0; i < access->lookup_count; i++)
+        emit(coder, "i%d = %s;", VARIABLE_LOOKUP + i, in_lane(coder, site->lookups[i]));
+    return address_of(coder, access->buffer, offset);
+}
+
+static const char *first_address(Coder *coder, const Access *access, const Site *site) {
+    return address_in_lane(coder, access, site,
+                           expr_sub(site->offset, expr_mul(site->stride, lane_variable(coder))));
+}
+
+static Value load_from(Coder *coder, const Formula *load, const Site *site, const Point *point) {
+    const Access *access = &load->access;
+    DType dtype = load->dtype;
+    const char *type = dtype_info[dtype].short_name;
+    bool whole = load->padded || expr_is(point->active, coder->device->lanes);
+    bool adjoining = site->regular && expr_is(site->stride, 1);
+    if (!site->vector)
+        return define(coder, dtype, false, "read_%s(%s)", type, first_address(coder, access, site));
+    if (adjoining && whole)
+        return define(coder, dtype, true, "load_%s(%s)", type, first_address(coder, access, site));
+    if (adjoining || (site->regular && whole)) {
+        const char *address = first_address(coder, access, site);
+        return define(coder, dtype, true, "load_%s_%s(%s, %s)", adjoining ? "part" : "strided", type,
+                      address, spell(coder, adjoining ? point->active : site->stride));
+    }
+    const char *lanes = lanes_open(coder, dtype, point);
+    const char *address = address_in_lane(coder, access, site, site->offset);
+    return lanes_close(coder, dtype, lanes, string_format(coder->arena, "read_%s(%s)", type, address));
+}
+
+/* Loads are known by their address, so neighbouring windows share theirs. */
+Value load_value(Coder *coder, const Formula *load, const Point *point) {
+    Site site = locate(coder, &load->access, point);
+    if (load->access.lookup_count)
+        return load_from(coder, load, &site, point);
+    struct {
+        const Buffer *buffer;
+        Expr offset, active;
+    } key = {load->access.buffer, site.offset, site.vector ? point->active : fixed(0)};
+    const Value *known = recall(coder, &key, sizeof key);
+    return known ? *known : remember(coder, &key, sizeof key, load_from(coder, load, &site, point));
+}
+
+void store_value(Coder *coder, const Access *access, Value value, const Point *point) {
+    Site site = locate(coder, access, point);
+    DType dtype = access->buffer->dtype;
+    const char *type = dtype_info[dtype].short_name;
+    if (!site.vector) { /* any other lanes are past the end */
+        emit(coder, "write_%s(%s, %s%s);", type, first_address(coder, access, &site), value.name,
+             value.vector ? "[0]" : "");
+    } else if (site.regular && expr_is(site.stride, 1)) {
+        const char *vector = as_vector(coder, dtype, value).name;
+        const char *address = first_address(coder, access, &site);
+        if (expr_is(point->active, coder->device->lanes))
+            emit(coder, "store_%s(%s, %s);", type, address, vector);
+        else
+            emit(coder, "store_part_%s(%s, %s, %s);", type, address, vector, spell(coder, point->active));
+    } else {
+        scope_open(coder, 0, "for (i64 i%d = 0; i%d < %s; i%d++) {", VARIABLE_LANE, VARIABLE_LANE,
+                   spell(coder, point->active), VARIABLE_LANE);
+        const char *address = address_in_lane(coder, access, &site, site.offset);
+        emit(coder, "write_%s(%s, %s);", type, address, in_lane(coder, value));
+        scope_close(coder);
+    }
+}

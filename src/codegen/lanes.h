@@ -1,0 +1,13 @@
+/* Chooses the variable that vector lanes run along, by what its loads and stores would cost. */
+#ifndef TAPER_CODEGEN_LANES_H
+#define TAPER_CODEGEN_LANES_H
+
+#include "codegen/schedule.h"
+
+/* One of the kernel's axes; or NO_AXIS, if the lanes are better spent inside its reductions. */
+int lanes_of_kernel(ExprPool *pool, const Device *device, const Kernel *kernel);
+/* One of the reduction's own variables, or NO_AXIS. */
+int lanes_of_reduction(ExprPool *pool, const Device *device, const Kernel *kernel,
+                       const Formula *reduction);
+
+#endif

@@ -1,0 +1,148 @@
+/* Loads and stores. In registers, f16 and bf16 are f32, and bool and the narrow integers are i32. */
+
+INLINE vf32 from_f16(vu16 half) {
+    vu32 bits = CONVERT(half, vu32), magnitude = (bits & 0x7fff) << 13;
+    /* Subnormals come right by a subtraction between normal numbers. */
+    vf32 small = (vf32)(magnitude + (113 << 23)) - 0x1p-14f;
+    vu32 large = magnitude + (112 << 23) + ((vu32)(magnitude >= 31 << 23) & 112 << 23);
+    return (vf32)((vu32)select_f32(magnitude < 1 << 23, small, (vf32)large) | (bits & 0x8000) << 16);
+}
+
+INLINE vu16 to_f16(vf32 x) {
+    vu32 magnitude = (vu32)x & 0x7fffffff;
+    vi32 small = (vi32)((vf32)magnitude + 0.5f) - 0x3f000000;
+    vi32 large = (vi32)((magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
+    vi32 bits = select_i32(magnitude < 113 << 23, small, large);
+    bits = select_i32(magnitude >= 143 << 23, splat_i32(0x7c00), bits) | ((x != x) & 0x200);
+    return CONVERT((vu32)bits | ((vu32)x >> 16 & 0x8000), vu16);
+}
+
+INLINE vf32 from_bf16(vu16 half) {
+    return (vf32)(CONVERT(half, vu32) << 16);
+}
+
+INLINE vu16 to_bf16(vf32 x) {
+    vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return CONVERT(select_i32(x != x, splat_i32(0x7fc0), (vi32)rounded), vu16);
+}
+
+INLINE vi32 from_bool(vu8 x) {
+    return CONVERT(x, vi32) != 0;
+}
+
+INLINE vu8 to_bool(vi32 x) {
+    return CONVERT(x & 1, vu8);
+}
+
+#define PLAIN_CONVERSIONS(type, held) \
+    INLINE v##held from_##type(v##type x) { \
+        return CONVERT(x, v##held); \
+    } \
+    INLINE v##type to_##type(v##held x) { \
+        return CONVERT(x, v##type); \
+    } \
+    INLINE held read_##type(const type *p) { \
+        return *p; \
+    } \
+    INLINE void write_##type(type *p, held x) { \
+        *p = (type)x; \
+    }
+PLAIN_CONVERSIONS(u8, i32)
+PLAIN_CONVERSIONS(i8, i32)
+PLAIN_CONVERSIONS(i16, i32)
+PLAIN_CONVERSIONS(i32, i32)
+PLAIN_CONVERSIONS(i64, i64)
+PLAIN_CONVERSIONS(f32, f32)
+PLAIN_CONVERSIONS(f64, f64)
+
+#define SCALARS_BY_VECTORS(type, stored, held) \
+    INLINE held read_##type(const stored *p) { \
+        return from_##type((v##stored){*p})[0]; \
+    } \
+    INLINE void write_##type(stored *p, held x) { \
+        *p = to_##type(splat_##held(x))[0]; \
+    }
+SCALARS_BY_VECTORS(f16, u16, f32)
+SCALARS_BY_VECTORS(bf16, u16, f32)
+
+INLINE i32 read_bool(const u8 *p) {
+    return -(*p != 0);
+}
+
+INLINE void write_bool(u8 *p, i32 x) {
+    *p = x & 1;
+}
+
+/* The first `count` lanes of a vector of 4-byte elements. No other memory is touched. */
+INLINE vi32 load_words(const void *p, i64 count) {
+    vi32 x = {0};
+#if LANES == 16 && defined(__AVX512F__)
+    __asm__("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const vi32 *)p), "Yk"((u16)((1 << count) - 1)));
+#elif LANES == 8 && defined(__AVX__)
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const vi32 *)p), "x"(first_lanes(count)));
+#else
+    for (int lane = 0; lane < count; lane++)
+        x[lane] = ((const i32 *)p)[lane];
+#endif
+    return x;
+}
+
+INLINE void store_words(void *p, vi32 x, i64 count) {
+#if LANES == 16 && defined(__AVX512F__)
+    __asm__("vmovups %1, %0%{%2%}" : "+m"(*(vi32 *)p) : "v"(x), "Yk"((u16)((1 << count) - 1)));
+#elif LANES == 8 && defined(__AVX__)
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(vi32 *)p) : "x"(x), "x"(first_lanes(count)));
+#else
+    for (int lane = 0; lane < count; lane++)
+        ((i32 *)p)[lane] = x[lane];
+#endif
+}
+
+#define STRIDED(p, lane) p[(lane) * stride]
+#define ACCESSES(type, stored, held) \
+    typedef v##stored loose_##type __attribute__((aligned(1))); \
+    INLINE v##held load_##type(const stored *p) { \
+        return from_##type(*(const loose_##type *)p); \
+    } \
+    INLINE void store_##type(stored *p, v##held x) { \
+        *(loose_##type *)p = to_##type(x); \
+    } \
+    INLINE v##held load_strided_##type(const stored *p, i64 stride) { \
+        return from_##type((v##stored){EACH_LANE(STRIDED, p)}); \
+    }
+#define PARTS_BY_LANES(type, stored, held) \
+    ACCESSES(type, stored, held) \
+    INLINE v##held load_part_##type(const stored *p, i64 count) { \
+        stored lanes[LANES] = {0}; \
+        for (int lane = 0; lane < count; lane++) \
+            lanes[lane] = p[lane]; \
+        return load_##type(lanes); \
+    } \
+    INLINE void store_part_##type(stored *p, v##held x, i64 count) { \
+        stored lanes[LANES]; \
+        store_##type(lanes, x); \
+        for (int lane = 0; lane < count; lane++) \
+            p[lane] = lanes[lane]; \
+    }
+#define PARTS_BY_MASK(type) \
+    ACCESSES(type, type, type) \
+    INLINE v##type load_part_##type(const type *p, i64 count) { \
+        return (v##type)load_words(p, count); \
+    } \
+    INLINE void store_part_##type(type *p, v##type x, i64 count) { \
+        store_words(p, (vi32)x, count); \
+    }
+PARTS_BY_LANES(bool, u8, i32)
+PARTS_BY_LANES(u8, u8, i32)
+PARTS_BY_LANES(i8, i8, i32)
+PARTS_BY_LANES(i16, i16, i32)
+PARTS_BY_LANES(i64, i64, i64)
+PARTS_BY_LANES(f16, u16, f32)
+PARTS_BY_LANES(bf16, u16, f32)
+PARTS_BY_LANES(f64, f64, f64)
+PARTS_BY_MASK(i32)
+PARTS_BY_MASK(f32)
+
+INLINE void prefetch(const void *p) {
+    __builtin_prefetch(p, 0, 2);
+}

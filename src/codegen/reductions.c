@@ -1,0 +1,211 @@
+/* The loops of reductions, contractions and scans. */
+#include "codegen/coder.h"
+
+#include "base/integer.h"
+#include "codegen/lanes.h"
+
+/* Sums in flight along one row, to cover an addition's latency. */
+enum { ROW_ACCUMULATORS = 4, CACHE_LINE_BYTES = 64 };
+
+typedef struct {
+    const Formula *reduction;
+    Point point;
+    Value total;
+} Accumulator;
+
+static Value identity_of(Coder *coder, const Formula *reduction) {
+    DType dtype = reduction->dtype;
+    Scalar neutral = scalar_convert((Scalar){.integer = reduction->op == OP_mul}, I64, dtype);
+    return constant_value(coder, dtype,
+                          reduction->op == OP_maximum   ? scalar_lowest(dtype)
+                          : reduction->op == OP_minimum ? scalar_highest(dtype)
+                                                        : neutral);
+}
+
+static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
+    Value identity = identity_of(coder, reduction);
+    if (!vector)
+        return define(coder, reduction->dtype, false, "%s", identity.name);
+    return define(coder, reduction->dtype, true, "splat_%s(%s)", register_type(reduction->dtype),
+                  identity.name);
+}
+
+/* If the lanes will be folded together, those past the end must count for nothing. */
+static void accumulate(Coder *coder, const Accumulator *sum, bool folded) {
+    const Formula *reduction = sum->reduction;
+    DType dtype = reduction->dtype;
+    const char *total = sum->total.name;
+    bool masked = folded && !expr_is(sum->point.active, coder->device->lanes);
+    Value term = value_of(coder, reduction->operands[0], &sum->point), next;
+    if (reduction->kind == FORMULA_PRODUCT) {
+        Value factor = value_of(coder, reduction->operands[1], &sum->point);
+        if (sum->total.vector && dtype == F32 && !masked) {
+            const char *a = as_vector(coder, dtype, term).name;
+            const char *b = as_vector(coder, dtype, factor).name;
+            emit(coder, "%s = vfma_f32(%s, %s, %s);", total, a, b, total);
+            return;
+        }
+        term = combine(coder, OP_mul, dtype, term, factor);
+    }
+    next = combine(coder, reduction->op, dtype, sum->total, term);
+    if (masked)
+        emit(coder, "%s = select_%s(first_lanes(%s), %s, %s);", total, register_type(dtype),
+             spell(coder, sum->point.active), next.name, total);
+    else
+        emit(coder, "%s = %s;", total, next.name);
+}
+
+/* Opens a loop for each of the variables, and returns how many. */
+static int open_loops(Coder *coder, Variables variables) {
+    for (int id = 0; id < coder->kernel->variable_count; id++)
+        if (variables & VARIABLE(id))
+            scope_open_loop(coder, id, coder->kernel->extents[id]);
+    return __builtin_popcountll(variables);
+}
+
+static void close_scopes(Coder *coder, int count) {
+    for (int i = 0; i < count; i++)
+        scope_close(coder);
+}
+
+/* Each tile of a block fetches its own share of the panel after this one. */
+static void start_prefetch(Coder *coder, const Accumulator *first) {
+    const Kernel *kernel = coder->kernel;
+    const Access *panel = &first->reduction->operands[1]->access;
+    Point start = first->point;
+    for (int id = 0; id < kernel->variable_count; id++)
+        start.values[id] = first->reduction->over & VARIABLE(id) ? fixed(0) : start.values[id];
+    Expr offset = at_point(panel->offset, &start), depth = kernel_count(kernel, first->reduction->over);
+    offset = expr_add(expr_sub(offset, lane_variable(coder)), expr_times(depth, kernel->panel_width));
+    const char *address = address_of(coder, panel->buffer, offset);
+    emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
+         spell(coder, expr_times(depth, coder->schedule->prefetch_bytes)));
+}
+
+static void continue_prefetch(Coder *coder) {
+    for (int at = 0; at < coder->schedule->prefetch_bytes; at += CACHE_LINE_BYTES)
+        emit(coder, "prefetch(ahead + %d);", at);
+    emit(coder, "ahead += %d;", coder->schedule->prefetch_bytes);
+}
+
+/* All have the same variables, and each lane is a result of its own. */
+static void reduce_together(Coder *coder, Accumulator *sums, int count) {
+    Variables over = sums[0].reduction->over;
+    int innermost = over ? MAX_VARIABLES - 1 - __builtin_clzll(over) : 0;
+    Expr window = coder->kernel->extents[innermost];
+    bool unrolls = over && coder->schedule->unrolls_window && expr_is_fixed(window) &&
+                   window.constant <= MAX_TILE_POINTS;
+    bool prefetches = coder->schedule->prefetch_bytes;
+    if (prefetches)
+        start_prefetch(coder, &sums[0]);
+    int loops = open_loops(coder, unrolls ? over & ~VARIABLE(innermost) : over);
+    if (prefetches)
+        continue_prefetch(coder);
+    for (int64_t tap = 0; tap < (unrolls ? window.constant : 1); tap++) {
+        for (int i = 0; i < count; i++) {
+            Accumulator sum = sums[i];
+            sum.point.values[innermost] = unrolls ? fixed(tap) : sum.point.values[innermost];
+            accumulate(coder, &sum, false);
+        }
+    }
+    close_scopes(coder, loops);
+}
+
+static void accumulate_vector(Coder *coder, Accumulator sum, int variable, Expr start, Expr active) {
+    sum.point.values[variable] = expr_add(start, lane_variable(coder));
+    sum.point.active = active;
+    accumulate(coder, &sum, true);
+}
+
+/* What is left of a row after its whole groups of vectors. */
+static void accumulate_tail(Coder *coder, const Accumulator *sums, int variable, Expr start) {
+    Expr lanes = fixed(coder->device->lanes), left = expr_sub(coder->kernel->extents[variable], start);
+    if (expr_is_fixed(left)) {
+        scope_open(coder, VARIABLE(VARIABLE_LANE), "{");
+        for (int64_t at = 0; at < left.constant; at += lanes.constant)
+            accumulate_vector(coder, *sums++, variable, expr_plus(start, at),
+                              fixed(min_int(left.constant - at, lanes.constant)));
+    } else {
+        Expr count = expr_ceil_div(left, lanes);
+        Expr at = expr_mul(expr_variable(coder->pool, variable, count), lanes);
+        scope_open_loop(coder, variable, count);
+        coder->scope->defines |= VARIABLE(VARIABLE_LANE);
+        accumulate_vector(coder, sums[0], variable, expr_add(start, at), expr_min(expr_sub(left, at), lanes));
+    }
+    scope_close(coder);
+}
+
+/* One result, with the lanes running along `variable`. */
+static Value reduce_across_lanes(Coder *coder, const Formula *reduction, const Point *point, int variable) {
+    int64_t lanes = coder->device->lanes;
+    Expr extent = coder->kernel->extents[variable];
+    int count = (int)min_int(max_int(ceil_div(expr_high(extent), lanes), 1),
+                             ROW_ACCUMULATORS * 4 / dtype_info[reduction->dtype].bytes);
+    Accumulator sums[ROW_ACCUMULATORS];
+    for (int i = 0; i < count; i++)
+        sums[i] = (Accumulator){reduction, *point, start_total(coder, reduction, true)};
+    int loops = open_loops(coder, reduction->over & ~VARIABLE(variable));
+    Expr groups = expr_div(extent, fixed(count * lanes));
+    if (!expr_is(groups, 0)) {
+        scope_open_loop(coder, variable, groups);
+        coder->scope->defines |= VARIABLE(VARIABLE_LANE);
+        Expr start = expr_times(expr_variable(coder->pool, variable, groups), count * lanes);
+        for (int i = 0; i < count; i++)
+            accumulate_vector(coder, sums[i], variable, expr_plus(start, i * lanes), fixed(lanes));
+        scope_close(coder);
+    }
+    Expr done = expr_times(groups, count * lanes);
+    if (!expr_same(done, extent))
+        accumulate_tail(coder, sums, variable, done);
+    close_scopes(coder, loops);
+    for (int apart = 1; apart < count; apart *= 2)
+        for (int i = 0; i + apart < count; i += 2 * apart)
+            sums[i].total = combine(coder, reduction->op, reduction->dtype, sums[i].total, sums[i + apart].total);
+    return define(coder, reduction->dtype, false, "fold_%s_%s(%s)", op_info[reduction->op].name,
+                  register_type(reduction->dtype), sums[0].total.name);
+}
+
+Value reduce_alone(Coder *coder, const Formula *reduction, const Point *point) {
+    bool vector = varies_by_lane(reduction, point);
+    int variable = vector ? NO_AXIS : lanes_of_reduction(coder->pool, coder->device, coder->kernel, reduction);
+    if (variable != NO_AXIS)
+        return reduce_across_lanes(coder, reduction, point, variable);
+    Accumulator sum = {reduction, *point, start_total(coder, reduction, vector)};
+    int loops = open_loops(coder, reduction->over);
+    accumulate(coder, &sum, false);
+    close_scopes(coder, loops);
+    return sum.total;
+}
+
+static bool is_pending(const Coder *coder, const Formula *formula, const Point *point) {
+    return is_reduction(formula) && formula->over && varies_by_lane(formula, point) &&
+           !recall_formula(coder, formula, point);
+}
+
+void reduce_tile(Coder *coder, const Point *points, int count) {
+    FOR_EACH (first, coder->kernel->formulas) {
+        if (!is_pending(coder, *first, &points[0]))
+            continue;
+        LIST(Accumulator) sums = {0};
+        for (int i = 0; i < count; i++) {
+            FOR_EACH (other, coder->kernel->formulas) {
+                if ((*other)->over != (*first)->over || !is_pending(coder, *other, &points[i]))
+                    continue;
+                Value total = start_total(coder, *other, true);
+                remember_formula(coder, *other, &points[i], total);
+                PUSH(coder->arena, sums, (Accumulator){*other, points[i], total});
+            }
+        }
+        ensure(sums.count);
+        reduce_together(coder, sums.items, sums.count);
+    }
+}
+
+void scan_point(Coder *coder, const Store *store, const Point *point) {
+    const Formula *running = store->value;
+    Accumulator sum = {running, *point, start_total(coder, running, varies_by_lane(running, point))};
+    int loops = open_loops(coder, running->over);
+    accumulate(coder, &sum, false);
+    store_value(coder, &store->access, sum.total, point);
+    close_scopes(coder, loops);
+}

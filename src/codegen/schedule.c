@@ -1,0 +1,234 @@
+/* The default schedules for a CPU. */
+#include "codegen/schedule.h"
+
+#include "base/integer.h"
+#include "codegen/lanes.h"
+#include "lower/tile.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+enum {
+    TASK_CYCLES = 1000,  /* enough work to hide the decoding of a task's number */
+    LONGEST_WINDOW = 11, /* taps that are worth writing out */
+    LIKELY_DYNAMIC_EXTENT = 64,
+    CACHE_LINE_BYTES = 64,
+};
+
+typedef struct {
+    ExprPool *pool;
+    const Device *device;
+    int threads;
+    const Kernel *kernel;
+    Schedule schedule;
+} Planner;
+
+static int64_t likely(Expr extent) {
+    return max_int(expr_hint(extent), min_int(expr_high(extent), LIKELY_DYNAMIC_EXTENT));
+}
+
+static int last_variable(Variables variables) {
+    return variables ? MAX_VARIABLES - 1 - __builtin_clzll(variables) : NO_AXIS;
+}
+
+static void add_level(Schedule *schedule, LevelKind kind, int axis, Expr count) {
+    ensure(schedule->level_count < MAX_LEVELS);
+    schedule->levels[schedule->level_count++] = (Level){kind, axis, count};
+}
+
+static void add_axes(Planner *planner, Variables axes) {
+    for (int axis = 0; axis < planner->kernel->variable_count; axis++)
+        if (axes & VARIABLE(axis))
+            add_level(&planner->schedule, LEVEL_AXIS, axis, planner->kernel->extents[axis]);
+}
+
+static void tile_lanes(Planner *planner, int axis, int vectors) {
+    Schedule *schedule = &planner->schedule;
+    schedule->lane_axis = axis;
+    schedule->vectors = vectors;
+    schedule->steps = schedule->steps_per_chunk = expr_ceil_div(
+        planner->kernel->extents[axis], fixed((int64_t)vectors * planner->device->lanes));
+}
+
+/* A second tile height doubles the code, so a little repeated work is preferred to it. */
+static void tile_rows(Planner *planner, Variables axes, int most, double tolerated_waste) {
+    enum { FEWEST_DYNAMIC_ROWS = 4 };
+    Schedule *schedule = &planner->schedule;
+    Expr count = kernel_count(planner->kernel, axes);
+    int64_t rows = max_int(expr_hint(count), min_int(expr_high(count), FEWEST_DYNAMIC_ROWS));
+    int64_t tiles = ceil_div(max_int(rows, 1), most);
+    schedule->row_axes = axes;
+    schedule->rows = (int)max_int(ceil_div(rows, tiles), 1);
+    schedule->row_tiles = schedule->tiles_per_block = expr_ceil_div(count, fixed(schedule->rows));
+    if (!expr_is_fixed(count))
+        schedule->ending = expr_low(count) >= schedule->rows ? ROWS_SHIFTED : ROWS_CLAMPED;
+    else if ((double)(tiles * schedule->rows - rows) > tolerated_waste * (double)rows)
+        schedule->ending = ROWS_MIXED;
+}
+
+/* A rough figure, which only decides how work is shared out. */
+static Expr tile_cycles(const Planner *planner) {
+    const Kernel *kernel = planner->kernel;
+    const Schedule *schedule = &planner->schedule;
+    Expr halves = fixed(4 * (int64_t)kernel->stores.count);
+    FOR_EACH (item, kernel->formulas) {
+        const Formula *formula = *item;
+        bool slow = formula->kind == FORMULA_APPLY && op_info[formula->op].class == CLASS_FUNCTION;
+        if (formula->kind == FORMULA_LOAD && kernel->panel_width)
+            continue;
+        Variables inner = (formula->variables | formula->over) & ~kernel->axes;
+        Expr trips = kernel_count(kernel, kernel->row_axes ? 0 : inner);
+        if (schedule->lane_axis == NO_AXIS && inner)
+            trips = expr_ceil_div(trips, fixed(planner->device->lanes));
+        halves = expr_add(halves, expr_times(trips, slow ? 16 : 1));
+    }
+    if (kernel->kind == KERNEL_SORT)
+        halves = expr_times(kernel->length, 200);
+    return expr_ceil_div(expr_times(halves, (int64_t)schedule->rows * schedule->vectors), fixed(2));
+}
+
+/* Inner levels become loops until a task has enough to do. */
+static void form_tasks(Planner *planner, int most_levels) {
+    Schedule *schedule = &planner->schedule;
+    schedule->task_cycles = tile_cycles(planner);
+    schedule->task_levels = schedule->level_count;
+    while (schedule->task_levels > 0) {
+        Expr count = schedule->levels[schedule->task_levels - 1].count;
+        double merged = (double)likely(schedule->task_cycles) * (double)likely(count);
+        if (schedule->task_levels <= most_levels && merged > 4 * TASK_CYCLES)
+            break;
+        schedule->task_cycles = expr_mul(schedule->task_cycles, count);
+        schedule->task_levels--;
+    }
+    schedule->tasks = fixed(1);
+    for (int i = 0; i < schedule->task_levels; i++)
+        schedule->tasks = expr_mul(schedule->tasks, schedule->levels[i].count);
+}
+
+static double bytes_of(const Kernel *kernel, const Formula *load, Variables batch) {
+    double spanned = kernel_trips(kernel, load->variables & ~batch);
+    double held = (double)expr_hint(load->access.buffer->count) / fmax(kernel_trips(kernel, batch), 1);
+    return fmin(spanned, held) * dtype_info[load->dtype].bytes;
+}
+
+/* A block of rows stays in the second-level cache while the panels pass through it. Threads share
+ * out whichever operand is larger, since each of them reads all of the other. */
+static void block_rows(Planner *planner, double a_bytes, double b_bytes) {
+    Schedule *schedule = &planner->schedule;
+    double cache = (double)planner->device->l2_bytes;
+    if (b_bytes <= cache / 8) { /* every panel stays, so rows need pass only once */
+        schedule->tiles_per_block = fixed(1);
+        return;
+    }
+    int64_t blocks = (int64_t)ceil(fmax(a_bytes, 1) / (cache / 2));
+    if (a_bytes > b_bytes)
+        blocks = ceil_div(blocks, planner->threads) * planner->threads;
+    int64_t tiles = max_int(expr_hint(schedule->row_tiles), 1);
+    Expr most = fixed(ceil_div(tiles, blocks));
+    if (!expr_is_fixed(schedule->row_tiles) && blocks == 1)
+        most = fixed((int64_t)ceil((double)tiles * cache / 2 / fmax(a_bytes, 1)));
+    schedule->tiles_per_block =
+        expr_ceil_div(schedule->row_tiles, expr_ceil_div(schedule->row_tiles, most));
+}
+
+static void schedule_packed(Planner *planner) {
+    const Kernel *kernel = planner->kernel;
+    Schedule *schedule = &planner->schedule;
+    const Formula *product = NULL;
+    int parts = 0;
+    FOR_EACH (formula, kernel->formulas) {
+        if ((*formula)->kind == FORMULA_PRODUCT) {
+            product = *formula;
+            parts++;
+        }
+    }
+    ensure(product);
+    const Formula *a = product->operands[0], *b = product->operands[1];
+    int vectors = kernel->panel_width / planner->device->lanes;
+    Variables others = kernel->axes & ~VARIABLE(kernel->column), batch = others & b->variables;
+    tile_lanes(planner, kernel->column, vectors);
+    bool has_tail = !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
+    tile_rows(planner, others & ~batch, tile_most_rows(planner->device, product->dtype, vectors * parts),
+              has_tail ? 0.06 : 0.015);
+    block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts);
+    add_axes(planner, batch);
+    add_level(schedule, LEVEL_BLOCK, NO_AXIS, expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
+    add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps);
+    add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->tiles_per_block);
+    form_tasks(planner, MAX_LEVELS);
+    /* Weights come from far away, so a block's tiles share the fetching of the next panel. */
+    int64_t tiles = expr_hint(schedule->tiles_per_block);
+    if (b->access.buffer->kind == BUFFER_FROZEN && tiles > 1 && parts == 1)
+        schedule->prefetch_bytes =
+            (int)ceil_div((int64_t)kernel->panel_width * dtype_info[b->dtype].bytes, tiles);
+}
+
+/* The first reduction that each lane does for itself. */
+static const Formula *reduction_in_lanes(const Kernel *kernel, int axis) {
+    FOR_EACH (formula, kernel->formulas)
+        if (is_reduction(*formula) && (*formula)->over && ((*formula)->variables & VARIABLE(axis)))
+            return *formula;
+    return NULL;
+}
+
+/* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
+static void tile_map(Planner *planner, int axis) {
+    const Kernel *kernel = planner->kernel;
+    const Formula *reduction = kernel->kind == KERNEL_MAP ? reduction_in_lanes(kernel, axis) : NULL;
+    int in_flight = reduction ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes : 1;
+    int row = last_variable(kernel->axes & ~VARIABLE(axis));
+    if (reduction && row != NO_AXIS &&
+        expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
+        planner->schedule.unrolls_window = expr_is_fixed(kernel->extents[last_variable(reduction->over)]);
+        tile_lanes(planner, axis, 1);
+        tile_rows(planner, VARIABLE(row), in_flight, 0.1);
+        return;
+    }
+    int64_t vectors = ceil_div(likely(kernel->extents[axis]), planner->device->lanes);
+    tile_lanes(planner, axis, (int)max_int(min_int(min_int(vectors, in_flight), 4), 1));
+}
+
+static void schedule_map(Planner *planner) {
+    const Kernel *kernel = planner->kernel;
+    Schedule *schedule = &planner->schedule;
+    int axis = lanes_of_kernel(planner->pool, planner->device, kernel);
+    if (axis != NO_AXIS)
+        tile_map(planner, axis);
+    add_axes(planner, kernel->axes & ~schedule->row_axes & ~(axis == NO_AXIS ? 0 : VARIABLE(axis)));
+    if (schedule->row_axes)
+        add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->row_tiles);
+    int64_t most_steps = ceil_div(2 * (int64_t)TASK_CYCLES, max_int(likely(tile_cycles(planner)), 1));
+    if (axis != NO_AXIS && !kernel->row_axes && expr_high(schedule->steps) > most_steps) {
+        Expr chunks = expr_ceil_div(schedule->steps, fixed(most_steps));
+        schedule->steps_per_chunk = expr_ceil_div(schedule->steps, chunks);
+        if (!expr_is_fixed(chunks))
+            schedule->steps_per_chunk = expr_min(schedule->steps, fixed(most_steps));
+        add_level(schedule, LEVEL_CHUNK, NO_AXIS, chunks);
+    }
+    if (axis != NO_AXIS)
+        add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps_per_chunk);
+    form_tasks(planner, kernel->ordered    ? 0
+                        : kernel->row_axes ? __builtin_popcountll(kernel->row_axes)
+                                           : MAX_LEVELS);
+}
+
+Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel) {
+    Planner planner = {pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1}};
+    if (kernel->panel_width)
+        schedule_packed(&planner);
+    else
+        schedule_map(&planner);
+    return planner.schedule;
+}
+
+char *schedule_describe(Arena *arena, const Device *device, const Schedule *schedule) {
+    Text text = text_start(arena);
+    text_add(&text, "tile %dx%d", schedule->rows,
+             schedule->lane_axis == NO_AXIS ? 1 : schedule->vectors * device->lanes);
+    for (int i = 0; i < schedule->level_count; i++)
+        if (schedule->levels[i].kind == LEVEL_BLOCK && !expr_is(schedule->tiles_per_block, 1))
+            text_add(&text, ", blocks of %" PRId64, expr_hint(schedule->tiles_per_block));
+    int64_t tasks = expr_hint(schedule->tasks);
+    text_add(&text, ", %" PRId64 " task%s", tasks, tasks == 1 ? "" : "s");
+    return text.chars;
+}

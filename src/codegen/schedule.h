@@ -1,0 +1,59 @@
+/* A schedule is plain data: how a kernel's axes become tasks, loops, tiles and vector lanes. */
+#ifndef TAPER_CODEGEN_SCHEDULE_H
+#define TAPER_CODEGEN_SCHEDULE_H
+
+#include "device/device.h"
+#include "lower/kernel.h"
+
+enum {
+    VARIABLE_LANE = VARIABLE_FREE,
+    VARIABLE_STEP, /* which tile along the lane axis */
+    VARIABLE_PART, /* which vector of the last such tile, if its width is not known */
+    VARIABLE_ROW,  /* a tile's first row */
+    VARIABLE_CHUNK,
+    VARIABLE_BLOCK,
+    VARIABLE_TILE,
+};
+
+enum { NO_AXIS = -1, MAX_LEVELS = MAX_RANK + 4, MAX_TILE_POINTS = 32 };
+
+typedef enum {
+    LEVEL_AXIS,
+    LEVEL_BLOCK, /* a run of row tiles */
+    LEVEL_TILE,  /* a row tile of that run */
+    LEVEL_CHUNK, /* a run of steps along the lane axis */
+    LEVEL_STEP,  /* a step of that run */
+} LevelKind;
+
+typedef struct {
+    LevelKind kind;
+    int axis;
+    Expr count;
+} Level;
+
+/* What to do where the rows are no multiple of a tile's. */
+typedef enum {
+    ROWS_SHIFTED, /* the last tile overlaps the one before */
+    ROWS_MIXED,   /* later tiles have one row fewer */
+    ROWS_CLAMPED, /* rows past the end repeat the last */
+} RowEnding;
+
+typedef struct {
+    /* A tile is `rows` consecutive values of the flattened `row_axes`, by `vectors` vectors. */
+    int lane_axis, vectors;
+    Variables row_axes;
+    int rows;
+    RowEnding ending;
+    Expr row_tiles, tiles_per_block, steps, steps_per_chunk;
+    /* Outermost first. The first `task_levels` are the digits of a task's number. */
+    Level levels[MAX_LEVELS];
+    int level_count, task_levels;
+    bool unrolls_window; /* a reduction's innermost loop is written out, so rows share loads */
+    int prefetch_bytes;  /* of the next panel, at each step along the depth */
+    Expr tasks, task_cycles;
+} Schedule;
+
+Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel);
+char *schedule_describe(Arena *arena, const Device *device, const Schedule *schedule);
+
+#endif
