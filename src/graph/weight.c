@@ -47,16 +47,33 @@ Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor) {
     return weight;
 }
 
-Tensor weight_read(Arena *arena, const Weight *weight) {
-    Tensor tensor = tensor_create(arena, weight->dtype, weight->rank, weight->shape);
+/* The axes from the one returned on lie in row-major order with no gaps. */
+static int first_dense_axis(const Weight *weight, int64_t *run) {
+    int axis = weight->rank;
+    for (*run = 1; axis > 0; *run *= weight->shape[--axis])
+        if (weight->shape[axis - 1] != 1 && weight->strides[axis - 1] != *run)
+            break;
+    return axis;
+}
+
+void weight_read_into(Arena *arena, const Weight *weight, void *destination) {
+    int64_t width = dtype_info[weight->dtype].bytes, count = 1, run;
+    for (int axis = 0; axis < weight->rank; axis++)
+        count = checked_mul(count, weight->shape[axis]);
+    if (!count)
+        return;
+    int outer_axes = first_dense_axis(weight, &run);
+    if (!outer_axes && weight->storage->bytes == count * width) {
+        weight->storage->read(weight->storage, destination);
+        return;
+    }
     Arena *scratch = arena_create(arena);
     char *stored = arena_alloc(scratch, (size_t)weight->storage->bytes, 1);
     weight->storage->read(weight->storage, stored);
-    int64_t width = dtype_info[weight->dtype].bytes, count = tensor_count(&tensor);
     int64_t index[MAX_RANK] = {0}, at = weight->offset;
-    for (int64_t i = 0; i < count; i++) {
-        memcpy((char *)tensor.data + i * width, stored + at * width, (size_t)width);
-        for (int axis = weight->rank - 1; axis >= 0; axis--) {
+    for (int64_t i = 0; i < count; i += run) {
+        memcpy((char *)destination + i * width, stored + at * width, (size_t)(run * width));
+        for (int axis = outer_axes - 1; axis >= 0; axis--) {
             if (++index[axis] < weight->shape[axis]) {
                 at += weight->strides[axis];
                 break;
@@ -66,5 +83,10 @@ Tensor weight_read(Arena *arena, const Weight *weight) {
         }
     }
     arena_free(scratch);
+}
+
+Tensor weight_read(Arena *arena, const Weight *weight) {
+    Tensor tensor = tensor_create(arena, weight->dtype, weight->rank, weight->shape);
+    weight_read_into(arena, weight, tensor.data);
     return tensor;
 }

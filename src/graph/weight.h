@@ -30,5 +30,7 @@ void weight_check(const Weight *weight);
 Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor);
 /* A dense copy of its values. */
 Tensor weight_read(Arena *arena, const Weight *weight);
+/* The same into the caller's memory. Nothing stays in `arena`. */
+void weight_read_into(Arena *arena, const Weight *weight, void *destination);
 
 #endif

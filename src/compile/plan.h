@@ -1,0 +1,62 @@
+/* What a build hands to its program and instances, and how either launches kernels. */
+#ifndef TAPER_COMPILE_PLAN_H
+#define TAPER_COMPILE_PLAN_H
+
+#include "codegen/codegen.h"
+#include "compile/program.h"
+#include "runtime/layout.h"
+#include "runtime/pages.h"
+#include "runtime/pool.h"
+
+typedef struct {
+    const Kernel *kernel;
+    Expr tasks, task_cycles;
+    int source; /* in the build's sources */
+} Step;
+
+typedef LIST(Step) Steps;
+typedef LIST(const Buffer *) Buffers;
+
+struct Plan {
+    const Lowered *lowered;
+    Steps prepare, run;
+    /* Each in order of first use. Transient buffers are frozen ones that only preparing reads. */
+    Buffers kept, transient, state, working;
+    int most_arguments;
+};
+
+struct Program {
+    const Build *build;
+    CachedKernel *kernels;
+    CacheReport report;
+    /* By buffer id: the kept buffers, and the first values of the state. */
+    char **addresses;
+};
+
+/* A step, ready for one set of sizes. */
+typedef struct {
+    KernelFunction *function;
+    int64_t tasks, grain;
+    void **arguments;
+    const int64_t *sizes;
+    int64_t iteration;
+    Fault fault;
+} Call;
+
+/* Fills a block for each buffer, and returns the bytes of them all. */
+int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, Block *blocks);
+/* For one thread. */
+int64_t buffer_bytes(const Buffer *buffer, const int64_t *sizes);
+
+/* Empty pages that are released with the arena. */
+Pages *pages_in(Arena *arena);
+/* Leaves at least `bytes`, whose contents are lost. */
+void pages_reserve(Pages *pages, int64_t bytes, const char *purpose);
+Pool *pool_in(Arena *arena, int threads);
+
+Call call_create(const Program *program, const Step *step, const int64_t *sizes);
+void call_run(Call *call, Pool *pool);
+/* Reports the fault of the step's call, if it had one. */
+void call_check(Call *call, const Step *step);
+
+#endif
