@@ -11,7 +11,8 @@ static int argument_of(const Kernel *kernel, const Buffer *buffer) {
 /* The part that holds still through a tile's reductions is a pointer, made outside them. */
 const char *address_of(Coder *coder, const Buffer *buffer, Expr offset) {
     Variables lookups = VARIABLE(VARIABLE_FREE) - VARIABLE(VARIABLE_LOOKUP);
-    Variables moving = (ALL_KERNEL_VARIABLES & ~coder->kernel->axes) | lookups | VARIABLE(VARIABLE_LANE);
+    Variables moving =
+        (ALL_KERNEL_VARIABLES & ~coder->kernel->axes) | lookups | VARIABLE(VARIABLE_LANE);
     Expr rest = expr_plus(expr_part(offset, moving), offset.constant);
     struct {
         const Buffer *buffer;
@@ -27,8 +28,9 @@ const char *address_of(Coder *coder, const Buffer *buffer, Expr offset) {
         remember(coder, &key, sizeof key, pointer);
         coder->scope = here;
     }
-    return expr_is(rest, 0) ? pointer.name
-                            : string_format(coder->arena, "%s + (%s)", pointer.name, spell(coder, rest));
+    return expr_is(rest, 0)
+               ? pointer.name
+               : string_format(coder->arena, "%s + (%s)", pointer.name, spell(coder, rest));
 }
 
 typedef struct {
@@ -50,7 +52,8 @@ static Site locate(Coder *coder, const Access *access, const Point *point) {
     return site;
 }
 
-static const char *address_in_lane(Coder *coder, const Access *access, const Site *site, Expr offset) {
+static const char *address_in_lane(Coder *coder, const Access *access, const Site *site,
+                                   Expr offset) {
     for (int i = 0; i < access->lookup_count; i++)
         emit(coder, "i%d = %s;", VARIABLE_LOOKUP + i, in_lane(coder, site->lookups[i]));
     return address_of(coder, access->buffer, offset);
@@ -73,12 +76,13 @@ static Value load_from(Coder *coder, const Formula *load, const Site *site, cons
         return define(coder, dtype, true, "load_%s(%s)", type, first_address(coder, access, site));
     if (adjoining || (site->regular && whole)) {
         const char *address = first_address(coder, access, site);
-        return define(coder, dtype, true, "load_%s_%s(%s, %s)", adjoining ? "part" : "strided", type,
-                      address, spell(coder, adjoining ? point->active : site->stride));
+        return define(coder, dtype, true, "load_%s_%s(%s, %s)", adjoining ? "part" : "strided",
+                      type, address, spell(coder, adjoining ? point->active : site->stride));
     }
     const char *lanes = lanes_open(coder, dtype, point);
     const char *address = address_in_lane(coder, access, site, site->offset);
-    return lanes_close(coder, dtype, lanes, string_format(coder->arena, "read_%s(%s)", type, address));
+    return lanes_close(coder, dtype, lanes,
+                       string_format(coder->arena, "read_%s(%s)", type, address));
 }
 
 /* Loads are known by their address, so neighbouring windows share theirs. */
@@ -107,7 +111,8 @@ void store_value(Coder *coder, const Access *access, Value value, const Point *p
         if (expr_is(point->active, coder->device->lanes))
             emit(coder, "store_%s(%s, %s);", type, address, vector);
         else
-            emit(coder, "store_part_%s(%s, %s, %s);", type, address, vector, spell(coder, point->active));
+            emit(coder, "store_part_%s(%s, %s, %s);", type, address, vector,
+                 spell(coder, point->active));
     } else {
         scope_open(coder, 0, "for (i64 i%d = 0; i%d < %s; i%d++) {", VARIABLE_LANE, VARIABLE_LANE,
                    spell(coder, point->active), VARIABLE_LANE);

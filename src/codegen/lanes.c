@@ -44,8 +44,8 @@ static double access_cost(const Pricing *pricing, const Access *access, int vari
     values[variable] = expr_add(expr_mul(expr_variable(pricing->pool, VARIABLE_STEP, steps), lanes),
                                 expr_variable(pricing->pool, VARIABLE_LANE, lanes));
     Expr offset = expr_substitute(access->offset, VARIABLE(variable), values);
-    bool whole = expr_stride(offset, VARIABLE_LANE, &stride) &&
-                 (expr_is(stride, 0) || expr_is(stride, 1));
+    bool whole =
+        expr_stride(offset, VARIABLE_LANE, &stride) && (expr_is(stride, 0) || expr_is(stride, 1));
     return whole ? vectors_per_element(pricing, variable) : lane_by_lane;
 }
 
@@ -53,7 +53,9 @@ static double formula_cost(const Pricing *pricing, const Formula *formula, int v
     if (formula->kind == FORMULA_LOAD)
         return access_cost(pricing, &formula->access, variable);
     bool slow = formula->kind == FORMULA_APPLY && op_info[formula->op].class == CLASS_FUNCTION;
-    return formula->kind == FORMULA_CONSTANT ? 0 : (slow ? 10 : 1) * vectors_per_element(pricing, variable);
+    return formula->kind == FORMULA_CONSTANT
+               ? 0
+               : (slow ? 10 : 1) * vectors_per_element(pricing, variable);
 }
 
 /* For one result. */
@@ -107,7 +109,8 @@ int lanes_of_kernel(ExprPool *pool, const Device *device, const Kernel *kernel) 
     int best = NO_AXIS;
     /* Even where the lanes gain nothing, the innermost loop is best left where it is. */
     for (int axis = 0; axis < kernel->variable_count && kernel->kind != KERNEL_SORT; axis++)
-        if ((candidates & VARIABLE(axis)) && kernel_cost(&pricing, axis) <= kernel_cost(&pricing, best))
+        if ((candidates & VARIABLE(axis)) &&
+            kernel_cost(&pricing, axis) <= kernel_cost(&pricing, best))
             best = axis;
     return best;
 }

@@ -37,7 +37,8 @@ static void build_sort(Coder *coder, const Store *store, const Point *point) {
 
 static void build_tile(Coder *coder, const Tile *tile) {
     const Kernel *kernel = coder->kernel;
-    int axis = coder->schedule->lane_axis, lanes = coder->device->lanes, count = tile->rows * tile->vectors;
+    int axis = coder->schedule->lane_axis, lanes = coder->device->lanes,
+        count = tile->rows * tile->vectors;
     Point *points = NEW_ARRAY(coder->arena, Point, count);
     for (int i = 0; i < count; i++) {
         int vector = i % tile->vectors;
@@ -58,7 +59,8 @@ static void build_tile(Coder *coder, const Tile *tile) {
         reduce_tile(coder, points, count);
         for (int i = 0; i < count; i++)
             FOR_EACH (store, kernel->stores)
-                store_value(coder, &(*store)->access, value_of(coder, (*store)->value, &points[i]), &points[i]);
+                store_value(coder, &(*store)->access, value_of(coder, (*store)->value, &points[i]),
+                            &points[i]);
     }
     scope_close(coder);
 }
@@ -66,8 +68,8 @@ static void build_tile(Coder *coder, const Tile *tile) {
 static void build_level(Coder *coder, int level, Tile tile);
 
 /* Names the place that a run and a member of it come to, and skips it if it is past the end. */
-static void join_digits(Coder *coder, const char *name, LevelKind outer, int run, const char *member,
-                        Expr per_run, Expr total) {
+static void join_digits(Coder *coder, const char *name, LevelKind outer, int run,
+                        const char *member, Expr per_run, Expr total) {
     Expr runs = fixed(1);
     for (int i = 0; i < coder->schedule->level_count; i++)
         runs = coder->schedule->levels[i].kind == outer ? coder->schedule->levels[i].count : runs;
@@ -93,8 +95,9 @@ static void build_rows(Coder *coder, int level, Tile tile) {
     const Schedule *schedule = coder->schedule;
     Expr count = kernel_count(coder->kernel, schedule->row_axes);
     int rows = schedule->rows;
-    join_digits(coder, "tile", LEVEL_BLOCK, VARIABLE_BLOCK, string_format(coder->arena, "i%d", VARIABLE_TILE),
-                schedule->tiles_per_block, schedule->row_tiles);
+    join_digits(coder, "tile", LEVEL_BLOCK, VARIABLE_BLOCK,
+                string_format(coder->arena, "i%d", VARIABLE_TILE), schedule->tiles_per_block,
+                schedule->row_tiles);
     const char *first = string_format(coder->arena, "tile * %d", rows);
     if (schedule->ending == ROWS_MIXED) {
         const char *tall = spell(coder, expr_sub(count, expr_times(schedule->row_tiles, rows - 1)));
@@ -103,8 +106,10 @@ static void build_rows(Coder *coder, int level, Tile tile) {
                         string_format(coder->arena, "tile * %d + %s", rows - 1, tall));
         scope_open(coder, VARIABLE(VARIABLE_ROW), "if (tile < %s) {", tall);
     } else {
-        if (schedule->ending == ROWS_SHIFTED && !expr_same(expr_times(schedule->row_tiles, rows), count))
-            first = string_format(coder->arena, "minimum_i64(%s, %s)", first, spell(coder, expr_plus(count, -rows)));
+        if (schedule->ending == ROWS_SHIFTED &&
+            !expr_same(expr_times(schedule->row_tiles, rows), count))
+            first = string_format(coder->arena, "minimum_i64(%s, %s)", first,
+                                  spell(coder, expr_plus(count, -rows)));
         scope_open(coder, VARIABLE(VARIABLE_ROW), "{");
     }
     build_rows_from(coder, level, tile, rows, first);
@@ -119,7 +124,8 @@ static void build_last_step(Coder *coder, int level, Tile tile, Expr left) {
         build_level(coder, level + 1, tile);
         return;
     }
-    Expr at = expr_mul(expr_variable(coder->pool, VARIABLE_PART, fixed(coder->schedule->vectors)), lanes);
+    Expr at =
+        expr_mul(expr_variable(coder->pool, VARIABLE_PART, fixed(coder->schedule->vectors)), lanes);
     scope_open_loop(coder, VARIABLE_PART, vectors);
     tile.vectors = 1;
     tile.column = expr_add(tile.column, at);
@@ -131,10 +137,12 @@ static void build_last_step(Coder *coder, int level, Tile tile, Expr left) {
 static void build_steps(Coder *coder, int level, Tile tile) {
     const Schedule *schedule = coder->schedule;
     Expr extent = coder->kernel->extents[schedule->lane_axis];
-    Expr width = fixed((int64_t)schedule->vectors * coder->device->lanes), whole = expr_div(extent, width);
+    Expr width = fixed((int64_t)schedule->vectors * coder->device->lanes),
+         whole = expr_div(extent, width);
     Expr left = expr_mod(extent, width);
     const char *step = string_format(coder->arena, "i%d", VARIABLE_STEP);
-    join_digits(coder, step, LEVEL_CHUNK, VARIABLE_CHUNK, "step", schedule->steps_per_chunk, schedule->steps);
+    join_digits(coder, step, LEVEL_CHUNK, VARIABLE_CHUNK, "step", schedule->steps_per_chunk,
+                schedule->steps);
     if (!expr_is(whole, 0)) {
         if (expr_is(left, 0))
             scope_open(coder, VARIABLE(VARIABLE_STEP), "{");
@@ -154,11 +162,13 @@ static void build_steps(Coder *coder, int level, Tile tile) {
 }
 
 static const char *counter_of(Coder *coder, const Level *level) {
-    static const int variables[] = {
-        [LEVEL_BLOCK] = VARIABLE_BLOCK, [LEVEL_TILE] = VARIABLE_TILE, [LEVEL_CHUNK] = VARIABLE_CHUNK};
+    static const int variables[] = {[LEVEL_BLOCK] = VARIABLE_BLOCK,
+                                    [LEVEL_TILE] = VARIABLE_TILE,
+                                    [LEVEL_CHUNK] = VARIABLE_CHUNK};
     if (level->kind == LEVEL_STEP)
         return "step";
-    return string_format(coder->arena, "i%d", level->kind == LEVEL_AXIS ? level->axis : variables[level->kind]);
+    return string_format(coder->arena, "i%d",
+                         level->kind == LEVEL_AXIS ? level->axis : variables[level->kind]);
 }
 
 static void build_level(Coder *coder, int index, Tile tile) {
@@ -196,7 +206,8 @@ static void build_tasks(Coder *coder) {
         else
             emit(coder, "const i64 %s = rest;", counter);
     }
-    build_level(coder, 0, (Tile){.rows = 1, .vectors = 1, .last_lanes = fixed(coder->device->lanes)});
+    build_level(coder, 0,
+                (Tile){.rows = 1, .vectors = 1, .last_lanes = fixed(coder->device->lanes)});
     scope_close(coder);
 }
 
@@ -213,13 +224,16 @@ char *codegen_kernel(Arena *arena, ExprPool *pool, const Device *device, const K
     Scope body = {.depth = 1, .text = text_start(scratch), .known = map_start(scratch)};
     Coder coder = {scratch, pool, device, kernel, schedule, .scope = &body};
     for (int i = 0; i < kernel->buffers.count; i++)
-        emit(&coder, "%s *const b%d = buffers[%d];", memory_type(kernel->buffers.items[i]->dtype), i, i);
+        emit(&coder, "%s *const b%d = buffers[%d];", memory_type(kernel->buffers.items[i]->dtype),
+             i, i);
     for (int i = 0; i < count_lookups(kernel); i++)
         emit(&coder, "i64 i%d;", VARIABLE_LOOKUP + i);
     build_tasks(&coder);
 
     Text text = text_start(scratch);
-    text_add(&text, "void KERNEL(void *const *buffers, const i64 *sizes, i64 i%d, i64 begin, i64 end, i64 *fault) {\n",
+    text_add(&text,
+             "void KERNEL(void *const *buffers, const i64 *sizes, i64 i%d, i64 begin, i64 end, i64 "
+             "*fault) {\n",
              VARIABLE_ITERATION);
     FOR_EACH (symbol, coder.symbols)
         text_add(&text, "  const i64 s%d = sizes[%d];\n", *symbol, *symbol);

@@ -51,9 +51,11 @@ Value constant_value(Coder *coder, DType dtype, Scalar value) {
 Value as_vector(Coder *coder, DType dtype, Value value) {
     if (value.vector)
         return value;
-    const char *text = string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name);
+    const char *text =
+        string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name);
     const Value *known = recall(coder, text, strlen(text));
-    return known ? *known : remember(coder, text, strlen(text), define(coder, dtype, true, "%s", text));
+    return known ? *known
+                 : remember(coder, text, strlen(text), define(coder, dtype, true, "%s", text));
 }
 
 const char *in_lane(Coder *coder, Value value) {
@@ -132,7 +134,8 @@ static Value cast(Coder *coder, DType from, DType to, Value x) {
     if (to == register_dtype(to))
         return x;
     const char *name = dtype_info[to].short_name, *wide = as_vector(coder, to, x).name;
-    return define(coder, to, x.vector, "from_%s(to_%s(%s))%s", name, name, wide, x.vector ? "" : "[0]");
+    return define(coder, to, x.vector, "from_%s(to_%s(%s))%s", name, name, wide,
+                  x.vector ? "" : "[0]");
 }
 
 static bool has_vector_function(Op op, DType dtype) {
@@ -166,10 +169,13 @@ static Value call_on_lanes(Coder *coder, const Formula *formula, const Value *op
     const char *function =
         op == OP_lgamma ? "log_gamma"
         : is_float(dtype)
-            ? string_format(coder->arena, "__builtin_%s%s", op_info[op].name, dtype == F32 ? "f" : "")
+            ? string_format(coder->arena, "__builtin_%s%s", op_info[op].name,
+                            dtype == F32 ? "f" : "")
             : string_format(coder->arena, "%s_%s", op_info[op].name, register_type(dtype));
-    const char *call = string_format(coder->arena, "%s(%s%s%s)", function, a, last ? ", " : "", last ? b : "");
-    return vector ? lanes_close(coder, dtype, lanes, call) : define(coder, dtype, false, "%s", call);
+    const char *call =
+        string_format(coder->arena, "%s(%s%s%s)", function, a, last ? ", " : "", last ? b : "");
+    return vector ? lanes_close(coder, dtype, lanes, call)
+                  : define(coder, dtype, false, "%s", call);
 }
 
 static Value choose(Coder *coder, DType dtype, const Value *operands) {
@@ -184,7 +190,8 @@ static Value choose(Coder *coder, DType dtype, const Value *operands) {
 }
 
 static bool is_number(const Formula *formula) {
-    return formula->kind == FORMULA_CONSTANT && formula->dtype == F32 && !isnan(formula->constant.real);
+    return formula->kind == FORMULA_CONSTANT && formula->dtype == F32 &&
+           !isnan(formula->constant.real);
 }
 
 Value apply(Coder *coder, const Formula *formula, const Value *operands, const Point *point) {
@@ -196,21 +203,25 @@ Value apply(Coder *coder, const Formula *formula, const Value *operands, const P
     if (op == OP_where)
         return choose(coder, dtype, operands);
     if (op == OP_neg || op == OP_bit_not)
-        return define(coder, dtype, operands[0].vector, "%c%s", op == OP_neg ? '-' : '~', operands[0].name);
+        return define(coder, dtype, operands[0].vector, "%c%s", op == OP_neg ? '-' : '~',
+                      operands[0].name);
     if (extreme && is_number(formula->operands[1]))
-        return call_on_vectors(coder, op == OP_maximum ? "at_least" : "at_most", dtype, dtype, 2, operands);
+        return call_on_vectors(coder, op == OP_maximum ? "at_least" : "at_most", dtype, dtype, 2,
+                               operands);
     if (extreme || infix_of(op, dtype))
         return combine(coder, op, dtype, operands[0], operands[1]);
     if (has_vector_function(op, dtype))
-        return call_on_vectors(coder, op_info[op].name, dtype, dtype, formula->operand_count, operands);
+        return call_on_vectors(coder, op_info[op].name, dtype, dtype, formula->operand_count,
+                               operands);
     return call_on_lanes(coder, formula, operands, point);
 }
 
 Value check_index(Coder *coder, const Formula *check, Value index, const Point *point) {
     const char *lanes = index.vector ? lanes_open(coder, I64, point) : NULL;
     const char *given = in_lane(coder, index), *extent = spell(coder, check->expr);
-    Value found = check->wraps ? define(coder, I64, false, "%s + (%s < 0 ? %s : 0)", given, given, extent)
-                               : define(coder, I64, false, "%s", given);
+    Value found = check->wraps
+                      ? define(coder, I64, false, "%s + (%s < 0 ? %s : 0)", given, given, extent)
+                      : define(coder, I64, false, "%s", given);
     fault_if(coder, string_format(coder->arena, "(u64)%s >= (u64)(%s)", found.name, extent),
              check->site, given, extent);
     return index.vector ? lanes_close(coder, I64, lanes, found.name) : found;

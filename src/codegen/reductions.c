@@ -75,8 +75,10 @@ static void start_prefetch(Coder *coder, const Accumulator *first) {
     Point start = first->point;
     for (int id = 0; id < kernel->variable_count; id++)
         start.values[id] = first->reduction->over & VARIABLE(id) ? fixed(0) : start.values[id];
-    Expr offset = at_point(panel->offset, &start), depth = kernel_count(kernel, first->reduction->over);
-    offset = expr_add(expr_sub(offset, lane_variable(coder)), expr_times(depth, kernel->panel_width));
+    Expr offset = at_point(panel->offset, &start),
+         depth = kernel_count(kernel, first->reduction->over);
+    offset =
+        expr_add(expr_sub(offset, lane_variable(coder)), expr_times(depth, kernel->panel_width));
     const char *address = address_of(coder, panel->buffer, offset);
     emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
          spell(coder, expr_times(depth, coder->schedule->prefetch_bytes)));
@@ -111,7 +113,8 @@ static void reduce_together(Coder *coder, Accumulator *sums, int count) {
     close_scopes(coder, loops);
 }
 
-static void accumulate_vector(Coder *coder, Accumulator sum, int variable, Expr start, Expr active) {
+static void accumulate_vector(Coder *coder, Accumulator sum, int variable, Expr start,
+                              Expr active) {
     sum.point.values[variable] = expr_add(start, lane_variable(coder));
     sum.point.active = active;
     accumulate(coder, &sum, true);
@@ -119,7 +122,8 @@ static void accumulate_vector(Coder *coder, Accumulator sum, int variable, Expr 
 
 /* What is left of a row after its whole groups of vectors. */
 static void accumulate_tail(Coder *coder, const Accumulator *sums, int variable, Expr start) {
-    Expr lanes = fixed(coder->device->lanes), left = expr_sub(coder->kernel->extents[variable], start);
+    Expr lanes = fixed(coder->device->lanes),
+         left = expr_sub(coder->kernel->extents[variable], start);
     if (expr_is_fixed(left)) {
         scope_open(coder, VARIABLE(VARIABLE_LANE), "{");
         for (int64_t at = 0; at < left.constant; at += lanes.constant)
@@ -130,13 +134,15 @@ static void accumulate_tail(Coder *coder, const Accumulator *sums, int variable,
         Expr at = expr_mul(expr_variable(coder->pool, variable, count), lanes);
         scope_open_loop(coder, variable, count);
         coder->scope->defines |= VARIABLE(VARIABLE_LANE);
-        accumulate_vector(coder, sums[0], variable, expr_add(start, at), expr_min(expr_sub(left, at), lanes));
+        accumulate_vector(coder, sums[0], variable, expr_add(start, at),
+                          expr_min(expr_sub(left, at), lanes));
     }
     scope_close(coder);
 }
 
 /* One result, with the lanes running along `variable`. */
-static Value reduce_across_lanes(Coder *coder, const Formula *reduction, const Point *point, int variable) {
+static Value reduce_across_lanes(Coder *coder, const Formula *reduction, const Point *point,
+                                 int variable) {
     int64_t lanes = coder->device->lanes;
     Expr extent = coder->kernel->extents[variable];
     int count = (int)min_int(max_int(ceil_div(expr_high(extent), lanes), 1),
@@ -160,14 +166,16 @@ static Value reduce_across_lanes(Coder *coder, const Formula *reduction, const P
     close_scopes(coder, loops);
     for (int apart = 1; apart < count; apart *= 2)
         for (int i = 0; i + apart < count; i += 2 * apart)
-            sums[i].total = combine(coder, reduction->op, reduction->dtype, sums[i].total, sums[i + apart].total);
+            sums[i].total = combine(coder, reduction->op, reduction->dtype, sums[i].total,
+                                    sums[i + apart].total);
     return define(coder, reduction->dtype, false, "fold_%s_%s(%s)", op_info[reduction->op].name,
                   register_type(reduction->dtype), sums[0].total.name);
 }
 
 Value reduce_alone(Coder *coder, const Formula *reduction, const Point *point) {
     bool vector = varies_by_lane(reduction, point);
-    int variable = vector ? NO_AXIS : lanes_of_reduction(coder->pool, coder->device, coder->kernel, reduction);
+    int variable =
+        vector ? NO_AXIS : lanes_of_reduction(coder->pool, coder->device, coder->kernel, reduction);
     if (variable != NO_AXIS)
         return reduce_across_lanes(coder, reduction, point, variable);
     Accumulator sum = {reduction, *point, start_total(coder, reduction, vector)};
@@ -203,7 +211,8 @@ void reduce_tile(Coder *coder, const Point *points, int count) {
 
 void scan_point(Coder *coder, const Store *store, const Point *point) {
     const Formula *running = store->value;
-    Accumulator sum = {running, *point, start_total(coder, running, varies_by_lane(running, point))};
+    Accumulator sum = {running, *point,
+                       start_total(coder, running, varies_by_lane(running, point))};
     int loops = open_loops(coder, running->over);
     accumulate(coder, &sum, false);
     store_value(coder, &store->access, sum.total, point);

@@ -107,7 +107,8 @@ static void form_tasks(Planner *planner, int most_levels) {
 
 static double bytes_of(const Kernel *kernel, const Formula *load, Variables batch) {
     double spanned = kernel_trips(kernel, load->variables & ~batch);
-    double held = (double)expr_hint(load->access.buffer->count) / fmax(kernel_trips(kernel, batch), 1);
+    double held =
+        (double)expr_hint(load->access.buffer->count) / fmax(kernel_trips(kernel, batch), 1);
     return fmin(spanned, held) * dtype_info[load->dtype].bytes;
 }
 
@@ -147,12 +148,15 @@ static void schedule_packed(Planner *planner) {
     int vectors = kernel->panel_width / planner->device->lanes;
     Variables others = kernel->axes & ~VARIABLE(kernel->column), batch = others & b->variables;
     tile_lanes(planner, kernel->column, vectors);
-    bool has_tail = !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
-    tile_rows(planner, others & ~batch, tile_most_rows(planner->device, product->dtype, vectors * parts),
+    bool has_tail =
+        !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
+    tile_rows(planner, others & ~batch,
+              tile_most_rows(planner->device, product->dtype, vectors * parts),
               has_tail ? 0.06 : 0.015);
     block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts);
     add_axes(planner, batch);
-    add_level(schedule, LEVEL_BLOCK, NO_AXIS, expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
+    add_level(schedule, LEVEL_BLOCK, NO_AXIS,
+              expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
     add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps);
     add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->tiles_per_block);
     form_tasks(planner, MAX_LEVELS);
@@ -175,11 +179,13 @@ static const Formula *reduction_in_lanes(const Kernel *kernel, int axis) {
 static void tile_map(Planner *planner, int axis) {
     const Kernel *kernel = planner->kernel;
     const Formula *reduction = kernel->kind == KERNEL_MAP ? reduction_in_lanes(kernel, axis) : NULL;
-    int in_flight = reduction ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes : 1;
+    int in_flight =
+        reduction ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes : 1;
     int row = last_variable(kernel->axes & ~VARIABLE(axis));
     if (reduction && row != NO_AXIS &&
         expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
-        planner->schedule.unrolls_window = expr_is_fixed(kernel->extents[last_variable(reduction->over)]);
+        planner->schedule.unrolls_window =
+            expr_is_fixed(kernel->extents[last_variable(reduction->over)]);
         tile_lanes(planner, axis, 1);
         tile_rows(planner, VARIABLE(row), in_flight, 0.1);
         return;
@@ -197,7 +203,8 @@ static void schedule_map(Planner *planner) {
     add_axes(planner, kernel->axes & ~schedule->row_axes & ~(axis == NO_AXIS ? 0 : VARIABLE(axis)));
     if (schedule->row_axes)
         add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->row_tiles);
-    int64_t most_steps = ceil_div(2 * (int64_t)TASK_CYCLES, max_int(likely(tile_cycles(planner)), 1));
+    int64_t most_steps =
+        ceil_div(2 * (int64_t)TASK_CYCLES, max_int(likely(tile_cycles(planner)), 1));
     if (axis != NO_AXIS && !kernel->row_axes && expr_high(schedule->steps) > most_steps) {
         Expr chunks = expr_ceil_div(schedule->steps, fixed(most_steps));
         schedule->steps_per_chunk = expr_ceil_div(schedule->steps, chunks);
@@ -213,7 +220,8 @@ static void schedule_map(Planner *planner) {
 }
 
 Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel) {
-    Planner planner = {pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1}};
+    Planner planner = {
+        pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1}};
     if (kernel->panel_width)
         schedule_packed(&planner);
     else

@@ -59,7 +59,8 @@ const Value *recall(const Coder *coder, const void *key, size_t key_bytes) {
 }
 
 Value remember(Coder *coder, const void *key, size_t key_bytes, Value value) {
-    *map_slot(&coder->scope->known, key, key_bytes) = arena_copy(coder->arena, &value, 1, sizeof value);
+    *map_slot(&coder->scope->known, key, key_bytes) =
+        arena_copy(coder->arena, &value, 1, sizeof value);
     return value;
 }
 

@@ -43,8 +43,8 @@ static Graph *own_copy(Arena *arena, const Graph *original, const int64_t *sizes
 static int add_source(Builder *builder, const Kernel *kernel, const Schedule *schedule) {
     Build *build = builder->build;
     Arena *scratch = arena_create(builder->arena);
-    const char *source =
-        codegen_kernel(scratch, builder->plan->lowered->pool, build->options.device, kernel, schedule);
+    const char *source = codegen_kernel(scratch, builder->plan->lowered->pool,
+                                        build->options.device, kernel, schedule);
     int **index = (int **)map_slot(&builder->sources, source, strlen(source));
     if (!*index) {
         *index = arena_copy(builder->sources.arena, &build->sources.count, 1, sizeof(int));
@@ -69,9 +69,11 @@ static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
         PUSH(arena, *steps, (Step){kernel, schedule.tasks, schedule.task_cycles, source});
         PUSH(arena, builder->build->launches,
              (Launch){region->kind == REGION_PREPARE, source, kernel->subject->layer,
-                      kernel_describe(arena, kernel), schedule_describe(arena, options->device, &schedule),
+                      kernel_describe(arena, kernel),
+                      schedule_describe(arena, options->device, &schedule),
                       kernel_flops(kernel) * repeats, kernel_bytes(kernel) * repeats});
-        builder->plan->most_arguments = (int)max_int(builder->plan->most_arguments, kernel->buffers.count);
+        builder->plan->most_arguments =
+            (int)max_int(builder->plan->most_arguments, kernel->buffers.count);
         blame_pop(&blame);
     }
 }

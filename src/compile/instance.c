@@ -23,7 +23,7 @@ struct Instance {
     Address *addresses; /* by buffer id */
     LIST(const Buffer *) ports;
     Block *blocks;
-    Call *calls;
+    BoundStep *bound_steps;
     void **arguments;
     bool bound;
     int64_t *sizes, *wanted_sizes;
@@ -54,8 +54,9 @@ Instance *instance_create(Arena *arena, const Program *program) {
         .memory = pages_in(arena),
         .addresses = NEW_ARRAY(arena, Address, buffers),
         .blocks = NEW_ARRAY(arena, Block, buffers),
-        .calls = NEW_ARRAY(arena, Call, plan->run.count),
-        .arguments = NEW_ARRAY(arena, void *, (size_t)threads * (size_t)(plan->most_arguments + ARGUMENT_GAP)),
+        .bound_steps = NEW_ARRAY(arena, BoundStep, plan->run.count),
+        .arguments = NEW_ARRAY(arena, void *,
+                               (size_t)threads *(size_t)(plan->most_arguments + ARGUMENT_GAP)),
         .sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count),
         .wanted_sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
     FOR_EACH (buffer, plan->kept)
@@ -70,8 +71,8 @@ Instance *instance_create(Arena *arena, const Program *program) {
 
 void instance_reset(Instance *instance) {
     FOR_EACH (buffer, instance->plan->state)
-        memcpy(instance->addresses[(*buffer)->id].start, instance->program->addresses[(*buffer)->id],
-               (size_t)buffer_bytes(*buffer, NULL));
+        memcpy(instance->addresses[(*buffer)->id].start,
+               instance->program->addresses[(*buffer)->id], (size_t)buffer_bytes(*buffer, NULL));
 }
 
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs) {
@@ -83,7 +84,8 @@ void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Te
         memcpy(instance->sizes, instance->wanted_sizes, bytes);
         place(instance, &instance->plan->working, instance->memory, "running the model");
         for (int i = 0; i < instance->plan->run.count; i++)
-            instance->calls[i] = call_create(instance->program, &instance->plan->run.items[i], instance->sizes);
+            instance->bound_steps[i] = bound_step_create(
+                instance->program, &instance->plan->run.items[i], instance->sizes);
         instance->bound = true;
     }
     for (int i = 0; i < graph->outputs.count; i++) {
@@ -95,23 +97,25 @@ void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Te
 
 static void **gather_arguments(const Instance *instance, int step, int thread) {
     const Kernel *kernel = instance->plan->run.items[step].kernel;
-    void **arguments = instance->arguments + (ptrdiff_t)thread * (instance->plan->most_arguments + ARGUMENT_GAP);
+    void **arguments =
+        instance->arguments + (ptrdiff_t)thread * (instance->plan->most_arguments + ARGUMENT_GAP);
     for (int i = 0; i < kernel->buffers.count; i++) {
         Address address = instance->addresses[kernel->buffers.items[i]->id];
-        arguments[i] = address.thread_stride ? address.start + thread * address.thread_stride : address.start;
+        arguments[i] =
+            address.thread_stride ? address.start + thread * address.thread_stride : address.start;
     }
     return arguments;
 }
 
 static void run_step(Instance *instance, int step, int64_t iteration) {
-    Call *call = &instance->calls[step];
+    BoundStep *bound = &instance->bound_steps[step];
     double start = instance->seconds ? clock_seconds() : 0;
-    call->arguments = gather_arguments(instance, step, 0);
-    call->iteration = iteration;
-    call_run(call, instance->pool);
+    bound->arguments = gather_arguments(instance, step, 0);
+    bound->iteration = iteration;
+    bound_step_run(bound, instance->pool);
     if (instance->seconds)
         instance->seconds[step] += clock_seconds() - start;
-    call_check(call, &instance->plan->run.items[step]);
+    bound_step_check(bound, &instance->plan->run.items[step]);
 }
 
 typedef struct {
@@ -126,11 +130,11 @@ static void run_iterations(void *context, int64_t begin, int64_t end, int thread
     double *seconds = thread ? NULL : instance->seconds;
     for (int64_t iteration = begin; iteration < end; iteration++) {
         for (int step = body->first; step < body->end; step++) {
-            Call *call = &instance->calls[step];
+            BoundStep *bound = &instance->bound_steps[step];
             double start = seconds ? clock_seconds() : 0;
-            if (call->tasks)
-                call->function(gather_arguments(instance, step, thread), call->sizes, iteration, 0,
-                               call->tasks, &call->fault);
+            if (bound->tasks)
+                bound->function(gather_arguments(instance, step, thread), bound->sizes, iteration,
+                                0, bound->tasks, &bound->fault);
             if (seconds)
                 seconds[step] += clock_seconds() - start;
         }
@@ -142,7 +146,7 @@ static void run_loop(Instance *instance, const Region *loop, int first, int end)
     if (loop->parallel && count > 1) {
         pool_run(instance->pool, count, 1, run_iterations, &(Body){instance, first, end});
         for (int step = first; step < end; step++)
-            call_check(&instance->calls[step], &instance->plan->run.items[step]);
+            bound_step_check(&instance->bound_steps[step], &instance->plan->run.items[step]);
         return;
     }
     for (int64_t iteration = 0; iteration < count; iteration++)
@@ -153,10 +157,12 @@ static void run_loop(Instance *instance, const Region *loop, int first, int end)
 /* Outermost first, since an inner condition is only computed if the outer one holds. */
 static bool is_taken(const Instance *instance, const Region *region) {
     return !region || (is_taken(instance, region->parent) &&
-                       (!region->flag || (*instance->addresses[region->flag->id].start != 0) == region->expected));
+                       (!region->flag ||
+                        (*instance->addresses[region->flag->id].start != 0) == region->expected));
 }
 
-void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds) {
+void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs,
+                  double *seconds) {
     const Steps *steps = &instance->plan->run;
     ensure(instance->bound);
     instance->seconds = seconds ? seconds + instance->plan->prepare.count : NULL;
@@ -165,7 +171,8 @@ void instance_run(Instance *instance, const Tensor *inputs, const Tensor *output
             ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
     for (int first = 0, end = 1; first < steps->count; first = end++) {
         const Region *region = steps->items[first].kernel->region;
-        while (region->kind == REGION_LOOP && end < steps->count && steps->items[end].kernel->region == region)
+        while (region->kind == REGION_LOOP && end < steps->count &&
+               steps->items[end].kernel->region == region)
             end++;
         if (!is_taken(instance, region))
             continue;

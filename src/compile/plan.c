@@ -17,10 +17,10 @@ int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, B
     for (int i = 0; i < buffers->count; i++) {
         const Buffer *buffer = buffers->items[i];
         bool lasts = buffer->kept || buffer->kind == BUFFER_STATE;
-        blocks[i] = (Block){
-            .bytes = checked_mul(buffer_bytes(buffer, sizes), buffer->kind == BUFFER_LOCAL ? threads : 1),
-            .first = lasts ? 0 : buffer->first,
-            .last = lasts ? 0 : buffer->last};
+        blocks[i] = (Block){.bytes = checked_mul(buffer_bytes(buffer, sizes),
+                                                 buffer->kind == BUFFER_LOCAL ? threads : 1),
+                            .first = lasts ? 0 : buffer->first,
+                            .last = lasts ? 0 : buffer->last};
     }
     int64_t bytes = layout_blocks(blocks, buffers->count);
     if (bytes < 0)
@@ -59,34 +59,37 @@ Pool *pool_in(Arena *arena, int threads) {
     return pool;
 }
 
-Call call_create(const Program *program, const Step *step, const int64_t *sizes) {
+BoundStep bound_step_create(const Program *program, const Step *step, const int64_t *sizes) {
     bool empty = false;
     for (int axis = 0; axis < step->kernel->variable_count; axis++)
-        empty |= (step->kernel->axes & VARIABLE(axis)) && !expr_evaluate(step->kernel->extents[axis], sizes);
-    return (Call){.function = (KernelFunction *)program->kernels[step->source].function,
-                  .tasks = empty ? 0 : expr_evaluate(step->tasks, sizes),
-                  .grain = ceil_div(SHARED_CYCLES, max_int(expr_evaluate(step->task_cycles, sizes), 1)),
-                  .sizes = sizes};
+        empty |= (step->kernel->axes & VARIABLE(axis)) &&
+                 !expr_evaluate(step->kernel->extents[axis], sizes);
+    return (BoundStep){
+        .function = (KernelFunction *)program->kernels[step->source].function,
+        .tasks = empty ? 0 : expr_evaluate(step->tasks, sizes),
+        .grain = ceil_div(SHARED_CYCLES, max_int(expr_evaluate(step->task_cycles, sizes), 1)),
+        .sizes = sizes};
 }
 
 static void do_tasks(void *context, int64_t begin, int64_t end, int thread) {
-    Call *call = context;
+    BoundStep *bound = context;
     (void)thread;
-    call->function(call->arguments, call->sizes, call->iteration, begin, end, &call->fault);
+    bound->function(bound->arguments, bound->sizes, bound->iteration, begin, end, &bound->fault);
 }
 
-void call_run(Call *call, Pool *pool) {
-    pool_run(pool, call->tasks, call->grain, do_tasks, call);
+void bound_step_run(BoundStep *bound, Pool *pool) {
+    pool_run(pool, bound->tasks, bound->grain, do_tasks, bound);
 }
 
-void call_check(Call *call, const Step *step) {
-    Fault fault = call->fault;
+void bound_step_check(BoundStep *bound, const Step *step) {
+    Fault fault = bound->fault;
     if (!fault.site)
         return;
-    call->fault.site = 0;
+    bound->fault.site = 0;
     Blame blame;
     blame_push(&blame, "layer", step->kernel->sites.items[fault.site - 1]);
     if (fault.extent < 0)
         reject("integer division by zero");
-    reject("index %" PRId64 " is out of range for a dimension of size %" PRId64, fault.index, fault.extent);
+    reject("index %" PRId64 " is out of range for a dimension of size %" PRId64, fault.index,
+           fault.extent);
 }

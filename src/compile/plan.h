@@ -41,7 +41,7 @@ typedef struct {
     const int64_t *sizes;
     int64_t iteration;
     Fault fault;
-} Call;
+} BoundStep;
 
 /* Fills a block for each buffer, and returns the bytes of them all. */
 int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, Block *blocks);
@@ -54,9 +54,9 @@ Pages *pages_in(Arena *arena);
 void pages_reserve(Pages *pages, int64_t bytes, const char *purpose);
 Pool *pool_in(Arena *arena, int threads);
 
-Call call_create(const Program *program, const Step *step, const int64_t *sizes);
-void call_run(Call *call, Pool *pool);
-/* Reports the fault of the step's call, if it had one. */
-void call_check(Call *call, const Step *step);
+BoundStep bound_step_create(const Program *program, const Step *step, const int64_t *sizes);
+void bound_step_run(BoundStep *bound, Pool *pool);
+/* Reports the fault of the step's last run, if it had one. */
+void bound_step_check(BoundStep *bound, const Step *step);
 
 #endif

@@ -9,7 +9,8 @@ static void load_kernels(Arena *arena, Program *program) {
     program->kernels = NEW_ARRAY(arena, CachedKernel, build->sources.count);
     for (int i = 0; i < build->sources.count; i++)
         program->kernels[i].source = build->sources.items[i];
-    CacheRequest request = {device, build->prelude, build->options.cache_directory, pool_default_threads()};
+    CacheRequest request = {device, build->prelude, build->options.cache_directory,
+                            pool_default_threads()};
     program->report = cache_load(arena, &request, build->sources.count, program->kernels);
 }
 
@@ -40,10 +41,10 @@ static void prepare(Arena *scratch, Program *program) {
             read_weight(scratch, program, buffer, done);
             arguments[i] = program->addresses[buffer->id];
         }
-        Call call = call_create(program, step, NULL);
-        call.arguments = arguments;
-        call_run(&call, pool);
-        call_check(&call, step);
+        BoundStep bound = bound_step_create(program, step, NULL);
+        bound.arguments = arguments;
+        bound_step_run(&bound, pool);
+        bound_step_check(&bound, step);
     }
     FOR_EACH (buffer, plan->kept)
         read_weight(scratch, program, *buffer, done);

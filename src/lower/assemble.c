@@ -85,7 +85,8 @@ static void assemble_concat(Fuser *fuser, const Node *concat) {
     int axis = (int)concat->at->axis;
     Expr corner[MAX_RANK] = {0};
     for (int i = 0; i < concat->input_count; i++) {
-        deliver_input(fuser, concat, i, part_of(fuser, place, &concat->inputs[i]->type.shape, corner));
+        deliver_input(fuser, concat, i,
+                      part_of(fuser, place, &concat->inputs[i]->type.shape, corner));
         corner[axis] = expr_add(corner[axis], extent_of(concat->inputs[i], axis));
     }
 }
@@ -131,7 +132,8 @@ static Request open_kernel(Fuser *fuser, const Node *node, KernelKind kind, cons
 static void assemble_scatter(Fuser *fuser, const Node *scatter) {
     Place place = place_ensure(fuser, scatter);
     deliver_input(fuser, scatter, 0, (Place){place.buffer, place.offset, true});
-    Request update = open_kernel(fuser, scatter, KERNEL_SCATTER, &scatter->inputs[1]->type.shape, -1);
+    Request update =
+        open_kernel(fuser, scatter, KERNEL_SCATTER, &scatter->inputs[1]->type.shape, -1);
     Kernel *kernel = update.kernel;
     kernel->ordered = kernel->axes & (VARIABLE(rank_of(scatter->inputs[2])) - 1);
     Request target = update;

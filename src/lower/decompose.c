@@ -102,7 +102,8 @@ static Node *decompose_batch_norm(const Node *old, Node **in) {
     Node *x = in[0], *vectors[5];
     for (int i = 1; i < 5; i++)
         vectors[i] = op_along(op_cast(in[i], dtype_of(x)), 1, rank_of(x));
-    Node *deviation = op_unary(OP_sqrt, op_add(vectors[4], op_like(x, old->at->batch_norm.epsilon)));
+    Node *deviation =
+        op_unary(OP_sqrt, op_add(vectors[4], op_like(x, old->at->batch_norm.epsilon)));
     return op_add(op_mul(op_sub(x, vectors[3]), op_div(vectors[1], deviation)), vectors[2]);
 }
 

@@ -85,7 +85,8 @@ static Node *mask_scores(const Node *old, Node *scores, Node *mask, const Block 
     }
     if (!old->at->attention.causal)
         return scores;
-    Node *query = op_add(op_along(op_iota(graph, block->count), 0, 2), op_extent(graph, block->start));
+    Node *query =
+        op_add(op_along(op_iota(graph, block->count), 0, 2), op_extent(graph, block->start));
     Node *key = op_iota(graph, extent_of(scores, 1));
     return op_where(op_binary(OP_le, op_cast(key, I32), op_cast(query, I32)), scores, never);
 }
@@ -98,7 +99,8 @@ Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs) {
     Node *q = inputs[0], *keys = op_transpose(inputs[1], 2, 3), *values = inputs[2];
     Expr batch = extent_of(q, 0), heads = extent_of(q, 1), queries = extent_of(q, 2);
     Expr sharing = expr_div(heads, extent_of(keys, 1));
-    Expr blocks = count_blocks(d, queries, extent_of(keys, 3)), rows = expr_ceil_div(queries, blocks);
+    Expr blocks = count_blocks(d, queries, extent_of(keys, 3)),
+         rows = expr_ceil_div(queries, blocks);
     Multiplier all_keys = {0}, all_values = {0};
     if (!expr_is(blocks, 1)) {
         all_keys = multiplier_create(d, keys, 2, rows, 0);
@@ -109,13 +111,14 @@ Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs) {
     Loop loop = loop_open(memory, expr_mul(expr_mul(batch, heads), blocks), true);
     Expr pair = expr_div(loop.iteration, blocks);
     /* The last block overlaps the one before, which writes some rows twice with equal values. */
-    Block block = {expr_div(pair, heads), expr_mod(pair, heads),
-                   expr_min(expr_mul(expr_mod(loop.iteration, blocks), rows), expr_sub(queries, rows)),
-                   rows};
+    Block block = {
+        expr_div(pair, heads), expr_mod(pair, heads),
+        expr_min(expr_mul(expr_mod(loop.iteration, blocks), rows), expr_sub(queries, rows)), rows};
     Expr group = expr_div(block.head, sharing);
 
     Multiplier k = head_multiplier(d, keys, &all_keys, block.batch, group, rows);
-    Node *scores = op_mul(multiply(d, pick_block(q, &block), &k), op_like(q, old->at->attention.scale));
+    Node *scores =
+        op_mul(multiply(d, pick_block(q, &block), &k), op_like(q, old->at->attention.scale));
     scores = mask_scores(old, scores, inputs[3], &block);
     Node *greatest = op_reduce(OP_max, scores, AXIS(1));
     if (old->at->attention.zero_empty)
@@ -196,7 +199,8 @@ static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Nod
     }
     case CELL_GRU: {
         Node *past = r->candidate_bias ? op_add(back[2], r->candidate_bias) : back[2];
-        Node *fresh = op_unary(OP_tanh, op_add(in[2], op_mul(sigmoid_of_sum(in[0], back[0]), past)));
+        Node *fresh =
+            op_unary(OP_tanh, op_add(in[2], op_mul(sigmoid_of_sum(in[0], back[0]), past)));
         Node *change = op_sub(h, fresh);
         return op_add(fresh, op_mul(sigmoid_of_sum(in[1], back[1]), change));
     }

@@ -140,9 +140,9 @@ static Node *convolve_phases(Decomposer *d, const Phases *phases) {
         order[4 + 2 * i] = 2 + i;
     }
     Shape shape = shape_join(front, back);
-    Node *y = has_taps ? op_reshape(convolve(d, x, phase_weights(phases), &window, phases->groups),
-                                    shape)
-                       : op_broadcast(op_like(x, 0), shape);
+    Node *y =
+        has_taps ? op_reshape(convolve(d, x, phase_weights(phases), &window, phases->groups), shape)
+                 : op_broadcast(op_like(x, 0), shape);
     return op_permute(y, order);
 }
 
@@ -202,7 +202,8 @@ static int64_t pool_overhang(const Node *old, int axis) {
     Expr reach = expr_plus(expr_sub(last, extent_of(old->inputs[0], 2 + axis)),
                            (old->at->pool.size[axis] - 1) * window->dilation[axis] + 1 -
                                window->before[axis] - window->after[axis]);
-    return old->at->pool.ceil_mode ? max_int(min_int(expr_high(reach), window->stride[axis]), 0) : 0;
+    return old->at->pool.ceil_mode ? max_int(min_int(expr_high(reach), window->stride[axis]), 0)
+                                   : 0;
 }
 
 static Node *reduce_windows(const Node *old, Op op, Node *padded) {
@@ -234,7 +235,8 @@ Node *decompose_pool(const Node *old, Node *x) {
                               pad_spatial(x, window->before, after, scalar_lowest(dtype_of(x))));
     Node *sums = reduce_windows(old, OP_sum, pad_spatial(x, window->before, after, (Scalar){0}));
     if (old->at->pool.divisor || counts_all)
-        return op_div(sums, op_like(x, old->at->pool.divisor ? (double)old->at->pool.divisor : taps));
+        return op_div(sums,
+                      op_like(x, old->at->pool.divisor ? (double)old->at->pool.divisor : taps));
     Shape plane = x->type.shape;
     plane.dim[0] = plane.dim[1] = fixed(1);
     Node *counted = pad_spatial(op_broadcast(op_like(x, 1), plane), window->before, window->after,

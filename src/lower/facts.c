@@ -44,7 +44,8 @@ int innermost_axis(const Shape *shape, const int64_t *strides) {
 
 void contraction_order(const Node *contraction, int *order) {
     int last = rank_of(contraction) - 1;
-    int moved = contraction->at->contract.batch_inside ? (int)contraction->at->contract.batch_axes : 0;
+    int moved =
+        contraction->at->contract.batch_inside ? (int)contraction->at->contract.batch_axes : 0;
     for (int i = 0; i < last; i++)
         order[i] = (i + moved) % last;
     order[last] = last;

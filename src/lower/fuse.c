@@ -199,9 +199,9 @@ static void see_through(Fuser *fuser, const Node *view) {
 }
 
 static void place_leaf(Fuser *fuser, const Node *leaf) {
-    BufferKind kind = leaf->op == OP_input            ? BUFFER_INPUT
+    BufferKind kind = leaf->op == OP_input           ? BUFFER_INPUT
                       : is_state(fuser->facts, leaf) ? BUFFER_STATE
-                                                      : BUFFER_FROZEN;
+                                                     : BUFFER_FROZEN;
     Buffer *buffer = buffer_create(fuser, kind, &leaf->type);
     if (leaf->op == OP_input)
         buffer->port = (int)leaf->at->input.index;
@@ -256,7 +256,8 @@ static void place_update(Fuser *fuser, const Update *update, int end) {
     Place waiting = place_whole(fuser, buffer_create(fuser, BUFFER_WORKING, &value->type),
                                 &value->type.shape, NULL);
     deliver(fuser, value, waiting, fuser->run, end);
-    Request copy = fill_place(fuser, value, &update->target->type.shape, state, fuser->run, end + 1);
+    Request copy =
+        fill_place(fuser, value, &update->target->type.shape, state, fuser->run, end + 1);
     *copy.slot = formula_load(fuser, &copy, waiting);
 }
 
@@ -280,7 +281,8 @@ static void place_ends(Fuser *fuser) {
         Region *region = entry_of(fuser, condition)->region;
         branch->flag = buffer_create(fuser, BUFFER_WORKING, &condition->type);
         request(fuser, condition,
-                fill_place(fuser, condition, &condition->type.shape, (Place){.buffer = branch->flag},
+                fill_place(fuser, condition, &condition->type.shape,
+                           (Place){.buffer = branch->flag},
                            region == fuser->prepare ? fuser->run : region, at_node(condition)));
     }
 }
@@ -288,8 +290,12 @@ static void place_ends(Fuser *fuser) {
 Lowered *lower(const Graph *original, const Device *device) {
     const Graph *graph = decompose(original, device);
     Arena *arena = graph->arena, *scratch = arena_create(arena);
-    Fuser fuser = {arena, scratch, graph, facts_create(scratch, graph, graph),
-                   NEW_ARRAY(scratch, Entry, graph->nodes.count), .lowered = NEW(arena, Lowered)};
+    Fuser fuser = {arena,
+                   scratch,
+                   graph,
+                   facts_create(scratch, graph, graph),
+                   NEW_ARRAY(scratch, Entry, graph->nodes.count),
+                   .lowered = NEW(arena, Lowered)};
     fuser.lowered->pool = graph->pool;
     const int *uses = graph_count_uses(scratch, graph, NULL);
     for (int id = 0; id < graph->nodes.count; id++)

@@ -27,7 +27,8 @@ typedef struct {
     Formula **lookups;
 } Request;
 
-/* A contraction and the nodes after it that its kernel computes while the result is in registers. */
+/* A contraction and the nodes after it that its kernel computes while the result is in registers.
+ */
 typedef struct {
     const Node *head;
     int contractions, members, last; /* `last` is a node's id */

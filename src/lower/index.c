@@ -33,7 +33,8 @@ static Shape reshape_index(const Shape *from, const Shape *to, const Shape *inde
         int first = target;
         Expr made = to->dim[target++], taken = fixed(1), flat = fixed(0);
         while (!expr_same(made, taken) && (source < from->rank || target < to->rank)) {
-            if (target == to->rank || (source < from->rank && expr_hint(taken) <= expr_hint(made))) {
+            if (target == to->rank ||
+                (source < from->rank && expr_hint(taken) <= expr_hint(made))) {
                 flat = expr_add(expr_mul(flat, from->dim[source]), index->dim[source]);
                 taken = expr_mul(taken, from->dim[source++]);
             } else {

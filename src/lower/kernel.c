@@ -37,7 +37,8 @@ static double elements_touched(const Kernel *kernel, const Buffer *buffer) {
             elements += kernel_trips(kernel, (*formula)->variables);
     FOR_EACH (store, kernel->stores)
         if ((*store)->access.buffer == buffer)
-            elements += kernel_trips(kernel, kernel->axes | expr_variables((*store)->access.offset));
+            elements +=
+                kernel_trips(kernel, kernel->axes | expr_variables((*store)->access.offset));
     return fmin(elements, (double)expr_hint(buffer->count));
 }
 
@@ -71,8 +72,10 @@ static void describe_extents(Text *text, const Kernel *kernel, Variables variabl
 }
 
 char *kernel_describe(Arena *arena, const Kernel *kernel) {
-    static const char *const kinds[] = {
-        [KERNEL_MAP] = "", [KERNEL_SCATTER] = "scatter", [KERNEL_SCAN] = "scan", [KERNEL_SORT] = "sort"};
+    static const char *const kinds[] = {[KERNEL_MAP] = "",
+                                        [KERNEL_SCATTER] = "scatter",
+                                        [KERNEL_SCAN] = "scan",
+                                        [KERNEL_SORT] = "sort"};
     Text text = text_start(arena);
     text_add(&text, "%s", kernel->subject->op == OP_pack ? "pack" : kinds[kernel->kind]);
     Map named = map_start(arena);

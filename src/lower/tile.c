@@ -30,10 +30,12 @@ static double product_cycles(const Device *device, const Product *product, int v
     double panel_bytes = (double)product->depth * vectors * product->parts * device->lanes *
                          dtype_info[product->dtype].bytes;
     /* A panel that crowds the second-level cache comes from the third for every tile. */
-    double per_vector = (panel_bytes > (double)device->l2_bytes * 0.6 ? 5 : 2) * device->lanes / 16.;
+    double per_vector =
+        (panel_bytes > (double)device->l2_bytes * 0.6 ? 5 : 2) * device->lanes / 16.;
     double cycles = (double)whole * step_cycles(rows, vectors * product->parts, per_vector);
     if (all % vectors) /* the narrow last panel also costs a second copy of the code */
-        cycles = 1.02 * (cycles + step_cycles(rows, (int)(all % vectors) * product->parts, per_vector));
+        cycles =
+            1.02 * (cycles + step_cycles(rows, (int)(all % vectors) * product->parts, per_vector));
     return cycles * (double)tiles;
 }
 

@@ -68,7 +68,8 @@ INLINE vf32 bounded_exp(vf32 x) {
 INLINE vf32 vexp_f32(vf32 x) {
     vi32 vanishes = x < -104.0f;
     vf32 zero = {0};
-    return select_f32(vanishes, zero, bounded_exp(select_f32(vanishes, zero, vat_most_f32(x, splat_f32(89)))));
+    return select_f32(vanishes, zero,
+                      bounded_exp(select_f32(vanishes, zero, vat_most_f32(x, splat_f32(89)))));
 }
 
 INLINE vf32 vexpm1_f32(vf32 x) {
@@ -110,7 +111,8 @@ INLINE vf32 verf_f32(vf32 x) {
     vf32 q = HORNER(HORNER(splat_f32(0.000185574025f), size, -0.00293960745f), size, 0.0218053189f);
     q = HORNER(HORNER(q, size, -0.10303737f), size, -0.638225676f);
     q = HORNER(HORNER(q, size, -1.12704004f), size, -0.000353719308f);
-    return vcopysign_f32(select_f32(size < 1.0f, vfma_f32(size, p, size), 1.0f - bounded_exp(q)), x);
+    return vcopysign_f32(select_f32(size < 1.0f, vfma_f32(size, p, size), 1.0f - bounded_exp(q)),
+                         x);
 }
 
 /* What does not fit becomes the least integer, as on x86. */
@@ -167,7 +169,8 @@ INTEGER_FUNCTIONS(i64, 64)
             if (end < count) \
                 order[end] = order[0]; \
             for (i64 child; (child = 2 * at + 1) < end; at = child) { \
-                child += child + 1 < end && precedes_##type(keys, order[child], order[child + 1], descending); \
+                child += child + 1 < end && \
+                         precedes_##type(keys, order[child], order[child + 1], descending); \
                 if (!precedes_##type(keys, moved, order[child], descending)) \
                     break; \
                 order[at] = order[child]; \

@@ -1,11 +1,13 @@
-/* Loads and stores. In registers, f16 and bf16 are f32, and bool and the narrow integers are i32. */
+/* Loads and stores. In registers, f16 and bf16 are f32, and bool and the narrow integers are i32.
+ */
 
 INLINE vf32 from_f16(vu16 half) {
     vu32 bits = CONVERT(half, vu32), magnitude = (bits & 0x7fff) << 13;
     /* Subnormals come right by a subtraction between normal numbers. */
     vf32 small = (vf32)(magnitude + (113 << 23)) - 0x1p-14f;
     vu32 large = magnitude + (112 << 23) + ((vu32)(magnitude >= 31 << 23) & 112 << 23);
-    return (vf32)((vu32)select_f32(magnitude < 1 << 23, small, (vf32)large) | (bits & 0x8000) << 16);
+    return (vf32)((vu32)select_f32(magnitude < 1 << 23, small, (vf32)large) | (bits & 0x8000)
+                                                                                  << 16);
 }
 
 INLINE vu16 to_f16(vf32 x) {
@@ -77,7 +79,9 @@ INLINE void write_bool(u8 *p, i32 x) {
 INLINE vi32 load_words(const void *p, i64 count) {
     vi32 x = {0};
 #if LANES == 16 && defined(__AVX512F__)
-    __asm__("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const vi32 *)p), "Yk"((u16)((1 << count) - 1)));
+    __asm__("vmovups %1, %0%{%2%}%{z%}"
+            : "=v"(x)
+            : "m"(*(const vi32 *)p), "Yk"((u16)((1 << count) - 1)));
 #elif LANES == 8 && defined(__AVX__)
     __asm__("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const vi32 *)p), "x"(first_lanes(count)));
 #else
@@ -98,7 +102,7 @@ INLINE void store_words(void *p, vi32 x, i64 count) {
 #endif
 }
 
-#define STRIDED(p, lane) p[(lane) * stride]
+#define STRIDED(p, lane) p[(lane)*stride]
 #define ACCESSES(type, stored, held) \
     typedef v##stored loose_##type __attribute__((aligned(1))); \
     INLINE v##held load_##type(const stored *p) { \

@@ -33,7 +33,8 @@ VECTOR(f64);
 #elif LANES == 8
 #define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4)
 #else
-#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
+#define EACH_LANE(f, x) \
+    FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
 #endif
 #define SAME(x, lane) x
 #define LANE_NUMBER(x, lane) lane
@@ -146,13 +147,14 @@ INLINE vf32 vsqrt_f32(vf32 x) {
 /* Folds the upper half onto the lower until one lane is left. */
 #if defined(__clang__) || __GNUC__ >= 12
 #define LANE_ACROSS(distance, lane) ((lane) ^ distance)
-#define SWAP_LANES(bits, x, distance) __builtin_shufflevector(x, x, EACH_LANE(LANE_ACROSS, (distance) % LANES))
+#define SWAP_LANES(bits, x, distance) \
+    __builtin_shufflevector(x, x, EACH_LANE(LANE_ACROSS, (distance) % LANES))
 #else
 #define SWAP_LANES(bits, x, distance) __builtin_shuffle(x, CONVERT(lane_numbers() ^ distance, bits))
 #endif
 #define FOLD_STEP(bits, combine, x, distance) \
     if (distance < LANES) \
-        x = combine(x, SWAP_LANES(bits, x, distance))
+    x = combine(x, SWAP_LANES(bits, x, distance))
 #define FOLD(name, type, bits, combine) \
     INLINE type fold_##name##_##type(v##type x) { \
         FOLD_STEP(v##bits, combine, x, 8); \
