@@ -2,7 +2,7 @@
  *
  * For a batch, each row of the result is what the exported graph gives for that row: any operator
  * that works across the rows, or pairs them with values of a fixed count, refuses. What no graph
- * shows is a number that Python computed from the size, as in x / x.shape[0]. The note says so. */
+ * shows is a number that Python computed from the size, as in x * x.shape[0]. The note says so. */
 #include "passes/passes.h"
 
 #include "graph/rewrite.h"

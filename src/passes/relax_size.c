@@ -237,6 +237,19 @@ static bool repeats_summary(const Changer *changer, const Node *old) {
     return old->op == OP_concat && old->input_count == steps;
 }
 
+/* As x / x.shape[0] does, where the file has only the number. Attention's scores are let through,
+ * since their divisor is the root of a head's width, and 8 is a usual batch too. */
+static bool divides_by_size(const Changer *changer, const Node *old) {
+    Scalar divisor;
+    if (old->op != OP_div || !node_is_constant(old->inputs[1], &divisor))
+        return false;
+    const Node *dividend = old->inputs[0];
+    while (is_view(dividend->op))
+        dividend = dividend->inputs[0];
+    double value = is_float(dtype_of(old)) ? divisor.real : (double)divisor.integer;
+    return value == (double)changer->change.from && dividend->op != OP_matmul;
+}
+
 static bool may_be_counted(const Changer *changer, const Node *old) {
     const Track *track = track_of(changer, old);
     if (changer->change.from != 1)
@@ -268,7 +281,9 @@ static void follow_node(Changer *changer, const Node *old) {
         carrier = !carrier && operand && operand->carries ? operand : carrier;
     }
     changer->to->layer = old->layer;
-    if (carrier) {
+    if (carrier && divides_by_size(changer, old)) {
+        pin_at(changer, old, "divides by a number that may be that size");
+    } else if (carrier) {
         (old->op == OP_reshape ? follow_reshape : follow_size)(changer, old, carrier->place);
     } else if (repeats_summary(changer, old)) {
         pin_at(changer, old, "repeats a value for each step");

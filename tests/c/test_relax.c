@@ -225,6 +225,20 @@ TEST(what_works_across_the_batch_pins_it) {
     }
 }
 
+static Node *over_two(Node *x) {
+    return op_div(x, op_like(x, 2));
+}
+
+static Node *scores_over_two(Node *x) {
+    return over_two(op_matmul(x, op_transpose(x, 1, 2)));
+}
+
+TEST(a_division_by_the_size_pins_it) {
+    assert_pinned(arena, over_two, SIZES(2, 5, 4), SIZES(3, 5, 4), "divides by a number");
+    assert_relaxes(arena, over_two, SIZES(3, 5, 4), SIZES(2, 5, 4));
+    assert_relaxes(arena, scores_over_two, SIZES(2, 5, 4), SIZES(3, 5, 4));
+}
+
 static Node *middle_step(Node *x) {
     return op_select(steps(x), 1, fixed(2));
 }
@@ -362,6 +376,7 @@ int main(void) {
         cmocka_unit_test(batches_change),
         cmocka_unit_test(lengths_change_alone_and_with_the_batch),
         cmocka_unit_test(what_works_across_the_batch_pins_it),
+        cmocka_unit_test(a_division_by_the_size_pins_it),
         cmocka_unit_test(what_counts_the_steps_pins_the_length),
         cmocka_unit_test(other_mismatches_are_left_to_the_signature),
         cmocka_unit_test(dynamic_sizes_stay_dynamic),
