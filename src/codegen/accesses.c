@@ -121,3 +121,11 @@ void store_value(Coder *coder, const Access *access, Value value, const Point *p
         scope_close(coder);
     }
 }
+
+void prefetch_access(Coder *coder, const Access *access, const Point *point) {
+    if (access->lookup_count)
+        return;
+    Site site = locate(coder, access, point);
+    if (site.regular && expr_is(site.stride, 1))
+        emit(coder, "prefetch(%s);", first_address(coder, access, &site));
+}

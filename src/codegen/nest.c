@@ -35,6 +35,16 @@ static void build_sort(Coder *coder, const Store *store, const Point *point) {
          spell(coder, coder->kernel->length), coder->kernel->descending);
 }
 
+static void prefetch_epilogue(Coder *coder, const Point *point) {
+    const Kernel *kernel = coder->kernel;
+    FOR_EACH (item, kernel->formulas) {
+        const Formula *load = *item;
+        if (load->kind == FORMULA_LOAD && !(load->variables & ~kernel->axes) &&
+            (load->variables & coder->schedule->row_axes))
+            prefetch_access(coder, &load->access, point);
+    }
+}
+
 static void build_tile(Coder *coder, const Tile *tile) {
     const Kernel *kernel = coder->kernel;
     int axis = coder->schedule->lane_axis, lanes = coder->device->lanes,
@@ -56,6 +66,8 @@ static void build_tile(Coder *coder, const Tile *tile) {
     } else if (kernel->kind == KERNEL_SCAN) {
         scan_point(coder, kernel->stores.items[0], &points[0]);
     } else {
+        for (int i = 0; i < count && coder->schedule->prefetches_epilogue; i++)
+            prefetch_epilogue(coder, &points[i]);
         reduce_tile(coder, points, count);
         for (int i = 0; i < count; i++)
             FOR_EACH (store, kernel->stores)
@@ -141,7 +153,14 @@ static void build_steps(Coder *coder, int level, Tile tile) {
          whole = expr_div(extent, width);
     Expr left = expr_mod(extent, width);
     const char *step = string_format(coder->arena, "i%d", VARIABLE_STEP);
-    join_digits(coder, step, LEVEL_CHUNK, VARIABLE_CHUNK, "step", schedule->steps_per_chunk,
+    const char *counter = "step";
+    if (schedule->alternates) {
+        const char *share = spell(coder, expr_div(schedule->steps, fixed(schedule->alternates)));
+        counter =
+            string_format(coder->arena, "(i%d & 1 ? step + (%s) - 1 - step %% (%s) * 2 : step)",
+                          VARIABLE_ITERATION, share, share);
+    }
+    join_digits(coder, step, LEVEL_CHUNK, VARIABLE_CHUNK, counter, schedule->steps_per_chunk,
                 schedule->steps);
     if (!expr_is(whole, 0)) {
         if (expr_is(left, 0))

@@ -12,7 +12,7 @@ enum {
     TASK_CYCLES = 1000,  /* enough work to hide the decoding of a task's number */
     LONGEST_WINDOW = 11, /* taps that are worth writing out */
     LIKELY_DYNAMIC_EXTENT = 64,
-    CACHE_LINE_BYTES = 64,
+    PREFETCH_DEPTH = 128, /* steps of a tile that take as long as a fetch from memory */
 };
 
 typedef struct {
@@ -160,9 +160,13 @@ static void schedule_packed(Planner *planner) {
     add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps);
     add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->tiles_per_block);
     form_tasks(planner, MAX_LEVELS);
+    if (kernel->region->kind == REGION_LOOP && !kernel->region->parallel &&
+        expr_is(expr_mod(schedule->steps, fixed(planner->threads)), 0))
+        schedule->alternates = planner->threads;
+    schedule->prefetches_epilogue = likely(kernel_count(kernel, product->over)) >= PREFETCH_DEPTH;
     /* Weights come from far away, so a block's tiles share the fetching of the next panel. */
     int64_t tiles = expr_hint(schedule->tiles_per_block);
-    if (b->access.buffer->kind == BUFFER_FROZEN && tiles > 1 && parts == 1)
+    if (b->access.buffer->kind == BUFFER_FROZEN && tiles > 1 && parts == 1 && !schedule->alternates)
         schedule->prefetch_bytes =
             (int)ceil_div((int64_t)kernel->panel_width * dtype_info[b->dtype].bytes, tiles);
 }

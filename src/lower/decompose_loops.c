@@ -227,6 +227,9 @@ Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
     Expr steps = extent_of(old, 0);
     Shape shape = old->type.shape;
     shape.dim[0] = expr_plus(steps, 1);
+    /* Rows that lie a power of two apart would crowd into a part of the cache. */
+    if (expr_is(expr_mod(shape.dim[2], fixed(256)), 0))
+        shape.dim[2] = expr_plus(shape.dim[2], 16);
     Loop start = loop_open(reserve(inputs[RNN_X], shape), fixed(1), false);
     write_state(&start, &r, reverse ? steps : fixed(0), inputs[RNN_H0], inputs[RNN_C0]);
     Node *history = loop_close(&start);
@@ -237,5 +240,6 @@ Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
     Node *c = inputs[RNN_C0] ? state_part(&r, history, previous, true) : NULL;
     Node *h = advance(d, &r, step, state_part(&r, history, previous, false), &c);
     write_state(&loop, &r, expr_plus(step, !reverse), h, c);
-    return op_slice(loop_close(&loop), 0, fixed(!reverse), steps, 1);
+    history = op_slice(loop_close(&loop), 0, fixed(!reverse), steps, 1);
+    return op_slice(history, 2, fixed(0), extent_of(old, 2), 1);
 }
