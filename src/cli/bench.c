@@ -22,6 +22,7 @@ typedef struct {
     double load_ms, compile_ms, prepare_ms;
     LIST(double) run_ms; /* sorted, once complete */
     double *launch_ms;   /* means, with --profile */
+    bool sizes_differ;   /* from those that the launches' operations and bytes were counted for */
 } Bench;
 
 static double ms_since(double start) {
@@ -40,6 +41,8 @@ static void set_up(Bench *bench) {
     start = clock_seconds();
     bench->build = job_build(job, job->arena, graph, inputs.sizes);
     double build_ms = ms_since(start);
+    for (int i = 0; i < graph->symbols.count && !job->options.specialize; i++)
+        bench->sizes_differ |= inputs.sizes[i] != graph->symbols.items[i].hint;
     start = clock_seconds();
     const Program *program = job_program(job, job->arena, bench->build);
     bench->cache = program_cache_report(program);
@@ -87,6 +90,9 @@ static void time_launches(Bench *bench) {
     for (int i = 0; i < count; i++)
         totals[i] *= 1e3 / bench->run_ms.count;
     bench->launch_ms = totals;
+    if (bench->sizes_differ)
+        job_note(bench->job,
+                 "GFLOP/s and GB/s are known only for the example's sizes, or with --static");
 }
 
 static double quantile_ms(const Bench *bench, double share) {
@@ -108,6 +114,10 @@ static int64_t peak_resident_bytes(void) {
     return kibibytes * 1024;
 }
 
+static double giga_per_second(const Bench *bench, double amount, double ms) {
+    return bench->sizes_differ ? NAN : ms ? 1e-6 * amount / ms : 0;
+}
+
 static void report_launches(const Bench *bench) {
     Text *out = &bench->job->out;
     bool json = bench->job->options.json;
@@ -121,8 +131,8 @@ static void report_launches(const Bench *bench) {
         if (launch->prepares)
             continue;
         double ms = bench->launch_ms[i], share = ms ? ms / total_ms : 0;
-        double gflops = ms ? 1e-6 * launch->flops / ms : 0;
-        double gigabytes = ms ? 1e-6 * launch->bytes / ms : 0;
+        double gflops = giga_per_second(bench, launch->flops, ms);
+        double gigabytes = giga_per_second(bench, launch->bytes, ms);
         if (json) {
             json_open(out, NULL, '{');
             json_add_real(out, "ms", ms);
@@ -134,8 +144,8 @@ static void report_launches(const Bench *bench) {
         } else {
             table_add(&table, "%.3f", ms);
             table_add(&table, "%.1f%%", 100 * share);
-            table_add(&table, "%.1f", gflops);
-            table_add(&table, "%.1f", gigabytes);
+            table_add(&table, isnan(gflops) ? "-" : "%.1f", gflops);
+            table_add(&table, isnan(gigabytes) ? "-" : "%.1f", gigabytes);
             table_add_launch(&table, launch);
         }
     }

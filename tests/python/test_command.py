@@ -136,6 +136,9 @@ def test_bench_profiles_each_launch(sample):
     assert_keys(launches[0], LAUNCH_KEYS | {"ms", "share", "gflop_per_s", "gb_per_s"})
     assert sum(launch["share"] for launch in launches) == pytest.approx(1)
     assert max(launch["flops"] for launch in launches) >= 2 * (2 * 8 * 8 * 8) * 27
+    other = ("bench", sample.model, sample.input, "--runs", 1, "--profile")
+    assert {launch["gflop_per_s"] for launch in taper_json(*other)["launches"]} == {None}
+    assert max(launch["gflop_per_s"] for launch in taper_json(*other, "--static")["launches"]) > 0
     assert "GFLOP/s" in taper("bench", sample.model, "--runs", 1, "--profile").stdout
 
 
