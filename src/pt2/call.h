@@ -26,7 +26,7 @@ typedef enum {
     VALUE_DTYPE,   /* integer, in the schema's numbering */
     VALUE_LIST,    /* count and items */
     VALUE_GRAPH,   /* json */
-    VALUE_OTHER,   /* a device, layout or memory format */
+    VALUE_OTHER,   /* a device or layout; or a memory format, whose number is `integer` */
 } ValueKind;
 
 typedef struct Value {

@@ -112,6 +112,8 @@ static Value resolve_tagged(Importer *importer, const char *tag, Json *json) {
     }
     if (string_starts_with(tag, "as_sym_") || string_equal(tag, "as_optional_tensor"))
         return scope_resolve(importer, json);
+    if (string_equal(tag, "as_memory_format"))
+        return (Value){.kind = VALUE_OTHER, .integer = fixed(json_integer(json))};
     return (Value){.kind = VALUE_OTHER};
 }
 

@@ -39,13 +39,13 @@ static Node *either_norm(Call *call) {
 }
 
 static Node *dist(Call *call) {
-    Node *gap = op_sub(operand_at(call, 0), operand_at(call, 1));
+    Node *gap = operands_combined(call, OP_sub, 0, 1);
     Axes axes = all_axes(rank_of(gap));
     return op_drop_axes(vector_norm(gap, axes, arg_real(call, "p", 2)), axes);
 }
 
 static Node *pairwise_distance(Call *call) {
-    Node *gap = plus(op_sub(operand_at(call, 0), operand_at(call, 1)), arg_real(call, "eps", 1e-6));
+    Node *gap = plus(operands_combined(call, OP_sub, 0, 1), arg_real(call, "eps", 1e-6));
     Axes axes = rank_of(gap) ? AXIS(rank_of(gap) - 1) : 0;
     return finish_reduction(call, vector_norm(gap, axes, arg_real(call, "p", 2)), axes);
 }

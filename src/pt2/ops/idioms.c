@@ -12,6 +12,14 @@ Node *operand_at(Call *call, int position) {
     return value_as(call, arg_at(call, position), working_dtype(call));
 }
 
+Node *operands_combined(Call *call, Op op, int first, int second) {
+    const Value *a = arg_at(call, first), *b = arg_at(call, second);
+    DType dtype = RESULT_TYPE(call, a, b);
+    dtype = dtype == BOOL ? U8 : dtype;
+    return op_cast(op_binary(op, value_as(call, a, dtype), value_as(call, b, dtype)),
+                   working_dtype(call));
+}
+
 Node *finish_reduction(Call *call, Node *reduced, Axes axes) {
     return arg_bool(call, "keepdim", false) ? reduced : op_drop_axes(reduced, axes);
 }
@@ -135,7 +143,8 @@ Node *vector_norm(Node *x, Axes axes, double order) {
 Node *evenly_spaced(Node *start, Node *end, Expr count) {
     Graph *graph = start->graph;
     Expr last = expr_plus(count, -1), half = expr_max(expr_div(count, fixed(2)), fixed(1));
-    Node *step = op_div(op_sub(end, start), size_as(graph, expr_max(last, fixed(1)), dtype_of(end)));
+    Node *step =
+        op_div(op_sub(end, start), size_as(graph, expr_max(last, fixed(1)), dtype_of(end)));
     Node *position = op_iota(graph, count), *is_early = is_less(position, op_extent(graph, half));
     Node *steps = op_where(is_early, position, op_sub(position, op_extent(graph, last)));
     return op_add(op_cast(op_where(is_early, start, end), F64),

@@ -8,6 +8,8 @@
 DType working_dtype(const Call *call);
 /* A tensor or a number, in that dtype. */
 Node *operand_at(Call *call, int position);
+/* Two arguments combined in their own common dtype, where integers wrap, and then converted. */
+Node *operands_combined(Call *call, Op op, int first, int second);
 /* Drops the reduced axes, unless the call keeps them. */
 Node *finish_reduction(Call *call, Node *reduced, Axes axes);
 /* The place of a string argument among `count` names; the first if it is absent. */

@@ -28,7 +28,7 @@ static Node *weighted(Call *call, Node *losses) {
 }
 
 static Node *absolute_error(Call *call) {
-    return op_unary(OP_abs, op_sub(operand_at(call, 0), operand_at(call, 1)));
+    return op_unary(OP_abs, operands_combined(call, OP_sub, 0, 1));
 }
 
 static Node *l1_loss(Call *call) {
@@ -36,7 +36,7 @@ static Node *l1_loss(Call *call) {
 }
 
 static Node *mse_loss(Call *call) {
-    return reduced(call, squared(op_sub(operand_at(call, 0), operand_at(call, 1))));
+    return reduced(call, squared(operands_combined(call, OP_sub, 0, 1)));
 }
 
 /* Huber's loss, the variant, is smooth L1 times the knee. */
@@ -99,23 +99,30 @@ static Node *hinge_embedding_loss(Call *call) {
 }
 
 static Node *margin_ranking_loss(Call *call) {
-    Node *lead = op_mul(op_sub(operand_at(call, 0), operand_at(call, 1)), operand_at(call, 2));
-    return reduced(call, at_least(op_sub(arg_as_or(call, "margin", dtype_of(lead), 0), lead), 0));
+    DType dtype = RESULT_TYPE(call, arg_at(call, 0), arg_at(call, 1), arg_at(call, 2));
+    Node *gap = op_cast(operands_combined(call, OP_sub, 0, 1), dtype);
+    Node *lag = op_mul(op_unary(OP_neg, arg_as(call, "target", dtype)), gap);
+    lag = plus(op_cast(lag, working_dtype(call)), arg_real(call, "margin", 0));
+    return reduced(call, at_least(lag, 0));
+}
+
+static Node *dot_product(Call *call, int first, int second) {
+    Node *products = operands_combined(call, OP_mul, first, second);
+    return sum_along(products, last_axes(1, rank_of(products)));
 }
 
 static Node *cosine_embedding_loss(Call *call) {
-    Node *a = operand_at(call, 0), *b = operand_at(call, 1), *target = operand_at(call, 2);
-    Axes last = last_axes(1, rank_of(a));
     Node *sizes =
-        op_mul(plus(sum_along(squared(a), last), 1e-12), plus(sum_along(squared(b), last), 1e-12));
-    Node *cosine = op_div(sum_along(op_mul(a, b), last), op_unary(OP_sqrt, sizes));
+        op_mul(plus(dot_product(call, 0, 0), 1e-12), plus(dot_product(call, 1, 1), 1e-12));
+    Node *cosine = op_div(dot_product(call, 0, 1), op_unary(OP_sqrt, sizes));
+    Node *target = operand_at(call, 2);
     Node *apart = at_least(plus(cosine, -arg_real(call, "margin", 0)), 0);
     return reduced(call, op_where(is_number(target, 1), one_minus(cosine),
                                   zero_unless(is_number(target, -1), apart)));
 }
 
 static Node *distance_between(Call *call, int first, int second) {
-    Node *gap = op_sub(operand_at(call, first), operand_at(call, second));
+    Node *gap = operands_combined(call, OP_sub, first, second);
     Axes last = last_axes(rank_of(gap) > 0, rank_of(gap));
     gap = plus(gap, arg_real(call, "eps", 1e-6));
     return op_drop_axes(vector_norm(gap, last, arg_real(call, "p", 2)), last);

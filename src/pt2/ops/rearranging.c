@@ -244,10 +244,11 @@ static bool has_row_major_strides(Call *call) {
     return true;
 }
 
-/* Memory orders are not told apart here, so only the default is taken. */
 static void require_default_format(Call *call) {
-    if (arg_is_given(call, "memory_format"))
-        unsupported("its argument 'memory_format' is not supported");
+    enum { CONTIGUOUS_FORMAT = 1 };
+    const Value *format = arg(call, "memory_format");
+    if (format->kind != VALUE_NONE && !expr_is(format->integer, CONTIGUOUS_FORMAT))
+        unsupported("memory formats other than the contiguous one are not supported");
 }
 
 static Node *is_contiguous(Call *call) {

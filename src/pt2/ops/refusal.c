@@ -30,7 +30,8 @@ const Operator refusal_operators[] = {
     {"nonzero nonzero_numpy argwhere where.default masked_select _unique2 unique_dim "
      "unique_consecutive bincount",
      sizes_from_data, 0, 0},
-    {"rand rand_like randn randn_like randint randint_like randperm multinomial normal uniform "
+    {"rand rand_like randn randn_like randint randint_like randperm multinomial normal "
+     "normal_functional uniform "
      "exponential poisson cauchy geometric log_normal",
      random_numbers, 0, 0},
     {0},

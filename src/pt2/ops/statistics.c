@@ -89,15 +89,17 @@ static Node *diff(Call *call) {
 
 /* The variant gives the running integral. */
 static Node *trapezoid(Call *call) {
-    Node *y = operand_at(call, 0), *width = arg_as_or(call, "x|dx", dtype_of(y), 1);
+    Node *y = arg_self(call), *x = arg_optional_tensor(call, "x");
     int axis = arg_axis(call, "dim", -1, rank_of(y));
-    if (arg_is_given(call, "x")) {
-        width = rank_of(width) == 1 ? op_along(width, axis, rank_of(y)) : width;
-        while (rank_of(width) < rank_of(y))
-            width = op_unsqueeze(width, 0);
-        width = with_previous(OP_sub, width, axis);
+    Node *areas = with_previous(OP_add, y, axis);
+    if (x) {
+        x = rank_of(x) == 1 ? op_along(x, axis, rank_of(y)) : x;
+        while (rank_of(x) < rank_of(y))
+            x = op_unsqueeze(x, 0);
+        DType dtype = promote_types(dtype_of(x), dtype_of(y));
+        areas = op_mul(op_cast(areas, dtype), op_cast(with_previous(OP_sub, x, axis), dtype));
     }
-    Node *areas = times(op_mul(with_previous(OP_add, y, axis), width), 0.5);
+    areas = times(op_cast(areas, working_dtype(call)), arg_real(call, "dx", 1) / 2);
     return call->variant ? running_along(areas, axis, COMBINE_ADD) : sum_along(areas, AXIS(axis));
 }
 
