@@ -22,6 +22,7 @@ typedef struct {
     int64_t shape[MAX_RANK];
     int64_t strides[MAX_RANK], offset; /* in elements */
     const Storage *storage;
+    bool fixed; /* a parameter that was exported with requires_grad off */
 } Weight;
 
 /* Rejects a weight that reaches outside its storage. */

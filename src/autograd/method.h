@@ -1,0 +1,34 @@
+/* How to train: the loss and the optimizer. The arithmetic is PyTorch's. */
+#ifndef TAPER_AUTOGRAD_METHOD_H
+#define TAPER_AUTOGRAD_METHOD_H
+
+#include "base/tensor.h"
+
+typedef enum { LOSS_CROSS_ENTROPY, LOSS_MSE } LossKind;
+
+/* A mean over the labels, of the model's first output. */
+typedef struct {
+    LossKind kind;
+    int64_t ignore_index; /* a label that counts for nothing */
+    double smoothing;
+} Loss;
+
+typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAMW } OptimizerKind;
+
+typedef struct {
+    OptimizerKind kind;
+    double momentum; /* SGD's, or AdamW's first beta */
+    double beta2, epsilon;
+    double weight_decay;
+    double clip; /* the greatest L2 norm of all gradients together; 0 for no limit */
+} Optimizer;
+
+/* Checks labels against the output that they go with, whose data is not read. Cross-entropy takes
+ * int64 labels shaped like the output less its class axis, and MSE the output's own type. Rejects
+ * any others, and a label out of range. Returns how many labels count. */
+int64_t loss_check_labels(Arena *arena, const Loss *loss, const Tensor *output,
+                          const Tensor *labels);
+/* For cross-entropy: the last axis, or axis 1, as of a segmentation; -1 if neither fits. */
+int loss_class_axis(const Tensor *output, const Tensor *labels);
+
+#endif

@@ -1,0 +1,63 @@
+/* Trains a model a step at a time. A trainer owns the parameters and the optimizer's state, and
+ * serves one thread at a time. It compiles a program the first time that it meets a batch size. */
+#ifndef TAPER_TRAIN_TRAINER_H
+#define TAPER_TRAIN_TRAINER_H
+
+#include "autograd/method.h"
+#include "compile/program.h"
+#include "graph/model.h"
+
+typedef struct {
+    Loss loss;
+    Optimizer optimizer;
+    bool accumulates; /* whether an update may span several batches */
+    uint64_t seed;
+    /* Patterns, as fnmatch takes them, for the parameters to leave alone. A module's name stands
+     * for everything in it. One that matches nothing is rejected. */
+    int freeze_count;
+    const char *const *freeze;
+} TrainOptions;
+
+/* The model's inputs in order, and labels as loss_check_labels takes them. */
+typedef struct {
+    int input_count;
+    const Tensor *inputs;
+    Tensor labels;
+} Batch;
+
+typedef struct Trainer Trainer;
+
+/* The model must outlive the trainer, and the options need not. */
+Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
+                        const CompileOptions *compile);
+
+/* Compiles for this batch's shapes ahead of its step, reading no data. The build lasts until the
+ * next call with another shape. */
+const Build *trainer_prepare(Trainer *trainer, const Batch *batch);
+
+/* Returns the batch's mean loss before the update, which takes in any batches accumulated since
+ * the last. A bad batch, or a loss that is not finite, is rejected and changes nothing. If
+ * `seconds` is not NULL, the time of each of the build's launches is added to its entry. */
+double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds);
+/* Only adds the batch's gradient to the next step's, where each label weighs the same. */
+double trainer_accumulate(Trainer *trainer, const Batch *batch);
+
+typedef struct {
+    const char *name;
+    Tensor tensor;
+} StateEntry;
+
+/* All that steps change, under distinct names, in the trainer's own memory. Writing back what was
+ * read, into a trainer of the same model and options, continues to the same bits. */
+const StateEntry *trainer_state(const Trainer *trainer, int *count);
+
+/* One for each of model->weights. Reading one gives its value at that time. Tied entries are
+ * views of one storage. */
+const Weight *const *trainer_weights(const Trainer *trainer);
+/* A copy in `arena` of the model's graph, or of one relaxed from it, that reads those weights. */
+const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph);
+
+/* What a user should know. The list grows as programs are compiled, and repeats nothing. */
+const Note *trainer_notes(const Trainer *trainer, int *count);
+
+#endif
