@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/tensor.h"
+#include "graph/model.h"
 
 typedef struct {
     const char *name;
@@ -13,9 +14,16 @@ typedef struct {
 /* In the file's order, with distinct names. */
 typedef LIST(NamedTensor) TensorList;
 
-/* These two change `bytes` in place, and their results may point into it. */
+/* A safetensors file's metadata. */
+typedef struct {
+    const char *key, *value;
+} Property;
+typedef LIST(Property) PropertyList;
+
+/* These three change `bytes` in place, and their results may point into it. */
 Tensor npy_parse(Arena *arena, Bytes bytes);
 TensorList safetensors_parse(Arena *arena, Bytes bytes);
+TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metadata);
 /* The result is independent of `bytes`. */
 TensorList npz_parse(Arena *arena, Bytes bytes);
 
@@ -23,5 +31,11 @@ TensorList npz_parse(Arena *arena, Bytes bytes);
 Bytes npy_header(Arena *arena, const Tensor *tensor);
 /* Leaves `path` as it was or complete. bfloat16 is written as float32, which is exact. */
 void npz_write(Arena *arena, const char *path, TensorList tensors);
+/* Leaves `path` as it was or complete. */
+void safetensors_write(Arena *arena, const char *path, TensorList tensors, PropertyList metadata);
+/* The same for what the exported module's state_dict() holds, with the values of `weights`: one for
+ * each of model->weights. */
+void safetensors_write_state(Arena *arena, const char *path, const Model *model,
+                             const Weight *const *weights);
 
 #endif

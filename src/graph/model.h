@@ -12,6 +12,15 @@ typedef struct {
     int uses;
 } Missing;
 
+/* What a model's data was like in training, so that later commands need not be told. */
+typedef struct {
+    int class_count; /* 0 if the classes have no names */
+    const char *const *class_names;
+    int channels;           /* of its pictures: 1 or 3, or 0 if nothing is known of them */
+    int64_t width, height;  /* what they were fitted to */
+    double mean[3], std[3]; /* for each channel, of pixels from 0 to 1; unused for uint8 */
+} DataFacts;
+
 typedef struct {
     const char *path;
     const char *producer; /* "torch 2.13.0" */
@@ -19,6 +28,8 @@ typedef struct {
     Graph *graph;
     LIST(Missing) missing;
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
+    DataFacts facts;
+    const struct Origin *origin; /* the program that it was read from, for writing it back */
 } Model;
 
 /* Fails with one message that lists every missing operator, if there is any. */
