@@ -231,8 +231,10 @@ static void assume(void *context) {
         give_up();
     if (!expr_same(truth, reader->truth))
         graph_assume_le(graph, fixed(1), truth);
+    else if (reader->exact)
+        graph_assume_eq(graph, reader->margin, fixed(0));
     else
-        (reader->exact ? graph_assume_eq : graph_assume_le)(graph, fixed(0), reader->margin);
+        graph_assume_le(graph, fixed(0), reader->margin);
 }
 
 /* Tracing takes no dynamic size, or product of them, to be 1, and yet a size of 1 is allowed: the

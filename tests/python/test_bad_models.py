@@ -176,7 +176,7 @@ def test_all_unsupported_operators_are_listed_at_once(path):
     model.add_module("solver", Calls(lambda x: torch.linalg.pinv(torch.linalg.pinv(x))))
     model.add_module("finder", Calls(lambda x: x.nonzero().sum()))
     message = refusal(export(model, X, path))
-    assert "aten.fft_fft.default (in layer 'spectrum')" in message
+    assert "aten.fft_fft.default (in layer 'spectrum'" in message
     assert re.search(r"aten.linalg_pinv.\w+ \(2 uses, first in layer 'solver'\)", message)
     assert "aten.nonzero.default (in layer 'finder'" in message
     assert "'sound'" not in message

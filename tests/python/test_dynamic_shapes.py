@@ -63,7 +63,7 @@ def test_arithmetic_on_sizes(decomposed):
         return (
             x / n + n**0.5,
             x.reshape(2 * n, 3)[n // 2 :],
-            x[: int(n * 0.75)].flip(0),
+            x[: torch.sym_int(n * 0.75)].flip(0),
             x[-3:],
             x[n - 1] * (n % 3),
             functional.pad(x, (0, 0, 0, -n % 4)),
