@@ -15,6 +15,12 @@ typedef struct {
 Bytes file_read(Arena *arena, const char *path);
 /* Writes a temporary name and renames it, so that `path` is either as it was or complete. */
 void file_write(Arena *arena, const char *path, const void *data, size_t size);
+/* The same a piece at a time: fill(scratch, draft, context) gives the contents to draft_add. If it
+ * fails, nothing is left behind. */
+typedef struct Draft Draft;
+void file_write_with(Arena *arena, const char *path, void (*fill)(Arena *, Draft *, void *),
+                     void *context);
+void draft_add(Draft *draft, const void *data, size_t size);
 
 /* Writes everything to a descriptor and closes it, without failing. Returns 0 or an errno. */
 int file_write_and_close(int file, const char *data, size_t size, bool sync);

@@ -7,8 +7,11 @@
 #include <inttypes.h>
 #include <json.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { LENGTH_BYTES = 8, MAX_TABLE_BYTES = 100000000 /* the format's own limit */ };
+
+static const char METADATA[] = "__metadata__";
 
 static const char *const type_names[DTYPE_COUNT] = {
     [BOOL] = "BOOL", [U8] = "U8",   [I8] = "I8",     [I16] = "I16", [I32] = "I32",
@@ -74,7 +77,20 @@ static int compare_spans(const void *left, const void *right) {
     return (a->end > b->end) - (a->end < b->end);
 }
 
-TensorList safetensors_parse(Arena *arena, Bytes bytes) {
+static PropertyList read_metadata(Arena *arena, json_object *object) {
+    PropertyList metadata = {0};
+    if (!json_object_is_type(object, json_type_object))
+        return metadata;
+    json_object_object_foreach(object, key, value) {
+        if (json_object_is_type(value, json_type_string))
+            PUSH(arena, metadata,
+                 (Property){string_copy(arena, key),
+                            string_copy(arena, json_object_get_string(value))});
+    }
+    return metadata;
+}
+
+TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metadata) {
     uint64_t length =
         bytes.size < LENGTH_BYTES ? 0 : stored_number(bytes.data, LENGTH_BYTES, false);
     if (!length || length > bytes.size - LENGTH_BYTES || length > MAX_TABLE_BYTES)
@@ -84,11 +100,12 @@ TensorList safetensors_parse(Arena *arena, Bytes bytes) {
     char *data = bytes.data + LENGTH_BYTES + length;
     int64_t data_bytes = (int64_t)(bytes.size - LENGTH_BYTES - length);
 
+    *metadata = read_metadata(arena, json_object_object_get(table, METADATA));
     TensorList tensors = {0};
     Span *spans = NEW_ARRAY(scratch, Span, json_object_object_length(table));
     Blame blame;
     json_object_object_foreach(table, name, entry) {
-        if (string_equal(name, "__metadata__"))
+        if (string_equal(name, METADATA))
             continue;
         blame_push(&blame, "tensor", name);
         Tensor tensor = {.dtype = read_dtype(scratch, entry)};
@@ -119,4 +136,103 @@ TensorList safetensors_parse(Arena *arena, Bytes bytes) {
         reject("it is damaged: %" PRId64 " bytes belong to no tensor", data_bytes - reached);
     arena_free(scratch);
     return tensors;
+}
+
+TensorList safetensors_parse(Arena *arena, Bytes bytes) {
+    PropertyList metadata;
+    return safetensors_parse_all(arena, bytes, &metadata);
+}
+
+/* A tensor to write. If it has a weight, that is read when its turn comes. */
+typedef struct {
+    NamedTensor named;
+    const Weight *weight;
+} Entry;
+
+typedef struct {
+    LIST(Entry) entries;
+    PropertyList metadata;
+} Contents;
+
+static void add_key(Text *table, bool is_first, const char *key) {
+    text_add(table, "%s", is_first ? "" : ",");
+    text_add_quoted(table, key);
+    text_add(table, ":");
+}
+
+static Text make_table(Arena *arena, const Contents *contents, const int64_t *offsets) {
+    Text table = text_start(arena);
+    text_add(&table, "{\"%s\":{", METADATA);
+    FOR_EACH (property, contents->metadata) {
+        add_key(&table, property == contents->metadata.items, property->key);
+        text_add_quoted(&table, property->value);
+    }
+    text_add(&table, "}");
+    for (int i = 0; i < contents->entries.count; i++) {
+        const NamedTensor *named = &contents->entries.items[i].named;
+        if (string_equal(named->name, METADATA))
+            reject("safetensors keeps the name '%s' for itself", METADATA);
+        add_key(&table, false, named->name);
+        text_add(&table, "{\"dtype\":\"%s\",\"shape\":[", type_names[named->tensor.dtype]);
+        for (int axis = 0; axis < named->tensor.rank; axis++)
+            text_add(&table, "%s%" PRId64, axis ? "," : "", named->tensor.shape[axis]);
+        text_add(&table, "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]}", offsets[i],
+                 offsets[i] + tensor_bytes(&named->tensor));
+    }
+    text_add(&table, "}");
+    while (table.length % LENGTH_BYTES)
+        text_add(&table, " ");
+    return table;
+}
+
+static void write_contents(Arena *arena, Draft *draft, void *context) {
+    const Contents *contents = context;
+    /* With the widest dtypes first, every tensor is aligned though the format allows no gaps. */
+    int64_t *offsets = NEW_ARRAY(arena, int64_t, contents->entries.count), reached = 0;
+    LIST(const Entry *) order = {0};
+    for (int width = 8; width; width /= 2) {
+        FOR_EACH (entry, contents->entries) {
+            if (dtype_info[entry->named.tensor.dtype].bytes != width)
+                continue;
+            offsets[entry - contents->entries.items] = reached;
+            reached += tensor_bytes(&entry->named.tensor);
+            PUSH(arena, order, entry);
+        }
+    }
+    Text table = make_table(arena, contents, offsets);
+    draft_add(draft, &(uint64_t){table.length}, LENGTH_BYTES);
+    draft_add(draft, table.chars, table.length);
+    FOR_EACH (entry, order) {
+        Arena *scratch = arena_create(arena);
+        Tensor tensor =
+            (*entry)->weight ? weight_read(scratch, (*entry)->weight) : (*entry)->named.tensor;
+        draft_add(draft, tensor.data, (size_t)tensor_bytes(&tensor));
+        arena_free(scratch);
+    }
+}
+
+void safetensors_write(Arena *arena, const char *path, TensorList tensors, PropertyList metadata) {
+    Arena *scratch = arena_create(arena);
+    Contents contents = {.metadata = metadata};
+    FOR_EACH (named, tensors)
+        PUSH(scratch, contents.entries, (Entry){*named, NULL});
+    file_write_with(scratch, path, write_contents, &contents);
+    arena_free(scratch);
+}
+
+void safetensors_write_state(Arena *arena, const char *path, const Model *model,
+                             const Weight *const *weights) {
+    Arena *scratch = arena_create(arena);
+    Contents contents = {0};
+    PUSH(scratch, contents.metadata, (Property){"format", "pt"}); /* transformers asks for it */
+    for (int i = 0; i < model->weights.count; i++) {
+        if (model->weights.items[i]->unlisted)
+            continue;
+        Tensor tensor = {.dtype = weights[i]->dtype, .rank = weights[i]->rank};
+        memcpy(tensor.shape, weights[i]->shape, sizeof tensor.shape);
+        PUSH(scratch, contents.entries,
+             (Entry){{model->weights.items[i]->name, tensor}, weights[i]});
+    }
+    file_write_with(scratch, path, write_contents, &contents);
+    arena_free(scratch);
 }

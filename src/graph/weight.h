@@ -22,7 +22,8 @@ typedef struct {
     int64_t shape[MAX_RANK];
     int64_t strides[MAX_RANK], offset; /* in elements */
     const Storage *storage;
-    bool fixed; /* a parameter that was exported with requires_grad off */
+    bool fixed;    /* a parameter that was exported with requires_grad off */
+    bool unlisted; /* state_dict() leaves it out: a constant, or a buffer that is not persistent */
 } Weight;
 
 /* Rejects a weight that reaches outside its storage. */

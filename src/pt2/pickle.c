@@ -202,6 +202,7 @@ static void push_result(Machine *machine, Object *function, Object *arguments) {
     StoredTensor tensor =
         role == MAKE_TENSOR ? make_tensor(arguments) : *item(arguments, 0, TENSOR)->tensor;
     tensor.is_parameter = role == MAKE_PARAMETER;
+    tensor.requires_grad = tensor.is_parameter && item(arguments, 1, INTEGER)->integer;
     push_new(machine, TENSOR)->tensor = arena_copy(machine->arena, &tensor, 1, sizeof tensor);
 }
 

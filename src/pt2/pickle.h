@@ -11,7 +11,7 @@ typedef struct {
     const char *storage; /* its key among the archive's members data/KEY */
     DType dtype;
     Geometry geometry;
-    bool is_parameter;
+    bool is_parameter, requires_grad;
 } StoredTensor;
 
 typedef LIST(StoredTensor) StoredTensors;

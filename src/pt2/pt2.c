@@ -45,6 +45,7 @@ static void bind_weight(Program *program, Json *spec, const char *key, WeightRol
     if (!weight)
         damaged("it has no values for the weight '%.300s'", name);
     weight->role = role;
+    weight->unlisted |= json_find(spec, "persistent") && !json_truth(json_find(spec, "persistent"));
     int64_t place[4 + 2 * MAX_RANK] = {(int64_t)(intptr_t)weight->storage, weight->dtype,
                                        weight->rank, weight->offset};
     memcpy(place + 4, weight->shape, sizeof weight->shape);

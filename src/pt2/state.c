@@ -21,7 +21,9 @@ static void add_weight(State *state, const StoredTensor *tensor, Archive *archiv
                        .role = tensor->is_parameter ? WEIGHT_PARAMETER : state->role,
                        .dtype = tensor->dtype,
                        .rank = geometry->rank,
-                       .offset = geometry->offset};
+                       .offset = geometry->offset,
+                       .fixed = tensor->is_parameter && !tensor->requires_grad,
+                       .unlisted = state->role == WEIGHT_CONSTANT};
     memcpy(weight->shape, geometry->sizes, sizeof weight->shape);
     memcpy(weight->strides, geometry->strides, sizeof weight->strides);
     Blame blame;
@@ -51,7 +53,8 @@ static void add_raw(void *context, const char *name, Json *entry) {
                            .storage = json_text_at(entry, "path_name"),
                            .dtype = meta_dtype(meta),
                            .geometry = meta_geometry(meta),
-                           .is_parameter = json_truth(json_field(entry, "is_param"))};
+                           .is_parameter = json_truth(json_field(entry, "is_param")),
+                           .requires_grad = json_truth(json_field(meta, "requires_grad"))};
     blame_pop(&blame);
     add_weight(state, &tensor, state->archive, state->folder);
 }

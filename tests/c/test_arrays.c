@@ -1,4 +1,4 @@
-#include "support/support.h"
+#include "support/files.h"
 
 #include "data/arrays.h"
 #include "data/format.h"
@@ -188,6 +188,29 @@ TEST(npz_round_trip) {
     assert_int_equal(npz_parse(arena, written(arena, (TensorList){0})).count, 0);
 }
 
+TEST(safetensors_round_trip) {
+    TensorList tensors = one_of_each_dtype(arena);
+    PUSH(arena, tensors, (NamedTensor){"\"none\"", tensor_create(arena, F32, 1, (int64_t[]){0})});
+    PropertyList given = {0}, found;
+    PUSH(arena, given, (Property){"version", "1"});
+    PUSH(arena, given, (Property){"a\nb", "{\"c\": 2}"});
+    const char *path = string_format(arena, "%s/a.safetensors", temporary_folder(arena));
+    safetensors_write(arena, path, tensors, given);
+    Bytes bytes = file_read(arena, path);
+    TensorList read = safetensors_parse_all(arena, bytes, &found);
+    assert_int_equal(read.count, DTYPE_COUNT + 1);
+    for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+        const Tensor *tensor = &read.items[dtype].tensor;
+        assert_string_equal(read.items[dtype].name, dtype_info[dtype].name);
+        assert_holds(arena, tensor, string_format(arena, "%s[1, 2] 0 1", dtype_info[dtype].name));
+        assert_in_range((char *)tensor->data - bytes.data, 0, bytes.size); /* it was aligned */
+    }
+    assert_string_equal(read.items[DTYPE_COUNT].name, "\"none\"");
+    assert_int_equal(found.count, 2);
+    assert_string_equal(found.items[1].key, given.items[1].key);
+    assert_string_equal(found.items[1].value, given.items[1].value);
+}
+
 TEST(npz_checksum_is_checked) {
     Bytes bytes = written(arena, one_of_each_dtype(arena));
     char *float_one = memmem(bytes.data, bytes.size, "\0\0\0\0\0\0\xf0\x3f", 8);
@@ -227,6 +250,7 @@ int main(void) {
         cmocka_unit_test(safetensors_by_name),
         cmocka_unit_test(safetensors_faults_are_named),
         cmocka_unit_test(npz_round_trip),
+        cmocka_unit_test(safetensors_round_trip),
         cmocka_unit_test(npz_checksum_is_checked),
         cmocka_unit_test(damage_is_never_a_crash),
     };
