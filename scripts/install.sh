@@ -22,6 +22,7 @@ for group in "$@"; do
         need cmake command -v cmake
         need pkg-config command -v pkg-config
         need libzip-dev pkg-config --exists libzip
+        need zlib1g-dev pkg-config --exists zlib
         need libjson-c-dev pkg-config --exists json-c
         need libjpeg-dev pkg-config --exists libjpeg
         need libpng-dev pkg-config --exists libpng

@@ -19,8 +19,7 @@ static const char *const type_codes[DTYPE_COUNT] = {
 typedef struct {
     Arena *arena;
     const char *at; /* in the dictionary's text */
-    Tensor tensor;
-    bool big_endian, column_major;
+    StoredArray array;
 } Header;
 
 static _Noreturn void damaged_header(void) {
@@ -58,26 +57,33 @@ static const char *parse_string(Header *header) {
     return string_format(header->arena, "%.*s", (int)(end - start), start);
 }
 
+static _Noreturn void reject_dtype(const char *spelled) {
+    unsupported("its NumPy dtype '%s' is none of bool, uint8, int8 to int64 and float16 to float64",
+                spelled);
+}
+
 static void parse_dtype(Header *header) {
     if (accept(header, "["))
         unsupported("it holds a structured array; save one plain array of numbers");
     const char *spelled = parse_string(header);
     const char *code = spelled + (spelled[0] && strchr("<>|=", spelled[0]));
-    header->big_endian = spelled[0] == '>';
+    header->array.big_endian = spelled[0] == '>';
+    header->array.is_unsigned = code[0] == 'u' && !string_equal(code, type_codes[U8]);
+    if (header->array.is_unsigned)
+        code = string_format(header->arena, "i%s", code + 1);
     for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++) {
         if (type_codes[dtype] && string_equal(code, type_codes[dtype])) {
-            header->tensor.dtype = dtype;
+            header->array.tensor.dtype = dtype;
             return;
         }
     }
     if (code[0] == 'O')
         unsupported("it holds pickled Python objects; save a plain array of numbers");
-    unsupported("its NumPy dtype '%s' is none of bool, uint8, int8 to int64 and float16 to float64",
-                string_printable(header->arena, spelled));
+    reject_dtype(string_printable(header->arena, spelled));
 }
 
 static void parse_shape(Header *header) {
-    Tensor *tensor = &header->tensor;
+    Tensor *tensor = &header->array.tensor;
     tensor->rank = 0;
     expect(header, "(");
     for (bool more = !accept(header, ")"); more; more = more_items(header, ")")) {
@@ -107,8 +113,8 @@ static void parse_dictionary(Header *header) {
             parse_shape(header);
             has_shape = true;
         } else if (string_equal(key, "fortran_order")) {
-            header->column_major = accept(header, "True");
-            has_order = header->column_major || accept(header, "False");
+            header->array.column_major = accept(header, "True");
+            has_order = header->array.column_major || accept(header, "False");
         } else {
             damaged_header();
         }
@@ -131,7 +137,7 @@ static Tensor to_row_major(Arena *arena, const Tensor *columns) {
     return rows;
 }
 
-Tensor npy_parse(Arena *arena, Bytes bytes) {
+StoredArray npy_describe(Arena *arena, Bytes bytes) {
     if (format_of(bytes) != FORMAT_NPY)
         reject("it is not a .npy array");
     size_t start = MAGIC_BYTES + VERSION_BYTES;
@@ -150,10 +156,24 @@ Tensor npy_parse(Arena *arena, Bytes bytes) {
     text_add_bytes(&dictionary, bytes.data + start, length);
     Header header = {.arena = arena, .at = dictionary.chars};
     parse_dictionary(&header);
-    start += length;
-    stored_attach(arena, &header.tensor, (Bytes){bytes.data + start, bytes.size - start},
-                  header.big_endian);
-    return header.column_major ? to_row_major(arena, &header.tensor) : header.tensor;
+    header.array.offset = (int64_t)(start + length);
+    return header.array;
+}
+
+void npy_attach(Arena *arena, StoredArray *array, Bytes whole) {
+    Bytes data = {whole.data + array->offset, whole.size - (size_t)array->offset};
+    stored_attach(arena, &array->tensor, data, array->big_endian);
+    if (array->column_major)
+        array->tensor = to_row_major(arena, &array->tensor);
+}
+
+Tensor npy_parse(Arena *arena, Bytes bytes) {
+    StoredArray array = npy_describe(arena, bytes);
+    if (array.is_unsigned)
+        reject_dtype(string_format(arena, "%cu%d", array.big_endian ? '>' : '<',
+                                   dtype_info[array.tensor.dtype].bytes));
+    npy_attach(arena, &array, bytes);
+    return array.tensor;
 }
 
 Bytes npy_header(Arena *arena, const Tensor *tensor) {

@@ -3,8 +3,12 @@
 
 #include "base/map.h"
 #include "base/text.h"
+#include "data/array_file.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
 #include <zip.h>
 
 enum {
@@ -12,7 +16,7 @@ enum {
     FIXED_DATE = 1 << 5 | 1, /* 1980-01-01, so that equal tensors give equal files */
 };
 
-/* An archive in memory. Both members are NULL until opened. */
+/* Both members are NULL until opened. */
 typedef struct {
     zip_source_t *source;
     zip_t *zip;
@@ -25,12 +29,16 @@ static void release_archive(void *resource) {
     zip_source_free(archive->source);
 }
 
-static Archive *open_archive(Arena *arena, Bytes bytes, int flags) {
+/* With a stream, that is read in place of `bytes`, and belongs to the archive. */
+static Archive *open_archive(Arena *arena, Bytes bytes, FILE *stream, int flags) {
     Archive *archive = NEW(arena, Archive);
     arena_defer(arena, release_archive, archive);
     zip_error_t error;
     zip_error_init(&error);
-    archive->source = zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
+    archive->source = stream ? zip_source_filep_create(stream, 0, -1, &error)
+                             : zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
+    if (stream && !archive->source)
+        fclose(stream);
     if (archive->source)
         archive->zip = zip_open_from_source(archive->source, flags, &error);
     if (!archive->zip) {
@@ -46,20 +54,28 @@ static void close_entry(void *entry) {
     zip_fclose(entry);
 }
 
-static Bytes read_entry(Arena *arena, zip_t *zip, const zip_stat_t *status) {
-    Arena *scratch = arena_create(arena);
+static zip_file_t *open_entry(Arena *arena, zip_t *zip, const zip_stat_t *status) {
     zip_file_t *entry = zip_fopen_index(zip, status->index, 0);
     if (!entry)
         reject("it cannot be read (%s)", zip_strerror(zip));
-    arena_defer(scratch, close_entry, entry);
+    arena_defer(arena, close_entry, entry);
+    return entry;
+}
+
+static size_t read_some(zip_file_t *entry, char *destination, size_t bytes) {
+    zip_int64_t count = zip_fread(entry, destination, bytes);
+    if (count < 0)
+        reject("it is damaged (%s)", zip_file_strerror(entry));
+    return (size_t)count;
+}
+
+static Bytes read_entry(Arena *arena, zip_t *zip, const zip_stat_t *status) {
+    Arena *scratch = arena_create(arena);
+    zip_file_t *entry = open_entry(scratch, zip, status);
     Bytes bytes = {arena_alloc(arena, status->size + 1, 1), 0};
     /* Asking for a byte too many reaches the end, where libzip checks the CRC. */
-    for (zip_int64_t count = 1; count > 0 && bytes.size <= status->size;) {
-        count = zip_fread(entry, bytes.data + bytes.size, status->size + 1 - bytes.size);
-        if (count < 0)
-            reject("it is damaged (%s)", zip_file_strerror(entry));
-        bytes.size += (size_t)count;
-    }
+    for (size_t count = 1; count > 0 && bytes.size <= status->size; bytes.size += count)
+        count = read_some(entry, bytes.data + bytes.size, status->size + 1 - bytes.size);
     if (bytes.size != status->size)
         reject("it is damaged (its size is not the recorded one)");
     arena_free(scratch);
@@ -73,16 +89,20 @@ static void refuse_torch_archive(zip_t *zip) {
         reject("it is a model, where an input was expected");
 }
 
-TensorList npz_parse(Arena *arena, Bytes bytes) {
-    Arena *scratch = arena_create(arena);
-    zip_t *zip = open_archive(scratch, bytes, ZIP_RDONLY)->zip;
+static zip_stat_t status_of(zip_t *zip, int64_t index) {
+    zip_stat_t status;
+    if (zip_stat_index(zip, (zip_uint64_t)index, 0, &status) != 0)
+        reject("the archive is damaged (%s)", zip_strerror(zip));
+    return status;
+}
+
+/* By their names alone. */
+static StoredArrays list_arrays(Arena *arena, zip_t *zip, uint64_t archive_bytes) {
     refuse_torch_archive(zip);
-    TensorList tensors = {0};
-    Map seen = map_start(scratch);
+    StoredArrays arrays = {0};
+    Map seen = map_start(arena);
     for (zip_int64_t i = 0; i < zip_get_num_entries(zip, 0); i++) {
-        zip_stat_t status;
-        if (zip_stat_index(zip, (zip_uint64_t)i, 0, &status) != 0)
-            reject("the archive is damaged (%s)", zip_strerror(zip));
+        zip_stat_t status = status_of(zip, i);
         char *name = string_copy(arena, status.name);
         if (string_ends_with(name, ".npy"))
             name[strlen(name) - strlen(".npy")] = '\0';
@@ -91,14 +111,75 @@ TensorList npz_parse(Arena *arena, Bytes bytes) {
         if (map_get(&seen, name))
             reject("the archive holds it twice");
         map_put(&seen, name, name);
-        if (status.size / DEFLATE_BEST_RATIO > bytes.size)
+        if (status.size / DEFLATE_BEST_RATIO > archive_bytes)
             reject("it is damaged (its recorded size is more than the archive can hold)");
+        PUSH(arena, arrays, (StoredArray){.name = name});
+        blame_pop(&blame);
+    }
+    return arrays;
+}
+
+TensorList npz_parse(Arena *arena, Bytes bytes) {
+    Arena *scratch = arena_create(arena);
+    zip_t *zip = open_archive(scratch, bytes, NULL, ZIP_RDONLY)->zip;
+    StoredArrays arrays = list_arrays(arena, zip, bytes.size);
+    TensorList tensors = {0};
+    for (int i = 0; i < arrays.count; i++) {
+        zip_stat_t status = status_of(zip, i);
+        Blame blame;
+        blame_push(&blame, "array", arrays.items[i].name);
         Tensor tensor = npy_parse(arena, read_entry(arena, zip, &status));
-        PUSH(arena, tensors, (NamedTensor){name, tensor});
+        PUSH(arena, tensors, (NamedTensor){arrays.items[i].name, tensor});
         blame_pop(&blame);
     }
     arena_free(scratch);
     return tensors;
+}
+
+void npz_list(ArrayFile *file) {
+    int copy = fcntl(file->descriptor, F_DUPFD_CLOEXEC, 0);
+    file->stream = copy < 0 ? NULL : fdopen(copy, "rb");
+    if (!file->stream) {
+        int cause = errno;
+        if (copy >= 0)
+            close(copy);
+        fail_with(ERROR_IO, "cannot open it: %s", strerror(cause));
+    }
+    file->zip = open_archive(file->arena, (Bytes){0}, file->stream, ZIP_RDONLY)->zip;
+    file->arrays = list_arrays(file->arena, file->zip, (uint64_t)file->bytes);
+}
+
+/* libzip does not tell where a member starts, but leaves its stream just after what it has read.
+ * Returns -1 unless the file shows that this is so. */
+static int64_t find_start(Arena *arena, const ArrayFile *file, Bytes opening) {
+    int64_t start = ftello(file->stream) - (int64_t)opening.size;
+    if (start < 0)
+        return -1;
+    char *found = NEW_ARRAY(arena, char, opening.size);
+    stored_read(file->descriptor, start, (int64_t)opening.size, found);
+    return memcmp(found, opening.data, opening.size) == 0 ? start : -1;
+}
+
+void npz_locate(ArrayFile *file, int index) {
+    Arena *scratch = arena_create(file->arena);
+    zip_stat_t status = status_of(file->zip, index);
+    zip_file_t *entry = open_entry(scratch, file->zip, &status);
+    Bytes chunk = {NEW_ARRAY(scratch, char, STREAM_CHUNK_BYTES + 1), 0};
+    chunk.size = read_some(entry, chunk.data, STREAM_CHUNK_BYTES);
+    StoredArray array = npy_describe(scratch, chunk);
+    stored_check_size(scratch, &array.tensor, status.size - (uint64_t)array.offset);
+    bool plain = status.comp_method == ZIP_CM_STORE && !array.big_endian && !array.column_major;
+    int64_t start = plain ? find_start(scratch, file, chunk) : -1;
+    while (start >= 0 && read_some(entry, chunk.data, STREAM_CHUNK_BYTES))
+        continue; /* to the end, where libzip checks the CRC */
+    arena_free(scratch);
+    if (start >= 0)
+        array.offset += start;
+    else
+        npy_attach(file->arena, &array, read_entry(file->arena, file->zip, &status));
+    array.name = file->arrays.items[index].name;
+    array.checksum = status.crc;
+    file->arrays.items[index] = array;
 }
 
 static Tensor widen_bfloat16(Arena *arena, const Tensor *narrow) {
@@ -130,7 +211,7 @@ static Bytes pack_archive(Arena *arena, TensorList tensors) {
         static const char record[22] = "PK\5\6";
         return (Bytes){arena_copy(arena, record, sizeof record, 1), sizeof record};
     }
-    Archive *archive = open_archive(arena, (Bytes){0}, ZIP_TRUNCATE);
+    Archive *archive = open_archive(arena, (Bytes){0}, NULL, ZIP_TRUNCATE);
     bool added = true;
     FOR_EACH (named, tensors)
         added = added && add_entry(arena, archive->zip, named);

@@ -2,7 +2,7 @@
 #include "data/arrays.h"
 
 #include "base/text.h"
-#include "data/stored.h"
+#include "data/array_file.h"
 
 #include <inttypes.h>
 #include <json.h>
@@ -62,10 +62,12 @@ static int read_sizes(json_object *entry, const char *key, int64_t *sizes, size_
     return (int)count;
 }
 
-static DType read_dtype(Arena *arena, json_object *entry) {
+static DType read_dtype(Arena *arena, json_object *entry, bool *is_unsigned) {
     const char *name = json_object_get_string(member(entry, "dtype", json_type_string));
+    *is_unsigned = name[0] == 'U' && !string_equal(name, type_names[U8]);
+    const char *as_signed = *is_unsigned ? string_format(arena, "I%s", name + 1) : name;
     for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
-        if (string_equal(name, type_names[dtype]))
+        if (string_equal(as_signed, type_names[dtype]))
             return dtype;
     unsupported("its dtype '%.40s' is not supported", string_printable(arena, name));
 }
@@ -90,51 +92,86 @@ static PropertyList read_metadata(Arena *arena, json_object *object) {
     return metadata;
 }
 
-TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metadata) {
-    uint64_t length =
-        bytes.size < LENGTH_BYTES ? 0 : stored_number(bytes.data, LENGTH_BYTES, false);
-    if (!length || length > bytes.size - LENGTH_BYTES || length > MAX_TABLE_BYTES)
+/* Where the data starts, in a file of that size which opens with those bytes. */
+static int64_t data_start(const char *opening, uint64_t file_bytes) {
+    uint64_t length = file_bytes < LENGTH_BYTES ? 0 : stored_number(opening, LENGTH_BYTES, false);
+    if (!length || length > file_bytes - LENGTH_BYTES || length > MAX_TABLE_BYTES)
         reject("its safetensors header is damaged or cut short");
+    return (int64_t)(LENGTH_BYTES + length);
+}
+
+/* `header` is the file up to its data. */
+static StoredArrays locate_arrays(Arena *arena, Bytes header, int64_t file_bytes,
+                                  PropertyList *metadata) {
     Arena *scratch = arena_create(arena);
-    json_object *table = parse_table(scratch, bytes.data + LENGTH_BYTES, (int)length);
-    char *data = bytes.data + LENGTH_BYTES + length;
-    int64_t data_bytes = (int64_t)(bytes.size - LENGTH_BYTES - length);
+    json_object *table =
+        parse_table(scratch, header.data + LENGTH_BYTES, (int)header.size - LENGTH_BYTES);
+    int64_t data_bytes = file_bytes - (int64_t)header.size;
 
     *metadata = read_metadata(arena, json_object_object_get(table, METADATA));
-    TensorList tensors = {0};
+    StoredArrays arrays = {0};
     Span *spans = NEW_ARRAY(scratch, Span, json_object_object_length(table));
     Blame blame;
     json_object_object_foreach(table, name, entry) {
         if (string_equal(name, METADATA))
             continue;
         blame_push(&blame, "tensor", name);
-        Tensor tensor = {.dtype = read_dtype(scratch, entry)};
-        tensor.rank = read_sizes(entry, "shape", tensor.shape, MAX_RANK);
+        StoredArray array = {.name = string_copy(arena, name)};
+        array.tensor.dtype = read_dtype(scratch, entry, &array.is_unsigned);
+        array.tensor.rank = read_sizes(entry, "shape", array.tensor.shape, MAX_RANK);
         int64_t offsets[2];
         if (read_sizes(entry, "data_offsets", offsets, 2) != 2 || offsets[0] > offsets[1])
             reject("its 'data_offsets' are not a range");
-        spans[tensors.count] = (Span){offsets[0], offsets[1], tensors.count};
-        PUSH(arena, tensors, (NamedTensor){string_copy(arena, name), tensor});
+        spans[arrays.count] = (Span){offsets[0], offsets[1], arrays.count};
+        PUSH(arena, arrays, array);
         blame_pop(&blame);
     }
 
-    qsort(spans, (size_t)tensors.count, sizeof *spans, compare_spans);
+    qsort(spans, (size_t)arrays.count, sizeof *spans, compare_spans);
     int64_t reached = 0;
-    for (const Span *span = spans; span < spans + tensors.count; reached = span++->end) {
-        NamedTensor *named = &tensors.items[span->tensor];
-        blame_push(&blame, "tensor", named->name);
+    for (const Span *span = spans; span < spans + arrays.count; reached = span++->end) {
+        StoredArray *array = &arrays.items[span->tensor];
+        blame_push(&blame, "tensor", array->name);
         if (span->end > data_bytes)
             reject("it is cut short: it ends at byte %" PRId64 " of %" PRId64, span->end,
                    data_bytes);
         if (span->begin != reached)
             reject("its data overlaps another's or leaves a gap");
-        stored_attach(arena, &named->tensor,
-                      (Bytes){data + span->begin, (size_t)(span->end - span->begin)}, false);
+        stored_check_size(scratch, &array->tensor, (uint64_t)(span->end - span->begin));
+        array->offset = (int64_t)header.size + span->begin;
         blame_pop(&blame);
     }
     if (reached != data_bytes)
         reject("it is damaged: %" PRId64 " bytes belong to no tensor", data_bytes - reached);
     arena_free(scratch);
+    return arrays;
+}
+
+void safetensors_list(ArrayFile *file) {
+    char opening[LENGTH_BYTES];
+    stored_read(file->descriptor, 0, LENGTH_BYTES, opening);
+    int64_t start = data_start(opening, (uint64_t)file->bytes);
+    Bytes header = {NEW_ARRAY(file->arena, char, start + 1), (size_t)start};
+    stored_read(file->descriptor, 0, start, header.data);
+    PropertyList metadata;
+    file->arrays = locate_arrays(file->arena, header, file->bytes, &metadata);
+}
+
+TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metadata) {
+    Bytes header = {bytes.data, (size_t)data_start(bytes.data, bytes.size)};
+    StoredArrays arrays = locate_arrays(arena, header, (int64_t)bytes.size, metadata);
+    TensorList tensors = {0};
+    FOR_EACH (array, arrays) {
+        Tensor *tensor = &array->tensor;
+        Blame blame;
+        blame_push(&blame, "tensor", array->name);
+        if (array->is_unsigned)
+            unsupported("its dtype 'U%s' is not supported", type_names[tensor->dtype] + 1);
+        blame_pop(&blame);
+        stored_attach(arena, tensor,
+                      (Bytes){bytes.data + array->offset, (size_t)tensor_bytes(tensor)}, false);
+        PUSH(arena, tensors, (NamedTensor){array->name, *tensor});
+    }
     return tensors;
 }
 

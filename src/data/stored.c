@@ -2,7 +2,10 @@
 
 #include "base/error.h"
 
+#include <errno.h>
 #include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the host must be little-endian");
 
@@ -14,12 +17,28 @@ uint64_t stored_number(const void *at, int width_bytes, bool big_endian) {
     return number;
 }
 
-void stored_attach(Arena *arena, Tensor *tensor, Bytes bytes, bool big_endian) {
+void stored_read(int file, int64_t offset, int64_t bytes, void *destination) {
+    for (int64_t done = 0; done < bytes;) {
+        ssize_t count =
+            pread(file, (char *)destination + done, (size_t)(bytes - done), offset + done);
+        if (!count)
+            fail_with(ERROR_IO, "the file has been cut short");
+        if (count < 0 && errno != EINTR)
+            fail_with(ERROR_IO, "cannot read it: %s", strerror(errno));
+        done += count > 0 ? count : 0;
+    }
+}
+
+void stored_check_size(Arena *arena, const Tensor *tensor, uint64_t bytes) {
     int64_t needed = tensor_bytes(tensor);
-    if ((uint64_t)needed != bytes.size)
-        reject("it is %s: %s takes %" PRId64 " bytes, and there are %zu",
-               bytes.size < (uint64_t)needed ? "cut short" : "damaged",
-               tensor_describe(arena, tensor), needed, bytes.size);
+    if ((uint64_t)needed != bytes)
+        reject("it is %s: %s takes %" PRId64 " bytes, and there are %" PRIu64,
+               bytes < (uint64_t)needed ? "cut short" : "damaged", tensor_describe(arena, tensor),
+               needed, bytes);
+}
+
+void stored_attach(Arena *arena, Tensor *tensor, Bytes bytes, bool big_endian) {
+    stored_check_size(arena, tensor, bytes.size);
     size_t width = (size_t)dtype_info[tensor->dtype].bytes;
     bool aligned = (uintptr_t)bytes.data % width == 0;
     uint8_t *data = aligned ? (void *)bytes.data : arena_copy(arena, bytes.data, bytes.size, 1);

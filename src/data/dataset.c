@@ -1,0 +1,148 @@
+#include "data/dataset.h"
+
+#include "base/text.h"
+#include "data/array_file.h"
+#include "graph/signature.h"
+
+#include <inttypes.h>
+
+enum { NAMES_LISTED = 12 };
+
+static bool is_used(const Dataset *dataset, const StoredArray *array) {
+    FOR_EACH (column, dataset->columns)
+        if (column->array == array)
+            return true;
+    return false;
+}
+
+/* The names of the file's arrays, less those that `dataset` uses if it is not NULL. */
+static const char *list_names(const ArrayFile *file, const Dataset *dataset) {
+    Text text = text_start(file->arena);
+    int listed = 0;
+    FOR_EACH (array, file->arrays)
+        if ((!dataset || !is_used(dataset, array)) && listed++ < NAMES_LISTED)
+            text_add(&text, "%s'%.100s'", text.length ? ", " : "", array->name);
+    text_add(&text, "%s", listed > NAMES_LISTED ? ", ..." : "");
+    return text.chars;
+}
+
+static void add_column(Arena *arena, Dataset *dataset, const StoredArray *array) {
+    Tensor sample = array->tensor;
+    if (!sample.rank || !sample.shape[0])
+        reject("'%.300s' is %s, which holds no samples", array->name, array_describe(arena, array));
+    if (dataset->columns.count && sample.shape[0] != dataset->count)
+        reject("its arrays have different lengths: '%.300s' has %" PRId64
+               " samples, and '%.300s' has %" PRId64,
+               dataset->columns.items[0].array->name, dataset->count, array->name, sample.shape[0]);
+    dataset->count = sample.shape[0];
+    sample.shape[0] = 1;
+    sample.data = NULL;
+    PUSH(arena, dataset->columns, (Column){sample, array});
+}
+
+static void add_input(Dataset *dataset, ArrayFile *file, const Port *input) {
+    Arena *arena = file->arena;
+    bool alone = dataset->input_count == 1;
+    /* `y` is the labels, even if the model's only input has that name. */
+    const StoredArray *array =
+        alone && string_equal(input->name, "y") ? NULL : array_file_take(file, input->name);
+    if (!array && alone)
+        array = array_file_take(file, "x");
+    if (!array)
+        reject("it has no array for the input '%.300s'%s; it holds %s", input->name,
+               alone && !string_equal(input->name, "x") ? ", by that name or as 'x'" : "",
+               file->arrays.count ? list_names(file, NULL) : "none");
+    add_column(arena, dataset, array);
+
+    DType dtype = dtype_of(input->node);
+    const char *described = array_describe(arena, array);
+    /* Pixels, say, would need the scaling that only the user knows. */
+    if (is_float(dtype) != is_float(array->tensor.dtype))
+        reject("'%.300s' is %s, and the input '%.300s' is %s; convert it%s", array->name, described,
+               input->name, type_describe(arena, &input->node->type),
+               is_float(dtype) ? ", and scale it as the model expects" : "");
+    if (dtype != array->tensor.dtype || array->is_unsigned)
+        PUSH(arena, dataset->notes,
+             string_format(arena, "'%s' is %s, and is read as %s", array->name, described,
+                           dtype_info[dtype].name));
+    dataset->columns.items[dataset->columns.count - 1].sample.dtype = dtype;
+}
+
+static bool has_input(const Graph *graph, const char *name) {
+    FOR_EACH (input, graph->inputs)
+        if (string_equal(input->name, name))
+            return true;
+    return false;
+}
+
+Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
+    if (!graph->inputs.count)
+        reject("the model takes no input, so it cannot take data");
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    ArrayFile *file = array_file_open(arena, path);
+    Dataset *dataset = NEW(arena, Dataset);
+    *dataset = (Dataset){.path = string_copy(arena, path), .input_count = graph->inputs.count};
+    FOR_EACH (input, graph->inputs)
+        add_input(dataset, file, input);
+    /* A model of the form forward(x, y) needs another name for its labels. */
+    const char *name = graph->inputs.count > 1 && has_input(graph, "y") ? "target" : "y";
+    const StoredArray *labels = array_file_take(file, name);
+    if (labels)
+        add_column(arena, dataset, labels);
+    else
+        dataset->unlabelled =
+            string_format(arena, "it has no labels, which are the array '%s'; it holds %s", name,
+                          list_names(file, NULL));
+    const char *unused = list_names(file, dataset);
+    if (unused[0])
+        PUSH(arena, dataset->notes, string_format(arena, "the model has no input for %s", unused));
+    blame_pop(&blame);
+    return dataset;
+}
+
+Column *dataset_labels(const Dataset *dataset) {
+    if (dataset->unlabelled)
+        reject("%s", dataset->unlabelled);
+    return &dataset->columns.items[dataset->input_count];
+}
+
+Tensor *dataset_shapes(Arena *arena, const Dataset *dataset, int64_t rows) {
+    Tensor *shapes = NEW_ARRAY(arena, Tensor, dataset->columns.count);
+    for (int i = 0; i < dataset->columns.count; i++) {
+        shapes[i] = dataset->columns.items[i].sample;
+        shapes[i].shape[0] = rows;
+    }
+    return shapes;
+}
+
+static void read_picture(Arena *arena, const Dataset *dataset, int64_t sample,
+                         Augmentation augmentation, uint64_t noise, Tensor *batch, int64_t row) {
+    const char *path = dataset->pictures[sample].path;
+    Arena *scratch = arena_create(arena);
+    Bytes bytes = file_read(scratch, path);
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    Picture picture = picture_decode(scratch, bytes);
+    picture = augment_picture(scratch, picture, &dataset->layout, augmentation, noise);
+    picture_store(scratch, picture, &dataset->layout, batch, row);
+    blame_pop(&blame);
+    arena_free(scratch);
+}
+
+void dataset_read(Arena *arena, const Dataset *dataset, int64_t sample, Augmentation augmentation,
+                  uint64_t noise, Tensor *columns, int64_t row) {
+    for (int i = 0; i < dataset->columns.count; i++) {
+        const Column *column = &dataset->columns.items[i];
+        if (!column->array) {
+            read_picture(arena, dataset, sample, augmentation, noise, &columns[i], row);
+            continue;
+        }
+        int64_t count = tensor_count(&column->sample);
+        Blame blame;
+        blame_push(&blame, NULL, dataset->path);
+        array_read(arena, column->array, sample * count, count, column->sample.dtype,
+                   (char *)columns[i].data + row * tensor_bytes(&column->sample));
+        blame_pop(&blame);
+    }
+}

@@ -1,0 +1,160 @@
+#include "data/folder.h"
+
+#include "base/checksum.h"
+#include "base/map.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+enum { MAX_DEPTH = 16, NAMES_LISTED = 5 };
+
+typedef LIST(const char *) Names;
+
+static void close_directory(void *directory) {
+    closedir(directory);
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+/* What file managers and archivers leave behind. */
+static bool is_hidden(const char *name) {
+    return name[0] == '.' || string_equal(name, "__MACOSX") || string_equal(name, "Thumbs.db");
+}
+
+static Names read_names(Arena *arena, const char *path) {
+    DIR *directory = opendir(path);
+    if (!directory)
+        fail_with(ERROR_IO, "%s: cannot open it: %s", path, strerror(errno));
+    arena_defer(arena, close_directory, directory);
+    Names names = {0};
+    errno = 0;
+    for (const struct dirent *entry; (entry = readdir(directory)); errno = 0)
+        if (!is_hidden(entry->d_name))
+            PUSH(arena, names, string_copy(arena, entry->d_name));
+    if (errno)
+        fail_with(ERROR_IO, "%s: cannot read it: %s", path, strerror(errno));
+    if (names.count)
+        qsort(names.items, (size_t)names.count, sizeof *names.items, compare_names);
+    return names;
+}
+
+static bool names_a_picture(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot &&
+           (!strcasecmp(dot, ".jpg") || !strcasecmp(dot, ".jpeg") || !strcasecmp(dot, ".png"));
+}
+
+static void walk(Arena *arena, Folder *folder, const char *path, int depth) {
+    if (depth > MAX_DEPTH)
+        reject("%.1000s: folders nest more than %d deep here; does a link lead back up?", path,
+               MAX_DEPTH);
+    Arena *scratch = arena_create(arena);
+    Names names = read_names(scratch, path);
+    FOR_EACH (name, names) {
+        const char *inner =
+            string_format(arena, "%s%s%s", path, string_ends_with(path, "/") ? "" : "/", *name);
+        struct stat status;
+        if (stat(inner, &status) != 0)
+            fail_with(ERROR_IO, "%s: cannot open it: %s", inner, strerror(errno));
+        if (S_ISDIR(status.st_mode)) {
+            int before = folder->pictures.count;
+            walk(arena, folder, inner, depth + 1);
+            if (!depth)
+                PUSH(arena, folder->classes,
+                     (ClassFolder){string_copy(arena, *name), folder->pictures.count - before});
+        } else if (depth && S_ISREG(status.st_mode) && names_a_picture(*name)) {
+            if (!status.st_size)
+                reject("%s: the picture is empty", inner);
+            PUSH(arena, folder->pictures, (PictureFile){inner, status.st_size});
+        } else if (!folder->other_count++) {
+            folder->first_other = inner;
+        }
+    }
+    arena_free(scratch);
+}
+
+Folder *folder_list(Arena *arena, const char *path) {
+    Folder *folder = NEW(arena, Folder);
+    folder->path = string_copy(arena, path);
+    walk(arena, folder, path, 0);
+    if (!folder->pictures.count)
+        reject("%s: it has no JPEG or PNG pictures in class folders, as in cat/1.jpg and dog/2.png",
+               path);
+    return folder;
+}
+
+static _Noreturn void reject_name(Arena *arena, const char *name, int64_t count,
+                                  const char *const *names, const char *advice) {
+    Text known = text_start(arena);
+    for (int64_t i = 0; i < count && i < NAMES_LISTED; i++)
+        text_add(&known, "%s'%.100s'", i ? ", " : "", names[i]);
+    reject("the folder '%.300s' is none of the %" PRId64 " classes (%s%s); %s", name, count,
+           known.chars, count > NAMES_LISTED ? ", ..." : "", advice);
+}
+
+const int64_t *folder_match(Arena *arena, const Folder *folder, int64_t count,
+                            const char *const *names, const char *advice) {
+    Blame blame;
+    blame_push(&blame, NULL, folder->path);
+    if (!names && folder->classes.count != count)
+        reject("it has %d class folder%s, and the model has %" PRId64 " classes; %s",
+               folder->classes.count, folder->classes.count == 1 ? "" : "s", count, advice);
+    Arena *scratch = arena_create(arena);
+    Map first = map_start(scratch), last = map_start(scratch);
+    for (int64_t i = 0; names && i < count; i++) {
+        map_put(&last, names[i], (void *)&names[i]);
+        if (!map_get(&first, names[i]))
+            map_put(&first, names[i], (void *)&names[i]);
+    }
+    int64_t *indices = NEW_ARRAY(arena, int64_t, folder->classes.count);
+    for (int i = 0; i < folder->classes.count; i++) {
+        const char *name = folder->classes.items[i].name;
+        const char *const *found = map_get(&first, name), *const *again = map_get(&last, name);
+        if (names && !found)
+            reject_name(scratch, name, count, names, advice);
+        if (found != again)
+            reject("the folder '%.300s' could be class %td or class %td, which have the same name",
+                   name, found - names, again - names);
+        indices[i] = names ? found - names : i;
+    }
+    arena_free(scratch);
+    blame_pop(&blame);
+    return indices;
+}
+
+Dataset *dataset_of_folder(Arena *arena, const Folder *folder, const int64_t *indices,
+                           const Tensor *sample, const PictureLayout *layout) {
+    Dataset *dataset = NEW(arena, Dataset);
+    *dataset = (Dataset){.path = folder->path,
+                         .count = folder->pictures.count,
+                         .input_count = 1,
+                         .pictures = folder->pictures.items,
+                         .layout = *layout};
+    StoredArray *labels = NEW(arena, StoredArray);
+    *labels = (StoredArray){.name = "y", .tensor = tensor_create(arena, I64, 1, &dataset->count)};
+    int64_t *label = labels->tensor.data;
+    for (int i = 0; i < folder->classes.count; i++)
+        for (int64_t n = 0; n < folder->classes.items[i].picture_count; n++)
+            *label++ = indices[i];
+    labels->checksum = checksum_add(0, labels->tensor.data, (size_t)tensor_bytes(&labels->tensor));
+    PUSH(arena, dataset->columns, (Column){*sample, NULL});
+    PUSH(arena, dataset->columns, (Column){{I64, 1, {1}, NULL}, labels});
+    if (folder->other_count)
+        PUSH(arena, dataset->notes,
+             string_format(arena,
+                           "only .jpg, .jpeg and .png files in class folders are read, which "
+                           "leaves out %s%s",
+                           folder->first_other,
+                           folder->other_count > 1 ? string_format(arena, " and %" PRId64 " more",
+                                                                   folder->other_count - 1)
+                                                   : ""));
+    return dataset;
+}

@@ -1,0 +1,22 @@
+/* Random numbers that are functions of a key and a counter, so that nothing depends on the order in
+ * which threads draw them. Checkpoints count on these bits: a change needs a new version of them.
+ */
+#ifndef TAPER_DATA_RANDOM_H
+#define TAPER_DATA_RANDOM_H
+
+#include <stdint.h>
+
+/* SplitMix64. The result serves as a key in its turn. */
+static inline uint64_t random_bits(uint64_t key, uint64_t counter) {
+    uint64_t bits = key + (counter + 1) * 0x9e3779b97f4a7c15U;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9U;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebU;
+    return bits ^ bits >> 31;
+}
+
+/* From 0 up to, and not including, 1. */
+static inline double random_fraction(uint64_t key, uint64_t counter) {
+    return (double)(random_bits(key, counter) >> 11) * 0x1p-53;
+}
+
+#endif

@@ -1,0 +1,31 @@
+/* Which samples make each batch. Batches are numbered through all epochs, and the number alone says
+ * what one holds, so a run can start anywhere. */
+#ifndef TAPER_DATA_SAMPLING_H
+#define TAPER_DATA_SAMPLING_H
+
+#include "base/sha256.h"
+#include "data/dataset.h"
+
+typedef struct {
+    const Dataset *dataset;
+    int64_t batch;
+    int64_t per_epoch; /* samples: all of them, unless a short last batch is left out */
+    uint64_t seed;
+    bool shuffle;
+    Augmentation augmentation;
+} Sampling;
+
+/* The last batch of an epoch may be short. */
+int64_t sampling_batches_per_epoch(const Sampling *sampling);
+int64_t sampling_rows(const Sampling *sampling, int64_t number);
+int64_t sampling_sample(const Sampling *sampling, int64_t number, int64_t row);
+/* Reads one row of a batch, as dataset_read does. */
+void sampling_read(Arena *arena, const Sampling *sampling, int64_t number, int64_t row,
+                   Tensor *columns);
+
+/* Stands for the data, as far as it bears on the batches before `number`. It covers the arrays'
+ * values and all pictures' names, but the sizes only of pictures that those batches hold, so that
+ * one that stopped a run can be mended. */
+Digest sampling_digest(Arena *arena, const Sampling *sampling, int64_t number);
+
+#endif
