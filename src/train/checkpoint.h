@@ -1,0 +1,30 @@
+/* A trainer's state in a file, with text that says what it was trained with and how far.
+ * docs/training.md has the format. */
+#ifndef TAPER_TRAIN_CHECKPOINT_H
+#define TAPER_TRAIN_CHECKPOINT_H
+
+#include "train/settings.h"
+
+typedef struct {
+    const char *path;
+    TensorList tensors;
+    PropertyList properties;
+} Checkpoint;
+
+/* Leaves `path` as it was or complete. */
+void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
+                      PropertyList properties);
+/* Rejects another kind of file, another version, and damage. */
+Checkpoint checkpoint_read(Arena *arena, const char *path);
+
+/* Each rejects a checkpoint that lacks the key. */
+const char *checkpoint_text(const Checkpoint *checkpoint, const char *key);
+int64_t checkpoint_count(const Checkpoint *checkpoint, const char *key);
+double checkpoint_real(const Checkpoint *checkpoint, const char *key);
+
+/* Rejects a checkpoint that was written with other settings, and names the first. */
+void checkpoint_require(const Checkpoint *checkpoint, PropertyList settings);
+/* If it fails, the trainer is as it was. */
+void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *trainer);
+
+#endif

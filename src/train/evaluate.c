@@ -1,0 +1,142 @@
+#include "train/evaluate.h"
+
+#include "data/loader.h"
+#include "graph/signature.h"
+
+#include <math.h>
+#include <string.h>
+
+struct Evaluation {
+    Arena *arena;
+    const Build *build;
+    Instance *instance;
+    Loss loss;
+    Sampling sampling;
+    Loader *loader;
+    int64_t number; /* of the next batch */
+    Tensor *columns, *outputs;
+    int64_t samples, labels, correct;
+    double loss_sum;
+};
+
+Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
+                             const Dataset *dataset, const Loss *loss, int64_t batch) {
+    Evaluation *evaluation = NEW(arena, Evaluation);
+    *evaluation = (Evaluation){.arena = arena,
+                               .build = build,
+                               .instance = instance_create(arena, program),
+                               .loss = *loss,
+                               .sampling = {dataset, batch, dataset->count},
+                               .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
+    evaluation->loader =
+        loader_start(arena, &evaluation->sampling, 0,
+                     sampling_batches_per_epoch(&evaluation->sampling), build->options.threads);
+    return evaluation;
+}
+
+static double element(const Tensor *tensor, int64_t index) {
+    return tensor->dtype == F32 ? ((const float *)tensor->data)[index] : tensor_get(tensor, index);
+}
+
+/* The scores of one label are `stride` apart. The first of equal ones wins, as in torch.argmax. */
+static void score_label(Evaluation *evaluation, const Tensor *output, int64_t first, int64_t stride,
+                        int64_t classes, int64_t label) {
+    int64_t best = 0;
+    double highest = -INFINITY, total = 0, exponentials = 0;
+    for (int64_t c = 0; c < classes; c++) {
+        double score = element(output, first + c * stride);
+        total += score;
+        if (score > highest) {
+            highest = score;
+            best = c;
+        }
+    }
+    for (int64_t c = 0; c < classes; c++)
+        exponentials += exp(element(output, first + c * stride) - highest);
+    double normalizer = highest + log(exponentials), smoothing = evaluation->loss.smoothing;
+    evaluation->loss_sum +=
+        (1 - smoothing) * (normalizer - element(output, first + label * stride));
+    if (smoothing > 0) /* or a masked class's minus infinity would make a NaN */
+        evaluation->loss_sum += smoothing * (normalizer - total / (double)classes);
+    evaluation->correct += best == label && !isnan(normalizer);
+    evaluation->labels++;
+}
+
+/* Only the first `count` labels are the data set's. */
+static void score_batch(Evaluation *evaluation, const Tensor *labels, int64_t count) {
+    const Tensor *output = evaluation->outputs;
+    if (evaluation->loss.kind == LOSS_MSE) {
+        ensure(tensor_count(output) == tensor_count(labels));
+        for (int64_t i = 0; i < count; i++)
+            evaluation->loss_sum += pow(element(output, i) - element(labels, i), 2);
+        evaluation->labels += count;
+        return;
+    }
+    int axis = loss_class_axis(output, labels);
+    ensure(axis >= 0);
+    int64_t classes = output->shape[axis], stride = 1;
+    while (++axis < output->rank)
+        stride *= output->shape[axis];
+    for (int64_t i = 0; i < count; i++) {
+        int64_t label = ((const int64_t *)labels->data)[i];
+        if (label == evaluation->loss.ignore_index)
+            continue;
+        if (label < 0 || label >= classes)
+            reject("%s: it has changed while in use", evaluation->sampling.dataset->path);
+        score_label(evaluation, output, i / stride * classes * stride + i % stride, stride, classes,
+                    label);
+    }
+}
+
+static void match_inputs(void *argument) {
+    const Evaluation *evaluation = argument;
+    const Graph *graph = evaluation->build->graph;
+    signature_match(evaluation->arena, graph, graph->inputs.count, evaluation->columns,
+                    NEW_ARRAY(evaluation->arena, int64_t, graph->symbols.count));
+}
+
+static void fill_up(Tensor *column, int64_t batch) {
+    int64_t rows = column->shape[0], bytes = tensor_bytes(column) / rows;
+    char *data = column->data;
+    for (int64_t row = rows; row < batch; row++)
+        memcpy(data + row * bytes, data + (rows - 1) * bytes, (size_t)bytes);
+    column->shape[0] = batch;
+}
+
+static void run_batch(Evaluation *evaluation, Arena *scratch) {
+    const Graph *graph = evaluation->build->graph;
+    Tensor *outputs = evaluation->outputs = NEW_ARRAY(scratch, Tensor, graph->outputs.count);
+    instance_bind(evaluation->instance, graph->inputs.count, evaluation->columns, outputs);
+    for (Tensor *output = outputs; output < outputs + graph->outputs.count; output++)
+        *output = tensor_create(scratch, output->dtype, output->rank, output->shape);
+    instance_reset(evaluation->instance);
+    instance_run(evaluation->instance, evaluation->columns, outputs, NULL);
+}
+
+bool evaluation_advance(Evaluation *evaluation) {
+    const Sampling *sampling = &evaluation->sampling;
+    const Dataset *dataset = sampling->dataset;
+    Tensor *columns = evaluation->columns, *labels = &columns[dataset->input_count];
+    memcpy(columns, loader_next(evaluation->loader),
+           (size_t)dataset->columns.count * sizeof(Tensor));
+    int64_t rows = labels->shape[0], count = tensor_count(labels);
+    Error error;
+    if (rows < sampling->batch && !attempt(match_inputs, evaluation, &error))
+        for (int i = 0; i < dataset->columns.count; i++)
+            fill_up(&columns[i], sampling->batch);
+    Arena *scratch = arena_create(evaluation->arena);
+    Blame blame;
+    blame_push(&blame, NULL, dataset->path);
+    run_batch(evaluation, scratch);
+    blame_pop(&blame);
+    score_batch(evaluation, labels, count);
+    arena_free(scratch);
+    evaluation->samples += rows;
+    return ++evaluation->number < sampling_batches_per_epoch(sampling);
+}
+
+Score evaluation_score(const Evaluation *evaluation) {
+    double labels = (double)evaluation->labels;
+    return (Score){evaluation->samples, evaluation->loss_sum / labels,
+                   evaluation->loss.kind == LOSS_MSE ? NAN : (double)evaluation->correct / labels};
+}

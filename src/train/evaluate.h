@@ -1,0 +1,27 @@
+/* A model's loss and accuracy over a data set, in eval mode. */
+#ifndef TAPER_TRAIN_EVALUATE_H
+#define TAPER_TRAIN_EVALUATE_H
+
+#include "autograd/method.h"
+#include "compile/program.h"
+#include "data/dataset.h"
+
+/* Means over the labels that count. */
+typedef struct {
+    int64_t samples;
+    double loss;
+    double accuracy; /* NaN unless the loss has classes */
+} Score;
+
+typedef struct Evaluation Evaluation;
+
+/* The program takes batches of that many rows, and the labels have been through fit_labels. Where
+ * it takes no other number, copies of the last sample fill the last batch and are not counted. */
+Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
+                             const Dataset *dataset, const Loss *loss, int64_t batch);
+/* Does one batch, and says whether more remain. */
+bool evaluation_advance(Evaluation *evaluation);
+/* Of the batches so far. */
+Score evaluation_score(const Evaluation *evaluation);
+
+#endif

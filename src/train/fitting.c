@@ -1,0 +1,175 @@
+#include "train/fitting.h"
+
+#include "base/integer.h"
+#include "data/array_file.h"
+#include "graph/signature.h"
+#include "passes/passes.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { LABELS_AT_ONCE = 1 << 16 };
+
+Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows) {
+    if (!graph->outputs.count)
+        reject("the model has no output");
+    const Tensor *inputs = dataset_shapes(arena, dataset, rows);
+    Blame blame;
+    blame_push(&blame, NULL, dataset->path);
+    Fit fit = {.graph = pass_relax(arena, graph, dataset->input_count, inputs)};
+    fit.sizes = NEW_ARRAY(arena, int64_t, fit.graph->symbols.count);
+    signature_match(arena, fit.graph, dataset->input_count, inputs, fit.sizes);
+    blame_pop(&blame);
+    fit.output = type_resolve(&fit.graph->outputs.items[0].node->type, fit.sizes);
+    return fit;
+}
+
+typedef struct {
+    Arena *arena;
+    const Graph *graph;
+    const Dataset *dataset;
+    int64_t rows;
+} Trial;
+
+static void try_batch(void *argument) {
+    const Trial *trial = argument;
+    fit_batch(trial->arena, trial->graph, trial->dataset, trial->rows);
+}
+
+bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows) {
+    Trial trial = {arena_create(arena), graph, dataset, rows};
+    Error error;
+    bool fits = attempt(try_batch, &trial, &error);
+    arena_free(trial.arena);
+    if (!fits && error.kind != ERROR_INVALID)
+        fail_again(&error);
+    return fits;
+}
+
+int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t wanted) {
+    wanted = min_int(wanted, dataset->count);
+    const Node *input = graph->inputs.items[0].node;
+    int64_t example = rank_of(input) ? expr_hint(extent_of(input, 0)) : 0;
+    bool needs_example = example > 0 && !batch_fits(arena, graph, dataset, wanted) &&
+                         batch_fits(arena, graph, dataset, example);
+    return needs_example ? example : wanted;
+}
+
+static bool same_shape(const Tensor *a, const Tensor *b) {
+    return a->rank == b->rank && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof(int64_t)) == 0;
+}
+
+/* Keeps the first axis, which is the batch's. */
+static Tensor squeeze(Tensor tensor) {
+    int rank = tensor.rank ? 1 : 0;
+    for (int axis = 1; axis < tensor.rank; axis++)
+        if (tensor.shape[axis] != 1)
+            tensor.shape[rank++] = tensor.shape[axis];
+    tensor.rank = rank;
+    return tensor;
+}
+
+static Tensor without_axis(Tensor tensor, int dropped) {
+    tensor.rank--;
+    for (int axis = dropped; axis < tensor.rank; axis++)
+        tensor.shape[axis] = tensor.shape[axis + 1];
+    return tensor;
+}
+
+/* Whether the two differ only in axes of extent 1, as a column does from a vector. */
+static bool can_reshape(Tensor from, Tensor to) {
+    from = squeeze(from);
+    to = squeeze(to);
+    return same_shape(&from, &to);
+}
+
+/* The shape that the loss takes for these labels, or rank 0 if there is none. */
+static Tensor wanted_labels(const Loss *loss, const Tensor *output, Tensor labels) {
+    if (loss->kind == LOSS_MSE)
+        return can_reshape(labels, *output) ? *output : (Tensor){0};
+    labels.dtype = I64;
+    if (output->rank < 2)
+        return (Tensor){0};
+    if (loss_class_axis(output, &labels) >= 0)
+        return labels;
+    for (int i = 0; i < 2; i++) {
+        Tensor wanted = without_axis(*output, i ? 1 : output->rank - 1);
+        wanted.dtype = I64;
+        if (can_reshape(labels, wanted))
+            return wanted;
+    }
+    return (Tensor){0};
+}
+
+static void check_range(Arena *arena, const Column *column, const Loss *loss, int64_t classes) {
+    Arena *scratch = arena_create(arena);
+    int64_t *labels = NEW_ARRAY(scratch, int64_t, LABELS_AT_ONCE);
+    int64_t total = tensor_count(&column->array->tensor), counted = 0;
+    for (int64_t first = 0; first < total; first += LABELS_AT_ONCE) {
+        int64_t count = min_int(total - first, LABELS_AT_ONCE);
+        array_read(scratch, column->array, first, count, I64, labels);
+        for (int64_t i = 0; i < count; i++) {
+            if (labels[i] == loss->ignore_index)
+                continue;
+            counted++;
+            if (labels[i] < 0 || labels[i] >= classes)
+                reject("the label %" PRId64 " of sample %" PRId64 " is out of range: the model has "
+                       "%" PRId64 " class%s, from 0 to %" PRId64,
+                       labels[i], (first + i) / tensor_count(&column->sample), classes,
+                       classes == 1 ? "" : "es", classes - 1);
+        }
+    }
+    if (!counted)
+        reject("every label is the ignored one, %" PRId64, loss->ignore_index);
+    arena_free(scratch);
+}
+
+int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tensor *output,
+                   int64_t rows) {
+    if (!is_float(output->dtype))
+        reject("a loss needs floats, and the model's first output is %s",
+               tensor_describe(arena, output));
+    Blame blame;
+    blame_push(&blame, NULL, dataset->path);
+    Column *column = dataset_labels(dataset);
+    const char *name = column->array->name, *described = array_describe(arena, column->array);
+    bool classifies = loss->kind == LOSS_CROSS_ENTROPY;
+    if (classifies && is_float(column->array->tensor.dtype))
+        reject("'%s' is %s, and cross-entropy takes the classes' indices as integers; the loss for "
+               "real targets is mse",
+               name, described);
+    Tensor labels = column->sample;
+    labels.shape[0] = rows;
+    labels = wanted_labels(loss, output, labels);
+    if (!labels.rank)
+        reject("'%s' is %s, and the model gives %s for a batch of %" PRId64 "; %s", name, described,
+               tensor_describe(arena, output), rows,
+               classifies ? "cross-entropy takes labels shaped like that, less its axis of classes"
+                          : "mse takes targets shaped like that");
+    column->sample = labels;
+    column->sample.shape[0] = 1;
+    int64_t classes = classifies ? output->shape[loss_class_axis(output, &labels)] : 0;
+    if (classifies && classes < 2)
+        reject("cross-entropy needs two classes or more, and the model gives %s",
+               tensor_describe(arena, output));
+    if (classifies)
+        check_range(arena, column, loss, classes);
+    blame_pop(&blame);
+    return classes;
+}
+
+int64_t count_labels(const Loss *loss, const Tensor *labels) {
+    int64_t total = tensor_count(labels), count = total;
+    for (int64_t i = 0; loss->kind == LOSS_CROSS_ENTROPY && i < total; i++)
+        count -= ((const int64_t *)labels->data)[i] == loss->ignore_index;
+    return count;
+}
+
+int64_t find_not_finite(const Tensor *tensor) {
+    const float *floats = tensor->data;
+    for (int64_t i = 0, count = is_float(tensor->dtype) ? tensor_count(tensor) : 0; i < count; i++)
+        if (!isfinite(tensor->dtype == F32 ? floats[i] : tensor_get(tensor, i)))
+            return i;
+    return -1;
+}

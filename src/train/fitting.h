@@ -1,0 +1,30 @@
+/* Checks a data set against a model and a loss, before any time is spent on it. */
+#ifndef TAPER_TRAIN_FITTING_H
+#define TAPER_TRAIN_FITTING_H
+
+#include "autograd/method.h"
+#include "data/dataset.h"
+
+typedef struct {
+    const Graph *graph; /* the model's, or one relaxed from it */
+    int64_t *sizes;     /* of its symbols */
+    Tensor output;      /* the first, without data */
+} Fit;
+
+/* For batches of that many rows. Rejects samples that the graph cannot take. */
+Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
+bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
+/* `wanted`, unless the data set is smaller, or the graph takes only its example's batch. */
+int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t wanted);
+
+/* Makes the labels read as the loss takes them, and checks every one. `output` is for a batch of
+ * that many rows. Returns the number of classes, or 0 if the loss has none. */
+int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tensor *output,
+                   int64_t rows);
+
+/* How many of a batch's labels count. */
+int64_t count_labels(const Loss *loss, const Tensor *labels);
+/* The first element that is a NaN or an infinity, or -1. */
+int64_t find_not_finite(const Tensor *tensor);
+
+#endif

@@ -1,0 +1,429 @@
+#include "train/loop.h"
+
+#include "base/clock.h"
+#include "base/integer.h"
+#include "data/loader.h"
+#include "train/checkpoint.h"
+#include "train/fitting.h"
+#include "train/log.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+enum { CHECKPOINT_SECONDS = 300 };
+
+/* A mean in the making, where each label weighs the same. */
+typedef struct {
+    double sum;
+    int64_t labels;
+} Tally;
+
+struct Loop {
+    Arena *arena;
+    const Model *model;
+    LoopOptions options;
+    Progress progress;
+    Trainer *trainer;
+    int64_t batches_per_epoch, steps_per_epoch;
+    PropertyList settings; /* what a checkpoint must agree with; empty until one is needed */
+    bool *was_finite;      /* for each entry of the state, at the start */
+    Loader *loader;
+    const Tensor *columns; /* the batch in hand */
+    Log *log;
+    Tally step_loss, epoch_loss;
+    bool epoch_is_open; /* it has batches that no report of an epoch has covered */
+    bool is_saved;
+    double step_seconds, saved_at;
+    const Build *validation_build;
+    Arena *validation_arena;
+    Evaluation *validation; /* the one under way */
+};
+
+static Batch batch_of(const Loop *loop, const Tensor *columns) {
+    int count = loop->options.sampling.dataset->input_count;
+    return (Batch){count, columns, columns[count]};
+}
+
+static const Build *prepare(Loop *loop, int64_t rows) {
+    Batch batch = batch_of(loop, dataset_shapes(loop->arena, loop->options.sampling.dataset, rows));
+    return trainer_prepare(loop->trainer, &batch);
+}
+
+const Build *loop_build(Loop *loop) {
+    return prepare(loop, loop->options.sampling.batch);
+}
+
+static void prepare_short_batch(void *argument) {
+    Loop *loop = argument;
+    const Sampling *sampling = &loop->options.sampling;
+    prepare(loop, sampling->per_epoch % sampling->batch);
+}
+
+/* Leaves it out if the model cannot train on so few samples. */
+static void try_short_batch(Loop *loop) {
+    const LoopOptions *options = &loop->options;
+    Sampling *sampling = &loop->options.sampling;
+    int64_t rows = sampling->per_epoch % sampling->batch;
+    int64_t whole_steps = sampling->per_epoch / sampling->batch / options->accumulate;
+    Error error;
+    if (!rows || (options->steps && options->steps <= whole_steps) ||
+        attempt(prepare_short_batch, loop, &error))
+        return;
+    if (rows == sampling->per_epoch ||
+        (error.kind != ERROR_INVALID && error.kind != ERROR_UNSUPPORTED))
+        fail_again(&error);
+    sampling->per_epoch -= rows;
+    PUSH(loop->arena, loop->progress.notes,
+         string_format(loop->arena,
+                       "each epoch leaves out its last batch, of %" PRId64
+                       " sample%s, which cannot be trained: %s",
+                       rows, rows == 1 ? "" : "s", error.message));
+}
+
+static void plan_steps(Loop *loop) {
+    const LoopOptions *options = &loop->options;
+    Progress *progress = &loop->progress;
+    loop->batches_per_epoch = sampling_batches_per_epoch(&options->sampling);
+    int64_t per_epoch = loop->steps_per_epoch =
+        ceil_div(loop->batches_per_epoch, options->accumulate);
+    progress->steps = options->steps ? options->steps : checked_mul(options->epochs, per_epoch);
+    progress->epochs = ceil_div(progress->steps, per_epoch);
+    progress->batches = checked_mul(progress->steps / per_epoch, loop->batches_per_epoch) +
+                        progress->steps % per_epoch * options->accumulate;
+    if (options->schedule.warm_up > progress->steps)
+        PUSH(loop->arena, progress->notes,
+             string_format(loop->arena,
+                           "the warm-up is longer than the run's %" PRId64
+                           " steps, so the learning rate never reaches its peak",
+                           progress->steps));
+}
+
+/* Sets the position to that after so many batches. */
+static void move_to(Loop *loop, int64_t batch) {
+    Progress *progress = &loop->progress;
+    progress->batch = batch;
+    progress->step = batch / loop->batches_per_epoch * loop->steps_per_epoch +
+                     batch % loop->batches_per_epoch / loop->options.accumulate;
+    progress->epoch = max_int(ceil_div(batch, loop->batches_per_epoch), 1);
+}
+
+static void add_picture_settings(Loop *loop) {
+    Arena *arena = loop->arena;
+    const Sampling *sampling = &loop->options.sampling;
+    const PictureLayout *layout = &sampling->dataset->layout;
+    add_integer(arena, &loop->settings, "crop", sampling->augmentation.crop);
+    add_integer(arena, &loop->settings, "flip", sampling->augmentation.flip);
+    for (int i = 0; i < 2; i++) {
+        Text values = text_start(arena);
+        for (int c = 0; c < layout->channels; c++) {
+            text_add(&values, "%s", c ? "," : "");
+            text_add_real(&values, (i ? layout->std : layout->mean)[c]);
+        }
+        PUSH(arena, loop->settings, (Property){i ? "std" : "mean", values.chars});
+    }
+}
+
+/* With the data's digest for a run that has done so many batches. */
+static PropertyList settings_at(Loop *loop, Arena *arena, int64_t batch) {
+    const LoopOptions *options = &loop->options;
+    const RateSchedule *schedule = &options->schedule;
+    if (!loop->settings.count) {
+        PropertyList *kept = &loop->settings;
+        *kept = trainer_settings(loop->arena, loop->model, &options->train);
+        add_integer(loop->arena, kept, "batch", options->sampling.batch);
+        add_integer(loop->arena, kept, "accumulate", options->accumulate);
+        add_integer(loop->arena, kept, "shuffle", options->sampling.shuffle);
+        add_real(loop->arena, kept, "lr", schedule->peak);
+        add_integer(loop->arena, kept, "warm_up", schedule->warm_up);
+        PUSH(loop->arena, *kept,
+             (Property){"schedule", schedule->curve == RATE_COSINE ? "cosine" : "constant"});
+        PUSH(loop->arena, *kept, (Property){"data", NULL});
+        /* At a constant rate, a run may be made longer. */
+        if (schedule->curve == RATE_COSINE)
+            add_integer(loop->arena, kept, "steps", loop->progress.steps);
+        if (options->sampling.dataset->pictures)
+            add_picture_settings(loop);
+    }
+    PropertyList settings = {0};
+    const char *data = string_copy(arena, sampling_digest(arena, &options->sampling, batch).hex);
+    FOR_EACH (setting, loop->settings)
+        PUSH(arena, settings, (Property){setting->key, setting->value ? setting->value : data});
+    return settings;
+}
+
+/* Rounding depends on these. */
+static const char *describe_machine(Arena *arena, const CompileOptions *compile) {
+    return string_format(arena, "taper %s on %s with %d thread%s", TAPER_VERSION,
+                         compile->device->target, compile->threads,
+                         compile->threads == 1 ? "" : "s");
+}
+
+/* An infinity that the model came with, as in a mask, is no sign of trouble. */
+static void require_finite_state(const Loop *loop) {
+    int count;
+    const StateEntry *state = trainer_state(loop->trainer, &count);
+    for (int i = 0; i < count; i++)
+        if (loop->was_finite[i] && find_not_finite(&state[i].tensor) >= 0)
+            reject("after step %" PRId64 ", '%.300s' holds a NaN or an infinity; a lower learning "
+                   "rate or gradient clipping may help",
+                   loop->progress.step, state[i].name);
+}
+
+void loop_checkpoint(Loop *loop) {
+    Progress *progress = &loop->progress;
+    if (!loop->options.checkpoint || loop->is_saved)
+        return;
+    require_finite_state(loop);
+    Arena *scratch = arena_create(loop->arena);
+    PropertyList all = settings_at(loop, scratch, progress->batch);
+    PUSH(scratch, all, (Property){"machine", describe_machine(scratch, &loop->options.compile)});
+    add_integer(scratch, &all, "batches_done", progress->batch);
+    add_integer(scratch, &all, "epoch_is_open", loop->epoch_is_open);
+    add_real(scratch, &all, "step_loss_sum", loop->step_loss.sum);
+    add_integer(scratch, &all, "step_labels", loop->step_loss.labels);
+    add_real(scratch, &all, "epoch_loss_sum", loop->epoch_loss.sum);
+    add_integer(scratch, &all, "epoch_labels", loop->epoch_loss.labels);
+    checkpoint_write(scratch, loop->options.checkpoint, loop->trainer, all);
+    arena_free(scratch);
+    progress->saved_step = progress->step;
+    loop->is_saved = true;
+    loop->saved_at = clock_seconds();
+}
+
+static double mean_of(Tally tally) {
+    return tally.sum / (double)tally.labels;
+}
+
+static void resume(Loop *loop) {
+    Progress *progress = &loop->progress;
+    Arena *scratch = arena_create(loop->arena);
+    Checkpoint saved = checkpoint_read(scratch, loop->options.checkpoint);
+    int64_t batch = checkpoint_count(&saved, "batches_done");
+    checkpoint_require(&saved, settings_at(loop, scratch, batch));
+    move_to(loop, batch);
+    if (batch > progress->batches)
+        reject("%s: the checkpoint is at step %" PRId64 ", beyond this run's %" PRId64, saved.path,
+               progress->step, progress->steps);
+    checkpoint_restore(scratch, &saved, loop->trainer);
+    loop->epoch_is_open = checkpoint_count(&saved, "epoch_is_open");
+    loop->step_loss =
+        (Tally){checkpoint_real(&saved, "step_loss_sum"), checkpoint_count(&saved, "step_labels")};
+    loop->epoch_loss = (Tally){checkpoint_real(&saved, "epoch_loss_sum"),
+                               checkpoint_count(&saved, "epoch_labels")};
+    progress->epoch_loss = mean_of(loop->epoch_loss);
+    progress->saved_step = progress->step;
+    loop->is_saved = true;
+    const char *then = checkpoint_text(&saved, "machine");
+    const char *now = describe_machine(scratch, &loop->options.compile);
+    if (!string_equal(then, now))
+        PUSH(loop->arena, progress->notes,
+             string_format(loop->arena,
+                           "the checkpoint is from %s, and this is %s, so rounding may differ from "
+                           "an unbroken run's",
+                           then, now));
+    arena_free(scratch);
+}
+
+static void plan_validation(Loop *loop) {
+    const LoopOptions *options = &loop->options;
+    Fit fit =
+        fit_batch(loop->arena, loop->model->graph, options->validation, options->validation_batch);
+    loop->validation_build = build_create(
+        loop->arena, trainer_graph(loop->arena, loop->trainer, fit.graph), &options->compile);
+}
+
+Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) {
+    Loop *loop = NEW(arena, Loop);
+    *loop = (Loop){.arena = arena, .model = model, .options = *options};
+    Progress *progress = &loop->progress;
+    progress->saved_step = -1;
+    progress->loss = progress->epoch_loss = NAN;
+    progress->validation = (Score){0, NAN, NAN};
+    loop->options.train.accumulates = options->accumulate > 1;
+    loop->trainer = trainer_create(arena, model, &loop->options.train, &loop->options.compile);
+    int count;
+    const StateEntry *state = trainer_state(loop->trainer, &count);
+    loop->was_finite = NEW_ARRAY(arena, bool, count);
+    for (int i = 0; i < count; i++)
+        loop->was_finite[i] = find_not_finite(&state[i].tensor) < 0;
+
+    const Build *build = loop_build(loop);
+    if (options->profile)
+        progress->launch_seconds = NEW_ARRAY(arena, double, build->launches.count);
+    try_short_batch(loop);
+    plan_steps(loop);
+    move_to(loop, 0);
+    if (options->validation)
+        plan_validation(loop);
+    if (options->resume)
+        resume(loop);
+    if (options->log)
+        loop->log = log_open(arena, options->log, progress->step);
+    loop->loader = loader_start(arena, &loop->options.sampling, progress->batch, progress->batches,
+                                options->compile.threads);
+    loop->saved_at = clock_seconds();
+    return loop;
+}
+
+static void write_checkpoint(void *loop) {
+    loop_checkpoint(loop);
+}
+
+/* For work whose failure leaves the weights sound, and worth keeping. */
+static void keep_on_failure(Loop *loop, void (*body)(void *)) {
+    Error error, another;
+    if (attempt(body, loop, &error))
+        return;
+    if (loop->progress.batch)
+        attempt(write_checkpoint, loop, &another);
+    fail_again(&error);
+}
+
+static void read_batch(void *argument) {
+    Loop *loop = argument;
+    loop->columns = loader_next(loop->loader);
+}
+
+typedef struct {
+    Loop *loop;
+    bool updates;
+    double rate, loss;
+} Work;
+
+static void run_batch(void *argument) {
+    Work *work = argument;
+    Loop *loop = work->loop;
+    Batch batch = batch_of(loop, loop->columns);
+    bool profiled = loop->options.profile && work->updates &&
+                    batch.labels.shape[0] == loop->options.sampling.batch;
+    Blame blame;
+    char step[32];
+    snprintf(step, sizeof step, "step %" PRId64, loop->progress.step + 1);
+    blame_push(&blame, NULL, step);
+    work->loss = work->updates ? trainer_step(loop->trainer, &batch, work->rate,
+                                              profiled ? loop->progress.launch_seconds : NULL)
+                               : trainer_accumulate(loop->trainer, &batch);
+    blame_pop(&blame);
+    loop->progress.batches_profiled += profiled;
+}
+
+/* The data may be to blame for a loss that is not finite. */
+static _Noreturn void explain_failure(const Loop *loop, const Error *error) {
+    const Sampling *sampling = &loop->options.sampling;
+    for (int i = 0; i < sampling->dataset->columns.count; i++) {
+        const Column *column = &sampling->dataset->columns.items[i];
+        int64_t at = column->array ? find_not_finite(&loop->columns[i]) : -1;
+        if (at >= 0)
+            reject(
+                "%s\n%s: sample %" PRId64 " of '%.300s' holds a NaN or an infinity", error->message,
+                sampling->dataset->path,
+                sampling_sample(sampling, loop->progress.batch, at / tensor_count(&column->sample)),
+                column->array->name);
+    }
+    fail_again(error);
+}
+
+static void end_step(Loop *loop, double rate) {
+    Progress *progress = &loop->progress;
+    progress->loss = mean_of(loop->step_loss);
+    PUSH(loop->arena, progress->step_seconds, loop->step_seconds);
+    Metric metrics[] = {{"loss", progress->loss}, {"lr", rate}, {"ms", 1e3 * loop->step_seconds}};
+    loop->step_loss = (Tally){0};
+    loop->step_seconds = 0;
+    log_write(loop->log, progress->step, progress->epoch, metrics, COUNT_OF(metrics));
+}
+
+static void train_batch(Loop *loop) {
+    const LoopOptions *options = &loop->options;
+    Progress *progress = &loop->progress;
+    double start = clock_seconds();
+    keep_on_failure(loop, read_batch);
+    const Tensor *labels = &loop->columns[options->sampling.dataset->input_count];
+    int64_t place = progress->batch % loop->batches_per_epoch;
+    Work work = {loop,
+                 (place + 1) % options->accumulate == 0 || place + 1 == loop->batches_per_epoch,
+                 rate_at(&options->schedule, progress->step, progress->steps), 0};
+    int64_t count = count_labels(&options->train.loss, labels);
+    Error error;
+    if (!attempt(run_batch, &work, &error))
+        explain_failure(loop, &error);
+
+    if (!place)
+        loop->epoch_loss = (Tally){0};
+    for (int i = 0; i < 2 && count; i++) {
+        Tally *tally = i ? &loop->epoch_loss : &loop->step_loss;
+        *tally = (Tally){tally->sum + work.loss * (double)count, tally->labels + count};
+    }
+    progress->epoch_loss = mean_of(loop->epoch_loss);
+    progress->samples += labels->shape[0];
+    move_to(loop, progress->batch + 1);
+    loop->epoch_is_open = true;
+    loop->is_saved = false;
+    loop->step_seconds += clock_seconds() - start;
+    if (work.updates)
+        end_step(loop, work.rate);
+}
+
+/* The program holds a prepared copy of the weights, so each epoch needs a new one. */
+static void validate_batch(void *argument) {
+    Loop *loop = argument;
+    const LoopOptions *options = &loop->options;
+    if (!loop->validation) {
+        Arena *arena = loop->validation_arena = arena_create(loop->arena);
+        loop->validation = evaluation_start(
+            arena, loop->validation_build, program_create(arena, loop->validation_build),
+            options->validation, &options->train.loss, options->validation_batch);
+    }
+    bool more = evaluation_advance(loop->validation);
+    loop->progress.validation = evaluation_score(loop->validation);
+    if (!more) {
+        arena_free(loop->validation_arena);
+        loop->validation = NULL;
+    }
+}
+
+static LoopEvent end_epoch(Loop *loop) {
+    const Progress *progress = &loop->progress;
+    if (loop->options.validation)
+        keep_on_failure(loop, validate_batch);
+    if (loop->validation)
+        return LOOP_VALIDATED;
+    Metric metrics[] = {{"train_loss", progress->epoch_loss},
+                        {"val_loss", progress->validation.loss},
+                        {"val_accuracy", progress->validation.accuracy}};
+    log_write(loop->log, progress->step, progress->epoch, metrics,
+              loop->options.validation ? COUNT_OF(metrics) : 1);
+    loop->epoch_is_open = loop->is_saved = false;
+    return LOOP_ENDED_EPOCH;
+}
+
+static bool checkpoint_is_due(const Loop *loop) {
+    const Progress *progress = &loop->progress;
+    int64_t steps = loop->options.checkpoint_steps;
+    if (!steps)
+        return clock_seconds() - loop->saved_at >= CHECKPOINT_SECONDS;
+    return progress->step % steps == 0 && progress->step > max_int(progress->saved_step, 0);
+}
+
+LoopEvent loop_advance(Loop *loop) {
+    const Progress *progress = &loop->progress;
+    bool finished = progress->batch == progress->batches;
+    if (loop->epoch_is_open && (finished || progress->batch % loop->batches_per_epoch == 0))
+        return end_epoch(loop);
+    if (finished) {
+        require_finite_state(loop);
+        return LOOP_FINISHED;
+    }
+    if (checkpoint_is_due(loop))
+        loop_checkpoint(loop);
+    train_batch(loop);
+    return LOOP_TRAINED;
+}
+
+const Progress *loop_progress(const Loop *loop) {
+    return &loop->progress;
+}
+
+const Trainer *loop_trainer(const Loop *loop) {
+    return loop->trainer;
+}

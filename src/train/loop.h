@@ -1,0 +1,65 @@
+/* A training run over a data set. Its caller drives it a batch at a time, and may stop or write a
+ * checkpoint between any two. A step is one update, of one batch or of several. */
+#ifndef TAPER_TRAIN_LOOP_H
+#define TAPER_TRAIN_LOOP_H
+
+#include "data/sampling.h"
+#include "train/evaluate.h"
+#include "train/schedule.h"
+#include "train/trainer.h"
+
+/* The data sets have been through fit_labels. */
+typedef struct {
+    TrainOptions train;
+    CompileOptions compile;
+    Sampling sampling;
+    RateSchedule schedule;
+    int64_t epochs, steps; /* one of them is 0 */
+    int64_t accumulate;    /* batches a step; an epoch's last step may have fewer */
+    const Dataset *validation;
+    int64_t validation_batch;
+    const char *log, *checkpoint; /* each may be NULL */
+    int64_t checkpoint_steps;     /* between checkpoints; 0 to go by the clock */
+    bool resume, profile;
+} LoopOptions;
+
+typedef struct {
+    int64_t steps, epochs;
+    int64_t step, epoch; /* how many steps are done; and the epoch of the latest, from 1 */
+    int64_t batches, batch;
+    int64_t saved_step;      /* that of the checkpoint on disk, or -1 */
+    double loss, epoch_loss; /* means: of the latest step, and of its epoch so far */
+    Score validation;        /* of the latest one, or of the one under way */
+    /* Since this process began or resumed the run. */
+    int64_t samples;
+    LIST(double) step_seconds;
+    /* With `profile`: totals for each launch, over that many batches of the full size. */
+    double *launch_seconds;
+    int64_t batches_profiled;
+    LIST(const char *) notes; /* for the user, beside the trainer's */
+} Progress;
+
+typedef enum {
+    LOOP_TRAINED,   /* a batch */
+    LOOP_VALIDATED, /* a batch */
+    LOOP_ENDED_EPOCH,
+    LOOP_FINISHED,
+} LoopEvent;
+
+typedef struct Loop Loop;
+
+/* Compiles, and resumes if asked to. The model and what the options point to must outlive it. */
+Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options);
+/* Before it fails on unreadable data, it writes a checkpoint. Weights that have stopped being
+ * finite never reach one, and nor does such a run finish. After a failure, only the progress is of
+ * use. */
+LoopEvent loop_advance(Loop *loop);
+/* Does nothing if there is no path for one, or nothing new to put in it. */
+void loop_checkpoint(Loop *loop);
+
+const Progress *loop_progress(const Loop *loop);
+const Trainer *loop_trainer(const Loop *loop);
+/* That of a batch of the full size. It lasts until the loop next advances. */
+const Build *loop_build(Loop *loop);
+
+#endif

@@ -1,0 +1,81 @@
+#include "train/settings.h"
+
+#include "base/checksum.h"
+#include "base/sha256.h"
+#include "graph/print.h"
+#include "pt2/write.h"
+
+#include <inttypes.h>
+
+const char *const loss_names[2] = {[LOSS_CROSS_ENTROPY] = "cross-entropy", [LOSS_MSE] = "mse"};
+const char *const optimizer_names[2] = {[OPTIMIZER_SGD] = "sgd", [OPTIMIZER_ADAMW] = "adamw"};
+
+Optimizer default_optimizer(OptimizerKind kind) {
+    if (kind == OPTIMIZER_SGD)
+        return (Optimizer){.kind = kind};
+    return (Optimizer){
+        .kind = kind, .momentum = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .weight_decay = 0.01};
+}
+
+void add_integer(Arena *arena, PropertyList *properties, const char *key, int64_t value) {
+    PUSH(arena, *properties, (Property){key, string_format(arena, "%" PRId64, value)});
+}
+
+void add_real(Arena *arena, PropertyList *properties, const char *key, double value) {
+    Text text = text_start(arena);
+    text_add_real(&text, value);
+    PUSH(arena, *properties, (Property){key, text.chars});
+}
+
+static Digest model_digest(Arena *arena, const Model *model) {
+    Sha256 hash = sha256_start();
+    FOR_EACH (weight, model->weights) {
+        Arena *scratch = arena_create(arena);
+        Tensor values = weight_read(scratch, *weight);
+        uint32_t checksum = checksum_add(0, values.data, (size_t)tensor_bytes(&values));
+        sha256_add_string(&hash, (*weight)->name);
+        sha256_add(&hash, &checksum, sizeof checksum);
+        arena_free(scratch);
+    }
+    Arena *scratch = arena_create(arena);
+    Text graph = text_start(scratch);
+    graph_print(&graph, model->graph);
+    sha256_add_string(&hash, graph.chars);
+    arena_free(scratch);
+    return sha256_finish(hash);
+}
+
+PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options) {
+    PropertyList settings = {0};
+    const Optimizer *optimizer = &options->optimizer;
+    add_integer(arena, &settings, "seed", (int64_t)options->seed);
+    PUSH(arena, settings, (Property){"model", string_copy(arena, model_digest(arena, model).hex)});
+    PUSH(arena, settings, (Property){"loss", loss_names[options->loss.kind]});
+    add_integer(arena, &settings, "ignore_index", options->loss.ignore_index);
+    add_real(arena, &settings, "label_smoothing", options->loss.smoothing);
+    PUSH(arena, settings, (Property){"optimizer", optimizer_names[optimizer->kind]});
+    add_real(arena, &settings, "momentum", optimizer->momentum);
+    add_real(arena, &settings, "beta2", optimizer->beta2);
+    add_real(arena, &settings, "epsilon", optimizer->epsilon);
+    add_real(arena, &settings, "weight_decay", optimizer->weight_decay);
+    add_real(arena, &settings, "clip", optimizer->clip);
+    Text frozen = text_start(arena);
+    for (int i = 0; i < options->freeze_count; i++)
+        text_add(&frozen, "%s%s", i ? "," : "", options->freeze[i]);
+    PUSH(arena, settings, (Property){"freeze", frozen.chars});
+    return settings;
+}
+
+bool names_weights_file(const char *path) {
+    return string_ends_with(path, ".safetensors");
+}
+
+void trainer_save(Arena *arena, const Trainer *trainer, const Model *model, const DataFacts *facts,
+                  const char *path) {
+    Arena *scratch = arena_create(arena);
+    if (names_weights_file(path))
+        safetensors_write_state(scratch, path, model, trainer_weights(trainer));
+    else
+        pt2_write(scratch, path, model, trainer_weights(trainer), facts);
+    arena_free(scratch);
+}
