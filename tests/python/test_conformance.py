@@ -28,7 +28,8 @@ def test_slice(seed, dtype, form):
         if verdict.outcome != "unexportable" and not verdict.random
     ]
     assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
-    assert sum(verdict.outcome == "right" for verdict in verdicts) > 0.6 * len(verdicts)
+    right = sum(verdict.outcome == "right" for verdict in verdicts)
+    assert right > max(0.6 * len(verdicts), OPERATORS_PER_CASE)
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,8 @@ class Batch(torch.nn.Module):
         super().__init__()
         self.samples = samples
 
-    def forward(self, **inputs):
-        tensors = iter(inputs.values())
+    def forward(self, x):
+        tensors = iter(x)
         return [
             y for sample in self.samples for y in sample([next(tensors) for _ in sample.tensors])
         ]
@@ -204,10 +204,11 @@ class Suite:
     def write(self, samples, folder):
         tensors = [tensor for sample in samples for tensor in sample.tensors]
         try:
-            inputs = {f"x{index}": copy.deepcopy(tensor) for index, tensor in enumerate(tensors)}
-            sizes = {name: [torch.export.Dim.AUTO] * x.dim() for name, x in inputs.items()}
-            sizes = sizes if self.form == "dynamic" and inputs else None
-            program = torch.export.export(Batch(samples), (), inputs, dynamic_shapes=sizes)
+            inputs = [copy.deepcopy(tensor) for tensor in tensors]
+            sizes = [[torch.export.Dim.AUTO] * x.dim() for x in inputs]
+            program = torch.export.export(
+                Batch(samples), (inputs,), dynamic_shapes=[sizes] if self.form == "dynamic" and inputs else None
+            )
             if self.form == "decomposed":
                 program = program.run_decompositions()
             program.example_inputs = None
@@ -217,9 +218,8 @@ class Suite:
             return
         if tensors and all(map(is_plain, tensors)):
             dense = [x.resolve_neg().clone(memory_format=torch.contiguous_format) for x in tensors]
-            safetensors.torch.save_file(
-                dict(zip(inputs, dense, strict=True)), folder / "inputs.safetensors"
-            )
+            named = {f"x.{index}": tensor for index, tensor in enumerate(dense)}
+            safetensors.torch.save_file(named, folder / "inputs.safetensors")
         (folder / "expected.pickle").write_bytes(pickle.dumps(list(map(expected_of, samples))))
 
 
