@@ -61,7 +61,8 @@ static Shape infer_conv(const Node *node) {
     require(node, graph_assume_eq(node->graph, extent_of(x, 1), transposed ? all : grouped),
             "the input's channels do not match the weight");
     Shape shape = SHAPE(extent_of(x, 0), transposed ? grouped : all);
-    require_shape(node, input_of(node, 2), SHAPE(shape.dim[1]), "the bias does not match");
+    if (node->op != OP_correlate)
+        require_shape(node, input_of(node, 2), SHAPE(shape.dim[1]), "the bias does not match");
     for (int i = 0; i < rank; i++) {
         Expr size = extent_of(w, 2 + i);
         require_positive(node, size, "the kernel is empty");
@@ -140,6 +141,27 @@ static Shape infer_rnn(const Node *node) {
     return SHAPE(extent_of(in[0], 0), batch, in[2] ? expr_add(output, hidden) : output);
 }
 
+static Shape infer_rnn_adjoint(const Node *node) {
+    Node *const *in = node->inputs;
+    int64_t cell = node->at->rnn.cell;
+    require(node, cell >= CELL_RELU && cell <= CELL_GRU, "there is no such cell");
+    int gates = cell_gates(cell);
+    require(node, node->input_count == 3 + gates + (gates > 1) + (cell == CELL_LSTM),
+            "the number of factors is wrong");
+    require(node, rank_of(in[1]) == 2 && rank_of(in[3]) == 3 && (cell == CELL_LSTM || !in[2]),
+            "the operands do not match");
+    Shape shape = in[3]->type.shape;
+    for (int i = 4; i < node->input_count; i++)
+        require_shape(node, in[i], shape, "the factors' shapes differ");
+    Expr hidden = shape.dim[2], shown = in[2] ? extent_of(in[1], 1) : hidden;
+    require_shape(node, in[1], SHAPE(expr_times(hidden, gates), shown), "the weight does not match");
+    require_shape(node, in[2], SHAPE(shown, hidden), "the projection does not match");
+    shape.dim[2] = cell == CELL_LSTM ? expr_add(shown, hidden) : shown;
+    require_shape(node, in[0], shape, "the gradient does not match");
+    shape.dim[2] = expr_add(shown, expr_times(hidden, gates + (gates > 1)));
+    return shape;
+}
+
 /* The shape of a contraction's second operand. */
 static Shape second_operand(const Node *node, Shape batch, Shape depth) {
     Expr columns = node->at->contract.columns, width = fixed(node->at->contract.width);
@@ -206,6 +228,11 @@ Type infer_layer_type(const Node *node) {
         break;
     case OP_attention: type.shape = infer_attention(node); break;
     case OP_rnn: type.shape = infer_rnn(node); break;
+    case OP_correlate:
+        require_shape(node, node->inputs[2], infer_conv(node), "the gradient does not match");
+        type = node->inputs[1]->type;
+        break;
+    case OP_rnn_adjoint: type.shape = infer_rnn_adjoint(node); break;
     case OP_pack:
     case OP_contract: type.shape = infer_contraction(node); break;
     default: unreachable();

@@ -106,6 +106,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
         /* clang-format on */
         interpret_elementwise(step);
         break;
+    case OP_detach:
     case OP_reshape:
     case OP_arrange: copy_value(&inputs[0], result); break;
     case OP_dropout:
@@ -141,6 +142,8 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_log_softmax: interpret_softmax(step); break;
     case OP_attention: interpret_attention(step); break;
     case OP_rnn: interpret_rnn(step); break;
+    case OP_correlate: interpret_correlate(step); break;
+    case OP_rnn_adjoint: interpret_rnn_adjoint(step); break;
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
     case OP_reserve:

@@ -152,6 +152,26 @@ void interpret_conv_transpose(const Step *step) {
     }
 }
 
+void interpret_correlate(const Step *step) {
+    const Value *x = &step->inputs[0], *dy = &step->inputs[2], *dw = step->result;
+    int64_t channels = dw->shape[1], outputs = dw->shape[0] / step->at->conv.groups;
+    int64_t taps = value_stride(dw, 1), pixels = value_stride(dy, 1);
+    int64_t *sources = NEW_ARRAY(step->scratch, int64_t, pixels);
+    for (int64_t tap = 0; tap < taps; tap++) {
+        locate_tap(&step->at->conv.window, dw->shape + 2, tap, x, dy, sources);
+        for (int64_t pair = 0; pair < dw->shape[0] * channels; pair++) {
+            int64_t o = pair / channels, c = o / outputs * channels + pair % channels;
+            for (int64_t n = 0; n < x->shape[0]; n++) {
+                const Scalar *image = x->data + (n * x->shape[1] + c) * value_stride(x, 1);
+                const Scalar *plane = dy->data + (n * dy->shape[1] + o) * pixels;
+                for (int64_t p = 0; p < pixels; p++)
+                    dw->data[pair * taps + tap].real +=
+                        plane[p].real * (sources[p] < 0 ? 0 : image[sources[p]].real);
+            }
+        }
+    }
+}
+
 static void divide_by_counts(const Step *step, const int64_t *counts) {
     const Value *y = step->result;
     int64_t pixels = value_stride(y, 1);
@@ -293,6 +313,45 @@ void interpret_rnn(const Step *step) {
             else
                 memcpy(h, fresh, (size_t)hidden * sizeof *h);
             memcpy(step->result->data + row * width, h, (size_t)width * sizeof *h);
+        }
+    }
+}
+
+/* `last` is the same sample's row of the step before, or zeros. `u` has room for H values. */
+static void step_back(const Step *step, int64_t row, const Scalar *last, Scalar *u) {
+    const Value *dy = &step->inputs[0], *w_hh = dy + 1, *w_hr = dy + 2, *factors = dy + 3;
+    Cell cell = (Cell)step->at->rnn.cell;
+    int64_t gates = cell_gates(cell), hidden = factors->shape[2], shown = w_hh->shape[1];
+    Scalar *to = step->result->data + row * step->result->shape[2], *dh = to + gates * hidden;
+    const Scalar *given = dy->data + row * dy->shape[2], *kept = last + gates * hidden + shown;
+    for (int64_t i = 0; i < shown; i++)
+        dh[i].real = given[i].real + (cell == CELL_GRU ? kept[i].real : 0);
+    multiply_add(F64, dense(dh, 1, shown), dense((Scalar *)last, 1, gates * hidden),
+                 dense(w_hh->data, gates * hidden, shown));
+    memset(u, 0, (size_t)hidden * sizeof *u);
+    if (w_hr->data)
+        multiply_add(F64, dense(u, 1, hidden), dense(dh, 1, shown), dense(w_hr->data, shown, hidden));
+    for (int64_t i = 0, at = row * hidden; i < hidden; i++, at++) {
+        double unit = w_hr->data ? u[i].real : dh[i].real, s = unit;
+        if (cell == CELL_LSTM)
+            s = given[shown + i].real + unit * factors[gates + 1].data[at].real + kept[i].real;
+        for (int64_t gate = 0; gate < gates; gate++)
+            to[gate * hidden + i].real = (gate == 3 ? unit : s) * factors[gate].data[at].real;
+        if (gates > 1)
+            dh[shown + i].real = s * factors[gates].data[at].real;
+    }
+}
+
+void interpret_rnn_adjoint(const Step *step) {
+    const Value *result = step->result;
+    int64_t steps = result->shape[0], batch = result->shape[1], width = result->shape[2];
+    Scalar *u = NEW_ARRAY(step->scratch, Scalar, width), *zeros = NEW_ARRAY(step->scratch, Scalar, width);
+    for (int64_t b = 0; b < batch; b++) {
+        const Scalar *last = zeros;
+        for (int64_t t = 0; t < steps; t++) {
+            int64_t row = (step->at->rnn.reverse ? t : steps - 1 - t) * batch + b;
+            step_back(step, row, last, u);
+            last = result->data + row * width;
         }
     }
 }

@@ -54,9 +54,11 @@ void interpret_matmul(const Step *step);
 void interpret_contract(const Step *step);
 void interpret_conv(const Step *step);
 void interpret_conv_transpose(const Step *step);
+void interpret_correlate(const Step *step);
 void interpret_pool(const Step *step);
 void interpret_batch_norm(const Step *step);
 void interpret_attention(const Step *step);
 void interpret_rnn(const Step *step);
+void interpret_rnn_adjoint(const Step *step);
 
 #endif

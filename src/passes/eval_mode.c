@@ -13,6 +13,10 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
         *was_training |= old->at->dropout.training && old->at->dropout.rate > 0;
         return inputs[0];
     }
+    if (old->op == OP_detach)
+        return inputs[0];
+    if (old->op == OP_where && inputs[1] == inputs[2]) /* as when one side was detached */
+        return inputs[1];
     if (old->op == OP_batch_norm && old->at->batch_norm.training) {
         at.batch_norm = old->at->batch_norm;
         at.batch_norm.training = false;
@@ -26,6 +30,11 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
     return op_make_from(old->op, &at, old->input_count, inputs);
 }
 
+char *batch_counter_name(Arena *arena, const char *statistic) {
+    const char *dot = strrchr(statistic, '.');
+    return string_format(arena, "%.*snum_batches_tracked", dot ? (int)(dot + 1 - statistic) : 0, statistic);
+}
+
 /* The names of the buffers that training batch norms write. The batch counter is no operand, so
  * only its name, beside the running mean's, ties it to its layer. */
 static Map find_statistics(Arena *arena, const Graph *graph) {
@@ -36,10 +45,9 @@ static Map find_statistics(Arena *arena, const Graph *graph) {
         for (int i = 3; i < 5; i++) {
             if ((*node)->inputs[i]->op != OP_weight)
                 continue;
-            const char *name = (*node)->inputs[i]->at->weight->name, *dot = strrchr(name, '.');
-            int prefix = dot ? (int)(dot + 1 - name) : 0;
+            const char *name = (*node)->inputs[i]->at->weight->name;
             map_put(&names, name, *node);
-            map_put(&names, string_format(arena, "%.*snum_batches_tracked", prefix, name), *node);
+            map_put(&names, batch_counter_name(arena, name), *node);
         }
     }
     return names;

@@ -7,6 +7,16 @@
 /* Batch norms use their running statistics and dropout goes, with a note if any was training. */
 Graph *pass_eval_mode(const Graph *graph);
 
+/* What model.train() does. If any layer was exported in training mode, those in eval mode were
+ * meant to be, and stay so. Otherwise a note says what the export has lost. */
+Graph *pass_train_mode(const Graph *graph);
+
+/* The name of the batch counter that goes with a batch norm's running mean or variance. */
+char *batch_counter_name(Arena *arena, const char *statistic);
+
+/* Writes out normalize and batch_norm, as norms.h spells them. */
+Graph *pass_expand_norms(const Graph *graph);
+
 /* Folds each eval-mode batch norm into the convolution or linear layer before it. This changes
  * rounding. One that cannot be folded stays, with a note. */
 Graph *pass_fold_norms(const Graph *graph);

@@ -1,0 +1,145 @@
+/* Walks the graph backwards, and sums what reaches each node. */
+#include "autograd/gradients.h"
+
+#include "autograd/rules.h"
+#include "graph/rewrite.h"
+
+/* A gradient that counts only if a choose took one side. Keeping it apart from the condition for as
+ * long as possible leaves the other side's values uncomputed, as they were going forward. */
+typedef struct Branch {
+    const struct Branch *parent;
+    int depth;
+    Node *condition;
+    bool expected;
+} Branch;
+
+typedef struct {
+    Node *sum;
+    const Branch *branch;
+    int uses; /* of a leaf: those that have not had their turn */
+} Pending;
+
+struct Tape {
+    Arena *arena;
+    const bool *needed;
+    Pending *pending;     /* by node id */
+    const Branch *branch; /* of the turn in hand */
+    Map branches;
+};
+
+static int depth_of(const Branch *branch) {
+    return branch ? branch->depth : 0;
+}
+
+static const Branch *enter_branch(Tape *tape, const Branch *parent, Node *condition, bool expected) {
+    const void *key[] = {parent, condition, expected ? tape : NULL};
+    void **slot = map_slot(&tape->branches, key, sizeof key);
+    if (!*slot)
+        *slot = arena_copy(tape->arena, &(Branch){parent, depth_of(parent) + 1, condition, expected}, 1, sizeof(Branch));
+    return *slot;
+}
+
+static void leave_branch(Pending *pending) {
+    const Branch *branch = pending->branch;
+    Node *sides[] = {zeros_like(pending->sum), pending->sum};
+    Node *inputs[] = {branch->condition, sides[branch->expected], sides[!branch->expected]};
+    pending->sum = op_make_from(OP_choose, NULL, 3, inputs);
+    pending->branch = branch->parent;
+}
+
+bool wants(const Turn *turn, const Node *x) {
+    return x && turn->tape->needed[x->id];
+}
+
+void contribute(const Turn *turn, const Node *x, Node *gradient) {
+    Pending *pending = &turn->tape->pending[x->id];
+    Pending share = {op_reshape(op_cast(gradient, dtype_of(x)), x->type.shape), turn->tape->branch, pending->uses};
+    if (pending->sum) {
+        while (share.branch != pending->branch)
+            leave_branch(depth_of(share.branch) > depth_of(pending->branch) ? &share : pending);
+        share.sum = op_add(pending->sum, share.sum);
+    }
+    *pending = share;
+}
+
+static void choose_rule(const Turn *turn) {
+    const Branch *outer = turn->tape->branch;
+    for (int side = 1; side <= 2; side++) {
+        turn->tape->branch = enter_branch(turn->tape, outer, turn->in[0], side == 1);
+        GIVE(turn, turn->in[side], turn->gradient);
+    }
+}
+
+static void apply_rule(const Turn *turn) {
+    switch (turn->node->op) {
+    case OP_choose: choose_rule(turn); break;
+    case OP_matmul: matmul_rule(turn); break;
+    case OP_conv:
+    case OP_conv_transpose: conv_rule(turn); break;
+    case OP_max_pool:
+    case OP_avg_pool: pool_rule(turn); break;
+    case OP_rnn: rnn_rule(turn); break;
+    case OP_pad:
+    case OP_concat:
+    case OP_gather:
+    case OP_scatter: movement_rule(turn); break;
+    default:
+        if (is_elementwise(turn->node->op))
+            elementwise_rule(turn);
+        else if (is_view(turn->node->op))
+            movement_rule(turn);
+        else
+            rows_rule(turn);
+    }
+}
+
+bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *request) {
+    bool *needed = NEW_ARRAY(arena, bool, graph->nodes.count);
+    FOR_EACH (item, graph->nodes) {
+        const Node *node = *item;
+        if (!is_float(dtype_of(node)) || node->op == OP_detach)
+            continue;
+        needed[node->id] = !node->input_count && request->wanted(request->context, node);
+        for (int i = 0; i < node->input_count; i++)
+            needed[node->id] |= node->inputs[i] && needed[node->inputs[i]->id];
+    }
+    return needed;
+}
+
+static void release_leaves(Tape *tape, const Node *user, const GradientRequest *request) {
+    for (int i = 0; i < user->input_count; i++) {
+        Node *leaf = user->inputs[i];
+        Pending *pending = leaf && !leaf->input_count ? &tape->pending[leaf->id] : NULL;
+        if (!pending || --pending->uses || !pending->sum)
+            continue;
+        while (pending->branch)
+            leave_branch(pending);
+        request->receive(request->context, leaf, pending->sum);
+    }
+}
+
+void gradients_add(Node *loss, Node *seed, const GradientRequest *request) {
+    Graph *graph = loss->graph;
+    Arena *scratch = arena_create(graph->arena);
+    Tape tape = {scratch, gradients_needed(scratch, graph, request),
+                 NEW_ARRAY(scratch, Pending, loss->id + 1), .branches = map_start(scratch)};
+    const int *uses = graph_count_uses(scratch, graph, loss);
+    for (int id = 0; id <= loss->id; id++)
+        tape.pending[id].uses = uses[id];
+    tape.pending[loss->id].sum = tape.needed[loss->id] ? seed : NULL;
+    for (int id = loss->id; id >= 0; id--) {
+        Node *node = graph->nodes.items[id];
+        if (!uses[id] || !node->input_count)
+            continue;
+        Blame blame;
+        blame_push(&blame, "layer", node->layer);
+        graph->layer = node->layer;
+        tape.branch = tape.pending[id].branch;
+        if (tape.pending[id].sum && !expr_is(shape_count(&node->type.shape), 0))
+            apply_rule(&(Turn){&tape, node, tape.pending[id].sum, node->inputs, node->at});
+        release_leaves(&tape, node, request);
+        blame_pop(&blame);
+    }
+    graph->layer = "";
+    arena_free(scratch);
+}

@@ -1,0 +1,102 @@
+/* Gradients of reductions, scans, softmax and norms. */
+#include "autograd/rules.h"
+
+#include "graph/norms.h"
+
+static Node *per_element(Node *total, const Node *x, Axes axes) {
+    return op_div(total, op_cast(op_extent(x->graph, count_along_axes(x, axes)), dtype_of(total)));
+}
+
+static Node *reduction_gradient(const Turn *turn) {
+    Node *x = turn->in[0], *g = turn->gradient;
+    Axes axes = turn->at->axes;
+    if (turn->node->op == OP_sum || turn->node->op == OP_mean)
+        return op_broadcast(turn->node->op == OP_sum ? g : per_element(g, x, axes), x->type.shape);
+    if (turn->node->op == OP_product) { /* of the other factors, found without dividing by a zero */
+        Node *vanishes = compare_with(OP_eq, x, 0), *zero = op_cast(vanishes, dtype_of(x));
+        Node *factor = op_where(vanishes, op_like(x, 1), x);
+        return only_where(op_binary(OP_eq, op_reduce(OP_sum, zero, axes), zero),
+                          op_div(op_mul(g, op_reduce(OP_product, factor, axes)), factor));
+    }
+    Node *won = op_cast(op_binary(OP_eq, x, turn->node), dtype_of(x));
+    return op_mul(won, op_div(g, op_reduce(OP_sum, won, axes)));
+}
+
+static Node *scan_of(Node *x, int axis, Combine combine) {
+    return op_make(OP_scan, ((Attributes){.scan = {axis, combine}}), x);
+}
+
+static Node *sums_from_end(Node *x, int axis) {
+    return op_flip(scan_of(op_flip(x, axis), axis, COMBINE_ADD), axis);
+}
+
+/* Nothing after a row's first zero has a slope, and that zero's own is found with 1 in its place. */
+static Node *running_product_gradient(Node *x, Node *y, Node *g, int axis) {
+    Node *vanishes = compare_with(OP_eq, x, 0), *zeros = scan_of(op_cast(vanishes, I32), axis, COMBINE_ADD);
+    Node *first = op_binary(OP_bit_and, vanishes, compare_with(OP_eq, zeros, 1));
+    Node *without = scan_of(op_where(first, op_like(x, 1), x), axis, COMBINE_MUL);
+    Node *before = only_where(compare_with(OP_eq, zeros, 0), op_div(sums_from_end(op_mul(g, y), axis), x));
+    return op_where(first, sums_from_end(op_mul(g, without), axis), before);
+}
+
+/* Each result's gradient goes to the latest element that equals it. */
+static Node *running_extreme_gradient(Node *x, Node *y, Node *g, int axis) {
+    Node *places[MAX_RANK];
+    for (int i = 0; i < rank_of(x); i++)
+        places[i] = op_position(x->graph, x->type.shape, i);
+    places[axis] = scan_of(only_where(op_binary(OP_eq, x, y), places[axis]), axis, COMBINE_MAX);
+    return op_scatter(zeros_like(x), g, rank_of(x), places, false, COMBINE_ADD);
+}
+
+static Node *scan_gradient(const Turn *turn) {
+    int axis = (int)turn->at->scan.axis;
+    switch (turn->at->scan.combine) {
+    case COMBINE_ADD: return sums_from_end(turn->gradient, axis);
+    case COMBINE_MUL: return running_product_gradient(turn->in[0], turn->node, turn->gradient, axis);
+    default: return running_extreme_gradient(turn->in[0], turn->node, turn->gradient, axis);
+    }
+}
+
+static Node *softmax_gradient(const Turn *turn) {
+    Node *y = turn->node, *g = turn->gradient;
+    Axes axes = AXIS(turn->at->axis);
+    if (y->op == OP_softmax)
+        return op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y);
+    Node *total = op_reduce(OP_sum, g, axes);
+    return op_sub(g, op_mul(op_unary(OP_exp, y), total));
+}
+
+/* A batch norm's two sums serve its input's gradient and are its parameters' gradients too. */
+static void norm_rule(const Turn *turn) {
+    Norm norm = norm_of(turn->node, turn->in);
+    Node *x = turn->in[0], *g = op_cast(turn->gradient, dtype_of(norm.normal));
+    Node *total = op_reduce(OP_sum, g, norm.axes);
+    Node *aligned = op_reduce(OP_sum, op_mul(g, norm.normal), norm.axes), *scale = norm.scale;
+    bool by_channel = turn->node->op == OP_batch_norm;
+    if (by_channel) {
+        scale = op_mul(scale, op_along(op_cast(turn->in[1], dtype_of(g)), 1, rank_of(x)));
+        GIVE(turn, turn->in[1], aligned);
+        GIVE(turn, turn->in[2], total);
+        if (wants(turn, turn->in[3]) || wants(turn, turn->in[4]))
+            unsupported("a batch norm's running statistics have no gradient");
+    }
+    if (!by_channel || turn->at->batch_norm.training) {
+        Node *mean = per_element(total, x, norm.axes), *slope = per_element(aligned, x, norm.axes);
+        g = op_sub(norm.mean ? op_sub(g, mean) : g, op_mul(norm.normal, slope));
+    }
+    GIVE(turn, x, op_mul(g, scale));
+}
+
+void rows_rule(const Turn *turn) {
+    Op op = turn->node->op;
+    if (op_info[op].class == CLASS_REDUCTION)
+        GIVE(turn, turn->in[0], reduction_gradient(turn));
+    else if (op == OP_scan)
+        GIVE(turn, turn->in[0], scan_gradient(turn));
+    else if (op == OP_softmax || op == OP_log_softmax)
+        GIVE(turn, turn->in[0], softmax_gradient(turn));
+    else if (op == OP_normalize || op == OP_batch_norm)
+        norm_rule(turn);
+    else
+        unsupported("%s has no gradient", op_info[op].name);
+}

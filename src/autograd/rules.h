@@ -1,0 +1,58 @@
+/* What the files of gradient rules share. */
+#ifndef TAPER_AUTOGRAD_RULES_H
+#define TAPER_AUTOGRAD_RULES_H
+
+#include "graph/build.h"
+
+typedef struct Tape Tape;
+
+/* One node's turn. Its rule gives each input that wants one a share of `gradient`. */
+typedef struct {
+    Tape *tape;
+    Node *node, *gradient;
+    Node **in;
+    const Attributes *at;
+} Turn;
+
+bool wants(const Turn *turn, const Node *x);
+/* `x` is an input, or what an input is a view of. */
+void contribute(const Turn *turn, const Node *x, Node *gradient);
+/* The gradient is worked out only if it is wanted. */
+#define GIVE(turn, x, gradient) (wants(turn, x) ? contribute(turn, x, gradient) : (void)0)
+
+void elementwise_rule(const Turn *turn);
+void movement_rule(const Turn *turn);
+void rows_rule(const Turn *turn);
+void matmul_rule(const Turn *turn);
+void conv_rule(const Turn *turn);
+void pool_rule(const Turn *turn);
+void rnn_rule(const Turn *turn);
+
+static inline Node *zeros_like(const Node *x) {
+    return op_broadcast(op_integer(x->graph, dtype_of(x), 0), x->type.shape);
+}
+
+static inline Node *only_where(Node *condition, Node *x) {
+    return op_where(condition, x, op_like(x, 0));
+}
+
+static inline Node *compare_with(Op op, Node *x, double number) {
+    return op_binary(op, x, op_like(x, number));
+}
+
+static inline Node *exceeds(Node *x, double number) {
+    return op_binary(OP_lt, op_like(x, number), x);
+}
+
+static inline Node *scaled_by(Node *x, double factor) {
+    return op_mul(x, op_like(x, factor));
+}
+
+static inline Node *taken_from(double number, Node *x) {
+    return op_sub(op_like(x, number), x);
+}
+
+/* Zeros before and after along one axis; a negative amount crops. */
+Node *pad_along(Node *x, int axis, Expr before, Expr after);
+
+#endif

@@ -1,0 +1,42 @@
+#include "graph/norms.h"
+
+#include "graph/build.h"
+
+Expr count_along_axes(const Node *x, Axes axes) {
+    Expr count = fixed(1);
+    for (int axis = 0; axis < rank_of(x); axis++)
+        if (axes & AXIS(axis))
+            count = expr_mul(count, extent_of(x, axis));
+    return count;
+}
+
+/* Taking one element off first keeps the spread of a row whose mean is far greater. */
+static Node *center(Node *x, Norm *norm) {
+    Node *first = x;
+    for (int axis = 0; axis < rank_of(x); axis++)
+        if ((norm->axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
+            first = op_slice(first, axis, fixed(0), fixed(1), 1);
+    bool shifts = expr_is(count_along_axes(first, norm->axes), 1);
+    x = shifts ? op_sub(x, first) : x;
+    Node *rest = op_reduce(OP_mean, x, norm->axes);
+    norm->mean = shifts ? op_add(rest, first) : rest;
+    return op_sub(x, rest);
+}
+
+Norm norm_of(const Node *node, Node *const *inputs) {
+    Node *x = is_half(dtype_of(inputs[0])) ? op_cast(inputs[0], F32) : inputs[0];
+    bool by_channel = node->op == OP_batch_norm;
+    Norm norm = {.axes = by_channel ? (AXIS(rank_of(x)) - 1) & ~AXIS(1) : node->at->normalize.axes};
+    if (by_channel && !node->at->batch_norm.training) {
+        norm.mean = op_along(op_cast(inputs[3], dtype_of(x)), 1, rank_of(x));
+        norm.variance = op_along(op_cast(inputs[4], dtype_of(x)), 1, rank_of(x));
+        x = op_sub(x, norm.mean);
+    } else {
+        x = by_channel || node->at->normalize.centered ? center(x, &norm) : x;
+        norm.variance = op_reduce(OP_mean, op_mul(x, x), norm.axes);
+    }
+    double epsilon = by_channel ? node->at->batch_norm.epsilon : node->at->normalize.epsilon;
+    norm.scale = op_div(op_like(x, 1), op_unary(OP_sqrt, op_add(norm.variance, op_like(x, epsilon))));
+    norm.normal = op_mul(x, norm.scale);
+    return norm;
+}

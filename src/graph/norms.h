@@ -1,0 +1,23 @@
+/* Norms, written out. Their gradients and their lowering both take the pieces from here, so that a
+ * graph computes each piece once. */
+#ifndef TAPER_GRAPH_NORMS_H
+#define TAPER_GRAPH_NORMS_H
+
+#include "graph/graph.h"
+
+/* The statistics keep the input's rank, and all is in float32 at least. */
+typedef struct {
+    Axes axes;
+    Node *mean;     /* NULL for an RMS norm */
+    Node *variance; /* biased */
+    Node *scale;    /* 1 / sqrt(variance + epsilon) */
+    Node *normal;   /* the result, before any affine part */
+} Norm;
+
+/* Of a normalize or batch_norm like `node`, with these inputs. */
+Norm norm_of(const Node *node, Node *const *inputs);
+
+/* How many elements a reduction along the axes takes in. */
+Expr count_along_axes(const Node *x, Axes axes);
+
+#endif
