@@ -1,13 +1,11 @@
-/* The pass itself: widening, activations, norms and reductions. */
+/* The pass itself: widening, activations, softmax and sorting. */
 #include "lower/decompose.h"
 
 #include "graph/rewrite.h"
 #include "lower/decomposer.h"
+#include "passes/passes.h"
 
 #include <math.h>
-
-/* Beyond this many terms a float32 sum drifts further from the truth than PyTorch's does. */
-enum { LONGEST_NARROW_SUM = 16384 };
 
 static DType working_dtype(DType dtype) {
     return is_half(dtype) ? F32 : dtype_info[dtype].bytes < 4 ? I32 : dtype;
@@ -55,56 +53,12 @@ static Node *decompose_power(Node *x, Node *exponent) {
     return op_binary(OP_pow, x, exponent);
 }
 
-static Expr count_along(const Node *x, Axes axes) {
-    Expr count = fixed(1);
-    for (int axis = 0; axis < rank_of(x); axis++)
-        if (axes & AXIS(axis))
-            count = expr_mul(count, extent_of(x, axis));
-    return count;
-}
-
-static Node *sum_along(Node *x, Axes axes) {
-    bool is_long = dtype_of(x) == F32 && expr_high(count_along(x, axes)) > LONGEST_NARROW_SUM;
-    return op_cast(op_reduce(OP_sum, is_long ? op_cast(x, F64) : x, axes), dtype_of(x));
-}
-
-static Node *mean_along(Node *x, Axes axes) {
-    return op_div(sum_along(x, axes),
-                  op_cast(op_extent(x->graph, count_along(x, axes)), dtype_of(x)));
-}
-
-static Node *decompose_normalize(const Node *old, Node *x) {
-    Axes axes = old->at->normalize.axes;
-    if (old->at->normalize.centered) {
-        /* Taking one element off first keeps the spread of a row whose mean is far greater. */
-        Node *first = x;
-        for (int axis = 0; axis < rank_of(x); axis++)
-            if ((axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
-                first = op_slice(first, axis, fixed(0), fixed(1), 1);
-        if (expr_is(count_along(first, axes), 1))
-            x = op_sub(x, first);
-        x = op_sub(x, mean_along(x, axes));
-    }
-    Node *variance = op_add(mean_along(op_mul(x, x), axes), op_like(x, old->at->normalize.epsilon));
-    return op_mul(x, op_div(op_like(x, 1), op_unary(OP_sqrt, variance)));
-}
-
-static Node *decompose_softmax(const Node *old, Node *x) {
+static Node *decompose_softmax(Decomposer *d, const Node *old, Node *x) {
     Axes axes = AXIS(old->at->axis);
     Node *shifted = op_sub(x, op_reduce(OP_max, x, axes));
-    Node *powers = op_unary(OP_exp, shifted), *total = sum_along(powers, axes);
+    Node *powers = op_unary(OP_exp, shifted), *total = decompose_sum(d, powers, axes);
     return old->op == OP_softmax ? op_mul(powers, op_div(op_like(x, 1), total))
                                  : op_sub(shifted, op_unary(OP_log, total));
-}
-
-static Node *decompose_batch_norm(const Node *old, Node **in) {
-    ensure(!old->at->batch_norm.training);
-    Node *x = in[0], *vectors[5];
-    for (int i = 1; i < 5; i++)
-        vectors[i] = op_along(op_cast(in[i], dtype_of(x)), 1, rank_of(x));
-    Node *deviation =
-        op_unary(OP_sqrt, op_add(vectors[4], op_like(x, old->at->batch_norm.epsilon)));
-    return op_add(op_mul(op_sub(x, vectors[3]), op_div(vectors[1], deviation)), vectors[2]);
 }
 
 /* The first position that holds the extreme. If there is a NaN, nothing equals the extreme. */
@@ -132,8 +86,8 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     Node *x = in[0];
     switch (old->op) {
     case OP_pow: return decompose_power(x, in[1]);
-    case OP_sum: return sum_along(x, old->at->axes);
-    case OP_mean: return mean_along(x, old->at->axes);
+    case OP_sum: return decompose_sum(d, x, old->at->axes);
+    case OP_mean: return decompose_mean(d, x, old->at->axes);
     case OP_argmax:
     case OP_argmin: return decompose_argmax(old, x);
     case OP_argsort: return decompose_argsort(old, x);
@@ -143,14 +97,14 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     case OP_matmul: return decompose_matmul(d, x, in[1]);
     case OP_conv: return decompose_conv(d, old, in);
     case OP_conv_transpose: return decompose_conv_transpose(d, old, in);
+    case OP_correlate: return decompose_correlate(d, old, in);
     case OP_max_pool:
     case OP_avg_pool: return decompose_pool(old, x);
-    case OP_batch_norm: return decompose_batch_norm(old, in);
-    case OP_normalize: return decompose_normalize(old, x);
     case OP_softmax:
-    case OP_log_softmax: return decompose_softmax(old, x);
+    case OP_log_softmax: return decompose_softmax(d, old, x);
     case OP_attention: return decompose_attention(d, old, in);
     case OP_rnn: return decompose_rnn(d, old, in);
+    case OP_rnn_adjoint: return decompose_rnn_adjoint(d, old, in);
     default:
         if (op_info[old->op].class == CLASS_ACTIVATION)
             return decompose_activation(old->op, x);
@@ -181,6 +135,10 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         ensure(!old->at->dropout.training);
         return inputs[0];
     }
+    if (old->op == OP_detach)
+        return inputs[0];
+    if (old->op == OP_mean && variance_operand(old))
+        return decompose_variance(d, rewrite->mapped[variance_operand(old)->id], old->at->axes);
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)
@@ -197,5 +155,5 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 }
 
 Graph *decompose(const Graph *graph, const Device *device) {
-    return graph_rewrite(graph, decompose_node, &(Decomposer){device, NULL});
+    return graph_rewrite(pass_expand_norms(graph), decompose_node, &(Decomposer){device, NULL});
 }

@@ -15,6 +15,20 @@ Node *arranged(Node *x, const int *order) {
     return op_make(OP_arrange, attributes, x);
 }
 
+Node *split_axis(Node *x, int axis, Expr outer) {
+    Shape shape = x->type.shape;
+    shape.dim[axis] = expr_div(shape.dim[axis], outer);
+    return op_reshape(x, shape_with(&shape, axis, outer));
+}
+
+/* Short, whole rows of panels are read as quickly where they lie as after a copy. */
+static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
+    enum { LONGEST_ROW = 128 };
+    const Fact *fact = fact_of(d->facts, b);
+    return !fact->frozen && !fact->tangled && rank_of(b) < MAX_RANK && fact->strides[rank_of(b) - 1] == 1 &&
+           fact->strides[rank_of(b) - 2] <= LONGEST_ROW && expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
+}
+
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
     int depth_axes = rank_of(b) - 1 - batch_axes;
     Expr columns = extent_of(b, -1);
@@ -27,7 +41,11 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     Product product = {dtype_of(b), max_int(expr_hint(rows), 1), max_int(expr_hint(columns), 1),
                        expr_hint(shape_count(&depth)), siblings + 1};
     result.attributes.contract.width = tile_width(d->device, &product);
-    result.node = op_make(OP_pack, result.attributes, b);
+    int last = rank_of(b) - 1;
+    if (lies_as_panels(d, b, result.attributes.contract.width))
+        result.node = op_move_axis(split_axis(b, last, expr_div(columns, fixed(result.attributes.contract.width))), last, batch_axes);
+    else
+        result.node = op_make(OP_pack, result.attributes, b);
     result.attributes.contract.siblings = siblings;
     return result;
 }

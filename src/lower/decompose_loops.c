@@ -12,7 +12,7 @@ typedef struct {
     Attributes attributes;
     Map outer_nodes;
     int count;
-    Node *inputs[5];
+    Node *inputs[13];
 } Loop;
 
 static Node *reserve(Node *like, Shape shape) {
@@ -219,6 +219,14 @@ static void write_state(Loop *loop, const Recurrence *r, Expr slot, Node *h, Nod
         loop_write(loop, state_part(r, loop->inputs[0], slot, true), c);
 }
 
+static Node *reserve_history(Node *like, Shape shape) {
+    shape.dim[0] = expr_plus(shape.dim[0], 1);
+    /* Rows that lie a power of two apart would crowd into a part of the cache. */
+    if (expr_is(expr_mod(shape.dim[2], fixed(256)), 0))
+        shape.dim[2] = expr_plus(shape.dim[2], 16);
+    return reserve(like, shape);
+}
+
 /* The history has a slot for the initial state beside those of the steps, so each step reads its
  * neighbour's slot and nothing is copied. */
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
@@ -226,11 +234,7 @@ Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
     bool reverse = old->at->rnn.reverse;
     Expr steps = extent_of(old, 0);
     Shape shape = old->type.shape;
-    shape.dim[0] = expr_plus(steps, 1);
-    /* Rows that lie a power of two apart would crowd into a part of the cache. */
-    if (expr_is(expr_mod(shape.dim[2], fixed(256)), 0))
-        shape.dim[2] = expr_plus(shape.dim[2], 16);
-    Loop start = loop_open(reserve(inputs[RNN_X], shape), fixed(1), false);
+    Loop start = loop_open(reserve_history(inputs[RNN_X], shape), fixed(1), false);
     write_state(&start, &r, reverse ? steps : fixed(0), inputs[RNN_H0], inputs[RNN_C0]);
     Node *history = loop_close(&start);
 
@@ -241,5 +245,42 @@ Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
     Node *h = advance(d, &r, step, state_part(&r, history, previous, false), &c);
     write_state(&loop, &r, expr_plus(step, !reverse), h, c);
     history = op_slice(loop_close(&loop), 0, fixed(!reverse), steps, 1);
+    return op_slice(history, 2, fixed(0), extent_of(old, 2), 1);
+}
+
+static Node *slot_part(Node *history, Expr slot, Expr start, Expr count) {
+    return op_slice(op_select(history, 0, slot), 1, start, count, 1);
+}
+
+Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
+    Node *dy = inputs[0], **factors = inputs + 3;
+    Cell cell = (Cell)old->at->rnn.cell;
+    int gates = cell_gates(cell);
+    bool descends = !old->at->rnn.reverse;
+    Expr steps = extent_of(old, 0), batch = extent_of(old, 1), hidden = extent_of(factors[0], 2);
+    Expr shown = extent_of(inputs[1], 1), width = expr_times(hidden, gates), kept_at = expr_add(width, shown);
+    Multiplier recurrent = multiplier_create(d, inputs[1], 0, batch, 0);
+    Multiplier projection = inputs[2] ? multiplier_create(d, inputs[2], 0, batch, 0) : (Multiplier){0};
+    Loop start = loop_open(reserve_history(dy, old->type.shape), fixed(1), false);
+    Node *empty = op_select(start.inputs[0], 0, descends ? steps : fixed(0));
+    loop_write(&start, empty, op_broadcast(op_like(dy, 0), empty->type.shape));
+    Node *history = loop_close(&start);
+
+    Loop loop = loop_open(history, steps, false);
+    Expr step = descends ? expr_sub(expr_plus(steps, -1), loop.iteration) : loop.iteration;
+    Expr last = expr_plus(step, descends), slot = expr_plus(step, !descends);
+    Node *dh = op_add(multiply(d, slot_part(history, last, fixed(0), width), &recurrent),
+                      slot_part(dy, step, fixed(0), shown));
+    if (cell == CELL_GRU)
+        dh = op_add(dh, slot_part(history, last, kept_at, hidden));
+    Node *unit = projection.node ? multiply(d, dh, &projection) : dh, *state = unit;
+    if (cell == CELL_LSTM)
+        state = op_add(op_add(op_mul(unit, op_select(factors[5], 0, step)), slot_part(dy, step, shown, hidden)),
+                       slot_part(history, last, kept_at, hidden));
+    loop_write(&loop, slot_part(history, slot, width, shown), dh);
+    for (int i = 0; i < gates + (gates > 1); i++)
+        loop_write(&loop, slot_part(history, slot, i < gates ? expr_times(hidden, i) : kept_at, hidden),
+                   op_mul(cell == CELL_LSTM && i == 3 ? unit : state, op_select(factors[i], 0, step)));
+    history = op_slice(loop_close(&loop), 0, fixed(!descends), steps, 1);
     return op_slice(history, 2, fixed(0), extent_of(old, 2), 1);
 }

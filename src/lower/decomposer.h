@@ -19,16 +19,28 @@ typedef struct {
 
 /* x, to be stored with its axes in this order; in row-major order if `order` is NULL. */
 Node *arranged(Node *x, const int *order);
+/* Splits `axis` in two, of which the first has this extent. */
+Node *split_axis(Node *x, int axis, Expr outer);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
 
+Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
+Node *add_bias(Node *y, Node *bias);
+
 Node *decompose_matmul(Decomposer *d, Node *a, Node *b);
 Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_conv_transpose(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_pool(const Node *old, Node *x);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_activation(Op op, Node *x);
+Node *decompose_sum(Decomposer *d, Node *x, Axes axes);
+Node *decompose_mean(Decomposer *d, Node *x, Axes axes);
+Node *decompose_variance(Decomposer *d, Node *x, Axes axes);
+/* x, if the node is mean((x - mean(x))^2); otherwise NULL. */
+const Node *variance_operand(const Node *mean);
 
 #endif

@@ -77,33 +77,32 @@ static void store_like(const Node *node, const int64_t *strides, Fact *fact) {
     store_in_order(node, order, fact);
 }
 
-static bool repeats(const Node *node, const Fact *fact) {
+/* For the example's sizes, less those that are repeats. */
+static int64_t distinct_elements(const Node *node, const Fact *fact) {
+    int64_t count = 1;
     for (int axis = 0; axis < rank_of(node); axis++)
-        if (!fact->strides[axis] && !expr_is(extent_of(node, axis), 1))
-            return true;
-    return false;
+        count = saturating_mul(count, fact->strides[axis] ? nominal_extent(node, axis) : 1);
+    return count;
 }
 
-/* Like the latest of the first `count` inputs that has a layout of its own, a weight's last. */
+/* Like the largest of the first `count` inputs, and of equal ones the latest that is no weight. An
+ * axis along which it repeats stays just inside the one before. */
 static void store_like_inputs(const Facts *facts, const Node *node, int count, Fact *fact) {
-    const Fact *best = NULL;
-    int64_t best_score = -1;
+    int64_t strides[MAX_RANK] = {0}, best_size = 0;
+    int best_age = 0;
     for (int i = 0; i < count; i++) {
         const Node *input = node->inputs[i];
         const Fact *known = facts->known.items[input->id];
-        /* A thin piece of a concatenation says little about the whole. */
-        int64_t score = node->op == OP_concat ? expr_hint(shape_count(&input->type.shape))
-                        : known->frozen       ? 0
-                                              : input->id + 1;
-        if (rank_of(input) == rank_of(node) && !repeats(input, known) && score > best_score) {
-            best = known;
-            best_score = score;
-        }
+        int64_t size = distinct_elements(input, known);
+        int age = known->frozen ? 0 : input->id + 1;
+        if (rank_of(input) != rank_of(node) || size < best_size || (size == best_size && age <= best_age))
+            continue;
+        best_size = size;
+        best_age = age;
+        for (int axis = 0; axis < rank_of(node); axis++)
+            strides[axis] = known->strides[axis] ? known->strides[axis] : axis ? strides[axis - 1] : INT64_MAX;
     }
-    if (best)
-        store_like(node, best->strides, fact);
-    else
-        store_in_order(node, NULL, fact);
+    store_like(node, strides, fact);
 }
 
 /* Matches runs of axes of equal size, from the innermost outward. */

@@ -7,7 +7,7 @@
 #include "lower/lower.h"
 
 /* A norm reads its input three times: for the mean, the variance and the result. */
-enum { MOST_COPIES = 3, MOST_FORMULAS = 200, MOST_REQUESTS = 64 };
+enum { MOST_COPIES = 3, MOST_CHEAP_COPIES = 8, MOST_FORMULAS = 200, MOST_REQUESTS = 64 };
 
 static bool is_cheap(const Node *node) {
     return is_elementwise(node->op) && op_info[node->op].class != CLASS_FUNCTION &&
@@ -72,10 +72,11 @@ static bool should_inline(const Fuser *fuser, const Node *node) {
     if (entry->place.buffer || node->op == OP_pack || entry->requests.count > MOST_REQUESTS)
         return false;
     int copies = 0;
+    int most = reduces || node->op == OP_gather ? 1 : is_cheap_to_repeat(node) ? MOST_CHEAP_COPIES : MOST_COPIES;
     for (int i = 0; i < entry->requests.count; i++) {
         const Request *wanted = &entry->requests.items[i];
         copies += first_alike(entry, i) == i;
-        if (copies > (reduces || node->op == OP_gather ? 1 : MOST_COPIES) ||
+        if (copies > most ||
             !can_compute_inside(fuser, node, wanted) ||
             (wanted->kernel != entry->requests.items[0].kernel && !is_cheap_to_repeat(node)))
             return false;

@@ -1,0 +1,97 @@
+#include "autograd/random.h"
+
+#include "autograd/rules.h"
+#include "data/random.h"
+#include "graph/rewrite.h"
+
+#include <math.h>
+
+/* Keeps these keys apart from others that are made of the same seed. */
+enum { DROPOUT_STREAM = 0xd0 };
+
+void draw_key(uint64_t seed, uint64_t batch, uint64_t layer, int32_t key[2]) {
+    uint64_t bits = random_bits(random_bits(random_bits(seed, DROPOUT_STREAM), batch), layer);
+    key[0] = (int32_t)(uint32_t)bits;
+    key[1] = (int32_t)(uint32_t)(bits >> 32);
+}
+
+static Node *word(const Node *x, int64_t bits) {
+    return op_integer(x->graph, I32, bits);
+}
+
+/* The graph's shift keeps the sign, which the mask takes off again. */
+static Node *high_bits(Node *x, int dropped) {
+    return op_binary(OP_bit_and, op_binary(OP_shift_right, x, word(x, dropped)), word(x, UINT32_MAX >> dropped));
+}
+
+static Node *stir(Node *x, int shift, uint32_t factor) {
+    return op_mul(op_binary(OP_bit_xor, x, high_bits(x, shift)), word(x, factor));
+}
+
+/* 24 random bits for each element. The key's second word enters between two rounds, so that the
+ * draws of two keys are no shifted copies of one sequence. The factors are MurmurHash3's. */
+static Node *draw_bits(Graph *graph, Shape shape) {
+    Node *key = graph_add_input(graph, "dropout key", (Type){I32, 0, SHAPE(fixed(2))});
+    Node *x = op_select(key, 0, fixed(0));
+    for (int axis = 0; axis < shape.rank; axis++) {
+        Shape inner = shape_part(&shape, axis + 1, shape.rank);
+        Expr stride = shape_count(&inner);
+        Node *places = op_cast(op_mul(op_iota(graph, shape.dim[axis]), op_extent(graph, stride)), I32);
+        x = op_add(x, op_along(places, axis, shape.rank));
+    }
+    x = op_add(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), op_select(key, 0, fixed(1)));
+    return high_bits(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), 8);
+}
+
+static Node *drop(Node *x, double rate, Axes shared) {
+    if (rate == 0)
+        return x;
+    Shape shape = x->type.shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dim[axis] = shared & AXIS(axis) ? fixed(1) : shape.dim[axis];
+    Node *kept = op_binary(OP_le, word(x, llround(ldexp(rate, 24))), draw_bits(x->graph, shape));
+    return op_mul(x, only_where(kept, op_like(x, rate < 1 ? 1 / (1 - rate) : 0)));
+}
+
+/* The heads of one group of keys become more rows. */
+static Node *by_groups(Node *x, const Node *keys) {
+    Expr rows = expr_mul(expr_div(extent_of(x, 1), extent_of(keys, 1)), extent_of(x, 2));
+    return op_reshape(x, SHAPE(extent_of(x, 0), extent_of(keys, 1), rows, extent_of(x, 3)));
+}
+
+static Node *write_out_attention(const Node *old, Node **in) {
+    Graph *graph = in[0]->graph;
+    DType dtype = is_half(dtype_of(old)) ? F32 : dtype_of(old);
+    Node *q = op_cast(in[0], dtype), *k = op_cast(in[1], dtype), *mask = in[3];
+    Shape shape = q->type.shape;
+    shape.dim[3] = extent_of(k, 2);
+    Node *scores = op_reshape(op_matmul(by_groups(q, k), op_transpose(k, 2, 3)), shape);
+    Node *never = op_like(q, -INFINITY), *empty = NULL;
+    scores = scaled_by(scores, old->at->attention.scale);
+    if (mask)
+        scores = dtype_of(mask) == BOOL ? op_where(mask, scores, never) : op_add(scores, op_cast(mask, dtype));
+    if (old->at->attention.causal) {
+        Node *query = op_along(op_iota(graph, shape.dim[2]), 0, 2);
+        scores = op_where(op_binary(OP_le, op_iota(graph, shape.dim[3]), query), scores, never);
+    }
+    if (mask && old->at->attention.zero_empty) {
+        empty = op_binary(OP_eq, op_reduce(OP_max, scores, AXIS(3)), never);
+        scores = op_where(empty, op_like(q, 0), scores);
+    }
+    Node *weights = drop(op_on_axis(OP_softmax, scores, 3), old->at->attention.dropout_rate, 0);
+    Node *y = op_reshape(op_matmul(by_groups(weights, k), op_cast(in[2], dtype)), old->type.shape);
+    return op_cast(empty ? op_where(empty, op_like(q, 0), y) : y, dtype_of(old));
+}
+
+static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
+    const bool *needs_gradient = rewrite->context;
+    if (old->op == OP_dropout)
+        return drop(inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0, old->at->dropout.shared);
+    if (old->op == OP_attention && (needs_gradient[old->id] || old->at->attention.dropout_rate > 0))
+        return write_out_attention(old, inputs);
+    return NULL;
+}
+
+Graph *write_out_draws(const Graph *graph, const GradientRequest *request) {
+    return graph_rewrite(graph, write_out, gradients_needed(graph->arena, graph, request));
+}

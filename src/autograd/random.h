@@ -1,0 +1,15 @@
+/* Writes out the layers that draw random numbers. A draw is a hash of an element's position and of
+ * a key, which is an input: equal keys give equal draws, whatever the threads or the layout. */
+#ifndef TAPER_AUTOGRAD_RANDOM_H
+#define TAPER_AUTOGRAD_RANDOM_H
+
+#include "autograd/gradients.h"
+
+/* Each dropout in training mode adds an int32[2] input after the others. Attention is written out
+ * too, if it has dropout or `request` needs its gradient. */
+Graph *write_out_draws(const Graph *graph, const GradientRequest *request);
+
+/* The key of one dropout layer for one batch. */
+void draw_key(uint64_t seed, uint64_t batch, uint64_t layer, int32_t key[2]);
+
+#endif

@@ -1,0 +1,177 @@
+#include "autograd/step.h"
+
+#include "autograd/random.h"
+#include "autograd/rules.h"
+#include "graph/norms.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+
+typedef struct {
+    const Parameter *parameter;
+    Node *gradient;
+} Received;
+
+typedef struct {
+    const Method *method;
+    Graph *graph;
+    Node *rates, *taken;
+    LIST(Received) held; /* until the norm of them all is known */
+    LIST(Update) writes; /* to buffers, made last since they depend on `taken` */
+} Stepper;
+
+static Parameter *parameter_of(const Method *method, const Node *leaf) {
+    return leaf->op == OP_weight ? map_find(&method->by_value, &leaf->at->weight, sizeof(Weight *)) : NULL;
+}
+
+static bool is_trained(void *stepper, const Node *leaf) {
+    return parameter_of(((Stepper *)stepper)->method, leaf);
+}
+
+static Node *is_finite(Node *x) {
+    return compare_with(OP_eq, op_sub(x, x), 0);
+}
+
+static void update_or_hold(Stepper *stepper, const Parameter *parameter, Node *gradient) {
+    const Optimizer *optimizer = &stepper->method->optimizer;
+    if (optimizer->clip > 0)
+        PUSH(stepper->graph->arena, stepper->held, (Received){parameter, gradient});
+    else
+        optimizer_update(optimizer, parameter, gradient, stepper->rates, stepper->taken);
+}
+
+static void clip_and_update(Stepper *stepper) {
+    const Optimizer *optimizer = &stepper->method->optimizer;
+    if (!stepper->held.count)
+        return;
+    Node *total = op_real(stepper->graph, F64, 0);
+    FOR_EACH (held, stepper->held) {
+        Node *g = held->gradient, *squares = op_reduce(OP_sum, op_mul(g, g), AXIS(rank_of(g)) - 1);
+        total = op_add(total, op_cast(op_reshape(squares, (Shape){0}), F64));
+    }
+    Node *factor = op_div(op_like(total, optimizer->clip), op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6)));
+    factor = op_binary(OP_minimum, factor, op_like(total, 1));
+    stepper->taken = op_binary(OP_bit_and, stepper->taken, is_finite(total));
+    FOR_EACH (held, stepper->held)
+        optimizer_update(optimizer, held->parameter, op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))),
+                         stepper->rates, stepper->taken);
+}
+
+static void receive(void *context, Node *leaf, Node *gradient) {
+    Stepper *stepper = context;
+    Parameter *parameter = parameter_of(stepper->method, leaf);
+    parameter->reached = true;
+    if (!stepper->method->accumulates) {
+        update_or_hold(stepper, parameter, gradient);
+        return;
+    }
+    Node *sum = op_weight(stepper->graph, parameter->sum);
+    update_if(stepper->taken, sum, op_add(sum, gradient));
+}
+
+/* The value that the buffer is to get, which starts as its own. A layer may be called twice. */
+static Node **pending_value(Stepper *stepper, Node *buffer) {
+    FOR_EACH (write, stepper->writes)
+        if (write->target == buffer)
+            return &write->value;
+    PUSH(stepper->graph->arena, stepper->writes, (Update){buffer, buffer});
+    return &stepper->writes.items[stepper->writes.count - 1].value;
+}
+
+static void track_statistic(Stepper *stepper, const Node *norm, Node *buffer, Node *statistic) {
+    Node **value = pending_value(stepper, buffer);
+    double momentum = norm->at->batch_norm.momentum;
+    statistic = op_cast(op_reshape(statistic, buffer->type.shape), dtype_of(buffer));
+    *value = op_add(scaled_by(*value, 1 - momentum), scaled_by(statistic, momentum));
+}
+
+static void track_batch_norm(Stepper *stepper, const Node *node) {
+    Graph *graph = stepper->graph;
+    Norm norm = norm_of(node, node->inputs);
+    Expr count = count_along_axes(node, norm.axes);
+    if (!graph_assume_le(graph, fixed(2), count))
+        reject("a batch norm cannot train on one value for each channel: use a larger batch");
+    if (node->inputs[3]->op != OP_weight || node->inputs[4]->op != OP_weight) {
+        graph_note(graph, "its running statistics are computed from others, so they are not updated");
+        return;
+    }
+    Node *n = op_cast(op_extent(graph, count), dtype_of(norm.variance));
+    track_statistic(stepper, node, node->inputs[3], norm.mean);
+    track_statistic(stepper, node, node->inputs[4], op_mul(norm.variance, op_div(n, op_sub(n, op_like(n, 1)))));
+    const Weight *counter = map_get(&stepper->method->buffers, batch_counter_name(graph->arena, node->inputs[3]->at->weight->name));
+    if (counter) {
+        Node **value = pending_value(stepper, op_weight(graph, counter));
+        *value = op_add(*value, op_like(*value, 1));
+    }
+}
+
+/* The file's own updates stay, but for those of batch counters: a file has those only if it was
+ * exported for training, so they are made anew. */
+static void track_buffers(Stepper *stepper, const bool *live, int count) {
+    Graph *graph = stepper->graph;
+    for (int id = 0; id < count; id++) {
+        const Node *node = graph->nodes.items[id];
+        if (!live[id] || node->op != OP_batch_norm || !node->at->batch_norm.training)
+            continue;
+        Blame blame;
+        blame_push(&blame, "layer", graph->layer = node->layer);
+        track_batch_norm(stepper, node);
+        blame_pop(&blame);
+    }
+    graph->layer = "";
+    FOR_EACH (update, graph->updates) {
+        Node **value = pending_value(stepper, update->target);
+        *value = *value == update->target ? update->value : *value;
+    }
+    graph->updates.count = 0;
+}
+
+static Node *add_labels(const Loss *loss, const Node *output, int class_axis) {
+    Type classes = {I64, 0, loss->kind == LOSS_MSE ? (Shape){0} : shape_without(&output->type.shape, class_axis)};
+    return graph_add_input(output->graph, "labels", loss->kind == LOSS_MSE ? output->type : classes);
+}
+
+static Node *add_rates(Graph *graph) {
+    return graph_add_input(graph, "rates", (Type){F64, 0, SHAPE(fixed(RATE_COUNT))});
+}
+
+static void set_outputs(Stepper *stepper, Node *loss) {
+    stepper->graph->outputs.count = 0;
+    graph_add_output(stepper->graph, "loss", loss);
+    graph_add_output(stepper->graph, "taken", stepper->taken);
+}
+
+Graph *step_graph(const Graph *model, Method *method, int class_axis) {
+    Stepper stepper = {.method = method};
+    GradientRequest request = {is_trained, receive, &stepper};
+    Graph *graph = stepper.graph = write_out_draws(pass_train_mode(model), &request);
+    track_buffers(&stepper, graph_live_nodes(graph->arena, graph), graph->nodes.count);
+    Node *output = graph->outputs.items[0].node;
+    graph->layer = "loss";
+    Node *total = loss_total(&method->loss, output, add_labels(&method->loss, output, class_axis), class_axis);
+    stepper.rates = add_rates(graph);
+    stepper.taken = is_finite(total);
+    Node *mean = rate_of(stepper.rates, RATE_MEAN, dtype_of(total)), *loss = op_cast(op_mul(total, mean), F64);
+    gradients_add(total, method->accumulates ? op_like(total, 1) : mean, &request);
+    if (!graph->updates.count && !stepper.held.count)
+        reject("there is nothing to train: the first output depends on no parameter that is not frozen");
+    clip_and_update(&stepper);
+    FOR_EACH (write, stepper.writes)
+        update_if(stepper.taken, write->target, write->value);
+    set_outputs(&stepper, loss);
+    return graph;
+}
+
+Graph *update_graph(Arena *arena, const Method *method) {
+    Graph *graph = graph_create(arena);
+    Stepper stepper = {method, graph, add_rates(graph), .taken = op_integer(graph, BOOL, 1)};
+    FOR_EACH (parameter, method->parameters) {
+        if (!(*parameter)->reached)
+            continue;
+        Node *sum = op_weight(graph, (*parameter)->sum);
+        update_or_hold(&stepper, *parameter, op_mul(sum, rate_of(stepper.rates, RATE_MEAN, dtype_of(sum))));
+        graph_add_update(graph, sum, zeros_like(sum));
+    }
+    clip_and_update(&stepper);
+    set_outputs(&stepper, op_real(graph, F64, 0));
+    return graph;
+}

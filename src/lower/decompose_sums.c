@@ -1,0 +1,73 @@
+/* Sums, means and variances. A long one goes in two stages: threads can then share it, each part is
+ * read while it is in cache, and rounding errors stay small. */
+#include "lower/decomposer.h"
+
+#include "graph/norms.h"
+
+enum {
+    LONGEST_NARROW_SUM = 16384, /* beyond it a float32 sum drifts further than PyTorch's does */
+    LONGEST_COLUMN = 1024,      /* for one stage, where the lanes run across the sums */
+    ROW_PART = 4096,
+    COLUMN_PART = 256,
+};
+
+/* The axes of the first stage: all of them, if there is only one. */
+static Axes first_stage(Decomposer *d, const Node *x, Axes axes) {
+    const int64_t *strides = fact_of(d->facts, x)->strides;
+    int innermost = innermost_axis(&x->type.shape, strides), order[MAX_RANK];
+    bool columns = innermost >= 0 && !(axes & AXIS(innermost));
+    if (expr_high(count_along_axes(x, axes)) <= (columns ? LONGEST_COLUMN : LONGEST_NARROW_SUM))
+        return axes;
+    order_by_strides(rank_of(x), strides, order);
+    Axes part = 0;
+    for (int i = rank_of(x) - 1; i >= 0; i--) {
+        Axes wider = part | (axes & AXIS(order[i]));
+        if (!expr_is(count_along_axes(x, part), 1) &&
+            expr_hint(count_along_axes(x, wider)) > (columns ? COLUMN_PART : ROW_PART))
+            break;
+        part = wider;
+    }
+    return expr_is(count_along_axes(x, axes & ~part), 1) ? axes : part;
+}
+
+static Node *sum_at_once(Node *x, Axes axes, bool wide) {
+    wide |= expr_high(count_along_axes(x, axes)) > LONGEST_NARROW_SUM;
+    return op_cast(op_reduce(OP_sum, wide && dtype_of(x) == F32 ? op_cast(x, F64) : x, axes), dtype_of(x));
+}
+
+static Node *count_of(const Node *x, Axes axes) {
+    return op_cast(op_extent(x->graph, count_along_axes(x, axes)), dtype_of(x));
+}
+
+Node *decompose_sum(Decomposer *d, Node *x, Axes axes) {
+    Axes part = first_stage(d, x, axes);
+    Node *sums = sum_at_once(x, part, false);
+    return part == axes ? sums : sum_at_once(sums, axes & ~part, true);
+}
+
+Node *decompose_mean(Decomposer *d, Node *x, Axes axes) {
+    return op_div(decompose_sum(d, x, axes), count_of(x, axes));
+}
+
+/* The spread within each part and that between the parts add up, so x is not read twice. */
+Node *decompose_variance(Decomposer *d, Node *x, Axes axes) {
+    Axes part = first_stage(d, x, axes);
+    Node *means = op_div(sum_at_once(x, part, false), count_of(x, part)), *within = op_sub(x, means);
+    Node *squares = sum_at_once(op_mul(within, within), part, false);
+    if (part != axes) {
+        Node *between = op_sub(means, decompose_mean(d, x, axes));
+        squares = op_add(squares, op_mul(op_mul(between, between), count_of(x, part)));
+        squares = sum_at_once(squares, axes & ~part, true);
+    }
+    return op_div(squares, count_of(x, axes));
+}
+
+const Node *variance_operand(const Node *mean) {
+    const Node *square = mean->inputs[0];
+    if (is_half(dtype_of(mean)) || square->op != OP_mul || square->inputs[0] != square->inputs[1] ||
+        square->inputs[0]->op != OP_sub)
+        return NULL;
+    const Node *x = square->inputs[0]->inputs[0], *center = square->inputs[0]->inputs[1];
+    center = center->op == OP_broadcast ? center->inputs[0] : center;
+    return center->op == OP_mean && center->inputs[0] == x && center->at->axes == mean->at->axes ? x : NULL;
+}

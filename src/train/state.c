@@ -1,0 +1,186 @@
+#include "train/state.h"
+
+#include "graph/build.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+/* The entries of the model's table that are one tensor. */
+typedef struct Tie {
+    const Weight *first;
+    bool frozen, written;
+    const Weight *live; /* NULL if training leaves it alone */
+    struct Tie *next;   /* in the same storage */
+} Tie;
+
+static bool is_same_view(const Weight *a, const Weight *b) {
+    bool same = a->dtype == b->dtype && a->rank == b->rank && a->offset == b->offset;
+    for (int i = 0; same && i < a->rank; i++)
+        same = a->shape[i] == b->shape[i] && (a->shape[i] == 1 || a->strides[i] == b->strides[i]);
+    return same;
+}
+
+/* The byte after its last, or 0 if it is empty. */
+static int64_t end_of(const Weight *weight) {
+    int64_t last = weight->offset;
+    for (int i = 0; i < weight->rank; i++) {
+        if (!weight->shape[i])
+            return 0;
+        last += (weight->shape[i] - 1) * weight->strides[i];
+    }
+    return (last + 1) * dtype_info[weight->dtype].bytes;
+}
+
+static bool overlap(const Weight *a, const Weight *b) {
+    return a->offset * dtype_info[a->dtype].bytes < end_of(b) && b->offset * dtype_info[b->dtype].bytes < end_of(a);
+}
+
+static Tie *tie_of(Map *storages, const Weight *weight) {
+    Tie **link = (Tie **)map_slot(storages, &weight->storage, sizeof(Storage *));
+    while (*link && (*link)->first != weight && !(end_of(weight) && is_same_view((*link)->first, weight)))
+        link = &(*link)->next;
+    if (!*link) {
+        *link = NEW(storages->arena, Tie);
+        (*link)->first = weight;
+    }
+    return *link;
+}
+
+static void require_apart(Map *storages, const Tie *tie) {
+    for (const Tie *other = map_find(storages, &tie->first->storage, sizeof(Storage *)); other; other = other->next)
+        if (other != tie && overlap(tie->first, other->first))
+            unsupported("'%.200s' and '%.200s' are different views of the same memory, which training cannot keep tied; "
+                        "give each its own, or freeze both", tie->first->name, other->first->name);
+}
+
+static bool matches(Arena *arena, const char *pattern, const char *name) {
+    return fnmatch(pattern, name, 0) == 0 || fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;
+}
+
+static void freeze(Map *storages, const Model *model, const char *pattern) {
+    const char *example = NULL;
+    bool found = false;
+    FOR_EACH (weight, model->weights) {
+        if ((*weight)->role != WEIGHT_PARAMETER)
+            continue;
+        example = example ? example : (*weight)->name;
+        if (matches(storages->arena, pattern, (*weight)->name))
+            found = tie_of(storages, *weight)->frozen = true;
+    }
+    if (!found)
+        reject("no parameter's name matches the pattern '%.200s' to freeze; the first is named '%.200s'", pattern, example ? example : "");
+}
+
+static void mark_written(Map *storages, const Model *model) {
+    Map counters = map_start(storages->arena);
+    FOR_EACH (update, model->graph->updates)
+        tie_of(storages, update->target->at->weight)->written = true;
+    FOR_EACH (node, model->graph->nodes) {
+        for (int i = 3; (*node)->op == OP_batch_norm && i < 5; i++) {
+            if ((*node)->inputs[i]->op != OP_weight)
+                continue;
+            const Weight *statistic = (*node)->inputs[i]->at->weight;
+            Tie *tie = tie_of(storages, statistic);
+            tie->written = true;
+            map_put(&counters, batch_counter_name(storages->arena, statistic->name), tie);
+        }
+    }
+    FOR_EACH (weight, model->weights)
+        if (map_get(&counters, (*weight)->name))
+            tie_of(storages, *weight)->written = true;
+}
+
+/* Zeroed memory shaped like `like`, listed in the state as "kind/name". */
+static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, const Weight *like) {
+    Tensor tensor = tensor_create(arena, like->dtype, like->rank, like->shape);
+    PUSH(arena, state->entries, (StateEntry){string_format(arena, "%s/%s", kind, like->name), tensor});
+    Weight *weight = weight_of_tensor(arena, like->name, &tensor);
+    weight->role = like->role;
+    weight->live = tensor.data;
+    return weight;
+}
+
+static int64_t *add_counter(Arena *arena, TrainState *state, const char *name) {
+    return add_entry(arena, state, "count", &(Weight){.name = name, .dtype = I64})->live;
+}
+
+static void add_parameter(Arena *arena, TrainState *state, const Weight *value) {
+    static const char *const moment_names[] = {"first_moment", "second_moment"};
+    Method *method = &state->method;
+    if (is_half(value->dtype))
+        unsupported("the parameter '%.200s' is %s, in which small updates are lost; export the model in float32 to train it",
+                    value->name, dtype_info[value->dtype].name);
+    Parameter *parameter = NEW(arena, Parameter);
+    parameter->value = value;
+    for (int i = 0; i < optimizer_moments(&method->optimizer); i++)
+        parameter->moments[i] = add_entry(arena, state, moment_names[i], value);
+    if (method->accumulates)
+        parameter->sum = add_entry(arena, state, "gradient_sum", value);
+    PUSH(arena, method->parameters, parameter);
+    *map_slot(&method->by_value, &value, sizeof(Weight *)) = parameter;
+}
+
+static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
+    const Weight *weight = tie->first;
+    bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen && !tie->written;
+    bool trained = wanted && !weight->fixed;
+    state->fixed_count += wanted && weight->fixed;
+    if (!trained && !tie->written)
+        return;
+    require_apart(storages, tie);
+    tie->live = add_entry(arena, state, "model", weight);
+    weight_read_into(arena, weight, tie->live->live);
+    if (trained)
+        add_parameter(arena, state, tie->live);
+}
+
+/* The live weight, under the name and with the flags of one entry of the model's table. */
+static const Weight *as_entry(Arena *arena, const Weight *live, const Weight *entry) {
+    Weight *weight = arena_copy(arena, entry, 1, sizeof *entry);
+    memcpy(weight->strides, live->strides, sizeof weight->strides);
+    weight->offset = 0;
+    weight->storage = live->storage;
+    return weight;
+}
+
+TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
+    TrainState *state = NEW(arena, TrainState);
+    state->method = (Method){options->loss, options->optimizer, options->accumulates, .by_value = map_start(arena), .buffers = map_start(arena)};
+    state->counters.updates = add_counter(arena, state, "updates");
+    state->counters.batches = add_counter(arena, state, "batches");
+    state->counters.labels = add_counter(arena, state, "labels");
+    state->weights = NEW_ARRAY(arena, const Weight *, model->weights.count);
+    state->replacements = map_start(arena);
+    Arena *scratch = arena_create(arena);
+    Map storages = map_start(scratch);
+    FOR_EACH (weight, model->weights)
+        tie_of(&storages, *weight);
+    for (int i = 0; i < options->freeze_count; i++)
+        freeze(&storages, model, options->freeze[i]);
+    mark_written(&storages, model);
+    for (int i = 0; i < model->weights.count; i++) {
+        const Weight *weight = model->weights.items[i];
+        Tie *tie = tie_of(&storages, weight);
+        if (tie->first == weight)
+            bring_to_life(arena, state, &storages, tie);
+        state->weights[i] = tie->live ? as_entry(arena, tie->live, weight) : weight;
+        *map_slot(&state->replacements, &weight, sizeof(Weight *)) = (void *)tie->live;
+        if (tie->written)
+            map_put(&state->method.buffers, weight->name, (void *)tie->live);
+    }
+    arena_free(scratch);
+    return state;
+}
+
+static Node *read_live(Rewrite *rewrite, const Node *old, Node **inputs) {
+    (void)inputs;
+    const TrainState *state = rewrite->context;
+    const Weight *live = old->op == OP_weight ? map_find(&state->replacements, &old->at->weight, sizeof(Weight *)) : NULL;
+    return live ? op_weight(rewrite->to, live) : NULL;
+}
+
+Graph *train_state_attach(const TrainState *state, const Graph *graph) {
+    return graph_rewrite(graph, read_live, (void *)state);
+}

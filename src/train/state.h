@@ -1,0 +1,27 @@
+/* The memory that training changes: parameters, buffers, and the optimizer's state. */
+#ifndef TAPER_TRAIN_STATE_H
+#define TAPER_TRAIN_STATE_H
+
+#include "autograd/step.h"
+#include "train/trainer.h"
+
+typedef struct {
+    int64_t *updates, *batches; /* so far */
+    int64_t *labels;            /* that count, since the last update */
+} Counters;
+
+typedef struct {
+    Method method;
+    Counters counters;
+    LIST(StateEntry) entries;
+    const Weight **weights; /* as trainer_weights */
+    Map replacements;       /* by the address of a model's weight: the one that graphs should read */
+    int fixed_count;        /* parameters left alone because of requires_grad */
+} TrainState;
+
+TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);
+
+/* A graph, in the same arena, that reads the state's weights. */
+Graph *train_state_attach(const TrainState *state, const Graph *graph);
+
+#endif

@@ -1,0 +1,260 @@
+/* Keeps a program for each batch size, and runs steps on them. */
+#include "train/trainer.h"
+
+#include "autograd/random.h"
+#include "graph/build.h"
+#include "graph/rewrite.h"
+#include "graph/signature.h"
+#include "passes/passes.h"
+#include "train/state.h"
+
+#include <math.h>
+#include <string.h>
+
+/* An epoch has full batches and a short one. Each program has working memory of its own. */
+enum { MOST_PROGRAMS = 3 };
+
+typedef struct {
+    Arena *arena;
+    const Graph *forward; /* as imported or relaxed, with the batch size fixed */
+    const Build *build;
+    Instance *instance;
+    Tensor *inputs; /* the step's: see step_graph */
+    int input_count, key_count;
+    int32_t *keys;
+    int64_t *sizes;
+} Compiled;
+
+struct Trainer {
+    Arena *arena;
+    const Model *model;
+    CompileOptions compile;
+    uint64_t seed;
+    TrainState *state;
+    Compiled recent[MOST_PROGRAMS]; /* latest first */
+    Compiled update;
+    LIST(Note) notes;
+    Map noted;
+};
+
+static void add_note(Trainer *trainer, const char *layer, const char *text) {
+    Arena *arena = trainer->arena;
+    const char *key = string_format(arena, "%s\n%s", layer, text);
+    if (map_get(&trainer->noted, key))
+        return;
+    map_put(&trainer->noted, key, trainer);
+    PUSH(arena, trainer->notes, (Note){string_copy(arena, layer), string_copy(arena, text)});
+}
+
+Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options, const CompileOptions *compile) {
+    model_require_complete(arena, model);
+    if (!model->graph->outputs.count)
+        reject("the model has no output to take a loss of");
+    Trainer *trainer = NEW(arena, Trainer);
+    *trainer = (Trainer){arena, model, *compile, options->seed, train_state_create(arena, model, options), .noted = map_start(arena)};
+    trainer->compile.sizes = NULL;
+    trainer->compile.trains = true;
+    if (compile->cache_directory)
+        trainer->compile.cache_directory = string_copy(arena, compile->cache_directory);
+    int fixed_count = trainer->state->fixed_count;
+    if (fixed_count && !trainer->state->method.parameters.count)
+        reject("there is nothing to train: every parameter that is not frozen was exported with requires_grad off");
+    if (fixed_count)
+        add_note(trainer, "", string_format(arena, "%d parameter%s exported with requires_grad off, and so left alone",
+                                            fixed_count, fixed_count == 1 ? " was" : "s were"));
+    return trainer;
+}
+
+static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *graph) {
+    Arena *arena = compiled->arena;
+    compiled->build = build_create(arena, graph, &trainer->compile);
+    const Program *program = program_create(arena, compiled->build);
+    compiled->instance = instance_create(arena, program);
+    compiled->input_count = graph->inputs.count;
+    compiled->inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        compiled->inputs[i] = type_resolve(&graph->inputs.items[i].node->type, NULL);
+    FOR_EACH (note, compiled->build->graph->notes)
+        add_note(trainer, note->layer, note->text);
+    if (program_cache_report(program).note)
+        add_note(trainer, "", program_cache_report(program).note);
+}
+
+/* The batch size is fixed, since long sums are cut up by it. Other dynamic sizes stay dynamic, and
+ * are scheduled for the file's example, so that the bits never depend on which batch came first. */
+static const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
+    graph = pass_relax(arena, graph, batch->input_count, batch->inputs);
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count), *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    signature_match(arena, graph, batch->input_count, batch->inputs, sizes);
+    for (int i = 0; i < graph->symbols.count; i++)
+        kept[i] = -1;
+    FOR_EACH (input, graph->inputs) {
+        Expr first = rank_of(input->node) ? extent_of(input->node, 0) : fixed(0);
+        const Atom *atom = expr_term_count(first) == 1 ? expr_term(first, 0)->factors[0] : NULL;
+        if (atom && atom->kind == ATOM_SYMBOL)
+            kept[atom->id] = sizes[atom->id];
+    }
+    return graph_copy(arena, graph, kept, NULL);
+}
+
+typedef struct {
+    Trainer *trainer;
+    Compiled *compiled;
+    const Batch *batch;
+    Arena *scratch; /* for the words of a refusal */
+    int64_t labels;
+} Work;
+
+static void match_inputs(void *context) {
+    Work *work = context;
+    signature_match(work->scratch, work->compiled->forward, work->batch->input_count, work->batch->inputs, work->compiled->sizes);
+}
+
+static Tensor output_for(const Compiled *compiled, const int64_t *sizes) {
+    return type_resolve(&compiled->forward->outputs.items[0].node->type, sizes);
+}
+
+static void compile_step(void *context) {
+    Work *work = context;
+    Compiled *compiled = work->compiled;
+    Method *method = &work->trainer->state->method;
+    const Batch *batch = work->batch;
+    Arena *arena = compiled->arena;
+    compiled->forward = forward_graph(arena, work->trainer->model->graph, batch);
+    compiled->sizes = NEW_ARRAY(arena, int64_t, compiled->forward->symbols.count);
+    match_inputs(work);
+    Tensor output = output_for(compiled, compiled->sizes), labels = batch->labels;
+    labels.data = NULL;
+    loss_check_labels(arena, &method->loss, &output, &labels);
+    int class_axis = method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
+    compile_graph(work->trainer, compiled, step_graph(train_state_attach(work->trainer->state, compiled->forward), method, class_axis));
+    compiled->key_count = compiled->input_count - batch->input_count - 2;
+    compiled->keys = NEW_ARRAY(arena, int32_t, 2 * compiled->key_count);
+}
+
+static void check_labels(void *context) {
+    Work *work = context;
+    Tensor output = output_for(work->compiled, work->compiled->sizes);
+    work->labels = loss_check_labels(work->scratch, &work->trainer->state->method.loss, &output, &work->batch->labels);
+}
+
+/* A trainer may be refused any number of times, and must not grow by it. */
+static bool try_work(void (*body)(void *), Work *work, Error *error) {
+    work->scratch = arena_create(work->trainer->arena);
+    bool done = attempt(body, work, error);
+    arena_free(work->scratch);
+    return done;
+}
+
+/* Leaves the batch's sizes in the program, which becomes the first of the recent ones. */
+static Compiled *program_for(Trainer *trainer, const Batch *batch) {
+    Compiled *recent = trainer->recent;
+    Work work = {trainer, .batch = batch};
+    Error error;
+    int at = 0;
+    for (; at < MOST_PROGRAMS; at++) {
+        work.compiled = &recent[at];
+        if (recent[at].arena && try_work(match_inputs, &work, &error))
+            break;
+    }
+    Compiled found = at < MOST_PROGRAMS ? recent[at] : (Compiled){.arena = arena_create(trainer->arena)};
+    if (at == MOST_PROGRAMS) {
+        work.compiled = &found;
+        if (!try_work(compile_step, &work, &error)) {
+            arena_free(found.arena);
+            fail_again(&error);
+        }
+        arena_free(recent[--at].arena);
+    }
+    memmove(recent + 1, recent, (size_t)at * sizeof *recent);
+    recent[0] = found;
+    return recent;
+}
+
+const Build *trainer_prepare(Trainer *trainer, const Batch *batch) {
+    return program_for(trainer, batch)->build;
+}
+
+static double run_graph(Compiled *compiled, double *rates, double *seconds) {
+    double loss = 0;
+    uint8_t taken = false;
+    Tensor outputs[] = {{.data = &loss}, {.data = &taken}};
+    compiled->inputs[compiled->input_count - 1].data = rates;
+    instance_bind(compiled->instance, compiled->input_count, compiled->inputs, outputs);
+    instance_run(compiled->instance, compiled->inputs, outputs, seconds);
+    if (!taken)
+        reject("the %s; a lower learning rate or clipping may help, unless the data holds such a value itself",
+               isnan(loss) ? "loss is NaN" : isinf(loss) ? "loss is infinite" : "gradient is not finite");
+    return loss;
+}
+
+static double run_batch(Trainer *trainer, const Batch *batch, double *rates, double *seconds) {
+    Compiled *compiled = program_for(trainer, batch);
+    Counters *counters = &trainer->state->counters;
+    Work work = {trainer, compiled, .batch = batch};
+    Error error;
+    if (!try_work(check_labels, &work, &error))
+        fail_again(&error);
+    for (int i = 0; i < batch->input_count; i++)
+        compiled->inputs[i] = batch->inputs[i];
+    for (int i = 0; i < compiled->key_count; i++) {
+        int32_t *key = compiled->inputs[batch->input_count + i].data = compiled->keys + (ptrdiff_t)2 * i;
+        draw_key(trainer->seed, (uint64_t)*counters->batches, (uint64_t)i, key);
+    }
+    compiled->inputs[compiled->input_count - 2] = batch->labels;
+    rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
+    double loss = run_graph(compiled, rates, seconds);
+    ++*counters->batches;
+    *counters->labels += work.labels;
+    return loss;
+}
+
+double trainer_accumulate(Trainer *trainer, const Batch *batch) {
+    if (!trainer->state->method.accumulates)
+        reject("this trainer was not made to accumulate gradients");
+    return run_batch(trainer, batch, (double[RATE_COUNT]){0}, NULL);
+}
+
+static void update_from_sums(Trainer *trainer, double *rates) {
+    Compiled *update = &trainer->update;
+    if (!update->inputs) {
+        arena_free(update->arena); /* of an attempt that failed */
+        update->arena = arena_create(trainer->arena);
+        compile_graph(trainer, update, update_graph(update->arena, &trainer->state->method));
+    }
+    rates[RATE_MEAN] = 1 / fmax((double)*trainer->state->counters.labels, 1);
+    *trainer->state->counters.labels = 0; /* the sums are cleared even if they are refused */
+    run_graph(update, rates, NULL);
+}
+
+double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds) {
+    TrainState *state = trainer->state;
+    double rates[RATE_COUNT] = {0};
+    if (!(learning_rate >= 0) || isinf(learning_rate))
+        reject("the learning rate must be finite and not negative");
+    optimizer_rates(&state->method.optimizer, learning_rate, *state->counters.updates + 1, rates);
+    double loss = run_batch(trainer, batch, rates, seconds);
+    if (state->method.accumulates)
+        update_from_sums(trainer, rates);
+    *state->counters.labels = 0;
+    ++*state->counters.updates;
+    return loss;
+}
+
+const StateEntry *trainer_state(const Trainer *trainer, int *count) {
+    *count = trainer->state->entries.count;
+    return trainer->state->entries.items;
+}
+
+const Weight *const *trainer_weights(const Trainer *trainer) {
+    return trainer->state->weights;
+}
+
+const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {
+    return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL));
+}
+
+const Note *trainer_notes(const Trainer *trainer, int *count) {
+    *count = trainer->notes.count;
+    return trainer->notes.items;
+}
