@@ -15,12 +15,14 @@ typedef struct {
     const Method *method;
     Graph *graph;
     Node *rates, *taken;
+    bool reached;        /* any parameter */
     LIST(Received) held; /* until the norm of them all is known */
-    LIST(Update) writes; /* to buffers, made last since they depend on `taken` */
+    LIST(Update) writes; /* to buffers, which must wait for the loss */
 } Stepper;
 
 static Parameter *parameter_of(const Method *method, const Node *leaf) {
-    return leaf->op == OP_weight ? map_find(&method->by_value, &leaf->at->weight, sizeof(Weight *)) : NULL;
+    return leaf->op == OP_weight ? map_find(&method->by_value, &leaf->at->weight, sizeof(Weight *))
+                                 : NULL;
 }
 
 static bool is_trained(void *stepper, const Node *leaf) {
@@ -48,18 +50,20 @@ static void clip_and_update(Stepper *stepper) {
         Node *g = held->gradient, *squares = op_reduce(OP_sum, op_mul(g, g), AXIS(rank_of(g)) - 1);
         total = op_add(total, op_cast(op_reshape(squares, (Shape){0}), F64));
     }
-    Node *factor = op_div(op_like(total, optimizer->clip), op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6)));
+    Node *factor = op_div(op_like(total, optimizer->clip),
+                          op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6)));
     factor = op_binary(OP_minimum, factor, op_like(total, 1));
     stepper->taken = op_binary(OP_bit_and, stepper->taken, is_finite(total));
     FOR_EACH (held, stepper->held)
-        optimizer_update(optimizer, held->parameter, op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))),
+        optimizer_update(optimizer, held->parameter,
+                         op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))),
                          stepper->rates, stepper->taken);
 }
 
 static void receive(void *context, Node *leaf, Node *gradient) {
     Stepper *stepper = context;
     Parameter *parameter = parameter_of(stepper->method, leaf);
-    parameter->reached = true;
+    parameter->reached = stepper->reached = true;
     if (!stepper->method->accumulates) {
         update_or_hold(stepper, parameter, gradient);
         return;
@@ -91,13 +95,17 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     if (!graph_assume_le(graph, fixed(2), count))
         reject("a batch norm cannot train on one value for each channel: use a larger batch");
     if (node->inputs[3]->op != OP_weight || node->inputs[4]->op != OP_weight) {
-        graph_note(graph, "its running statistics are computed from others, so they are not updated");
+        graph_note(graph,
+                   "its running statistics are computed from others, so they are not updated");
         return;
     }
     Node *n = op_cast(op_extent(graph, count), dtype_of(norm.variance));
     track_statistic(stepper, node, node->inputs[3], norm.mean);
-    track_statistic(stepper, node, node->inputs[4], op_mul(norm.variance, op_div(n, op_sub(n, op_like(n, 1)))));
-    const Weight *counter = map_get(&stepper->method->buffers, batch_counter_name(graph->arena, node->inputs[3]->at->weight->name));
+    track_statistic(stepper, node, node->inputs[4],
+                    op_mul(norm.variance, op_div(n, op_sub(n, op_like(n, 1)))));
+    const Weight *counter =
+        map_get(&stepper->method->buffers,
+                batch_counter_name(graph->arena, node->inputs[3]->at->weight->name));
     if (counter) {
         Node **value = pending_value(stepper, op_weight(graph, counter));
         *value = op_add(*value, op_like(*value, 1));
@@ -126,8 +134,11 @@ static void track_buffers(Stepper *stepper, const bool *live, int count) {
 }
 
 static Node *add_labels(const Loss *loss, const Node *output, int class_axis) {
-    Type classes = {I64, 0, loss->kind == LOSS_MSE ? (Shape){0} : shape_without(&output->type.shape, class_axis)};
-    return graph_add_input(output->graph, "labels", loss->kind == LOSS_MSE ? output->type : classes);
+    Type classes = {I64, 0,
+                    loss->kind == LOSS_MSE ? (Shape){0}
+                                           : shape_without(&output->type.shape, class_axis)};
+    return graph_add_input(output->graph, "labels",
+                           loss->kind == LOSS_MSE ? output->type : classes);
 }
 
 static Node *add_rates(Graph *graph) {
@@ -147,16 +158,19 @@ Graph *step_graph(const Graph *model, Method *method, int class_axis) {
     track_buffers(&stepper, graph_live_nodes(graph->arena, graph), graph->nodes.count);
     Node *output = graph->outputs.items[0].node;
     graph->layer = "loss";
-    Node *total = loss_total(&method->loss, output, add_labels(&method->loss, output, class_axis), class_axis);
+    Node *total = loss_total(&method->loss, output, add_labels(&method->loss, output, class_axis),
+                             class_axis);
     stepper.rates = add_rates(graph);
     stepper.taken = is_finite(total);
-    Node *mean = rate_of(stepper.rates, RATE_MEAN, dtype_of(total)), *loss = op_cast(op_mul(total, mean), F64);
-    gradients_add(total, method->accumulates ? op_like(total, 1) : mean, &request);
-    if (!graph->updates.count && !stepper.held.count)
-        reject("there is nothing to train: the first output depends on no parameter that is not frozen");
-    clip_and_update(&stepper);
+    Node *mean = rate_of(stepper.rates, RATE_MEAN, dtype_of(total)),
+         *loss = op_cast(op_mul(total, mean), F64);
     FOR_EACH (write, stepper.writes)
         update_if(stepper.taken, write->target, write->value);
+    gradients_add(total, method->accumulates ? op_like(total, 1) : mean, &request);
+    if (!stepper.reached)
+        reject("there is nothing to train: the first output depends on no parameter that is not "
+               "frozen");
+    clip_and_update(&stepper);
     set_outputs(&stepper, loss);
     return graph;
 }
@@ -168,7 +182,8 @@ Graph *update_graph(Arena *arena, const Method *method) {
         if (!(*parameter)->reached)
             continue;
         Node *sum = op_weight(graph, (*parameter)->sum);
-        update_or_hold(&stepper, *parameter, op_mul(sum, rate_of(stepper.rates, RATE_MEAN, dtype_of(sum))));
+        update_or_hold(&stepper, *parameter,
+                       op_mul(sum, rate_of(stepper.rates, RATE_MEAN, dtype_of(sum))));
         graph_add_update(graph, sum, zeros_like(sum));
     }
     clip_and_update(&stepper);

@@ -26,8 +26,9 @@ typedef struct {
 enum { RATE_MEAN, RATE_STEP, RATE_DECAY, RATE_CORRECTION, RATE_COUNT };
 
 /* The inputs are the model's, a key for each dropout, the labels and the rates. The outputs are the
- * mean loss, as a float64, and whether the step was taken: nothing is written if the loss, or the
- * norm of clipped gradients, is not finite. If gradients accumulate, it only adds to their sums. */
+ * mean loss, as a float64, and whether the step was taken: nothing is written if the loss is not
+ * finite, and no parameter if the norm of clipped gradients is not. If gradients accumulate, it
+ * only adds to their sums. */
 Graph *step_graph(const Graph *model, Method *method, int class_axis);
 /* Updates from the sums, and clears them. The input is the rates, and the outputs are the same. */
 Graph *update_graph(Arena *arena, const Method *method);

@@ -45,6 +45,14 @@ static void prefetch_epilogue(Coder *coder, const Point *point) {
     }
 }
 
+/* Every value comes before any store, which may overwrite what another of them reads. */
+static void build_stores(Coder *coder, const Point *point) {
+    FOR_EACH (store, coder->kernel->stores)
+        value_of(coder, (*store)->value, point);
+    FOR_EACH (store, coder->kernel->stores)
+        store_value(coder, &(*store)->access, value_of(coder, (*store)->value, point), point);
+}
+
 static void build_tile(Coder *coder, const Tile *tile) {
     const Kernel *kernel = coder->kernel;
     int axis = coder->schedule->lane_axis, lanes = coder->device->lanes,
@@ -70,9 +78,7 @@ static void build_tile(Coder *coder, const Tile *tile) {
             prefetch_epilogue(coder, &points[i]);
         reduce_tile(coder, points, count);
         for (int i = 0; i < count; i++)
-            FOR_EACH (store, kernel->stores)
-                store_value(coder, &(*store)->access, value_of(coder, (*store)->value, &points[i]),
-                            &points[i]);
+            build_stores(coder, &points[i]);
     }
     scope_close(coder);
 }

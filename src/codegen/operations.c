@@ -194,6 +194,13 @@ static bool is_number(const Formula *formula) {
            !isnan(formula->constant.real);
 }
 
+static bool is_plain_shift(const Formula *formula) {
+    const Formula *count = formula->operands[1];
+    return (formula->op == OP_shift_left || formula->op == OP_shift_right) &&
+           count->kind == FORMULA_CONSTANT && count->constant.integer >= 0 &&
+           count->constant.integer < 8 * (int64_t)dtype_info[formula->dtype].bytes;
+}
+
 Value apply(Coder *coder, const Formula *formula, const Value *operands, const Point *point) {
     Op op = formula->op;
     DType dtype = formula->operands[formula->operand_count - 1]->dtype;
@@ -208,6 +215,9 @@ Value apply(Coder *coder, const Formula *formula, const Value *operands, const P
     if (extreme && is_number(formula->operands[1]))
         return call_on_vectors(coder, op == OP_maximum ? "at_least" : "at_most", dtype, dtype, 2,
                                operands);
+    if (is_plain_shift(formula))
+        return define(coder, dtype, operands[0].vector, "%s %s %s", operands[0].name,
+                      op == OP_shift_left ? "<<" : ">>", operands[1].name);
     if (extreme || infix_of(op, dtype))
         return combine(coder, op, dtype, operands[0], operands[1]);
     if (has_vector_function(op, dtype))

@@ -62,7 +62,8 @@ static void tile_rows(Planner *planner, Variables axes, int most, double tolerat
     schedule->row_tiles = schedule->tiles_per_block = expr_ceil_div(count, fixed(schedule->rows));
     if (!expr_is_fixed(count))
         schedule->ending = expr_low(count) >= schedule->rows ? ROWS_SHIFTED : ROWS_CLAMPED;
-    else if ((double)(tiles * schedule->rows - rows) > tolerated_waste * (double)rows)
+    else if ((double)(tiles * schedule->rows - rows) >
+             (planner->kernel->overwrites ? 0 : tolerated_waste * (double)rows))
         schedule->ending = ROWS_MIXED;
 }
 

@@ -88,7 +88,8 @@ static void sort_buffers(Builder *builder, const Kernels *kernels, bool *seen) {
             if (seen[buffer->id] || buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_OUTPUT)
                 continue;
             seen[buffer->id] = true;
-            Buffers *list = buffer->kept                    ? &plan->kept
+            Buffers *list = is_live(buffer)                 ? &plan->live
+                            : buffer->kept                  ? &plan->kept
                             : buffer->kind == BUFFER_FROZEN ? &plan->transient
                             : buffer->kind == BUFFER_STATE  ? &plan->state
                                                             : &plan->working;
@@ -104,8 +105,9 @@ static int64_t example_bytes(Arena *scratch, const Buffers *buffers, int threads
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
-    const Graph *graph = pass_eval_mode(own_copy(arena, original, options->sizes));
-    graph = pass_recognize_attention(pass_fold_norms(graph));
+    const Graph *graph = own_copy(arena, original, options->sizes);
+    if (!options->trains)
+        graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
     *build = (Build){*options, graph, codegen_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
     if (options->cache_directory)

@@ -61,6 +61,8 @@ Instance *instance_create(Arena *arena, const Program *program) {
         .wanted_sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
     FOR_EACH (buffer, plan->kept)
         instance->addresses[(*buffer)->id].start = program->addresses[(*buffer)->id];
+    FOR_EACH (buffer, plan->live)
+        instance->addresses[(*buffer)->id].start = (*buffer)->weight->live;
     FOR_EACH (buffer, plan->lowered->buffers)
         if ((*buffer)->kind == BUFFER_INPUT || (*buffer)->kind == BUFFER_OUTPUT)
             PUSH(arena, instance->ports, *buffer);

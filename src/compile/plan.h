@@ -22,6 +22,7 @@ struct Plan {
     Steps prepare, run;
     /* Each in order of first use. Transient buffers are frozen ones that only preparing reads. */
     Buffers kept, transient, state, working;
+    Buffers live; /* whose weights outlive the program */
     int most_arguments;
 };
 
@@ -42,6 +43,11 @@ typedef struct {
     int64_t iteration;
     Fault fault;
 } BoundStep;
+
+/* State that lies in its weight's own memory. */
+static inline bool is_live(const Buffer *buffer) {
+    return buffer->weight && buffer->weight->live;
+}
 
 /* Fills a block for each buffer, and returns the bytes of them all. */
 int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, Block *blocks);

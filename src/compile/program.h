@@ -11,9 +11,7 @@ typedef struct {
     int threads;
     const char *cache_directory; /* or NULL for the default */
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
-    /* The graph is a training step: it is compiled in the mode that it has, and updates its live
-     * weights where they lie. */
-    bool trains;
+    bool trains; /* the graph is a training step, to be compiled in the mode that it has */
 } CompileOptions;
 
 /* One launch. Its figures are for the example's sizes. */

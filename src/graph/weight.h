@@ -24,7 +24,8 @@ typedef struct {
     const Storage *storage;
     bool fixed;    /* a parameter that was exported with requires_grad off */
     bool unlisted; /* state_dict() leaves it out: a constant, or a buffer that is not persistent */
-    /* If not NULL, the dense values, which programs update where they lie instead of in a copy. */
+    /* If not NULL, the dense values, which programs read and update where they lie, not in a copy.
+     */
     void *live;
 } Weight;
 

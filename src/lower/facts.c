@@ -21,7 +21,8 @@ Facts *facts_create(Arena *arena, const Graph *graph, const Graph *updated) {
 }
 
 bool is_state(const Facts *facts, const Node *node) {
-    return node->op == OP_weight && map_find(&facts->state, &node->at->weight, sizeof(Weight *));
+    return node->op == OP_weight &&
+           (node->at->weight->live || map_find(&facts->state, &node->at->weight, sizeof(Weight *)));
 }
 
 void order_by_strides(int rank, const int64_t *strides, int *order) {
@@ -85,8 +86,8 @@ static int64_t distinct_elements(const Node *node, const Fact *fact) {
     return count;
 }
 
-/* Like the largest of the first `count` inputs, and of equal ones the latest that is no weight. An
- * axis along which it repeats stays just inside the one before. */
+/* Like the largest of the first `count` inputs, and of equal ones state, or else the latest that is
+ * not frozen. An axis along which it repeats stays just inside the one before. */
 static void store_like_inputs(const Facts *facts, const Node *node, int count, Fact *fact) {
     int64_t strides[MAX_RANK] = {0}, best_size = 0;
     int best_age = 0;
@@ -94,13 +95,16 @@ static void store_like_inputs(const Facts *facts, const Node *node, int count, F
         const Node *input = node->inputs[i];
         const Fact *known = facts->known.items[input->id];
         int64_t size = distinct_elements(input, known);
-        int age = known->frozen ? 0 : input->id + 1;
-        if (rank_of(input) != rank_of(node) || size < best_size || (size == best_size && age <= best_age))
+        int age = known->frozen ? 0 : is_state(facts, input) ? INT32_MAX : input->id + 1;
+        if (rank_of(input) != rank_of(node) || size < best_size ||
+            (size == best_size && age <= best_age))
             continue;
         best_size = size;
         best_age = age;
         for (int axis = 0; axis < rank_of(node); axis++)
-            strides[axis] = known->strides[axis] ? known->strides[axis] : axis ? strides[axis - 1] : INT64_MAX;
+            strides[axis] = known->strides[axis] ? known->strides[axis]
+                            : axis               ? strides[axis - 1]
+                                                 : INT64_MAX;
     }
     store_like(node, strides, fact);
 }

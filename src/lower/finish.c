@@ -2,47 +2,15 @@
 #include "lower/fuser.h"
 
 #include "base/integer.h"
+#include "lower/survey.h"
 
 #include <stdlib.h>
-
-typedef LIST(Expr *) ExprList;
 
 typedef struct {
     Fuser *fuser;
     Kernel *kernel;
-    Map seen;
-    ExprList exprs; /* all that mention the kernel's variables */
+    ExprList exprs;
 } Survey;
-
-static bool is_new(Survey *survey, const void *thing) {
-    void **slot = map_slot(&survey->seen, &thing, sizeof thing);
-    bool unseen = !*slot;
-    *slot = survey;
-    return unseen;
-}
-
-static void visit_formula(Survey *survey, Formula *formula);
-
-static void visit_access(Survey *survey, Access *access) {
-    for (int i = 0; i < access->lookup_count; i++)
-        visit_formula(survey, access->lookups[i]);
-    if (is_new(survey, access->buffer))
-        PUSH(survey->fuser->arena, survey->kernel->buffers, access->buffer);
-    PUSH(survey->seen.arena, survey->exprs, &access->offset);
-}
-
-static void visit_formula(Survey *survey, Formula *formula) {
-    ensure(formula);
-    if (!is_new(survey, formula))
-        return;
-    for (int i = 0; i < formula->operand_count; i++)
-        visit_formula(survey, formula->operands[i]);
-    if (formula->kind == FORMULA_LOAD)
-        visit_access(survey, &formula->access);
-    if (formula->kind == FORMULA_INDEX)
-        PUSH(survey->seen.arena, survey->exprs, &formula->expr);
-    PUSH(survey->fuser->arena, survey->kernel->formulas, formula);
-}
 
 static bool separates(Variables set, Variables pair) {
     return (set & pair) && (set & pair) != pair;
@@ -92,27 +60,14 @@ static void join_adjoining_variables(const Survey *survey) {
     }
 }
 
-static void find_variables(Formula *formula) {
-    Variables variables = expr_variables(formula->expr) | expr_variables(formula->access.offset);
-    for (int i = 0; i < formula->operand_count; i++)
-        variables |= formula->operands[i]->variables;
-    for (int i = 0; i < formula->access.lookup_count; i++)
-        variables |= formula->access.lookups[i]->variables;
-    formula->variables = variables & ALL_KERNEL_VARIABLES & ~formula->over;
-}
-
-static void finish_kernel(Fuser *fuser, Kernel *kernel) {
-    Arena *scratch = arena_create(fuser->scratch);
-    Survey survey = {fuser, kernel, .seen = map_start(scratch)};
-    kernel->formulas.count = 0;
-    FOR_EACH (store, kernel->stores) {
-        visit_formula(&survey, (*store)->value);
-        visit_access(&survey, &(*store)->access);
+static void join_all(Fuser *fuser, const Kernels *kernels) {
+    FOR_EACH (kernel, *kernels) {
+        Arena *scratch = arena_create(fuser->scratch);
+        join_adjoining_variables(
+            &(Survey){fuser, *kernel, survey_kernel(fuser->arena, scratch, *kernel)});
+        survey_kernel(fuser->arena, scratch, *kernel);
+        arena_free(scratch);
     }
-    join_adjoining_variables(&survey);
-    FOR_EACH (formula, kernel->formulas)
-        find_variables(*formula);
-    arena_free(scratch);
 }
 
 static void need(Buffer *buffer, int first, int last) {
@@ -164,10 +119,16 @@ void finish(Fuser *fuser) {
         Kernel *kernel = ranked[i].kernel;
         if (expr_is(kernel_count(kernel, kernel->axes), 0))
             continue;
-        finish_kernel(fuser, kernel);
+        Arena *scratch = arena_create(fuser->scratch);
+        survey_kernel(fuser->arena, scratch, kernel);
+        arena_free(scratch);
         Kernels *list = kernel->region == fuser->prepare ? &lowered->prepare : &lowered->run;
         PUSH(fuser->arena, *list, kernel);
     }
+    merge_kernels(fuser->arena, lowered->pool, &lowered->run);
+    update_in_place(fuser->arena, lowered);
+    join_all(fuser, &lowered->prepare);
+    join_all(fuser, &lowered->run);
     find_lifetimes(&lowered->prepare, true);
     find_lifetimes(&lowered->run, false);
 }

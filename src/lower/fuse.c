@@ -72,12 +72,13 @@ static bool should_inline(const Fuser *fuser, const Node *node) {
     if (entry->place.buffer || node->op == OP_pack || entry->requests.count > MOST_REQUESTS)
         return false;
     int copies = 0;
-    int most = reduces || node->op == OP_gather ? 1 : is_cheap_to_repeat(node) ? MOST_CHEAP_COPIES : MOST_COPIES;
+    int most = reduces || node->op == OP_gather ? 1
+               : is_cheap_to_repeat(node)       ? MOST_CHEAP_COPIES
+                                                : MOST_COPIES;
     for (int i = 0; i < entry->requests.count; i++) {
         const Request *wanted = &entry->requests.items[i];
         copies += first_alike(entry, i) == i;
-        if (copies > most ||
-            !can_compute_inside(fuser, node, wanted) ||
+        if (copies > most || !can_compute_inside(fuser, node, wanted) ||
             (wanted->kernel != entry->requests.items[0].kernel && !is_cheap_to_repeat(node)))
             return false;
     }
@@ -260,6 +261,7 @@ static void place_update(Fuser *fuser, const Update *update, int end) {
     Request copy =
         fill_place(fuser, value, &update->target->type.shape, state, fuser->run, end + 1);
     *copy.slot = formula_load(fuser, &copy, waiting);
+    copy.kernel->copies_update = true;
 }
 
 static void place_ends(Fuser *fuser) {

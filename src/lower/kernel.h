@@ -113,6 +113,8 @@ typedef struct {
     int column, panel_width; /* the variable and panel of a packed contraction; else width 0 */
     Expr length;
     bool descending;
+    bool copies_update; /* to its state, at the end of a run */
+    bool overwrites;    /* what it reads, so no element may be done twice */
     LIST(Store *) stores;
     LIST(Formula *) formulas; /* each after its operands */
     LIST(Buffer *) buffers;   /* its arguments */

@@ -34,12 +34,14 @@ static int64_t end_of(const Weight *weight) {
 }
 
 static bool overlap(const Weight *a, const Weight *b) {
-    return a->offset * dtype_info[a->dtype].bytes < end_of(b) && b->offset * dtype_info[b->dtype].bytes < end_of(a);
+    return a->offset * dtype_info[a->dtype].bytes < end_of(b) &&
+           b->offset * dtype_info[b->dtype].bytes < end_of(a);
 }
 
 static Tie *tie_of(Map *storages, const Weight *weight) {
     Tie **link = (Tie **)map_slot(storages, &weight->storage, sizeof(Storage *));
-    while (*link && (*link)->first != weight && !(end_of(weight) && is_same_view((*link)->first, weight)))
+    while (*link && (*link)->first != weight &&
+           !(end_of(weight) && is_same_view((*link)->first, weight)))
         link = &(*link)->next;
     if (!*link) {
         *link = NEW(storages->arena, Tie);
@@ -49,14 +51,18 @@ static Tie *tie_of(Map *storages, const Weight *weight) {
 }
 
 static void require_apart(Map *storages, const Tie *tie) {
-    for (const Tie *other = map_find(storages, &tie->first->storage, sizeof(Storage *)); other; other = other->next)
+    for (const Tie *other = map_find(storages, &tie->first->storage, sizeof(Storage *)); other;
+         other = other->next)
         if (other != tie && overlap(tie->first, other->first))
-            unsupported("'%.200s' and '%.200s' are different views of the same memory, which training cannot keep tied; "
-                        "give each its own, or freeze both", tie->first->name, other->first->name);
+            unsupported("'%.200s' and '%.200s' are different views of the same memory, which "
+                        "training cannot keep tied; "
+                        "give each its own, or freeze both",
+                        tie->first->name, other->first->name);
 }
 
 static bool matches(Arena *arena, const char *pattern, const char *name) {
-    return fnmatch(pattern, name, 0) == 0 || fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;
+    return fnmatch(pattern, name, 0) == 0 ||
+           fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;
 }
 
 static void freeze(Map *storages, const Model *model, const char *pattern) {
@@ -70,7 +76,9 @@ static void freeze(Map *storages, const Model *model, const char *pattern) {
             found = tie_of(storages, *weight)->frozen = true;
     }
     if (!found)
-        reject("no parameter's name matches the pattern '%.200s' to freeze; the first is named '%.200s'", pattern, example ? example : "");
+        reject("no parameter's name matches the pattern '%.200s' to freeze; the first is named "
+               "'%.200s'",
+               pattern, example ? example : "");
 }
 
 static void mark_written(Map *storages, const Model *model) {
@@ -95,7 +103,8 @@ static void mark_written(Map *storages, const Model *model) {
 /* Zeroed memory shaped like `like`, listed in the state as "kind/name". */
 static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, const Weight *like) {
     Tensor tensor = tensor_create(arena, like->dtype, like->rank, like->shape);
-    PUSH(arena, state->entries, (StateEntry){string_format(arena, "%s/%s", kind, like->name), tensor});
+    PUSH(arena, state->entries,
+         (StateEntry){string_format(arena, "%s/%s", kind, like->name), tensor});
     Weight *weight = weight_of_tensor(arena, like->name, &tensor);
     weight->role = like->role;
     weight->live = tensor.data;
@@ -110,7 +119,8 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
     static const char *const moment_names[] = {"first_moment", "second_moment"};
     Method *method = &state->method;
     if (is_half(value->dtype))
-        unsupported("the parameter '%.200s' is %s, in which small updates are lost; export the model in float32 to train it",
+        unsupported("the parameter '%.200s' is %s, in which small updates are lost; export the "
+                    "model in float32 to train it",
                     value->name, dtype_info[value->dtype].name);
     Parameter *parameter = NEW(arena, Parameter);
     parameter->value = value;
@@ -124,7 +134,8 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
     const Weight *weight = tie->first;
-    bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen && !tie->written;
+    bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen &&
+                  !tie->written;
     bool trained = wanted && !weight->fixed;
     state->fixed_count += wanted && weight->fixed;
     if (!trained && !tie->written)
@@ -147,12 +158,14 @@ static const Weight *as_entry(Arena *arena, const Weight *live, const Weight *en
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
     TrainState *state = NEW(arena, TrainState);
-    state->method = (Method){options->loss, options->optimizer, options->accumulates, .by_value = map_start(arena), .buffers = map_start(arena)};
+    state->method = (Method){options->loss, options->optimizer, options->accumulates,
+                             .by_value = map_start(arena), .buffers = map_start(arena)};
     state->counters.updates = add_counter(arena, state, "updates");
     state->counters.batches = add_counter(arena, state, "batches");
     state->counters.labels = add_counter(arena, state, "labels");
     state->weights = NEW_ARRAY(arena, const Weight *, model->weights.count);
     state->replacements = map_start(arena);
+    state->snapshots = map_start(arena);
     Arena *scratch = arena_create(arena);
     Map storages = map_start(scratch);
     FOR_EACH (weight, model->weights)
@@ -167,6 +180,7 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
             bring_to_life(arena, state, &storages, tie);
         state->weights[i] = tie->live ? as_entry(arena, tie->live, weight) : weight;
         *map_slot(&state->replacements, &weight, sizeof(Weight *)) = (void *)tie->live;
+        *map_slot(&state->snapshots, &weight, sizeof(Weight *)) = (void *)state->weights[i];
         if (tie->written)
             map_put(&state->method.buffers, weight->name, (void *)tie->live);
     }
@@ -174,13 +188,15 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
     return state;
 }
 
-static Node *read_live(Rewrite *rewrite, const Node *old, Node **inputs) {
+static Node *replace_weight(Rewrite *rewrite, const Node *old, Node **inputs) {
     (void)inputs;
-    const TrainState *state = rewrite->context;
-    const Weight *live = old->op == OP_weight ? map_find(&state->replacements, &old->at->weight, sizeof(Weight *)) : NULL;
-    return live ? op_weight(rewrite->to, live) : NULL;
+    const Weight *other = old->op == OP_weight
+                              ? map_find(rewrite->context, &old->at->weight, sizeof(Weight *))
+                              : NULL;
+    return other ? op_weight(rewrite->to, other) : NULL;
 }
 
-Graph *train_state_attach(const TrainState *state, const Graph *graph) {
-    return graph_rewrite(graph, read_live, (void *)state);
+Graph *train_state_attach(const TrainState *state, const Graph *graph, bool live) {
+    return graph_rewrite(graph, replace_weight,
+                         (void *)(live ? &state->replacements : &state->snapshots));
 }

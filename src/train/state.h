@@ -14,14 +14,15 @@ typedef struct {
     Method method;
     Counters counters;
     LIST(StateEntry) entries;
-    const Weight **weights; /* as trainer_weights */
-    Map replacements;       /* by the address of a model's weight: the one that graphs should read */
-    int fixed_count;        /* parameters left alone because of requires_grad */
+    const Weight **weights;      /* as trainer_weights */
+    Map replacements, snapshots; /* by a model's weight: the live one, and that of `weights` */
+    int fixed_count;             /* parameters left alone because of requires_grad */
 } TrainState;
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);
 
-/* A graph, in the same arena, that reads the state's weights. */
-Graph *train_state_attach(const TrainState *state, const Graph *graph);
+/* A graph, in the same arena, that reads the state's weights: where they lie if `live`, and
+ * otherwise as they are when its program is made. */
+Graph *train_state_attach(const TrainState *state, const Graph *graph, bool live);
 
 #endif

@@ -46,22 +46,31 @@ static void add_note(Trainer *trainer, const char *layer, const char *text) {
     PUSH(arena, trainer->notes, (Note){string_copy(arena, layer), string_copy(arena, text)});
 }
 
-Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options, const CompileOptions *compile) {
+Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
+                        const CompileOptions *compile) {
     model_require_complete(arena, model);
     if (!model->graph->outputs.count)
         reject("the model has no output to take a loss of");
     Trainer *trainer = NEW(arena, Trainer);
-    *trainer = (Trainer){arena, model, *compile, options->seed, train_state_create(arena, model, options), .noted = map_start(arena)};
+    *trainer = (Trainer){arena,
+                         model,
+                         *compile,
+                         options->seed,
+                         train_state_create(arena, model, options),
+                         .noted = map_start(arena)};
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     if (compile->cache_directory)
         trainer->compile.cache_directory = string_copy(arena, compile->cache_directory);
     int fixed_count = trainer->state->fixed_count;
     if (fixed_count && !trainer->state->method.parameters.count)
-        reject("there is nothing to train: every parameter that is not frozen was exported with requires_grad off");
+        reject("there is nothing to train: every parameter that is not frozen was exported with "
+               "requires_grad off");
     if (fixed_count)
-        add_note(trainer, "", string_format(arena, "%d parameter%s exported with requires_grad off, and so left alone",
-                                            fixed_count, fixed_count == 1 ? " was" : "s were"));
+        add_note(trainer, "",
+                 string_format(arena,
+                               "%d parameter%s exported with requires_grad off, and so left alone",
+                               fixed_count, fixed_count == 1 ? " was" : "s were"));
     return trainer;
 }
 
@@ -84,7 +93,8 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
  * are scheduled for the file's example, so that the bits never depend on which batch came first. */
 static const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
     graph = pass_relax(arena, graph, batch->input_count, batch->inputs);
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count), *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count),
+            *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, batch->input_count, batch->inputs, sizes);
     for (int i = 0; i < graph->symbols.count; i++)
         kept[i] = -1;
@@ -107,7 +117,8 @@ typedef struct {
 
 static void match_inputs(void *context) {
     Work *work = context;
-    signature_match(work->scratch, work->compiled->forward, work->batch->input_count, work->batch->inputs, work->compiled->sizes);
+    signature_match(work->scratch, work->compiled->forward, work->batch->input_count,
+                    work->batch->inputs, work->compiled->sizes);
 }
 
 static Tensor output_for(const Compiled *compiled, const int64_t *sizes) {
@@ -126,8 +137,11 @@ static void compile_step(void *context) {
     Tensor output = output_for(compiled, compiled->sizes), labels = batch->labels;
     labels.data = NULL;
     loss_check_labels(arena, &method->loss, &output, &labels);
-    int class_axis = method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
-    compile_graph(work->trainer, compiled, step_graph(train_state_attach(work->trainer->state, compiled->forward), method, class_axis));
+    int class_axis =
+        method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
+    compile_graph(work->trainer, compiled,
+                  step_graph(train_state_attach(work->trainer->state, compiled->forward, true),
+                             method, class_axis));
     compiled->key_count = compiled->input_count - batch->input_count - 2;
     compiled->keys = NEW_ARRAY(arena, int32_t, 2 * compiled->key_count);
 }
@@ -135,7 +149,8 @@ static void compile_step(void *context) {
 static void check_labels(void *context) {
     Work *work = context;
     Tensor output = output_for(work->compiled, work->compiled->sizes);
-    work->labels = loss_check_labels(work->scratch, &work->trainer->state->method.loss, &output, &work->batch->labels);
+    work->labels = loss_check_labels(work->scratch, &work->trainer->state->method.loss, &output,
+                                     &work->batch->labels);
 }
 
 /* A trainer may be refused any number of times, and must not grow by it. */
@@ -157,7 +172,8 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
         if (recent[at].arena && try_work(match_inputs, &work, &error))
             break;
     }
-    Compiled found = at < MOST_PROGRAMS ? recent[at] : (Compiled){.arena = arena_create(trainer->arena)};
+    Compiled found =
+        at < MOST_PROGRAMS ? recent[at] : (Compiled){.arena = arena_create(trainer->arena)};
     if (at == MOST_PROGRAMS) {
         work.compiled = &found;
         if (!try_work(compile_step, &work, &error)) {
@@ -183,8 +199,11 @@ static double run_graph(Compiled *compiled, double *rates, double *seconds) {
     instance_bind(compiled->instance, compiled->input_count, compiled->inputs, outputs);
     instance_run(compiled->instance, compiled->inputs, outputs, seconds);
     if (!taken)
-        reject("the %s; a lower learning rate or clipping may help, unless the data holds such a value itself",
-               isnan(loss) ? "loss is NaN" : isinf(loss) ? "loss is infinite" : "gradient is not finite");
+        reject("the %s; a lower learning rate or clipping may help, unless the data holds such a "
+               "value itself",
+               isnan(loss)   ? "loss is NaN"
+               : isinf(loss) ? "loss is infinite"
+                             : "gradient is not finite");
     return loss;
 }
 
@@ -198,7 +217,8 @@ static double run_batch(Trainer *trainer, const Batch *batch, double *rates, dou
     for (int i = 0; i < batch->input_count; i++)
         compiled->inputs[i] = batch->inputs[i];
     for (int i = 0; i < compiled->key_count; i++) {
-        int32_t *key = compiled->inputs[batch->input_count + i].data = compiled->keys + (ptrdiff_t)2 * i;
+        int32_t *key = compiled->inputs[batch->input_count + i].data =
+            compiled->keys + (ptrdiff_t)2 * i;
         draw_key(trainer->seed, (uint64_t)*counters->batches, (uint64_t)i, key);
     }
     compiled->inputs[compiled->input_count - 2] = batch->labels;
@@ -251,7 +271,7 @@ const Weight *const *trainer_weights(const Trainer *trainer) {
 }
 
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {
-    return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL));
+    return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL), false);
 }
 
 const Note *trainer_notes(const Trainer *trainer, int *count) {

@@ -1,0 +1,52 @@
+#include "lower/survey.h"
+
+typedef struct {
+    Arena *arena;
+    Kernel *kernel;
+    Map seen;
+    ExprList exprs;
+} Survey;
+
+static bool is_new(Survey *survey, const void *thing) {
+    void **slot = map_slot(&survey->seen, &thing, sizeof thing);
+    bool unseen = !*slot;
+    *slot = survey;
+    return unseen;
+}
+
+static Variables visit_formula(Survey *survey, Formula *formula);
+
+static Variables visit_access(Survey *survey, Access *access) {
+    Variables variables = expr_variables(access->offset);
+    for (int i = 0; i < access->lookup_count; i++)
+        variables |= visit_formula(survey, access->lookups[i]);
+    if (is_new(survey, access->buffer))
+        PUSH(survey->arena, survey->kernel->buffers, access->buffer);
+    PUSH(survey->seen.arena, survey->exprs, &access->offset);
+    return variables;
+}
+
+static Variables visit_formula(Survey *survey, Formula *formula) {
+    ensure(formula);
+    if (!is_new(survey, formula))
+        return formula->variables;
+    Variables variables = expr_variables(formula->expr);
+    for (int i = 0; i < formula->operand_count; i++)
+        variables |= visit_formula(survey, formula->operands[i]);
+    if (formula->kind == FORMULA_LOAD)
+        variables |= visit_access(survey, &formula->access);
+    if (formula->kind == FORMULA_INDEX)
+        PUSH(survey->seen.arena, survey->exprs, &formula->expr);
+    PUSH(survey->arena, survey->kernel->formulas, formula);
+    return formula->variables = variables & ALL_KERNEL_VARIABLES & ~formula->over;
+}
+
+ExprList survey_kernel(Arena *arena, Arena *scratch, Kernel *kernel) {
+    Survey survey = {arena, kernel, .seen = map_start(scratch)};
+    kernel->formulas.count = kernel->buffers.count = 0;
+    FOR_EACH (store, kernel->stores) {
+        visit_formula(&survey, (*store)->value);
+        visit_access(&survey, &(*store)->access);
+    }
+    return survey.exprs;
+}
