@@ -76,3 +76,15 @@ void blame_push(Blame *blame, const char *noun, const char *name) {
 void blame_pop(Blame *blame) {
     innermost_blame = blame->outer;
 }
+
+static void fail_blankly(void *unused) {
+    (void)unused;
+    reject("%s", "");
+}
+
+const char *error_cause(const Error *error) {
+    Error blames;
+    attempt(fail_blankly, NULL, &blames);
+    size_t length = strlen(blames.message);
+    return error->message + (strncmp(error->message, blames.message, length) == 0 ? length : 0);
+}

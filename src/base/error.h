@@ -35,6 +35,9 @@ _Noreturn void fail_with(ErrorKind kind, const char *format, ...) PRINTF_LIKE(2,
 /* Passes a caught error on as it is. */
 _Noreturn void fail_again(const Error *error);
 
+/* A caught error's message, without the blames that are still in force. */
+const char *error_cause(const Error *error);
+
 /* An assertion that reports our own bug as an error, since a library must not abort. */
 #define ensure(condition) ((condition) ? (void)0 : fail_internally(__func__, #condition))
 #define unreachable() fail_internally(__func__, "unreachable")

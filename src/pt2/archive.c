@@ -97,6 +97,17 @@ static zip_int64_t locate(Archive *archive, const char *name) {
                            string_format(archive->arena, "%s%s", archive->folder, name), 0);
 }
 
+MemberNames archive_list(Arena *arena, const Archive *archive, const char *prefix) {
+    MemberNames names = {0};
+    const char *start = string_format(arena, "%s%s", archive->folder, prefix);
+    for (zip_int64_t i = 0; i < zip_get_num_entries(archive->zip, 0); i++) {
+        const char *name = zip_get_name(archive->zip, (zip_uint64_t)i, 0);
+        if (name && string_starts_with(name, start) && !string_ends_with(name, "/"))
+            PUSH(arena, names, string_copy(arena, name + strlen(archive->folder)));
+    }
+    return names;
+}
+
 bool archive_has(Archive *archive, const char *name) {
     return locate(archive, name) >= 0;
 }

@@ -21,6 +21,9 @@ bool archive_enter(Archive *archive, const char *name);
 
 void archive_require_little_endian(Archive *archive);
 
+typedef LIST(const char *) MemberNames;
+/* The files whose names begin with `prefix`. */
+MemberNames archive_list(Arena *arena, const Archive *archive, const char *prefix);
 bool archive_has(Archive *archive, const char *name);
 Bytes archive_read(Arena *arena, Archive *archive, const char *name);
 Json *archive_read_json(Arena *arena, Archive *archive, const char *name);

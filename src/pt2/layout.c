@@ -80,12 +80,24 @@ Layout layout_open(Arena *arena, const char *path) {
     if (!archive)
         explain_other_file(head, problem);
 
-    Layout flat = {archive, "serialized_exported_program.json", "serialized_state_dict.pt",
-                   "serialized_constants.pt"};
-    Layout pickled = {archive, "models/model.json", "data/weights/model.pt",
-                      "data/constants/model.pt"};
-    Layout raw = {archive, pickled.program, "data/weights/model_weights_config.json",
-                  "data/constants/model_constants_config.json"};
+    Layout flat = {archive,
+                   "serialized_exported_program.json",
+                   "serialized_state_dict.pt",
+                   "serialized_constants.pt",
+                   "serialized_example_inputs.pt",
+                   "extra_files/"};
+    Layout pickled = {archive,
+                      "models/model.json",
+                      "data/weights/model.pt",
+                      "data/constants/model.pt",
+                      "data/sample_inputs/model.pt",
+                      "extra/"};
+    Layout raw = {archive,
+                  pickled.program,
+                  "data/weights/model_weights_config.json",
+                  "data/constants/model_constants_config.json",
+                  pickled.samples,
+                  pickled.extras};
     if (archive_enter(archive, flat.program))
         return flat;
     if (!archive_enter(archive, raw.program))

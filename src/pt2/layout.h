@@ -8,6 +8,8 @@ typedef struct {
     Archive *archive;
     const char *program;             /* the member that holds the graph */
     const char *weights, *constants; /* tables of raw payloads (.json), or pickles (.pt) */
+    const char *samples;             /* the pickled example inputs */
+    const char *extras;              /* the folder of the user's own files */
 } Layout;
 
 /* Rejects any other kind of file, saying what it is and how to export a model. */

@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-enum { LAYOUT_STRIDED = 7 };
-
 static const struct {
     int code;
     DType dtype;
@@ -34,6 +32,13 @@ DType dtype_of_code(int64_t code) {
     unsupported("dtype number %" PRId64 " is not supported", code);
 }
 
+int64_t dtype_code(DType dtype) {
+    for (int i = 0; i < COUNT_OF(known); i++)
+        if (known[i].dtype == dtype)
+            return known[i].code;
+    unreachable();
+}
+
 DType meta_dtype(Json *meta) {
     Json *layout = json_find(meta, "layout");
     if (layout && json_integer(layout) != LAYOUT_STRIDED)
@@ -59,4 +64,20 @@ Geometry meta_geometry(Json *meta) {
         geometry.strides[i] = meta_hint(json_item(strides, i));
     }
     return geometry;
+}
+
+/* Of two axes with one stride, the inner has only one element. */
+static bool lies_outside(const Geometry *geometry, int a, int b) {
+    if (geometry->strides[a] != geometry->strides[b])
+        return geometry->strides[a] > geometry->strides[b];
+    return geometry->sizes[a] != 1 && geometry->sizes[b] == 1;
+}
+
+void geometry_order(const Geometry *geometry, int *order) {
+    for (int axis = 0; axis < geometry->rank; axis++) {
+        int at = axis;
+        for (; at > 0 && lies_outside(geometry, axis, order[at - 1]); at--)
+            order[at] = order[at - 1];
+        order[at] = axis;
+    }
 }

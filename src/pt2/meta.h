@@ -11,16 +11,19 @@ typedef struct {
     int64_t sizes[MAX_RANK], strides[MAX_RANK], offset;
 } Geometry;
 
-enum { UNKNOWN_SIZE = -1 };
+enum { UNKNOWN_SIZE = -1, LAYOUT_STRIDED = 7 };
 
 /* By the schema's numbering. dtype_of_code refuses the dtypes that taper lacks. */
 bool dtype_code_is_known(int64_t code);
 DType dtype_of_code(int64_t code);
+int64_t dtype_code(DType dtype);
 
 /* Also refuses sparse tensors. */
 DType meta_dtype(Json *meta);
 Geometry meta_geometry(Json *meta);
 /* The example's value of {"as_int": n} or {"as_expr": ...}, or UNKNOWN_SIZE. */
 int64_t meta_hint(Json *size);
+/* Lists the axes as they lie in memory, outermost first. */
+void geometry_order(const Geometry *geometry, int *order);
 
 #endif

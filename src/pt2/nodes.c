@@ -1,5 +1,6 @@
 /* Walks a graph's nodes: binds each call's arguments, runs its handler and checks its results. */
 #include "pt2/importer.h"
+#include "pt2/records.h"
 
 #include <string.h>
 
@@ -11,18 +12,13 @@ typedef struct {
     LIST(const char *) outputs; /* NULL for one that has no name */
 } Step;
 
-/* The module's name in the last of the items "key,name,class", which semicolons separate. */
 static const char *layer_of(Importer *importer, Json *node, const char *otherwise) {
-    Json *stack = json_find(json_find(node, "metadata"), "nn_module_stack");
-    const char *text = stack ? json_text(stack) : "";
-    const char *last = strrchr(text, ';');
-    const char *comma = strchr(last ? last : text, ',');
-    size_t length = comma ? strcspn(comma + 1, ",") : 0;
-    if (!length || string_starts_with(comma + 1, "_empty_nn_module_stack"))
+    const char *name = record_layer(importer->scratch, node);
+    if (!name[0])
         return otherwise;
-    void **slot = map_slot(&importer->layers, comma + 1, length);
+    void **slot = map_slot(&importer->layers, name, strlen(name));
     if (!*slot)
-        *slot = string_format(importer->arena, "%.*s", (int)length, comma + 1);
+        *slot = string_copy(importer->arena, name);
     return *slot;
 }
 
@@ -192,19 +188,6 @@ static void run_step(void *context) {
     }
 }
 
-static void fail_blankly(void *unused) {
-    (void)unused;
-    reject("%s", "");
-}
-
-/* The message without the blames that are still in force. */
-static const char *cause_of(const Error *error) {
-    Error blames;
-    attempt(fail_blankly, NULL, &blames);
-    bool is_prefix = string_starts_with(error->message, blames.message);
-    return error->message + (is_prefix ? strlen(blames.message) : 0);
-}
-
 /* False if the call is refused, which is then recorded. */
 static bool try_step(Importer *importer, Step *step) {
     Scope *scope = importer->scope;
@@ -216,7 +199,7 @@ static bool try_step(Importer *importer, Step *step) {
     importer->scope = scope;
     importer->autocasts = autocasts;
     importer->graph->layer = layer;
-    const char *cause = cause_of(&error);
+    const char *cause = error_cause(&error);
     if (error.kind == ERROR_UNSUPPORTED) {
         importer_add_missing(importer, step->call->name, cause);
     } else if (error.kind != ERROR_INVALID || !importer->model->missing.count) {

@@ -2,6 +2,7 @@
 #include "pt2/pt2.h"
 
 #include "pt2/importer.h"
+#include "pt2/origin.h"
 #include "pt2/state.h"
 
 #include <inttypes.h>
@@ -287,6 +288,26 @@ static void import_program(Program *program, Json *root) {
     refuse_live_draws(importer);
 }
 
+void program_import(Arena *arena, Model *model, Json *root) {
+    Arena *scratch = arena_create(arena);
+    model->graph = graph_create(arena);
+    Program program = {.importer = {.arena = arena,
+                                    .scratch = scratch,
+                                    .model = model,
+                                    .graph = model->graph,
+                                    .symbols = map_start(scratch),
+                                    .unrolled = map_start(scratch),
+                                    .layers = map_start(scratch)},
+                       .weights = map_start(scratch),
+                       .sources_by_name = map_start(scratch),
+                       .tied = map_start(scratch),
+                       .user_sources = map_start(scratch)};
+    FOR_EACH (weight, model->weights)
+        map_put(&program.weights, (*weight)->name, (Weight *)*weight);
+    import_program(&program, root);
+    arena_free(scratch);
+}
+
 Model *pt2_load(Arena *arena, const char *path) {
     Blame blame;
     blame_push(&blame, NULL, path);
@@ -302,19 +323,9 @@ Model *pt2_load(Arena *arena, const char *path) {
     Model *model = NEW(arena, Model);
     model->path = string_copy(arena, path);
     model->producer = version ? string_format(arena, "torch %.100s", json_text(version)) : "torch";
-    model->graph = graph_create(arena);
-    Program program = {.importer = {.arena = arena,
-                                    .scratch = scratch,
-                                    .model = model,
-                                    .graph = model->graph,
-                                    .symbols = map_start(scratch),
-                                    .unrolled = map_start(scratch),
-                                    .layers = map_start(scratch)},
-                       .weights = state_load(arena, scratch, &layout, model),
-                       .sources_by_name = map_start(scratch),
-                       .tied = map_start(scratch),
-                       .user_sources = map_start(scratch)};
-    import_program(&program, root);
+    state_load(arena, scratch, &layout, model);
+    program_import(arena, model, root);
+    origin_attach(arena, &layout, model);
     arena_free(scratch);
     blame_pop(&blame);
     return model;

@@ -8,7 +8,6 @@ typedef struct {
     Arena *arena, *scratch;
     Archive *archive;
     Model *model;
-    Map by_name;
     const char *folder; /* of the table being read */
     WeightRole role;
 } State;
@@ -38,7 +37,6 @@ static void add_weight(State *state, const StoredTensor *tensor, Archive *archiv
                "tensors; load real weights before exporting");
     blame_pop(&blame);
     weight_check(weight);
-    map_put(&state->by_name, weight->name, weight);
     PUSH(state->arena, state->model->weights, weight);
 }
 
@@ -85,13 +83,8 @@ static void add_table(State *state, const char *member, WeightRole role) {
     json_each(json_field(table, "config"), add_raw, state);
 }
 
-Map state_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model) {
-    State state = {.arena = arena,
-                   .scratch = scratch,
-                   .archive = layout->archive,
-                   .model = model,
-                   .by_name = map_start(scratch)};
+void state_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model) {
+    State state = {.arena = arena, .scratch = scratch, .archive = layout->archive, .model = model};
     add_table(&state, layout->weights, WEIGHT_BUFFER);
     add_table(&state, layout->constants, WEIGHT_CONSTANT);
-    return state.by_name;
 }

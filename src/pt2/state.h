@@ -5,8 +5,7 @@
 #include "graph/model.h"
 #include "pt2/layout.h"
 
-/* Lists every entry in model->weights, and returns them (Weight *) by name in a map that lives in
- * `scratch`. No payload is read. */
-Map state_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model);
+/* Lists every entry in model->weights. No payload is read. */
+void state_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model);
 
 #endif

@@ -1,0 +1,59 @@
+#include "pt2/origin.h"
+
+#include "base/text.h"
+#include "pt2/facts.h"
+
+#include <string.h>
+
+void origin_attach(Arena *arena, const Layout *layout, Model *model) {
+    Archive *archive = layout->archive;
+    Origin *origin = NEW(arena, Origin);
+    origin->program = archive_storage(archive, layout->program, NULL);
+    if (archive_has(archive, layout->samples))
+        origin->samples = archive_storage(archive, layout->samples, NULL);
+    MemberNames members = archive_list(arena, archive, layout->extras);
+    FOR_EACH (member, members) {
+        const char *name = *member + strlen(layout->extras);
+        if (string_equal(name, FACTS_FILE))
+            model->facts = facts_parse(arena, archive_read(arena, archive, *member), model->graph);
+        else
+            PUSH(arena, origin->extras, (ExtraFile){name, archive_storage(archive, *member, NULL)});
+    }
+    model->origin = origin;
+}
+
+Json *origin_program(Arena *arena, const Model *model) {
+    ensure(model->origin);
+    Arena *scratch = arena_create(arena);
+    Bytes text = storage_read(scratch, model->origin->program);
+    Json *program = json_try_parse(arena, text.data, text.size);
+    arena_free(scratch);
+    if (!program)
+        reject("%s: it has changed since it was loaded", model->path);
+    return program;
+}
+
+Model *origin_reimport(Arena *arena, const Model *model, Json *program) {
+    Model *copy = NEW(arena, Model);
+    *copy = (Model){.path = model->path,
+                    .producer = model->producer,
+                    .facts = model->facts,
+                    .origin = model->origin};
+    FOR_EACH (weight, model->weights)
+        PUSH(arena, copy->weights, arena_copy(arena, *weight, 1, sizeof **weight));
+    program_import(arena, copy, program);
+    return copy;
+}
+
+Bytes storage_read(Arena *arena, const Storage *storage) {
+    Bytes bytes = {arena_alloc(arena, (size_t)storage->bytes + 1, 1), (size_t)storage->bytes};
+    storage->read(storage, bytes.data);
+    return bytes;
+}
+
+Geometry geometry_of(const Weight *weight) {
+    Geometry geometry = {.rank = weight->rank, .offset = weight->offset};
+    memcpy(geometry.sizes, weight->shape, sizeof geometry.sizes);
+    memcpy(geometry.strides, weight->strides, sizeof geometry.strides);
+    return geometry;
+}

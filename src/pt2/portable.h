@@ -1,0 +1,11 @@
+/* Rewrites a program's JSON as if the model had been exported in eval mode, on a CPU. */
+#ifndef TAPER_PT2_PORTABLE_H
+#define TAPER_PT2_PORTABLE_H
+
+#include "pt2/json.h"
+
+/* The program must have been imported with nothing missing. Returns whether all its tensors were
+ * on the CPU already. */
+bool program_make_portable(Arena *arena, Json *program);
+
+#endif
