@@ -1,0 +1,229 @@
+#include "support/oracle.h"
+
+#include "base/integer.h"
+#include "graph/build.h"
+#include "graph/rewrite.h"
+#include "graph/signature.h"
+#include "support/graphs.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SHAKES = 8, MOST_ELEMENTS = 300000 };
+
+static Scalar special_value(DType dtype, uint64_t *random) {
+    int64_t kind = random_int(random, 0, 4);
+    if (kind < 2)
+        return kind ? scalar_lowest(dtype) : scalar_highest(dtype);
+    if (is_float(dtype))
+        return (Scalar){.real = kind == 2 ? NAN : kind == 3 ? 0.0 : -0.0};
+    return (Scalar){.integer = random_int(random, -(INT64_MAX / 2), INT64_MAX / 2)};
+}
+
+static void fill_input(Tensor *tensor, const char *name, uint64_t *random) {
+    int64_t count = tensor_count(tensor), low = tensor->dtype == BOOL ? 0 : -9;
+    int64_t high = tensor->dtype == BOOL ? 1 : 9;
+    if (string_starts_with(name, "below ")) {
+        low = 0;
+        high = strtol(name + strlen("below "), NULL, 10) - 1;
+    }
+    for (int64_t i = 0; i < count; i++)
+        tensor_set(tensor, i,
+                   is_float(tensor->dtype) ? 2 * random_real(random)
+                                           : (double)random_int(random, low, high));
+    for (int64_t i = 0; string_starts_with(name, "special") && i < min_int(count / 4, 3); i++)
+        scalar_store(tensor->dtype, tensor->data, random_int(random, 0, count - 1),
+                     special_value(tensor->dtype, random));
+}
+
+static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
+    FOR_EACH (guard, graph->guards) {
+        int64_t value = expr_evaluate(guard->value, sizes);
+        if (guard->exact ? value != 0 : value < 0)
+            return false;
+    }
+    const bool *live = graph_live_nodes(arena, graph);
+    FOR_EACH (node, graph->nodes) {
+        Expr count = shape_count(&(*node)->type.shape);
+        if ((live[(*node)->id] || (*node)->op == OP_input) &&
+            expr_evaluate(count, sizes) > max_int(MOST_ELEMENTS, expr_hint(count)))
+            return false;
+    }
+    return true;
+}
+
+/* The example, the least, 1, and then any that are smaller or larger. */
+static int64_t size_for_run(const Symbol *symbol, int run, uint64_t *random) {
+    int64_t size = run == 0   ? symbol->hint
+                   : run == 1 ? symbol->low
+                   : run == 2
+                       ? 1
+                       : random_int(random, 0, run % 2 ? 2 * symbol->hint + 36 : symbol->hint);
+    return min_int(max_int(size, symbol->low), symbol->high);
+}
+
+Runs runs_for(Arena *arena, const Graph *graph, uint64_t seed) {
+    Runs runs = {0};
+    for (int i = 0; i < (graph->symbols.count ? 7 : graph->updates.count ? 5 : 2); i++) {
+        Run run = {runs.count == 3, NEW_ARRAY(arena, int64_t, graph->symbols.count),
+                   NEW_ARRAY(arena, Tensor, graph->inputs.count)};
+        for (int j = 0; j < graph->symbols.count; j++)
+            run.sizes[j] = size_for_run(&graph->symbols.items[j], i, &seed);
+        if (!can_run_at(arena, graph, run.sizes))
+            continue;
+        for (int j = 0; j < graph->inputs.count; j++) {
+            Tensor type = type_resolve(&graph->inputs.items[j].node->type, run.sizes);
+            run.inputs[j] = tensor_create(arena, type.dtype, type.rank, type.shape);
+            fill_input(&run.inputs[j], graph->inputs.items[j].name, &seed);
+        }
+        PUSH(arena, runs, run);
+    }
+    ensure(runs.count);
+    return runs;
+}
+
+/* Whether the order of its sums or products is the compiler's to choose. */
+static bool accumulates(const Node *node) {
+    Op op = node->op;
+    int64_t combine = op == OP_scan      ? node->at->scan.combine
+                      : op == OP_scatter ? node->at->indexing.combine
+                                         : COMBINE_REPLACE;
+    return combine == COMBINE_ADD || combine == COMBINE_MUL || op == OP_sum || op == OP_product ||
+           op == OP_mean || (op >= OP_matmul && op != OP_max_pool && op != OP_dropout);
+}
+
+static bool approximates(Op op) {
+    return op == OP_pow || (op >= OP_exp && op <= OP_hypot) ||
+           (op_info[op].class == CLASS_ACTIVATION && op != OP_relu);
+}
+
+bool *rough_nodes(Arena *arena, const Graph *graph) {
+    bool *rough = NEW_ARRAY(arena, bool, graph->nodes.count);
+    FOR_EACH (item, graph->nodes) {
+        const Node *node = *item;
+        bool is_rough = accumulates(node) || approximates(node->op) ||
+                        (node->op == OP_weight && node->at->weight->role == WEIGHT_BUFFER);
+        for (int i = 0; i < node->input_count; i++)
+            is_rough |= node->inputs[i] && rough[node->inputs[i]->id];
+        rough[node->id] = is_rough && is_float(dtype_of(node));
+    }
+    return rough;
+}
+
+/* The relative error that one node is allowed. Halves are computed in f32 and rounded once. */
+static double node_error(DType dtype) {
+    return dtype == F64 ? 0x1p-49 : dtype == F32 ? 0x1p-20 : dtype == F16 ? 0x1p-10 : 0x1p-7;
+}
+
+struct Oracle {
+    Arena *arena;
+    const Graph *graph;
+    const Runs *runs;
+    const bool *rough;
+    /* By run, then by output. The shaken ones are made when first needed. */
+    Tensor **expected, **shaken[SHAKES];
+};
+
+typedef struct {
+    const Oracle *oracle;
+    int shake; /* from 1, or 0 for none; each even one is the opposite of the one before */
+    int draws;
+    Tensor *states;
+} Variant;
+
+/* Moves each element by up to its node_error, as a share of itself or of `least`. */
+static Node *shaken(Variant *variant, Node *x, double least) {
+    Graph *graph = x->graph;
+    Node *place = op_cast(op_iota(graph, shape_count(&x->type.shape)), F64);
+    place =
+        op_add(place, op_like(place, 977 * ++variant->draws + 131 * ((variant->shake + 1) / 2)));
+    Node *noise = op_reshape(op_unary(OP_sin, op_mul(place, place)), x->type.shape);
+    Node *wide = op_cast(x, F64);
+    Node *size = op_clamp(op_unary(OP_abs, wide), least, 1e300);
+    double step = node_error(dtype_of(x)) * (variant->shake % 2 ? 1 : -1);
+    return op_cast(op_add(wide, op_mul(size, op_mul(noise, op_like(wide, step)))), dtype_of(x));
+}
+
+static Node *vary(Rewrite *rewrite, const Node *old, Node **inputs) {
+    Variant *variant = rewrite->context;
+    for (int i = 0; i < rewrite->from->updates.count; i++)
+        if (rewrite->from->updates.items[i].target == old)
+            return op_weight(rewrite->to,
+                             weight_of_tensor(rewrite->to->arena, "state", &variant->states[i]));
+    bool computes = accumulates(old) || (is_elementwise(old->op) && old->op != OP_where);
+    if (!variant->shake || !variant->oracle->rough[old->id] || !computes)
+        return NULL;
+    for (int i = 0; i < old->input_count && accumulates(old); i++)
+        if (inputs[i] && is_float(dtype_of(inputs[i])))
+            inputs[i] = shaken(variant, inputs[i], 0);
+    return shaken(variant, graph_make(rewrite->to, old->op, old->input_count, inputs, old->at), 1);
+}
+
+static Tensor **results_of(const Oracle *oracle, int shake) {
+    Arena *arena = oracle->arena;
+    const Graph *graph = oracle->graph;
+    Variant variant = {oracle, shake, .states = NEW_ARRAY(arena, Tensor, graph->updates.count)};
+    for (int i = 0; i < graph->updates.count; i++)
+        variant.states[i] = weight_read(arena, graph->updates.items[i].target->at->weight);
+    Graph *varied = graph_rewrite(graph, vary, &variant);
+    Tensor **results = NEW_ARRAY(arena, Tensor *, oracle->runs->count);
+    for (int run = 0; run < oracle->runs->count; run++) {
+        for (int i = 0; i < graph->updates.count && oracle->runs->items[run].resets; i++)
+            weight_read_into(arena, graph->updates.items[i].target->at->weight,
+                             variant.states[i].data);
+        results[run] = interpreted(arena, varied, oracle->runs->items[run].inputs);
+        for (int i = 0; i < graph->updates.count; i++)
+            memcpy(variant.states[i].data, results[run][graph->outputs.count + i].data,
+                   (size_t)tensor_bytes(&variant.states[i]));
+    }
+    return results;
+}
+
+Oracle *oracle_create(Arena *arena, const Graph *graph, const Runs *runs) {
+    Oracle *oracle = NEW(arena, Oracle);
+    *oracle = (Oracle){arena, graph, runs, .rough = rough_nodes(arena, graph)};
+    oracle->expected = results_of(oracle, 0);
+    return oracle;
+}
+
+/* Infinite if a shake turns a number into a NaN or an infinity, or one of those into another. */
+static double spread_of(Oracle *oracle, int run, int output, int64_t element) {
+    double expected = tensor_get(&oracle->expected[run][output], element), spread = 0;
+    for (int i = 0; i < SHAKES; i++) {
+        oracle->shaken[i] = oracle->shaken[i] ? oracle->shaken[i] : results_of(oracle, i + 1);
+        double other = tensor_get(&oracle->shaken[i][run][output], element);
+        if (!is_close(other, expected, 0))
+            spread = isnan(other - expected) ? INFINITY : fmax(spread, fabs(other - expected));
+    }
+    return spread;
+}
+
+static bool is_right(Oracle *oracle, int run, int output, const Tensor *actual, int64_t element) {
+    enum { MARGIN = 8 };
+    const Tensor *wanted = &oracle->expected[run][output];
+    if (!is_float(wanted->dtype))
+        return scalar_load(wanted->dtype, actual->data, element).integer ==
+               scalar_load(wanted->dtype, wanted->data, element).integer;
+    double got = tensor_get(actual, element), expected = tensor_get(wanted, element);
+    if (!oracle->rough[oracle->graph->outputs.items[output].node->id])
+        return is_close(got, expected, 0);
+    if (is_close(got, expected, node_error(wanted->dtype) * (is_half(wanted->dtype) ? 1 : MARGIN)))
+        return true;
+    double spread = spread_of(oracle, run, output, element);
+    return isinf(spread) || fabs(got - expected) <= MARGIN * spread;
+}
+
+void oracle_check(Oracle *oracle, int run, const Tensor *outputs) {
+    for (int i = 0; i < oracle->graph->outputs.count; i++) {
+        const Tensor *wanted = &oracle->expected[run][i];
+        const char *type = tensor_describe(oracle->arena, wanted);
+        if (!string_equal(tensor_describe(oracle->arena, &outputs[i]), type))
+            reject("output %d is not %s", i, type);
+        for (int64_t j = 0, count = tensor_count(wanted); j < count; j++)
+            if (!is_right(oracle, run, i, &outputs[i], j))
+                reject("element %" PRId64 " of output %d, %s, is %.17g and not %.17g", j, i, type,
+                       tensor_get(&outputs[i], j), tensor_get(wanted, j));
+    }
+}

@@ -1,0 +1,18 @@
+/* Seeded random graphs, for which `oracle.h` can tell right outputs from wrong ones. */
+#ifndef TAPER_TESTS_RANDOM_GRAPHS_H
+#define TAPER_TESTS_RANDOM_GRAPHS_H
+
+#include "support/draft.h"
+
+/* Makes a node, and may reject what it drew. */
+typedef Node *Maker(Draft *draft);
+
+/* random_layers.c */
+Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_attention, make_rnn;
+
+/* Up to a dozen operators of any kind, on small tensors. */
+Graph *random_graph(Arena *arena, uint64_t seed);
+/* One layer, large enough for several tiles, and at times an epilogue. */
+Graph *random_layer(Arena *arena, uint64_t seed, Maker *maker);
+
+#endif

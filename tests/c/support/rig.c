@@ -1,0 +1,162 @@
+#include "support/rig.h"
+
+#include "base/integer.h"
+#include "support/simulate.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+struct Rig {
+    Arena *arena;
+    const Build *build;
+    const Program *program;
+    Simulation simulation;
+    int runs;
+};
+
+static void unmap(void *argument) {
+    const Pages *pages = argument;
+    munmap(pages->start, pages->bytes);
+}
+
+void *guarded_bytes(Arena *arena, int64_t bytes, bool guard_end) {
+    int64_t page = sysconf(_SC_PAGESIZE), guard = 16 * page, inside = ceil_div(bytes, page) * page;
+    Pages *pages = NEW(arena, Pages);
+    pages->bytes = (size_t)(inside + 2 * guard);
+    pages->start = mmap(NULL, pages->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ensure(pages->start != MAP_FAILED);
+    arena_defer(arena, unmap, pages);
+    ensure(mprotect(pages->start + guard, (size_t)inside, PROT_READ | PROT_WRITE) == 0);
+    memset(pages->start + guard, 0xff, (size_t)inside);
+    return pages->start + guard + (guard_end ? inside - bytes : 0);
+}
+
+static Memory *memory_of(const Rig *rig, const Buffer *buffer) {
+    return &rig->simulation.memories[buffer->id];
+}
+
+static void allocate(Rig *rig, Arena *arena, const Buffer *buffer, void *data) {
+    Memory *memory = memory_of(rig, buffer);
+    memory->count = expr_evaluate(buffer->count, rig->simulation.sizes);
+    int64_t bytes = memory->count * dtype_info[buffer->dtype].bytes;
+    memory->data = data           ? data
+                   : rig->program ? guarded_bytes(arena, bytes, rig->runs % 3 != 1)
+                                  : arena_alloc(arena, (size_t)bytes, 1);
+    memory->touches = NEW_ARRAY(arena, Touches, memory->count);
+    for (int64_t i = 0; i < memory->count && (buffer->weight || buffer->kind == BUFFER_INPUT); i++)
+        memory->touches[i].written = 1;
+    if (buffer->weight)
+        weight_read_into(arena, buffer->weight, memory->data);
+}
+
+/* The tasks go last first, since nothing may depend on their order. */
+static void launch_compiled(Rig *rig, const Step *step) {
+    BoundStep bound = bound_step_create(rig->program, step, rig->simulation.sizes);
+    void **arguments = NEW_ARRAY(rig->arena, void *, step->kernel->buffers.count);
+    for (int i = 0; i < step->kernel->buffers.count; i++)
+        arguments[i] = memory_of(rig, step->kernel->buffers.items[i])->data;
+    for (int64_t task = bound.tasks - 1; task >= 0; task--)
+        bound.function(arguments, bound.sizes, rig->simulation.iteration, task, task + 1,
+                       &bound.fault);
+    bound_step_check(&bound, step);
+}
+
+static void launch(Rig *rig, const Step *step) {
+    rig->simulation.launch++;
+    Blame blame;
+    blame_push(&blame, "kernel", kernel_describe(rig->arena, step->kernel));
+    if (rig->program)
+        launch_compiled(rig, step);
+    else
+        simulate(rig->arena, &rig->simulation, step->kernel);
+    blame_pop(&blame);
+}
+
+static void forget_local_buffers(const Rig *rig) {
+    FOR_EACH (buffer, rig->build->plan->working) {
+        const Memory *memory = memory_of(rig, *buffer);
+        if ((*buffer)->kind == BUFFER_LOCAL)
+            memset(memory->touches, 0, (size_t)memory->count * sizeof(Touches));
+    }
+}
+
+static void run_loop(Rig *rig, const Region *loop, const Step *first, const Step *end) {
+    Simulation *simulation = &rig->simulation;
+    int64_t count = expr_evaluate(loop->count, simulation->sizes);
+    simulation->shared_since = loop->parallel ? simulation->launch + 1 : 0;
+    for (int64_t i = 0; i < count; i++) {
+        simulation->iteration = loop->parallel ? count - 1 - i : i;
+        forget_local_buffers(rig);
+        for (const Step *step = first; step < end; step++)
+            launch(rig, step);
+    }
+    simulation->iteration = simulation->shared_since = 0;
+}
+
+static bool is_taken(const Rig *rig, const Region *region) {
+    if (!region || !is_taken(rig, region->parent))
+        return !region;
+    if (!region->flag)
+        return true;
+    const Memory *flag = memory_of(rig, region->flag);
+    if (!rig->program && !flag->touches[0].written)
+        reject("a branch comes before its condition");
+    return (flag->data[0] != 0) == region->expected;
+}
+
+static void run_steps(Rig *rig, const Steps *steps) {
+    for (int first = 0, end = 1; first < steps->count; first = end++) {
+        const Region *region = steps->items[first].kernel->region;
+        while (region->kind == REGION_LOOP && end < steps->count &&
+               steps->items[end].kernel->region == region)
+            end++;
+        if (!is_taken(rig, region))
+            continue;
+        if (region->kind == REGION_LOOP)
+            run_loop(rig, region, &steps->items[first], &steps->items[end]);
+        else
+            launch(rig, &steps->items[first]);
+    }
+}
+
+void rig_reset(Rig *rig) {
+    FOR_EACH (buffer, rig->build->plan->state)
+        allocate(rig, rig->arena, *buffer, NULL);
+}
+
+Rig *rig_create(Arena *arena, const Build *build, const Program *program) {
+    const Lowered *lowered = build->plan->lowered;
+    Rig *rig = NEW(arena, Rig);
+    *rig = (Rig){arena, build, program,
+                 .simulation = {NEW_ARRAY(arena, Memory, lowered->buffers.count), .launch = 1}};
+    FOR_EACH (buffer, lowered->buffers)
+        if ((*buffer)->kind == BUFFER_FROZEN)
+            allocate(rig, arena, *buffer, NULL);
+    run_steps(rig, &build->plan->prepare);
+    rig_reset(rig);
+    return rig;
+}
+
+void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, const Tensor *outputs) {
+    const Plan *plan = rig->build->plan;
+    Arena *scratch = arena_create(rig->arena);
+    rig->simulation.sizes = sizes;
+    FOR_EACH (item, plan->lowered->buffers) {
+        const Buffer *buffer = *item;
+        if (buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_OUTPUT)
+            allocate(rig, scratch, buffer,
+                     (buffer->kind == BUFFER_INPUT ? inputs : outputs)[buffer->port].data);
+    }
+    FOR_EACH (buffer, plan->working)
+        allocate(rig, scratch, *buffer, NULL);
+    run_steps(rig, &plan->run);
+    FOR_EACH (buffer, plan->lowered->buffers) {
+        const Memory *memory = memory_of(rig, *buffer);
+        for (int64_t i = 0; (*buffer)->kind == BUFFER_OUTPUT && i < memory->count; i++)
+            if (!rig->program && !memory->touches[i].written)
+                reject("element %d of output %d is never written", (int)i, (*buffer)->port);
+    }
+    arena_free(scratch);
+    rig->runs++;
+}

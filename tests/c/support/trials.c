@@ -1,0 +1,222 @@
+#include "support/trials.h"
+
+#include "graph/signature.h"
+#include "support/oracle.h"
+#include "support/rig.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { BATCH = 48 };
+
+typedef struct {
+    Arena *arena;
+    const Graph *graph;
+    uint64_t seed;
+    CompileOptions options;
+    bool compiles;
+    Build *build;
+} Trial;
+
+struct Trials {
+    Arena *arena, *batch;
+    bool compiles;
+    DeviceList targets;
+    Trial waiting[BATCH];
+    int count, failures;
+};
+
+DeviceList runnable_targets(Arena *arena) {
+    DeviceList all = device_list(arena), runnable = {0};
+    FOR_EACH (device, all)
+        if (!(*device)->unavailable)
+            PUSH(arena, runnable, *device);
+    return runnable;
+}
+
+static void build_trial(void *argument) {
+    Trial *trial = argument;
+    trial->build = build_create(trial->arena, trial->graph, &trial->options);
+}
+
+static Tensor *guarded_copies(Arena *arena, int count, const Tensor *tensors, bool guard_end) {
+    Tensor *copies = arena_copy(arena, tensors, (size_t)count, sizeof *tensors);
+    for (int i = 0; i < count; i++) {
+        copies[i].data = guarded_bytes(arena, tensor_bytes(&tensors[i]), guard_end);
+        if (tensors[i].data)
+            memcpy(copies[i].data, tensors[i].data, (size_t)tensor_bytes(&tensors[i]));
+    }
+    return copies;
+}
+
+static void require_same_bits(int count, const Tensor *a, const Tensor *b, const char *what) {
+    for (int i = 0; i < count; i++)
+        if (tensor_bytes(&a[i]) != tensor_bytes(&b[i]) ||
+            memcmp(a[i].data, b[i].data, (size_t)tensor_bytes(&a[i])) != 0)
+            reject("%s %d differs", what, i);
+}
+
+static char *describe_run(Arena *arena, const Graph *graph, int index, const Run *run) {
+    Text text = text_start(arena);
+    text_add(&text, "run %d", index);
+    for (int i = 0; i < graph->symbols.count; i++)
+        text_add(&text, ", s%d = %" PRId64, i, run->sizes[i]);
+    return text.chars;
+}
+
+/* The rig shows stray accesses. The instance, with its threads and its shared memory, must then
+ * give the same bits. */
+static void run_compiled(Arena *arena, const Graph *graph, Rig *rig, Instance *instance,
+                         const Run *run, bool guard_end, Tensor **outputs) {
+    int input_count = graph->inputs.count, output_count = graph->outputs.count;
+    Tensor *inputs = guarded_copies(arena, input_count, run->inputs, guard_end);
+    Tensor *again = guarded_copies(arena, output_count, *outputs, guard_end);
+    *outputs = guarded_copies(arena, output_count, *outputs, guard_end);
+    rig_run(rig, run->sizes, inputs, *outputs);
+    if (run->resets)
+        instance_reset(instance);
+    instance_bind(instance, input_count, inputs, again);
+    instance_run(instance, inputs, again, NULL);
+    require_same_bits(input_count, inputs, run->inputs, "after the run, input");
+    require_same_bits(output_count, *outputs, again, "between the rig and an instance, output");
+}
+
+static void run_trial(void *argument) {
+    const Trial *trial = argument;
+    const Graph *graph = trial->graph;
+    Arena *arena = trial->arena;
+    Runs runs = runs_for(arena, graph, trial->seed);
+    Oracle *oracle = oracle_create(arena, graph, &runs);
+    const Program *program = trial->compiles ? program_create(arena, trial->build) : NULL;
+    Instance *instance = program ? instance_create(arena, program) : NULL;
+    Rig *rig = rig_create(arena, trial->build, program);
+    for (int i = 0; i < runs.count; i++) {
+        const Run *run = &runs.items[i];
+        Blame blame;
+        blame_push(&blame, NULL, describe_run(arena, graph, i, run));
+        Tensor *outputs = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+        for (int j = 0; j < graph->outputs.count; j++)
+            outputs[j] = type_resolve(&graph->outputs.items[j].node->type, run->sizes);
+        if (run->resets)
+            rig_reset(rig);
+        if (instance) {
+            run_compiled(arena, graph, rig, instance, run, i % 3 != 1, &outputs);
+        } else {
+            for (int j = 0; j < graph->outputs.count; j++)
+                outputs[j].data = arena_alloc(arena, (size_t)tensor_bytes(&outputs[j]), 1);
+            rig_run(rig, run->sizes, run->inputs, outputs);
+        }
+        oracle_check(oracle, i, outputs);
+        blame_pop(&blame);
+    }
+}
+
+static const char *trial_in_hand;
+
+static void report_crash(int number) {
+    static const char words[] = "crashed: ";
+    if (write(STDERR_FILENO, words, sizeof words - 1) > 0)
+        (void)!write(STDERR_FILENO, trial_in_hand, strlen(trial_in_hand));
+    signal(number, SIG_DFL);
+}
+
+static bool try_part(Trials *trials, Trial *trial, void (*part)(void *)) {
+    static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    trial_in_hand = string_format(trial->arena, "seed %" PRIu64 " on %s with %d threads\n%s\n",
+                                  trial->seed, trial->options.device->target,
+                                  trial->options.threads, graph_text(trial->arena, trial->graph));
+    struct sigaction before[COUNT_OF(crashes)];
+    for (int i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i], &(struct sigaction){.sa_handler = report_crash}, &before[i]);
+    Error error;
+    bool passed = attempt(part, trial, &error);
+    for (int i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i], &before[i], NULL);
+    if (!passed)
+        fprintf(stderr, "failed: %s: %s", error.message, trial_in_hand);
+    trials->failures += !passed;
+    return passed;
+}
+
+typedef struct {
+    const Trials *trials;
+    const Device *device;
+} Target;
+
+/* Fills the cache, from which each trial's program then takes its kernels. */
+static void compile_together(void *argument) {
+    const Target *target = argument;
+    Arena *arena = target->trials->batch;
+    LIST(CachedKernel) kernels = {0};
+    Map seen = map_start(arena);
+    for (int i = 0; i < target->trials->count; i++) {
+        const Build *build = target->trials->waiting[i].build;
+        FOR_EACH (source, build->sources) {
+            if (build->options.device != target->device || map_get(&seen, *source))
+                continue;
+            map_put(&seen, *source, &seen);
+            PUSH(arena, kernels, (CachedKernel){.source = *source});
+        }
+    }
+    CacheRequest request = {target->device, codegen_prelude(arena, target->device), NULL,
+                            pool_default_threads()};
+    cache_load(arena, &request, kernels.count, kernels.items);
+}
+
+static void run_waiting(Trials *trials) {
+    Error error; /* the trial at fault meets it again, alone */
+    for (int i = 0; i < trials->targets.count && trials->compiles; i++)
+        attempt(compile_together, &(Target){trials, trials->targets.items[i]}, &error);
+    for (int i = 0; i < trials->count; i++) {
+        try_part(trials, &trials->waiting[i], run_trial);
+        arena_free(trials->waiting[i].arena);
+    }
+    trials->count = 0;
+    arena_free(trials->batch);
+    trials->batch = arena_create(trials->arena);
+}
+
+Trials *trials_create(Arena *arena, bool compiles) {
+    Trials *trials = NEW(arena, Trials);
+    *trials = (Trials){arena, arena_create(arena), compiles, .targets = runnable_targets(arena)};
+    return trials;
+}
+
+Arena *trials_arena(Trials *trials) {
+    return trials->batch;
+}
+
+static void add(Trials *trials, const Graph *graph, uint64_t seed, int target, int threads) {
+    Trial *trial = &trials->waiting[trials->count];
+    *trial = (Trial){arena_create(trials->batch), graph, seed,
+                     .options = {trials->targets.items[target], threads, NULL, NULL},
+                     .compiles = trials->compiles};
+    trials->count += try_part(trials, trial, build_trial);
+    if (trials->count == BATCH)
+        run_waiting(trials);
+}
+
+/* Each target is drawn twice as often as the next, since the last few differ little. */
+void trials_add(Trials *trials, const Graph *graph, uint64_t seed) {
+    add(trials, graph, seed, __builtin_ctzll(~seed) % trials->targets.count, 1 + (int)(seed % 3));
+}
+
+void trials_add_text(Trials *trials, const char *format, ...) {
+    Text text = text_start(trials->arena);
+    va_list arguments;
+    va_start(arguments, format);
+    text_add_list(&text, format, arguments);
+    va_end(arguments);
+    const Graph *graph = graph_of_text(trials->arena, text.chars);
+    for (int i = 0; i < trials->targets.count; i++)
+        add(trials, graph, (uint64_t)i, i, 1 + (i + 1) % 3);
+}
+
+void trials_finish(Trials *trials) {
+    run_waiting(trials);
+    if (trials->failures)
+        fail_msg("%d trials failed; TAPER_SEEDS picks a seed to run alone", trials->failures);
+}

@@ -1,0 +1,50 @@
+/* Random graphs, shapes and layouts, compiled against interpreted. TAPER_SEEDS runs more. */
+#include "support/random_graphs.h"
+#include "support/trials.h"
+
+#include <stdlib.h>
+
+static void try_seeds(Arena *arena, bool compiles, int usual) {
+    Trials *trials = trials_create(arena, compiles);
+    Seeds seeds = seeds_to_try(usual);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++)
+        trials_add(trials, random_graph(trials_arena(trials), seed), seed);
+    trials_finish(trials);
+}
+
+TEST(simulated_kernels_match_the_interpreter) {
+    try_seeds(arena, false, 500);
+}
+
+TEST(compiled_kernels_match_the_interpreter) {
+    try_seeds(arena, true, 60);
+}
+
+TEST(the_graphs_have_every_operator_and_dtype) {
+    bool ops[OP_COUNT] = {0}, dtypes[DTYPE_COUNT] = {0};
+    for (uint64_t seed = 0; seed < 2000; seed++) {
+        Arena *scratch = arena_create(arena);
+        const Graph *graph = random_graph(scratch, seed);
+        const bool *live = graph_live_nodes(scratch, graph);
+        FOR_EACH (node, graph->nodes)
+            if (live[(*node)->id])
+                ops[(*node)->op] = dtypes[dtype_of(*node)] = true;
+        arena_free(scratch);
+    }
+    for (int op = 0; op < OP_COUNT; op++)
+        if (!ops[op] && op_info[op].class != CLASS_LOWERED)
+            fail_msg("no graph has %s", op_info[op].name);
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
+        assert_true(dtypes[dtype]);
+}
+
+int main(int count, char **arguments) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_graphs_have_every_operator_and_dtype),
+        cmocka_unit_test(simulated_kernels_match_the_interpreter),
+        cmocka_unit_test(compiled_kernels_match_the_interpreter),
+    };
+    if (count > 1)
+        cmocka_set_test_filter(arguments[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
