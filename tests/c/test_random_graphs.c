@@ -8,7 +8,7 @@ static void try_seeds(Arena *arena, bool compiles, int usual) {
     Trials *trials = trials_create(arena, compiles);
     Seeds seeds = seeds_to_try(usual);
     for (uint64_t seed = seeds.first; seed < seeds.end; seed++)
-        trials_add(trials, random_graph(trials_arena(trials), seed), seed);
+        trials_add(trials, random_graph(trials_arena(trials), seed, !compiles), seed);
     trials_finish(trials);
 }
 
@@ -24,7 +24,7 @@ TEST(the_graphs_have_every_operator_and_dtype) {
     bool ops[OP_COUNT] = {0}, dtypes[DTYPE_COUNT] = {0};
     for (uint64_t seed = 0; seed < 2000; seed++) {
         Arena *scratch = arena_create(arena);
-        const Graph *graph = random_graph(scratch, seed);
+        const Graph *graph = random_graph(scratch, seed, true);
         const bool *live = graph_live_nodes(scratch, graph);
         FOR_EACH (node, graph->nodes)
             if (live[(*node)->id])

@@ -17,6 +17,7 @@ DType draw_dtype(Draft *draft) {
 }
 
 int64_t draw_size(Draft *draft, int most) {
+    most = (int)min_int(most, draft->largest);
     if (most < 9 || one_in(draft, 3))
         return 1 + draw(draft, one_in(draft, 2) ? (int)min_int(most, 4) : most);
     int lanes = most > 32 && one_in(draft, 2) ? 16 : most > 16 ? 8 : 4;
@@ -30,7 +31,7 @@ Expr draw_extent(Draft *draft, int most) {
         if (expr_hint(symbol) <= 2 * most)
             return one_in(draft, 6) ? expr_plus(symbol, 1 + draw(draft, 3)) : symbol;
     }
-    return fixed(one_in(draft, 60) ? 0 : draw_size(draft, most));
+    return fixed(one_in(draft, draft->empty_odds) ? 0 : draw_size(draft, most));
 }
 
 Shape draw_shape(Draft *draft, int rank) {
@@ -95,7 +96,17 @@ static Node *draw_plain_leaf(Draft *draft, DType dtype, Shape shape) {
     return add_input(draft, dtype, shape);
 }
 
+/* Another way to say the example's extent, which the graph must then assume to be equal. */
+static Expr respell(Draft *draft, Expr extent) {
+    Expr other = draft->symbols.items[draw(draft, draft->symbols.count)];
+    return expr_hint(other) == expr_hint(extent) ? other
+           : one_in(draft, 8)                    ? fixed(expr_hint(extent))
+                                                 : extent;
+}
+
 Node *draw_leaf(Draft *draft, DType dtype, Shape shape) {
+    for (int axis = 0; axis < shape.rank && draft->symbols.count; axis++)
+        shape.dim[axis] = one_in(draft, 20) ? respell(draft, shape.dim[axis]) : shape.dim[axis];
     int kind = draw(draft, 8), order[MAX_RANK] = {0}, back[MAX_RANK] = {0};
     Shape stored = shape;
     if (kind == 0) {
@@ -121,7 +132,7 @@ Node *draw_node(Draft *draft) {
         PUSH(draft->graph->arena, draft->made, draw_leaf(draft, dtype, draw_shape(draft, rank)));
         return draft->made.items[count];
     }
-    return draft->made.items[one_in(draft, 3) ? draw(draft, count) : count - 1];
+    return draft->made.items[draw(draft, 10) < draft->branching ? draw(draft, count) : count - 1];
 }
 
 /* x under this shape, or NULL if that would take an assumption about the symbols. */
@@ -179,8 +190,10 @@ Node *finite_only(Node *x) {
     return op_clamp(op_where(op_binary(OP_eq, x, x), x, op_like(x, 0)), -4, 4);
 }
 
-Draft draft_start(Arena *arena, uint64_t seed, int scale) {
-    Draft draft = {graph_create(arena), seed, .scale = scale};
+Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest) {
+    Draft draft = {graph_create(arena), seed, .scale = scale, .largest = largest};
+    draft.branching = 1 + draw(&draft, 9);
+    draft.empty_odds = one_in(&draft, 10) ? 6 : 200;
     draft.dtype = one_in(&draft, 4)   ? (DType)draw(&draft, DTYPE_COUNT)
                   : one_in(&draft, 4) ? I32
                                       : F32;
@@ -188,6 +201,8 @@ Draft draft_start(Arena *arena, uint64_t seed, int scale) {
     for (int i = 0, count = one_in(&draft, 2) ? 0 : 1 + one_in(&draft, 3); i < count; i++) {
         int64_t low = draw(&draft, 3);
         int64_t hint = max_int(low, draw_size(&draft, one_in(&draft, 3) ? 20 * scale : 5));
+        hint = i && one_in(&draft, 2) ? expr_hint(draft.symbols.items[0]) : hint;
+        low = min_int(low, hint);
         int64_t high = one_in(&draft, 2) ? INT64_MAX : hint + draw_size(&draft, 70) - 1;
         Expr symbol = graph_add_symbol(draft.graph, low, high, hint);
         graph_add_input(draft.graph, i ? "s1" : "s0", (Type){BOOL, 0, SHAPE(symbol)});

@@ -10,12 +10,16 @@ typedef struct {
     uint64_t random;
     DType dtype;       /* the one that most nodes have */
     int scale;         /* of a layer's extents: 1, or more for a layer that stands alone */
+    int largest;       /* extent to be drawn */
+    int branching;     /* of ten first operands, how many need not be the last node */
+    int empty_odds;    /* one extent in so many is 0 */
+    int odds[32];      /* of each kind of operator */
     bool has_specials; /* whether inputs may hold NaNs and infinities */
     LIST(Expr) symbols;
     LIST(Node *) made, states;
 } Draft;
 
-Draft draft_start(Arena *arena, uint64_t seed, int scale);
+Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest);
 /* Gives each buffer an update, and makes outputs of what nothing else uses, and of a few more. */
 Graph *draft_finish(Draft *draft);
 

@@ -39,6 +39,9 @@ static void fill_input(Tensor *tensor, const char *name, uint64_t *random) {
 }
 
 static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
+    for (int i = 0; i < graph->symbols.count; i++)
+        if (sizes[i] < graph->symbols.items[i].low || sizes[i] > graph->symbols.items[i].high)
+            return false;
     FOR_EACH (guard, graph->guards) {
         int64_t value = expr_evaluate(guard->value, sizes);
         if (guard->exact ? value != 0 : value < 0)
@@ -56,11 +59,12 @@ static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
 
 /* The example, the least, 1, and then any that are smaller or larger. */
 static int64_t size_for_run(const Symbol *symbol, int run, uint64_t *random) {
+    int64_t far = 2 * symbol->hint + (run == 3 ? 36 : 3);
     int64_t size = run == 0   ? symbol->hint
                    : run == 1 ? symbol->low
                    : run == 2
                        ? 1
-                       : random_int(random, 0, run % 2 ? 2 * symbol->hint + 36 : symbol->hint);
+                       : random_int(random, 0, run % 2 ? far : symbol->hint);
     return min_int(max_int(size, symbol->low), symbol->high);
 }
 
@@ -71,6 +75,8 @@ Runs runs_for(Arena *arena, const Graph *graph, uint64_t seed) {
                    NEW_ARRAY(arena, Tensor, graph->inputs.count)};
         for (int j = 0; j < graph->symbols.count; j++)
             run.sizes[j] = size_for_run(&graph->symbols.items[j], i, &seed);
+        if (graph->symbols.count == 2 && !can_run_at(arena, graph, run.sizes))
+            run.sizes[1] = run.sizes[0];
         if (!can_run_at(arena, graph, run.sizes))
             continue;
         for (int j = 0; j < graph->inputs.count; j++) {

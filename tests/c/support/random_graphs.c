@@ -3,6 +3,7 @@
 #include "base/integer.h"
 #include "graph/verify.h"
 
+#include <limits.h>
 #include <math.h>
 
 enum { MOST_ELEMENTS = 8000, MOST_RANK = 6 };
@@ -299,22 +300,29 @@ static Node *make_choose(Draft *draft) {
     return graph_make(draft->graph, OP_choose, 3, operands, NULL);
 }
 
+static const struct {
+    Maker *maker;
+    int odds;
+} makers[] = {{make_smooth, 22}, {make_function, 3}, {make_integer_op, 3}, {make_selection, 4}, {make_cast, 3}, {make_reshape, 8},
+  {make_permute, 7}, {make_slice, 6}, {make_repeating_view, 4}, {make_pad, 4}, {make_concat, 7}, {make_gather, 5},
+  {make_scatter, 4}, {make_cache, 2}, {make_reduction, 9}, {make_row_op, 4}, {make_choose, 5}, {make_matmul, 9},
+  {make_conv, 3}, {make_pool, 1}, {make_conv_transpose, 1}, {make_norm, 3}, {make_rnn, 1}, {make_attention, 1}};
+
+/* Most graphs keep to a few kinds of operator, which then meet each other far more often. */
+static void draw_odds(Draft *draft) {
+    _Static_assert(COUNT_OF(makers) <= COUNT_OF(draft->odds), "each maker has its odds");
+    int rarity = 1 + draw(draft, 5);
+    for (int i = 0; i < COUNT_OF(makers); i++)
+        draft->odds[i] = one_in(draft, rarity) ? makers[i].odds : 0;
+    draft->odds[0] = 1 + draw(draft, makers[0].odds);
+}
+
 static Maker *draw_maker(Draft *draft) {
-    static const struct {
-        Maker *maker;
-        int weight;
-    } makers[] = {
-        {make_smooth, 22},        {make_function, 3}, {make_integer_op, 3}, {make_selection, 4},
-        {make_cast, 3},           {make_reshape, 8},  {make_permute, 7},    {make_slice, 6},
-        {make_repeating_view, 4}, {make_pad, 4},      {make_concat, 7},     {make_gather, 5},
-        {make_scatter, 4},        {make_cache, 1},    {make_reduction, 9},  {make_row_op, 4},
-        {make_choose, 4},         {make_matmul, 9},   {make_conv, 3},       {make_pool, 1},
-        {make_conv_transpose, 1}, {make_norm, 3},     {make_rnn, 1},        {make_attention, 1}};
     int total = 0, at = 0;
     for (int i = 0; i < COUNT_OF(makers); i++)
-        total += makers[i].weight;
-    for (int left = draw(draft, total); left >= makers[at].weight; at++)
-        left -= makers[at].weight;
+        total += draft->odds[i];
+    for (int left = draw(draft, total); left >= draft->odds[at]; at++)
+        left -= draft->odds[at];
     return makers[at].maker;
 }
 
@@ -336,9 +344,12 @@ static void make_one(void *argument) {
 /* With no maker, any will do. */
 static void grow(Draft *draft, Maker *maker) {
     Error error;
-    while (!attempt(make_one, &(Growth){draft, maker ? maker : draw_maker(draft)}, &error))
+    for (int tries = 0; !attempt(make_one, &(Growth){draft, maker ? maker : draw_maker(draft)}, &error); tries++) {
         if (error.kind == ERROR_INTERNAL)
             fail_again(&error);
+        if (tries % 8 == 7)
+            draft->made.count = 0;
+    }
 }
 
 static Graph *verified(Graph *graph) {
@@ -346,15 +357,16 @@ static Graph *verified(Graph *graph) {
     return graph;
 }
 
-Graph *random_graph(Arena *arena, uint64_t seed) {
-    Draft draft = draft_start(arena, seed, 1);
-    for (int steps = 2 + draw(&draft, 10); steps > 0; steps--)
+Graph *random_graph(Arena *arena, uint64_t seed, bool tiny) {
+    Draft draft = draft_start(arena, seed, 1, tiny ? 5 : INT_MAX);
+    draw_odds(&draft);
+    for (int steps = 2 + draw(&draft, tiny ? 20 : 10); steps > 0; steps--)
         grow(&draft, NULL);
     return verified(draft_finish(&draft));
 }
 
 Graph *random_layer(Arena *arena, uint64_t seed, Maker *maker) {
-    Draft draft = draft_start(arena, seed, 4);
+    Draft draft = draft_start(arena, seed, 4, INT_MAX);
     grow(&draft, maker);
     for (int steps = draw(&draft, 4) - 1; steps > 0; steps--)
         grow(&draft, make_smooth);

@@ -207,6 +207,7 @@ Node *make_rnn(Draft *draft) {
     Expr gates = expr_times(hidden, cell_gates(attributes.rnn.cell));
     in[1] = draw_operand(draft, dtype_of(in[0]), SHAPE(batch, shown));
     in[2] = lstm ? draw_operand(draft, dtype_of(in[0]), SHAPE(batch, hidden)) : NULL;
+    in[2] = lstm && draft->has_specials ? finite_only(in[2]) : in[2]; /* a gate may underflow */
     in[3] = draw_parameter(draft, dtype_of(in[0]), SHAPE(gates, extent_of(in[0], 2)));
     in[4] = draw_rnn_weight(draft, in[0], gates, shown);
     in[5] = maybe_parameter(draft, in[0], gates);

@@ -1,0 +1,34 @@
+/* Graphs whose order of work or use of memory is easy to get wrong. */
+#include "support/trials.h"
+
+static void assert_compiles_right(Arena *arena, const char *text) {
+    for (int compiles = 0; compiles < 2; compiles++) {
+        Trials *trials = trials_create(arena, compiles);
+        trials_add(trials, graph_of_text(arena, text), 0);
+        trials_finish(trials);
+    }
+}
+
+/* %4 is stored on its own, and must wait for the contraction, whose kernel ends with %5. */
+TEST(a_user_that_leaves_an_epilogue_comes_after_it) {
+    assert_compiles_right(arena, "%0 = input \"x\" f32[5, 6]\n"
+                                 "%1 = weight \"w\" f32[6, 7]\n"
+                                 "%2 = input \"r\" f32[5, 7]\n"
+                                 "%3 = matmul(%0, %1)\n"
+                                 "%4 = add(%3, %2)\n"
+                                 "%5 = tanh(%3)\n"
+                                 "%6 = max(%3) axes=[0]\n"
+                                 "%7 = max(%4) axes=[0]\n"
+                                 "%8 = min(%4) axes=[1]\n"
+                                 "output \"a\" %5\n"
+                                 "output \"b\" %6\n"
+                                 "output \"c\" %7\n"
+                                 "output \"d\" %8\n");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_user_that_leaves_an_epilogue_comes_after_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
