@@ -132,14 +132,15 @@ static int requests_from_chain(const Entry *entry) {
     return count;
 }
 
-/* A member that ends its chain leaves it if staying would only mean one more store. */
+/* A member that ends its chain leaves it if staying would only mean one more store. It never gets
+ * a kernel of its own, which would run before the chain's. */
 static bool stays_in_chain(const Fuser *fuser, const Node *node) {
     const Entry *entry = entry_of(fuser, node);
     if (node->op == OP_contract || entry->place.buffer || requests_from_chain(entry))
         return true;
     if (is_view(node->op))
         return false;
-    bool stays = !is_cheap(node) || must_be_loaded(entry);
+    bool stays = !is_cheap(node) || !should_inline(fuser, node);
     for (int i = 0; i < node->input_count; i++) {
         const Entry *input = entry_of(fuser, node->inputs[i]);
         stays |= input->chain == entry->chain && !input->escapes;

@@ -62,9 +62,8 @@ static int64_t size_for_run(const Symbol *symbol, int run, uint64_t *random) {
     int64_t far = 2 * symbol->hint + (run == 3 ? 36 : 3);
     int64_t size = run == 0   ? symbol->hint
                    : run == 1 ? symbol->low
-                   : run == 2
-                       ? 1
-                       : random_int(random, 0, run % 2 ? far : symbol->hint);
+                   : run == 2 ? 1
+                              : random_int(random, 0, run % 2 ? far : symbol->hint);
     return min_int(max_int(size, symbol->low), symbol->high);
 }
 

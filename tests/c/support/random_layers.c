@@ -109,12 +109,12 @@ static Node *convolution(Draft *draft, Op op) {
     Shape shape = op == OP_conv ? SHAPE(fixed(outputs * groups), inputs)
                                 : SHAPE(extent_of(x, 1), fixed(outputs));
     shape = shape_join(shape, shape_fixed(spatial, size));
-    if (op == OP_conv_transpose && !shape_is_fixed(&shape))
-        reject("its weight must have a fixed shape");
     Node *w = draw_parameter(draft, dtype_of(x), shape);
     for (int i = 0; i < spatial && op == OP_conv_transpose; i++)
         attributes.conv.window.after[i] -= one_in(draft, 3) ? draw(draft, 3) : 0;
     w = op == OP_conv ? w : finite_only(w); /* whose padding is no part of its meaning */
+    if (op == OP_conv_transpose && !shape_is_fixed(&w->type.shape))
+        reject("its weight must have a fixed shape");
     Node *bias = maybe_parameter(draft, x, fixed(outputs * groups));
     Node *y = op_make(op, attributes, x, w, bias);
     limit_work(draft, y, expr_div(shape_count(&shape), fixed(outputs * groups)));

@@ -17,7 +17,7 @@ typedef struct {
     const Simulation *simulation;
     const Kernel *kernel;
     int64_t values[MAX_VARIABLES], extents[KERNEL_VARIABLES];
-    int64_t time, changed[KERNEL_VARIABLES];
+    int64_t point, time, changed[KERNEL_VARIABLES];
     Map known; /* by formula */
 } Simulator;
 
@@ -87,6 +87,7 @@ static Scalar read_element(const Simulator *simulator, const Buffer *buffer, int
     if (simulation->shared_since && touches->written >= simulation->shared_since &&
         buffer->kind != BUFFER_LOCAL)
         reject("parallel iterations share element %" PRId64, offset);
+    touches->point = touches->read == simulation->launch ? touches->point : simulator->point;
     touches->read = simulation->launch;
     return scalar_load(buffer->dtype, simulation->memories[buffer->id].data, offset);
 }
@@ -97,7 +98,9 @@ static void write_element(const Simulator *simulator, const Buffer *buffer, int6
     Touches *touches = touches_at(simulator, buffer, offset);
     if (buffer->kind == BUFFER_INPUT)
         reject("a kernel writes to an input");
-    if (touches->read == simulation->launch && simulator->kernel->kind != KERNEL_SCATTER)
+    bool allowed = simulator->kernel->kind == KERNEL_SCATTER ||
+                   (simulator->kernel->overwrites && touches->point == simulator->point);
+    if (touches->read == simulation->launch && !allowed)
         reject("a kernel writes element %" PRId64 ", which it also reads", offset);
     touches->written = simulation->launch;
     scalar_store(buffer->dtype, simulation->memories[buffer->id].data, offset, value);
@@ -224,6 +227,16 @@ static void do_store(Simulator *simulator, const Store *store) {
     }
 }
 
+/* Every value comes before any store, as in generated code. */
+static void do_point(Simulator *simulator) {
+    const Kernel *kernel = simulator->kernel;
+    simulator->point++;
+    for (int i = 0; i < kernel->stores.count && kernel->kind == KERNEL_MAP; i++)
+        formula_value(simulator, kernel->stores.items[i]->value);
+    FOR_EACH (store, kernel->stores)
+        do_store(simulator, *store);
+}
+
 void simulate(Arena *arena, const Simulation *simulation, const Kernel *kernel) {
     Arena *scratch = arena_create(arena);
     Simulator simulator = {scratch, simulation, kernel, .known = map_start(scratch)};
@@ -232,7 +245,6 @@ void simulate(Arena *arena, const Simulation *simulation, const Kernel *kernel) 
         simulator.extents[id] = index_value(&simulator, kernel->extents[id]);
     for (bool more = first_point(&simulator, kernel->axes); more;
          more = next_point(&simulator, kernel->axes))
-        FOR_EACH (store, kernel->stores)
-            do_store(&simulator, *store);
+        do_point(&simulator);
     arena_free(scratch);
 }

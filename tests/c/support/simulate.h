@@ -8,6 +8,7 @@
 /* The launches, counted from 1, that last touched an element. */
 typedef struct {
     int written, read;
+    int64_t point; /* of the launch that read it, at which that first did so */
 } Touches;
 
 typedef struct {

@@ -192,7 +192,7 @@ Arena *trials_arena(Trials *trials) {
 static void add(Trials *trials, const Graph *graph, uint64_t seed, int target, int threads) {
     Trial *trial = &trials->waiting[trials->count];
     *trial = (Trial){arena_create(trials->batch), graph, seed,
-                     .options = {trials->targets.items[target], threads, NULL, NULL},
+                     .options = {.device = trials->targets.items[target], .threads = threads},
                      .compiles = trials->compiles};
     trials->count += try_part(trials, trial, build_trial);
     if (trials->count == BATCH)
