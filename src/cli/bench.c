@@ -2,11 +2,7 @@
 #include "cli/inputs.h"
 
 #include "base/clock.h"
-
-#include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "cli/timing.h"
 
 /* The warm-up touches all memory, wakes the threads and lets the clock rate settle. */
 #define WARM_UP_SECONDS 0.2
@@ -60,11 +56,6 @@ static double time_one_run(const Bench *bench, double *launch_seconds) {
     return ms_since(start);
 }
 
-static int compare_reals(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static void time_runs(Bench *bench) {
     const Options *options = &bench->job->options;
     double end = clock_seconds() + WARM_UP_SECONDS;
@@ -78,7 +69,7 @@ static void time_runs(Bench *bench) {
     do
         PUSH(bench->job->arena, bench->run_ms, time_one_run(bench, NULL));
     while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end));
-    qsort(bench->run_ms.items, (size_t)bench->run_ms.count, sizeof(double), compare_reals);
+    sort_reals(bench->run_ms.items, bench->run_ms.count);
 }
 
 /* In runs of its own, since reading the clock at each launch would slow the timed ones. */
@@ -96,61 +87,7 @@ static void time_launches(Bench *bench) {
 }
 
 static double quantile_ms(const Bench *bench, double share) {
-    double place = share * (bench->run_ms.count - 1);
-    double below = bench->run_ms.items[(int)floor(place)];
-    return below + (bench->run_ms.items[(int)ceil(place)] - below) * (place - floor(place));
-}
-
-/* getrusage will not do: its peak includes that of the process that started this one. */
-static int64_t peak_resident_bytes(void) {
-    static const char key[] = "VmHWM:";
-    FILE *status = fopen("/proc/self/status", "re");
-    int64_t kibibytes = 0;
-    for (char line[256]; status && fgets(line, sizeof line, status);)
-        if (string_starts_with(line, key))
-            kibibytes = strtoll(line + strlen(key), NULL, 10);
-    if (status)
-        fclose(status);
-    return kibibytes * 1024;
-}
-
-static double giga_per_second(const Bench *bench, double amount, double ms) {
-    return bench->sizes_differ ? NAN : ms ? 1e-6 * amount / ms : 0;
-}
-
-static void report_launches(const Bench *bench) {
-    Text *out = &bench->job->out;
-    bool json = bench->job->options.json;
-    double total_ms = 0;
-    for (int i = 0; i < bench->build->launches.count; i++)
-        total_ms += bench->launch_ms[i];
-    Table table = {out->arena, .alignments = "rrrrrlll"};
-    table_add_headings(&table, "ms|share|GFLOP/s|GB/s|kernel|layer|summary|schedule");
-    for (int i = 0; i < bench->build->launches.count; i++) {
-        const Launch *launch = &bench->build->launches.items[i];
-        if (launch->prepares)
-            continue;
-        double ms = bench->launch_ms[i], share = ms ? ms / total_ms : 0;
-        double gflops = giga_per_second(bench, launch->flops, ms);
-        double gigabytes = giga_per_second(bench, launch->bytes, ms);
-        if (json) {
-            json_open(out, NULL, '{');
-            json_add_real(out, "ms", ms);
-            json_add_real(out, "share", share);
-            json_add_real(out, "gflop_per_s", gflops);
-            json_add_real(out, "gb_per_s", gigabytes);
-            json_launch(out, launch);
-            json_close(out, '}');
-        } else {
-            table_add(&table, "%.3f", ms);
-            table_add(&table, "%.1f%%", 100 * share);
-            table_add(&table, isnan(gflops) ? "-" : "%.1f", gflops);
-            table_add(&table, isnan(gigabytes) ? "-" : "%.1f", gigabytes);
-            table_add_launch(&table, launch);
-        }
-    }
-    if (!json)
-        table_print(out, &table, 0);
+    return quantile(bench->run_ms.items, bench->run_ms.count, share);
 }
 
 static void report_json(const Bench *bench) {
@@ -171,20 +108,15 @@ static void report_json(const Bench *bench) {
     json_add_integer(json, "weight_bytes", build->weight_bytes);
     json_add_integer(json, "arena_bytes", build->arena_bytes);
     json_add_integer(json, "peak_resident_bytes", peak_resident_bytes());
-    if (bench->launch_ms) {
-        json_open(json, "launches", '[');
-        report_launches(bench);
-        json_close(json, ']');
-    }
+    if (bench->launch_ms)
+        report_launches(bench->job, build, bench->launch_ms, !bench->sizes_differ);
 }
 
 static void report_text(const Bench *bench) {
     Text *text = &bench->job->out;
     const Build *build = bench->build;
-    if (bench->launch_ms) {
-        report_launches(bench);
-        text_add(text, "\n");
-    }
+    if (bench->launch_ms)
+        report_launches(bench->job, build, bench->launch_ms, !bench->sizes_differ);
     text_add(text, "median    %.4g ms (min %.4g, p90 %.4g; %d run%s on %d thread%s, %s)\n",
              quantile_ms(bench, 0.5), quantile_ms(bench, 0), quantile_ms(bench, 0.9),
              bench->run_ms.count, plural(bench->run_ms.count), build->options.threads,

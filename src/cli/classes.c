@@ -15,8 +15,7 @@ typedef struct {
     double score, probability;
 } Class;
 
-/* C, for floats of the shape [C], [N, C] or [N, C, 1, ...]; otherwise 0. */
-static int64_t class_count(const Tensor *scores) {
+int64_t class_count(const Tensor *scores) {
     if (!is_float(scores->dtype) || !scores->rank)
         return 0;
     for (int i = 2; i < scores->rank; i++)
@@ -24,6 +23,15 @@ static int64_t class_count(const Tensor *scores) {
             return 0;
     int64_t classes = scores->shape[scores->rank > 1];
     return classes > 1 ? classes : 0;
+}
+
+const char **classes_read_labels(const Job *job, int64_t classes) {
+    Bytes bytes = file_read(job->arena, job->options.labels);
+    Blame blame;
+    blame_push(&blame, NULL, job->options.labels);
+    const char **labels = labels_parse(job->arena, bytes, classes);
+    blame_pop(&blame);
+    return labels;
 }
 
 Ranking classes_plan(const Job *job, const Graph *graph, const Inputs *inputs) {
@@ -40,13 +48,10 @@ Ranking classes_plan(const Job *job, const Graph *graph, const Inputs *inputs) {
                "classes or more, and the model gives %s",
                graph->outputs.count ? tensor_describe(job->arena, &scores) : "none");
     ranking.top = (int)min_int(options->top ? options->top : DEFAULT_TOP, ranking.classes);
-    if (options->labels) {
-        Bytes bytes = file_read(job->arena, options->labels);
-        Blame blame;
-        blame_push(&blame, NULL, options->labels);
-        ranking.labels = labels_parse(job->arena, bytes, ranking.classes);
-        blame_pop(&blame);
-    }
+    if (options->labels)
+        ranking.labels = classes_read_labels(job, ranking.classes);
+    else if (job->model->facts.class_count == ranking.classes)
+        ranking.labels = job->model->facts.class_names;
     return ranking;
 }
 

@@ -1,5 +1,6 @@
 #include "cli/job.h"
 
+#include "cli/bar.h"
 #include "pt2/pt2.h"
 #include "runtime/pool.h"
 
@@ -23,6 +24,7 @@ void job_note(const Job *job, const char *format, ...) {
     va_start(arguments, format);
     text_add_list(&text, format, arguments);
     va_end(arguments);
+    bar_erase(job->bar);
     fprintf(stderr, "note: %s\n", string_printable(job->arena, text.chars));
 }
 
@@ -39,10 +41,15 @@ static void show_group(const Job *job, const NoteGroup *group) {
 }
 
 void job_show_notes(const Job *job, const Graph *graph) {
+    job_show_note_list(job, graph->notes.items, graph->notes.count);
+}
+
+void job_show_note_list(const Job *job, const Note *notes, int count) {
     Arena *arena = job->arena;
     Map by_text = map_start(arena), named = map_start(arena);
     LIST(NoteGroup *) groups = {0};
-    FOR_EACH (note, graph->notes) {
+    for (int i = 0; i < count; i++) {
+        const Note *note = &notes[i];
         NoteGroup *group = map_get(&by_text, note->text);
         if (!group) {
             group = NEW(arena, NoteGroup);
@@ -70,17 +77,21 @@ const Model *job_load(Job *job, bool to_compile) {
     if (job->device->unavailable && job->options.command != COMMAND_inspect)
         unsupported("this machine cannot run code for %s: %s", job->device->target,
                     job->device->unavailable);
-    const Model *model = pt2_load(job->arena, job->options.model);
+    const Model *model = job->model = pt2_load(job->arena, job->options.model);
     if (to_compile)
         model_require_complete(job->arena, model);
     blame_push(&job->blame, NULL, job->options.model);
     return model;
 }
 
+CompileOptions job_compile_options(const Job *job) {
+    int threads = job->options.threads ? job->options.threads : pool_default_threads();
+    return (CompileOptions){.device = job->device, .threads = threads};
+}
+
 Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t *sizes) {
     CompileOptions *options = NEW(arena, CompileOptions);
-    options->device = job->device;
-    options->threads = job->options.threads ? job->options.threads : pool_default_threads();
+    *options = job_compile_options(job);
     options->sizes = job->options.specialize ? sizes : NULL;
     return build_create(arena, graph, options);
 }

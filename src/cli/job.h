@@ -13,6 +13,8 @@ typedef struct {
     const Device *device;
     Text out;    /* the result; with --json, an object that is already open */
     Blame blame; /* names the model's file in failures, once it is loaded */
+    const Model *model;
+    struct Bar *bar; /* or NULL; notes and failures erase it first */
 } Job;
 
 #define X(name, takes_model, takes_inputs, about) void command_##name(Job *job);
@@ -23,11 +25,14 @@ COMMANDS(X)
 void job_note(const Job *job, const char *format, ...) PRINTF_LIKE(2, 3);
 /* A line for each distinct text among the graph's notes. */
 void job_show_notes(const Job *job, const Graph *graph);
+void job_show_note_list(const Job *job, const Note *notes, int count);
 /* Ends the result and writes it to standard output. */
 void job_finish(Job *job);
 
 /* With `to_compile`, the model must have no unsupported operator. */
 const Model *job_load(Job *job, bool to_compile);
+/* For dynamic sizes, whatever --static says. */
+CompileOptions job_compile_options(const Job *job);
 /* `sizes` are those of the symbols, for --static. Prints no notes. */
 Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t *sizes);
 /* Shows the notes of the build and of the cache. */

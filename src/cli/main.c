@@ -1,4 +1,4 @@
-#include "cli/job.h"
+#include "cli/bar.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -65,10 +65,12 @@ static int report_failure(Error *error, int status) {
 static int execute(Invocation *invocation) {
     Job *job = &invocation->job;
     Error error;
-    if (attempt(read_command_line, invocation, &error))
-        return attempt(carry_out, job, &error) && attempt(finish, job, &error)
-                   ? STATUS_SUCCESS
-                   : report_failure(&error, STATUS_FAILURE);
+    if (attempt(read_command_line, invocation, &error)) {
+        if (attempt(carry_out, job, &error) && attempt(finish, job, &error))
+            return STATUS_SUCCESS;
+        bar_erase(job->bar);
+        return report_failure(&error, STATUS_FAILURE);
+    }
     if (error.kind != ERROR_INVALID)
         return report_failure(&error, STATUS_FAILURE);
     report_failure(&error, STATUS_USAGE);

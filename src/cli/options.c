@@ -1,7 +1,9 @@
 #include "cli/options.h"
 
 #include "base/integer.h"
+#include "train/settings.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +22,18 @@ static const struct {
 
 static const char *const stage_names[] = {"", "graph", "kernels", "source", "binary"};
 
-typedef enum { VALUE_NONE, VALUE_TEXT, VALUE_COUNT, VALUE_REAL, VALUE_CHANNELS, VALUE_STAGE } Value;
+typedef enum {
+    VALUE_NONE,
+    VALUE_TEXT,
+    VALUE_PATTERNS,
+    VALUE_COUNT,
+    VALUE_WHOLE,
+    VALUE_INTEGER,
+    VALUE_REAL,
+    VALUE_CHANNELS,
+    VALUE_STAGE,
+    VALUE_CHOICE, /* among the placeholder's words */
+} Value;
 
 /* Sets of commands. */
 enum {
@@ -29,7 +42,9 @@ enum {
     INSPECT = 1 << COMMAND_inspect,
     VERIFY = 1 << COMMAND_verify,
     WITH_INPUTS = RUN | BENCH | VERIFY,
-    WITH_MODEL = WITH_INPUTS | INSPECT,
+    TRAIN = 1 << COMMAND_train,
+    WITH_DATA = TRAIN | 1 << COMMAND_eval,
+    WITH_MODEL = WITH_INPUTS | INSPECT | WITH_DATA,
     ALL = (1 << COMMAND_NONE) - 1,
     ANYWHERE = ALL | 1 << COMMAND_NONE,
 };
@@ -56,10 +71,60 @@ static const Flag flags[] = {
     {"--output", 'o', INSPECT, VALUE_TEXT, AT(output), "DIR", "keep the files of --stage binary"},
     {"--tolerance", 0, VERIFY, VALUE_REAL, AT(tolerance), "X",
      "the largest relative L2 error (1e-4 for float32)"},
-    {"--mean", 0, WITH_INPUTS, VALUE_CHANNELS, AT(mean), "R,G,B",
+    {"--data", 0, WITH_DATA, VALUE_TEXT, AT(training.data), "DATA", "the samples and their labels"},
+    {"--output", 'o', TRAIN, VALUE_TEXT, AT(output), "OUT.pt2",
+     "the trained model, or OUT.safetensors"},
+    {"--val", 0, TRAIN, VALUE_TEXT, AT(training.validation), "DATA",
+     "evaluate on this after each epoch"},
+    {"--epochs", 0, TRAIN, VALUE_COUNT, AT(training.epochs), "N", "passes over the data (1)"},
+    {"--steps", 0, TRAIN, VALUE_COUNT, AT(training.steps), "N", "updates, in place of --epochs"},
+    {"--batch", 0, WITH_DATA, VALUE_COUNT, AT(training.batch), "N", "samples at a time (32)"},
+    {"--accumulate", 0, TRAIN, VALUE_COUNT, AT(training.accumulate), "N",
+     "batches in each update (1)"},
+    {"--optimizer", 0, TRAIN, VALUE_CHOICE, AT(training.optimizer), "sgd|adamw",
+     "as PyTorch's (adamw)"},
+    {"--lr", 0, TRAIN, VALUE_REAL, AT(training.rate), "X",
+     "the learning rate (0.001; 0.01 for sgd)"},
+    {"--momentum", 0, TRAIN, VALUE_REAL, AT(training.momentum), "X",
+     "sgd's (0), or adamw's first beta (0.9)"},
+    {"--weight-decay", 0, TRAIN, VALUE_REAL, AT(training.weight_decay), "X",
+     "of every parameter (0.01; 0 for sgd)"},
+    {"--schedule", 0, TRAIN, VALUE_CHOICE, AT(training.schedule), "constant|cosine",
+     "of the learning rate (constant)"},
+    {"--warmup", 0, TRAIN, VALUE_WHOLE, AT(training.warm_up), "N",
+     "steps in which the rate climbs to --lr (0)"},
+    {"--clip", 0, TRAIN, VALUE_REAL, AT(training.clip), "X", "limit the gradients' L2 norm to X"},
+    {"--loss", 0, WITH_DATA, VALUE_CHOICE, AT(training.loss), "cross-entropy|mse",
+     "of the first output (mse for float labels)"},
+    {"--label-smoothing", 0, WITH_DATA, VALUE_REAL, AT(training.smoothing), "X",
+     "of cross-entropy (0)"},
+    {"--ignore-index", 0, WITH_DATA, VALUE_INTEGER, AT(training.ignore_index), "N",
+     "a label that counts for nothing (-100)"},
+    {"--freeze", 0, TRAIN, VALUE_PATTERNS, AT(training.freeze), "PATTERN",
+     "leave these parameters alone; may be repeated"},
+    {"--classes", 0, TRAIN, VALUE_COUNT, AT(training.classes), "N",
+     "start with a fresh last layer of N outputs"},
+    {"--labels", 0, WITH_DATA, VALUE_TEXT, AT(labels), "FILE",
+     "the classes' names in order, one a line"},
+    {"--seed", 0, TRAIN, VALUE_WHOLE, AT(training.seed), "N", "for all that is random (0)"},
+    {"--no-shuffle", 0, TRAIN, VALUE_NONE, AT(training.no_shuffle), "",
+     "take the samples in order"},
+    {"--no-augment", 0, TRAIN, VALUE_NONE, AT(training.no_augment), "",
+     "neither crop nor mirror pictures at random"},
+    {"--no-flip", 0, TRAIN, VALUE_NONE, AT(training.no_flip), "",
+     "crop them, but do not mirror them"},
+    {"--log", 0, TRAIN, VALUE_TEXT, AT(training.log), "FILE", "write the metrics as JSON Lines"},
+    {"--checkpoint", 0, TRAIN, VALUE_TEXT, AT(training.checkpoint), "FILE",
+     "where it is kept (OUT.pt2.checkpoint)"},
+    {"--checkpoint-every", 0, TRAIN, VALUE_COUNT, AT(training.checkpoint_steps), "N",
+     "write it every N steps (every 5 minutes)"},
+    {"--resume", 0, TRAIN, VALUE_NONE, AT(training.resume), "", "continue from the checkpoint"},
+    {"--profile", 0, TRAIN, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
+    {"--mean", 0, WITH_INPUTS | WITH_DATA, VALUE_CHANNELS, AT(mean), "R,G,B",
      "subtracted from pixels scaled to 0..1 (ImageNet's)"},
-    {"--std", 0, WITH_INPUTS, VALUE_CHANNELS, AT(std), "R,G,B", "divides the result (ImageNet's)"},
-    {"--static", 0, WITH_MODEL, VALUE_NONE, AT(specialize), "",
+    {"--std", 0, WITH_INPUTS | WITH_DATA, VALUE_CHANNELS, AT(std), "R,G,B",
+     "divides the result (ImageNet's)"},
+    {"--static", 0, WITH_MODEL & ~TRAIN, VALUE_NONE, AT(specialize), "",
      "compile dynamic dimensions for these sizes alone"},
     {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "the kind of device (cpu)"},
     {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
@@ -156,6 +221,23 @@ static bool parse_count(const char *word, int *count) {
     return !*end && number >= 1 && number <= MAX_COUNT;
 }
 
+static bool parse_integer(const char *word, int64_t least, int64_t *integer) {
+    char *end;
+    errno = 0;
+    *integer = strtoll(word, &end, 10);
+    return !*end && !errno && *integer >= least;
+}
+
+static bool parse_choice(const char *word, const char *choices, int *choice) {
+    for (*choice = 0; *choices; ++*choice) {
+        size_t length = strcspn(choices, "|");
+        if (strlen(word) == length && string_starts_with(choices, word))
+            return true;
+        choices += length + (choices[length] == '|');
+    }
+    return false;
+}
+
 static bool parse_real(const char *word, double *real) {
     char *end;
     *real = string_to_real(word, &end);
@@ -184,12 +266,17 @@ static bool parse_stage(const char *word, Stage *stage) {
 }
 
 /* Returns NULL, or what the value should have been. */
-static const char *store_value(const Flag *flag, const char *word, Options *options) {
+static const char *store_value(Arena *arena, const Flag *flag, const char *word, Options *options) {
     void *member = (char *)options + flag->offset;
     switch (flag->value) {
     case VALUE_NONE: *(bool *)member = true; return word ? "no value" : NULL;
     case VALUE_TEXT: *(const char **)member = word; return NULL;
     case VALUE_COUNT: return parse_count(word, member) ? NULL : "a whole number, 1 to 100000000";
+    case VALUE_PATTERNS: PUSH(arena, *(Patterns *)member, word); return NULL;
+    case VALUE_WHOLE: return parse_integer(word, 0, member) ? NULL : "a whole number, 0 or more";
+    case VALUE_INTEGER: return parse_integer(word, INT64_MIN, member) ? NULL : "an integer";
+    case VALUE_CHOICE:
+        return parse_choice(word, flag->placeholder, member) ? NULL : flag->placeholder;
     case VALUE_REAL: return parse_real(word, member) ? NULL : "a number that is not negative";
     case VALUE_CHANNELS:
         return parse_channels(word, member) ? NULL : "one number, or three with commas between";
@@ -209,7 +296,7 @@ static bool parse_flag(Arena *arena, const char *word, const char *next, Options
     if (flag->value != VALUE_NONE &&
         (!value || !value[0] || (takes_next && string_starts_with(value, "--"))))
         reject("%s needs a value: %s %s", name, name, flag->placeholder);
-    const char *wanted = store_value(flag, value, options);
+    const char *wanted = store_value(arena, flag, value, options);
     if (wanted)
         reject("%s takes %s, not '%.100s'", name, wanted, string_printable(arena, value));
     return takes_next;
@@ -230,11 +317,30 @@ static void parse_operand(Arena *arena, const char *word, Options *options) {
         reject("unexpected argument '%.1000s'", string_printable(arena, word));
 }
 
+static void check_training(const Options *options) {
+    const Training *given = &options->training;
+    if (!given->data)
+        reject("--data is needed: a .npz or .safetensors file, or a folder of class folders");
+    if (options->command == COMMAND_train && !options->output)
+        reject("-o is needed: the .pt2 or .safetensors file to write");
+    if (given->epochs && given->steps)
+        reject("give --epochs or --steps, not both");
+    if (given->momentum >= 1)
+        reject("--momentum must be below 1");
+    if (given->smoothing > 1)
+        reject("--label-smoothing can be at most 1");
+    if (given->loss == LOSS_MSE &&
+        (given->smoothing > 0 || given->ignore_index != DEFAULT_IGNORE_INDEX))
+        reject("--label-smoothing and --ignore-index go with cross-entropy, and not with mse");
+}
+
 static void check_together(const Options *options) {
     if (options->command == COMMAND_NONE)
         reject("a command is needed");
     if (commands[options->command].takes_model && !options->model)
         reject("a model is needed: a .pt2 file from torch.export.save");
+    if (WITH_DATA & 1 << options->command)
+        check_training(options);
     if (options->threads > MAX_THREADS)
         reject("--threads can be at most %d", MAX_THREADS);
     if (options->runs && options->seconds >= 0)
@@ -248,6 +354,13 @@ static void check_together(const Options *options) {
 
 void options_parse(Arena *arena, int count, char **words, Options *options) {
     *options = (Options){.command = COMMAND_NONE, .seconds = -1, .tolerance = -1};
+    options->training = (Training){.ignore_index = DEFAULT_IGNORE_INDEX,
+                                   .loss = -1,
+                                   .optimizer = -1,
+                                   .schedule = -1,
+                                   .rate = -1,
+                                   .momentum = -1,
+                                   .weight_decay = -1};
     bool only_operands = false;
     for (int i = 0; i < count; i++) {
         if (only_operands || words[i][0] != '-' || !words[i][1])
@@ -264,7 +377,9 @@ void options_parse(Arena *arena, int count, char **words, Options *options) {
 static const char *synopsis(Arena *arena, Command command) {
     return string_format(arena, "%s%s%s", commands[command].name,
                          commands[command].takes_model ? " MODEL" : "",
-                         commands[command].takes_inputs ? " [INPUT...]" : "");
+                         commands[command].takes_inputs ? " [INPUT...]"
+                         : WITH_DATA & 1 << command     ? " --data DATA"
+                                                        : "");
 }
 
 void options_help(Text *text, Command command) {
@@ -283,13 +398,17 @@ void options_help(Text *text, Command command) {
                      "one\n.npz or .safetensors file that holds them by name.\n%s\n",
                      command == COMMAND_run ? "A model with one input takes any number of pictures."
                                             : "With none, inputs are made up.");
+        if (WITH_DATA & 1 << command)
+            text_add(text,
+                     "\nDATA is a .npz or .safetensors file with x (or the inputs by name) and "
+                     "y, or a\nfolder of class folders of JPEG and PNG pictures.\n");
     }
     text_add(text, "\nOptions:\n");
     for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
         if (!applies(flag, command))
             continue;
         const char *letter = flag->letter ? string_format(text->arena, "-%c,", flag->letter) : "";
-        text_add(text, "  %-4s%-18s%s\n", letter,
+        text_add(text, "  %-4s%-*s%s\n", letter, WITH_DATA & 1 << command ? 28 : 18,
                  string_format(text->arena, "%s %s", flag->name, flag->placeholder), flag->about);
     }
 }

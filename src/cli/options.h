@@ -11,6 +11,8 @@
     X(bench, true, true, "Time a model") \
     X(inspect, true, false, "Describe a model, or show a stage of its compilation") \
     X(verify, true, true, "Check the compiled model against the reference interpreter") \
+    X(eval, true, false, "Measure a model's loss and accuracy on a data set") \
+    X(train, true, false, "Train a model on a data set, and write it back") \
     X(devices, false, false, "List the targets, the C compiler and the cache")
 
 typedef enum {
@@ -28,6 +30,21 @@ typedef struct {
     double values[MAX_CHANNELS];
 } Channels;
 
+typedef LIST(const char *) Patterns;
+
+/* What was not given is zero, unless a comment says otherwise. */
+typedef struct {
+    const char *data, *validation, *log, *checkpoint;
+    int epochs, steps, batch, accumulate, classes, checkpoint_steps;
+    int64_t warm_up, seed;
+    int64_t ignore_index;                /* has its default */
+    int loss, optimizer, schedule;       /* places among the flag's choices, or negative */
+    double rate, momentum, weight_decay; /* or negative */
+    double clip, smoothing;
+    Patterns freeze;
+    bool no_shuffle, no_augment, no_flip, resume;
+} Training;
+
 /* What was not given is zero, except that `seconds` and `tolerance` are then negative. */
 typedef struct {
     Command command;
@@ -39,6 +56,7 @@ typedef struct {
     int threads, top, runs;
     double seconds, tolerance;
     bool json, quiet, help, version, specialize, profile;
+    Training training;
 } Options;
 
 /* Rejects wrong usage, and has by then filled in the command if there is one. */

@@ -14,17 +14,17 @@ static bool is_channel_count(int64_t extent) {
 }
 
 static void choose_values(const Job *job, const char *flag, const Channels *given,
-                          const double *imagenet, int channels, double *values, Text *note) {
+                          const double *defaults, const char *whose, int channels, double *values,
+                          Text *note) {
     if (given->count > channels)
         reject("%s has %d values, and the model takes grey pictures", flag, given->count);
     text_add(note, " %s ", flag);
     for (int c = 0; c < channels; c++) {
-        values[c] = given->count ? given->values[c % given->count]
-                                 : imagenet[channels == 1 ? MAX_CHANNELS : c];
+        values[c] = given->count ? given->values[c % given->count] : defaults[c];
         text_add(note, "%s%g", c ? "," : "", values[c]);
     }
     if (!given->count && (job->options.mean.count || job->options.std.count))
-        text_add(note, " (ImageNet's)");
+        text_add(note, " (%s)", whose);
 }
 
 static void choose_scaling(const Job *job, DType dtype, PictureLayout *layout, Text *note) {
@@ -36,13 +36,19 @@ static void choose_scaling(const Job *job, DType dtype, PictureLayout *layout, T
         text_add(note, ", as pixels from 0 to 255");
         return;
     }
-    text_add(note, ", scaled to 0..1 and normalized with%s", chosen ? "" : " ImageNet's");
-    choose_values(job, "--mean", &options->mean, imagenet_mean, layout->channels, layout->mean,
-                  note);
-    choose_values(job, "--std", &options->std, imagenet_std, layout->channels, layout->std, note);
+    const DataFacts *facts = &job->model->facts;
+    int channels = layout->channels, first = channels == 1 ? MAX_CHANNELS : 0;
+    bool stored = facts->channels == channels;
+    const char *whose = stored ? "the model's" : "ImageNet's";
+    text_add(note, ", scaled to 0..1 and normalized with%s%s", chosen ? "" : " ",
+             chosen ? "" : whose);
+    choose_values(job, "--mean", &options->mean, stored ? facts->mean : imagenet_mean + first,
+                  whose, channels, layout->mean, note);
+    choose_values(job, "--std", &options->std, stored ? facts->std : imagenet_std + first, whose,
+                  channels, layout->std, note);
 }
 
-PictureSlots pictures_plan(const Job *job, const Port *input) {
+PictureLayout pictures_layout(const Job *job, const Port *input) {
     const Type *type = &input->node->type;
     Tensor wanted = type_resolve(type, NULL);
     bool batched = wanted.rank == 4;
@@ -54,21 +60,27 @@ PictureSlots pictures_plan(const Job *job, const Port *input) {
         reject("a picture cannot be %s; it can be floats or uint8 in [N, C, H, W] or "
                "[N, H, W, C], with 1 or 3 channels",
                type_describe(job->arena, type));
-    if (batched && expr_low(type->shape.dim[0]) <= 1)
-        wanted.shape[0] = 1;
 
     bool last = !is_channel_count(axes[0]);
-    PictureSlots slots = {
-        .tensor = tensor_create(job->arena, wanted.dtype, wanted.rank, wanted.shape),
-        .batch = batched ? wanted.shape[0] : 1,
-        .layout = {axes[last ? 1 : 2], axes[last ? 0 : 1], (int)axes[last ? 2 : 0], last},
-    };
+    PictureLayout layout = {axes[last ? 1 : 2], axes[last ? 0 : 1], (int)axes[last ? 2 : 0],
+                            .channels_last = last};
     Text note = text_start(job->arena);
-    text_add(&note, "pictures are fitted to %" PRId64 "x%" PRId64 " %s", slots.layout.width,
-             slots.layout.height, slots.layout.channels == 1 ? "grey" : "RGB");
-    choose_scaling(job, wanted.dtype, &slots.layout, &note);
+    text_add(&note, "pictures are fitted to %" PRId64 "x%" PRId64 " %s", layout.width,
+             layout.height, layout.channels == 1 ? "grey" : "RGB");
+    choose_scaling(job, wanted.dtype, &layout, &note);
     blame_pop(&blame);
     job_note(job, "%s", note.chars);
+    return layout;
+}
+
+PictureSlots pictures_plan(const Job *job, const Port *input) {
+    PictureSlots slots = {.layout = pictures_layout(job, input)};
+    Tensor wanted = type_resolve(&input->node->type, NULL);
+    bool batched = wanted.rank == 4;
+    if (batched && expr_low(extent_of(input->node, 0)) <= 1)
+        wanted.shape[0] = 1;
+    slots.tensor = tensor_create(job->arena, wanted.dtype, wanted.rank, wanted.shape);
+    slots.batch = batched ? wanted.shape[0] : 1;
     if (slots.batch > 1)
         job_note(job, "the model takes %" PRId64 " pictures at a time; copies fill any gap",
                  slots.batch);

@@ -10,8 +10,10 @@ typedef struct {
     PictureLayout layout;
 } PictureSlots;
 
-/* Reads the layout from the input's shape and the options, and tells the user in a note. Rejects
- * an input that cannot be a picture. */
+/* Reads the layout from the input's shape, the options and what the model stores, and tells the
+ * user in a note. Rejects an input that cannot be a picture. */
+PictureLayout pictures_layout(const Job *job, const Port *input);
+/* The same, with a tensor for as few pictures as the input takes. */
 PictureSlots pictures_plan(const Job *job, const Port *input);
 
 /* Puts the picture in each slot from `first` up to, and not including, `end`. */

@@ -1,12 +1,12 @@
 /* taper run */
 #include "base/integer.h"
 #include "cli/classes.h"
+#include "cli/outputs.h"
 #include "data/arrays.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum { VALUES_SHOWN = 6 };
 
@@ -15,13 +15,6 @@ typedef struct {
     double min, max, mean;
     int64_t nans, infinities;
 } Summary;
-
-static void refuse_to_overwrite(const char *output, const char *source) {
-    struct stat written, read;
-    if (output && source && stat(output, &written) == 0 && S_ISREG(written.st_mode) &&
-        stat(source, &read) == 0 && written.st_dev == read.st_dev && written.st_ino == read.st_ino)
-        reject("%s: -o would overwrite a file that this command reads", output);
-}
 
 /* Room for all the pictures' results, given one batch's. */
 static Tensor room_for_pictures(Arena *arena, const Inputs *inputs, Tensor part, int index) {
@@ -145,10 +138,10 @@ static void report_text(Text *text, int index, const Tensor *output) {
 
 void command_run(Job *job) {
     const Options *options = &job->options;
-    refuse_to_overwrite(options->output, options->model);
-    refuse_to_overwrite(options->output, options->labels);
+    refuse_to_overwrite("-o", options->output, options->model);
+    refuse_to_overwrite("-o", options->output, options->labels);
     FOR_EACH (input, options->inputs)
-        refuse_to_overwrite(options->output, *input);
+        refuse_to_overwrite("-o", options->output, *input);
 
     Inputs inputs = inputs_load(job, job_load(job, true)->graph);
     const Graph *graph = inputs.graph;

@@ -1,0 +1,162 @@
+#include "cli/data.h"
+
+#include "cli/classes.h"
+#include "cli/pictures.h"
+#include "data/folder.h"
+#include "graph/signature.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { DEFAULT_BATCH = 32, LINE_WIDTH = 90 };
+
+Task task_start(const Job *job, const Model *model) {
+    const Training *given = &job->options.training;
+    return (Task){.model = model,
+                  .loss = {given->loss < 0 ? LOSS_CROSS_ENTROPY : (LossKind)given->loss,
+                           given->ignore_index, given->smoothing},
+                  .facts = model->facts};
+}
+
+static void take_labels_file(const Job *job, Task *task, int64_t classes) {
+    if (!job->options.labels || task->opened)
+        return;
+    if (!classes)
+        reject("--labels names classes, and the loss is mse, which has none");
+    task->facts.class_names = classes_read_labels(job, classes);
+    task->facts.class_count = (int)classes;
+}
+
+static void plan_pictures(const Job *job, Task *task) {
+    const Graph *graph = task->model->graph;
+    if (graph->inputs.count != 1 || rank_of(graph->inputs.items[0].node) != 4)
+        reject(
+            "a folder of pictures needs a model with one input, in [N, C, H, W] or [N, H, W, C]");
+    task->picture = type_resolve(&graph->inputs.items[0].node->type, NULL);
+    task->picture.shape[0] = 1;
+    const PictureLayout *layout = &task->layout;
+    task->layout = pictures_layout(job, graph->inputs.items);
+    DataFacts *facts = &task->facts;
+    facts->channels = layout->channels;
+    facts->width = layout->width;
+    facts->height = layout->height;
+    memcpy(facts->mean, layout->mean, sizeof facts->mean);
+    memcpy(facts->std, layout->std, sizeof facts->std);
+}
+
+static void show_classes(const Job *job, const Folder *folder, const int64_t *indices) {
+    job_note(job,
+             "%s: its folders are these classes (with their numbers of pictures):", folder->path);
+    Text line = text_start(job->arena);
+    for (int i = 0; i < folder->classes.count; i++) {
+        const ClassFolder *class = &folder->classes.items[i];
+        text_add(&line, "  %" PRId64 " = %s (%" PRId64 ")", indices[i], class->name,
+                 class->picture_count);
+        if (line.length >= LINE_WIDTH || i + 1 == folder->classes.count) {
+            job_note(job, "%s", line.chars);
+            line = text_start(job->arena);
+        }
+    }
+}
+
+static const char *advise(const Job *job, const Task *task, const Folder *folder) {
+    if (task->opened && task->facts.class_count)
+        return "its folders must be named as the training data's classes are";
+    if (job->options.labels)
+        return "each folder must have the name of a line in the file of --labels";
+    const char *advice = "give the model's classes in order with --labels FILE";
+    if (job->options.command == COMMAND_eval || task->opened)
+        return advice;
+    return string_format(job->arena, "%s, or train a new last layer with --classes %d", advice,
+                         folder->classes.count);
+}
+
+static Dataset *open_folder(const Job *job, Task *task, const char *path) {
+    Arena *arena = job->arena;
+    const Graph *graph = task->model->graph;
+    const Folder *folder = folder_list(arena, path);
+    if (!task->picture.rank)
+        plan_pictures(job, task);
+    Tensor scores = graph->outputs.count ? type_resolve(&graph->outputs.items[0].node->type, NULL)
+                                         : (Tensor){0};
+    int64_t classes = scores.rank > 1 ? class_count(&scores) : 0;
+    if (!classes || task->loss.kind != LOSS_CROSS_ENTROPY)
+        reject("class folders need cross-entropy, and a first output of floats in [N, classes]");
+    take_labels_file(job, task, classes);
+
+    DataFacts *facts = &task->facts;
+    bool named = facts->class_count == classes;
+    const int64_t *indices = folder_match(arena, folder, classes, named ? facts->class_names : NULL,
+                                          advise(job, task, folder));
+    show_classes(job, folder, indices);
+    if (!named) {
+        const char **names = NEW_ARRAY(arena, const char *, classes);
+        for (int64_t i = 0; i < classes; i++)
+            names[i] = folder->classes.items[i].name;
+        facts->class_names = names;
+        facts->class_count = (int)classes;
+    }
+    return dataset_of_folder(arena, folder, indices, &task->picture, &task->layout);
+}
+
+/* Real targets are for regression, unless the options say otherwise. */
+static void choose_loss(const Job *job, Task *task, const Dataset *dataset) {
+    const Training *given = &job->options.training;
+    if (task->opened || given->loss >= 0 || given->smoothing > 0 || dataset->unlabelled ||
+        !is_float(dataset_labels(dataset)->sample.dtype))
+        return;
+    task->loss.kind = LOSS_MSE;
+    job_note(job, "%s: the loss is mse, since the labels are floats; cross-entropy takes integers",
+             dataset->path);
+}
+
+static int64_t settle_batch(const Job *job, const Task *task, const Dataset *dataset) {
+    const Graph *graph = task->model->graph;
+    int64_t given = job->options.training.batch;
+    if (!given)
+        return choose_batch(job->arena, graph, dataset, DEFAULT_BATCH);
+    bool shrinks = dataset->count < given && batch_fits(job->arena, graph, dataset, dataset->count);
+    return shrinks ? dataset->count : given;
+}
+
+Data task_open(const Job *job, Task *task, const char *path) {
+    Arena *arena = job->arena;
+    const Options *options = &job->options;
+    struct stat status;
+    bool is_folder = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+    Dataset *dataset = is_folder ? open_folder(job, task, path)
+                                 : dataset_of_arrays(arena, path, task->model->graph);
+    FOR_EACH (note, dataset->notes)
+        job_note(job, "%s: %s", path, *note);
+    if (!is_folder && (options->mean.count || options->std.count))
+        job_note(job, "%s: --mean and --std apply to pictures, and not to its arrays", path);
+    choose_loss(job, task, dataset);
+    Data data = {dataset, settle_batch(job, task, dataset), {0}};
+    data.fit = fit_batch(arena, task->model->graph, dataset, data.batch);
+    int64_t classes = fit_labels(arena, dataset, &task->loss, &data.fit.output, data.batch);
+    if (!is_folder)
+        take_labels_file(job, task, classes);
+    task->opened++;
+    return data;
+}
+
+void task_note_filling(const Job *job, const Task *task, const Data *data) {
+    int64_t rows = data->dataset->count % data->batch;
+    if (rows && !batch_fits(job->arena, task->model->graph, data->dataset, rows))
+        job_note(job,
+                 "%s: the model cannot take the last batch of %" PRId64
+                 ", so copies fill it up and are not counted",
+                 data->dataset->path, rows);
+}
+
+void json_classes(Text *json, const DataFacts *facts) {
+    if (!facts->class_count) {
+        json_add_string(json, "classes", NULL);
+        return;
+    }
+    json_open(json, "classes", '[');
+    for (int i = 0; i < facts->class_count; i++)
+        json_add_string(json, NULL, facts->class_names[i]);
+    json_close(json, ']');
+}

@@ -1,0 +1,342 @@
+/* taper train */
+#include "base/clock.h"
+#include "base/integer.h"
+#include "cli/bar.h"
+#include "cli/data.h"
+#include "cli/outputs.h"
+#include "cli/timing.h"
+#include "pt2/write.h"
+#include "train/loop.h"
+#include "train/settings.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static const double default_rates[] = {[OPTIMIZER_SGD] = 0.01, [OPTIMIZER_ADAMW] = 0.001};
+
+static atomic_bool stop_requested;
+
+typedef struct {
+    Job *job;
+    Task task;
+    LoopOptions options;
+    Loop *loop;
+    double compile_seconds;
+    int notes_shown; /* of the trainer's */
+} Run;
+
+static void request_stop(int number) {
+    (void)number;
+    stop_requested = true;
+}
+
+static void stop_on_signals(void) {
+    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+/* NULL if the output is a device or a pipe, beside which no file belongs. */
+static const char *checkpoint_path(const Job *job) {
+    const Options *options = &job->options;
+    if (options->training.checkpoint)
+        return options->training.checkpoint;
+    if (!is_special_file(options->output))
+        return string_format(job->arena, "%s.checkpoint", options->output);
+    if (options->training.resume)
+        reject("--resume needs --checkpoint FILE, since %s is not a regular file", options->output);
+    job_note(job, "no checkpoint is written without --checkpoint, since %s is not a regular file",
+             options->output);
+    return NULL;
+}
+
+static void check_paths(const Job *job, const char *checkpoint) {
+    const Options *options = &job->options;
+    const char *flags[] = {"-o", "--checkpoint", "--log"};
+    const char *outputs[] = {options->output, checkpoint, options->training.log};
+    const char *sources[] = {options->model, options->labels, options->training.data,
+                             options->training.validation};
+    for (int i = 0; i < COUNT_OF(outputs); i++) {
+        for (int j = 0; j < COUNT_OF(sources); j++)
+            refuse_to_overwrite(flags[i], outputs[i], sources[j]);
+        for (int j = 0; j < i; j++)
+            refuse_same_output(job->arena, outputs[j], outputs[i]);
+        if (outputs[i])
+            require_room(job->arena, outputs[i], 0);
+    }
+    if (options->training.resume && access(checkpoint, F_OK) != 0)
+        reject("%s: there is no checkpoint to resume; leave out --resume to start afresh",
+               checkpoint);
+}
+
+/* The least that the written model takes. */
+static int64_t stored_bytes(Arena *arena, const Model *model) {
+    Map seen = map_start(arena);
+    int64_t bytes = 0;
+    FOR_EACH (weight, model->weights) {
+        void **slot = map_slot(&seen, &(*weight)->storage, sizeof(void *));
+        if (!*slot && (*weight)->role == WEIGHT_PARAMETER)
+            bytes += (*weight)->storage->bytes;
+        *slot = slot;
+    }
+    return bytes;
+}
+
+static const Model *load_model(Job *job) {
+    const Options *options = &job->options;
+    const Model *model = job_load(job, true);
+    if (options->training.classes)
+        model = job->model = pt2_with_classes(job->arena, model, options->training.classes,
+                                              (uint64_t)options->training.seed);
+    if (!names_weights_file(options->output))
+        pt2_require_writable(job->arena, model);
+    blame_pop(&job->blame);
+    require_room(job->arena, options->output, stored_bytes(job->arena, model));
+    blame_push(&job->blame, NULL, options->model);
+    return model;
+}
+
+static TrainOptions train_options(const Training *given, Loss loss) {
+    Optimizer optimizer =
+        default_optimizer(given->optimizer < 0 ? OPTIMIZER_ADAMW : (OptimizerKind)given->optimizer);
+    if (given->momentum >= 0)
+        optimizer.momentum = given->momentum;
+    if (given->weight_decay >= 0)
+        optimizer.weight_decay = given->weight_decay;
+    optimizer.clip = given->clip;
+    return (TrainOptions){.loss = loss,
+                          .optimizer = optimizer,
+                          .seed = (uint64_t)given->seed,
+                          .freeze_count = given->freeze.count,
+                          .freeze = given->freeze.items};
+}
+
+static void plan(Run *run, const char *checkpoint) {
+    Job *job = run->job;
+    const Training *given = &job->options.training;
+    run->task = task_start(job, load_model(job));
+    Data data = task_open(job, &run->task, given->data), validation = {0};
+    if (given->validation) {
+        validation = task_open(job, &run->task, given->validation);
+        task_note_filling(job, &run->task, &validation);
+    }
+    TrainOptions train = train_options(given, run->task.loss);
+    Augmentation augmentation = {!given->no_augment, !given->no_augment && !given->no_flip};
+    if (data.dataset->pictures && augmentation.crop)
+        job_note(job, "training pictures are cropped%s at random",
+                 augmentation.flip ? " and mirrored" : "");
+    run->options = (LoopOptions){
+        .train = train,
+        .compile = job_compile_options(job),
+        .sampling = {data.dataset, data.batch, data.dataset->count, train.seed, !given->no_shuffle,
+                     augmentation},
+        .schedule = {given->schedule < 0 ? RATE_CONSTANT : (RateCurve)given->schedule,
+                     given->rate < 0 ? default_rates[train.optimizer.kind] : given->rate,
+                     given->warm_up},
+        .epochs = given->steps ? 0 : max_int(given->epochs, 1),
+        .steps = given->steps,
+        .accumulate = max_int(given->accumulate, 1),
+        .validation = validation.dataset,
+        .validation_batch = validation.batch,
+        .log = given->log,
+        .checkpoint = checkpoint,
+        .checkpoint_steps = given->checkpoint_steps,
+        .resume = given->resume,
+        .profile = job->options.profile};
+}
+
+/* Forgetting --resume must not cost the earlier run's work. */
+static void set_old_checkpoint_aside(const Job *job, const char *path) {
+    if (!path || is_special_file(path) || access(path, F_OK) != 0)
+        return;
+    const char *aside = string_format(job->arena, "%s.old", path);
+    if (rename(path, aside) != 0)
+        fail_with(ERROR_IO, "%s: cannot rename it: %s", path, strerror(errno));
+    job_note(job, "an earlier run's checkpoint is now %s, since --resume was not given", aside);
+}
+
+static void show_trainer_notes(Run *run) {
+    int count;
+    const Note *notes = trainer_notes(loop_trainer(run->loop), &count);
+    if (count > run->notes_shown)
+        job_show_note_list(run->job, notes + run->notes_shown, count - run->notes_shown);
+    run->notes_shown = count;
+}
+
+static void show_plan(Run *run) {
+    const Job *job = run->job;
+    const LoopOptions *options = &run->options;
+    const Progress *progress = loop_progress(run->loop);
+    show_trainer_notes(run);
+    FOR_EACH (note, progress->notes)
+        job_note(job, "%s", *note);
+    job_note(job,
+             "%" PRId64 " step%s over %" PRId64 " samples in batches of %" PRId64
+             ": %s, and %s at a %s learning rate of %g",
+             progress->steps, plural(progress->steps), options->sampling.dataset->count,
+             options->sampling.batch, loss_names[options->train.loss.kind],
+             optimizer_names[options->train.optimizer.kind],
+             options->schedule.curve == RATE_COSINE ? "cosine" : "constant",
+             options->schedule.peak);
+    if (options->resume)
+        job_note(job, "resuming after step %" PRId64, progress->step);
+}
+
+static void add_validation(Text *text, Score score) {
+    text_add(text, "loss %.4g", score.loss);
+    if (!isnan(score.accuracy))
+        text_add(text, ", accuracy %.2f%%", 100 * score.accuracy);
+}
+
+static void show_epoch(const Run *run) {
+    const Progress *progress = loop_progress(run->loop);
+    if (run->job->options.quiet)
+        return;
+    Text line = text_start(run->job->arena);
+    text_add(&line, "epoch %" PRId64 "/%" PRId64 "  loss %.4g", progress->epoch, progress->epochs,
+             progress->epoch_loss);
+    if (run->options.validation) {
+        text_add(&line, "  validation ");
+        add_validation(&line, progress->validation);
+    }
+    bar_erase(run->job->bar);
+    fprintf(stderr, "%s\n", line.chars);
+}
+
+static void show_progress(const Run *run, LoopEvent event) {
+    const Progress *progress = loop_progress(run->loop);
+    bool trains = event == LOOP_TRAINED;
+    bar_show(run->job->bar, (double)progress->batch / (double)progress->batches, progress->samples,
+             progress->epoch_loss, "%s %" PRId64 "/%" PRId64, trains ? "step" : "validating",
+             trains ? progress->step : progress->validation.samples,
+             trains ? progress->steps : run->options.validation->count);
+}
+
+static void train(void *argument) {
+    Run *run = argument;
+    for (LoopEvent event; (event = loop_advance(run->loop)) != LOOP_FINISHED;) {
+        show_trainer_notes(run);
+        if (event == LOOP_ENDED_EPOCH)
+            show_epoch(run);
+        else
+            show_progress(run, event);
+        if (stop_requested) {
+            loop_checkpoint(run->loop);
+            reject("stopped by a signal after step %" PRId64 " of %" PRId64,
+                   loop_progress(run->loop)->step, loop_progress(run->loop)->steps);
+        }
+    }
+    bar_erase(run->job->bar);
+}
+
+static void write_model(void *argument) {
+    const Run *run = argument;
+    trainer_save(run->job->arena, loop_trainer(run->loop), run->task.model, &run->task.facts,
+                 run->job->options.output);
+}
+
+static void write_checkpoint(void *loop) {
+    loop_checkpoint(loop);
+}
+
+static void train_and_save(void *argument) {
+    Run *run = argument;
+    train(run);
+    /* One that was asked for by name stays, so that the run can be made longer. */
+    bool keeps = run->job->options.training.checkpoint;
+    Error error, another;
+    if (!attempt(write_model, run, &error)) {
+        attempt(write_checkpoint, run->loop, &another);
+        fail_again(&error);
+    }
+    if (keeps)
+        loop_checkpoint(run->loop);
+    else if (loop_progress(run->loop)->saved_step >= 0)
+        unlink(run->options.checkpoint);
+}
+
+static _Noreturn void explain_what_is_left(const Run *run, const Error *error) {
+    int64_t step = loop_progress(run->loop)->saved_step;
+    if (step < 0)
+        fail_again(error);
+    fail_with(error->kind, "%s\n%s holds step %" PRId64 ", and --resume continues from there",
+              error->message, run->options.checkpoint, step);
+}
+
+static void report_profile(const Run *run) {
+    const Progress *progress = loop_progress(run->loop);
+    const Build *build = loop_build(run->loop);
+    double *launch_ms = NEW_ARRAY(run->job->arena, double, build->launches.count);
+    for (int i = 0; i < build->launches.count; i++)
+        launch_ms[i] =
+            1e3 * progress->launch_seconds[i] / (double)max_int(progress->batches_profiled, 1);
+    report_launches(run->job, build, launch_ms, true);
+}
+
+static void report(const Run *run, double seconds) {
+    Job *job = run->job;
+    Text *out = &job->out;
+    const Progress *progress = loop_progress(run->loop);
+    int count = progress->step_seconds.count;
+    double *sorted =
+        arena_copy(job->arena, progress->step_seconds.items, (size_t)count, sizeof(double));
+    sort_reals(sorted, count);
+    double step_ms = count ? 1e3 * quantile(sorted, count, 0.5) : NAN;
+    double samples_per_s = (double)progress->samples / seconds;
+    if (job->options.json) {
+        json_add_string(out, "output", job->options.output);
+        json_add_integer(out, "steps", progress->steps);
+        json_add_integer(out, "epochs", progress->epochs);
+        json_add_integer(out, "batch", run->options.sampling.batch);
+        json_add_real(out, "loss", progress->epoch_loss);
+        json_add_real(out, "val_loss", progress->validation.loss);
+        json_add_real(out, "val_accuracy", progress->validation.accuracy);
+        json_classes(out, &run->task.facts);
+        json_add_real(out, "step_ms", step_ms);
+        json_add_real(out, "samples_per_s", samples_per_s);
+        json_add_real(out, "compile_ms", 1e3 * run->compile_seconds);
+        json_add_integer(out, "threads", run->options.compile.threads);
+        json_add_integer(out, "peak_resident_bytes", peak_resident_bytes());
+    }
+    if (job->options.profile)
+        report_profile(run);
+    if (job->options.json)
+        return;
+    text_add(out, "loss        %.4g (the last epoch's mean)\n", progress->epoch_loss);
+    if (progress->validation.samples) {
+        text_add(out, "validation  ");
+        add_validation(out, progress->validation);
+        text_add(out, "\n");
+    }
+    if (count)
+        text_add(out, "time        %s (the median step %.4g ms, %.0f samples/s)\n",
+                 describe_duration(job->arena, seconds), step_ms, samples_per_s);
+    text_add(out, "wrote       %s\n", string_printable(job->arena, job->options.output));
+}
+
+void command_train(Job *job) {
+    Run run = {.job = job};
+    const char *checkpoint = checkpoint_path(job);
+    check_paths(job, checkpoint);
+    plan(&run, checkpoint);
+    double start = clock_seconds();
+    run.loop = loop_create(job->arena, run.task.model, &run.options);
+    run.compile_seconds = clock_seconds() - start;
+    blame_pop(&job->blame);
+    if (!run.options.resume)
+        set_old_checkpoint_aside(job, checkpoint);
+    stop_on_signals(); /* Until now there was nothing to keep. */
+    show_plan(&run);
+
+    const Progress *progress = loop_progress(run.loop);
+    bar_start(job, (double)progress->batch / (double)progress->batches);
+    Error error;
+    if (!attempt(train_and_save, &run, &error))
+        explain_what_is_left(&run, &error);
+    report(&run, clock_seconds() - job->bar->started);
+}
