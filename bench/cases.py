@@ -33,6 +33,17 @@ class Lstm(nn.Module):
         return self.lstm(x)[0]
 
 
+class SequenceClassifier(nn.Module):
+    """A linear layer on the mean of a sequence model's outputs."""
+
+    def __init__(self, body: nn.Module, width: int, classes: int) -> None:
+        super().__init__()
+        self.body, self.head = body, nn.Linear(width, classes)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.head(self.body(*inputs).mean(1))
+
+
 def resnet(depth: int) -> nn.Module:
     import timm
 
