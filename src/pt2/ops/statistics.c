@@ -23,7 +23,7 @@ static Node *logcumsumexp(Call *call) {
     for (int i = 0; i < rounds; i++) {
         Expr span = expr_min(fixed((int64_t)1 << i), extent);
         Node *earlier = op_slice(x, axis, fixed(0), expr_sub(extent, span), 1);
-        x = log_add_exp(x, pad_along(earlier, axis, span, fixed(0), -INFINITY));
+        x = log_add_exp(x, fill_along(earlier, axis, span, fixed(0), -INFINITY));
     }
     return op_reshape(x, arg_self(call)->type.shape);
 }
