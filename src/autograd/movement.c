@@ -1,7 +1,7 @@
 /* Gradients of views, padding, concatenation and indexing. */
 #include "autograd/rules.h"
 
-Node *pad_along(Node *x, int axis, Expr before, Expr after) {
+Node *pad_with_zeros(Node *x, int axis, Expr before, Expr after) {
     Expr befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
     befores[axis] = before;
     afters[axis] = after;
@@ -20,15 +20,20 @@ static Node *undo_slice(const Node *slice, Node *g) {
     Shape spaced = g->type.shape;
     spaced.dim[axis] = expr_times(count, step);
     if (step > 1)
-        g = op_reshape(pad_along(op_unsqueeze(g, axis + 1), axis + 1, fixed(0), fixed(step - 1)), spaced);
-    return pad_along(g, axis, start, expr_sub(extent_of(slice->inputs[0], axis), expr_add(start, spaced.dim[axis])));
+        g = op_reshape(
+            pad_with_zeros(op_unsqueeze(g, axis + 1), axis + 1, fixed(0), fixed(step - 1)), spaced);
+    return pad_with_zeros(
+        g, axis, start,
+        expr_sub(extent_of(slice->inputs[0], axis), expr_add(start, spaced.dim[axis])));
 }
 
 static Node *undo_unfold(const Node *unfold, Node *g) {
     Graph *graph = g->graph;
     int axis = (int)unfold->at->unfold.axis;
-    Node *starts = op_mul(op_iota(graph, extent_of(g, axis)), op_integer(graph, I64, unfold->at->unfold.stride));
-    Node *taps = op_mul(op_iota(graph, extent_of(g, -1)), op_integer(graph, I64, unfold->at->unfold.dilation));
+    Node *starts = op_mul(op_iota(graph, extent_of(g, axis)),
+                          op_integer(graph, I64, unfold->at->unfold.stride));
+    Node *taps = op_mul(op_iota(graph, extent_of(g, -1)),
+                        op_integer(graph, I64, unfold->at->unfold.dilation));
     Node *places = op_add(op_unsqueeze(starts, 1), taps);
     Node *windows = op_move_axis(op_move_axis(g, axis, 0), rank_of(g) - 1, 1);
     Node *zeros = op_move_axis(zeros_like(unfold->inputs[0]), axis, 0);
@@ -60,7 +65,8 @@ static Node *picked(const Turn *turn, Node *x) {
 }
 
 static Node *scattered(const Turn *turn, Node *x, Node *updates, Combine combine) {
-    return op_scatter(x, updates, turn->node->input_count - 2, turn->in + 2, turn->at->indexing.wraps, combine);
+    return op_scatter(x, updates, turn->node->input_count - 2, turn->in + 2,
+                      turn->at->indexing.wraps, combine);
 }
 
 /* Those that equal the result share its gradient. */
@@ -98,7 +104,8 @@ static void scatter_rule(const Turn *turn) {
         extreme_scatter_rule(turn);
     } else {
         GIVE(turn, turn->in[1], picked(turn, g));
-        GIVE(turn, turn->in[0], combine == COMBINE_ADD ? g : scattered(turn, g, op_like(g, 0), COMBINE_REPLACE));
+        GIVE(turn, turn->in[0],
+             combine == COMBINE_ADD ? g : scattered(turn, g, op_like(g, 0), COMBINE_REPLACE));
     }
 }
 
@@ -119,7 +126,9 @@ void movement_rule(const Turn *turn) {
         }
         break;
     case OP_gather:
-        GIVE(turn, x, op_scatter(zeros_like(x), g, node->input_count - 1, turn->in + 1, turn->at->indexing.wraps, COMBINE_ADD));
+        GIVE(turn, x,
+             op_scatter(zeros_like(x), g, node->input_count - 1, turn->in + 1,
+                        turn->at->indexing.wraps, COMBINE_ADD));
         break;
     case OP_scatter: scatter_rule(turn); break;
     default: GIVE(turn, x, undo_view(node, g));

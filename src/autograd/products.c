@@ -14,7 +14,8 @@ static Node *as_matrix(Node *x) {
 /* The one matrix that b repeats over the batch, or NULL. */
 static Node *shared_matrix(Node *b) {
     Node *source = b->op == OP_broadcast ? b->inputs[0] : b;
-    bool whole = expr_same(extent_of(source, -2), extent_of(b, -2)) && expr_same(extent_of(source, -1), extent_of(b, -1));
+    bool whole = expr_same(extent_of(source, -2), extent_of(b, -2)) &&
+                 expr_same(extent_of(source, -1), extent_of(b, -1));
     return whole && expr_is(count_along_axes(source, AXIS(rank_of(b) - 2) - 1), 1) ? source : NULL;
 }
 
@@ -32,7 +33,9 @@ void matmul_rule(const Turn *turn) {
         b = shared;
     }
     /* A gradient is best laid out as the value that it belongs to. */
-    GIVE(turn, b, is_stored_transposed(b) ? transposed(op_matmul(transposed(g), a)) : op_matmul(transposed(a), g));
+    GIVE(turn, b,
+         is_stored_transposed(b) ? transposed(op_matmul(transposed(g), a))
+                                 : op_matmul(transposed(a), g));
 }
 
 /* The last window may stop short of the padded input's end, by up to a stride less one. */
@@ -42,7 +45,8 @@ static Node *spread_back(const Turn *turn) {
     Window *window = &at.conv.window;
     for (int i = 0; i < rank_of(x) - 2; i++) {
         Expr span = expr_times(expr_plus(extent_of(turn->in[1], 2 + i), -1), window->dilation[i]);
-        Expr room = expr_plus(expr_sub(extent_of(x, 2 + i), span), window->before[i] + window->after[i] - 1);
+        Expr room = expr_plus(expr_sub(extent_of(x, 2 + i), span),
+                              window->before[i] + window->after[i] - 1);
         window->after[i] -= expr_high(expr_mod(room, fixed(window->stride[i])));
     }
     Node *dx = op_make(OP_conv_transpose, at, turn->gradient, turn->in[1]);
@@ -57,7 +61,7 @@ static void transposed_conv_rule(const Turn *turn) {
     for (int i = 0; i < rank_of(g) - 2; i++) {
         int64_t *after = &at.conv.window.after[i];
         if (*after < 0) { /* no tap reaches that part of the output */
-            g = pad_along(g, 2 + i, fixed(0), fixed(*after));
+            g = pad_with_zeros(g, 2 + i, fixed(0), fixed(*after));
             *after = 0;
         }
     }
@@ -73,5 +77,6 @@ void conv_rule(const Turn *turn) {
         return;
     }
     GIVE(turn, turn->in[0], spread_back(turn));
-    GIVE(turn, turn->in[1], op_make(OP_correlate, (Attributes){.conv = turn->at->conv}, turn->in[0], turn->in[1], g));
+    GIVE(turn, turn->in[1],
+         op_make(OP_correlate, (Attributes){.conv = turn->at->conv}, turn->in[0], turn->in[1], g));
 }

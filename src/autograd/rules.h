@@ -53,6 +53,6 @@ static inline Node *taken_from(double number, Node *x) {
 }
 
 /* Zeros before and after along one axis; a negative amount crops. */
-Node *pad_along(Node *x, int axis, Expr before, Expr after);
+Node *pad_with_zeros(Node *x, int axis, Expr before, Expr after);
 
 #endif
