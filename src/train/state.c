@@ -136,7 +136,7 @@ static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *t
     const Weight *weight = tie->first;
     bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen &&
                   !tie->written;
-    bool trained = wanted && !weight->fixed;
+    bool trained = wanted && (!weight->fixed || state->all_fixed);
     state->fixed_count += wanted && weight->fixed;
     if (!trained && !tie->written)
         return;
@@ -173,6 +173,9 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
     for (int i = 0; i < options->freeze_count; i++)
         freeze(&storages, model, options->freeze[i]);
     mark_written(&storages, model);
+    state->all_fixed = true;
+    FOR_EACH (weight, model->weights)
+        state->all_fixed &= (*weight)->role != WEIGHT_PARAMETER || (*weight)->fixed;
     for (int i = 0; i < model->weights.count; i++) {
         const Weight *weight = model->weights.items[i];
         Tie *tie = tie_of(&storages, weight);

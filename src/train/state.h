@@ -16,7 +16,8 @@ typedef struct {
     LIST(StateEntry) entries;
     const Weight **weights;      /* as trainer_weights */
     Map replacements, snapshots; /* by a model's weight: the live one, and that of `weights` */
-    int fixed_count;             /* parameters left alone because of requires_grad */
+    int fixed_count;             /* parameters that were exported with requires_grad off */
+    bool all_fixed; /* as in a model made ready for inference, which says nothing about training */
 } TrainState;
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);

@@ -63,10 +63,11 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     if (compile->cache_directory)
         trainer->compile.cache_directory = string_copy(arena, compile->cache_directory);
     int fixed_count = trainer->state->fixed_count;
-    if (fixed_count && !trainer->state->method.parameters.count)
-        reject("there is nothing to train: every parameter that is not frozen was exported with "
-               "requires_grad off");
-    if (fixed_count)
+    if (fixed_count && trainer->state->all_fixed)
+        add_note(trainer, "",
+                 "every parameter was exported with requires_grad off, which is taken to mean "
+                 "nothing: all are trained unless frozen by name");
+    else if (fixed_count)
         add_note(trainer, "",
                  string_format(arena,
                                "%d parameter%s exported with requires_grad off, and so left alone",
