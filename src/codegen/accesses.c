@@ -85,17 +85,43 @@ static Value load_from(Coder *coder, const Formula *load, const Site *site, cons
                        string_format(coder->arena, "read_%s(%s)", type, address));
 }
 
+typedef struct {
+    const Buffer *buffer;
+    Expr offset, active;
+} LoadKey;
+
 /* Loads are known by their address, so neighbouring windows share theirs. */
 Value load_value(Coder *coder, const Formula *load, const Point *point) {
     Site site = locate(coder, &load->access, point);
     if (load->access.lookup_count)
         return load_from(coder, load, &site, point);
-    struct {
-        const Buffer *buffer;
-        Expr offset, active;
-    } key = {load->access.buffer, site.offset, site.vector ? point->active : fixed(0)};
+    LoadKey key = {load->access.buffer, site.offset, site.vector ? point->active : fixed(0)};
     const Value *known = recall(coder, &key, sizeof key);
     return known ? *known : remember(coder, &key, sizeof key, load_from(coder, load, &site, point));
+}
+
+void load_square(Coder *coder, const Formula *load, const Point *rows) {
+    int lanes = coder->device->lanes;
+    if (load->dtype != F32 || load->access.lookup_count || !expr_is(rows[0].active, lanes))
+        return;
+    Site first = locate(coder, &load->access, &rows[0]);
+    LoadKey key = {load->access.buffer, first.offset, rows[0].active};
+    bool square = first.vector && first.regular && !expr_is(first.stride, 1) &&
+                  !recall(coder, &key, sizeof key);
+    for (int i = 1; square && i < lanes; i++)
+        square =
+            expr_same(locate(coder, &load->access, &rows[i]).offset, expr_plus(first.offset, i));
+    if (!square)
+        return;
+    const char *name = fresh_name(coder, 't'),
+               *address = first_address(coder, &load->access, &first);
+    emit(coder, "vf32 %s[LANES];", name);
+    emit(coder, "load_transposed(%s, %s, %s);", name, address, spell(coder, first.stride));
+    for (int i = 0; i < lanes; i++) {
+        key.offset = expr_plus(first.offset, i);
+        remember(coder, &key, sizeof key,
+                 (Value){string_format(coder->arena, "%s[%d]", name, i), true});
+    }
 }
 
 void store_value(Coder *coder, const Access *access, Value value, const Point *point) {

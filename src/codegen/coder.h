@@ -77,6 +77,9 @@ Value value_of(Coder *coder, const Formula *formula, const Point *point);
 /* A pointer to the element, or to the first lane's. */
 const char *address_of(Coder *coder, const Buffer *buffer, Expr offset);
 Value load_value(Coder *coder, const Formula *load, const Point *point);
+/* If the load's elements adjoin from one of these points to the next, and not along the lanes,
+ * loads them for as many points as there are lanes. */
+void load_square(Coder *coder, const Formula *load, const Point *rows);
 /* Does nothing unless the access is of one whole piece of memory. */
 void prefetch_access(Coder *coder, const Access *access, const Point *point);
 void store_value(Coder *coder, const Access *access, Value value, const Point *point);

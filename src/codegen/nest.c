@@ -76,6 +76,9 @@ static void build_tile(Coder *coder, const Tile *tile) {
     } else {
         for (int i = 0; i < count && coder->schedule->prefetches_epilogue; i++)
             prefetch_epilogue(coder, &points[i]);
+        FOR_EACH (formula, kernel->formulas)
+            if (coder->schedule->transposes && count == lanes && (*formula)->kind == FORMULA_LOAD)
+                load_square(coder, *formula, points);
         reduce_tile(coder, points, count);
         for (int i = 0; i < count; i++)
             build_stores(coder, &points[i]);

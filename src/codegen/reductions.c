@@ -68,20 +68,23 @@ static void close_scopes(Coder *coder, int count) {
         scope_close(coder);
 }
 
-/* Each tile of a block fetches its own share of the panel after this one. */
+/* Each tile of a block fetches its own share of the panel after this one, or else the rows of the
+ * tile after next. */
 static void start_prefetch(Coder *coder, const Accumulator *first) {
     const Kernel *kernel = coder->kernel;
-    const Access *panel = &first->reduction->operands[1]->access;
+    const Schedule *schedule = coder->schedule;
+    const Access *access = &first->reduction->operands[!schedule->prefetches_rows]->access;
     Point start = first->point;
     for (int id = 0; id < kernel->variable_count; id++)
         start.values[id] = first->reduction->over & VARIABLE(id) ? fixed(0) : start.values[id];
-    Expr offset = at_point(panel->offset, &start),
+    Expr offset = at_point(access->offset, &start),
          depth = kernel_count(kernel, first->reduction->over);
-    offset =
-        expr_add(expr_sub(offset, lane_variable(coder)), expr_times(depth, kernel->panel_width));
-    const char *address = address_of(coder, panel->buffer, offset);
+    offset = expr_sub(offset, expr_part(offset, VARIABLE(VARIABLE_LANE)));
+    offset = expr_add(offset, expr_times(depth, schedule->prefetches_rows ? 2 * schedule->rows
+                                                                          : kernel->panel_width));
+    const char *address = address_of(coder, access->buffer, offset);
     emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
-         spell(coder, expr_times(depth, coder->schedule->prefetch_bytes)));
+         spell(coder, expr_times(depth, schedule->prefetch_bytes)));
 }
 
 static void continue_prefetch(Coder *coder) {

@@ -170,6 +170,15 @@ static void schedule_packed(Planner *planner) {
     if (b->access.buffer->kind == BUFFER_FROZEN && tiles > 1 && parts == 1 && !schedule->alternates)
         schedule->prefetch_bytes =
             (int)ceil_div((int64_t)kernel->panel_width * dtype_info[b->dtype].bytes, tiles);
+    /* Rows that pass once come from far away too, in more streams than a processor follows. */
+    Expr depth = kernel_count(kernel, product->over), stride;
+    if (tiles == 1 && !expr_is(schedule->row_tiles, 1) && a->access.buffer->kind != BUFFER_LOCAL &&
+        bytes_of(kernel, a, 0) > (double)planner->device->l2_bytes * planner->threads &&
+        expr_stride(a->access.offset, last_variable(schedule->row_axes), &stride) &&
+        expr_same(stride, depth)) {
+        schedule->prefetches_rows = true;
+        schedule->prefetch_bytes = schedule->rows * dtype_info[a->dtype].bytes;
+    }
 }
 
 /* The first reduction that each lane does for itself. */
@@ -180,6 +189,46 @@ static const Formula *reduction_in_lanes(const Kernel *kernel, int axis) {
     return NULL;
 }
 
+/* An axis along which some load adjoins that does not along the lanes; or NO_AXIS. */
+static int transposed_axis(const Planner *planner, int lane_axis) {
+    enum { MOST_FORMULAS = 32 }; /* since each is written out for every row */
+    const Kernel *kernel = planner->kernel;
+    int lanes = planner->device->lanes;
+    if (kernel->kind != KERNEL_MAP || kernel->row_axes || kernel->formulas.count > MOST_FORMULAS ||
+        expr_high(kernel->extents[lane_axis]) < lanes)
+        return NO_AXIS;
+    FOR_EACH (formula, kernel->formulas) {
+        const Access *load = &(*formula)->access;
+        Expr stride;
+        if (!load->buffer || load->buffer->dtype != F32 ||
+            !expr_stride(load->offset, lane_axis, &stride) || expr_high(stride) <= 1)
+            continue;
+        for (int axis = 0; axis < kernel->variable_count; axis++) {
+            Expr extent = kernel->extents[axis];
+            if ((kernel->axes & VARIABLE(axis)) && expr_stride(load->offset, axis, &stride) &&
+                expr_is(stride, 1) && expr_low(extent) >= lanes &&
+                (!kernel->overwrites || expr_is(expr_mod(extent, fixed(lanes)), 0)))
+                return axis;
+        }
+    }
+    return NO_AXIS;
+}
+
+/* The short axes along which one factor of a product stays the same, as a depthwise convolution's
+ * taps do in its weight's gradient. */
+static Variables sharing_axes(const Planner *planner, const Formula *product, int lane_axis) {
+    const Kernel *kernel = planner->kernel;
+    Variables axes = 0;
+    for (int axis = kernel->variable_count - 1; product->kind == FORMULA_PRODUCT && axis >= 0;
+         axis--)
+        if ((kernel->axes & ~product->operands[1]->variables & VARIABLE(axis)) &&
+            axis != lane_axis &&
+            expr_high(kernel_count(kernel, axes | VARIABLE(axis))) <=
+                tile_most_rows(planner->device, product->dtype, 1))
+            axes |= VARIABLE(axis);
+    return axes;
+}
+
 /* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
 static void tile_map(Planner *planner, int axis) {
     const Kernel *kernel = planner->kernel;
@@ -187,6 +236,22 @@ static void tile_map(Planner *planner, int axis) {
     int in_flight =
         reduction ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes : 1;
     int row = last_variable(kernel->axes & ~VARIABLE(axis));
+    Variables sharing = reduction ? sharing_axes(planner, reduction, axis) : 0;
+    if (sharing && kernel_trips(kernel, reduction->over) > LONGEST_WINDOW * LONGEST_WINDOW) {
+        tile_lanes(planner, axis, 1);
+        tile_rows(planner, sharing, MAX_TILE_POINTS, 0);
+        return;
+    }
+    if (!reduction && transposed_axis(planner, axis) != NO_AXIS) {
+        Schedule *schedule = &planner->schedule;
+        schedule->transposes = true;
+        schedule->rows = planner->device->lanes;
+        schedule->row_axes = VARIABLE(transposed_axis(planner, axis));
+        schedule->row_tiles = schedule->tiles_per_block =
+            expr_ceil_div(kernel_count(kernel, schedule->row_axes), fixed(schedule->rows));
+        tile_lanes(planner, axis, 1);
+        return;
+    }
     if (reduction && row != NO_AXIS &&
         expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
         planner->schedule.unrolls_window =

@@ -48,9 +48,13 @@ typedef struct {
     /* Outermost first. The first `task_levels` are the digits of a task's number. */
     Level levels[MAX_LEVELS];
     int level_count, task_levels;
+    bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */
-    int prefetch_bytes;       /* of the next panel, at each step along the depth */
+    /* At each step along the depth, this much is fetched of the next panel; or with
+     * `prefetches_rows`, of a later tile's rows. */
+    int prefetch_bytes;
+    bool prefetches_rows;
     /* In odd iterations of a loop, each of this many shares takes its steps backwards, and so
      * starts on the panels that are still in its core's cache. 0 if they never do. */
     int alternates;

@@ -21,12 +21,15 @@ Node *split_axis(Node *x, int axis, Expr outer) {
     return op_reshape(x, shape_with(&shape, axis, outer));
 }
 
-/* Short, whole rows of panels are read as quickly where they lie as after a copy. */
+/* Whole panels are read as quickly where they lie as after a copy, unless their rows are so far
+ * apart that they crowd into a part of the cache, or each comes from a page of its own. */
 static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
-    enum { LONGEST_ROW = 128 };
+    enum { CROWDING_STRIDE = 256, LONGEST_STRIDE = 1024 };
     const Fact *fact = fact_of(d->facts, b);
-    return !fact->frozen && !fact->tangled && rank_of(b) < MAX_RANK && fact->strides[rank_of(b) - 1] == 1 &&
-           fact->strides[rank_of(b) - 2] <= LONGEST_ROW && expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
+    int64_t stride = fact->strides[rank_of(b) - 2];
+    return !fact->frozen && !fact->tangled && rank_of(b) < MAX_RANK &&
+           fact->strides[rank_of(b) - 1] == 1 && stride % CROWDING_STRIDE &&
+           stride < LONGEST_STRIDE && expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
 }
 
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
@@ -43,7 +46,9 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     result.attributes.contract.width = tile_width(d->device, &product);
     int last = rank_of(b) - 1;
     if (lies_as_panels(d, b, result.attributes.contract.width))
-        result.node = op_move_axis(split_axis(b, last, expr_div(columns, fixed(result.attributes.contract.width))), last, batch_axes);
+        result.node = op_move_axis(
+            split_axis(b, last, expr_div(columns, fixed(result.attributes.contract.width))), last,
+            batch_axes);
     else
         result.node = op_make(OP_pack, result.attributes, b);
     result.attributes.contract.siblings = siblings;
@@ -51,8 +56,10 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
 }
 
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b) {
+    int order[MAX_RANK];
+    order_by_strides(rank_of(a), fact_of(d->facts, a)->strides, order);
     if (fact_of(d->facts, a)->tangled)
-        a = arranged(a, NULL);
+        a = arranged(a, order);
     return op_make(OP_contract, b->attributes, a, b->node);
 }
 

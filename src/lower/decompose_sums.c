@@ -32,7 +32,8 @@ static Axes first_stage(Decomposer *d, const Node *x, Axes axes) {
 
 static Node *sum_at_once(Node *x, Axes axes, bool wide) {
     wide |= expr_high(count_along_axes(x, axes)) > LONGEST_NARROW_SUM;
-    return op_cast(op_reduce(OP_sum, wide && dtype_of(x) == F32 ? op_cast(x, F64) : x, axes), dtype_of(x));
+    return op_cast(op_reduce(OP_sum, wide && dtype_of(x) == F32 ? op_cast(x, F64) : x, axes),
+                   dtype_of(x));
 }
 
 static Node *count_of(const Node *x, Axes axes) {
@@ -52,11 +53,13 @@ Node *decompose_mean(Decomposer *d, Node *x, Axes axes) {
 /* The spread within each part and that between the parts add up, so x is not read twice. */
 Node *decompose_variance(Decomposer *d, Node *x, Axes axes) {
     Axes part = first_stage(d, x, axes);
-    Node *means = op_div(sum_at_once(x, part, false), count_of(x, part)), *within = op_sub(x, means);
-    Node *squares = sum_at_once(op_mul(within, within), part, false);
+    Node *sums = sum_at_once(x, part, false), *count = count_of(x, part);
+    /* A product is cheap enough to be done in both of its users, and so is not stored. */
+    Node *means = part == axes ? op_div(sums, count) : op_mul(sums, op_div(op_like(x, 1), count));
+    Node *within = op_sub(x, means), *squares = sum_at_once(op_mul(within, within), part, false);
     if (part != axes) {
         Node *between = op_sub(means, decompose_mean(d, x, axes));
-        squares = op_add(squares, op_mul(op_mul(between, between), count_of(x, part)));
+        squares = op_add(squares, op_mul(op_mul(between, between), count));
         squares = sum_at_once(squares, axes & ~part, true);
     }
     return op_div(squares, count_of(x, axes));
@@ -69,5 +72,7 @@ const Node *variance_operand(const Node *mean) {
         return NULL;
     const Node *x = square->inputs[0]->inputs[0], *center = square->inputs[0]->inputs[1];
     center = center->op == OP_broadcast ? center->inputs[0] : center;
-    return center->op == OP_mean && center->inputs[0] == x && center->at->axes == mean->at->axes ? x : NULL;
+    return center->op == OP_mean && center->inputs[0] == x && center->at->axes == mean->at->axes
+               ? x
+               : NULL;
 }

@@ -28,20 +28,13 @@ INLINE vu16 to_bf16(vf32 x) {
     return CONVERT(select_i32(x != x, splat_i32(0x7fc0), (vi32)rounded), vu16);
 }
 
-INLINE vi32 from_bool(vu8 x) {
-    return CONVERT(x, vi32) != 0;
-}
-
-INLINE vu8 to_bool(vi32 x) {
-    return CONVERT(x & 1, vu8);
-}
-
-#define PLAIN_CONVERSIONS(type, held) \
+/* GCC converts lane by lane unless the width only doubles or halves, so bytes go by way of i16. */
+#define PLAIN_CONVERSIONS(type, between, held) \
     INLINE v##held from_##type(v##type x) { \
-        return CONVERT(x, v##held); \
+        return CONVERT(CONVERT(x, v##between), v##held); \
     } \
     INLINE v##type to_##type(v##held x) { \
-        return CONVERT(x, v##type); \
+        return CONVERT(CONVERT(x, v##between), v##type); \
     } \
     INLINE held read_##type(const type *p) { \
         return *p; \
@@ -49,13 +42,21 @@ INLINE vu8 to_bool(vi32 x) {
     INLINE void write_##type(type *p, held x) { \
         *p = (type)x; \
     }
-PLAIN_CONVERSIONS(u8, i32)
-PLAIN_CONVERSIONS(i8, i32)
-PLAIN_CONVERSIONS(i16, i32)
-PLAIN_CONVERSIONS(i32, i32)
-PLAIN_CONVERSIONS(i64, i64)
-PLAIN_CONVERSIONS(f32, f32)
-PLAIN_CONVERSIONS(f64, f64)
+PLAIN_CONVERSIONS(u8, i16, i32)
+PLAIN_CONVERSIONS(i8, i16, i32)
+PLAIN_CONVERSIONS(i16, i16, i32)
+PLAIN_CONVERSIONS(i32, i32, i32)
+PLAIN_CONVERSIONS(i64, i64, i64)
+PLAIN_CONVERSIONS(f32, f32, f32)
+PLAIN_CONVERSIONS(f64, f64, f64)
+
+INLINE vi32 from_bool(vu8 x) {
+    return from_u8(x) != 0;
+}
+
+INLINE vu8 to_bool(vi32 x) {
+    return to_u8(x & 1);
+}
 
 #define SCALARS_BY_VECTORS(type, stored, held) \
     INLINE held read_##type(const stored *p) { \
@@ -146,6 +147,39 @@ PARTS_BY_LANES(bf16, u16, f32)
 PARTS_BY_LANES(f64, f64, f64)
 PARTS_BY_MASK(i32)
 PARTS_BY_MASK(f32)
+
+/* Swaps the rows and lanes of a square, by interleaving its upper and lower halves again and again.
+ */
+#define LOW_HALVES(x, lane) ((lane) / 2 + (lane) % 2 * LANES)
+#define HIGH_HALVES(x, lane) (LOW_HALVES(x, lane) + LANES / 2)
+#if defined(__clang__) || __GNUC__ >= 12
+#define INTERLEAVE(a, b, half) __builtin_shufflevector(a, b, EACH_LANE(half, 0))
+#else
+#define INTERLEAVE(a, b, half) __builtin_shuffle(a, b, (vi32){EACH_LANE(half, 0)})
+#endif
+
+/* Element `row` of the vector at p + lane * stride becomes that lane of rows[row]. */
+static __attribute__((noinline, unused)) void load_transposed(vf32 *rows, const f32 *p,
+                                                              i64 stride) {
+    vf32 from[LANES], to[LANES];
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+        from[i] = load_f32(p + i * stride);
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES / 2; i++) {
+            to[2 * i] = INTERLEAVE(from[i], from[i + LANES / 2], LOW_HALVES);
+            to[2 * i + 1] = INTERLEAVE(from[i], from[i + LANES / 2], HIGH_HALVES);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            from[i] = to[i];
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+        rows[i] = from[i];
+}
 
 INLINE void prefetch(const void *p) {
     __builtin_prefetch(p, 0, 2);
