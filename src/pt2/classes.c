@@ -137,7 +137,8 @@ static void make_change(void *argument) {
     if (missing)
         unsupported("layer '%.200s': %.200s: %.400s", missing->first_layer, missing->name,
                     missing->reason ? missing->reason : "it is unknown");
-    require_one_axis_changed(change);
+    if (change->after != change->before)
+        require_one_axis_changed(change);
 }
 
 static _Noreturn void refuse(const Model *model, int64_t classes, const char *cause) {

@@ -9,7 +9,7 @@
 /* What has become of one of the old program's tensors. */
 typedef struct {
     const char *stand_in; /* it is gone, and this tensor has its value */
-    const char *lost_by;  /* it is gone for good, from this operator */
+    const char *lost_by;  /* it is gone for good, from this layer */
     bool is_unchanged;    /* it was a buffer's next value, and is now the present one */
     bool is_counter;      /* a batch norm's count of batches */
     double kept;          /* it was a random mask that kept this share, and is now all ones */
@@ -55,7 +55,8 @@ static Fate redirect(Pass *pass, Json *json) {
     FOR_EACH (tensor, tensors) {
         Fate fate = fate_of(pass, json_text_at(*tensor, "name"));
         if (fate.lost_by)
-            unsupported("the model uses a result of %.200s that eval mode on a CPU does not give",
+            unsupported("the model uses a result of layer '%.200s' that eval mode on a CPU does "
+                        "not give",
                         fate.lost_by);
         if (fate.stand_in)
             json_set(*tensor, "name", json_of_text(pass->arena, fate.stand_in));
@@ -77,14 +78,22 @@ static void replace(Pass *pass, Json *node, Records calls, int kept) {
     int listed = json_count(json_field(calls.items[calls.count - 1], "outputs"));
     for (int i = kept < 0 ? listed : kept; i < json_count(json_field(node, "outputs")); i++) {
         const char *name = record_result_name(node, i);
-        set_fate(pass, name,
-                 (Fate){.lost_by = string_copy(pass->arena, json_text_at(node, "target"))});
+        set_fate(pass, name, (Fate){.lost_by = record_layer(pass->arena, node)});
         if (name && i >= listed)
             json_remove(json_field(pass->graph, "tensor_values"), name);
     }
 }
 
+/* PyTorch's tracer says that BatchNorm1d keeps such an input's strides, and its kernel does not. */
+static bool is_transposed_sequence(const Pass *pass, const char *name) {
+    Geometry geometry = meta_geometry(json_field(json_field(pass->graph, "tensor_values"), name));
+    return geometry.rank == 3 && geometry.strides[2] != 1;
+}
+
 static bool rewrite_batch_norm(Pass *pass, Json *node) {
+    if (record_argument(node, "running_mean") && record_argument(node, "input"))
+        pass->rewriter->strides_moved |=
+            is_transposed_sequence(pass, name_of_argument(pass, node, "input"));
     bool is_native = record_calls(node, "batch_norm native_batch_norm _native_batch_norm_legit "
                                         "_batch_norm_with_update");
     bool is_functional = record_calls(node, "_native_batch_norm_legit_functional "
