@@ -26,8 +26,16 @@ TEST(a_user_that_leaves_an_epilogue_comes_after_it) {
                                  "output \"d\" %8\n");
 }
 
+TEST(a_loop_compiles_though_the_example_never_enters_it) {
+    assert_compiles_right(arena, "symbol s0 from 2 example 2\n"
+                                 "%0 = input \"x\" f32[s0, 2, 3, 4]\n"
+                                 "%1 = slice(%0) axis=0 start=2 count=s0 - 2\n"
+                                 "%2 = attention(%1, %1, %1) scale=0.5\n");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_loop_compiles_though_the_example_never_enters_it),
         cmocka_unit_test(a_user_that_leaves_an_epilogue_comes_after_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
