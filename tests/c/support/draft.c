@@ -72,6 +72,8 @@ static Node *add_weight(Draft *draft, DType dtype, const Shape *shape, WeightRol
     Weight *weight =
         weight_of_tensor(arena, string_format(arena, "w%d", draft->graph->nodes.count), tensor);
     weight->role = role;
+    if (role == WEIGHT_BUFFER && draft->is_live)
+        weight->live = arena_copy(arena, tensor->data, (size_t)tensor_bytes(tensor), 1);
     Node *node = op_weight(draft->graph, weight);
     if (role == WEIGHT_BUFFER)
         PUSH(arena, draft->states, node);
@@ -197,6 +199,7 @@ Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest) {
     draft.dtype = one_in(&draft, 4)   ? (DType)draw(&draft, DTYPE_COUNT)
                   : one_in(&draft, 4) ? I32
                                       : F32;
+    draft.is_live = one_in(&draft, 2);
     draft.has_specials = one_in(&draft, 5);
     for (int i = 0, count = one_in(&draft, 2) ? 0 : 1 + one_in(&draft, 3); i < count; i++) {
         int64_t low = draw(&draft, 3);
@@ -230,7 +233,9 @@ Graph *draft_finish(Draft *draft) {
         if (has_update(graph, state))
             continue;
         Node *value = draw_operand(draft, dtype_of(state), state->type.shape);
-        if (rank_of(state) && one_in(draft, 4))
+        if (dtype_of(state) != BOOL && one_in(draft, 3))
+            value = op_sub(state, value);
+        if (rank_of(state) && one_in(draft, 6))
             value = op_flip(state, draw(draft, rank_of(state)));
         graph_add_update(graph, state, value);
     }

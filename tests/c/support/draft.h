@@ -14,6 +14,7 @@ typedef struct {
     int branching;     /* of ten first operands, how many need not be the last node */
     int empty_odds;    /* one extent in so many is 0 */
     int odds[32];      /* of each kind of operator */
+    bool is_live;      /* whether buffers are changed in memory of their own, as in training */
     bool has_specials; /* whether inputs may hold NaNs and infinities */
     LIST(Expr) symbols;
     LIST(Node *) made, states;

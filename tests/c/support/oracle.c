@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHAKES = 8, MOST_ELEMENTS = 300000 };
+enum { SHAKES = 8, MOST_GROWTH = 50, MOST_ELEMENTS = 300000 };
 
 static Scalar special_value(DType dtype, uint64_t *random) {
     int64_t kind = random_int(random, 0, 4);
@@ -50,8 +50,9 @@ static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
     const bool *live = graph_live_nodes(arena, graph);
     FOR_EACH (node, graph->nodes) {
         Expr count = shape_count(&(*node)->type.shape);
-        if ((live[(*node)->id] || (*node)->op == OP_input) &&
-            expr_evaluate(count, sizes) > max_int(MOST_ELEMENTS, expr_hint(count)))
+        int64_t most = max_int(min_int(MOST_GROWTH * (expr_hint(count) + 30), MOST_ELEMENTS),
+                               expr_hint(count));
+        if ((live[(*node)->id] || (*node)->op == OP_input) && expr_evaluate(count, sizes) > most)
             return false;
     }
     return true;

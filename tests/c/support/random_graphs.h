@@ -8,7 +8,8 @@
 typedef Node *Maker(Draft *draft);
 
 /* random_layers.c */
-Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_attention, make_rnn;
+Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_attention, make_rnn,
+    make_rnn_adjoint, make_correlate, make_long_sum;
 
 /* Up to a dozen operators of any kind on small tensors, or twice as many on tiny ones. */
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny);

@@ -129,6 +129,16 @@ Node *make_conv_transpose(Draft *draft) {
     return convolution(draft, OP_conv_transpose);
 }
 
+Node *make_correlate(Draft *draft) {
+    Node *y = convolution(draft, OP_conv);
+    y = y->op == OP_conv ? y : y->inputs[0];
+    if (!is_float(dtype_of(y)))
+        reject("integers have no gradient");
+    Node *dy = draw_operand(draft, dtype_of(y), y->type.shape);
+    return graph_make(draft->graph, OP_correlate, 3, (Node *[]){y->inputs[0], y->inputs[1], dy},
+                      y->at);
+}
+
 Node *make_pool(Draft *draft) {
     bool averages = one_in(draft, 2);
     Node *x = draw_image(draft, averages);
@@ -151,6 +161,20 @@ Node *make_norm(Draft *draft) {
                                 : batch_norm(draft, x);
     Axes axes = one_in(draft, 4) ? draw(draft, (int)AXIS(rank)) : AXIS(rank) - AXIS(axis);
     return op_make(OP_normalize, ((Attributes){.normalize = {axes, kind < 7, 1e-3}}), x);
+}
+
+/* Long enough to be summed in stages, or in double. */
+Node *make_long_sum(Draft *draft) {
+    Shape shape = draw_extents(draft, 3, (int[]){4, 6, 20});
+    int along = draw(draft, 3);
+    Expr count = shape_count(&shape);
+    shape = shape_with(&shape, along,
+                       fixed((8000 + draw(draft, 50000)) / max_int(expr_hint(count), 1)));
+    Node *x = draw_leaf(draft, number_dtype(draft, draw_dtype(draft), true), shape);
+    Axes axes = AXIS(along) | draw(draft, 16) | (one_in(draft, 2) ? draw(draft, 16) : 0);
+    if (one_in(draft, 2))
+        return op_reduce(one_in(draft, 2) ? OP_sum : OP_mean, x, axes);
+    return op_make(OP_normalize, ((Attributes){.normalize = {axes, 1, 1e-3}}), x);
 }
 
 /* Some masks are the same along a whole row, so that half of the rows are fully masked. */
@@ -214,4 +238,16 @@ Node *make_rnn(Draft *draft) {
     in[6] = maybe_parameter(draft, in[0], gates);
     in[7] = projects ? draw_rnn_weight(draft, in[0], shown, hidden) : NULL;
     return op_make_from(OP_rnn, &attributes, COUNT_OF(in), in);
+}
+
+Node *make_rnn_adjoint(Draft *draft) {
+    Node *y = make_rnn(draft), *w_hh = y->inputs[4];
+    int gates = cell_gates(y->at->rnn.cell);
+    int count = 3 + gates + (gates > 1) + (y->at->rnn.cell == CELL_LSTM);
+    Node *in[9] = {draw_operand(draft, dtype_of(y), y->type.shape), w_hh, y->inputs[7]};
+    Shape shape = y->type.shape;
+    shape.dim[2] = expr_div(extent_of(w_hh, 0), fixed(gates));
+    for (int i = 3; i < count; i++)
+        in[i] = op_mul(finite_only(draw_operand(draft, dtype_of(y), shape)), op_like(y, 0.25));
+    return op_make_from(OP_rnn_adjoint, y->at, count, in);
 }

@@ -123,6 +123,8 @@ static void run_steps(Rig *rig, const Steps *steps) {
 void rig_reset(Rig *rig) {
     FOR_EACH (buffer, rig->build->plan->state)
         allocate(rig, rig->arena, *buffer, NULL);
+    FOR_EACH (buffer, rig->build->plan->live)
+        allocate(rig, rig->arena, *buffer, NULL);
 }
 
 Rig *rig_create(Arena *arena, const Build *build, const Program *program) {

@@ -37,6 +37,19 @@ DeviceList runnable_targets(Arena *arena) {
     return runnable;
 }
 
+Instance *compiled_instance(Arena *arena, const Graph *graph, const CompileOptions *options) {
+    return instance_create(arena, program_create(arena, build_create(arena, graph, options)));
+}
+
+Tensor *run_instance(Arena *arena, Instance *instance, const Graph *graph, const Tensor *inputs) {
+    Tensor *outputs = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+    instance_bind(instance, graph->inputs.count, inputs, outputs);
+    for (int i = 0; i < graph->outputs.count; i++)
+        outputs[i].data = guarded_bytes(arena, tensor_bytes(&outputs[i]), true);
+    instance_run(instance, inputs, outputs, NULL);
+    return outputs;
+}
+
 static void build_trial(void *argument) {
     Trial *trial = argument;
     trial->build = build_create(trial->arena, trial->graph, &trial->options);
@@ -78,6 +91,9 @@ static void run_compiled(Arena *arena, const Graph *graph, Rig *rig, Instance *i
     rig_run(rig, run->sizes, inputs, *outputs);
     if (run->resets)
         instance_reset(instance);
+    FOR_EACH (update, graph->updates)
+        if (run->resets && update->target->at->weight->live)
+            weight_read_into(arena, update->target->at->weight, update->target->at->weight->live);
     instance_bind(instance, input_count, inputs, again);
     instance_run(instance, inputs, again, NULL);
     require_same_bits(input_count, inputs, run->inputs, "after the run, input");
@@ -211,7 +227,7 @@ void trials_add_text(Trials *trials, const char *format, ...) {
     text_add_list(&text, format, arguments);
     va_end(arguments);
     const Graph *graph = graph_of_text(trials->arena, text.chars);
-    for (int i = 0; i < trials->targets.count; i++)
+    for (int i = 0; i < trials->targets.count && i < 3; i++)
         add(trials, graph, (uint64_t)i, i, 1 + (i + 1) % 3);
 }
 

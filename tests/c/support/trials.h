@@ -8,6 +8,10 @@
 /* The targets that this machine runs, best first. */
 DeviceList runnable_targets(Arena *arena);
 
+Instance *compiled_instance(Arena *arena, const Graph *graph, const CompileOptions *options);
+/* Returns the outputs. */
+Tensor *run_instance(Arena *arena, Instance *instance, const Graph *graph, const Tensor *inputs);
+
 typedef struct Trials Trials;
 
 /* Unless `compiles`, the kernels are simulated. */
@@ -17,7 +21,7 @@ Arena *trials_arena(Trials *trials);
 /* The seed picks the target, the threads and the inputs (see runs_for). The trial may wait, so
  * that one run of the compiler serves many. */
 void trials_add(Trials *trials, const Graph *graph, uint64_t seed);
-/* The graph of this text, on every target. */
+/* The graph of this text, on the three best targets, whose vectors all differ in width. */
 void trials_add_text(Trials *trials, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Runs those that wait, and asserts that none has failed. */
 void trials_finish(Trials *trials);

@@ -1,0 +1,104 @@
+/* Each layer over awkward sizes, compiled against interpreted. TAPER_SEEDS runs more. */
+#include "support/random_graphs.h"
+#include "support/trials.h"
+
+static void sweep(Arena *arena, Maker *maker, int usual) {
+    Trials *trials = trials_create(arena, true);
+    Seeds seeds = seeds_to_try(usual);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++)
+        trials_add(trials, random_layer(trials_arena(trials), seed, maker), seed);
+    trials_finish(trials);
+}
+
+TEST(matmul) {
+    sweep(arena, make_matmul, 16);
+}
+
+TEST(convolution) {
+    sweep(arena, make_conv, 16);
+}
+
+TEST(transposed_convolution) {
+    sweep(arena, make_conv_transpose, 8);
+}
+
+TEST(correlation) {
+    sweep(arena, make_correlate, 6);
+}
+
+TEST(pooling) {
+    sweep(arena, make_pool, 8);
+}
+
+TEST(norms_and_softmax) {
+    sweep(arena, make_norm, 12);
+}
+
+TEST(long_sums) {
+    sweep(arena, make_long_sum, 6);
+}
+
+TEST(attention) {
+    sweep(arena, make_attention, 12);
+}
+
+TEST(rnn) {
+    sweep(arena, make_rnn, 8);
+}
+
+TEST(rnn_adjoint) {
+    sweep(arena, make_rnn_adjoint, 4);
+}
+
+/* Operands that outgrow the caches are split into blocks, which small ones never are. */
+TEST(operands_larger_than_a_cache) {
+    Trials *trials = trials_create(arena, true);
+    trials_add_text(trials, "symbol s0 from 1 to 300 example 131\n"
+                            "%%0 = input \"x\" f32[s0, 1030]\n"
+                            "%%1 = weight \"w\" f32[1030, 70]\n"
+                            "%%2 = matmul(%%0, %%1)\n");
+    trials_add_text(trials, "%%0 = input \"x\" f32[1, 130, 29, 31]\n"
+                            "%%1 = weight \"w\" f32[40, 130, 3, 3]\n"
+                            "%%2 = conv(%%0, %%1) stride=[2, 1] before=[1, 1] after=[1, 1]\n");
+    trials_add_text(trials, "symbol s0 from 1 to 5 example 3\n"
+                            "%%0 = input \"x\" f32[s0, 3, 5]\n"
+                            "%%1 = input \"h\" f32[3, 256]\n"
+                            "%%2 = weight \"w_ih\" f32[1024, 5]\n"
+                            "%%3 = weight \"w_hh\" f32[1024, 256] seed=1 range=[-0.1, 0.1]\n"
+                            "%%4 = rnn(%%0, %%1, %%1, %%2, %%3, _, _, _) cell=lstm\n");
+    trials_finish(trials);
+}
+
+/* Half of the rows are fully masked. */
+TEST(attention_of_a_dynamic_length) {
+    Trials *trials = trials_create(arena, true);
+    trials_add_text(trials, "symbol s0 from 0 example 140\n"
+                            "%%0 = input \"q\" f32[1, 4, s0, 6]\n"
+                            "%%1 = input \"k\" f32[1, 2, s0, 6]\n"
+                            "%%2 = input \"v\" f32[1, 2, s0, 5]\n"
+                            "%%3 = input \"kept rows\" bool[1, 1, s0, 1]\n"
+                            "%%4 = broadcast(%%3) shape=[1, 4, s0, s0]\n"
+                            "%%5 = attention(%%0, %%1, %%2, %%4) scale=0.4 causal=true "
+                            "zero_empty=true\n");
+    trials_finish(trials);
+}
+
+int main(int count, char **arguments) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(matmul),
+        cmocka_unit_test(convolution),
+        cmocka_unit_test(transposed_convolution),
+        cmocka_unit_test(correlation),
+        cmocka_unit_test(pooling),
+        cmocka_unit_test(norms_and_softmax),
+        cmocka_unit_test(long_sums),
+        cmocka_unit_test(attention),
+        cmocka_unit_test(rnn),
+        cmocka_unit_test(rnn_adjoint),
+        cmocka_unit_test(operands_larger_than_a_cache),
+        cmocka_unit_test(attention_of_a_dynamic_length),
+    };
+    if (count > 1)
+        cmocka_set_test_filter(arguments[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
