@@ -46,7 +46,7 @@ static Node *on_diagonal(Graph *graph, Expr rows, Expr columns, Expr offset) {
 static Node *embedded(Call *call, Node *x) {
     int last = rank_of(x) - 1;
     Expr offset = arg_size(call, "offset|diagonal", fixed(0));
-    x = fill_along(x, last, positive_part(offset), positive_part(expr_times(offset, -1)), 0);
+    x = padded_along(x, last, positive_part(offset), positive_part(expr_times(offset, -1)), 0);
     Expr size = extent_of(x, last);
     return zero_unless(on_diagonal(call->graph, size, size, offset), op_unsqueeze(x, last));
 }
@@ -99,7 +99,7 @@ static Node *block_diag(Call *call) {
     for (int i = 0; i < count; i++) {
         Expr width = extent_of(blocks[i], 1);
         after = expr_sub(after, width);
-        blocks[i] = fill_along(blocks[i], 1, before, after, 0);
+        blocks[i] = padded_along(blocks[i], 1, before, after, 0);
         before = expr_add(before, width);
     }
     return op_concat(count, blocks, 0);

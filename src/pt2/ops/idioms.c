@@ -175,7 +175,7 @@ Node *gather_along(Node *x, int axis, Node *index) {
     return op_gather(x, rank_of(x), indices, false);
 }
 
-Node *fill_along(Node *x, int axis, Expr before, Expr after, double value) {
+Node *padded_along(Node *x, int axis, Expr before, Expr after, double value) {
     Expr befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
     befores[axis] = before;
     afters[axis] = after;
@@ -208,7 +208,7 @@ Node *bisect(Node *sorted, Node *values, bool right) {
     int axis = rank_of(sorted) - 1;
     Expr count = extent_of(sorted, axis);
     Node *low = filled(graph, I64, values->type.shape, 0), *high = op_extent(graph, count);
-    sorted = fill_along(sorted, axis, fixed(0), fixed(expr_low(count) < 1), 0);
+    sorted = padded_along(sorted, axis, fixed(0), fixed(expr_low(count) < 1), 0);
     for (int steps = count_halvings(graph, count); steps; steps--) {
         Node *is_open = is_less(low, high);
         Node *middle = op_binary(OP_shift_right, op_add(low, high), op_like(low, 1));

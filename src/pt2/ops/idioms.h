@@ -55,7 +55,7 @@ Node *running_along(Node *x, int axis, Combine combine);
 Node *positions_along(Node *x, int axis);
 /* As torch.gather. */
 Node *gather_along(Node *x, int axis, Node *index);
-Node *fill_along(Node *x, int axis, Expr before, Expr after, double value);
+Node *padded_along(Node *x, int axis, Expr before, Expr after, double value);
 /* The places of a vector's first `count` true elements, and then -1. */
 Node *places_of_true(Node *mask, Expr count);
 /* How many halvings leave nothing of `size`. A dynamic size is guarded below 2 to that power. */

@@ -119,7 +119,7 @@ static Node *patches_of(Call *call, Node *x, double filler) {
     last_axes(2, rank_of(x));
     int first = rank_of(x) - 2;
     for (int i = 0; i < 2; i++)
-        x = fill_along(x, first + i, fixed(padding[i]), fixed(padding[i]), filler);
+        x = padded_along(x, first + i, fixed(padding[i]), fixed(padding[i]), filler);
     for (int i = 0; i < 2; i++)
         x = op_unfold(x, first + i, fixed(size[i]), stride[i], dilation[i]);
     x = join_axes(join_axes(x, first + 2, first + 4), first, first + 2);

@@ -102,7 +102,7 @@ static Node *masked_scatter(Call *call) {
     Node *x = arg_self(call), *mask = truth_of(arg_tensor(call, "mask"));
     Shape shape = shape_broadcast(call->graph, &x->type.shape, &mask->type.shape);
     Node *count = running_along(op_cast(flattened(op_broadcast(mask, shape)), I64), 0, COMBINE_ADD);
-    Node *source = fill_along(flattened(arg_tensor(call, "source")), 0, fixed(1), fixed(0), 0);
+    Node *source = padded_along(flattened(arg_tensor(call, "source")), 0, fixed(1), fixed(0), 0);
     return op_where(mask, op_reshape(op_take(source, 0, count, false), shape), x);
 }
 
@@ -159,7 +159,8 @@ static Node *segment_reduce(Call *call) {
     bool has_offsets = arg_is_given(call, "offsets");
     Node *bounds = require_rank(arg_as(call, has_offsets ? "offsets" : "lengths", I64), axis + 1);
     if (!has_offsets)
-        bounds = fill_along(running_along(bounds, axis, COMBINE_ADD), axis, fixed(1), fixed(0), 0);
+        bounds =
+            padded_along(running_along(bounds, axis, COMBINE_ADD), axis, fixed(1), fixed(0), 0);
     Node *positions = op_position(call->graph, shape_part(&x->type.shape, 0, axis + 1), axis);
     Places places = {.count = axis + 1};
     for (int i = 0; i <= axis; i++)

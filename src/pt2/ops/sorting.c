@@ -113,7 +113,7 @@ static Node *ascending(const Rows *rows) {
 static Node *mode(Call *call) {
     Rows rows = read_rows(call, -1);
     Node *sorted = ascending(&rows), *position = positions_along(sorted, rows.axis);
-    Node *previous = fill_along(sorted, rows.axis, fixed(1), fixed(-1), 0);
+    Node *previous = padded_along(sorted, rows.axis, fixed(1), fixed(-1), 0);
     Node *start = zero_unless(op_binary(OP_ne, sorted, previous), position);
     Node *length = op_sub(position, running_along(start, rows.axis, COMBINE_MAX));
     return give_ranked(call, &rows, op_on_axis(OP_argmax, length, rows.axis));

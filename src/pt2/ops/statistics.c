@@ -23,7 +23,7 @@ static Node *logcumsumexp(Call *call) {
     for (int i = 0; i < rounds; i++) {
         Expr span = expr_min(fixed((int64_t)1 << i), extent);
         Node *earlier = op_slice(x, axis, fixed(0), expr_sub(extent, span), 1);
-        x = log_add_exp(x, fill_along(earlier, axis, span, fixed(0), -INFINITY));
+        x = log_add_exp(x, padded_along(earlier, axis, span, fixed(0), -INFINITY));
     }
     return op_reshape(x, arg_self(call)->type.shape);
 }
@@ -64,7 +64,7 @@ static Node *sum_to_size(Call *call) {
 
 /* Combines each element with the one before it. */
 static Node *with_previous(Op op, Node *x, int axis) {
-    last_axes(axis + 1, rank_of(x));
+    last_axes(1, rank_of(x));
     Expr count = expr_max(expr_plus(extent_of(x, axis), -1), fixed(0));
     Node *later = op_slice(x, axis, expr_sub(extent_of(x, axis), count), count, 1);
     return op_binary(op, later, op_slice(x, axis, fixed(0), count, 1));
@@ -91,6 +91,7 @@ static Node *diff(Call *call) {
 static Node *trapezoid(Call *call) {
     Node *y = arg_self(call), *x = arg_optional_tensor(call, "x");
     int axis = arg_axis(call, "dim", -1, rank_of(y));
+    Axes axes = AXIS(axis);
     Node *areas = with_previous(OP_add, y, axis);
     if (x) {
         x = rank_of(x) == 1 ? op_along(x, axis, rank_of(y)) : x;
@@ -100,7 +101,7 @@ static Node *trapezoid(Call *call) {
         areas = op_mul(op_cast(areas, dtype), op_cast(with_previous(OP_sub, x, axis), dtype));
     }
     areas = times(op_cast(areas, working_dtype(call)), arg_real(call, "dx", 1) / 2);
-    return call->variant ? running_along(areas, axis, COMBINE_ADD) : sum_along(areas, AXIS(axis));
+    return call->variant ? running_along(areas, axis, COMBINE_ADD) : sum_along(areas, axes);
 }
 
 /* What lies outside the range goes to one more bin at the end. */
