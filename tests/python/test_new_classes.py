@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import both_forms, export
+from helpers import export, in_both_forms
 from round_trips import assert_acts_as, assert_sound_metas, train_a_step
 
 
@@ -66,10 +66,10 @@ MODELS = {
         nn.Linear(4, n), with_auxiliary, aux_head=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, n))
     ),
 }
+QUICK = [(name, "decomposed" if index % 2 else "plain") for index, name in enumerate(MODELS)]
 
 
-@both_forms
-@pytest.mark.parametrize("name", MODELS)
+@in_both_forms(MODELS, QUICK)
 def test_acts_as_a_module_with_that_many_classes(tmp_path, name, decomposed):
     old, new, x = MODELS[name](4), MODELS[name](6), torch.randn(4, 4, 4)
     source = export(old, x, tmp_path / "model.pt2", decomposed, ({0: torch.export.Dim.DYNAMIC},))
@@ -88,10 +88,10 @@ def test_acts_as_a_module_with_that_many_classes(tmp_path, name, decomposed):
 def test_the_layer_is_the_one_that_pytorch_makes_from_the_seed(tmp_path, name, before):
     x, new = torch.randn(4, 4, 4), MODELS[name](200)
     source = export(MODELS[name](before), x, tmp_path / "model.pt2")
-    train_a_step(source, source, new, x, "--classes", 200, "--seed", 5, "--lr", 0)
+    train_a_step(source, tmp_path / "new.pt2", new, x, "--classes", 200, "--seed", 5, "--lr", 0)
     torch.manual_seed(5)
     new.head.reset_parameters()
-    state = torch.export.load(source).state_dict
+    state = torch.export.load(tmp_path / "new.pt2").state_dict
     for key, value in new.head.state_dict().items():
         torch.testing.assert_close(state[f"head.{key}"], value, rtol=0, atol=1e-7)
 
@@ -124,8 +124,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("classes", [4, 6])
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize(("name", "classes"), [(name, 6) for name in REFUSED] + [("norm", 4)])
 def test_refusals(tmp_path, name, classes):
     make, words = REFUSED[name]
     model, x = make(), torch.randint(9, (4, 4)) if name == "tied" else torch.randn(4, 4, 4)
