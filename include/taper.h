@@ -1,8 +1,9 @@
-/* taper compiles and runs the .pt2 files that torch.export.save writes.
+/* taper compiles, runs and trains the .pt2 files that torch.export.save writes.
  *
  * A model is a loaded file. A program is a model compiled for a device. An instance is a program's
- * working memory, state and threads. Threads may share models and programs; an instance, or options
- * that are being changed, serve one thread at a time. Handles may be freed in any order.
+ * working memory, state and threads. A trainer is a model's changing weights and their optimizer.
+ * Threads may share models and programs; an instance, a trainer, or options that are being changed,
+ * serve one thread at a time. Handles may be freed in any order.
  *
  * No function exits or prints. One that returns a status sets its result to NULL on failure. */
 #ifndef TAPER_H
@@ -83,6 +84,20 @@ TAPER_API void taper_options_free(taper_options *options);
  *   cache         the folder for compiled kernels
  *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input. They
  *                 may have another batch or RNN length than the export fixed, if no layer pins it
+ *
+ * A trainer has no use for input_shapes, and it alone reads these. The defaults are PyTorch's.
+ *
+ *   loss             of the first output: "cross-entropy" (the default) or "mse"
+ *   label_smoothing  of cross-entropy, from 0 to 1
+ *   ignore_index     a label that counts for nothing; "-100"
+ *   optimizer        "adamw" (the default) or "sgd"
+ *   momentum         SGD's, or AdamW's first beta
+ *   weight_decay     of every parameter
+ *   clip             the greatest L2 norm of all gradients together
+ *   accumulate       "true" allows taper_trainer_accumulate, for another copy of the parameters
+ *   freeze           "stem,layer1.*.weight": modules, and patterns for parameters, to leave alone
+ *   classes          start with a fresh last layer of that many outputs
+ *   seed             for dropout and that layer; "0"
  */
 TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
                                          const char *value);
@@ -127,6 +142,42 @@ TAPER_API taper_status taper_instance_run(taper_instance *instance, const DLTens
 /* Buffers that the model writes, such as a KV cache, persist between runs. This puts them back to
  * their values in the file. */
 TAPER_API taper_status taper_instance_reset(taper_instance *instance);
+
+/* ---- Trainers ---- */
+
+typedef struct taper_trainer taper_trainer;
+
+/* Starts from the model's weights, and never changes the model. `options` may be NULL, and is not
+ * kept. The first batch of each size is compiled for, as by taper_program_create. */
+TAPER_API taper_status taper_trainer_create(const taper_model *model, const taper_options *options,
+                                            taper_trainer **trainer);
+TAPER_API void taper_trainer_free(taper_trainer *trainer);
+
+/* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. The
+ * labels are int64 and shaped like the first output less its axis of classes; for mse, they are
+ * like that output. Unless it is NULL, *loss gets the batch's mean loss. A bad batch, or a loss
+ * that is not finite, fails and leaves the parameters as they were. */
+TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs,
+                                          int input_count, const DLTensor *labels,
+                                          double learning_rate, double *loss);
+/* Only adds a batch's gradient to the next step's, in which each label weighs the same. */
+TAPER_API taper_status taper_trainer_accumulate(taper_trainer *trainer, const DLTensor *inputs,
+                                                int input_count, const DLTensor *labels,
+                                                double *loss);
+/* The steps that succeeded, those before a checkpoint that was resumed included. */
+TAPER_API int64_t taper_trainer_step_count(const taper_trainer *trainer);
+
+/* Writes the model in eval mode for torch.export.load; or, if the path ends in ".safetensors", its
+ * weights for load_state_dict. The file is either as it was or complete. */
+TAPER_API taper_status taper_trainer_save(taper_trainer *trainer, const char *path);
+/* Writes all of the trainer's state, in the same manner. A trainer of the same model and options
+ * that resumes it continues to the same bits; any other is refused. */
+TAPER_API taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path);
+TAPER_API taper_status taper_trainer_resume(taper_trainer *trainer, const char *path);
+
+/* As for a program. Most come with the first batch. */
+TAPER_API int taper_trainer_note_count(const taper_trainer *trainer);
+TAPER_API const char *taper_trainer_note(const taper_trainer *trainer, int index);
 
 #ifdef __cplusplus
 }

@@ -5,6 +5,7 @@
 #include "compile/program.h"
 #include "graph/model.h"
 #include "taper.h"
+#include "train/trainer.h"
 
 #include <stdatomic.h>
 
@@ -41,6 +42,8 @@ taper_status api_call(Call *call, void (*body)(void *));
 void *api_create_handle(Call *call, size_t bytes);
 /* Memory until the call ends. It is made on demand, since a run must allocate nothing. */
 Arena *api_scratch(Call *call);
+/* Safe to print. */
+const char *api_word_note(Arena *arena, const char *layer, const char *text);
 
 #define REQUIRE(pointer, name) ((pointer) ? (void)0 : reject("the argument '%s' is NULL", name))
 
@@ -52,8 +55,35 @@ void handle_release(void *handle);
 typedef Model *ModelReader(Arena *arena, const char *path);
 taper_status model_open(ModelReader *read, const char *path, taper_model **model);
 
+typedef enum {
+    DEVICE,
+    TARGET,
+    THREADS,
+    CACHE,
+    INPUT_SHAPES,
+    /* Only a trainer reads the rest. */
+    LOSS,
+    LABEL_SMOOTHING,
+    IGNORE_INDEX,
+    OPTIMIZER,
+    MOMENTUM,
+    WEIGHT_DECAY,
+    CLIP,
+    ACCUMULATE,
+    FREEZE,
+    CLASSES,
+    SEED,
+    OPTION_COUNT
+} Option;
+
+extern const char *const option_names[OPTION_COUNT];
+/* By Option, with NULL for a default. `options` may be NULL. */
+const char *const *options_values(const taper_options *options);
+/* The result is all in `arena`. *classes is 0 if the last layer stays. */
+TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes);
+
 /* NULL options give the defaults. The result is all in `arena`. Replaces the graph if the
- * options ask for another batch or length than it has. */
+ * options ask for another batch or length than it has; without a graph, they are not asked. */
 CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph);
 
 DLDataType dlpack_dtype(DType dtype);

@@ -10,13 +10,24 @@
 
 enum { MOST_THREADS = 1024 };
 
-typedef enum { DEVICE, TARGET, THREADS, CACHE, INPUT_SHAPES, OPTION_COUNT } Option;
-
-static const char *const option_names[OPTION_COUNT] = {[DEVICE] = "device",
-                                                       [TARGET] = "target",
-                                                       [THREADS] = "threads",
-                                                       [CACHE] = "cache",
-                                                       [INPUT_SHAPES] = "input_shapes"};
+const char *const option_names[OPTION_COUNT] = {
+    [DEVICE] = "device",
+    [TARGET] = "target",
+    [THREADS] = "threads",
+    [CACHE] = "cache",
+    [INPUT_SHAPES] = "input_shapes",
+    [LOSS] = "loss",
+    [LABEL_SMOOTHING] = "label_smoothing",
+    [IGNORE_INDEX] = "ignore_index",
+    [OPTIMIZER] = "optimizer",
+    [MOMENTUM] = "momentum",
+    [WEIGHT_DECAY] = "weight_decay",
+    [CLIP] = "clip",
+    [ACCUMULATE] = "accumulate",
+    [FREEZE] = "freeze",
+    [CLASSES] = "classes",
+    [SEED] = "seed",
+};
 
 struct taper_options {
     Handle handle;
@@ -94,14 +105,19 @@ static const int64_t *resolve_sizes(Arena *arena, const Graph **relaxed, const c
     return sizes;
 }
 
-CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph) {
+const char *const *options_values(const taper_options *options) {
     static const char *const defaults[OPTION_COUNT] = {0};
-    const char *const *values = options ? options->values : defaults;
+    return options ? options->values : defaults;
+}
+
+CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph) {
+    const char *const *values = options_values(options);
     return (CompileOptions){
         .device = device_find(arena, values[DEVICE], values[TARGET]),
         .threads = values[THREADS] ? parse_threads(values[THREADS]) : pool_default_threads(),
         .cache_directory = values[CACHE] ? string_copy(arena, values[CACHE]) : NULL,
-        .sizes = values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES]) : NULL};
+        .sizes = graph && values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES])
+                                               : NULL};
 }
 
 static void check_value(Arena *scratch, Option option, const char *value) {
@@ -109,15 +125,18 @@ static void check_value(Arena *scratch, Option option, const char *value) {
     blame_push(&blame, "option", option_names[option]);
     if (!value[0])
         reject("the value is empty; NULL gives the default");
-    switch (option) {
-    case DEVICE: device_find(scratch, value, NULL); break;
-    case TARGET: device_find(scratch, NULL, value); break;
-    case THREADS: parse_threads(value); break;
-    case INPUT_SHAPES: parse_shapes(scratch, value); break;
-    case CACHE:
-    case OPTION_COUNT: break;
-    }
+    if (option == DEVICE)
+        device_find(scratch, value, NULL);
+    else if (option == TARGET)
+        device_find(scratch, NULL, value);
+    else if (option == THREADS)
+        parse_threads(value);
+    else if (option == INPUT_SHAPES)
+        parse_shapes(scratch, value);
     blame_pop(&blame);
+    const char *alone[OPTION_COUNT] = {0};
+    alone[option] = value;
+    train_options_parse(scratch, alone, &(int64_t){0});
 }
 
 static Option find_option(Arena *scratch, const char *name) {

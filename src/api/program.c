@@ -1,9 +1,13 @@
 #include "api/api.h"
 
+const char *api_word_note(Arena *arena, const char *layer, const char *text) {
+    const char *note = layer[0] ? string_format(arena, "layer '%s': %s", layer, text) : text;
+    return string_printable(arena, note);
+}
+
 static void add_note(taper_program *program, const char *layer, const char *text) {
     Arena *arena = program->handle.arena;
-    const char *note = layer[0] ? string_format(arena, "layer '%s': %s", layer, text) : text;
-    PUSH(arena, program->notes, string_printable(arena, note));
+    PUSH(arena, program->notes, api_word_note(arena, layer, text));
 }
 
 typedef struct {

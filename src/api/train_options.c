@@ -1,0 +1,92 @@
+/* The options of a trainer, from their text. */
+#include "api/api.h"
+#include "train/settings.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    Arena *arena;
+    const char *const *values;
+    Blame blame; /* names the option that was last asked for */
+} Reader;
+
+/* NULL if it was not given. */
+static const char *value_of(Reader *reader, Option option) {
+    reader->blame.name = option_names[option];
+    return reader->values[option];
+}
+
+static int read_choice(Reader *reader, Option option, const char *const names[2], int usual) {
+    const char *value = value_of(reader, option);
+    for (int i = 0; value && i < 2; i++)
+        if (string_equal(value, names[i]))
+            return i;
+    if (value)
+        reject("expected %s or %s, got '%.100s'", names[0], names[1], value);
+    return usual;
+}
+
+/* From 0 up to, and not including, `limit`. */
+static double read_real(Reader *reader, Option option, double limit, const char *range,
+                        double usual) {
+    const char *value = value_of(reader, option);
+    if (!value)
+        return usual;
+    char *end;
+    double real = string_to_real(value, &end);
+    if (end == value || *end || !(real >= 0 && real < limit))
+        reject("expected a number %s, got '%.100s'", range, value);
+    return real;
+}
+
+static int64_t read_integer(Reader *reader, Option option, int64_t least, const char *kind,
+                            int64_t usual) {
+    const char *value = value_of(reader, option);
+    if (!value)
+        return usual;
+    char *end;
+    errno = 0;
+    int64_t integer = strtoll(value, &end, 10);
+    if (end == value || *end || errno || integer < least)
+        reject("expected %s, got '%.100s'", kind, value);
+    return integer;
+}
+
+static void read_patterns(Reader *reader, TrainOptions *options) {
+    const char *value = value_of(reader, FREEZE);
+    LIST(const char *) patterns = {0};
+    for (char *rest = value ? string_copy(reader->arena, value) : NULL; rest;)
+        PUSH(reader->arena, patterns, strsep(&rest, ","));
+    options->freeze_count = patterns.count;
+    options->freeze = patterns.items;
+}
+
+TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes) {
+    static const char *const truths[] = {"false", "true"};
+    static const char positive[] = "that is not negative";
+    Reader reader = {.arena = arena, .values = values};
+    blame_push(&reader.blame, "option", NULL);
+    TrainOptions options = {.optimizer = default_optimizer((OptimizerKind)read_choice(
+                                &reader, OPTIMIZER, optimizer_names, OPTIMIZER_ADAMW))};
+    Optimizer *optimizer = &options.optimizer;
+    optimizer->momentum = read_real(&reader, MOMENTUM, 1, "from 0 to below 1", optimizer->momentum);
+    optimizer->weight_decay =
+        read_real(&reader, WEIGHT_DECAY, INFINITY, positive, optimizer->weight_decay);
+    optimizer->clip = read_real(&reader, CLIP, INFINITY, positive, 0);
+    Loss *loss = &options.loss;
+    loss->kind = (LossKind)read_choice(&reader, LOSS, loss_names, LOSS_CROSS_ENTROPY);
+    loss->smoothing = read_real(&reader, LABEL_SMOOTHING, nextafter(1, 2), "from 0 to 1", 0);
+    loss->ignore_index =
+        read_integer(&reader, IGNORE_INDEX, INT64_MIN, "an integer", DEFAULT_IGNORE_INDEX);
+    options.accumulates = read_choice(&reader, ACCUMULATE, truths, false);
+    options.seed = (uint64_t)read_integer(&reader, SEED, 0, "a whole number", 0);
+    *classes = read_integer(&reader, CLASSES, 1, "a whole number above 0", 0);
+    read_patterns(&reader, &options);
+    blame_pop(&reader.blame);
+    if (loss->kind == LOSS_MSE && (values[LABEL_SMOOTHING] || values[IGNORE_INDEX]))
+        reject("the options label_smoothing and ignore_index go with cross-entropy, not with mse");
+    return options;
+}

@@ -1,0 +1,192 @@
+#include "api/api.h"
+#include "pt2/write.h"
+#include "train/checkpoint.h"
+
+struct taper_trainer {
+    Handle handle;
+    const taper_model *source;
+    const Model *model; /* the source's, or that with a new last layer */
+    TrainOptions options;
+    Trainer *trainer;
+    Tensor *inputs; /* of the call in progress */
+    int64_t steps;
+    PropertyList settings; /* empty until a checkpoint needs them */
+    LIST(const char *) notes;
+};
+
+static void collect_notes(taper_trainer *trainer) {
+    Arena *arena = trainer->handle.arena;
+    int count;
+    const Note *notes = trainer_notes(trainer->trainer, &count);
+    for (int i = trainer->notes.count; i < count; i++)
+        PUSH(arena, trainer->notes, api_word_note(arena, notes[i].layer, notes[i].text));
+}
+
+typedef struct {
+    Call call;
+    const taper_model *model;
+    const taper_options *options;
+    taper_trainer **result;
+} Creation;
+
+static void create(void *argument) {
+    Creation *given = argument;
+    REQUIRE(given->model, "model");
+    REQUIRE(given->result, "trainer");
+    taper_trainer *trainer = api_create_handle(&given->call, sizeof *trainer);
+    Arena *arena = trainer->handle.arena;
+    handle_depend(&trainer->handle, &given->model->handle);
+    trainer->source = given->model;
+    trainer->model = given->model->model;
+    int64_t classes;
+    trainer->options = train_options_parse(arena, options_values(given->options), &classes);
+    if (classes)
+        trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
+    CompileOptions compile = options_resolve(arena, given->options, NULL);
+    trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &compile);
+    trainer->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(given->model));
+    collect_notes(trainer);
+}
+
+taper_status taper_trainer_create(const taper_model *model, const taper_options *options,
+                                  taper_trainer **trainer) {
+    Creation given = {{.file = model ? model->path : NULL}, model, options, trainer};
+    taper_status status = api_call(&given.call, create);
+    if (trainer)
+        *trainer = (taper_trainer *)given.call.created;
+    return status;
+}
+
+void taper_trainer_free(taper_trainer *trainer) {
+    handle_release(trainer);
+}
+
+typedef struct {
+    Call call;
+    taper_trainer *trainer;
+    const DLTensor *inputs, *labels;
+    int input_count;
+    bool updates;
+    double learning_rate, *loss;
+} Training;
+
+static Tensor view(const DLTensor *tensor, const char *noun, const char *name) {
+    Blame blame;
+    blame_push(&blame, noun, name);
+    Tensor viewed = dlpack_view(tensor);
+    blame_pop(&blame);
+    return viewed;
+}
+
+static void train(void *argument) {
+    const Training *given = argument;
+    taper_trainer *trainer = given->trainer;
+    REQUIRE(trainer, "trainer");
+    REQUIRE(given->labels, "labels");
+    int count = taper_model_input_count(trainer->source);
+    if (given->input_count != count)
+        reject("expected %d inputs, got %d", count, given->input_count);
+    if (!given->updates && !trainer->options.accumulates)
+        reject("the trainer was created without the option 'accumulate'");
+    for (int i = 0; i < count; i++) {
+        REQUIRE(given->inputs, "inputs");
+        trainer->inputs[i] = view(&given->inputs[i], "input", trainer->source->inputs[i].name);
+    }
+    Batch batch = {count, trainer->inputs, view(given->labels, NULL, "the labels")};
+    trainer_prepare(trainer->trainer, &batch);
+    collect_notes(trainer); /* before the step, so that no failure follows an update */
+    double loss = given->updates
+                      ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
+                      : trainer_accumulate(trainer->trainer, &batch);
+    trainer->steps += given->updates;
+    if (given->loss)
+        *given->loss = loss;
+}
+
+static taper_status train_on(Training given) {
+    given.call.file = given.trainer ? given.trainer->source->path : NULL;
+    return api_call(&given.call, train);
+}
+
+taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs, int input_count,
+                                const DLTensor *labels, double learning_rate, double *loss) {
+    return train_on(
+        (Training){{0}, trainer, inputs, labels, input_count, true, learning_rate, loss});
+}
+
+taper_status taper_trainer_accumulate(taper_trainer *trainer, const DLTensor *inputs,
+                                      int input_count, const DLTensor *labels, double *loss) {
+    return train_on((Training){{0}, trainer, inputs, labels, input_count, false, 0, loss});
+}
+
+int64_t taper_trainer_step_count(const taper_trainer *trainer) {
+    return trainer ? trainer->steps : 0;
+}
+
+typedef struct {
+    Call call;
+    taper_trainer *trainer;
+    const char *path;
+} Transfer;
+
+static taper_trainer *checked(const Transfer *given) {
+    REQUIRE(given->trainer, "trainer");
+    REQUIRE(given->path, "path");
+    return given->trainer;
+}
+
+static void save(void *argument) {
+    Transfer *given = argument;
+    const taper_trainer *trainer = checked(given);
+    trainer_save(api_scratch(&given->call), trainer->trainer, trainer->model,
+                 &trainer->model->facts, given->path);
+}
+
+taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {
+    return api_call(&(Transfer){{0}, trainer, path}.call, save);
+}
+
+static PropertyList settings_of(taper_trainer *trainer) {
+    if (!trainer->settings.count)
+        trainer->settings =
+            trainer_settings(trainer->handle.arena, trainer->model, &trainer->options);
+    return trainer->settings;
+}
+
+static void write_checkpoint(void *argument) {
+    Transfer *given = argument;
+    PropertyList settings = settings_of(checked(given)), all = {0};
+    Arena *scratch = api_scratch(&given->call);
+    FOR_EACH (setting, settings)
+        PUSH(scratch, all, *setting);
+    add_integer(scratch, &all, "steps_done", given->trainer->steps);
+    checkpoint_write(scratch, given->path, given->trainer->trainer, all);
+}
+
+taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path) {
+    return api_call(&(Transfer){{0}, trainer, path}.call, write_checkpoint);
+}
+
+static void resume(void *argument) {
+    Transfer *given = argument;
+    taper_trainer *trainer = checked(given);
+    Arena *scratch = api_scratch(&given->call);
+    Checkpoint checkpoint = checkpoint_read(scratch, given->path);
+    int64_t steps = checkpoint_count(&checkpoint, "steps_done");
+    checkpoint_require(&checkpoint, settings_of(trainer));
+    checkpoint_restore(scratch, &checkpoint, trainer->trainer);
+    trainer->steps = steps;
+}
+
+taper_status taper_trainer_resume(taper_trainer *trainer, const char *path) {
+    return api_call(&(Transfer){{0}, trainer, path}.call, resume);
+}
+
+int taper_trainer_note_count(const taper_trainer *trainer) {
+    return trainer ? trainer->notes.count : 0;
+}
+
+const char *taper_trainer_note(const taper_trainer *trainer, int index) {
+    return index >= 0 && index < taper_trainer_note_count(trainer) ? trainer->notes.items[index]
+                                                                   : NULL;
+}
