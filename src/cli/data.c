@@ -134,6 +134,7 @@ Data task_open(const Job *job, Task *task, const char *path) {
     choose_loss(job, task, dataset);
     Data data = {dataset, settle_batch(job, task, dataset), {0}};
     data.fit = fit_batch(arena, task->model->graph, dataset, data.batch);
+    require_batch_first(arena, task->model->graph, dataset, data.batch);
     int64_t classes = fit_labels(arena, dataset, &task->loss, &data.fit.output, data.batch);
     if (!is_folder)
         take_labels_file(job, task, classes);

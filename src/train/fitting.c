@@ -56,6 +56,52 @@ int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, i
     return needs_example ? example : wanted;
 }
 
+/* The lengths of all RNNs and all attention, added up. */
+static int64_t sequence_lengths(Arena *arena, const Graph *graph, const int64_t *sizes) {
+    const bool *live = graph_live_nodes(arena, graph);
+    int64_t total = 0;
+    FOR_EACH (each, graph->nodes) {
+        const Node *node = *each;
+        if (live[node->id] && node->op == OP_rnn)
+            total += type_resolve(&node->inputs[0]->type, sizes).shape[0];
+        if (live[node->id] && node->op == OP_attention)
+            total += type_resolve(&node->inputs[1]->type, sizes).shape[2];
+    }
+    return total;
+}
+
+static bool changes_a_later_axis(const Graph *graph, const Dataset *dataset) {
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Node *input = graph->inputs.items[i].node;
+        for (int axis = 1; axis < rank_of(input); axis++)
+            if (expr_is_fixed(extent_of(input, axis)) &&
+                !expr_is(extent_of(input, axis), dataset->columns.items[i].sample.shape[axis]))
+                return true;
+    }
+    return false;
+}
+
+void require_batch_first(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows) {
+    Arena *scratch = arena_create(arena);
+    int64_t exported = sequence_lengths(scratch, graph, NULL);
+    bool swapped = false;
+    if (exported) {
+        Fit fit = fit_batch(scratch, graph, dataset, rows);
+        int64_t lengths = sequence_lengths(scratch, fit.graph, fit.sizes);
+        /* A fixed axis that could change, and was no length, was the batch. */
+        swapped = lengths == exported && changes_a_later_axis(graph, dataset);
+        int64_t other = rows > 2 ? rows - 1 : rows + 1;
+        if (batch_fits(scratch, graph, dataset, other)) {
+            fit = fit_batch(scratch, graph, dataset, other);
+            swapped |= sequence_lengths(scratch, fit.graph, fit.sizes) != lengths;
+        }
+    }
+    if (swapped)
+        reject("its inputs' first axis is a sequence's length, and data has a sample on each row; "
+               "export it with batch_first=True, or inside a module that transposes them");
+    arena_free(scratch);
+}
+
 static bool same_shape(const Tensor *a, const Tensor *b) {
     return a->rank == b->rank && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof(int64_t)) == 0;
 }

@@ -16,6 +16,8 @@ Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t 
 bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
 /* `wanted`, unless the data set is smaller, or the graph takes only its example's batch. */
 int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t wanted);
+/* Rejects a graph that would take a batch's samples for the steps of one sequence. */
+void require_batch_first(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
 
 /* Makes the labels read as the loss takes them, and checks every one. `output` is for a batch of
  * that many rows. Returns the number of classes, or 0 if the loss has none. */
