@@ -5,7 +5,7 @@ CTEST = ctest --output-on-failure -j $(JOBS)
 PYTHON = scripts/python.sh
 DEMO = examples/fashion
 
-.PHONY: all demo test test-full test-build test-c test-sanitize test-python conformance lint format bench clean
+.PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .NOTPARALLEL:
 
 all:
@@ -42,6 +42,10 @@ test-sanitize:
 
 test-python: test-build
 	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+
+test-fashion: all
+	@scripts/install.sh fashion
+	$(PYTHON) test -m pytest -q -s tests/python/fashion_mnist.py
 
 conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \

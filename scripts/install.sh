@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, test, lint, bench, venv)
+# Usage: install.sh GROUP...    (build, test, lint, bench, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -39,6 +39,9 @@ for group in "$@"; do
     bench)
         need g++ command -v g++ # for Inductor
         need time test -x /usr/bin/time
+        ;;
+    fashion)
+        need dataset-fashion-mnist test -d /usr/share/datasets/fashion-mnist
         ;;
     venv)
         need python3-venv python3 -c 'import ensurepip'

@@ -68,6 +68,16 @@ def test_the_example_that_runs_any_model(installed, tmp_path, how):
     assert "none.pt2" in run(program, tmp_path / "none.pt2", status=1)
 
 
+def test_the_example_that_trains(installed, tmp_path):
+    program = installed.link(ROOT / "examples" / "train.c", tmp_path / "train")
+    assert run(program, DEMO, tmp_path / "stripes.pt2").startswith("step 1: loss")
+    upright = (torch.arange(28) // 3 % 2).float().expand(1, 28, 28)
+    scores = torch.export.load(tmp_path / "stripes.pt2").module()(
+        torch.stack([upright, upright.mT])
+    )
+    assert scores.softmax(1).diagonal().min() > 0.9 and scores.shape == (2, 2)
+
+
 def test_the_manuals_program(installed, tmp_path):
     (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "c-api.md").read_text(), re.S)
     (tmp_path / "first.c").write_text(source)

@@ -183,10 +183,10 @@ def test_every_way_to_store_the_same_samples_scores_the_same(model, tmp_path):
 
 
 class Tagger(nn.Module):
-    def __init__(self, batch_first=True):
+    def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(40000, 4), nn.Linear(4, 5)
-        self.lstm = nn.LSTM(4, 4, batch_first=batch_first)
+        self.lstm = nn.LSTM(4, 4, batch_first=True)
 
     def forward(self, tokens, mask):
         return self.head(self.lstm(self.embed(tokens) * mask[..., None])[0])
@@ -205,9 +205,9 @@ def test_inputs_by_name_and_a_label_for_each_token(tmp_path):
     assert score["accuracy"] == (scores.argmax(2) == y).sum().item() / mask.sum().item()
 
 
-@pytest.mark.parametrize("kind", ["lstm", "dynamic lstm", "attention"])
+@pytest.mark.parametrize("kind", ["lstm", "attention", "dynamic attention"])
 def test_a_model_whose_first_axis_is_time_is_refused(kind, tmp_path):
-    module = nn.TransformerEncoderLayer(4, 2, 8) if kind == "attention" else nn.LSTM(4, 4)
+    module = nn.TransformerEncoderLayer(4, 2, 8) if kind != "lstm" else nn.LSTM(4, 4)
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
     path = tmp_path / "model.pt2"
     export(module, torch.randn(7, 2, 4), path, dynamic_shapes=sizes if "dynamic" in kind else None)
@@ -285,7 +285,9 @@ def test_new_classes_are_learned_and_run_knows_their_names_and_scaling(tmp_path)
     picture = unseen / "red" / "0.png"
     best = taper_json("run", out, picture)["top"][0]["classes"][0]
     steps = [transforms.Resize(8), transforms.CenterCrop(8), transforms.ToTensor()]
-    x = transforms.Compose([*steps, transforms.Normalize(0.5, (0.2, 0.3, 0.4))])(Image.open(picture))
+    x = transforms.Compose([*steps, transforms.Normalize(0.5, (0.2, 0.3, 0.4))])(
+        Image.open(picture)
+    )
     scores = torch.export.load(out).module()(torch.stack([x, x]))
     assert (best["label"], best["score"]) == ("red", pytest.approx(scores[0, 2].item(), rel=1e-4))
 
@@ -328,6 +330,8 @@ def test_a_terminal_gets_a_bar_and_quiet_gets_nothing(model, data, tmp_path):
     os.close(ours)
     os.close(theirs)
     bar = shown[shown.index("\r[#") :]
-    assert all(words in bar for words in ("step 1/3  loss", "samples/s", " left", "\033[Kepoch 1/1"))
+    assert all(
+        words in bar for words in ("step 1/3  loss", "samples/s", " left", "\033[Kepoch 1/1")
+    )
     assert "\r" not in train(model, data, tmp_path / "out.pt2").stderr
     assert train(model, data, tmp_path / "out.pt2", "--quiet").stderr == ""
