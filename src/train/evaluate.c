@@ -26,7 +26,7 @@ Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *pr
                                .build = build,
                                .instance = instance_create(arena, program),
                                .loss = *loss,
-                               .sampling = {dataset, batch, dataset->count},
+                               .sampling = {dataset, batch, .per_epoch = dataset->count},
                                .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
     evaluation->loader =
         loader_start(arena, &evaluation->sampling, 0,

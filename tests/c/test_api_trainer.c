@@ -14,8 +14,10 @@ static const char line[] = "symbol s0 from 1 to 64 example 2\n"
                            "%x = input \"x\" f32[s0, 1]\n"
                            "%slope = weight \"slope\" f32[1, 1] values=[2]\n"
                            "%shift = weight \"shift\" f32[1, 1] values=[1]\n"
-                           "%scaled = mul(%x, %slope)\n"
-                           "%y = add(%scaled, %shift)\n"
+                           "%slopes = broadcast(%slope) shape=[s0, 1]\n"
+                           "%shifts = broadcast(%shift) shape=[s0, 1]\n"
+                           "%scaled = mul(%x, %slopes)\n"
+                           "%y = add(%scaled, %shifts)\n"
                            "output \"y\" %y\n";
 
 static void assert_status(taper_status status, taper_status expected, const char *words) {

@@ -85,7 +85,8 @@ static void take_batch(void *loader) {
 TEST(a_file_that_shrinks_in_use_is_an_error) {
     Dataset *dataset = numbered(arena, 100, "a.npz");
     assert_int_equal(truncate(dataset->path, 100), 0);
-    assert_fails(take_batch, loader_start(arena, &(Sampling){dataset, 5, 100}, 0, 9, 1), ERROR_IO,
+    assert_fails(take_batch,
+                 loader_start(arena, &(Sampling){dataset, 5, .per_epoch = 100}, 0, 9, 1), ERROR_IO,
                  "a.npz: array 'x': the file has been cut short");
 }
 
@@ -131,7 +132,8 @@ TEST(the_first_unreadable_picture_fails_its_own_batch) {
     const Dataset *dataset = pictures(arena);
     for (int i = 5; i < 8; i++)
         file_write(arena, dataset->pictures[i].path, "text", 4);
-    Loader *loader = loader_start(arena, &(Sampling){dataset, 4, dataset->count}, 0, 3, 4);
+    Loader *loader =
+        loader_start(arena, &(Sampling){dataset, 4, .per_epoch = dataset->count}, 0, 3, 4);
     loader_next(loader);
     assert_fails(take_batch, loader, ERROR_INVALID, "b/5.png: it is not a JPEG or PNG picture");
 }

@@ -169,7 +169,8 @@ def test_every_way_to_store_the_same_samples_scores_the_same(model, tmp_path):
     scores = perceptron()(torch.tensor(x))
     expected = cross_entropy(scores, torch.tensor(y)).item()
     writers = [np.savez, np.savez_compressed, lambda f, **a: f.write(safetensors.numpy.save(a))]
-    cases = [(write, x, y.astype(t)) for write in writers for t in "u1 i1 u2 i4 u4 u8".split()]
+    dtypes = ("u1", "i1", "u2", "i4", "u4", "u8")
+    cases = [(write, x, y.astype(dtype)) for write in writers for dtype in dtypes]
     cases += [(np.savez, x, y[:, None]), (np.savez, np.asfortranarray(x), y)]
     cases += [(np.savez, x.astype(">f4"), y.astype(">u2"))]
     for write, inputs, labels in cases:
