@@ -30,6 +30,7 @@ static Loop loop_open(Node *memory, Expr count, bool parallel) {
                  .count = 1,
                  .inputs = {memory}};
     graph->known_nodes = map_start(graph->arena);
+    graph->in_loop = true;
     return loop;
 }
 
@@ -41,6 +42,7 @@ static void loop_write(Loop *loop, Node *view, Node *value) {
 
 static Node *loop_close(Loop *loop) {
     loop->graph->known_nodes = loop->outer_nodes;
+    loop->graph->in_loop = false;
     return op_make_from(OP_repeat, &loop->attributes, loop->count, loop->inputs);
 }
 
