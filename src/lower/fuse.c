@@ -125,6 +125,19 @@ static bool must_be_loaded(const Entry *entry) {
     return false;
 }
 
+/* Each reshape that does not cancel multiplies the length of an index, until one is stored. */
+static bool index_is_too_long(const Entry *entry) {
+    enum { MOST_STEPS = 48 };
+    bool too_long = count_index_steps(entry->place.offset) > MOST_STEPS;
+    FOR_EACH (wanted, entry->requests) {
+        int steps = 0;
+        for (int axis = 0; axis < wanted->index.rank; axis++)
+            steps += count_index_steps(wanted->index.dim[axis]);
+        too_long |= steps > MOST_STEPS;
+    }
+    return too_long;
+}
+
 static int requests_from_chain(const Entry *entry) {
     int count = 0;
     FOR_EACH (wanted, entry->requests)
@@ -139,7 +152,7 @@ static bool stays_in_chain(const Fuser *fuser, const Node *node) {
     if (node->op == OP_contract || entry->place.buffer || requests_from_chain(entry))
         return true;
     if (is_view(node->op))
-        return false;
+        return index_is_too_long(entry);
     bool stays = !is_cheap(node) || !should_inline(fuser, node);
     for (int i = 0; i < node->input_count; i++) {
         const Entry *input = entry_of(fuser, node->inputs[i]);
@@ -219,6 +232,8 @@ static void fuse_node(Fuser *fuser, const Node *node) {
         load_everywhere(fuser, node, NULL);
     } else if (entry->chain && stays_in_chain(fuser, node)) {
         compute_in_chain(fuser, node);
+    } else if (node->op == OP_reshape && index_is_too_long(entry)) {
+        store_and_load(fuser, node);
     } else if (is_view(node->op) && (!entry->place.buffer || is_one_to_one(node->op))) {
         see_through(fuser, node);
     } else if (!node->input_count && !must_be_loaded(entry)) {

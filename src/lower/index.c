@@ -14,13 +14,27 @@ Variables index_variables(const Shape *index) {
     return variables;
 }
 
+int count_index_steps(Expr e) {
+    int count = 0;
+    for (int i = 0; i < expr_term_count(e); i++) {
+        for (int j = 0; j < expr_term(e, i)->degree; j++) {
+            const Atom *atom = expr_term(e, i)->factors[j];
+            if (atom->variables && atom->kind != ATOM_VARIABLE)
+                count += 1 + count_index_steps(atom->a) + count_index_steps(atom->b);
+        }
+    }
+    return count;
+}
+
+/* Any index will do for an empty shape, since no element of it is visited. */
 static void unflatten(Expr flat, const Shape *shape, int first, int end, Shape *index) {
     while (first < end && expr_is(shape->dim[first], 1))
         first++;
     Expr stride = fixed(1);
     for (int axis = end - 1; axis >= first; axis--) {
-        Expr quotient = expr_div(flat, stride);
-        index->dim[axis] = axis > first ? expr_mod(quotient, shape->dim[axis]) : quotient;
+        Expr quotient = expr_is(stride, 0) ? flat : expr_div(flat, stride);
+        bool wraps = axis > first && !expr_is(shape->dim[axis], 0);
+        index->dim[axis] = wraps ? expr_mod(quotient, shape->dim[axis]) : quotient;
         stride = expr_mul(stride, shape->dim[axis]);
     }
 }

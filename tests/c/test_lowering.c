@@ -27,14 +27,40 @@ TEST(a_user_that_leaves_an_epilogue_comes_after_it) {
 }
 
 TEST(a_loop_compiles_though_the_example_never_enters_it) {
-    assert_compiles_right(arena, "symbol s0 from 2 example 2\n"
+    assert_compiles_right(arena, "symbol s0 from 2 to 3 example 2\n"
                                  "%0 = input \"x\" f32[s0, 2, 3, 4]\n"
                                  "%1 = slice(%0) axis=0 start=2 count=s0 - 2\n"
                                  "%2 = attention(%1, %1, %1) scale=0.5\n");
 }
 
+TEST(layers_take_operands_with_two_empty_axes) {
+    assert_compiles_right(arena, "%0 = input \"q\" f32[5, 1, 3, 0]\n"
+                                 "%1 = input \"k\" f32[5, 1, 0, 0]\n"
+                                 "%2 = input \"v\" f32[5, 1, 0, 2]\n"
+                                 "%3 = attention(%0, %1, %2) scale=1 zero_empty=true\n");
+}
+
+/* No two of these reshapes cancel, so an index through all of them would double with each. */
+TEST(a_long_run_of_shuffles_compiles) {
+    static const char *const shapes[] = {"[6, 35]", "[10, 21]", "[14, 15]", "[2, 105]", "[5, 42]"};
+    for (int with_arithmetic = 0; with_arithmetic < 2; with_arithmetic++) {
+        Text text = text_start(arena);
+        text_add(&text, "%%0 = input \"x\" i32[7, 30]\n");
+        for (int i = 0; i < 120; i += 3) {
+            text_add(&text, "%%%d = reshape(%%%d) shape=%s\n", i + 1, i, shapes[i % 5]);
+            text_add(&text, "%%%d = permute(%%%d) order=[1, 0]\n", i + 2, i + 1);
+            text_add(&text,
+                     with_arithmetic ? "%%%d = neg(%%%d)\n" : "%%%d = reshape(%%%d) shape=[210]\n",
+                     i + 3, i + 2);
+        }
+        assert_compiles_right(arena, text.chars);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(layers_take_operands_with_two_empty_axes),
+        cmocka_unit_test(a_long_run_of_shuffles_compiles),
         cmocka_unit_test(a_loop_compiles_though_the_example_never_enters_it),
         cmocka_unit_test(a_user_that_leaves_an_epilogue_comes_after_it),
     };
