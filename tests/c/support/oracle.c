@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHAKES = 8, MOST_GROWTH = 50, MOST_ELEMENTS = 300000 };
+enum { SHAKES = 32, MARGIN = 4, MOST_GROWTH = 50, MOST_ELEMENTS = 300000 };
 
 static Scalar special_value(DType dtype, uint64_t *random) {
     int64_t kind = random_int(random, 0, 4);
@@ -194,20 +194,21 @@ Oracle *oracle_create(Arena *arena, const Graph *graph, const Runs *runs) {
     return oracle;
 }
 
-/* Infinite if a shake turns a number into a NaN or an infinity, or one of those into another. */
-static double spread_of(Oracle *oracle, int run, int output, int64_t element) {
-    double expected = tensor_get(&oracle->expected[run][output], element), spread = 0;
+/* Nothing is known of an element if a shake changes whether it is a number. */
+static bool rounding_explains(Oracle *oracle, int run, int output, int64_t element, double got) {
+    double expected = tensor_get(&oracle->expected[run][output], element);
     for (int i = 0; i < SHAKES; i++) {
         oracle->shaken[i] = oracle->shaken[i] ? oracle->shaken[i] : results_of(oracle, i + 1);
         double other = tensor_get(&oracle->shaken[i][run][output], element);
-        if (!is_close(other, expected, 0))
-            spread = isnan(other - expected) ? INFINITY : fmax(spread, fabs(other - expected));
+        if (!is_close(other, expected, 0) &&
+            (!isfinite(other - expected) ||
+             fabs(got - expected) <= MARGIN * fabs(other - expected)))
+            return true;
     }
-    return spread;
+    return false;
 }
 
 static bool is_right(Oracle *oracle, int run, int output, const Tensor *actual, int64_t element) {
-    enum { MARGIN = 8 };
     const Tensor *wanted = &oracle->expected[run][output];
     if (!is_float(wanted->dtype))
         return scalar_load(wanted->dtype, actual->data, element).integer ==
@@ -215,10 +216,9 @@ static bool is_right(Oracle *oracle, int run, int output, const Tensor *actual, 
     double got = tensor_get(actual, element), expected = tensor_get(wanted, element);
     if (!oracle->rough[oracle->graph->outputs.items[output].node->id])
         return is_close(got, expected, 0);
-    if (is_close(got, expected, node_error(wanted->dtype) * (is_half(wanted->dtype) ? 1 : MARGIN)))
-        return true;
-    double spread = spread_of(oracle, run, output, element);
-    return isinf(spread) || fabs(got - expected) <= MARGIN * spread;
+    return is_close(got, expected,
+                    node_error(wanted->dtype) * (is_half(wanted->dtype) ? 1 : MARGIN)) ||
+           rounding_explains(oracle, run, output, element, got);
 }
 
 void oracle_check(Oracle *oracle, int run, const Tensor *outputs) {

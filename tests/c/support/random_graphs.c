@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <math.h>
 
-enum { MOST_ELEMENTS = 8000, MOST_RANK = 6 };
+enum { MOST_ELEMENTS = 8000, MOST_RANK = 7 };
 
 static Node *draw_array(Draft *draft) {
     Node *x = draw_node(draft);
@@ -367,7 +367,8 @@ static Graph *verified(Graph *graph) {
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny) {
     Draft draft = draft_start(arena, seed, 1, tiny ? 5 : INT_MAX);
     draw_odds(&draft);
-    for (int steps = 2 + draw(&draft, tiny ? 20 : 10); steps > 0; steps--)
+    int most = !tiny ? 10 : one_in(&draft, 20) ? 120 : 20;
+    for (int steps = 2 + draw(&draft, most); steps > 0; steps--)
         grow(&draft, NULL);
     return verified(draft_finish(&draft));
 }

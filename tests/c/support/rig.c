@@ -63,9 +63,13 @@ static void launch_compiled(Rig *rig, const Step *step) {
 }
 
 static void launch(Rig *rig, const Step *step) {
+    const Plan *plan = rig->build->plan;
+    ptrdiff_t at = step->kernel->region->kind == REGION_PREPARE
+                       ? step - plan->prepare.items
+                       : plan->prepare.count + (step - plan->run.items);
     rig->simulation.launch++;
     Blame blame;
-    blame_push(&blame, "kernel", kernel_describe(rig->arena, step->kernel));
+    blame_push(&blame, "kernel", rig->build->launches.items[at].summary);
     if (rig->program)
         launch_compiled(rig, step);
     else
