@@ -25,7 +25,8 @@ struct Instance {
     Block *blocks;
     BoundStep *bound_steps;
     void **arguments;
-    bool bound, refused;
+    const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
+    bool refused;
     Arena *refusal; /* holds the words of the last one */
     int64_t *sizes, *wanted_sizes;
     double *seconds; /* of the run in hand, by step; or NULL */
@@ -72,6 +73,10 @@ Instance *instance_create(Arena *arena, const Program *program) {
     return instance;
 }
 
+void instance_share_memory(Instance *instance, Pages *memory) {
+    instance->memory = memory;
+}
+
 void instance_reset(Instance *instance) {
     FOR_EACH (buffer, instance->plan->state)
         memcpy(instance->addresses[(*buffer)->id].start,
@@ -94,14 +99,15 @@ void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Te
     const Graph *graph = instance->program->build->graph;
     size_t bytes = (size_t)graph->symbols.count * sizeof(int64_t);
     match_inputs(instance, input_count, inputs);
-    if (!instance->bound || memcmp(instance->sizes, instance->wanted_sizes, bytes) != 0) {
-        instance->bound = false;
+    if (!instance->bound || instance->bound != instance->memory->start ||
+        memcmp(instance->sizes, instance->wanted_sizes, bytes) != 0) {
+        instance->bound = NULL;
         memcpy(instance->sizes, instance->wanted_sizes, bytes);
         place(instance, &instance->plan->working, instance->memory, "running the model");
         for (int i = 0; i < instance->plan->run.count; i++)
             instance->bound_steps[i] = bound_step_create(
                 instance->program, &instance->plan->run.items[i], instance->sizes);
-        instance->bound = true;
+        instance->bound = instance->memory->start;
     }
     for (int i = 0; i < graph->outputs.count; i++) {
         void *data = outputs[i].data;

@@ -5,6 +5,7 @@
 
 #include "compile/cache.h"
 #include "graph/graph.h"
+#include "runtime/pages.h"
 
 typedef struct {
     const Device *device;
@@ -49,6 +50,8 @@ CacheReport program_cache_report(const Program *program);
 
 /* Serves one thread at a time. The program must outlive it. */
 Instance *instance_create(Arena *arena, const Program *program);
+/* Has it work in this memory, which instances that never run at once may share. */
+void instance_share_memory(Instance *instance, Pages *memory);
 /* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
  * and shape, leaving its data pointer alone. Cheap if the shapes are those of the last call. */
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);

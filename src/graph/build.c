@@ -77,6 +77,10 @@ Node *op_unary(Op op, Node *x) {
     return fold(graph_make(x->graph, op, 1, &x, NULL));
 }
 
+Node *op_detach(Node *x) {
+    return is_float(dtype_of(x)) && x->op != OP_detach ? op_unary(OP_detach, x) : x;
+}
+
 static bool is_number(const Node *node, int number) {
     Scalar value;
     return node_is_constant(node, &value) &&

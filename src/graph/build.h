@@ -24,6 +24,7 @@ Node *op_position(Graph *graph, Shape shape, int axis);
 bool node_is_constant(const Node *node, Scalar *value);
 
 Node *op_cast(Node *x, DType dtype);
+Node *op_detach(Node *x);
 Node *op_unary(Op op, Node *x);
 Node *op_binary(Op op, Node *a, Node *b);
 Node *op_add(Node *a, Node *b);

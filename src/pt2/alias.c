@@ -82,7 +82,7 @@ static Node *blank_like(Arena *scratch, const Node *x) {
 static bool can_undo(const Node *view) {
     for (; view->op != OP_input; view = view->inputs[0])
         if (view->op != OP_reshape && view->op != OP_permute && view->op != OP_dropout &&
-            (view->op != OP_slice || view->at->slice.step < 1))
+            view->op != OP_detach && (view->op != OP_slice || view->at->slice.step < 1))
             return false;
     return true;
 }

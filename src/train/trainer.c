@@ -2,7 +2,7 @@
 #include "train/trainer.h"
 
 #include "autograd/random.h"
-#include "graph/build.h"
+#include "compile/plan.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
@@ -11,7 +11,7 @@
 #include <math.h>
 #include <string.h>
 
-/* An epoch has full batches and a short one. Each program has working memory of its own. */
+/* An epoch has full batches and a short one. */
 enum { MOST_PROGRAMS = 3 };
 
 typedef struct {
@@ -35,6 +35,7 @@ struct Trainer {
     Compiled update;
     LIST(Note) notes;
     Map noted;
+    Pages *memory; /* that all the programs work in */
 };
 
 static void add_note(Trainer *trainer, const char *layer, const char *text) {
@@ -57,7 +58,8 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                          *compile,
                          options->seed,
                          train_state_create(arena, model, options),
-                         .noted = map_start(arena)};
+                         .noted = map_start(arena),
+                         .memory = pages_in(arena)};
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     if (compile->cache_directory)
@@ -80,6 +82,7 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
     compiled->build = build_create(arena, graph, &trainer->compile);
     const Program *program = program_create(arena, compiled->build);
     compiled->instance = instance_create(arena, program);
+    instance_share_memory(compiled->instance, trainer->memory);
     compiled->input_count = graph->inputs.count;
     compiled->inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++)

@@ -1,8 +1,31 @@
 /* Loads and stores. In registers, f16 and bf16 are f32, and bool and the narrow integers are i32.
  */
 
+/* GCC spends eight instructions or more on a conversion for which x86 has one. */
+#if defined(X86_UNARY) && defined(__AVX2__)
+#define WIDEN(type, instruction) \
+    INLINE vi32 widen_##type(v##type x) { \
+        vi32 wide; \
+        __asm__(instruction " %1, %0" : "=v"(wide) : "m"(x)); \
+        return wide; \
+    }
+#else
+#define WIDEN(type, instruction) \
+    INLINE vi32 widen_##type(v##type x) { \
+        return CONVERT(x, vi32); \
+    }
+#endif
+WIDEN(u8, "vpmovzxbd")
+WIDEN(i8, "vpmovsxbd")
+WIDEN(u16, "vpmovzxwd")
+WIDEN(i16, "vpmovsxwd")
+#define widen_i32
+#define widen_i64
+#define widen_f32
+#define widen_f64
+
 INLINE vf32 from_f16(vu16 half) {
-    vu32 bits = CONVERT(half, vu32), magnitude = (bits & 0x7fff) << 13;
+    vu32 bits = (vu32)widen_u16(half), magnitude = (bits & 0x7fff) << 13;
     /* Subnormals come right by a subtraction between normal numbers. */
     vf32 small = (vf32)(magnitude + (113 << 23)) - 0x1p-14f;
     vu32 large = magnitude + (112 << 23) + ((vu32)(magnitude >= 31 << 23) & 112 << 23);
@@ -20,7 +43,7 @@ INLINE vu16 to_f16(vf32 x) {
 }
 
 INLINE vf32 from_bf16(vu16 half) {
-    return (vf32)(CONVERT(half, vu32) << 16);
+    return (vf32)(widen_u16(half) << 16);
 }
 
 INLINE vu16 to_bf16(vf32 x) {
@@ -28,10 +51,10 @@ INLINE vu16 to_bf16(vf32 x) {
     return CONVERT(select_i32(x != x, splat_i32(0x7fc0), (vi32)rounded), vu16);
 }
 
-/* GCC converts lane by lane unless the width only doubles or halves, so bytes go by way of i16. */
+/* GCC narrows lane by lane unless the width only halves, so bytes go by way of i16. */
 #define PLAIN_CONVERSIONS(type, between, held) \
     INLINE v##held from_##type(v##type x) { \
-        return CONVERT(CONVERT(x, v##between), v##held); \
+        return widen_##type(x); \
     } \
     INLINE v##type to_##type(v##held x) { \
         return CONVERT(CONVERT(x, v##between), v##type); \

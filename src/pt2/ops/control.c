@@ -22,9 +22,26 @@ static Node *inline_from(Call *call, int position) {
     return NULL;
 }
 
+static bool shares_memory_with_operand(Call *call, const Value *result) {
+    for (int i = 2; i < call->argument_count; i++)
+        if (arg_at(call, i)->alias &&
+            alias_whole(arg_at(call, i)).alias == alias_whole(result).alias)
+            return true;
+    return false;
+}
+
+/* No gradient comes back through what a region without them has computed. */
 static Node *with_gradient_mode(Call *call) {
-    arg_at(call, 0);
-    return inline_from(call, 1);
+    bool enabled = value_int(call, arg_at(call, 0));
+    inline_from(call, 1);
+    FOR_EACH (result, call->results) {
+        if (enabled || result->kind != VALUE_TENSOR ||
+            (result->alias && shares_memory_with_operand(call, result)))
+            continue;
+        result->node = op_detach(result->node);
+        result->alias = NULL;
+    }
+    return NULL;
 }
 
 /* Whether the nodes from `first` on have a contraction but no half-precision value. */

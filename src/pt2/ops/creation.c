@@ -47,6 +47,10 @@ static Node *same(Call *call) {
     return arg_self(call);
 }
 
+static Node *detach(Call *call) {
+    return op_detach(arg_self(call));
+}
+
 static Node *convert(Call *call) {
     Node *x = arg_self(call);
     arg_ignore(call, "dtype|other");
@@ -72,8 +76,10 @@ const Operator creation_operators[] = {
     {"zeros_like empty_like full_like zero fill", full_like, 0, 0},
     {"ones_like", full_like, 1, 0},
     {"arange", arange, 0, 0},
-    {"clone lift_fresh_copy alias_copy detach_copy", same, 0, 0},
-    {"alias detach lift_fresh positive resolve_conj resolve_neg", same, 0, VIEW},
+    {"clone lift_fresh_copy alias_copy", same, 0, 0},
+    {"detach_copy", detach, 0, 0},
+    {"detach", detach, 0, VIEW},
+    {"alias lift_fresh positive resolve_conj resolve_neg", same, 0, VIEW},
     {"contiguous", same, 0, VIEW_IF_POSSIBLE},
     {"to type_as", convert, 0, VIEW_IF_POSSIBLE},
     {"_to_copy prims.convert_element_type.default", convert, 0, 0},

@@ -3,8 +3,16 @@
 #include "pt2/ops/families.h"
 
 static Node *embedding(Call *call) {
-    arg_ignore(call, "padding_idx|scale_grad_by_freq|sparse"); /* they shape only gradients */
-    return op_take(arg_tensor(call, "weight"), 0, arg_as(call, "indices", I64), false);
+    Node *weight = arg_tensor(call, "weight"), *index = arg_as(call, "indices", I64);
+    Node *rows = op_take(weight, 0, index, false);
+    int64_t padding = arg_int(call, "padding_idx", -1);
+    arg_ignore(call, "sparse");
+    if (arg_bool(call, "scale_grad_by_freq", false))
+        graph_note(call->graph, "training would not scale its gradient by frequency");
+    if (padding < 0)
+        return rows;
+    Node *pads = op_binary(OP_eq, index, op_integer(call->graph, I64, padding));
+    return op_where(op_unsqueeze(pads, rank_of(pads)), op_detach(rows), rows);
 }
 
 static Node *index_select(Call *call) {
