@@ -84,7 +84,9 @@ class Call:
         for result in schema.returns[len(outputs) :]:
             outputs.append(self.new_tensor([0]) if str(result.type) == "Tensor" else literal(0))
         target = f"torch.ops.aten.{operator}.{overload}"
-        return self.node | {"target": target, "inputs": inputs, "outputs": outputs}
+        node = self.node | {"target": target, "inputs": inputs, "outputs": outputs}
+        node.pop("name", None)  # with several results, it may not be that of the first
+        return node
 
 
 def batch_norm(call, operator):

@@ -1,5 +1,6 @@
 """What `taper train` writes is the source program in eval mode, for a CPU, with the new state."""
 
+import io
 import json
 import shutil
 import zipfile
@@ -244,6 +245,21 @@ def test_safetensors_fit_the_module(tmp_path, version):
     model.load_state_dict(state, strict=True)
     expected = torch.export.load(tmp_path / "written.pt2").state_dict
     assert all(torch.equal(state[name], value) for name, value in expected.items())
+
+
+def test_a_pickle_says_which_parameters_are_frozen(tmp_path):
+    model, pickled = layouts.Model(), io.BytesIO()
+    model.narrow.requires_grad_(False)
+    torch.save(dict(model.state_dict(keep_vars=True)), pickled)
+    source = tmp_path / "model.pt2"
+    with (
+        zipfile.ZipFile(layouts.FIXTURES / "torch-2.6.pt2") as old,
+        zipfile.ZipFile(source, "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, pickled.getvalue() if "state_dict" in name else old.read(name))
+    state = torch.export.load(round_trip(source, model, layouts.example(3))).state_dict
+    assert state["conv.bias"].requires_grad and not state["narrow"].requires_grad
 
 
 class Structured(nn.Module):
