@@ -1,6 +1,9 @@
 /* Loads and stores: whole vectors where the lanes adjoin, and lane by lane elsewhere. */
 #include "codegen/coder.h"
 
+#include "base/integer.h"
+#include "codegen/lanes.h"
+
 static int argument_of(const Kernel *kernel, const Buffer *buffer) {
     int argument = 0;
     while (kernel->buffers.items[argument] != buffer)
@@ -64,6 +67,38 @@ static const char *first_address(Coder *coder, const Access *access, const Site 
                            expr_sub(site->offset, expr_mul(site->stride, lane_variable(coder))));
 }
 
+typedef struct {
+    const Buffer *buffer;
+    Expr offset, active;
+} LoadKey;
+
+/* Loads a whole vector if that is known to stay inside the buffer, and else only what is picked. */
+static Value load_shuffled(Coder *coder, const Buffer *buffer, Expr start, int64_t *picks) {
+    int lanes = coder->device->lanes;
+    int64_t low = 0, high = lanes - 1;
+    if (!expr_proves_le(fixed(0), start) ||
+        !expr_proves_le(expr_plus(start, lanes), buffer->count)) {
+        low = high = picks[0];
+        for (int lane = 0; lane < lanes; lane++) {
+            low = min_int(low, picks[lane]);
+            high = max_int(high, picks[lane]);
+        }
+    }
+    LoadKey key = {buffer, expr_add(expr_plus(start, low), lane_variable(coder)),
+                   fixed(high - low + 1)};
+    const Value *known = recall(coder, &key, sizeof key);
+    const char *address = address_of(coder, buffer, expr_plus(start, low));
+    Value source = known                     ? *known
+                   : high - low + 1 == lanes ? define(coder, F32, true, "load_f32(%s)", address)
+                                             : define(coder, F32, true, "load_part_f32(%s, %d)",
+                                                      address, (int)(high - low + 1));
+    remember(coder, &key, sizeof key, source);
+    Text pattern = text_start(coder->arena);
+    for (int lane = 0; lane < lanes; lane++)
+        text_add(&pattern, ", %d", (int)(picks[lane] - low));
+    return define(coder, F32, true, "SHUFFLE(%s, %s%s)", source.name, source.name, pattern.chars);
+}
+
 static Value load_from(Coder *coder, const Formula *load, const Site *site, const Point *point) {
     const Access *access = &load->access;
     DType dtype = load->dtype;
@@ -74,6 +109,14 @@ static Value load_from(Coder *coder, const Formula *load, const Site *site, cons
         return define(coder, dtype, false, "read_%s(%s)", type, first_address(coder, access, site));
     if (adjoining && whole)
         return define(coder, dtype, true, "load_%s(%s)", type, first_address(coder, access, site));
+    Expr start;
+    int64_t picks[MAX_LANES];
+    if (dtype == F32 && !adjoining && expr_is_fixed(point->active) && !access->lookup_count &&
+        lanes_are_shuffled(site->offset, coder->device->lanes, &start, picks)) {
+        for (int64_t lane = point->active.constant; lane < coder->device->lanes; lane++)
+            picks[lane] = picks[0];
+        return load_shuffled(coder, access->buffer, start, picks);
+    }
     if (adjoining || (site->regular && whole)) {
         const char *address = first_address(coder, access, site);
         return define(coder, dtype, true, "load_%s_%s(%s, %s)", adjoining ? "part" : "strided",
@@ -84,11 +127,6 @@ static Value load_from(Coder *coder, const Formula *load, const Site *site, cons
     return lanes_close(coder, dtype, lanes,
                        string_format(coder->arena, "read_%s(%s)", type, address));
 }
-
-typedef struct {
-    const Buffer *buffer;
-    Expr offset, active;
-} LoadKey;
 
 /* Loads are known by their address, so neighbouring windows share theirs. */
 Value load_value(Coder *coder, const Formula *load, const Point *point) {

@@ -33,7 +33,29 @@ static double vectors_per_element(const Pricing *pricing, int variable) {
     return ceil(extent / pricing->lanes) / extent;
 }
 
-static double access_cost(const Pricing *pricing, const Access *access, int variable) {
+bool lanes_are_shuffled(Expr offset, int lanes, Expr *start, int64_t *picks) {
+    Expr pattern = expr_part(offset, VARIABLE(VARIABLE_LANE)), values[MAX_VARIABLES] = {0};
+    int64_t low = INT64_MAX, high = INT64_MIN;
+    for (int lane = 0; lane < lanes; lane++) {
+        values[VARIABLE_LANE] = fixed(lane);
+        Expr pick = expr_substitute(pattern, VARIABLE(VARIABLE_LANE), values);
+        if (!expr_is_fixed(pick))
+            return false;
+        picks[lane] = checked_add(pick.constant, offset.constant);
+        low = min_int(low, picks[lane]);
+        high = max_int(high, picks[lane]);
+    }
+    /* A round start lets neighbouring patterns share their load. */
+    if (floor_div(low, lanes) == floor_div(high, lanes))
+        low -= floor_mod(low, lanes);
+    for (int lane = 0; lane < lanes; lane++)
+        picks[lane] -= low;
+    *start = expr_sub(offset, pattern);
+    start->constant = low;
+    return high - low < lanes;
+}
+
+static double access_cost(const Pricing *pricing, const Access *access, int variable, bool loads) {
     if (variable == NO_AXIS)
         return 1;
     for (int i = 0; i < access->lookup_count; i++)
@@ -46,12 +68,16 @@ static double access_cost(const Pricing *pricing, const Access *access, int vari
     Expr offset = expr_substitute(access->offset, VARIABLE(variable), values);
     bool whole =
         expr_stride(offset, VARIABLE_LANE, &stride) && (expr_is(stride, 0) || expr_is(stride, 1));
+    int64_t picks[MAX_LANES];
+    if (!whole && loads && access->buffer->dtype == F32 &&
+        lanes_are_shuffled(offset, pricing->lanes, &stride, picks))
+        return 2 * vectors_per_element(pricing, variable);
     return whole ? vectors_per_element(pricing, variable) : lane_by_lane;
 }
 
 static double formula_cost(const Pricing *pricing, const Formula *formula, int variable) {
     if (formula->kind == FORMULA_LOAD)
-        return access_cost(pricing, &formula->access, variable);
+        return access_cost(pricing, &formula->access, variable, true);
     bool slow = formula->kind == FORMULA_APPLY && op_info[formula->op].class == CLASS_FUNCTION;
     return formula->kind == FORMULA_CONSTANT
                ? 0
@@ -87,7 +113,7 @@ static double kernel_cost(const Pricing *pricing, int axis) {
     const Kernel *kernel = pricing->kernel;
     double cost = 0;
     FOR_EACH (store, kernel->stores)
-        cost += access_cost(pricing, &(*store)->access, axis);
+        cost += access_cost(pricing, &(*store)->access, axis, false);
     FOR_EACH (item, kernel->formulas) {
         const Formula *formula = *item;
         if ((formula->variables & ~kernel->axes) ||

@@ -10,4 +10,8 @@ int lanes_of_kernel(ExprPool *pool, const Device *device, const Kernel *kernel);
 int lanes_of_reduction(ExprPool *pool, const Device *device, const Kernel *kernel,
                        const Formula *reduction);
 
+/* Whether the lanes of `offset` pick from one vector's worth of elements, in a pattern that is the
+ * same wherever the vector lies. If so, lane i is at *start + picks[i]. */
+bool lanes_are_shuffled(Expr offset, int lanes, Expr *start, int64_t *picks);
+
 #endif

@@ -4,7 +4,8 @@
 #include "base/integer.h"
 #include "codegen/coder.h"
 
-extern const char prelude_vectors[], prelude_memory[], prelude_functions[];
+extern const char prelude_vectors[], prelude_memory[], prelude_functions[],
+    prelude_wide_functions[];
 
 /* The tile that the open scopes have arrived at. */
 typedef struct {
@@ -272,6 +273,6 @@ char *codegen_kernel(Arena *arena, ExprPool *pool, const Device *device, const K
 }
 
 char *codegen_prelude(Arena *arena, const Device *device) {
-    return string_format(arena, "#define LANES %d\n%s%s%s", device->lanes, prelude_vectors,
-                         prelude_memory, prelude_functions);
+    return string_format(arena, "#define LANES %d\n%s%s%s%s", device->lanes, prelude_vectors,
+                         prelude_memory, prelude_functions, prelude_wide_functions);
 }

@@ -140,7 +140,8 @@ static Value cast(Coder *coder, DType from, DType to, Value x) {
 
 static bool has_vector_function(Op op, DType dtype) {
     static const Op for_f32[] = {OP_sqrt,  OP_floor, OP_ceil,  OP_trunc, OP_rint, OP_exp,
-                                 OP_expm1, OP_log,   OP_log1p, OP_tanh,  OP_erf,  OP_copysign};
+                                 OP_expm1, OP_log,   OP_log1p, OP_tanh,  OP_erf,  OP_copysign,
+                                 OP_sin,   OP_cos,   OP_pow,   OP_exp2,  OP_log2, OP_log10};
     for (int i = 0; i < COUNT_OF(for_f32); i++)
         if (op == for_f32[i] && dtype == F32)
             return true;

@@ -15,7 +15,7 @@ enum {
     VARIABLE_TILE,
 };
 
-enum { NO_AXIS = -1, MAX_LEVELS = MAX_RANK + 4, MAX_TILE_POINTS = 32 };
+enum { NO_AXIS = -1, MAX_LEVELS = MAX_RANK + 4, MAX_LANES = 16, MAX_TILE_POINTS = 32 };
 
 typedef enum {
     LEVEL_AXIS,

@@ -24,7 +24,8 @@ static Node *split_groups(Node *x, int axis, int64_t groups) {
 }
 
 /* [N, C, pixels..., taps...] */
-static Node *conv_windows(Decomposer *d, Node *x, const Node *w, const Window *window, int64_t groups) {
+static Node *conv_windows(Decomposer *d, Node *x, const Node *w, const Window *window,
+                          int64_t groups) {
     if (groups > 1 || expr_hint(extent_of(w, 1)) >= FEWEST_INNER_CHANNELS ||
         fact_of(d->facts, x)->tangled)
         x = channels_last(d, x);
@@ -42,6 +43,24 @@ static void order_depth(Decomposer *d, const Node *windows, int spatial, int *de
     order_by_strides(1 + spatial, strides, depth);
 }
 
+/* Whether a vector holds several whole groups' outputs, and no fewer groups' inputs. */
+static bool has_narrow_groups(const Decomposer *d, const Node *w, int64_t groups) {
+    if (groups == 1 || dtype_of(w) != F32 || !shape_is_fixed(&w->type.shape))
+        return false;
+    int64_t all = extent_of(w, 0).constant, outputs = all / groups, lanes = d->device->lanes;
+    return outputs > 1 && outputs < lanes && lanes % outputs == 0 &&
+           extent_of(w, 1).constant <= outputs && all >= lanes;
+}
+
+/* [N, G, C, ...] with each group repeated, so that every output is a group of its own. The lanes
+ * then run across the groups, and get their inputs by a shuffle. */
+static Node *repeat_groups(Node *x, Expr outputs) {
+    Shape repeated = shape_with(&x->type.shape, 2, expr_div(outputs, extent_of(x, 1))),
+          joined = x->type.shape;
+    joined.dim[1] = outputs;
+    return op_reshape(op_broadcast(op_unsqueeze(x, 2), repeated), joined);
+}
+
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups) {
     int spatial = rank_of(x) - 2;
     x = conv_windows(d, x, w, window, groups);
@@ -54,7 +73,9 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t gr
     int depth[1 + MAX_SPATIAL];
     order_depth(d, x, spatial, depth);
     x = split_groups(x, 1, groups); /* [N, G, C, pixels..., taps...] */
-    w = split_groups(w, 0, groups); /* [G, O, C, taps...] */
+    bool narrow = has_narrow_groups(d, w, groups);
+    x = narrow ? repeat_groups(x, shape.dim[1]) : x;
+    w = split_axis(w, 0, extent_of(x, 1)); /* [G, O, C, taps...] */
     int a_order[MAX_RANK] = {1, 0}, b_order[MAX_RANK] = {0}, back[MAX_RANK] = {1, 0, 2 + spatial};
     for (int i = 0; i < spatial; i++) {
         a_order[2 + i] = 3 + i;
@@ -73,7 +94,8 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t gr
             order[i] = i % (2 + spatial);
         b.node = arranged(b.node, order);
     }
-    return op_reshape(op_permute(multiply(d, op_permute(x, a_order), &b), back), shape);
+    Node *y = op_make(OP_contract, b.attributes, op_permute(x, a_order), b.node);
+    return op_reshape(op_permute(y, back), shape);
 }
 
 Node *add_bias(Node *y, Node *bias) {
@@ -105,16 +127,19 @@ static Node *split_for_sums(Node *x, Expr batch_parts, int64_t groups, Expr row_
 Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
     int spatial = rank_of(old) - 2, depth[1 + MAX_SPATIAL];
     int64_t groups = old->at->conv.groups;
-    Node *x = conv_windows(d, inputs[0], old, &old->at->conv.window, groups), *dy = channels_last(d, inputs[2]);
+    Node *x = conv_windows(d, inputs[0], old, &old->at->conv.window, groups),
+         *dy = channels_last(d, inputs[2]);
     order_depth(d, x, spatial, depth);
     int64_t row = expr_hint(count_along_axes(dy, AXIS(2 + spatial) - AXIS(3)));
     Expr batch_parts = count_parts(d, extent_of(dy, 0), row * expr_hint(extent_of(dy, 2)));
-    Expr row_parts = expr_is_fixed(extent_of(dy, 2)) ? count_parts(d, extent_of(dy, 2), row) : fixed(1);
+    Expr row_parts =
+        expr_is_fixed(extent_of(dy, 2)) ? count_parts(d, extent_of(dy, 2), row) : fixed(1);
     x = split_for_sums(x, batch_parts, groups, row_parts);
     dy = split_for_sums(dy, batch_parts, groups, row_parts);
 
     /* [parts, parts, G, channels and taps..., pixels...] by [parts, parts, G, pixels..., O] */
-    int a_order[MAX_RANK] = {0, 4, 2}, b_order[MAX_RANK] = {0, 4, 2}, back[MAX_RANK] = {0, 1, 2, 4 + spatial};
+    int a_order[MAX_RANK] = {0, 4, 2}, b_order[MAX_RANK] = {0, 4, 2},
+        back[MAX_RANK] = {0, 1, 2, 4 + spatial};
     for (int i = 0; i <= spatial; i++) {
         a_order[3 + i] = depth[i] ? 4 + spatial + depth[i] : 3;
         a_order[4 + spatial + i] = b_order[3 + i] = i ? 4 + i : 1;
@@ -124,7 +149,8 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
     Expr rows = count_along_axes(old, AXIS(2 + spatial) - AXIS(1));
     Multiplier b = multiplier_create(d, op_permute(dy, b_order), 3, rows, 0);
     Node *parts = op_permute(multiply(d, op_permute(x, a_order), &b), back);
-    /* [parts, parts, G, O, C, taps...], stored with the lanes' axis last and the rest as the weight. */
+    /* [parts, parts, G, O, C, taps...], stored with the lanes' axis last and the rest as the
+     * weight. */
     int inner = b.attributes.contract.width ? 3 : 2, stored[MAX_RANK];
     for (int i = 0; i < rank_of(parts); i++)
         stored[i] = i + 1 == rank_of(parts) ? inner : i + (i >= inner);
@@ -135,6 +161,7 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
 Node *decompose_pool(const Node *old, Node *x) {
     bool averages = old->op == OP_avg_pool;
     Node *windows = pool_windows(old, x, averages ? (Scalar){0} : scalar_lowest(dtype_of(x)));
-    Node *y = op_drop_axes(op_reduce(averages ? OP_sum : OP_max, windows, pool_taps(old)), pool_taps(old));
+    Node *y = op_drop_axes(op_reduce(averages ? OP_sum : OP_max, windows, pool_taps(old)),
+                           pool_taps(old));
     return averages ? op_div(y, pool_divisor(old, x)) : y;
 }

@@ -26,7 +26,8 @@ static const Function functions[] = {
     {OP_trunc, 0, 0},       {OP_rint, 0, 0},      {OP_exp, 1.5, 0}, {OP_expm1, 4, 0},
     {OP_log, 1.5, 0},       {OP_log1p, 2, 0},     {OP_tanh, 2, 0},  {OP_erf, 2, 0},
     {OP_sigmoid, 3, 1e-30}, {OP_silu, 4, 1e-29},  {OP_gelu, 3, 1},  {OP_gelu_tanh, 3, 1},
-    {OP_hardsigmoid, 2, 1}, {OP_hardswish, 3, 1},
+    {OP_hardsigmoid, 2, 1}, {OP_hardswish, 3, 1}, {OP_exp2, 1, 0},  {OP_log2, 1, 0},
+    {OP_log10, 2, 0},       {OP_sin, 1, 0},       {OP_cos, 1, 0},
 };
 
 /* Limits of the formats, and the places where a function changes its method. */
@@ -146,6 +147,29 @@ TEST(each_function_keeps_its_bound) {
     for (int i = 0; i < COUNT_OF(functions); i++)
         if (functions[i].bound)
             print_message("%s: %.2f\n", op_info[functions[i].op].name, worst[i]);
+}
+
+TEST(powers_are_within_a_unit) {
+    static const float exponents[] = {0,     1,    -1,     0.5F, -0.75F,   2,  3,
+                                      1e-3F, 2.2F, -37.5F, 1e6F, INFINITY, NAN};
+    Tensor inputs[] = {sweep_of(arena, 0), sweep_of(arena, 0)};
+    const float *x = inputs[0].data;
+    float *exponent = inputs[1].data;
+    for (int i = 0; i < COUNT; i++)
+        exponent[i] = exponents[i % COUNT_OF(exponents)];
+    Graph *graph = graph_create(arena);
+    Type type = {F32, 0, SHAPE(fixed(COUNT))};
+    Node *base = graph_add_input(graph, "x", type);
+    graph_add_output(graph, "y", op_binary(OP_pow, base, graph_add_input(graph, "exponent", type)));
+    Variants variants = compile_variants(arena, graph);
+    FOR_EACH (variant, variants) {
+        const float *y = run_instance(arena, variant->instance, graph, inputs)->data;
+        /* powf and pow differ on a signalling NaN, which widening makes quiet. */
+        for (int i = 0; i < COUNT; i++)
+            if (!isnan(x[i]) && error_of(&(Function){OP_pow, 1, 0}, y[i],
+                                         pow((double)x[i], (double)exponent[i])) > 1)
+                fail_msg("pow(%a, %a) on %s is %a", x[i], exponent[i], variant->name, y[i]);
+    }
 }
 
 static bool same_scalar(DType dtype, Scalar a, Scalar b) {
@@ -299,6 +323,7 @@ TEST(every_operator_takes_the_limits_of_every_dtype) {
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_function_keeps_its_bound),
+        cmocka_unit_test(powers_are_within_a_unit),
         cmocka_unit_test(conversions_round_to_nearest_even),
         cmocka_unit_test(every_operator_takes_the_limits_of_every_dtype),
     };

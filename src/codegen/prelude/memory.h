@@ -176,10 +176,11 @@ PARTS_BY_MASK(f32)
 #define LOW_HALVES(x, lane) ((lane) / 2 + (lane) % 2 * LANES)
 #define HIGH_HALVES(x, lane) (LOW_HALVES(x, lane) + LANES / 2)
 #if defined(__clang__) || __GNUC__ >= 12
-#define INTERLEAVE(a, b, half) __builtin_shufflevector(a, b, EACH_LANE(half, 0))
+#define SHUFFLE __builtin_shufflevector
 #else
-#define INTERLEAVE(a, b, half) __builtin_shuffle(a, b, (vi32){EACH_LANE(half, 0)})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi32){__VA_ARGS__})
 #endif
+#define INTERLEAVE(a, b, half) SHUFFLE(a, b, EACH_LANE(half, 0))
 
 /* Element `row` of the vector at p + lane * stride becomes that lane of rows[row]. */
 static __attribute__((noinline, unused)) void load_transposed(vf32 *rows, const f32 *p,
