@@ -74,13 +74,23 @@ static Value compute(Coder *coder, const Formula *formula, const Point *point) {
     unreachable();
 }
 
+/* Reductions of at most one step. No index mentions them, but what they read may not exist. */
+static Variables unmentioned_variables(const Kernel *kernel) {
+    Variables variables = 0;
+    for (int id = 0; id < kernel->variable_count; id++)
+        if (expr_low(kernel->extents[id]) < 1 && expr_high(kernel->extents[id]) <= 1)
+            variables |= VARIABLE(id);
+    return variables & ~kernel->axes;
+}
+
 Value value_of(Coder *coder, const Formula *formula, const Point *point) {
     const Value *known = recall_formula(coder, formula, point);
     if (known)
         return *known;
     Scope *here = coder->scope;
     if (formula->hoisted)
-        coder->scope = scope_defining(coder, needed_variables(formula, point));
+        coder->scope = scope_defining(coder, needed_variables(formula, point) |
+                                                 unmentioned_variables(coder->kernel));
     Value value = compute(coder, formula, point);
     remember_formula(coder, formula, point, value);
     coder->scope = here;

@@ -57,8 +57,19 @@ TEST(a_long_run_of_shuffles_compiles) {
     }
 }
 
+/* An index along an axis of at most one element is a constant, and seems free to leave its loop. */
+TEST(nothing_is_read_for_a_sum_that_turns_out_empty) {
+    assert_compiles_right(arena, "symbol s0 from 0 example 3\n"
+                                 "%0 = input \"below 4\" i64[s0]\n"
+                                 "%1 = slice(%0) axis=0 count=min(s0, 1)\n"
+                                 "%2 = weight \"w\" f32[4, 20]\n"
+                                 "%3 = gather(%2, %1)\n"
+                                 "%4 = sum(%3) axes=[0]\n");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(nothing_is_read_for_a_sum_that_turns_out_empty),
         cmocka_unit_test(layers_take_operands_with_two_empty_axes),
         cmocka_unit_test(a_long_run_of_shuffles_compiles),
         cmocka_unit_test(a_loop_compiles_though_the_example_never_enters_it),
