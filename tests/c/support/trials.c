@@ -171,7 +171,8 @@ static void compile_together(void *argument) {
     for (int i = 0; i < target->trials->count; i++) {
         const Build *build = target->trials->waiting[i].build;
         FOR_EACH (source, build->sources) {
-            if (build->options.device != target->device || map_get(&seen, *source))
+            if (!string_equal(build->options.device->target, target->device->target) ||
+                map_get(&seen, *source))
                 continue;
             map_put(&seen, *source, &seen);
             PUSH(arena, kernels, (CachedKernel){.source = *source});
@@ -205,11 +206,12 @@ Arena *trials_arena(Trials *trials) {
     return trials->batch;
 }
 
-static void add(Trials *trials, const Graph *graph, uint64_t seed, int target, int threads) {
+static void add(Trials *trials, const Graph *graph, uint64_t seed, const Device *device,
+                int threads) {
     Trial *trial = &trials->waiting[trials->count];
-    *trial = (Trial){arena_create(trials->batch), graph, seed,
-                     .options = {.device = trials->targets.items[target], .threads = threads},
-                     .compiles = trials->compiles};
+    *trial =
+        (Trial){arena_create(trials->batch), graph, seed,
+                .options = {.device = device, .threads = threads}, .compiles = trials->compiles};
     trials->count += try_part(trials, trial, build_trial);
     if (trials->count == BATCH)
         run_waiting(trials);
@@ -217,7 +219,13 @@ static void add(Trials *trials, const Graph *graph, uint64_t seed, int target, i
 
 /* Each target is drawn twice as often as the next, since the last few differ little. */
 void trials_add(Trials *trials, const Graph *graph, uint64_t seed) {
-    add(trials, graph, seed, __builtin_ctzll(~seed) % trials->targets.count, 1 + (int)(seed % 3));
+    const Device *target = trials->targets.items[__builtin_ctzll(~seed) % trials->targets.count];
+    Device *device = arena_copy(trials->batch, target, 1, sizeof *target);
+    if (seed % 5 < 2) /* so that small tensors are split into blocks too */
+        device->l2_bytes = seed % 5 ? 2048 : 16384;
+    if (seed % 7 < 2) /* as on an ARM core */
+        device->vector_registers = 32;
+    add(trials, graph, seed, device, 1 + (int)(seed % 3));
 }
 
 void trials_add_text(Trials *trials, const char *format, ...) {
@@ -228,7 +236,7 @@ void trials_add_text(Trials *trials, const char *format, ...) {
     va_end(arguments);
     const Graph *graph = graph_of_text(trials->arena, text.chars);
     for (int i = 0; i < trials->targets.count && i < 3; i++)
-        add(trials, graph, (uint64_t)i, i, 1 + (i + 1) % 3);
+        add(trials, graph, (uint64_t)i, trials->targets.items[i], 1 + (i + 1) % 3);
 }
 
 void trials_finish(Trials *trials) {
