@@ -46,10 +46,11 @@ static void prefetch_epilogue(Coder *coder, const Point *point) {
     }
 }
 
-/* Every value comes before any store, which may overwrite what another of them reads. */
+/* Where a store may overwrite what another value reads, all the values come first. */
 static void build_stores(Coder *coder, const Point *point) {
     FOR_EACH (store, coder->kernel->stores)
-        value_of(coder, (*store)->value, point);
+        if (coder->kernel->overwrites)
+            value_of(coder, (*store)->value, point);
     FOR_EACH (store, coder->kernel->stores)
         store_value(coder, &(*store)->access, value_of(coder, (*store)->value, point), point);
 }

@@ -115,10 +115,11 @@ static double bytes_of(const Kernel *kernel, const Formula *load, Variables batc
 
 /* A block of rows stays in the second-level cache while the panels pass through it. Threads share
  * out whichever operand is larger, since each of them reads all of the other. */
-static void block_rows(Planner *planner, double a_bytes, double b_bytes) {
+static void block_rows(Planner *planner, double a_bytes, double b_bytes, bool b_is_far) {
     Schedule *schedule = &planner->schedule;
     double cache = (double)planner->device->l2_bytes;
-    if (b_bytes <= cache / 8) { /* every panel stays, so rows need pass only once */
+    if (b_bytes <= cache / 8 &&
+        !(b_is_far && a_bytes <= cache / 8)) { /* every panel stays, so rows need pass only once */
         schedule->tiles_per_block = fixed(1);
         return;
     }
@@ -154,7 +155,12 @@ static void schedule_packed(Planner *planner) {
     tile_rows(planner, others & ~batch,
               tile_most_rows(planner->device, product->dtype, vectors * parts),
               has_tail ? 0.06 : 0.015);
-    block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts);
+    Expr panel_stride;
+    bool b_is_dense = product->over &&
+                      expr_stride(b->access.offset, last_variable(product->over), &panel_stride) &&
+                      expr_is(panel_stride, kernel->panel_width);
+    bool b_is_far = b_is_dense && bytes_of(kernel, b, 0) > (double)planner->device->l2_bytes / 2;
+    block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts, b_is_far);
     add_axes(planner, batch);
     add_level(schedule, LEVEL_BLOCK, NO_AXIS,
               expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
@@ -167,7 +173,8 @@ static void schedule_packed(Planner *planner) {
     schedule->prefetches_epilogue = likely(kernel_count(kernel, product->over)) >= PREFETCH_DEPTH;
     /* Weights come from far away, so a block's tiles share the fetching of the next panel. */
     int64_t tiles = expr_hint(schedule->tiles_per_block);
-    if (b->access.buffer->kind == BUFFER_FROZEN && tiles > 1 && parts == 1 && !schedule->alternates)
+    if ((b->access.buffer->kind == BUFFER_FROZEN || b_is_far) && tiles > 1 && parts == 1 &&
+        !schedule->alternates)
         schedule->prefetch_bytes =
             (int)ceil_div((int64_t)kernel->panel_width * dtype_info[b->dtype].bytes, tiles);
     /* Rows that pass once come from far away too, in more streams than a processor follows. */

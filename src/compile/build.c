@@ -112,7 +112,7 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     build->options.sizes = NULL;
     if (options->cache_directory)
         build->options.cache_directory = string_copy(arena, options->cache_directory);
-    plan->lowered = lower(graph, options->device);
+    plan->lowered = lower(graph, (Target){options->device, options->threads, options->trains});
 
     Arena *scratch = arena_create(arena);
     Builder builder = {arena, build, plan, map_start(scratch)};

@@ -249,6 +249,12 @@ static Type infer_other(const Node *node) {
         require_axis(node, at->sort.axis);
         type.dtype = I64;
         break;
+    case OP_stack:
+        require_same_dtypes(node, 0, node->input_count);
+        for (int i = 0; i < node->input_count; i++)
+            require_shape(node, node->inputs[i], type.shape, "the shapes differ");
+        type.shape = shape_with(&type.shape, 0, fixed(node->input_count));
+        break;
     case OP_reserve:
     case OP_repeat: break;
     default: return infer_layer_type(node);

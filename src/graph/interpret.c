@@ -146,8 +146,9 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_rnn_adjoint: interpret_rnn_adjoint(step); break;
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
+    case OP_stack:
     case OP_reserve:
-    case OP_repeat: unsupported("the interpreter cannot run a lowered loop");
+    case OP_repeat: unsupported("the interpreter cannot run %s", op_info[step->node->op].name);
     }
 }
 

@@ -91,6 +91,23 @@ static void assemble_concat(Fuser *fuser, const Node *concat) {
     }
 }
 
+static void assemble_stack(Fuser *fuser, const Node *stack) {
+    const Shape *shape = &stack->inputs[0]->type.shape;
+    Shape all = index_of_all(fuser->graph->pool, shape);
+    Request wanted = {0};
+    for (int i = 0; i < stack->input_count; i++) {
+        Place layer = place_ensure(fuser, stack);
+        Shape index = shape_with(&all, 0, fixed(i));
+        layer.offset = place_offset(layer, &index);
+        if (i == 0)
+            wanted = fill_place(fuser, stack, shape, layer, entry_of(fuser, stack)->region,
+                                at_node(stack));
+        else
+            wanted.slot = kernel_add_store(fuser, wanted.kernel, layer, &wanted.index);
+        request(fuser, stack->inputs[i], wanted);
+    }
+}
+
 static void assemble_choice(Fuser *fuser, const Node *choose) {
     Place place = place_ensure(fuser, choose);
     for (int i = 0; i < 2; i++)
@@ -182,6 +199,7 @@ bool assemble(Fuser *fuser, const Node *node) {
     case OP_arrange: deliver_input(fuser, node, 0, place_ensure(fuser, node)); break;
     case OP_pad: assemble_pad(fuser, node); break;
     case OP_concat: assemble_concat(fuser, node); break;
+    case OP_stack: assemble_stack(fuser, node); break;
     case OP_choose: assemble_choice(fuser, node); break;
     case OP_reserve: break;
     case OP_repeat: assemble_repeat(fuser, node); break;

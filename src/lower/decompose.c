@@ -154,6 +154,6 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     return op_reshape(op_cast(result, dtype_of(old)), old->type.shape);
 }
 
-Graph *decompose(const Graph *graph, const Device *device) {
-    return graph_rewrite(pass_expand_norms(graph), decompose_node, &(Decomposer){device, NULL});
+Graph *decompose(const Graph *graph, Target target) {
+    return graph_rewrite(pass_expand_norms(graph), decompose_node, &(Decomposer){target, NULL});
 }

@@ -5,8 +5,15 @@
 #include "device/device.h"
 #include "graph/graph.h"
 
+/* What a graph is lowered for. */
+typedef struct {
+    const Device *device;
+    int threads;
+    bool trains;
+} Target;
+
 /* Afterwards arithmetic is on f32, f64, i32 and i64 alone; other dtypes are only moved and cast.
  * The result's guards mean nothing: sizes are checked against the original. */
-Graph *decompose(const Graph *graph, const Device *device);
+Graph *decompose(const Graph *graph, Target target);
 
 #endif

@@ -43,7 +43,7 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     Shape depth = shape_part(&b->type.shape, batch_axes, rank_of(b) - 1);
     Product product = {dtype_of(b), max_int(expr_hint(rows), 1), max_int(expr_hint(columns), 1),
                        expr_hint(shape_count(&depth)), siblings + 1};
-    result.attributes.contract.width = tile_width(d->device, &product);
+    result.attributes.contract.width = tile_width(d->target.device, &product);
     int last = rank_of(b) - 1;
     if (lies_as_panels(d, b, result.attributes.contract.width))
         result.node = op_move_axis(

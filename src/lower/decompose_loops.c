@@ -2,49 +2,8 @@
 #include "lower/decomposer.h"
 
 #include "base/integer.h"
-#include "lower/kernel.h"
 
 #include <math.h>
-
-typedef struct {
-    Graph *graph;
-    Expr iteration;
-    Attributes attributes;
-    Map outer_nodes;
-    int count;
-    Node *inputs[13];
-} Loop;
-
-static Node *reserve(Node *like, Shape shape) {
-    Node *type = op_broadcast(op_like(like, 0), shape);
-    return graph_make(like->graph, OP_reserve, 1, &type, NULL);
-}
-
-/* The body's nodes must be its own, so equal ones are not shared across its edge. */
-static Loop loop_open(Node *memory, Expr count, bool parallel) {
-    Graph *graph = memory->graph;
-    Loop loop = {.graph = graph,
-                 .iteration = expr_variable(graph->pool, VARIABLE_ITERATION, count),
-                 .attributes = {.repeat = {count, graph->nodes.count, parallel}},
-                 .outer_nodes = graph->known_nodes,
-                 .count = 1,
-                 .inputs = {memory}};
-    graph->known_nodes = map_start(graph->arena);
-    graph->in_loop = true;
-    return loop;
-}
-
-static void loop_write(Loop *loop, Node *view, Node *value) {
-    ensure(loop->count + 2 <= COUNT_OF(loop->inputs));
-    loop->inputs[loop->count++] = view;
-    loop->inputs[loop->count++] = value;
-}
-
-static Node *loop_close(Loop *loop) {
-    loop->graph->known_nodes = loop->outer_nodes;
-    loop->graph->in_loop = false;
-    return op_make_from(OP_repeat, &loop->attributes, loop->count, loop->inputs);
-}
 
 /* The queries of one head that are scored together. */
 typedef struct {
@@ -62,7 +21,8 @@ static Node *pick_block(Node *x, const Block *block) {
 /* Enough queries to repay reading the keys, and few enough that their scores stay in cache. */
 static Expr count_blocks(const Decomposer *d, Expr queries, Expr keys) {
     enum { FEWEST_QUERIES = 24, MOST_QUERIES = 256 };
-    int64_t fit = d->device->l2_bytes / 4 / (int64_t)sizeof(float) / max_int(expr_hint(keys), 1);
+    int64_t fit =
+        d->target.device->l2_bytes / 4 / (int64_t)sizeof(float) / max_int(expr_hint(keys), 1);
     int64_t most = max_int(min_int(fit, MOST_QUERIES), FEWEST_QUERIES);
     return expr_high(queries) <= most ? fixed(1) : expr_ceil_div(queries, fixed(most));
 }
@@ -109,7 +69,7 @@ Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs) {
         all_values = multiplier_create(d, values, 2, rows, 0);
     }
     /* Heads side by side, as the projection that follows wants them. */
-    Node *memory = reserve(q, SHAPE(batch, queries, heads, extent_of(values, 3)));
+    Node *memory = loop_reserve(q, SHAPE(batch, queries, heads, extent_of(values, 3)));
     Loop loop = loop_open(memory, expr_mul(expr_mul(batch, heads), blocks), true);
     Expr pair = expr_div(loop.iteration, blocks);
     /* The last block overlaps the one before, which writes some rows twice with equal values. */
@@ -226,7 +186,7 @@ static Node *reserve_history(Node *like, Shape shape) {
     /* Rows that lie a power of two apart would crowd into a part of the cache. */
     if (expr_is(expr_mod(shape.dim[2], fixed(256)), 0))
         shape.dim[2] = expr_plus(shape.dim[2], 16);
-    return reserve(like, shape);
+    return loop_reserve(like, shape);
 }
 
 /* The history has a slot for the initial state beside those of the steps, so each step reads its
@@ -260,9 +220,11 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
     int gates = cell_gates(cell);
     bool descends = !old->at->rnn.reverse;
     Expr steps = extent_of(old, 0), batch = extent_of(old, 1), hidden = extent_of(factors[0], 2);
-    Expr shown = extent_of(inputs[1], 1), width = expr_times(hidden, gates), kept_at = expr_add(width, shown);
+    Expr shown = extent_of(inputs[1], 1), width = expr_times(hidden, gates),
+         kept_at = expr_add(width, shown);
     Multiplier recurrent = multiplier_create(d, inputs[1], 0, batch, 0);
-    Multiplier projection = inputs[2] ? multiplier_create(d, inputs[2], 0, batch, 0) : (Multiplier){0};
+    Multiplier projection =
+        inputs[2] ? multiplier_create(d, inputs[2], 0, batch, 0) : (Multiplier){0};
     Loop start = loop_open(reserve_history(dy, old->type.shape), fixed(1), false);
     Node *empty = op_select(start.inputs[0], 0, descends ? steps : fixed(0));
     loop_write(&start, empty, op_broadcast(op_like(dy, 0), empty->type.shape));
@@ -277,12 +239,14 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
         dh = op_add(dh, slot_part(history, last, kept_at, hidden));
     Node *unit = projection.node ? multiply(d, dh, &projection) : dh, *state = unit;
     if (cell == CELL_LSTM)
-        state = op_add(op_add(op_mul(unit, op_select(factors[5], 0, step)), slot_part(dy, step, shown, hidden)),
+        state = op_add(op_add(op_mul(unit, op_select(factors[5], 0, step)),
+                              slot_part(dy, step, shown, hidden)),
                        slot_part(history, last, kept_at, hidden));
     loop_write(&loop, slot_part(history, slot, width, shown), dh);
     for (int i = 0; i < gates + (gates > 1); i++)
-        loop_write(&loop, slot_part(history, slot, i < gates ? expr_times(hidden, i) : kept_at, hidden),
-                   op_mul(cell == CELL_LSTM && i == 3 ? unit : state, op_select(factors[i], 0, step)));
+        loop_write(
+            &loop, slot_part(history, slot, i < gates ? expr_times(hidden, i) : kept_at, hidden),
+            op_mul(cell == CELL_LSTM && i == 3 ? unit : state, op_select(factors[i], 0, step)));
     history = op_slice(loop_close(&loop), 0, fixed(!descends), steps, 1);
     return op_slice(history, 2, fixed(0), extent_of(old, 2), 1);
 }

@@ -8,7 +8,7 @@
 /* With fewer channels than this, a row of taps makes a better inner loop than the channels do. */
 enum { FEWEST_INNER_CHANNELS = 8 };
 
-static Node *channels_last(Decomposer *d, Node *x) {
+Node *channels_last(Decomposer *d, Node *x) {
     const Fact *fact = fact_of(d->facts, x);
     if (!fact->tangled &&
         (innermost_axis(&x->type.shape, fact->strides) == 1 || expr_is(extent_of(x, 1), 1)))
@@ -47,7 +47,7 @@ static void order_depth(Decomposer *d, const Node *windows, int spatial, int *de
 static bool has_narrow_groups(const Decomposer *d, const Node *w, int64_t groups) {
     if (groups == 1 || dtype_of(w) != F32 || !shape_is_fixed(&w->type.shape))
         return false;
-    int64_t all = extent_of(w, 0).constant, outputs = all / groups, lanes = d->device->lanes;
+    int64_t all = extent_of(w, 0).constant, outputs = all / groups, lanes = d->target.device->lanes;
     return outputs > 1 && outputs < lanes && lanes % outputs == 0 &&
            extent_of(w, 1).constant <= outputs && all >= lanes;
 }
@@ -62,6 +62,8 @@ static Node *repeat_groups(Node *x, Expr outputs) {
 }
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups) {
+    if (winograd_applies(d, x, w, window, groups))
+        return winograd_convolve(d, x, w, window);
     int spatial = rank_of(x) - 2;
     x = conv_windows(d, x, w, window, groups);
     Shape shape = SHAPE(extent_of(x, 0), extent_of(w, 0));
@@ -109,7 +111,8 @@ Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs) {
 
 /* Into how many parts to cut an axis, if each of its elements brings `terms` terms to a sum. */
 static Expr count_parts(const Decomposer *d, Expr extent, int64_t terms) {
-    int64_t enough = d->device->l2_bytes / 2048; /* a widest panel then takes an eighth of it */
+    int64_t enough =
+        d->target.device->l2_bytes / 2048; /* a widest panel then takes an eighth of it */
     if (!expr_is_fixed(extent))
         return terms >= enough ? extent : fixed(1);
     int64_t length = max_int(min_int(ceil_div(enough, max_int(terms, 1)), extent.constant), 1);
@@ -127,6 +130,8 @@ static Node *split_for_sums(Node *x, Expr batch_parts, int64_t groups, Expr row_
 Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
     int spatial = rank_of(old) - 2, depth[1 + MAX_SPATIAL];
     int64_t groups = old->at->conv.groups;
+    if (winograd_applies(d, inputs[0], inputs[1], &old->at->conv.window, groups))
+        return winograd_correlate(d, old, inputs[0], inputs[2]);
     Node *x = conv_windows(d, inputs[0], old, &old->at->conv.window, groups),
          *dy = channels_last(d, inputs[2]);
     order_depth(d, x, spatial, depth);

@@ -2,12 +2,13 @@
 #ifndef TAPER_LOWER_DECOMPOSER_H
 #define TAPER_LOWER_DECOMPOSER_H
 
-#include "device/device.h"
 #include "graph/build.h"
+#include "lower/decompose.h"
 #include "lower/facts.h"
+#include "lower/loop.h"
 
 typedef struct {
-    const Device *device;
+    Target target;
     Facts *facts; /* of the new graph */
 } Decomposer;
 
@@ -26,6 +27,11 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
+Node *channels_last(Decomposer *d, Node *x);
+bool winograd_applies(const Decomposer *d, const Node *x, const Node *w, const Window *window,
+                      int64_t groups);
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Window *window);
+Node *winograd_correlate(Decomposer *d, const Node *old, Node *x, Node *dy);
 Node *add_bias(Node *y, Node *bias);
 
 Node *decompose_matmul(Decomposer *d, Node *a, Node *b);

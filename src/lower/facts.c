@@ -177,7 +177,8 @@ static void gather_strides(const Node *node, const Fact *from, Fact *fact) {
 static void find_layout(const Facts *facts, const Node *node, Fact *fact) {
     const Fact *first = node->input_count ? facts->known.items[node->inputs[0]->id] : NULL;
     int order[MAX_RANK];
-    if (!first || node->op == OP_pack || node->op == OP_reserve || node->op == OP_argsort) {
+    if (!first || node->op == OP_pack || node->op == OP_stack || node->op == OP_reserve ||
+        node->op == OP_argsort) {
         store_in_order(node, NULL, fact);
     } else if (is_view(node->op)) {
         view_strides(node, first, fact);

@@ -59,7 +59,8 @@ static bool can_compute_inside(const Fuser *fuser, const Node *node, const Reque
     Variables used = used_variables(wanted);
     double elements = (double)expr_hint(shape_count(&node->type.shape));
     if (wanted->must_load || kernel->region != entry_of(fuser, node)->region ||
-        kernel->formulas.count > MOST_FORMULAS || kernel_trips(kernel, used) > 1.5 * elements)
+        (kernel->formulas.count > MOST_FORMULAS && kernel->subject->op != OP_stack) ||
+        kernel_trips(kernel, used) > 1.5 * elements)
         return false;
     if (op_info[node->op].class == CLASS_REDUCTION)
         return can_reduce_inside(node, wanted);
@@ -306,8 +307,8 @@ static void place_ends(Fuser *fuser) {
     }
 }
 
-Lowered *lower(const Graph *original, const Device *device) {
-    const Graph *graph = decompose(original, device);
+Lowered *lower(const Graph *original, Target target) {
+    const Graph *graph = decompose(original, target);
     Arena *arena = graph->arena, *scratch = arena_create(arena);
     Fuser fuser = {arena,
                    scratch,

@@ -2,10 +2,10 @@
 #ifndef TAPER_LOWER_LOWER_H
 #define TAPER_LOWER_LOWER_H
 
-#include "device/device.h"
+#include "lower/decompose.h"
 #include "lower/kernel.h"
 
-/* The graph must be in eval mode. The result lives in the graph's arena. */
-Lowered *lower(const Graph *graph, const Device *device);
+/* The graph must hold no dropout that trains. The result lives in the graph's arena. */
+Lowered *lower(const Graph *graph, Target target);
 
 #endif

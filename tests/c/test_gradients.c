@@ -10,7 +10,10 @@
 
 #include <math.h>
 
-enum { PROBES = 12, MOST_LEAVES = 8 };
+enum { USUAL_PROBES = 12, MOST_LEAVES = 8 };
+
+/* The elements of each input whose slope is measured. */
+static int probes = USUAL_PROBES;
 
 typedef struct {
     int count;
@@ -41,7 +44,7 @@ static void assert_slopes(Arena *arena, const char *text, const Graph *loss, Ten
                           int64_t leaf, const Tensor *gradient) {
     const double step = 1e-6;
     uint64_t seed = 5;
-    for (int probe = 0; probe < PROBES; probe++) {
+    for (int probe = 0; probe < probes; probe++) {
         int64_t at = random_int(&seed, 0, tensor_count(gradient) - 1);
         double *element = (double *)inputs[leaf].data + at, middle = *element;
         *element = middle + step;
@@ -236,6 +239,20 @@ TEST(products) {
     check_all(arena, texts, COUNT_OF(texts));
 }
 
+/* One block of tiles; blocks of images; blocks of rows, and the weight's gradient in parts. */
+TEST(winograd) {
+    static const char *const texts[] = {
+        IN("x", "4, 33, 10, 9")
+            IN("w", "35, 33, 3, 3") "%y = conv(%x, %w) before=[1, 2] after=[1, 0]\n",
+        IN("x", "24, 32, 7, 7")
+            IN("w", "32, 32, 3, 3") "%y = conv_transpose(%x, %w) before=[1, 1] after=[1, 1]\n",
+        IN("x", "4, 32, 55, 59") IN("w", "32, 32, 3, 3") "%y = conv(%x, %w)\n",
+    };
+    probes = 1;
+    check_all(arena, texts, COUNT_OF(texts));
+    probes = USUAL_PROBES;
+}
+
 TEST(pools) {
     static const char *const settings[] = {
         "size=[3, 3] stride=[2, 2] before=[1, 1] after=[1, 1]",
@@ -313,7 +330,7 @@ TEST(draws_are_fair_and_independent) {
         assert_true(mask[i] == mask[i - i % 100]);
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_elementwise_operator),
         cmocka_unit_test(a_detached_value_passes_nothing),
@@ -321,10 +338,13 @@ int main(void) {
         cmocka_unit_test(only_the_branch_taken_counts),
         cmocka_unit_test(rows),
         cmocka_unit_test(products),
+        cmocka_unit_test(winograd),
         cmocka_unit_test(pools),
         cmocka_unit_test(attention),
         cmocka_unit_test(recurrent_layers),
         cmocka_unit_test(draws_are_fair_and_independent),
     };
+    if (count > 1)
+        cmocka_set_test_filter(arguments[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

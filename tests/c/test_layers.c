@@ -69,6 +69,21 @@ TEST(operands_larger_than_a_cache) {
     trials_finish(trials);
 }
 
+/* Several groups share a vector, which the last ones do not fill. */
+TEST(narrow_groups) {
+    static const int shapes[][3] = {{9, 4, 4}, {5, 8, 8}, {19, 1, 2}, {7, 3, 4}, {3, 5, 8}};
+    Trials *trials = trials_create(arena, true);
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        int groups = shapes[i][0], inputs = shapes[i][1], outputs = shapes[i][2];
+        trials_add_text(trials,
+                        "%%0 = input \"x\" f32[2, %d, 5, 11]\n"
+                        "%%1 = weight \"w\" f32[%d, %d, 2, 3]\n"
+                        "%%2 = conv(%%0, %%1) stride=[1, 2] before=[%d, 0] groups=%d\n",
+                        groups * inputs, groups * outputs, inputs, i % 2, groups);
+    }
+    trials_finish(trials);
+}
+
 /* Half of the rows are fully masked. */
 TEST(attention_of_a_dynamic_length) {
     Trials *trials = trials_create(arena, true);
@@ -96,6 +111,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(rnn),
         cmocka_unit_test(rnn_adjoint),
         cmocka_unit_test(operands_larger_than_a_cache),
+        cmocka_unit_test(narrow_groups),
         cmocka_unit_test(attention_of_a_dynamic_length),
     };
     if (count > 1)
