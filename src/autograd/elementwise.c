@@ -15,8 +15,10 @@ static Node *square(Node *x) {
     return op_mul(x, x);
 }
 
-static Node *sign_of(Node *x) {
-    return op_sub(op_cast(exceeds(x, 0), dtype_of(x)), op_cast(compare_with(OP_lt, x, 0), dtype_of(x)));
+/* Where no gradient arrives none leaves, though the slope be infinite. One operator of PyTorch's is
+ * often several here, with a pole or an overflow on the side of a `where` that is not taken. */
+static Node *unless_idle(Node *g, Node *share) {
+    return only_where(compare_with(OP_ne, g, 0), share);
 }
 
 /* The asymptotic series, after stepping up to where it holds and reflecting negative arguments. */
@@ -54,8 +56,6 @@ static Node *gelu_tanh_slope(Node *x) {
 /* Of a smooth function, where y is its value. */
 static Node *slope_of(Op op, Node *x, Node *y) {
     switch (op) {
-    case OP_abs: return sign_of(x);
-    case OP_sqrt: return op_div(op_like(x, 0.5), y);
     case OP_exp: return y;
     case OP_exp2: return scaled_by(y, M_LN2);
     case OP_expm1: return plus(y, 1);
@@ -97,6 +97,10 @@ static Node *unary_gradient(Op op, Node *x, Node *y, Node *g) {
     case OP_ceil:
     case OP_trunc:
     case OP_rint: return zeros_like(g);
+    case OP_abs:
+        return op_where(exceeds(x, 0), g, only_where(compare_with(OP_lt, x, 0), op_unary(OP_neg, g)));
+    case OP_sqrt: /* flat at 0, as PyTorch's norms, distances and standard deviation are */
+        return only_where(compare_with(OP_ne, y, 0), unless_idle(g, op_div(scaled_by(g, 0.5), y)));
     case OP_relu: return op_where(compare_with(OP_le, y, 0), op_like(g, 0), g);
     case OP_hardsigmoid:
         return only_where(compare_with(OP_lt, op_unary(OP_abs, x), 3), op_div(g, op_like(g, 6)));
@@ -104,8 +108,10 @@ static Node *unary_gradient(Op op, Node *x, Node *y, Node *g) {
         Node *inside = op_mul(g, plus(op_div(x, op_like(x, 3)), 0.5));
         return only_where(exceeds(x, -3), op_where(compare_with(OP_lt, x, 3), inside, g));
     }
-    default: return op_mul(g, slope_of(op, x, y));
+    default: break;
     }
+    Node *share = op_mul(g, slope_of(op, x, y));
+    return op_info[op].class == CLASS_ACTIVATION ? share : unless_idle(g, share);
 }
 
 /* Two tensors share a tie. A constant bound takes all of it, as in hardtanh and ReLU6. */
@@ -124,7 +130,15 @@ static Node *power_gradient(int side, Node *x, Node *exponent, Node *y, Node *g)
         return op_mul(g, op_where(flat, op_like(g, 0), op_mul(y, op_unary(OP_log, x))));
     }
     Node *slope = op_mul(exponent, op_binary(OP_pow, x, plus(exponent, -1)));
-    return only_where(compare_with(OP_ne, exponent, 0), op_mul(g, slope));
+    Node *root_of_zero = op_binary(OP_bit_and, compare_with(OP_eq, x, 0), compare_with(OP_lt, exponent, 1));
+    Node *flat = op_binary(OP_bit_or, root_of_zero, compare_with(OP_eq, exponent, 0));
+    return op_where(flat, op_like(g, 0), op_mul(g, slope));
+}
+
+static Node *quotient_gradient(int side, Node *divisor, Node *y, Node *g) {
+    Scalar known;
+    Node *share = side ? op_mul(op_unary(OP_neg, g), op_div(y, divisor)) : op_div(g, divisor);
+    return node_is_constant(divisor, &known) && known.real != 0 ? share : unless_idle(g, share);
 }
 
 static Node *binary_gradient(const Turn *turn, int side) {
@@ -134,9 +148,9 @@ static Node *binary_gradient(const Turn *turn, int side) {
     case OP_add: return g;
     case OP_sub: return side ? op_unary(OP_neg, g) : g;
     case OP_mul: return op_mul(g, other);
-    case OP_div: return side ? op_mul(op_unary(OP_neg, g), op_div(y, b)) : op_div(g, b);
+    case OP_div: return quotient_gradient(side, b, y, g);
     case OP_fmod: return side ? op_mul(op_unary(OP_neg, g), op_unary(OP_trunc, op_div(a, b))) : g;
-    case OP_pow: return power_gradient(side, a, b, y, g);
+    case OP_pow: return unless_idle(g, power_gradient(side, a, b, y, g));
     case OP_maximum:
     case OP_minimum: return extreme_gradient(y->op, own, other, g);
     case OP_hypot: return op_mul(g, op_div(own, y));

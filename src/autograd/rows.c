@@ -60,8 +60,8 @@ static Node *scan_gradient(const Turn *turn) {
 static Node *softmax_gradient(const Turn *turn) {
     Node *y = turn->node, *g = turn->gradient;
     Axes axes = AXIS(turn->at->axis);
-    if (y->op == OP_softmax)
-        return op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y);
+    if (y->op == OP_softmax) /* a row of NaN that the loss survives was masked out whole */
+        return only_where(op_binary(OP_eq, y, y), op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y));
     Node *total = op_reduce(OP_sum, g, axes);
     return op_sub(g, op_mul(op_unary(OP_exp, y), total));
 }

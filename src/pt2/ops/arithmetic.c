@@ -106,8 +106,8 @@ static Node *clamp(Call *call) {
     DType dtype = RESULT_TYPE(call, arg_at(call, 0), arg(call, "min"), arg(call, "max"));
     Node *x = op_cast(arg_self(call), dtype);
     if (arg_is_given(call, "min"))
-        x = op_binary(OP_maximum, x, arg_as(call, "min", dtype));
-    return arg_is_given(call, "max") ? op_binary(OP_minimum, x, arg_as(call, "max", dtype)) : x;
+        x = clamped(OP_maximum, x, arg_as(call, "min", dtype));
+    return arg_is_given(call, "max") ? clamped(OP_minimum, x, arg_as(call, "max", dtype)) : x;
 }
 
 static Node *float_function(Call *call) {

@@ -1,5 +1,7 @@
 #include "pt2/ops/compose.h"
 
+#include <math.h>
+
 Node *truth_of(Node *x) {
     return dtype_of(x) == BOOL ? x : op_binary(OP_ne, x, op_like(x, 0));
 }
@@ -22,6 +24,15 @@ Node *is_nan(Node *x) {
 
 static Node *is_negative(Node *x) {
     return op_binary(OP_lt, x, op_like(x, 0));
+}
+
+Node *clamped(Op extreme, Node *x, Node *bound) {
+    if (!is_float(dtype_of(x)))
+        return op_binary(extreme, x, bound);
+    Scalar known;
+    Node *beyond = extreme == OP_maximum ? op_binary(OP_lt, x, bound) : op_binary(OP_lt, bound, x);
+    bool is_number = node_is_constant(bound, &known) && !isnan(known.real);
+    return op_where(is_number ? beyond : either(beyond, is_nan(bound)), bound, x);
 }
 
 /* Where division toward zero, which left `rest`, rounded up. */

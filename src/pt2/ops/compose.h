@@ -9,6 +9,8 @@ Node *negated(Node *condition);
 Node *both(Node *a, Node *b);
 Node *either(Node *a, Node *b);
 Node *is_nan(Node *x);
+/* The maximum or minimum, but an element that equals the bound keeps its whole gradient. */
+Node *clamped(Op extreme, Node *x, Node *bound);
 /* As Python's // and %. */
 Node *floor_quotient(Node *a, Node *b);
 Node *floor_remainder(Node *a, Node *b);

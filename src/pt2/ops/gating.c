@@ -28,7 +28,8 @@ static Node *hard_shrink(Call *call) {
 
 static Node *soft_shrink(Call *call) {
     double bound = arg_real(call, "lambd", 0.5);
-    return op_sub(arg_self(call), op_clamp(arg_self(call), -bound, bound));
+    Node *x = arg_self(call), *raised = clamped(OP_maximum, x, op_like(x, -bound));
+    return op_sub(x, clamped(OP_minimum, raised, op_like(x, bound)));
 }
 
 static Node *random_relu(Call *call) {

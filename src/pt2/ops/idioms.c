@@ -99,18 +99,18 @@ Node *product_of(Node *a, Node *b) {
     return op_binary(dtype_of(a) == BOOL ? OP_bit_and : OP_mul, a, b);
 }
 
-/* log(1 + exp(-|x|)) */
-static Node *soft_excess(Node *x) {
-    return op_unary(OP_log1p, op_unary(OP_exp, op_unary(OP_neg, op_unary(OP_abs, x))));
-}
-
+/* Without a maximum or an absolute value, whose slopes at a tie would not add up to the true one.
+ */
 Node *log_add_exp(Node *a, Node *b) {
-    Node *gap = zero_unless(op_binary(OP_ne, a, b), op_sub(a, b)); /* equal infinities have none */
-    return op_add(greater_of(a, b), soft_excess(gap));
+    Node *rises = is_less(a, b), *high = op_where(rises, b, a), *low = op_where(rises, a, b);
+    Node *has_gap = negated(both(is_equal(a, b), is_infinite(a)));
+    Node *gap = zero_unless(has_gap, op_sub(low, high));
+    return op_add(high, op_unary(OP_log1p, op_unary(OP_exp, gap)));
 }
 
 Node *log_sigmoid_of(Node *x) {
-    return op_sub(lesser_of(x, op_like(x, 0)), soft_excess(x));
+    Node *is_low = is_less(x, op_like(x, 0)), *gap = op_where(is_low, x, op_unary(OP_neg, x));
+    return op_sub(zero_unless(is_low, x), op_unary(OP_log1p, op_unary(OP_exp, gap)));
 }
 
 Node *times_logarithm(Node *x, Op logarithm, Node *y) {

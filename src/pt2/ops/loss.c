@@ -91,9 +91,13 @@ static Node *is_number(Node *x, double number) {
     return is_equal(x, op_like(x, number));
 }
 
+static Node *hinge(Node *x) {
+    return clamped(OP_maximum, x, op_like(x, 0));
+}
+
 static Node *hinge_embedding_loss(Call *call) {
     Node *x = operand_at(call, 0), *target = operand_at(call, 1);
-    Node *apart = at_least(op_sub(arg_as_or(call, "margin", dtype_of(x), 1), x), 0);
+    Node *apart = hinge(op_sub(arg_as_or(call, "margin", dtype_of(x), 1), x));
     return reduced(call, op_add(zero_unless(negated(is_number(target, 1)), apart),
                                 zero_unless(negated(is_number(target, -1)), x)));
 }
@@ -103,7 +107,7 @@ static Node *margin_ranking_loss(Call *call) {
     Node *gap = op_cast(operands_combined(call, OP_sub, 0, 1), dtype);
     Node *lag = op_mul(op_unary(OP_neg, arg_as(call, "target", dtype)), gap);
     lag = plus(op_cast(lag, working_dtype(call)), arg_real(call, "margin", 0));
-    return reduced(call, at_least(lag, 0));
+    return reduced(call, hinge(lag));
 }
 
 static Node *dot_product(Call *call, int first, int second) {
@@ -116,7 +120,7 @@ static Node *cosine_embedding_loss(Call *call) {
         op_mul(plus(dot_product(call, 0, 0), 1e-12), plus(dot_product(call, 1, 1), 1e-12));
     Node *cosine = op_div(dot_product(call, 0, 1), op_unary(OP_sqrt, sizes));
     Node *target = operand_at(call, 2);
-    Node *apart = at_least(plus(cosine, -arg_real(call, "margin", 0)), 0);
+    Node *apart = hinge(plus(cosine, -arg_real(call, "margin", 0)));
     return reduced(call, op_where(is_number(target, 1), one_minus(cosine),
                                   zero_unless(is_number(target, -1), apart)));
 }
@@ -132,7 +136,7 @@ static Node *triplet_margin_loss(Call *call) {
     Node *near = distance_between(call, 0, 1), *far = distance_between(call, 0, 2);
     if (arg_bool(call, "swap", false))
         far = lesser_of(far, distance_between(call, 1, 2));
-    return reduced(call, at_least(op_sub(plus(near, arg_real(call, "margin", 1)), far), 0));
+    return reduced(call, hinge(op_sub(plus(near, arg_real(call, "margin", 1)), far)));
 }
 
 /* [..., classes] as [samples, classes]. */

@@ -26,8 +26,8 @@ static Node *reciprocal(Node *x) {
     return op_div(op_like(x, 1), x);
 }
 
-static Node *codes_of(Call *call, Node *x, Node *inverse_scale, Node *zero_point) {
-    return clamp_codes(call, op_add(op_unary(OP_rint, op_mul(x, inverse_scale)), zero_point));
+static Node *steps_of(Node *x, Node *inverse_scale, Node *zero_point) {
+    return op_add(op_unary(OP_rint, op_mul(x, inverse_scale)), zero_point);
 }
 
 /* A single scale is a Python number, and so is inverted in double. */
@@ -38,7 +38,8 @@ static Node *quantize(Call *call) {
     Node *inverse = op_cast(reciprocal(parameter(call, "scale|scales", x, inverted_in)), dtype);
     Node *zero_point = parameter(call, "zero_point|zero_points", x, dtype);
     arg_ignore(call, "dtype");
-    return op_cast(codes_of(call, op_cast(x, dtype), inverse, zero_point), recorded_dtype(call));
+    Node *codes = clamp_codes(call, steps_of(op_cast(x, dtype), inverse, zero_point));
+    return op_cast(codes, recorded_dtype(call));
 }
 
 static Node *dequantize(Call *call) {
@@ -53,9 +54,12 @@ static Node *dequantize(Call *call) {
     return op_cast(op_mul(steps, scale), recorded_dtype(call));
 }
 
+/* The gradient goes straight through to each element that is not clamped. */
 static Node *round_trip(Call *call, Node *x, Node *scale, Node *zero_point) {
-    Node *codes = codes_of(call, widened(x), reciprocal(scale), zero_point);
-    return op_cast(op_mul(op_sub(codes, zero_point), scale), dtype_of(x));
+    Node *unclamped = steps_of(widened(x), reciprocal(scale), zero_point);
+    Node *codes = clamp_codes(call, unclamped);
+    Node *y = op_detach(op_cast(op_mul(op_sub(codes, zero_point), scale), dtype_of(x)));
+    return op_where(op_binary(OP_eq, codes, unclamped), op_sub(y, op_sub(op_detach(x), x)), y);
 }
 
 typedef struct {

@@ -1,0 +1,115 @@
+"""Gradients at the points where an operator's formula has a kink, a tie or a pole."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from helpers import both_forms, export
+from test_gradients import train
+
+F = functional
+KINKS = [-6.0, -3, -1, -0.5, 0, 0.5, 1, 3, 6, 20]
+FAR = [-200.0, -90, -30, 30, 90, 200]
+ROWS = [[0.0, 0, 0, 0], [2, 2, 2, 2], [1, 0, -3, 2], [1, 0, -3, 2]]
+SIGNS = torch.tensor([1.0, -1, 1, -1])
+SEEN = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]).bool()
+ACTIVATIONS = """relu gelu silu mish elu selu celu leaky_relu softplus softsign logsigmoid
+    tanhshrink hardshrink sigmoid tanh"""
+BOUNDED = "relu6 hardtanh hardsigmoid hardswish softshrink"
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, SEEN)
+
+
+def each(loss, *others, **options):
+    return lambda x: loss(x, *others, reduction="none", **options)
+
+
+# Each is a function and the value of the parameter that it is given.
+CASES = {
+    **{name: (getattr(F, name), KINKS + FAR) for name in f"{ACTIVATIONS} {BOUNDED}".split()},
+    "abs": (torch.abs, KINKS),
+    "sinc": (torch.sinc, KINKS),
+    "clamp": (lambda x: x.clamp(0, 1) + x.clamp(min=-1) + x.clamp_max(3), KINKS),
+    "clamp_by_tensors": (lambda x: x.clamp(x.flip(0)) + x.clamp(None, x.roll(1, 0)), ROWS),
+    "powers": (lambda x: x**2 + x**0 + x**4 + x.abs() ** 1.5 + x.relu() ** 0.3, KINKS[:-1]),
+    "logaddexp": (lambda x: x.logaddexp(torch.zeros_like(x)) + x.logaddexp(-x), KINKS + FAR),
+    "logsumexp": (lambda x: x.masked_fill(~SEEN, -torch.inf)[1:].logsumexp(1), ROWS),
+    "logcumsumexp": (lambda x: x.logcumsumexp(1), ROWS),
+    "softmax": (lambda x: x.masked_fill(~SEEN, -torch.inf)[1:].softmax(1), ROWS),
+    "attention_to_nothing": (attend, ROWS),
+    **{f"norm_{p}".replace(".", "_"): (lambda x, p=p: x.norm(p, 1), ROWS) for p in (0.5, 1, 2, 3)},
+    "normalize": (lambda x: F.normalize(x, eps=0.1), ROWS),
+    "cosine_similarity": (lambda x: F.cosine_similarity(x, x.flip(0), eps=0.1), ROWS),
+    "cdist": (lambda x: torch.cdist(x, x), ROWS),
+    "pdist": (F.pdist, ROWS),
+    "pairwise_distance": (lambda x: F.pairwise_distance(x, x, eps=0), ROWS),
+    "renorm": (lambda x: x.renorm(2, 0, 3.9), ROWS),
+    "spread": (lambda x: x.std(1) + x.var(1), ROWS),
+    "layer_norm": (lambda x: F.layer_norm(x, (4,), eps=0.1), ROWS),
+    "logits_loss": (each(F.binary_cross_entropy_with_logits, torch.full((16,), 0.2)), KINKS + FAR),
+    "saturated_loss": (lambda x: F.binary_cross_entropy(x.sigmoid(), (x > 0).float()), FAR),
+    "soft_margin": (each(F.soft_margin_loss, SIGNS.expand(4, 4)), ROWS),
+    "ranking": (lambda x: F.margin_ranking_loss(x[2], x[3], SIGNS), ROWS),
+    "hinge": (each(F.hinge_embedding_loss, -SIGNS.expand(4, 4)), ROWS),
+    "smooth_l1": (each(F.smooth_l1_loss, torch.zeros(10)), KINKS),
+    "huber": (each(F.huber_loss, torch.zeros(10), delta=3), KINKS),
+}
+# Decomposition turns these into clamps and minima, which have other slopes at a bound.
+NOT_DECOMPOSED = {"hardsigmoid", "hardswish", "logsigmoid", "logits_loss"}
+
+
+class Points(nn.Module):
+    def __init__(self, cases):
+        super().__init__()
+        self.functions = [function for function, _ in cases.values()]
+        self.points = nn.ParameterDict(
+            [(f"of_{name}", torch.tensor(value)) for name, (_, value) in cases.items()]
+        )
+
+    def forward(self, x):
+        pairs = zip(self.functions, self.points.values(), strict=True)
+        return x + torch.cat([function(point).flatten() for function, point in pairs])
+
+
+def assert_same_gradients(folder, model, decomposed=False):
+    x = torch.zeros(1, 1)
+    path = export(model, x, folder / "model.pt2", decomposed)
+    output = model(x)
+    y = output.detach() + 1 + torch.rand_like(output)
+    F.mse_loss(output, y).backward()
+    rate = 2.0**16
+    state = train(folder, path, x, y, "--steps=1", "--batch=1", "--optimizer=sgd", "--lr", rate)
+    wrong = []
+    for name, parameter in model.named_parameters():
+        gradient = (parameter.detach() - state[name]) / rate
+        if not torch.allclose(gradient, parameter.grad, 1e-4, 1e-7):
+            wrong.append(f"{name}: {gradient.tolist()} is not {parameter.grad.tolist()}")
+    assert not wrong, "\n".join(wrong)
+
+
+@both_forms
+def test_kinks_ties_and_poles(decomposed, tmp_path):
+    skipped = NOT_DECOMPOSED if decomposed else ()
+    cases = {name: case for name, case in CASES.items() if name not in skipped}
+    assert_same_gradients(tmp_path, Points(cases), decomposed)
+
+
+@both_forms
+def test_fake_quantization_passes_gradients_within_its_range(decomposed, tmp_path):
+    class Rounded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(2 * torch.randn(40))
+            self.observes, self.quantizes = (nn.Buffer(torch.tensor([on])) for on in (0, 1))
+            self.low, self.high, self.scale = (
+                nn.Buffer(torch.tensor([x])) for x in (-1.0, 2.0, 1.0)
+            )
+            self.zero_point = nn.Buffer(torch.zeros(1, dtype=torch.int32))
+
+        def forward(self, x):
+            state = self.observes, self.quantizes, self.low, self.high, self.scale, self.zero_point
+            return x + torch.fused_moving_avg_obs_fake_quant(self.weight, *state, 0.1, 0, 15, 0)
+
+    assert_same_gradients(tmp_path, Rounded(), decomposed)
