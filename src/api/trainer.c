@@ -138,6 +138,7 @@ static taper_trainer *checked(const Transfer *given) {
 static void save(void *argument) {
     Transfer *given = argument;
     const taper_trainer *trainer = checked(given);
+    trainer_require_finite(trainer->trainer);
     trainer_save(api_scratch(&given->call), trainer->trainer, trainer->model,
                  &trainer->model->facts, given->path);
 }

@@ -31,6 +31,7 @@ static uint32_t checksum_of(const Checkpoint *checkpoint) {
 
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
                       PropertyList properties) {
+    trainer_require_finite(trainer);
     Arena *scratch = arena_create(arena);
     Checkpoint checkpoint = {.path = path};
     int count;

@@ -26,7 +26,6 @@ struct Loop {
     Trainer *trainer;
     int64_t batches_per_epoch, steps_per_epoch;
     PropertyList settings; /* what a checkpoint must agree with; empty until one is needed */
-    bool *was_finite;      /* for each entry of the state, at the start */
     Loader *loader;
     const Tensor *columns; /* the batch in hand */
     Log *log;
@@ -158,22 +157,10 @@ static const char *describe_machine(Arena *arena, const CompileOptions *compile)
                          compile->threads == 1 ? "" : "s");
 }
 
-/* An infinity that the model came with, as in a mask, is no sign of trouble. */
-static void require_finite_state(const Loop *loop) {
-    int count;
-    const StateEntry *state = trainer_state(loop->trainer, &count);
-    for (int i = 0; i < count; i++)
-        if (loop->was_finite[i] && find_not_finite(&state[i].tensor) >= 0)
-            reject("after step %" PRId64 ", '%.300s' holds a NaN or an infinity; a lower learning "
-                   "rate or gradient clipping may help",
-                   loop->progress.step, state[i].name);
-}
-
 void loop_checkpoint(Loop *loop) {
     Progress *progress = &loop->progress;
     if (!loop->options.checkpoint || loop->is_saved)
         return;
-    require_finite_state(loop);
     Arena *scratch = arena_create(loop->arena);
     PropertyList all = settings_at(loop, scratch, progress->batch);
     PUSH(scratch, all, (Property){"machine", describe_machine(scratch, &loop->options.compile)});
@@ -241,11 +228,6 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
     progress->validation = (Score){0, NAN, NAN};
     loop->options.train.accumulates = options->accumulate > 1;
     loop->trainer = trainer_create(arena, model, &loop->options.train, &loop->options.compile);
-    int count;
-    const StateEntry *state = trainer_state(loop->trainer, &count);
-    loop->was_finite = NEW_ARRAY(arena, bool, count);
-    for (int i = 0; i < count; i++)
-        loop->was_finite[i] = find_not_finite(&state[i].tensor) < 0;
 
     const Build *build = loop_build(loop);
     if (options->profile)
@@ -411,7 +393,7 @@ LoopEvent loop_advance(Loop *loop) {
     if (loop->epoch_is_open && (finished || progress->batch % loop->batches_per_epoch == 0))
         return end_epoch(loop);
     if (finished) {
-        require_finite_state(loop);
+        trainer_require_finite(loop->trainer);
         return LOOP_FINISHED;
     }
     if (checkpoint_is_due(loop))

@@ -134,8 +134,10 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
     const Weight *weight = tie->first;
-    bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen &&
-                  !tie->written;
+    bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen;
+    if (wanted && tie->written && !weight->fixed)
+        PUSH(arena, state->overwritten, weight->name);
+    wanted &= !tie->written;
     bool trained = wanted && (!weight->fixed || state->all_fixed);
     state->fixed_count += wanted && weight->fixed;
     if (!trained && !tie->written)

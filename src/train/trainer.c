@@ -6,8 +6,10 @@
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "train/fitting.h"
 #include "train/state.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -31,6 +33,7 @@ struct Trainer {
     CompileOptions compile;
     uint64_t seed;
     TrainState *state;
+    bool *was_finite;               /* for each entry of the state, at the start */
     Compiled recent[MOST_PROGRAMS]; /* latest first */
     Compiled update;
     LIST(Note) notes;
@@ -74,6 +77,16 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                  string_format(arena,
                                "%d parameter%s exported with requires_grad off, and so left alone",
                                fixed_count, fixed_count == 1 ? " was" : "s were"));
+    FOR_EACH (name, trainer->state->overwritten)
+        add_note(
+            trainer, "",
+            string_format(arena,
+                          "the model writes its parameter '%.300s', which is therefore not trained",
+                          *name));
+    int count = trainer->state->entries.count;
+    trainer->was_finite = NEW_ARRAY(arena, bool, count);
+    for (int i = 0; i < count; i++)
+        trainer->was_finite[i] = find_not_finite(&trainer->state->entries.items[i].tensor) < 0;
     return trainer;
 }
 
@@ -129,6 +142,20 @@ static Tensor output_for(const Compiled *compiled, const int64_t *sizes) {
     return type_resolve(&compiled->forward->outputs.items[0].node->type, sizes);
 }
 
+static void note_unreached(Trainer *trainer, Arena *arena) {
+    const char *first = NULL;
+    int count = 0;
+    FOR_EACH (parameter, trainer->state->method.parameters)
+        if (!(*parameter)->reached && !count++)
+            first = (*parameter)->value->name;
+    if (count)
+        add_note(trainer, "",
+                 string_format(
+                     arena, "no gradient reaches %d parameter%s from the first output, %s '%.300s'",
+                     count, count == 1 ? "" : "s", count == 1 ? "namely" : "beginning with",
+                     first));
+}
+
 static void compile_step(void *context) {
     Work *work = context;
     Compiled *compiled = work->compiled;
@@ -146,6 +173,7 @@ static void compile_step(void *context) {
     compile_graph(work->trainer, compiled,
                   step_graph(train_state_attach(work->trainer->state, compiled->forward, true),
                              method, class_axis));
+    note_unreached(work->trainer, work->scratch);
     compiled->key_count = compiled->input_count - batch->input_count - 2;
     compiled->keys = NEW_ARRAY(arena, int32_t, 2 * compiled->key_count);
 }
@@ -268,6 +296,16 @@ double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, 
 const StateEntry *trainer_state(const Trainer *trainer, int *count) {
     *count = trainer->state->entries.count;
     return trainer->state->entries.items;
+}
+
+/* An infinity that the model came with, as in a mask, is no sign of trouble. */
+void trainer_require_finite(const Trainer *trainer) {
+    const TrainState *state = trainer->state;
+    for (int i = 0; i < state->entries.count; i++)
+        if (trainer->was_finite[i] && find_not_finite(&state->entries.items[i].tensor) >= 0)
+            reject("after step %" PRId64 ", '%.300s' holds a NaN or an infinity; a lower learning "
+                   "rate or gradient clipping may help",
+                   *state->counters.updates, state->entries.items[i].name);
 }
 
 const Weight *const *trainer_weights(const Trainer *trainer) {

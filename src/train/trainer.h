@@ -50,6 +50,8 @@ typedef struct {
 /* All that steps change, under distinct names, in the trainer's own memory. Writing back what was
  * read, into a trainer of the same model and options, continues to the same bits. */
 const StateEntry *trainer_state(const Trainer *trainer, int *count);
+/* A gradient may be NaN while the loss is finite, so call this before the state is kept. */
+void trainer_require_finite(const Trainer *trainer);
 
 /* One for each of model->weights. Reading one gives its value at that time. Tied entries are
  * views of one storage. */

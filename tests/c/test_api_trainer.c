@@ -149,6 +149,17 @@ TEST(a_checkpoint_continues_to_the_same_bits) {
                   TAPER_ERROR_INVALID, "momentum '0.9', and this run has '0.5'");
 }
 
+TEST(weights_that_are_not_finite_replace_no_file) {
+    const char *path = string_format(arena, "%s/state.safetensors", temporary_folder(arena));
+    taper_trainer *trainer = trainer_of(arena, "optimizer=sgd");
+    assert_ok(taper_trainer_checkpoint(trainer, path));
+    assert_ok(taper_trainer_step(trainer, COLUMN(1, 2), 1, COLUMN(0, 0), 1e38, NULL));
+    assert_status(taper_trainer_checkpoint(trainer, path), TAPER_ERROR_INVALID, "'model/slope'");
+    assert_status(taper_trainer_save(trainer, path), TAPER_ERROR_INVALID, "NaN or an infinity");
+    assert_ok(taper_trainer_resume(trainer, path));
+    assert_true(saved(arena, trainer, "slope") == 2);
+}
+
 TEST(bad_options_are_refused) {
     static const char *const cases[][2] = {{"loss", "hinge"},      {"optimizer", "adam"},
                                            {"momentum", "1"},      {"clip", "nan"},
@@ -189,6 +200,7 @@ int main(void) {
         cmocka_unit_test(accumulating_and_freezing),
         cmocka_unit_test(bad_batches_are_refused_and_change_nothing),
         cmocka_unit_test(a_checkpoint_continues_to_the_same_bits),
+        cmocka_unit_test(weights_that_are_not_finite_replace_no_file),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(null_is_an_error_or_nothing),
     };
