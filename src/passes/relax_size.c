@@ -25,6 +25,7 @@ typedef struct {
     bool carries;
     Place place; /* if it carries the size */
     int depends;
+    bool is_mask; /* made of a dropout of ones, as in stochastic depth: each row draws its own */
     LIST(const Shortcut *) arrivals;
     Axes dropped;     /* by some shortcut */
     Node *stretched;  /* the latest result of stretch(), */
@@ -96,7 +97,8 @@ static Node *stretch(Changer *changer, const Node *old, Place place) {
     Track *track = track_of(changer, old);
     if ((track->depends & (ON_SUMMARY | ON_COUNT)) || changer->depth == DEEPEST_STRETCH)
         return NULL;
-    if (changer->change.from == 1)
+    bool from_one = changer->change.from == 1;
+    if (from_one && !track->is_mask)
         return repeat_at(changer, old, place);
     if (!track->stretched || !place_same(track->stretch_at, place)) {
         changer->depth++;
@@ -104,7 +106,7 @@ static Node *stretch(Changer *changer, const Node *old, Place place) {
         track->stretch_at = place;
         changer->depth--;
     }
-    return track->stretched;
+    return from_one && !track->stretched ? repeat_at(changer, old, place) : track->stretched;
 }
 
 /* An input that kept a size of 1 may meet the new size only where PyTorch would broadcast it. */
@@ -266,6 +268,16 @@ static bool indexes_unit_axis(const Node *user, int operand) {
     return operand >= first && expr_is(extent_of(user->inputs[0], operand - first), 1);
 }
 
+static bool is_mask(const Changer *changer, const Node *old) {
+    Scalar value;
+    if (old->op == OP_dropout)
+        return node_is_constant(old->inputs[0], &value);
+    bool found = false;
+    for (int i = 0; (is_view(old->op) || is_elementwise(old->op)) && i < old->input_count; i++)
+        found |= track_of(changer, old->inputs[i])->is_mask;
+    return found;
+}
+
 static void follow_node(Changer *changer, const Node *old) {
     Track *track = track_of(changer, old);
     const Track *carrier = NULL;
@@ -289,6 +301,7 @@ static void follow_node(Changer *changer, const Node *old) {
         pin_at(changer, old, "repeats a value for each step");
     } else {
         track->depends |= may_be_counted(changer, old) ? ON_COUNT : 0;
+        track->is_mask = is_mask(changer, old);
         track->node = graph_make(changer->to, old->op, old->input_count,
                                  mapped_inputs(changer, old), old->at);
     }

@@ -10,12 +10,19 @@ static bool is_training(const Node *node) {
 }
 
 static Node *switch_to_training(Rewrite *rewrite, const Node *old, Node **inputs) {
-    (void)rewrite;
     Attributes at;
     if (old->op == OP_dropout) {
         at.dropout = old->at->dropout;
         at.dropout.training = true;
     } else if (old->op == OP_batch_norm) {
+        if (inputs[3]->op != OP_weight || inputs[4]->op != OP_weight) {
+            graph_note(rewrite->to, "it stays in eval mode, since its running statistics cannot "
+                                    "be updated");
+            return NULL;
+        }
+        if (old->at->batch_norm.momentum == 0)
+            graph_note(rewrite->to, "its momentum is 0, as None is in an eval export, so its "
+                                    "running statistics will not change");
         at.batch_norm = old->at->batch_norm;
         at.batch_norm.training = true;
     } else {

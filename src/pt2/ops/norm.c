@@ -39,8 +39,8 @@ static Node *parameter_or(Call *call, const char *name, const Node *like, double
 }
 
 /* The graph's op stands for the update of its running statistics too, so they are not written. */
-static Node *with_running_statistics(Call *call, bool training, double momentum, double epsilon) {
-    Node *mean = arg_tensor(call, "running_mean");
+static Node *with_running_statistics(Call *call, Node *mean, bool training, double momentum,
+                                     double epsilon) {
     Node *gamma = parameter_or(call, "weight", mean, 1),
          *beta = parameter_or(call, "bias", mean, 0);
     return op_make(OP_batch_norm, ((Attributes){.batch_norm = {training, momentum, epsilon}}),
@@ -62,7 +62,8 @@ static Node *batch_norm(Call *call) {
     channels_of(x);
     Axes axes = all_axes(rank_of(x)) & ~AXIS(1);
     if (arg_is_given(call, "running_mean"))
-        give(call, with_running_statistics(call, training, momentum, epsilon));
+        give(call, with_running_statistics(call, arg_tensor(call, "running_mean"), training,
+                                           momentum, epsilon));
     else
         give(call,
              op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x)));
@@ -83,8 +84,9 @@ static Node *instance_norm(Call *call) {
     double momentum = arg_real(call, "momentum", 0.1), epsilon = arg_real(call, "eps", 1e-5);
     arg_ignore(call, "cudnn_enabled");
     channels_of(x);
-    if (!arg_bool(call, "use_input_stats", true))
-        return with_running_statistics(call, false, momentum, epsilon);
+    if (!arg_bool(call, "use_input_stats", true)) /* detached, or it would train as a batch norm */
+        return with_running_statistics(call, op_detach(arg_tensor(call, "running_mean")), false,
+                                       momentum, epsilon);
     arg_ignore(call, "running_var");
     if (arg_is_given(call, "running_mean"))
         graph_note(call->graph, "instance norm was exported for training: it uses its input's "

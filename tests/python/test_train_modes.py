@@ -1,0 +1,113 @@
+"""What draws, what keeps statistics and what is left alone while a model trains."""
+
+import pytest
+import torch
+from timm.layers import DropPath
+from torch import nn
+from torch.nn import functional
+from torchvision.ops import StochasticDepth
+
+from helpers import assert_close, both_forms, export, randomize_norms
+from test_gradients import train
+from training import assert_says, save_samples
+from training import train as train_command
+
+SAMPLES = 48
+ONE_STEP = ("--steps", 1, "--optimizer", "sgd", "--lr", 1)
+
+
+class Attend(nn.Module):
+    """Each element attends to itself alone."""
+
+    def forward(self, x):
+        x = x.flatten(1)[:, :, None, None]
+        y = functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        return y.view(-1, 4, 2, 2)
+
+
+# Each layer, and the axes of [samples, channels, rows, columns] along which it draws anew.
+DRAWS = [
+    (StochasticDepth(0.5, "row"), 1),
+    (StochasticDepth(0.5, "row"), 1),
+    (DropPath(0.5), 1),
+    (nn.Dropout2d(0.5), 2),
+    (nn.Dropout(0.5), 4),
+    (nn.Dropout(0.5, inplace=True), 4),
+    (Attend(), 4),
+]
+
+
+class Draws(nn.Module):
+    """Each sample picks a row of weights, which moves where the layers kept it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(SAMPLES, 16) for _ in DRAWS)
+        self.layers = nn.ModuleList(layer for layer, _ in DRAWS)
+
+    def forward(self, x):
+        pairs = zip(self.layers, self.weights, strict=True)
+        return torch.cat([layer((x @ weight).view(-1, 4, 2, 2)) for layer, weight in pairs], 1)
+
+
+@both_forms
+@pytest.mark.parametrize("exported", [1, 2])
+def test_each_sample_draws_at_another_batch(exported, decomposed, tmp_path):
+    x, y = torch.eye(SAMPLES), torch.ones(SAMPLES, 4 * len(DRAWS), 2, 2)
+    path = export(Draws(), x[:exported].clone(), tmp_path / "model.pt2", decomposed)
+    state = train(tmp_path, path, x, y, *ONE_STEP, "--batch", SAMPLES)
+    masks = [state[f"weights.{i}"].view(SAMPLES, 4, 2, 2) != 0 for i in range(len(DRAWS))]
+    for mask, (layer, axes) in zip(masks, DRAWS, strict=True):
+        varies = [not torch.equal(mask, mask.roll(1, axis)) for axis in range(4)]
+        assert varies == [axis < axes for axis in range(4)], layer
+        assert 0.25 < mask.float().mean() < 0.75, layer
+    assert len({mask.numpy().tobytes() for mask in masks}) == len(masks)
+
+
+def assert_one_step(folder, path, model, x):
+    y = torch.randn(x.shape)
+    state = train(folder, path, x, y, *ONE_STEP, "--batch", len(x))
+    functional.mse_loss(model(x), y).backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    for name, value in model.state_dict().items():
+        assert_close(state[name], value, 1e-5, name)
+
+
+@both_forms
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_a_batch_norm_exported_for_one_sample(training, decomposed, tmp_path):
+    model = randomize_norms(nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3))).train(training)
+    path = export(model, torch.randn(1, 3, 4), tmp_path / "model.pt2", decomposed)
+    assert_one_step(tmp_path, path, model.train(), torch.randn(5, 3, 4))
+
+
+def test_a_batch_norm_without_running_statistics(tmp_path):
+    model = randomize_norms(nn.BatchNorm1d(3, track_running_stats=False))
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    path = export(model, torch.randn(2, 3, 4), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    assert_one_step(tmp_path, path, model, torch.randn(5, 3, 4))
+
+
+@both_forms
+def test_an_instance_norm_in_eval_mode_does_not_become_a_batch_norm(decomposed, tmp_path):
+    model = randomize_norms(nn.InstanceNorm1d(3, affine=True, track_running_stats=True)).eval()
+    x = torch.randn(5, 3, 4)
+    assert_one_step(tmp_path, export(model, x, tmp_path / "model.pt2", decomposed), model, x)
+
+
+def test_what_will_not_change_is_named(tmp_path):
+    class Idle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(6, momentum=None)
+            self.bounded, self.spare = nn.Linear(6, 3), nn.Linear(6, 3)
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.bounded.weight.clamp_(-0.1, 0.1)
+            return self.bounded(self.norm(x)), self.spare(x)
+
+    path = export(Idle().eval(), torch.randn(4, 6), tmp_path / "model.pt2")
+    result = train_command(path, save_samples(tmp_path / "data.npz", 8), tmp_path / "out.pt2")
+    assert_says(result, "momentum is 0", "writes its parameter 'bounded.weight'")
+    assert_says(result, "no gradient reaches 2 parameters", "'spare.weight'")
