@@ -44,11 +44,16 @@ void picture_store(Arena *arena, Picture picture, const PictureLayout *layout, T
     for (int c = 0; c < layout->channels; c++) {
         const uint8_t *samples = picture.pixels + (picture.channels == 1 ? 0 : c);
         float mean = (float)layout->mean[c], std = (float)layout->std[c];
+        float values[UINT8_MAX + 1];
+        for (int i = 0; i < COUNT_OF(values); i++)
+            values[i] = is_float(batch->dtype) ? ((float)i / 255 - mean) / std : (float)i;
         for (int64_t i = 0; i < area; i++) {
-            float value = samples[i * picture.channels];
-            int64_t at = layout->channels_last ? i * layout->channels + c : c * area + i;
-            tensor_set(batch, start + at,
-                       is_float(batch->dtype) ? (value / 255 - mean) / std : value);
+            float value = values[samples[i * picture.channels]];
+            int64_t at = start + (layout->channels_last ? i * layout->channels + c : c * area + i);
+            if (batch->dtype == F32)
+                ((float *)batch->data)[at] = value;
+            else
+                tensor_set(batch, at, value);
         }
     }
     arena_free(scratch);

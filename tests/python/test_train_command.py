@@ -293,6 +293,19 @@ def test_new_classes_are_learned_and_run_knows_their_names_and_scaling(tmp_path)
     assert (best["label"], best["score"]) == ("red", pytest.approx(scores[0, 2].item(), rel=1e-4))
 
 
+class FromPixels(nn.Linear):
+    def forward(self, pixels):
+        return super().forward(pixels.float().mean((1, 2)) / 255)
+
+
+def test_a_model_that_takes_pixels_with_their_channels_last(tmp_path):
+    pixels = torch.zeros(18, 6, 5, 3, dtype=torch.uint8)
+    path, out = export(FromPixels(3, 3), pixels, tmp_path / "model.pt2"), tmp_path / "out.pt2"
+    folder = save_pictures(tmp_path / "pictures")
+    assert_says(train(path, folder, out, "--epochs", 30, "--lr", 0.1), "5x6 RGB, as pixels")
+    assert evaluate(out, folder)["accuracy"] == 1
+
+
 def test_augmentation_follows_the_seed_and_can_be_turned_off(seer, tmp_path):
     folder = save_pictures(tmp_path / "pictures")
 
