@@ -8,7 +8,8 @@ typedef struct {
     Arena *arena;
     const Model *model;
     Heads heads;
-    int *head_of; /* by node: 1 + the head whose result it is, but for its arrangement; or 0 */
+    /* By node: the weight of the head whose result it is, but for its arrangement; or NULL. */
+    const Weight **made_with;
 } Search;
 
 bool weights_are_tied(const Weight *a, const Weight *b) {
@@ -57,22 +58,21 @@ static void add_head(Search *search, const Node *layer) {
                     layer->layer);
     if (layer->op != OP_matmul && layer->at->conv.groups != 1)
         unsupported("the last layer, '%.200s', is a grouped convolution", layer->layer);
-    Head head = {weight, parameter_of(input_of(layer, 2)), class_axis(layer, weight), false};
-    int index = 0;
-    while (index < search->heads.count && search->heads.items[index].weight != weight)
-        index++;
-    if (index == search->heads.count)
-        PUSH(search->arena, search->heads, head);
-    search->head_of[layer->id] = index + 1;
+    search->made_with[layer->id] = weight;
+    FOR_EACH (known, search->heads)
+        if (known->weight == weight)
+            return;
+    PUSH(search->arena, search->heads,
+         (Head){weight, parameter_of(input_of(layer, 2)), class_axis(layer, weight), false});
 }
 
 /* A linear layer's bias is a sum of its own. */
 static void note_bias(Search *search, const Node *sum) {
     for (int i = 0; i < 2; i++) {
-        int index = search->head_of[sum->inputs[i]->id] - 1;
         const Weight *bias = parameter_of(sum->inputs[1 - i]);
-        if (index >= 0 && bias && bias->rank == 1)
-            search->heads.items[index].bias = bias;
+        FOR_EACH (head, search->heads)
+            if (bias && bias->rank == 1 && head->weight == search->made_with[sum->inputs[i]->id])
+                head->bias = bias;
     }
 }
 
@@ -99,7 +99,7 @@ static void find_last_layers(Search *search) {
         if (follows[node->id] && is_layer(node))
             add_head(search, node);
         else if (follows[node->id] && only_arranges(node))
-            search->head_of[node->id] = search->head_of[node->inputs[0]->id];
+            search->made_with[node->id] = search->made_with[node->inputs[0]->id];
         else if (follows[node->id] && node->op == OP_add)
             note_bias(search, node);
     }
@@ -112,7 +112,7 @@ static void require_own_weight(const Search *search, const Head *head) {
     const bool *live = graph_live_nodes(search->arena, graph);
     FOR_EACH (item, graph->nodes) {
         const Node *node = *item;
-        if (!live[node->id] || only_arranges(node) || search->head_of[node->id])
+        if (!live[node->id] || only_arranges(node) || search->made_with[node->id])
             continue;
         for (int i = 0; i < node->input_count; i++)
             if (parameter_of(node->inputs[i]) == head->weight)
@@ -161,7 +161,8 @@ static void find_auxiliary_heads(Search *search, int64_t classes) {
 }
 
 Heads heads_find(Arena *arena, const Model *model) {
-    Search search = {arena, model, .head_of = NEW_ARRAY(arena, int, model->graph->nodes.count)};
+    Search search = {arena, model,
+                     .made_with = NEW_ARRAY(arena, const Weight *, model->graph->nodes.count)};
     find_last_layers(&search);
     const Head first = search.heads.items[0];
     int64_t classes = first.weight->shape[first.axis];

@@ -124,8 +124,8 @@ static int guess_axis(Json *node, const Carrier *from, bool is_weight, const Geo
     if (record_calls(node, "view _unsafe_view reshape flatten unflatten squeeze unsqueeze"))
         return after_reshaping(from, to);
     Json *dropped = record_value(record_argument(node, "dim"));
-    if (to->rank < from->geometry.rank)
-        return dropped ? after_dropping(dropped, from) : NO_AXIS;
+    if (dropped && to->rank < from->geometry.rank)
+        return after_dropping(dropped, from);
     return from->axis + to->rank - from->geometry.rank;
 }
 

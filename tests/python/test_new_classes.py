@@ -33,8 +33,18 @@ class Transposed(nn.Module):
         return x @ self.w + self.b
 
 
+class InSubgraph(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x)
+
+
 def as_is(model, scores, features):
     return scores
+
+
+def at_chosen_tokens(model, scores, features):
+    return scores[torch.arange(scores.shape[0]), torch.arange(scores.shape[0]) % 2]
 
 
 def with_more(model, scores, features):
@@ -60,6 +70,8 @@ MODELS = {
     "conv_transpose": lambda n: Ending(nn.ConvTranspose1d(4, n, 2), as_is),
     "moved": lambda n: Ending(nn.Linear(4, n), lambda _, y, __: y.transpose(1, 2).sum(2) / 2),
     "last_token": lambda n: Ending(nn.Linear(4, n), lambda _, y, __: y[:, -1]),
+    "indexed": lambda n: Ending(nn.Linear(4, n), at_chosen_tokens),
+    "autocast": lambda n: Ending(InSubgraph(4, n), as_is),
     "summed": lambda n: Ending(nn.Linear(4, n), lambda m, y, x: y + m.b(x), b=nn.Linear(4, n)),
     "more_outputs": lambda n: Ending(nn.Linear(4, n), with_more, task=nn.Linear(4, 4)),
     "auxiliary": lambda n: Ending(

@@ -280,16 +280,19 @@ def structured_inputs(batch, length):
     return torch.randint(11, (batch, length)), {"shift": torch.randn(batch, 6)}
 
 
-@both_forms
-def test_structure_and_dynamic_dimensions(tmp_path, decomposed):
+@pytest.mark.parametrize("form", ["plain", "decomposed", "miopen"])
+def test_structure_and_dynamic_dimensions(tmp_path, form):
     model, inputs = randomize_norms(Structured()), structured_inputs(3, 5)
     batch, length = torch.export.Dim("batch", max=64), torch.export.Dim("length", max=20)
     shapes = ({0: batch, 1: length}, {"shift": {0: batch}})
-    source = export(model, inputs, tmp_path / "model.pt2", decomposed, shapes)
+    source = export(model, inputs, tmp_path / "model.pt2", form == "decomposed", shapes)
+    ranges = str(torch.export.load(source).range_constraints)
+    if form in VENDORS:
+        respell(source, source, form)
     written = round_trip(source, model, inputs, other_inputs=[structured_inputs(7, 2)])
     program = torch.export.load(written)
     state = program.state_dict
-    assert str(program.range_constraints) == str(torch.export.load(source).range_constraints)
+    assert str(program.range_constraints) == ranges
     assert state["head.weight"].data_ptr() == state["embedding.weight"].data_ptr()
     assert torch.equal(state["gain"], model.gain)
     assert [name for name, _ in model.named_parameters() if not state[name].requires_grad] == [
