@@ -12,7 +12,8 @@ struct Alias {
     const Call *call; /* its result number `index` is this view of the parent */
     int index, depth;
     Node *node;
-    int version; /* how many writes to the root `node` has seen */
+    int version;  /* how many writes to the root `node` has seen */
+    bool settled; /* a dropout whose result the root now holds */
 };
 
 Alias *alias_create(Importer *importer, Node *contents) {
@@ -49,10 +50,14 @@ static Node *run_again(const Call *original, Handler *handler, int index, Node *
     return call.results.items[index].node;
 }
 
+static Node *derive(const Alias *alias, Node *parent) {
+    return alias->settled ? parent
+                          : run_again(alias->call, alias->call->row->handler, alias->index, parent);
+}
+
 Node *alias_read(Alias *alias) {
     if (alias->version != alias->root->version) {
-        Node *parent = alias_read(alias->parent);
-        alias->node = run_again(alias->call, alias->call->row->handler, alias->index, parent);
+        alias->node = derive(alias, alias_read(alias->parent));
         alias->version = alias->root->version;
     }
     return alias->node;
@@ -65,10 +70,7 @@ Value alias_whole(const Value *tensor) {
 
 /* What the view would be if its root held `contents`. */
 static Node *view_of(const Alias *alias, Node *contents) {
-    if (!alias->parent)
-        return contents;
-    return run_again(alias->call, alias->call->row->handler, alias->index,
-                     view_of(alias->parent, contents));
+    return alias->parent ? derive(alias, view_of(alias->parent, contents)) : contents;
 }
 
 /* A tensor of x's type about which nothing is known, in a graph of its own. The nodes of a view
@@ -81,8 +83,8 @@ static Node *blank_like(Arena *scratch, const Node *x) {
 
 static bool can_undo(const Node *view) {
     for (; view->op != OP_input; view = view->inputs[0])
-        if (view->op != OP_reshape && view->op != OP_permute && view->op != OP_dropout &&
-            view->op != OP_detach && (view->op != OP_slice || view->at->slice.step < 1))
+        if (view->op != OP_reshape && view->op != OP_permute && view->op != OP_detach &&
+            (view->op != OP_slice || view->at->slice.step < 1))
             return false;
     return true;
 }
@@ -156,22 +158,41 @@ static Node *fit_to(Node *value, const Node *view) {
     return op_broadcast(op_cast(value, dtype_of(view)), view->type.shape);
 }
 
-void call_write(Call *call, const Value *target, Node *value) {
-    value_tensor(target);
-    Alias *root = target->alias->root;
+static void write_through(Call *call, Alias *alias, Node *value) {
+    Alias *root = alias->root;
     Node *base = root->node;
-    if (target->alias == root) {
+    if (alias == root) {
         root->node = fit_to(value, base);
     } else {
-        Node *view = view_of(target->alias, blank_like(call->scratch, base));
+        Node *view = view_of(alias, blank_like(call->scratch, base));
         if (dtype_of(view) != dtype_of(base))
             unsupported("it writes through a view of another dtype");
         value = fit_to(value, view);
-        root->node = can_undo(view)
-                         ? write_by_mask(base, view, value)
-                         : write_by_places(base, view_of(target->alias, places_in(base)), value);
+        root->node = can_undo(view) ? write_by_mask(base, view, value)
+                                    : write_by_places(base, view_of(alias, places_in(base)), value);
     }
     root->version++;
+}
+
+/* A dropout that is off is a view, but training turns it on. Derived again after a write through
+ * it, it would then drop twice. So its result first becomes the memory's contents. */
+static void settle_dropouts(Call *call, Alias *alias) {
+    if (!alias->parent)
+        return;
+    settle_dropouts(call, alias->parent);
+    if (alias->node->op != OP_dropout)
+        return;
+    Node *node = alias_read(alias);
+    if (node->op == OP_dropout && node->inputs[0] == alias_read(alias->parent)) {
+        write_through(call, alias->parent, node);
+        alias->settled = true;
+    }
+}
+
+void call_write(Call *call, const Value *target, Node *value) {
+    value_tensor(target);
+    settle_dropouts(call, target->alias);
+    write_through(call, target->alias, value);
 }
 
 Node *call_replace_view(Call *call, Handler *view, Node *value) {

@@ -64,6 +64,33 @@ def test_each_sample_draws_at_another_batch(exported, decomposed, tmp_path):
     assert len({mask.numpy().tobytes() for mask in masks}) == len(masks)
 
 
+def add_to_half(x):
+    x[:500] += 1
+    return x
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_a_dropout_that_is_then_written_to_drops_once(training, tmp_path):
+    class Overwriting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.ones(1000) for _ in range(3))
+            self.drops = nn.ModuleList(nn.Dropout(0.5, inplace=i == 1) for i in range(3))
+
+        def forward(self, x):
+            parts = zip(
+                (torch.relu_, torch.relu_, add_to_half), self.drops, self.weights, strict=True
+            )
+            return x + torch.cat([write(drop(weight * 1)) for write, drop, weight in parts])
+
+    x, y = torch.zeros(1, 1), torch.full((1, 3000), 1502.0)
+    path = export(Overwriting().train(training), x, tmp_path / "model.pt2")
+    for name, weight in train(tmp_path, path, x, y, *ONE_STEP, "--batch", 1).items():
+        moved = weight[weight != 1]
+        assert 430 < len(moved) < 570, name
+        assert_close(moved, torch.full_like(moved, 3), 1e-3, name)
+
+
 def assert_one_step(folder, path, model, x):
     y = torch.randn(x.shape)
     state = train(folder, path, x, y, *ONE_STEP, "--batch", len(x))
