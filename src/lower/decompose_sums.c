@@ -11,14 +11,24 @@ enum {
     COLUMN_PART = 256,
 };
 
+static bool sums_columns(Decomposer *d, const Node *x, Axes axes) {
+    int innermost = innermost_axis(&x->type.shape, fact_of(d->facts, x)->strides);
+    return innermost >= 0 && !(axes & AXIS(innermost));
+}
+
+/* A row's terms are spread over many running sums, and a column's all go into one. */
+static bool is_long(Decomposer *d, const Node *x, Axes axes) {
+    return expr_high(count_along_axes(x, axes)) >
+           (sums_columns(d, x, axes) ? LONGEST_COLUMN : LONGEST_NARROW_SUM);
+}
+
 /* The axes of the first stage: all of them, if there is only one. */
 static Axes first_stage(Decomposer *d, const Node *x, Axes axes) {
-    const int64_t *strides = fact_of(d->facts, x)->strides;
-    int innermost = innermost_axis(&x->type.shape, strides), order[MAX_RANK];
-    bool columns = innermost >= 0 && !(axes & AXIS(innermost));
-    if (expr_high(count_along_axes(x, axes)) <= (columns ? LONGEST_COLUMN : LONGEST_NARROW_SUM))
+    if (!is_long(d, x, axes))
         return axes;
-    order_by_strides(rank_of(x), strides, order);
+    bool columns = sums_columns(d, x, axes);
+    int order[MAX_RANK];
+    order_by_strides(rank_of(x), fact_of(d->facts, x)->strides, order);
     Axes part = 0;
     for (int i = rank_of(x) - 1; i >= 0; i--) {
         Axes wider = part | (axes & AXIS(order[i]));
@@ -31,7 +41,6 @@ static Axes first_stage(Decomposer *d, const Node *x, Axes axes) {
 }
 
 static Node *sum_at_once(Node *x, Axes axes, bool wide) {
-    wide |= expr_high(count_along_axes(x, axes)) > LONGEST_NARROW_SUM;
     return op_cast(op_reduce(OP_sum, wide && dtype_of(x) == F32 ? op_cast(x, F64) : x, axes),
                    dtype_of(x));
 }
@@ -42,7 +51,7 @@ static Node *count_of(const Node *x, Axes axes) {
 
 Node *decompose_sum(Decomposer *d, Node *x, Axes axes) {
     Axes part = first_stage(d, x, axes);
-    Node *sums = sum_at_once(x, part, false);
+    Node *sums = sum_at_once(x, part, is_long(d, x, part));
     return part == axes ? sums : sum_at_once(sums, axes & ~part, true);
 }
 
@@ -53,10 +62,11 @@ Node *decompose_mean(Decomposer *d, Node *x, Axes axes) {
 /* The spread within each part and that between the parts add up, so x is not read twice. */
 Node *decompose_variance(Decomposer *d, Node *x, Axes axes) {
     Axes part = first_stage(d, x, axes);
-    Node *sums = sum_at_once(x, part, false), *count = count_of(x, part);
+    Node *sums = sum_at_once(x, part, is_long(d, x, part)), *count = count_of(x, part);
     /* A product is cheap enough to be done in both of its users, and so is not stored. */
     Node *means = part == axes ? op_div(sums, count) : op_mul(sums, op_div(op_like(x, 1), count));
-    Node *within = op_sub(x, means), *squares = sum_at_once(op_mul(within, within), part, false);
+    Node *within = op_sub(x, means),
+         *squares = sum_at_once(op_mul(within, within), part, is_long(d, x, part));
     if (part != axes) {
         Node *between = op_sub(means, decompose_mean(d, x, axes));
         squares = op_add(squares, op_mul(op_mul(between, between), count));

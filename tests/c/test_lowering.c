@@ -67,8 +67,15 @@ TEST(nothing_is_read_for_a_sum_that_turns_out_empty) {
                                  "%4 = sum(%3) axes=[0]\n");
 }
 
+/* One running sum in float32 would end more than a ten-thousandth off. */
+TEST(a_long_column_of_equal_terms_does_not_drift) {
+    assert_compiles_right(arena, "%0 = weight \"w\" f32[16000, 16] seed=1 range=[0.1, 0.1]\n"
+                                 "%1 = sum(%0) axes=[0]\n");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_long_column_of_equal_terms_does_not_drift),
         cmocka_unit_test(nothing_is_read_for_a_sum_that_turns_out_empty),
         cmocka_unit_test(layers_take_operands_with_two_empty_axes),
         cmocka_unit_test(a_long_run_of_shuffles_compiles),
