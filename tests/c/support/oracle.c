@@ -143,8 +143,8 @@ typedef struct {
 static Node *shaken(Variant *variant, Node *x, double least) {
     Graph *graph = x->graph;
     Node *place = op_cast(op_iota(graph, shape_count(&x->type.shape)), F64);
-    place =
-        op_add(place, op_like(place, 977 * ++variant->draws + 131 * ((variant->shake + 1) / 2)));
+    int start = 977 * ++variant->draws + 131 * ((variant->shake + 1) / 2);
+    place = op_add(place, op_like(place, start));
     Node *noise = op_reshape(op_unary(OP_sin, op_mul(place, place)), x->type.shape);
     Node *wide = op_cast(x, F64);
     Node *size = op_clamp(op_unary(OP_abs, wide), least, 1e300);
