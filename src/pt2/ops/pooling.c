@@ -80,7 +80,7 @@ static Node *max_pool(Call *call) {
 
 static Node *max_pool_with_indices(Call *call) {
     Attributes at = read_window(call);
-    Node *x = arg_self(call), *y = pool(call, OP_max_pool, at), *places[MAX_SPATIAL];
+    Node *x = arg_self(call), *y = pool(call, OP_max_pool, at), *places[MAX_SPATIAL] = {0};
     for (int i = 0; i < call->variant; i++)
         places[i] = window_places(x, y, first_spatial(call) + i, &at, i);
     give(call, y);
