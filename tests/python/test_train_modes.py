@@ -9,7 +9,7 @@ from torchvision.ops import StochasticDepth
 
 from helpers import assert_close, both_forms, export, randomize_norms
 from test_gradients import train
-from training import assert_says, save_samples
+from training import assert_says, save_arrays, save_samples
 from training import train as train_command
 
 SAMPLES = 48
@@ -50,18 +50,30 @@ class Draws(nn.Module):
         return torch.cat([layer((x @ weight).view(-1, 4, 2, 2)) for layer, weight in pairs], 1)
 
 
+def assert_draws(state, draws):
+    masks = [state[f"weights.{i}"].view(SAMPLES, 4, 2, 2) != 0 for i in range(len(draws))]
+    for mask, (layer, axes) in zip(masks, draws, strict=True):
+        varies = [not torch.equal(mask, mask.roll(1, axis)) for axis in range(4)]
+        assert varies == [axis < axes for axis in range(4)], layer
+        assert 0.25 < mask.float().mean() < 0.75, layer
+    assert len({mask.numpy().tobytes() for mask in masks}) == len(masks)
+
+
 @both_forms
 @pytest.mark.parametrize("exported", [1, 2])
 def test_each_sample_draws_at_another_batch(exported, decomposed, tmp_path):
     x, y = torch.eye(SAMPLES), torch.ones(SAMPLES, 4 * len(DRAWS), 2, 2)
     path = export(Draws(), x[:exported].clone(), tmp_path / "model.pt2", decomposed)
     state = train(tmp_path, path, x, y, *ONE_STEP, "--batch", SAMPLES)
-    masks = [state[f"weights.{i}"].view(SAMPLES, 4, 2, 2) != 0 for i in range(len(DRAWS))]
-    for mask, (layer, axes) in zip(masks, DRAWS, strict=True):
-        varies = [not torch.equal(mask, mask.roll(1, axis)) for axis in range(4)]
-        assert varies == [axis < axes for axis in range(4)], layer
-        assert 0.25 < mask.float().mean() < 0.75, layer
-    assert len({mask.numpy().tobytes() for mask in masks}) == len(masks)
+    assert_draws(state, DRAWS)
+
+
+def test_a_written_model_draws_for_each_sample_again(tmp_path):
+    x, y = torch.eye(SAMPLES), torch.ones(SAMPLES, 4 * len(DRAWS), 2, 2)
+    path, written = export(Draws(), x[:1].clone(), tmp_path / "model.pt2"), tmp_path / "written.pt2"
+    train_command(path, save_arrays(tmp_path / "first.npz", x=x, y=y), written, "--lr", 0)
+    state = train(tmp_path, written, x, y, *ONE_STEP, "--batch", SAMPLES)
+    assert_draws(state, DRAWS[:-1])  # attention's dropout is lost in writing
 
 
 def add_to_half(x):
