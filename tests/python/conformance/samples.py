@@ -207,7 +207,9 @@ class Suite:
             inputs = [copy.deepcopy(tensor) for tensor in tensors]
             sizes = [[torch.export.Dim.AUTO] * x.dim() for x in inputs]
             program = torch.export.export(
-                Batch(samples), (inputs,), dynamic_shapes=[sizes] if self.form == "dynamic" and inputs else None
+                Batch(samples),
+                (inputs,),
+                dynamic_shapes=[sizes] if self.form == "dynamic" and inputs else None,
             )
             if self.form == "decomposed":
                 program = program.run_decompositions()
