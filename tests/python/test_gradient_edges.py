@@ -1,5 +1,6 @@
 """Gradients at the points where an operator's formula has a kink, a tie or a pole."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -113,3 +114,36 @@ def test_fake_quantization_passes_gradients_within_its_range(decomposed, tmp_pat
             return x + torch.fused_moving_avg_obs_fake_quant(self.weight, *state, 0.1, 0, 15, 0)
 
     assert_same_gradients(tmp_path, Rounded(), decomposed)
+
+
+BAGS = torch.tensor([[0, 1, 1], [3, 2, 1]])
+TARGETS = torch.tensor([2, 0, 2, 1])
+# PyTorch has a formula of its own for the gradient of each, where taper has a composition.
+COMPOSITES = {
+    "bag_sum": lambda x: F.embedding_bag(BAGS, x, mode="sum", padding_idx=1),
+    "bag_mean": lambda x: F.embedding_bag(BAGS, x, mode="mean", padding_idx=1),
+    "bag_max": lambda x: F.embedding_bag(BAGS, x, mode="max", padding_idx=1),
+    "grid_sample": lambda x: F.grid_sample(x[None, None], x.view(1, 2, 4, 2), align_corners=False),
+    "bicubic": lambda x: F.interpolate(x[None, None], (5, 3), mode="bicubic", antialias=True),
+    "unpool": lambda x: F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2),
+    "response_norm": lambda x: F.local_response_norm(x[None], 3, 1.0),
+    "weight_norm": lambda x: torch._weight_norm(x, x[:, :1].exp(), 0),
+    "scatter_mean": lambda x: x.scatter_reduce(0, TARGETS.expand(4, 4).T, x.exp(), "mean"),
+    "scatter_max": lambda x: x.scatter_reduce(0, TARGETS.expand(4, 4).T, x.sin(), "amax"),
+    "masked_scatter": lambda x: x.masked_scatter(SEEN, x.exp()),
+    "order": lambda x: x.median(1).values + x.quantile(0.4, 0) + x.cummax(0).values,
+    "erfinv": lambda x: (x / 4).erfinv(),
+    "digamma": lambda x: x.exp().digamma() + x.digamma(),
+    "logit": lambda x: x.logit(0.1),
+    "numbers": lambda x: torch.fmax(x, x.T.exp()).lerp(x.nan_to_num(), x.sigmoid()),
+    "entropy": lambda x: torch.special.entr(x.exp()) + torch.special.ndtr(x),
+    "cross_entropy": lambda x: F.cross_entropy(x, TARGETS, label_smoothing=0.1, ignore_index=1),
+    "kl_div": lambda x: F.kl_div(x.log_softmax(1), x.T.softmax(1), reduction="batchmean"),
+    "margin": lambda x: F.multi_margin_loss(x, TARGETS) + F.triplet_margin_loss(x, x.T, -x),
+}
+
+
+@pytest.mark.full
+def test_composite_operators(tmp_path):
+    cases = {name: (case, torch.randn(4, 4).tolist()) for name, case in COMPOSITES.items()}
+    assert_same_gradients(tmp_path, Points(cases))
