@@ -96,6 +96,7 @@ TAPER_API void taper_options_free(taper_options *options);
  *   clip             the greatest L2 norm of all gradients together
  *   accumulate       "true" allows taper_trainer_accumulate, for another copy of the parameters
  *   freeze           "stem,layer1.*.weight": modules, and patterns for parameters, to leave alone
+ *   freeze_norms     "true" keeps batch norms in eval mode; their weights and biases still train
  *   classes          start with a fresh last layer of that many outputs
  *   seed             for dropout and that layer; "0"
  */

@@ -71,6 +71,7 @@ typedef enum {
     CLIP,
     ACCUMULATE,
     FREEZE,
+    FREEZE_NORMS,
     CLASSES,
     SEED,
     OPTION_COUNT

@@ -25,6 +25,7 @@ const char *const option_names[OPTION_COUNT] = {
     [CLIP] = "clip",
     [ACCUMULATE] = "accumulate",
     [FREEZE] = "freeze",
+    [FREEZE_NORMS] = "freeze_norms",
     [CLASSES] = "classes",
     [SEED] = "seed",
 };

@@ -82,6 +82,7 @@ TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_
     loss->ignore_index =
         read_integer(&reader, IGNORE_INDEX, INT64_MIN, "an integer", DEFAULT_IGNORE_INDEX);
     options.accumulates = read_choice(&reader, ACCUMULATE, truths, false);
+    options.freezes_norms = read_choice(&reader, FREEZE_NORMS, truths, false);
     options.seed = (uint64_t)read_integer(&reader, SEED, 0, "a whole number", 0);
     *classes = read_integer(&reader, CLASSES, 1, "a whole number above 0", 0);
     read_patterns(&reader, &options);

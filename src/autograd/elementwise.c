@@ -24,10 +24,12 @@ static Node *unless_idle(Node *g, Node *share) {
 /* The asymptotic series, after stepping up to where it holds and reflecting negative arguments. */
 static Node *digamma(Node *narrow) {
     enum { STEPS = 10 };
-    static const double series[] = {691. / 32760, -1. / 132, 1. / 240, -1. / 252, 1. / 120, -1. / 12};
+    static const double series[] = {691. / 32760, -1. / 132, 1. / 240,
+                                    -1. / 252,    1. / 120,  -1. / 12};
     Node *x = op_cast(narrow, F64), *negative = compare_with(OP_lt, x, 0);
     Node *z = op_where(negative, taken_from(1, x), x);
-    Node *sum = only_where(negative, op_div(op_like(x, -M_PI), op_unary(OP_tan, scaled_by(x, M_PI))));
+    Node *sum =
+        only_where(negative, op_div(op_like(x, -M_PI), op_unary(OP_tan, scaled_by(x, M_PI))));
     for (int i = 0; i < STEPS; i++)
         sum = op_sub(sum, inverse(plus(z, i)));
     Node *far = plus(z, STEPS), *small = inverse(square(far)), *tail = op_like(x, 0);
@@ -98,7 +100,8 @@ static Node *unary_gradient(Op op, Node *x, Node *y, Node *g) {
     case OP_trunc:
     case OP_rint: return zeros_like(g);
     case OP_abs:
-        return op_where(exceeds(x, 0), g, only_where(compare_with(OP_lt, x, 0), op_unary(OP_neg, g)));
+        return op_where(exceeds(x, 0), g,
+                        only_where(compare_with(OP_lt, x, 0), op_unary(OP_neg, g)));
     case OP_sqrt: /* flat at 0, as PyTorch's norms, distances and standard deviation are */
         return only_where(compare_with(OP_ne, y, 0), unless_idle(g, op_div(scaled_by(g, 0.5), y)));
     case OP_relu: return op_where(compare_with(OP_le, y, 0), op_like(g, 0), g);
@@ -126,11 +129,13 @@ static Node *extreme_gradient(Op op, Node *own, Node *other, Node *g) {
 
 static Node *power_gradient(int side, Node *x, Node *exponent, Node *y, Node *g) {
     if (side) {
-        Node *flat = op_binary(OP_bit_and, compare_with(OP_eq, x, 0), op_binary(OP_le, op_like(x, 0), exponent));
+        Node *flat = op_binary(OP_bit_and, compare_with(OP_eq, x, 0),
+                               op_binary(OP_le, op_like(x, 0), exponent));
         return op_mul(g, op_where(flat, op_like(g, 0), op_mul(y, op_unary(OP_log, x))));
     }
     Node *slope = op_mul(exponent, op_binary(OP_pow, x, plus(exponent, -1)));
-    Node *root_of_zero = op_binary(OP_bit_and, compare_with(OP_eq, x, 0), compare_with(OP_lt, exponent, 1));
+    Node *root_of_zero =
+        op_binary(OP_bit_and, compare_with(OP_eq, x, 0), compare_with(OP_lt, exponent, 1));
     Node *flat = op_binary(OP_bit_or, root_of_zero, compare_with(OP_eq, exponent, 0));
     return op_where(flat, op_like(g, 0), op_mul(g, slope));
 }
@@ -155,7 +160,8 @@ static Node *binary_gradient(const Turn *turn, int side) {
     case OP_minimum: return extreme_gradient(y->op, own, other, g);
     case OP_hypot: return op_mul(g, op_div(own, y));
     case OP_copysign:
-        return side ? zeros_like(g) : op_mul(g, only_where(compare_with(OP_ne, a, 0), op_div(y, a)));
+        return side ? zeros_like(g)
+                    : op_mul(g, only_where(compare_with(OP_ne, a, 0), op_div(y, a)));
     case OP_atan2: {
         Node *radius = op_add(square(a), square(b));
         Node *slope = op_div(side ? op_unary(OP_neg, a) : b, radius);

@@ -31,11 +31,14 @@ static int depth_of(const Branch *branch) {
     return branch ? branch->depth : 0;
 }
 
-static const Branch *enter_branch(Tape *tape, const Branch *parent, Node *condition, bool expected) {
+static const Branch *enter_branch(Tape *tape, const Branch *parent, Node *condition,
+                                  bool expected) {
     const void *key[] = {parent, condition, expected ? tape : NULL};
     void **slot = map_slot(&tape->branches, key, sizeof key);
     if (!*slot)
-        *slot = arena_copy(tape->arena, &(Branch){parent, depth_of(parent) + 1, condition, expected}, 1, sizeof(Branch));
+        *slot =
+            arena_copy(tape->arena, &(Branch){parent, depth_of(parent) + 1, condition, expected}, 1,
+                       sizeof(Branch));
     return *slot;
 }
 
@@ -53,7 +56,8 @@ bool wants(const Turn *turn, const Node *x) {
 
 void contribute(const Turn *turn, const Node *x, Node *gradient) {
     Pending *pending = &turn->tape->pending[x->id];
-    Pending share = {op_reshape(op_cast(gradient, dtype_of(x)), x->type.shape), turn->tape->branch, pending->uses};
+    Pending share = {op_reshape(op_cast(gradient, dtype_of(x)), x->type.shape), turn->tape->branch,
+                     pending->uses};
     if (pending->sum) {
         while (share.branch != pending->branch)
             leave_branch(depth_of(share.branch) > depth_of(pending->branch) ? &share : pending);

@@ -17,7 +17,8 @@ static Node *ramp(Graph *graph, int64_t count, int64_t step, int axis, int rank)
     return op_along(op_mul(numbers, op_integer(graph, I32, step)), axis, rank);
 }
 
-/* An offset in the window is numbered in row-major order, with room for a stride beyond its span. */
+/* An offset in the window is numbered in row-major order, with room for a stride beyond its span.
+ */
 static Node *join_offset(const Node *pool, int axis, Node *outer, Node *offset) {
     int64_t radix = span_of(pool, axis) + pool->at->pool.window.stride[axis];
     return outer ? op_add(op_mul(outer, op_integer(pool->graph, I32, radix)), offset) : offset;
@@ -31,11 +32,14 @@ static Node *find_winners(Node *pool) {
     for (int i = 0; i < rank - 2; i++) {
         greatest = op_unsqueeze(greatest, rank + i);
         offset = join_offset(pool, i, offset,
-                             ramp(pool->graph, pool->at->pool.size[i], pool->at->pool.window.dilation[i], rank + i, rank_of(windows)));
+                             ramp(pool->graph, pool->at->pool.size[i],
+                                  pool->at->pool.window.dilation[i], rank + i, rank_of(windows)));
     }
-    Node *won = op_binary(OP_bit_or, op_binary(OP_eq, windows, greatest), op_binary(OP_ne, windows, windows));
+    Node *won = op_binary(OP_bit_or, op_binary(OP_eq, windows, greatest),
+                          op_binary(OP_ne, windows, windows));
     Node *never = op_integer(pool->graph, I32, INT32_MAX);
-    return op_drop_axes(op_reduce(OP_min, op_where(won, offset, never), pool_taps(pool)), pool_taps(pool));
+    return op_drop_axes(op_reduce(OP_min, op_where(won, offset, never), pool_taps(pool)),
+                        pool_taps(pool));
 }
 
 /* From [N, C, windows...] to [N, C, q, 1, q, 1, ..., j, j, ...]. */
@@ -46,7 +50,8 @@ static Node *covering_windows(const Node *pool, Node *y) {
     for (int i = 0; i < spatial; i++) {
         Expr end = expr_plus(extent_of(pool->inputs[0], 2 + i), window->before[i]);
         before[2 + i] = fixed(ceil_div(span_of(pool, i), window->stride[i]) - 1);
-        after[2 + i] = expr_sub(expr_ceil_div(end, fixed(window->stride[i])), extent_of(pool, 2 + i));
+        after[2 + i] =
+            expr_sub(expr_ceil_div(end, fixed(window->stride[i])), extent_of(pool, 2 + i));
     }
     y = op_pad(y, before, after, (Scalar){0});
     for (int i = 0; i < spatial; i++)
@@ -63,11 +68,14 @@ static Node *reaches(const Node *pool, Node *winners) {
     Node *number = NULL, *is_tap = op_integer(graph, BOOL, 1);
     for (int i = 0; i < spatial; i++) {
         int64_t stride = pool->at->pool.window.stride[i], span = span_of(pool, i);
-        Node *offset = op_add(ramp(graph, stride, 1, 3 + 2 * i, rank),
-                              ramp(graph, ceil_div(span, stride), stride, 2 + 2 * spatial + i, rank));
-        Node *skipped = op_binary(OP_fmod, offset, op_integer(graph, I32, pool->at->pool.window.dilation[i]));
+        Node *offset =
+            op_add(ramp(graph, stride, 1, 3 + 2 * i, rank),
+                   ramp(graph, ceil_div(span, stride), stride, 2 + 2 * spatial + i, rank));
+        Node *skipped =
+            op_binary(OP_fmod, offset, op_integer(graph, I32, pool->at->pool.window.dilation[i]));
         is_tap = op_binary(OP_bit_and, is_tap,
-                           op_binary(OP_bit_and, compare_with(OP_lt, offset, (double)span), compare_with(OP_eq, skipped, 0)));
+                           op_binary(OP_bit_and, compare_with(OP_lt, offset, (double)span),
+                                     compare_with(OP_eq, skipped, 0)));
         number = join_offset(pool, i, number, offset);
     }
     return winners ? op_binary(OP_eq, covering_windows(pool, winners), number) : is_tap;

@@ -21,7 +21,8 @@ static Node *word(const Node *x, int64_t bits) {
 
 /* The graph's shift keeps the sign, which the mask takes off again. */
 static Node *high_bits(Node *x, int dropped) {
-    return op_binary(OP_bit_and, op_binary(OP_shift_right, x, word(x, dropped)), word(x, UINT32_MAX >> dropped));
+    return op_binary(OP_bit_and, op_binary(OP_shift_right, x, word(x, dropped)),
+                     word(x, UINT32_MAX >> dropped));
 }
 
 static Node *stir(Node *x, int shift, uint32_t factor) {
@@ -36,7 +37,8 @@ static Node *draw_bits(Graph *graph, Shape shape) {
     for (int axis = 0; axis < shape.rank; axis++) {
         Shape inner = shape_part(&shape, axis + 1, shape.rank);
         Expr stride = shape_count(&inner);
-        Node *places = op_cast(op_mul(op_iota(graph, shape.dim[axis]), op_extent(graph, stride)), I32);
+        Node *places =
+            op_cast(op_mul(op_iota(graph, shape.dim[axis]), op_extent(graph, stride)), I32);
         x = op_add(x, op_along(places, axis, shape.rank));
     }
     x = op_add(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), op_select(key, 0, fixed(1)));
@@ -69,7 +71,8 @@ static Node *write_out_attention(const Node *old, Node **in) {
     Node *never = op_like(q, -INFINITY), *empty = NULL;
     scores = scaled_by(scores, old->at->attention.scale);
     if (mask)
-        scores = dtype_of(mask) == BOOL ? op_where(mask, scores, never) : op_add(scores, op_cast(mask, dtype));
+        scores = dtype_of(mask) == BOOL ? op_where(mask, scores, never)
+                                        : op_add(scores, op_cast(mask, dtype));
     if (old->at->attention.causal) {
         Node *query = op_along(op_iota(graph, shape.dim[2]), 0, 2);
         scores = op_where(op_binary(OP_le, op_iota(graph, shape.dim[3]), query), scores, never);
@@ -86,7 +89,8 @@ static Node *write_out_attention(const Node *old, Node **in) {
 static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
     const bool *needs_gradient = rewrite->context;
     if (old->op == OP_dropout)
-        return drop(inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0, old->at->dropout.shared);
+        return drop(inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0,
+                    old->at->dropout.shared);
     if (old->op == OP_attention && (needs_gradient[old->id] || old->at->attention.dropout_rate > 0))
         return write_out_attention(old, inputs);
     return NULL;

@@ -69,7 +69,8 @@ static void lstm_factors(Unrolled *rnn) {
 }
 
 static void gru_factors(Unrolled *rnn) {
-    Node *reset = op_unary(OP_sigmoid, gate_sum(rnn, 0)), *keep = op_unary(OP_sigmoid, gate_sum(rnn, 1));
+    Node *reset = op_unary(OP_sigmoid, gate_sum(rnn, 0)),
+         *keep = op_unary(OP_sigmoid, gate_sum(rnn, 1));
     Node *past = gate_of(rnn, rnn->back, 2);
     Node *fresh = op_unary(OP_tanh, op_add(gate_of(rnn, rnn->in, 2), op_mul(reset, past)));
     rnn->candidate_rate = op_mul(taken_from(1, keep), tanh_slope(fresh));
@@ -111,12 +112,18 @@ static Node *weight_gradient(Node *output_gradient, Node *input) {
 
 void rnn_rule(const Turn *turn) {
     Unrolled rnn = unroll(turn);
-    Node **in = turn->in, *adjoint = op_make_from(OP_rnn_adjoint, turn->at, rnn.operand_count, rnn.operands);
+    Node **in = turn->in,
+         *adjoint = op_make_from(OP_rnn_adjoint, turn->at, rnn.operand_count, rnn.operands);
     Expr width = expr_times(rnn.hidden, rnn.gates);
-    Node *back = columns(adjoint, fixed(0), width), *dh = columns(adjoint, width, rnn.shown), *front = back;
+    Node *back = columns(adjoint, fixed(0), width), *dh = columns(adjoint, width, rnn.shown),
+         *front = back;
     if (rnn.candidate_rate)
-        front = op_concat(2, (Node *[]){columns(back, fixed(0), expr_times(rnn.hidden, 2)), op_mul(dh, rnn.candidate_rate)}, 2);
-    Node *first = op_select(adjoint, 0, turn->at->rnn.reverse ? expr_plus(extent_of(adjoint, 0), -1) : fixed(0));
+        front = op_concat(2,
+                          (Node *[]){columns(back, fixed(0), expr_times(rnn.hidden, 2)),
+                                     op_mul(dh, rnn.candidate_rate)},
+                          2);
+    Node *first = op_select(
+        adjoint, 0, turn->at->rnn.reverse ? expr_plus(extent_of(adjoint, 0), -1) : fixed(0));
     Node *kept = rnn.gates > 1 ? columns(first, expr_add(width, rnn.shown), rnn.hidden) : NULL;
     Node *dh0 = op_matmul(columns(first, fixed(0), width), in[W_HH]);
     GIVE(turn, in[H0], rnn.candidate_rate ? op_add(dh0, kept) : dh0);

@@ -30,12 +30,15 @@ static Node *sums_from_end(Node *x, int axis) {
     return op_flip(scan_of(op_flip(x, axis), axis, COMBINE_ADD), axis);
 }
 
-/* Nothing after a row's first zero has a slope, and that zero's own is found with 1 in its place. */
+/* Nothing after a row's first zero has a slope, and that zero's own is found with 1 in its place.
+ */
 static Node *running_product_gradient(Node *x, Node *y, Node *g, int axis) {
-    Node *vanishes = compare_with(OP_eq, x, 0), *zeros = scan_of(op_cast(vanishes, I32), axis, COMBINE_ADD);
+    Node *vanishes = compare_with(OP_eq, x, 0),
+         *zeros = scan_of(op_cast(vanishes, I32), axis, COMBINE_ADD);
     Node *first = op_binary(OP_bit_and, vanishes, compare_with(OP_eq, zeros, 1));
     Node *without = scan_of(op_where(first, op_like(x, 1), x), axis, COMBINE_MUL);
-    Node *before = only_where(compare_with(OP_eq, zeros, 0), op_div(sums_from_end(op_mul(g, y), axis), x));
+    Node *before =
+        only_where(compare_with(OP_eq, zeros, 0), op_div(sums_from_end(op_mul(g, y), axis), x));
     return op_where(first, sums_from_end(op_mul(g, without), axis), before);
 }
 
@@ -52,7 +55,8 @@ static Node *scan_gradient(const Turn *turn) {
     int axis = (int)turn->at->scan.axis;
     switch (turn->at->scan.combine) {
     case COMBINE_ADD: return sums_from_end(turn->gradient, axis);
-    case COMBINE_MUL: return running_product_gradient(turn->in[0], turn->node, turn->gradient, axis);
+    case COMBINE_MUL:
+        return running_product_gradient(turn->in[0], turn->node, turn->gradient, axis);
     default: return running_extreme_gradient(turn->in[0], turn->node, turn->gradient, axis);
     }
 }
@@ -61,7 +65,8 @@ static Node *softmax_gradient(const Turn *turn) {
     Node *y = turn->node, *g = turn->gradient;
     Axes axes = AXIS(turn->at->axis);
     if (y->op == OP_softmax) /* a row of NaN that the loss survives was masked out whole */
-        return only_where(op_binary(OP_eq, y, y), op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y));
+        return only_where(op_binary(OP_eq, y, y),
+                          op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y));
     Node *total = op_reduce(OP_sum, g, axes);
     return op_sub(g, op_mul(op_unary(OP_exp, y), total));
 }

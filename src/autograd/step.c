@@ -112,8 +112,7 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     }
 }
 
-/* The file's own updates stay, but for those of batch counters: a file has those only if it was
- * exported for training, so they are made anew. */
+/* Takes over the file's own updates, and adds those of the batch norms. */
 static void track_buffers(Stepper *stepper, const bool *live, int count) {
     Graph *graph = stepper->graph;
     for (int id = 0; id < count; id++) {
@@ -154,7 +153,8 @@ static void set_outputs(Stepper *stepper, Node *loss) {
 Graph *step_graph(const Graph *model, Method *method, int class_axis) {
     Stepper stepper = {.method = method};
     GradientRequest request = {is_trained, receive, &stepper};
-    Graph *graph = stepper.graph = write_out_draws(pass_train_mode(model), &request);
+    Graph *graph = stepper.graph =
+        write_out_draws(pass_train_mode(model, method->freezes_norms), &request);
     track_buffers(&stepper, graph_live_nodes(graph->arena, graph), graph->nodes.count);
     Node *output = graph->outputs.items[0].node;
     graph->layer = "loss";

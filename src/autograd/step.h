@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     Loss loss;
     Optimizer optimizer;
-    bool accumulates;
+    bool accumulates, freezes_norms;
     LIST(Parameter *) parameters;
     Map by_value; /* the parameters, by the address of their weight */
     Map buffers;  /* the weights that a step may write, by name */

@@ -102,6 +102,8 @@ static const Flag flags[] = {
      "a label that counts for nothing (-100)"},
     {"--freeze", 0, TRAIN, VALUE_PATTERNS, AT(training.freeze), "PATTERN",
      "leave these parameters alone; may be repeated"},
+    {"--freeze-norms", 0, TRAIN, VALUE_NONE, AT(training.freeze_norms), "",
+     "keep batch norms in eval mode"},
     {"--classes", 0, TRAIN, VALUE_COUNT, AT(training.classes), "N",
      "start with a fresh last layer of N outputs"},
     {"--labels", 0, WITH_DATA, VALUE_TEXT, AT(labels), "FILE",

@@ -42,7 +42,7 @@ typedef struct {
     double rate, momentum, weight_decay; /* or negative */
     double clip, smoothing;
     Patterns freeze;
-    bool no_shuffle, no_augment, no_flip, resume;
+    bool freeze_norms, no_shuffle, no_augment, no_flip, resume;
 } Training;
 
 /* What was not given is zero, except that `seconds` and `tolerance` are then negative. */

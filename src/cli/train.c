@@ -112,6 +112,7 @@ static TrainOptions train_options(const Training *given, Loss loss) {
     return (TrainOptions){.loss = loss,
                           .optimizer = optimizer,
                           .seed = (uint64_t)given->seed,
+                          .freezes_norms = given->freeze_norms,
                           .freeze_count = given->freeze.count,
                           .freeze = given->freeze.items};
 }

@@ -154,7 +154,8 @@ static Shape infer_rnn_adjoint(const Node *node) {
     for (int i = 4; i < node->input_count; i++)
         require_shape(node, in[i], shape, "the factors' shapes differ");
     Expr hidden = shape.dim[2], shown = in[2] ? extent_of(in[1], 1) : hidden;
-    require_shape(node, in[1], SHAPE(expr_times(hidden, gates), shown), "the weight does not match");
+    require_shape(node, in[1], SHAPE(expr_times(hidden, gates), shown),
+                  "the weight does not match");
     require_shape(node, in[2], SHAPE(shown, hidden), "the projection does not match");
     shape.dim[2] = cell == CELL_LSTM ? expr_add(shown, hidden) : shown;
     require_shape(node, in[0], shape, "the gradient does not match");

@@ -330,7 +330,8 @@ static void step_back(const Step *step, int64_t row, const Scalar *last, Scalar 
                  dense(w_hh->data, gates * hidden, shown));
     memset(u, 0, (size_t)hidden * sizeof *u);
     if (w_hr->data)
-        multiply_add(F64, dense(u, 1, hidden), dense(dh, 1, shown), dense(w_hr->data, shown, hidden));
+        multiply_add(F64, dense(u, 1, hidden), dense(dh, 1, shown),
+                     dense(w_hr->data, shown, hidden));
     for (int64_t i = 0, at = row * hidden; i < hidden; i++, at++) {
         double unit = w_hr->data ? u[i].real : dh[i].real, s = unit;
         if (cell == CELL_LSTM)
@@ -345,7 +346,8 @@ static void step_back(const Step *step, int64_t row, const Scalar *last, Scalar 
 void interpret_rnn_adjoint(const Step *step) {
     const Value *result = step->result;
     int64_t steps = result->shape[0], batch = result->shape[1], width = result->shape[2];
-    Scalar *u = NEW_ARRAY(step->scratch, Scalar, width), *zeros = NEW_ARRAY(step->scratch, Scalar, width);
+    Scalar *u = NEW_ARRAY(step->scratch, Scalar, width),
+           *zeros = NEW_ARRAY(step->scratch, Scalar, width);
     for (int64_t b = 0; b < batch; b++) {
         const Scalar *last = zeros;
         for (int64_t t = 0; t < steps; t++) {

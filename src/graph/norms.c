@@ -36,7 +36,8 @@ Norm norm_of(const Node *node, Node *const *inputs) {
         norm.variance = op_reduce(OP_mean, op_mul(x, x), norm.axes);
     }
     double epsilon = by_channel ? node->at->batch_norm.epsilon : node->at->normalize.epsilon;
-    norm.scale = op_div(op_like(x, 1), op_unary(OP_sqrt, op_add(norm.variance, op_like(x, epsilon))));
+    norm.scale =
+        op_div(op_like(x, 1), op_unary(OP_sqrt, op_add(norm.variance, op_like(x, epsilon))));
     norm.normal = op_mul(x, norm.scale);
     return norm;
 }

@@ -124,7 +124,8 @@ Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const 
     Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++) {
         Symbol old = graph->symbols.items[i];
-        symbols[i] = sizes && sizes[i] >= 0 ? fixed(sizes[i]) : graph_add_symbol(to, old.low, old.high, old.hint);
+        symbols[i] = sizes && sizes[i] >= 0 ? fixed(sizes[i])
+                                            : graph_add_symbol(to, old.low, old.high, old.hint);
     }
     return run(&(Rewriter){{.from = graph, .to = to}, NULL, symbols}, only);
 }

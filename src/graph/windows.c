@@ -19,13 +19,15 @@ static int64_t overhang_of(const Node *pool, int axis) {
     Expr reach = expr_plus(expr_sub(last, extent_of(pool->inputs[0], 2 + axis)),
                            (pool->at->pool.size[axis] - 1) * window->dilation[axis] + 1 -
                                window->before[axis] - window->after[axis]);
-    return pool->at->pool.ceil_mode ? max_int(min_int(expr_high(reach), window->stride[axis]), 0) : 0;
+    return pool->at->pool.ceil_mode ? max_int(min_int(expr_high(reach), window->stride[axis]), 0)
+                                    : 0;
 }
 
 static Node *unfold_all(const Node *pool, Node *padded) {
     const Window *window = &pool->at->pool.window;
     for (int i = 0; i < rank_of(pool) - 2; i++) {
-        padded = op_unfold(padded, 2 + i, fixed(pool->at->pool.size[i]), window->stride[i], window->dilation[i]);
+        padded = op_unfold(padded, 2 + i, fixed(pool->at->pool.size[i]), window->stride[i],
+                           window->dilation[i]);
         padded = op_slice(padded, 2 + i, fixed(0), extent_of(pool, 2 + i), 1);
     }
     return padded;
@@ -52,7 +54,8 @@ Node *pool_divisor(const Node *pool, Node *x) {
     for (int i = 0; i < rank_of(x) - 2; i++) {
         overhang[i] = overhang_of(pool, i);
         taps *= (double)at->pool.size[i];
-        counts_all &= !overhang[i] && (at->pool.counts_padding || (!window->before[i] && !window->after[i]));
+        counts_all &=
+            !overhang[i] && (at->pool.counts_padding || (!window->before[i] && !window->after[i]));
     }
     if (at->pool.divisor || counts_all)
         return op_like(x, at->pool.divisor ? (double)at->pool.divisor : taps);

@@ -9,7 +9,8 @@ typedef struct {
     Node *x, *w;
     int64_t groups;
     Window window;
-    int64_t skipped[MAX_SPATIAL], extra[MAX_SPATIAL]; /* q runs from `skipped` to the input's extent + `extra` */
+    int64_t skipped[MAX_SPATIAL],
+        extra[MAX_SPATIAL]; /* q runs from `skipped` to the input's extent + `extra` */
     int64_t first[MAX_SPATIAL], count[MAX_SPATIAL]; /* the phases in hand */
 } Phases;
 

@@ -32,7 +32,8 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
 
 char *batch_counter_name(Arena *arena, const char *statistic) {
     const char *dot = strrchr(statistic, '.');
-    return string_format(arena, "%.*snum_batches_tracked", dot ? (int)(dot + 1 - statistic) : 0, statistic);
+    return string_format(arena, "%.*snum_batches_tracked", dot ? (int)(dot + 1 - statistic) : 0,
+                         statistic);
 }
 
 /* The names of the buffers that training batch norms write. The batch counter is no operand, so
@@ -53,15 +54,19 @@ static Map find_statistics(Arena *arena, const Graph *graph) {
     return names;
 }
 
-Graph *pass_eval_mode(const Graph *graph) {
-    Arena *scratch = arena_create(graph->arena);
-    Map statistics = find_statistics(scratch, graph);
-    Graph without_statistics = *graph;
-    memset(&without_statistics.updates, 0, sizeof without_statistics.updates);
+Graph without_norm_updates(Arena *arena, const Graph *graph) {
+    Map statistics = find_statistics(arena, graph);
+    Graph rest = *graph;
+    memset(&rest.updates, 0, sizeof rest.updates);
     FOR_EACH (update, graph->updates)
         if (!map_get(&statistics, update->target->at->weight->name))
-            PUSH(scratch, without_statistics.updates, *update);
+            PUSH(arena, rest.updates, *update);
+    return rest;
+}
 
+Graph *pass_eval_mode(const Graph *graph) {
+    Arena *scratch = arena_create(graph->arena);
+    Graph without_statistics = without_norm_updates(scratch, graph);
     bool was_training = false;
     Graph *result = graph_rewrite(&without_statistics, switch_to_eval, &was_training);
     if (was_training)

@@ -10,7 +10,8 @@ static Node *expand_norm(Rewrite *rewrite, const Node *old, Node **inputs) {
         return NULL;
     Node *y = norm_of(old, inputs).normal;
     for (int i = 1; old->op == OP_batch_norm && i <= 2; i++)
-        y = op_binary(i == 1 ? OP_mul : OP_add, y, op_along(op_cast(inputs[i], dtype_of(y)), 1, rank_of(y)));
+        y = op_binary(i == 1 ? OP_mul : OP_add, y,
+                      op_along(op_cast(inputs[i], dtype_of(y)), 1, rank_of(y)));
     return op_cast(y, dtype_of(old));
 }
 

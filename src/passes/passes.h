@@ -8,8 +8,12 @@
 Graph *pass_eval_mode(const Graph *graph);
 
 /* What model.train() does. If any layer was exported in training mode, those in eval mode were
- * meant to be, and stay so. Otherwise a note says what the export has lost. */
-Graph *pass_train_mode(const Graph *graph);
+ * meant to be, and stay so. Otherwise a note says what the export has lost. The updates of the
+ * batch norms' buffers are left to the caller. */
+Graph *pass_train_mode(const Graph *graph, bool freezes_norms);
+
+/* A shallow copy, only to be rewritten, that writes none of the training batch norms' buffers. */
+Graph without_norm_updates(Arena *arena, const Graph *graph);
 
 /* The name of the batch counter that goes with a batch norm's running mean or variance. */
 char *batch_counter_name(Arena *arena, const char *statistic);

@@ -9,36 +9,49 @@ static bool is_training(const Node *node) {
            (node->op == OP_attention && node->at->attention.dropout_rate > 0);
 }
 
-static Node *switch_to_training(Rewrite *rewrite, const Node *old, Node **inputs) {
+typedef struct {
+    bool switches, freezes_norms;
+} Modes;
+
+static bool starts_training(Graph *graph, const Node *norm, Node **inputs) {
+    if (inputs[3]->op != OP_weight || inputs[4]->op != OP_weight) {
+        graph_note(graph, "it stays in eval mode, since its running statistics cannot be updated");
+        return false;
+    }
+    if (norm->at->batch_norm.momentum == 0)
+        graph_note(graph, "its momentum is 0, as None is in an eval export, so its running "
+                          "statistics will not change");
+    return true;
+}
+
+static Node *set_mode(Rewrite *rewrite, const Node *old, Node **inputs) {
+    const Modes *modes = rewrite->context;
     Attributes at;
-    if (old->op == OP_dropout) {
+    if (old->op == OP_dropout && modes->switches) {
         at.dropout = old->at->dropout;
         at.dropout.training = true;
-    } else if (old->op == OP_batch_norm) {
-        if (inputs[3]->op != OP_weight || inputs[4]->op != OP_weight) {
-            graph_note(rewrite->to, "it stays in eval mode, since its running statistics cannot "
-                                    "be updated");
-            return NULL;
-        }
-        if (old->at->batch_norm.momentum == 0)
-            graph_note(rewrite->to, "its momentum is 0, as None is in an eval export, so its "
-                                    "running statistics will not change");
+    } else if (old->op == OP_batch_norm && (modes->switches || modes->freezes_norms)) {
         at.batch_norm = old->at->batch_norm;
-        at.batch_norm.training = true;
+        at.batch_norm.training = !modes->freezes_norms && starts_training(rewrite->to, old, inputs);
     } else {
         return NULL;
     }
     return op_make_from(old->op, &at, old->input_count, inputs);
 }
 
-Graph *pass_train_mode(const Graph *graph) {
+Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
+    Modes modes = {true, freezes_norms};
     FOR_EACH (node, graph->nodes)
-        if (is_training(*node))
-            return graph_rewrite(graph, NULL, NULL);
-    Graph *result = graph_rewrite(graph, switch_to_training, NULL);
-    graph_note(result, "the model was exported in eval mode. Its batch norms and dropout layers "
-                       "are switched to training, but such a file keeps no stochastic depth or "
-                       "attention dropout, and no dropout at all if it was decomposed: call "
-                       "model.train() before exporting to have those");
+        modes.switches &= !is_training(*node);
+    Graph rest = without_norm_updates(graph->arena, graph);
+    Graph *result = graph_rewrite(&rest, set_mode, &modes);
+    if (modes.switches)
+        graph_note(
+            result,
+            "the model was exported in eval mode. Its %sdropout layers are switched to "
+            "training, but such a file keeps no stochastic depth or attention dropout, and no "
+            "dropout at all if it was decomposed: call model.train() before exporting to have "
+            "those",
+            freezes_norms ? "" : "batch norms and ");
     return result;
 }

@@ -63,6 +63,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     for (int i = 0; i < options->freeze_count; i++)
         text_add(&frozen, "%s%s", i ? "," : "", options->freeze[i]);
     PUSH(arena, settings, (Property){"freeze", frozen.chars});
+    PUSH(arena, settings, (Property){"freeze_norms", options->freezes_norms ? "true" : "false"});
     return settings;
 }
 

@@ -160,8 +160,9 @@ static const Weight *as_entry(Arena *arena, const Weight *live, const Weight *en
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
     TrainState *state = NEW(arena, TrainState);
-    state->method = (Method){options->loss, options->optimizer, options->accumulates,
-                             .by_value = map_start(arena), .buffers = map_start(arena)};
+    state->method =
+        (Method){options->loss,          options->optimizer,           options->accumulates,
+                 options->freezes_norms, .by_value = map_start(arena), .buffers = map_start(arena)};
     state->counters.updates = add_counter(arena, state, "updates");
     state->counters.batches = add_counter(arena, state, "batches");
     state->counters.labels = add_counter(arena, state, "labels");

@@ -10,7 +10,8 @@
 typedef struct {
     Loss loss;
     Optimizer optimizer;
-    bool accumulates; /* whether an update may span several batches */
+    bool accumulates;   /* whether an update may span several batches */
+    bool freezes_norms; /* batch norms use their running statistics, and leave them alone */
     uint64_t seed;
     /* Patterns, as fnmatch takes them, for the parameters to leave alone. A module's name stands
      * for everything in it. One that matches nothing is rejected. */

@@ -302,6 +302,12 @@ def test_a_norm_left_in_eval_mode_and_frozen_parameters(tmp_path):
     assert_steps_match(tmp_path, path, model, "adamw", "--freeze", "block.3", "--freeze", "h*.bias")
 
 
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_frozen_norms(training, tmp_path):
+    path, model = exported(Cnn, tmp_path, training)
+    assert_steps_match(tmp_path, path, model.eval(), "sgd", "--freeze-norms")
+
+
 def test_clipping_and_smoothing(tmp_path):
     flags = ("--clip", 0.05, "--label-smoothing", 0.1)
     path, model = exported(Transformer, tmp_path)
