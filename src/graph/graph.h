@@ -68,7 +68,7 @@ struct Graph {
     LIST(Note) notes;
     LIST(Shortcut) shortcuts;
     const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
-    bool in_loop;      /* new nodes are a lowered loop's, which the example may never enter */
+    bool in_idle_loop; /* new nodes are those of a lowered loop that the example never enters */
     Map known_nodes, known_guards;
 };
 

@@ -130,7 +130,7 @@ static Shape infer_slice(const Node *node, Shape shape) {
     /* These bounds hold of an empty slice too, so they need no case on the count. */
     Expr last = expr_add(start, expr_times(expr_plus(count, -1), step));
     Expr low = step > 0 ? start : last, high = step > 0 ? last : start;
-    bool inside = expr_is(count, 0) || (graph->in_loop && !expr_hint(shape.dim[axis])) ||
+    bool inside = expr_is(count, 0) || graph->in_idle_loop ||
                   (graph_assume_le(graph, fixed(0), low) &&
                    graph_assume_le(graph, expr_plus(high, 1), shape.dim[axis]));
     require(node, inside || graph_assume_eq(graph, count, fixed(0)), "it reaches outside the axis");

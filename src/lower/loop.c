@@ -18,7 +18,7 @@ Loop loop_open(Node *memory, Expr count, bool parallel) {
                  .count = 1,
                  .inputs = {memory}};
     graph->known_nodes = map_start(graph->arena);
-    graph->in_loop = true;
+    graph->in_idle_loop = !expr_hint(count);
     return loop;
 }
 
@@ -30,6 +30,6 @@ void loop_write(Loop *loop, Node *view, Node *value) {
 
 Node *loop_close(Loop *loop) {
     loop->graph->known_nodes = loop->outer_nodes;
-    loop->graph->in_loop = false;
+    loop->graph->in_idle_loop = false;
     return op_make_from(OP_repeat, &loop->attributes, loop->count, loop->inputs);
 }

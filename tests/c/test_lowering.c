@@ -31,6 +31,12 @@ TEST(a_loop_compiles_though_the_example_never_enters_it) {
                                  "%0 = input \"x\" f32[s0, 2, 3, 4]\n"
                                  "%1 = slice(%0) axis=0 start=2 count=s0 - 2\n"
                                  "%2 = attention(%1, %1, %1) scale=0.5\n");
+    assert_compiles_right(arena, "symbol s0 from 2 example 2\n"
+                                 "%0 = input \"x\" f32[s0, 2, 3]\n"
+                                 "%1 = slice(%0) axis=0 start=2 count=s0 - 2\n"
+                                 "%2 = input \"h\" f32[2, 3]\n"
+                                 "%3 = weight \"w\" f32[3, 3]\n"
+                                 "%4 = rnn(%1, %2, _, %3, %3, _, _, _) cell=tanh reverse=true\n");
 }
 
 TEST(layers_take_operands_with_two_empty_axes) {
