@@ -84,6 +84,7 @@ static Node *decompose_argsort(const Node *old, Node *x) {
 
 static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     Node *x = in[0];
+    ensure(x);
     switch (old->op) {
     case OP_pow: return decompose_power(x, in[1]);
     case OP_sum: return decompose_sum(d, x, old->at->axes);

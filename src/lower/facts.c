@@ -73,7 +73,7 @@ static void store_in_order(const Node *node, const int *order, Fact *fact) {
 }
 
 static void store_like(const Node *node, const int64_t *strides, Fact *fact) {
-    int order[MAX_RANK];
+    int order[MAX_RANK] = {0};
     order_by_strides(rank_of(node), strides, order);
     store_in_order(node, order, fact);
 }
@@ -176,7 +176,7 @@ static void gather_strides(const Node *node, const Fact *from, Fact *fact) {
 
 static void find_layout(const Facts *facts, const Node *node, Fact *fact) {
     const Fact *first = node->input_count ? facts->known.items[node->inputs[0]->id] : NULL;
-    int order[MAX_RANK];
+    int order[MAX_RANK] = {0};
     if (!first || node->op == OP_pack || node->op == OP_stack || node->op == OP_reserve ||
         node->op == OP_argsort) {
         store_in_order(node, NULL, fact);

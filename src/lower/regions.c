@@ -29,6 +29,7 @@ static void need_in(Fuser *fuser, const Node *node, Region *region) {
     Entry *entry = entry_of(fuser, node);
     Region *other = entry->region ? entry->region : region;
     while (other != region) {
+        ensure(other && region);
         if (other->depth > region->depth)
             other = other->parent;
         else

@@ -124,7 +124,7 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
                     value->name, dtype_info[value->dtype].name);
     Parameter *parameter = NEW(arena, Parameter);
     parameter->value = value;
-    for (int i = 0; i < optimizer_moments(&method->optimizer); i++)
+    for (int i = 0; i < COUNT_OF(moment_names) && i < optimizer_moments(&method->optimizer); i++)
         parameter->moments[i] = add_entry(arena, state, moment_names[i], value);
     if (method->accumulates)
         parameter->sum = add_entry(arena, state, "gradient_sum", value);
