@@ -19,7 +19,7 @@ static void place_row(const Coder *coder, Expr row, Point *point) {
     Variables left = coder->schedule->row_axes;
     if (coder->schedule->ending == ROWS_CLAMPED)
         row = expr_min(row, expr_plus(kernel_count(kernel, left), -1));
-    for (int axis = kernel->variable_count - 1; axis >= 0 && left; axis--) {
+    for (int axis = KERNEL_VARIABLES - 1; axis >= 0; axis--) {
         if (!(left & VARIABLE(axis)))
             continue;
         left &= ~VARIABLE(axis);

@@ -150,7 +150,7 @@ static Value reduce_across_lanes(Coder *coder, const Formula *reduction, const P
     Expr extent = coder->kernel->extents[variable];
     int count = (int)min_int(max_int(ceil_div(expr_high(extent), lanes), 1),
                              ROW_ACCUMULATORS * 4 / dtype_info[reduction->dtype].bytes);
-    Accumulator sums[ROW_ACCUMULATORS] = {0};
+    Accumulator *sums = NEW_ARRAY(coder->arena, Accumulator, count);
     for (int i = 0; i < count; i++)
         sums[i] = (Accumulator){reduction, *point, start_total(coder, reduction, true)};
     int loops = open_loops(coder, reduction->over & ~VARIABLE(variable));

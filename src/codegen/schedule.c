@@ -249,11 +249,12 @@ static void tile_map(Planner *planner, int axis) {
         tile_rows(planner, sharing, MAX_TILE_POINTS, 0);
         return;
     }
-    if (!reduction && transposed_axis(planner, axis) != NO_AXIS) {
+    int transposed = reduction ? NO_AXIS : transposed_axis(planner, axis);
+    if (transposed != NO_AXIS) {
         Schedule *schedule = &planner->schedule;
         schedule->transposes = true;
         schedule->rows = planner->device->lanes;
-        schedule->row_axes = VARIABLE(transposed_axis(planner, axis));
+        schedule->row_axes = VARIABLE(transposed);
         schedule->row_tiles = schedule->tiles_per_block =
             expr_ceil_div(kernel_count(kernel, schedule->row_axes), fixed(schedule->rows));
         tile_lanes(planner, axis, 1);
