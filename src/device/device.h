@@ -6,6 +6,8 @@
 
 #include <stdbool.h>
 
+typedef struct Gpu Gpu;
+
 typedef struct {
     const char *kind;   /* "cpu" */
     const char *target; /* "x86-64-v3" */
@@ -17,6 +19,7 @@ typedef struct {
     const char *const *compiler_flags; /* NULL-terminated */
     bool is_default;                   /* the best of its kind that this machine runs */
     const char *unavailable;           /* why this machine cannot run its code, or NULL */
+    const Gpu *gpu;                    /* NULL for a CPU */
 } Device;
 
 /* Either name may be NULL: the kind defaults to the CPU, and the target to the best that this

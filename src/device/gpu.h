@@ -1,0 +1,38 @@
+/* What a GPU can do. Schedules and the printer read this, and never the target's name. */
+#ifndef TAPER_DEVICE_GPU_H
+#define TAPER_DEVICE_GPU_H
+
+#include "base/dtype.h"
+#include "device/device.h"
+
+typedef enum { DIALECT_CUDA, DIALECT_HIP, DIALECT_OPENCL, DIALECT_COUNT } Dialect;
+
+/* How the operands' elements are spread over a wave's lanes. */
+typedef enum { MATRIX_MMA, MATRIX_MFMA } MatrixLayout;
+
+/* One wave computes D[m, n] += A[m, k] * B[k, n], in f32 or, for integers, in i32. */
+typedef struct {
+    MatrixLayout layout;
+    DType operand; /* F16, BF16 or I8 */
+    int m, n, k;
+} MatrixInstruction;
+
+struct Gpu {
+    Dialect dialect;
+    int wave_width;        /* 1 where lanes cannot exchange values but through shared memory */
+    int block_threads;     /* the most in a block */
+    int shared_bytes;      /* the most that a kernel may declare */
+    int unit_shared_bytes; /* of a compute unit, which its blocks share */
+    int thread_registers;  /* the most 32-bit registers that a thread may have */
+    int unit_registers;    /* of a compute unit, which its threads share */
+    int units;             /* compute units: of the GPU in hand, else of a typical one */
+    int most_waves_per_eu; /* the limit of the attribute amdgpu_waves_per_eu; 0 without it */
+    /* For each operand dtype, the default comes first. */
+    const MatrixInstruction *matrix_instructions;
+    int matrix_instruction_count;
+};
+
+/* Appends a device for each GPU target, without asking any driver. */
+void gpu_add_targets(Arena *arena, DeviceList *list);
+
+#endif
