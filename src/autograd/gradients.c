@@ -2,6 +2,7 @@
 #include "autograd/gradients.h"
 
 #include "autograd/rules.h"
+#include "graph/quantize.h"
 #include "graph/rewrite.h"
 
 /* A gradient that counts only if a choose took one side. Keeping it apart from the condition for as
@@ -74,9 +75,17 @@ static void choose_rule(const Turn *turn) {
     }
 }
 
+/* Straight through to each element that is not clamped. The scale gets none. */
+static void fake_quantize_rule(const Turn *turn) {
+    Quantization quantization = quantization_of(turn->node, turn->in);
+    RoundTrip trip = round_trip_of(turn->in[0], &quantization);
+    GIVE(turn, turn->in[0], only_where(op_binary(OP_eq, trip.steps, trip.clamped), turn->gradient));
+}
+
 static void apply_rule(const Turn *turn) {
     switch (turn->node->op) {
     case OP_choose: choose_rule(turn); break;
+    case OP_fake_quantize: fake_quantize_rule(turn); break;
     case OP_matmul: matmul_rule(turn); break;
     case OP_conv:
     case OP_conv_transpose: conv_rule(turn); break;
@@ -104,7 +113,7 @@ bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *
         if (!is_float(dtype_of(node)) || node->op == OP_detach)
             continue;
         needed[node->id] = !node->input_count && request->wanted(request->context, node);
-        for (int i = 0; i < node->input_count; i++)
+        for (int i = 0; i < (is_quantization(node->op) ? 1 : node->input_count); i++)
             needed[node->id] |= node->inputs[i] && needed[node->inputs[i]->id];
     }
     return needed;

@@ -16,23 +16,32 @@ typedef struct {
     const char *name, *about;
     int lanes, vector_registers;
     bool has_fma;
+    int int8_depth, bf16_depth;
     const char *flags[3];
     int needs_x86_level;
+    unsigned needs_extensions;
     bool needs_aarch64;
 } Target;
 
+/* Left to themselves, compilers split 512-bit vectors in two. */
+#define WIDE "-mprefer-vector-width=512"
+
 /* Best first. The flags name each level's first processor, since -march=x86-64-v3 and its like
- * need GCC 11 or Clang 12. Left to themselves, compilers split 512-bit vectors in two. */
+ * need GCC 11 or Clang 12. */
 // clang-format off
 static const Target targets[] = {
-    {"x86-64-v4", "AVX-512",      16, 32, true,  {"-march=skylake-avx512",
-                                                  "-mprefer-vector-width=512"}, 4, false},
-    {"x86-64-v3", "AVX2 and FMA",  8, 16, true,  {"-march=haswell"},            3, false},
-    {"x86-64-v2", "SSE4.2",        4, 16, false, {"-march=nehalem"},            2, false},
-    {"x86-64",    "SSE2",          4, 16, false, {"-march=x86-64"},             1, false},
-    {"aarch64",   "NEON",          4, 32, true,  {"-march=armv8-a"},            0, true},
-    {"generic",   "portable 128-bit vectors",
-                                   4, 16, false, {NULL},                        0, false},
+    {"x86-64-v4-bf16", "AVX-512 with VNNI and BF16", 16, 32, true, 4, 2,
+     {"-march=cooperlake", WIDE}, 4, CPU_AVX512_VNNI | CPU_AVX512_BF16, false},
+    {"x86-64-v4-vnni", "AVX-512 with VNNI", 16, 32, true, 4, 1,
+     {"-march=cascadelake", WIDE}, 4, CPU_AVX512_VNNI, false},
+    {"x86-64-v4", "AVX-512", 16, 32, true, 2, 1, {"-march=skylake-avx512", WIDE}, 4, 0, false},
+    {"x86-64-v3-vnni", "AVX2 with VNNI", 8, 16, true, 4, 1,
+     {"-march=haswell", "-mavxvnni"}, 3, CPU_AVX_VNNI, false},
+    {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, 3, 0, false},
+    {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, 2, 0, false},
+    {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"},  1, 0, false},
+    {"aarch64",   "NEON",         4, 32, true,  1, 1, {"-march=armv8-a"}, 0, 0, true},
+    {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, 0, 0, false},
 };
 // clang-format on
 
@@ -43,6 +52,7 @@ static const struct {
 
 DeviceList device_list(Arena *arena) {
     int x86_level = cpu_x86_level();
+    unsigned extensions = cpu_extensions();
     int64_t l1_bytes = cpu_cache_bytes(1), l2_bytes = cpu_cache_bytes(2);
     DeviceList list = {0};
     bool has_default = false;
@@ -54,10 +64,13 @@ DeviceList device_list(Arena *arena) {
                            .lanes = target->lanes,
                            .vector_registers = target->vector_registers,
                            .has_fma = target->has_fma,
+                           .int8_depth = target->int8_depth,
+                           .bf16_depth = target->bf16_depth,
                            .l1_bytes = l1_bytes ? l1_bytes : DEFAULT_L1_BYTES,
                            .l2_bytes = l2_bytes ? l2_bytes : DEFAULT_L2_BYTES,
                            .compiler_flags = target->flags};
-        if (target->needs_x86_level > x86_level || (target->needs_aarch64 && !ON_AARCH64))
+        if (target->needs_x86_level > x86_level || (target->needs_extensions & ~extensions) ||
+            (target->needs_aarch64 && !ON_AARCH64))
             device->unavailable = string_format(arena, "this processor lacks %s", target->about);
         device->is_default = !device->unavailable && !has_default;
         has_default |= device->is_default;

@@ -15,6 +15,9 @@ typedef struct {
     int lanes;          /* f32 elements in a vector */
     int vector_registers;
     bool has_fma;
+    /* How many neighbours along the depth one instruction multiplies and sums into a 32-bit lane,
+     * for 8-bit codes (4, or 2 if they must be widened to 16 bits first) and for bf16; else 1. */
+    int int8_depth, bf16_depth;
     int64_t l1_bytes, l2_bytes;        /* data cache of one core */
     const char *const *compiler_flags; /* NULL-terminated */
     bool is_default;                   /* the best of its kind that this machine runs */

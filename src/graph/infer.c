@@ -208,6 +208,29 @@ static Type infer_reduction(const Node *node, Type type) {
     return type;
 }
 
+static DType infer_quantization(const Node *node) {
+    const Node *x = node->inputs[0], *scale = node->inputs[1], *zero_point = node->inputs[2];
+    DType dtype = checked_dtype(node, node->at->codes.dtype);
+    bool decodes = node->op == OP_dequantize;
+    DType codes = decodes ? dtype_of(x) : dtype, real = decodes ? dtype : dtype_of(x);
+    require(node, is_float(real) && codes >= U8 && codes <= I32,
+            "it goes between floats and integers of 32 bits or fewer");
+    require(node, (dtype_of(scale) == F32 || dtype_of(scale) == F64) && dtype_of(zero_point) == I32,
+            "the scale must be f32 or f64, and the zero point i32");
+    int64_t least = node->at->codes.least, most = node->at->codes.most, axis = node->at->codes.axis;
+    require(node,
+            scalar_lowest(codes).integer <= least && least <= most &&
+                most <= scalar_highest(codes).integer,
+            "the range of codes does not fit their dtype");
+    if (axis || rank_of(scale) || rank_of(zero_point))
+        require_axis(node, axis);
+    for (int i = 1; i <= 2; i++)
+        if (rank_of(node->inputs[i]))
+            require_shape(node, node->inputs[i], SHAPE(extent_of(x, (int)axis)),
+                          "there must be one scale and zero point, or one for each channel");
+    return node->op == OP_fake_quantize ? real : dtype;
+}
+
 static Type infer_other(const Node *node) {
     Type type = node->inputs[0]->type;
     const Attributes *at = node->at;
@@ -249,6 +272,9 @@ static Type infer_other(const Node *node) {
         require_axis(node, at->sort.axis);
         type.dtype = I64;
         break;
+    case OP_quantize:
+    case OP_dequantize:
+    case OP_fake_quantize: type.dtype = infer_quantization(node); break;
     case OP_stack:
         require_same_dtypes(node, 0, node->input_count);
         for (int i = 0; i < node->input_count; i++)

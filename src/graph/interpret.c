@@ -131,6 +131,9 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_argmin: interpret_argmax(step); break;
     case OP_scan: interpret_scan(step); break;
     case OP_argsort: interpret_argsort(step); break;
+    case OP_quantize:
+    case OP_dequantize:
+    case OP_fake_quantize: interpret_quantization(step); break;
     case OP_matmul: interpret_matmul(step); break;
     case OP_conv: interpret_conv(step); break;
     case OP_conv_transpose: interpret_conv_transpose(step); break;

@@ -88,6 +88,10 @@ typedef union {
         int64_t axis, descending;
     } sort;
     struct {
+        int64_t dtype; /* of the codes; for dequantize, of the result */
+        int64_t least, most, axis;
+    } codes;
+    struct {
         Window window;
         int64_t groups;
     } conv;
@@ -150,6 +154,7 @@ typedef union {
     X(INDEXING, indexing) \
     X(SCAN, scan) \
     X(SORT, sort) \
+    X(CODES, codes) \
     X(CONV, conv) \
     X(POOL, pool) \
     X(BATCH_NORM, batch_norm) \

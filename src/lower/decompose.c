@@ -1,6 +1,7 @@
 /* The pass itself: widening, activations, softmax and sorting. */
 #include "lower/decompose.h"
 
+#include "graph/quantize.h"
 #include "graph/rewrite.h"
 #include "lower/decomposer.h"
 #include "passes/passes.h"
@@ -136,6 +137,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         ensure(!old->at->dropout.training);
         return inputs[0];
     }
+    if (is_quantization(old->op))
+        return decompose_quantization(old, inputs);
     if (old->op == OP_detach)
         return inputs[0];
     if (old->op == OP_mean && variance_operand(old))

@@ -42,6 +42,7 @@ Node *decompose_pool(const Node *old, Node *x);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_quantization(const Node *old, Node **inputs);
 Node *decompose_activation(Op op, Node *x);
 Node *decompose_sum(Decomposer *d, Node *x, Axes axes);
 Node *decompose_mean(Decomposer *d, Node *x, Axes axes);

@@ -161,6 +161,10 @@ bool axes_link(const Node *node, int axis, int first_axis, int *links) {
     case OP_argsort: return axis != at->sort.axis;
     case OP_normalize: return !(at->normalize.axes & AXIS(axis));
     case OP_dropout: return true;
+    case OP_quantize:
+    case OP_dequantize:
+    case OP_fake_quantize:
+        return axis != at->codes.axis || !(rank_of(node->inputs[1]) || rank_of(node->inputs[2]));
     case OP_batch_norm: return axis != 1; /* in eval mode */
     case OP_conv:
     case OP_conv_transpose: return axis == 0;

@@ -40,6 +40,15 @@ int cpu_x86_level(void) {
     return 4;
 }
 
+unsigned cpu_extensions(void) {
+    unsigned first = 0, second = 0, a, b, c, d;
+    __get_cpuid_count(7, 0, &a, &b, &first, &d);
+    __get_cpuid_count(7, 1, &second, &b, &c, &d);
+    /* By number, since older compilers have no names for these bits. */
+    return (second >> 4 & 1) * CPU_AVX_VNNI | (first >> 11 & 1) * CPU_AVX512_VNNI |
+           (second >> 5 & 1) * CPU_AVX512_BF16;
+}
+
 uint32_t cpu_float_mode(void) {
     enum { RAISED_EXCEPTIONS = 0x3f };
     return __builtin_ia32_stmxcsr() & ~(uint32_t)RAISED_EXCEPTIONS;
@@ -52,6 +61,10 @@ void cpu_set_float_mode(uint32_t mode) {
 #else
 
 int cpu_x86_level(void) {
+    return 0;
+}
+
+unsigned cpu_extensions(void) {
     return 0;
 }
 

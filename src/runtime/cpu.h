@@ -7,6 +7,10 @@
 /* The x86-64 level, 1 to 4, that both processor and system support; 0 on other processors. */
 int cpu_x86_level(void);
 
+enum { CPU_AVX_VNNI = 1, CPU_AVX512_VNNI = 2, CPU_AVX512_BF16 = 4 };
+/* Which of these the processor has. They count only beside the level that they extend. */
+unsigned cpu_extensions(void);
+
 /* The size of the data cache at level 1 or 2, or 0 if it is unknown. */
 int64_t cpu_cache_bytes(int level);
 

@@ -10,7 +10,9 @@ TEST(the_default_is_the_best_target_that_runs_here) {
     for (int level = 1; level < COUNT_OF(by_level); level++) {
         const Device *device = device_find(arena, "cpu", by_level[level]);
         assert_int_equal(!device->unavailable, level <= cpu_x86_level());
-        assert_int_equal(string_equal(best->target, device->target), level == cpu_x86_level());
+        assert_int_equal(string_starts_with(best->target, device->target) &&
+                             (level > 1 || string_equal(best->target, device->target)),
+                         level == cpu_x86_level());
     }
     assert_null(device_find(arena, NULL, "generic")->unavailable);
 }
@@ -32,7 +34,7 @@ TEST(absent_and_unknown_names_are_told_apart) {
     assert_fails(find, &(Names){arena, NULL, "sm_90"}, ERROR_UNSUPPORTED, absent);
     assert_fails(find, &(Names){arena, NULL, "gfx942"}, ERROR_UNSUPPORTED, "'hip'");
     assert_fails(find, &(Names){arena, "tpu", NULL}, ERROR_INVALID, "cuda, hip, opencl");
-    assert_fails(find, &(Names){arena, "cpu", "avx2"}, ERROR_INVALID, "x86-64-v4, x86-64-v3");
+    assert_fails(find, &(Names){arena, "cpu", "avx2"}, ERROR_INVALID, "x86-64-v3, x86-64-v2");
 }
 
 int main(void) {

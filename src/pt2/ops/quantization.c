@@ -1,5 +1,6 @@
-/* The operators of models that torchao has converted or prepared for quantization-aware training,
- * as plain arithmetic that rounds as PyTorch's does. */
+/* The operators of models that torchao has converted or prepared for quantization-aware training.
+ */
+#include "graph/quantize.h"
 #include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
 
@@ -10,56 +11,54 @@ static Node *clamp_codes(Call *call, Node *x) {
     return op_binary(OP_minimum, x, arg_as(call, "quant_max", dtype_of(x)));
 }
 
-/* One value for the whole of x, or one for each index along the axis. */
-static Node *spread(Call *call, Node *values, const Node *x) {
-    if (expr_is(shape_count(&values->type.shape), 1))
-        return op_reshape(values, (Shape){0});
-    return op_along(values, arg_axis(call, "axis|ch_axis", 0, rank_of(x)), rank_of(x));
-}
-
-static Node *parameter(Call *call, const char *name, const Node *x, DType dtype) {
-    arg_ignore(call, "axis");
-    return spread(call, arg_as(call, name, dtype), x);
-}
-
 static Node *reciprocal(Node *x) {
     return op_div(op_like(x, 1), x);
 }
 
-static Node *steps_of(Node *x, Node *inverse_scale, Node *zero_point) {
-    return op_add(op_unary(OP_rint, op_mul(x, inverse_scale)), zero_point);
+/* One value for the whole tensor, or one for each index along the axis. */
+static Node *scalar_or_vector(Node *values) {
+    Expr count = shape_count(&values->type.shape);
+    return op_reshape(values, expr_is(count, 1) ? (Shape){0} : SHAPE(count));
 }
 
-/* A single scale is a Python number, and so is inverted in double. */
+static Quantization quantization_with(Call *call, Node *scale, Node *zero_point, DType dtype) {
+    Quantization q = {scalar_or_vector(scale),
+                      scalar_or_vector(op_cast(zero_point, I32)),
+                      0,
+                      dtype,
+                      arg_int(call, "quant_min", 0),
+                      arg_int(call, "quant_max", 0)};
+    arg_ignore(call, "axis|ch_axis|dtype|out_dtype");
+    if (!is_per_tensor(&q))
+        q.axis = arg_axis(call, "axis|ch_axis", 0, rank_of(arg_self(call)));
+    return q;
+}
+
+static Node *zero_point_of(Call *call) {
+    return arg_as_or(call, "zero_point|zero_points", I32, 0);
+}
+
+/* A single scale is a Python number, and so is inverted in double. For one that float32 holds,
+ * that comes to the same as in float32. */
 static Node *quantize(Call *call) {
     Node *x = widened(arg_self(call)), *scales = arg_optional_tensor(call, "scales");
-    DType inverted_in = scales ? dtype_of(scales) : F64;
-    DType dtype = scales ? promote_types(dtype_of(x), inverted_in) : dtype_of(x);
-    Node *inverse = op_cast(reciprocal(parameter(call, "scale|scales", x, inverted_in)), dtype);
-    Node *zero_point = parameter(call, "zero_point|zero_points", x, dtype);
-    arg_ignore(call, "dtype");
-    Node *codes = clamp_codes(call, steps_of(op_cast(x, dtype), inverse, zero_point));
-    return op_cast(codes, recorded_dtype(call));
+    Node *scale = scales ? widened(scales) : arg_as(call, "scale", F64);
+    Scalar known;
+    if (scales)
+        x = op_cast(x, promote_types(dtype_of(x), dtype_of(scale)));
+    else if (dtype_of(x) == F32 && node_is_constant(scale, &known) &&
+             (double)(float)known.real == known.real)
+        scale = op_cast(scale, F32);
+    Quantization q = quantization_with(call, scale, zero_point_of(call), recorded_dtype(call));
+    return op_quantize(x, &q);
 }
 
 static Node *dequantize(Call *call) {
-    Node *x = arg_self(call), *scales = arg_optional_tensor(call, "scales");
-    DType dtype = scales ? dtype_of(scales) : recorded_dtype(call);
-    arg_ignore(call, "quant_min|quant_max|dtype|out_dtype");
-    Node *steps = op_cast(x, dtype);
-    if (arg_is_given(call, "zero_point|zero_points"))
-        steps = op_sub(steps, parameter(call, "zero_point|zero_points", x, dtype));
-    steps = scales ? steps : widened(steps);
-    Node *scale = parameter(call, "scale|scales", x, dtype_of(steps));
-    return op_cast(op_mul(steps, scale), recorded_dtype(call));
-}
-
-/* The gradient goes straight through to each element that is not clamped. */
-static Node *round_trip(Call *call, Node *x, Node *scale, Node *zero_point) {
-    Node *unclamped = steps_of(widened(x), reciprocal(scale), zero_point);
-    Node *codes = clamp_codes(call, unclamped);
-    Node *y = op_detach(op_cast(op_mul(op_sub(codes, zero_point), scale), dtype_of(x)));
-    return op_where(op_binary(OP_eq, codes, unclamped), op_sub(y, op_sub(op_detach(x), x)), y);
+    Node *codes = arg_self(call), *scales = arg_optional_tensor(call, "scales");
+    DType real = recorded_dtype(call);
+    Node *scale = scales ? widened(scales) : arg_as(call, "scale", real == F64 ? F64 : F32);
+    Quantization q = quantization_with(call, scale, zero_point_of(call), dtype_of(codes));
+    return op_dequantize(codes, &q, real);
 }
 
 typedef struct {
@@ -124,9 +123,8 @@ static Node *observe_and_fake_quantize(Call *call) {
     Range range = {observe(call, names[0], OP_min, axes), observe(call, names[1], OP_max, axes)};
     choose_parameters(call, range, &scale, &zero_point);
     Node *quantizes = is_on(call, "fake_quant_on");
-    Node *y =
-        round_trip(call, x, spread(call, scale, x), spread(call, op_cast(zero_point, F32), x));
-    give(call, op_where(quantizes, y, x));
+    Quantization q = quantization_with(call, scale, zero_point, I32);
+    give(call, op_where(quantizes, op_fake_quantize(x, &q), x));
     give(call, NULL);
 
     Node *state[] = {range.low, range.high, scale, zero_point};

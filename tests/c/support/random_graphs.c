@@ -306,13 +306,13 @@ static const struct {
     Maker *maker;
     int odds;
 } makers[] = {
-    {make_smooth, 22},        {make_function, 3},   {make_integer_op, 3}, {make_selection, 4},
-    {make_cast, 3},           {make_reshape, 8},    {make_permute, 7},    {make_slice, 6},
-    {make_repeating_view, 4}, {make_pad, 4},        {make_concat, 7},     {make_gather, 5},
-    {make_scatter, 4},        {make_cache, 2},      {make_reduction, 9},  {make_row_op, 4},
-    {make_choose, 5},         {make_matmul, 9},     {make_conv, 3},       {make_pool, 1},
-    {make_conv_transpose, 1}, {make_norm, 3},       {make_rnn, 1},        {make_attention, 1},
-    {make_correlate, 1},      {make_rnn_adjoint, 1}};
+    {make_smooth, 22},        {make_function, 3},    {make_integer_op, 3},  {make_selection, 4},
+    {make_cast, 3},           {make_reshape, 8},     {make_permute, 7},     {make_slice, 6},
+    {make_repeating_view, 4}, {make_pad, 4},         {make_concat, 7},      {make_gather, 5},
+    {make_scatter, 4},        {make_cache, 2},       {make_reduction, 9},   {make_row_op, 4},
+    {make_choose, 5},         {make_matmul, 9},      {make_conv, 3},        {make_pool, 1},
+    {make_conv_transpose, 1}, {make_norm, 3},        {make_rnn, 1},         {make_attention, 1},
+    {make_correlate, 1},      {make_rnn_adjoint, 1}, {make_quantization, 3}};
 
 /* Most graphs keep to a few kinds of operator, which then meet each other far more often. */
 static void draw_odds(Draft *draft) {

@@ -11,6 +11,9 @@ typedef Node *Maker(Draft *draft);
 Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_attention, make_rnn,
     make_rnn_adjoint, make_correlate, make_long_sum;
 
+/* random_codes.c */
+Maker make_quantization;
+
 /* Up to a dozen operators of any kind on small tensors, or many more on tiny ones. */
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny);
 /* One layer, large enough for several tiles, and at times an epilogue. */
