@@ -5,8 +5,8 @@
 enum { MANY = INT_MAX };
 
 const OpInfo op_info[OP_COUNT] = {
-#define OP(name, least, most, attributes, class) \
-    {#name, least, most, ATTRIBUTES_##attributes, CLASS_##class},
+#define OP(name, least, most, attributes, class, policy) \
+    {#name, least, most, ATTRIBUTES_##attributes, CLASS_##class, POLICY_##policy},
 #include "graph/ops.def"
 #undef OP
 };

@@ -6,13 +6,13 @@
 #include "graph/weight.h"
 
 typedef enum {
-#define OP(name, least, most, attributes, class) OP_##name,
+#define OP(name, least, most, attributes, class, policy) OP_##name,
 #include "graph/ops.def"
 #undef OP
 } Op;
 
 enum {
-#define OP(name, least, most, attributes, class) OP_ORDINAL_##name,
+#define OP(name, least, most, attributes, class, policy) OP_ORDINAL_##name,
 #include "graph/ops.def"
 #undef OP
     OP_COUNT
@@ -31,6 +31,15 @@ typedef enum {
     CLASS_OTHER,
     CLASS_LOWERED,
 } OpClass;
+
+/* What autocast makes of an operator on float32. */
+typedef enum {
+    POLICY_NARROW,  /* it multiplies 16-bit operands, and adds in float32 */
+    POLICY_WIDE,    /* its result is float32 */
+    POLICY_PROMOTE, /* its result is as wide as its widest operand, parameters and constants aside
+                     */
+    POLICY_FOLLOW,  /* its result is as wide as its first operand */
+} Policy;
 
 /* A set of axes: bit i stands for axis i. */
 typedef int64_t Axes;
@@ -177,6 +186,7 @@ typedef struct {
     int least_inputs, most_inputs;
     AttributeKind attributes;
     OpClass class;
+    Policy policy;
 } OpInfo;
 
 extern const OpInfo op_info[OP_COUNT];
