@@ -17,6 +17,9 @@ typedef struct {
      * for everything in it. One that matches nothing is rejected. */
     int freeze_count;
     const char *const *freeze;
+    /* If not NULL, training is quantization-aware and moves its ranges. It must be of the same
+     * model, and outlive the trainer. */
+    struct Quantizer *quantizer;
 } TrainOptions;
 
 /* The model's inputs in order, and labels as loss_check_labels takes them. */

@@ -1,0 +1,38 @@
+/* How to quantize. docs/quantization.md has the method. */
+#ifndef TAPER_QUANT_OPTIONS_H
+#define TAPER_QUANT_OPTIONS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Whose conventions to follow: the codes' dtypes, and where tensors are quantized. */
+typedef enum { PRESET_X86, PRESET_XNNPACK } Preset;
+
+/* What finds an activation's range. In training, a histogram's stays as it was calibrated. */
+typedef enum { OBSERVER_HISTOGRAM, OBSERVER_MIN_MAX, OBSERVER_MOVING_AVERAGE } ObserverKind;
+
+enum { FREEZE_BY_DEFAULT = -1 };
+
+typedef struct {
+    Preset preset;
+    ObserverKind observer;
+    int weight_bits; /* 8 or 4 */
+    bool per_tensor; /* one scale for a whole weight, and not one for each channel */
+    bool weights_only;
+    /* Trains as torchao does, for comparison with it: from empty observers, and with a scale
+     * formula that is not the one that is deployed. */
+    bool like_torchao;
+    /* How many steps of training move the batch norms' statistics, and the observers. */
+    int64_t freeze_norms_after, freeze_observers_after;
+    /* Patterns, as fnmatch takes them, for the layers to leave in float. A module's name stands for
+     * everything in it. One that matches nothing is rejected. */
+    int skip_count;
+    const char *const *skip;
+} QuantOptions;
+
+/* By Preset and by ObserverKind. */
+extern const char *const preset_names[2], *const observer_names[3];
+
+QuantOptions default_quant_options(bool trains);
+
+#endif

@@ -1,0 +1,32 @@
+/* What quantization did to each layer, or why it did not. */
+#ifndef TAPER_QUANT_RECORD_H
+#define TAPER_QUANT_RECORD_H
+
+#include "base/arena.h"
+#include "base/dtype.h"
+
+typedef struct {
+    int bits; /* 0 if it stays in float, and then the rest is unset */
+    DType dtype;
+    double low, high;   /* the observed range, over all channels */
+    double scale;       /* the greatest, if there is one for each channel */
+    int64_t zero_point; /* 0 for weights */
+    int64_t channels;   /* how many scales there are */
+} Coding;
+
+typedef struct {
+    const char *name; /* a file's text, so escape it */
+    /* "conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention", "add", "mul",
+     * "cat", "max_pool", "avg_pool", or "batch_norm" for one that is not folded. */
+    const char *kind;
+    const char *fused;  /* what follows it unquantized: "batch_norm+add+relu", or "" */
+    const char *reason; /* why it stays in float, or is not folded; NULL if it is quantized */
+    Coding weight, input;
+    /* Signal-to-noise ratios in decibels, or NaN where there is none. The result's is against the
+     * unquantized model on sample data, so it includes the noise of the layers before. */
+    double weight_snr, result_snr;
+} LayerRecord;
+
+typedef LIST(LayerRecord) LayerRecords;
+
+#endif
