@@ -1,0 +1,83 @@
+/* CUDA's spelling of what kernels need. */
+#define KERNEL_HEAD(threads) extern "C" __global__ __launch_bounds__(threads, 1)
+#define INLINE static __device__ __forceinline__
+#define ALIGNED(bytes) __align__(bytes)
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+#define BUFFER(type, name) type *__restrict__ name
+#define OPEN(type, name)
+#define MATH_f32(name) name##f
+#define MATH_f64(name) name
+
+INLINE i32 thread_id(void) {
+    return threadIdx.x;
+}
+
+INLINE i32 block_id(void) {
+    return blockIdx.x;
+}
+
+INLINE void sync_block(void) {
+    __syncthreads();
+}
+
+INLINE u32 shuffle_xor(u32 x, i32 mask) {
+    return __shfl_xor_sync(0xffffffff, x, mask);
+}
+
+/* Stores the value if the word is 0, and says whether it was. */
+INLINE i32 claim(i32 *word, i32 value) {
+    return atomicCAS(word, 0, value) == 0;
+}
+
+/* The tests' emulator has its own wrappers for assembly. */
+#ifndef TAPER_EMULATED
+INLINE f32 from_f16(u16 bits) {
+    f32 x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+INLINE u16 to_f16(f32 x) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+
+/* sum plus the four products of a's unsigned bytes with b's signed ones */
+INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+/* Starts to copy 16 bytes, or to store zeros without reading if the source does not exist. */
+INLINE void copy_start(void *shared, const void *global, i32 exists) {
+    u32 to = (u32)__cvta_generic_to_shared(shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(to), "l"(global), "r"(exists ? 16 : 0)
+                 : "memory");
+}
+
+/* Makes a group of this thread's copies since the last group. */
+INLINE void copy_commit(void) {
+    asm volatile("cp.async.commit_group;" : : : "memory");
+}
+
+/* Waits until all but this thread's latest `groups` have arrived. */
+#define COPY_WAIT(groups) asm volatile("cp.async.wait_group " #groups ";" : : : "memory")
+
+/* d += a b, each in the instruction's own registers. */
+#define MATRIX(name, sum, constraint, instruction) \
+    INLINE void matrix_##name(sum *d, const u32 *a, const u32 *b) { \
+        asm volatile("mma.sync.aligned." instruction \
+                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                     : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3]) \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
+    }
+MATRIX(16x8x16_f16, f32, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+MATRIX(16x8x16_bf16, f32, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MATRIX(16x8x32_i8, i32, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+MATRIX(16x8x32_u8, i32, "+r", "m16n8k32.row.col.s32.u8.s8.s32") /* only a is unsigned */
+#endif

@@ -1,0 +1,100 @@
+/* HIP's spelling of what kernels need, without HIP's own header. */
+#ifndef TAPER_EMULATED
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+#define __launch_bounds__(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#endif
+
+#define KERNEL_HEAD(threads) extern "C" __global__ __launch_bounds__(threads)
+#define WAVES_PER_EU(waves) __attribute__((amdgpu_waves_per_eu(waves)))
+#define INLINE static __device__ inline __attribute__((always_inline))
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+#define BUFFER(type, name) type *__restrict__ name
+#define OPEN(type, name)
+#define MATH_f32(name) __ocml_##name##_f32
+#define MATH_f64(name) __ocml_##name##_f64
+
+#ifndef TAPER_EMULATED
+#define DECLARE(name, ...) \
+    extern "C" __device__ __attribute__((pure)) f32 MATH_f32(name)(__VA_ARGS__(f32)); \
+    extern "C" __device__ __attribute__((pure)) f64 MATH_f64(name)(__VA_ARGS__(f64));
+#define ONE(type) type
+#define TWO(type) type, type
+#define THREE(type) type, type, type
+// clang-format off
+DECLARE(sqrt, ONE)  DECLARE(floor, ONE) DECLARE(ceil, ONE)  DECLARE(trunc, ONE) DECLARE(rint, ONE)
+DECLARE(exp, ONE)   DECLARE(exp2, ONE)  DECLARE(expm1, ONE) DECLARE(log, ONE)   DECLARE(log2, ONE)
+DECLARE(log10, ONE) DECLARE(log1p, ONE) DECLARE(sin, ONE)   DECLARE(cos, ONE)   DECLARE(tan, ONE)
+DECLARE(asin, ONE)  DECLARE(acos, ONE)  DECLARE(atan, ONE)  DECLARE(sinh, ONE)  DECLARE(cosh, ONE)
+DECLARE(tanh, ONE)  DECLARE(asinh, ONE) DECLARE(acosh, ONE) DECLARE(atanh, ONE) DECLARE(erf, ONE)
+DECLARE(erfc, ONE)  DECLARE(lgamma, ONE) DECLARE(fabs, ONE) DECLARE(atan2, TWO) DECLARE(hypot, TWO)
+DECLARE(copysign, TWO) DECLARE(fmod, TWO) DECLARE(pow, TWO) DECLARE(fma, THREE)
+// clang-format on
+#endif
+
+                                INLINE i32 thread_id(void) {
+    return __builtin_amdgcn_workitem_id_x();
+}
+
+INLINE i32 block_id(void) {
+    return __builtin_amdgcn_workgroup_id_x();
+}
+
+INLINE void sync_block(void) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+INLINE u32 shuffle_xor(u32 x, i32 mask) {
+    return __builtin_amdgcn_ds_bpermute(((thread_id() & (WAVE - 1)) ^ mask) * 4, x);
+}
+
+INLINE i32 claim(i32 *word, i32 value) {
+    i32 none = 0;
+    return __atomic_compare_exchange_n(word, &none, value, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+INLINE f32 from_f16(u16 bits) {
+    return __builtin_bit_cast(_Float16, bits);
+}
+
+INLINE u16 to_f16(f32 x) {
+    return __builtin_bit_cast(u16, (_Float16)x);
+}
+
+INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
+#ifdef __GFX11__
+    return __builtin_amdgcn_sudot4(false, a, true, b, sum, false);
+#else
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (u8)(a >> shift) * (i8)(b >> shift);
+    return sum;
+#endif
+}
+
+/* d += a b, each in the instruction's own registers. A target compiles only those that it uses. */
+typedef _Float16 Halves __attribute__((ext_vector_type(4)));
+typedef i16 Shorts __attribute__((ext_vector_type(4)));
+#define MATRIX(name, sum, count, operand, instruction) \
+    INLINE void matrix_##name(sum *d, const u32 *a, const u32 *b) { \
+        sum __attribute__((ext_vector_type(count))) all; \
+        operand left, right; \
+        __builtin_memcpy(&left, a, sizeof left); \
+        __builtin_memcpy(&right, b, sizeof right); \
+        _Pragma("unroll") for (int i = 0; i < count; i++) all[i] = d[i]; \
+        all = __builtin_amdgcn_mfma_##instruction(left, right, all, 0, 0, 0); \
+        _Pragma("unroll") for (int i = 0; i < count; i++) d[i] = all[i]; \
+    }
+MATRIX(16x16x16_f16, f32, 4, Halves, f32_16x16x16f16)
+MATRIX(32x32x8_f16, f32, 16, Halves, f32_32x32x8f16)
+MATRIX(16x16x16_bf16, f32, 4, Shorts, f32_16x16x16bf16_1k)
+MATRIX(32x32x8_bf16, f32, 16, Shorts, f32_32x32x8bf16_1k)
+MATRIX(16x16x16_i8, i32, 4, i32, i32_16x16x16i8)
+MATRIX(32x32x8_i8, i32, 16, i32, i32_32x32x8i8)
+MATRIX(16x16x32_i8, i32, 4, i64, i32_16x16x32_i8)
+MATRIX(32x32x16_i8, i32, 16, i64, i32_32x32x16_i8)

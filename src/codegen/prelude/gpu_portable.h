@@ -1,0 +1,140 @@
+/* What GPU kernels need that is the same in every dialect. In registers, f16 and bf16 are f32, the
+ * narrow integers are i32, and so is a bool, which is all ones or all zeros. */
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+/* Elements that one instruction loads or stores. */
+#define RUN(type, count) \
+    typedef struct ALIGNED(sizeof(type) * count) { \
+        type e[count]; \
+    } type##x##count;
+// clang-format off
+RUN(u8, 2)  RUN(u8, 4)  RUN(u8, 8)  RUN(u8, 16)
+RUN(i8, 2)  RUN(i8, 4)  RUN(i8, 8)  RUN(i8, 16)
+RUN(u16, 2) RUN(u16, 4) RUN(u16, 8)
+RUN(i16, 2) RUN(i16, 4) RUN(i16, 8)
+RUN(u32, 1) RUN(u32, 2) RUN(u32, 4)
+RUN(i32, 2) RUN(i32, 4)
+RUN(f32, 2) RUN(f32, 4)
+RUN(i64, 2)
+// clang-format on
+
+#define REINTERPRET(from, to) \
+    INLINE to to##_of_##from(from x) { \
+        union { \
+            from given; \
+            to wanted; \
+        } both; \
+        both.given = x; \
+        return both.wanted; \
+    }
+            REINTERPRET(f32, u32) REINTERPRET(u32, f32)
+
+                INLINE f32 from_bf16(u16 bits) {
+    return f32_of_u32((u32)bits << 16);
+}
+
+INLINE u16 to_bf16(f32 x) {
+    u32 bits = u32_of_f32(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+#define from_bool(x) (-((x) != 0))
+#define to_bool(x) ((u8)((x)&1))
+
+#define EXTREMES(type) \
+    INLINE type maximum_##type(type a, type b) { \
+        return a != a || a > b ? a : b; \
+    } \
+    INLINE type minimum_##type(type a, type b) { \
+        return a != a || a < b ? a : b; \
+    }
+
+/* What does not fit becomes the least integer, as on the CPU. */
+#define FLOATS(type) \
+    EXTREMES(type) \
+    INLINE i64 truncate_##type(type x) { \
+        return MATH_##type(fabs)(x) < (type)9223372036854775808.0f ? (i64)x : (i64)((u64)1 << 63); \
+    }
+FLOATS(f32)
+
+#ifdef HAS_F64
+RUN(f64, 2)
+REINTERPRET(f64, u64)
+REINTERPRET(u64, f64)
+FLOATS(f64)
+#endif
+
+/* Integers wrap, which only unsigned ones do in C. A division by zero is reported elsewhere. */
+#define INTEGERS(type, unsigned_type, bits) \
+    EXTREMES(type) \
+    INLINE type add_##type(type a, type b) { \
+        return (unsigned_type)a + (unsigned_type)b; \
+    } \
+    INLINE type sub_##type(type a, type b) { \
+        return (unsigned_type)a - (unsigned_type)b; \
+    } \
+    INLINE type mul_##type(type a, type b) { \
+        return (unsigned_type)a * (unsigned_type)b; \
+    } \
+    INLINE type neg_##type(type a) { \
+        return sub_##type(0, a); \
+    } \
+    INLINE type abs_##type(type a) { \
+        return a < 0 ? neg_##type(a) : a; \
+    } \
+    INLINE type div_##type(type a, type b) { \
+        return b == 0 || b == -1 ? mul_##type(a, b) : a / b; \
+    } \
+    INLINE type fmod_##type(type a, type b) { \
+        return b == 0 || b == -1 ? 0 : a % b; \
+    } \
+    INLINE type shift_left_##type(type a, type count) { \
+        return (unsigned_type)count < bits ? (type)((unsigned_type)a << count) : 0; \
+    } \
+    INLINE type shift_right_##type(type a, type count) { \
+        return a >> ((unsigned_type)count < bits ? count : bits - 1); \
+    } \
+    INLINE type pow_##type(type base, type exponent) { \
+        if (exponent < 0) \
+            return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0; \
+        type power = 1; \
+        for (; exponent; exponent >>= 1, base = mul_##type(base, base)) \
+            power = mul_##type(power, exponent & 1 ? base : 1); \
+        return power; \
+    } \
+    /* For sizes and indices, whose divisor is zero only where a tensor is empty. */ \
+    INLINE type floor_div_##type(type a, type b) { \
+        return b > 0 ? a / b - (a % b < 0) : 0; \
+    } \
+    INLINE type floor_mod_##type(type a, type b) { \
+        return b > 0 ? a % b + (a % b < 0 ? b : 0) : 0; \
+    }
+INTEGERS(i32, u32, 32)
+INTEGERS(i64, u64, 64)
+
+/* The value of the lane whose number differs from this one's by the bits of `mask`. */
+#if WAVE > 1
+INLINE i32 exchange_i32(i32 x, i32 mask) {
+    return shuffle_xor(x, mask);
+}
+
+INLINE i64 exchange_i64(i64 x, i32 mask) {
+    u64 high = shuffle_xor((u32)(x >> 32), mask);
+    return high << 32 | shuffle_xor((u32)x, mask);
+}
+
+INLINE f32 exchange_f32(f32 x, i32 mask) {
+    return f32_of_u32(shuffle_xor(u32_of_f32(x), mask));
+}
+
+INLINE f64 exchange_f64(f64 x, i32 mask) {
+    return f64_of_u64(exchange_i64(u64_of_f64(x), mask));
+}
+#endif
+
+/* Fills a GpuFault, unless another thread was first. */
+INLINE void report(GLOBAL i64 *fault, i32 launch, i64 site, i64 index, i64 extent) {
+    if (claim((GLOBAL i32 *)fault, launch))
+        fault[1] = site, fault[2] = index, fault[3] = extent;
+}
