@@ -4,17 +4,11 @@
 
 #include <inttypes.h>
 
-/* The first place where a symbol appears as scale * symbol + shift, which gives it its value. */
-typedef struct {
-    int input, axis;
-    int64_t scale, shift;
-} Source;
-
 static const Shape *declared_shape(const Graph *graph, int input) {
     return &graph->inputs.items[input].node->type.shape;
 }
 
-static bool find_source(const Graph *graph, int symbol, Source *source) {
+bool signature_source(const Graph *graph, int symbol, SymbolSource *source) {
     for (int input = 0; input < graph->inputs.count; input++) {
         const Shape *shape = declared_shape(graph, input);
         for (int axis = 0; axis < shape->rank; axis++) {
@@ -23,7 +17,7 @@ static bool find_source(const Graph *graph, int symbol, Source *source) {
             const Term *term = expr_term(shape->dim[axis], 0);
             const Atom *atom = term->factors[0];
             if (term->degree == 1 && atom->kind == ATOM_SYMBOL && atom->id == symbol) {
-                *source = (Source){input, axis, term->coefficient, shape->dim[axis].constant};
+                *source = (SymbolSource){input, axis, term->coefficient, shape->dim[axis].constant};
                 return true;
             }
         }
@@ -32,8 +26,8 @@ static bool find_source(const Graph *graph, int symbol, Source *source) {
 }
 
 bool signature_determines(const Graph *graph, int symbol) {
-    Source source;
-    return find_source(graph, symbol, &source);
+    SymbolSource source;
+    return signature_source(graph, symbol, &source);
 }
 
 /* Only reads, unlike expr_rewrite: threads may share the graph. */
@@ -52,8 +46,8 @@ static bool mentions(Expr e, int symbol) {
 
 static void add_value(Text *text, const Graph *graph, int symbol, const int64_t *sizes) {
     text_add(text, "s%d = %" PRId64, symbol, sizes[symbol]);
-    Source source;
-    if (find_source(graph, symbol, &source))
+    SymbolSource source;
+    if (signature_source(graph, symbol, &source))
         text_add(text, " (from dimension %d of input '%s')", source.axis,
                  graph->inputs.items[source.input].name);
 }
@@ -79,8 +73,8 @@ static _Noreturn void reject_input(Arena *arena, const Graph *graph, int input,
         if (!mentioned)
             continue;
         text_add(&limits, limits.length ? " and " : " with ");
-        Source source;
-        if (sizes && find_source(graph, symbol, &source) && source.input != input)
+        SymbolSource source;
+        if (sizes && signature_source(graph, symbol, &source) && source.input != input)
             add_value(&limits, graph, symbol, sizes);
         else
             add_range(&limits, graph, symbol);
@@ -119,8 +113,8 @@ static _Noreturn void reject_guard(Arena *arena, const Graph *graph, const Guard
 
 static int64_t solve(Arena *arena, const Graph *graph, int symbol, const Tensor *inputs) {
     const Symbol *range = &graph->symbols.items[symbol];
-    Source source;
-    if (!find_source(graph, symbol, &source))
+    SymbolSource source;
+    if (!signature_source(graph, symbol, &source))
         return range->hint;
     int64_t extent = inputs[source.input].shape[source.axis];
     int64_t value = extent < 0 ? 0 : checked_add(extent, -source.shift) / source.scale;

@@ -10,6 +10,14 @@
 void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
                      int64_t *sizes);
 
+/* The first place where a symbol appears as scale * symbol + shift, which gives it its value. */
+typedef struct {
+    int input, axis;
+    int64_t scale, shift;
+} SymbolSource;
+
+/* False if there is none. */
+bool signature_source(const Graph *graph, int symbol, SymbolSource *source);
 /* Whether some input's shape gives the symbol its value. */
 bool signature_determines(const Graph *graph, int symbol);
 

@@ -90,3 +90,27 @@ Tensor weight_read(Arena *arena, const Weight *weight) {
     weight_read_into(arena, weight, tensor.data);
     return tensor;
 }
+
+typedef struct {
+    Arena *arena;
+    Weight values;
+} Dense;
+
+static void read_dense(const Storage *storage, void *destination) {
+    const Dense *dense = storage->source;
+    weight_read_into(dense->arena, &dense->values, destination);
+}
+
+Weight *weight_made_dense(Arena *arena, const Weight *weight) {
+    Weight *result = arena_copy(arena, weight, 1, sizeof *weight);
+    int64_t count = 1;
+    for (int axis = weight->rank - 1; axis >= 0; axis--) {
+        result->strides[axis] = count;
+        count = checked_mul(count, weight->shape[axis]);
+    }
+    Dense *dense = arena_copy(arena, &(Dense){arena, *weight}, 1, sizeof *dense);
+    Storage storage = {count * dtype_info[weight->dtype].bytes, read_dense, dense};
+    result->storage = arena_copy(arena, &storage, 1, sizeof storage);
+    result->offset = 0;
+    return result;
+}

@@ -33,6 +33,9 @@ typedef struct {
 void weight_check(const Weight *weight);
 /* A parameter that views the tensor's data, which must outlive it. */
 Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor);
+/* The same weight in a row-major storage of its own, which reads the old one only when it is read
+ * and serves one thread at a time. */
+Weight *weight_made_dense(Arena *arena, const Weight *weight);
 /* A dense copy of its values. */
 Tensor weight_read(Arena *arena, const Weight *weight);
 /* The same into the caller's memory. Nothing stays in `arena`. */

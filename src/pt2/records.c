@@ -124,6 +124,14 @@ Json *record_real(Arena *arena, double value) {
     return json_pair(arena, "as_float", json_of_real(arena, value));
 }
 
+Json *record_string(Arena *arena, const char *value) {
+    return json_pair(arena, "as_string", json_of_text(arena, value));
+}
+
+Json *record_dtype(Arena *arena, DType dtype) {
+    return json_pair(arena, "as_scalar_type", json_of_integer(arena, dtype_code(dtype)));
+}
+
 Json *record_tensor(Arena *arena, const char *name) {
     return json_pair(arena, "as_tensor", json_pair(arena, "name", json_of_text(arena, name)));
 }

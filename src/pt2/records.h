@@ -30,6 +30,8 @@ Json *record_bool(Arena *arena, bool value);
 Json *record_int(Arena *arena, int64_t value);
 Json *record_ints(Arena *arena, int count, const int64_t *values);
 Json *record_real(Arena *arena, double value);
+Json *record_string(Arena *arena, const char *value);
+Json *record_dtype(Arena *arena, DType dtype);
 Json *record_tensor(Arena *arena, const char *name);
 Json *record_cpu(Arena *arena);
 /* For a tensor on the CPU. */

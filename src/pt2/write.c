@@ -45,18 +45,6 @@ static Package prepare(Arena *arena, const Model *model) {
     return package;
 }
 
-/* A storage that holds `values` densely, and reads them only when it is read. */
-typedef struct {
-    Storage storage;
-    Arena *arena;
-    Weight values;
-} Dense;
-
-static void read_dense(const Storage *storage, void *destination) {
-    const Dense *dense = storage->source;
-    weight_read_into(dense->arena, &dense->values, destination);
-}
-
 /* `old` with the values of `new`. Its axes keep their order in memory, since a channels-last weight
  * decides the layout of a layer's result, which a later view may count on. */
 static const Weight *with_values(Arena *arena, Map *storages, const Weight *old,
@@ -79,11 +67,8 @@ static const Weight *with_values(Arena *arena, Map *storages, const Weight *old,
         count *= values.shape[i];
     }
     void **slot = map_slot(storages, key, sizeof key); /* tied weights meet here */
-    if (!*slot) {
-        Dense *dense = NEW(arena, Dense);
-        *dense = (Dense){{count * dtype_info[new->dtype].bytes, read_dense, dense}, arena, values};
-        *slot = &dense->storage;
-    }
+    if (!*slot)
+        *slot = (void *)weight_made_dense(arena, &values)->storage;
     result->storage = *slot;
     result->offset = 0;
     return result;

@@ -103,6 +103,14 @@ def export(module, inputs, path, decomposed=False, dynamic_shapes=None):
     return Path(path)
 
 
+def rewritten(path):
+    """Has taper write the model operator by operator, as it writes a quantized one."""
+    target = Path(path).with_suffix(".rewritten.pt2")
+    result = subprocess.run([TAPER.with_name("rewrite"), path, target], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
+    return target
+
+
 def to_numpy(tensor):
     """NumPy has no bfloat16, so that comes out as float32."""
     if not isinstance(tensor, torch.Tensor):
@@ -179,6 +187,12 @@ def assert_matches_eager(
         module.eval()
     folder = Path(tempfile.mkdtemp(prefix="taper-test-"))
     path = export(module, inputs, folder / "model.pt2", decomposed, dynamic_shapes)
+    if os.environ.get("TAPER_TEST_REWRITTEN"):
+        path = rewritten(path)
+        loaded = torch.export.load(path).module()
+        for case in (inputs, *other_inputs):
+            actual, expected = run_eager(loaded, case), run_eager(module, case)
+            assert_all_close(actual, expected, tolerance, "PyTorch's output")
     for case in (inputs, *other_inputs):
         print("Comparing", path, *save_inputs(case, folder))
         expected = run_eager(module, case)

@@ -1,0 +1,285 @@
+/* A program's signature and weights. Its calls come from the files in export/. */
+#include "pt2/export.h"
+
+#include "graph/rewrite.h"
+#include "pt2/export/spell.h"
+#include "pt2/package.h"
+
+#include <string.h>
+
+enum { SCHEMA_MAJOR = 8, SCHEMA_MINOR = 14, ATEN_OPSET = 10 };
+
+/* An input or output of the program: an item, or else the literal that the source file has. */
+typedef struct {
+    Item *item;
+    Json *literal, *spec;
+} Slot;
+typedef LIST(Slot) Slots;
+
+typedef struct {
+    Arena *arena;
+    Listing listing;
+    Json *source, *source_module; /* the model's own program */
+    Slots inputs, outputs;
+    int *places; /* of each of the graph's inputs in `inputs` */
+    bool was_on_cpu;
+} Export;
+
+static bool keep_stack(void *context, Json *object) {
+    Listing *listing = context;
+    Json *stack = json_find(json_find(object, "metadata"), "nn_module_stack");
+    const char *layer = stack ? record_layer(listing->arena, object) : "";
+    if (layer[0] && !map_get(&listing->stacks, layer))
+        map_put(&listing->stacks, layer, (void *)json_text(stack));
+    return true;
+}
+
+static Json *source_specs(const Export *export, const char *key) {
+    return json_field(json_field(export->source_module, "signature"), key);
+}
+
+static Json *spec_of(Arena *arena, const char *kind, Json *argument) {
+    return json_pair(arena, kind, json_pair(arena, "arg", argument));
+}
+
+static void list_inputs(Export *export) {
+    Listing *listing = &export->listing;
+    Json *specs = source_specs(export, "input_specs");
+    Json *graph = json_field(export->source_module, "graph");
+    export->places = NEW_ARRAY(export->arena, int, listing->graph->inputs.count);
+    for (int i = 0; i < json_count(specs); i++) {
+        Slot slot = {NULL, json_item(json_field(graph, "inputs"), i), json_item(specs, i)};
+        if (!json_find(slot.spec, "user_input") && !json_find(slot.spec, "constant_input"))
+            continue;
+        const char *name = record_tensor_name(slot.literal);
+        if (name) {
+            ensure(listing->inputs.count < listing->graph->inputs.count);
+            const Node *node = listing->graph->inputs.items[listing->inputs.count].node;
+            Json *meta = json_field(json_field(graph, "tensor_values"), name);
+            export->was_on_cpu &=
+                string_equal(json_text_at(json_field(meta, "device"), "type"), "cpu");
+            export->places[listing->inputs.count] = export->inputs.count;
+            slot.item = listing_input(listing, name, node->type);
+            slot.spec = spec_of(export->arena, "user_input", item_record(export->arena, slot.item));
+            spell_as(listing, node, slot.item);
+            PUSH(export->arena, listing->inputs, slot.item);
+        }
+        PUSH(export->arena, export->inputs, slot);
+    }
+    ensure(listing->inputs.count == listing->graph->inputs.count);
+}
+
+/* In order, so that spelling a node never has far to go for its inputs. */
+static void list_nodes(Export *export) {
+    const Graph *graph = export->listing.graph;
+    int count = graph->nodes.count;
+    for (int id = 0; id < count; id++)
+        spelled(&export->listing, graph->nodes.items[id]);
+}
+
+/* PyTorch writes new state over the old after the run, which a view of the old would show. */
+static Item *result_of(Listing *listing, Node *node) {
+    const Node *base = node;
+    while (is_view(base->op) || base->op == OP_detach || base->op == OP_dropout)
+        base = base->inputs[0];
+    return is_updated(base) ? spelled_copy(listing, node) : spelled(listing, node);
+}
+
+static Json *named_spec(Arena *arena, const char *kind, const char *key, const Item *item,
+                        const Weight *weight) {
+    Json *spec = spec_of(arena, kind, json_pair(arena, "name", json_of_text(arena, item->name)));
+    json_set(json_field(spec, kind), key, json_of_text(arena, weight->name));
+    return spec;
+}
+
+static void list_updates(Export *export, Items *results) {
+    Listing *listing = &export->listing;
+    FOR_EACH (update, listing->graph->updates) {
+        Item *target = spelled(listing, update->target), *value = result_of(listing, update->value);
+        if (!value->call) /* PyTorch tells updates apart by the calls that give them */
+            value = spelled_copy(listing, update->value);
+        FOR_EACH (earlier, export->outputs)
+            value = earlier->item == value ? spelled_copy(listing, update->value) : value;
+        PUSH(export->arena, *results, target);
+        Json *spec =
+            named_spec(export->arena, "buffer_mutation", "buffer_name", value, target->weight);
+        PUSH(export->arena, export->outputs, (Slot){value, NULL, spec});
+    }
+}
+
+/* A number that the source returns is a tensor in the graph, and here is a number again unless it
+ * depends on data. */
+static void list_outputs(Export *export) {
+    Listing *listing = &export->listing;
+    const Graph *graph = listing->graph;
+    Json *specs = source_specs(export, "output_specs");
+    Json *outputs = json_field(json_field(export->source_module, "graph"), "outputs");
+    int next = 0;
+    for (int i = 0; i < json_count(specs); i++) {
+        Slot slot = {NULL, json_item(outputs, i), json_item(specs, i)};
+        if (!json_find(slot.spec, "user_output"))
+            continue;
+        const char *tag;
+        json_union(slot.literal, &tag);
+        if (string_equal(tag, "as_tensor") || string_starts_with(tag, "as_sym_")) {
+            ensure(next < graph->outputs.count);
+            Node *node = graph->outputs.items[next++].node;
+            slot.item = node->op == OP_extent && string_equal(tag, "as_sym_int")
+                            ? listing_size(listing, node->at->extent)
+                            : result_of(listing, node);
+            slot.spec =
+                spec_of(export->arena, "user_output", item_record(export->arena, slot.item));
+        } else {
+            next += string_equal(tag, "as_int") || string_equal(tag, "as_float") ||
+                    string_equal(tag, "as_bool");
+        }
+        PUSH(export->arena, export->outputs, slot);
+    }
+    ensure(next == graph->outputs.count);
+}
+
+static void add_slot(Arena *arena, Json *ports, Json *specs, const Slot *slot) {
+    json_append(ports, slot->item ? item_record(arena, slot->item) : slot->literal);
+    json_append(specs, slot->spec);
+}
+
+static Json *weight_spec(Arena *arena, const Item *item) {
+    static const char *const kinds[] = {"parameter", "buffer", "tensor_constant"};
+    const char *kind = kinds[item->weight->role];
+    Json *spec = named_spec(arena, kind, string_format(arena, "%s_name", kind), item, item->weight);
+    if (item->weight->role == WEIGHT_BUFFER)
+        json_set(json_field(spec, kind), "persistent",
+                 json_of_bool(arena, !item->weight->unlisted));
+    return spec;
+}
+
+/* Lists the body's inputs and outputs, and adds the weights that it reads to the package. */
+static Json *add_ports(Export *export, Json *body, const bool *used, Package *package) {
+    Arena *arena = export->arena;
+    Json *input_specs = json_empty_array(arena), *output_specs = json_empty_array(arena);
+    Slots inputs = {0};
+    for (WeightRole role = WEIGHT_PARAMETER; role <= WEIGHT_CONSTANT; role++) {
+        FOR_EACH (each, export->listing.items) {
+            Item *item = *each;
+            if (!item->weight || item->weight->role != role || !used[item->id])
+                continue;
+            PUSH(arena, inputs, (Slot){item, NULL, weight_spec(arena, item)});
+            PUSH(arena, package->weights, item->weight);
+        }
+    }
+    FOR_EACH (slot, export->inputs)
+        PUSH(arena, inputs, *slot);
+    FOR_EACH (slot, inputs) {
+        add_slot(arena, json_field(body, "inputs"), input_specs, slot);
+        if (slot->item)
+            body_describe(arena, body, slot->item);
+    }
+    FOR_EACH (slot, export->outputs)
+        add_slot(arena, json_field(body, "outputs"), output_specs, slot);
+    Json *signature = json_pair(arena, "input_specs", input_specs);
+    json_set(signature, "output_specs", output_specs);
+    return signature;
+}
+
+/* The source's own come too, since taper may not have been able to read them all. */
+static Json *guards_of(const Export *export, const Graph *graph) {
+    Arena *arena = export->arena;
+    Json *own = json_find(export->source, "guards_code");
+    Json *codes = own ? json_copy(arena, own) : json_empty_array(arena);
+    FOR_EACH (guard, graph->guards) {
+        Json *code = json_of_text(arena, guard_code(arena, graph, guard, export->places));
+        bool is_new = true;
+        for (int i = 0; i < json_count(codes); i++)
+            is_new &= !json_same(json_item(codes, i), code);
+        if (is_new)
+            json_append(codes, code);
+    }
+    return codes;
+}
+
+static Json *program_of(const Export *export, Json *body, Json *signature) {
+    Arena *arena = export->arena;
+    Json *module = json_pair(arena, "graph", body), *calls = json_empty_array(arena);
+    json_set(module, "signature", signature);
+    json_append(calls, json_item(json_field(export->source_module, "module_call_graph"), 0));
+    json_set(module, "module_call_graph", calls);
+    /* The names of a named tuple's fields, which the nesting of inputs and outputs may need. */
+    Json *tuples = json_find(export->source_module, "treespec_namedtuple_fields");
+    if (tuples)
+        json_set(module, "treespec_namedtuple_fields", tuples);
+
+    Json *program = json_pair(arena, "graph_module", module), *verifiers = json_empty_array(arena);
+    Json *version = json_pair(arena, "major", json_of_integer(arena, SCHEMA_MAJOR));
+    json_set(version, "minor", json_of_integer(arena, SCHEMA_MINOR));
+    json_set(program, "schema_version", version);
+    json_set(program, "opset_version",
+             json_pair(arena, "aten", json_of_integer(arena, ATEN_OPSET)));
+    json_append(verifiers, json_of_text(arena, "TRAINING"));
+    json_set(program, "verifiers", verifiers);
+    if (json_find(export->source, "torch_version"))
+        json_set(program, "torch_version", json_find(export->source, "torch_version"));
+    json_set(program, "range_constraints", ranges_record(arena, export->listing.graph));
+    json_set(program, "guards_code", guards_of(export, export->listing.graph));
+    return program;
+}
+
+/* The reader checks each recorded type, so it finds most slips in spelling before a user does. */
+static void read_back(Arena *arena, const Model *model, const Package *package) {
+    Model written = {.path = model->path};
+    FOR_EACH (weight, package->weights)
+        PUSH(arena, written.weights, *weight);
+    const Model *again = origin_reimport(arena, &written, package->program);
+    const Missing *missing = again->missing.items;
+    if (again->missing.count)
+        fail_with(ERROR_INTERNAL, "layer '%.200s': %.200s was written wrongly: %.400s",
+                  missing->first_layer, missing->name,
+                  missing->reason ? missing->reason : "it is unknown");
+}
+
+static Package prepare(Arena *arena, const Model *model, const Graph *graph) {
+    model_require_complete(arena, model);
+    Export export = {.arena = arena,
+                     .listing = listing_start(arena, graph_copy(arena, graph, NULL, NULL)),
+                     .source = origin_program(arena, model),
+                     .was_on_cpu = true};
+    Blame file, step;
+    blame_push(&file, NULL, model->path);
+    blame_push(&step, NULL, "it cannot be written");
+    export.source_module = json_field(export.source, "graph_module");
+    json_walk(json_field(json_field(export.source_module, "graph"), "nodes"), keep_stack,
+              &export.listing);
+    Items results = {0};
+    list_inputs(&export);
+    list_nodes(&export);
+    list_updates(&export, &results);
+    list_outputs(&export);
+    FOR_EACH (slot, export.outputs)
+        if (slot->item)
+            PUSH(arena, results, slot->item);
+
+    /* The example's pickle names its device, and PyTorch would go looking for that. */
+    Package package = {.samples = export.was_on_cpu ? model->origin->samples : NULL,
+                       .extras = model->origin->extras};
+    bool *used = NEW_ARRAY(arena, bool, export.listing.items.count);
+    Json *body = listing_body(&export.listing, results, used);
+    package.program = program_of(&export, body, add_ports(&export, body, used, &package));
+    read_back(arena, model, &package);
+    blame_pop(&step);
+    blame_pop(&file);
+    return package;
+}
+
+void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
+                const DataFacts *facts) {
+    Arena *scratch = arena_create(arena);
+    Package package = prepare(scratch, model, graph);
+    package.facts = facts;
+    package_write(scratch, path, &package);
+    arena_free(scratch);
+}
+
+void pt2_require_exportable(Arena *arena, const Model *model, const Graph *graph) {
+    Arena *scratch = arena_create(arena);
+    prepare(scratch, model, graph);
+    arena_free(scratch);
+}
