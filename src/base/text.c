@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <fnmatch.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
@@ -115,6 +116,11 @@ void text_add_real(Text *text, double value) {
     uselocale(callers);
     freelocale(plain);
     text_add(text, "%s", digits);
+}
+
+bool name_matches(Arena *arena, const char *pattern, const char *name) {
+    return fnmatch(pattern, name, 0) == 0 ||
+           fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;
 }
 
 double string_to_real(const char *string, char **end) {

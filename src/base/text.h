@@ -29,6 +29,8 @@ char *string_printable(Arena *arena, const char *string);
 bool string_equal(const char *a, const char *b);
 bool string_starts_with(const char *string, const char *prefix);
 bool string_ends_with(const char *string, const char *suffix);
+/* Whether a pattern, as fnmatch takes it, matches the dotted name or a module that holds it. */
+bool name_matches(Arena *arena, const char *pattern, const char *name);
 /* strtod, whatever the locale. */
 double string_to_real(const char *string, char **end);
 

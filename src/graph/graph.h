@@ -67,6 +67,9 @@ struct Graph {
     LIST(Guard) guards;
     LIST(Note) notes;
     LIST(Shortcut) shortcuts;
+    /* Nodes that a later pass must find again. Rewriting, copying and pass_relax keep each entry in
+     * its place, with what the node has become, or NULL if it is gone. */
+    LIST(Node *) marks;
     const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
     bool in_idle_loop; /* new nodes are those of a lowered loop that the example never enters */
     Map known_nodes, known_guards;

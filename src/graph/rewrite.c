@@ -99,6 +99,8 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
         if (rewrite->uses[(*old)->id] && !mapped[(*old)->id])
             map_node(rewriter, scratch, *old);
     to->layer = "";
+    FOR_EACH (mark, from->marks)
+        PUSH(to->arena, to->marks, *mark ? mapped[(*mark)->id] : NULL);
     if (only) {
         graph_add_output(to, "output", mapped[only->id]);
     } else {

@@ -67,6 +67,8 @@ static Graph *copy_whole(Arena *arena, const Graph *graph) {
         PUSH(arena, copy->inputs, (Port){input->name, mapped[input->node->id]});
     FOR_EACH (output, graph->outputs)
         graph_add_output(copy, output->name, mapped[output->node->id]);
+    FOR_EACH (mark, graph->marks)
+        PUSH(arena, copy->marks, *mark ? mapped[(*mark)->id] : NULL);
     copy_updates(graph, copy, mapped);
     return copy;
 }

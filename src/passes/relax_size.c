@@ -398,6 +398,8 @@ Resized size_change(const Graph *graph, SizeChange change) {
     FOR_EACH (node, graph->nodes)
         if ((*node)->op != OP_input)
             follow_node(&changer, *node);
+    FOR_EACH (mark, graph->marks)
+        PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
     if (finish_results(&changer) && finish_shortcuts(&changer))
         changer.result.graph = to;
     to->layer = "";

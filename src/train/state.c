@@ -4,7 +4,6 @@
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 /* The entries of the model's table that are one tensor. */
@@ -60,11 +59,6 @@ static void require_apart(Map *storages, const Tie *tie) {
                         tie->first->name, other->first->name);
 }
 
-static bool matches(Arena *arena, const char *pattern, const char *name) {
-    return fnmatch(pattern, name, 0) == 0 ||
-           fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;
-}
-
 static void freeze(Map *storages, const Model *model, const char *pattern) {
     const char *example = NULL;
     bool found = false;
@@ -72,7 +66,7 @@ static void freeze(Map *storages, const Model *model, const char *pattern) {
         if ((*weight)->role != WEIGHT_PARAMETER)
             continue;
         example = example ? example : (*weight)->name;
-        if (matches(storages->arena, pattern, (*weight)->name))
+        if (name_matches(storages->arena, pattern, (*weight)->name))
             found = tie_of(storages, *weight)->frozen = true;
     }
     if (!found)
