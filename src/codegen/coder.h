@@ -22,6 +22,7 @@ typedef struct {
     const Kernel *kernel;
     const Schedule *schedule;
     Scope *scope;
+    bool narrow_indices; /* they are i32 and not i64 */
     int names;
     LIST(int) symbols; /* that the text mentions */
 } Coder;
@@ -71,6 +72,8 @@ Expr at_point(Expr e, const Point *point);
 bool varies_by_lane(const Formula *formula, const Point *point);
 const Value *recall_formula(const Coder *coder, const Formula *formula, const Point *point);
 void remember_formula(Coder *coder, const Formula *formula, const Point *point, Value value);
+/* The outermost open scope in which the formula may be computed. */
+Scope *hoisting_scope(const Coder *coder, const Formula *formula, const Point *point);
 Value value_of(Coder *coder, const Formula *formula, const Point *point);
 
 /* accesses.c */

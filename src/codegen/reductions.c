@@ -13,17 +13,8 @@ typedef struct {
     Value total;
 } Accumulator;
 
-static Value identity_of(Coder *coder, const Formula *reduction) {
-    DType dtype = reduction->dtype;
-    Scalar neutral = scalar_convert((Scalar){.integer = reduction->op == OP_mul}, I64, dtype);
-    return constant_value(coder, dtype,
-                          reduction->op == OP_maximum   ? scalar_lowest(dtype)
-                          : reduction->op == OP_minimum ? scalar_highest(dtype)
-                                                        : neutral);
-}
-
 static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
-    Value identity = identity_of(coder, reduction);
+    Value identity = constant_value(coder, reduction->dtype, reduction_identity(reduction));
     if (!vector)
         return define(coder, reduction->dtype, false, "%s", identity.name);
     return define(coder, reduction->dtype, true, "splat_%s(%s)", register_type(reduction->dtype),

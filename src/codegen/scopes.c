@@ -82,8 +82,8 @@ static void mention_symbol(Coder *coder, int id) {
 static void spell_atom(Coder *coder, Text *text, const Atom *atom) {
     static const char *const functions[] = {[ATOM_DIV] = "floor_div",
                                             [ATOM_MOD] = "floor_mod",
-                                            [ATOM_MIN] = "minimum_i64",
-                                            [ATOM_MAX] = "maximum_i64"};
+                                            [ATOM_MIN] = "minimum",
+                                            [ATOM_MAX] = "maximum"};
     if (atom->kind == ATOM_SYMBOL)
         mention_symbol(coder, atom->id);
     if (atom->kind <= ATOM_VARIABLE) {
@@ -91,12 +91,13 @@ static void spell_atom(Coder *coder, Text *text, const Atom *atom) {
         return;
     }
     const char *a = spell(coder, atom->a), *b = spell(coder, atom->b);
+    const char *type = coder->narrow_indices ? "i32" : "i64";
     if (atom->kind <= ATOM_MOD && expr_low(atom->a) >= 0 && expr_low(atom->b) > 0)
-        text_add(text, "(i64)((%s)(%s) %c (%s))",
+        text_add(text, "(%s)((%s)(%s) %c (%s))", type,
                  expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX ? "u32" : "u64",
                  a, atom->kind == ATOM_DIV ? '/' : '%', b);
     else
-        text_add(text, "%s(%s, %s)", functions[atom->kind], a, b);
+        text_add(text, "%s_%s(%s, %s)", functions[atom->kind], type, a, b);
 }
 
 const char *spell(Coder *coder, Expr e) {

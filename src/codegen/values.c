@@ -74,13 +74,9 @@ static Value compute(Coder *coder, const Formula *formula, const Point *point) {
     unreachable();
 }
 
-/* Reductions of at most one step. No index mentions them, but what they read may not exist. */
-static Variables unmentioned_variables(const Kernel *kernel) {
-    Variables variables = 0;
-    for (int id = 0; id < kernel->variable_count; id++)
-        if (expr_low(kernel->extents[id]) < 1 && expr_high(kernel->extents[id]) <= 1)
-            variables |= VARIABLE(id);
-    return variables & ~kernel->axes;
+Scope *hoisting_scope(const Coder *coder, const Formula *formula, const Point *point) {
+    return scope_defining(coder, needed_variables(formula, point) |
+                                     kernel_unmentioned_variables(coder->kernel));
 }
 
 Value value_of(Coder *coder, const Formula *formula, const Point *point) {
@@ -89,8 +85,7 @@ Value value_of(Coder *coder, const Formula *formula, const Point *point) {
         return *known;
     Scope *here = coder->scope;
     if (formula->hoisted)
-        coder->scope = scope_defining(coder, needed_variables(formula, point) |
-                                                 unmentioned_variables(coder->kernel));
+        coder->scope = hoisting_scope(coder, formula, point);
     Value value = compute(coder, formula, point);
     remember_formula(coder, formula, point, value);
     coder->scope = here;

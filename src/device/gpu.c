@@ -26,7 +26,7 @@ typedef struct {
     { \
         "cuda", name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
             DIALECT_CUDA, 32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, \
-                mma, COUNT_OF(mma) \
+                mma, COUNT_OF(mma), true \
         } \
     }
 
@@ -47,13 +47,13 @@ static const GpuTarget gpu_targets[] = {
     NVIDIA("sm_120", "Blackwell: RTX 50",       170, 100,  96),
     NVIDIA("sm_121", "Blackwell: GB10",          48, 100,  24),
     {"hip", "gfx90a",  "CDNA 2: MI200",   8, AMD_FLAGS("gfx90a"),
-     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 104, 8, cdna2, COUNT_OF(cdna2)}},
+     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 104, 8, cdna2, COUNT_OF(cdna2), false}},
     {"hip", "gfx942",  "CDNA 3: MI300",   4, AMD_FLAGS("gfx942"),
-     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 304, 8, cdna3, COUNT_OF(cdna3)}},
+     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 304, 8, cdna3, COUNT_OF(cdna3), false}},
     {"hip", "gfx1100", "RDNA 3: RX 7900", 6, AMD_FLAGS("gfx1100"),
-     {DIALECT_HIP, 32, 1024, 64 << 10, 128 << 10, 256, 192 << 10, 48, 16, NULL, 0}},
+     {DIALECT_HIP, 32, 1024, 64 << 10, 128 << 10, 256, 192 << 10, 48, 16, NULL, 0, false}},
     {"opencl", "opencl", "OpenCL 1.2",    2, {"-cl-std=CL1.2", "-w"},
-     {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, 0, NULL, 0}},
+     {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, 0, NULL, 0, false}},
 };
 // clang-format on
 
@@ -67,6 +67,8 @@ void gpu_add_targets(Arena *arena, DeviceList *list) {
                            .lanes = 4,
                            .vector_registers = 32,
                            .has_fma = true,
+                           .int8_depth = 1,
+                           .bf16_depth = 1,
                            .l1_bytes = row->gpu.unit_shared_bytes,
                            .l2_bytes = (int64_t)row->l2_mib << 20,
                            .compiler_flags = row->flags,

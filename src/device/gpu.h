@@ -30,6 +30,7 @@ struct Gpu {
     /* For each operand dtype, the default comes first. */
     const MatrixInstruction *matrix_instructions;
     int matrix_instruction_count;
+    bool copies_directly; /* from global to shared memory, while its threads go on */
 };
 
 /* Appends a device for each GPU target, without asking any driver. */

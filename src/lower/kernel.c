@@ -18,6 +18,22 @@ double kernel_trips(const Kernel *kernel, Variables variables) {
     return trips;
 }
 
+Variables kernel_unmentioned_variables(const Kernel *kernel) {
+    Variables variables = 0;
+    for (int id = 0; id < kernel->variable_count; id++)
+        if (expr_low(kernel->extents[id]) < 1 && expr_high(kernel->extents[id]) <= 1)
+            variables |= VARIABLE(id);
+    return variables & ~kernel->axes;
+}
+
+Scalar reduction_identity(const Formula *reduction) {
+    DType dtype = reduction->dtype;
+    Scalar neutral = scalar_convert((Scalar){.integer = reduction->op == OP_mul}, I64, dtype);
+    return reduction->op == OP_maximum   ? scalar_lowest(dtype)
+           : reduction->op == OP_minimum ? scalar_highest(dtype)
+                                         : neutral;
+}
+
 double kernel_flops(const Kernel *kernel) {
     double flops = 0;
     FOR_EACH (item, kernel->formulas) {

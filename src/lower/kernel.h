@@ -138,6 +138,10 @@ static inline bool is_reduction(const Formula *formula) {
 Expr kernel_count(const Kernel *kernel, Variables variables);
 /* The same for the example's sizes. */
 double kernel_trips(const Kernel *kernel, Variables variables);
+/* Reductions of at most one step. No index mentions them, but what they read may not exist. */
+Variables kernel_unmentioned_variables(const Kernel *kernel);
+/* What a reduction of nothing gives. */
+Scalar reduction_identity(const Formula *reduction);
 double kernel_flops(const Kernel *kernel);
 double kernel_bytes(const Kernel *kernel);
 /* "contract+add+maximum f32[56, 56, 64] over [3, 192]" */

@@ -176,10 +176,10 @@ FOLDS(f32, i32)
 FOLDS(f64, i64)
 
 /* Sizes and indices. A divisor is zero only where a tensor is empty. */
-INLINE i64 floor_div(i64 a, i64 b) {
+INLINE i64 floor_div_i64(i64 a, i64 b) {
     return b > 0 ? a / b - (a % b < 0) : 0;
 }
 
-INLINE i64 floor_mod(i64 a, i64 b) {
+INLINE i64 floor_mod_i64(i64 a, i64 b) {
     return b > 0 ? a % b + (a % b < 0 ? b : 0) : 0;
 }
