@@ -24,6 +24,11 @@ static inline bool is_half(DType dtype) {
     return dtype == F16 || dtype == BF16;
 }
 
+/* What generated code does its arithmetic in, and holds in registers. */
+static inline DType register_dtype(DType dtype) {
+    return is_half(dtype) ? F32 : dtype_info[dtype].bytes < 4 ? I32 : dtype;
+}
+
 /* `real` for the float dtypes; `integer` for the others, bool included. */
 typedef union {
     double real;

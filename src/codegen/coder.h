@@ -39,6 +39,12 @@ typedef struct {
     bool vector;
 } Value;
 
+typedef struct {
+    const Formula *reduction;
+    Point point;
+    Value total;
+} Accumulator;
+
 /* scopes.c */
 void emit(Coder *coder, const char *format, ...) PRINTF_LIKE(2, 3);
 void scope_open(Coder *coder, Variables defines, const char *format, ...) PRINTF_LIKE(3, 4);
@@ -56,6 +62,8 @@ Expr lane_variable(const Coder *coder);
 const char *register_type(DType dtype);
 const char *memory_type(DType dtype);
 Value define(Coder *coder, DType dtype, bool vector, const char *format, ...) PRINTF_LIKE(4, 5);
+/* A vector, unless the same text has defined one already. */
+Value define_once(Coder *coder, DType dtype, const char *text);
 Value constant_value(Coder *coder, DType dtype, Scalar value);
 Value as_vector(Coder *coder, DType dtype, Value value);
 /* Its element in the lane of an open loop over the lanes; a scalar is the same in all. */
@@ -86,6 +94,10 @@ void load_square(Coder *coder, const Formula *load, const Point *rows);
 /* Does nothing unless the access is of one whole piece of memory. */
 void prefetch_access(Coder *coder, const Access *access, const Point *point);
 void store_value(Coder *coder, const Access *access, Value value, const Point *point);
+
+/* dots.c: adds the group that `variable` runs over to each product's total. Does nothing, and
+ * returns false, if the operands do not lie as the instructions need them. */
+bool dot_groups(Coder *coder, const Accumulator *sums, int count, int variable);
 
 /* reductions.c */
 Value reduce_alone(Coder *coder, const Formula *reduction, const Point *point);

@@ -5,7 +5,7 @@
 #include "codegen/coder.h"
 
 extern const char prelude_vectors[], prelude_memory[], prelude_functions[],
-    prelude_wide_functions[];
+    prelude_wide_functions[], prelude_dots[];
 
 /* The tile that the open scopes have arrived at. */
 typedef struct {
@@ -46,13 +46,21 @@ static void prefetch_epilogue(Coder *coder, const Point *point) {
     }
 }
 
+/* A store narrows its value, so a cast that only does the same is left out. */
+static const Formula *stored_value(const Store *store) {
+    const Formula *value = store->value;
+    bool narrows = value->kind == FORMULA_APPLY && value->op == OP_cast && value->dtype != BOOL &&
+                   value->dtype != BF16 && value->operands[0]->dtype == register_dtype(value->dtype);
+    return narrows ? value->operands[0] : value;
+}
+
 /* Where a store may overwrite what another value reads, all the values come first. */
 static void build_stores(Coder *coder, const Point *point) {
     FOR_EACH (store, coder->kernel->stores)
         if (coder->kernel->overwrites)
-            value_of(coder, (*store)->value, point);
+            value_of(coder, stored_value(*store), point);
     FOR_EACH (store, coder->kernel->stores)
-        store_value(coder, &(*store)->access, value_of(coder, (*store)->value, point), point);
+        store_value(coder, &(*store)->access, value_of(coder, stored_value(*store), point), point);
 }
 
 static void build_tile(Coder *coder, const Tile *tile) {
@@ -274,6 +282,7 @@ char *codegen_kernel(Arena *arena, ExprPool *pool, const Device *device, const K
 }
 
 char *codegen_prelude(Arena *arena, const Device *device) {
-    return string_format(arena, "#define LANES %d\n%s%s%s%s", device->lanes, prelude_vectors,
-                         prelude_memory, prelude_functions, prelude_wide_functions);
+    return string_format(arena, "#define LANES %d\n#define INT8_DEPTH %d\n#define BF16_DEPTH %d\n%s%s%s%s%s",
+ device->lanes, device->int8_depth, device->bf16_depth, prelude_vectors,
+                         prelude_memory, prelude_functions, prelude_wide_functions, prelude_dots);
 }

@@ -5,10 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-static DType register_dtype(DType dtype) {
-    return is_half(dtype) ? F32 : dtype_info[dtype].bytes < 4 ? I32 : dtype;
-}
-
 const char *register_type(DType dtype) {
     return dtype_info[register_dtype(dtype)].short_name;
 }
@@ -26,6 +22,12 @@ Value define(Coder *coder, DType dtype, bool vector, const char *format, ...) {
     Value value = {fresh_name(coder, vector ? 'v' : 'x'), vector};
     emit(coder, "%s%s %s = %s;", vector ? "v" : "", register_type(dtype), value.name, text.chars);
     return value;
+}
+
+Value define_once(Coder *coder, DType dtype, const char *text) {
+    const Value *known = recall(coder, text, strlen(text));
+    return known ? *known
+                 : remember(coder, text, strlen(text), define(coder, dtype, true, "%s", text));
 }
 
 Value constant_value(Coder *coder, DType dtype, Scalar value) {
@@ -51,11 +53,8 @@ Value constant_value(Coder *coder, DType dtype, Scalar value) {
 Value as_vector(Coder *coder, DType dtype, Value value) {
     if (value.vector)
         return value;
-    const char *text =
-        string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name);
-    const Value *known = recall(coder, text, strlen(text));
-    return known ? *known
-                 : remember(coder, text, strlen(text), define(coder, dtype, true, "%s", text));
+    return define_once(coder, dtype,
+                       string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name));
 }
 
 const char *in_lane(Coder *coder, Value value) {
@@ -112,11 +111,14 @@ Value combine(Coder *coder, Op op, DType dtype, Value a, Value b) {
 /* Scalars use the vector's function too, so that an element's value never depends on its place. */
 static Value call_on_vectors(Coder *coder, const char *function, DType from, DType to, int count,
                              const Value *operands) {
-    bool vector = operands[0].vector || operands[count - 1].vector;
-    const char *first = as_vector(coder, from, operands[0]).name;
-    const char *second = count > 1 ? as_vector(coder, from, operands[1]).name : "";
-    return define(coder, to, vector, "v%s_%s(%s%s%s)%s", function, register_type(from), first,
-                  count > 1 ? ", " : "", second, vector ? "" : "[0]");
+    Text arguments = text_start(coder->arena);
+    bool vector = false;
+    for (int i = 0; i < count; i++) {
+        vector |= operands[i].vector;
+        text_add(&arguments, "%s%s", i ? ", " : "", as_vector(coder, from, operands[i]).name);
+    }
+    return define(coder, to, vector, "v%s_%s(%s)%s", function, register_type(from), arguments.chars,
+                  vector ? "" : "[0]");
 }
 
 static Value cast(Coder *coder, DType from, DType to, Value x) {
@@ -133,8 +135,8 @@ static Value cast(Coder *coder, DType from, DType to, Value x) {
                      : define(coder, to, false, "(%s)%s", register_type(to), x.name);
     if (to == register_dtype(to))
         return x;
-    const char *name = dtype_info[to].short_name, *wide = as_vector(coder, to, x).name;
-    return define(coder, to, x.vector, "from_%s(to_%s(%s))%s", name, name, wide,
+    const char *wide = as_vector(coder, to, x).name;
+    return define(coder, to, x.vector, "as_%s(%s)%s", dtype_info[to].short_name, wide,
                   x.vector ? "" : "[0]");
 }
 
@@ -216,6 +218,8 @@ Value apply(Coder *coder, const Formula *formula, const Value *operands, const P
     if (extreme && is_number(formula->operands[1]))
         return call_on_vectors(coder, op == OP_maximum ? "at_least" : "at_most", dtype, dtype, 2,
                                operands);
+    if (op == OP_fma || op == OP_round_within)
+        return call_on_vectors(coder, op_info[op].name, F32, formula->dtype, 3, operands);
     if (is_plain_shift(formula))
         return define(coder, dtype, operands[0].vector, "%s %s %s", operands[0].name,
                       op == OP_shift_left ? "<<" : ">>", operands[1].name);

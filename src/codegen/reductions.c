@@ -7,11 +7,6 @@
 /* Sums in flight along one row, to cover an addition's latency. */
 enum { ROW_ACCUMULATORS = 4, CACHE_LINE_BYTES = 64 };
 
-typedef struct {
-    const Formula *reduction;
-    Point point;
-    Value total;
-} Accumulator;
 
 static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
     Value identity = constant_value(coder, reduction->dtype, reduction_identity(reduction));
@@ -19,6 +14,15 @@ static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
         return define(coder, reduction->dtype, false, "%s", identity.name);
     return define(coder, reduction->dtype, true, "splat_%s(%s)", register_type(reduction->dtype),
                   identity.name);
+}
+
+/* Codes that meet floats. */
+static Value widen_operand(Coder *coder, DType from, DType to, Value x) {
+    if (register_dtype(from) == to)
+        return x;
+    const char *vector = as_vector(coder, from, x).name;
+    Value wide = define_once(coder, to, string_format(coder->arena, "CONVERT(%s, vf32)", vector));
+    return x.vector ? wide : define(coder, to, false, "%s[0]", wide.name);
 }
 
 /* If the lanes will be folded together, those past the end must count for nothing. */
@@ -30,10 +34,13 @@ static void accumulate(Coder *coder, const Accumulator *sum, bool folded) {
     Value term = value_of(coder, reduction->operands[0], &sum->point), next;
     if (reduction->kind == FORMULA_PRODUCT) {
         Value factor = value_of(coder, reduction->operands[1], &sum->point);
-        if (sum->total.vector && dtype == F32 && !masked) {
+        DType first = reduction->operands[0]->dtype, second = reduction->operands[1]->dtype;
+        term = widen_operand(coder, first, dtype, term);
+        factor = widen_operand(coder, second, dtype, factor);
+        if (sum->total.vector && (dtype == F32 || (first == U8 && second == I8)) && !masked) {
             const char *a = as_vector(coder, dtype, term).name;
             const char *b = as_vector(coder, dtype, factor).name;
-            emit(coder, "%s = vfma_f32(%s, %s, %s);", total, a, b, total);
+            emit(coder, "%s = vfma_%s(%s, %s, %s);", total, register_type(dtype), a, b, total);
             return;
         }
         term = combine(coder, OP_mul, dtype, term, factor);
@@ -75,7 +82,7 @@ static void start_prefetch(Coder *coder, const Accumulator *first) {
                                                                           : kernel->panel_width));
     const char *address = address_of(coder, access->buffer, offset);
     emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
-         spell(coder, expr_times(depth, schedule->prefetch_bytes)));
+         spell(coder, expr_times(expr_div(depth, fixed(schedule->depth_group)), schedule->prefetch_bytes)));
 }
 
 static void continue_prefetch(Coder *coder) {
@@ -89,15 +96,17 @@ static void reduce_together(Coder *coder, Accumulator *sums, int count) {
     Variables over = sums[0].reduction->over;
     int innermost = over ? MAX_VARIABLES - 1 - __builtin_clzll(over) : 0;
     Expr window = coder->kernel->extents[innermost];
-    bool unrolls = over && coder->schedule->unrolls_window && expr_is_fixed(window) &&
-                   window.constant <= MAX_TILE_POINTS;
+    bool grouped = coder->schedule->depth_group > 1;
+    bool unrolls = grouped || (over && coder->schedule->unrolls_window && expr_is_fixed(window) &&
+                               window.constant <= MAX_TILE_POINTS);
     bool prefetches = coder->schedule->prefetch_bytes;
     if (prefetches)
         start_prefetch(coder, &sums[0]);
     int loops = open_loops(coder, unrolls ? over & ~VARIABLE(innermost) : over);
     if (prefetches)
         continue_prefetch(coder);
-    for (int64_t tap = 0; tap < (unrolls ? window.constant : 1); tap++) {
+    bool dotted = grouped && dot_groups(coder, sums, count, innermost);
+    for (int64_t tap = 0; !dotted && tap < (unrolls ? window.constant : 1); tap++) {
         for (int i = 0; i < count; i++) {
             Accumulator sum = sums[i];
             sum.point.values[innermost] = unrolls ? fixed(tap) : sum.point.values[innermost];

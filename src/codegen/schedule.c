@@ -79,6 +79,7 @@ static Expr tile_cycles(const Planner *planner) {
             continue;
         Variables inner = (formula->variables | formula->over) & ~kernel->axes;
         Expr trips = kernel_count(kernel, kernel->row_axes ? 0 : inner);
+        trips = inner ? expr_ceil_div(trips, fixed(schedule->depth_group)) : trips;
         if (schedule->lane_axis == NO_AXIS && inner)
             trips = expr_ceil_div(trips, fixed(planner->device->lanes));
         halves = expr_add(halves, expr_times(trips, slow ? 16 : 1));
@@ -155,10 +156,14 @@ static void schedule_packed(Planner *planner) {
     tile_rows(planner, others & ~batch,
               tile_most_rows(planner->device, product->dtype, vectors * parts),
               has_tail ? 0.06 : 0.015);
-    Expr panel_stride;
-    bool b_is_dense = product->over &&
-                      expr_stride(b->access.offset, last_variable(product->over), &panel_stride) &&
-                      expr_is(panel_stride, kernel->panel_width);
+    Expr panel_stride = {0};
+    int innermost = last_variable(product->over);
+    if (product->over && expr_stride(b->access.offset, innermost, &panel_stride) &&
+        expr_is(panel_stride, 1) && dtype_info[b->dtype].bytes < 4 &&
+        expr_is(kernel->extents[innermost], 4 / dtype_info[b->dtype].bytes))
+        schedule->depth_group = 4 / dtype_info[b->dtype].bytes;
+    int group = schedule->depth_group;
+    bool b_is_dense = group > 1 || expr_is(panel_stride, kernel->panel_width);
     bool b_is_far = b_is_dense && bytes_of(kernel, b, 0) > (double)planner->device->l2_bytes / 2;
     block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts, b_is_far);
     add_axes(planner, batch);
@@ -170,13 +175,13 @@ static void schedule_packed(Planner *planner) {
     if (kernel->region->kind == REGION_LOOP && !kernel->region->parallel &&
         expr_is(expr_mod(schedule->steps, fixed(planner->threads)), 0))
         schedule->alternates = planner->threads;
-    schedule->prefetches_epilogue = likely(kernel_count(kernel, product->over)) >= PREFETCH_DEPTH;
+    schedule->prefetches_epilogue = likely(kernel_count(kernel, product->over)) / group >= PREFETCH_DEPTH;
     /* Weights come from far away, so a block's tiles share the fetching of the next panel. */
     int64_t tiles = expr_hint(schedule->tiles_per_block);
     if ((b->access.buffer->kind == BUFFER_FROZEN || b_is_far) && tiles > 1 && parts == 1 &&
         !schedule->alternates)
         schedule->prefetch_bytes =
-            (int)ceil_div((int64_t)kernel->panel_width * dtype_info[b->dtype].bytes, tiles);
+            (int)ceil_div((int64_t)kernel->panel_width * group * dtype_info[b->dtype].bytes, tiles);
     /* Rows that pass once come from far away too, in more streams than a processor follows. */
     Expr depth = kernel_count(kernel, product->over), stride;
     if (tiles == 1 && !expr_is(schedule->row_tiles, 1) && a->access.buffer->kind != BUFFER_LOCAL &&
@@ -184,7 +189,7 @@ static void schedule_packed(Planner *planner) {
         expr_stride(a->access.offset, last_variable(schedule->row_axes), &stride) &&
         expr_same(stride, depth)) {
         schedule->prefetches_rows = true;
-        schedule->prefetch_bytes = schedule->rows * dtype_info[a->dtype].bytes;
+        schedule->prefetch_bytes = schedule->rows * group * dtype_info[a->dtype].bytes;
     }
 }
 
@@ -299,7 +304,7 @@ static void schedule_map(Planner *planner) {
 
 Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel) {
     Planner planner = {
-        pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1}};
+        pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1}};
     if (kernel->panel_width)
         schedule_packed(&planner);
     else

@@ -48,6 +48,7 @@ typedef struct {
     /* Outermost first. The first `task_levels` are the digits of a task's number. */
     Level levels[MAX_LEVELS];
     int level_count, task_levels;
+    int depth_group; /* the extent of the depth's last variable, if it runs inside a lane; else 1 */
     bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */

@@ -3,6 +3,7 @@
 
 #include "base/integer.h"
 #include "graph/rewrite.h"
+#include "lower/integers.h"
 #include "lower/lower.h"
 #include "passes/passes.h"
 
@@ -106,6 +107,7 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     const Graph *graph = own_copy(arena, original, options->sizes);
+    graph = lower_integers(graph);
     if (!options->trains)
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
     *build = (Build){*options, graph, codegen_prelude(arena, options->device), .plan = plan};

@@ -40,7 +40,8 @@ typedef struct {
 typedef struct Program Program;
 typedef struct Instance Instance;
 
-/* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight.
+/* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight but
+ * zero points.
  * The graph is not touched, and its weights must stay readable until program_create returns. */
 Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *options);
 

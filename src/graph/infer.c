@@ -80,6 +80,10 @@ static Type infer_elementwise(const Node *node) {
         break;
     case CLASS_FUNCTION:
     case CLASS_ACTIVATION: require(node, is_float(type.dtype), "it takes only floats"); break;
+    case CLASS_LOWERED:
+        require(node, type.dtype == F32, "it takes only f32");
+        type.dtype = node->op == OP_fma ? F32 : I32;
+        break;
     default:
         if (node->op == OP_cast)
             type.dtype = checked_dtype(node, node->at->cast);

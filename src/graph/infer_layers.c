@@ -210,7 +210,7 @@ Type infer_layer_type(const Node *node) {
                       op == OP_max_pool || op == OP_pack || op == OP_contract;
     require(node, any_number ? type.dtype != BOOL : is_float(type.dtype),
             any_number ? "it takes no bool" : "it takes only floats");
-    if (op != OP_batch_norm) /* whose parameters may be wider than its input */
+    if (op != OP_batch_norm && op != OP_contract) /* whose operands may differ in width */
         require_same_dtypes(node, 0, op == OP_attention ? 3 : node->input_count);
     Axes axes = 0;
     switch (op) {
@@ -234,8 +234,11 @@ Type infer_layer_type(const Node *node) {
         type = node->inputs[1]->type;
         break;
     case OP_rnn_adjoint: type.shape = infer_rnn_adjoint(node); break;
-    case OP_pack:
-    case OP_contract: type.shape = infer_contraction(node); break;
+    case OP_pack: type.shape = infer_contraction(node); break;
+    case OP_contract:
+        type.shape = infer_contraction(node);
+        type.dtype = register_dtype(is_float(type.dtype) ? type.dtype : dtype_of(node->inputs[1]));
+        break;
     default: unreachable();
     }
     require(node, axes >= 0 && axes < AXIS(type.shape.rank), "there is no such axis");

@@ -103,6 +103,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_tanh: case OP_asinh: case OP_acosh: case OP_atanh: case OP_erf: case OP_erfc:
     case OP_lgamma: case OP_atan2: case OP_hypot: case OP_copysign: case OP_relu: case OP_sigmoid:
     case OP_silu: case OP_gelu: case OP_gelu_tanh: case OP_hardsigmoid: case OP_hardswish:
+    case OP_fma: case OP_round_within:
         /* clang-format on */
         interpret_elementwise(step);
         break;

@@ -67,9 +67,16 @@ void interpret_matmul(const Step *step) {
 }
 
 void interpret_contract(const Step *step) {
-    const Value *a = &step->inputs[0], *b = &step->inputs[1];
+    Value operands[] = {step->inputs[0], step->inputs[1]}, *a = &operands[0], *b = &operands[1];
+    for (Value *x = a; x <= b; x++) {
+        x->data = arena_copy(step->scratch, x->data, (size_t)x->count, sizeof(Scalar));
+        for (int64_t i = 0; i < x->count; i++)
+            x->data[i] = scalar_convert(x->data[i], x->dtype, step->result->dtype);
+    }
+    Step widened = *step;
+    widened.inputs = operands;
     int64_t depth = value_span(a, a->rank - (int)step->at->contract.depth_axes, a->rank);
-    multiply_batches(step, (int)step->at->contract.batch_axes, depth, b->shape[b->rank - 1]);
+    multiply_batches(&widened, (int)step->at->contract.batch_axes, depth, b->shape[b->rank - 1]);
 }
 
 enum { IN_PADDING = -1, BEYOND_PADDING = -2 };

@@ -197,7 +197,8 @@ void attributes_map(AttributeKind kind, Attributes *attributes, Expr (*map)(void
                     void *context);
 
 static inline bool is_elementwise(Op op) {
-    return op_info[op].class >= CLASS_ELEMENTWISE && op_info[op].class <= CLASS_ACTIVATION;
+    return (op_info[op].class >= CLASS_ELEMENTWISE && op_info[op].class <= CLASS_ACTIVATION) ||
+           op == OP_fma || op == OP_round_within;
 }
 
 static inline bool is_view(Op op) {

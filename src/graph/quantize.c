@@ -35,17 +35,27 @@ Node *quantization_spread(const Quantization *quantization, Node *parameter, int
     return rank_of(parameter) ? op_along(parameter, quantization->axis, rank) : parameter;
 }
 
+Node *dequantized(Node *codes, const Quantization *q, DType real) {
+    DType wide = q->dtype == I32 ? I64 : I32;
+    Node *zero = quantization_spread(q, op_cast(q->zero_point, wide), rank_of(codes));
+    Scalar known;
+    if (!node_is_constant(zero, &known) || known.integer)
+        codes = op_sub(op_cast(codes, wide), zero);
+    Node *scale = quantization_spread(q, q->scale, rank_of(codes));
+    return op_cast(op_mul(op_cast(codes, dtype_of(scale)), scale), real);
+}
+
 RoundTrip round_trip_of(Node *x, const Quantization *q) {
     DType dtype = dtype_of(x) == F64 ? F64 : F32;
     int rank = rank_of(x);
     Node *inverse = op_cast(op_div(op_like(q->scale, 1), q->scale), dtype);
     Node *zero = op_cast(q->zero_point, dtype);
-    Node *low = quantization_spread(q, op_sub(op_like(zero, (double)q->least), zero), rank);
-    Node *high = quantization_spread(q, op_sub(op_like(zero, (double)q->most), zero), rank);
     RoundTrip trip;
-    trip.steps =
-        op_unary(OP_rint, op_mul(op_cast(x, dtype), quantization_spread(q, inverse, rank)));
-    trip.clamped = op_binary(OP_minimum, op_binary(OP_maximum, trip.steps, low), high);
+    trip.low = quantization_spread(q, op_sub(op_like(zero, (double)q->least), zero), rank);
+    trip.high = quantization_spread(q, op_sub(op_like(zero, (double)q->most), zero), rank);
+    trip.scaled = op_mul(op_cast(x, dtype), quantization_spread(q, inverse, rank));
+    trip.steps = op_unary(OP_rint, trip.scaled);
+    trip.clamped = op_binary(OP_minimum, op_binary(OP_maximum, trip.steps, trip.low), trip.high);
     trip.value = op_mul(trip.clamped, quantization_spread(q, op_cast(q->scale, dtype), rank));
     trip.value = op_cast(trip.value, dtype_of(x));
     return trip;

@@ -28,10 +28,14 @@ bool is_per_tensor(const Quantization *quantization);
 /* The scale or zero point, shaped to broadcast against a tensor of `rank` axes. */
 Node *quantization_spread(const Quantization *quantization, Node *parameter, int rank);
 
+/* dequantize, written out. */
+Node *dequantized(Node *codes, const Quantization *quantization, DType real);
+
 /* fake_quantize, written out. Its gradient and its lowering both take the pieces from here. */
 typedef struct {
-    Node *steps;   /* rint(x / scale), in float32 at least */
-    Node *clamped; /* the same within the codes' range, less the zero point */
+    Node *scaled, *steps; /* x / scale, in float32 at least; and that rounded */
+    Node *low, *high;     /* the codes' range, less the zero point */
+    Node *clamped;        /* the steps, within that range */
     Node *value;
 } RoundTrip;
 

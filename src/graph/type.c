@@ -77,3 +77,8 @@ char *type_describe(Arena *arena, const Type *type) {
     return string_format(arena, "%s%s", dtype_info[type->dtype].name,
                          shape_describe(arena, &type->shape));
 }
+
+Expr shape_count_after(const Shape *shape, int axis) {
+    Shape rest = shape_part(shape, axis + 1, shape->rank);
+    return shape_count(&rest);
+}

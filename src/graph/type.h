@@ -29,6 +29,8 @@ Shape shape_join(Shape front, Shape back);
 Shape shape_without(const Shape *shape, int axis);
 Shape shape_with(const Shape *shape, int axis, Expr extent); /* inserted before `axis` */
 Expr shape_count(const Shape *shape);
+/* The product of the extents after `axis`. */
+Expr shape_count_after(const Shape *shape, int axis);
 bool shape_same(const Shape *a, const Shape *b);
 bool shape_is_fixed(const Shape *shape);
 /* "[s0, 3, 224, 224]" and "float32[s0, 3, 224, 224]" */

@@ -8,10 +8,6 @@
 
 #include <math.h>
 
-static DType working_dtype(DType dtype) {
-    return is_half(dtype) ? F32 : dtype_info[dtype].bytes < 4 ? I32 : dtype;
-}
-
 /* Under any broadcast, so that a converted bias is not stored at its user's full size. */
 static Node *convert(Node *x, DType dtype) {
     if (x->op == OP_broadcast && dtype_of(x) != dtype)
@@ -127,7 +123,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Decomposer *d = rewrite->context;
     if (!d->facts)
         d->facts = facts_create(rewrite->to->arena, rewrite->to, rewrite->from);
-    if (op_info[old->op].class == CLASS_LOWERED)
+    if (op_info[old->op].class == CLASS_LOWERED && !is_elementwise(old->op))
         unsupported("%s is made by the compiler and cannot be compiled", op_info[old->op].name);
     if (old->op != OP_weight && expr_is(shape_count(&old->type.shape), 0))
         return op_broadcast(op_integer(rewrite->to, dtype_of(old), 0), old->type.shape);
@@ -147,7 +143,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         return NULL;
     for (int i = 0; i < old->input_count; i++)
         if (inputs[i] && !(old->op == OP_attention && dtype_of(inputs[i]) == BOOL))
-            inputs[i] = convert(inputs[i], working_dtype(dtype_of(inputs[i])));
+            inputs[i] = convert(inputs[i], register_dtype(dtype_of(inputs[i])));
     Node *result = decompose_widened(d, old, inputs);
     bool extreme = old->op == OP_max || old->op == OP_min || old->op == OP_max_pool;
     if (extreme && !is_float(dtype_of(old)) && dtype_of(result) != dtype_of(old)) {

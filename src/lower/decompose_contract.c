@@ -4,9 +4,8 @@
 #include "base/integer.h"
 #include "lower/tile.h"
 
-/* With fewer columns than this most lanes would idle; with fewer rows, packing at run time would
- * cost more than the product. */
-enum { FEWEST_PACKED_COLUMNS = 4, FEWEST_ROWS_TO_PACK_FOR = 4 };
+/* With fewer rows than this, packing at run time would cost more than the product. */
+enum { FEWEST_ROWS_TO_PACK_FOR = 4 };
 
 Node *arranged(Node *x, const int *order) {
     Attributes attributes = {.order = {0}};
@@ -32,35 +31,73 @@ static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
            stride < LONGEST_STRIDE && expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
 }
 
+/* [..., k, ...] as [..., k / group, group, ...], with zeros to fill the last group. */
+static Node *split_into_groups(Node *x, int axis, int group) {
+    Expr groups = expr_ceil_div(extent_of(x, axis), fixed(group)), none[MAX_RANK] = {0},
+         after[MAX_RANK] = {0};
+    after[axis] = expr_sub(expr_times(groups, group), extent_of(x, axis));
+    return split_axis(op_pad(x, none, after, (Scalar){0}), axis, groups);
+}
+
+/* Floats are not padded, which would cost a copy of `a` for a small gain. */
+static int fitting_group(Decomposer *d, const Node *b, int depth_axes) {
+    int group = depth_group(d, b);
+    Expr depth = depth_axes ? extent_of(b, -2) : fixed(0);
+    bool fits = expr_is_fixed(depth) && depth.constant && rank_of(b) < MAX_RANK - 3 &&
+                (!is_float(dtype_of(b)) || depth.constant % group == 0);
+    return fits ? group : 1;
+}
+
+static Node *packed(Multiplier *result, Node *b) {
+    if (result->group == 1)
+        return op_make(OP_pack, result->attributes, b);
+    result->attributes.contract.depth_axes++;
+    b = op_make(OP_pack, result->attributes, split_into_groups(b, rank_of(b) - 2, result->group));
+    int order[MAX_RANK];
+    for (int i = 0, rank = rank_of(b); i < rank; i++)
+        order[i] = i < rank - 2 ? i : 2 * rank - 3 - i;
+    return arranged(b, order);
+}
+
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
-    int depth_axes = rank_of(b) - 1 - batch_axes;
+    int depth_axes = rank_of(b) - 1 - batch_axes, last = rank_of(b) - 1;
     Expr columns = extent_of(b, -1);
     Multiplier result = {
-        b, {.contract = {.batch_axes = batch_axes, .depth_axes = depth_axes, .columns = columns}}};
+        second_operand_of(d, b, false),
+        {.contract = {.batch_axes = batch_axes, .depth_axes = depth_axes, .columns = columns}},
+        1};
     bool few_rows = expr_high(rows) < FEWEST_ROWS_TO_PACK_FOR && !fact_of(d->facts, b)->frozen;
     if (few_rows || expr_high(columns) < FEWEST_PACKED_COLUMNS)
         return result;
-    Shape depth = shape_part(&b->type.shape, batch_axes, rank_of(b) - 1);
+    result.group = fitting_group(d, b, depth_axes);
+    Shape depth = shape_part(&b->type.shape, batch_axes, last);
     Product product = {dtype_of(b), max_int(expr_hint(rows), 1), max_int(expr_hint(columns), 1),
-                       expr_hint(shape_count(&depth)), siblings + 1};
-    result.attributes.contract.width = tile_width(d->target.device, &product);
-    int last = rank_of(b) - 1;
-    if (lies_as_panels(d, b, result.attributes.contract.width))
-        result.node = op_move_axis(
-            split_axis(b, last, expr_div(columns, fixed(result.attributes.contract.width))), last,
-            batch_axes);
+                       expr_hint(shape_count(&depth)) / result.group, siblings + 1};
+    int64_t width = result.attributes.contract.width = tile_width(d->target.device, &product);
+    b = second_operand_of(d, b, true);
+    if (lies_as_panels(d, b, width))
+        result.node = op_move_axis(split_axis(b, last, expr_div(columns, fixed(width))), last,
+                                   batch_axes);
     else
-        result.node = op_make(OP_pack, result.attributes, b);
+        result.node = packed(&result, b);
     result.attributes.contract.siblings = siblings;
     return result;
+}
+
+Node *contraction(Decomposer *d, Node *a, const Multiplier *b) {
+    a = first_operand_of(d, a, b);
+    int last = rank_of(a) - 1;
+    if (b->group > 1 && dtype_of(a) != F32 &&
+        !expr_is(extent_of(a, last), 1) && fact_of(d->facts, a)->strides[last] != 1)
+        a = arranged(a, NULL); /* a group is loaded as one word */
+    return op_make(OP_contract, b->attributes, b->group > 1 ? split_into_groups(a, last, b->group) : a,
+                   b->node);
 }
 
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b) {
     int order[MAX_RANK];
     order_by_strides(rank_of(a), fact_of(d->facts, a)->strides, order);
-    if (fact_of(d->facts, a)->tangled)
-        a = arranged(a, order);
-    return op_make(OP_contract, b->attributes, a, b->node);
+    return contraction(d, fact_of(d->facts, a)->tangled ? arranged(a, order) : a, b);
 }
 
 /* Batch axes along which b only repeats become more rows, so that b is packed once. */

@@ -3,20 +3,25 @@
 
 #include "graph/quantize.h"
 
+static Node *decompose_quantize(Node *x, const Quantization *q) {
+    RoundTrip trip = round_trip_of(x, q);
+    Node *steps;
+    if (dtype_of(trip.scaled) == F32 && q->dtype != I32) {
+        Shape shape = x->type.shape;
+        Node *operands[] = {trip.scaled, op_broadcast(trip.low, shape),
+                            op_broadcast(trip.high, shape)};
+        steps = graph_make(x->graph, OP_round_within, 3, operands, NULL);
+    } else {
+        Node *is_number = op_binary(OP_eq, trip.steps, trip.steps);
+        steps = op_cast(op_where(is_number, trip.clamped, trip.low), I64);
+    }
+    Node *zero = quantization_spread(q, op_cast(q->zero_point, dtype_of(steps)), rank_of(x));
+    return op_cast(op_add(steps, zero), q->dtype);
+}
+
 Node *decompose_quantization(const Node *old, Node **inputs) {
     Quantization q = quantization_of(old, inputs);
-    Node *x = inputs[0];
-    int rank = rank_of(x);
-    DType wide = q.dtype == I32 ? I64 : I32;
-    Node *zero = quantization_spread(&q, op_cast(q.zero_point, wide), rank);
-    if (old->op == OP_dequantize) {
-        Node *steps = op_cast(op_sub(op_cast(x, wide), zero), dtype_of(q.scale));
-        return op_cast(op_mul(steps, quantization_spread(&q, q.scale, rank)), dtype_of(old));
-    }
-    RoundTrip trip = round_trip_of(x, &q);
-    if (old->op == OP_fake_quantize)
-        return trip.value;
-    Node *codes = op_add(op_cast(trip.clamped, wide), zero);
-    Node *least = op_integer(x->graph, wide, q.least);
-    return op_cast(op_where(op_binary(OP_eq, trip.steps, trip.steps), codes, least), q.dtype);
+    return old->op == OP_quantize     ? decompose_quantize(inputs[0], &q)
+           : old->op == OP_dequantize ? dequantized(inputs[0], &q, dtype_of(old))
+                                      : round_trip_of(inputs[0], &q).value;
 }

@@ -61,9 +61,36 @@ static Node *repeat_groups(Node *x, Expr outputs) {
     return op_reshape(op_broadcast(op_unsqueeze(x, 2), repeated), joined);
 }
 
-Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups) {
-    if (winograd_applies(d, x, w, window, groups))
-        return winograd_convolve(d, x, w, window);
+/* Adds zeros to the axis of x's windows that will be the innermost of the depth, and to w, until it
+ * holds whole groups of codes. */
+static void fill_groups(Decomposer *d, Node **x, Node **w, Window *window, int64_t groups) {
+    int group = depth_group(d, *w), last = rank_of(*w) - 1;
+    if (is_float(dtype_of(*w)) || group == 1 || !shape_is_fixed(&(*w)->type.shape) ||
+        extent_of(*w, 0).constant / groups < FEWEST_PACKED_COLUMNS)
+        return;
+    const Fact *fact = fact_of(d->facts, *x);
+    bool by_taps = groups == 1 && extent_of(*w, 1).constant < FEWEST_INNER_CHANNELS &&
+                   !fact->tangled && innermost_axis(&(*x)->type.shape, fact->strides) == last &&
+                   window->dilation[last - 2] == 1;
+    Expr none[MAX_RANK] = {0}, after[MAX_RANK] = {0}, grouped[MAX_RANK] = {0};
+    int axis = by_taps ? last : 1;
+    after[axis] = grouped[2] = fixed(floor_mod(-extent_of(*w, axis).constant, group));
+    *w = op_pad(*w, none, after, (Scalar){0});
+    if (by_taps) {
+        window->after[last - 2] += after[axis].constant;
+        return;
+    }
+    Shape shape = (*x)->type.shape;
+    shape.dim[1] = expr_times(extent_of(*w, 1), groups);
+    *x = op_reshape(op_pad(split_groups(*x, 1, groups), none, grouped, (Scalar){0}), shape);
+    *x = channels_last(d, *x);
+}
+
+Node *convolve(Decomposer *d, Node *x, Node *w, const Window *given, int64_t groups) {
+    if (winograd_applies(d, x, w, given, groups))
+        return winograd_convolve(d, x, w, given);
+    Window filled = *given, *window = &filled;
+    fill_groups(d, &x, &w, window, groups);
     int spatial = rank_of(x) - 2;
     x = conv_windows(d, x, w, window, groups);
     Shape shape = SHAPE(extent_of(x, 0), extent_of(w, 0));
@@ -96,7 +123,9 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t gr
             order[i] = i % (2 + spatial);
         b.node = arranged(b.node, order);
     }
-    Node *y = op_make(OP_contract, b.attributes, op_permute(x, a_order), b.node);
+    x = op_permute(x, a_order);
+    /* Only f32 can be shuffled. */
+    Node *y = narrow ? op_make(OP_contract, b.attributes, x, b.node) : contraction(d, x, &b);
     return op_reshape(op_permute(y, back), shape);
 }
 
@@ -165,7 +194,9 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
 
 Node *decompose_pool(const Node *old, Node *x) {
     bool averages = old->op == OP_avg_pool;
-    Node *windows = pool_windows(old, x, averages ? (Scalar){0} : scalar_lowest(dtype_of(x)));
+    Node *stored = dtype_of(old) == narrow_dtype(x) ? narrowed(x) : x;
+    Node *windows = op_cast(
+        pool_windows(old, stored, averages ? (Scalar){0} : scalar_lowest(dtype_of(old))), dtype_of(x));
     Node *y = op_drop_axes(op_reduce(averages ? OP_sum : OP_max, windows, pool_taps(old)),
                            pool_taps(old));
     return averages ? op_div(y, pool_divisor(old, x)) : y;

@@ -12,10 +12,14 @@ typedef struct {
     Facts *facts; /* of the new graph */
 } Decomposer;
 
+/* With fewer columns than this, most lanes of a panel would idle. */
+enum { FEWEST_PACKED_COLUMNS = 4 };
+
 /* The second operand of a contraction, packed if that pays. */
 typedef struct {
     Node *node;
     Attributes attributes;
+    int group; /* how many neighbours along the depth lie side by side in a panel's lane */
 } Multiplier;
 
 /* x, to be stored with its axes in this order; in row-major order if `order` is NULL. */
@@ -24,7 +28,20 @@ Node *arranged(Node *x, const int *order);
 Node *split_axis(Node *x, int axis, Expr outer);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
+/* For an `a` that is no tangled view, or is one on purpose. */
+Node *contraction(Decomposer *d, Node *a, const Multiplier *b);
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
+
+/* operands.c */
+/* The dtype that x was widened from, if it was only moved since; else its own. */
+DType narrow_dtype(const Node *x);
+/* x in that dtype. */
+Node *narrowed(Node *x);
+/* The group that a packed b would like. */
+int depth_group(Decomposer *d, const Node *b);
+/* As they are best kept in memory. */
+Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b);
+Node *second_operand_of(Decomposer *d, Node *b, bool packs);
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
 Node *channels_last(Decomposer *d, Node *x);

@@ -146,6 +146,19 @@ static int requests_from_chain(const Entry *entry) {
     return count;
 }
 
+/* Whether it is made from one narrower member alone, which is then the better one to store. */
+static bool widens_a_member(const Fuser *fuser, const Node *node) {
+    const Chain *chain = entry_of(fuser, node)->chain;
+    for (const Node *x = node; is_cheap_to_repeat(x) || is_view(x->op);) {
+        x = x->inputs[0];
+        if (entry_of(fuser, x)->chain != chain)
+            return false;
+        if (dtype_info[dtype_of(x)].bytes < dtype_info[dtype_of(node)].bytes)
+            return true;
+    }
+    return false;
+}
+
 /* A member that ends its chain leaves it if staying would only mean one more store. It never gets
  * a kernel of its own, which would run before the chain's. */
 static bool stays_in_chain(const Fuser *fuser, const Node *node) {
@@ -155,7 +168,7 @@ static bool stays_in_chain(const Fuser *fuser, const Node *node) {
     if (is_view(node->op))
         return index_is_too_long(entry);
     bool stays = !is_cheap(node) || !should_inline(fuser, node);
-    for (int i = 0; i < node->input_count; i++) {
+    for (int i = 0; i < node->input_count && !widens_a_member(fuser, node); i++) {
         const Entry *input = entry_of(fuser, node->inputs[i]);
         stays |= input->chain == entry->chain && !input->escapes;
     }

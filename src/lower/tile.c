@@ -9,7 +9,8 @@ enum { MOST_ROWS = 10, MOST_VECTORS = 4 };
 
 int tile_most_rows(const Device *device, DType dtype, int vectors) {
     int registers = device->vector_registers * 4 / dtype_info[dtype].bytes;
-    int spare = device->has_fma ? 1 : 2; /* for an element of `a`, and for the product */
+    bool fuses = is_float(dtype) ? device->has_fma : device->int8_depth == 4;
+    int spare = fuses ? 1 : 2; /* for an element of `a`, and for the product */
     return (int)max_int(min_int((registers - vectors - spare) / vectors, MOST_ROWS), 1);
 }
 

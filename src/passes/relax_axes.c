@@ -1,10 +1,5 @@
 #include "passes/relax_axes.h"
 
-static Expr count_after(const Shape *shape, int axis) {
-    Shape rest = shape_part(shape, axis + 1, shape->rank);
-    return shape_count(&rest);
-}
-
 static bool divide_exactly(Expr a, Expr b, Expr *quotient) {
     if (expr_hint(b) <= 0)
         return false;
@@ -16,7 +11,7 @@ static bool divide_exactly(Expr a, Expr b, Expr *quotient) {
 static bool holds(const Shape *shape, int axis, int64_t size, Expr stride, Place *place) {
     Expr outer;
     place->axis = axis;
-    return divide_exactly(stride, count_after(shape, axis), &place->inner) &&
+    return divide_exactly(stride, shape_count_after(shape, axis), &place->inner) &&
            divide_exactly(shape->dim[axis], expr_times(place->inner, size), &outer);
 }
 
@@ -33,7 +28,7 @@ static int rank_choice(const Shape *shape, Place place, int units_ahead) {
 }
 
 bool place_reshape(const Shape *from, const Shape *to, int64_t size, Place *place) {
-    Expr stride = expr_mul(place->inner, count_after(from, place->axis));
+    Expr stride = expr_mul(place->inner, shape_count_after(from, place->axis));
     int units_ahead = 0, best = -1;
     for (int axis = place->axis - 1; axis >= 0 && expr_is(from->dim[axis], 1); axis--)
         units_ahead++;
@@ -71,11 +66,11 @@ static bool is_position(const Node *node, int axis) {
         int source = node->op == OP_permute ? (int)node->at->order[axis] : axis;
         for (int i = 0; node->op == OP_reshape && i < from->rank; i++)
             if (expr_same(from->dim[i], to->dim[axis]) &&
-                expr_same(count_after(from, i), count_after(to, axis)))
+                expr_same(shape_count_after(from, i), shape_count_after(to, axis)))
                 source = i;
         if (source >= from->rank || !expr_same(from->dim[source], to->dim[axis]) ||
             (node->op == OP_reshape &&
-             !expr_same(count_after(from, source), count_after(to, axis))))
+             !expr_same(shape_count_after(from, source), shape_count_after(to, axis))))
             return false;
         axis = source;
     }

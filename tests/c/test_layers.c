@@ -22,6 +22,10 @@ TEST(transposed_convolution) {
     sweep(arena, make_conv_transpose, 8);
 }
 
+TEST(operands_of_8_and_16_bits) {
+    sweep(arena, make_narrow_layer, 36);
+}
+
 TEST(correlation) {
     sweep(arena, make_correlate, 6);
 }
@@ -103,7 +107,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(matmul),
         cmocka_unit_test(convolution),
         cmocka_unit_test(transposed_convolution),
-        cmocka_unit_test(correlation),
+        cmocka_unit_test(operands_of_8_and_16_bits), cmocka_unit_test(correlation),
         cmocka_unit_test(pooling),
         cmocka_unit_test(norms_and_softmax),
         cmocka_unit_test(long_sums),

@@ -26,8 +26,26 @@ INLINE vf32 vcopysign_f32(vf32 x, vf32 sign) {
 
 /* From 2^23 up every float is whole, and below it adding 2^23 rounds to the nearest whole one. */
 INLINE vf32 vrint_f32(vf32 x) {
+#if LANES == 16 && defined(X86_UNARY)
+    X86_UNARY("vrndscaleps $8,", x, x);
+#elif defined(X86_UNARY)
+    X86_UNARY("vroundps $8,", x, x);
+#else
     vf32 size = vabs_f32(x);
-    return vcopysign_f32(select_f32(size < 0x1p23f, size + 0x1p23f - 0x1p23f, size), x);
+    x = vcopysign_f32(select_f32(size < 0x1p23f, size + 0x1p23f - 0x1p23f, size), x);
+#endif
+    return x;
+}
+
+INLINE vi32 vround_within_f32(vf32 x, vf32 low, vf32 high) {
+    x = vat_most_f32(vat_least_f32(low, x), high);
+#if defined(X86_UNARY)
+    vi32 whole;
+    X86_UNARY("vcvtps2dq", whole, x);
+    return whole;
+#else
+    return CONVERT(vrint_f32(x), vi32);
+#endif
 }
 
 INLINE vf32 vfloor_f32(vf32 x) {

@@ -24,6 +24,42 @@ WIDEN(i16, "vpmovsxwd")
 #define widen_f32
 #define widen_f64
 
+/* GCC narrows lane by lane unless the width only halves, so bytes go by way of i16. */
+#if LANES == 16 && defined(__AVX512F__)
+#define NARROW(type, instruction) \
+    INLINE v##type narrow_##type(vi32 x) { \
+        v##type narrow; \
+        __asm__(instruction " %1, %0" : "=vm"(narrow) : "v"(x)); \
+        return narrow; \
+    }
+#else
+#define NARROW(type, instruction) \
+    INLINE v##type narrow_##type(vi32 x) { \
+        return CONVERT(CONVERT(x, vi16), v##type); \
+    }
+#endif
+NARROW(u8, "vpmovdb")
+NARROW(i8, "vpmovdb")
+NARROW(u16, "vpmovdw")
+NARROW(i16, "vpmovdw")
+#define narrow_i32
+#define narrow_i64
+#define narrow_f32
+#define narrow_f64
+
+#if defined(X86_UNARY) && defined(__F16C__)
+INLINE vf32 from_f16(vu16 half) {
+    vf32 x;
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : "vm"(half));
+    return x;
+}
+
+INLINE vu16 to_f16(vf32 x) {
+    vu16 half;
+    X86_UNARY("vcvtps2ph $0,", half, x);
+    return half;
+}
+#else
 INLINE vf32 from_f16(vu16 half) {
     vu32 bits = (vu32)widen_u16(half), magnitude = (bits & 0x7fff) << 13;
     /* Subnormals come right by a subtraction between normal numbers. */
@@ -41,23 +77,45 @@ INLINE vu16 to_f16(vf32 x) {
     bits = select_i32(magnitude >= 143 << 23, splat_i32(0x7c00), bits) | ((x != x) & 0x200);
     return CONVERT((vu32)bits | ((vu32)x >> 16 & 0x8000), vu16);
 }
+#endif
 
 INLINE vf32 from_bf16(vu16 half) {
     return (vf32)(widen_u16(half) << 16);
 }
 
+/* x has been rounded already. */
 INLINE vu16 to_bf16(vf32 x) {
-    vu32 bits = (vu32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return CONVERT(select_i32(x != x, splat_i32(0x7fc0), (vi32)rounded), vu16);
+    return narrow_u16((vi32)((vu32)x >> 16));
 }
 
-/* GCC narrows lane by lane unless the width only halves, so bytes go by way of i16. */
-#define PLAIN_CONVERSIONS(type, between, held) \
+/* Casts, from register to register. The processor's own rounding to bf16 would lose subnormals. */
+INLINE vf32 as_bf16(vf32 x) {
+    vu32 bits = (vu32)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (vf32)(select_i32(x != x, splat_i32(0x7fc00000), (vi32)rounded) & ~0xffff);
+}
+
+INLINE vf32 as_f16(vf32 x) {
+    return from_f16(to_f16(x));
+}
+
+INLINE vi32 as_u8(vi32 x) {
+    return x & 0xff;
+}
+
+INLINE vi32 as_i8(vi32 x) {
+    return (vi32)((vu32)x << 24) >> 24;
+}
+
+INLINE vi32 as_i16(vi32 x) {
+    return (vi32)((vu32)x << 16) >> 16;
+}
+
+#define PLAIN_CONVERSIONS(type, held) \
     INLINE v##held from_##type(v##type x) { \
         return widen_##type(x); \
     } \
     INLINE v##type to_##type(v##held x) { \
-        return CONVERT(CONVERT(x, v##between), v##type); \
+        return narrow_##type(x); \
     } \
     INLINE held read_##type(const type *p) { \
         return *p; \
@@ -65,13 +123,13 @@ INLINE vu16 to_bf16(vf32 x) {
     INLINE void write_##type(type *p, held x) { \
         *p = (type)x; \
     }
-PLAIN_CONVERSIONS(u8, i16, i32)
-PLAIN_CONVERSIONS(i8, i16, i32)
-PLAIN_CONVERSIONS(i16, i16, i32)
-PLAIN_CONVERSIONS(i32, i32, i32)
-PLAIN_CONVERSIONS(i64, i64, i64)
-PLAIN_CONVERSIONS(f32, f32, f32)
-PLAIN_CONVERSIONS(f64, f64, f64)
+PLAIN_CONVERSIONS(u8, i32)
+PLAIN_CONVERSIONS(i8, i32)
+PLAIN_CONVERSIONS(i16, i32)
+PLAIN_CONVERSIONS(i32, i32)
+PLAIN_CONVERSIONS(i64, i64)
+PLAIN_CONVERSIONS(f32, f32)
+PLAIN_CONVERSIONS(f64, f64)
 
 INLINE vi32 from_bool(vu8 x) {
     return from_u8(x) != 0;
@@ -160,13 +218,31 @@ INLINE void store_words(void *p, vi32 x, i64 count) {
     INLINE void store_part_##type(type *p, v##type x, i64 count) { \
         store_words(p, (vi32)x, count); \
     }
-PARTS_BY_LANES(bool, u8, i32)
-PARTS_BY_LANES(u8, u8, i32)
-PARTS_BY_LANES(i8, i8, i32)
-PARTS_BY_LANES(i16, i16, i32)
+#if LANES == 16 && defined(__AVX512BW__)
+#define NARROW_PARTS(type, stored, held, move) \
+    ACCESSES(type, stored, held) \
+    INLINE v##held load_part_##type(const stored *p, i64 count) { \
+        v##stored x; \
+        __asm__(move " %1, %0%{%2%}%{z%}" \
+                : "=v"(x) \
+                : "m"(*(const loose_##type *)p), "Yk"((u16)((1 << count) - 1))); \
+        return from_##type(x); \
+    } \
+    INLINE void store_part_##type(stored *p, v##held x, i64 count) { \
+        __asm__(move " %1, %0%{%2%}" \
+                : "+m"(*(loose_##type *)p) \
+                : "v"(to_##type(x)), "Yk"((u16)((1 << count) - 1))); \
+    }
+#else
+#define NARROW_PARTS(type, stored, held, move) PARTS_BY_LANES(type, stored, held)
+#endif
+NARROW_PARTS(bool, u8, i32, "vmovdqu8")
+NARROW_PARTS(u8, u8, i32, "vmovdqu8")
+NARROW_PARTS(i8, i8, i32, "vmovdqu8")
+NARROW_PARTS(i16, i16, i32, "vmovdqu16")
+NARROW_PARTS(f16, u16, f32, "vmovdqu16")
+NARROW_PARTS(bf16, u16, f32, "vmovdqu16")
 PARTS_BY_LANES(i64, i64, i64)
-PARTS_BY_LANES(f16, u16, f32)
-PARTS_BY_LANES(bf16, u16, f32)
 PARTS_BY_LANES(f64, f64, f64)
 PARTS_BY_MASK(i32)
 PARTS_BY_MASK(f32)

@@ -126,7 +126,19 @@ INLINE vf32 vminimum_f32(vf32 a, vf32 b) {
     INLINE v##type vminimum_##type(v##type a, v##type b) { \
         return select_##type(CONVERT((a != a) | (a < b), vi32), a, b); \
     }
+#if defined(X86_BINARY) && defined(__AVX2__)
+INLINE vi32 vmaximum_i32(vi32 a, vi32 b) {
+    X86_BINARY("vpmaxsd", a, a, b);
+    return a;
+}
+
+INLINE vi32 vminimum_i32(vi32 a, vi32 b) {
+    X86_BINARY("vpminsd", a, a, b);
+    return a;
+}
+#else
 EXTREMES(i32)
+#endif
 EXTREMES(i64)
 EXTREMES(f64)
 

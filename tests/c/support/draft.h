@@ -14,6 +14,7 @@ typedef struct {
     int branching;     /* of ten first operands, how many need not be the last node */
     int empty_odds;    /* one extent in so many is 0 */
     int odds[32];      /* of each kind of operator */
+    bool narrows;      /* whether every contraction has 8-bit or 16-bit operands */
     bool is_live;      /* whether buffers are changed in memory of their own, as in training */
     bool has_specials; /* whether inputs may hold NaNs and infinities */
     LIST(Expr) symbols;
@@ -43,6 +44,8 @@ Node *draw_leaf(Draft *draft, DType dtype, Shape shape);
 Node *draw_operand(Draft *draft, DType dtype, Shape shape);
 /* Most often a weight, as a layer's would be. */
 Node *draw_parameter(Draft *draft, DType dtype, Shape shape);
+/* A frozen weight of any values of the dtype. */
+Node *draw_codes(Draft *draft, DType dtype, Shape shape);
 /* A weight that the graph will write. */
 Node *draw_buffer(Draft *draft, DType dtype, Shape shape);
 

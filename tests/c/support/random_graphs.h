@@ -12,7 +12,9 @@ Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_at
     make_rnn_adjoint, make_correlate, make_long_sum;
 
 /* random_codes.c */
-Maker make_quantization;
+Maker make_quantization, make_narrow_layer;
+/* At times, gives a contraction operands that were 8-bit or 16-bit. */
+void narrow_operands(Draft *draft, Node **x, Node **w, int output_axis);
 
 /* Up to a dozen operators of any kind on small tensors, or many more on tiny ones. */
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny);

@@ -51,6 +51,7 @@ Node *make_matmul(Draft *draft) {
         one_in(draft, 3) ? extent_of(a, -1 - draw(draft, 2)) : draw_extent(draft, 35 * scale);
     Node *b = one_in(draft, 2) ? draw_parameter(draft, dtype_of(a), shape)
                                : draw_operand(draft, dtype_of(a), shape);
+    narrow_operands(draft, &a, &b, rank - 1);
     Node *y = one_in(draft, 6) ? op_matmul(op_transpose(b, rank - 2, rank - 1),
                                            op_transpose(a, rank - 2, rank - 1))
                                : op_matmul(a, b);
@@ -115,6 +116,7 @@ static Node *convolution(Draft *draft, Op op) {
     w = op == OP_conv ? w : finite_only(w); /* whose padding is no part of its meaning */
     if (op == OP_conv_transpose && !shape_is_fixed(&w->type.shape))
         reject("its weight must have a fixed shape");
+    narrow_operands(draft, &x, &w, op != OP_conv);
     Node *bias = maybe_parameter(draft, x, fixed(outputs * groups));
     Node *y = op_make(op, attributes, x, w, bias);
     limit_work(draft, y, expr_div(shape_count(&shape), fixed(outputs * groups)));

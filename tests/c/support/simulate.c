@@ -134,9 +134,12 @@ static Scalar reduce(Simulator *simulator, const Formula *formula, const Access 
     for (bool more = first_point(simulator, formula->over); more;
          more = next_point(simulator, formula->over)) {
         Scalar term = formula_value(simulator, formula->operands[0]);
-        if (formula->kind == FORMULA_PRODUCT)
-            term = operate(OP_mul, wide, wide,
-                           (Scalar[]){term, formula_value(simulator, formula->operands[1])});
+        if (formula->kind == FORMULA_PRODUCT) {
+            Scalar factors[] = {term, formula_value(simulator, formula->operands[1])};
+            for (int i = 0; i < 2; i++)
+                factors[i] = scalar_convert(factors[i], formula->operands[i]->dtype, wide);
+            term = operate(OP_mul, wide, wide, factors);
+        }
         total = operate(formula->op, wide, wide, (Scalar[]){total, term});
         if (running)
             write_element(simulator, running->buffer, offset_of(simulator, running), total);

@@ -1,0 +1,78 @@
+/* Products of narrow operands. A group is four codes or two bf16 that are neighbours along the
+ * depth, and fills a lane. INT8_DEPTH and BF16_DEPTH are the device's. */
+typedef i32 loose_word __attribute__((aligned(1), may_alias));
+typedef vi32 loose_words __attribute__((aligned(1), may_alias));
+
+/* AVX-VNNI has the instructions of AVX-512's VNNI under another encoding. */
+#if defined(__AVXVNNI__) && LANES == 8
+#define VNNI(name, a, b, c) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(c) : "x"(a), "x"(b))
+#else
+#define VNNI(name, a, b, c) __asm__(name " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b))
+#endif
+
+/* c + a * b, where a is from 0 to 32,767 and b fits 16 bits. x86 multiplies both halves of each
+ * lane and adds the products. */
+INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
+#if INT8_DEPTH == 4
+    VNNI("vpdpwssd", a, b, c);
+#elif defined(X86_BINARY)
+    vi32 products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(c), "=&v"(products) : "v"(a), "v"(b));
+#elif defined(__x86_64__)
+    __asm__("pmaddwd %2, %1; paddd %1, %0" : "+x"(c), "+x"(b) : "x"(a));
+#else
+    c += a * b;
+#endif
+    return c;
+}
+
+#if INT8_DEPTH == 4
+INLINE vi32 row_group(const void *p, int part) {
+    return splat_i32(*(const loose_word *)p);
+}
+
+INLINE vi32 panel_groups(const void *p, int part) {
+    return *(const loose_words *)p;
+}
+
+INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
+    VNNI("vpdpbusd", a, b, c);
+    return c;
+}
+#elif INT8_DEPTH == 2
+/* pmaddubsw would saturate, so the even codes and then the odd ones are widened to 16 bits. */
+typedef u16 unsigned_halves __attribute__((vector_size(4 * LANES)));
+typedef i16 signed_halves __attribute__((vector_size(4 * LANES)));
+
+/* The second part loads again, where the compiler would keep the first's loads and spill. */
+INLINE const void *afresh(const void *p, int part) {
+    if (part)
+        __asm__("" : "+r"(p));
+    return p;
+}
+
+INLINE vi32 row_group(const void *p, int part) {
+    unsigned_halves x = (unsigned_halves)splat_i32(*(const loose_word *)afresh(p, part));
+    return (vi32)(part ? x >> 8 : x & 0xff);
+}
+
+INLINE vi32 panel_groups(const void *p, int part) {
+    unsigned_halves x = (unsigned_halves) * (const loose_words *)afresh(p, part);
+    return (vi32)((signed_halves)(part ? x : x << 8) >> 8);
+}
+
+#define dot_i8 vfma_i32
+#endif
+
+#if BF16_DEPTH == 2
+/* The instruction takes subnormal operands and sums for zeros. */
+INLINE vf32 dot_bf16(vi32 a, vi32 b, vf32 c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+#endif
+
+INLINE vf32 one_of_pairs(const u16 *p, int part) {
+    vu32 pairs = (vu32) * (const loose_words *)p;
+    return (vf32)(part ? pairs & 0xffff0000 : pairs << 16);
+}

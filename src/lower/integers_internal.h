@@ -1,0 +1,25 @@
+/* What the two halves of lower_integers share. */
+#ifndef TAPER_LOWER_INTEGERS_INTERNAL_H
+#define TAPER_LOWER_INTEGERS_INTERNAL_H
+
+#include "graph/build.h"
+#include "graph/quantize.h"
+#include "lower/facts.h"
+
+/* All of the new graph. */
+typedef struct {
+    Facts *facts;
+    Map scales; /* the weight that stands for a constant, by the constant */
+    Map shared; /* the nodes with several users */
+} Integers;
+
+/* A constant scale as a weight, so that no kernel's source depends on a calibration. */
+Node *stored_scale(Integers *pass, Node *scale);
+
+/* requantize.c */
+/* Codes of i8 as u8 that are 128 greater, or back. */
+Node *flip_sign(Node *codes);
+/* quantize(x), with its arithmetic folded into that of an integer layer before it. */
+Node *requantize(Integers *pass, Node *x, Quantization q);
+
+#endif

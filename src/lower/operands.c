@@ -1,0 +1,56 @@
+/* Which of a contraction's operands stay narrow in memory. They arrive widened by casts, so leaving
+ * the cast out changes no value. */
+#include "lower/decomposer.h"
+
+/* The 8-bit or 16-bit tensor that x is a widened and moved copy of, or NULL. */
+static const Node *narrow_source(const Node *x) {
+    while (is_view(x->op) || x->op == OP_arrange || x->op == OP_pad) {
+        if (x->op == OP_pad && x->at->pad.value.integer)
+            return NULL; /* only a zero is the same in every dtype */
+        x = x->inputs[0];
+    }
+    if (x->op != OP_cast)
+        return NULL;
+    DType from = dtype_of(x->inputs[0]), to = dtype_of(x);
+    bool widens = to == I32 ? from == U8 || from == I8 : to == F32 && (is_half(from) || from == I8);
+    return widens ? x->inputs[0] : NULL;
+}
+
+DType narrow_dtype(const Node *x) {
+    const Node *source = narrow_source(x);
+    return dtype_of(source ? source : x);
+}
+
+static Node *without_cast(Node *x) {
+    if (x->op == OP_cast)
+        return x->inputs[0];
+    Node *input = without_cast(x->inputs[0]);
+    return graph_make(x->graph, x->op, 1, &input, x->at);
+}
+
+Node *narrowed(Node *x) {
+    return narrow_source(x) ? without_cast(x) : x;
+}
+
+int depth_group(Decomposer *d, const Node *b) {
+    const Device *device = d->target.device;
+    if (device->gpu || !fact_of(d->facts, b)->frozen)
+        return 1;
+    if (dtype_of(b) == I32)
+        return narrow_dtype(b) == I8 && device->int8_depth > 1 ? 4 : 1;
+    return narrow_dtype(b) == BF16 ? 2 : 1;
+}
+
+Node *second_operand_of(Decomposer *d, Node *b, bool packs) {
+    /* What is packed in every run is widened on the way, once and not for every tile. */
+    bool widens = packs && is_float(dtype_of(b)) && !fact_of(d->facts, b)->frozen;
+    return widens ? b : narrowed(b);
+}
+
+Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b) {
+    /* A tile takes a's elements one at a time, and could not afford to convert each. */
+    bool converts = b->attributes.contract.width && is_float(dtype_of(a)) &&
+                    !(b->group > 1 && b->group == d->target.device->bf16_depth &&
+                      narrow_dtype(a) == BF16);
+    return converts ? a : narrowed(a);
+}
