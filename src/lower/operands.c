@@ -48,9 +48,11 @@ Node *second_operand_of(Decomposer *d, Node *b, bool packs) {
 }
 
 Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b) {
+    if (is_float(dtype_of(a)) && !is_float(narrow_dtype(a)))
+        return a; /* or else it might meet other codes, and the sums would be integers */
     /* A tile takes a's elements one at a time, and could not afford to convert each. */
-    bool converts = b->attributes.contract.width && is_float(dtype_of(a)) &&
-                    !(b->group > 1 && b->group == d->target.device->bf16_depth &&
-                      narrow_dtype(a) == BF16);
+    bool converts =
+        b->attributes.contract.width && is_float(dtype_of(a)) &&
+        !(b->group > 1 && b->group == d->target.device->bf16_depth && narrow_dtype(a) == BF16);
     return converts ? a : narrowed(a);
 }

@@ -143,8 +143,8 @@ static const char *operand_for(Op op) {
 TEST(every_elementwise_operator) {
     for (Op op = 0; (int)op < OP_COUNT; op++) {
         OpClass class = op_info[op].class;
-        if (!is_elementwise(op) || class == CLASS_COMPARISON || class == CLASS_BITWISE ||
-            op == OP_cast || op == OP_where || op == OP_detach)
+        if (!is_elementwise(op) || class == CLASS_LOWERED || class == CLASS_COMPARISON ||
+            class == CLASS_BITWISE || op == OP_cast || op == OP_where || op == OP_detach)
             continue;
         bool binary = op_info[op].least_inputs == 2;
         check(arena,

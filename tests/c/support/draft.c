@@ -256,7 +256,7 @@ Graph *draft_finish(Draft *draft) {
 
 Node *draw_codes(Draft *draft, DType dtype, Shape shape) {
     Node *node = add_weight(draft, dtype, &shape, WEIGHT_PARAMETER);
-    uint8_t *bytes = ((const Tensor *)node->at->weight->storage->source)->data;
+    uint8_t *bytes = node->at->weight->storage->source;
     for (int64_t i = 0; i < node->at->weight->storage->bytes; i++)
         bytes[i] = (uint8_t)(one_in(draft, 4) ? 127 + draw(draft, 2) : draw(draft, 256));
     return node;

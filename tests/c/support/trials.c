@@ -235,8 +235,14 @@ void trials_add_text(Trials *trials, const char *format, ...) {
     text_add_list(&text, format, arguments);
     va_end(arguments);
     const Graph *graph = graph_of_text(trials->arena, text.chars);
-    for (int i = 0; i < trials->targets.count && i < 3; i++)
-        add(trials, graph, (uint64_t)i, trials->targets.items[i], 1 + (i + 1) % 3);
+    int added = 0, lanes = 0;
+    FOR_EACH (target, trials->targets) {
+        if ((*target)->lanes == lanes)
+            continue;
+        lanes = (*target)->lanes;
+        add(trials, graph, (uint64_t)added, *target, 1 + (added + 1) % 3);
+        added++;
+    }
 }
 
 void trials_finish(Trials *trials) {

@@ -21,7 +21,7 @@ Arena *trials_arena(Trials *trials);
 /* The seed picks the target, the threads and the inputs (see runs_for). The trial may wait, so
  * that one run of the compiler serves many. */
 void trials_add(Trials *trials, const Graph *graph, uint64_t seed);
-/* The graph of this text, on the three best targets, whose vectors all differ in width. */
+/* The graph of this text, on the best target for each width of vector. */
 void trials_add_text(Trials *trials, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Runs those that wait, and asserts that none has failed. */
 void trials_finish(Trials *trials);
