@@ -1,7 +1,7 @@
 """The benchmark's models. Each is a module that takes tensors and returns one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +79,7 @@ class Case:
     inputs: Callable[[int], tuple[Tensor, ...]]
     batch: int = 1
     has_attention: bool = False
+    int8: bool = False  # each runtime quantizes it with its own tool, on the same pictures
 
 
 CASES = {
@@ -99,6 +100,11 @@ CASES = {
     ),
     "lstm": Case("LSTM 2x512, 128 steps", Lstm, lambda batch: (torch.randn(batch, 128, 256),), 8),
 }
+CASES |= {
+    f"{name}-int8": replace(CASES[name], title=f"{CASES[name].title}, int8", int8=True)
+    for name in ("resnet18", "resnet50", "mobilenet_v2")
+}
+CALIBRATION_BATCHES = 16
 
 
 def save_case(folder: Path, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -119,5 +125,9 @@ def prepare(name: str, batch: int) -> Path:
         model = CASES[name].model().eval().requires_grad_(False)
         with writing(folder / "module.pt") as partial:
             torch.save(model, partial)
-        save_case(folder, model, CASES[name].inputs(batch))
+        inputs = CASES[name].inputs(batch)
+        if CASES[name].int8:
+            samples = torch.cat([CASES[name].inputs(batch)[0] for _ in range(CALIBRATION_BATCHES)])
+            np.savez(folder / "calibration.npz", x=samples.numpy())
+        save_case(folder, model, inputs)
     return folder

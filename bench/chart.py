@@ -18,7 +18,7 @@ COLOURS = {
 
 def plot(results: list[dict[str, Any]], runtimes: list[str], threads: int, path: Path) -> None:
     """A group of bars for each case: speed as a multiple of the fastest peer's."""
-    figure = Figure(figsize=(max(7, 2 * len(results)), 4), layout="constrained")
+    figure = Figure(figsize=(max(7, 1.8 * len(results)), 4), layout="constrained")
     axes = figure.subplots()
     width = 0.85 / len(runtimes)
     for column, runtime in enumerate(runtimes):
@@ -34,7 +34,7 @@ def plot(results: list[dict[str, Any]], runtimes: list[str], threads: int, path:
     axes.axhline(1, color="black", linewidth=0.5, zorder=0)
     axes.set_xticks(range(len(results)), [f"{r['title']}\nbatch {r['batch']}" for r in results])
     axes.set_ylabel("speed over the fastest peer's")
-    axes.set_title(f"float32, {threads} threads, {processor()} (higher is faster)")
+    axes.set_title(f"{threads} threads, {processor()} (higher is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(runtimes), frameon=False)
     figure.savefig(path, dpi=120)

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TAPER = Path(os.environ.get("TAPER", ROOT / "build" / "taper")).resolve()
 CACHE = Path(os.environ.get("TAPER_BENCH_CACHE", ROOT / "build" / "bench")).resolve()
 TOLERANCE = 1e-4
+INT8_TOLERANCE = 0.25  # only to catch a broken model; the results give each one's error
 
 
 class RunError(Exception):
@@ -74,13 +75,13 @@ def input_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("input*.npy"))
 
 
-def require_agreement(output: np.ndarray, folder: Path) -> float:
+def require_agreement(output: np.ndarray, folder: Path, tolerance: float = TOLERANCE) -> float:
     """The relative L2 distance from eager's output for the case in `folder`, if it is small."""
     expected = np.load(folder / "expected.npy").astype(np.float64)
     if output.shape != expected.shape:
         raise RunError(f"its output has shape {output.shape}, not {expected.shape}")
     error = float(np.linalg.norm(output - expected) / np.linalg.norm(expected))
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise RunError(f"its output differs from eager's by {error:.2g}")
     return error
 

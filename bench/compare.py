@@ -19,7 +19,9 @@ import numpy as np
 from cases import CASES, prepare
 from chart import plot
 from common import (
+    INT8_TOLERANCE,
     TAPER,
+    TOLERANCE,
     RunError,
     input_files,
     make_parser,
@@ -50,8 +52,8 @@ class Contestant(ABC):
     @abstractmethod
     def median_ms(self, seconds: float) -> float: ...
 
-    def check(self, cleanup: ExitStack) -> None:
-        self.error = require_agreement(self.start(cleanup), self.folder)
+    def check(self, cleanup: ExitStack, tolerance: float) -> None:
+        self.error = require_agreement(self.start(cleanup), self.folder, tolerance)
 
     def take_turn(self, seconds: float) -> None:
         self.times_ms.append(self.median_ms(seconds))
@@ -72,11 +74,16 @@ class Contestant(ABC):
 
 
 class Taper(Contestant):
+    """Its setting names the file: model, or int8."""
+
     def command(self, verb: str, *flags: object) -> str:
-        files = (self.folder / "model.pt2", *input_files(self.folder))
+        files = (self.folder / f"{self.setting}.pt2", *input_files(self.folder))
         return run(TAPER, verb, *files, "--threads", self.threads, *flags)
 
     def start(self, cleanup: ExitStack) -> np.ndarray:
+        if self.setting == "int8":
+            data, model = self.folder / "calibration.npz", self.folder / "model.pt2"
+            run(TAPER, "quantize", model, "--data", data, "-o", self.folder / "int8.pt2")
         output = self.folder / "output-taper.npz"
         self.command("run", "-o", output)
         return np.load(output)["out0"]
@@ -122,15 +129,16 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     case = CASES[name]
     batch = options.batch or case.batch
     folder = prepare(name, batch)
-    contestants: list[Contestant] = [Taper("taper", "default", folder, options.threads)]
+    file, tolerance = ("int8", INT8_TOLERANCE) if case.int8 else ("model", TOLERANCE)
+    contestants: list[Contestant] = [Taper("taper", file, folder, options.threads)]
     for peer in options.peers:
-        for setting in settings_of(peer, case.has_attention):
+        for setting in settings_of(peer, case.has_attention, case.int8):
             contestants.append(Peer(peer, setting, folder, options.threads))
 
     with ExitStack() as cleanup:
         for contestant in contestants:
             print(f"{name}: loading {contestant.name} ({contestant.setting})", file=sys.stderr)
-            contestant.attempt(contestant.check, cleanup)
+            contestant.attempt(contestant.check, cleanup, tolerance)
         for turn in range(options.rounds):
             print(f"{name}: round {turn + 1} of {options.rounds}", file=sys.stderr)
             first = turn % len(contestants)
@@ -153,7 +161,8 @@ def report(results: list[dict[str, Any]], peers: list[str]) -> None:
         row = [result["title"], str(result["batch"]), f"{ours:.2f}" if ours else "failed"]
         for peer in peers:
             if peer not in times:
-                row.append("cannot run")
+                tried = any(entry["runtime"] == peer for entry in result["runs"])
+                row.append("cannot run" if tried else "")
             else:
                 row.append(f"{times[peer]:.2f}" + (f" ({times[peer] / ours:.2f}x)" if ours else ""))
         fastest = min((times[peer] for peer in peers if peer in times), default=None)

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,36 @@ def onnx_file(folder: Path, threads: int, opset: int) -> Path:
     return path
 
 
+def calibration_batches(folder: Path) -> list[np.ndarray]:
+    samples = np.load(folder / "calibration.npz")["x"]
+    return np.split(samples, len(samples) // len(load_arrays(folder)[0]))
+
+
+def quantized_onnx_file(folder: Path, threads: int, form: str) -> Path:
+    """By ONNX Runtime's own tool, with the dtypes that it recommends for VNNI."""
+    path = folder / f"int8-{form}.onnx"
+    if not path.exists():
+        import onnx
+        from onnxruntime import quantization as tool
+
+        source = onnx_file(folder, threads, 20)
+        name = onnx.load(source).graph.input[0].name
+        feeds = iter({name: batch} for batch in calibration_batches(folder))
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        with writing(path) as partial:
+            tool.quant_pre_process(source, partial, skip_symbolic_shape=True)
+            tool.quantize_static(
+                partial,
+                partial,
+                reader,
+                quant_format=tool.QuantFormat.QDQ if form == "qdq" else tool.QuantFormat.QOperator,
+                per_channel=True,
+                activation_type=tool.QuantType.QUInt8,
+                weight_type=tool.QuantType.QInt8,
+            )
+    return path
+
+
 def eager(folder: Path, threads: int, setting: str) -> Runner:
     import torch
 
@@ -81,7 +112,10 @@ def onnxruntime(folder: Path, threads: int, setting: str) -> Runner:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    path = onnx_file(folder, threads, int(setting.removeprefix("opset")))
+    if setting.startswith("opset"):
+        path = onnx_file(folder, threads, int(setting.removeprefix("opset")))
+    else:
+        path = quantized_onnx_file(folder, threads, setting)
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
     feed = dict(zip(names, load_arrays(folder), strict=True))
@@ -94,12 +128,18 @@ def openvino(folder: Path, threads: int, setting: str) -> Runner:
     arrays = load_arrays(folder)
     if setting == "from-onnx":
         path = onnx_file(folder, threads, 20)
+    elif setting == "from-qdq":
+        path = quantized_onnx_file(folder, threads, "qdq")
     else:
         path = folder / f"openvino-{ov.__version__.partition('-')[0]}" / "model.xml"
         if not path.exists():
             module, inputs = load_module(folder, threads)
             shapes = [list(array.shape) for array in arrays]
             model = ov.convert_model(module, example_input=inputs, input=shapes)
+            if setting == "nncf":
+                import nncf
+
+                model = nncf.quantize(model, nncf.Dataset(calibration_batches(folder)))
             with writing(path.parent) as partial:
                 ov.save_model(model, partial / path.name, compress_to_fp16=False)
     options = {
@@ -115,8 +155,10 @@ def openvino(folder: Path, threads: int, setting: str) -> Runner:
 PEERS = {"eager": eager, "inductor": inductor, "onnxruntime": onnxruntime, "openvino": openvino}
 
 
-def settings_of(peer: str, has_attention: bool) -> list[str]:
+def settings_of(peer: str, has_attention: bool, int8: bool) -> list[str]:
     """Every setting is timed, and a peer's fastest stands for it."""
+    if int8:
+        return {"onnxruntime": ["qdq", "qoperator"], "openvino": ["nncf", "from-qdq"]}.get(peer, [])
     return {
         "eager": ["channels-last"],
         "inductor": ["freezing", "max-autotune"],
@@ -139,8 +181,9 @@ def median_ms(runner: Runner, seconds: float) -> float:
 
 
 def serve(peer: str, setting: str, folder: Path, threads: int) -> None:
-    # Both would report usage to their makers. OpenVINO falls back to a stub if this import fails.
+    # These would report usage to their makers. OpenVINO falls back to a stub if this import fails.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["NNCF_CI"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
     # The libraries print, so the answers get standard output to themselves.
