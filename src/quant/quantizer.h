@@ -10,7 +10,58 @@ typedef struct Quantizer Quantizer;
 
 /* Rejects a model with nothing to quantize. The model must outlive it, and the options need not. */
 Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions *options);
+const QuantOptions *quantizer_options(const Quantizer *quantizer);
 /* Whether a calibration must come first. */
 bool quantizer_needs_data(const Quantizer *quantizer, bool trains);
+
+/* The model's graph, with marks. Each function below takes a copy of it, which may have been
+ * relaxed or given other weights, and makes its result in that copy's arena. */
+const Graph *quantizer_graph(const Quantizer *quantizer);
+
+/* ---- Calibration: observe.c ---- */
+
+/* The float model, whose outputs are the tensors to observe. */
+typedef struct {
+    const Graph *graph;
+    const int *grids; /* for each output */
+} Probe;
+
+Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph);
+/* Takes one batch's outputs. Rejects a NaN or an infinity, and is then as it was. */
+void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs);
+/* Brings the ranges up to date with what was observed. Rejects a quantizer that has seen nothing.
+ */
+void quantizer_settle(Quantizer *quantizer);
+
+/* ---- Training: fake.c ---- */
+
+typedef enum {
+    RANGES_MOVE,   /* read and written where they lie */
+    RANGES_STAY,   /* read where they lie */
+    RANGES_COPIED, /* as they are when a program is made */
+} RangeUse;
+
+/* The model with its rounding, in float. Its batch norms keep their mode and their constants. */
+Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse use);
+/* Gives every observer its first range. `graph` has the weights that training starts from. */
+void quantizer_start_training(Quantizer *quantizer, const Graph *graph);
+/* Calls visit() for each tensor that training moves, under a name of its own. */
+void quantizer_visit_state(Quantizer *quantizer,
+                           void (*visit)(void *context, const char *name, Tensor tensor),
+                           void *context);
+
+/* ---- Converting: convert.c ---- */
+
+typedef struct Conversion Conversion;
+
+/* Folds the norms and rounds the weights of `graph`, keeping the results in `arena`. */
+Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph);
+/* In eval mode, with no batch norm. */
+Graph *conversion_apply(const Conversion *conversion, const Graph *graph);
+/* They have no result_snr yet. */
+LayerRecords conversion_records(const Conversion *conversion);
+/* Replaces the outputs of a float or converted graph by the first, and then each record's result.
+ */
+void quantizer_expose_results(const Quantizer *quantizer, Graph *graph);
 
 #endif

@@ -5,6 +5,17 @@
 #include "base/arena.h"
 #include "base/dtype.h"
 
+#include <math.h>
+
+typedef struct {
+    double signal, noise; /* sums of squares */
+} Fidelity;
+
+/* Infinite without noise, and NaN without either. */
+static inline double decibels(Fidelity fidelity) {
+    return 10 * log10(fidelity.signal / fidelity.noise);
+}
+
 typedef struct {
     int bits; /* 0 if it stays in float, and then the rest is unset */
     DType dtype;

@@ -1,20 +1,19 @@
 #include "train/evaluate.h"
 
 #include "data/loader.h"
-#include "graph/signature.h"
+#include "train/runner.h"
 
 #include <math.h>
 #include <string.h>
 
 struct Evaluation {
-    Arena *arena;
-    const Build *build;
-    Instance *instance;
+    Runner *runner;
     Loss loss;
     Sampling sampling;
     Loader *loader;
     int64_t number; /* of the next batch */
-    Tensor *columns, *outputs;
+    Tensor *columns;
+    const Tensor *outputs;
     int64_t samples, labels, correct;
     double loss_sum;
 };
@@ -22,9 +21,7 @@ struct Evaluation {
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
                              const Dataset *dataset, const Loss *loss, int64_t batch) {
     Evaluation *evaluation = NEW(arena, Evaluation);
-    *evaluation = (Evaluation){.arena = arena,
-                               .build = build,
-                               .instance = instance_create(arena, program),
+    *evaluation = (Evaluation){.runner = runner_create(arena, build, program),
                                .loss = *loss,
                                .sampling = {dataset, batch, .per_epoch = dataset->count},
                                .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
@@ -88,31 +85,6 @@ static void score_batch(Evaluation *evaluation, const Tensor *labels, int64_t co
     }
 }
 
-static void match_inputs(void *argument) {
-    const Evaluation *evaluation = argument;
-    const Graph *graph = evaluation->build->graph;
-    signature_match(evaluation->arena, graph, graph->inputs.count, evaluation->columns,
-                    NEW_ARRAY(evaluation->arena, int64_t, graph->symbols.count));
-}
-
-static void fill_up(Tensor *column, int64_t batch) {
-    int64_t rows = column->shape[0], bytes = tensor_bytes(column) / rows;
-    char *data = column->data;
-    for (int64_t row = rows; row < batch; row++)
-        memcpy(data + row * bytes, data + (rows - 1) * bytes, (size_t)bytes);
-    column->shape[0] = batch;
-}
-
-static void run_batch(Evaluation *evaluation, Arena *scratch) {
-    const Graph *graph = evaluation->build->graph;
-    Tensor *outputs = evaluation->outputs = NEW_ARRAY(scratch, Tensor, graph->outputs.count);
-    instance_bind(evaluation->instance, graph->inputs.count, evaluation->columns, outputs);
-    for (Tensor *output = outputs; output < outputs + graph->outputs.count; output++)
-        *output = tensor_create(scratch, output->dtype, output->rank, output->shape);
-    instance_reset(evaluation->instance);
-    instance_run(evaluation->instance, evaluation->columns, outputs, NULL);
-}
-
 bool evaluation_advance(Evaluation *evaluation) {
     const Sampling *sampling = &evaluation->sampling;
     const Dataset *dataset = sampling->dataset;
@@ -120,17 +92,12 @@ bool evaluation_advance(Evaluation *evaluation) {
     memcpy(columns, loader_next(evaluation->loader),
            (size_t)dataset->columns.count * sizeof(Tensor));
     int64_t rows = labels->shape[0], count = tensor_count(labels);
-    Error error;
-    if (rows < sampling->batch && !attempt(match_inputs, evaluation, &error))
-        for (int i = 0; i < dataset->columns.count; i++)
-            fill_up(&columns[i], sampling->batch);
-    Arena *scratch = arena_create(evaluation->arena);
+    runner_fill(evaluation->runner, columns, dataset->columns.count, sampling->batch);
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
-    run_batch(evaluation, scratch);
+    evaluation->outputs = runner_run(evaluation->runner, columns);
     blame_pop(&blame);
     score_batch(evaluation, labels, count);
-    arena_free(scratch);
     evaluation->samples += rows;
     return ++evaluation->number < sampling_batches_per_epoch(sampling);
 }

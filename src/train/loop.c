@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/integer.h"
 #include "data/loader.h"
+#include "quant/quantizer.h"
 #include "train/checkpoint.h"
 #include "train/fitting.h"
 #include "train/log.h"
@@ -33,6 +34,7 @@ struct Loop {
     bool epoch_is_open; /* it has batches that no report of an epoch has covered */
     bool is_saved;
     double step_seconds, saved_at;
+    int profiled_phase;
     const Build *validation_build;
     Arena *validation_arena;
     Evaluation *validation; /* the one under way */
@@ -48,8 +50,17 @@ static const Build *prepare(Loop *loop, int64_t rows) {
     return trainer_prepare(loop->trainer, &batch);
 }
 
+/* A profile is of one build, so it starts again when a freeze brings another. */
 const Build *loop_build(Loop *loop) {
-    return prepare(loop, loop->options.sampling.batch);
+    const Build *build = prepare(loop, loop->options.sampling.batch);
+    Progress *progress = &loop->progress;
+    int phase = trainer_phase(loop->trainer);
+    if (loop->options.profile && (!progress->launch_seconds || phase != loop->profiled_phase)) {
+        progress->launch_seconds = NEW_ARRAY(loop->arena, double, build->launches.count);
+        progress->batches_profiled = 0;
+    }
+    loop->profiled_phase = phase;
+    return build;
 }
 
 static void prepare_short_batch(void *argument) {
@@ -86,6 +97,7 @@ static void plan_steps(Loop *loop) {
     int64_t per_epoch = loop->steps_per_epoch =
         ceil_div(loop->batches_per_epoch, options->accumulate);
     progress->steps = options->steps ? options->steps : checked_mul(options->epochs, per_epoch);
+    trainer_plan(loop->trainer, progress->steps);
     progress->epochs = ceil_div(progress->steps, per_epoch);
     progress->batches = checked_mul(progress->steps / per_epoch, loop->batches_per_epoch) +
                         progress->steps % per_epoch * options->accumulate;
@@ -122,6 +134,11 @@ static void add_picture_settings(Loop *loop) {
     }
 }
 
+static bool freezes_by_length(const Quantizer *quantizer) {
+    const QuantOptions *options = quantizer ? quantizer_options(quantizer) : NULL;
+    return options && (options->freeze_norms_after < 0 || options->freeze_observers_after < 0);
+}
+
 /* With the data's digest for a run that has done so many batches. */
 static PropertyList settings_at(Loop *loop, Arena *arena, int64_t batch) {
     const LoopOptions *options = &loop->options;
@@ -137,8 +154,8 @@ static PropertyList settings_at(Loop *loop, Arena *arena, int64_t batch) {
         PUSH(loop->arena, *kept,
              (Property){"schedule", schedule->curve == RATE_COSINE ? "cosine" : "constant"});
         PUSH(loop->arena, *kept, (Property){"data", NULL});
-        /* At a constant rate, a run may be made longer. */
-        if (schedule->curve == RATE_COSINE)
+        /* At a constant rate, a run may be made longer, unless that would move a freeze. */
+        if (schedule->curve == RATE_COSINE || freezes_by_length(options->train.quantizer))
             add_integer(loop->arena, kept, "steps", loop->progress.steps);
         if (options->sampling.dataset->pictures)
             add_picture_settings(loop);
@@ -213,10 +230,12 @@ static void resume(Loop *loop) {
 
 static void plan_validation(Loop *loop) {
     const LoopOptions *options = &loop->options;
-    Fit fit =
-        fit_batch(loop->arena, loop->model->graph, options->validation, options->validation_batch);
-    loop->validation_build = build_create(
-        loop->arena, trainer_graph(loop->arena, loop->trainer, fit.graph), &options->compile);
+    Fit fit = fit_batch(loop->arena, trainer_source(loop->trainer), options->validation,
+                        options->validation_batch);
+    const Graph *graph = trainer_graph(loop->arena, loop->trainer, fit.graph);
+    if (options->train.quantizer)
+        graph = quantizer_fake(options->train.quantizer, graph, RANGES_COPIED);
+    loop->validation_build = build_create(loop->arena, graph, &options->compile);
 }
 
 Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) {
@@ -229,9 +248,7 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
     loop->options.train.accumulates = options->accumulate > 1;
     loop->trainer = trainer_create(arena, model, &loop->options.train, &loop->options.compile);
 
-    const Build *build = loop_build(loop);
-    if (options->profile)
-        progress->launch_seconds = NEW_ARRAY(arena, double, build->launches.count);
+    loop_build(loop);
     try_short_batch(loop);
     plan_steps(loop);
     move_to(loop, 0);
@@ -259,6 +276,10 @@ static void keep_on_failure(Loop *loop, void (*body)(void *)) {
     if (loop->progress.batch)
         attempt(write_checkpoint, loop, &another);
     fail_again(&error);
+}
+
+static void compile_phase(void *loop) {
+    loop_build(loop);
 }
 
 static void read_batch(void *argument) {
@@ -318,6 +339,8 @@ static void end_step(Loop *loop, double rate) {
 static void train_batch(Loop *loop) {
     const LoopOptions *options = &loop->options;
     Progress *progress = &loop->progress;
+    if (trainer_phase(loop->trainer) != loop->profiled_phase)
+        keep_on_failure(loop, compile_phase);
     double start = clock_seconds();
     keep_on_failure(loop, read_batch);
     const Tensor *labels = &loop->columns[options->sampling.dataset->input_count];

@@ -23,8 +23,13 @@ enum { CALIBRATION_SAMPLES = 1024, CALIBRATION_SAMPLES_FOR_TRAINING = 256 };
 
 typedef struct Calibration Calibration;
 
-/* Observes at most `limit` samples (0 for CALIBRATION_SAMPLES), spread over the data set, in batches
- * of at most `rows`. It needs no labels. */
+/* For a caller that has batches of its own, of any shapes that the model takes. */
+Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile);
+/* Rejects a NaN or an infinity, and the quantizer is then as it was. */
+void calibration_add(Calibration *calibration, int count, const Tensor *inputs);
+
+/* Observes at most `limit` samples (0 for CALIBRATION_SAMPLES), spread over the data set, in
+ * batches of at most `rows`. It needs no labels. */
 Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
                                const Dataset *dataset, int64_t rows, int64_t limit);
 /* Does one batch, and says whether more remain. Rejects a NaN or an infinity. */

@@ -4,6 +4,7 @@
 #include "base/sha256.h"
 #include "graph/print.h"
 #include "pt2/write.h"
+#include "quant/quantizer.h"
 
 #include <inttypes.h>
 
@@ -45,6 +46,25 @@ static Digest model_digest(Arena *arena, const Model *model) {
     return sha256_finish(hash);
 }
 
+static const char *joined(Arena *arena, int count, const char *const *patterns) {
+    Text text = text_start(arena);
+    for (int i = 0; i < count; i++)
+        text_add(&text, "%s%s", i ? "," : "", patterns[i]);
+    return text.chars;
+}
+
+static void add_quantization(Arena *arena, PropertyList *settings, const QuantOptions *options) {
+    PUSH(arena, *settings, (Property){"preset", preset_names[options->preset]});
+    PUSH(arena, *settings, (Property){"observer", observer_names[options->observer]});
+    add_integer(arena, settings, "weight_bits", options->weight_bits);
+    add_integer(arena, settings, "per_tensor", options->per_tensor);
+    add_integer(arena, settings, "weights_only", options->weights_only);
+    add_integer(arena, settings, "like_torchao", options->like_torchao);
+    add_integer(arena, settings, "freeze_norms_after", options->freeze_norms_after);
+    add_integer(arena, settings, "freeze_observers_after", options->freeze_observers_after);
+    PUSH(arena, *settings, (Property){"skip", joined(arena, options->skip_count, options->skip)});
+}
+
 PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options) {
     PropertyList settings = {0};
     const Optimizer *optimizer = &options->optimizer;
@@ -59,11 +79,11 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     add_real(arena, &settings, "epsilon", optimizer->epsilon);
     add_real(arena, &settings, "weight_decay", optimizer->weight_decay);
     add_real(arena, &settings, "clip", optimizer->clip);
-    Text frozen = text_start(arena);
-    for (int i = 0; i < options->freeze_count; i++)
-        text_add(&frozen, "%s%s", i ? "," : "", options->freeze[i]);
-    PUSH(arena, settings, (Property){"freeze", frozen.chars});
+    PUSH(arena, settings,
+         (Property){"freeze", joined(arena, options->freeze_count, options->freeze)});
     PUSH(arena, settings, (Property){"freeze_norms", options->freezes_norms ? "true" : "false"});
+    if (options->quantizer)
+        add_quantization(arena, &settings, quantizer_options(options->quantizer));
     return settings;
 }
 

@@ -6,6 +6,7 @@
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "quant/quantizer.h"
 #include "train/fitting.h"
 #include "train/state.h"
 
@@ -16,8 +17,12 @@
 /* An epoch has full batches and a short one. */
 enum { MOST_PROGRAMS = 3 };
 
+/* The bits of a phase. */
+enum { NORMS_FROZEN = 1, OBSERVERS_FROZEN = 2 };
+
 typedef struct {
     Arena *arena;
+    int phase;
     const Graph *forward; /* as imported or relaxed, with the batch size fixed */
     const Build *build;
     Instance *instance;
@@ -39,6 +44,8 @@ struct Trainer {
     LIST(Note) notes;
     Map noted;
     Pages *memory; /* that all the programs work in */
+    Quantizer *quantizer;
+    int64_t freeze_norms_after, freeze_observers_after; /* steps */
 };
 
 static void add_note(Trainer *trainer, const char *layer, const char *text) {
@@ -48,6 +55,41 @@ static void add_note(Trainer *trainer, const char *layer, const char *text) {
         return;
     map_put(&trainer->noted, key, trainer);
     PUSH(arena, trainer->notes, (Note){string_copy(arena, layer), string_copy(arena, text)});
+}
+
+static void keep_range(void *argument, const char *name, Tensor tensor) {
+    Trainer *trainer = argument;
+    PUSH(trainer->arena, trainer->state->entries,
+         (StateEntry){string_format(trainer->arena, "observer_%s", name), tensor});
+}
+
+/* The last third learns to live with the statistics and the scales that will be deployed. Both
+ * freeze together, since each freeze costs a compilation. */
+void trainer_plan(Trainer *trainer, int64_t steps) {
+    if (!trainer->quantizer)
+        return;
+    const QuantOptions *options = quantizer_options(trainer->quantizer);
+    int64_t usual = steps == INT64_MAX ? steps : steps - steps / 3;
+    if (trainer->freeze_norms_after) /* or they are frozen from the start */
+        trainer->freeze_norms_after =
+            options->freeze_norms_after < 0 ? usual : options->freeze_norms_after;
+    trainer->freeze_observers_after =
+        options->freeze_observers_after < 0 ? usual : options->freeze_observers_after;
+}
+
+int trainer_phase(const Trainer *trainer) {
+    int64_t step = *trainer->state->counters.updates;
+    return (step >= trainer->freeze_norms_after ? NORMS_FROZEN : 0) |
+           (step >= trainer->freeze_observers_after ? OBSERVERS_FROZEN : 0);
+}
+
+static void start_quantizing(Trainer *trainer, Quantizer *quantizer) {
+    trainer->quantizer = quantizer;
+    trainer_plan(trainer, INT64_MAX);
+    Arena *scratch = arena_create(trainer->arena);
+    quantizer_start_training(quantizer, graph_copy(scratch, trainer_source(trainer), NULL, NULL));
+    arena_free(scratch);
+    quantizer_visit_state(quantizer, keep_range, trainer);
 }
 
 Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
@@ -67,6 +109,9 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->compile.trains = true;
     if (compile->cache_directory)
         trainer->compile.cache_directory = string_copy(arena, compile->cache_directory);
+    trainer->freeze_norms_after = options->freezes_norms ? 0 : INT64_MAX;
+    if (options->quantizer)
+        start_quantizing(trainer, options->quantizer);
     int fixed_count = trainer->state->fixed_count;
     if (fixed_count && trainer->state->all_fixed)
         add_note(trainer, "",
@@ -162,7 +207,7 @@ static void compile_step(void *context) {
     Method *method = &work->trainer->state->method;
     const Batch *batch = work->batch;
     Arena *arena = compiled->arena;
-    compiled->forward = forward_graph(arena, work->trainer->model->graph, batch);
+    compiled->forward = forward_graph(arena, trainer_source(work->trainer), batch);
     compiled->sizes = NEW_ARRAY(arena, int64_t, compiled->forward->symbols.count);
     match_inputs(work);
     Tensor output = output_for(compiled, compiled->sizes), labels = batch->labels;
@@ -170,9 +215,12 @@ static void compile_step(void *context) {
     loss_check_labels(arena, &method->loss, &output, &labels);
     int class_axis =
         method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
-    compile_graph(work->trainer, compiled,
-                  step_graph(train_state_attach(work->trainer->state, compiled->forward, true),
-                             method, class_axis));
+    const Graph *graph = train_state_attach(work->trainer->state, compiled->forward, true);
+    if (work->trainer->quantizer)
+        graph = quantizer_fake(work->trainer->quantizer, graph,
+                               compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : RANGES_MOVE);
+    method->freezes_norms = compiled->phase & NORMS_FROZEN;
+    compile_graph(work->trainer, compiled, step_graph(graph, method, class_axis));
     note_unreached(work->trainer, work->scratch);
     compiled->key_count = compiled->input_count - batch->input_count - 2;
     compiled->keys = NEW_ARRAY(arena, int32_t, 2 * compiled->key_count);
@@ -198,14 +246,14 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     Compiled *recent = trainer->recent;
     Work work = {trainer, .batch = batch};
     Error error;
-    int at = 0;
+    int at = 0, phase = trainer_phase(trainer);
     for (; at < MOST_PROGRAMS; at++) {
         work.compiled = &recent[at];
-        if (recent[at].arena && try_work(match_inputs, &work, &error))
+        if (recent[at].arena && recent[at].phase == phase && try_work(match_inputs, &work, &error))
             break;
     }
     Compiled found =
-        at < MOST_PROGRAMS ? recent[at] : (Compiled){.arena = arena_create(trainer->arena)};
+        at < MOST_PROGRAMS ? recent[at] : (Compiled){arena_create(trainer->arena), .phase = phase};
     if (at == MOST_PROGRAMS) {
         work.compiled = &found;
         if (!try_work(compile_step, &work, &error)) {
@@ -314,6 +362,10 @@ const Weight *const *trainer_weights(const Trainer *trainer) {
 
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {
     return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL), false);
+}
+
+const Graph *trainer_source(const Trainer *trainer) {
+    return trainer->quantizer ? quantizer_graph(trainer->quantizer) : trainer->model->graph;
 }
 
 const Note *trainer_notes(const Trainer *trainer, int *count) {

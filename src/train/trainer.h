@@ -35,6 +35,12 @@ typedef struct Trainer Trainer;
 Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
                         const CompileOptions *compile);
 
+/* Tells it how many steps there will be, by which quantization's freezes are placed by default.
+ * Otherwise such a freeze never comes. */
+void trainer_plan(Trainer *trainer, int64_t steps);
+/* A number that changes when a freeze has come, and steps need another build. */
+int trainer_phase(const Trainer *trainer);
+
 /* Compiles for this batch's shapes ahead of its step, reading no data. The build lasts until the
  * next call with another shape. */
 const Build *trainer_prepare(Trainer *trainer, const Batch *batch);
@@ -62,6 +68,8 @@ void trainer_require_finite(const Trainer *trainer);
 const Weight *const *trainer_weights(const Trainer *trainer);
 /* A copy in `arena` of the model's graph, or of one relaxed from it, that reads those weights. */
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph);
+/* The model's graph as the trainer reads it, which has its quantizer's marks. */
+const Graph *trainer_source(const Trainer *trainer);
 
 /* What a user should know. The list grows as programs are compiled, and repeats nothing. */
 const Note *trainer_notes(const Trainer *trainer, int *count);

@@ -1,0 +1,291 @@
+/* Decides where activations are quantized, and which places share a grid.
+ *
+ * For x86 a tensor is quantized for those who read it as codes. Nothing is rounded between a layer
+ * and its norm, residual add and activation, which make one kernel, and the model's outputs stay
+ * in float. For XNNPACK every quantized operator also rounds its result, after a ReLU or a clamp.
+ */
+#include "quant/annotation.h"
+
+#include "graph/build.h"
+#include "passes/norm_paths.h"
+
+typedef enum { FROM_FLOAT, FROM_LINEAR, FROM_CONV } Lineage;
+
+/* What is known of one tensor. */
+typedef struct {
+    const Node *base;  /* the tensor that this is an elementwise function of, or itself */
+    const Node *maker; /* the layer whose kernel could compute it too, or NULL */
+    Lineage lineage;   /* of the nearest quantized layer before it */
+    bool feeds;        /* some quantized layer after it */
+    Grid *grid;        /* on which it is quantized for its readers */
+    bool is_rounded;   /* its values lie on that grid */
+} Flow;
+
+typedef struct {
+    Annotator *annotator;
+    Annotation *annotations;
+    Flow *flows;
+    bool rounds_results, shares_averages;
+} Placer;
+
+static Flow *flow_of(const Placer *placer, const Node *node) {
+    return &placer->flows[node->id];
+}
+
+static bool varies(const Placer *placer, const Node *node) {
+    return node && placer->annotator->varies[node->id];
+}
+
+static bool is_product(const Node *node) {
+    return node->op == OP_conv || node->op == OP_conv_transpose || node->op == OP_matmul;
+}
+
+static bool is_integer_layer(const Placer *placer, const Node *node) {
+    return is_product(node) && placer->annotations[node->id].operands &&
+           !placer->annotator->quantizer->options.weights_only;
+}
+
+static Grid *activation_grid(Placer *placer, const Node *reader, const char *role) {
+    Quantizer *quantizer = placer->annotator->quantizer;
+    const char *layer = placer->annotations[reader->id].record->name;
+    return add_grid(quantizer, string_format(quantizer->arena, "%s.%s", layer, role), layer);
+}
+
+static Grid *quantize_operand(Placer *placer, const Node *node, int operand) {
+    Flow *flow = flow_of(placer, before_broadcast(node->inputs[operand]));
+    if (!flow->grid)
+        flow->grid = activation_grid(placer, node, "input");
+    *operand_point(placer->annotator, node, operand) = (Point){flow->grid, flow->is_rounded};
+    return flow->grid;
+}
+
+static void round_result(Placer *placer, const Node *node, Grid *grid, bool is_rounded) {
+    placer->annotations[node->id].result = (Point){grid, is_rounded};
+    flow_of(placer, node)->grid = grid;
+    flow_of(placer, node)->is_rounded = true;
+}
+
+static bool is_clamp(const Node *node) {
+    Scalar bound;
+    return (node->op == OP_maximum || node->op == OP_minimum) &&
+           node_is_constant(node->inputs[1], &bound);
+}
+
+/* XNNPACK's operators take in a bias and a ReLU or a clamp. */
+static void round_after_activation(Placer *placer, const Node *node) {
+    const Node *const *next = placer->annotator->sole_user, *end = node;
+    int norm = placer->annotations[node->id].norm;
+    if (norm != NO_NODE)
+        end = placer->annotator->graph->nodes.items[norm];
+    if (end->op == OP_matmul && next[end->id] && next[end->id]->op == OP_add &&
+        !varies(placer, next[end->id]->inputs[next[end->id]->inputs[0] == end]))
+        end = next[end->id];
+    if (node->op == OP_matmul && next[end->id] && next[end->id]->op == OP_reshape)
+        end = next[end->id];
+    Grid *grid = activation_grid(placer, node, "output");
+    if (placer->annotator->quantizer->options.like_torchao && next[end->id] &&
+        is_clamp(next[end->id]))
+        round_result(placer, end, grid, false);
+    while (next[end->id] && (next[end->id]->op == OP_relu || is_clamp(next[end->id])))
+        end = next[end->id];
+    round_result(placer, end, grid, false);
+}
+
+static void start_kernel(Placer *placer, const Node *node, Lineage lineage) {
+    flow_of(placer, node)->maker = node;
+    flow_of(placer, node)->lineage = lineage;
+    if (placer->rounds_results && lineage != FROM_FLOAT)
+        round_after_activation(placer, node);
+}
+
+/* Adds the node to what its maker's record lists as fused, if nothing else reads its operand. */
+static void extend_kernel(Placer *placer, const Node *node, const Node *operand) {
+    const Node *maker = flow_of(placer, node)->maker = flow_of(placer, operand)->maker;
+    flow_of(placer, node)->lineage = flow_of(placer, operand)->lineage;
+    Annotation *annotation = maker ? &placer->annotations[maker->id] : NULL;
+    if (!annotation || annotation->last != operand->id || node->op == OP_broadcast ||
+        placer->annotator->sole_user[operand->id] != node ||
+        (placer->annotations[operand->id].result.grid && !is_clamp(node)))
+        return;
+    annotation->last = node->id;
+    bool is_residual = node->op == OP_add && flow_of(placer, node)->base == node;
+    const char *name = op_info[node->op].name, *fused = annotation->record->fused;
+    if (is_clamp(node) && !is_clamp(operand))
+        name = "clamp";
+    else if (!is_residual && node->op != OP_batch_norm &&
+             op_info[node->op].class != CLASS_ACTIVATION)
+        return;
+    annotation->record->fused = string_format(placer->annotator->quantizer->arena, "%s%s%s", fused,
+                                              fused[0] ? "+" : "", name);
+}
+
+/* The operand whose layer's kernel can do this addition, or -1. Of two, the later one's can. */
+static int fusable_operand(const Placer *placer, const Node *add) {
+    int best = -1;
+    for (int i = 0; i < 2; i++) {
+        const Node *maker = flow_of(placer, add->inputs[i])->maker;
+        if (maker && is_product(maker) && placer->annotator->uses[add->inputs[i]->id] == 1 &&
+            add->inputs[i]->op != OP_broadcast &&
+            (best < 0 || maker->id > flow_of(placer, add->inputs[best])->maker->id))
+            best = i;
+    }
+    return best;
+}
+
+/* For an operator without weights. Says whether it is to be quantized, and else records why not. */
+static bool decide(Placer *placer, const Node *node, const char *kind) {
+    Lineage lineage = FROM_FLOAT;
+    bool all_vary = true;
+    for (int i = 0; i < node->input_count; i++) {
+        Lineage own = flow_of(placer, node->inputs[i])->lineage;
+        lineage = own > lineage ? own : lineage;
+        all_vary &= varies(placer, node->inputs[i]);
+    }
+    const char *reason = skip_reason(placer->annotator, node->layer);
+    if (!reason && !all_vary)
+        reason = "one of its operands is constant";
+    else if (!reason && lineage == FROM_FLOAT)
+        reason = "it reads no quantized layer's result";
+    else if (!reason && !placer->rounds_results && lineage != FROM_CONV)
+        reason = "it follows a linear layer, whose result stays in float";
+    else if (!reason && !placer->rounds_results && !flow_of(placer, node)->feeds)
+        reason = "no quantized layer follows it";
+    add_record(placer->annotator, node, kind)->reason = reason;
+    flow_of(placer, node)->lineage = reason ? FROM_FLOAT : lineage;
+    return !reason;
+}
+
+static void place_arithmetic(Placer *placer, const Node *node) {
+    int fused = node->op == OP_add && !placer->rounds_results ? fusable_operand(placer, node) : -1;
+    if (fused >= 0) {
+        extend_kernel(placer, node, node->inputs[fused]);
+        /* A transformer's residual stream has outliers, which 8 bits do not hold. */
+        Flow *residual = flow_of(placer, before_broadcast(node->inputs[!fused]));
+        if (flow_of(placer, node)->lineage != FROM_CONV || !flow_of(placer, node)->feeds)
+            return;
+        if (!residual->grid)
+            residual->grid = activation_grid(placer, flow_of(placer, node)->maker, "residual");
+        quantize_operand(placer, node, !fused);
+    } else if (decide(placer, node, op_info[node->op].name)) {
+        quantize_operand(placer, node, 0);
+        quantize_operand(placer, node, 1);
+        start_kernel(placer, node, flow_of(placer, node)->lineage);
+    }
+}
+
+static Grid *standing_for(Grid *grid) {
+    while (grid->joined)
+        grid = grid->joined;
+    return grid;
+}
+
+/* Its result holds only values of its operands, so it can work on their codes. */
+static void place_selection(Placer *placer, const Node *node, const char *kind) {
+    if (!decide(placer, node, kind))
+        return;
+    Grid *grid = standing_for(quantize_operand(placer, node, 0));
+    for (int i = 1; i < node->input_count; i++) {
+        Grid *other = standing_for(quantize_operand(placer, node, i));
+        other->joined = other == grid ? NULL : grid;
+    }
+    flow_of(placer, node)->grid = grid;
+    flow_of(placer, node)->is_rounded = true;
+    if (placer->shares_averages)
+        round_result(placer, node, grid, true);
+}
+
+/* An average has a narrower range than its input, and so is better off with a grid of its own. */
+static void place_average(Placer *placer, const Node *node) {
+    const Node *x = node->inputs[0];
+    if (!decide(placer, node, "avg_pool"))
+        return;
+    if (placer->shares_averages) {
+        round_result(placer, node, quantize_operand(placer, node, 0), false);
+    } else if (node->op == OP_avg_pool || placer->annotator->uses[x->id] > 1 ||
+               flow_of(placer, x)->is_rounded) {
+        quantize_operand(placer, node, 0);
+    } else {
+        placer->annotations[node->id].record->reason =
+            "nothing else reads its input, so rounding that would only add noise";
+    }
+}
+
+static bool is_global_pool(const Node *node, Op op) {
+    return node->op == op && rank_of(node) > 2 && node->at->axes == AXIS(rank_of(node)) - AXIS(2);
+}
+
+/* If all the operands that vary are functions of one tensor, the last of them. Thus the product in
+ * x * sigmoid(x) counts as a part of an activation. */
+static const Node *only_source(const Placer *placer, const Node *node) {
+    const Node *found = NULL;
+    for (int i = 0; i < node->input_count; i++) {
+        if (!varies(placer, node->inputs[i]))
+            continue;
+        if (found && flow_of(placer, found)->base != flow_of(placer, node->inputs[i])->base)
+            return NULL;
+        found = node->inputs[i];
+    }
+    return found;
+}
+
+static void pass_through(Placer *placer, const Node *node) {
+    const Node *source = only_source(placer, node);
+    Flow *flow = flow_of(placer, node);
+    if (!source)
+        return;
+    if (is_elementwise(node->op))
+        flow->base = flow_of(placer, source)->base;
+    if (placer->annotations[node->id].record) /* a norm that is not folded */
+        flow->lineage = flow_of(placer, source)->lineage;
+    else
+        extend_kernel(placer, node, source);
+    bool keeps_values = is_view(node->op) || node->op == OP_dropout || node->op == OP_detach;
+    if (keeps_values && flow_of(placer, source)->is_rounded && !flow->grid) {
+        flow->grid = flow_of(placer, source)->grid;
+        flow->is_rounded = true;
+    }
+}
+
+static void place(Placer *placer, const Node *node) {
+    bool places = !placer->annotator->quantizer->options.weights_only && dtype_of(node) == F32;
+    if (is_integer_layer(placer, node)) {
+        quantize_operand(placer, node, 0);
+        start_kernel(placer, node, node->op == OP_matmul ? FROM_LINEAR : FROM_CONV);
+    } else if (is_product(node) && placer->annotations[node->id].record) {
+        start_kernel(placer, node, FROM_FLOAT);
+    } else if (places && (node->op == OP_add || node->op == OP_mul) && varies(placer, node) &&
+               !only_source(placer, node)) {
+        place_arithmetic(placer, node);
+    } else if (places && varies(placer, node) && node->op == OP_concat) {
+        place_selection(placer, node, "cat");
+    } else if (places && (node->op == OP_max_pool || is_global_pool(node, OP_max))) {
+        place_selection(placer, node, "max_pool");
+    } else if (places && varies(placer, node) &&
+               (node->op == OP_avg_pool || is_global_pool(node, OP_mean))) {
+        place_average(placer, node);
+    } else if (is_elementwise(node->op) || is_view(node->op) || node->op == OP_dropout ||
+               node->op == OP_batch_norm || node->op == OP_pad) {
+        pass_through(placer, node);
+    }
+}
+
+void annotate_activations(Annotator *annotator) {
+    const Graph *graph = annotator->graph;
+    const QuantOptions *options = &annotator->quantizer->options;
+    Arena *scratch = arena_create(annotator->quantizer->arena);
+    Placer placer = {annotator, annotator->quantizer->annotations,
+                     NEW_ARRAY(scratch, Flow, graph->nodes.count),
+                     options->preset == PRESET_XNNPACK,
+                     options->preset == PRESET_XNNPACK || options->like_torchao};
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = placer.flows[id].base = graph->nodes.items[id];
+        for (int i = 0; i < node->input_count; i++)
+            if (node->inputs[i])
+                flow_of(&placer, node->inputs[i])->feeds |=
+                    placer.flows[id].feeds || is_integer_layer(&placer, node);
+    }
+    FOR_EACH (node, graph->nodes)
+        if (annotator->uses[(*node)->id])
+            place(&placer, *node);
+    arena_free(scratch);
+}

@@ -1,0 +1,209 @@
+/* Finds the layers that have weights, and the batch norms that fold into them. */
+#include "quant/annotation.h"
+
+#include "graph/build.h"
+#include "passes/norm_paths.h"
+
+static Annotation *annotation_of(const Annotator *annotator, const Node *node) {
+    return &annotator->quantizer->annotations[node->id];
+}
+
+/* The matrix behind a matmul's second operand, or NULL. */
+static const Node *linear_weight(const Node *matmul, bool *is_transposed) {
+    const Node *node = before_broadcast(matmul->inputs[1]);
+    if (node->op == OP_reshape && rank_of(node) > 2)
+        node = node->inputs[0];
+    if (rank_of(node) != 2 || !expr_same(extent_of(node, 0), extent_of(matmul->inputs[1], -2)) ||
+        !expr_same(extent_of(node, 1), extent_of(matmul, -1)))
+        return NULL;
+    *is_transposed = node->op == OP_permute;
+    return *is_transposed ? node->inputs[0] : node;
+}
+
+static void find_weight(const Annotator *annotator, const Node *node) {
+    Annotation *annotation = annotation_of(annotator, node);
+    const Node *weight = NULL;
+    if (node->op == OP_conv || node->op == OP_conv_transpose)
+        weight = node->inputs[1];
+    else if (node->op == OP_matmul)
+        weight = linear_weight(node, &annotation->is_transposed);
+    if (weight && annotator->frozen[weight->id])
+        annotation->weight = weight->id;
+}
+
+static const char *fold_obstacle(const Annotator *annotator, const Node *norm,
+                                 const NormPath *path) {
+    if (path->obstacle)
+        return path->obstacle;
+    if (annotation_of(annotator, path->layer)->weight == NO_NODE ||
+        (path->layer->op == OP_matmul && path->axis != rank_of(path->layer) - 1))
+        return "the layer before it does not multiply by one matrix from the right";
+    Scalar value;
+    for (int i = 1; i < 5; i++)
+        if (norm->inputs[i]->op != OP_weight && !node_is_constant(norm->inputs[i], &value))
+            return "its parameters are computed from others";
+    return dtype_of(norm) == F32 ? NULL : "it is not in float32";
+}
+
+static void annotate_norm(Annotator *annotator, const Node *norm) {
+    NormPath path = norm_path(norm, annotator->frozen, annotator->uses);
+    const char *obstacle = fold_obstacle(annotator, norm, &path);
+    if (obstacle) {
+        add_record(annotator, norm, "batch_norm")->reason = obstacle;
+        return;
+    }
+    annotation_of(annotator, path.layer)->norm = norm->id;
+    annotation_of(annotator, norm)->is_folded = true;
+    for (const PathStep *step = path.steps; step < path.steps + path.count; step++) {
+        annotation_of(annotator, step->node)->is_folded = step->node->op == OP_add;
+        annotation_of(annotator, step->node)->onward = step->onward;
+    }
+}
+
+/* That of the first stored weight that it is computed from. */
+static const char *weight_name(const Node *node) {
+    while (node->input_count)
+        node = node->inputs[0];
+    return node->op == OP_weight ? node->at->weight->name : "weight";
+}
+
+/* The axis that runs over the outputs. A transposed convolution's second has those of one group,
+ * and its first has the groups if each has one input. */
+static int channel_axis(const Annotation *annotation, const Node *layer) {
+    if (layer->op == OP_matmul)
+        return !annotation->is_transposed;
+    if (layer->op != OP_conv_transpose)
+        return 0;
+    int64_t groups = layer->at->conv.groups;
+    const Node *weight = layer->inputs[1];
+    return !(expr_is(extent_of(weight, 0), groups) && groups > extent_of(weight, 1).constant);
+}
+
+/* Layers that read one weight, with one norm if any, share its codes. */
+static Grid *weight_grid(Annotator *annotator, Map *known, const Node *layer, const Node *weight) {
+    Quantizer *quantizer = annotator->quantizer;
+    const QuantOptions *options = &quantizer->options;
+    const Annotation *annotation = annotation_of(annotator, layer);
+    struct {
+        int64_t weight, axis, gamma, variance, op, groups;
+        double epsilon;
+    } key = {weight->id, options->per_tensor ? PER_TENSOR : channel_axis(annotation, layer),
+             .gamma = NO_NODE};
+    if (annotation->norm != NO_NODE) {
+        const Node *norm = annotator->graph->nodes.items[annotation->norm];
+        key.gamma = norm->inputs[1]->id;
+        key.variance = norm->inputs[4]->id;
+        key.epsilon = norm->at->batch_norm.epsilon;
+        key.op = layer->op;
+        key.groups = layer->op == OP_matmul ? annotation->is_transposed : layer->at->conv.groups;
+    }
+    Grid **grid = (Grid **)map_slot(known, &key, sizeof key);
+    if (*grid)
+        return *grid;
+    *grid = add_grid(quantizer, weight_name(weight), annotation->record->name);
+    (*grid)->dtype = I8;
+    (*grid)->most = (1 << (options->weight_bits - 1)) - 1;
+    (*grid)->least = -(*grid)->most - (options->preset == PRESET_X86);
+    (*grid)->axis = (int)key.axis;
+    (*grid)->source = weight->id;
+    (*grid)->reader = layer->id;
+    return *grid;
+}
+
+typedef struct {
+    const char *kind;
+    int count, operands[3];
+    const Node *weights[3];
+    const char *reason;
+} Candidate;
+
+static void add_weight(Candidate *candidate, int operand, const Node *weight) {
+    candidate->operands[candidate->count] = operand;
+    candidate->weights[candidate->count++] = weight;
+}
+
+static Candidate product_candidate(const Annotator *annotator, const Node *node) {
+    int weight = annotation_of(annotator, node)->weight;
+    Candidate candidate = {.kind = op_info[node->op].name};
+    if (weight != NO_NODE)
+        add_weight(&candidate, 1, annotator->graph->nodes.items[weight]);
+    else if (node->op != OP_matmul)
+        candidate.reason = "its weight is not constant";
+    else if (annotator->varies[node->inputs[0]->id] && annotator->varies[node->inputs[1]->id])
+        candidate.reason = "it multiplies two activations";
+    else
+        candidate.reason = "it does not multiply by one constant matrix from the right";
+    if (node->op == OP_matmul && candidate.count)
+        candidate.kind = "linear";
+    return candidate;
+}
+
+static bool is_embedding(const Annotator *annotator, const Node *node) {
+    const Node *table = node->inputs[0];
+    return node->input_count == 2 && table->op == OP_weight && annotator->frozen[table->id] &&
+           table->at->weight->role == WEIGHT_PARAMETER && rank_of(table) == 2 &&
+           is_float(dtype_of(table));
+}
+
+/* It has no kind if the node is no layer. */
+static Candidate candidate_of(const Annotator *annotator, const Node *node) {
+    static const int recurrent_weights[] = {3, 4, 7};
+    Candidate candidate = {0};
+    if (node->op == OP_conv || node->op == OP_conv_transpose || node->op == OP_matmul)
+        return annotator->frozen[node->id] ? candidate : product_candidate(annotator, node);
+    if (node->op == OP_attention)
+        return (Candidate){"attention", .reason = "it multiplies activations with each other"};
+    if (node->op == OP_gather && is_embedding(annotator, node)) {
+        candidate.kind = "embedding";
+        add_weight(&candidate, 0, node->inputs[0]);
+    }
+    for (int i = 0; node->op == OP_rnn && i < COUNT_OF(recurrent_weights); i++) {
+        const Node *weight = input_of(node, recurrent_weights[i]);
+        candidate.kind = "rnn";
+        if (weight)
+            add_weight(&candidate, recurrent_weights[i], weight);
+        if (weight && !annotator->frozen[weight->id])
+            candidate.reason = "its weights are not constant";
+    }
+    if (!annotator->quantizer->options.weights_only)
+        candidate.reason = "such a layer is quantized only with weights alone";
+    return candidate;
+}
+
+static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
+    Candidate candidate = candidate_of(annotator, node);
+    if (!candidate.kind)
+        return;
+    LayerRecord *record = add_record(annotator, node, candidate.kind);
+    if (!record->name[0] && candidate.count) /* a function in the model's own forward() */
+        record->name = weight_name(candidate.weights[0]);
+    const char *skipped = skip_reason(annotator, record->name);
+    record->reason = skipped ? skipped : candidate.reason;
+    for (int i = 0; !record->reason && i < candidate.count; i++) {
+        const Node *weight = candidate.weights[i];
+        if (dtype_of(weight) != F32)
+            record->reason = string_format(annotator->quantizer->arena, "it is in %s, not float32",
+                                           dtype_info[dtype_of(weight)].name);
+        else if (expr_is(shape_count(&weight->type.shape), 0))
+            record->reason = "its weight is empty";
+    }
+    for (int i = 0; !record->reason && i < candidate.count; i++)
+        operand_point(annotator, node, candidate.operands[i])->grid =
+            weight_grid(annotator, known, node, candidate.weights[i]);
+}
+
+void annotate_layers(Annotator *annotator) {
+    FOR_EACH (node, annotator->graph->nodes) {
+        if (!annotator->uses[(*node)->id])
+            continue;
+        find_weight(annotator, *node);
+        if ((*node)->op == OP_batch_norm)
+            annotate_norm(annotator, *node);
+    }
+    Arena *scratch = arena_create(annotator->quantizer->arena);
+    Map known = map_start(scratch);
+    FOR_EACH (node, annotator->graph->nodes)
+        if (annotator->uses[(*node)->id])
+            annotate_layer(annotator, &known, *node);
+    arena_free(scratch);
+}

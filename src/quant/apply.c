@@ -1,0 +1,88 @@
+/* Walks a graph, and has the actions fill in what its annotations ask for. */
+#include "quant/annotation.h"
+
+#include "graph/build.h"
+#include "passes/norm_paths.h"
+
+Node *as_operand(const Node *layer, Node *weight, bool is_transposed) {
+    if (layer->op != OP_matmul)
+        return weight;
+    return op_broadcast(is_transposed ? op_transpose(weight, 0, 1) : weight,
+                        layer->inputs[1]->type.shape);
+}
+
+Node *along_weight(const Node *layer, Node *vector, bool is_transposed) {
+    return layer->op == OP_matmul ? op_along(vector, !is_transposed, 2)
+                                  : along_filters(layer, vector);
+}
+
+Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
+    const Node *node = norm->inputs[operand];
+    Scalar value;
+    return op_cast(node_is_constant(node, &value)
+                       ? op_broadcast(op_constant(graph, dtype_of(node), value), node->type.shape)
+                       : op_weight(graph, node->at->weight),
+                   F32);
+}
+
+static Node **done_with(Applier *applier, const Grid *grid, const Node *x) {
+    const void *key[] = {grid, x};
+    return (Node **)map_slot(&applier->done, key, sizeof key);
+}
+
+static Node *round_activation(Applier *applier, Point point, Node *x) {
+    if (!applier->actions->round)
+        return x;
+    Node *inner = x->op == OP_broadcast ? x->inputs[0] : x;
+    Node **rounded = done_with(applier, point.grid, inner);
+    if (!*rounded) {
+        *rounded = applier->actions->round(applier, point, inner);
+        *done_with(applier, point.grid, *rounded) = *rounded;
+    }
+    return op_broadcast(*rounded, x->type.shape);
+}
+
+static Node *round_weight(Applier *applier, const Grid *grid, int id, const Node *old) {
+    const Rewrite *rewrite = applier->rewrite;
+    Node **rounded = done_with(applier, grid, NULL);
+    if (!*rounded)
+        *rounded = applier->actions->weigh(
+            applier, grid, id, old, rewrite->mapped[rewrite->from->marks.items[grid->source]->id]);
+    return as_operand(old, *rounded, applier->quantizer->annotations[id].is_transposed);
+}
+
+static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
+    Applier *applier = rewrite->context;
+    const Actions *actions = applier->actions;
+    int id = applier->ids[old->id];
+    if (id == NO_NODE)
+        return NULL;
+    applier->rewrite = rewrite;
+    const Annotation *annotation = &applier->quantizer->annotations[id];
+    for (int i = 0; annotation->operands && i < old->input_count; i++) {
+        Point point = annotation->operands[i];
+        if (point.grid && !is_weight_grid(point.grid))
+            inputs[i] = round_activation(applier, point, inputs[i]);
+        else if (point.grid && actions->weigh)
+            inputs[i] = round_weight(applier, point.grid, id, old);
+    }
+    Node *node = actions->rebuild ? actions->rebuild(applier, id, old, inputs) : NULL;
+    if (!node)
+        node = graph_make(rewrite->to, old->op, old->input_count, inputs, old->at);
+    return annotation->result.grid ? round_activation(applier, annotation->result, node) : node;
+}
+
+Graph *apply_annotations(Applier *applier, const Graph *graph) {
+    ensure(graph->marks.count == applier->quantizer->own->nodes.count);
+    Arena *scratch = arena_create(graph->arena);
+    applier->done = map_start(scratch);
+    applier->ids = NEW_ARRAY(scratch, int, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++)
+        applier->ids[id] = NO_NODE;
+    for (int id = graph->marks.count - 1; id >= 0; id--)
+        if (graph->marks.items[id])
+            applier->ids[graph->marks.items[id]->id] = id;
+    Graph *result = graph_rewrite(graph, apply_to_node, applier);
+    arena_free(scratch);
+    return result;
+}

@@ -1,0 +1,210 @@
+#include "quant/annotation.h"
+
+#include "passes/norm_paths.h"
+#include "passes/passes.h"
+
+#include <math.h>
+#include <string.h>
+
+const char *const preset_names[2] = {[PRESET_X86] = "x86", [PRESET_XNNPACK] = "xnnpack"};
+const char *const observer_names[3] = {[OBSERVER_HISTOGRAM] = "histogram",
+                                       [OBSERVER_MIN_MAX] = "min-max",
+                                       [OBSERVER_MOVING_AVERAGE] = "moving-average"};
+
+QuantOptions default_quant_options(bool trains) {
+    return (QuantOptions){.preset = PRESET_X86,
+                          .observer = trains ? OBSERVER_MOVING_AVERAGE : OBSERVER_HISTOGRAM,
+                          .weight_bits = 8,
+                          .freeze_norms_after = FREEZE_BY_DEFAULT,
+                          .freeze_observers_after = FREEZE_BY_DEFAULT};
+}
+
+const char *unique_name(Arena *arena, Map *names, const char *wanted) {
+    int **last = (int **)map_slot(names, wanted, strlen(wanted));
+    if (!*last) {
+        *last = NEW(names->arena, int);
+        return string_copy(arena, wanted);
+    }
+    return unique_name(arena, names, string_format(arena, "%s_%d", wanted, ++**last));
+}
+
+Grid *add_grid(Quantizer *quantizer, const char *name, const char *layer) {
+    Arena *arena = quantizer->arena;
+    bool is_signed = quantizer->options.preset == PRESET_XNNPACK;
+    Grid *grid = NEW(arena, Grid);
+    *grid = (Grid){.name = unique_name(arena, &quantizer->names, name),
+                   .layer = layer,
+                   .dtype = is_signed ? I8 : U8,
+                   .least = is_signed ? INT8_MIN : 0,
+                   .most = is_signed ? INT8_MAX : UINT8_MAX,
+                   .axis = PER_TENSOR,
+                   .source = NO_NODE};
+    PUSH(arena, quantizer->grids, grid);
+    return grid;
+}
+
+Quantization codes_of(const Grid *grid) {
+    return (Quantization){.axis = grid->axis == PER_TENSOR ? 0 : grid->axis,
+                          .dtype = grid->dtype,
+                          .least = grid->least,
+                          .most = grid->most};
+}
+
+Point *operand_point(Annotator *annotator, const Node *node, int operand) {
+    Annotation *annotation = &annotator->quantizer->annotations[node->id];
+    if (!annotation->operands)
+        annotation->operands = NEW_ARRAY(annotator->quantizer->arena, Point, node->input_count);
+    return &annotation->operands[operand];
+}
+
+LayerRecord *add_record(Annotator *annotator, const Node *node, const char *kind) {
+    Annotation *annotation = &annotator->quantizer->annotations[node->id];
+    annotation->record = NEW(annotator->quantizer->arena, LayerRecord);
+    *annotation->record =
+        (LayerRecord){node->layer, kind, .fused = "", .weight_snr = NAN, .result_snr = NAN};
+    annotation->last = node->id;
+    return annotation->record;
+}
+
+const char *skip_reason(Annotator *annotator, const char *name) {
+    const Quantizer *quantizer = annotator->quantizer;
+    const char *reason = NULL;
+    for (int i = quantizer->options.skip_count - 1; i >= 0; i--) {
+        const char *pattern = quantizer->options.skip[i];
+        if (!name_matches(quantizer->arena, pattern, name))
+            continue;
+        annotator->skip_matched[i] = true;
+        reason =
+            string_format(quantizer->arena, "it matches the pattern '%.200s' to skip", pattern);
+    }
+    return reason;
+}
+
+/* The model is shared between threads, and even a question about extents may add to its pool. */
+static void mark_graph(Quantizer *quantizer, const Graph *original) {
+    Arena *arena = quantizer->arena;
+    Graph *marked = arena_copy(arena, original, 1, sizeof *original);
+    marked->marks.items = original->nodes.items;
+    marked->marks.count = original->nodes.count;
+    const Graph *own = quantizer->own = graph_copy(arena, marked, NULL, NULL);
+    marked->marks.items = NEW_ARRAY(arena, Node *, own->nodes.count);
+    marked->marks.count = own->nodes.count;
+    for (int i = 0; i < original->nodes.count; i++)
+        if (own->marks.items[i])
+            marked->marks.items[own->marks.items[i]->id] = original->nodes.items[i];
+    quantizer->graph = marked;
+}
+
+static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
+    const Graph *own = quantizer->own;
+    Graph rest = without_norm_updates(scratch, own);
+    bool *varies = NEW_ARRAY(scratch, bool, own->nodes.count);
+    Annotator annotator = {quantizer,
+                           own,
+                           graph_count_uses(scratch, &rest, NULL),
+                           find_frozen(scratch, &rest),
+                           varies,
+                           NEW_ARRAY(scratch, const Node *, own->nodes.count),
+                           NEW_ARRAY(scratch, bool, quantizer->options.skip_count)};
+    FOR_EACH (update, rest.updates)
+        varies[update->target->id] = true;
+    FOR_EACH (each, own->nodes) {
+        const Node *node = *each;
+        if (is_quantization(node->op))
+            reject("the model is quantized already, or prepared for it; start from the float one");
+        quantizer->annotations[node->id] = (Annotation){.weight = NO_NODE, .norm = NO_NODE};
+        varies[node->id] |= node->op == OP_input;
+        for (int i = 0; annotator.uses[node->id] && i < node->input_count; i++) {
+            const Node *input = node->inputs[i];
+            varies[node->id] |= input && varies[input->id];
+            if (input && annotator.uses[input->id] == 1)
+                annotator.sole_user[input->id] = node;
+        }
+    }
+    return annotator;
+}
+
+static void require_work(const Annotator *annotator) {
+    const Quantizer *quantizer = annotator->quantizer;
+    const LayerRecord *first = NULL;
+    for (int id = quantizer->own->nodes.count - 1; id >= 0; id--)
+        first = quantizer->annotations[id].record ? quantizer->annotations[id].record : first;
+    if (!first)
+        reject("there is nothing to quantize: the model has no convolution, linear, embedding or "
+               "recurrent layer");
+    if (!quantizer->grids.count)
+        reject("there is nothing to quantize: every layer stays in float, as the first, '%.300s', "
+               "does since %s",
+               first->name, first->reason);
+    for (int i = 0; i < quantizer->options.skip_count; i++)
+        if (!annotator->skip_matched[i])
+            reject("no layer's name matches the pattern '%.200s' to skip; the first is named "
+                   "'%.200s'",
+                   quantizer->options.skip[i], first->name);
+}
+
+static void resolve(Point *point) {
+    while (point->grid && point->grid->joined)
+        point->grid = point->grid->joined;
+}
+
+/* Leaves only the grids that stand for themselves, with empty ranges. */
+static void finish_grids(Quantizer *quantizer) {
+    FOR_EACH (node, quantizer->own->nodes) {
+        Annotation *annotation = &quantizer->annotations[(*node)->id];
+        resolve(&annotation->result);
+        for (int i = 0; annotation->operands && i < (*node)->input_count; i++)
+            resolve(&annotation->operands[i]);
+    }
+    int count = 0;
+    FOR_EACH (each, quantizer->grids) {
+        Grid *grid = *each;
+        if (grid->joined)
+            continue;
+        quantizer->grids.items[grid->index = count++] = grid;
+        int rank = grid->axis != PER_TENSOR;
+        int64_t channels =
+            rank ? extent_of(quantizer->own->nodes.items[grid->source], grid->axis).constant : 1;
+        for (int end = 0; end < 2; end++) {
+            grid->ends[end] = tensor_create(quantizer->arena, F32, rank, &channels);
+            for (int64_t c = 0; c < channels; c++)
+                tensor_set(&grid->ends[end], c, end ? -INFINITY : INFINITY);
+        }
+    }
+    quantizer->grids.count = count;
+}
+
+Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions *options) {
+    model_require_complete(arena, model);
+    if (options->weight_bits != 8 && options->weight_bits != 4)
+        reject("weights take 8 bits or 4, and not %d", options->weight_bits);
+    Quantizer *quantizer = NEW(arena, Quantizer);
+    *quantizer = (Quantizer){arena, *options, .names = map_start(arena)};
+    const char **skip = NEW_ARRAY(arena, const char *, options->skip_count);
+    for (int i = 0; i < options->skip_count; i++)
+        skip[i] = string_copy(arena, options->skip[i]);
+    quantizer->options.skip = skip;
+    mark_graph(quantizer, model->graph);
+    quantizer->annotations = NEW_ARRAY(arena, Annotation, quantizer->own->nodes.count);
+
+    Arena *scratch = arena_create(arena);
+    Annotator annotator = start_annotator(quantizer, scratch);
+    annotate_layers(&annotator);
+    annotate_activations(&annotator);
+    require_work(&annotator);
+    finish_grids(quantizer);
+    arena_free(scratch);
+    return quantizer;
+}
+
+const QuantOptions *quantizer_options(const Quantizer *quantizer) {
+    return &quantizer->options;
+}
+
+const Graph *quantizer_graph(const Quantizer *quantizer) {
+    return quantizer->graph;
+}
+
+bool quantizer_needs_data(const Quantizer *quantizer, bool trains) {
+    return !quantizer->options.weights_only && !(trains && quantizer->options.like_torchao);
+}

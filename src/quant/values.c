@@ -1,0 +1,168 @@
+#include "quant/values.h"
+
+#include "graph/build.h"
+#include "graph/interpret.h"
+#include "passes/norm_paths.h"
+
+bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
+    enum { LANES = 8 }; /* independent ones, which compilers make a vector of */
+    float low[LANES], high[LANES], spoiled[LANES] = {0};
+    for (int j = 0; j < LANES; j++) {
+        low[j] = extremes->low;
+        high[j] = extremes->high;
+    }
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        for (int j = 0; j < LANES; j++) {
+            float value = values[i + j];
+            low[j] = value < low[j] ? value : low[j];
+            high[j] = value > high[j] ? value : high[j];
+            spoiled[j] += value * 0;
+        }
+    }
+    bool is_finite = true;
+    for (int j = 0; j < LANES; j++) {
+        bool has_more = i + j < count;
+        is_finite &= spoiled[j] == 0 && (!has_more || isfinite(values[i + j]));
+        extremes->low = fminf(extremes->low, has_more ? fminf(low[j], values[i + j]) : low[j]);
+        extremes->high = fmaxf(extremes->high, has_more ? fmaxf(high[j], values[i + j]) : high[j]);
+    }
+    return is_finite;
+}
+
+Tensor constant_value(Arena *arena, const Node *node) {
+    if (node->op == OP_weight)
+        return weight_read(arena, node->at->weight);
+    Arena *scratch = arena_create(arena);
+    Graph alone = *node->graph;
+    alone.inputs.count = alone.guards.count = alone.notes.count = alone.marks.count = 0;
+    int64_t *sizes = NEW_ARRAY(scratch, int64_t, alone.symbols.count);
+    Tensor value;
+    interpret(arena, graph_copy(scratch, &alone, sizes, node), NULL, &value);
+    arena_free(scratch);
+    return value;
+}
+
+static Node *inverse_deviation(Graph *graph, const Node *norm) {
+    Node *variance = norm_parameter(graph, norm, 4);
+    variance = op_add(variance, op_like(variance, norm->at->batch_norm.epsilon));
+    return op_div(op_like(variance, 1), op_unary(OP_sqrt, variance));
+}
+
+/* How many elements lie between one index along the axis and the next. */
+static int64_t stride_of(const Tensor *tensor, int axis) {
+    int64_t stride = 1;
+    while (++axis < tensor->rank)
+        stride *= tensor->shape[axis];
+    return stride;
+}
+
+Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
+                     int weight) {
+    const Annotation *annotation = &quantizer->annotations[id];
+    Tensor values = constant_value(arena, graph->marks.items[weight]);
+    if (annotation->norm == NO_NODE)
+        return values;
+    Arena *scratch = arena_create(arena);
+    Graph *formula = graph_create(scratch);
+    const Node *norm = graph->marks.items[annotation->norm];
+    Node *factor = op_mul(norm_parameter(formula, norm, 1), inverse_deviation(formula, norm));
+    Tensor factors = constant_value(
+        scratch, along_weight(graph->marks.items[id], factor, annotation->is_transposed));
+    int64_t taps = stride_of(&values, 1);
+    float *next = values.data;
+    for (int64_t row = 0; row < values.shape[0]; row++) {
+        const float *own = (float *)factors.data + row % factors.shape[0] * factors.shape[1];
+        for (int64_t column = 0; column < values.shape[1]; column++)
+            for (int64_t tap = 0; tap < taps; tap++)
+                *next++ *= own[factors.shape[1] > 1 ? column : 0];
+    }
+    arena_free(scratch);
+    return values;
+}
+
+static Node *plus_bias(Node *sum, const Node *bias) {
+    Arena *arena = sum->graph->arena;
+    Tensor values = constant_value(arena, before_broadcast(bias));
+    return op_add(sum, op_along(op_weight(sum->graph, weight_of_tensor(arena, "", &values)), 0, 1));
+}
+
+Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id) {
+    Arena *scratch = arena_create(arena);
+    Graph *formula = graph_create(scratch);
+    const Node *layer = quantizer->own->nodes.items[id];
+    const Node *norm = graph->marks.items[quantizer->annotations[id].norm];
+    Node *bias = op_real(formula, F32, 0);
+    if (input_of(layer, 2))
+        bias = plus_bias(bias, graph->marks.items[layer->inputs[2]->id]);
+    const Node *step = quantizer->own->nodes.items[quantizer->annotations[id].norm]->inputs[0];
+    for (; step != layer; step = step->inputs[quantizer->annotations[step->id].onward]) {
+        int side = !quantizer->annotations[step->id].onward;
+        if (step->op == OP_add)
+            bias = plus_bias(bias, graph->marks.items[before_broadcast(step->inputs[side])->id]);
+    }
+    bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)), inverse_deviation(formula, norm));
+    bias = op_add(op_mul(bias, norm_parameter(formula, norm, 1)), norm_parameter(formula, norm, 2));
+    Tensor values = constant_value(arena, bias);
+    arena_free(scratch);
+    return values;
+}
+
+/* How many elements in a row have one scale. */
+static int64_t run_length(const Grid *grid, const Tensor *weight) {
+    return grid->axis == PER_TENSOR ? tensor_count(weight) : stride_of(weight, grid->axis);
+}
+
+void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends) {
+    int64_t channels = tensor_count(&ends[0]), run = run_length(grid, weight);
+    int64_t runs = tensor_count(weight) / run;
+    float *low = ends[0].data, *high = ends[1].data;
+    for (int64_t i = 0; i < runs; i++) {
+        int64_t c = i % channels;
+        Extremes seen = i < channels ? NO_EXTREMES : (Extremes){low[c], high[c]};
+        if (!extremes_add(&seen, (float *)weight->data + i * run, run))
+            reject("layer '%.300s' has a NaN or an infinity in its weight or its batch norm",
+                   grid->layer);
+        low[c] = seen.low;
+        high[c] = seen.high;
+    }
+}
+
+Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point) {
+    Arena *scratch = arena_create(arena);
+    Graph *formula = graph_create(scratch);
+    Quantization quantization = codes_of(grid);
+    fit_codes(&quantization,
+              (ValueRange){op_weight(formula, weight_of_tensor(scratch, "low", &ends[0])),
+                           op_weight(formula, weight_of_tensor(scratch, "high", &ends[1]))},
+              is_weight_grid(grid));
+    Tensor zero = constant_value(scratch, quantization.zero_point);
+    *zero_point = (int64_t)tensor_get(&zero, 0);
+    Tensor scales = constant_value(arena, quantization.scale);
+    arena_free(scratch);
+    return scales;
+}
+
+Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const Tensor *scales,
+                    Fidelity *fidelity) {
+    Tensor codes = tensor_create(arena, I8, weight->rank, weight->shape);
+    int64_t channels = tensor_count(scales), run = run_length(grid, weight);
+    int64_t runs = tensor_count(weight) / run;
+    float least = (float)grid->least, most = (float)grid->most;
+    const float *value = weight->data;
+    int8_t *code = codes.data;
+    double signal = 0, noise = 0;
+    for (int64_t i = 0; i < runs; i++) {
+        float scale = ((const float *)scales->data)[i % channels], inverse = 1 / scale;
+        for (const float *end = value + run; value < end; value++) {
+            float steps = rintf(*value * inverse);
+            steps = steps > most ? most : steps >= least ? steps : least;
+            *code++ = (int8_t)steps;
+            double error = (double)steps * scale - *value;
+            signal += (double)*value * *value;
+            noise += error * error;
+        }
+    }
+    *fidelity = (Fidelity){signal, noise};
+    return codes;
+}

@@ -1,0 +1,81 @@
+#include "train/runner.h"
+
+#include "graph/signature.h"
+
+#include <string.h>
+
+struct Runner {
+    Arena *arena, *memory;
+    const Graph *graph;
+    Instance *instance;
+    Tensor *outputs;
+    int64_t *room; /* each output's bytes */
+};
+
+Runner *runner_create(Arena *arena, const Build *build, const Program *program) {
+    Runner *runner = NEW(arena, Runner);
+    int count = build->graph->outputs.count;
+    *runner = (Runner){arena,
+                       NULL,
+                       build->graph,
+                       instance_create(arena, program),
+                       NEW_ARRAY(arena, Tensor, count),
+                       NEW_ARRAY(arena, int64_t, count)};
+    return runner;
+}
+
+typedef struct {
+    Arena *scratch;
+    const Graph *graph;
+    int count;
+    const Tensor *inputs;
+} Match;
+
+static void match_inputs(void *argument) {
+    const Match *match = argument;
+    signature_match(match->scratch, match->graph, match->count, match->inputs,
+                    NEW_ARRAY(match->scratch, int64_t, match->graph->symbols.count));
+}
+
+bool runner_takes(Runner *runner, int count, const Tensor *inputs) {
+    Match match = {arena_create(runner->arena), runner->graph, count, inputs};
+    Error error;
+    bool takes = attempt(match_inputs, &match, &error);
+    arena_free(match.scratch);
+    return takes;
+}
+
+void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows) {
+    int64_t given = columns[0].shape[0];
+    if (given == rows || runner_takes(runner, runner->graph->inputs.count, columns))
+        return;
+    for (Tensor *column = columns; column < columns + count; column++) {
+        int64_t bytes = tensor_bytes(column) / given;
+        char *data = column->data;
+        for (int64_t row = given; row < rows; row++)
+            memcpy(data + row * bytes, data + (given - 1) * bytes, (size_t)bytes);
+        column->shape[0] = rows;
+    }
+}
+
+const Tensor *runner_run(Runner *runner, const Tensor *inputs) {
+    int count = runner->graph->outputs.count;
+    Tensor *outputs = runner->outputs;
+    instance_bind(runner->instance, runner->graph->inputs.count, inputs, outputs);
+    bool fits = runner->memory;
+    for (int i = 0; i < count; i++)
+        fits &= tensor_bytes(&outputs[i]) <= runner->room[i];
+    if (!fits) {
+        arena_free(runner->memory);
+        runner->memory = NULL;
+        Arena *memory = arena_create(runner->arena);
+        for (int i = 0; i < count; i++) {
+            outputs[i] = tensor_create(memory, outputs[i].dtype, outputs[i].rank, outputs[i].shape);
+            runner->room[i] = tensor_bytes(&outputs[i]);
+        }
+        runner->memory = memory;
+    }
+    instance_reset(runner->instance);
+    instance_run(runner->instance, inputs, outputs, NULL);
+    return outputs;
+}

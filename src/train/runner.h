@@ -1,0 +1,17 @@
+/* Runs a model on batch after batch, each from the state in its file, and keeps the outputs. */
+#ifndef TAPER_TRAIN_RUNNER_H
+#define TAPER_TRAIN_RUNNER_H
+
+#include "compile/program.h"
+
+typedef struct Runner Runner;
+
+Runner *runner_create(Arena *arena, const Build *build, const Program *program);
+/* Whether it takes inputs of these shapes. */
+bool runner_takes(Runner *runner, int count, const Tensor *inputs);
+/* Unless it takes the loader's batch as it is, copies of the last sample fill it to `rows`. */
+void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows);
+/* The outputs last until the next run. */
+const Tensor *runner_run(Runner *runner, const Tensor *inputs);
+
+#endif
