@@ -82,6 +82,8 @@ TAPER_API void taper_options_free(taper_options *options);
  *   target        "x86-64-v3" and so on; by default the best that this machine runs
  *   threads       for each instance; by default the processors that the process may use
  *   cache         the folder for compiled kernels
+ *   autocast      "bf16" or "fp16": products take 16-bit operands. Inputs and outputs keep their
+ *                 dtypes, and a trainer its float32 weights
  *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input. They
  *                 may have another batch or RNN length than the export fixed, if no layer pins it
  *
@@ -157,7 +159,9 @@ TAPER_API void taper_trainer_free(taper_trainer *trainer);
 /* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. The
  * labels are int64 and shaped like the first output less its axis of classes; for mse, they are
  * like that output. Unless it is NULL, *loss gets the batch's mean loss. A bad batch, or a loss
- * that is not finite, fails and leaves the parameters as they were. */
+ * that is not finite, fails and leaves the parameters as they were. In float16, though, a batch
+ * whose loss or gradients overflow is skipped, with a note, and only a long series of them fails.
+ */
 TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs,
                                           int input_count, const DLTensor *labels,
                                           double learning_rate, double *loss);

@@ -61,6 +61,7 @@ typedef enum {
     THREADS,
     CACHE,
     INPUT_SHAPES,
+    AUTOCAST,
     /* Only a trainer reads the rest. */
     LOSS,
     LABEL_SMOOTHING,

@@ -16,6 +16,7 @@ const char *const option_names[OPTION_COUNT] = {
     [THREADS] = "threads",
     [CACHE] = "cache",
     [INPUT_SHAPES] = "input_shapes",
+    [AUTOCAST] = "autocast",
     [LOSS] = "loss",
     [LABEL_SMOOTHING] = "label_smoothing",
     [IGNORE_INDEX] = "ignore_index",
@@ -60,6 +61,13 @@ static int parse_threads(const char *value) {
     if (threads < 1 || threads > MOST_THREADS || !take(&rest, '\0'))
         reject("expected a number from 1 to %d, got '%.100s'", MOST_THREADS, value);
     return (int)threads;
+}
+
+static Autocast parse_autocast(const char *value) {
+    for (Autocast autocast = AUTOCAST_BF16; autocast <= AUTOCAST_FP16; autocast++)
+        if (string_equal(value, autocast_names[autocast]))
+            return autocast;
+    reject("expected bf16 or fp16, got '%.100s'", value);
 }
 
 static bool take_shape(const char **text, Tensor *tensor) {
@@ -116,6 +124,7 @@ CompileOptions options_resolve(Arena *arena, const taper_options *options, const
     return (CompileOptions){
         .device = device_find(arena, values[DEVICE], values[TARGET]),
         .threads = values[THREADS] ? parse_threads(values[THREADS]) : pool_default_threads(),
+        .autocast = values[AUTOCAST] ? parse_autocast(values[AUTOCAST]) : AUTOCAST_OFF,
         .cache_directory = values[CACHE] ? string_copy(arena, values[CACHE]) : NULL,
         .sizes = graph && values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES])
                                                : NULL};
@@ -134,6 +143,8 @@ static void check_value(Arena *scratch, Option option, const char *value) {
         parse_threads(value);
     else if (option == INPUT_SHAPES)
         parse_shapes(scratch, value);
+    else if (option == AUTOCAST)
+        parse_autocast(value);
     blame_pop(&blame);
     const char *alone[OPTION_COUNT] = {0};
     alone[option] = value;

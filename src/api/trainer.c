@@ -7,6 +7,7 @@ struct taper_trainer {
     const taper_model *source;
     const Model *model; /* the source's, or that with a new last layer */
     TrainOptions options;
+    Autocast autocast;
     Trainer *trainer;
     Tensor *inputs; /* of the call in progress */
     int64_t steps;
@@ -43,6 +44,7 @@ static void create(void *argument) {
     if (classes)
         trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
     CompileOptions compile = options_resolve(arena, given->options, NULL);
+    trainer->autocast = compile.autocast;
     trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &compile);
     trainer->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(given->model));
     collect_notes(trainer);
@@ -149,8 +151,8 @@ taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {
 
 static PropertyList settings_of(taper_trainer *trainer) {
     if (!trainer->settings.count)
-        trainer->settings =
-            trainer_settings(trainer->handle.arena, trainer->model, &trainer->options);
+        trainer->settings = trainer_settings(trainer->handle.arena, trainer->model,
+                                             &trainer->options, trainer->autocast);
     return trainer->settings;
 }
 

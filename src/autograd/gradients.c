@@ -146,13 +146,13 @@ void gradients_add(Node *loss, Node *seed, const GradientRequest *request) {
             continue;
         Blame blame;
         blame_push(&blame, "layer", node->layer);
-        graph->layer = node->layer;
+        graph_stand_at(graph, node);
         tape.branch = tape.pending[id].branch;
         if (tape.pending[id].sum && !expr_is(shape_count(&node->type.shape), 0))
             apply_rule(&(Turn){&tape, node, tape.pending[id].sum, node->inputs, node->at});
         release_leaves(&tape, node, request);
         blame_pop(&blame);
     }
-    graph->layer = "";
+    graph_stand_at(graph, NULL);
     arena_free(scratch);
 }

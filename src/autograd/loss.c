@@ -65,7 +65,7 @@ static Node *sum_of_all(Node *x) {
 
 Node *loss_total(const Loss *loss, Node *output, Node *labels, int axis) {
     Graph *graph = output->graph;
-    output = is_half(dtype_of(output)) ? op_cast(output, F32) : output;
+    output = widened(output);
     if (loss->kind == LOSS_MSE) {
         Node *error = op_sub(output, op_cast(labels, dtype_of(output)));
         return sum_of_all(op_mul(error, error));

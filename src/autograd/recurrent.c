@@ -6,6 +6,8 @@ enum { X, H0, C0, W_IH, W_HH, B_IH, B_HH, W_HR };
 
 typedef struct {
     const Turn *turn;
+    Node *given[8], *y; /* the RNN's inputs and result, in float32 at least */
+    DType multiplies;   /* the dtype of the products' operands */
     int gates;
     Expr hidden, shown;
     Node *h, *c;          /* the state that each step starts from */
@@ -37,8 +39,12 @@ static Node *states_before(const Turn *turn, Node *initial, Node *states) {
     return op_concat(2, pieces, 0);
 }
 
-static Node *linear(Node *x, Node *weight, Node *bias) {
-    x = op_matmul(x, op_transpose(weight, 0, 1));
+static Node *product(const Unrolled *rnn, Node *a, Node *b) {
+    return op_matmul(op_round_to(a, rnn->multiplies), op_round_to(b, rnn->multiplies));
+}
+
+static Node *linear(const Unrolled *rnn, Node *x, Node *weight, Node *bias) {
+    x = product(rnn, x, op_transpose(weight, 0, 1));
     return bias ? op_add(x, bias) : x;
 }
 
@@ -55,7 +61,7 @@ static void add_factor(Unrolled *rnn, Node *factor) {
 }
 
 static void lstm_factors(Unrolled *rnn) {
-    Node *shown = op_unary(OP_tanh, columns(rnn->turn->node, rnn->shown, rnn->hidden));
+    Node *shown = op_unary(OP_tanh, columns(rnn->y, rnn->shown, rnn->hidden));
     Node *gate[4];
     for (int i = 0; i < 4; i++)
         gate[i] = op_unary(i == 2 ? OP_tanh : OP_sigmoid, gate_sum(rnn, i));
@@ -81,18 +87,23 @@ static void gru_factors(Unrolled *rnn) {
 }
 
 static Unrolled unroll(const Turn *turn) {
-    Node **in = turn->in, *y = turn->node;
+    Node **in = turn->in, *y = widened(turn->node);
     Cell cell = (Cell)turn->at->rnn.cell;
     Unrolled rnn = {.turn = turn,
+                    .y = y,
+                    .multiplies = rnn_operand_dtype(turn->node),
                     .gates = cell_gates(cell),
                     .hidden = expr_div(extent_of(in[W_HH], 0), fixed(cell_gates(cell))),
                     .shown = extent_of(in[H0], 1),
-                    .operands = {turn->gradient, in[W_HH], in[W_HR]},
+                    .operands = {widened(turn->gradient), widened(in[W_HH]), widened(in[W_HR])},
                     .operand_count = 3};
+    for (int i = 0; i < COUNT_OF(rnn.given); i++)
+        rnn.given[i] = widened(in[i]);
+    in = rnn.given;
     rnn.h = states_before(turn, in[H0], columns(y, fixed(0), rnn.shown));
     rnn.c = in[C0] ? states_before(turn, in[C0], columns(y, rnn.shown, rnn.hidden)) : NULL;
-    rnn.in = linear(in[X], in[W_IH], in[B_IH]);
-    rnn.back = linear(rnn.h, in[W_HH], in[B_HH]);
+    rnn.in = linear(&rnn, in[X], in[W_IH], in[B_IH]);
+    rnn.back = linear(&rnn, rnn.h, in[W_HH], in[B_HH]);
     if (cell == CELL_LSTM)
         lstm_factors(&rnn);
     else if (cell == CELL_GRU)
@@ -106,14 +117,16 @@ static Node *all_rows(Node *x) {
     return op_reshape(x, SHAPE(expr_mul(extent_of(x, 0), extent_of(x, 1)), extent_of(x, 2)));
 }
 
-static Node *weight_gradient(Node *output_gradient, Node *input) {
-    return op_matmul(op_transpose(all_rows(output_gradient), 0, 1), all_rows(input));
+static Node *weight_gradient(const Unrolled *rnn, Node *output_gradient, Node *input) {
+    return product(rnn, op_transpose(all_rows(output_gradient), 0, 1), all_rows(input));
 }
 
 void rnn_rule(const Turn *turn) {
     Unrolled rnn = unroll(turn);
+    Attributes at = {.rnn = turn->at->rnn};
+    at.rnn.operands = is_half(rnn.multiplies) ? rnn.multiplies : 0;
     Node **in = turn->in,
-         *adjoint = op_make_from(OP_rnn_adjoint, turn->at, rnn.operand_count, rnn.operands);
+         *adjoint = op_make_from(OP_rnn_adjoint, &at, rnn.operand_count, rnn.operands);
     Expr width = expr_times(rnn.hidden, rnn.gates);
     Node *back = columns(adjoint, fixed(0), width), *dh = columns(adjoint, width, rnn.shown),
          *front = back;
@@ -125,13 +138,13 @@ void rnn_rule(const Turn *turn) {
     Node *first = op_select(
         adjoint, 0, turn->at->rnn.reverse ? expr_plus(extent_of(adjoint, 0), -1) : fixed(0));
     Node *kept = rnn.gates > 1 ? columns(first, expr_add(width, rnn.shown), rnn.hidden) : NULL;
-    Node *dh0 = op_matmul(columns(first, fixed(0), width), in[W_HH]);
+    Node *dh0 = product(&rnn, columns(first, fixed(0), width), rnn.given[W_HH]);
     GIVE(turn, in[H0], rnn.candidate_rate ? op_add(dh0, kept) : dh0);
     GIVE(turn, in[C0], kept);
-    GIVE(turn, in[X], op_matmul(front, in[W_IH]));
-    GIVE(turn, in[W_IH], weight_gradient(front, in[X]));
-    GIVE(turn, in[W_HH], weight_gradient(back, rnn.h));
+    GIVE(turn, in[X], product(&rnn, front, rnn.given[W_IH]));
+    GIVE(turn, in[W_IH], weight_gradient(&rnn, front, rnn.given[X]));
+    GIVE(turn, in[W_HH], weight_gradient(&rnn, back, rnn.h));
     GIVE(turn, in[B_IH], op_reduce(OP_sum, front, AXIS(0) | AXIS(1)));
     GIVE(turn, in[B_HH], op_reduce(OP_sum, back, AXIS(0) | AXIS(1)));
-    GIVE(turn, in[W_HR], weight_gradient(dh, rnn.unprojected));
+    GIVE(turn, in[W_HR], weight_gradient(&rnn, dh, rnn.unprojected));
 }

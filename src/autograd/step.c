@@ -15,6 +15,8 @@ typedef struct {
     const Method *method;
     Graph *graph;
     Node *rates, *taken;
+    Node *scale;         /* of the loss, or NULL */
+    bool accumulates;    /* gradients go to their sums, and not to the optimizer */
     bool reached;        /* any parameter */
     LIST(Received) held; /* until the norm of them all is known */
     LIST(Update) writes; /* to buffers, which must wait for the loss */
@@ -33,16 +35,28 @@ static Node *is_finite(Node *x) {
     return compare_with(OP_eq, op_sub(x, x), 0);
 }
 
-static void update_or_hold(Stepper *stepper, const Parameter *parameter, Node *gradient) {
-    const Optimizer *optimizer = &stepper->method->optimizer;
-    if (optimizer->clip > 0)
-        PUSH(stepper->graph->arena, stepper->held, (Received){parameter, gradient});
-    else
-        optimizer_update(optimizer, parameter, gradient, stepper->rates, stepper->taken);
+static void apply_gradient(const Stepper *stepper, const Parameter *parameter, Node *gradient) {
+    if (stepper->accumulates) {
+        Node *sum = op_weight(stepper->graph, parameter->sum);
+        update_if(stepper->taken, sum, op_add(sum, gradient));
+    } else {
+        optimizer_update(&stepper->method->optimizer, parameter, gradient, stepper->rates,
+                         stepper->taken);
+    }
 }
 
-static void clip_and_update(Stepper *stepper) {
-    const Optimizer *optimizer = &stepper->method->optimizer;
+static bool clips(const Stepper *stepper) {
+    return stepper->method->optimizer.clip > 0 && !stepper->accumulates;
+}
+
+static void apply_or_hold(Stepper *stepper, const Parameter *parameter, Node *gradient) {
+    if (stepper->scale || clips(stepper))
+        PUSH(stepper->graph->arena, stepper->held, (Received){parameter, gradient});
+    else
+        apply_gradient(stepper, parameter, gradient);
+}
+
+static void apply_held(Stepper *stepper) {
     if (!stepper->held.count)
         return;
     Node *total = op_real(stepper->graph, F64, 0);
@@ -50,26 +64,32 @@ static void clip_and_update(Stepper *stepper) {
         Node *g = held->gradient, *squares = op_reduce(OP_sum, op_mul(g, g), AXIS(rank_of(g)) - 1);
         total = op_add(total, op_cast(op_reshape(squares, (Shape){0}), F64));
     }
-    Node *factor = op_div(op_like(total, optimizer->clip),
-                          op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6)));
-    factor = op_binary(OP_minimum, factor, op_like(total, 1));
+    Node *factor = op_like(total, 1);
+    if (clips(stepper)) {
+        Node *norm = op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6));
+        factor = op_binary(OP_minimum,
+                           op_div(op_like(total, stepper->method->optimizer.clip), norm), factor);
+    }
     stepper->taken = op_binary(OP_bit_and, stepper->taken, is_finite(total));
     FOR_EACH (held, stepper->held)
-        optimizer_update(optimizer, held->parameter,
-                         op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))),
-                         stepper->rates, stepper->taken);
+        apply_gradient(stepper, held->parameter,
+                       op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))));
 }
 
 static void receive(void *context, Node *leaf, Node *gradient) {
     Stepper *stepper = context;
     Parameter *parameter = parameter_of(stepper->method, leaf);
     parameter->reached = stepper->reached = true;
-    if (!stepper->method->accumulates) {
-        update_or_hold(stepper, parameter, gradient);
-        return;
+    if (stepper->scale) {
+        Node *inverse = op_div(op_like(stepper->scale, 1), stepper->scale);
+        gradient = op_mul(gradient, op_cast(inverse, dtype_of(gradient)));
     }
-    Node *sum = op_weight(stepper->graph, parameter->sum);
-    update_if(stepper->taken, sum, op_add(sum, gradient));
+    apply_or_hold(stepper, parameter, gradient);
+}
+
+static void write_buffers(Stepper *stepper) {
+    FOR_EACH (write, stepper->writes)
+        update_if(stepper->taken, write->target, write->value);
 }
 
 /* The value that the buffer is to get, which starts as its own. A layer may be called twice. */
@@ -151,7 +171,7 @@ static void set_outputs(Stepper *stepper, Node *loss) {
 }
 
 Graph *step_graph(const Graph *model, Method *method, int class_axis) {
-    Stepper stepper = {.method = method};
+    Stepper stepper = {.method = method, .accumulates = method->accumulates};
     GradientRequest request = {is_trained, receive, &stepper};
     Graph *graph = stepper.graph =
         write_out_draws(pass_train_mode(model, method->freezes_norms), &request);
@@ -164,13 +184,20 @@ Graph *step_graph(const Graph *model, Method *method, int class_axis) {
     stepper.taken = is_finite(total);
     Node *mean = rate_of(stepper.rates, RATE_MEAN, dtype_of(total)),
          *loss = op_cast(op_mul(total, mean), F64);
-    FOR_EACH (write, stepper.writes)
-        update_if(stepper.taken, write->target, write->value);
-    gradients_add(total, method->accumulates ? op_like(total, 1) : mean, &request);
+    Node *seed = method->accumulates ? op_like(total, 1) : mean;
+    if (method->scales_loss) {
+        stepper.scale = rate_of(stepper.rates, RATE_SCALE, dtype_of(total));
+        seed = op_mul(seed, stepper.scale);
+    } else {
+        write_buffers(&stepper);
+    }
+    gradients_add(total, seed, &request);
     if (!stepper.reached)
         reject("there is nothing to train: the first output depends on no parameter that is not "
                "frozen");
-    clip_and_update(&stepper);
+    apply_held(&stepper);
+    if (method->scales_loss)
+        write_buffers(&stepper);
     set_outputs(&stepper, loss);
     return graph;
 }
@@ -182,11 +209,11 @@ Graph *update_graph(Arena *arena, const Method *method) {
         if (!(*parameter)->reached)
             continue;
         Node *sum = op_weight(graph, (*parameter)->sum);
-        update_or_hold(&stepper, *parameter,
-                       op_mul(sum, rate_of(stepper.rates, RATE_MEAN, dtype_of(sum))));
+        apply_or_hold(&stepper, *parameter,
+                      op_mul(sum, rate_of(stepper.rates, RATE_MEAN, dtype_of(sum))));
         graph_add_update(graph, sum, zeros_like(sum));
     }
-    clip_and_update(&stepper);
+    apply_held(&stepper);
     set_outputs(&stepper, op_real(graph, F64, 0));
     return graph;
 }

@@ -17,18 +17,19 @@ typedef struct {
     Loss loss;
     Optimizer optimizer;
     bool accumulates, freezes_norms;
+    bool scales_loss; /* by RATE_SCALE, for the gradients, which are then scaled back */
     LIST(Parameter *) parameters;
     Map by_value; /* the parameters, by the address of their weight */
     Map buffers;  /* the weights that a step may write, by name */
 } Method;
 
 /* The numbers that change from step to step: a graph's last input, as float64[RATE_COUNT]. */
-enum { RATE_MEAN, RATE_STEP, RATE_DECAY, RATE_CORRECTION, RATE_COUNT };
+enum { RATE_MEAN, RATE_STEP, RATE_DECAY, RATE_CORRECTION, RATE_SCALE, RATE_COUNT };
 
 /* The inputs are the model's, a key for each dropout, the labels and the rates. The outputs are the
- * mean loss, as a float64, and whether the step was taken: nothing is written if the loss is not
- * finite, and no parameter if the norm of clipped gradients is not. If gradients accumulate, it
- * only adds to their sums. */
+ * mean loss, as a float64, and whether the step was taken: nothing is written if the loss or a
+ * scaled gradient is not finite, and no parameter if the norm of clipped gradients is not. If
+ * gradients accumulate, it only adds to their sums. */
 Graph *step_graph(const Graph *model, Method *method, int class_axis);
 /* Updates from the sums, and clears them. The input is the rates, and the outputs are the same. */
 Graph *update_graph(Arena *arena, const Method *method);
@@ -38,7 +39,7 @@ Node *loss_total(const Loss *loss, Node *output, Node *labels, int class_axis);
 
 /* optimizer.c */
 int optimizer_moments(const Optimizer *optimizer);
-/* Sets the rates but RATE_MEAN, for update number `step`, counted from 1. */
+/* Sets the optimizer's own rates, for update number `step`, counted from 1. */
 void optimizer_rates(const Optimizer *optimizer, double learning_rate, int64_t step, double *rates);
 void optimizer_update(const Optimizer *optimizer, const Parameter *parameter, Node *gradient,
                       Node *rates, Node *taken);

@@ -5,6 +5,7 @@
 #include "compile/toolchain.h"
 #include "graph/print.h"
 #include "graph/rewrite.h"
+#include "passes/passes.h"
 
 #include <errno.h>
 #include <string.h>
@@ -101,13 +102,17 @@ static const Build *build_noted(const Job *job, const Graph *graph) {
 void command_inspect(Job *job) {
     const Model *model = job_load(job, job->options.stage != STAGE_NONE);
     const Graph *graph = model->graph;
+    Autocast autocast = job_compile_options(job).autocast;
     switch (job->options.stage) {
     case STAGE_NONE:
-        job_show_notes(job, graph);
+        job_show_notes(job, autocast ? pass_autocast(graph, autocast_dtype(autocast)) : graph);
         overview_report(job, model);
         break;
     case STAGE_GRAPH: {
-        job_show_notes(job, graph);
+        if (autocast)
+            graph = build_noted(job, graph)->graph;
+        else
+            job_show_notes(job, graph);
         Text listing = text_start(job->arena);
         graph_print(&listing, graph_copy(job->arena, graph, NULL, NULL)); /* without unused nodes */
         report_listing(job, "graph", listing);

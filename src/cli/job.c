@@ -86,7 +86,9 @@ const Model *job_load(Job *job, bool to_compile) {
 
 CompileOptions job_compile_options(const Job *job) {
     int threads = job->options.threads ? job->options.threads : pool_default_threads();
-    return (CompileOptions){.device = job->device, .threads = threads};
+    return (CompileOptions){.device = job->device,
+                            .threads = threads,
+                            .autocast = (Autocast)(AUTOCAST_BF16 + job->options.autocast)};
 }
 
 Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t *sizes) {

@@ -132,6 +132,8 @@ static const Flag flags[] = {
     {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
      "one that 'taper devices' lists (the best here)"},
     {"--threads", 0, WITH_MODEL, VALUE_COUNT, AT(threads), "N", "threads to use (one a core)"},
+    {"--autocast", 0, WITH_MODEL, VALUE_CHOICE, AT(autocast), "bf16|fp16",
+     "multiply in 16 bits, and add in float32"},
     {"--json", 0, ALL, VALUE_NONE, AT(json), "", "print one JSON object"},
     {"--quiet", 'q', ALL, VALUE_NONE, AT(quiet), "", "print no notes"},
     {"--help", 'h', ANYWHERE, VALUE_NONE, AT(help), "", "print this help"},
@@ -355,7 +357,7 @@ static void check_together(const Options *options) {
 }
 
 void options_parse(Arena *arena, int count, char **words, Options *options) {
-    *options = (Options){.command = COMMAND_NONE, .seconds = -1, .tolerance = -1};
+    *options = (Options){.command = COMMAND_NONE, .autocast = -1, .seconds = -1, .tolerance = -1};
     options->training = (Training){.ignore_index = DEFAULT_IGNORE_INDEX,
                                    .loss = -1,
                                    .optimizer = -1,
@@ -410,7 +412,7 @@ void options_help(Text *text, Command command) {
         if (!applies(flag, command))
             continue;
         const char *letter = flag->letter ? string_format(text->arena, "-%c,", flag->letter) : "";
-        text_add(text, "  %-4s%-*s%s\n", letter, WITH_DATA & 1 << command ? 28 : 18,
+        text_add(text, "  %-4s%-*s%s\n", letter, WITH_DATA & 1 << command ? 28 : 22,
                  string_format(text->arena, "%s %s", flag->name, flag->placeholder), flag->about);
     }
 }

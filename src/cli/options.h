@@ -53,6 +53,7 @@ typedef struct {
     const char *output, *labels, *device, *target;
     Channels mean, std;
     Stage stage;
+    int autocast; /* a place among the flag's choices, or negative */
     int threads, top, runs;
     double seconds, tolerance;
     bool json, quiet, help, version, specialize, profile;

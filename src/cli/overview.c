@@ -1,13 +1,15 @@
 #include "cli/overview.h"
 
 #include "base/integer.h"
+#include "passes/passes.h"
 
 #include <inttypes.h>
 
 typedef struct {
     const char *name;
     LIST(Op) ops; /* each once, in the order of first use */
-    const Node *last;
+    Type type;    /* of its last node, but for autocast */
+    bool narrows; /* autocast gives one of its products 16-bit operands */
 } Layer;
 
 typedef struct {
@@ -36,9 +38,10 @@ static void count_weights(Arena *arena, Overview *overview) {
     }
 }
 
-static void find_layers(Arena *arena, Overview *overview) {
+static void find_layers(Arena *arena, Overview *overview, Autocast autocast) {
     const Graph *graph = overview->model->graph;
     const bool *live = graph_live_nodes(arena, graph);
+    const DType *dtypes = autocast ? autocast_dtypes(arena, graph, autocast_dtype(autocast)) : NULL;
     Map by_name = map_start(arena);
     FOR_EACH (each, graph->nodes) {
         const Node *node = *each;
@@ -53,7 +56,11 @@ static void find_layers(Arena *arena, Overview *overview) {
             map_put(&by_name, node->layer, layer);
             PUSH(arena, overview->layers, layer);
         }
-        layer->last = node;
+        layer->type = node->type;
+        if (dtypes && dtype_of(node) == F32) {
+            layer->narrows |= op_info[node->op].policy == POLICY_NARROW && dtypes[node->id] != F32;
+            layer->type.dtype = layer->narrows ? autocast_dtype(autocast) : dtypes[node->id];
+        }
         bool listed = is_view(node->op);
         FOR_EACH (op, layer->ops)
             listed |= *op == node->op;
@@ -120,7 +127,7 @@ static void report_json(Text *json, const Overview *overview) {
         const Layer *layer = *each;
         json_open(json, NULL, '{');
         json_add_string(json, "name", layer->name);
-        json_type(json, &layer->last->type);
+        json_type(json, &layer->type);
         json_open(json, "ops", '[');
         FOR_EACH (op, layer->ops)
             json_add_string(json, NULL, op_info[*op].name);
@@ -184,7 +191,7 @@ static void print_layers(Text *text, const Overview *overview) {
         FOR_EACH (op, layer->ops)
             text_add(&ops, "%s%s", ops.length ? ", " : "", op_info[*op].name);
         table_add(&table, "%s", layer_title(layer->name));
-        table_add(&table, "%s", type_describe(text->arena, &layer->last->type));
+        table_add(&table, "%s", type_describe(text->arena, &layer->type));
         table_add(&table, "%s", ops.chars);
     }
     print_section(text, "layers", &table);
@@ -219,6 +226,6 @@ static void report_text(Text *text, const Overview *overview) {
 void overview_report(Job *job, const Model *model) {
     Overview overview = {.model = model};
     count_weights(job->arena, &overview);
-    find_layers(job->arena, &overview);
+    find_layers(job->arena, &overview, job_compile_options(job).autocast);
     (job->options.json ? report_json : report_text)(&job->out, &overview);
 }

@@ -289,6 +289,7 @@ static void report(const Run *run, double seconds) {
     sort_reals(sorted, count);
     double step_ms = count ? 1e3 * quantile(sorted, count, 0.5) : NAN;
     double samples_per_s = (double)progress->samples / seconds;
+    const Scaling *scaling = trainer_scaling(loop_trainer(run->loop));
     if (job->options.json) {
         json_add_string(out, "output", job->options.output);
         json_add_integer(out, "steps", progress->steps);
@@ -298,6 +299,8 @@ static void report(const Run *run, double seconds) {
         json_add_real(out, "val_loss", progress->validation.loss);
         json_add_real(out, "val_accuracy", progress->validation.accuracy);
         json_classes(out, &run->task.facts);
+        json_add_real(out, "loss_scale", scaling->scale ? *scaling->scale : NAN);
+        json_add_integer(out, "skipped_batches", scaling->scale ? *scaling->skipped : 0);
         json_add_real(out, "step_ms", step_ms);
         json_add_real(out, "samples_per_s", samples_per_s);
         json_add_real(out, "compile_ms", 1e3 * run->compile_seconds);
@@ -314,6 +317,9 @@ static void report(const Run *run, double seconds) {
         add_validation(out, progress->validation);
         text_add(out, "\n");
     }
+    if (scaling->scale)
+        text_add(out, "loss scale  %g (%" PRId64 " of %" PRId64 " batches skipped)\n",
+                 *scaling->scale, *scaling->skipped, progress->batches);
     if (count)
         text_add(out, "time        %s (the median step %.4g ms, %.0f samples/s)\n",
                  describe_duration(job->arena, seconds), step_ms, samples_per_s);

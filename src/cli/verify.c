@@ -46,11 +46,14 @@ static double tolerance_for(const Job *job, Arena *arena, const Node *node) {
     if (job->options.tolerance >= 0)
         return job->options.tolerance;
     const bool *upstream = ancestry(arena, node);
+    Autocast autocast = job_compile_options(job).autocast;
+    const DType *cast =
+        autocast ? autocast_dtypes(arena, node->graph, autocast_dtype(autocast)) : NULL;
     double tolerance = tolerances[dtype_of(node)];
-    for (int id = 0; tolerance > 0 && id < node->id; id++) {
+    for (int id = 0; tolerance > 0 && id <= node->id; id++) {
         const Node *earlier = node->graph->nodes.items[id];
         if (upstream[id] && op_info[earlier->op].class != CLASS_LEAF && !is_view(earlier->op))
-            tolerance = fmax(tolerance, tolerances[dtype_of(earlier)]);
+            tolerance = fmax(tolerance, tolerances[cast ? cast[id] : dtype_of(earlier)]);
     }
     return tolerance;
 }
@@ -190,6 +193,12 @@ void command_verify(Job *job) {
     job_finish(job);
     Blame blame;
     blame_push(&blame, "layer", culprit->layer);
+    Autocast autocast = job_compile_options(job).autocast;
+    if (autocast)
+        reject("under --autocast %s the model first strays from the interpreter's float32 here, at "
+               "%s %s",
+               autocast_names[autocast], op_info[culprit->op].name,
+               type_describe(job->arena, &culprit->type));
     fail_with(ERROR_INTERNAL,
               "the compiled model first differs from the interpreter here, at %s %s",
               op_info[culprit->op].name, type_describe(job->arena, &culprit->type));

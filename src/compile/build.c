@@ -9,6 +9,8 @@
 
 #include <string.h>
 
+const char *const autocast_names[3] = {"off", "bf16", "fp16"};
+
 typedef struct {
     Arena *arena;
     Build *build;
@@ -110,6 +112,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     graph = lower_integers(graph);
     if (!options->trains)
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
+    if (options->autocast)
+        graph = pass_autocast(graph, autocast_dtype(options->autocast));
     *build = (Build){*options, graph, codegen_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
     if (options->cache_directory)

@@ -7,12 +7,22 @@
 #include "graph/graph.h"
 #include "runtime/pages.h"
 
+typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16 } Autocast;
+
+/* As users write them. */
+extern const char *const autocast_names[3];
+
+static inline DType autocast_dtype(Autocast autocast) {
+    return autocast == AUTOCAST_BF16 ? BF16 : autocast == AUTOCAST_FP16 ? F16 : F32;
+}
+
 typedef struct {
     const Device *device;
     int threads;
     const char *cache_directory; /* or NULL for the default */
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
     bool trains; /* the graph is a training step, to be compiled in the mode that it has */
+    Autocast autocast;
 } CompileOptions;
 
 /* One launch. Its figures are for the example's sizes. */

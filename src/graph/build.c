@@ -73,6 +73,14 @@ Node *op_cast(Node *x, DType dtype) {
     return fold(op_make(OP_cast, (Attributes){.cast = dtype}, x));
 }
 
+Node *widened(Node *x) {
+    return x && is_half(dtype_of(x)) ? op_cast(x, F32) : x;
+}
+
+Node *op_round_to(Node *x, DType dtype) {
+    return x && is_half(dtype) ? op_cast(op_cast(x, dtype), dtype_of(x)) : x;
+}
+
 Node *op_unary(Op op, Node *x) {
     return fold(graph_make(x->graph, op, 1, &x, NULL));
 }

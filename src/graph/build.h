@@ -24,6 +24,10 @@ Node *op_position(Graph *graph, Shape shape, int axis);
 bool node_is_constant(const Node *node, Scalar *value);
 
 Node *op_cast(Node *x, DType dtype);
+/* x, which may be NULL, with the values that it would have in `dtype` if that is 16-bit. */
+Node *op_round_to(Node *x, DType dtype);
+/* x, which may be NULL, in float32 if it is 16-bit. */
+Node *widened(Node *x);
 Node *op_detach(Node *x);
 Node *op_unary(Op op, Node *x);
 Node *op_binary(Op op, Node *a, Node *b);

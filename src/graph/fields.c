@@ -82,6 +82,7 @@ const Field attribute_fields[] = {
     FLAG(ATTENTION, "zero_empty", attention.zero_empty),
     WORD(RNN, "cell", rnn.cell, REQUIRED, cells),
     FLAG(RNN, "reverse", rnn.reverse),
+    VALUE(RNN, "operands", rnn.operands, DTYPE, ZERO),
     VALUE(CONTRACT, "batch_axes", contract.batch_axes, INTEGER, ZERO),
     VALUE(CONTRACT, "depth_axes", contract.depth_axes, INTEGER, REQUIRED),
     VALUE(CONTRACT, "width", contract.width, INTEGER, ZERO),

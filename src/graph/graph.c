@@ -60,6 +60,11 @@ void graph_note(Graph *graph, const char *format, ...) {
     PUSH(graph->arena, graph->notes, (Note){graph->layer, text.chars});
 }
 
+void graph_stand_at(Graph *graph, const Node *old) {
+    graph->layer = old ? old->layer : "";
+    graph->keeps_dtypes = old && old->keeps_dtype;
+}
+
 Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added) {
     Graph *graph = to->graph;
     if (dropped || added)
@@ -68,7 +73,7 @@ Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added) {
 }
 
 static bool is_equal(const Node *a, const Node *b, size_t bytes) {
-    return a->op == b->op && a->input_count == b->input_count &&
+    return a->op == b->op && a->keeps_dtype == b->keeps_dtype && a->input_count == b->input_count &&
            (!a->input_count ||
             memcmp(a->inputs, b->inputs, (size_t)a->input_count * sizeof(Node *)) == 0) &&
            (!bytes || memcmp(a->at, b->at, bytes) == 0);
@@ -88,6 +93,8 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
     }
     Node draft = {graph,      graph->nodes.count,   op, input_count, (Node **)inputs,
                   attributes, .layer = graph->layer};
+    draft.keeps_dtype =
+        graph->keeps_dtypes && (op_info[op].policy == POLICY_NARROW || op == OP_gather);
     void **slot = map_slot(&graph->known_nodes, &hash, sizeof hash);
     bool unique = op == OP_dropout || op == OP_reserve; /* two of one tensor differ */
     if (*slot && !unique && is_equal(*slot, &draft, bytes))

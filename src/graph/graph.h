@@ -17,6 +17,7 @@ typedef struct Node {
     const Attributes *at; /* only the member that the op's row names may be read */
     Type type;
     const char *layer; /* the module it came from, or "": a file's text, so escape it */
+    bool keeps_dtype;  /* a contraction or gather in a region where the model turns autocast off */
 } Node;
 
 typedef struct {
@@ -71,6 +72,7 @@ struct Graph {
      * its place, with what the node has become, or NULL if it is gone. */
     LIST(Node *) marks;
     const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
+    bool keeps_dtypes; /* given to new nodes */
     bool in_idle_loop; /* new nodes are those of a lowered loop that the example never enters */
     Map known_nodes, known_guards;
 };
@@ -81,6 +83,8 @@ Node *graph_add_input(Graph *graph, const char *name, Type type);
 void graph_add_output(Graph *graph, const char *name, Node *node);
 void graph_add_update(Graph *graph, Node *target, Node *value);
 void graph_note(Graph *graph, const char *format, ...) PRINTF_LIKE(2, 3);
+/* New nodes come from where `old` does, which may be in another graph; with NULL, from nowhere. */
+void graph_stand_at(Graph *graph, const Node *old);
 /* Returns `to`. */
 Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added);
 
@@ -111,6 +115,11 @@ static inline DType dtype_of(const Node *node) {
 static inline Expr extent_of(const Node *node, int axis) {
     ensure(axis >= -rank_of(node) && axis < rank_of(node));
     return node->type.shape.dim[axis < 0 ? axis + rank_of(node) : axis];
+}
+
+/* The 16-bit dtype of the operands of an RNN's products, or else the RNN's own. */
+static inline DType rnn_operand_dtype(const Node *rnn) {
+    return rnn->at->rnn.operands ? (DType)rnn->at->rnn.operands : dtype_of(rnn);
 }
 
 /* NULL for an optional input that is absent. */

@@ -212,6 +212,9 @@ Type infer_layer_type(const Node *node) {
             any_number ? "it takes no bool" : "it takes only floats");
     if (op != OP_batch_norm && op != OP_contract) /* whose operands may differ in width */
         require_same_dtypes(node, 0, op == OP_attention ? 3 : node->input_count);
+    if (op_info[op].attributes == ATTRIBUTES_RNN && at->rnn.operands)
+        require(node, type.dtype == F32 && is_half((DType)at->rnn.operands),
+                "only float32 operands are rounded, and only to 16 bits");
     Axes axes = 0;
     switch (op) {
     case OP_matmul: type.shape = infer_matmul(node); break;

@@ -265,6 +265,23 @@ void interpret_attention(const Step *step) {
     }
 }
 
+/* The values as an RNN's product takes them: rounded, into `room`, if its operands are 16-bit. */
+static Scalar *as_operand(const Step *step, const Scalar *values, int64_t count, Scalar *room) {
+    DType dtype = rnn_operand_dtype(step->node);
+    if (!is_half(dtype))
+        return (Scalar *)values;
+    for (int64_t i = 0; i < count; i++)
+        room[i] = scalar_convert(values[i], F64, dtype);
+    return room;
+}
+
+static Value weight_operand(const Step *step, int input) {
+    Value w = step->inputs[input];
+    if (w.data && step->at->rnn.operands)
+        w.data = as_operand(step, w.data, w.count, NEW_ARRAY(step->scratch, Scalar, w.count));
+    return w;
+}
+
 static void apply_linear(const Value *w, const Value *bias, const Scalar *x, Scalar *y) {
     for (int64_t i = 0; i < w->shape[0]; i++)
         y[i].real = dot(w->data + i * w->shape[1], x, w->shape[1]) +
@@ -296,27 +313,31 @@ static double advance_unit(Cell cell, const Scalar *in, const Scalar *back, int6
 }
 
 void interpret_rnn(const Step *step) {
-    const Value *x = &step->inputs[0], *h0 = x + 1, *c0 = x + 2, *w_ih = x + 3, *w_hh = x + 4,
-                *b_ih = x + 5, *b_hh = x + 6, *w_hr = x + 7;
+    const Value *x = &step->inputs[0], *h0 = x + 1, *c0 = x + 2, *b_ih = x + 5, *b_hh = x + 6;
+    Value w_ih = weight_operand(step, 3), w_hh = weight_operand(step, 4),
+          w_hr = weight_operand(step, 7);
     Cell cell = (Cell)step->at->rnn.cell;
     int64_t steps = x->shape[0], batch = x->shape[1], width = step->result->shape[2];
-    int64_t hidden = w_ih->shape[0] / cell_gates(cell), shown = h0->shape[1];
-    Scalar *in = NEW_ARRAY(step->scratch, Scalar, w_ih->shape[0]);
-    Scalar *back = NEW_ARRAY(step->scratch, Scalar, w_ih->shape[0]);
+    int64_t hidden = w_ih.shape[0] / cell_gates(cell), shown = h0->shape[1];
+    Scalar *in = NEW_ARRAY(step->scratch, Scalar, w_ih.shape[0]);
+    Scalar *back = NEW_ARRAY(step->scratch, Scalar, w_ih.shape[0]);
     Scalar *fresh = NEW_ARRAY(step->scratch, Scalar, hidden);
     Scalar *h = NEW_ARRAY(step->scratch, Scalar, shown + hidden), *c = h + shown;
+    int64_t features = x->shape[2];
+    Scalar *room = NEW_ARRAY(step->scratch, Scalar, features + shown + hidden);
     for (int64_t b = 0; b < batch; b++) {
         memcpy(h, h0->data + b * shown, (size_t)shown * sizeof *h);
         for (int64_t i = 0; i < hidden; i++)
             c[i] = c0->data ? c0->data[b * hidden + i] : (Scalar){0};
         for (int64_t t = 0; t < steps; t++) {
             int64_t row = (step->at->rnn.reverse ? steps - 1 - t : t) * batch + b;
-            apply_linear(w_ih, b_ih, x->data + row * x->shape[2], in);
-            apply_linear(w_hh, b_hh, h, back);
+            apply_linear(&w_ih, b_ih, as_operand(step, x->data + row * features, features, room),
+                         in);
+            apply_linear(&w_hh, b_hh, as_operand(step, h, shown, room), back);
             for (int64_t i = 0; i < hidden; i++)
                 fresh[i].real = advance_unit(cell, in + i, back + i, hidden, h + i, c + i);
-            if (w_hr->data)
-                apply_linear(w_hr, NULL, fresh, h);
+            if (w_hr.data)
+                apply_linear(&w_hr, NULL, as_operand(step, fresh, hidden, room), h);
             else
                 memcpy(h, fresh, (size_t)hidden * sizeof *h);
             memcpy(step->result->data + row * width, h, (size_t)width * sizeof *h);
@@ -324,20 +345,23 @@ void interpret_rnn(const Step *step) {
     }
 }
 
-/* `last` is the same sample's row of the step before, or zeros. `u` has room for H values. */
-static void step_back(const Step *step, int64_t row, const Scalar *last, Scalar *u) {
-    const Value *dy = &step->inputs[0], *w_hh = dy + 1, *w_hr = dy + 2, *factors = dy + 3;
+/* `last` is the same sample's row of the step before, or zeros. `u` has room for two rows. */
+static void step_back(const Step *step, const Value weights[2], int64_t row, const Scalar *last,
+                      Scalar *u) {
+    const Value *dy = &step->inputs[0], *w_hh = weights, *w_hr = weights + 1, *factors = dy + 3;
+    Scalar *room = u + step->result->shape[2];
     Cell cell = (Cell)step->at->rnn.cell;
     int64_t gates = cell_gates(cell), hidden = factors->shape[2], shown = w_hh->shape[1];
     Scalar *to = step->result->data + row * step->result->shape[2], *dh = to + gates * hidden;
     const Scalar *given = dy->data + row * dy->shape[2], *kept = last + gates * hidden + shown;
     for (int64_t i = 0; i < shown; i++)
         dh[i].real = given[i].real + (cell == CELL_GRU ? kept[i].real : 0);
-    multiply_add(F64, dense(dh, 1, shown), dense((Scalar *)last, 1, gates * hidden),
+    multiply_add(F64, dense(dh, 1, shown),
+                 dense(as_operand(step, last, gates * hidden, room), 1, gates * hidden),
                  dense(w_hh->data, gates * hidden, shown));
     memset(u, 0, (size_t)hidden * sizeof *u);
     if (w_hr->data)
-        multiply_add(F64, dense(u, 1, hidden), dense(dh, 1, shown),
+        multiply_add(F64, dense(u, 1, hidden), dense(as_operand(step, dh, shown, room), 1, shown),
                      dense(w_hr->data, shown, hidden));
     for (int64_t i = 0, at = row * hidden; i < hidden; i++, at++) {
         double unit = w_hr->data ? u[i].real : dh[i].real, s = unit;
@@ -353,13 +377,14 @@ static void step_back(const Step *step, int64_t row, const Scalar *last, Scalar 
 void interpret_rnn_adjoint(const Step *step) {
     const Value *result = step->result;
     int64_t steps = result->shape[0], batch = result->shape[1], width = result->shape[2];
-    Scalar *u = NEW_ARRAY(step->scratch, Scalar, width),
+    Value weights[] = {weight_operand(step, 1), weight_operand(step, 2)};
+    Scalar *u = NEW_ARRAY(step->scratch, Scalar, 2 * width),
            *zeros = NEW_ARRAY(step->scratch, Scalar, width);
     for (int64_t b = 0; b < batch; b++) {
         const Scalar *last = zeros;
         for (int64_t t = 0; t < steps; t++) {
             int64_t row = (step->at->rnn.reverse ? t : steps - 1 - t) * batch + b;
-            step_back(step, row, last, u);
+            step_back(step, weights, row, last, u);
             last = result->data + row * width;
         }
     }

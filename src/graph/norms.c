@@ -24,7 +24,7 @@ static Node *center(Node *x, Norm *norm) {
 }
 
 Norm norm_of(const Node *node, Node *const *inputs) {
-    Node *x = is_half(dtype_of(inputs[0])) ? op_cast(inputs[0], F32) : inputs[0];
+    Node *x = widened(inputs[0]);
     bool by_channel = node->op == OP_batch_norm;
     Norm norm = {.axes = by_channel ? (AXIS(rank_of(x)) - 1) & ~AXIS(1) : node->at->normalize.axes};
     if (by_channel && !node->at->batch_norm.training) {

@@ -36,8 +36,7 @@ typedef enum {
 typedef enum {
     POLICY_NARROW,  /* it multiplies 16-bit operands, and adds in float32 */
     POLICY_WIDE,    /* its result is float32 */
-    POLICY_PROMOTE, /* its result is as wide as its widest operand, parameters and constants aside
-                     */
+    POLICY_PROMOTE, /* its result is as wide as its widest operand that is no weight */
     POLICY_FOLLOW,  /* its result is as wide as its first operand */
 } Policy;
 
@@ -131,6 +130,7 @@ typedef union {
     } attention;
     struct {
         int64_t cell, reverse;
+        int64_t operands; /* a 16-bit DType to which each product's operands are rounded, or 0 */
     } rnn;
     struct {
         int64_t batch_axes, depth_axes; /* how many G and K axes there are */

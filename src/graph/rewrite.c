@@ -33,7 +33,7 @@ static void map_node(Rewriter *rewriter, Arena *scratch, const Node *old) {
         inputs[i] = old->inputs[i] ? rewrite->mapped[old->inputs[i]->id] : NULL;
     Blame blame;
     blame_push(&blame, "layer", old->layer);
-    rewrite->to->layer = old->layer;
+    graph_stand_at(rewrite->to, old);
     Node *node = rewriter->rule ? rewriter->rule(rewrite, old, inputs) : NULL;
     if (node) {
         ensure(dtype_of(node) == dtype_of(old) && rank_of(node) == rank_of(old));
@@ -98,7 +98,7 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     FOR_EACH (old, from->nodes)
         if (rewrite->uses[(*old)->id] && !mapped[(*old)->id])
             map_node(rewriter, scratch, *old);
-    to->layer = "";
+    graph_stand_at(to, NULL);
     FOR_EACH (mark, from->marks)
         PUSH(to->arena, to->marks, *mark ? mapped[(*mark)->id] : NULL);
     if (only) {

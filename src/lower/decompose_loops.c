@@ -97,6 +97,7 @@ enum { RNN_X, RNN_H0, RNN_C0, RNN_W_IH, RNN_W_HH, RNN_B_IH, RNN_B_HH, RNN_W_HR }
 
 typedef struct {
     Cell cell;
+    DType operands;          /* of the products */
     Expr hidden, shown;      /* the widths of the gates and of h */
     Node *inputs;            /* [T, B, gates * H]: every step's input, projected */
     Node *candidate_bias;    /* a GRU adds this part of b_hh before its reset gate acts */
@@ -118,12 +119,17 @@ static Node *input_bias(Recurrence *r, Node **in) {
     return bias && in[RNN_B_IH] ? op_add(bias, in[RNN_B_IH]) : bias ? bias : in[RNN_B_IH];
 }
 
-static Recurrence recurrence_create(Decomposer *d, Cell cell, Node **in) {
+static Recurrence recurrence_create(Decomposer *d, const Node *old, Node **in) {
+    Cell cell = (Cell)old->at->rnn.cell;
     int gates = cell_gates(cell);
     Expr batch = extent_of(in[RNN_X], 1);
     Recurrence r = {.cell = cell,
+                    .operands = rnn_operand_dtype(old),
                     .hidden = expr_div(extent_of(in[RNN_W_IH], 0), fixed(gates)),
                     .shown = extent_of(in[RNN_H0], 1)};
+    static const int multiplied[] = {RNN_X, RNN_W_IH, RNN_W_HH, RNN_W_HR};
+    for (int i = 0; i < COUNT_OF(multiplied); i++)
+        in[multiplied[i]] = op_round_to(in[multiplied[i]], r.operands);
     Node *bias = input_bias(&r, in);
     Multiplier w = multiplier_create(d, op_transpose(in[RNN_W_IH], 0, 1), 0,
                                      expr_mul(extent_of(in[RNN_X], 0), batch), 0);
@@ -146,7 +152,7 @@ static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Nod
     Node *in[4] = {0}, *back[4] = {0};
     for (int gate = 0; gate < cell_gates(r->cell); gate++) {
         in[gate] = gate_part(r, op_select(r->inputs, 0, step), 1, gate);
-        back[gate] = multiply(d, h, &r->recurrent[gate]);
+        back[gate] = multiply(d, op_round_to(h, r->operands), &r->recurrent[gate]);
     }
     switch (r->cell) {
     case CELL_RELU: return decompose_activation(OP_relu, op_add(in[0], back[0]));
@@ -157,7 +163,7 @@ static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Nod
         *c = op_add(kept, op_mul(sigmoid_of_sum(in[0], back[0]), candidate));
         Node *shown = op_unary(OP_tanh, *c);
         h = op_mul(sigmoid_of_sum(in[3], back[3]), shown);
-        return r->projection.node ? multiply(d, h, &r->projection) : h;
+        return r->projection.node ? multiply(d, op_round_to(h, r->operands), &r->projection) : h;
     }
     case CELL_GRU: {
         Node *past = r->candidate_bias ? op_add(back[2], r->candidate_bias) : back[2];
@@ -192,7 +198,7 @@ static Node *reserve_history(Node *like, Shape shape) {
 /* The history has a slot for the initial state beside those of the steps, so each step reads its
  * neighbour's slot and nothing is copied. */
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
-    Recurrence r = recurrence_create(d, (Cell)old->at->rnn.cell, inputs);
+    Recurrence r = recurrence_create(d, old, inputs);
     bool reverse = old->at->rnn.reverse;
     Expr steps = extent_of(old, 0);
     Shape shape = old->type.shape;
@@ -222,9 +228,11 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
     Expr steps = extent_of(old, 0), batch = extent_of(old, 1), hidden = extent_of(factors[0], 2);
     Expr shown = extent_of(inputs[1], 1), width = expr_times(hidden, gates),
          kept_at = expr_add(width, shown);
-    Multiplier recurrent = multiplier_create(d, inputs[1], 0, batch, 0);
+    DType operands = rnn_operand_dtype(old);
+    Multiplier recurrent = multiplier_create(d, op_round_to(inputs[1], operands), 0, batch, 0);
     Multiplier projection =
-        inputs[2] ? multiplier_create(d, inputs[2], 0, batch, 0) : (Multiplier){0};
+        inputs[2] ? multiplier_create(d, op_round_to(inputs[2], operands), 0, batch, 0)
+                  : (Multiplier){0};
     Loop start = loop_open(reserve_history(dy, old->type.shape), fixed(1), false);
     Node *empty = op_select(start.inputs[0], 0, descends ? steps : fixed(0));
     loop_write(&start, empty, op_broadcast(op_like(dy, 0), empty->type.shape));
@@ -233,11 +241,12 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
     Loop loop = loop_open(history, steps, false);
     Expr step = descends ? expr_sub(expr_plus(steps, -1), loop.iteration) : loop.iteration;
     Expr last = expr_plus(step, descends), slot = expr_plus(step, !descends);
-    Node *dh = op_add(multiply(d, slot_part(history, last, fixed(0), width), &recurrent),
-                      slot_part(dy, step, fixed(0), shown));
+    Node *last_gates = op_round_to(slot_part(history, last, fixed(0), width), operands);
+    Node *dh = op_add(multiply(d, last_gates, &recurrent), slot_part(dy, step, fixed(0), shown));
     if (cell == CELL_GRU)
         dh = op_add(dh, slot_part(history, last, kept_at, hidden));
-    Node *unit = projection.node ? multiply(d, dh, &projection) : dh, *state = unit;
+    Node *unit = projection.node ? multiply(d, op_round_to(dh, operands), &projection) : dh,
+         *state = unit;
     if (cell == CELL_LSTM)
         state = op_add(op_add(op_mul(unit, op_select(factors[5], 0, step)),
                               slot_part(dy, step, shown, hidden)),

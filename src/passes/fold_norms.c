@@ -61,11 +61,11 @@ static Node *fold_into_matmul(Fold *fold, const Node *matmul, int axis) {
 static Node *fold_along(Fold *fold, const NormPath *path) {
     Graph *graph = fold->rewrite->to;
     for (const PathStep *step = path->steps; step < path->steps + path->count; step++) {
-        graph->layer = step->node->layer;
+        graph_stand_at(graph, step->node);
         if (step->node->op == OP_add)
             absorb_bias(fold, mapped(fold, before_broadcast(step->node->inputs[!step->onward])));
     }
-    graph->layer = path->layer->layer;
+    graph_stand_at(graph, path->layer);
     Node *node = path->layer->op == OP_matmul ? fold_into_matmul(fold, path->layer, path->axis)
                                               : fold_into_conv(fold, path->layer);
     for (int i = path->count - 1; i >= 0; i--) {

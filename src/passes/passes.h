@@ -29,6 +29,13 @@ Graph *pass_fold_norms(const Graph *graph);
  * One that cannot be fused stays, with a note. Dropout must be gone. */
 Graph *pass_recognize_attention(const Graph *graph);
 
+/* Gives float32 contractions operands of this 16-bit dtype, by the policies of the op table. No
+ * output changes its type. One that is left alone gets a note. Norms should have been folded, and a
+ * training step's gradients added. */
+Graph *pass_autocast(const Graph *graph, DType dtype);
+/* For each node by id, the narrowest dtype that the pass lets it or its products have. */
+DType *autocast_dtypes(Arena *arena, const Graph *graph, DType dtype);
+
 /* For inference on inputs whose batch or RNN length is not the one that the export fixed. Gives a
  * graph in `arena` for their sizes, with a note; or `graph` itself, if no fixed extent is at odds
  * with them or something else is. Rejects a size that a layer pins or works across, naming the

@@ -54,7 +54,7 @@ static Graph *copy_whole(Arena *arena, const Graph *graph) {
         if (old->at)
             memcpy(&at, old->at, attribute_bytes(kind));
         attributes_map(kind, &at, map_expr, symbols);
-        copy->layer = old->layer;
+        graph_stand_at(copy, old);
         mapped[old->id] = graph_make(copy, old->op, old->input_count, inputs, &at);
     }
     FOR_EACH (shortcut, graph->shortcuts) {
@@ -62,7 +62,7 @@ static Graph *copy_whole(Arena *arena, const Graph *graph) {
         graph_shortcut(mapped[shortcut->from->id], mapped[shortcut->to->id], shortcut->dropped,
                        shortcut->added);
     }
-    copy->layer = "";
+    graph_stand_at(copy, NULL);
     FOR_EACH (input, graph->inputs)
         PUSH(arena, copy->inputs, (Port){input->name, mapped[input->node->id]});
     FOR_EACH (output, graph->outputs)

@@ -292,7 +292,7 @@ static void follow_node(Changer *changer, const Node *old) {
             track->depends |= operand->depends & ~(indexes_unit_axis(old, i) ? ON_COUNT : 0);
         carrier = !carrier && operand && operand->carries ? operand : carrier;
     }
-    changer->to->layer = old->layer;
+    graph_stand_at(changer->to, old);
     if (carrier && divides_by_size(changer, old)) {
         pin_at(changer, old, "divides by a number that may be that size");
     } else if (carrier) {
@@ -402,7 +402,7 @@ Resized size_change(const Graph *graph, SizeChange change) {
         PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
     if (finish_results(&changer) && finish_shortcuts(&changer))
         changer.result.graph = to;
-    to->layer = "";
+    graph_stand_at(to, NULL);
     arena_free(scratch);
     return changer.result;
 }

@@ -148,8 +148,6 @@ DType result_type(const Call *call, int count, const Value *const *values);
     result_type(call, COUNT_OF(((const Value *[]){__VA_ARGS__})), (const Value *[]){__VA_ARGS__})
 /* x itself if it is a float, and otherwise x as the default float. */
 Node *as_float(const Call *call, Node *x);
-/* x as f32 if it is f16 or bf16. */
-Node *widened(Node *x);
 
 /* Mutation. Makes the tensor `target`, and all that share its memory, hold `value` from here on. */
 void call_write(Call *call, const Value *target, Node *value);

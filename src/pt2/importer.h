@@ -11,6 +11,12 @@ typedef struct {
     Map bindings;
 } Scope;
 
+/* What the autocast regions around a node say. */
+typedef struct {
+    bool is_on;    /* for any device */
+    int64_t dtype; /* for the device of the model's tensors: a DType, or 0 */
+} Autocasting;
+
 struct Importer {
     Arena *arena, *scratch;
     Model *model;
@@ -22,7 +28,7 @@ struct Importer {
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;
-    bool autocasts;     /* within a region where autocast is on */
+    Autocasting autocast;
     Node *awaits_bias;  /* the last convolution in a spelling that takes none */
     LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
 };

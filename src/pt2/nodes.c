@@ -81,7 +81,7 @@ static void bind_arguments(Call *call, Json *inputs) {
         Argument *argument = &call->arguments[i];
         argument->name = json_text_at(json_item(inputs, i), "name");
         argument->value = scope_resolve(call->importer, json_field(json_item(inputs, i), "arg"));
-        if (call->importer->autocasts && call->first_meta && is_float(recorded_dtype(call)))
+        if (call->importer->autocast.is_on && call->first_meta && is_float(recorded_dtype(call)))
             autocast_value(call, &argument->value, recorded_dtype(call));
         if (call->row->flags & IN_FLOAT)
             widen_value(&argument->value);
@@ -192,12 +192,14 @@ static void run_step(void *context) {
 static bool try_step(Importer *importer, Step *step) {
     Scope *scope = importer->scope;
     const char *layer = importer->graph->layer;
-    bool autocasts = importer->autocasts;
+    bool keeps_dtypes = importer->graph->keeps_dtypes;
+    Autocasting autocast = importer->autocast;
     Error error;
     if (attempt(run_step, step, &error))
         return true;
     importer->scope = scope;
-    importer->autocasts = autocasts;
+    importer->autocast = autocast;
+    importer->graph->keeps_dtypes = keeps_dtypes;
     importer->graph->layer = layer;
     const char *cause = error_cause(&error);
     if (error.kind == ERROR_UNSUPPORTED) {

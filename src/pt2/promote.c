@@ -49,7 +49,3 @@ DType result_type(const Call *call, int count, const Value *const *values) {
 Node *as_float(const Call *call, Node *x) {
     return is_float(dtype_of(x)) ? x : op_cast(x, default_float(call));
 }
-
-Node *widened(Node *x) {
-    return is_half(dtype_of(x)) ? op_cast(x, F32) : x;
-}

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* Raise it when the state's entries, the order of samples or their augmentation change. */
-enum { VERSION = 1 };
+enum { VERSION = 2 };
 
 static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum";
 
@@ -63,13 +63,18 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
     const char *version = find_text(&checkpoint, VERSION_KEY);
     if (!version)
         reject("it is not a checkpoint of taper's");
-    if (!string_equal(version, string_format(arena, "%d", VERSION)))
+    for (int known = 1; known <= VERSION; known++)
+        if (string_equal(version, string_format(arena, "%d", known)))
+            checkpoint.version = known;
+    if (!checkpoint.version)
         unsupported(
-            "it has version %.20s of the checkpoint format, and this taper reads version %d",
+            "it has version %.20s of the checkpoint format, and this taper reads versions 1 to %d",
             version, VERSION);
     blame_pop(&blame);
     if (checkpoint_count(&checkpoint, CHECKSUM_KEY) != checksum_of(&checkpoint))
         reject("%s: the checkpoint is damaged: its checksum is wrong", path);
+    if (checkpoint.version == 1)
+        PUSH(arena, checkpoint.properties, (Property){"autocast", autocast_names[AUTOCAST_OFF]});
     return checkpoint;
 }
 
@@ -123,8 +128,12 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
     Map stored = map_start(scratch);
     FOR_EACH (named, checkpoint->tensors)
         map_put(&stored, named->name, &named->tensor);
-    int count;
-    const StateEntry *state = trainer_state(trainer, &count);
+    int listed, count = 0;
+    const StateEntry *all = trainer_state(trainer, &listed);
+    StateEntry *state = NEW_ARRAY(scratch, StateEntry, listed);
+    for (int i = 0; i < listed; i++) /* version 1 scaled no loss, so a scale starts afresh */
+        if (checkpoint->version > 1 || !string_starts_with(all[i].name, SCALING_KIND "/"))
+            state[count++] = all[i];
     for (int i = 0; i < count; i++) {
         const Tensor *tensor = map_get(&stored, state[i].name);
         const char *wanted = tensor_describe(scratch, &state[i].tensor);

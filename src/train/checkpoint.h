@@ -7,6 +7,7 @@
 
 typedef struct {
     const char *path;
+    int version;
     TensorList tensors;
     PropertyList properties;
 } Checkpoint;
@@ -14,7 +15,7 @@ typedef struct {
 /* Leaves `path` as it was or complete. */
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
                       PropertyList properties);
-/* Rejects another kind of file, another version, and damage. */
+/* Rejects another kind of file, a later version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
 
 /* Each rejects a checkpoint that lacks the key. */

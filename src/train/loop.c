@@ -145,7 +145,8 @@ static PropertyList settings_at(Loop *loop, Arena *arena, int64_t batch) {
     const RateSchedule *schedule = &options->schedule;
     if (!loop->settings.count) {
         PropertyList *kept = &loop->settings;
-        *kept = trainer_settings(loop->arena, loop->model, &options->train);
+        *kept =
+            trainer_settings(loop->arena, loop->model, &options->train, options->compile.autocast);
         add_integer(loop->arena, kept, "batch", options->sampling.batch);
         add_integer(loop->arena, kept, "accumulate", options->accumulate);
         add_integer(loop->arena, kept, "shuffle", options->sampling.shuffle);
@@ -330,10 +331,14 @@ static void end_step(Loop *loop, double rate) {
     Progress *progress = &loop->progress;
     progress->loss = mean_of(loop->step_loss);
     PUSH(loop->arena, progress->step_seconds, loop->step_seconds);
-    Metric metrics[] = {{"loss", progress->loss}, {"lr", rate}, {"ms", 1e3 * loop->step_seconds}};
+    const double *scale = trainer_scaling(loop->trainer)->scale;
+    Metric metrics[] = {{"loss", progress->loss},
+                        {"lr", rate},
+                        {"ms", 1e3 * loop->step_seconds},
+                        {"loss_scale", scale ? *scale : 1}};
     loop->step_loss = (Tally){0};
     loop->step_seconds = 0;
-    log_write(loop->log, progress->step, progress->epoch, metrics, COUNT_OF(metrics));
+    log_write(loop->log, progress->step, progress->epoch, metrics, COUNT_OF(metrics) - !scale);
 }
 
 static void train_batch(Loop *loop) {
@@ -355,7 +360,7 @@ static void train_batch(Loop *loop) {
 
     if (!place)
         loop->epoch_loss = (Tally){0};
-    for (int i = 0; i < 2 && count; i++) {
+    for (int i = 0; i < 2 && count && isfinite(work.loss); i++) {
         Tally *tally = i ? &loop->epoch_loss : &loop->step_loss;
         *tally = (Tally){tally->sum + work.loss * (double)count, tally->labels + count};
     }

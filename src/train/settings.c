@@ -65,7 +65,8 @@ static void add_quantization(Arena *arena, PropertyList *settings, const QuantOp
     PUSH(arena, *settings, (Property){"skip", joined(arena, options->skip_count, options->skip)});
 }
 
-PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options) {
+PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options,
+                              Autocast autocast) {
     PropertyList settings = {0};
     const Optimizer *optimizer = &options->optimizer;
     add_integer(arena, &settings, "seed", (int64_t)options->seed);
@@ -84,6 +85,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     PUSH(arena, settings, (Property){"freeze_norms", options->freezes_norms ? "true" : "false"});
     if (options->quantizer)
         add_quantization(arena, &settings, quantizer_options(options->quantizer));
+    PUSH(arena, settings, (Property){"autocast", autocast_names[autocast]});
     return settings;
 }
 

@@ -17,7 +17,8 @@ void add_integer(Arena *arena, PropertyList *properties, const char *key, int64_
 void add_real(Arena *arena, PropertyList *properties, const char *key, double value);
 
 /* All that makes two trainers differ. It reads every weight, for a digest of the model. */
-PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options);
+PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options,
+                              Autocast autocast);
 
 /* A .safetensors file if the name ends so, and otherwise a .pt2. */
 bool names_weights_file(const char *path);

@@ -10,8 +10,9 @@
 typedef struct Tie {
     const Weight *first;
     bool frozen, written;
-    const Weight *live; /* NULL if training leaves it alone */
-    struct Tie *next;   /* in the same storage */
+    const Weight *live;     /* NULL if training leaves it alone */
+    const Storage *storage; /* gives the live values, in the model's dtype */
+    struct Tie *next;       /* in the same storage */
 } Tie;
 
 static bool is_same_view(const Weight *a, const Weight *b) {
@@ -112,10 +113,6 @@ static int64_t *add_counter(Arena *arena, TrainState *state, const char *name) {
 static void add_parameter(Arena *arena, TrainState *state, const Weight *value) {
     static const char *const moment_names[] = {"first_moment", "second_moment"};
     Method *method = &state->method;
-    if (is_half(value->dtype))
-        unsupported("the parameter '%.200s' is %s, in which small updates are lost; export the "
-                    "model in float32 to train it",
-                    value->name, dtype_info[value->dtype].name);
     Parameter *parameter = NEW(arena, Parameter);
     parameter->value = value;
     for (int i = 0; i < COUNT_OF(moment_names) && i < optimizer_moments(&method->optimizer); i++)
@@ -124,6 +121,36 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
         parameter->sum = add_entry(arena, state, "gradient_sum", value);
     PUSH(arena, method->parameters, parameter);
     *map_slot(&method->by_value, &value, sizeof(Weight *)) = parameter;
+}
+
+/* Small updates are lost in 16 bits, so such a parameter is trained as a float32 master copy. */
+static const Weight *add_master(Arena *arena, TrainState *state, const Weight *weight) {
+    Weight wide = *weight;
+    wide.dtype = F32;
+    const Weight *master = add_entry(arena, state, "model", &wide);
+    Arena *scratch = arena_create(arena);
+    Tensor values = weight_read(scratch, weight);
+    for (int64_t i = 0, count = tensor_count(&values); i < count; i++)
+        scalar_store(F32, master->live, i, scalar_load(values.dtype, values.data, i));
+    arena_free(scratch);
+    return master;
+}
+
+typedef struct {
+    const float *master;
+    DType dtype;
+} Rounded;
+
+static void read_rounded(const Storage *storage, void *destination) {
+    const Rounded *rounded = storage->source;
+    for (int64_t i = 0; i < storage->bytes / dtype_info[rounded->dtype].bytes; i++)
+        scalar_store(rounded->dtype, destination, i, (Scalar){.real = rounded->master[i]});
+}
+
+static const Storage *rounded_storage(Arena *arena, const Weight *master, DType dtype) {
+    Rounded *rounded = arena_copy(arena, &(Rounded){master->live, dtype}, 1, sizeof(Rounded));
+    int64_t bytes = master->storage->bytes / dtype_info[F32].bytes * dtype_info[dtype].bytes;
+    return arena_copy(arena, &(Storage){bytes, read_rounded, rounded}, 1, sizeof(Storage));
 }
 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
@@ -137,18 +164,24 @@ static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *t
     if (!trained && !tie->written)
         return;
     require_apart(storages, tie);
-    tie->live = add_entry(arena, state, "model", weight);
-    weight_read_into(arena, weight, tie->live->live);
+    if (trained && is_half(weight->dtype)) {
+        tie->live = add_master(arena, state, weight);
+        tie->storage = rounded_storage(arena, tie->live, weight->dtype);
+    } else {
+        tie->live = add_entry(arena, state, "model", weight);
+        tie->storage = tie->live->storage;
+        weight_read_into(arena, weight, tie->live->live);
+    }
     if (trained)
         add_parameter(arena, state, tie->live);
 }
 
 /* The live weight, under the name and with the flags of one entry of the model's table. */
-static const Weight *as_entry(Arena *arena, const Weight *live, const Weight *entry) {
+static const Weight *as_entry(Arena *arena, const Tie *tie, const Weight *entry) {
     Weight *weight = arena_copy(arena, entry, 1, sizeof *entry);
-    memcpy(weight->strides, live->strides, sizeof weight->strides);
+    memcpy(weight->strides, tie->live->strides, sizeof weight->strides);
     weight->offset = 0;
-    weight->storage = live->storage;
+    weight->storage = tie->storage;
     return weight;
 }
 
@@ -178,7 +211,7 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
         Tie *tie = tie_of(&storages, weight);
         if (tie->first == weight)
             bring_to_life(arena, state, &storages, tie);
-        state->weights[i] = tie->live ? as_entry(arena, tie->live, weight) : weight;
+        state->weights[i] = tie->live ? as_entry(arena, tie, weight) : weight;
         *map_slot(&state->replacements, &weight, sizeof(Weight *)) = (void *)tie->live;
         *map_slot(&state->snapshots, &weight, sizeof(Weight *)) = (void *)state->weights[i];
         if (tie->written)
@@ -188,12 +221,26 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
     return state;
 }
 
+static void *add_scaling_entry(Arena *arena, TrainState *state, const char *name, DType dtype) {
+    return add_entry(arena, state, SCALING_KIND, &(Weight){.name = name, .dtype = dtype})->live;
+}
+
+void train_state_add_scaling(Arena *arena, TrainState *state) {
+    Scaling *scaling = &state->scaling;
+    scaling->scale = add_scaling_entry(arena, state, "scale", F64);
+    scaling->clean = add_scaling_entry(arena, state, "clean", I64);
+    scaling->skipped = add_scaling_entry(arena, state, "skipped", I64);
+    scaling->in_a_row = add_scaling_entry(arena, state, "skipped_in_a_row", I64);
+    *scaling->scale = FIRST_LOSS_SCALE;
+    state->method.scales_loss = true;
+}
+
 static Node *replace_weight(Rewrite *rewrite, const Node *old, Node **inputs) {
     (void)inputs;
     const Weight *other = old->op == OP_weight
                               ? map_find(rewrite->context, &old->at->weight, sizeof(Weight *))
                               : NULL;
-    return other ? op_weight(rewrite->to, other) : NULL;
+    return other ? op_cast(op_weight(rewrite->to, other), dtype_of(old)) : NULL;
 }
 
 Graph *train_state_attach(const TrainState *state, const Graph *graph, bool live) {

@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     Method method;
     Counters counters;
+    Scaling scaling;
     LIST(StateEntry) entries;
     const Weight **weights;         /* as trainer_weights */
     Map replacements, snapshots;    /* by a model's weight: the live one, and that of `weights` */
@@ -22,6 +23,7 @@ typedef struct {
 } TrainState;
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);
+void train_state_add_scaling(Arena *arena, TrainState *state);
 
 /* A graph, in the same arena, that reads the state's weights: where they lie if `live`, and
  * otherwise as they are when its program is made. */

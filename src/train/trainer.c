@@ -49,12 +49,13 @@ struct Trainer {
 };
 
 static void add_note(Trainer *trainer, const char *layer, const char *text) {
-    Arena *arena = trainer->arena;
-    const char *key = string_format(arena, "%s\n%s", layer, text);
-    if (map_get(&trainer->noted, key))
-        return;
-    map_put(&trainer->noted, key, trainer);
-    PUSH(arena, trainer->notes, (Note){string_copy(arena, layer), string_copy(arena, text)});
+    Arena *arena = trainer->arena, *scratch = arena_create(arena);
+    const char *key = string_format(scratch, "%s\n%s", layer, text);
+    if (!map_get(&trainer->noted, key)) {
+        map_put(&trainer->noted, string_copy(arena, key), trainer);
+        PUSH(arena, trainer->notes, (Note){string_copy(arena, layer), string_copy(arena, text)});
+    }
+    arena_free(scratch);
 }
 
 static void keep_range(void *argument, const char *name, Tensor tensor) {
@@ -112,6 +113,8 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->freeze_norms_after = options->freezes_norms ? 0 : INT64_MAX;
     if (options->quantizer)
         start_quantizing(trainer, options->quantizer);
+    if (scaling_is_needed(model->graph, compile->autocast))
+        train_state_add_scaling(arena, trainer->state);
     int fixed_count = trainer->state->fixed_count;
     if (fixed_count && trainer->state->all_fixed)
         add_note(trainer, "",
@@ -271,23 +274,45 @@ const Build *trainer_prepare(Trainer *trainer, const Batch *batch) {
     return program_for(trainer, batch)->build;
 }
 
-static double run_graph(Compiled *compiled, double *rates, double *seconds) {
-    double loss = 0;
-    uint8_t taken = false;
-    Tensor outputs[] = {{.data = &loss}, {.data = &taken}};
+typedef struct {
+    double loss;
+    bool taken;
+} Outcome;
+
+static Outcome run_graph(Compiled *compiled, double *rates, double *seconds) {
+    Outcome outcome = {0};
+    Tensor outputs[] = {{.data = &outcome.loss}, {.data = &outcome.taken}};
     compiled->inputs[compiled->input_count - 1].data = rates;
     instance_bind(compiled->instance, compiled->input_count, compiled->inputs, outputs);
     instance_run(compiled->instance, compiled->inputs, outputs, seconds);
-    if (!taken)
-        reject("the %s; a lower learning rate or clipping may help, unless the data holds such a "
-               "value itself",
-               isnan(loss)   ? "loss is NaN"
-               : isinf(loss) ? "loss is infinite"
-                             : "gradient is not finite");
-    return loss;
+    return outcome;
 }
 
-static double run_batch(Trainer *trainer, const Batch *batch, double *rates, double *seconds) {
+static void require_taken(Outcome outcome) {
+    if (!outcome.taken)
+        reject("the %s; a lower learning rate or clipping may help, unless the data holds such a "
+               "value itself",
+               isnan(outcome.loss)   ? "loss is NaN"
+               : isinf(outcome.loss) ? "loss is infinite"
+                                     : "gradient is not finite");
+}
+
+static Outcome run_scaled(Trainer *trainer, Compiled *compiled, double *rates, double *seconds) {
+    const Scaling *scaling = &trainer->state->scaling;
+    rates[RATE_SCALE] = *scaling->scale;
+    Outcome outcome = run_graph(compiled, rates, seconds);
+    scaling_adjust(scaling, outcome.taken, outcome.loss);
+    if (!outcome.taken)
+        add_note(
+            trainer, "",
+            isfinite(outcome.loss)
+                ? "a batch whose gradients overflow float16 is skipped, and the loss scale halved"
+                : "a batch whose loss is not finite is skipped: it overflows float16, or holds "
+                  "such a value itself");
+    return outcome;
+}
+
+static Outcome run_batch(Trainer *trainer, const Batch *batch, double *rates, double *seconds) {
     Compiled *compiled = program_for(trainer, batch);
     Counters *counters = &trainer->state->counters;
     Work work = {trainer, compiled, .batch = batch};
@@ -303,16 +328,20 @@ static double run_batch(Trainer *trainer, const Batch *batch, double *rates, dou
     }
     compiled->inputs[compiled->input_count - 2] = batch->labels;
     rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
-    double loss = run_graph(compiled, rates, seconds);
+    bool scales = trainer->state->method.scales_loss;
+    Outcome outcome = scales ? run_scaled(trainer, compiled, rates, seconds)
+                             : run_graph(compiled, rates, seconds);
+    if (!scales)
+        require_taken(outcome);
     ++*counters->batches;
-    *counters->labels += work.labels;
-    return loss;
+    *counters->labels += outcome.taken ? work.labels : 0;
+    return outcome;
 }
 
 double trainer_accumulate(Trainer *trainer, const Batch *batch) {
     if (!trainer->state->method.accumulates)
         reject("this trainer was not made to accumulate gradients");
-    return run_batch(trainer, batch, (double[RATE_COUNT]){0}, NULL);
+    return run_batch(trainer, batch, (double[RATE_COUNT]){0}, NULL).loss;
 }
 
 static void update_from_sums(Trainer *trainer, double *rates) {
@@ -324,7 +353,7 @@ static void update_from_sums(Trainer *trainer, double *rates) {
     }
     rates[RATE_MEAN] = 1 / fmax((double)*trainer->state->counters.labels, 1);
     *trainer->state->counters.labels = 0; /* the sums are cleared even if they are refused */
-    run_graph(update, rates, NULL);
+    require_taken(run_graph(update, rates, NULL));
 }
 
 double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds) {
@@ -333,12 +362,18 @@ double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, 
     if (!(learning_rate >= 0) || isinf(learning_rate))
         reject("the learning rate must be finite and not negative");
     optimizer_rates(&state->method.optimizer, learning_rate, *state->counters.updates + 1, rates);
-    double loss = run_batch(trainer, batch, rates, seconds);
+    Outcome outcome = run_batch(trainer, batch, rates, seconds);
+    if (!outcome.taken && !*state->counters.labels) /* nor did an earlier batch add anything */
+        return outcome.loss;
     if (state->method.accumulates)
         update_from_sums(trainer, rates);
     *state->counters.labels = 0;
     ++*state->counters.updates;
-    return loss;
+    return outcome.loss;
+}
+
+const Scaling *trainer_scaling(const Trainer *trainer) {
+    return &trainer->state->scaling;
 }
 
 const StateEntry *trainer_state(const Trainer *trainer, int *count) {

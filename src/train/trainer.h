@@ -6,6 +6,7 @@
 #include "autograd/method.h"
 #include "compile/program.h"
 #include "graph/model.h"
+#include "train/scaling.h"
 
 typedef struct {
     Loss loss;
@@ -46,11 +47,14 @@ int trainer_phase(const Trainer *trainer);
 const Build *trainer_prepare(Trainer *trainer, const Batch *batch);
 
 /* Returns the batch's mean loss before the update, which takes in any batches accumulated since
- * the last. A bad batch, or a loss that is not finite, is rejected and changes nothing. If
+ * the last. A bad batch, or a loss that is not finite, is rejected and changes nothing. But
+ * where the loss is scaled, a batch whose loss or gradients are not finite is only skipped. If
  * `seconds` is not NULL, the time of each of the build's launches is added to its entry. */
 double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds);
 /* Only adds the batch's gradient to the next step's, where each label weighs the same. */
 double trainer_accumulate(Trainer *trainer, const Batch *batch);
+
+const Scaling *trainer_scaling(const Trainer *trainer);
 
 typedef struct {
     const char *name;

@@ -56,20 +56,39 @@ static bool is_all_wide(const Graph *graph, int first) {
     return contracts;
 }
 
+/* A 16-bit DType, or 0. */
+static int64_t region_dtype(Call *call) {
+    const Value *value = arg_at(call, 1);
+    bool known = value->kind == VALUE_DTYPE && dtype_code_is_known(value->integer.constant);
+    DType dtype = known ? dtype_of_code(value->integer.constant) : F32;
+    return is_half(dtype) ? dtype : 0;
+}
+
+static bool names_own_device(Call *call) {
+    Json *device = json_find(json_find(call->first_meta, "device"), "type");
+    const Value *named = arg_at(call, 0);
+    return device && named->kind == VALUE_STRING && string_equal(named->string, json_text(device));
+}
+
 /* The arguments are a device, a dtype, whether it is on, a cache flag, and the graph. The body
  * has no casts, but the dtypes that it records show where they belong. They show none if
  * the region is for another device, or was traced in strict mode by torch 2.6. */
 static Node *with_autocast(Call *call) {
     for (int i = 0; i < 4; i++)
         arg_at(call, i);
-    bool outer = call->importer->autocasts;
-    call->importer->autocasts |= value_int(call, arg_at(call, 2)) != 0;
+    bool is_on = value_int(call, arg_at(call, 2)), kept = call->graph->keeps_dtypes;
+    Autocasting *inner = &call->importer->autocast, outer = *inner;
+    inner->is_on |= is_on;
+    if (names_own_device(call))
+        inner->dtype = is_on ? region_dtype(call) : 0;
+    call->graph->keeps_dtypes = !is_on;
     int first = call->graph->nodes.count;
     inline_from(call, 4);
-    if (value_int(call, arg_at(call, 2)) && is_all_wide(call->graph, first))
+    if (is_on && is_all_wide(call->graph, first))
         graph_note(call->graph, "the file records no narrow dtype in an autocast region, so that "
                                 "runs in float32");
-    call->importer->autocasts = outer;
+    *inner = outer;
+    call->graph->keeps_dtypes = kept;
     return NULL;
 }
 

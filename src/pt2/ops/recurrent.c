@@ -13,9 +13,12 @@ typedef struct {
     Node *h, *c; /* after the last one; c is NULL but for an LSTM */
 } States;
 
-static States run_layer(Cell cell, bool reverse, Node *x, Node *h, Node *c, const Weights *w) {
-    Node *steps = op_make(OP_rnn, ((Attributes){.rnn = {cell, reverse}}), x, h, c, w->input,
-                          w->hidden, w->input_bias, w->hidden_bias, w->projection);
+/* In an autocast region the file may record a float32 result, though the products are 16-bit. */
+static States run_layer(const Call *call, Cell cell, bool reverse, Node *x, Node *h, Node *c,
+                        const Weights *w) {
+    int64_t operands = dtype_of(x) == F32 ? call->importer->autocast.dtype : 0;
+    Node *steps = op_make(OP_rnn, ((Attributes){.rnn = {cell, reverse, operands}}), x, h, c,
+                          w->input, w->hidden, w->input_bias, w->hidden_bias, w->projection);
     Node *last = op_select(steps, 0, reverse ? fixed(0) : expr_plus(extent_of(steps, 0), -1));
     Expr width = extent_of(h, 1);
     Node *all = op_slice(steps, 2, fixed(0), width, 1);
@@ -58,8 +61,8 @@ static Node *run_stack(Call *call, Cell cell, Node *h, Node *c) {
             x = op_make(OP_dropout, between, x);
         Weights own = weights_from(weights + run * each, each);
         Node *first_h = op_select(h, 0, fixed(run));
-        States states =
-            run_layer(cell, direction, x, first_h, c ? op_select(c, 0, fixed(run)) : NULL, &own);
+        States states = run_layer(call, cell, direction, x, first_h,
+                                  c ? op_select(c, 0, fixed(run)) : NULL, &own);
         outputs[direction] = states.all;
         last_h[run] = op_unsqueeze(states.h, 0);
         last_c[run] = c ? op_unsqueeze(states.c, 0) : NULL;
@@ -112,8 +115,8 @@ static Node *mkldnn_layer(Call *call) {
     arg_ignore(call, "hidden_size|num_layers|bidirectional|batch_first|train");
     Node *h = arg_tensor(call, "hx_"), *c = arg_tensor(call, "cx_");
     Node *first_h = join_axes(h, 0, rank_of(h) - 1), *first_c = join_axes(c, 0, rank_of(c) - 1);
-    States states = run_layer(CELL_LSTM, arg_bool(call, "reverse", false), arg_self(call), first_h,
-                              first_c, &weights);
+    States states = run_layer(call, CELL_LSTM, arg_bool(call, "reverse", false), arg_self(call),
+                              first_h, first_c, &weights);
     give(call, states.all);
     give(call, op_reshape(states.h, h->type.shape));
     return op_reshape(states.c, c->type.shape);
@@ -124,8 +127,8 @@ static Node *one_step(Call *call) {
     read_state(call, &h, &c);
     Weights weights = {arg_tensor(call, "w_ih"), arg_tensor(call, "w_hh"),
                        arg_optional_tensor(call, "b_ih"), arg_optional_tensor(call, "b_hh"), NULL};
-    States states =
-        run_layer((Cell)call->variant, false, op_unsqueeze(arg_self(call), 0), h, c, &weights);
+    States states = run_layer(call, (Cell)call->variant, false, op_unsqueeze(arg_self(call), 0), h,
+                              c, &weights);
     give(call, states.h);
     return states.c;
 }
