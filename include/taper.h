@@ -1,9 +1,9 @@
-/* taper compiles, runs and trains the .pt2 files that torch.export.save writes.
+/* taper compiles, runs, trains and quantizes the .pt2 files that torch.export.save writes.
  *
  * A model is a loaded file. A program is a model compiled for a device. An instance is a program's
  * working memory, state and threads. A trainer is a model's changing weights and their optimizer.
- * Threads may share models and programs; an instance, a trainer, or options that are being changed,
- * serve one thread at a time. Handles may be freed in any order.
+ * A quantizer is a model on its way to 8 bits. Threads may share models and programs; any other
+ * handle, while it is being changed, serves one thread at a time. Handles may be freed in any order.
  *
  * No function exits or prints. One that returns a status sets its result to NULL on failure. */
 #ifndef TAPER_H
@@ -101,6 +101,19 @@ TAPER_API void taper_options_free(taper_options *options);
  *   freeze_norms     "true" keeps batch norms in eval mode; their weights and biases still train
  *   classes          start with a fresh last layer of that many outputs
  *   seed             for dropout and that layer; "0"
+ *
+ * A quantizer alone reads these.
+ *
+ *   preset                  whose conventions to follow: "x86" (the default) or "xnnpack"
+ *   observer                for activations' ranges: "histogram" (the default), whose ranges
+ *                           training leaves alone, "moving-average" or "min-max"
+ *   weight_bits             "8" or "4"
+ *   per_tensor              "true" gives a weight one scale, and not one for each channel
+ *   weights_only            "true" leaves activations in float, and needs no calibration
+ *   skip                    "stem,head.*": modules, and patterns for layers, to leave in float
+ *   freeze_norms_after      how many steps move the batch norms' statistics; by default all
+ *   freeze_observers_after  the same for the ranges
+ *   like_torchao            "true" trains with torchao's arithmetic, and needs no calibration
  */
 TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
                                          const char *value);
@@ -183,6 +196,34 @@ TAPER_API taper_status taper_trainer_resume(taper_trainer *trainer, const char *
 /* As for a program. Most come with the first batch. */
 TAPER_API int taper_trainer_note_count(const taper_trainer *trainer);
 TAPER_API const char *taper_trainer_note(const taper_trainer *trainer, int index);
+
+/* ---- Quantizers ---- */
+
+typedef struct taper_quantizer taper_quantizer;
+
+/* Decides what to quantize, and fails if that is nothing. It never changes the model. `options` may
+ * be NULL, and is not kept. */
+TAPER_API taper_status taper_quantizer_create(const taper_model *model,
+                                              const taper_options *options,
+                                              taper_quantizer **quantizer);
+TAPER_API void taper_quantizer_free(taper_quantizer *quantizer);
+
+/* Runs the float model on a batch, and observes its activations. Tensors are as for
+ * taper_instance_run. A NaN or an infinity fails, and leaves the quantizer as it was. */
+TAPER_API taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTensor *inputs,
+                                                 int input_count);
+/* Writes the quantized model for torch.export.load. The file is either as it was or complete. */
+TAPER_API taper_status taper_quantizer_save(taper_quantizer *quantizer, const char *path);
+
+/* As taper_trainer_create, for quantization-aware training from the calibrated ranges. That
+ * trainer's checkpoints hold the ranges, and the .pt2 that it saves is quantized. The quantizer
+ * cannot calibrate, save or train after this. */
+TAPER_API taper_status taper_quantizer_train(taper_quantizer *quantizer,
+                                             const taper_options *options, taper_trainer **trainer);
+
+/* As for a program: each layer that stays in float, and why. */
+TAPER_API int taper_quantizer_note_count(const taper_quantizer *quantizer);
+TAPER_API const char *taper_quantizer_note(const taper_quantizer *quantizer, int index);
 
 #ifdef __cplusplus
 }

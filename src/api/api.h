@@ -5,7 +5,7 @@
 #include "compile/program.h"
 #include "graph/model.h"
 #include "taper.h"
-#include "train/trainer.h"
+#include "train/quantize.h"
 
 #include <stdatomic.h>
 
@@ -26,6 +26,15 @@ struct taper_program {
     Handle handle;
     const taper_model *model;
     const Program *program;
+    LIST(const char *) notes;
+};
+
+struct taper_quantizer {
+    Handle handle;
+    const taper_model *model;
+    Quantizer *quantizer;
+    Calibration *calibration;
+    bool has_trainer;
     LIST(const char *) notes;
 };
 
@@ -62,7 +71,7 @@ typedef enum {
     CACHE,
     INPUT_SHAPES,
     AUTOCAST,
-    /* Only a trainer reads the rest. */
+    /* Only a trainer reads these. */
     LOSS,
     LABEL_SMOOTHING,
     IGNORE_INDEX,
@@ -75,6 +84,16 @@ typedef enum {
     FREEZE_NORMS,
     CLASSES,
     SEED,
+    /* And only a quantizer these. */
+    PRESET,
+    OBSERVER,
+    WEIGHT_BITS,
+    PER_TENSOR,
+    WEIGHTS_ONLY,
+    SKIP,
+    FREEZE_NORMS_AFTER,
+    FREEZE_OBSERVERS_AFTER,
+    LIKE_TORCHAO,
     OPTION_COUNT
 } Option;
 
@@ -83,6 +102,13 @@ extern const char *const option_names[OPTION_COUNT];
 const char *const *options_values(const taper_options *options);
 /* The result is all in `arena`. *classes is 0 if the last layer stays. */
 TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes);
+QuantOptions quant_options_parse(Arena *arena, const char *const *values);
+
+/* Rejects NULL too. */
+void require_untrained(const taper_quantizer *quantizer);
+/* With the trainer's weights, unless it is NULL. */
+void save_quantized(Arena *scratch, const taper_quantizer *quantizer, const Trainer *trainer,
+                    const char *path);
 
 /* NULL options give the defaults. The result is all in `arena`. Replaces the graph if the
  * options ask for another batch or length than it has; without a graph, they are not asked. */
@@ -93,5 +119,7 @@ DLDataType dlpack_dtype(DType dtype);
 Tensor dlpack_describe(const DLTensor *given);
 /* The same with data, which must be dense, aligned and in host memory. */
 Tensor dlpack_view(const DLTensor *given);
+/* The same for each of the model's inputs, of which there must be `count`. */
+void view_inputs(const taper_model *model, const DLTensor *given, int count, Tensor *inputs);
 
 #endif

@@ -29,6 +29,15 @@ const char *const option_names[OPTION_COUNT] = {
     [FREEZE_NORMS] = "freeze_norms",
     [CLASSES] = "classes",
     [SEED] = "seed",
+    [PRESET] = "preset",
+    [OBSERVER] = "observer",
+    [WEIGHT_BITS] = "weight_bits",
+    [PER_TENSOR] = "per_tensor",
+    [WEIGHTS_ONLY] = "weights_only",
+    [SKIP] = "skip",
+    [FREEZE_NORMS_AFTER] = "freeze_norms_after",
+    [FREEZE_OBSERVERS_AFTER] = "freeze_observers_after",
+    [LIKE_TORCHAO] = "like_torchao",
 };
 
 struct taper_options {
@@ -149,6 +158,7 @@ static void check_value(Arena *scratch, Option option, const char *value) {
     const char *alone[OPTION_COUNT] = {0};
     alone[option] = value;
     train_options_parse(scratch, alone, &(int64_t){0});
+    quant_options_parse(scratch, alone);
 }
 
 static Option find_option(Arena *scratch, const char *name) {

@@ -1,4 +1,4 @@
-/* The options of a trainer, from their text. */
+/* The options of a trainer and of a quantizer, from their text. */
 #include "api/api.h"
 #include "train/settings.h"
 
@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+static const char *const truths[] = {"false", "true"};
 
 typedef struct {
     Arena *arena;
@@ -19,14 +21,22 @@ static const char *value_of(Reader *reader, Option option) {
     return reader->values[option];
 }
 
-static int read_choice(Reader *reader, Option option, const char *const names[2], int usual) {
+static int read_one_of(Reader *reader, Option option, const char *const *names, int count,
+                       int usual) {
     const char *value = value_of(reader, option);
-    for (int i = 0; value && i < 2; i++)
+    if (!value)
+        return usual;
+    Text choices = text_start(reader->arena);
+    for (int i = 0; i < count; i++) {
         if (string_equal(value, names[i]))
             return i;
-    if (value)
-        reject("expected %s or %s, got '%.100s'", names[0], names[1], value);
-    return usual;
+        text_add(&choices, "%s%s", i == count - 1 ? " or " : i ? ", " : "", names[i]);
+    }
+    reject("expected %s, got '%.100s'", choices.chars, value);
+}
+
+static int read_choice(Reader *reader, Option option, const char *const names[2], int usual) {
+    return read_one_of(reader, option, names, 2, usual);
 }
 
 /* From 0 up to, and not including, `limit`. */
@@ -55,17 +65,16 @@ static int64_t read_integer(Reader *reader, Option option, int64_t least, const 
     return integer;
 }
 
-static void read_patterns(Reader *reader, TrainOptions *options) {
-    const char *value = value_of(reader, FREEZE);
+static const char *const *read_patterns(Reader *reader, Option option, int *count) {
+    const char *value = value_of(reader, option);
     LIST(const char *) patterns = {0};
     for (char *rest = value ? string_copy(reader->arena, value) : NULL; rest;)
         PUSH(reader->arena, patterns, strsep(&rest, ","));
-    options->freeze_count = patterns.count;
-    options->freeze = patterns.items;
+    *count = patterns.count;
+    return patterns.items;
 }
 
 TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes) {
-    static const char *const truths[] = {"false", "true"};
     static const char positive[] = "that is not negative";
     Reader reader = {.arena = arena, .values = values};
     blame_push(&reader.blame, "option", NULL);
@@ -85,9 +94,31 @@ TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_
     options.freezes_norms = read_choice(&reader, FREEZE_NORMS, truths, false);
     options.seed = (uint64_t)read_integer(&reader, SEED, 0, "a whole number", 0);
     *classes = read_integer(&reader, CLASSES, 1, "a whole number above 0", 0);
-    read_patterns(&reader, &options);
+    options.freeze = read_patterns(&reader, FREEZE, &options.freeze_count);
     blame_pop(&reader.blame);
     if (loss->kind == LOSS_MSE && (values[LABEL_SMOOTHING] || values[IGNORE_INDEX]))
         reject("the options label_smoothing and ignore_index go with cross-entropy, not with mse");
+    return options;
+}
+
+QuantOptions quant_options_parse(Arena *arena, const char *const *values) {
+    static const char *const bits[] = {"8", "4"};
+    Reader reader = {.arena = arena, .values = values};
+    blame_push(&reader.blame, "option", NULL);
+    bool like_torchao = read_choice(&reader, LIKE_TORCHAO, truths, false);
+    QuantOptions options = default_quant_options(like_torchao);
+    options.like_torchao = like_torchao;
+    options.preset = (Preset)read_choice(&reader, PRESET, preset_names, options.preset);
+    options.observer = (ObserverKind)read_one_of(&reader, OBSERVER, observer_names,
+                                                 COUNT_OF(observer_names), options.observer);
+    options.weight_bits = read_choice(&reader, WEIGHT_BITS, bits, 0) ? 4 : 8;
+    options.per_tensor = read_choice(&reader, PER_TENSOR, truths, false);
+    options.weights_only = read_choice(&reader, WEIGHTS_ONLY, truths, false);
+    options.skip = read_patterns(&reader, SKIP, &options.skip_count);
+    options.freeze_norms_after =
+        read_integer(&reader, FREEZE_NORMS_AFTER, 0, "a whole number", FREEZE_BY_DEFAULT);
+    options.freeze_observers_after =
+        read_integer(&reader, FREEZE_OBSERVERS_AFTER, 0, "a whole number", FREEZE_BY_DEFAULT);
+    blame_pop(&reader.blame);
     return options;
 }

@@ -6,6 +6,7 @@ struct taper_trainer {
     Handle handle;
     const taper_model *source;
     const Model *model; /* the source's, or that with a new last layer */
+    const taper_quantizer *quantizer; /* or NULL */
     TrainOptions options;
     Autocast autocast;
     Trainer *trainer;
@@ -28,6 +29,7 @@ typedef struct {
     const taper_model *model;
     const taper_options *options;
     taper_trainer **result;
+    taper_quantizer *quantizer;
 } Creation;
 
 static void create(void *argument) {
@@ -41,6 +43,13 @@ static void create(void *argument) {
     trainer->model = given->model->model;
     int64_t classes;
     trainer->options = train_options_parse(arena, options_values(given->options), &classes);
+    if (given->quantizer) {
+        if (classes)
+            reject("the option 'classes' does not go with a quantizer: train the new layer first");
+        handle_depend(&trainer->handle, &given->quantizer->handle);
+        trainer->quantizer = given->quantizer;
+        trainer->options.quantizer = given->quantizer->quantizer;
+    }
     if (classes)
         trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
     CompileOptions compile = options_resolve(arena, given->options, NULL);
@@ -50,13 +59,30 @@ static void create(void *argument) {
     collect_notes(trainer);
 }
 
+static void create_quantizing(void *argument) {
+    Creation *given = argument;
+    require_untrained(given->quantizer);
+    create(given);
+    given->quantizer->has_trainer = true;
+}
+
+static taper_status create_with(Creation given, void (*body)(void *)) {
+    given.call.file = given.model ? given.model->path : NULL;
+    taper_status status = api_call(&given.call, body);
+    if (given.result)
+        *given.result = (taper_trainer *)given.call.created;
+    return status;
+}
+
 taper_status taper_trainer_create(const taper_model *model, const taper_options *options,
                                   taper_trainer **trainer) {
-    Creation given = {{.file = model ? model->path : NULL}, model, options, trainer};
-    taper_status status = api_call(&given.call, create);
-    if (trainer)
-        *trainer = (taper_trainer *)given.call.created;
-    return status;
+    return create_with((Creation){{0}, model, options, trainer, NULL}, create);
+}
+
+taper_status taper_quantizer_train(taper_quantizer *quantizer, const taper_options *options,
+                                   taper_trainer **trainer) {
+    const taper_model *model = quantizer ? quantizer->model : NULL;
+    return create_with((Creation){{0}, model, options, trainer, quantizer}, create_quantizing);
 }
 
 void taper_trainer_free(taper_trainer *trainer) {
@@ -72,29 +98,18 @@ typedef struct {
     double learning_rate, *loss;
 } Training;
 
-static Tensor view(const DLTensor *tensor, const char *noun, const char *name) {
-    Blame blame;
-    blame_push(&blame, noun, name);
-    Tensor viewed = dlpack_view(tensor);
-    blame_pop(&blame);
-    return viewed;
-}
-
 static void train(void *argument) {
     const Training *given = argument;
     taper_trainer *trainer = given->trainer;
     REQUIRE(trainer, "trainer");
     REQUIRE(given->labels, "labels");
-    int count = taper_model_input_count(trainer->source);
-    if (given->input_count != count)
-        reject("expected %d inputs, got %d", count, given->input_count);
+    view_inputs(trainer->source, given->inputs, given->input_count, trainer->inputs);
     if (!given->updates && !trainer->options.accumulates)
         reject("the trainer was created without the option 'accumulate'");
-    for (int i = 0; i < count; i++) {
-        REQUIRE(given->inputs, "inputs");
-        trainer->inputs[i] = view(&given->inputs[i], "input", trainer->source->inputs[i].name);
-    }
-    Batch batch = {count, trainer->inputs, view(given->labels, NULL, "the labels")};
+    Blame blame;
+    blame_push(&blame, NULL, "the labels");
+    Batch batch = {given->input_count, trainer->inputs, dlpack_view(given->labels)};
+    blame_pop(&blame);
     trainer_prepare(trainer->trainer, &batch);
     collect_notes(trainer); /* before the step, so that no failure follows an update */
     double loss = given->updates
@@ -141,8 +156,11 @@ static void save(void *argument) {
     Transfer *given = argument;
     const taper_trainer *trainer = checked(given);
     trainer_require_finite(trainer->trainer);
-    trainer_save(api_scratch(&given->call), trainer->trainer, trainer->model,
-                 &trainer->model->facts, given->path);
+    Arena *scratch = api_scratch(&given->call);
+    if (trainer->quantizer && !names_weights_file(given->path))
+        save_quantized(scratch, trainer->quantizer, trainer->trainer, given->path);
+    else
+        trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts, given->path);
 }
 
 taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {

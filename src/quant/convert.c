@@ -231,13 +231,10 @@ static void describe_operands(const Conversion *conversion, int id, LayerRecord 
 
 LayerRecords conversion_records(const Conversion *conversion) {
     const Quantizer *quantizer = conversion->quantizer;
-    LayerRecords records = {0};
-    for (int id = 0; id < quantizer->own->nodes.count; id++) {
-        if (!quantizer->annotations[id].record)
-            continue;
-        PUSH(conversion->arena, records, *quantizer->annotations[id].record);
-        describe_operands(conversion, id, &records.items[records.count - 1]);
-    }
+    LayerRecords records = quantizer_records(conversion->arena, quantizer);
+    for (int id = 0, next = 0; id < quantizer->own->nodes.count; id++)
+        if (quantizer->annotations[id].record)
+            describe_operands(conversion, id, &records.items[next++]);
     return records;
 }
 

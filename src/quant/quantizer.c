@@ -126,9 +126,7 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
 
 static void require_work(const Annotator *annotator) {
     const Quantizer *quantizer = annotator->quantizer;
-    const LayerRecord *first = NULL;
-    for (int id = quantizer->own->nodes.count - 1; id >= 0; id--)
-        first = quantizer->annotations[id].record ? quantizer->annotations[id].record : first;
+    const LayerRecord *first = quantizer_records(quantizer->arena, quantizer).items;
     if (!first)
         reject("there is nothing to quantize: the model has no convolution, linear, embedding or "
                "recurrent layer");
@@ -203,6 +201,14 @@ const QuantOptions *quantizer_options(const Quantizer *quantizer) {
 
 const Graph *quantizer_graph(const Quantizer *quantizer) {
     return quantizer->graph;
+}
+
+LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer) {
+    LayerRecords records = {0};
+    for (int id = 0; id < quantizer->own->nodes.count; id++)
+        if (quantizer->annotations[id].record)
+            PUSH(arena, records, *quantizer->annotations[id].record);
+    return records;
 }
 
 bool quantizer_needs_data(const Quantizer *quantizer, bool trains) {

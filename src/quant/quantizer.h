@@ -11,6 +11,8 @@ typedef struct Quantizer Quantizer;
 /* Rejects a model with nothing to quantize. The model must outlive it, and the options need not. */
 Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions *options);
 const QuantOptions *quantizer_options(const Quantizer *quantizer);
+/* In the order in which they run, and as yet without any numbers. */
+LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer);
 /* Whether a calibration must come first. */
 bool quantizer_needs_data(const Quantizer *quantizer, bool trains);
 
