@@ -5,7 +5,7 @@
 struct taper_trainer {
     Handle handle;
     const taper_model *source;
-    const Model *model; /* the source's, or that with a new last layer */
+    const Model *model;               /* the source's, or that with a new last layer */
     const taper_quantizer *quantizer; /* or NULL */
     TrainOptions options;
     Autocast autocast;
@@ -160,7 +160,8 @@ static void save(void *argument) {
     if (trainer->quantizer && !names_weights_file(given->path))
         save_quantized(scratch, trainer->quantizer, trainer->trainer, given->path);
     else
-        trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts, given->path);
+        trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts,
+                     given->path);
 }
 
 taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {

@@ -111,8 +111,8 @@ static void flatten_norm(Conversion *conversion, const Node *norm, const bool *f
     Node *factor, *shift;
     affine_form(norm, norm->inputs, &factor, &shift);
     conversion->folded[id] = (Folded){
-        store(conversion, name_in(arena, norm->layer, "factor"), constant_value(arena, factor)),
-        store(conversion, name_in(arena, norm->layer, "shift"), constant_value(arena, shift))};
+        store(conversion, name_in(arena, norm->layer, "factor"), frozen_value(arena, factor)),
+        store(conversion, name_in(arena, norm->layer, "shift"), frozen_value(arena, shift))};
 }
 
 Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph) {

@@ -30,7 +30,7 @@ bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
     return is_finite;
 }
 
-Tensor constant_value(Arena *arena, const Node *node) {
+Tensor frozen_value(Arena *arena, const Node *node) {
     if (node->op == OP_weight)
         return weight_read(arena, node->at->weight);
     Arena *scratch = arena_create(arena);
@@ -60,14 +60,14 @@ static int64_t stride_of(const Tensor *tensor, int axis) {
 Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
                      int weight) {
     const Annotation *annotation = &quantizer->annotations[id];
-    Tensor values = constant_value(arena, graph->marks.items[weight]);
+    Tensor values = frozen_value(arena, graph->marks.items[weight]);
     if (annotation->norm == NO_NODE)
         return values;
     Arena *scratch = arena_create(arena);
     Graph *formula = graph_create(scratch);
     const Node *norm = graph->marks.items[annotation->norm];
     Node *factor = op_mul(norm_parameter(formula, norm, 1), inverse_deviation(formula, norm));
-    Tensor factors = constant_value(
+    Tensor factors = frozen_value(
         scratch, along_weight(graph->marks.items[id], factor, annotation->is_transposed));
     int64_t taps = stride_of(&values, 1);
     float *next = values.data;
@@ -83,7 +83,7 @@ Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *grap
 
 static Node *plus_bias(Node *sum, const Node *bias) {
     Arena *arena = sum->graph->arena;
-    Tensor values = constant_value(arena, before_broadcast(bias));
+    Tensor values = frozen_value(arena, before_broadcast(bias));
     return op_add(sum, op_along(op_weight(sum->graph, weight_of_tensor(arena, "", &values)), 0, 1));
 }
 
@@ -103,7 +103,7 @@ Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph,
     }
     bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)), inverse_deviation(formula, norm));
     bias = op_add(op_mul(bias, norm_parameter(formula, norm, 1)), norm_parameter(formula, norm, 2));
-    Tensor values = constant_value(arena, bias);
+    Tensor values = frozen_value(arena, bias);
     arena_free(scratch);
     return values;
 }
@@ -136,9 +136,9 @@ Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *z
               (ValueRange){op_weight(formula, weight_of_tensor(scratch, "low", &ends[0])),
                            op_weight(formula, weight_of_tensor(scratch, "high", &ends[1]))},
               is_weight_grid(grid));
-    Tensor zero = constant_value(scratch, quantization.zero_point);
+    Tensor zero = frozen_value(scratch, quantization.zero_point);
     *zero_point = (int64_t)tensor_get(&zero, 0);
-    Tensor scales = constant_value(arena, quantization.scale);
+    Tensor scales = frozen_value(arena, quantization.scale);
     arena_free(scratch);
     return scales;
 }

@@ -14,7 +14,7 @@ typedef struct {
 bool extremes_add(Extremes *extremes, const float *values, int64_t count);
 
 /* The value of a node that is the same in every run. */
-Tensor constant_value(Arena *arena, const Node *node);
+Tensor frozen_value(Arena *arena, const Node *node);
 
 /* Each is for the layer with annotation `id` in `graph`, and rounds as torchao's fold does. The
  * weight is any that the layer has, and the bias is only for a layer with a norm. */
