@@ -13,7 +13,7 @@ typedef struct Bar {
 
 /* `share` of the work, from 0 to 1, was done before. The result is also job->bar. */
 Bar *bar_start(Job *job, double share);
-/* Draws it if it is time to. `samples` are those since the start. */
+/* Draws it if it is time to. `samples` are those since the start. A NaN `loss` is left out. */
 void bar_show(Bar *bar, double share, int64_t samples, double loss, const char *format, ...)
     PRINTF_LIKE(5, 6);
 /* Makes way for other text, until the next bar_show. Takes NULL. */

@@ -48,26 +48,22 @@ static void set_up(Bench *bench) {
     bench->outputs = bind_outputs(job->arena, bench->instance, graph, bench->inputs);
 }
 
-/* A model with state starts afresh each time, or its cache of keys and values would overflow. */
-static double time_one_run(const Bench *bench, double *launch_seconds) {
-    instance_reset(bench->instance);
-    double start = clock_seconds();
-    instance_run(bench->instance, bench->inputs, bench->outputs, launch_seconds);
-    return ms_since(start);
+static double time_run(const Bench *bench, double *launch_seconds) {
+    return time_one_run(bench->instance, bench->inputs, bench->outputs, launch_seconds);
 }
 
 static void time_runs(Bench *bench) {
     const Options *options = &bench->job->options;
     double end = clock_seconds() + WARM_UP_SECONDS;
     do
-        time_one_run(bench, NULL);
+        time_run(bench, NULL);
     while (clock_seconds() < end);
 
     int least = options->runs ? options->runs : LEAST_RUNS;
     int most = options->runs ? options->runs : MOST_RUNS;
     end = clock_seconds() + (options->seconds < 0 ? DEFAULT_SECONDS : options->seconds);
     do
-        PUSH(bench->job->arena, bench->run_ms, time_one_run(bench, NULL));
+        PUSH(bench->job->arena, bench->run_ms, time_run(bench, NULL));
     while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end));
     sort_reals(bench->run_ms.items, bench->run_ms.count);
 }
@@ -77,7 +73,7 @@ static void time_launches(Bench *bench) {
     int count = bench->build->launches.count;
     double *totals = NEW_ARRAY(bench->job->arena, double, count);
     for (int run = 0; run < bench->run_ms.count; run++)
-        time_one_run(bench, totals);
+        time_run(bench, totals);
     for (int i = 0; i < count; i++)
         totals[i] *= 1e3 / bench->run_ms.count;
     bench->launch_ms = totals;

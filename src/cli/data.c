@@ -66,18 +66,42 @@ static const char *advise(const Job *job, const Task *task, const Folder *folder
     if (job->options.labels)
         return "each folder must have the name of a line in the file of --labels";
     const char *advice = "give the model's classes in order with --labels FILE";
-    if (job->options.command == COMMAND_eval || task->opened)
+    if (job->options.command != COMMAND_train || task->opened)
         return advice;
     return string_format(job->arena, "%s, or train a new last layer with --classes %d", advice,
                          folder->classes.count);
 }
 
-static Dataset *open_folder(const Job *job, Task *task, const char *path) {
+/* A step that needs labels which fit the model. */
+typedef struct {
+    const Job *job;
+    Task *task;
+    const Folder *folder;
+    const int64_t *indices; /* of its classes */
+    const Data *data;
+} Labelling;
+
+/* False if it failed, and the task can do without. */
+static bool try_labels(void (*step)(void *), Labelling *labelling) {
+    Error error;
+    if (attempt(step, labelling, &error))
+        return true;
+    const Options *options = &labelling->job->options;
+    if (!labelling->task->labels_are_optional || error.kind != ERROR_INVALID || options->labels)
+        fail_again(&error);
+    job_note(labelling->job, "accuracy is not measured: %s", error_cause(&error));
+    return false;
+}
+
+static void match_classes(void *argument) {
+    Labelling *labelling = argument;
+    const Job *job = labelling->job;
+    const Folder *folder = labelling->folder;
+    Task *task = labelling->task;
     Arena *arena = job->arena;
     const Graph *graph = task->model->graph;
-    const Folder *folder = folder_list(arena, path);
-    if (!task->picture.rank)
-        plan_pictures(job, task);
+    if (folder->loose_count)
+        reject("%s: some of its pictures are in no class folder", folder->path);
     Tensor scores = graph->outputs.count ? type_resolve(&graph->outputs.items[0].node->type, NULL)
                                          : (Tensor){0};
     int64_t classes = scores.rank > 1 ? class_count(&scores) : 0;
@@ -97,7 +121,17 @@ static Dataset *open_folder(const Job *job, Task *task, const char *path) {
         facts->class_names = names;
         facts->class_count = (int)classes;
     }
-    return dataset_of_folder(arena, folder, indices, &task->picture, &task->layout);
+    labelling->indices = indices;
+}
+
+static Dataset *open_folder(const Job *job, Task *task, const char *path) {
+    const Folder *folder = folder_list(job->arena, path, task->labels_are_optional);
+    if (!task->picture.rank)
+        plan_pictures(job, task);
+    Labelling labelling = {.job = job, .task = task, .folder = folder};
+    if (folder->loose_count < folder->pictures.count)
+        try_labels(match_classes, &labelling);
+    return dataset_of_folder(job->arena, folder, labelling.indices, &task->picture, &task->layout);
 }
 
 /* Real targets are for regression, unless the options say otherwise. */
@@ -120,6 +154,15 @@ static int64_t settle_batch(const Job *job, const Task *task, const Dataset *dat
     return shrinks ? dataset->count : given;
 }
 
+static void check_labels(void *argument) {
+    const Labelling *labelling = argument;
+    const Data *data = labelling->data;
+    int64_t classes = fit_labels(labelling->job->arena, data->dataset, &labelling->task->loss,
+                                 &data->fit.output, data->batch);
+    if (!data->dataset->pictures)
+        take_labels_file(labelling->job, labelling->task, classes);
+}
+
 Data task_open(const Job *job, Task *task, const char *path) {
     Arena *arena = job->arena;
     const Options *options = &job->options;
@@ -135,9 +178,12 @@ Data task_open(const Job *job, Task *task, const char *path) {
     Data data = {dataset, settle_batch(job, task, dataset), {0}};
     data.fit = fit_batch(arena, task->model->graph, dataset, data.batch);
     require_batch_first(arena, task->model->graph, dataset, data.batch);
-    int64_t classes = fit_labels(arena, dataset, &task->loss, &data.fit.output, data.batch);
-    if (!is_folder)
-        take_labels_file(job, task, classes);
+    Labelling labelling = {.job = job, .task = task, .data = &data};
+    if (!(dataset->unlabelled && task->labels_are_optional) &&
+        !try_labels(check_labels, &labelling)) {
+        dataset->columns.count = dataset->input_count;
+        dataset->unlabelled = "its labels do not fit the model";
+    }
     task->opened++;
     return data;
 }

@@ -10,7 +10,8 @@ typedef struct {
     const Model *model;
     Loss loss;
     DataFacts facts;
-    int opened; /* how many data sets */
+    bool labels_are_optional; /* those that do not fit the model are then left out, with a note */
+    int opened;               /* how many data sets */
     PictureLayout layout;
     Tensor picture; /* the input for one; of rank 0 until there is a folder */
 } Task;

@@ -188,20 +188,20 @@ static bool divides_integers(const Graph *graph) {
 }
 
 /* Floats lie in [-1, 1). Integers are 0 or 1, which are valid as indices and as masks. */
-static void make_up(const Job *job, const Graph *graph, Tensor *tensors) {
+Tensor *inputs_make_up(Arena *arena, const Graph *graph) {
+    Tensor *tensors = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     uint64_t state = 1;
     bool only_ones = divides_integers(graph);
     for (int i = 0; i < graph->inputs.count; i++) {
         Tensor type = type_resolve(&graph->inputs.items[i].node->type, NULL);
-        tensors[i] = tensor_create(job->arena, type.dtype, type.rank, type.shape);
+        tensors[i] = tensor_create(arena, type.dtype, type.rank, type.shape);
         for (int64_t at = 0, count = tensor_count(&type); at < count; at++) {
             state = state * 6364136223846793005U + 1442695040888963407U; /* Knuth's generator */
             double real = (double)(state >> 40) * 0x1p-23 - 1;
             tensor_set(&tensors[i], at, is_float(type.dtype) ? real : only_ones || !at || real < 0);
         }
     }
-    if (graph->inputs.count)
-        job_note(job, "no input was given, so made-up ones of the example's sizes are used");
+    return tensors;
 }
 
 Inputs inputs_load(const Job *job, const Graph *graph) {
@@ -219,7 +219,9 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
         signature_match(arena, inputs->graph, graph->inputs.count, inputs->tensors, inputs->sizes);
         blame_pop(&blame);
     } else {
-        make_up(job, graph, inputs->tensors);
+        inputs->tensors = inputs_make_up(arena, graph);
+        if (graph->inputs.count)
+            job_note(job, "no input was given, so made-up ones of the example's sizes are used");
     }
     if (!loader.saw_picture && (job->options.mean.count || job->options.std.count))
         job_note(job, "--mean and --std are not used, since no input is a picture");

@@ -18,6 +18,9 @@ typedef struct {
 /* If no file was named, any command but `run` gets made-up inputs, the same ones every time. */
 Inputs inputs_load(const Job *job, const Graph *graph);
 
+/* Of the example's sizes. */
+Tensor *inputs_make_up(Arena *arena, const Graph *graph);
+
 /* Fills the batch with the pictures from `first` on. The last one stands in for any too few. */
 void inputs_load_batch(const Job *job, const Inputs *inputs, int64_t first);
 

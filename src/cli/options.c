@@ -43,10 +43,15 @@ enum {
     VERIFY = 1 << COMMAND_verify,
     WITH_INPUTS = RUN | BENCH | VERIFY,
     TRAIN = 1 << COMMAND_train,
-    WITH_DATA = TRAIN | 1 << COMMAND_eval,
+    EVAL = 1 << COMMAND_eval,
+    QUANTIZE = 1 << COMMAND_quantize,
+    WITH_DATA = TRAIN | EVAL | QUANTIZE,
     WITH_MODEL = WITH_INPUTS | INSPECT | WITH_DATA,
     ALL = (1 << COMMAND_NONE) - 1,
     ANYWHERE = ALL | 1 << COMMAND_NONE,
+    IF_IT_TRAINS = 2 << COMMAND_NONE,
+    QAT = QUANTIZE | IF_IT_TRAINS,
+    TRAINERS = TRAIN | QAT,
 };
 
 typedef struct {
@@ -71,17 +76,49 @@ static const Flag flags[] = {
     {"--output", 'o', INSPECT, VALUE_TEXT, AT(output), "DIR", "keep the files of --stage binary"},
     {"--tolerance", 0, VERIFY, VALUE_REAL, AT(tolerance), "X",
      "the largest relative L2 error (1e-4 for float32)"},
-    {"--data", 0, WITH_DATA, VALUE_TEXT, AT(training.data), "DATA", "the samples and their labels"},
+    {"--data", 0, TRAIN | EVAL, VALUE_TEXT, AT(training.data), "DATA",
+     "the samples and their labels"},
     {"--output", 'o', TRAIN, VALUE_TEXT, AT(output), "OUT.pt2",
      "the trained model, or OUT.safetensors"},
     {"--val", 0, TRAIN, VALUE_TEXT, AT(training.validation), "DATA",
      "evaluate on this after each epoch"},
     {"--epochs", 0, TRAIN, VALUE_COUNT, AT(training.epochs), "N", "passes over the data (1)"},
     {"--steps", 0, TRAIN, VALUE_COUNT, AT(training.steps), "N", "updates, in place of --epochs"},
+    {"--data", 0, QUANTIZE, VALUE_TEXT, AT(training.data), "DATA",
+     "the samples, with labels if it trains"},
+    {"--output", 'o', QUANTIZE, VALUE_TEXT, AT(output), "OUT.pt2", "the quantized model"},
+    {"--report", 0, QUANTIZE, VALUE_TEXT, AT(quantize.report), "FILE.html",
+     "also write the report as a page with charts"},
+    {"--val", 0, QUANTIZE, VALUE_TEXT, AT(training.validation), "DATA",
+     "compare with the float model on this (some of --data)"},
+    {"--weight-bits", 0, QUANTIZE, VALUE_CHOICE, AT(quantize.has_4_bits), "8|4",
+     "of each weight (8)"},
+    {"--weights-only", 0, QUANTIZE, VALUE_NONE, AT(quantize.weights_only), "",
+     "leave activations in float; needs no data"},
+    {"--per-tensor", 0, QUANTIZE, VALUE_NONE, AT(quantize.per_tensor), "",
+     "one scale for a weight, and not one a channel"},
+    {"--skip", 0, QUANTIZE, VALUE_PATTERNS, AT(quantize.skip), "PATTERN",
+     "leave these layers in float; may be repeated"},
+    {"--preset", 0, QUANTIZE, VALUE_CHOICE, AT(quantize.preset), "x86|xnnpack",
+     "whose conventions to follow (x86)"},
+    {"--observer", 0, QUANTIZE, VALUE_CHOICE, AT(quantize.observer),
+     "histogram|min-max|moving-average",
+     "what finds ranges (histogram; moving-average if it trains)"},
+    {"--calibration-samples", 0, QUANTIZE, VALUE_COUNT, AT(quantize.samples), "N",
+     "at most (1024; 256 if it trains)"},
+    {"--epochs", 0, QUANTIZE, VALUE_COUNT, AT(training.epochs), "N",
+     "train for N passes over the data"},
+    {"--steps", 0, QUANTIZE, VALUE_COUNT, AT(training.steps), "N", "train for N updates"},
+    {"--freeze-norms-after", 0, QAT, VALUE_WHOLE, AT(quantize.freeze_norms_after), "N",
+     "steps that move the norms' statistics (two thirds)"},
+    {"--freeze-observers-after", 0, QAT, VALUE_WHOLE, AT(quantize.freeze_observers_after), "N",
+     "steps that move the ranges (two thirds)"},
+    {"--scale-formula", 0, QAT, VALUE_CHOICE, AT(quantize.like_torchao), "deployed|torchao",
+     "to train with (deployed)"},
     {"--batch", 0, WITH_DATA, VALUE_COUNT, AT(training.batch), "N", "samples at a time (32)"},
-    {"--accumulate", 0, TRAIN, VALUE_COUNT, AT(training.accumulate), "N",
+    {"--accumulate", 0, TRAINERS, VALUE_COUNT, AT(training.accumulate), "N",
      "batches in each update (1)"},
-    {"--optimizer", 0, TRAIN, VALUE_CHOICE, AT(training.optimizer), "sgd|adamw",
+    {"--optimizer", 0, TRAINERS, VALUE_CHOICE, AT(training.optimizer), "sgd|adamw",
      "as PyTorch's (adamw)"},
     {"--lr", 0, TRAIN, VALUE_REAL, AT(training.rate), "X",
      "the learning rate (0.001; 0.01 for sgd)"},
@@ -93,40 +130,52 @@ static const Flag flags[] = {
      "of the learning rate (constant)"},
     {"--warmup", 0, TRAIN, VALUE_WHOLE, AT(training.warm_up), "N",
      "steps in which the rate climbs to --lr (0)"},
-    {"--clip", 0, TRAIN, VALUE_REAL, AT(training.clip), "X", "limit the gradients' L2 norm to X"},
+    {"--lr", 0, QAT, VALUE_REAL, AT(training.rate), "X",
+     "the learning rate (0.0001; 0.001 for sgd)"},
+    {"--momentum", 0, QAT, VALUE_REAL, AT(training.momentum), "X",
+     "sgd's, or adamw's first beta (0.9)"},
+    {"--weight-decay", 0, QAT, VALUE_REAL, AT(training.weight_decay), "X",
+     "of every parameter (0)"},
+    {"--schedule", 0, QAT, VALUE_CHOICE, AT(training.schedule), "constant|cosine",
+     "of the learning rate (cosine)"},
+    {"--warmup", 0, QAT, VALUE_WHOLE, AT(training.warm_up), "N",
+     "steps in which the rate climbs to --lr (0)"},
+    {"--clip", 0, TRAINERS, VALUE_REAL, AT(training.clip), "X",
+     "limit the gradients' L2 norm to X"},
     {"--loss", 0, WITH_DATA, VALUE_CHOICE, AT(training.loss), "cross-entropy|mse",
      "of the first output (mse for float labels)"},
     {"--label-smoothing", 0, WITH_DATA, VALUE_REAL, AT(training.smoothing), "X",
      "of cross-entropy (0)"},
     {"--ignore-index", 0, WITH_DATA, VALUE_INTEGER, AT(training.ignore_index), "N",
      "a label that counts for nothing (-100)"},
-    {"--freeze", 0, TRAIN, VALUE_PATTERNS, AT(training.freeze), "PATTERN",
+    {"--freeze", 0, TRAINERS, VALUE_PATTERNS, AT(training.freeze), "PATTERN",
      "leave these parameters alone; may be repeated"},
-    {"--freeze-norms", 0, TRAIN, VALUE_NONE, AT(training.freeze_norms), "",
+    {"--freeze-norms", 0, TRAINERS, VALUE_NONE, AT(training.freeze_norms), "",
      "keep batch norms in eval mode"},
     {"--classes", 0, TRAIN, VALUE_COUNT, AT(training.classes), "N",
      "start with a fresh last layer of N outputs"},
     {"--labels", 0, WITH_DATA, VALUE_TEXT, AT(labels), "FILE",
      "the classes' names in order, one a line"},
-    {"--seed", 0, TRAIN, VALUE_WHOLE, AT(training.seed), "N", "for all that is random (0)"},
-    {"--no-shuffle", 0, TRAIN, VALUE_NONE, AT(training.no_shuffle), "",
+    {"--seed", 0, TRAIN | QUANTIZE, VALUE_WHOLE, AT(training.seed), "N",
+     "for all that is random (0)"},
+    {"--no-shuffle", 0, TRAINERS, VALUE_NONE, AT(training.no_shuffle), "",
      "take the samples in order"},
-    {"--no-augment", 0, TRAIN, VALUE_NONE, AT(training.no_augment), "",
+    {"--no-augment", 0, TRAINERS, VALUE_NONE, AT(training.no_augment), "",
      "neither crop nor mirror pictures at random"},
-    {"--no-flip", 0, TRAIN, VALUE_NONE, AT(training.no_flip), "",
+    {"--no-flip", 0, TRAINERS, VALUE_NONE, AT(training.no_flip), "",
      "crop them, but do not mirror them"},
-    {"--log", 0, TRAIN, VALUE_TEXT, AT(training.log), "FILE", "write the metrics as JSON Lines"},
-    {"--checkpoint", 0, TRAIN, VALUE_TEXT, AT(training.checkpoint), "FILE",
+    {"--log", 0, TRAINERS, VALUE_TEXT, AT(training.log), "FILE", "write the metrics as JSON Lines"},
+    {"--checkpoint", 0, TRAINERS, VALUE_TEXT, AT(training.checkpoint), "FILE",
      "where it is kept (OUT.pt2.checkpoint)"},
-    {"--checkpoint-every", 0, TRAIN, VALUE_COUNT, AT(training.checkpoint_steps), "N",
+    {"--checkpoint-every", 0, TRAINERS, VALUE_COUNT, AT(training.checkpoint_steps), "N",
      "write it every N steps (every 5 minutes)"},
-    {"--resume", 0, TRAIN, VALUE_NONE, AT(training.resume), "", "continue from the checkpoint"},
-    {"--profile", 0, TRAIN, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
+    {"--resume", 0, TRAINERS, VALUE_NONE, AT(training.resume), "", "continue from the checkpoint"},
+    {"--profile", 0, TRAINERS, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
     {"--mean", 0, WITH_INPUTS | WITH_DATA, VALUE_CHANNELS, AT(mean), "R,G,B",
      "subtracted from pixels scaled to 0..1 (ImageNet's)"},
     {"--std", 0, WITH_INPUTS | WITH_DATA, VALUE_CHANNELS, AT(std), "R,G,B",
      "divides the result (ImageNet's)"},
-    {"--static", 0, WITH_MODEL & ~TRAIN, VALUE_NONE, AT(specialize), "",
+    {"--static", 0, WITH_MODEL & ~(TRAIN | QUANTIZE), VALUE_NONE, AT(specialize), "",
      "compile dynamic dimensions for these sizes alone"},
     {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "the kind of device (cpu)"},
     {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
@@ -303,6 +352,8 @@ static bool parse_flag(Arena *arena, const char *word, const char *next, Options
     const char *wanted = store_value(arena, flag, value, options);
     if (wanted)
         reject("%s takes %s, not '%.100s'", name, wanted, string_printable(arena, value));
+    if (flag->commands & IF_IT_TRAINS)
+        options->quantize.training_flag = flag->name;
     return takes_next;
 }
 
@@ -321,9 +372,28 @@ static void parse_operand(Arena *arena, const char *word, Options *options) {
         reject("unexpected argument '%.1000s'", string_printable(arena, word));
 }
 
+static void check_quantizing(const Options *options) {
+    const QuantizeFlags *given = &options->quantize;
+    bool trains = options->training.epochs || options->training.steps;
+    if (!options->training.data && (trains || !given->weights_only))
+        reject("--data is needed%s: a .npz or .safetensors file, or a folder of pictures",
+               trains ? " to train" : ", unless --weights-only is given");
+    if (!options->output)
+        reject("-o is needed: the .pt2 file to write");
+    if (names_weights_file(options->output))
+        reject("a quantized model is a new program, so -o must be a .pt2 file");
+    if (!trains && given->training_flag)
+        reject("%s goes with training: give --epochs or --steps", given->training_flag);
+    if (given->weights_only && (given->observer >= 0 || given->samples))
+        reject("--observer and --calibration-samples are for activations, which --weights-only "
+               "leaves in float");
+}
+
 static void check_training(const Options *options) {
     const Training *given = &options->training;
-    if (!given->data)
+    if (options->command == COMMAND_quantize)
+        check_quantizing(options);
+    else if (!given->data)
         reject("--data is needed: a .npz or .safetensors file, or a folder of class folders");
     if (options->command == COMMAND_train && !options->output)
         reject("-o is needed: the .pt2 or .safetensors file to write");
@@ -359,12 +429,15 @@ static void check_together(const Options *options) {
 void options_parse(Arena *arena, int count, char **words, Options *options) {
     *options = (Options){.command = COMMAND_NONE, .autocast = -1, .seconds = -1, .tolerance = -1};
     options->training = (Training){.ignore_index = DEFAULT_IGNORE_INDEX,
+                                   .warm_up = -1,
                                    .loss = -1,
                                    .optimizer = -1,
                                    .schedule = -1,
                                    .rate = -1,
                                    .momentum = -1,
                                    .weight_decay = -1};
+    options->quantize = (QuantizeFlags){
+        .preset = -1, .observer = -1, .freeze_norms_after = -1, .freeze_observers_after = -1};
     bool only_operands = false;
     for (int i = 0; i < count; i++) {
         if (only_operands || words[i][0] != '-' || !words[i][1])
@@ -392,7 +465,7 @@ void options_help(Text *text, Command command) {
                        "Compiles and runs a .pt2 model from torch.export.save, without Python.\n\n"
                        "Commands ('taper COMMAND --help' lists the options of each):\n");
         for (Command listed = 0; listed < COMMAND_NONE; listed++)
-            text_add(text, "  %-25s%s\n", synopsis(text->arena, listed), commands[listed].about);
+            text_add(text, "  %-28s%s\n", synopsis(text->arena, listed), commands[listed].about);
     } else {
         text_add(text, "Usage: taper %s [OPTION...]\n\n%s.\n", synopsis(text->arena, command),
                  commands[command].about);
@@ -406,13 +479,21 @@ void options_help(Text *text, Command command) {
             text_add(text,
                      "\nDATA is a .npz or .safetensors file with x (or the inputs by name) and "
                      "y, or a\nfolder of class folders of JPEG and PNG pictures.\n");
+        if (command == COMMAND_quantize)
+            text_add(text, "\nWithout --epochs or --steps it only calibrates, which needs no "
+                           "labels: x alone\nwill do, or a flat folder.\n");
     }
     text_add(text, "\nOptions:\n");
     for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++) {
         if (!applies(flag, command))
             continue;
         const char *letter = flag->letter ? string_format(text->arena, "-%c,", flag->letter) : "";
-        text_add(text, "  %-4s%-*s%s\n", letter, WITH_DATA & 1 << command ? 28 : 22,
-                 string_format(text->arena, "%s %s", flag->name, flag->placeholder), flag->about);
+        const char *usage = string_format(text->arena, "%s %s", flag->name, flag->placeholder);
+        int width = WITH_DATA & 1 << command ? 28 : 22;
+        if ((int)strlen(usage) >= width && flag->value != VALUE_NONE) {
+            text_add(text, "  %-4s%s\n", letter, usage);
+            letter = usage = "";
+        }
+        text_add(text, "  %-4s%-*s%s\n", letter, width, usage, flag->about);
     }
 }

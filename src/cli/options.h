@@ -13,6 +13,7 @@
     X(verify, true, true, "Check the compiled model against the reference interpreter") \
     X(eval, true, false, "Measure a model's loss and accuracy on a data set") \
     X(train, true, false, "Train a model on a data set, and write it back") \
+    X(quantize, true, false, "Quantize a model to int8, by calibration or by training") \
     X(devices, false, false, "List the targets, the C compiler and the cache")
 
 typedef enum {
@@ -36,7 +37,8 @@ typedef LIST(const char *) Patterns;
 typedef struct {
     const char *data, *validation, *log, *checkpoint;
     int epochs, steps, batch, accumulate, classes, checkpoint_steps;
-    int64_t warm_up, seed;
+    int64_t seed;
+    int64_t warm_up;                     /* or negative */
     int64_t ignore_index;                /* has its default */
     int loss, optimizer, schedule;       /* places among the flag's choices, or negative */
     double rate, momentum, weight_decay; /* or negative */
@@ -44,6 +46,17 @@ typedef struct {
     Patterns freeze;
     bool freeze_norms, no_shuffle, no_augment, no_flip, resume;
 } Training;
+
+typedef struct {
+    const char *report;
+    int preset, observer; /* places among the flag's choices, or negative */
+    int has_4_bits, like_torchao;
+    int samples;
+    int64_t freeze_norms_after, freeze_observers_after; /* or negative */
+    Patterns skip;
+    bool per_tensor, weights_only;
+    const char *training_flag; /* one that was given and that only training heeds, or NULL */
+} QuantizeFlags;
 
 /* What was not given is zero, except that `seconds` and `tolerance` are then negative. */
 typedef struct {
@@ -58,6 +71,7 @@ typedef struct {
     double seconds, tolerance;
     bool json, quiet, help, version, specialize, profile;
     Training training;
+    QuantizeFlags quantize;
 } Options;
 
 /* Rejects wrong usage, and has by then filled in the command if there is one. */

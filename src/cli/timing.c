@@ -1,9 +1,20 @@
 #include "cli/timing.h"
 
+#include "base/clock.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* A model with state starts afresh each time, or its cache of keys and values would overflow. */
+double time_one_run(Instance *instance, const Tensor *inputs, const Tensor *outputs,
+                    double *launch_seconds) {
+    instance_reset(instance);
+    double start = clock_seconds();
+    instance_run(instance, inputs, outputs, launch_seconds);
+    return 1e3 * (clock_seconds() - start);
+}
 
 static int compare_reals(const void *left, const void *right) {
     double a = *(const double *)left, b = *(const double *)right;

@@ -1,16 +1,18 @@
 /* taper train */
+#include "cli/train.h"
+
 #include "base/clock.h"
 #include "base/integer.h"
 #include "cli/bar.h"
-#include "cli/data.h"
 #include "cli/outputs.h"
 #include "cli/timing.h"
 #include "pt2/write.h"
-#include "train/loop.h"
+#include "train/quantize.h"
 #include "train/settings.h"
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -21,22 +23,13 @@ static const double default_rates[] = {[OPTIMIZER_SGD] = 0.01, [OPTIMIZER_ADAMW]
 
 static atomic_bool stop_requested;
 
-typedef struct {
-    Job *job;
-    Task task;
-    LoopOptions options;
-    Loop *loop;
-    double compile_seconds;
-    int notes_shown; /* of the trainer's */
-} Run;
-
 static void request_stop(int number) {
     (void)number;
     stop_requested = true;
 }
 
-static void stop_on_signals(void) {
-    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+static void on_signals(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
 }
@@ -55,10 +48,13 @@ static const char *checkpoint_path(const Job *job) {
     return NULL;
 }
 
-static void check_paths(const Job *job, const char *checkpoint) {
+void training_check_paths(TrainingRun *run, bool trains) {
+    const Job *job = run->job;
+    const char *checkpoint = run->options.checkpoint = trains ? checkpoint_path(job) : NULL;
     const Options *options = &job->options;
-    const char *flags[] = {"-o", "--checkpoint", "--log"};
-    const char *outputs[] = {options->output, checkpoint, options->training.log};
+    const char *flags[] = {"-o", "--checkpoint", "--log", "--report"};
+    const char *outputs[] = {options->output, checkpoint, options->training.log,
+                             options->quantize.report};
     const char *sources[] = {options->model, options->labels, options->training.data,
                              options->training.validation};
     for (int i = 0; i < COUNT_OF(outputs); i++) {
@@ -101,54 +97,73 @@ static const Model *load_model(Job *job) {
     return model;
 }
 
-static TrainOptions train_options(const Training *given, Loss loss) {
-    Optimizer optimizer =
-        default_optimizer(given->optimizer < 0 ? OPTIMIZER_ADAMW : (OptimizerKind)given->optimizer);
+static TrainOptions train_options(const TrainingRun *run) {
+    const Training *given = &run->job->options.training;
+    OptimizerKind kind = given->optimizer < 0 ? OPTIMIZER_ADAMW : (OptimizerKind)given->optimizer;
+    Optimizer optimizer = (run->quantizer ? default_qat_optimizer : default_optimizer)(kind);
     if (given->momentum >= 0)
         optimizer.momentum = given->momentum;
     if (given->weight_decay >= 0)
         optimizer.weight_decay = given->weight_decay;
     optimizer.clip = given->clip;
-    return (TrainOptions){.loss = loss,
+    return (TrainOptions){.loss = run->task.loss,
                           .optimizer = optimizer,
                           .seed = (uint64_t)given->seed,
                           .freezes_norms = given->freeze_norms,
                           .freeze_count = given->freeze.count,
-                          .freeze = given->freeze.items};
+                          .freeze = given->freeze.items,
+                          .quantizer = run->quantizer};
 }
 
-static void plan(Run *run, const char *checkpoint) {
+static RateSchedule rate_schedule(const TrainingRun *run, OptimizerKind kind) {
+    const Training *given = &run->job->options.training;
+    RateSchedule schedule = run->quantizer ? default_qat_schedule(kind)
+                                           : (RateSchedule){RATE_CONSTANT, default_rates[kind], 0};
+    if (given->schedule >= 0)
+        schedule.curve = (RateCurve)given->schedule;
+    if (given->rate >= 0)
+        schedule.peak = given->rate;
+    if (given->warm_up >= 0)
+        schedule.warm_up = given->warm_up;
+    return schedule;
+}
+
+void training_open_data(TrainingRun *run) {
+    const Job *job = run->job;
+    const Training *given = &job->options.training;
+    if (given->data)
+        run->data = task_open(job, &run->task, given->data);
+    if (given->validation) {
+        run->validation = task_open(job, &run->task, given->validation);
+        task_note_filling(job, &run->task, &run->validation);
+    }
+}
+
+static void plan(TrainingRun *run) {
     Job *job = run->job;
     const Training *given = &job->options.training;
-    run->task = task_start(job, load_model(job));
-    Data data = task_open(job, &run->task, given->data), validation = {0};
-    if (given->validation) {
-        validation = task_open(job, &run->task, given->validation);
-        task_note_filling(job, &run->task, &validation);
-    }
-    TrainOptions train = train_options(given, run->task.loss);
+    const char *checkpoint = run->options.checkpoint;
+    Data data = run->data, validation = run->validation;
+    TrainOptions train = train_options(run);
     Augmentation augmentation = {!given->no_augment, !given->no_augment && !given->no_flip};
     if (data.dataset->pictures && augmentation.crop)
         job_note(job, "training pictures are cropped%s at random",
                  augmentation.flip ? " and mirrored" : "");
-    run->options = (LoopOptions){
-        .train = train,
-        .compile = job_compile_options(job),
-        .sampling = {data.dataset, data.batch, data.dataset->count, train.seed, !given->no_shuffle,
-                     augmentation},
-        .schedule = {given->schedule < 0 ? RATE_CONSTANT : (RateCurve)given->schedule,
-                     given->rate < 0 ? default_rates[train.optimizer.kind] : given->rate,
-                     given->warm_up},
-        .epochs = given->steps ? 0 : max_int(given->epochs, 1),
-        .steps = given->steps,
-        .accumulate = max_int(given->accumulate, 1),
-        .validation = validation.dataset,
-        .validation_batch = validation.batch,
-        .log = given->log,
-        .checkpoint = checkpoint,
-        .checkpoint_steps = given->checkpoint_steps,
-        .resume = given->resume,
-        .profile = job->options.profile};
+    run->options = (LoopOptions){.train = train,
+                                 .compile = job_compile_options(job),
+                                 .sampling = {data.dataset, data.batch, data.dataset->count,
+                                              train.seed, !given->no_shuffle, augmentation},
+                                 .schedule = rate_schedule(run, train.optimizer.kind),
+                                 .epochs = given->steps ? 0 : max_int(given->epochs, 1),
+                                 .steps = given->steps,
+                                 .accumulate = max_int(given->accumulate, 1),
+                                 .validation = validation.dataset,
+                                 .validation_batch = validation.batch,
+                                 .log = given->log,
+                                 .checkpoint = checkpoint,
+                                 .checkpoint_steps = given->checkpoint_steps,
+                                 .resume = given->resume,
+                                 .profile = job->options.profile};
 }
 
 /* Forgetting --resume must not cost the earlier run's work. */
@@ -161,7 +176,7 @@ static void set_old_checkpoint_aside(const Job *job, const char *path) {
     job_note(job, "an earlier run's checkpoint is now %s, since --resume was not given", aside);
 }
 
-static void show_trainer_notes(Run *run) {
+static void show_trainer_notes(TrainingRun *run) {
     int count;
     const Note *notes = trainer_notes(loop_trainer(run->loop), &count);
     if (count > run->notes_shown)
@@ -169,7 +184,7 @@ static void show_trainer_notes(Run *run) {
     run->notes_shown = count;
 }
 
-static void show_plan(Run *run) {
+static void show_plan(TrainingRun *run) {
     const Job *job = run->job;
     const LoopOptions *options = &run->options;
     const Progress *progress = loop_progress(run->loop);
@@ -194,7 +209,7 @@ static void add_validation(Text *text, Score score) {
         text_add(text, ", accuracy %.2f%%", 100 * score.accuracy);
 }
 
-static void show_epoch(const Run *run) {
+static void show_epoch(const TrainingRun *run) {
     const Progress *progress = loop_progress(run->loop);
     if (run->job->options.quiet)
         return;
@@ -209,7 +224,7 @@ static void show_epoch(const Run *run) {
     fprintf(stderr, "%s\n", line.chars);
 }
 
-static void show_progress(const Run *run, LoopEvent event) {
+static void show_progress(const TrainingRun *run, LoopEvent event) {
     const Progress *progress = loop_progress(run->loop);
     bool trains = event == LOOP_TRAINED;
     bar_show(run->job->bar, (double)progress->batch / (double)progress->batches, progress->samples,
@@ -219,7 +234,7 @@ static void show_progress(const Run *run, LoopEvent event) {
 }
 
 static void train(void *argument) {
-    Run *run = argument;
+    TrainingRun *run = argument;
     for (LoopEvent event; (event = loop_advance(run->loop)) != LOOP_FINISHED;) {
         show_trainer_notes(run);
         if (event == LOOP_ENDED_EPOCH)
@@ -233,12 +248,12 @@ static void train(void *argument) {
         }
     }
     bar_erase(run->job->bar);
+    run->seconds = clock_seconds() - run->job->bar->started;
 }
 
 static void write_model(void *argument) {
-    const Run *run = argument;
-    trainer_save(run->job->arena, loop_trainer(run->loop), run->task.model, &run->task.facts,
-                 run->job->options.output);
+    TrainingRun *run = argument;
+    run->save(run);
 }
 
 static void write_checkpoint(void *loop) {
@@ -246,7 +261,7 @@ static void write_checkpoint(void *loop) {
 }
 
 static void train_and_save(void *argument) {
-    Run *run = argument;
+    TrainingRun *run = argument;
     train(run);
     /* One that was asked for by name stays, so that the run can be made longer. */
     bool keeps = run->job->options.training.checkpoint;
@@ -261,7 +276,7 @@ static void train_and_save(void *argument) {
         unlink(run->options.checkpoint);
 }
 
-static _Noreturn void explain_what_is_left(const Run *run, const Error *error) {
+static _Noreturn void explain_what_is_left(const TrainingRun *run, const Error *error) {
     int64_t step = loop_progress(run->loop)->saved_step;
     if (step < 0)
         fail_again(error);
@@ -269,7 +284,7 @@ static _Noreturn void explain_what_is_left(const Run *run, const Error *error) {
               error->message, run->options.checkpoint, step);
 }
 
-static void report_profile(const Run *run) {
+static void report_profile(const TrainingRun *run) {
     const Progress *progress = loop_progress(run->loop);
     const Build *build = loop_build(run->loop);
     double *launch_ms = NEW_ARRAY(run->job->arena, double, build->launches.count);
@@ -279,71 +294,88 @@ static void report_profile(const Run *run) {
     report_launches(run->job, build, launch_ms, true);
 }
 
-static void report(const Run *run, double seconds) {
+void training_report(const TrainingRun *run, Score validation) {
+    static const Progress no_steps = {.epoch_loss = NAN};
     Job *job = run->job;
     Text *out = &job->out;
-    const Progress *progress = loop_progress(run->loop);
+    const Progress *progress = run->loop ? loop_progress(run->loop) : &no_steps;
+    double seconds = run->seconds;
     int count = progress->step_seconds.count;
     double *sorted =
         arena_copy(job->arena, progress->step_seconds.items, (size_t)count, sizeof(double));
     sort_reals(sorted, count);
     double step_ms = count ? 1e3 * quantile(sorted, count, 0.5) : NAN;
     double samples_per_s = (double)progress->samples / seconds;
-    const Scaling *scaling = trainer_scaling(loop_trainer(run->loop));
+    const Scaling *scaling = run->loop ? trainer_scaling(loop_trainer(run->loop)) : &(Scaling){0};
     if (job->options.json) {
         json_add_string(out, "output", job->options.output);
         json_add_integer(out, "steps", progress->steps);
         json_add_integer(out, "epochs", progress->epochs);
-        json_add_integer(out, "batch", run->options.sampling.batch);
+        json_add_integer(out, "batch", run->data.batch);
         json_add_real(out, "loss", progress->epoch_loss);
-        json_add_real(out, "val_loss", progress->validation.loss);
-        json_add_real(out, "val_accuracy", progress->validation.accuracy);
+        json_add_real(out, "val_loss", validation.loss);
+        json_add_real(out, "val_accuracy", validation.accuracy);
         json_classes(out, &run->task.facts);
         json_add_real(out, "loss_scale", scaling->scale ? *scaling->scale : NAN);
         json_add_integer(out, "skipped_batches", scaling->scale ? *scaling->skipped : 0);
         json_add_real(out, "step_ms", step_ms);
         json_add_real(out, "samples_per_s", samples_per_s);
         json_add_real(out, "compile_ms", 1e3 * run->compile_seconds);
-        json_add_integer(out, "threads", run->options.compile.threads);
+        json_add_integer(out, "threads", job_compile_options(job).threads);
         json_add_integer(out, "peak_resident_bytes", peak_resident_bytes());
     }
     if (job->options.profile)
         report_profile(run);
-    if (job->options.json)
+    if (job->options.json || !run->loop)
         return;
     text_add(out, "loss        %.4g (the last epoch's mean)\n", progress->epoch_loss);
-    if (progress->validation.samples) {
+    if (validation.samples) {
         text_add(out, "validation  ");
-        add_validation(out, progress->validation);
+        add_validation(out, validation);
         text_add(out, "\n");
     }
     if (scaling->scale)
         text_add(out, "loss scale  %g (%" PRId64 " of %" PRId64 " batches skipped)\n",
                  *scaling->scale, *scaling->skipped, progress->batches);
     if (count)
-        text_add(out, "time        %s (the median step %.4g ms, %.0f samples/s)\n",
-                 describe_duration(job->arena, seconds), step_ms, samples_per_s);
-    text_add(out, "wrote       %s\n", string_printable(job->arena, job->options.output));
+        text_add(out, "%-12s%s (the median step %.4g ms, %.0f samples/s)\n",
+                 run->quantizer ? "training" : "time", describe_duration(job->arena, seconds),
+                 step_ms, samples_per_s);
+}
+
+void training_carry_out(TrainingRun *run) {
+    Job *job = run->job;
+    plan(run);
+    double start = clock_seconds();
+    run->loop = loop_create(job->arena, run->task.model, &run->options);
+    run->compile_seconds = clock_seconds() - start;
+    blame_pop(&job->blame);
+    if (!run->options.resume)
+        set_old_checkpoint_aside(job, run->options.checkpoint);
+    on_signals(request_stop); /* Until now there was nothing to keep. */
+    show_plan(run);
+
+    const Progress *progress = loop_progress(run->loop);
+    bar_start(job, (double)progress->batch / (double)progress->batches);
+    Error error;
+    if (!attempt(train_and_save, run, &error))
+        explain_what_is_left(run, &error);
+    if (run->quantizer) /* which has yet to be measured */
+        on_signals(SIG_DFL);
+}
+
+static void save_trained(TrainingRun *run) {
+    trainer_save(run->job->arena, loop_trainer(run->loop), run->task.model, &run->task.facts,
+                 run->job->options.output);
 }
 
 void command_train(Job *job) {
-    Run run = {.job = job};
-    const char *checkpoint = checkpoint_path(job);
-    check_paths(job, checkpoint);
-    plan(&run, checkpoint);
-    double start = clock_seconds();
-    run.loop = loop_create(job->arena, run.task.model, &run.options);
-    run.compile_seconds = clock_seconds() - start;
-    blame_pop(&job->blame);
-    if (!run.options.resume)
-        set_old_checkpoint_aside(job, checkpoint);
-    stop_on_signals(); /* Until now there was nothing to keep. */
-    show_plan(&run);
-
-    const Progress *progress = loop_progress(run.loop);
-    bar_start(job, (double)progress->batch / (double)progress->batches);
-    Error error;
-    if (!attempt(train_and_save, &run, &error))
-        explain_what_is_left(&run, &error);
-    report(&run, clock_seconds() - job->bar->started);
+    TrainingRun run = {.job = job, .save = save_trained};
+    training_check_paths(&run, true);
+    run.task = task_start(job, load_model(job));
+    training_open_data(&run);
+    training_carry_out(&run);
+    training_report(&run, loop_progress(run.loop)->validation);
+    if (!job->options.json)
+        text_add(&job->out, "wrote       %s\n", string_printable(job->arena, job->options.output));
 }

@@ -70,10 +70,12 @@ static void walk(Arena *arena, Folder *folder, const char *path, int depth) {
             if (!depth)
                 PUSH(arena, folder->classes,
                      (ClassFolder){string_copy(arena, *name), folder->pictures.count - before});
-        } else if (depth && S_ISREG(status.st_mode) && names_a_picture(*name)) {
+        } else if ((depth || folder->takes_loose) && S_ISREG(status.st_mode) &&
+                   names_a_picture(*name)) {
             if (!status.st_size)
                 reject("%s: the picture is empty", inner);
             PUSH(arena, folder->pictures, (PictureFile){inner, status.st_size});
+            folder->loose_count += !depth;
         } else if (!folder->other_count++) {
             folder->first_other = inner;
         }
@@ -81,10 +83,13 @@ static void walk(Arena *arena, Folder *folder, const char *path, int depth) {
     arena_free(scratch);
 }
 
-Folder *folder_list(Arena *arena, const char *path) {
+Folder *folder_list(Arena *arena, const char *path, bool takes_loose) {
     Folder *folder = NEW(arena, Folder);
     folder->path = string_copy(arena, path);
+    folder->takes_loose = takes_loose;
     walk(arena, folder, path, 0);
+    if (!folder->pictures.count && takes_loose)
+        reject("%s: it has no JPEG or PNG pictures", path);
     if (!folder->pictures.count)
         reject("%s: it has no JPEG or PNG pictures in class folders, as in cat/1.jpg and dog/2.png",
                path);
@@ -130,6 +135,18 @@ const int64_t *folder_match(Arena *arena, const Folder *folder, int64_t count,
     return indices;
 }
 
+static void add_labels(Arena *arena, Dataset *dataset, const Folder *folder,
+                       const int64_t *indices) {
+    StoredArray *labels = NEW(arena, StoredArray);
+    *labels = (StoredArray){.name = "y", .tensor = tensor_create(arena, I64, 1, &dataset->count)};
+    int64_t *label = labels->tensor.data;
+    for (int i = 0; i < folder->classes.count; i++)
+        for (int64_t n = 0; n < folder->classes.items[i].picture_count; n++)
+            *label++ = indices[i];
+    labels->checksum = checksum_add(0, labels->tensor.data, (size_t)tensor_bytes(&labels->tensor));
+    PUSH(arena, dataset->columns, (Column){{I64, 1, {1}, NULL}, labels});
+}
+
 Dataset *dataset_of_folder(Arena *arena, const Folder *folder, const int64_t *indices,
                            const Tensor *sample, const PictureLayout *layout) {
     Dataset *dataset = NEW(arena, Dataset);
@@ -138,21 +155,16 @@ Dataset *dataset_of_folder(Arena *arena, const Folder *folder, const int64_t *in
                          .input_count = 1,
                          .pictures = folder->pictures.items,
                          .layout = *layout};
-    StoredArray *labels = NEW(arena, StoredArray);
-    *labels = (StoredArray){.name = "y", .tensor = tensor_create(arena, I64, 1, &dataset->count)};
-    int64_t *label = labels->tensor.data;
-    for (int i = 0; i < folder->classes.count; i++)
-        for (int64_t n = 0; n < folder->classes.items[i].picture_count; n++)
-            *label++ = indices[i];
-    labels->checksum = checksum_add(0, labels->tensor.data, (size_t)tensor_bytes(&labels->tensor));
     PUSH(arena, dataset->columns, (Column){*sample, NULL});
-    PUSH(arena, dataset->columns, (Column){{I64, 1, {1}, NULL}, labels});
+    if (indices)
+        add_labels(arena, dataset, folder, indices);
+    else
+        dataset->unlabelled = "its pictures have no labels";
     if (folder->other_count)
         PUSH(arena, dataset->notes,
              string_format(arena,
-                           "only .jpg, .jpeg and .png files in class folders are read, which "
-                           "leaves out %s%s",
-                           folder->first_other,
+                           "only .jpg, .jpeg and .png files%s are read, which leaves out %s%s",
+                           folder->takes_loose ? "" : " in class folders", folder->first_other,
                            folder->other_count > 1 ? string_format(arena, " and %" PRId64 " more",
                                                                    folder->other_count - 1)
                                                    : ""));

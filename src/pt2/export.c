@@ -224,19 +224,20 @@ static Json *program_of(const Export *export, Json *body, Json *signature) {
 }
 
 /* The reader checks each recorded type, so it finds most slips in spelling before a user does. */
-static void read_back(Arena *arena, const Model *model, const Package *package) {
+static Model *read_back(Arena *arena, const Model *model, const Package *package) {
     Model written = {.path = model->path};
     FOR_EACH (weight, package->weights)
         PUSH(arena, written.weights, *weight);
-    const Model *again = origin_reimport(arena, &written, package->program);
+    Model *again = origin_reimport(arena, &written, package->program);
     const Missing *missing = again->missing.items;
     if (again->missing.count)
         fail_with(ERROR_INTERNAL, "layer '%.200s': %.200s was written wrongly: %.400s",
                   missing->first_layer, missing->name,
                   missing->reason ? missing->reason : "it is unknown");
+    return again;
 }
 
-static Package prepare(Arena *arena, const Model *model, const Graph *graph) {
+static Package prepare(Arena *arena, const Model *model, const Graph *graph, Model **written) {
     model_require_complete(arena, model);
     Export export = {.arena = arena,
                      .listing = listing_start(arena, graph_copy(arena, graph, NULL, NULL)),
@@ -263,7 +264,7 @@ static Package prepare(Arena *arena, const Model *model, const Graph *graph) {
     bool *used = NEW_ARRAY(arena, bool, export.listing.items.count);
     Json *body = listing_body(&export.listing, results, used);
     package.program = program_of(&export, body, add_ports(&export, body, used, &package));
-    read_back(arena, model, &package);
+    *written = read_back(arena, model, &package);
     blame_pop(&step);
     blame_pop(&file);
     return package;
@@ -272,14 +273,15 @@ static Package prepare(Arena *arena, const Model *model, const Graph *graph) {
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
                 const DataFacts *facts) {
     Arena *scratch = arena_create(arena);
-    Package package = prepare(scratch, model, graph);
+    Model *written;
+    Package package = prepare(scratch, model, graph, &written);
     package.facts = facts;
     package_write(scratch, path, &package);
     arena_free(scratch);
 }
 
-void pt2_require_exportable(Arena *arena, const Model *model, const Graph *graph) {
-    Arena *scratch = arena_create(arena);
-    prepare(scratch, model, graph);
-    arena_free(scratch);
+Model *pt2_as_exported(Arena *arena, const Model *model, const Graph *graph) {
+    Model *written;
+    prepare(arena, model, graph, &written);
+    return written;
 }

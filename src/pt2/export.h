@@ -9,7 +9,8 @@
  * written. `facts` may be NULL. Leaves `path`, which may be the model's, as it was or complete. */
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
                 const DataFacts *facts);
-/* Fails as pt2_export would for any reason but the disk. */
-void pt2_require_exportable(Arena *arena, const Model *model, const Graph *graph);
+/* The model as a reader of that file would find it, but with no origin. It fails as pt2_export
+ * would for any reason but the disk. */
+Model *pt2_as_exported(Arena *arena, const Model *model, const Graph *graph);
 
 #endif

@@ -12,6 +12,7 @@ struct Evaluation {
     Sampling sampling;
     Loader *loader;
     int64_t number; /* of the next batch */
+    int64_t rows;   /* how many of the latest one's are the data set's */
     Tensor *columns;
     const Tensor *outputs;
     int64_t samples, labels, correct;
@@ -20,10 +21,17 @@ struct Evaluation {
 
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
                              const Dataset *dataset, const Loss *loss, int64_t batch) {
+    Sampling sampling = {dataset, batch, .per_epoch = dataset->count};
+    return evaluation_of_samples(arena, build, program, &sampling, loss);
+}
+
+Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Program *program,
+                                  const Sampling *sampling, const Loss *loss) {
+    const Dataset *dataset = sampling->dataset;
     Evaluation *evaluation = NEW(arena, Evaluation);
     *evaluation = (Evaluation){.runner = runner_create(arena, build, program),
                                .loss = *loss,
-                               .sampling = {dataset, batch, .per_epoch = dataset->count},
+                               .sampling = *sampling,
                                .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
     evaluation->loader =
         loader_start(arena, &evaluation->sampling, 0,
@@ -91,15 +99,28 @@ bool evaluation_advance(Evaluation *evaluation) {
     Tensor *columns = evaluation->columns, *labels = &columns[dataset->input_count];
     memcpy(columns, loader_next(evaluation->loader),
            (size_t)dataset->columns.count * sizeof(Tensor));
-    int64_t rows = labels->shape[0], count = tensor_count(labels);
+    int64_t rows = evaluation->rows = columns[0].shape[0];
+    int64_t count = dataset->unlabelled ? 0 : tensor_count(labels);
     runner_fill(evaluation->runner, columns, dataset->columns.count, sampling->batch);
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
     evaluation->outputs = runner_run(evaluation->runner, columns);
     blame_pop(&blame);
-    score_batch(evaluation, labels, count);
+    if (!dataset->unlabelled)
+        score_batch(evaluation, labels, count);
     evaluation->samples += rows;
     return ++evaluation->number < sampling_batches_per_epoch(sampling);
+}
+
+Tensor evaluation_output(const Evaluation *evaluation, int *class_axis) {
+    const Dataset *dataset = evaluation->sampling.dataset;
+    Tensor output = evaluation->outputs[0];
+    bool classifies = !dataset->unlabelled && evaluation->loss.kind == LOSS_CROSS_ENTROPY;
+    *class_axis =
+        classifies ? loss_class_axis(&output, &evaluation->columns[dataset->input_count]) : -1;
+    if (output.rank && output.shape[0] == evaluation->columns[0].shape[0])
+        output.shape[0] = evaluation->rows;
+    return output;
 }
 
 Score evaluation_score(const Evaluation *evaluation) {

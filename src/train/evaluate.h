@@ -4,7 +4,7 @@
 
 #include "autograd/method.h"
 #include "compile/program.h"
-#include "data/dataset.h"
+#include "data/sampling.h"
 
 /* Means over the labels that count. */
 typedef struct {
@@ -19,8 +19,14 @@ typedef struct Evaluation Evaluation;
  * it takes no other number, copies of the last sample fill the last batch and are not counted. */
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
                              const Dataset *dataset, const Loss *loss, int64_t batch);
+/* The same over one epoch of a sampling. Without labels there is no loss or accuracy. */
+Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Program *program,
+                                  const Sampling *sampling, const Loss *loss);
 /* Does one batch, and says whether more remain. */
 bool evaluation_advance(Evaluation *evaluation);
+/* The latest batch's first output, less any copies' rows. It lasts until the next batch. Sets
+ * *class_axis to the axis that the labels choose along, or to -1. */
+Tensor evaluation_output(const Evaluation *evaluation, int *class_axis);
 /* Of the batches so far. */
 Score evaluation_score(const Evaluation *evaluation);
 

@@ -99,7 +99,7 @@ static Dataset *pictures(Arena *arena) {
         const char *name = string_format(arena, "%c/%d.png", i < demo.count ? 'a' : 'b', i);
         file_write(arena, put_file(arena, root, name, ""), bytes.data, bytes.size);
     }
-    const Folder *folder = folder_list(arena, root);
+    const Folder *folder = folder_list(arena, root, false);
     return dataset_of_folder(arena, folder, folder_match(arena, folder, 2, NULL, ""),
                              &(Tensor){U8, 4, {1, 1, SIDE, SIDE}, NULL},
                              &(PictureLayout){SIDE, SIDE, .channels = 1});
