@@ -61,15 +61,15 @@ static bool is_embedding(const Plan *plan, const Node *node) {
 }
 
 static const char *find_obstacle(const Plan *plan, const Node *node) {
+    for (int i = 0; i < node->input_count; i++)
+        if (is_multiplied(node, i) && value_of(plan, node->inputs[i])->quantized)
+            return "it is quantized";
     DType own =
         op_info[node->op].attributes == ATTRIBUTES_RNN ? rnn_operand_dtype(node) : dtype_of(node);
     if (own != F32)
         return is_float(own) && own != plan->dtype ? "the model gives it another dtype" : NULL;
     if (node->keeps_dtype)
         return "the model turns autocast off there";
-    for (int i = 0; i < node->input_count; i++)
-        if (is_multiplied(node, i) && value_of(plan, node->inputs[i])->quantized)
-            return "it is quantized";
     /* Such as positions times frequencies. With no sum, 16 bits would gain nothing. */
     if (node->op == OP_matmul && expr_is(extent_of(node->inputs[0], -1), 1))
         return "it is an outer product";
@@ -98,13 +98,15 @@ static Width width_of(const Plan *plan, const Node *node) {
 /* An RNN's result holds its state, and what is frozen is computed once, before it is rounded. */
 static void apply_policy(const Plan *plan, const Node *node) {
     Value *value = value_of(plan, node);
-    value->quantized = is_quantization(node->op);
-    for (int i = 0; rearranges(node) && i < node->input_count; i++) {
-        value->quantized |= value_of(plan, node->inputs[i])->quantized;
-        value->cached |= value_of(plan, node->inputs[i])->cached;
+    bool frozen = plan->frozen[node->id];
+    value->quantized =
+        is_quantization(node->op) || (frozen && (dtype_of(node) == I8 || dtype_of(node) == U8));
+    for (int i = 0; (frozen || rearranges(node)) && i < node->input_count; i++) {
+        const Value *input = node->inputs[i] ? value_of(plan, node->inputs[i]) : value;
+        value->quantized |= input->quantized;
+        value->cached |= input->cached;
     }
-    if ((op_info[node->op].policy == POLICY_NARROW || is_embedding(plan, node)) &&
-        !plan->frozen[node->id]) {
+    if ((op_info[node->op].policy == POLICY_NARROW || is_embedding(plan, node)) && !frozen) {
         value->obstacle = find_obstacle(plan, node);
         value->narrows = dtype_of(node) == F32 && !value->obstacle;
     }
