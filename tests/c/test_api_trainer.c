@@ -97,6 +97,22 @@ TEST(accumulating_and_freezing) {
     assert_true(saved(arena, trainer, "shift") == 1 && taper_trainer_step_count(trainer) == 1);
 }
 
+TEST(float16_skips_a_batch_that_overflows) {
+    taper_trainer *trainer = trainer_of(arena, "optimizer=sgd autocast=fp16");
+    double loss;
+    assert_ok(taper_trainer_step(trainer, COLUMN(1e17F, 2), 1, COLUMN(0, 0), 0.125, &loss));
+    assert_true(isfinite(loss) && saved(arena, trainer, "slope") == 2);
+    assert_ok(taper_trainer_step(trainer, COLUMN(1, 2), 1, COLUMN(0, 0), 0.125, &loss));
+    assert_true(loss == 17 && saved(arena, trainer, "slope") == 2 - 13 / 8.0);
+    int last = taper_trainer_note_count(trainer) - 1;
+    assert_non_null(strstr(taper_trainer_note(trainer, last), "skipped"));
+    taper_options *options;
+    assert_ok(taper_options_create(&options));
+    assert_status(taper_options_set(options, "autocast", "half"), TAPER_ERROR_INVALID,
+                  "bf16 or fp16");
+    taper_options_free(options);
+}
+
 TEST(bad_batches_are_refused_and_change_nothing) {
     taper_trainer *trainer = trainer_of(arena, "optimizer=sgd");
     const DLTensor *x = COLUMN(1, 2), *y = COLUMN(0, 0);
@@ -198,6 +214,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_step_follows_the_gradient),
         cmocka_unit_test(accumulating_and_freezing),
+        cmocka_unit_test(float16_skips_a_batch_that_overflows),
         cmocka_unit_test(bad_batches_are_refused_and_change_nothing),
         cmocka_unit_test(a_checkpoint_continues_to_the_same_bits),
         cmocka_unit_test(weights_that_are_not_finite_replace_no_file),

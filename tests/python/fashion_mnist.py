@@ -1,14 +1,15 @@
-"""`make test-fashion`: taper trains a small CNN from scratch, and PyTorch judges the file."""
+"""`make test-fashion`: taper trains small networks from scratch, in float32 and in 16 bits."""
 
 import gzip
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from helpers import export, taper
-from training import ANY_BATCH, evaluate, save_arrays
+from training import ANY_BATCH, Recurrent, evaluate, save_arrays
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
@@ -44,3 +45,24 @@ def test_a_small_cnn_reaches_90_percent(tmp_path):
     assert accuracy >= 0.9
     ours = evaluate(out, save_arrays(tmp_path / "test.npz", **test))["accuracy"]
     assert abs(ours - accuracy) <= 2 / len(scores), "only a near tie may fall the other way"
+
+
+@pytest.mark.parametrize("kind", ["cnn", "lstm"])
+def test_autocast_ends_within_half_a_point_of_float32(kind, tmp_path):
+    if kind == "cnn":
+        module = nn.Sequential(block(1, 16), block(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+    else:
+        module = nn.Sequential(
+            nn.Flatten(1, 2), Recurrent(nn.LSTM(28, 64, batch_first=True), 64, 10)
+        )
+    model = export(module, torch.zeros(50, 1, 28, 28), tmp_path / "model.pt2")
+    data = save_arrays(tmp_path / "train.npz", **read_split("train"))
+    test = save_arrays(tmp_path / "test.npz", **read_split("t10k"))
+    flags = ("--epochs", 2, "--batch", 50, "--lr", 0.005, "--schedule", "cosine", "--warmup", 100)
+    accuracies = []
+    for autocast in ((), ("--autocast", "bf16"), ("--autocast", "fp16")):
+        taper("train", model, "--data", data, "-o", tmp_path / "out.pt2", *flags, *autocast)
+        accuracies.append(evaluate(tmp_path / "out.pt2", test, *autocast)["accuracy"])
+    print(f"{kind}: float32, bf16 and fp16 reach {accuracies}")
+    assert accuracies[0] > 0.8
+    assert accuracies[1:] == pytest.approx(accuracies[:1] * 2, abs=0.005)

@@ -24,6 +24,15 @@ def convolutional(classes=3):
     return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.1), nn.Linear(4, classes))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, layer, features, classes=3):
+        super().__init__()
+        self.layer, self.head = layer, nn.Linear(features, classes)
+
+    def forward(self, x):
+        return self.head(self.layer(x)[0][:, -1])
+
+
 def export_perceptron(folder, **options):
     return export(perceptron(), torch.randn(4, 6), folder / "perceptron.pt2", **options)
 
