@@ -1,0 +1,11 @@
+/* Names for layers and kernels that depend on their work alone, and so hold from model to model.
+ * They key the tuning database: changing one orphans its entries. */
+#ifndef TAPER_LOWER_KEYS_H
+#define TAPER_LOWER_KEYS_H
+
+#include "lower/kernel.h"
+
+char *layer_key(Arena *arena, const Node *layer);
+char *kernel_key(Arena *arena, const Kernel *kernel);
+
+#endif
