@@ -20,8 +20,13 @@ typedef struct {
     const Device *device;
     int threads;
     const Kernel *kernel;
+    const Setting *wanted;
     Schedule schedule;
 } Planner;
+
+static int knob(Planner *planner, Knob which, int usual) {
+    return setting_take(planner->wanted, &planner->schedule.knobs, which, usual);
+}
 
 static int64_t likely(Expr extent) {
     return max_int(expr_hint(extent), min_int(expr_high(extent), LIKELY_DYNAMIC_EXTENT));
@@ -92,6 +97,9 @@ static Expr tile_cycles(const Planner *planner) {
 /* Inner levels become loops until a task has enough to do. */
 static void form_tasks(Planner *planner, int most_levels) {
     Schedule *schedule = &planner->schedule;
+    if (planner->threads > 1 && most_levels &&
+        knob(planner, KNOB_THREAD_SPLIT, SPLIT_ROWS) == SPLIT_NONE)
+        most_levels = 0;
     schedule->task_cycles = tile_cycles(planner);
     schedule->task_levels = schedule->level_count;
     while (schedule->task_levels > 0) {
@@ -114,6 +122,10 @@ static double bytes_of(const Kernel *kernel, const Formula *load, Variables batc
     return fmin(spanned, held) * dtype_info[load->dtype].bytes;
 }
 
+static Expr even_blocks(Expr tiles, Expr most) {
+    return expr_ceil_div(tiles, expr_ceil_div(tiles, most));
+}
+
 /* A block of rows stays in the second-level cache while the panels pass through it. Threads share
  * out whichever operand is larger, since each of them reads all of the other. */
 static void block_rows(Planner *planner, double a_bytes, double b_bytes, bool b_is_far) {
@@ -131,8 +143,53 @@ static void block_rows(Planner *planner, double a_bytes, double b_bytes, bool b_
     Expr most = fixed(ceil_div(tiles, blocks));
     if (!expr_is_fixed(schedule->row_tiles) && blocks == 1)
         most = fixed((int64_t)ceil((double)tiles * cache / 2 / fmax(a_bytes, 1)));
-    schedule->tiles_per_block =
-        expr_ceil_div(schedule->row_tiles, expr_ceil_div(schedule->row_tiles, most));
+    schedule->tiles_per_block = even_blocks(schedule->row_tiles, most);
+}
+
+static void order_levels(Planner *planner, Variables batch) {
+    Schedule *schedule = &planner->schedule;
+    int most = knob(planner, KNOB_ROW_BLOCK,
+                    (int)min_int(expr_hint(schedule->tiles_per_block), INT32_MAX));
+    if (setting_has(planner->wanted, KNOB_ROW_BLOCK))
+        schedule->tiles_per_block = even_blocks(schedule->row_tiles, fixed(most));
+    add_axes(planner, batch);
+    if (planner->threads > 1 && knob(planner, KNOB_THREAD_SPLIT, SPLIT_ROWS) == SPLIT_COLUMNS) {
+        schedule->steps_per_chunk = expr_ceil_div(schedule->steps, fixed(planner->threads));
+        add_level(schedule, LEVEL_CHUNK, NO_AXIS, fixed(planner->threads));
+    }
+    add_level(schedule, LEVEL_BLOCK, NO_AXIS,
+              expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
+    bool panels_first = knob(planner, KNOB_LOOP_ORDER, ORDER_PANELS) == ORDER_PANELS;
+    if (panels_first)
+        add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps_per_chunk);
+    add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->tiles_per_block);
+    if (!panels_first)
+        add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps_per_chunk);
+}
+
+/* Weights come from far away, so a block's tiles share the fetching of the next panel. Rows that
+ * pass once come from far away too, in more streams than a processor follows. */
+static void plan_prefetch(Planner *planner, const Formula *product, bool b_is_far) {
+    const Kernel *kernel = planner->kernel;
+    Schedule *schedule = &planner->schedule;
+    const Formula *a = product->operands[0], *b = product->operands[1];
+    int64_t tiles = max_int(expr_hint(schedule->tiles_per_block), 1);
+    Expr stride;
+    bool a_is_far = !expr_is(schedule->row_tiles, 1) && a->access.buffer->kind != BUFFER_LOCAL &&
+                    bytes_of(kernel, a, 0) > (double)planner->device->l2_bytes * planner->threads &&
+                    expr_stride(a->access.offset, last_variable(schedule->row_axes), &stride) &&
+                    expr_same(stride, kernel_count(kernel, product->over));
+    int choice = knob(planner, KNOB_PREFETCH,
+                      tiles > 1 && b_is_far && !schedule->alternates ? PREFETCH_PANELS
+                      : tiles == 1 && a_is_far                       ? PREFETCH_ROWS
+                                                                     : PREFETCH_NONE);
+    int group = schedule->depth_group;
+    schedule->prefetches_rows = choice == PREFETCH_ROWS;
+    if (choice == PREFETCH_ROWS)
+        schedule->prefetch_bytes = schedule->rows * group * dtype_info[a->dtype].bytes;
+    else if (choice == PREFETCH_PANELS)
+        schedule->prefetch_bytes =
+            (int)ceil_div((int64_t)kernel->panel_width * group * dtype_info[b->dtype].bytes, tiles);
 }
 
 static void schedule_packed(Planner *planner) {
@@ -154,7 +211,8 @@ static void schedule_packed(Planner *planner) {
     bool has_tail =
         !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
     tile_rows(planner, others & ~batch,
-              tile_most_rows(planner->device, product->dtype, vectors * parts),
+              knob(planner, KNOB_TILE_ROWS,
+                   tile_most_rows(planner->device, product->dtype, vectors * parts)),
               has_tail ? 0.06 : 0.015);
     Expr panel_stride = {0};
     int innermost = last_variable(product->over);
@@ -166,31 +224,16 @@ static void schedule_packed(Planner *planner) {
     bool b_is_dense = group > 1 || expr_is(panel_stride, kernel->panel_width);
     bool b_is_far = b_is_dense && bytes_of(kernel, b, 0) > (double)planner->device->l2_bytes / 2;
     block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts, b_is_far);
-    add_axes(planner, batch);
-    add_level(schedule, LEVEL_BLOCK, NO_AXIS,
-              expr_ceil_div(schedule->row_tiles, schedule->tiles_per_block));
-    add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps);
-    add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->tiles_per_block);
+    order_levels(planner, batch);
     form_tasks(planner, MAX_LEVELS);
     if (kernel->region->kind == REGION_LOOP && !kernel->region->parallel &&
+        expr_same(schedule->steps, schedule->steps_per_chunk) &&
         expr_is(expr_mod(schedule->steps, fixed(planner->threads)), 0))
         schedule->alternates = planner->threads;
-    schedule->prefetches_epilogue = likely(kernel_count(kernel, product->over)) / group >= PREFETCH_DEPTH;
-    /* Weights come from far away, so a block's tiles share the fetching of the next panel. */
-    int64_t tiles = expr_hint(schedule->tiles_per_block);
-    if ((b->access.buffer->kind == BUFFER_FROZEN || b_is_far) && tiles > 1 && parts == 1 &&
-        !schedule->alternates)
-        schedule->prefetch_bytes =
-            (int)ceil_div((int64_t)kernel->panel_width * group * dtype_info[b->dtype].bytes, tiles);
-    /* Rows that pass once come from far away too, in more streams than a processor follows. */
-    Expr depth = kernel_count(kernel, product->over), stride;
-    if (tiles == 1 && !expr_is(schedule->row_tiles, 1) && a->access.buffer->kind != BUFFER_LOCAL &&
-        bytes_of(kernel, a, 0) > (double)planner->device->l2_bytes * planner->threads &&
-        expr_stride(a->access.offset, last_variable(schedule->row_axes), &stride) &&
-        expr_same(stride, depth)) {
-        schedule->prefetches_rows = true;
-        schedule->prefetch_bytes = schedule->rows * group * dtype_info[a->dtype].bytes;
-    }
+    schedule->prefetches_epilogue =
+        likely(kernel_count(kernel, product->over)) / group >= PREFETCH_DEPTH;
+    plan_prefetch(planner, product,
+                  parts == 1 && (b->access.buffer->kind == BUFFER_FROZEN || b_is_far));
 }
 
 /* The first reduction that each lane does for itself. */
@@ -270,11 +313,12 @@ static void tile_map(Planner *planner, int axis) {
         planner->schedule.unrolls_window =
             expr_is_fixed(kernel->extents[last_variable(reduction->over)]);
         tile_lanes(planner, axis, 1);
-        tile_rows(planner, VARIABLE(row), in_flight, 0.1);
+        tile_rows(planner, VARIABLE(row), knob(planner, KNOB_TILE_ROWS, in_flight), 0.1);
         return;
     }
     int64_t vectors = ceil_div(likely(kernel->extents[axis]), planner->device->lanes);
-    tile_lanes(planner, axis, (int)max_int(min_int(min_int(vectors, in_flight), 4), 1));
+    vectors = max_int(min_int(min_int(vectors, in_flight), 4), 1);
+    tile_lanes(planner, axis, knob(planner, KNOB_TILE_VECTORS, (int)vectors));
 }
 
 static void schedule_map(Planner *planner) {
@@ -302,14 +346,29 @@ static void schedule_map(Planner *planner) {
                                            : MAX_LEVELS);
 }
 
-Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel) {
-    Planner planner = {
-        pool, device, threads, kernel, {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1}};
+Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,
+                         const Setting *wanted) {
+    Planner planner = {pool,    device,
+                       threads, kernel,
+                       wanted,  {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1}};
     if (kernel->panel_width)
         schedule_packed(&planner);
     else
         schedule_map(&planner);
     return planner.schedule;
+}
+
+double schedule_cost(const Device *device, const Kernel *kernel, const Schedule *schedule) {
+    int sums = 0;
+    FOR_EACH (formula, kernel->formulas)
+        sums += is_reduction(*formula) * schedule->vectors;
+    if (!sums || !schedule->row_axes)
+        return 1;
+    if (sums * (schedule->rows + 1) >= device->vector_registers)
+        return INFINITY;
+    double tiles = (double)expr_hint(schedule->row_tiles), rows = schedule->rows;
+    rows = schedule->ending == ROWS_MIXED ? kernel_trips(kernel, schedule->row_axes) / tiles : rows;
+    return tiles * tile_step_cycles(rows, sums, 0);
 }
 
 char *schedule_describe(Arena *arena, const Device *device, const Schedule *schedule) {

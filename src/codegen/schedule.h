@@ -2,7 +2,7 @@
 #ifndef TAPER_CODEGEN_SCHEDULE_H
 #define TAPER_CODEGEN_SCHEDULE_H
 
-#include "device/device.h"
+#include "device/knobs.h"
 #include "lower/kernel.h"
 
 enum {
@@ -49,7 +49,7 @@ typedef struct {
     Level levels[MAX_LEVELS];
     int level_count, task_levels;
     int depth_group; /* the extent of the depth's last variable, if it runs inside a lane; else 1 */
-    bool transposes;          /* a tile is a square, and some load runs along its rows */
+    bool transposes; /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */
     /* At each step along the depth, this much is fetched of the next panel; or with
@@ -60,9 +60,14 @@ typedef struct {
      * starts on the panels that are still in its core's cache. 0 if they never do. */
     int alternates;
     Expr tasks, task_cycles;
+    Setting knobs; /* those that bear on this kernel, with the values that they took */
 } Schedule;
 
-Schedule schedule_default(ExprPool *pool, const Device *device, int threads, const Kernel *kernel);
+/* `wanted` may be NULL, and any values of the device's knobs give right code. */
+Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,
+                         const Setting *wanted);
+/* A rough cost, to rank a kernel's schedules. Infinite if its sums would not fit in registers. */
+double schedule_cost(const Device *device, const Kernel *kernel, const Schedule *schedule);
 char *schedule_describe(Arena *arena, const Device *device, const Schedule *schedule);
 
 #endif

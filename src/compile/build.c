@@ -65,8 +65,8 @@ static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
         const Region *region = kernel->region;
         Blame blame;
         blame_push(&blame, "layer", kernel->subject->layer);
-        Schedule schedule = schedule_default(builder->plan->lowered->pool, options->device,
-                                             region->parallel ? 1 : options->threads, kernel);
+        Schedule schedule = schedule_create(builder->plan->lowered->pool, options->device,
+                                            region->parallel ? 1 : options->threads, kernel, NULL);
         int source = add_source(builder, kernel, &schedule);
         double repeats = region->kind == REGION_LOOP ? (double)expr_hint(region->count) : 1;
         PUSH(arena, *steps, (Step){kernel, schedule.tasks, schedule.task_cycles, source});
@@ -118,7 +118,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     build->options.sizes = NULL;
     if (options->cache_directory)
         build->options.cache_directory = string_copy(arena, options->cache_directory);
-    plan->lowered = lower(graph, (Target){options->device, options->threads, options->trains});
+    plan->lowered = lower(graph, (Target){options->device, options->threads, options->trains,
+                                          options->avoids_winograd, NULL});
 
     Arena *scratch = arena_create(arena);
     Builder builder = {arena, build, plan, map_start(scratch)};

@@ -26,8 +26,8 @@ enum {
 
 static const char work_prefix[] = "taper-work-";
 
-static const char *default_root(Arena *arena) {
-    const char *path = environment_value("TAPER_CACHE");
+const char *cache_root(Arena *arena, const char *directory) {
+    const char *path = directory && directory[0] ? directory : environment_value("TAPER_CACHE");
     if (path)
         return path;
     path = environment_value("XDG_CACHE_HOME");
@@ -94,7 +94,7 @@ static const char *open_private(CacheFolder *folder, const char *path) {
 
 CacheFolder cache_folder_open(Arena *arena, const char *directory) {
     CacheFolder folder = {.arena = arena};
-    const char *root = directory && directory[0] ? directory : default_root(arena);
+    const char *root = cache_root(arena, directory);
     if (!root)
         folder.problem = "there is no cache, since TAPER_CACHE, XDG_CACHE_HOME and HOME are unset";
     else if ((folder.root = open_private(&folder, root)))

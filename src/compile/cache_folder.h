@@ -13,6 +13,8 @@ typedef struct {
     const char *problem; /* why new entries will not be kept, or NULL */
 } CacheFolder;
 
+/* Where the cache is or would be, or NULL. `directory` is as in CacheRequest. */
+const char *cache_root(Arena *arena, const char *directory);
 /* Creates the folder if need be; `directory` is as in CacheRequest. An unusable one is no failure.
  */
 CacheFolder cache_folder_open(Arena *arena, const char *directory);

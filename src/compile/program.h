@@ -23,6 +23,7 @@ typedef struct {
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
     bool trains; /* the graph is a training step, to be compiled in the mode that it has */
     Autocast autocast;
+    bool avoids_winograd;
 } CompileOptions;
 
 /* One launch. Its figures are for the example's sizes. */

@@ -116,6 +116,12 @@ static void print_weight(Text *text, const Node *node) {
     print_recipe(text, weight);
 }
 
+void attributes_print(Text *text, const Node *node) {
+    for (const Field *field = attribute_fields; field->name; field++)
+        if (field->kind == op_info[node->op].attributes)
+            print_field(text, node, field);
+}
+
 static void print_operation(Text *text, const Node *node, const int *numbers) {
     text_add(text, "(");
     for (int i = 0; i < node->input_count; i++) {
@@ -126,9 +132,7 @@ static void print_operation(Text *text, const Node *node, const int *numbers) {
             text_add(text, "_");
     }
     text_add(text, ")");
-    for (const Field *field = attribute_fields; field->name; field++)
-        if (field->kind == op_info[node->op].attributes)
-            print_field(text, node, field);
+    attributes_print(text, node);
     text_add(text, " :");
     print_type(text, &node->type);
 }

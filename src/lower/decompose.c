@@ -4,6 +4,7 @@
 #include "graph/quantize.h"
 #include "graph/rewrite.h"
 #include "lower/decomposer.h"
+#include "lower/keys.h"
 #include "passes/passes.h"
 
 #include <math.h>
@@ -110,6 +111,22 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     }
 }
 
+static Node *decompose_with_knobs(Decomposer *d, const Node *old, Node **inputs) {
+    Graph *graph = inputs[0]->graph;
+    if (op_info[old->op].policy != POLICY_NARROW) /* only contractions have any */
+        return decompose_widened(d, old, inputs);
+    LayerSpan span = {layer_key(graph->arena, old, narrow_dtype(inputs[1])),
+                      .first = graph->nodes.count};
+    d->wanted = d->target.settings ? map_get(d->target.settings, span.key) : NULL;
+    d->used = (Setting){0};
+    Node *result = decompose_widened(d, old, inputs);
+    span.knobs = d->used;
+    span.end = graph->nodes.count;
+    if (span.knobs.given)
+        PUSH(graph->arena, *d->spans, span);
+    return result;
+}
+
 static bool only_moves(const Node *node) {
     Op op = node->op;
     OpClass class = op_info[op].class;
@@ -144,7 +161,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     for (int i = 0; i < old->input_count; i++)
         if (inputs[i] && !(old->op == OP_attention && dtype_of(inputs[i]) == BOOL))
             inputs[i] = convert(inputs[i], register_dtype(dtype_of(inputs[i])));
-    Node *result = decompose_widened(d, old, inputs);
+    Node *result = decompose_with_knobs(d, old, inputs);
     bool extreme = old->op == OP_max || old->op == OP_min || old->op == OP_max_pool;
     if (extreme && !is_float(dtype_of(old)) && dtype_of(result) != dtype_of(old)) {
         /* The extreme of nothing is the narrow dtype's own limit, not the wide one's wrapped. */
@@ -154,6 +171,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     return op_reshape(op_cast(result, dtype_of(old)), old->type.shape);
 }
 
-Graph *decompose(const Graph *graph, Target target) {
-    return graph_rewrite(pass_expand_norms(graph), decompose_node, &(Decomposer){target, NULL});
+Graph *decompose(const Graph *graph, Target target, LayerSpans *spans) {
+    return graph_rewrite(pass_expand_norms(graph), decompose_node,
+                         &(Decomposer){target, .spans = spans});
 }

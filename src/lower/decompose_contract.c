@@ -73,11 +73,14 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     Shape depth = shape_part(&b->type.shape, batch_axes, last);
     Product product = {dtype_of(b), max_int(expr_hint(rows), 1), max_int(expr_hint(columns), 1),
                        expr_hint(shape_count(&depth)) / result.group, siblings + 1};
-    int64_t width = result.attributes.contract.width = tile_width(d->target.device, &product);
+    int lanes = d->target.device->lanes, vectors = tile_width(d->target.device, &product) / lanes;
+    if (!siblings)
+        vectors = setting_take(d->wanted, &d->used, KNOB_PANEL_VECTORS, vectors);
+    int64_t width = result.attributes.contract.width = (int64_t)vectors * lanes;
     b = second_operand_of(d, b, true);
     if (lies_as_panels(d, b, width))
-        result.node = op_move_axis(split_axis(b, last, expr_div(columns, fixed(width))), last,
-                                   batch_axes);
+        result.node =
+            op_move_axis(split_axis(b, last, expr_div(columns, fixed(width))), last, batch_axes);
     else
         result.node = packed(&result, b);
     result.attributes.contract.siblings = siblings;
@@ -87,11 +90,11 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
 Node *contraction(Decomposer *d, Node *a, const Multiplier *b) {
     a = first_operand_of(d, a, b);
     int last = rank_of(a) - 1;
-    if (b->group > 1 && dtype_of(a) != F32 &&
-        !expr_is(extent_of(a, last), 1) && fact_of(d->facts, a)->strides[last] != 1)
+    if (b->group > 1 && dtype_of(a) != F32 && !expr_is(extent_of(a, last), 1) &&
+        fact_of(d->facts, a)->strides[last] != 1)
         a = arranged(a, NULL); /* a group is loaded as one word */
-    return op_make(OP_contract, b->attributes, b->group > 1 ? split_into_groups(a, last, b->group) : a,
-                   b->node);
+    return op_make(OP_contract, b->attributes,
+                   b->group > 1 ? split_into_groups(a, last, b->group) : a, b->node);
 }
 
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b) {

@@ -87,8 +87,9 @@ static void fill_groups(Decomposer *d, Node **x, Node **w, Window *window, int64
 }
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *given, int64_t groups) {
-    if (winograd_applies(d, x, w, given, groups))
-        return winograd_convolve(d, x, w, given);
+    Node *shortcut = winograd_convolve(d, x, w, given, groups);
+    if (shortcut)
+        return shortcut;
     Window filled = *given, *window = &filled;
     fill_groups(d, &x, &w, window, groups);
     int spatial = rank_of(x) - 2;
@@ -144,9 +145,7 @@ static Expr count_parts(const Decomposer *d, Expr extent, int64_t terms) {
         d->target.device->l2_bytes / 2048; /* a widest panel then takes an eighth of it */
     if (!expr_is_fixed(extent))
         return terms >= enough ? extent : fixed(1);
-    int64_t length = max_int(min_int(ceil_div(enough, max_int(terms, 1)), extent.constant), 1);
-    while (extent.constant % length)
-        length++;
+    int64_t length = least_divisor_from(extent.constant, ceil_div(enough, max_int(terms, 1)));
     return fixed(max_int(extent.constant / length, 1));
 }
 
@@ -159,8 +158,9 @@ static Node *split_for_sums(Node *x, Expr batch_parts, int64_t groups, Expr row_
 Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
     int spatial = rank_of(old) - 2, depth[1 + MAX_SPATIAL];
     int64_t groups = old->at->conv.groups;
-    if (winograd_applies(d, inputs[0], inputs[1], &old->at->conv.window, groups))
-        return winograd_correlate(d, old, inputs[0], inputs[2]);
+    Node *shortcut = winograd_correlate(d, old, inputs);
+    if (shortcut)
+        return shortcut;
     Node *x = conv_windows(d, inputs[0], old, &old->at->conv.window, groups),
          *dy = channels_last(d, inputs[2]);
     order_depth(d, x, spatial, depth);
@@ -195,8 +195,9 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
 Node *decompose_pool(const Node *old, Node *x) {
     bool averages = old->op == OP_avg_pool;
     Node *stored = dtype_of(old) == narrow_dtype(x) ? narrowed(x) : x;
-    Node *windows = op_cast(
-        pool_windows(old, stored, averages ? (Scalar){0} : scalar_lowest(dtype_of(old))), dtype_of(x));
+    Node *windows =
+        op_cast(pool_windows(old, stored, averages ? (Scalar){0} : scalar_lowest(dtype_of(old))),
+                dtype_of(x));
     Node *y = op_drop_axes(op_reduce(averages ? OP_sum : OP_max, windows, pool_taps(old)),
                            pool_taps(old));
     return averages ? op_div(y, pool_divisor(old, x)) : y;

@@ -10,6 +10,9 @@
 typedef struct {
     Target target;
     Facts *facts; /* of the new graph */
+    LayerSpans *spans;
+    const Setting *wanted; /* for the layer in hand; or NULL */
+    Setting used;
 } Decomposer;
 
 /* With fewer columns than this, most lanes of a panel would idle. */
@@ -45,10 +48,11 @@ Node *second_operand_of(Decomposer *d, Node *b, bool packs);
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
 Node *channels_last(Decomposer *d, Node *x);
-bool winograd_applies(const Decomposer *d, const Node *x, const Node *w, const Window *window,
-                      int64_t groups);
-Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Window *window);
-Node *winograd_correlate(Decomposer *d, const Node *old, Node *x, Node *dy);
+/* Each gives NULL unless Winograd's method applies and pays. */
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
+Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs);
+/* The least divisor of `number` that is `least` or more; or the number, if that is less. */
+int64_t least_divisor_from(int64_t number, int64_t least);
 Node *add_bias(Node *y, Node *bias);
 
 Node *decompose_matmul(Decomposer *d, Node *a, Node *b);

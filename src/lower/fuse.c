@@ -321,7 +321,8 @@ static void place_ends(Fuser *fuser) {
 }
 
 Lowered *lower(const Graph *original, Target target) {
-    const Graph *graph = decompose(original, target);
+    LayerSpans spans = {0};
+    const Graph *graph = decompose(original, target, &spans);
     Arena *arena = graph->arena, *scratch = arena_create(arena);
     Fuser fuser = {arena,
                    scratch,
@@ -330,6 +331,7 @@ Lowered *lower(const Graph *original, Target target) {
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
                    .lowered = NEW(arena, Lowered)};
     fuser.lowered->pool = graph->pool;
+    fuser.lowered->layers = spans;
     const int *uses = graph_count_uses(scratch, graph, NULL);
     for (int id = 0; id < graph->nodes.count; id++)
         fuser.entries[id].uses = uses[id];

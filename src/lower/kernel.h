@@ -2,7 +2,7 @@
 #ifndef TAPER_LOWER_KERNEL_H
 #define TAPER_LOWER_KERNEL_H
 
-#include "graph/graph.h"
+#include "lower/decompose.h"
 
 /* The ids of expression variables. A kernel's own come first: its axes, outermost first, and then
  * those of its reductions. Ids between the lookups and the iteration are the code generator's. */
@@ -128,6 +128,7 @@ typedef struct {
     ExprPool *pool;
     LIST(Buffer *) buffers;
     Kernels prepare, run;
+    LayerSpans layers;
 } Lowered;
 
 static inline bool is_reduction(const Formula *formula) {

@@ -5,7 +5,8 @@
 
 #include "lower/kernel.h"
 
-char *layer_key(Arena *arena, const Node *layer);
+/* `stored` is the dtype that the second operand is kept in. */
+char *layer_key(Arena *arena, const Node *layer, DType stored);
 char *kernel_key(Arena *arena, const Kernel *kernel);
 
 #endif

@@ -14,8 +14,7 @@ int tile_most_rows(const Device *device, DType dtype, int vectors) {
     return (int)max_int(min_int((registers - vectors - spare) / vectors, MOST_ROWS), 1);
 }
 
-/* For one step along the depth, on a core with two multiply-adds and two loads a cycle. */
-static double step_cycles(double rows, int vectors, double cycles_per_vector) {
+double tile_step_cycles(double rows, int vectors, double cycles_per_vector) {
     const double latency = 4, loop_overhead = 0.25;
     double arithmetic = rows * vectors / 2, loads = (rows + vectors) / 2;
     /* Loads take issue slots even where they are not the limit. */
@@ -33,10 +32,10 @@ static double product_cycles(const Device *device, const Product *product, int v
     /* A panel that crowds the second-level cache comes from the third for every tile. */
     double per_vector =
         (panel_bytes > (double)device->l2_bytes * 0.6 ? 5 : 2) * device->lanes / 16.;
-    double cycles = (double)whole * step_cycles(rows, vectors * product->parts, per_vector);
+    double cycles = (double)whole * tile_step_cycles(rows, vectors * product->parts, per_vector);
     if (all % vectors) /* the narrow last panel also costs a second copy of the code */
-        cycles =
-            1.02 * (cycles + step_cycles(rows, (int)(all % vectors) * product->parts, per_vector));
+        cycles = 1.02 * (cycles +
+                         tile_step_cycles(rows, (int)(all % vectors) * product->parts, per_vector));
     return cycles * (double)tiles;
 }
 

@@ -16,5 +16,7 @@ typedef struct {
 int tile_width(const Device *device, const Product *product);
 /* The most rows that fit in registers beside `vectors` vectors of `b`. */
 int tile_most_rows(const Device *device, DType dtype, int vectors);
+/* For one step along the depth, on a core with two multiply-adds and two loads a cycle. */
+double tile_step_cycles(double rows, int vectors, double cycles_per_vector);
 
 #endif
