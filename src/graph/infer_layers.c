@@ -100,7 +100,7 @@ static Shape infer_matmul(const Node *node) {
     return shape;
 }
 
-static Shape infer_attention(const Node *node) {
+static Shape infer_attention(const Node *node, DType dtype) {
     const Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
     const Node *mask = input_of(node, 3);
     require(node, rank_of(q) == 4 && rank_of(k) == 4 && rank_of(v) == 4, "it needs four axes");
@@ -114,7 +114,7 @@ static Shape infer_attention(const Node *node) {
                 (expr_hint(groups) > 0 &&
                  graph_assume_eq(node->graph, expr_mod(heads, groups), fixed(0))),
             "the key heads do not divide the query heads");
-    require(node, !mask || dtype_of(mask) == BOOL || dtype_of(mask) == dtype_of(q),
+    require(node, !mask || dtype_of(mask) == BOOL || dtype_of(mask) == dtype,
             "the mask must be bool or of the queries' dtype");
     return SHAPE(batch, heads, queries, extent_of(v, 3));
 }
@@ -211,7 +211,7 @@ Type infer_layer_type(const Node *node) {
     require(node, any_number ? type.dtype != BOOL : is_float(type.dtype),
             any_number ? "it takes no bool" : "it takes only floats");
     if (op != OP_batch_norm && op != OP_contract) /* whose operands may differ in width */
-        require_same_dtypes(node, 0, op == OP_attention ? 3 : node->input_count);
+        require_same_dtypes(node, 0, op == OP_attention || op == OP_attend ? 3 : node->input_count);
     if (op_info[op].attributes == ATTRIBUTES_RNN && at->rnn.operands)
         require(node, type.dtype == F32 && is_half((DType)at->rnn.operands),
                 "only float32 operands are rounded, and only to 16 bits");
@@ -230,7 +230,11 @@ Type infer_layer_type(const Node *node) {
         require(node, at->dropout.rate >= 0 && at->dropout.rate <= 1, "the rate is out of range");
         axes = at->dropout.shared;
         break;
-    case OP_attention: type.shape = infer_attention(node); break;
+    case OP_attention: type.shape = infer_attention(node, type.dtype); break;
+    case OP_attend:
+        type.dtype = register_dtype(type.dtype);
+        type.shape = infer_attention(node, type.dtype);
+        break;
     case OP_rnn: type.shape = infer_rnn(node); break;
     case OP_correlate:
         require_shape(node, node->inputs[2], infer_conv(node), "the gradient does not match");

@@ -151,6 +151,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
     case OP_stack:
+    case OP_attend:
     case OP_reserve:
     case OP_repeat: unsupported("the interpreter cannot run %s", op_info[step->node->op].name);
     }

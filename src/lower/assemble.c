@@ -206,7 +206,7 @@ bool assemble(Fuser *fuser, const Node *node) {
     case OP_scatter: assemble_scatter(fuser, node); break;
     case OP_scan: assemble_scan(fuser, node); break;
     case OP_argsort: assemble_sort(fuser, node); break;
-    default: return false;
+    default: return assemble_attention(fuser, node);
     }
     return true;
 }

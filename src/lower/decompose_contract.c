@@ -59,6 +59,18 @@ static Node *packed(Multiplier *result, Node *b) {
     return arranged(b, order);
 }
 
+Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes) {
+    const Fact *fact = fact_of(d->facts, b);
+    int last = rank_of(b) - 1, depth = last - 1, order[MAX_RANK];
+    while (depth >= batch_axes && expr_is(extent_of(b, depth), 1))
+        depth--;
+    if (!fact->tangled && (depth < batch_axes || fact->strides[depth] == 1))
+        return b;
+    for (int i = 0; i <= last; i++)
+        order[i] = i < batch_axes ? i : i == batch_axes ? last : i - 1;
+    return arranged(b, order);
+}
+
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
     int depth_axes = rank_of(b) - 1 - batch_axes, last = rank_of(b) - 1;
     Expr columns = extent_of(b, -1);
@@ -66,6 +78,13 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
         second_operand_of(d, b, false),
         {.contract = {.batch_axes = batch_axes, .depth_axes = depth_axes, .columns = columns}},
         1};
+    if (d->target.device->gpu) { /* whose blocks make their own panels, in shared memory */
+        const Fact *fact = fact_of(d->facts, result.node);
+        if (fact->frozen || fact->tangled)
+            result.node = with_depth_innermost(d, result.node, batch_axes);
+        result.attributes.contract.siblings = siblings;
+        return result;
+    }
     bool few_rows = expr_high(rows) < FEWEST_ROWS_TO_PACK_FOR && !fact_of(d->facts, b)->frozen;
     if (few_rows || expr_high(columns) < FEWEST_PACKED_COLUMNS)
         return result;

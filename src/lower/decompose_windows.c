@@ -45,7 +45,8 @@ static void order_depth(Decomposer *d, const Node *windows, int spatial, int *de
 
 /* Whether a vector holds several whole groups' outputs, and no fewer groups' inputs. */
 static bool has_narrow_groups(const Decomposer *d, const Node *w, int64_t groups) {
-    if (groups == 1 || dtype_of(w) != F32 || !shape_is_fixed(&w->type.shape))
+    if (groups == 1 || d->target.device->gpu || dtype_of(w) != F32 ||
+        !shape_is_fixed(&w->type.shape))
         return false;
     int64_t all = extent_of(w, 0).constant, outputs = all / groups, lanes = d->target.device->lanes;
     return outputs > 1 && outputs < lanes && lanes % outputs == 0 &&
@@ -118,7 +119,10 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Window *given, int64_t gro
     b_order[2 + spatial] = 1;
     Multiplier b = multiplier_create(d, op_permute(w, b_order), 1, rows, 0);
     b.attributes.contract.batch_inside = true;
-    if (!b.attributes.contract.width) { /* lanes will run over the groups, or along the depth */
+    if (d->target.device->gpu && !expr_is(extent_of(w, 1), 1)) {
+        b.node = with_depth_innermost(d, b.node, 1);
+    } else if (!b.attributes.contract
+                    .width) { /* lanes will run over the groups, or along the depth */
         int order[MAX_RANK] = {2 + spatial};
         for (int i = 1; i <= 2 + spatial; i++)
             order[i] = i % (2 + spatial);
@@ -141,6 +145,8 @@ Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs) {
 
 /* Into how many parts to cut an axis, if each of its elements brings `terms` terms to a sum. */
 static Expr count_parts(const Decomposer *d, Expr extent, int64_t terms) {
+    if (d->target.device->gpu) /* whose schedule splits the sum as it needs */
+        return fixed(1);
     int64_t enough =
         d->target.device->l2_bytes / 2048; /* a widest panel then takes an eighth of it */
     if (!expr_is_fixed(extent))
@@ -183,6 +189,8 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
     Expr rows = count_along_axes(old, AXIS(2 + spatial) - AXIS(1));
     Multiplier b = multiplier_create(d, op_permute(dy, b_order), 3, rows, 0);
     Node *parts = op_permute(multiply(d, op_permute(x, a_order), &b), back);
+    if (d->target.device->gpu)
+        return op_reshape(arranged(parts, NULL), old->type.shape);
     /* [parts, parts, G, O, C, taps...], stored with the lanes' axis last and the rest as the
      * weight. */
     int inner = b.attributes.contract.width ? 3 : 2, stored[MAX_RANK];

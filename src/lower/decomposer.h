@@ -29,6 +29,8 @@ typedef struct {
 Node *arranged(Node *x, const int *order);
 /* Splits `axis` in two, of which the first has this extent. */
 Node *split_axis(Node *x, int axis, Expr outer);
+/* b is [G..., K..., n]. It is copied only if its innermost depth does not adjoin already. */
+Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
 /* For an `a` that is no tangled view, or is one on purpose. */

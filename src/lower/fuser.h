@@ -108,6 +108,8 @@ void deliver(Fuser *fuser, const Node *node, Place place, Region *region, int po
 
 /* assemble.c: stores a node that is no formula of its inputs, or returns false. */
 bool assemble(Fuser *fuser, const Node *node);
+/* attend.c: the same, for an `attend` or for a cast that is its only user. */
+bool assemble_attention(Fuser *fuser, const Node *stored);
 
 /* finish.c: orders and simplifies the kernels, and finds the buffers' lifetimes. */
 void finish(Fuser *fuser);

@@ -39,7 +39,9 @@ double kernel_flops(const Kernel *kernel) {
     FOR_EACH (item, kernel->formulas) {
         const Formula *formula = *item;
         if (formula->kind == FORMULA_PRODUCT)
-            flops += 2 * kernel_trips(kernel, kernel->axes | formula->over);
+            flops += 2 * kernel_trips(kernel, formula->over | (kernel->kind == KERNEL_ATTENTION
+                                                                   ? formula->variables
+                                                                   : kernel->axes));
         else if (formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_APPLY)
             flops += kernel_trips(kernel, formula->variables | formula->over);
     }
@@ -91,7 +93,8 @@ char *kernel_describe(Arena *arena, const Kernel *kernel) {
     static const char *const kinds[] = {[KERNEL_MAP] = "",
                                         [KERNEL_SCATTER] = "scatter",
                                         [KERNEL_SCAN] = "scan",
-                                        [KERNEL_SORT] = "sort"};
+                                        [KERNEL_SORT] = "sort",
+                                        [KERNEL_ATTENTION] = "attention"};
     Text text = text_start(arena);
     text_add(&text, "%s", kernel->subject->op == OP_pack ? "pack" : kinds[kernel->kind]);
     Map named = map_start(arena);

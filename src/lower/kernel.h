@@ -99,7 +99,12 @@ typedef enum {
     KERNEL_SCATTER, /* the same, in order along the axes `ordered` */
     KERNEL_SCAN,    /* its store's value is a reduction, stored after each step */
     KERNEL_SORT,    /* stores the order of the row that its store's value starts, `length` long */
+    /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
+     * is a score, and stands for its softmax. The axes are batch, head, query and column. */
+    KERNEL_ATTENTION,
 } KernelKind;
+
+enum { ATTENTION_QUERY = 2 };
 
 typedef struct {
     KernelKind kind;

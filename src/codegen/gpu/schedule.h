@@ -12,9 +12,9 @@ typedef enum {
 
 typedef struct {
     GpuForm form;
-    int threads;      /* in a block: its waves times their width */
-    int vector;       /* the most elements in one access to global memory */
-    int splits;       /* blocks that share each sum. If several, a second launch adds their parts */
+    int threads; /* in a block: its waves times their width */
+    int vector;  /* the most elements in one access to global memory */
+    int splits;  /* blocks that share each sum, or a scatter's places. A second launch adds sums */
     int waves_per_eu; /* the fewest waves that must fit on an AMD SIMD unit; 0 for no limit */
     /* Teams */
     int team;         /* threads, a power of two */
@@ -27,6 +27,12 @@ typedef struct {
 } GpuSchedule;
 
 GpuSchedule gpu_schedule_default(ExprPool *pool, const Device *device, const Kernel *kernel);
+/* Why the kernel cannot have this schedule, whose fields may hold anything; or NULL if it can. */
+const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kernel *kernel,
+                               const GpuSchedule *schedule);
+/* A rough estimate for the example's sizes, to rank schedules that have no fault. */
+double gpu_schedule_cycles(ExprPool *pool, const Device *device, const Kernel *kernel,
+                           const GpuSchedule *schedule);
 char *gpu_schedule_describe(Arena *arena, const GpuSchedule *schedule);
 
 #endif

@@ -1,6 +1,7 @@
 /* What GPU kernels need that is the same in every dialect. In registers, f16 and bf16 are f32, the
  * narrow integers are i32, and so is a bool, which is all ones or all zeros. */
 #define UNROLL _Pragma("unroll")
+#define UNROLL_4 _Pragma("unroll 4")
 #define ROLLED _Pragma("unroll 1")
 
 /* Elements that one instruction loads or stores. */
@@ -57,6 +58,11 @@ INLINE u16 to_bf16(f32 x) {
         return MATH_##type(fabs)(x) < (type)9223372036854775808.0f ? (i64)x : (i64)((u64)1 << 63); \
     }
 FLOATS(f32)
+
+INLINE i32 round_within(f32 x, f32 low, f32 high) {
+    x = x > low ? x : low;
+    return (i32)MATH_f32(rint)(x < high ? x : high);
+}
 
 #ifdef HAS_F64
 RUN(f64, 2)

@@ -1,0 +1,192 @@
+/* Default schedules, but for tiles; and which schedules a kernel can have. */
+#include "codegen/gpu/defaults.h"
+
+#include "base/integer.h"
+
+#include <math.h>
+
+enum {
+    THREADS = 256,
+    BUSY_THREADS = 1024, /* of a compute unit, with which it keeps its memory busy */
+    SHORT_SUM = 16,      /* which one thread does sooner than a team could fold it */
+    FEWEST_TURNS = 4,    /* loads that a thread has in flight along a sum */
+    WIDEST_RUN = 8,      /* wider ones take more registers than they save instructions */
+    SHORT_SCATTER = 32,
+    MOST_SPLITS = 1024,
+    MOST_STAGES = 8,
+    LONGEST_SIDE = 1024,
+};
+
+/* The least power of two that reaches `count`, or else `most`. */
+static int power_for(double count, int most) {
+    int power = 1;
+    while (power < count && 2 * power <= most)
+        power *= 2;
+    return power;
+}
+
+/* As many as fill the widest access. */
+static int run_for(const Kernel *kernel) {
+    int64_t widest = 1;
+    FOR_EACH (buffer, kernel->buffers)
+        if ((double)expr_hint((*buffer)->count) >= kernel_trips(kernel, kernel->axes) / 2)
+            widest = max_int(widest, dtype_info[(*buffer)->dtype].bytes);
+    return (int)min_int(max_int(ACCESS_BYTES / widest, 4), WIDEST_RUN);
+}
+
+/* Whether the largest thing that the sums read lies across them, and not along them. */
+static bool reads_columns(const Kernel *kernel, Variables items, Variables over) {
+    const Formula *largest = NULL;
+    FOR_EACH (load, kernel->formulas)
+        if ((*load)->kind == FORMULA_LOAD && ((*load)->variables & over) &&
+            (!largest ||
+             kernel_trips(kernel, (*load)->variables) > kernel_trips(kernel, largest->variables)))
+            largest = *load;
+    return largest && gpu_stride(&largest->access, items) < gpu_stride(&largest->access, over);
+}
+
+static Variables longest_turns(const Kernel *kernel) {
+    Variables longest = kernel->axes & ~gpu_items(kernel);
+    FOR_EACH (formula, kernel->formulas)
+        if (gpu_is_shared(kernel, *formula) &&
+            kernel_trips(kernel, (*formula)->over) >= kernel_trips(kernel, longest))
+            longest = (*formula)->over;
+    return longest;
+}
+
+/* A team is as large as the device needs to be busy. Along a row it is at least a wave, whose loads
+ * then adjoin; across columns it leaves enough teams side by side for theirs to. */
+static void choose_team(const Gpu *gpu, const Kernel *kernel, bool may_split, GpuSchedule *s) {
+    Variables items = gpu_items(kernel), over = longest_turns(kernel);
+    double count = kernel_trips(kernel, items), length = kernel_trips(kernel, over);
+    double wanted = (double)gpu->units * BUSY_THREADS;
+    if (length <= SHORT_SUM && !kernel->row_axes)
+        return;
+    s->interleaved = !kernel->row_axes && reads_columns(kernel, items, over);
+    if (s->interleaved) {
+        count /= gpu_run_width(kernel, items, s->vector);
+        s->team = power_for(fmin(wanted / count / 2, length / FEWEST_TURNS),
+                            s->threads / power_for(count, 8));
+    } else {
+        length /= gpu_run_width(kernel, over, s->vector);
+        double least = fmax(fmax(gpu->wave_width, 32), length / FEWEST_TURNS / 2);
+        s->team = power_for(fmin(length, fmax(least, wanted / count)), s->threads);
+    }
+    double turns = length / s->team;
+    if (may_split && turns >= 8 * FEWEST_TURNS && count * s->team <= wanted / 4)
+        s->splits =
+            power_for(fmin(wanted / count / s->team, turns / 2 / FEWEST_TURNS), MOST_SPLITS);
+}
+
+GpuSchedule gpu_schedule_of_teams(const Device *device, const Kernel *kernel, bool may_split) {
+    const Gpu *gpu = device->gpu;
+    GpuSchedule s = {GPU_TEAMS, power_for(THREADS, gpu->block_threads), run_for(kernel),
+                     .splits = 1, .team = 1};
+    Variables items = gpu_items(kernel);
+    double count = kernel_trips(kernel, items), wanted = (double)gpu->units * BUSY_THREADS;
+    /* Runs save instructions, but a small kernel gains more from threads. */
+    if (!longest_turns(kernel))
+        s.vector = power_for(count / gpu->units / s.threads, s.vector);
+    if (kernel->kind == KERNEL_MAP) {
+        choose_team(gpu, kernel, may_split, &s);
+    } else if (kernel->kind == KERNEL_SCATTER) {
+        double updates = kernel_trips(kernel, kernel->axes & ~items);
+        s.splits = power_for(fmin(wanted / count, updates / SHORT_SCATTER), MOST_SPLITS);
+    } else if (kernel->kind == KERNEL_SCAN) {
+        double length = kernel_trips(kernel, kernel->stores.items[0]->value->over);
+        s.team = power_for(fmin(wanted / count / 8, length / SHORT_SUM), s.threads);
+    } else {
+        s.team = power_for((double)expr_hint(kernel->length), s.threads);
+    }
+    double threads = count * s.team * s.splits / (s.team == 1 || s.interleaved ? s.vector : 1);
+    while (s.threads > max_int(s.team, 64) && !s.interleaved && threads < s.threads * gpu->units)
+        s.threads /= 2;
+    return s;
+}
+
+GpuSchedule gpu_schedule_default(ExprPool *pool, const Device *device, const Kernel *kernel) {
+    (void)pool;
+    GpuSchedule tiles;
+    if (gpu_schedule_of_tiles(device->gpu, kernel, &tiles))
+        return tiles;
+    return gpu_schedule_of_teams(device, kernel, gpu_can_split(kernel));
+}
+
+static bool is_power_up_to(int value, int most) {
+    return value >= 1 && value <= most && !(value & (value - 1));
+}
+
+static const char *fault_of_tiles(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *s) {
+    if (!is_power_up_to(s->rows, LONGEST_SIDE) || !is_power_up_to(s->columns, LONGEST_SIDE) ||
+        !is_power_up_to(s->depth, LONGEST_SIDE))
+        return "a tile's sides must be powers of two";
+    if (s->stages < 1 || s->stages > MOST_STAGES || !is_power_up_to(s->kpack, 2))
+        return "the stages or kpack are out of range";
+    if (kernel->kind == KERNEL_ATTENTION)
+        return gpu_tile_attention(gpu, kernel, s, &(AttentionTiling){0});
+    Contraction contraction;
+    if (!gpu_find_contraction(kernel, &contraction))
+        return "the kernel is no contraction";
+    return gpu_tile(gpu, &contraction, s, &(Tiling){0});
+}
+
+const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kernel *kernel,
+                               const GpuSchedule *s) {
+    (void)pool;
+    const Gpu *gpu = device->gpu;
+    if (!is_power_up_to(s->threads, gpu->block_threads) || s->threads < gpu->wave_width)
+        return "the device has no blocks of so many threads";
+    if (!is_power_up_to(s->vector, ACCESS_BYTES))
+        return "the vector width must be a power of two up to 16";
+    if (s->splits < 1 || s->splits > MOST_SPLITS ||
+        (s->splits > 1 && kernel->kind != KERNEL_SCATTER && !gpu_can_split(kernel)))
+        return "the kernel cannot be split so";
+    if (s->waves_per_eu < 0 || s->waves_per_eu > gpu->most_waves_per_eu)
+        return "the device cannot hold so many waves";
+    if (s->form == GPU_TILES)
+        return fault_of_tiles(gpu, kernel, s);
+    if (s->form != GPU_TEAMS || kernel->kind == KERNEL_ATTENTION ||
+        !is_power_up_to(s->team, kernel->kind == KERNEL_SCATTER ? 1 : s->threads) ||
+        (kernel->kind != KERNEL_MAP && s->interleaved))
+        return "the kernel cannot have such teams";
+    return NULL;
+}
+
+/* The longer of moving the bytes and of waiting for each thread's loads in turn. */
+static double cycles_of_teams(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *s) {
+    Variables items = gpu_items(kernel), over = longest_turns(kernel);
+    bool runs_of_items = !kernel->row_axes && (s->team == 1 || s->interleaved);
+    int width = gpu_run_width(kernel, runs_of_items ? items : over, s->vector);
+    double threads =
+        kernel_trips(kernel, items) / (runs_of_items ? width : 1) * s->team * s->splits;
+    double turns =
+        ceil(kernel_trips(kernel, over) / (runs_of_items ? 1 : width) / s->team / s->splits);
+    double busy = fmax(fmin(ceil(threads / s->threads), gpu->units), 1);
+    double moving = kernel_bytes(kernel) / GLOBAL_BYTES / busy * (1 + 0.25 / width);
+    double waiting = ceil(threads / busy / BUSY_THREADS) *
+                     (ceil(turns / FEWEST_TURNS) * LATENCY + log2(s->team) * STEP_CYCLES);
+    return fmax(moving, waiting) + (s->splits > 1 ? LAUNCH_CYCLES : 0);
+}
+
+double gpu_schedule_cycles(ExprPool *pool, const Device *device, const Kernel *kernel,
+                           const GpuSchedule *schedule) {
+    (void)pool;
+    return schedule->form == GPU_TILES ? gpu_cycles_of_tiles(device->gpu, kernel, schedule)
+                                       : cycles_of_teams(device->gpu, kernel, schedule);
+}
+
+char *gpu_schedule_describe(Arena *arena, const GpuSchedule *s) {
+    Text text = text_start(arena);
+    if (s->form == GPU_TILES)
+        text_add(&text, "tile %dx%dx%d, stages %d, ", s->rows, s->columns, s->depth, s->stages);
+    else if (s->team > 1)
+        text_add(&text, "%s of %d, ", s->interleaved ? "columns" : "teams", s->team);
+    text_add(&text, "threads %d, vector %d", s->threads, s->vector);
+    if (s->splits > 1)
+        text_add(&text, ", splits %d", s->splits);
+    if (s->form == GPU_TILES && s->matrix_instr_nonkdim)
+        text_add(&text, ", matrix %d, kpack %d", s->matrix_instr_nonkdim, s->kpack);
+    if (s->waves_per_eu)
+        text_add(&text, ", waves_per_eu %d", s->waves_per_eu);
+    return text.chars;
+}

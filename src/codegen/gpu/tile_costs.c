@@ -1,0 +1,219 @@
+/* Picks the tile whose estimated time is least. */
+#include "codegen/gpu/defaults.h"
+
+#include "base/integer.h"
+
+#include <math.h>
+
+enum {
+    MOST_DEFAULT_SUMS = 64,  /* registers; more would leave a unit a single block */
+    MOST_WAITING = 40,       /* registers for the runs on their way to shared memory */
+    FEWEST_LINES = 4,        /* of a side; for less, teams do better */
+    FEWEST_MATRIX_LINES = 8, /* of the longer side */
+    MOST_LINES = 128,
+};
+
+typedef struct {
+    const Gpu *gpu;
+    const Kernel *kernel;
+    Contraction contraction;
+    double batch, rows, columns, depth;
+    int widths[2];   /* of each operand's runs */
+    bool crosses[2]; /* they go along the side, and so reach shared memory one element at a time */
+    int most_splits;
+    GpuSchedule best;
+    double best_cycles;
+} Search;
+
+static void survey_operands(Search *s) {
+    const Contraction *c = &s->contraction;
+    s->batch = fmax(kernel_trips(s->kernel, c->batch), 1);
+    s->rows = fmax(kernel_trips(s->kernel, c->rows), 1);
+    s->columns = fmax(kernel_trips(s->kernel, c->columns), 1);
+    s->depth = fmax(kernel_trips(s->kernel, c->depth), 1);
+    for (int i = 0; i < 2; i++) {
+        const Access *access = &c->products[0]->operands[i]->access;
+        Variables side = i ? c->columns : c->rows;
+        s->crosses[i] = gpu_stride(access, c->depth) > gpu_stride(access, side);
+        s->widths[i] =
+            gpu_access_width(s->kernel, access, s->crosses[i] ? side : c->depth, ACCESS_BYTES);
+    }
+}
+
+/* The arithmetic of a step, or its reads of shared memory. */
+static double multiply_cycles(const Tiling *t) {
+    double products = (double)t->rows * t->columns * t->parts * t->depth;
+    int bytes = dtype_info[t->held[1]].bytes;
+    double rate = t->instruction ? (double)MATRIX_BYTES / bytes : MULTIPLIES * 4. / bytes;
+    double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
+    /* Threads that read the same line share the read, which halves its cost. */
+    double reads = lines * t->row_units * t->column_units * t->depth * bytes / SHARED_BYTES /
+                   (t->instruction ? 1 : 2);
+    return fmax(products / rate, reads) + reads / 4;
+}
+
+typedef struct {
+    double cycles, registers;
+    bool direct;
+} Feeding;
+
+static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
+    Feeding all = {.direct = true};
+    for (int i = 0; i < 2; i++) {
+        DType dtype = s->contraction.products[0]->operands[i]->dtype;
+        int run_bytes = s->widths[i] * dtype_info[dtype].bytes;
+        double runs = (double)(i ? t->columns * t->parts : t->rows) * t->depth / s->widths[i];
+        bool direct = s->gpu->copies_directly && !s->crosses[i] && run_bytes == ACCESS_BYTES &&
+                      dtype == t->held[i];
+        all.cycles += runs * fmax(run_bytes, 4) / GLOBAL_BYTES;
+        /* Bytes that are taken apart may each get a register. */
+        double held = direct ? 0 : s->crosses[i] ? s->widths[i] : ceil(run_bytes / 4.);
+        all.registers += ceil(runs / threads) * (1 + held);
+        all.direct &= direct;
+    }
+    return all;
+}
+
+static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
+    const Gpu *gpu = s->gpu;
+    Feeding feeding = estimate_feeding(s, t, schedule->threads);
+    double sums = tiling_sums(t) * dtype_info[t->sum].bytes / 4.;
+    double steps = ceil(s->depth / t->depth / schedule->splits);
+    double results = (double)t->rows * t->columns * t->parts;
+    double blocks =
+        s->batch * ceil(s->rows / t->rows) * ceil(s->columns / t->columns) * schedule->splits;
+    double rounds = ceil(blocks / gpu->units);
+    double resident = fmax(floor(fmin((double)gpu->unit_shared_bytes / tiling_bytes(t),
+                                      gpu->unit_registers / (1.5 * sums + feeding.registers + 32) /
+                                          schedule->threads)),
+                           1);
+    double multiplying = multiply_cycles(t);
+    /* Fewer than eight waves of 32 leave the unit idle between dependent instructions. */
+    double stalls = fmax(sqrt(256 / (schedule->threads * fmin(resident, rounds))), 1);
+    double step =
+        (fmax(multiplying, feeding.cycles) + fmin(multiplying, feeding.cycles) / 4) * stalls +
+        STEP_CYCLES;
+    double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES);
+    double waiting = steps * LATENCY / (feeding.direct ? fmax(t->stages - 1, 1) : 1);
+    step += t->stages == 1 ? LATENCY / fmin(resident, rounds) : 0;
+    double cycles = fmax(rounds * steps * step, ceil(rounds / resident) * waiting) +
+                    rounds * ending + ceil(rounds / resident) * LATENCY;
+    if (schedule->splits > 1)
+        cycles += LAUNCH_CYCLES + rounds * results * 4 / GLOBAL_BYTES;
+    return cycles;
+}
+
+/* It must not spill, and each stage must hide some latency. Only direct copies can be more than one
+ * step ahead. */
+static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
+    Feeding feeding = estimate_feeding(s, t, schedule->threads);
+    double steps = ceil(s->depth / t->depth / schedule->splits);
+    return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <= MOST_DEFAULT_SUMS &&
+           feeding.registers <= MOST_WAITING && t->stages <= steps &&
+           (t->stages > 1 || steps == 1) && (t->stages <= 2 || feeding.direct);
+}
+
+static void try_stages_and_splits(Search *s, GpuSchedule schedule) {
+    for (schedule.stages = 1; schedule.stages <= 4; schedule.stages++) {
+        Tiling tiling;
+        if (gpu_tile(s->gpu, &s->contraction, &schedule, &tiling))
+            return;
+        for (schedule.splits = 1; schedule.splits <= s->most_splits;
+             schedule.splits += (int)max_int(schedule.splits / 3, 1)) {
+            double cycles = estimate(s, &schedule, &tiling);
+            if (cycles < s->best_cycles && is_safe_default(s, &schedule, &tiling)) {
+                s->best = schedule;
+                s->best_cycles = cycles;
+            }
+            if (schedule.splits * schedule.depth >= s->depth)
+                break;
+        }
+    }
+}
+
+static bool is_worth_trying(int lines, double count, int fewest) {
+    return lines <= MOST_LINES && (lines <= fewest || lines < 2 * count);
+}
+
+static void search_tiles(Search *s, GpuSchedule at) {
+    int fewest = (int)max_int(at.matrix_instr_nonkdim, FEWEST_LINES);
+    int64_t most_threads = min_int(256, s->gpu->block_threads);
+    for (at.threads = (int)max_int(s->gpu->wave_width, 32); at.threads <= most_threads;
+         at.threads *= 2)
+        for (at.rows = FEWEST_LINES; is_worth_trying(at.rows, s->rows, fewest); at.rows *= 2)
+            for (at.columns = FEWEST_LINES; is_worth_trying(at.columns, s->columns, fewest);
+                 at.columns *= 2)
+                for (at.depth = 8; at.depth <= 64 || (at.depth <= 512 && at.depth < 2 * s->depth);
+                     at.depth *= 2)
+                    try_stages_and_splits(s, at);
+}
+
+/* As many queries as still give each unit a block, and then as many keys as fit. */
+static GpuSchedule schedule_attention(const Gpu *gpu, const Kernel *kernel, GpuSchedule at) {
+    Attention work = gpu_find_attention(kernel);
+    const Contraction *c = &work.scores;
+    const MatrixInstruction *instruction = gpu_instruction(gpu, c->products[0], 0);
+    at.matrix_instr_nonkdim = instruction ? instruction->m : 0;
+    at.stages = 1;
+    double queries = kernel_trips(kernel, c->rows), keys = kernel_trips(kernel, c->columns);
+    double depth = kernel_trips(kernel, c->depth), heads = kernel_trips(kernel, c->batch);
+    int rows = 64, most_depth = instruction ? 32 : 8, most_keys = most_depth;
+    while (rows > (instruction ? 16 : 4) &&
+           (rows >= 2 * queries || (rows > 16 && heads * queries < rows * gpu->units)))
+        rows /= 2;
+    while (most_depth < fmin(depth, 64))
+        most_depth *= 2;
+    while (most_keys < fmin(keys, 64))
+        most_keys *= 2;
+
+    for (at.rows = rows; at.rows; at.rows /= 2)
+        for (at.depth = most_depth; at.depth >= 8; at.depth /= 2)
+            for (at.columns = most_keys; at.columns >= min_int(most_keys, 32); at.columns /= 2)
+                for (at.threads = (int)min_int(256, gpu->block_threads);
+                     at.threads >= max_int(gpu->wave_width, 32); at.threads /= 2) {
+                    AttentionTiling tiling;
+                    if (!gpu_tile_attention(gpu, kernel, &at, &tiling))
+                        return at;
+                }
+    unreachable();
+}
+
+bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *schedule) {
+    GpuSchedule start = {GPU_TILES, .vector = ACCESS_BYTES, .splits = 1, .team = 1, .kpack = 2};
+    if (kernel->kind == KERNEL_ATTENTION) {
+        *schedule = schedule_attention(gpu, kernel, start);
+        return true;
+    }
+    Search s = {gpu, kernel, .most_splits = gpu_can_split(kernel) ? 256 : 1,
+                .best_cycles = INFINITY};
+    if (!gpu_find_contraction(kernel, &s.contraction))
+        return false;
+    survey_operands(&s);
+    const MatrixInstruction *instruction = gpu_instruction(gpu, s.contraction.products[0], 0);
+    /* A matrix instruction is quick enough to waste on a lone row, but not on a batch of them. */
+    bool lone = instruction && s.batch == 1 && fmax(s.rows, s.columns) >= FEWEST_MATRIX_LINES;
+    if (s.depth < FEWEST_LINES || (fmin(s.rows, s.columns) < FEWEST_LINES && !lone))
+        return false;
+    start.matrix_instr_nonkdim = instruction ? instruction->m : 0;
+    search_tiles(&s, start);
+    *schedule = s.best;
+    return isfinite(s.best_cycles);
+}
+
+double gpu_cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule) {
+    Search s = {gpu, kernel, .most_splits = 1};
+    AttentionTiling tiling;
+    if (kernel->kind != KERNEL_ATTENTION) {
+        gpu_find_contraction(kernel, &s.contraction);
+        gpu_tile(gpu, &s.contraction, schedule, &tiling.result);
+        survey_operands(&s);
+        return estimate(&s, schedule, &tiling.result);
+    }
+    /* Each tile of keys costs about as much again for its weights and values as for its scores. */
+    s.contraction = gpu_find_attention(kernel).scores;
+    gpu_tile_attention(gpu, kernel, schedule, &tiling);
+    survey_operands(&s);
+    double turns = ceil(s.columns / schedule->columns);
+    s.columns = schedule->columns;
+    return 2 * turns * estimate(&s, schedule, &tiling.scores);
+}

@@ -1,0 +1,134 @@
+#include "codegen/gpu/tiling.h"
+
+#include "base/integer.h"
+
+enum {
+    /* With fewer results than these, a unit waits for shared memory more than it multiplies. */
+    THREAD_RESULTS = 32,
+    WAVE_RESULTS = 1024,
+    MOST_SUMS = 128,         /* registers of a thread */
+    SPARE_REGISTERS = 40,    /* that it needs beside them */
+    RESULT_BYTES = 18 << 10, /* a pass may take, if the stages take less */
+    VALUE_BYTES = 512,       /* of a row of attention's results in one block */
+};
+
+static DType operand_dtype(const Formula *product, int side) {
+    /* Attention's weights take the values' dtype. */
+    return product->operands[product->operands[side]->kind == FORMULA_LOAD ? side : 1]->dtype;
+}
+
+const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product, int rows) {
+    DType a = operand_dtype(product, 0), b = operand_dtype(product, 1);
+    for (int i = 0; i < gpu->matrix_instruction_count; i++) {
+        const MatrixInstruction *instruction = &gpu->matrix_instructions[i];
+        if (instruction->operand == b && (a == b || (a == U8 && b == I8)) &&
+            (!rows || instruction->m == rows))
+            return instruction;
+    }
+    return NULL;
+}
+
+static void choose_fragments(const Gpu *gpu, const Formula *product, Tiling *t) {
+    const MatrixInstruction *instruction = t->instruction;
+    bool bytes = operand_dtype(product, 0) == U8 && operand_dtype(product, 1) == I8;
+    for (int side = 0; side < 2; side++)
+        t->held[side] = instruction || bytes ? operand_dtype(product, side) : t->sum;
+    int element_bytes = dtype_info[t->held[1]].bytes;
+    t->unit_threads = instruction ? gpu->wave_width : 1;
+    t->fragment_rows = instruction ? instruction->m : 1;
+    t->fragment_columns = instruction ? instruction->n : 1;
+    t->fragment_sums = t->fragment_rows * t->fragment_columns / t->unit_threads;
+    t->read_depth = instruction ? instruction->k * t->kpack : ACCESS_BYTES / element_bytes;
+    t->read_bytes = t->read_depth * element_bytes * t->fragment_columns / t->unit_threads;
+    /* Rows an odd number of spans apart put the reads that go together in different banks. */
+    int span = instruction && instruction->layout == MATRIX_MMA ? t->read_depth * element_bytes
+                                                                : ACCESS_BYTES;
+    t->pitch = (t->depth * element_bytes / span | 1) * span;
+    t->stage_bytes = (t->rows + t->columns * t->parts) * t->pitch;
+}
+
+static bool share_among_units(int threads, Tiling *t) {
+    int rows = t->rows, columns = t->columns, reads = t->depth / t->read_depth;
+    int enough = t->instruction ? WAVE_RESULTS : THREAD_RESULTS * 4 / dtype_info[t->sum].bytes;
+    if (rows < t->fragment_rows || columns < t->fragment_columns || !reads)
+        return false;
+    t->slices = 1;
+    for (int units = threads / t->unit_threads; units > 1; units /= 2) {
+        bool tall = rows > t->fragment_rows, wide = columns > t->fragment_columns;
+        if (t->slices < reads && (rows * columns * t->parts <= enough || !(tall || wide)))
+            t->slices *= 2;
+        else if (wide && (!tall || columns * t->parts >= rows))
+            columns /= 2;
+        else if (tall)
+            rows /= 2;
+        else
+            return false;
+    }
+    t->row_units = t->rows / rows;
+    t->column_units = t->columns / columns;
+    t->row_fragments = rows / t->fragment_rows;
+    t->column_fragments = columns / t->fragment_columns * t->parts;
+    return true;
+}
+
+static void plan_passes(Tiling *t, int fragments) {
+    t->pass_fragments = fragments;
+    t->result_pitch = (int)(ceil_div(t->columns * t->parts, 4) | 1) * 4;
+    t->result_bytes = t->slices * tiling_pass_rows(t) * t->result_pitch * dtype_info[t->sum].bytes;
+}
+
+static const char too_large[] = "the tile does not fit in shared memory";
+
+const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSchedule *schedule,
+                     Tiling *t) {
+    const Formula *product = contraction->products[0];
+    *t = (Tiling){.sum = product->dtype,
+                  .rows = schedule->rows,
+                  .columns = schedule->columns,
+                  .parts = contraction->parts,
+                  .depth = schedule->depth,
+                  .stages = schedule->stages,
+                  .kpack = schedule->kpack};
+    if (schedule->matrix_instr_nonkdim &&
+        !(t->instruction = gpu_instruction(gpu, product, schedule->matrix_instr_nonkdim)))
+        return "the device has no such matrix instruction for the operands";
+    choose_fragments(gpu, product, t);
+    if (!share_among_units(schedule->threads, t))
+        return "the tile is too small for the block or the instruction";
+    int registers = (int)min_int(gpu->thread_registers, gpu->unit_registers / schedule->threads);
+    if (tiling_sums(t) * dtype_info[t->sum].bytes / 4 >
+        min_int(MOST_SUMS, registers - SPARE_REGISTERS))
+        return "the tile does not fit in registers";
+    plan_passes(t, t->row_fragments);
+    while (t->pass_fragments > 1 &&
+           t->result_bytes > max_int(RESULT_BYTES, t->stages * t->stage_bytes))
+        plan_passes(t, t->pass_fragments / 2);
+    return tiling_bytes(t) <= gpu->shared_bytes ? NULL : too_large;
+}
+
+const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule,
+                               AttentionTiling *t) {
+    Attention attention = gpu_find_attention(kernel);
+    GpuSchedule second = *schedule;
+    second.depth = schedule->columns;
+    second.stages = 1;
+    second.columns = (int)max_int(schedule->matrix_instr_nonkdim, 8);
+    while (second.columns * dtype_info[attention.result.products[0]->dtype].bytes < VALUE_BYTES &&
+           second.columns < kernel_trips(kernel, attention.result.columns))
+        second.columns *= 2;
+    int team = schedule->threads / schedule->rows; /* that has a row of scores */
+    if (!team || team > schedule->columns)
+        return "the block's threads cannot share the scores evenly";
+    const char *fault = gpu_tile(gpu, &attention.scores, schedule, &t->scores);
+    if (fault || (fault = gpu_tile(gpu, &attention.result, &second, &t->result)))
+        return fault;
+    plan_passes(&t->scores, t->scores.row_fragments);
+    int sum_bytes = dtype_info[t->result.sum].bytes;
+    t->remainders_at = t->result.instruction ? tiling_bytes(&t->scores) : 0;
+    t->weights_at =
+        tiling_bytes(&t->scores) + (t->remainders_at ? t->result.rows * t->result.pitch : 0);
+    t->factors_at = (int)max_int(t->weights_at + t->result.stage_bytes, t->result.result_bytes);
+    t->bytes = t->factors_at + (int)max_int(schedule->rows * sum_bytes, ACCESS_BYTES);
+    int folded = team > gpu->wave_width ? schedule->threads * sum_bytes : 0;
+    return t->bytes + folded <= gpu->shared_bytes ? NULL : too_large;
+}

@@ -1,0 +1,54 @@
+/* What follows from a schedule of tiles: who multiplies which part, and the use of shared memory.
+ *
+ * A unit is a wave with a matrix instruction, or else one thread. It has a grid of fragments, which
+ * alternate with the other units' along both sides of the tile. If a tile is too small for all the
+ * units, they form slices that take turns along the depth. In shared memory the depth is innermost
+ * for both operands, and the parts of the second lie side by side as further columns. */
+#ifndef TAPER_CODEGEN_GPU_TILING_H
+#define TAPER_CODEGEN_GPU_TILING_H
+
+#include "codegen/gpu/work.h"
+
+typedef struct {
+    const MatrixInstruction *instruction; /* or NULL */
+    DType held[2], sum;                   /* the operands' in shared memory, and the result's */
+    int rows, columns, parts, depth, stages;
+    int unit_threads, row_units, column_units, slices;
+    int fragment_rows, fragment_columns, fragment_sums; /* the last for one thread */
+    int row_fragments, column_fragments;                /* of a unit, with all parts */
+    int kpack, read_bytes, read_depth; /* one read of a thread, and of its whole unit */
+    int pitch, stage_bytes;
+    /* The results go through shared memory, so many of each unit's row fragments at a time. */
+    int pass_fragments, result_pitch, result_bytes;
+} Tiling;
+
+/* The offsets are in shared memory. Queries, keys, scores and results take turns at 0. */
+typedef struct {
+    Tiling scores, result;
+    int weights_at, factors_at, bytes;
+    int remainders_at; /* what rounding took from the weights, if that is to 16 bits; else 0 */
+} AttentionTiling;
+
+/* The device's instruction of so many rows for the product, or its first if `rows` is 0; or NULL.
+ */
+const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product, int rows);
+/* Each returns why the schedule does not suit the work or the device, or else NULL. */
+const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSchedule *schedule,
+                     Tiling *tiling);
+const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule,
+                               AttentionTiling *tiling);
+
+static inline int tiling_sums(const Tiling *t) {
+    return t->row_fragments * t->column_fragments * t->fragment_sums;
+}
+
+static inline int tiling_pass_rows(const Tiling *t) {
+    return t->pass_fragments * t->row_units * t->fragment_rows;
+}
+
+static inline int tiling_bytes(const Tiling *t) {
+    int stages = t->stages * t->stage_bytes;
+    return stages > t->result_bytes ? stages : t->result_bytes;
+}
+
+#endif

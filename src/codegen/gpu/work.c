@@ -1,0 +1,138 @@
+#include "codegen/gpu/work.h"
+
+#include "base/integer.h"
+
+#include <stdlib.h>
+
+static bool is_plain_load(const Formula *formula) {
+    return formula->kind == FORMULA_LOAD && !formula->access.lookup_count;
+}
+
+static bool is_sibling(const Formula *first, const Formula *other) {
+    const Access *a = &first->operands[0]->access, *b = &other->operands[0]->access;
+    return first->over == other->over && a->buffer == b->buffer &&
+           expr_same(a->offset, b->offset) && first->dtype == other->dtype &&
+           first->operands[1]->dtype == other->operands[1]->dtype &&
+           first->operands[1]->variables == other->operands[1]->variables;
+}
+
+bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction) {
+    *contraction = (Contraction){0};
+    FOR_EACH (item, kernel->formulas) {
+        const Formula *product = *item;
+        if (product->kind != FORMULA_PRODUCT)
+            continue;
+        if (contraction->parts == MOST_PARTS || !is_plain_load(product->operands[0]) ||
+            !is_plain_load(product->operands[1]) ||
+            (contraction->parts && !is_sibling(contraction->products[0], product)))
+            return false;
+        contraction->products[contraction->parts++] = product;
+    }
+    if (!contraction->parts || kernel->kind != KERNEL_MAP || kernel->row_axes)
+        return false;
+    const Formula *first = contraction->products[0];
+    Variables left = first->operands[0]->variables, right = first->operands[1]->variables;
+    contraction->batch = kernel->axes & left & right;
+    contraction->rows = kernel->axes & left & ~right;
+    contraction->columns = kernel->axes & ~left;
+    contraction->depth = first->over;
+    return true;
+}
+
+Attention gpu_find_attention(const Kernel *kernel) {
+    const Formula *products[2] = {0};
+    FOR_EACH (formula, kernel->formulas)
+        if ((*formula)->kind == FORMULA_PRODUCT)
+            products[products[0] != NULL] = *formula;
+    const Formula *scores = products[0], *result = products[1];
+    ensure(scores && result);
+    Variables values = result->operands[1]->variables;
+    Variables rows = kernel->axes & ~values & ~scores->operands[1]->variables;
+    Variables columns = kernel->axes & values & ~result->operands[0]->variables;
+    Variables batch = kernel->axes & ~rows & ~columns;
+    return (Attention){{{scores}, 1, batch, rows, result->over, scores->over},
+                       {{result}, 1, batch, rows, columns, result->over}};
+}
+
+/* Whether one of the indices is the axis itself, so that its values never meet in one element. */
+static bool keeps_apart(const Access *target, int axis) {
+    for (int i = 0; i < target->lookup_count; i++) {
+        const Formula *index = target->lookups[i]->operands[0];
+        const Atom *atom = index->kind == FORMULA_INDEX ? expr_atom(index->expr) : NULL;
+        if (atom && atom->kind == ATOM_VARIABLE && atom->id == axis)
+            return true;
+    }
+    return false;
+}
+
+Variables gpu_items(const Kernel *kernel) {
+    Variables items = kernel->row_axes ? kernel->row_axes : kernel->axes;
+    for (int axis = 0; axis < kernel->variable_count; axis++)
+        if ((kernel->ordered & VARIABLE(axis)) &&
+            !keeps_apart(&kernel->stores.items[0]->access, axis))
+            items &= ~VARIABLE(axis);
+    return items;
+}
+
+bool gpu_is_shared(const Kernel *kernel, const Formula *formula) {
+    return is_reduction(formula) && kernel->kind == KERNEL_MAP &&
+           !(formula->variables & ~gpu_items(kernel)) && !kernel_unmentioned_variables(kernel);
+}
+
+int gpu_level(Map *known, const Kernel *kernel, const Formula *formula) {
+    int **slot = (int **)map_slot(known, &formula, sizeof formula);
+    if (*slot)
+        return **slot;
+    int level = 0;
+    for (int i = 0; i < formula->operand_count; i++)
+        level = (int)max_int(level, gpu_level(known, kernel, formula->operands[i]));
+    for (int i = 0; i < formula->access.lookup_count; i++)
+        level = (int)max_int(level, gpu_level(known, kernel, formula->access.lookups[i]));
+    level += gpu_is_shared(kernel, formula);
+    *slot = arena_copy(known->arena, &level, 1, sizeof level);
+    return level;
+}
+
+bool gpu_can_split(const Kernel *kernel) {
+    Arena *scratch = arena_create(kernel->subject->graph->arena);
+    Map levels = map_start(scratch);
+    bool sums = false, apart = !kernel->row_axes;
+    FOR_EACH (formula, kernel->formulas) {
+        if (!is_reduction(*formula))
+            continue;
+        sums = true;
+        apart &= (*formula)->over && gpu_is_shared(kernel, *formula) &&
+                 gpu_level(&levels, kernel, *formula) == 1;
+    }
+    arena_free(scratch);
+    return sums && apart;
+}
+
+int gpu_run_width(const Kernel *kernel, Variables set, int most) {
+    if (!set)
+        return 1;
+    while (!expr_is(expr_mod(kernel->extents[innermost_of(set)], fixed(most)), 0))
+        most /= 2;
+    return most;
+}
+
+int gpu_access_width(const Kernel *kernel, const Access *access, Variables set, int most) {
+    Expr stride;
+    if (!set || !expr_stride(access->offset, innermost_of(set), &stride) || !expr_is(stride, 1))
+        return 1;
+    Expr rest = expr_sub(access->offset, expr_part(access->offset, VARIABLE(innermost_of(set))));
+    int widest = ACCESS_BYTES / dtype_info[access->buffer->dtype].bytes;
+    int width = gpu_run_width(kernel, set, (int)min_int(most, widest));
+    while (!expr_is(expr_mod(rest, fixed(width)), 0))
+        width /= 2;
+    return width;
+}
+
+int64_t gpu_stride(const Access *access, Variables set) {
+    if (!set || !(expr_variables(access->offset) & VARIABLE(innermost_of(set))))
+        return INT64_MAX;
+    Expr values[MAX_VARIABLES] = {0};
+    values[innermost_of(set)] = fixed(1);
+    Expr next = expr_substitute(access->offset, VARIABLE(innermost_of(set)), values);
+    return llabs(expr_hint(next) - expr_hint(access->offset));
+}
