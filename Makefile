@@ -4,8 +4,10 @@ JOBS ?= $(shell nproc)
 CTEST = ctest --output-on-failure -j $(JOBS)
 PYTHON = scripts/python.sh
 DEMO = examples/fashion
+FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
+.PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
 .NOTPARALLEL:
 
 all:
@@ -13,12 +15,22 @@ all:
 	cmake -S . -B build --log-level=WARNING
 	cmake --build build -j $(JOBS)
 
-demo: all
+demo: all build/demo/train.safetensors build/demo/t10k.safetensors
 	@echo
-	build/taper run $(DEMO)/model.pt2 $(DEMO)/*.png --mean 0 --std 1 \
-	    --labels $(DEMO)/labels.txt --top 2 --quiet
+	build/taper quantize $(DEMO)/model.pt2 --data build/demo/train.safetensors --steps 300 --batch 64 \
+	    --val build/demo/t10k.safetensors --labels $(DEMO)/labels.txt \
+	    -o build/demo/int8.pt2 --report build/demo/report.html
 	@echo
-	build/taper bench $(DEMO)/model.pt2 $(DEMO)/trouser.png --mean 0 --std 1 --quiet
+	build/taper run build/demo/int8.pt2 $(DEMO)/*.png --mean 0 --std 1 --top 1 --quiet
+
+build/demo/convert: $(DEMO)/convert.c
+	@mkdir -p $(@D)
+	$(CC) -O2 $< -lz -o $@
+
+build/demo/%.safetensors: build/demo/convert
+	@test -d $(FASHION) || scripts/install.sh fashion
+	$< $(FASHION)/$*-images-idx3-ubyte.gz $(FASHION)/$*-labels-idx1-ubyte.gz $@.partial
+	@mv $@.partial $@
 
 test: test-c test-sanitize lint test-python
 
@@ -46,6 +58,21 @@ test-python: test-build
 test-fashion: all
 	@scripts/install.sh fashion
 	$(PYTHON) test -m pytest -q -s tests/python/fashion_mnist.py
+
+test-rewritten: test-build
+	TAPER_TEST_REWRITTEN=1 OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) $(PYTEST_FLAGS) \
+	    $(patsubst %,tests/python/test_%.py,operators mutation dynamic_shapes recurrent subgraphs \
+	    quantized pitfalls vision pretrained)
+
+test-executorch: all
+	$(PYTHON) executorch -m pytest -q tests/python/executorch_lowering.py
+
+accuracy-fashion: all
+	@scripts/install.sh fashion
+	$(PYTHON) test bench/accuracy_fashion.py
+
+accuracy-imagenet: all
+	$(PYTHON) test bench/accuracy_imagenet.py $(PICTURES)
 
 conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \

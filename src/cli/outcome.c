@@ -6,6 +6,7 @@
 #include "cli/bar.h"
 #include "cli/classes.h"
 #include "cli/timing.h"
+#include "passes/passes.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -76,7 +77,8 @@ typedef struct {
 static Timed prepare_timing(const Job *job, Arena *arena, const Side *side, const Tensor *inputs,
                             bool shows_notes) {
     const Graph *graph = side->model->graph;
-    const Build *build = job_build(job, arena, graph, example_sizes(arena, graph));
+    graph = pass_relax(arena, graph, graph->inputs.count, inputs);
+    const Build *build = job_build(job, arena, graph, NULL);
     const Program *program =
         shows_notes ? job_program(job, arena, build) : program_create(arena, build);
     Instance *instance = instance_create(arena, program);
@@ -92,13 +94,32 @@ static void take_turn(Arena *arena, Timed *timed, const Tensor *inputs) {
     while (clock_seconds() < end);
 }
 
-/* As `taper bench` does when it is given no inputs. */
+/* Samples from the start of the data, which are repeated if there are too few. */
+static Tensor *first_batch(Arena *arena, const Data *data) {
+    const Dataset *dataset = data->dataset;
+    Tensor *columns = dataset_shapes(arena, dataset, data->batch);
+    for (Tensor *column = columns; column < columns + dataset->columns.count; column++)
+        *column = tensor_create(arena, column->dtype, column->rank, column->shape);
+    for (int64_t row = 0; row < data->batch; row++)
+        dataset_read(arena, dataset, row % dataset->count, (Augmentation){0}, 0, columns, row);
+    return columns;
+}
+
+typedef struct {
+    Outcome *outcome;
+    const Data *data; /* or NULL */
+} Timing;
+
+/* At the size of --batch, and without it as `taper bench` does when it is given no inputs. */
 static void measure_speed(void *argument) {
-    Outcome *outcome = argument;
+    const Timing *timing = argument;
+    Outcome *outcome = timing->outcome;
     const Job *job = outcome->job;
     const Graph *graph = outcome->before.model->graph;
     Arena *scratch = arena_create(job->arena);
-    const Tensor *inputs = inputs_make_up(scratch, graph);
+    const Tensor *inputs = timing->data && job->options.training.batch
+                               ? first_batch(scratch, timing->data)
+                               : inputs_make_up(scratch, graph);
     Side *sides[] = {&outcome->before, &outcome->after};
     Timed timed[2];
     for (int i = 0; i < 2; i++)
@@ -145,11 +166,10 @@ void outcome_measure(Outcome *outcome, Job *job, const Task *task, const Data *d
     if (data)
         compare(outcome, job, task, data);
     Error error;
-    if (!attempt(measure_speed, outcome, &error)) {
+    if (!attempt(measure_speed, &(Timing){outcome, data}, &error)) {
         if (error.kind != ERROR_INVALID)
             fail_again(&error);
-        job_note(job, "speed is not measured, since the model rejects made-up inputs: %s",
-                 error_cause(&error));
+        job_note(job, "speed is not measured: %s", error_cause(&error));
     }
     outcome->warning = find_warning(job->arena, outcome);
 }

@@ -51,8 +51,9 @@ Measures outcome_measures(Arena *arena, const Outcome *outcome);
 const char *describe_method(Arena *arena, const Outcome *outcome);
 const char *describe_comparison(Arena *arena, const Outcome *outcome);
 const char *describe_timing(Arena *arena, const Outcome *outcome);
-const char *describe_layer(Arena *arena, const LayerRecord *layer); /* "conv+batch_norm+relu" */
-const char *describe_coding(Arena *arena, const Coding *coding);    /* "int8", "int4", "float" */
+const char *describe_layer(Arena *arena, const LayerRecord *layer);   /* "conv+batch_norm+relu" */
+const char *describe_coding(Arena *arena, const Coding *coding);      /* "int8", "int4", "float" */
+const char *describe_weights(Arena *arena, const LayerRecord *layer); /* the same, or "" */
 const char *describe_range(Arena *arena, const Coding *coding);
 const char *describe_decibels(Arena *arena, double snr);
 const char *layer_name(const LayerRecord *layer);

@@ -38,7 +38,8 @@ static const char head[] =
     "  font-variant-numeric: tabular-nums }\n"
     "th, td { padding: 5px 12px 5px 0; text-align: left; white-space: nowrap }\n"
     "th { color: var(--soft); font-weight: 500 } td { border-top: 1px solid var(--line) }\n"
-    ".number { text-align: right } .wraps { white-space: normal; min-width: 9em }\n"
+    ".number { text-align: right; padding-right: 20px }\n"
+    ".wraps { white-space: normal; min-width: 9em }\n"
     ".out td { color: var(--soft) } td svg { width: 90px; height: 10px }\n"
     "</style>\n";
 
@@ -70,7 +71,7 @@ static const char *file_name(const char *path) {
 }
 
 static void add_bar(Text *page, int row, const char *label, double share, const char *value) {
-    enum { START = 38, LONGEST = 128, PITCH = 24 };
+    enum { START = 38, LONGEST = 118, PITCH = 24 };
     double length = isfinite(share) ? LONGEST * share : 0;
     text_add(page,
              "<text y=%d>%s</text><rect class=%s x=%d y=%d width=%.1f height=16 rx=3 />"
@@ -263,8 +264,7 @@ static void add_layers(Text *page, const Outcome *outcome) {
                  "<tr%s><td class=number>%d<td class=wraps>%s<td>%s<td>%s<td>%s"
                  "<td class=number>%s<td>%s",
                  layer->reason ? " class=out" : "", i + 1, escaped(arena, layer_name(layer)),
-                 describe_layer(arena, layer),
-                 layer->weight.bits ? describe_coding(arena, &layer->weight) : "",
+                 describe_layer(arena, layer), describe_weights(arena, layer),
                  describe_range(arena, &layer->weight), describe_decibels(arena, layer->weight_snr),
                  describe_coding(arena, &layer->input));
         add_range(page, &layer->input, low, high);

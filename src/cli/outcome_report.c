@@ -18,6 +18,14 @@ const char *describe_coding(Arena *arena, const Coding *coding) {
     return string_format(arena, "%sint%d", coding->dtype == U8 ? "u" : "", coding->bits);
 }
 
+const char *describe_weights(Arena *arena, const LayerRecord *layer) {
+    static const char *const weighted[] = {"conv", "conv_transpose", "linear", "embedding", "rnn"};
+    for (int i = 0; i < COUNT_OF(weighted); i++)
+        if (layer->weight.bits || string_equal(layer->kind, weighted[i]))
+            return describe_coding(arena, &layer->weight);
+    return "";
+}
+
 const char *describe_range(Arena *arena, const Coding *coding) {
     return coding->bits ? string_format(arena, "%.3g to %.3g", coding->low, coding->high) : "";
 }
@@ -29,7 +37,8 @@ const char *describe_decibels(Arena *arena, double snr) {
 const char *describe_method(Arena *arena, const Outcome *outcome) {
     const QuantOptions *options = &outcome->options;
     Text text = text_start(arena);
-    text_add(&text, "%d-bit weights with a scale for each %s", options->weight_bits,
+    text_add(&text, "%d-bit weights%s with a scale for each %s", options->weight_bits,
+             options->weight_bits < 8 ? " (stored a byte each)" : "",
              options->per_tensor ? "tensor" : "channel");
     if (options->weights_only)
         text_add(&text, ", and float activations");
@@ -87,8 +96,10 @@ static void add_numbers(Arena *arena, Measures *measures, const char *name, doub
         return;
     Measure measure = {name, {before, after}, .change = change};
     for (int i = 0; i < 2; i++)
-        measure.texts[i] = unit[0] == '%' ? string_format(arena, "%.2f%%", measure.values[i])
-                                          : string_format(arena, "%.4g%s", measure.values[i], unit);
+        measure.texts[i] = unit[0] == '%'
+                               ? string_format(arena, "%.2f%%", measure.values[i])
+                               : string_format(arena, "%.*g%s", measure.values[i] < 1 ? 3 : 4,
+                                               measure.values[i], unit);
     PUSH(arena, *measures, measure);
 }
 
@@ -113,10 +124,9 @@ static void add_layer_table(Text *text, const Outcome *outcome) {
     Table table = {arena, .alignments = "lllrllr"};
     table_add_headings(&table, "layer|computes|weights|their SNR|input|its range|output SNR");
     FOR_EACH (layer, outcome->layers) {
-        bool has_weight = layer->weight.bits;
         table_add(&table, "%s", layer_name(layer));
         table_add(&table, "%s", describe_layer(arena, layer));
-        table_add(&table, "%s", has_weight ? describe_coding(arena, &layer->weight) : "");
+        table_add(&table, "%s", describe_weights(arena, layer));
         table_add(&table, "%s", describe_decibels(arena, layer->weight_snr));
         table_add(&table, "%s", describe_coding(arena, &layer->input));
         table_add(&table, "%s", describe_range(arena, &layer->input));
@@ -145,8 +155,7 @@ void outcome_add_table(Text *text, const Outcome *outcome) {
     text_add(text, "\n");
     Table table = {arena, .alignments = "lrrl"};
     table_add_headings(
-        &table, string_format(arena, " |%s|%s| ", outcome->before.label, outcome->after.label));
-    table.cells.items[3] = "";
+        &table, string_format(arena, "|%s|%s||", outcome->before.label, outcome->after.label));
     Measures measures = outcome_measures(arena, outcome);
     FOR_EACH (measure, measures) {
         table_add(&table, "%-10s", measure->name);

@@ -171,6 +171,18 @@ def assert_all_close(actual, expected, tolerance=TOLERANCE, what="output"):
         assert_close(*pair, tolerance, f"{what} {index}")
 
 
+def assert_same_in_pytorch(path, source, cases, tolerance):
+    """For each case that the source file takes, the first being its example."""
+    for case in cases:
+        try:
+            expected = run_eager(torch.export.load(source).module(), case)
+        except AssertionError:  # PyTorch keeps to the example's sizes where taper need not
+            assert case is not cases[0]
+            continue
+        actual = run_eager(torch.export.load(path).module(), case)
+        assert_all_close(actual, expected, tolerance, "PyTorch's output")
+
+
 def assert_matches_eager(
     module,
     inputs,
@@ -188,11 +200,8 @@ def assert_matches_eager(
     folder = Path(tempfile.mkdtemp(prefix="taper-test-"))
     path = export(module, inputs, folder / "model.pt2", decomposed, dynamic_shapes)
     if os.environ.get("TAPER_TEST_REWRITTEN"):
-        path = rewritten(path)
-        loaded = torch.export.load(path).module()
-        for case in (inputs, *other_inputs):
-            actual, expected = run_eager(loaded, case), run_eager(module, case)
-            assert_all_close(actual, expected, tolerance, "PyTorch's output")
+        source, path = path, rewritten(path)
+        assert_same_in_pytorch(path, source, (inputs, *other_inputs), tolerance)
     for case in (inputs, *other_inputs):
         print("Comparing", path, *save_inputs(case, folder))
         expected = run_eager(module, case)
