@@ -39,10 +39,14 @@ static const char *fold_obstacle(const Annotator *annotator, const Node *norm,
         (path->layer->op == OP_matmul && path->axis != rank_of(path->layer) - 1))
         return "the layer before it does not multiply by one matrix from the right";
     Scalar value;
-    for (int i = 1; i < 5; i++)
-        if (norm->inputs[i]->op != OP_weight && !node_is_constant(norm->inputs[i], &value))
+    for (int i = 0; i < 5; i++) {
+        const Node *operand = norm->inputs[i];
+        if (dtype_of(operand) != F32)
+            return "it is not in float32";
+        if (i && operand->op != OP_weight && !node_is_constant(operand, &value))
             return "its parameters are computed from others";
-    return dtype_of(norm) == F32 ? NULL : "it is not in float32";
+    }
+    return NULL;
 }
 
 static void annotate_norm(Annotator *annotator, const Node *norm) {

@@ -19,10 +19,9 @@ Node *along_weight(const Node *layer, Node *vector, bool is_transposed) {
 Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
     const Node *node = norm->inputs[operand];
     Scalar value;
-    return op_cast(node_is_constant(node, &value)
-                       ? op_broadcast(op_constant(graph, dtype_of(node), value), node->type.shape)
-                       : op_weight(graph, node->at->weight),
-                   F32);
+    return node_is_constant(node, &value)
+               ? op_broadcast(op_constant(graph, F32, value), node->type.shape)
+               : op_weight(graph, node->at->weight);
 }
 
 static Node **done_with(Applier *applier, const Grid *grid, const Node *x) {
