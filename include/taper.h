@@ -3,7 +3,8 @@
  * A model is a loaded file. A program is a model compiled for a device. An instance is a program's
  * working memory, state and threads. A trainer is a model's changing weights and their optimizer.
  * A quantizer is a model on its way to 8 bits. Threads may share models and programs; any other
- * handle, while it is being changed, serves one thread at a time. Handles may be freed in any order.
+ * handle, while it is being changed, serves one thread at a time. Handles may be freed in any
+ * order.
  *
  * No function exits or prints. One that returns a status sets its result to NULL on failure. */
 #ifndef TAPER_H
@@ -33,8 +34,9 @@ enum {
     TAPER_ERROR_UNSUPPORTED = 2, /* sound input that taper cannot handle */
     TAPER_ERROR_IO = 3,
     TAPER_ERROR_MEMORY = 4,
-    TAPER_ERROR_TOOLCHAIN = 5, /* no C compiler, or it failed */
-    TAPER_ERROR_INTERNAL = 6   /* a bug in taper */
+    TAPER_ERROR_TOOLCHAIN = 5, /* no compiler, or it failed */
+    TAPER_ERROR_INTERNAL = 6,  /* a bug in taper */
+    TAPER_ERROR_DEVICE = 7     /* a GPU or its driver failed */
 };
 
 /* What this thread's latest failure was, or "". It is safe to print, and lasts until the next. */
@@ -78,8 +80,8 @@ TAPER_API void taper_options_free(taper_options *options);
 
 /* Copies the value; NULL restores the default. A bad name or value fails and changes nothing.
  *
- *   device        "cpu"
- *   target        "x86-64-v3" and so on; by default the best that this machine runs
+ *   device        "cpu" (the default), "cuda", "hip" or "opencl". Tensors are always the host's
+ *   target        "x86-64-v3", "sm_90" and so on; by default the best that this machine runs
  *   threads       for each instance; by default the processors that the process may use
  *   cache         the folder for compiled kernels
  *   autocast      "bf16" or "fp16": products take 16-bit operands. Inputs and outputs keep their

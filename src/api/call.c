@@ -22,6 +22,7 @@ static taper_status status_of(ErrorKind kind) {
     case ERROR_IO: return TAPER_ERROR_IO;
     case ERROR_MEMORY: return TAPER_ERROR_MEMORY;
     case ERROR_TOOLCHAIN: return TAPER_ERROR_TOOLCHAIN;
+    case ERROR_DEVICE: return TAPER_ERROR_DEVICE;
     case ERROR_INTERNAL: break;
     }
     return TAPER_ERROR_INTERNAL;

@@ -145,9 +145,9 @@ static void check_value(Arena *scratch, Option option, const char *value) {
     if (!value[0])
         reject("the value is empty; NULL gives the default");
     if (option == DEVICE)
-        device_find(scratch, value, NULL);
+        device_check_names(scratch, value, NULL);
     else if (option == TARGET)
-        device_find(scratch, NULL, value);
+        device_check_names(scratch, NULL, value);
     else if (option == THREADS)
         parse_threads(value);
     else if (option == INPUT_SHAPES)
@@ -175,10 +175,10 @@ typedef struct {
     Call call;
     taper_options *options;
     const char *name, *value;
-} Setting;
+} Assignment;
 
 static void set(void *argument) {
-    Setting *given = argument;
+    Assignment *given = argument;
     REQUIRE(given->options, "options");
     REQUIRE(given->name, "name");
     Arena *scratch = api_scratch(&given->call);
@@ -190,7 +190,7 @@ static void set(void *argument) {
 }
 
 taper_status taper_options_set(taper_options *options, const char *name, const char *value) {
-    Setting given = {{0}, options, name, value};
+    Assignment given = {{0}, options, name, value};
     return api_call(&given.call, set);
 }
 

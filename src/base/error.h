@@ -13,7 +13,8 @@ typedef enum {
     ERROR_UNSUPPORTED, /* sound input that taper cannot handle */
     ERROR_IO,
     ERROR_MEMORY,
-    ERROR_TOOLCHAIN, /* no C compiler, or it failed */
+    ERROR_TOOLCHAIN, /* no compiler, or it failed */
+    ERROR_DEVICE,    /* a GPU or its driver failed */
     ERROR_INTERNAL,  /* a bug of ours */
 } ErrorKind;
 

@@ -3,15 +3,11 @@
 #define TAPER_BASE_FILE_H
 
 #include "base/arena.h"
+#include "base/bytes.h"
 
 #include <stdbool.h>
 
-typedef struct {
-    char *data; /* followed by a zero byte */
-    size_t size;
-} Bytes;
-
-/* Also reads pipes. */
+/* The data is followed by a zero byte. Also reads pipes. */
 Bytes file_read(Arena *arena, const char *path);
 /* Writes a temporary name and renames it, so that `path` is either as it was or complete. */
 void file_write(Arena *arena, const char *path, const void *data, size_t size);

@@ -16,9 +16,10 @@ typedef struct {
     const Tensor *inputs, *outputs;
     CacheReport cache;
     double load_ms, compile_ms, prepare_ms;
-    LIST(double) run_ms; /* sorted, once complete */
-    double *launch_ms;   /* means, with --profile */
-    bool sizes_differ;   /* from those that the launches' operations and bytes were counted for */
+    LIST(double) run_ms;    /* sorted, once complete */
+    LIST(double) device_ms; /* the same by a GPU's events, without the copies */
+    double *launch_ms;      /* means, with --profile */
+    bool sizes_differ; /* from those that the launches' operations and bytes were counted for */
 } Bench;
 
 static double ms_since(double start) {
@@ -62,10 +63,15 @@ static void time_runs(Bench *bench) {
     int least = options->runs ? options->runs : LEAST_RUNS;
     int most = options->runs ? options->runs : MOST_RUNS;
     end = clock_seconds() + (options->seconds < 0 ? DEFAULT_SECONDS : options->seconds);
-    do
+    do {
         PUSH(bench->job->arena, bench->run_ms, time_run(bench, NULL));
-    while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end));
+        if (bench->job->device->gpu)
+            PUSH(bench->job->arena, bench->device_ms,
+                 1e3 * instance_device_seconds(bench->instance));
+    } while (bench->run_ms.count < least || (bench->run_ms.count < most && clock_seconds() < end));
     sort_reals(bench->run_ms.items, bench->run_ms.count);
+    if (bench->device_ms.count)
+        sort_reals(bench->device_ms.items, bench->device_ms.count);
 }
 
 /* In runs of its own, since reading the clock at each launch would slow the timed ones. */
@@ -86,12 +92,18 @@ static double quantile_ms(const Bench *bench, double share) {
     return quantile(bench->run_ms.items, bench->run_ms.count, share);
 }
 
+static double median_device_ms(const Bench *bench) {
+    return quantile(bench->device_ms.items, bench->device_ms.count, 0.5);
+}
+
 static void report_json(const Bench *bench) {
     Text *json = &bench->job->out;
     const Build *build = bench->build;
     json_add_real(json, "median_ms", quantile_ms(bench, 0.5));
     json_add_real(json, "min_ms", quantile_ms(bench, 0));
     json_add_real(json, "p90_ms", quantile_ms(bench, 0.9));
+    if (bench->device_ms.count)
+        json_add_real(json, "device_ms", median_device_ms(bench));
     json_add_integer(json, "runs", bench->run_ms.count);
     json_add_integer(json, "threads", build->options.threads);
     json_add_string(json, "device", build->options.device->kind);
@@ -113,10 +125,18 @@ static void report_text(const Bench *bench) {
     const Build *build = bench->build;
     if (bench->launch_ms)
         report_launches(bench->job, build, bench->launch_ms, !bench->sizes_differ);
-    text_add(text, "median    %.4g ms (min %.4g, p90 %.4g; %d run%s on %d thread%s, %s)\n",
+    const Driver *driver = build->options.device->driver;
+    int threads = build->options.threads;
+    text_add(text, "median    %.4g ms (min %.4g, p90 %.4g; %d run%s on %s, %s)\n",
              quantile_ms(bench, 0.5), quantile_ms(bench, 0), quantile_ms(bench, 0.9),
-             bench->run_ms.count, plural(bench->run_ms.count), build->options.threads,
-             plural(build->options.threads), build->options.device->target);
+             bench->run_ms.count, plural(bench->run_ms.count),
+             driver ? string_printable(text->arena, driver->name)
+                    : string_format(text->arena, "%d thread%s", threads, plural(threads)),
+             build->options.device->target);
+    if (driver)
+        text_add(text,
+                 "kernels   %.4g ms by the device's clock, without the copies to and from it\n",
+                 median_device_ms(bench));
     text_add(text,
              "start-up  load %.0f ms, compile %.0f ms (%d kernel%s new, %d cached), prepare %.0f "
              "ms\n",

@@ -69,16 +69,22 @@ static void report_file(Job *job, const char *name, const char *data, size_t siz
 }
 
 /* Compiled elsewhere, so that a failure leaves nothing half made in the user's folder. */
-static void report_binary(Job *job, Text source) {
-    Arena *arena = job->arena;
+static Bytes compile_for_cpu(Arena *arena, const Device *device, Text source) {
     CacheFolder cache = cache_folder_open(arena, NULL);
     cache_folder_start_work(&cache);
     Compilation compilation = {string_format(arena, "%s/kernels.c", cache.work),
                                string_format(arena, "%s/kernels.so", cache.work)};
     cache_folder_write(compilation.source, source.chars, source.length);
-    toolchain_compile(arena, job->device, cache.work, 1, 1, &compilation);
-    Bytes library = file_read(arena, compilation.library);
+    toolchain_compile(arena, device, cache.work, 1, 1, &compilation);
+    return file_read(arena, compilation.library);
+}
 
+static void report_binary(Job *job, Text source) {
+    Arena *arena = job->arena;
+    const Device *device = job->device;
+    Bytes binary = device->gpu ? gpu_compile(arena, device, source.chars)
+                               : compile_for_cpu(arena, device, source);
+    GpuSuffixes suffixes = device->gpu ? gpu_suffixes(device->gpu) : (GpuSuffixes){"c", "so"};
     blame_pop(&job->blame);
     const char *folder = job->options.output;
     if (!folder)
@@ -87,8 +93,9 @@ static void report_binary(Job *job, Text source) {
         fail_with(ERROR_IO, "%s: cannot make the folder: %s", folder, strerror(errno));
     if (job->options.json)
         json_open(&job->out, "files", '[');
-    report_file(job, "kernels.c", source.chars, source.length);
-    report_file(job, "kernels.so", library.data, library.size);
+    report_file(job, string_format(arena, "kernels.%s", suffixes.source), source.chars,
+                source.length);
+    report_file(job, string_format(arena, "kernels.%s", suffixes.binary), binary.data, binary.size);
     if (job->options.json)
         json_close(&job->out, ']');
 }

@@ -177,7 +177,7 @@ static const Flag flags[] = {
      "divides the result (ImageNet's)"},
     {"--static", 0, WITH_MODEL & ~(TRAIN | QUANTIZE), VALUE_NONE, AT(specialize), "",
      "compile dynamic dimensions for these sizes alone"},
-    {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "the kind of device (cpu)"},
+    {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "cpu, cuda, hip or opencl (cpu)"},
     {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
      "one that 'taper devices' lists (the best here)"},
     {"--threads", 0, WITH_MODEL, VALUE_COUNT, AT(threads), "N", "threads to use (one a core)"},

@@ -1,6 +1,7 @@
 /* The list of passes from a graph to source. */
 #include "compile/plan.h"
 
+#include "base/environment.h"
 #include "base/integer.h"
 #include "graph/rewrite.h"
 #include "lower/integers.h"
@@ -42,41 +43,82 @@ static Graph *own_copy(Arena *arena, const Graph *original, const int64_t *sizes
     return graph;
 }
 
+static Graph *note_processor(Graph *graph, const Device *device) {
+    graph->layer = "";
+    if (device->driver && device->driver->is_processor)
+        graph_note(graph, "the device, %s, is this machine's processor and no GPU",
+                   device->driver->name);
+    return graph;
+}
+
 /* Equal kernels are compiled once. */
-static int add_source(Builder *builder, const Kernel *kernel, const Schedule *schedule) {
+static int add_source(Builder *builder, const char *source) {
     Build *build = builder->build;
-    Arena *scratch = arena_create(builder->arena);
-    const char *source = codegen_kernel(scratch, builder->plan->lowered->pool,
-                                        build->options.device, kernel, schedule);
     int **index = (int **)map_slot(&builder->sources, source, strlen(source));
     if (!*index) {
         *index = arena_copy(builder->sources.arena, &build->sources.count, 1, sizeof(int));
         PUSH(builder->arena, build->sources, string_copy(builder->arena, source));
     }
-    arena_free(scratch);
     return **index;
 }
 
-static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
+/* The figures go to a kernel's first step. */
+static void add_step(Builder *builder, Steps *steps, Step step, const char *schedule) {
+    const Kernel *kernel = step.kernel;
+    const Region *region = kernel->region;
+    bool is_first = !steps->count || steps->items[steps->count - 1].kernel != kernel;
+    double repeats = !is_first                     ? 0
+                     : region->kind == REGION_LOOP ? (double)expr_hint(region->count)
+                                                   : 1;
+    PUSH(builder->arena, *steps, step);
+    PUSH(builder->arena, builder->build->launches,
+         (Launch){region->kind == REGION_PREPARE, step.source, kernel->subject->layer,
+                  kernel_describe(builder->arena, kernel), schedule, kernel_flops(kernel) * repeats,
+                  kernel_bytes(kernel) * repeats});
+}
+
+static void add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kernel, Steps *steps) {
+    const CompileOptions *options = &builder->build->options;
+    Plan *plan = builder->plan;
+    ExprPool *pool = plan->lowered->pool;
+    Schedule schedule = schedule_create(
+        pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, NULL);
+    int source =
+        add_source(builder, codegen_kernel(scratch, pool, options->device, kernel, &schedule));
+    add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, .source = source},
+             schedule_describe(builder->arena, options->device, &schedule));
+    plan->most_arguments = (int)max_int(plan->most_arguments, kernel->buffers.count);
+}
+
+static void add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *kernel, Steps *steps) {
     Arena *arena = builder->arena;
     const CompileOptions *options = &builder->build->options;
-    FOR_EACH (item, *kernels) {
-        const Kernel *kernel = *item;
-        const Region *region = kernel->region;
+    ExprPool *pool = builder->plan->lowered->pool;
+    GpuSchedule schedule = gpu_schedule_default(pool, options->device, kernel);
+    if (options->adjust_gpu_schedule)
+        options->adjust_gpu_schedule(options->adjust_context, kernel, &schedule);
+    GpuLaunches launches = gpu_launches(scratch, pool, options->device, kernel, &schedule);
+    for (int i = 0; i < launches.count; i++) {
+        GpuLaunch *launch = arena_copy(arena, &launches.items[i], 1, sizeof *launch);
+        int source = add_source(builder, launch->source);
+        launch->source = builder->build->sources.items[source];
+        launch->buffers.items = arena_copy(arena, launch->buffers.items,
+                                           (size_t)launch->buffers.count, sizeof(Buffer *));
+        launch->symbols.items =
+            arena_copy(arena, launch->symbols.items, (size_t)launch->symbols.count, sizeof(int));
+        add_step(builder, steps, (Step){kernel, .source = source, .launch = launch},
+                 i ? "adds the parts" : gpu_schedule_describe(arena, &schedule));
+    }
+}
+
+static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
+    bool is_gpu = builder->build->options.device->gpu;
+    FOR_EACH (kernel, *kernels) {
         Blame blame;
-        blame_push(&blame, "layer", kernel->subject->layer);
-        Schedule schedule = schedule_create(builder->plan->lowered->pool, options->device,
-                                            region->parallel ? 1 : options->threads, kernel, NULL);
-        int source = add_source(builder, kernel, &schedule);
-        double repeats = region->kind == REGION_LOOP ? (double)expr_hint(region->count) : 1;
-        PUSH(arena, *steps, (Step){kernel, schedule.tasks, schedule.task_cycles, source});
-        PUSH(arena, builder->build->launches,
-             (Launch){region->kind == REGION_PREPARE, source, kernel->subject->layer,
-                      kernel_describe(arena, kernel),
-                      schedule_describe(arena, options->device, &schedule),
-                      kernel_flops(kernel) * repeats, kernel_bytes(kernel) * repeats});
-        builder->plan->most_arguments =
-            (int)max_int(builder->plan->most_arguments, kernel->buffers.count);
+        blame_push(&blame, "layer", (*kernel)->subject->layer);
+        Arena *scratch = arena_create(builder->arena);
+        (is_gpu ? add_gpu_steps : add_cpu_step)(builder, scratch, *kernel, steps);
+        arena_free(scratch);
         blame_pop(&blame);
     }
 }
@@ -105,21 +147,27 @@ static int64_t example_bytes(Arena *scratch, const Buffers *buffers, int threads
     return plan_layout(buffers, NULL, threads, NEW_ARRAY(scratch, Block, buffers->count));
 }
 
+char *build_prelude(Arena *arena, const Device *device) {
+    return (device->gpu ? gpu_prelude : codegen_prelude)(arena, device);
+}
+
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
-    const Graph *graph = own_copy(arena, original, options->sizes);
+    const Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
     graph = lower_integers(graph);
     if (!options->trains)
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
     if (options->autocast)
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
-    *build = (Build){*options, graph, codegen_prelude(arena, options->device), .plan = plan};
+    *build = (Build){*options, graph, build_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
+    build->options.is_cautious |= environment_value("TAPER_GPU_CAUTIOUS") != NULL;
     if (options->cache_directory)
         build->options.cache_directory = string_copy(arena, options->cache_directory);
-    plan->lowered = lower(graph, (Target){options->device, options->threads, options->trains,
-                                          options->avoids_winograd, NULL});
+    int threads = options->device->gpu ? 1 : options->threads;
+    plan->lowered = lower(
+        graph, (Target){options->device, threads, options->trains, options->avoids_winograd, NULL});
 
     Arena *scratch = arena_create(arena);
     Builder builder = {arena, build, plan, map_start(scratch)};

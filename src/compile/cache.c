@@ -3,10 +3,12 @@
 #include "compile/cache.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/integer.h"
 #include "base/sha256.h"
 #include "base/text.h"
 #include "compile/cache_folder.h"
+#include "compile/gpu_units.h"
 #include "compile/toolchain.h"
 
 #include <dlfcn.h>
@@ -28,11 +30,6 @@ typedef struct {
 } Entry;
 
 typedef struct {
-    Text source;
-    Words keys;
-} Unit;
-
-typedef struct {
     Arena *arena, *scratch; /* for loaded code, and for all else */
     const CacheRequest *request;
     int count;
@@ -52,12 +49,17 @@ static void make_entries(Load *load) {
     Words flags = toolchain_flags(scratch, load->request->device);
     FOR_EACH (flag, flags)
         sha256_add_string(&shared, *flag);
+    const Driver *driver = load->request->device->driver;
+    if (driver) {
+        sha256_add_string(&shared, driver->name);
+        sha256_add_string(&shared, driver->version);
+    }
     sha256_add_string(&shared, load->request->prelude);
     for (CachedKernel *kernel = load->kernels; kernel < load->kernels + load->count; kernel++) {
         Sha256 hash = shared;
         sha256_add_string(&hash, kernel->source);
         Digest key = sha256_finish(hash);
-        kernel->function = NULL;
+        *kernel = (CachedKernel){.source = kernel->source};
         PUSH(scratch, load->entries,
              (Entry){kernel, string_copy(scratch, key.hex),
                      string_format(scratch, "kernel_%s", key.hex),
@@ -69,8 +71,40 @@ static void close_unit(void *handle) {
     dlclose(handle);
 }
 
+static bool is_loaded(const Entry *entry) {
+    return entry->kernel->function || entry->kernel->on_device;
+}
+
+typedef struct {
+    Load *load;
+    const char *path;
+} UnitFile;
+
+static void load_gpu_unit(void *argument) {
+    const UnitFile *file = argument;
+    Load *load = file->load;
+    const Driver *driver = load->request->device->driver;
+    GpuUnit unit = gpu_unit_read(load->scratch, file->path);
+    DeviceModule *module = driver->calls->load(driver, load->arena, unit.binary);
+    FOR_EACH (entry, load->entries) {
+        CachedKernel *kernel = entry->kernel;
+        if (is_loaded(entry) || !strstr(unit.keys, entry->key))
+            continue;
+        kernel->on_device = driver->calls->function(driver, load->arena, module, entry->symbol);
+        kernel->spilled_bytes = driver->calls->spilled_bytes(driver, kernel->on_device);
+    }
+}
+
 /* Takes every missing kernel that the unit has. Returns why it cannot be loaded, or NULL. */
 static const char *load_unit(Load *load, const char *path) {
+    if (load->request->device->gpu) {
+        Error error;
+        if (attempt(load_gpu_unit, &(UnitFile){load, path}, &error))
+            return NULL;
+        if (error.kind == ERROR_MEMORY)
+            fail_again(&error);
+        return string_copy(load->scratch, error_cause(&error));
+    }
     void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!handle)
         return string_format(load->scratch, "%s", dlerror());
@@ -85,7 +119,7 @@ static const char *load_unit(Load *load, const char *path) {
 static void drop_loaded_entries(Load *load) {
     int kept = 0;
     FOR_EACH (entry, load->entries)
-        if (!entry->kernel->function)
+        if (!is_loaded(entry))
             load->entries.items[kept++] = *entry;
     load->entries.count = kept;
 }
@@ -107,15 +141,15 @@ static int count_units(Load *load, int jobs) {
 }
 
 /* Each kernel, largest first, joins the unit that is smallest so far. */
-static Unit *fill_units(Load *load, int count) {
-    Unit *units = NEW_ARRAY(load->scratch, Unit, count);
+static SourceUnit *fill_units(Load *load, int count) {
+    SourceUnit *units = NEW_ARRAY(load->scratch, SourceUnit, count);
     for (int i = 0; i < count; i++) {
         units[i].source = text_start(load->scratch);
         text_add(&units[i].source, "%s\n", load->request->prelude);
     }
     qsort(load->entries.items, (size_t)load->entries.count, sizeof(Entry), larger_first);
     FOR_EACH (entry, load->entries) {
-        Unit *smallest = units;
+        SourceUnit *smallest = units;
         for (int i = 1; i < count; i++)
             if (units[i].source.length < smallest->source.length)
                 smallest = &units[i];
@@ -128,27 +162,33 @@ static Unit *fill_units(Load *load, int count) {
 
 static void compile_missing(Load *load, CacheFolder *folder) {
     Arena *scratch = load->scratch;
+    const Device *device = load->request->device;
     int jobs = (int)max_int(1, min_int(load->request->jobs, load->entries.count));
     int count = count_units(load, jobs);
-    const Unit *units = fill_units(load, count);
+    const SourceUnit *units = fill_units(load, count);
     cache_folder_start_work(folder);
     Compilation *compilations = NEW_ARRAY(scratch, Compilation, count);
     for (int i = 0; i < count; i++) {
         compilations[i] = (Compilation){string_format(scratch, "%s/unit%d.c", folder->work, i),
                                         string_format(scratch, "%s/unit%d.so", folder->work, i)};
-        cache_folder_write(compilations[i].source, units[i].source.chars, units[i].source.length);
+        if (!device->gpu)
+            cache_folder_write(compilations[i].source, units[i].source.chars,
+                               units[i].source.length);
     }
-    toolchain_compile(scratch, load->request->device, folder->work, jobs, count, compilations);
+    if (device->gpu)
+        gpu_units_compile(scratch, device, jobs, count, units, compilations);
+    else
+        toolchain_compile(scratch, device, folder->work, jobs, count, compilations);
     for (int i = 0; i < count; i++) {
         const char *fault = load_unit(load, compilations[i].library);
         if (fault)
-            fail_with(ERROR_TOOLCHAIN, "cannot load what the C compiler made: %s", fault);
+            fail_with(ERROR_TOOLCHAIN, "cannot load what the compiler made: %s", fault);
         cache_folder_keep(folder, compilations[i].library, units[i].keys.count,
                           units[i].keys.items);
     }
     drop_loaded_entries(load);
     if (load->entries.count)
-        fail_with(ERROR_TOOLCHAIN, "what the C compiler made lacks the function %s",
+        fail_with(ERROR_TOOLCHAIN, "what the compiler made lacks the function %s",
                   load->entries.items[0].symbol);
 }
 
@@ -157,7 +197,7 @@ static void load_all(void *argument) {
     make_entries(load);
     CacheFolder folder = cache_folder_open(load->scratch, load->request->directory);
     FOR_EACH (entry, load->entries) {
-        const char *path = entry->kernel->function ? NULL : cache_folder_find(&folder, entry->key);
+        const char *path = is_loaded(entry) ? NULL : cache_folder_find(&folder, entry->key);
         if (path)
             load_unit(load, path); /* one built against another C library is simply replaced */
     }

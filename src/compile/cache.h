@@ -2,13 +2,16 @@
 #ifndef TAPER_COMPILE_CACHE_H
 #define TAPER_COMPILE_CACHE_H
 
-#include "device/device.h"
+#include "device/driver.h"
 
 typedef struct {
     /* C text that defines the one external function KERNEL. Several are compiled as one file,
      * after the prelude, each with KERNEL defined as a name of its own. */
     const char *source;
-    void (*function)(void); /* filled in */
+    /* One of these is filled in. */
+    void (*function)(void);
+    DeviceFunction *on_device;
+    int spilled_bytes; /* of a thread; 0 on a CPU, and where the driver does not tell */
 } CachedKernel;
 
 typedef struct {

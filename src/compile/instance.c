@@ -1,5 +1,5 @@
 /* Binds a program to input shapes, and runs its steps. */
-#include "compile/plan.h"
+#include "compile/on_gpu.h"
 
 #include "base/clock.h"
 #include "graph/signature.h"
@@ -18,8 +18,10 @@ struct Instance {
     Arena *arena;
     const Program *program;
     const Plan *plan;
+    Workspace *workspace;
+    bool shares_workspace;
+    GpuInstance *on_gpu; /* if not NULL, it does all but match the inputs */
     Pool *pool;
-    Pages *memory;
     Address *addresses; /* by buffer id */
     LIST(const Buffer *) ports;
     Block *blocks;
@@ -43,24 +45,17 @@ static void place(Instance *instance, const Buffers *buffers, Pages *pages, cons
     }
 }
 
-Instance *instance_create(Arena *arena, const Program *program) {
-    const Build *build = program->build;
-    const Plan *plan = build->plan;
-    int buffers = plan->lowered->buffers.count, threads = build->options.threads;
-    Instance *instance = NEW(arena, Instance);
-    *instance = (Instance){
-        .arena = arena,
-        .program = program,
-        .plan = plan,
-        .pool = pool_in(arena, threads),
-        .memory = pages_in(arena),
-        .addresses = NEW_ARRAY(arena, Address, buffers),
-        .blocks = NEW_ARRAY(arena, Block, buffers),
-        .bound_steps = NEW_ARRAY(arena, BoundStep, plan->run.count),
-        .arguments = NEW_ARRAY(arena, void *,
-                               (size_t)threads *(size_t)(plan->most_arguments + ARGUMENT_GAP)),
-        .sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count),
-        .wanted_sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
+static void start_on_cpu(Instance *instance) {
+    Arena *arena = instance->arena;
+    const Program *program = instance->program;
+    const Plan *plan = instance->plan;
+    int buffers = plan->lowered->buffers.count, threads = program->build->options.threads;
+    instance->pool = pool_in(arena, threads);
+    instance->addresses = NEW_ARRAY(arena, Address, buffers);
+    instance->blocks = NEW_ARRAY(arena, Block, buffers);
+    instance->bound_steps = NEW_ARRAY(arena, BoundStep, plan->run.count);
+    instance->arguments =
+        NEW_ARRAY(arena, void *, (size_t)threads *(size_t)(plan->most_arguments + ARGUMENT_GAP));
     FOR_EACH (buffer, plan->kept)
         instance->addresses[(*buffer)->id].start = program->addresses[(*buffer)->id];
     FOR_EACH (buffer, plan->live)
@@ -70,14 +65,34 @@ Instance *instance_create(Arena *arena, const Program *program) {
             PUSH(arena, instance->ports, *buffer);
     place(instance, &plan->state, pages_in(arena), "the model's state");
     instance_reset(instance);
+}
+
+Instance *instance_create(Arena *arena, const Program *program) {
+    const Build *build = program->build;
+    Instance *instance = NEW(arena, Instance);
+    *instance = (Instance){.arena = arena,
+                           .program = program,
+                           .plan = build->plan,
+                           .workspace = workspace_create(arena),
+                           .sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count),
+                           .wanted_sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
+    if (build->options.device->gpu)
+        instance->on_gpu = gpu_instance_create(arena, program);
+    else
+        start_on_cpu(instance);
     return instance;
 }
 
-void instance_share_memory(Instance *instance, Pages *memory) {
-    instance->memory = memory;
+void instance_share_memory(Instance *instance, Workspace *workspace) {
+    instance->workspace = workspace;
+    instance->shares_workspace = true;
 }
 
 void instance_reset(Instance *instance) {
+    if (instance->on_gpu) {
+        gpu_instance_reset(instance->on_gpu);
+        return;
+    }
     FOR_EACH (buffer, instance->plan->state)
         memcpy(instance->addresses[(*buffer)->id].start,
                instance->program->addresses[(*buffer)->id], (size_t)buffer_bytes(*buffer, NULL));
@@ -99,19 +114,22 @@ void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Te
     const Graph *graph = instance->program->build->graph;
     size_t bytes = (size_t)graph->symbols.count * sizeof(int64_t);
     match_inputs(instance, input_count, inputs);
-    if (!instance->bound || instance->bound != instance->memory->start ||
-        memcmp(instance->sizes, instance->wanted_sizes, bytes) != 0) {
+    Pages *memory = instance->workspace->pages;
+    if (instance->on_gpu) {
+        gpu_instance_bind(instance->on_gpu, instance->workspace, instance->wanted_sizes);
+    } else if (!instance->bound || instance->bound != memory->start ||
+               memcmp(instance->sizes, instance->wanted_sizes, bytes) != 0) {
         instance->bound = NULL;
         memcpy(instance->sizes, instance->wanted_sizes, bytes);
-        place(instance, &instance->plan->working, instance->memory, "running the model");
+        place(instance, &instance->plan->working, memory, "running the model");
         for (int i = 0; i < instance->plan->run.count; i++)
             instance->bound_steps[i] = bound_step_create(
                 instance->program, &instance->plan->run.items[i], instance->sizes);
-        instance->bound = instance->memory->start;
+        instance->bound = memory->start;
     }
     for (int i = 0; i < graph->outputs.count; i++) {
         void *data = outputs[i].data;
-        outputs[i] = type_resolve(&graph->outputs.items[i].node->type, instance->sizes);
+        outputs[i] = type_resolve(&graph->outputs.items[i].node->type, instance->wanted_sizes);
         outputs[i].data = data;
     }
 }
@@ -185,8 +203,14 @@ static bool is_taken(const Instance *instance, const Region *region) {
 void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs,
                   double *seconds) {
     const Steps *steps = &instance->plan->run;
-    ensure(instance->bound);
     instance->seconds = seconds ? seconds + instance->plan->prepare.count : NULL;
+    if (instance->on_gpu) {
+        gpu_instance_run(instance->on_gpu, inputs, outputs, instance->seconds);
+        if (!instance->shares_workspace)
+            workspace_claim(instance->workspace, NULL);
+        return;
+    }
+    ensure(instance->bound);
     FOR_EACH (port, instance->ports)
         instance->addresses[(*port)->id].start =
             ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
@@ -202,4 +226,9 @@ void instance_run(Instance *instance, const Tensor *inputs, const Tensor *output
         else
             run_step(instance, first, 0);
     }
+}
+
+double instance_device_seconds(const Instance *instance) {
+    ensure(instance->on_gpu);
+    return gpu_instance_seconds(instance->on_gpu);
 }

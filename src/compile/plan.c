@@ -14,11 +14,16 @@ int64_t buffer_bytes(const Buffer *buffer, const int64_t *sizes) {
 }
 
 int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, Block *blocks) {
+    return plan_layout_aligned(buffers, sizes, threads, BLOCK_ALIGNMENT, blocks);
+}
+
+int64_t plan_layout_aligned(const Buffers *buffers, const int64_t *sizes, int threads,
+                            int alignment, Block *blocks) {
     for (int i = 0; i < buffers->count; i++) {
         const Buffer *buffer = buffers->items[i];
         bool lasts = buffer->kept || buffer->kind == BUFFER_STATE;
-        blocks[i] = (Block){.bytes = checked_mul(buffer_bytes(buffer, sizes),
-                                                 buffer->kind == BUFFER_LOCAL ? threads : 1),
+        int64_t bytes = checked_mul(ceil_div(buffer_bytes(buffer, sizes), alignment), alignment);
+        blocks[i] = (Block){.bytes = checked_mul(bytes, buffer->kind == BUFFER_LOCAL ? threads : 1),
                             .first = lasts ? 0 : buffer->first,
                             .last = lasts ? 0 : buffer->last};
     }

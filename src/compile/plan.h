@@ -3,6 +3,7 @@
 #define TAPER_COMPILE_PLAN_H
 
 #include "codegen/codegen.h"
+#include "codegen/gpu/launch.h"
 #include "compile/program.h"
 #include "runtime/layout.h"
 #include "runtime/pages.h"
@@ -11,7 +12,8 @@
 typedef struct {
     const Kernel *kernel;
     Expr tasks, task_cycles;
-    int source; /* in the build's sources */
+    int source;              /* in the build's sources */
+    const GpuLaunch *launch; /* on a GPU, in place of tasks; a kernel may have two steps there */
 } Step;
 
 typedef LIST(Step) Steps;
@@ -32,6 +34,7 @@ struct Program {
     CacheReport report;
     /* By buffer id: the kept buffers, and the first values of the state. */
     char **addresses;
+    DeviceAddress *on_device;
 };
 
 /* A step, ready for one set of sizes. */
@@ -51,6 +54,9 @@ static inline bool is_live(const Buffer *buffer) {
 
 /* Fills a block for each buffer, and returns the bytes of them all. */
 int64_t plan_layout(const Buffers *buffers, const int64_t *sizes, int threads, Block *blocks);
+/* The same with a multiple of BLOCK_ALIGNMENT. */
+int64_t plan_layout_aligned(const Buffers *buffers, const int64_t *sizes, int threads,
+                            int alignment, Block *blocks);
 /* For one thread. */
 int64_t buffer_bytes(const Buffer *buffer, const int64_t *sizes);
 

@@ -1,5 +1,5 @@
 /* Loads a build's kernels, and runs those that prepare the weights. */
-#include "compile/plan.h"
+#include "compile/on_gpu.h"
 
 static void load_kernels(Arena *arena, Program *program) {
     const Build *build = program->build;
@@ -55,8 +55,12 @@ static void prepare(Arena *scratch, Program *program) {
 Program *program_create(Arena *arena, const Build *build) {
     Program *program = NEW(arena, Program);
     program->build = build;
-    program->addresses = NEW_ARRAY(arena, char *, build->plan->lowered->buffers.count);
     load_kernels(arena, program);
+    if (build->options.device->gpu) {
+        gpu_program_prepare(arena, program);
+        return program;
+    }
+    program->addresses = NEW_ARRAY(arena, char *, build->plan->lowered->buffers.count);
     place_buffers(arena, program, &build->plan->kept);
     place_buffers(arena, program, &build->plan->state);
     Arena *scratch = arena_create(arena);

@@ -3,9 +3,10 @@
 #ifndef TAPER_COMPILE_PROGRAM_H
 #define TAPER_COMPILE_PROGRAM_H
 
+#include "codegen/gpu/schedule.h"
 #include "compile/cache.h"
+#include "compile/workspace.h"
 #include "graph/graph.h"
-#include "runtime/pages.h"
 
 typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16 } Autocast;
 
@@ -24,6 +25,12 @@ typedef struct {
     bool trains; /* the graph is a training step, to be compiled in the mode that it has */
     Autocast autocast;
     bool avoids_winograd;
+    /* On a GPU: gives each buffer a block of its own and waits for each launch, so that a stray
+     * access is caught and its kernel named. $TAPER_GPU_CAUTIOUS sets it too. */
+    bool is_cautious;
+    /* If not NULL, it may change each kernel's default schedule on a GPU. */
+    void (*adjust_gpu_schedule)(void *context, const Kernel *kernel, GpuSchedule *schedule);
+    void *adjust_context;
 } CompileOptions;
 
 /* One launch. Its figures are for the example's sizes. */
@@ -56,20 +63,24 @@ typedef struct Instance Instance;
  * The graph is not touched, and its weights must stay readable until program_create returns. */
 Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *options);
 
+char *build_prelude(Arena *arena, const Device *device);
+
 /* Immutable, and independent of the model from here on. The build must outlive it. */
 Program *program_create(Arena *arena, const Build *build);
 CacheReport program_cache_report(const Program *program);
 
 /* Serves one thread at a time. The program must outlive it. */
 Instance *instance_create(Arena *arena, const Program *program);
-/* Has it work in this memory, which instances that never run at once may share. */
-void instance_share_memory(Instance *instance, Pages *memory);
+/* Without this, live weights come back from a GPU after every run. */
+void instance_share_memory(Instance *instance, Workspace *workspace);
 /* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
  * and shape, leaving its data pointer alone. Cheap if the shapes are those of the last call. */
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
 /* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
  * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
 void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
+/* The time that a GPU's kernels took in the last run, without the copies to and from it. */
+double instance_device_seconds(const Instance *instance);
 /* Puts the buffers that the model writes back to their values in the file. */
 void instance_reset(Instance *instance);
 

@@ -54,16 +54,11 @@ typedef struct {
     Child *children;
 } Toolchain;
 
-const char *environment_value(const char *name) {
-    const char *value = secure_getenv(name);
-    return value && value[0] ? value : NULL;
-}
-
 Words toolchain_flags(Arena *arena, const Device *device) {
     Words flags = {0};
     for (const char *const *flag = device->compiler_flags; *flag; flag++)
         PUSH(arena, flags, *flag);
-    for (int i = 0; i < COUNT_OF(common_flags); i++)
+    for (int i = 0; i < COUNT_OF(common_flags) && !device->gpu; i++)
         PUSH(arena, flags, common_flags[i]);
     return flags;
 }

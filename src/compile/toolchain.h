@@ -2,6 +2,7 @@
 #ifndef TAPER_COMPILE_TOOLCHAIN_H
 #define TAPER_COMPILE_TOOLCHAIN_H
 
+#include "base/environment.h"
 #include "device/device.h"
 
 typedef LIST(const char *) Words;
@@ -21,8 +22,5 @@ Words toolchain_flags(Arena *arena, const Device *device);
  * freeing `arena` waits for those that are still running. */
 void toolchain_compile(Arena *arena, const Device *device, const char *folder, int jobs, int count,
                        const Compilation *compilations);
-
-/* The variable's value; NULL if it is unset or empty, or if the process is set-user-ID. */
-const char *environment_value(const char *name);
 
 #endif

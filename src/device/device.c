@@ -1,6 +1,7 @@
 #include "device/device.h"
 
 #include "base/text.h"
+#include "device/driver.h"
 #include "runtime/cpu.h"
 
 #if defined(__aarch64__)
@@ -45,11 +46,6 @@ static const Target targets[] = {
 };
 // clang-format on
 
-/* Known by name only, so that asking for one is not mistaken for a misspelling. */
-static const struct {
-    const char *kind, *target_prefix;
-} absent[] = {{"cuda", "sm_"}, {"hip", "gfx"}, {"opencl", "opencl"}};
-
 DeviceList device_list(Arena *arena) {
     int x86_level = cpu_x86_level();
     unsigned extensions = cpu_extensions();
@@ -79,35 +75,37 @@ DeviceList device_list(Arena *arena) {
     return list;
 }
 
-static void check_kind(Arena *arena, const char *kind) {
-    if (string_equal(kind, "cpu"))
-        return;
-    Text known = text_start(arena);
-    for (int i = 0; i < COUNT_OF(absent); i++) {
-        if (string_equal(kind, absent[i].kind))
-            unsupported("cannot use the device '%s': this build has only the CPU back end", kind);
-        text_add(&known, "%s%s", i ? ", " : "", absent[i].kind);
+/* The target's row; with no target, the CPU's default or a GPU's first. */
+static const Device *find_row(Arena *arena, const char *kind, const char *target) {
+    DeviceList rows = device_list(arena);
+    gpu_add_targets(arena, &rows);
+    Text kinds = text_start(arena), names = text_start(arena);
+    const Device *found = NULL;
+    for (int i = 0; i < rows.count; i++) {
+        const Device *row = rows.items[i];
+        if (!i || !string_equal(row->kind, rows.items[i - 1]->kind))
+            text_add(&kinds, "%s%s", i ? ", " : "", row->kind);
+        if (kind && !string_equal(kind, row->kind))
+            continue;
+        text_add(&names, "%s%s", names.length ? ", " : "", row->target);
+        if (!found && (target ? string_equal(target, row->target) : row->is_default || row->gpu))
+            found = row;
     }
-    reject("unknown device '%.100s'; the devices are cpu and, not in this build, %s", kind,
-           known.chars);
+    if (!names.length)
+        reject("unknown device '%.100s'; the devices are %s", kind, kinds.chars);
+    if (!found && kind)
+        reject("the device '%s' has no target '%.100s'; its targets are %s", kind, target,
+               names.chars);
+    if (!found)
+        reject("unknown target '%.100s'; the targets are %s", target, names.chars);
+    return found;
+}
+
+void device_check_names(Arena *arena, const char *kind, const char *target) {
+    find_row(arena, kind, target);
 }
 
 const Device *device_find(Arena *arena, const char *kind, const char *target) {
-    if (kind)
-        check_kind(arena, kind);
-    DeviceList list = device_list(arena);
-    Text known = text_start(arena);
-    for (int i = 0; i < list.count; i++) {
-        const Device *device = list.items[i];
-        if (target ? string_equal(target, device->target) : device->is_default)
-            return device;
-        text_add(&known, "%s%s", i ? ", " : "", device->target);
-    }
-    ensure(target);
-    for (int i = 0; i < COUNT_OF(absent); i++)
-        if (string_starts_with(target, absent[i].target_prefix))
-            unsupported("the target '%.100s' needs the device '%s', and this build has only the "
-                        "CPU back end",
-                        target, absent[i].kind);
-    reject("unknown target '%.100s'; the targets are %s", target, known.chars);
+    const Device *row = find_row(arena, kind, target);
+    return !row->gpu ? row : target ? gpu_of_target(arena, row) : gpu_of_kind(arena, kind);
 }

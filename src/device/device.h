@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 typedef struct Gpu Gpu;
+typedef struct Driver Driver;
 
 typedef struct {
     const char *kind;   /* "cpu" */
@@ -20,16 +21,21 @@ typedef struct {
     int int8_depth, bf16_depth;
     int64_t l1_bytes, l2_bytes;        /* data cache of one core */
     const char *const *compiler_flags; /* NULL-terminated */
-    bool is_default;                   /* the best of its kind that this machine runs */
+    bool is_default;                   /* the best CPU target that this machine runs */
     const char *unavailable;           /* why this machine cannot run its code, or NULL */
     const Gpu *gpu;                    /* NULL for a CPU */
+    const Driver *driver;              /* of a GPU that is available */
 } Device;
 
 /* Either name may be NULL: the kind defaults to the CPU, and the target to the best that this
- * machine runs. Rejects an unknown name. The result may be unavailable. */
+ * machine runs. Rejects an unknown name. The result may be unavailable, but a kind of GPU that this
+ * machine lacks has no default and fails. Whatever uses the device must be freed before `arena`. */
 const Device *device_find(Arena *arena, const char *kind, const char *target);
+/* Only rejects what device_find would for the names alone, and starts no driver. */
+void device_check_names(Arena *arena, const char *kind, const char *target);
 
 typedef LIST(const Device *) DeviceList;
+/* The CPU's targets. */
 DeviceList device_list(Arena *arena);
 
 #endif

@@ -57,6 +57,13 @@ static const GpuTarget gpu_targets[] = {
 };
 // clang-format on
 
+GpuSuffixes gpu_suffixes(const Gpu *gpu) {
+    static const GpuSuffixes suffixes[DIALECT_COUNT] = {[DIALECT_CUDA] = {"cu", "cubin"},
+                                                        [DIALECT_HIP] = {"hip", "co"},
+                                                        [DIALECT_OPENCL] = {"cl", "bin"}};
+    return suffixes[gpu->dialect];
+}
+
 void gpu_add_targets(Arena *arena, DeviceList *list) {
     for (const GpuTarget *row = gpu_targets; row < gpu_targets + COUNT_OF(gpu_targets); row++) {
         Device *device = NEW(arena, Device);
@@ -72,7 +79,7 @@ void gpu_add_targets(Arena *arena, DeviceList *list) {
                            .l1_bytes = row->gpu.unit_shared_bytes,
                            .l2_bytes = (int64_t)row->l2_mib << 20,
                            .compiler_flags = row->flags,
-                           .unavailable = "this build has no GPU drivers",
+                           .unavailable = "no driver was asked",
                            .gpu = &row->gpu};
         PUSH(arena, *list, device);
     }

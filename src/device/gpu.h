@@ -33,7 +33,16 @@ struct Gpu {
     bool copies_directly; /* from global to shared memory, while its threads go on */
 };
 
-/* Appends a device for each GPU target, without asking any driver. */
+/* The customary endings of files of source and of binaries, such as "cu" and "cubin". */
+typedef struct {
+    const char *source, *binary;
+} GpuSuffixes;
+
+GpuSuffixes gpu_suffixes(const Gpu *gpu);
+
+/* Every GPU target, available or not. It starts each driver that is installed. */
+DeviceList gpu_list(Arena *arena);
+/* Appends the same without asking any driver, so none is available. */
 void gpu_add_targets(Arena *arena, DeviceList *list);
 
 #endif

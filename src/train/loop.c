@@ -380,6 +380,7 @@ static void validate_batch(void *argument) {
     const LoopOptions *options = &loop->options;
     if (!loop->validation) {
         Arena *arena = loop->validation_arena = arena_create(loop->arena);
+        trainer_fetch(loop->trainer);
         loop->validation = evaluation_start(
             arena, loop->validation_build, program_create(arena, loop->validation_build),
             options->validation, &options->train.loss, options->validation_batch);

@@ -95,6 +95,16 @@ static void mark_written(Map *storages, const Model *model) {
             tie_of(storages, *weight)->written = true;
 }
 
+typedef struct {
+    Storage storage;
+    Workspace *workspace;
+} LiveStorage;
+
+static void read_live(const Storage *storage, void *destination) {
+    workspace_claim(((const LiveStorage *)storage)->workspace, storage->source);
+    memcpy(destination, storage->source, (size_t)storage->bytes);
+}
+
 /* Zeroed memory shaped like `like`, listed in the state as "kind/name". */
 static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, const Weight *like) {
     Tensor tensor = tensor_create(arena, like->dtype, like->rank, like->shape);
@@ -103,6 +113,9 @@ static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, cons
     Weight *weight = weight_of_tensor(arena, like->name, &tensor);
     weight->role = like->role;
     weight->live = tensor.data;
+    LiveStorage *live = NEW(arena, LiveStorage);
+    *live = (LiveStorage){{tensor_bytes(&tensor), read_live, tensor.data}, state->workspace};
+    weight->storage = &live->storage;
     return weight;
 }
 
@@ -139,16 +152,20 @@ static const Weight *add_master(Arena *arena, TrainState *state, const Weight *w
 typedef struct {
     const float *master;
     DType dtype;
+    Workspace *workspace;
 } Rounded;
 
 static void read_rounded(const Storage *storage, void *destination) {
     const Rounded *rounded = storage->source;
+    workspace_claim(rounded->workspace, rounded->master);
     for (int64_t i = 0; i < storage->bytes / dtype_info[rounded->dtype].bytes; i++)
         scalar_store(rounded->dtype, destination, i, (Scalar){.real = rounded->master[i]});
 }
 
 static const Storage *rounded_storage(Arena *arena, const Weight *master, DType dtype) {
-    Rounded *rounded = arena_copy(arena, &(Rounded){master->live, dtype}, 1, sizeof(Rounded));
+    Workspace *workspace = ((const LiveStorage *)master->storage)->workspace;
+    Rounded *rounded =
+        arena_copy(arena, &(Rounded){master->live, dtype, workspace}, 1, sizeof(Rounded));
     int64_t bytes = master->storage->bytes / dtype_info[F32].bytes * dtype_info[dtype].bytes;
     return arena_copy(arena, &(Storage){bytes, read_rounded, rounded}, 1, sizeof(Storage));
 }
@@ -187,6 +204,7 @@ static const Weight *as_entry(Arena *arena, const Tie *tie, const Weight *entry)
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
     TrainState *state = NEW(arena, TrainState);
+    state->workspace = workspace_create(arena);
     state->method =
         (Method){options->loss,          options->optimizer,           options->accumulates,
                  options->freezes_norms, .by_value = map_start(arena), .buffers = map_start(arena)};

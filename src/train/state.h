@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     Method method;
+    Workspace *workspace; /* of all the programs. Claim an entry from it before touching its data */
     Counters counters;
     Scaling scaling;
     LIST(StateEntry) entries;

@@ -2,7 +2,6 @@
 #include "train/trainer.h"
 
 #include "autograd/random.h"
-#include "compile/plan.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
@@ -43,7 +42,6 @@ struct Trainer {
     Compiled update;
     LIST(Note) notes;
     Map noted;
-    Pages *memory; /* that all the programs work in */
     Quantizer *quantizer;
     int64_t freeze_norms_after, freeze_observers_after; /* steps */
 };
@@ -104,8 +102,7 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                          *compile,
                          options->seed,
                          train_state_create(arena, model, options),
-                         .noted = map_start(arena),
-                         .memory = pages_in(arena)};
+                         .noted = map_start(arena)};
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     if (compile->cache_directory)
@@ -143,7 +140,7 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
     compiled->build = build_create(arena, graph, &trainer->compile);
     const Program *program = program_create(arena, compiled->build);
     compiled->instance = instance_create(arena, program);
-    instance_share_memory(compiled->instance, trainer->memory);
+    instance_share_memory(compiled->instance, trainer->state->workspace);
     compiled->input_count = graph->inputs.count;
     compiled->inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++)
@@ -376,7 +373,12 @@ const Scaling *trainer_scaling(const Trainer *trainer) {
     return &trainer->state->scaling;
 }
 
+void trainer_fetch(const Trainer *trainer) {
+    workspace_claim(trainer->state->workspace, NULL);
+}
+
 const StateEntry *trainer_state(const Trainer *trainer, int *count) {
+    trainer_fetch(trainer);
     *count = trainer->state->entries.count;
     return trainer->state->entries.items;
 }
@@ -384,6 +386,7 @@ const StateEntry *trainer_state(const Trainer *trainer, int *count) {
 /* An infinity that the model came with, as in a mask, is no sign of trouble. */
 void trainer_require_finite(const Trainer *trainer) {
     const TrainState *state = trainer->state;
+    trainer_fetch(trainer);
     for (int i = 0; i < state->entries.count; i++)
         if (trainer->was_finite[i] && find_not_finite(&state->entries.items[i].tensor) >= 0)
             reject("after step %" PRId64 ", '%.300s' holds a NaN or an infinity; a lower learning "
@@ -396,6 +399,7 @@ const Weight *const *trainer_weights(const Trainer *trainer) {
 }
 
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {
+    trainer_fetch(trainer);
     return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL), false);
 }
 

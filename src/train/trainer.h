@@ -61,8 +61,12 @@ typedef struct {
     Tensor tensor;
 } StateEntry;
 
-/* All that steps change, under distinct names, in the trainer's own memory. Writing back what was
- * read, into a trainer of the same model and options, continues to the same bits. */
+/* Brings all that steps change back from a GPU. The functions below do so themselves, but a
+ * quantizer's ranges cannot be read after a step without it. */
+void trainer_fetch(const Trainer *trainer);
+/* All that steps change, under distinct names, in the trainer's own memory until the next step.
+ * Writing back what was read, into a trainer of the same model and options, continues to the same
+ * bits. */
 const StateEntry *trainer_state(const Trainer *trainer, int *count);
 /* A gradient may be NaN while the loss is finite, so call this before the state is kept. */
 void trainer_require_finite(const Trainer *trainer);

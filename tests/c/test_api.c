@@ -260,7 +260,8 @@ TEST(bad_options_are_refused) {
     for (int i = 0; i < COUNT_OF(cases); i++)
         assert_status(taper_options_set(options, cases[i][0], cases[i][1]), TAPER_ERROR_INVALID,
                       cases[i][2]);
-    assert_status(taper_options_set(options, "device", "cuda"), TAPER_ERROR_UNSUPPORTED, "cuda");
+    assert_ok(taper_options_set(options, "device", "cuda"));
+    assert_ok(taper_options_set(options, "device", NULL));
     assert_ok(taper_options_set(options, "input_shapes", "[9,9]"));
     assert_ok(taper_options_set(options, "input_shapes", NULL));
     taper_program *program;

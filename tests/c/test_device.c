@@ -2,6 +2,9 @@
 #include "runtime/cpu.h"
 #include "support/support.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 TEST(the_default_is_the_best_target_that_runs_here) {
     static const char *const by_level[] = {NULL, "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"};
     const Device *best = device_find(arena, NULL, NULL);
@@ -28,11 +31,13 @@ static void find(void *argument) {
 }
 
 TEST(absent_and_unknown_names_are_told_apart) {
-    const char *absent = "only the CPU back end";
-    assert_fails(find, &(Names){arena, "cuda", NULL}, ERROR_UNSUPPORTED, absent);
-    assert_fails(find, &(Names){arena, "opencl", NULL}, ERROR_UNSUPPORTED, absent);
-    assert_fails(find, &(Names){arena, NULL, "sm_90"}, ERROR_UNSUPPORTED, absent);
-    assert_fails(find, &(Names){arena, NULL, "gfx942"}, ERROR_UNSUPPORTED, "'hip'");
+    setenv("TAPER_GPU_LIBRARIES", "/no/folder", 1);
+    assert_fails(find, &(Names){arena, "cuda", NULL}, ERROR_UNSUPPORTED, "libcuda.so.1");
+    assert_fails(find, &(Names){arena, "hip", NULL}, ERROR_UNSUPPORTED, "the HIP runtime");
+    assert_non_null(strstr(device_find(arena, "opencl", NULL)->unavailable, "libOpenCL.so.1"));
+    assert_non_null(strstr(device_find(arena, NULL, "sm_90")->unavailable, "the CUDA driver"));
+    assert_fails(find, &(Names){arena, NULL, "gfx950"}, ERROR_INVALID, "gfx90a, gfx942");
+    assert_fails(find, &(Names){arena, "cuda", "gfx942"}, ERROR_INVALID, "targets are sm_80");
     assert_fails(find, &(Names){arena, "tpu", NULL}, ERROR_INVALID, "cuda, hip, opencl");
     assert_fails(find, &(Names){arena, "cpu", "avx2"}, ERROR_INVALID, "x86-64-v3, x86-64-v2");
 }

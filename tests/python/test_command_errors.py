@@ -140,8 +140,10 @@ def test_no_c_compiler(model, tmp_path, x):
 
 
 def test_a_device_that_is_not_here(model, x):
-    assert_fails(("run", model, x, "--device", "cuda"), "cuda", "only the CPU")
-    assert_fails(("run", model, x, "--target", "gfx942"), "hip", "only the CPU")
+    env = {"TAPER_GPU_LIBRARIES": "/no/folder"}
+    assert_fails(("run", model, x, "--device", "cuda"), "'cuda'", "libcuda.so.1", env=env)
+    assert_fails(("run", model, x, "--device", "opencl"), "libOpenCL.so.1", env=env)
+    assert_fails(("run", model, x, "--target", "gfx942"), "gfx942", "the HIP runtime", env=env)
     absent = next(each for each in taper_json("devices")["devices"] if not each["available"])
     assert_fails(("run", model, x, "--target", absent["target"]), absent["reason"])
 

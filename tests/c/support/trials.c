@@ -25,6 +25,7 @@ struct Trials {
     Arena *arena, *batch;
     bool compiles;
     DeviceList targets;
+    CompileOptions on_gpu; /* its device is NULL for the CPU */
     Trial waiting[BATCH];
     int count, failures;
 };
@@ -100,6 +101,56 @@ static void run_compiled(Arena *arena, const Graph *graph, Rig *rig, Instance *i
     require_same_bits(output_count, *outputs, again, "between the rig and an instance, output");
 }
 
+static Tensor *copy_live_weights(Arena *arena, const Graph *graph) {
+    Tensor *copies = NEW_ARRAY(arena, Tensor, graph->updates.count);
+    for (int i = 0; i < graph->updates.count; i++) {
+        const Weight *weight = graph->updates.items[i].target->at->weight;
+        copies[i] = tensor_create(arena, weight->dtype, weight->rank, weight->shape);
+        if (weight->live)
+            memcpy(copies[i].data, weight->live, (size_t)tensor_bytes(&copies[i]));
+    }
+    return copies;
+}
+
+/* The cautious instance shows stray accesses. The usual one must then give the same bits. */
+static Tensor *run_on_gpu(Arena *arena, const Graph *graph, Instance *const *instances,
+                          const Run *run) {
+    const Tensor *before = copy_live_weights(arena, graph);
+    Tensor *outputs[2];
+    for (int which = 0; which < COUNT_OF(outputs); which++) {
+        if (run->resets)
+            instance_reset(instances[which]);
+        for (int i = 0; i < graph->updates.count; i++) {
+            const Weight *weight = graph->updates.items[i].target->at->weight;
+            if (weight->live && run->resets)
+                weight_read_into(arena, weight, weight->live);
+            else if (weight->live)
+                memcpy(weight->live, before[i].data, (size_t)tensor_bytes(&before[i]));
+        }
+        outputs[which] = run_instance(arena, instances[which], graph, run->inputs);
+    }
+    require_same_bits(graph->outputs.count, outputs[0], outputs[1],
+                      "between a cautious and a usual instance, output");
+    return outputs[0];
+}
+
+static void run_gpu_trial(void *argument) {
+    const Trial *trial = argument;
+    Arena *arena = trial->arena;
+    Runs runs = runs_for(arena, trial->graph, trial->seed);
+    Oracle *oracle = oracle_create(arena, trial->graph, &runs);
+    Build *cautious = arena_copy(arena, trial->build, 1, sizeof *cautious);
+    cautious->options.is_cautious = true;
+    Instance *instances[] = {instance_create(arena, program_create(arena, cautious)),
+                             instance_create(arena, program_create(arena, trial->build))};
+    for (int i = 0; i < runs.count; i++) {
+        Blame blame;
+        blame_push(&blame, NULL, describe_run(arena, trial->graph, i, &runs.items[i]));
+        oracle_check(oracle, i, run_on_gpu(arena, trial->graph, instances, &runs.items[i]));
+        blame_pop(&blame);
+    }
+}
+
 static void run_trial(void *argument) {
     const Trial *trial = argument;
     const Graph *graph = trial->graph;
@@ -160,11 +211,11 @@ static bool try_part(Trials *trials, Trial *trial, void (*part)(void *)) {
 typedef struct {
     const Trials *trials;
     const Device *device;
-} Target;
+} Together;
 
 /* Fills the cache, from which each trial's program then takes its kernels. */
 static void compile_together(void *argument) {
-    const Target *target = argument;
+    const Together *target = argument;
     Arena *arena = target->trials->batch;
     LIST(CachedKernel) kernels = {0};
     Map seen = map_start(arena);
@@ -178,7 +229,7 @@ static void compile_together(void *argument) {
             PUSH(arena, kernels, (CachedKernel){.source = *source});
         }
     }
-    CacheRequest request = {target->device, codegen_prelude(arena, target->device), NULL,
+    CacheRequest request = {target->device, build_prelude(arena, target->device), NULL,
                             pool_default_threads()};
     cache_load(arena, &request, kernels.count, kernels.items);
 }
@@ -186,9 +237,9 @@ static void compile_together(void *argument) {
 static void run_waiting(Trials *trials) {
     Error error; /* the trial at fault meets it again, alone */
     for (int i = 0; i < trials->targets.count && trials->compiles; i++)
-        attempt(compile_together, &(Target){trials, trials->targets.items[i]}, &error);
+        attempt(compile_together, &(Together){trials, trials->targets.items[i]}, &error);
     for (int i = 0; i < trials->count; i++) {
-        try_part(trials, &trials->waiting[i], run_trial);
+        try_part(trials, &trials->waiting[i], trials->on_gpu.device ? run_gpu_trial : run_trial);
         arena_free(trials->waiting[i].arena);
     }
     trials->count = 0;
@@ -202,6 +253,13 @@ Trials *trials_create(Arena *arena, bool compiles) {
     return trials;
 }
 
+Trials *trials_create_on_gpu(Arena *arena, const CompileOptions *options) {
+    Trials *trials = NEW(arena, Trials);
+    *trials = (Trials){arena, arena_create(arena), true, .on_gpu = *options};
+    PUSH(arena, trials->targets, options->device);
+    return trials;
+}
+
 Arena *trials_arena(Trials *trials) {
     return trials->batch;
 }
@@ -212,6 +270,8 @@ static void add(Trials *trials, const Graph *graph, uint64_t seed, const Device 
     *trial =
         (Trial){arena_create(trials->batch), graph, seed,
                 .options = {.device = device, .threads = threads}, .compiles = trials->compiles};
+    if (trials->on_gpu.device)
+        trial->options = trials->on_gpu;
     trials->count += try_part(trials, trial, build_trial);
     if (trials->count == BATCH)
         run_waiting(trials);

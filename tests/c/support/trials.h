@@ -16,6 +16,8 @@ typedef struct Trials Trials;
 
 /* Unless `compiles`, the kernels are simulated. */
 Trials *trials_create(Arena *arena, bool compiles);
+/* Every trial has these options, and is built when it is added. See gpu_for_tests. */
+Trials *trials_create_on_gpu(Arena *arena, const CompileOptions *options);
 /* The arena for the next trial's graph. */
 Arena *trials_arena(Trials *trials);
 /* The seed picks the target, the threads and the inputs (see runs_for). The trial may wait, so

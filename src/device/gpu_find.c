@@ -1,0 +1,135 @@
+/* Matches the GPUs that the drivers report with the table's targets. */
+#include "device/driver.h"
+
+#include "base/text.h"
+
+static Drivers (*const find_drivers[DIALECT_COUNT])(Arena *) = {
+    [DIALECT_CUDA] = cuda_drivers, [DIALECT_HIP] = hip_drivers, [DIALECT_OPENCL] = opencl_drivers};
+
+typedef struct {
+    Arena *arena;
+    const Device *row;
+    Drivers drivers;
+    const char *problem; /* why there are none */
+    Driver *chosen;
+} Search;
+
+static void ask_drivers(void *argument) {
+    Search *search = argument;
+    search->drivers = find_drivers[search->row->gpu->dialect](search->arena);
+}
+
+static Search search_for(Arena *arena, const Device *row) {
+    Search search = {arena, .row = row};
+    Error error;
+    if (!attempt(ask_drivers, &search, &error))
+        search.problem = string_copy(arena, error_cause(&error));
+    return search;
+}
+
+static const char *lack_of(Arena *arena, const Driver *driver, const Gpu *gpu) {
+    if (driver->block_threads && driver->block_threads < gpu->block_threads)
+        return string_format(arena, "it has fewer than %d threads in a block", gpu->block_threads);
+    if (driver->shared_bytes && driver->shared_bytes < gpu->shared_bytes)
+        return string_format(arena, "it has less than %d bytes of local memory", gpu->shared_bytes);
+    return driver->unusable;
+}
+
+static const char *name_all(const Search *search) {
+    Text text = text_start(search->arena);
+    FOR_EACH (driver, search->drivers)
+        text_add(&text, "%s%s (%s)", text.length ? ", " : "", (*driver)->name, (*driver)->target);
+    return text.chars;
+}
+
+static void connect_chosen(void *argument) {
+    Search *search = argument;
+    search->chosen->calls->connect(search->chosen, search->arena);
+}
+
+/* The row, on the first GPU of its architecture that works. */
+static Device *device_for(Search *search, const Device *row) {
+    Arena *arena = search->arena;
+    Device *device = arena_copy(arena, row, 1, sizeof *row);
+    device->unavailable = search->problem;
+    FOR_EACH (driver, search->drivers) {
+        if (!string_equal((*driver)->target, row->target))
+            continue;
+        search->chosen = *driver;
+        Error error;
+        const char *lack = lack_of(arena, *driver, row->gpu);
+        if (lack || !attempt(connect_chosen, search, &error)) {
+            device->unavailable = string_format(arena, "%s cannot be used: %s", (*driver)->name,
+                                                lack ? lack : error_cause(&error));
+            continue;
+        }
+        Gpu *gpu = arena_copy(arena, row->gpu, 1, sizeof *gpu);
+        gpu->units = (*driver)->units;
+        device->gpu = gpu;
+        device->driver = *driver;
+        device->unavailable = NULL;
+        return device;
+    }
+    if (!device->unavailable)
+        device->unavailable = string_format(arena, "the driver has only %s", name_all(search));
+    return device;
+}
+
+/* The rows of the first GPUs come first in the search for a default. */
+static int rank_of_row(const Search *search, const Device *row) {
+    int rank = 0;
+    while (rank < search->drivers.count &&
+           !string_equal(search->drivers.items[rank]->target, row->target))
+        rank++;
+    return rank;
+}
+
+static DeviceList rows_of_kind(Arena *arena, const char *kind) {
+    DeviceList all = {0}, rows = {0};
+    gpu_add_targets(arena, &all);
+    FOR_EACH (row, all)
+        if (string_equal((*row)->kind, kind))
+            PUSH(arena, rows, *row);
+    return rows;
+}
+
+const Device *gpu_of_target(Arena *arena, const Device *row) {
+    Search search = search_for(arena, row);
+    return device_for(&search, row);
+}
+
+const Device *gpu_of_kind(Arena *arena, const char *kind) {
+    DeviceList rows = rows_of_kind(arena, kind);
+    Search search = search_for(arena, rows.items[0]);
+    if (rows.count == 1) /* its source can be printed even so */
+        return device_for(&search, rows.items[0]);
+    const char *problem = search.problem;
+    for (int rank = 0; rank < search.drivers.count; rank++) {
+        FOR_EACH (row, rows) {
+            Device *device = rank_of_row(&search, *row) == rank ? device_for(&search, *row) : NULL;
+            if (device && !device->unavailable)
+                return device;
+            problem = device ? device->unavailable : problem;
+        }
+    }
+    if (problem)
+        unsupported("cannot use the device '%s': %s", kind, problem);
+    Text known = text_start(arena);
+    FOR_EACH (row, rows)
+        text_add(&known, "%s%s", known.length ? ", " : "", (*row)->target);
+    unsupported("cannot use the device '%s': taper has no target for %s, but only %s", kind,
+                name_all(&search), known.chars);
+}
+
+DeviceList gpu_list(Arena *arena) {
+    DeviceList rows = {0}, list = {0};
+    gpu_add_targets(arena, &rows);
+    Search search = {0};
+    FOR_EACH (row, rows) {
+        if (!search.row || search.row->gpu->dialect != (*row)->gpu->dialect)
+            search = search_for(arena, *row);
+        const Device *device = device_for(&search, *row);
+        PUSH(arena, list, device);
+    }
+    return list;
+}

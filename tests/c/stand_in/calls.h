@@ -1,0 +1,48 @@
+/* What the stand-in driver's entry points share. */
+#ifndef TAPER_TESTS_STAND_IN_CALLS_H
+#define TAPER_TESTS_STAND_IN_CALLS_H
+
+#include "device/streams.h"
+#include "stand_in/stand_in.h"
+
+#ifdef EMULATED_HIP
+#define VENDOR(cuda, hip) hip
+#else
+#define VENDOR(cuda, hip) cuda
+#endif
+
+/* Each call is written once, and linked under its vendor's name. */
+#define CALL(name, cuda, hip, parameters) \
+    EXPORTED StreamStatus stand_in_##name parameters __asm__(VENDOR(#cuda, #hip));
+#include "device/vendor/rows.h"
+
+typedef struct {
+    char target[TARGET_BYTES];
+    int wave_width;
+    int users;  /* of its context */
+    int status; /* of a kernel that failed, which spoils the context */
+} PretendGpu;
+
+/* The thread's current one, or NULL. */
+PretendGpu *current_gpu(void);
+
+typedef enum {
+    NEEDS_NOTHING,
+    NEEDS_CONTEXT,
+    RELEASES, /* needs a context, but does its work even after a failure */
+} Needs;
+
+/* Takes the one lock, logs the call, and says whether it is to fail. */
+int call_begin(const char *function, Needs needs);
+void call_end(const int *status);
+#define BEGIN(needs) \
+    __attribute__((cleanup(call_end))) const int refusal = call_begin(__func__, needs); \
+    if (refusal) \
+    return refusal
+
+/* Does the work that waits on every stream, as a real driver does before it frees memory. */
+void finish_all_streams(void);
+/* Whether this thread is capturing, when it may not allocate or wait. */
+bool thread_is_capturing(void);
+
+#endif

@@ -1,0 +1,34 @@
+/* What emulated kernels, which are C++, share with the stand-in driver that runs them. */
+#ifndef TAPER_TESTS_STAND_IN_EMULATED_H
+#define TAPER_TESTS_STAND_IN_EMULATED_H
+
+typedef enum { OPERANDS_F16, OPERANDS_BF16, OPERANDS_I8, OPERANDS_U8_I8 } EmulatedOperands;
+
+typedef struct {
+    int is_mfma; /* else mma.sync */
+    EmulatedOperands operands;
+    int m, n, k;
+} EmulatedMatrix;
+
+/* Each module has one, named `emulated`, which the driver fills in. */
+typedef struct {
+    struct {
+        unsigned x;
+    } thread, block;
+    void (*barrier)(void);
+    unsigned (*shuffle)(unsigned value, int from_lane);
+    void (*multiply)(EmulatedMatrix shape, void *d, const void *a, const void *b);
+    void (*copy_start)(void *shared, const void *global, int exists);
+    void (*copy_commit)(void);
+    void (*copy_wait)(int groups);
+} Emulated;
+
+/* For a kernel NAME, a module has one of these named about_NAME. */
+typedef struct {
+    void (*run)(const long long *arguments);
+    const char
+        *signature; /* a letter for each parameter: p for a pointer, or its bytes as a digit */
+    char *shared_start, *shared_end;
+} EmulatedKernel;
+
+#endif
