@@ -1,0 +1,11 @@
+/* Ctrl-C and SIGTERM, for commands that have something to keep before they end. */
+#ifndef TAPER_CLI_STOP_H
+#define TAPER_CLI_STOP_H
+
+#include <stdbool.h>
+
+/* While they are deferred, the signals only make stop_is_requested true. */
+void stop_defer(bool defers);
+bool stop_is_requested(void);
+
+#endif

@@ -1,0 +1,138 @@
+/* taper tune */
+#include "cli/bar.h"
+#include "cli/inputs.h"
+#include "cli/stop.h"
+#include "tune/tuner.h"
+
+#include <math.h>
+
+#define DEFAULT_SECONDS 60.0
+
+static void list_knobs(Job *job) {
+    KnobRows rows = device_knobs(job->arena, job->device);
+    Text *out = &job->out;
+    Table table = {job->arena, .alignments = "lll"};
+    table_add_headings(&table, "knob|values|meaning");
+    if (job->options.json) {
+        json_add_string(out, "target", job->device->target);
+        json_open(out, "knobs", '[');
+    }
+    FOR_EACH (row, rows) {
+        Text values = text_start(job->arena);
+        for (int i = 0; i < row->count; i++) {
+            const char *quote = job->options.json && row->words[0] ? "\"" : "";
+            text_add(&values, "%s%s", i ? ", " : "", quote);
+            knob_value_print(&values, row, row->values[i]);
+            text_add(&values, "%s", quote);
+        }
+        table_add(&table, "%s", row->name);
+        table_add(&table, "%s", values.chars);
+        table_add(&table, "%s", row->about);
+        if (!job->options.json)
+            continue;
+        json_open(out, NULL, '{');
+        json_add_string(out, "name", row->name);
+        json_open(out, "values", '[');
+        text_add(out, "%s", values.chars);
+        json_close(out, ']');
+        json_add_string(out, "about", row->about);
+        json_close(out, '}');
+    }
+    if (job->options.json)
+        json_close(out, ']');
+    else
+        table_print(out, &table, 0);
+}
+
+static void json_row(Text *json, const KnobRows *knobs, const TuneRow *row) {
+    json_open(json, NULL, '{');
+    json_add_string(json, "kind", row->is_layer ? "layer" : "kernel");
+    json_add_string(json, "layer", row->costliest->layer);
+    json_add_string(json, "summary", row->costliest->summary);
+    json_add_integer(json, "launches", row->launches);
+    json_add_real(json, "before_ms", row->before_ms);
+    json_add_real(json, "after_ms", row->after_ms);
+    json_open(json, "knobs", '{');
+    FOR_EACH (knob, *knobs) {
+        int value = row->setting.values[knob->knob];
+        if (setting_has(&row->setting, knob->knob) && knob->words[0])
+            json_add_string(json, knob->name, knob->words[value]);
+        else if (setting_has(&row->setting, knob->knob))
+            json_add_integer(json, knob->name, value);
+    }
+    json_close(json, '}');
+    json_close(json, '}');
+}
+
+static void report_json(Job *job, const KnobRows *knobs, const TuneResult *result) {
+    Text *json = &job->out;
+    json_add_real(json, "before_ms", result->was_tuned ? NAN : result->before_ms);
+    json_add_real(json, "after_ms", result->was_tuned ? NAN : result->after_ms);
+    json_add_integer(json, "measured", result->measured);
+    json_add_integer(json, "pruned", result->pruned);
+    json_add_integer(json, "failed", result->failed);
+    json_add_integer(json, "wrong", result->wrong);
+    json_add_bool(json, "was_tuned", result->was_tuned);
+    json_add_bool(json, "out_of_time", result->out_of_time);
+    json_add_string(json, "database", result->database);
+    json_open(json, "kernels", '[');
+    FOR_EACH (row, result->rows)
+        json_row(json, knobs, row);
+    json_close(json, ']');
+}
+
+static void report_text(Job *job, const KnobRows *knobs, const TuneResult *result) {
+    Text *text = &job->out;
+    const char *database = string_printable(job->arena, result->database);
+    if (result->was_tuned) {
+        text_add(text, "It is tuned already, in %s; --again searches on.\n", database);
+        return;
+    }
+    Table table = {job->arena, .alignments = "rrrlll"};
+    table_add_headings(&table, "before ms|after ms|launches|layer|kernel|knobs");
+    FOR_EACH (row, result->rows) {
+        table_add(&table, "%s", isnan(row->before_ms) ? "-" : string_format(job->arena, "%.3f", row->before_ms));
+        table_add(&table, "%.3f", row->after_ms);
+        table_add(&table, "%d", row->launches);
+        table_add(&table, "%s", row->costliest->layer[0] ? row->costliest->layer : "-");
+        table_add(&table, "%s%s", row->is_layer ? "all of " : "", row->costliest->summary);
+        table_add(&table, "%s", setting_describe(job->arena, knobs, &row->setting));
+    }
+    table_print(text, &table, 0);
+    text_add(text, "\nrun         %.4g ms before, %.4g ms after (%.2fx)\n", result->before_ms,
+             result->after_ms, result->before_ms / result->after_ms);
+    text_add(text, "candidates  %d measured, %d pruned, %d failed to compile or run, %d wrong\n",
+             result->measured, result->pruned, result->failed, result->wrong);
+    text_add(text, "database    %s\n", database);
+}
+
+static bool goes_on(void *bar, double share, int measured) {
+    bar_show(bar, share, 0, NAN, "tuning  %d candidates", measured);
+    return !stop_is_requested();
+}
+
+void command_tune(Job *job) {
+    const Options *options = &job->options;
+    if (options->list) {
+        list_knobs(job);
+        return;
+    }
+    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
+    TuneRequest request = {{inputs.graph, job_compile_options(job), inputs.tensors},
+                           options->seconds < 0 ? DEFAULT_SECONDS : options->seconds,
+                           options->again,
+                           goes_on,
+                           bar_start(job, 0)};
+    request.subject.options.sizes = options->specialize ? inputs.sizes : NULL;
+    stop_defer(true);
+    TuneResult result = tune(job->arena, &request);
+    bar_erase(job->bar);
+    if (result.note)
+        job_note(job, "%s", result.note);
+    if (result.interrupted)
+        reject("stopped by a signal; what was found is kept in %s", result.database);
+    if (result.out_of_time)
+        job_note(job, "the time ran out before the search did; --again goes on from here");
+    KnobRows knobs = device_knobs(job->arena, job->device);
+    (options->json ? report_json : report_text)(job, &knobs, &result);
+}
