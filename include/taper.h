@@ -86,6 +86,8 @@ TAPER_API void taper_options_free(taper_options *options);
  *   cache         the folder for compiled kernels
  *   autocast      "bf16" or "fp16": products take 16-bit operands. Inputs and outputs keep their
  *                 dtypes, and a trainer its float32 weights
+ *   tuning        a database from `taper tune`; by default the one in the cache
+ *   winograd      "false" convolves directly, which is slower but keeps the weights smaller
  *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input. They
  *                 may have another batch or RNN length than the export fixed, if no layer pins it
  *

@@ -19,6 +19,7 @@ FOLDERS = [
     "lower",
     "codegen",
     "compile",
+    "tune",
     "train",
     "api",
     "cli",

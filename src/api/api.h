@@ -71,6 +71,8 @@ typedef enum {
     CACHE,
     INPUT_SHAPES,
     AUTOCAST,
+    WINOGRAD,
+    TUNING,
     /* Only a trainer reads these. */
     LOSS,
     LABEL_SMOOTHING,
@@ -100,6 +102,7 @@ typedef enum {
 extern const char *const option_names[OPTION_COUNT];
 /* By Option, with NULL for a default. `options` may be NULL. */
 const char *const *options_values(const taper_options *options);
+bool option_truth(Arena *arena, const char *const *values, Option option, bool usual);
 /* The result is all in `arena`. *classes is 0 if the last layer stays. */
 TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes);
 QuantOptions quant_options_parse(Arena *arena, const char *const *values);

@@ -17,6 +17,8 @@ const char *const option_names[OPTION_COUNT] = {
     [CACHE] = "cache",
     [INPUT_SHAPES] = "input_shapes",
     [AUTOCAST] = "autocast",
+    [WINOGRAD] = "winograd",
+    [TUNING] = "tuning",
     [LOSS] = "loss",
     [LABEL_SMOOTHING] = "label_smoothing",
     [IGNORE_INDEX] = "ignore_index",
@@ -134,6 +136,8 @@ CompileOptions options_resolve(Arena *arena, const taper_options *options, const
         .device = device_find(arena, values[DEVICE], values[TARGET]),
         .threads = values[THREADS] ? parse_threads(values[THREADS]) : pool_default_threads(),
         .autocast = values[AUTOCAST] ? parse_autocast(values[AUTOCAST]) : AUTOCAST_OFF,
+        .avoids_winograd = !option_truth(arena, values, WINOGRAD, true),
+        .tuning_file = values[TUNING] ? string_copy(arena, values[TUNING]) : NULL,
         .cache_directory = values[CACHE] ? string_copy(arena, values[CACHE]) : NULL,
         .sizes = graph && values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES])
                                                : NULL};
@@ -157,6 +161,7 @@ static void check_value(Arena *scratch, Option option, const char *value) {
     blame_pop(&blame);
     const char *alone[OPTION_COUNT] = {0};
     alone[option] = value;
+    option_truth(scratch, alone, WINOGRAD, true);
     train_options_parse(scratch, alone, &(int64_t){0});
     quant_options_parse(scratch, alone);
 }

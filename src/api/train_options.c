@@ -39,6 +39,14 @@ static int read_choice(Reader *reader, Option option, const char *const names[2]
     return read_one_of(reader, option, names, 2, usual);
 }
 
+bool option_truth(Arena *arena, const char *const *values, Option option, bool usual) {
+    Reader reader = {.arena = arena, .values = values};
+    blame_push(&reader.blame, "option", NULL);
+    bool truth = read_choice(&reader, option, truths, usual);
+    blame_pop(&reader.blame);
+    return truth;
+}
+
 /* From 0 up to, and not including, `limit`. */
 static double read_real(Reader *reader, Option option, double limit, const char *range,
                         double usual) {

@@ -68,7 +68,8 @@ void bar_show(Bar *bar, double share, int64_t samples, double loss, const char *
     double rate = (double)samples / elapsed;
     if (!isnan(loss))
         text_add(&words, "  loss %.4g", loss);
-    text_add(&words, "  %.*f samples/s", rate < 100, rate);
+    if (samples)
+        text_add(&words, "  %.*f samples/s", rate < 100, rate);
     if (share > bar->first_share)
         text_add(&words, "  %s left",
                  describe_duration(scratch, elapsed * (1 - share) / (share - bar->first_share)));

@@ -88,6 +88,8 @@ CompileOptions job_compile_options(const Job *job) {
     int threads = job->options.threads ? job->options.threads : pool_default_threads();
     return (CompileOptions){.device = job->device,
                             .threads = threads,
+                            .avoids_winograd = job->options.no_winograd,
+                            .tuning_file = job->options.tuning,
                             .autocast = (Autocast)(AUTOCAST_BF16 + job->options.autocast)};
 }
 
@@ -105,14 +107,6 @@ Program *job_program(const Job *job, Arena *arena, const Build *build) {
     if (note)
         job_note(job, "%s", note);
     return program;
-}
-
-Tensor *bind_outputs(Arena *arena, Instance *instance, const Graph *graph, const Tensor *inputs) {
-    Tensor *outputs = NEW_ARRAY(arena, Tensor, graph->outputs.count);
-    instance_bind(instance, graph->inputs.count, inputs, outputs);
-    for (Tensor *output = outputs; output < outputs + graph->outputs.count; output++)
-        *output = tensor_create(arena, output->dtype, output->rank, output->shape);
-    return outputs;
 }
 
 int64_t *example_sizes(Arena *arena, const Graph *graph) {

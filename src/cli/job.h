@@ -4,7 +4,7 @@
 
 #include "cli/options.h"
 #include "cli/report.h"
-#include "compile/program.h"
+#include "compile/timing.h"
 #include "graph/model.h"
 
 typedef struct {
@@ -38,8 +38,6 @@ Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t
 /* Shows the notes of the build and of the cache. */
 Program *job_program(const Job *job, Arena *arena, const Build *build);
 
-/* Binds the instance, and makes room in `arena` for its outputs. */
-Tensor *bind_outputs(Arena *arena, Instance *instance, const Graph *graph, const Tensor *inputs);
 /* Each symbol's value in the exported example. */
 int64_t *example_sizes(Arena *arena, const Graph *graph);
 /* "out0", "out1", ... */

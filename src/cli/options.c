@@ -41,7 +41,8 @@ enum {
     BENCH = 1 << COMMAND_bench,
     INSPECT = 1 << COMMAND_inspect,
     VERIFY = 1 << COMMAND_verify,
-    WITH_INPUTS = RUN | BENCH | VERIFY,
+    TUNE = 1 << COMMAND_tune,
+    WITH_INPUTS = RUN | BENCH | VERIFY | TUNE,
     TRAIN = 1 << COMMAND_train,
     EVAL = 1 << COMMAND_eval,
     QUANTIZE = 1 << COMMAND_quantize,
@@ -72,6 +73,11 @@ static const Flag flags[] = {
     {"--runs", 0, BENCH, VALUE_COUNT, AT(runs), "N", "time N runs"},
     {"--seconds", 0, BENCH, VALUE_REAL, AT(seconds), "X", "time runs for X seconds (2)"},
     {"--profile", 0, BENCH, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
+    {"--seconds", 0, TUNE, VALUE_REAL, AT(seconds), "X", "search for about X seconds (60)"},
+    {"--again", 0, TUNE, VALUE_NONE, AT(again), "", "search on, though the model is tuned"},
+    {"--list", 0, TUNE, VALUE_NONE, AT(list), "", "print the target's knobs; needs no model"},
+    {"--data", 0, TUNE, VALUE_TEXT, AT(training.data), "DATA", "tune a training step on this data"},
+    {"--batch", 0, TUNE, VALUE_COUNT, AT(training.batch), "N", "of that step, as for train"},
     {"--stage", 0, INSPECT, VALUE_STAGE, AT(stage), "STAGE", "graph, kernels, source or binary"},
     {"--output", 'o', INSPECT, VALUE_TEXT, AT(output), "DIR", "keep the files of --stage binary"},
     {"--tolerance", 0, VERIFY, VALUE_REAL, AT(tolerance), "X",
@@ -183,6 +189,10 @@ static const Flag flags[] = {
     {"--threads", 0, WITH_MODEL, VALUE_COUNT, AT(threads), "N", "threads to use (one a core)"},
     {"--autocast", 0, WITH_MODEL, VALUE_CHOICE, AT(autocast), "bf16|fp16",
      "multiply in 16 bits, and add in float32"},
+    {"--tuning", 0, WITH_MODEL, VALUE_TEXT, AT(tuning), "FILE",
+     "the tuning database (the cache's)"},
+    {"--no-winograd", 0, WITH_MODEL, VALUE_NONE, AT(no_winograd), "",
+     "convolve directly: slower, in less memory"},
     {"--json", 0, ALL, VALUE_NONE, AT(json), "", "print one JSON object"},
     {"--quiet", 'q', ALL, VALUE_NONE, AT(quiet), "", "print no notes"},
     {"--help", 'h', ANYWHERE, VALUE_NONE, AT(help), "", "print this help"},
@@ -411,12 +421,17 @@ static void check_training(const Options *options) {
 static void check_together(const Options *options) {
     if (options->command == COMMAND_NONE)
         reject("a command is needed");
-    if (commands[options->command].takes_model && !options->model)
+    if (commands[options->command].takes_model && !options->model && !options->list)
         reject("a model is needed: a .pt2 file from torch.export.save");
     if (WITH_DATA & 1 << options->command)
         check_training(options);
     if (options->threads > MAX_THREADS)
         reject("--threads can be at most %d", MAX_THREADS);
+    if (options->command == COMMAND_tune && options->seconds == 0)
+        reject("--seconds must be above zero");
+    if (options->command == COMMAND_tune &&
+        (options->training.data ? options->inputs.count : options->training.batch))
+        reject("give inputs to tune inference, or --data and --batch to tune training");
     if (options->runs && options->seconds >= 0)
         reject("give --runs or --seconds, not both");
     if (options->command == COMMAND_inspect && options->output && options->stage != STAGE_BINARY)

@@ -14,6 +14,7 @@
     X(eval, true, false, "Measure a model's loss and accuracy on a data set") \
     X(train, true, false, "Train a model on a data set, and write it back") \
     X(quantize, true, false, "Quantize a model to int8, by calibration or by training") \
+    X(tune, true, true, "Find the fastest schedules for a model on this device") \
     X(devices, false, false, "List the targets, the C compiler and the cache")
 
 typedef enum {
@@ -63,13 +64,13 @@ typedef struct {
     Command command;
     const char *model;
     LIST(const char *) inputs;
-    const char *output, *labels, *device, *target;
+    const char *output, *labels, *device, *target, *tuning;
     Channels mean, std;
     Stage stage;
     int autocast; /* a place among the flag's choices, or negative */
     int threads, top, runs;
     double seconds, tolerance;
-    bool json, quiet, help, version, specialize, profile;
+    bool json, quiet, help, version, specialize, profile, no_winograd, list, again;
     Training training;
     QuantizeFlags quantize;
 } Options;

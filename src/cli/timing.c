@@ -1,34 +1,9 @@
 #include "cli/timing.h"
 
-#include "base/clock.h"
-
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* A model with state starts afresh each time, or its cache of keys and values would overflow. */
-double time_one_run(Instance *instance, const Tensor *inputs, const Tensor *outputs,
-                    double *launch_seconds) {
-    instance_reset(instance);
-    double start = clock_seconds();
-    instance_run(instance, inputs, outputs, launch_seconds);
-    return 1e3 * (clock_seconds() - start);
-}
-
-static int compare_reals(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-void sort_reals(double *values, int count) {
-    qsort(values, (size_t)count, sizeof *values, compare_reals);
-}
-
-double quantile(const double *sorted, int count, double share) {
-    double place = share * (count - 1), below = sorted[(int)floor(place)];
-    return below + (sorted[(int)ceil(place)] - below) * (place - floor(place));
-}
 
 /* getrusage will not do: its peak includes that of the process that started this one. */
 int64_t peak_resident_bytes(void) {

@@ -5,6 +5,7 @@
 #include "base/integer.h"
 #include "cli/bar.h"
 #include "cli/outputs.h"
+#include "cli/stop.h"
 #include "cli/timing.h"
 #include "pt2/write.h"
 #include "train/quantize.h"
@@ -13,26 +14,11 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 static const double default_rates[] = {[OPTIMIZER_SGD] = 0.01, [OPTIMIZER_ADAMW] = 0.001};
-
-static atomic_bool stop_requested;
-
-static void request_stop(int number) {
-    (void)number;
-    stop_requested = true;
-}
-
-static void on_signals(void (*handler)(int)) {
-    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-}
 
 /* NULL if the output is a device or a pipe, beside which no file belongs. */
 static const char *checkpoint_path(const Job *job) {
@@ -241,7 +227,7 @@ static void train(void *argument) {
             show_epoch(run);
         else
             show_progress(run, event);
-        if (stop_requested) {
+        if (stop_is_requested()) {
             loop_checkpoint(run->loop);
             reject("stopped by a signal after step %" PRId64 " of %" PRId64,
                    loop_progress(run->loop)->step, loop_progress(run->loop)->steps);
@@ -352,7 +338,7 @@ void training_carry_out(TrainingRun *run) {
     blame_pop(&job->blame);
     if (!run->options.resume)
         set_old_checkpoint_aside(job, run->options.checkpoint);
-    on_signals(request_stop); /* Until now there was nothing to keep. */
+    stop_defer(true); /* Until now there was nothing to keep. */
     show_plan(run);
 
     const Progress *progress = loop_progress(run->loop);
@@ -361,7 +347,7 @@ void training_carry_out(TrainingRun *run) {
     if (!attempt(train_and_save, run, &error))
         explain_what_is_left(run, &error);
     if (run->quantizer) /* which has yet to be measured */
-        on_signals(SIG_DFL);
+        stop_defer(false);
 }
 
 static void save_trained(TrainingRun *run) {

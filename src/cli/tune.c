@@ -1,7 +1,10 @@
 /* taper tune */
 #include "cli/bar.h"
+#include "cli/data.h"
 #include "cli/inputs.h"
 #include "cli/stop.h"
+#include "data/loader.h"
+#include "train/trainer.h"
 #include "tune/tuner.h"
 
 #include <math.h>
@@ -91,7 +94,8 @@ static void report_text(Job *job, const KnobRows *knobs, const TuneResult *resul
     Table table = {job->arena, .alignments = "rrrlll"};
     table_add_headings(&table, "before ms|after ms|launches|layer|kernel|knobs");
     FOR_EACH (row, result->rows) {
-        table_add(&table, "%s", isnan(row->before_ms) ? "-" : string_format(job->arena, "%.3f", row->before_ms));
+        table_add(&table, "%s",
+                  isnan(row->before_ms) ? "-" : string_format(job->arena, "%.3f", row->before_ms));
         table_add(&table, "%.3f", row->after_ms);
         table_add(&table, "%d", row->launches);
         table_add(&table, "%s", row->costliest->layer[0] ? row->costliest->layer : "-");
@@ -111,19 +115,41 @@ static bool goes_on(void *bar, double share, int measured) {
     return !stop_is_requested();
 }
 
+static Subject inference_subject(Job *job, const Model *model) {
+    Inputs inputs = inputs_load(job, model->graph);
+    Subject subject = {inputs.graph, job_compile_options(job), inputs.tensors};
+    subject.options.sizes = job->options.specialize ? inputs.sizes : NULL;
+    return subject;
+}
+
+static Subject training_subject(Job *job, const Model *model) {
+    Task task = task_start(job, model);
+    Data data = task_open(job, &task, job->options.training.data);
+    Sampling sampling = {data.dataset, data.batch, data.dataset->count, .shuffle = false};
+    const Tensor *columns = loader_next(loader_start(job->arena, &sampling, 0, 1, 1));
+    int count = data.dataset->input_count;
+    Subject subject = {.options = job_compile_options(job)};
+    subject.options.trains = true;
+    TrainOptions train = {.loss = task.loss, .optimizer = {.kind = OPTIMIZER_SGD, .momentum = 0.9}};
+    Trainer *trainer = trainer_create(job->arena, task.model, &train, &subject.options);
+    Tensor *inputs;
+    subject.graph =
+        trainer_rehearsal(job->arena, trainer, &(Batch){count, columns, columns[count]}, &inputs);
+    subject.inputs = inputs;
+    return subject;
+}
+
 void command_tune(Job *job) {
     const Options *options = &job->options;
     if (options->list) {
         list_knobs(job);
         return;
     }
-    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
-    TuneRequest request = {{inputs.graph, job_compile_options(job), inputs.tensors},
-                           options->seconds < 0 ? DEFAULT_SECONDS : options->seconds,
-                           options->again,
-                           goes_on,
-                           bar_start(job, 0)};
-    request.subject.options.sizes = options->specialize ? inputs.sizes : NULL;
+    const Model *model = job_load(job, true);
+    TuneRequest request = {
+        (options->training.data ? training_subject : inference_subject)(job, model),
+        options->seconds < 0 ? DEFAULT_SECONDS : options->seconds, options->again, goes_on,
+        bar_start(job, 0)};
     stop_defer(true);
     TuneResult result = tune(job->arena, &request);
     bar_erase(job->bar);

@@ -3,8 +3,11 @@
 
 #include "base/environment.h"
 #include "base/integer.h"
+#include "codegen/gpu/knobs.h"
+#include "compile/tunables.h"
 #include "graph/rewrite.h"
 #include "lower/integers.h"
+#include "lower/keys.h"
 #include "lower/lower.h"
 #include "passes/passes.h"
 
@@ -16,6 +19,7 @@ typedef struct {
     Arena *arena;
     Build *build;
     Plan *plan;
+    Chooser *chooser;
     Map sources; /* each one's index */
 } Builder;
 
@@ -77,24 +81,29 @@ static void add_step(Builder *builder, Steps *steps, Step step, const char *sche
                   kernel_bytes(kernel) * repeats});
 }
 
-static void add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kernel, Steps *steps) {
+/* These return the knobs that bear on the kernel. */
+static Setting add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kernel,
+                            const Setting *wanted, Steps *steps) {
     const CompileOptions *options = &builder->build->options;
     Plan *plan = builder->plan;
     ExprPool *pool = plan->lowered->pool;
     Schedule schedule = schedule_create(
-        pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, NULL);
+        pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, wanted);
     int source =
         add_source(builder, codegen_kernel(scratch, pool, options->device, kernel, &schedule));
     add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, .source = source},
              schedule_describe(builder->arena, options->device, &schedule));
     plan->most_arguments = (int)max_int(plan->most_arguments, kernel->buffers.count);
+    return schedule.knobs;
 }
 
-static void add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *kernel, Steps *steps) {
+static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *kernel,
+                             const Setting *wanted, Steps *steps) {
     Arena *arena = builder->arena;
     const CompileOptions *options = &builder->build->options;
     ExprPool *pool = builder->plan->lowered->pool;
-    GpuSchedule schedule = gpu_schedule_default(pool, options->device, kernel);
+    Setting knobs = {0};
+    GpuSchedule schedule = gpu_schedule_with(pool, options->device, kernel, wanted, &knobs);
     if (options->adjust_gpu_schedule)
         options->adjust_gpu_schedule(options->adjust_context, kernel, &schedule);
     GpuLaunches launches = gpu_launches(scratch, pool, options->device, kernel, &schedule);
@@ -109,6 +118,7 @@ static void add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *kernel
         add_step(builder, steps, (Step){kernel, .source = source, .launch = launch},
                  i ? "adds the parts" : gpu_schedule_describe(arena, &schedule));
     }
+    return knobs;
 }
 
 static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
@@ -117,7 +127,15 @@ static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
         Blame blame;
         blame_push(&blame, "layer", (*kernel)->subject->layer);
         Arena *scratch = arena_create(builder->arena);
-        (is_gpu ? add_gpu_steps : add_cpu_step)(builder, scratch, *kernel, steps);
+        int first = builder->build->launches.count;
+        /* What runs only once is not worth tuning. */
+        const char *key =
+            (*kernel)->region->kind == REGION_PREPARE ? NULL : kernel_key(scratch, *kernel);
+        const Setting *wanted = key ? chooser_setting(builder->chooser, *kernel, key) : NULL;
+        Setting knobs =
+            (is_gpu ? add_gpu_steps : add_cpu_step)(builder, scratch, *kernel, wanted, steps);
+        if (key)
+            chooser_record(builder->chooser, *kernel, key, &knobs, first);
         arena_free(scratch);
         blame_pop(&blame);
     }
@@ -154,7 +172,7 @@ char *build_prelude(Arena *arena, const Device *device) {
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
-    const Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
+    Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
     graph = lower_integers(graph);
     if (!options->trains)
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
@@ -165,12 +183,15 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     build->options.is_cautious |= environment_value("TAPER_GPU_CAUTIOUS") != NULL;
     if (options->cache_directory)
         build->options.cache_directory = string_copy(arena, options->cache_directory);
-    int threads = options->device->gpu ? 1 : options->threads;
-    plan->lowered = lower(
-        graph, (Target){options->device, threads, options->trains, options->avoids_winograd, NULL});
+    if (options->tuning_file)
+        build->options.tuning_file = string_copy(arena, options->tuning_file);
 
     Arena *scratch = arena_create(arena);
-    Builder builder = {arena, build, plan, map_start(scratch)};
+    Builder builder = {arena, build, plan, chooser_create(arena, scratch, build, graph),
+                       map_start(scratch)};
+    int threads = options->device->gpu ? 1 : options->threads;
+    plan->lowered = lower(graph, (Target){options->device, threads, options->trains,
+                                          options->avoids_winograd, builder.chooser->settings});
     add_steps(&builder, &plan->lowered->prepare, &plan->prepare);
     add_steps(&builder, &plan->lowered->run, &plan->run);
     bool *seen = NEW_ARRAY(scratch, bool, plan->lowered->buffers.count);

@@ -25,6 +25,8 @@ typedef struct {
     bool trains; /* the graph is a training step, to be compiled in the mode that it has */
     Autocast autocast;
     bool avoids_winograd;
+    const char *tuning_file; /* the tuning database, or NULL for the cache's */
+    const Map *settings;     /* if not NULL, a Setting by key, in place of that database */
     /* On a GPU: gives each buffer a block of its own and waits for each launch, so that a stray
      * access is caught and its kernel named. $TAPER_GPU_CAUTIOUS sets it too. */
     bool is_cautious;
@@ -44,6 +46,7 @@ typedef struct {
 } Launch;
 
 typedef struct Plan Plan;
+typedef struct Tunable Tunable;
 
 typedef struct {
     CompileOptions options;
@@ -53,14 +56,16 @@ typedef struct {
     LIST(Launch) launches;
     int64_t weight_bytes, arena_bytes; /* prepared weights; working memory for the example */
     const Plan *plan;
+    LIST(Tunable *) tunables;
+    Map tunables_by_key;
 } Build;
 
 typedef struct Program Program;
 typedef struct Instance Instance;
 
 /* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight but
- * zero points.
- * The graph is not touched, and its weights must stay readable until program_create returns. */
+ * zero points. The graph is not touched, and its weights must stay readable until program_create
+ * returns. */
 Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *options);
 
 char *build_prelude(Arena *arena, const Device *device);

@@ -107,7 +107,10 @@ static void read_entries(void *argument) {
         bool usable = string_equal(fields[FIELD_GENERATION], generation) &&
                       setting_parse(arena, &rows, fields[FIELD_KNOBS], setting);
         map_put(usable ? &tunings->settings : &tunings->stale, key, setting);
-        if (usable && string_equal(fields[FIELD_STATE], "finished"))
+        bool finished = usable && string_equal(fields[FIELD_STATE], "finished");
+        if (usable)
+            PUSH(arena, tunings->entries, (Tuning){key, *setting, finished});
+        if (finished)
             map_put(&tunings->finished, key, setting);
     }
     if (all.damaged)
@@ -116,8 +119,9 @@ static void read_entries(void *argument) {
 }
 
 Tunings tunings_read(Arena *arena, const TuningPlace *place, bool must_exist) {
-    Reading reading = {arena, place, tunings_path(arena, place),
-                       .tunings = {map_start(arena), map_start(arena), map_start(arena), NULL}};
+    Reading reading = {
+        arena, place, tunings_path(arena, place),
+        .tunings = {.settings = map_start(arena), map_start(arena), map_start(arena)}};
     Error error;
     bool is_wanted = reading.path && ((place->path && must_exist) || !access(reading.path, F_OK));
     if (!is_wanted || attempt(read_entries, &reading, &error))
@@ -157,7 +161,8 @@ static void write_entries(void *argument) {
     const Writing *writing = argument;
     Arena *arena = writing->arena;
     const TuningPlace *place = writing->place;
-    const char *problem = place->path ? NULL : cache_folder_open(arena, place->cache_directory).problem;
+    const char *problem =
+        place->path ? NULL : cache_folder_open(arena, place->cache_directory).problem;
     if (problem)
         fail_with(ERROR_IO, "%s; --tuning FILE keeps the results elsewhere", problem);
     const char *path = tunings_path(arena, place);
@@ -166,7 +171,8 @@ static void write_entries(void *argument) {
     Text text = text_start(arena);
     Map written = map_start(arena);
     text_add(&text, "%s\n", heading);
-    for (const Tuning *entry = writing->entries; entry < writing->entries + writing->count; entry++) {
+    for (const Tuning *entry = writing->entries; entry < writing->entries + writing->count;
+         entry++) {
         const char *name = string_format(arena, "%s %s %s %d", place->device->target,
                                          threads_of(arena, place), entry->key, TUNING_GENERATION);
         map_put(&written, name, arena);

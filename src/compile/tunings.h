@@ -17,9 +17,10 @@ typedef struct {
 
 /* The entries for one target and number of threads. */
 typedef struct {
-    Map settings; /* a Setting by key */
-    Map finished; /* of those keys */
-    Map stale;    /* the keys whose entries cannot be used */
+    LIST(Tuning) entries;
+    Map settings;     /* their Setting by key */
+    Map finished;     /* of those keys */
+    Map stale;        /* the keys whose entries cannot be used */
     const char *note; /* about damage; or NULL */
 } Tunings;
 

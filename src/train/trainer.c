@@ -105,6 +105,8 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                          .noted = map_start(arena)};
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
+    if (compile->tuning_file)
+        trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)
         trainer->compile.cache_directory = string_copy(arena, compile->cache_directory);
     trainer->freeze_norms_after = options->freezes_norms ? 0 : INT64_MAX;
@@ -201,8 +203,7 @@ static void note_unreached(Trainer *trainer, Arena *arena) {
                      first));
 }
 
-static void compile_step(void *context) {
-    Work *work = context;
+static Graph *make_step(Work *work) {
     Compiled *compiled = work->compiled;
     Method *method = &work->trainer->state->method;
     const Batch *batch = work->batch;
@@ -220,10 +221,16 @@ static void compile_step(void *context) {
         graph = quantizer_fake(work->trainer->quantizer, graph,
                                compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : RANGES_MOVE);
     method->freezes_norms = compiled->phase & NORMS_FROZEN;
-    compile_graph(work->trainer, compiled, step_graph(graph, method, class_axis));
+    return step_graph(graph, method, class_axis);
+}
+
+static void compile_step(void *context) {
+    Work *work = context;
+    Compiled *compiled = work->compiled;
+    compile_graph(work->trainer, compiled, make_step(work));
     note_unreached(work->trainer, work->scratch);
-    compiled->key_count = compiled->input_count - batch->input_count - 2;
-    compiled->keys = NEW_ARRAY(arena, int32_t, 2 * compiled->key_count);
+    compiled->key_count = compiled->input_count - work->batch->input_count - 2;
+    compiled->keys = NEW_ARRAY(compiled->arena, int32_t, 2 * compiled->key_count);
 }
 
 static void check_labels(void *context) {
@@ -269,6 +276,32 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
 
 const Build *trainer_prepare(Trainer *trainer, const Batch *batch) {
     return program_for(trainer, batch)->build;
+}
+
+const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batch,
+                               Tensor **inputs) {
+    Work work = {trainer, &(Compiled){.arena = arena}, batch, arena, 0};
+    Graph *graph = make_step(&work);
+    check_labels(&work);
+    Map moments = map_start(arena);
+    FOR_EACH (parameter, trainer->state->method.parameters)
+        *map_slot(&moments, &(*parameter)->moments[0], sizeof(Weight *)) = *parameter;
+    FOR_EACH (update, graph->updates)
+        if (map_find(&moments, &update->target->at->weight, sizeof(Weight *)))
+            graph_add_output(graph, "gradient", update->value);
+    graph->updates.count = 0;
+    int count = graph->inputs.count;
+    Tensor *all = *inputs = NEW_ARRAY(arena, Tensor, count);
+    for (int i = 0; i < count; i++) {
+        Tensor type = type_resolve(&graph->inputs.items[i].node->type, NULL);
+        all[i] = i < batch->input_count ? batch->inputs[i]
+                 : i == count - 2       ? batch->labels
+                                        : tensor_create(arena, type.dtype, type.rank, type.shape);
+    }
+    double *rates = all[count - 1].data;
+    rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
+    rates[RATE_SCALE] = 1;
+    return graph;
 }
 
 typedef struct {

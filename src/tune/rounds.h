@@ -3,7 +3,6 @@
 #ifndef TAPER_TUNE_ROUNDS_H
 #define TAPER_TUNE_ROUNDS_H
 
-#include "compile/tunings.h"
 #include "tune/search.h"
 #include "tune/tuner.h"
 

@@ -3,7 +3,7 @@
 #ifndef TAPER_TUNE_SEARCH_H
 #define TAPER_TUNE_SEARCH_H
 
-#include "compile/program.h"
+#include "compile/tunables.h"
 
 typedef struct {
     Arena *arena;

@@ -6,6 +6,7 @@
 #include <math.h>
 
 enum { FEWEST_TURNS = 7, MOST_TURNS = 60 };
+enum { STEP_OUTPUTS = 2 }; /* the loss, and whether the step is taken */
 
 Variant *variant_create(Arena *arena, const Subject *subject, const Map *settings) {
     Arena *own = arena_create(arena);
@@ -29,32 +30,35 @@ void variant_load(Variant *variant) {
     run_once(variant, NULL);
 }
 
-/* Where a model rounds to 16 or 8 bits, another order of summing flips some of those roundings. */
-static double tolerance_of(const Graph *graph) {
-    FOR_EACH (node, graph->nodes)
-        if (is_half(dtype_of(*node)) || (*node)->op == OP_quantize ||
-            (*node)->op == OP_fake_quantize)
-            return 2e-2;
-    return 1e-4;
+/* Another order of summing flips some of a model's roundings to 16 or 8 bits, and in a gradient
+ * some of its ReLUs. */
+static double tolerance_of(const Build *build) {
+    bool flips = build->options.trains;
+    FOR_EACH (node, build->graph->nodes)
+        flips |= is_half(dtype_of(*node)) || (*node)->op == OP_quantize ||
+                 (*node)->op == OP_fake_quantize;
+    return flips ? 2e-2 : 1e-4;
 }
 
-static bool tensors_agree(const Tensor *actual, const Tensor *expected, double tolerance) {
-    double error = 0, size = 0;
-    for (int64_t i = 0, count = tensor_count(expected); i < count; i++) {
-        double a = tensor_get(actual, i), b = tensor_get(expected, i);
-        if (a == b ? isinf(a) : isnan(a) && isnan(b))
-            continue;
-        error += (a - b) * (a - b);
-        size += b * b;
-    }
-    return isfinite(error) && error <= tolerance * tolerance * size;
-}
-
+/* Gradients are judged all together, since some are nothing but rounding errors. */
 bool variant_agrees(const Variant *variant, const Variant *reference) {
-    const Graph *graph = reference->build->graph;
-    for (int i = 0; i < graph->outputs.count; i++)
-        if (!tensors_agree(&variant->outputs[i], &reference->outputs[i], tolerance_of(graph)))
+    const Build *build = reference->build;
+    double error = 0, size = 0, tolerance = tolerance_of(build);
+    for (int output = 0, count = build->graph->outputs.count; output < count; output++) {
+        const Tensor *actual = &variant->outputs[output], *expected = &reference->outputs[output];
+        for (int64_t i = tensor_count(expected) - 1; i >= 0; i--) {
+            double a = tensor_get(actual, i), b = tensor_get(expected, i);
+            if (a == b ? isinf(a) : isnan(a) && isnan(b))
+                continue;
+            error += (a - b) * (a - b);
+            size += b * b;
+        }
+        if (build->options.trains && output >= STEP_OUTPUTS && output + 1 < count)
+            continue;
+        if (!isfinite(error) || error > tolerance * tolerance * size)
             return false;
+        error = size = 0;
+    }
     return true;
 }
 
@@ -83,7 +87,8 @@ Comparison variants_compare(Arena *arena, const Variant *first, const Variant *s
         map_put(&comparison.by_key, (*tunable)->key, NEW(arena, Timings));
     bool warms_up = run_once(first, NULL) < ms_to_outlast_caches;
     double end = clock_seconds() + seconds;
-    for (int turn = 0; turn < FEWEST_TURNS || (turn < MOST_TURNS && clock_seconds() < end); turn++) {
+    for (int turn = 0; turn < FEWEST_TURNS || (turn < MOST_TURNS && clock_seconds() < end);
+         turn++) {
         take_turn(arena, &comparison, first, 0, warms_up);
         take_turn(arena, &comparison, second, 1, warms_up);
     }

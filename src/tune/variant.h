@@ -3,7 +3,7 @@
 #ifndef TAPER_TUNE_VARIANT_H
 #define TAPER_TUNE_VARIANT_H
 
-#include "compile/program.h"
+#include "compile/tunables.h"
 
 /* What is being tuned. */
 typedef struct {

@@ -267,9 +267,9 @@ Arena *trials_arena(Trials *trials) {
 static void add(Trials *trials, const Graph *graph, uint64_t seed, const Device *device,
                 int threads) {
     Trial *trial = &trials->waiting[trials->count];
-    *trial =
-        (Trial){arena_create(trials->batch), graph, seed,
-                .options = {.device = device, .threads = threads}, .compiles = trials->compiles};
+    *trial = (Trial){arena_create(trials->batch), graph, seed,
+                     .options = {.device = device, .threads = threads, .avoids_winograd = true},
+                     .compiles = trials->compiles};
     if (trials->on_gpu.device)
         trial->options = trials->on_gpu;
     trials->count += try_part(trials, trial, build_trial);
