@@ -5,12 +5,13 @@ set(stand_in_folder ${CMAKE_BINARY_DIR}/stand-in)
 file(MAKE_DIRECTORY ${stand_in_folder})
 
 function(add_stand_in name dialect)
-  add_library(${name} MODULE ${stand_in_sources} src/base/dtype.c)
+  add_library(${name} MODULE ${stand_in_sources} src/base/dtype.c src/base/error.c)
   target_include_directories(${name} PRIVATE tests/c)
   target_compile_definitions(
     ${name} PRIVATE EMULATED_${dialect}
                     EMULATION_HEADER="${CMAKE_SOURCE_DIR}/tests/c/stand_in/emulation.hpp")
   target_compile_options(${name} PRIVATE -fno-sanitize=all)
+  target_link_options(${name} PRIVATE -fno-sanitize=all LINKER:--no-undefined)
   target_link_libraries(${name} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${stand_in_folder})
   add_dependencies(test_support ${name})
