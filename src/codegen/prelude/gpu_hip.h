@@ -82,7 +82,8 @@ typedef _Float16 Halves __attribute__((ext_vector_type(4)));
 typedef i16 Shorts __attribute__((ext_vector_type(4)));
 #define MATRIX(name, sum, count, operand, instruction) \
     INLINE void matrix_##name(sum *d, const u32 *a, const u32 *b) { \
-        sum __attribute__((ext_vector_type(count))) all; \
+        typedef sum Sums __attribute__((ext_vector_type(count))); \
+        Sums all; \
         operand left, right; \
         __builtin_memcpy(&left, a, sizeof left); \
         __builtin_memcpy(&right, b, sizeof right); \
