@@ -242,6 +242,8 @@ static void place_leaf(Fuser *fuser, const Node *leaf) {
 
 static void fuse_node(Fuser *fuser, const Node *node) {
     const Entry *entry = entry_of(fuser, node);
+    if (see_through_pad(fuser, node))
+        return;
     if (node->op == OP_input || node->op == OP_weight || assemble(fuser, node)) {
         load_everywhere(fuser, node, NULL);
     } else if (entry->chain && stays_in_chain(fuser, node)) {
@@ -329,7 +331,8 @@ Lowered *lower(const Graph *original, Target target) {
                    graph,
                    facts_create(scratch, graph, graph),
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
-                   .lowered = NEW(arena, Lowered)};
+                   .lowered = NEW(arena, Lowered),
+                   .has_borders = target.device->gpu};
     fuser.lowered->pool = graph->pool;
     fuser.lowered->layers = spans;
     const int *uses = graph_count_uses(scratch, graph, NULL);

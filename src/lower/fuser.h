@@ -25,6 +25,7 @@ typedef struct {
     bool must_load, padded;
     int lookup_count;
     Formula **lookups;
+    const Border *border;
 } Request;
 
 /* A contraction and the nodes after it that its kernel computes while the result is in registers.
@@ -59,6 +60,7 @@ typedef struct {
     LIST(Region *) branches;
     Kernels kernels;
     Lowered *lowered;
+    bool has_borders; /* loads may skip what a pad would add */
 } Fuser;
 
 static inline Entry *entry_of(const Fuser *fuser, const Node *node) {
@@ -108,7 +110,9 @@ void deliver(Fuser *fuser, const Node *node, Place place, Region *region, int po
 
 /* assemble.c: stores a node that is no formula of its inputs, or returns false. */
 bool assemble(Fuser *fuser, const Node *node);
-/* attend.c: the same, for an `attend` or for a cast that is its only user. */
+/* borders.c: asks a pad's input for each element that was asked of the pad, or returns false. */
+bool see_through_pad(Fuser *fuser, const Node *node);
+/* attend.c: stores an `attend`, or a cast that is its only user, or returns false. */
 bool assemble_attention(Fuser *fuser, const Node *stored);
 
 /* finish.c: orders and simplifies the kernels, and finds the buffers' lifetimes. */

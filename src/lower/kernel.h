@@ -39,12 +39,21 @@ typedef struct {
 
 typedef struct Formula Formula;
 
+/* Padding that is in no memory. A load gives `value`, and reads nothing, unless each index is from
+ * 0 up to its extent. Only a GPU's kernels have it. */
+typedef struct {
+    int count;
+    Expr indices[MAX_RANK], extents[MAX_RANK];
+    Scalar value;
+} Border;
+
 /* An element of a buffer. Lookup i gives the offset's variable VARIABLE_LOOKUP + i its value. */
 typedef struct {
     Buffer *buffer;
     Expr offset;
     int lookup_count;
     Formula **lookups;
+    Border *border; /* or NULL */
 } Access;
 
 typedef enum {

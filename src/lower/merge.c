@@ -40,7 +40,7 @@ static bool is_plain(const Kernel *kernel) {
 /* The store whose very element the load reads, or NULL. */
 static const Store *source_of(const Kernel *kernel, const Access *load) {
     FOR_EACH (store, kernel->stores)
-        if ((*store)->access.buffer == load->buffer &&
+        if ((*store)->access.buffer == load->buffer && !load->border &&
             expr_same((*store)->access.offset, load->offset))
             return *store;
     return NULL;

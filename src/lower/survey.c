@@ -20,6 +20,10 @@ static Variables visit_access(Survey *survey, Access *access) {
     Variables variables = expr_variables(access->offset);
     for (int i = 0; i < access->lookup_count; i++)
         variables |= visit_formula(survey, access->lookups[i]);
+    for (int i = 0; access->border && i < access->border->count; i++) {
+        variables |= expr_variables(access->border->indices[i]);
+        PUSH(survey->seen.arena, survey->exprs, &access->border->indices[i]);
+    }
     if (is_new(survey, access->buffer))
         PUSH(survey->arena, survey->kernel->buffers, access->buffer);
     PUSH(survey->seen.arena, survey->exprs, &access->offset);

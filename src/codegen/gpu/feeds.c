@@ -21,8 +21,7 @@ Feed gpu_feed(Writer *w, const Tile *tile, int number) {
     feed.along_depth = gpu_stride(access, c->depth) <= gpu_stride(access, feed.side);
     int most = (int)min_int(w->schedule->vector, feed.along_depth ? t->depth : feed.lines);
     feed.width = gpu_access_width(w->kernel, access, feed.along_depth ? c->depth : feed.side, most);
-    feed.direct = w->gpu->copies_directly && feed.along_depth && feed.held == feed.load->dtype &&
-                  feed.width * dtype_info[feed.held].bytes == ACCESS_BYTES;
+    feed.direct = feed.along_depth && gpu_copies_directly(w->gpu, feed.load, feed.held, feed.width);
     return feed;
 }
 
@@ -68,8 +67,8 @@ static const char *place_in_stage(Writer *w, const Feed *feed, const char *stage
                          feed->offset + element * (feed->along_depth ? bytes : pitch));
 }
 
-/* The part that does not change from step to step stands apart, for the compiler to hoist. */
-static const char *find_run(Writer *w, const Feed *feed, const char *step, Expr *depth_runs) {
+/* Returns the run's first point, and declares whether it `exists`. */
+static const Point *find_run(Writer *w, const Feed *feed, const char *step, bool whole) {
     const Contraction *c = feed->tile->contraction;
     int along_side = feed->along_depth ? 1 : feed->width, along_depth = feed->width / along_side;
     Expr lines = expr_div(kernel_count(w->kernel, feed->side), fixed(along_side));
@@ -79,12 +78,19 @@ static const char *find_run(Writer *w, const Feed *feed, const char *step, Expr 
             string_format(w->arena, "minimum_%s(%s, %s)", w->coder->narrow_indices ? "i32" : "i64",
                           own, gpu_spell(w, expr_plus(lines, -1)));
     Expr line = gpu_define_index(w, GPU_ROW, lines, "%s", own);
-    *depth_runs = expr_div(kernel_count(w->kernel, c->depth), fixed(along_depth));
-    Expr k = gpu_define_index(w, GPU_DEPTH, *depth_runs, "(%s) * %d + k", step,
+    Expr depth_runs = expr_div(kernel_count(w->kernel, c->depth), fixed(along_depth));
+    Expr k = gpu_define_index(w, GPU_DEPTH, depth_runs, "(%s) * %d + k", step,
                               feed->tile->tiling->depth / along_depth);
+    if (whole)
+        emit(w->coder, "const int exists = 1;");
+    else
+        emit(w->coder, "const int exists = i%d < %s;", GPU_DEPTH, gpu_spell(w, depth_runs));
     Strand run = gpu_place(w, feed->tile->batch, feed->side, line, along_side);
-    run = gpu_place(w, (Strand){run.points, 1}, c->depth, k, along_depth);
-    Expr offset = gpu_offset(&feed->load->access, run.points);
+    return gpu_place(w, (Strand){run.points, 1}, c->depth, k, along_depth).points;
+}
+
+/* What does not change from step to step stands apart, for the compiler to hoist. */
+static const char *spell_in_two(Writer *w, Expr offset) {
     Expr moving = expr_part(offset, VARIABLE(GPU_DEPTH));
     return string_format(w->arena, "(%s) + (%s)", gpu_spell(w, expr_sub(offset, moving)),
                          gpu_spell(w, moving));
@@ -92,21 +98,20 @@ static const char *find_run(Writer *w, const Feed *feed, const char *step, Expr 
 
 void gpu_feed_fetch(Writer *w, const Feed *feed, const char *step, bool whole, const char *stage) {
     Coder *coder = w->coder;
-    const char *buffer = gpu_buffer_name(w, feed->load->access.buffer);
+    const Access *access = &feed->load->access;
+    const char *buffer = gpu_buffer_name(w, access->buffer);
     const char *type = gpu_run_type(w, feed->load->dtype, feed->width);
     open_turns(w, feed);
-    Expr depth_runs;
-    const char *offset = find_run(w, feed, step, &depth_runs);
-    if (whole)
-        emit(coder, "const int exists = 1;");
-    else
-        emit(coder, "const int exists = i%d < %s;", GPU_DEPTH, gpu_spell(w, depth_runs));
+    const Point *point = find_run(w, feed, step, whole);
+    const char *offset = spell_in_two(w, gpu_offset(access, point));
+    emit(coder, "const int reads = exists & %s;", gpu_inside_border(w, access, point));
     if (feed->direct) {
-        emit(coder, "copy_start(%s, %s + (exists ? %s : 0), exists);",
+        emit(coder, "copy_start(%s, %s + (reads ? %s : 0), reads);",
              place_in_stage(w, feed, stage, 0), buffer, offset);
     } else {
         emit(coder, "%s run = {0};", type);
-        emit(coder, "if (exists) run = *(GLOBAL const %s *)(%s + (%s));", type, buffer, offset);
+        gpu_fill_border(w, feed->load, "if (exists) ", "run", feed->width);
+        emit(coder, "if (reads) run = *(GLOBAL const %s *)(%s + (%s));", type, buffer, offset);
         emit(coder, "%s[turn] = run;", feed->runs);
     }
     scope_close(coder);

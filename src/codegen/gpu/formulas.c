@@ -24,6 +24,23 @@ Expr gpu_offset(const Access *access, const Point *point) {
     return expr_rejoin(at_point(access->offset, point));
 }
 
+const char *gpu_inside_border(Writer *w, const Access *access, const Point *point) {
+    const char *inside = "1", *type = w->coder->narrow_indices ? "u32" : "u64";
+    for (int i = 0; access->border && i < access->border->count; i++)
+        inside = string_format(w->arena, "%s & ((%s)(%s) < (%s)(%s))", inside, type,
+                               gpu_spell(w, at_point(access->border->indices[i], point)), type,
+                               gpu_spell(w, access->border->extents[i]));
+    return inside;
+}
+
+void gpu_fill_border(Writer *w, const Formula *load, const char *guard, const char *run,
+                     int width) {
+    const Border *border = load->access.border;
+    for (int lane = 0; border && border->value.integer && lane < width; lane++)
+        emit(w->coder, "%s%s = %s;", guard, gpu_element(w, run, width, lane),
+             gpu_narrow(w, load->dtype, gpu_constant(w, load->dtype, border->value)));
+}
+
 static bool same_value(const Formula *formula, const Point *a, const Point *b) {
     for (int id = 0; id < KERNEL_VARIABLES; id++)
         if ((formula->variables & VARIABLE(id)) && !expr_same(a->values[id], b->values[id]))
@@ -39,6 +56,10 @@ static bool adjoin(const Access *access, const Point *points, int width) {
         for (int i = 0; i < access->lookup_count; i++)
             if (!same_value(access->lookups[i], points, &points[lane]))
                 return false;
+        for (int i = 0; access->border && i < access->border->count; i++)
+            if (!expr_same(at_point(access->border->indices[i], points),
+                           at_point(access->border->indices[i], &points[lane])))
+                return false;
     }
     return expr_is(expr_mod(first, fixed(width)), 0);
 }
@@ -52,11 +73,13 @@ static int width_around(const Access *access, Strand strand, int lane) {
 }
 
 /* Gives the lookups their values, and returns what must go before the access as its guard. */
-static const char *look_up_indices(Writer *w, const Access *access, Strand strand, int lane) {
+static const char *guard_of(Writer *w, const Access *access, Strand strand, int lane) {
     const char *indices[MAX_RANK];
     for (int i = 0; i < access->lookup_count; i++)
         indices[i] = gpu_value(w, access->lookups[i], strand, lane);
     Text guard = text_start(w->arena);
+    if (access->border)
+        text_add(&guard, "if (%s) ", gpu_inside_border(w, access, &strand.points[lane]));
     for (int i = 0; i < access->lookup_count; i++) {
         emit(w->coder, "i%d = %s;", VARIABLE_LOOKUP + i, indices[i]);
         text_add(&guard, "%s%s >= 0%s", i ? " && " : "if (", indices[i],
@@ -77,13 +100,16 @@ static const char *memory_at(Writer *w, const Access *access, const Point *point
 static const char *load(Writer *w, const Formula *formula, Strand strand, int lane) {
     const Access *access = &formula->access;
     int width = width_around(access, strand, lane), first = lane - lane % width;
-    const char *guard = look_up_indices(w, access, strand, first), *run = fresh_name(w->coder, 'r');
+    const char *guard = guard_of(w, access, strand, first), *run = fresh_name(w->coder, 'r');
     const char *type = gpu_run_type(w, formula->dtype, width), *wanted = NULL;
     const char *memory = memory_at(w, access, &strand.points[first], width);
-    if (*guard)
-        emit(w->coder, "%s %s = {0}; %s%s = %s;", type, run, guard, run, memory);
-    else
+    if (*guard) {
+        emit(w->coder, "%s %s = {0};", type, run);
+        gpu_fill_border(w, formula, "", run, width);
+        emit(w->coder, "%s%s = %s;", guard, run, memory);
+    } else {
         emit(w->coder, "const %s %s = %s;", type, run, memory);
+    }
     for (int i = 0; i < width; i++) {
         const char *element = gpu_widen(w, formula->dtype, gpu_element(w, run, width, i));
         const char *name = define(w->coder, formula->dtype, false, "%s", element).name;
@@ -153,7 +179,7 @@ static void store_lanes(Writer *w, const Store *store, Strand strand, int first,
         const char *value = gpu_value(w, unrounded(store->value), strand, first + i);
         emit(w->coder, "%s = %s;", gpu_element(w, run, width, i), gpu_narrow(w, dtype, value));
     }
-    const char *guard = look_up_indices(w, &store->access, strand, first);
+    const char *guard = guard_of(w, &store->access, strand, first);
     emit(w->coder, "%s%s = %s;", guard, memory_at(w, &store->access, &strand.points[first], width),
          run);
 }

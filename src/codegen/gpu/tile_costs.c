@@ -60,15 +60,14 @@ typedef struct {
 static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
     Feeding all = {.direct = true};
     for (int i = 0; i < 2; i++) {
-        DType dtype = s->contraction.products[0]->operands[i]->dtype;
-        int run_bytes = s->widths[i] * dtype_info[dtype].bytes;
+        const Formula *load = s->contraction.products[0]->operands[i];
+        int run_bytes = s->widths[i] * dtype_info[load->dtype].bytes;
         double runs = (double)(i ? t->columns * t->parts : t->rows) * t->depth / s->widths[i];
-        bool direct = s->gpu->copies_directly && !s->crosses[i] && run_bytes == ACCESS_BYTES &&
-                      dtype == t->held[i];
+        bool direct = !s->crosses[i] && gpu_copies_directly(s->gpu, load, t->held[i], s->widths[i]);
         all.cycles += runs * fmax(run_bytes, 4) / GLOBAL_BYTES;
         /* Bytes that are taken apart may each get a register. */
         double held = direct ? 0 : s->crosses[i] ? s->widths[i] : ceil(run_bytes / 4.);
-        all.registers += ceil(runs / threads) * (1 + held);
+        all.registers += ceil(runs / threads) * (1 + held + (load->access.border ? 2 : 0));
         all.direct &= direct;
     }
     return all;

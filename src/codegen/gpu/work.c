@@ -3,16 +3,25 @@
 #include "base/integer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool is_plain_load(const Formula *formula) {
     return formula->kind == FORMULA_LOAD && !formula->access.lookup_count;
 }
 
+static bool same_border(const Border *a, const Border *b) {
+    if (!a || !b)
+        return a == b;
+    return a->count == b->count && a->value.integer == b->value.integer &&
+           memcmp(a->indices, b->indices, sizeof a->indices) == 0 &&
+           memcmp(a->extents, b->extents, sizeof a->extents) == 0;
+}
+
 static bool is_sibling(const Formula *first, const Formula *other) {
     const Access *a = &first->operands[0]->access, *b = &other->operands[0]->access;
     return first->over == other->over && a->buffer == b->buffer &&
-           expr_same(a->offset, b->offset) && first->dtype == other->dtype &&
-           first->operands[1]->dtype == other->operands[1]->dtype &&
+           expr_same(a->offset, b->offset) && same_border(a->border, b->border) &&
+           first->dtype == other->dtype && first->operands[1]->dtype == other->operands[1]->dtype &&
            first->operands[1]->variables == other->operands[1]->variables;
 }
 
@@ -120,6 +129,9 @@ int gpu_access_width(const Kernel *kernel, const Access *access, Variables set, 
     Expr stride;
     if (!set || !expr_stride(access->offset, innermost_of(set), &stride) || !expr_is(stride, 1))
         return 1;
+    for (int i = 0; access->border && i < access->border->count; i++)
+        if (expr_variables(access->border->indices[i]) & VARIABLE(innermost_of(set)))
+            return 1;
     Expr rest = expr_sub(access->offset, expr_part(access->offset, VARIABLE(innermost_of(set))));
     int widest = ACCESS_BYTES / dtype_info[access->buffer->dtype].bytes;
     int width = gpu_run_width(kernel, set, (int)min_int(most, widest));
@@ -135,4 +147,10 @@ int64_t gpu_stride(const Access *access, Variables set) {
     values[innermost_of(set)] = fixed(1);
     Expr next = expr_substitute(access->offset, VARIABLE(innermost_of(set)), values);
     return llabs(expr_hint(next) - expr_hint(access->offset));
+}
+
+bool gpu_copies_directly(const Gpu *gpu, const Formula *load, DType held, int width) {
+    const Border *border = load->access.border;
+    return gpu->copies_directly && load->dtype == held && !(border && border->value.integer) &&
+           width * dtype_info[held].bytes == ACCESS_BYTES;
 }

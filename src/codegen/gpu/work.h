@@ -55,6 +55,9 @@ int gpu_access_width(const Kernel *kernel, const Access *access, Variables set, 
  * INT64_MAX if there is none. */
 int64_t gpu_stride(const Access *access, Variables set);
 
+/* Whether runs of this width can go to shared memory without passing through registers. */
+bool gpu_copies_directly(const Gpu *gpu, const Formula *load, DType held, int width);
+
 /* split.c */
 SplitKernel gpu_split(Arena *arena, ExprPool *pool, const Kernel *kernel, int splits);
 

@@ -67,6 +67,10 @@ const char *gpu_run_type(Writer *w, DType dtype, int width);
 const char *gpu_element(Writer *w, const char *run, int width, int lane);
 const char *gpu_buffer_name(Writer *w, const Buffer *buffer);
 Expr gpu_offset(const Access *access, const Point *point);
+/* Whether the access reads memory at this point, as 0 or 1. */
+const char *gpu_inside_border(Writer *w, const Access *access, const Point *point);
+/* Gives a run of zeros the value of the load's border, each statement after `guard`. */
+void gpu_fill_border(Writer *w, const Formula *load, const char *guard, const char *run, int width);
 const char *gpu_value(Writer *w, const Formula *formula, Strand strand, int lane);
 void gpu_set_value(Writer *w, const Formula *formula, const Point *point, const char *name);
 /* Makes all of the kernel's stores. */
