@@ -19,24 +19,49 @@
 #define MATH_f64(name) __ocml_##name##_f64
 
 #ifndef TAPER_EMULATED
-#define DECLARE(name, ...) \
-    extern "C" __device__ __attribute__((pure)) f32 MATH_f32(name)(__VA_ARGS__(f32)); \
-    extern "C" __device__ __attribute__((pure)) f64 MATH_f64(name)(__VA_ARGS__(f64));
-#define ONE(type) type
-#define TWO(type) type, type
-#define THREE(type) type, type, type
-// clang-format off
-DECLARE(sqrt, ONE)  DECLARE(floor, ONE) DECLARE(ceil, ONE)  DECLARE(trunc, ONE) DECLARE(rint, ONE)
-DECLARE(exp, ONE)   DECLARE(exp2, ONE)  DECLARE(expm1, ONE) DECLARE(log, ONE)   DECLARE(log2, ONE)
-DECLARE(log10, ONE) DECLARE(log1p, ONE) DECLARE(sin, ONE)   DECLARE(cos, ONE)   DECLARE(tan, ONE)
-DECLARE(asin, ONE)  DECLARE(acos, ONE)  DECLARE(atan, ONE)  DECLARE(sinh, ONE)  DECLARE(cosh, ONE)
-DECLARE(tanh, ONE)  DECLARE(asinh, ONE) DECLARE(acosh, ONE) DECLARE(atanh, ONE) DECLARE(erf, ONE)
-DECLARE(erfc, ONE)  DECLARE(lgamma, ONE) DECLARE(fabs, ONE) DECLARE(atan2, TWO) DECLARE(hypot, TWO)
-DECLARE(copysign, TWO) DECLARE(fmod, TWO) DECLARE(pow, TWO) DECLARE(fma, THREE)
-// clang-format on
+#define UNARY(type, name) type MATH_##type(name)(type)
+#define BINARY(type, name) type MATH_##type(name)(type, type)
+#define TERNARY(type, name) type MATH_##type(name)(type, type, type)
+#define DECLARE(kind, name) \
+    extern "C" __device__ __attribute__((pure)) kind(f32, name); \
+    extern "C" __device__ __attribute__((pure)) kind(f64, name)
+DECLARE(UNARY, sqrt);
+DECLARE(UNARY, floor);
+DECLARE(UNARY, ceil);
+DECLARE(UNARY, trunc);
+DECLARE(UNARY, rint);
+DECLARE(UNARY, exp);
+DECLARE(UNARY, exp2);
+DECLARE(UNARY, expm1);
+DECLARE(UNARY, log);
+DECLARE(UNARY, log2);
+DECLARE(UNARY, log10);
+DECLARE(UNARY, log1p);
+DECLARE(UNARY, sin);
+DECLARE(UNARY, cos);
+DECLARE(UNARY, tan);
+DECLARE(UNARY, asin);
+DECLARE(UNARY, acos);
+DECLARE(UNARY, atan);
+DECLARE(UNARY, sinh);
+DECLARE(UNARY, cosh);
+DECLARE(UNARY, tanh);
+DECLARE(UNARY, asinh);
+DECLARE(UNARY, acosh);
+DECLARE(UNARY, atanh);
+DECLARE(UNARY, erf);
+DECLARE(UNARY, erfc);
+DECLARE(UNARY, lgamma);
+DECLARE(UNARY, fabs);
+DECLARE(BINARY, atan2);
+DECLARE(BINARY, hypot);
+DECLARE(BINARY, copysign);
+DECLARE(BINARY, fmod);
+DECLARE(BINARY, pow);
+DECLARE(TERNARY, fma);
 #endif
 
-                                INLINE i32 thread_id(void) {
+INLINE i32 thread_id(void) {
     return __builtin_amdgcn_workitem_id_x();
 }
 
