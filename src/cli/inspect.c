@@ -43,15 +43,6 @@ static void report_kernels(Job *job, const Build *build) {
                  preparing);
 }
 
-static Text whole_source(Arena *arena, const Build *build) {
-    Text source = text_start(arena);
-    text_add(&source, "%s", build->prelude);
-    for (int i = 0; i < build->sources.count; i++)
-        text_add(&source, "\n#define KERNEL kernel_%d\n%s\n#undef KERNEL\n", i,
-                 build->sources.items[i]);
-    return source;
-}
-
 static void report_file(Job *job, const char *name, const char *data, size_t size) {
     const char *folder = job->options.output;
     const char *path = folder ? string_format(job->arena, "%s/%s", folder, name) : name;
@@ -127,8 +118,10 @@ void command_inspect(Job *job) {
     }
     case STAGE_KERNELS: report_kernels(job, build_noted(job, graph)); break;
     case STAGE_SOURCE:
-        report_listing(job, "source", whole_source(job->arena, build_noted(job, graph)));
+        report_listing(job, "source", build_whole_source(job->arena, build_noted(job, graph)));
         break;
-    case STAGE_BINARY: report_binary(job, whole_source(job->arena, build_noted(job, graph))); break;
+    case STAGE_BINARY:
+        report_binary(job, build_whole_source(job->arena, build_noted(job, graph)));
+        break;
     }
 }

@@ -202,3 +202,12 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     arena_free(scratch);
     return build;
 }
+
+Text build_whole_source(Arena *arena, const Build *build) {
+    Text source = text_start(arena);
+    text_add(&source, "%s", build->prelude);
+    for (int i = 0; i < build->sources.count; i++)
+        text_add(&source, "\n#define KERNEL kernel_%d\n%s\n#undef KERNEL\n", i,
+                 build->sources.items[i]);
+    return source;
+}

@@ -70,6 +70,9 @@ Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *opti
 
 char *build_prelude(Arena *arena, const Device *device);
 
+/* The prelude and all the kernels as one file, in which source i defines kernel_i. */
+Text build_whole_source(Arena *arena, const Build *build);
+
 /* Immutable, and independent of the model from here on. The build must outlive it. */
 Program *program_create(Arena *arena, const Build *build);
 CacheReport program_cache_report(const Program *program);

@@ -1,0 +1,56 @@
+/* step_binary MODEL.pt2 TARGET FILE [TARGET FILE...] compiles the kernels of a classifier's step of
+ * quantization-aware training, at its example's batch size. It needs no GPU. */
+#include "base/file.h"
+#include "device/driver.h"
+#include "pt2/pt2.h"
+#include "train/quantize.h"
+
+#include <stdio.h>
+
+typedef struct {
+    Arena *arena;
+    char **arguments;
+} Job;
+
+static const Graph *step_of(Arena *arena, const Model *model) {
+    QuantOptions quant = default_quant_options(true);
+    TrainOptions options = {.loss = {LOSS_CROSS_ENTROPY, .ignore_index = -100},
+                            .optimizer = default_qat_optimizer(OPTIMIZER_ADAMW),
+                            .quantizer = quantizer_create(arena, model, &quant)};
+    CompileOptions on_cpu = {.device = device_find(arena, NULL, NULL), .threads = 1};
+    Tensor input = type_resolve(&model->graph->inputs.items[0].node->type, NULL);
+    input = tensor_create(arena, input.dtype, input.rank, input.shape);
+    calibration_add(calibration_create(arena, options.quantizer, &on_cpu), 1, &input);
+    Batch batch = {1, &input, tensor_create(arena, I64, 1, input.shape)};
+    return trainer_prepare(trainer_create(arena, model, &options, &on_cpu), &batch)->graph;
+}
+
+static void compile_step(void *argument) {
+    Job *job = argument;
+    Arena *arena = job->arena = arena_create(NULL);
+    const Graph *step = step_of(arena, pt2_load(arena, job->arguments[0]));
+    for (char **pair = job->arguments + 1; *pair; pair += 2) {
+        const Device *device = device_find(arena, NULL, pair[0]);
+        CompileOptions options = {.device = device, .threads = 1, .trains = true};
+        const Build *build = build_create(arena, step, &options);
+        FOR_EACH (launch, build->launches)
+            printf("%s kernel_%d %s: %s\n", pair[0], launch->kernel, launch->summary,
+                   launch->schedule);
+        Bytes binary = gpu_compile(arena, device, build_whole_source(arena, build).chars);
+        file_write(arena, pair[1], binary.data, binary.size);
+    }
+}
+
+int main(int argc, char **argv) {
+    if (argc < 4 || argc % 2) {
+        fputs("Usage: step_binary MODEL.pt2 TARGET FILE [TARGET FILE...]\n", stderr);
+        return 2;
+    }
+    Job job = {NULL, argv + 1};
+    Error error;
+    bool wrote = attempt(compile_step, &job, &error);
+    if (!wrote)
+        fprintf(stderr, "%s\n", error.message);
+    arena_free(job.arena);
+    return !wrote;
+}
