@@ -5,10 +5,12 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 from archives import Archive
 from helpers import (
+    Function,
     assert_all_close,
     assert_close,
     both_forms,
@@ -260,6 +262,35 @@ def test_regions_are_the_same_plain_and_decomposed(tmp_path):
     model, x = Regions().eval(), torch.randn(3, 2, 8)
     paths = [export(model, x, tmp_path / f"{form}.pt2", form) for form in (False, True)]
     assert_all_close(run_model(paths[0], x), run_model(paths[1], x), 0)
+
+
+def test_a_region_follows_cudas_policy(tmp_path, monkeypatch):
+    """Traced on fake tensors, which need no GPU. CUDA widens much that the CPU leaves narrow."""
+
+    def after(y, x):
+        wide = y.softmax(-1), functional.layer_norm(y, (8,)), y.sum(), y.exp(), y.cumsum(0), y**2
+        return *wide, torch.addcmul(x, y, y)
+
+    def function(x, weight):
+        with torch.autocast("cuda"):
+            y = functional.linear(x, weight)
+            with torch.autocast("cuda", enabled=False):
+                exact = x @ weight
+            return y.relu(), exact, *after(y, x)
+
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with FakeTensorMode():
+        fakes = torch.empty(3, 8, device="cuda"), torch.empty(8, 8, device="cuda")
+        dtypes = [name_of(tensor.dtype) for tensor in function(*fakes)]
+        program = torch.export.export(Function(function), fakes)
+    program.example_inputs = None
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    assert output_dtypes(path) == dtypes == ["float16"] + 8 * ["float32"]
+    x, weight = torch.randn(3, 8), torch.randint(-2, 3, (8, 8)).float()  # so the sums are exact
+    y = rounded(functional.linear(rounded(x, "fp16"), weight), "fp16")
+    assert_all_close(
+        run_model(path, (x, weight)), [y.relu().half(), x @ weight, *after(y, x)], 1e-5
+    )
 
 
 class InRegion(nn.Module):
