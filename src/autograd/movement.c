@@ -1,32 +1,6 @@
 /* Gradients of views, padding, concatenation and indexing. */
 #include "autograd/rules.h"
 
-Node *pad_with_zeros(Node *x, int axis, Expr before, Expr after) {
-    Expr befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
-    befores[axis] = before;
-    afters[axis] = after;
-    return op_pad(x, befores, afters, (Scalar){0});
-}
-
-static Node *undo_slice(const Node *slice, Node *g) {
-    int axis = (int)slice->at->slice.axis;
-    int64_t step = slice->at->slice.step;
-    Expr start = slice->at->slice.start, count = extent_of(g, axis);
-    if (step < 0) {
-        start = expr_add(start, expr_times(expr_plus(count, -1), step));
-        step = -step;
-        g = op_flip(g, axis);
-    }
-    Shape spaced = g->type.shape;
-    spaced.dim[axis] = expr_times(count, step);
-    if (step > 1)
-        g = op_reshape(
-            pad_with_zeros(op_unsqueeze(g, axis + 1), axis + 1, fixed(0), fixed(step - 1)), spaced);
-    return pad_with_zeros(
-        g, axis, start,
-        expr_sub(extent_of(slice->inputs[0], axis), expr_add(start, spaced.dim[axis])));
-}
-
 static Node *undo_unfold(const Node *unfold, Node *g) {
     Graph *graph = g->graph;
     int axis = (int)unfold->at->unfold.axis;
@@ -46,7 +20,7 @@ static Node *undo_view(const Node *view, Node *g) {
     Axes repeated = 0;
     switch (view->op) {
     case OP_reshape: return op_reshape(g, x->type.shape);
-    case OP_slice: return undo_slice(view, g);
+    case OP_slice: return op_undo_slice(view, g);
     case OP_unfold: return undo_unfold(view, g);
     case OP_permute:
         for (int axis = 0; axis < rank_of(x); axis++)

@@ -61,7 +61,7 @@ static void transposed_conv_rule(const Turn *turn) {
     for (int i = 0; i < rank_of(g) - 2; i++) {
         int64_t *after = &at.conv.window.after[i];
         if (*after < 0) { /* no tap reaches that part of the output */
-            g = pad_with_zeros(g, 2 + i, fixed(0), fixed(*after));
+            g = op_pad_axis(g, 2 + i, fixed(0), fixed(*after));
             *after = 0;
         }
     }

@@ -52,7 +52,4 @@ static inline Node *taken_from(double number, Node *x) {
     return op_sub(op_like(x, number), x);
 }
 
-/* Zeros before and after along one axis; a negative amount crops. */
-Node *pad_with_zeros(Node *x, int axis, Expr before, Expr after);
-
 #endif

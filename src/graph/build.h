@@ -54,6 +54,9 @@ Node *op_flip(Node *x, int axis);
 Node *op_unfold(Node *x, int axis, Expr size, int64_t stride, int64_t dilation);
 /* One entry for each axis. A negative amount crops. */
 Node *op_pad(Node *x, const Expr *before, const Expr *after, Scalar value);
+Node *op_pad_axis(Node *x, int axis, Expr before, Expr after); /* with zeros */
+/* x's elements at the places that `slice` takes its own from, and zeros elsewhere. */
+Node *op_undo_slice(const Node *slice, Node *x);
 Node *op_concat(int count, Node *const *pieces, int axis);
 
 Node *op_gather(Node *x, int count, Node *const *indices, bool wraps); /* indices broadcast */

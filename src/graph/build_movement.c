@@ -165,6 +165,32 @@ Node *op_pad(Node *x, const Expr *before, const Expr *after, Scalar value) {
     return x;
 }
 
+Node *op_pad_axis(Node *x, int axis, Expr before, Expr after) {
+    Expr befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
+    befores[axis] = before;
+    afters[axis] = after;
+    return op_pad(x, befores, afters, (Scalar){0});
+}
+
+Node *op_undo_slice(const Node *slice, Node *x) {
+    int axis = (int)slice->at->slice.axis;
+    int64_t step = slice->at->slice.step;
+    Expr start = slice->at->slice.start, count = extent_of(x, axis);
+    if (step < 0) {
+        start = expr_add(start, expr_times(expr_plus(count, -1), step));
+        step = -step;
+        x = op_flip(x, axis);
+    }
+    Shape spaced = x->type.shape;
+    spaced.dim[axis] = expr_times(count, step);
+    if (step > 1)
+        x = op_reshape(op_pad_axis(op_unsqueeze(x, axis + 1), axis + 1, fixed(0), fixed(step - 1)),
+                       spaced);
+    return op_pad_axis(
+        x, axis, start,
+        expr_sub(extent_of(slice->inputs[0], axis), expr_add(start, spaced.dim[axis])));
+}
+
 Node *op_concat(int count, Node *const *pieces, int axis) {
     if (count < 1)
         reject("there is nothing to concatenate");

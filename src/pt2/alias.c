@@ -89,32 +89,11 @@ static bool can_undo(const Node *view) {
     return true;
 }
 
-static Node *pad_axis(Node *x, int axis, Expr before, Expr after) {
-    Expr befores[MAX_RANK] = {0}, afters[MAX_RANK] = {0};
-    befores[axis] = before;
-    afters[axis] = after;
-    return op_pad(x, befores, afters, (Scalar){0});
-}
-
-/* x's elements at the places that the slice takes its own from, and zeros elsewhere. */
-static Node *undo_slice(const Node *slice, Node *x) {
-    int axis = (int)slice->at->slice.axis;
-    int64_t step = slice->at->slice.step;
-    if (step > 1) {
-        Shape spaced = x->type.shape;
-        spaced.dim[axis] = expr_times(spaced.dim[axis], step);
-        x = pad_axis(op_unsqueeze(x, axis + 1), axis + 1, fixed(0), fixed(step - 1));
-        x = op_reshape(x, spaced);
-    }
-    Expr start = slice->at->slice.start, end = expr_add(start, extent_of(x, axis));
-    return pad_axis(x, axis, start, expr_sub(extent_of(slice->inputs[0], axis), end));
-}
-
 /* Moves x, which has the view's shape, to the base's shape. */
 static Node *undo_view(const Node *view, Node *x) {
     for (; view->op != OP_input; view = view->inputs[0]) {
         if (view->op == OP_slice) {
-            x = undo_slice(view, x);
+            x = op_undo_slice(view, x);
         } else if (view->op == OP_permute) {
             int inverse[MAX_RANK];
             for (int i = 0; i < rank_of(view); i++)
