@@ -33,9 +33,10 @@ static Node *max_pool_backward(Call *call) {
     Node *gradient = arg_self(call), *x = arg_tensor(call, "self");
     arg_ignore(call, "kernel_size|stride|padding|dilation|ceil_mode");
     Axes spatial = last_axes(call->variant, rank_of(x));
-    Shape rows = SHAPE(count_along(x, ~spatial), count_along(gradient, spatial));
+    Shape rows = SHAPE(count_along_axes(x, ~spatial), count_along_axes(gradient, spatial));
     Node *index = op_reshape(arg_as(call, "indices", I64), rows);
-    Node *zeros = filled(call->graph, dtype_of(x), SHAPE(rows.dim[0], count_along(x, spatial)), 0);
+    Node *zeros =
+        filled(call->graph, dtype_of(x), SHAPE(rows.dim[0], count_along_axes(x, spatial)), 0);
     Node *sums = op_scatter(zeros, op_reshape(gradient, rows), 2,
                             (Node *[]){positions_along(index, 0), index}, false, COMBINE_ADD);
     return op_reshape(sums, x->type.shape);

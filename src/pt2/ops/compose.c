@@ -64,20 +64,12 @@ Node *filled(Graph *graph, DType dtype, Shape shape, double value) {
     return op_broadcast(op_real(graph, dtype, value), shape);
 }
 
-Expr count_along(const Node *x, Axes axes) {
-    Expr count = fixed(1);
-    for (int i = 0; i < rank_of(x); i++)
-        if (axes & AXIS(i))
-            count = expr_mul(count, extent_of(x, i));
-    return count;
-}
-
 Node *join_axes(Node *x, int first, int end) {
     if (first < 0 || first > end || end > rank_of(x))
         reject("%s has too few dimensions", type_describe(x->graph->arena, &x->type));
     const Shape *shape = &x->type.shape;
     Shape joined = shape_part(shape, 0, first);
-    shape_push(&joined, count_along(x, all_axes(end) & ~all_axes(first)));
+    shape_push(&joined, count_along_axes(x, all_axes(end) & ~all_axes(first)));
     return op_reshape(x, shape_join(joined, shape_part(shape, end, shape->rank)));
 }
 
@@ -141,7 +133,7 @@ Node *variance_of(Node *x, Axes axes, double correction) {
     Node *squares = op_mul(deviation, deviation);
     if (correction == 0)
         return op_reduce(OP_mean, squares, axes);
-    Node *count = size_as(x->graph, count_along(x, axes), dtype_of(x));
+    Node *count = size_as(x->graph, count_along_axes(x, axes), dtype_of(x));
     Node *freedom = op_binary(OP_maximum, op_sub(count, op_like(x, correction)), op_like(x, 0));
     return op_div(op_reduce(OP_sum, squares, axes), freedom);
 }

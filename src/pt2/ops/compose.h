@@ -2,6 +2,7 @@
 #ifndef TAPER_PT2_OPS_COMPOSE_H
 #define TAPER_PT2_OPS_COMPOSE_H
 
+#include "graph/norms.h"
 #include "pt2/call.h"
 
 Node *truth_of(Node *x); /* x != 0 */
@@ -17,8 +18,6 @@ Node *floor_remainder(Node *a, Node *b);
 
 Node *size_as(Graph *graph, Expr size, DType dtype);
 Node *filled(Graph *graph, DType dtype, Shape shape, double value);
-/* How many elements lie along these axes. */
-Expr count_along(const Node *x, Axes axes);
 /* Joins the axes from `first` up to, and not including, `end`. */
 Node *join_axes(Node *x, int first, int end);
 /* A tensor of rank 0 as a vector of one, for operators that give it the axis 0. */

@@ -127,7 +127,7 @@ Node *vector_norm(Node *x, Axes axes, double order) {
     Node *size = op_unary(OP_abs, x);
     if (order == 0)
         return op_reduce(OP_sum, op_cast(truth_of(x), dtype_of(x)), axes);
-    if (expr_is(count_along(x, axes), 1))
+    if (expr_is(count_along_axes(x, axes), 1))
         return size;
     if (isinf(order))
         return at_least(op_reduce(order > 0 ? OP_max : OP_min, size, axes), 0);

@@ -139,7 +139,7 @@ static Node *max_unpool(Call *call) {
     arg_ignore(call, "stride|padding");
     int first = rank_of(x) - call->variant;
     Shape batch = shape_part(&x->type.shape, 0, first), sizes = arg_shape(call, "output_size");
-    Shape rows = SHAPE(shape_count(&batch), count_along(x, ~all_axes(first)));
+    Shape rows = SHAPE(shape_count(&batch), count_along_axes(x, ~all_axes(first)));
     Node *index = op_reshape(arg_as(call, "indices", I64), rows);
     Places places = {2, {positions_along(index, 0), index}};
     Node *zeros = filled(call->graph, dtype_of(x), SHAPE(rows.dim[0], shape_count(&sizes)), 0);
