@@ -6,6 +6,7 @@ typedef struct {
     Rewrite rewrite;
     Rule *rule;
     Expr *symbols; /* each old symbol in the new graph's terms; NULL if the graphs share a pool */
+    bool whole;    /* unused nodes and shortcuts are kept */
 } Rewriter;
 
 static Expr new_symbol(void *symbols, const Atom *symbol) {
@@ -96,8 +97,13 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
         PUSH(to->arena, to->inputs, (Port){input->name, mapped[input->node->id]});
     }
     FOR_EACH (old, from->nodes)
-        if (rewrite->uses[(*old)->id] && !mapped[(*old)->id])
+        if ((rewriter->whole || rewrite->uses[(*old)->id]) && !mapped[(*old)->id])
             map_node(rewriter, scratch, *old);
+    for (int i = 0; rewriter->whole && i < from->shortcuts.count; i++) {
+        Shortcut old = from->shortcuts.items[i];
+        to->layer = old.layer;
+        graph_shortcut(mapped[old.from->id], mapped[old.to->id], old.dropped, old.added);
+    }
     graph_stand_at(to, NULL);
     FOR_EACH (mark, from->marks)
         PUSH(to->arena, to->marks, *mark ? mapped[(*mark)->id] : NULL);
@@ -118,10 +124,10 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
     to->pool = graph->pool;
     FOR_EACH (symbol, graph->symbols)
         PUSH(to->arena, to->symbols, *symbol);
-    return run(&(Rewriter){{graph, to, .context = context}, rule, NULL}, NULL);
+    return run(&(Rewriter){{graph, to, .context = context}, rule, NULL, false}, NULL);
 }
 
-Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only) {
+static Rewriter start_copy(Arena *arena, const Graph *graph, const int64_t *sizes) {
     Graph *to = graph_create(arena);
     Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++) {
@@ -129,5 +135,16 @@ Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const 
         symbols[i] = sizes && sizes[i] >= 0 ? fixed(sizes[i])
                                             : graph_add_symbol(to, old.low, old.high, old.hint);
     }
-    return run(&(Rewriter){{.from = graph, .to = to}, NULL, symbols}, only);
+    return (Rewriter){{.from = graph, .to = to}, .symbols = symbols};
+}
+
+Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only) {
+    Rewriter rewriter = start_copy(arena, graph, sizes);
+    return run(&rewriter, only);
+}
+
+Graph *graph_copy_whole(Arena *arena, const Graph *graph) {
+    Rewriter rewriter = start_copy(arena, graph, NULL);
+    rewriter.whole = true;
+    return run(&rewriter, NULL);
 }

@@ -26,5 +26,7 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
  * unless that is negative.
  * With `only`, that node of the original is the one output, and there are no updates. */
 Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only);
+/* The same with the unused nodes and the shortcuts. */
+Graph *graph_copy_whole(Arena *arena, const Graph *graph);
 
 #endif

@@ -9,67 +9,19 @@
 #include "passes/relax_size.h"
 
 #include <inttypes.h>
-#include <string.h>
 
-static Expr new_symbol(void *symbols, const Atom *symbol) {
-    return ((Expr *)symbols)[symbol->id];
-}
-
-static Expr map_expr(void *symbols, Expr e) {
-    return expr_rewrite(e, new_symbol, symbols);
-}
-
-/* Not the running statistics of a batch norm, which eval mode leaves alone. */
-static void copy_updates(const Graph *graph, Graph *copy, Node **mapped) {
-    Arena *scratch = arena_create(copy->arena);
+/* Without the updates of batch norms' running statistics, which eval mode leaves alone. */
+static Graph *copy_for_inference(Arena *arena, const Graph *graph) {
+    Graph *copy = graph_copy_whole(arena, graph);
+    Arena *scratch = arena_create(arena);
     const Graph *eval = pass_eval_mode(graph_copy(scratch, graph, NULL, NULL));
-    FOR_EACH (update, graph->updates)
+    int count = 0;
+    FOR_EACH (update, copy->updates)
         FOR_EACH (kept, eval->updates)
             if (kept->target->at->weight == update->target->at->weight)
-                graph_add_update(copy, mapped[update->target->id], mapped[update->value->id]);
+                copy->updates.items[count++] = *update;
+    copy->updates.count = count;
     arena_free(scratch);
-}
-
-/* As graph_copy, but with the dead nodes and the shortcuts. */
-static Graph *copy_whole(Arena *arena, const Graph *graph) {
-    Graph *copy = graph_create(arena);
-    Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
-    for (int i = 0; i < graph->symbols.count; i++) {
-        Symbol old = graph->symbols.items[i];
-        symbols[i] = graph_add_symbol(copy, old.low, old.high, old.hint);
-    }
-    FOR_EACH (guard, graph->guards)
-        PUSH(arena, copy->guards,
-             (Guard){map_expr(symbols, guard->value), guard->exact, guard->layer});
-    FOR_EACH (note, graph->notes)
-        PUSH(arena, copy->notes, *note);
-    Node **mapped = NEW_ARRAY(arena, Node *, graph->nodes.count);
-    FOR_EACH (each, graph->nodes) {
-        const Node *old = *each;
-        Node **inputs = NEW_ARRAY(arena, Node *, old->input_count);
-        for (int i = 0; i < old->input_count; i++)
-            inputs[i] = old->inputs[i] ? mapped[old->inputs[i]->id] : NULL;
-        AttributeKind kind = op_info[old->op].attributes;
-        Attributes at;
-        if (old->at)
-            memcpy(&at, old->at, attribute_bytes(kind));
-        attributes_map(kind, &at, map_expr, symbols);
-        graph_stand_at(copy, old);
-        mapped[old->id] = graph_make(copy, old->op, old->input_count, inputs, &at);
-    }
-    FOR_EACH (shortcut, graph->shortcuts) {
-        copy->layer = shortcut->layer;
-        graph_shortcut(mapped[shortcut->from->id], mapped[shortcut->to->id], shortcut->dropped,
-                       shortcut->added);
-    }
-    graph_stand_at(copy, NULL);
-    FOR_EACH (input, graph->inputs)
-        PUSH(arena, copy->inputs, (Port){input->name, mapped[input->node->id]});
-    FOR_EACH (output, graph->outputs)
-        graph_add_output(copy, output->name, mapped[output->node->id]);
-    FOR_EACH (mark, graph->marks)
-        PUSH(arena, copy->marks, *mark ? mapped[(*mark)->id] : NULL);
-    copy_updates(graph, copy, mapped);
     return copy;
 }
 
@@ -133,7 +85,7 @@ const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tenso
     Mismatch mismatch;
     if (count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
         return graph;
-    const Graph *relaxed = copy_whole(arena, graph);
+    const Graph *relaxed = copy_for_inference(arena, graph);
     do {
         const Port *input = &graph->inputs.items[mismatch.input];
         Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch));
