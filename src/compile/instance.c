@@ -28,8 +28,6 @@ struct Instance {
     BoundStep *bound_steps;
     void **arguments;
     const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
-    bool refused;
-    Arena *refusal; /* holds the words of the last one */
     int64_t *sizes, *wanted_sizes;
     double *seconds; /* of the run in hand, by step; or NULL */
 };
@@ -98,22 +96,10 @@ void instance_reset(Instance *instance) {
                instance->program->addresses[(*buffer)->id], (size_t)buffer_bytes(*buffer, NULL));
 }
 
-static void match_inputs(Instance *instance, int count, const Tensor *inputs) {
-    if (instance->refused || !instance->refusal) {
-        Arena *fresh = arena_create(instance->arena);
-        arena_free(instance->refusal);
-        instance->refusal = fresh;
-    }
-    instance->refused = true;
-    signature_match(instance->refusal, instance->program->build->graph, count, inputs,
-                    instance->wanted_sizes);
-    instance->refused = false;
-}
-
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs) {
     const Graph *graph = instance->program->build->graph;
     size_t bytes = (size_t)graph->symbols.count * sizeof(int64_t);
-    match_inputs(instance, input_count, inputs);
+    signature_match(instance->arena, graph, input_count, inputs, instance->wanted_sizes);
     Pages *memory = instance->workspace->pages;
     if (instance->on_gpu) {
         gpu_instance_bind(instance->on_gpu, instance->workspace, instance->wanted_sizes);

@@ -3,6 +3,7 @@
 #include "base/integer.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 static const Shape *declared_shape(const Graph *graph, int input) {
     return &graph->inputs.items[input].node->type.shape;
@@ -60,11 +61,20 @@ static void add_range(Text *text, const Graph *graph, int symbol) {
         text_add(text, "s%d from %" PRId64 " to %" PRId64, symbol, range->low, range->high);
 }
 
+/* A caller may be refused any number of times, and must not grow by it. */
+static _Noreturn void refuse(Arena *scratch, const char *words) {
+    char message[ERROR_MESSAGE_BYTES];
+    snprintf(message, sizeof message, "%s", words);
+    arena_free(scratch);
+    reject("%s", message);
+}
+
 /* With `sizes`, a symbol that another input has settled is shown by its value. */
-static _Noreturn void reject_input(Arena *arena, const Graph *graph, int input,
+static _Noreturn void reject_input(Arena *parent, const Graph *graph, int input,
                                    const Tensor *actual, const int64_t *sizes) {
     const Port *port = &graph->inputs.items[input];
     const Shape *shape = declared_shape(graph, input);
+    Arena *arena = arena_create(parent);
     Text limits = text_start(arena);
     for (int symbol = 0; symbol < graph->symbols.count; symbol++) {
         bool mentioned = false;
@@ -79,21 +89,24 @@ static _Noreturn void reject_input(Arena *arena, const Graph *graph, int input,
         else
             add_range(&limits, graph, symbol);
     }
-    reject("input '%.300s' must be %s%s, but is %s", port->name,
-           type_describe(arena, &port->node->type), limits.chars, tensor_describe(arena, actual));
+    refuse(arena, string_format(arena, "input '%.300s' must be %s%s, but is %s", port->name,
+                                type_describe(arena, &port->node->type), limits.chars,
+                                tensor_describe(arena, actual)));
 }
 
-static _Noreturn void reject_count(Arena *arena, const Graph *graph, int count) {
+static _Noreturn void reject_count(Arena *parent, const Graph *graph, int count) {
+    Arena *arena = arena_create(parent);
     Text names = text_start(arena);
     FOR_EACH (port, graph->inputs)
         text_add(&names, "%s'%s' %s", names.length ? ", " : ": ", port->name,
                  type_describe(arena, &port->node->type));
-    reject("%d input%s given, but the model takes %d%s", count, count == 1 ? " was" : "s were",
-           graph->inputs.count, names.chars);
+    refuse(arena, string_format(arena, "%d input%s given, but the model takes %d%s", count,
+                                count == 1 ? " was" : "s were", graph->inputs.count, names.chars));
 }
 
-static _Noreturn void reject_guard(Arena *arena, const Graph *graph, const Guard *guard,
+static _Noreturn void reject_guard(Arena *parent, const Graph *graph, const Guard *guard,
                                    const int64_t *sizes) {
+    Arena *arena = arena_create(parent);
     Text text = text_start(arena);
     expr_print(&text, (Expr){0, guard->value.terms});
     text_add(&text, " %s %" PRId64,
@@ -108,7 +121,7 @@ static _Noreturn void reject_guard(Arena *arena, const Graph *graph, const Guard
     }
     Blame blame;
     blame_push(&blame, "layer", guard->layer);
-    reject("the input sizes must satisfy %s", text.chars);
+    refuse(arena, string_format(arena, "the input sizes must satisfy %s", text.chars));
 }
 
 static int64_t solve(Arena *arena, const Graph *graph, int symbol, const Tensor *inputs) {

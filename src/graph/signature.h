@@ -6,7 +6,7 @@
 
 /* Fills sizes[i] for each symbol from the inputs' shapes (their data is not read). Rejects a wrong
  * count, dtype or shape, a size out of range and a broken guard, naming the input or layer.
- * `arena` is used only to word a failure. */
+ * Nothing stays in `arena`, which only lends memory to word a failure. */
 void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
                      int64_t *sizes);
 

@@ -175,13 +175,13 @@ typedef struct {
     Trainer *trainer;
     Compiled *compiled;
     const Batch *batch;
-    Arena *scratch; /* for the words of a refusal */
+    Arena *scratch; /* for the words of a note, or of a refusal of labels */
     int64_t labels;
 } Work;
 
 static void match_inputs(void *context) {
     Work *work = context;
-    signature_match(work->scratch, work->compiled->forward, work->batch->input_count,
+    signature_match(work->trainer->arena, work->compiled->forward, work->batch->input_count,
                     work->batch->inputs, work->compiled->sizes);
 }
 
@@ -256,7 +256,7 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     int at = 0, phase = trainer_phase(trainer);
     for (; at < MOST_PROGRAMS; at++) {
         work.compiled = &recent[at];
-        if (recent[at].arena && recent[at].phase == phase && try_work(match_inputs, &work, &error))
+        if (recent[at].arena && recent[at].phase == phase && attempt(match_inputs, &work, &error))
             break;
     }
     Compiled found =
