@@ -1,4 +1,5 @@
 #include "support/trials.h"
+#include "compile/tunables.h"
 
 #include "graph/signature.h"
 #include "support/oracle.h"
@@ -51,8 +52,32 @@ Tensor *run_instance(Arena *arena, Instance *instance, const Graph *graph, const
     return outputs;
 }
 
+/* The layers' first, since those decide what kernels there are. */
+static void draw_settings(Trial *trial) {
+    Arena *arena = trial->arena;
+    Map *settings = NEW(arena, Map);
+    *settings = map_start(arena);
+    trial->options.settings = settings;
+    KnobRows rows = device_knobs(arena, trial->options.device);
+    uint64_t random = trial->seed;
+    for (int layers = 1; layers >= 0; layers--) {
+        const Build *build = build_create(arena, trial->graph, &trial->options);
+        FOR_EACH (tunable, build->tunables) {
+            Setting *setting = NEW(arena, Setting);
+            FOR_EACH (row, rows)
+                if (random_int(&random, 0, 2))
+                    setting_put(setting, row->knob,
+                                row->values[random_int(&random, 0, row->count - 1)]);
+            if ((*tunable)->is_layer == layers)
+                map_put(settings, (*tunable)->key, setting);
+        }
+    }
+}
+
 static void build_trial(void *argument) {
     Trial *trial = argument;
+    if (!trial->options.device->gpu && trial->seed % 11 < 4)
+        draw_settings(trial);
     trial->build = build_create(trial->arena, trial->graph, &trial->options);
 }
 

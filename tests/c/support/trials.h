@@ -20,8 +20,8 @@ Trials *trials_create(Arena *arena, bool compiles);
 Trials *trials_create_on_gpu(Arena *arena, const CompileOptions *options);
 /* The arena for the next trial's graph. */
 Arena *trials_arena(Trials *trials);
-/* The seed picks the target, the threads and the inputs (see runs_for). The trial may wait, so
- * that one run of the compiler serves many. */
+/* The seed picks the target, the threads, the knobs and the inputs (see runs_for). The trial may
+ * wait, so that one run of the compiler serves many. */
 void trials_add(Trials *trials, const Graph *graph, uint64_t seed);
 /* The graph of this text, on the best target for each width of vector. */
 void trials_add_text(Trials *trials, const char *format, ...) PRINTF_LIKE(2, 3);
