@@ -2,6 +2,7 @@
  * quantization-aware training, at its example's batch size. It needs no GPU. */
 #include "base/file.h"
 #include "device/driver.h"
+#include "graph/signature.h"
 #include "pt2/pt2.h"
 #include "train/quantize.h"
 
