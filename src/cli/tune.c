@@ -157,6 +157,8 @@ void command_tune(Job *job) {
         job_note(job, "%s", result.note);
     if (result.interrupted)
         reject("stopped by a signal; what was found is kept in %s", result.database);
+    if (result.failed)
+        job_note(job, "the first candidate that failed: %.300s", result.first_failure);
     if (result.out_of_time)
         job_note(job, "the time ran out before the search did; --again goes on from here");
     KnobRows knobs = device_knobs(job->arena, job->device);

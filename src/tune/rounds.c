@@ -51,6 +51,8 @@ static int *find_fault(Tuner *tuner, Variant *variant) {
     bool runs = attempt(load_variant, variant, &error);
     if (runs && variant_agrees(variant, tuner->original))
         return NULL;
+    if (!runs && !tuner->result.first_failure)
+        tuner->result.first_failure = string_copy(tuner->arena, error_cause(&error));
     arena_free(variant->arena);
     return runs ? &tuner->result.wrong : &tuner->result.failed;
 }
@@ -120,8 +122,8 @@ static void keep_winners(Tuner *tuner, Arena *arena, const Variant *variant, Pro
     int kept = 0;
     FOR_EACH (proposal, *proposals) {
         const char *key = proposal->search->key;
-        bool spills = program_spills(variant->program, key) >
-                      program_spills(tuner->incumbent->program, key);
+        bool spills =
+            program_spills(variant->program, key) > program_spills(tuner->incumbent->program, key);
         tuner->result.pruned += spills;
         if (!spills && timings_show_gain(arena, map_get(&comparison.by_key, key)))
             proposals->items[kept++] = *proposal;

@@ -23,12 +23,13 @@ typedef struct {
 } TuneRow;
 
 typedef struct {
-    LIST(TuneRow) rows;         /* costliest first */
-    double before_ms, after_ms; /* of a run */
+    LIST(TuneRow) rows;                  /* costliest first */
+    double before_ms, after_ms;          /* of a run */
     int measured, pruned, failed, wrong; /* candidates */
     bool was_tuned;                      /* already, so that nothing has run */
     bool interrupted, out_of_time;
     const char *database, *note;
+    const char *first_failure; /* why a candidate failed; or NULL */
 } TuneResult;
 
 TuneResult tune(Arena *arena, const TuneRequest *request);
