@@ -83,7 +83,7 @@ static const Model *load_model(Job *job) {
     return model;
 }
 
-static TrainOptions train_options(const TrainingRun *run) {
+TrainOptions train_options(const TrainingRun *run) {
     const Training *given = &run->job->options.training;
     OptimizerKind kind = given->optimizer < 0 ? OPTIMIZER_ADAMW : (OptimizerKind)given->optimizer;
     Optimizer optimizer = (run->quantizer ? default_qat_optimizer : default_optimizer)(kind);

@@ -22,6 +22,7 @@ typedef struct TrainingRun {
 void training_check_paths(TrainingRun *run, bool trains);
 /* Opens --data and --val for the run's task. */
 void training_open_data(TrainingRun *run);
+TrainOptions train_options(const TrainingRun *run);
 /* Trains and saves. From here on, failures no longer name the model's file. */
 void training_carry_out(TrainingRun *run);
 /* The run's JSON members, or its lines but for the file's name. Without a loop it made no step. */

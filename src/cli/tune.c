@@ -1,10 +1,9 @@
 /* taper tune */
 #include "cli/bar.h"
-#include "cli/data.h"
 #include "cli/inputs.h"
 #include "cli/stop.h"
+#include "cli/train.h"
 #include "data/loader.h"
-#include "train/trainer.h"
 #include "tune/tuner.h"
 
 #include <math.h>
@@ -123,15 +122,16 @@ static Subject inference_subject(Job *job, const Model *model) {
 }
 
 static Subject training_subject(Job *job, const Model *model) {
-    Task task = task_start(job, model);
-    Data data = task_open(job, &task, job->options.training.data);
+    TrainingRun run = {job, .task = task_start(job, model)};
+    training_open_data(&run);
+    Data data = run.data;
     Sampling sampling = {data.dataset, data.batch, data.dataset->count, .shuffle = false};
     const Tensor *columns = loader_next(loader_start(job->arena, &sampling, 0, 1, 1));
     int count = data.dataset->input_count;
     Subject subject = {.options = job_compile_options(job)};
     subject.options.trains = true;
-    TrainOptions train = {.loss = task.loss, .optimizer = {.kind = OPTIMIZER_SGD, .momentum = 0.9}};
-    Trainer *trainer = trainer_create(job->arena, task.model, &train, &subject.options);
+    TrainOptions train = train_options(&run);
+    Trainer *trainer = trainer_create(job->arena, run.task.model, &train, &subject.options);
     Tensor *inputs;
     subject.graph =
         trainer_rehearsal(job->arena, trainer, &(Batch){count, columns, columns[count]}, &inputs);

@@ -286,9 +286,11 @@ const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batc
     Map moments = map_start(arena);
     FOR_EACH (parameter, trainer->state->method.parameters)
         *map_slot(&moments, &(*parameter)->moments[0], sizeof(Weight *)) = *parameter;
-    FOR_EACH (update, graph->updates)
-        if (map_find(&moments, &update->target->at->weight, sizeof(Weight *)))
-            graph_add_output(graph, "gradient", update->value);
+    for (int gradients = 0; gradients < 2; gradients++)
+        FOR_EACH (update, graph->updates)
+            if ((map_find(&moments, &update->target->at->weight, sizeof(Weight *)) != NULL) ==
+                gradients)
+                graph_add_output(graph, gradients ? "gradient" : "state", update->value);
     graph->updates.count = 0;
     int count = graph->inputs.count;
     Tensor *all = *inputs = NEW_ARRAY(arena, Tensor, count);
@@ -301,6 +303,9 @@ const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batc
     double *rates = all[count - 1].data;
     rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
     rates[RATE_SCALE] = 1;
+    /* Gradients show in the first moments, or else in the weights. */
+    const Optimizer *optimizer = &trainer->state->method.optimizer;
+    optimizer_rates(optimizer, !optimizer_moments(optimizer), 1, rates);
     return graph;
 }
 

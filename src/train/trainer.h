@@ -54,8 +54,7 @@ double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, 
 /* Only adds the batch's gradient to the next step's, where each label weighs the same. */
 double trainer_accumulate(Trainer *trainer, const Batch *batch);
 
-/* A step's forward and backward pass as a graph that writes nothing, for the tuner, with inputs for
- * it. Its outputs include the gradients, which takes an optimizer with momentum. */
+/* For the tuner: a step whose new state is more outputs and is not written, and inputs for it. */
 const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batch, Tensor **inputs);
 
 const Scaling *trainer_scaling(const Trainer *trainer);

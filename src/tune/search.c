@@ -32,12 +32,14 @@ static bool mark_tried(Search *search, const Setting *setting) {
     return is_new;
 }
 
-static void enqueue(const Survey *survey, Setting setting) {
+static bool enqueue(const Survey *survey, Setting setting) {
     Search *search = survey->search;
-    if (isfinite(tunable_cost(survey->build, survey->tunable, &setting)))
+    bool fits = isfinite(tunable_cost(survey->build, survey->tunable, &setting));
+    if (fits)
         PUSH(search->arena, search->queue, setting);
     else
         search->pruned += mark_tried(search, &setting);
+    return fits;
 }
 
 typedef struct {
@@ -53,7 +55,6 @@ static int cheaper_first(const void *left, const void *right) {
 
 /* Combination number `serial` of the shaping knobs; false past the last. */
 static bool combine_shapes(const Survey *survey, int serial, Setting *setting) {
-    *setting = survey->search->best;
     FOR_EACH (row, survey->rows) {
         for (int i = 0; i < COUNT_OF(shaping); i++) {
             if (row->knob != shaping[i])
@@ -65,20 +66,22 @@ static bool combine_shapes(const Survey *survey, int serial, Setting *setting) {
     return !serial;
 }
 
-static void enqueue_favourites(const Survey *survey, Arena *scratch) {
+/* The `count` cheapest shapes, with the setting's other knobs. */
+static void enqueue_shapes(const Survey *survey, Setting setting, int count) {
+    Arena *scratch = arena_create(survey->search->arena);
     LIST(Ranked) ranked = {0};
-    Setting setting;
     for (int i = 0; combine_shapes(survey, i, &setting); i++)
         PUSH(scratch, ranked,
              (Ranked){setting, tunable_cost(survey->build, survey->tunable, &setting), i});
     if (ranked.count > 1)
         qsort(ranked.items, (size_t)ranked.count, sizeof(Ranked), cheaper_first);
-    for (int i = 0, taken = 0; i < ranked.count && taken < FAVOURITES; i++) {
+    for (int i = 0, taken = 0; i < ranked.count && taken < count; i++) {
         if (i && ranked.items[i].cost == ranked.items[i - 1].cost)
             continue;
         enqueue(survey, ranked.items[i].setting);
         taken++;
     }
+    arena_free(scratch);
 }
 
 /* The nearest values of every knob come first, and then the next nearest. */
@@ -96,7 +99,9 @@ static void enqueue_steps(const Survey *survey) {
                     continue;
                 Setting setting = survey->search->best;
                 setting_put(&setting, row->knob, row->values[places[i]]);
-                enqueue(survey, setting);
+                /* A larger instruction may need a larger tile. */
+                if (!enqueue(survey, setting) && row->knob == KNOB_MATRIX_INSTR_NONKDIM)
+                    enqueue_shapes(survey, setting, 1);
             }
         }
     }
@@ -104,13 +109,14 @@ static void enqueue_steps(const Survey *survey) {
 
 Search *search_create(Arena *arena, const Build *build, const Tunable *tunable) {
     Search *search = NEW(arena, Search);
-    *search = (Search){arena, string_copy(arena, tunable->key), tunable->wanted, tunable->wanted,
-                       .tried = map_start(arena), .compiled = map_start(arena)};
+    *search =
+        (Search){arena,           string_copy(arena, tunable->key), tunable->wanted,
+                 tunable->wanted, .tried = map_start(arena),        .compiled = map_start(arena)};
     mark_tried(search, &search->first);
     search_is_new(search, build);
     Arena *scratch = arena_create(arena);
     Survey survey = survey_of(search, scratch, build);
-    enqueue_favourites(&survey, scratch);
+    enqueue_shapes(&survey, search->best, FAVOURITES);
     enqueue_steps(&survey);
     arena_free(scratch);
     return search;

@@ -6,7 +6,6 @@
 #include <math.h>
 
 enum { FEWEST_TURNS = 7, MOST_TURNS = 60 };
-enum { STEP_OUTPUTS = 2 }; /* the loss, and whether the step is taken */
 
 Variant *variant_create(Arena *arena, const Subject *subject, const Map *settings) {
     Arena *own = arena_create(arena);
@@ -40,7 +39,7 @@ static double tolerance_of(const Build *build) {
     return flips ? 2e-2 : 1e-4;
 }
 
-/* Gradients are judged all together, since some are nothing but rounding errors. */
+/* Outputs of one name are judged together, since some gradients are nothing but rounding errors. */
 bool variant_agrees(const Variant *variant, const Variant *reference) {
     const Build *build = reference->build;
     double error = 0, size = 0, tolerance = tolerance_of(build);
@@ -53,7 +52,8 @@ bool variant_agrees(const Variant *variant, const Variant *reference) {
             error += (a - b) * (a - b);
             size += b * b;
         }
-        if (build->options.trains && output >= STEP_OUTPUTS && output + 1 < count)
+        const Port *port = &build->graph->outputs.items[output];
+        if (output + 1 < count && string_equal(port[0].name, port[1].name))
             continue;
         if (!isfinite(error) || error > tolerance * tolerance * size)
             return false;

@@ -41,6 +41,11 @@ def rewrite_entries(database, change):
     database.write_text("\n".join([heading, *sealed, ""]))
 
 
+def with_tiles_of_one_row(entry):
+    """A layer's own knobs stay, since they decide which kernels there are."""
+    return entry.removesuffix("-") + ("" if entry.endswith("-") else ",") + "tile_rows=1"
+
+
 def compiler_that(folder, command):
     """Variables for a compiler that first runs `command` on its source, "$file"."""
     script = folder / "cc"
@@ -85,7 +90,7 @@ def test_tuning_is_done_once_and_then_used(net, tmp_path):
     assert second["was_tuned"]
     assert second["measured"] == 0
 
-    rewrite_entries(flags[1], lambda entry: re.sub(r"finished .*", "finished tile_rows=1", entry))
+    rewrite_entries(flags[1], with_tiles_of_one_row)
     launches = taper("inspect", path, "--stage", "kernels", *flags).stdout.splitlines()
     assert all("tile 1x" in launch for launch in launches if "contract" in launch)
     assert "tile 1x" not in next(
@@ -154,7 +159,7 @@ def test_train_uses_a_tuned_step(net, tmp_path):
     flags = "--data", data, "--batch", 4, "--tuning", database
     result = taper_json("tune", net[0], "--seconds", 3, *flags)
     assert result["failed"] == result["wrong"] == 0
-    rewrite_entries(database, lambda entry: re.sub(r"finished .*", "finished tile_rows=1", entry))
+    rewrite_entries(database, with_tiles_of_one_row)
     report = taper_json("train", net[0], "--steps", 2, "--profile", "-o", tmp_path / "o.pt2", *flags)
     products = [launch for launch in report["launches"] if "contract" in launch["summary"]]
     assert len(products) >= 5

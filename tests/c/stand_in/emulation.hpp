@@ -15,6 +15,7 @@ Emulated emulated;
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
+#define amdgpu_waves_per_eu(waves) unused
 #define __align__(bytes) __attribute__((aligned(bytes)))
 /* Blocks run in turn. A section for each kernel lets the driver spoil the memory between them. */
 #define __shared__ static __attribute__((section(EMULATED_SECTION(KERNEL))))
