@@ -7,7 +7,6 @@
 /* Sums in flight along one row, to cover an addition's latency. */
 enum { ROW_ACCUMULATORS = 4, CACHE_LINE_BYTES = 64 };
 
-
 static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
     Value identity = constant_value(coder, reduction->dtype, reduction_identity(reduction));
     if (!vector)
@@ -82,7 +81,8 @@ static void start_prefetch(Coder *coder, const Accumulator *first) {
                                                                           : kernel->panel_width));
     const char *address = address_of(coder, access->buffer, offset);
     emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
-         spell(coder, expr_times(expr_div(depth, fixed(schedule->depth_group)), schedule->prefetch_bytes)));
+         spell(coder, expr_times(expr_div(depth, fixed(schedule->depth_group)),
+                                 schedule->prefetch_bytes)));
 }
 
 static void continue_prefetch(Coder *coder) {
@@ -193,14 +193,24 @@ static bool is_pending(const Coder *coder, const Formula *formula, const Point *
            !recall_formula(coder, formula, point);
 }
 
+/* In memory, or the compiler would hold on to registers that the next pass needs. */
+static void park(Coder *coder, const Accumulator *sum) {
+    Value parked = define(coder, sum->reduction->dtype, true, "%s", sum->total.name);
+    emit(coder, "PARK(%s);", parked.name);
+    remember_formula(coder, sum->reduction, &sum->point, parked);
+}
+
 void reduce_tile(Coder *coder, const Point *points, int count) {
     FOR_EACH (first, coder->kernel->formulas) {
         if (!is_pending(coder, *first, &points[0]))
             continue;
         LIST(Accumulator) sums = {0};
         for (int i = 0; i < count; i++) {
+            int room =
+                coder->schedule->products_per_pass ? coder->schedule->products_per_pass : INT32_MAX;
             FOR_EACH (other, coder->kernel->formulas) {
-                if ((*other)->over != (*first)->over || !is_pending(coder, *other, &points[i]))
+                if ((*other)->over != (*first)->over || !is_pending(coder, *other, &points[i]) ||
+                    room-- <= 0)
                     continue;
                 Value total = start_total(coder, *other, true);
                 remember_formula(coder, *other, &points[i], total);
@@ -209,6 +219,9 @@ void reduce_tile(Coder *coder, const Point *points, int count) {
         }
         ensure(sums.count);
         reduce_together(coder, sums.items, sums.count);
+        FOR_EACH (sum, sums)
+            if (coder->schedule->products_per_pass)
+                park(coder, sum);
     }
 }
 

@@ -208,11 +208,16 @@ static void schedule_packed(Planner *planner) {
     int vectors = kernel->panel_width / planner->device->lanes;
     Variables others = kernel->axes & ~VARIABLE(kernel->column), batch = others & b->variables;
     tile_lanes(planner, kernel->column, vectors);
+    /* Reading each panel once matters more than reading the rows once. */
+    int together = parts;
+    if (parts % 2 == 0 && kernel_trips(kernel, others & ~batch) >
+                              tile_most_rows(planner->device, product->dtype, vectors * parts))
+        together = schedule->products_per_pass = parts / 2;
     bool has_tail =
         !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
     tile_rows(planner, others & ~batch,
               knob(planner, KNOB_TILE_ROWS,
-                   tile_most_rows(planner->device, product->dtype, vectors * parts)),
+                   tile_most_rows(planner->device, product->dtype, vectors * together)),
               has_tail ? 0.06 : 0.015);
     Expr panel_stride = {0};
     int innermost = last_variable(product->over);
@@ -362,6 +367,7 @@ double schedule_cost(const Device *device, const Kernel *kernel, const Schedule 
     int sums = 0;
     FOR_EACH (formula, kernel->formulas)
         sums += is_reduction(*formula) * schedule->vectors;
+    sums = schedule->products_per_pass ? schedule->products_per_pass * schedule->vectors : sums;
     if (!sums || !schedule->row_axes)
         return 1;
     if (sums * (schedule->rows + 1) >= device->vector_registers)

@@ -49,7 +49,8 @@ typedef struct {
     Level levels[MAX_LEVELS];
     int level_count, task_levels;
     int depth_group; /* the extent of the depth's last variable, if it runs inside a lane; else 1 */
-    bool transposes; /* a tile is a square, and some load runs along its rows */
+    int products_per_pass;    /* of contractions that share `a`; 0 for all */
+    bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */
     /* At each step along the depth, this much is fetched of the next panel; or with

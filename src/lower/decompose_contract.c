@@ -48,9 +48,24 @@ static int fitting_group(Decomposer *d, const Node *b, int depth_axes) {
     return fits ? group : 1;
 }
 
-static Node *packed(Multiplier *result, Node *b) {
+/* A transposing copy goes by squares only if the panels are whole, which repays padding first. */
+static Node *packed_singly(Decomposer *d, Attributes attributes, Node *b) {
+    const Fact *fact = fact_of(d->facts, b);
+    int last = rank_of(b) - 1;
+    Expr columns = extent_of(b, last), width = fixed(attributes.contract.width);
+    if (!fact->frozen && last && expr_is_fixed(columns) && fact->strides[last] > 1 &&
+        fact->strides[last - 1] == 1 && columns.constant > width.constant) {
+        Expr none[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+        attributes.contract.columns = expr_mul(expr_ceil_div(columns, width), width);
+        after[last] = expr_sub(attributes.contract.columns, columns);
+        b = op_pad(b, none, after, (Scalar){0});
+    }
+    return op_make(OP_pack, attributes, b);
+}
+
+static Node *packed(Decomposer *d, Multiplier *result, Node *b) {
     if (result->group == 1)
-        return op_make(OP_pack, result->attributes, b);
+        return packed_singly(d, result->attributes, b);
     result->attributes.contract.depth_axes++;
     b = op_make(OP_pack, result->attributes, split_into_groups(b, rank_of(b) - 2, result->group));
     int order[MAX_RANK];
@@ -77,7 +92,7 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     Multiplier result = {
         second_operand_of(d, b, false),
         {.contract = {.batch_axes = batch_axes, .depth_axes = depth_axes, .columns = columns}},
-        1};
+        .group = 1};
     if (d->target.device->gpu) { /* whose blocks make their own panels, in shared memory */
         const Fact *fact = fact_of(d->facts, result.node);
         if (fact->frozen || fact->tangled)
@@ -101,7 +116,7 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
         result.node =
             op_move_axis(split_axis(b, last, expr_div(columns, fixed(width))), last, batch_axes);
     else
-        result.node = packed(&result, b);
+        result.node = packed(d, &result, b);
     result.attributes.contract.siblings = siblings;
     return result;
 }
@@ -119,7 +134,8 @@ Node *contraction(Decomposer *d, Node *a, const Multiplier *b) {
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b) {
     int order[MAX_RANK];
     order_by_strides(rank_of(a), fact_of(d->facts, a)->strides, order);
-    return contraction(d, fact_of(d->facts, a)->tangled ? arranged(a, order) : a, b);
+    Node *product = contraction(d, fact_of(d->facts, a)->tangled ? arranged(a, order) : a, b);
+    return b->scales ? op_mul(product, b->scales) : product;
 }
 
 /* Batch axes along which b only repeats become more rows, so that b is packed once. */

@@ -129,6 +129,16 @@ static Node *input_bias(Recurrence *r, Node **in) {
     return bias && in[RNN_B_IH] ? op_add(bias, in[RNN_B_IH]) : bias ? bias : in[RNN_B_IH];
 }
 
+/* One of the equal parts of a weight [n, k]. */
+static Multiplier weight_multiplier(Decomposer *d, Node *w, int part, int parts, Expr rows) {
+    Node *scales = take_scales(d, &w);
+    Expr count = expr_div(extent_of(w, 0), fixed(parts)), start = expr_times(count, part);
+    Multiplier result = multiplier_create(d, op_transpose(op_slice(w, 0, start, count, 1), 0, 1), 0,
+                                          rows, parts - 1);
+    result.scales = scales ? op_slice(scales, 0, start, count, 1) : NULL;
+    return result;
+}
+
 static Recurrence recurrence_create(Decomposer *d, const Node *old, Node **in) {
     Cell cell = (Cell)old->at->rnn.cell;
     int gates = cell_gates(cell);
@@ -141,15 +151,14 @@ static Recurrence recurrence_create(Decomposer *d, const Node *old, Node **in) {
     for (int i = 0; i < COUNT_OF(multiplied); i++)
         in[multiplied[i]] = op_round_to(in[multiplied[i]], r.operands);
     Node *bias = input_bias(&r, in);
-    Multiplier w = multiplier_create(d, op_transpose(in[RNN_W_IH], 0, 1), 0,
-                                     expr_mul(extent_of(in[RNN_X], 0), batch), 0);
+    Multiplier w =
+        weight_multiplier(d, in[RNN_W_IH], 0, 1, expr_mul(extent_of(in[RNN_X], 0), batch));
     r.inputs = multiply(d, in[RNN_X], &w);
     r.inputs = bias ? op_add(r.inputs, bias) : r.inputs;
     for (int gate = 0; gate < gates; gate++)
-        r.recurrent[gate] = multiplier_create(
-            d, op_transpose(gate_part(&r, in[RNN_W_HH], 0, gate), 0, 1), 0, batch, gates - 1);
+        r.recurrent[gate] = weight_multiplier(d, in[RNN_W_HH], gate, gates, batch);
     if (in[RNN_W_HR])
-        r.projection = multiplier_create(d, op_transpose(in[RNN_W_HR], 0, 1), 0, batch, 0);
+        r.projection = weight_multiplier(d, in[RNN_W_HR], 0, 1, batch);
     return r;
 }
 
@@ -186,9 +195,12 @@ static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Nod
     unreachable();
 }
 
+static Node *slot_part(Node *history, Expr slot, Expr start, Expr count) {
+    return op_slice(op_select(history, 0, slot), 1, start, count, 1);
+}
+
 static Node *state_part(const Recurrence *r, Node *history, Expr slot, bool cell) {
-    return op_slice(op_select(history, 0, slot), 1, cell ? r->shown : fixed(0),
-                    cell ? r->hidden : r->shown, 1);
+    return slot_part(history, slot, cell ? r->shown : fixed(0), cell ? r->hidden : r->shown);
 }
 
 static void write_state(Loop *loop, const Recurrence *r, Expr slot, Node *h, Node *c) {
@@ -224,10 +236,6 @@ Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs) {
     write_state(&loop, &r, expr_plus(step, !reverse), h, c);
     history = op_slice(loop_close(&loop), 0, fixed(!reverse), steps, 1);
     return op_slice(history, 2, fixed(0), extent_of(old, 2), 1);
-}
-
-static Node *slot_part(Node *history, Expr slot, Expr start, Expr count) {
-    return op_slice(op_select(history, 0, slot), 1, start, count, 1);
 }
 
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {

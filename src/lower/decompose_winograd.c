@@ -24,10 +24,13 @@ typedef struct {
 
 static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Window *window,
                          int64_t groups, Problem *problem) {
-    /* Transformed weights are f32, and at inference must be transformed only once. */
+    /* At inference the weights must be transformed only once. A dot product of pairs saves as much,
+     * and codes are meant to stay small. */
+    DType stored = narrow_dtype(w);
+    bool suits = stored == BF16 ? d->target.device->bf16_depth == 1 : is_float(stored);
     bool applies = !d->target.avoids_winograd && !d->target.device->gpu && groups == 1 &&
                    rank_of(w) == 4 && dtype_of(w) == F32 && shape_is_fixed(&w->type.shape) &&
-                   (fact_of(d->facts, w)->frozen ? narrow_dtype(w) == F32 : d->target.trains);
+                   (fact_of(d->facts, w)->frozen ? suits : d->target.trains);
     problem->images = extent_of(x, 0);
     for (int i = 0; applies && i < 2; i++) {
         Expr side = extent_of(x, 2 + i);
@@ -120,9 +123,16 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     Blocks blocks =
         plan_blocks(d, problem->images, tiles, weights_stay ? CACHED_BLOCK_TILES : BLOCK_TILES);
     /* The taps are packed first, since there are fewer of them than points. */
+    DType stored = narrow_dtype(w);
+    if (stored != F32) /* as a product, which does not pass for a narrow operand */
+        w = graph_make(w->graph, OP_mul, 2,
+                       (Node *[]){w, op_broadcast(op_like(w, 1), w->type.shape)}, NULL);
     Multiplier u = multiplier_create(d, op_permute(w, (int[]){2, 3, 1, 0}), 2,
                                      expr_times(blocks.images, blocks.rows * tiles[1]), 0);
     u.node = transform_tiles(u.node, method->factor);
+    /* Only the smaller tile is tame enough, and only f16 fine enough, to round the points again. */
+    if (stored == F16 && method == &winograd_2 && fact_of(d->facts, w)->frozen)
+        u.node = op_cast(u.node, F16);
     u.attributes.contract.batch_axes = 1;
 
     Expr side = fixed(step), channels = extent_of(w, 0);

@@ -22,7 +22,8 @@ enum { FEWEST_PACKED_COLUMNS = 4 };
 typedef struct {
     Node *node;
     Attributes attributes;
-    int group; /* how many neighbours along the depth lie side by side in a panel's lane */
+    int group;    /* how many neighbours along the depth lie side by side in a panel's lane */
+    Node *scales; /* one for each column, by which `multiply` multiplies the sums; or NULL */
 } Multiplier;
 
 /* x, to be stored with its axes in this order; in row-major order if `order` is NULL. */
@@ -42,6 +43,9 @@ Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
 DType narrow_dtype(const Node *x);
 /* x in that dtype. */
 Node *narrowed(Node *x);
+/* If w [n, k] is frozen codes times a scale for each row, makes it the codes and returns the
+ * scales [n]. Otherwise NULL. */
+Node *take_scales(Decomposer *d, Node **w);
 /* The group that a packed b would like. */
 int depth_group(Decomposer *d, const Node *b);
 /* As they are best kept in memory. */

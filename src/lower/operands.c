@@ -32,6 +32,16 @@ Node *narrowed(Node *x) {
     return narrow_source(x) ? without_cast(x) : x;
 }
 
+Node *take_scales(Decomposer *d, Node **w) {
+    Node *x = *w;
+    if (x->op != OP_mul || !fact_of(d->facts, x)->frozen || narrow_dtype(x->inputs[0]) != I8 ||
+        dtype_of(x) != F32 || x->inputs[1]->op != OP_broadcast ||
+        !expr_is(extent_of(x->inputs[1]->inputs[0], 1), 1))
+        return NULL;
+    *w = x->inputs[0];
+    return op_select(x->inputs[1], 1, fixed(0));
+}
+
 int depth_group(Decomposer *d, const Node *b) {
     const Device *device = d->target.device;
     if (device->gpu || !fact_of(d->facts, b)->frozen)

@@ -208,6 +208,27 @@ TEST(weights_alone_stay_codes_in_memory) {
     assert_in_range(build->weight_bytes, 2 * 256000, 2.1 * 256000);
 }
 
+TEST(an_rnn_keeps_its_weights_as_codes) {
+    Graph *graph = graph_create(arena);
+    Node *operands[8] = {0};
+    for (int i = 0; i < 3; i++)
+        operands[i] = graph_add_input(
+            graph, "x", (Type){F32, 0, shape_fixed(i ? 2 : 3, (int64_t[]){5, 9, 64} + !!i)});
+    for (int i = 3; i < 5; i++) {
+        Quantization q = grid(graph, I8, 0.001, 0);
+        q.scale = i == 3 ? q.scale : weight_between(graph, F32, SHAPE(fixed(256)), 0.001, 0.002);
+        operands[i] = op_dequantize(
+            weight_between(graph, I8, SHAPE(fixed(256), fixed(64)), -127, 127), &q, F32);
+    }
+    graph_add_output(graph, "y",
+                     graph_make(graph, OP_rnn, 8, operands, &(Attributes){.rnn = {CELL_LSTM}}));
+    assert_in_range(build_for(arena, graph, "x86-64-v3")->weight_bytes, 2 * 256 * 64,
+                    2.2 * 256 * 64);
+    Trials *trials = trials_create(arena, true);
+    trials_add(trials, graph, 0);
+    trials_finish(trials);
+}
+
 TEST(a_layer_that_must_run_in_float_says_why) {
     Graph *graph = graph_create(arena);
     Quantization q = grid(graph, I8, 0.1, 3);
@@ -230,6 +251,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(activations_stay_8_bit_and_each_layer_is_one_launch),
         cmocka_unit_test(no_scale_enters_the_source),
         cmocka_unit_test(weights_alone_stay_codes_in_memory),
+        cmocka_unit_test(an_rnn_keeps_its_weights_as_codes),
         cmocka_unit_test(a_layer_that_must_run_in_float_says_why),
     };
     if (count > 1)

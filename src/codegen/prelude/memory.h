@@ -284,3 +284,5 @@ static __attribute__((noinline, unused)) void load_transposed(vf32 *rows, const 
 INLINE void prefetch(const void *p) {
     __builtin_prefetch(p, 0, 2);
 }
+
+#define PARK(x) __asm__ volatile("" : "+m"(x))
