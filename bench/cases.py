@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +26,9 @@ class Transformer(nn.Module):
 
 
 class Lstm(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, inputs: int = 256, hidden: int = 512) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(256, 512, num_layers=2, batch_first=True)
+        self.lstm = nn.LSTM(inputs, hidden, num_layers=2, batch_first=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.lstm(x)[0]
@@ -50,11 +51,11 @@ def resnet(depth: int) -> nn.Module:
     return timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True)
 
 
-def mobilenet() -> nn.Module:
+def random_vision(name: str) -> nn.Module:
     """Random weights, with the norms' statistics measured so that activations do not vanish."""
     import torchvision
 
-    model = torchvision.models.mobilenet_v2()
+    model = torchvision.models.get_model(name)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
@@ -85,7 +86,7 @@ class Case:
 CASES = {
     "resnet18": Case("ResNet-18", lambda: resnet(18), pictures),
     "resnet50": Case("ResNet-50", lambda: resnet(50), pictures),
-    "mobilenet_v2": Case("MobileNetV2", mobilenet, pictures),
+    "mobilenet_v2": Case("MobileNetV2", lambda: random_vision("mobilenet_v2"), pictures),
     "minilm": Case(
         "MiniLM-L6, 128 tokens",
         lambda: Transformer("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -104,7 +105,25 @@ CASES |= {
     f"{name}-int8": replace(CASES[name], title=f"{CASES[name].title}, int8", int8=True)
     for name in ("resnet18", "resnet50", "mobilenet_v2")
 }
-CALIBRATION_BATCHES = 16
+CALIBRATION_SAMPLES = 16
+USUAL_CASES = list(CASES)
+
+# The compiler is not tuned on these. They show whether its rules are general.
+CASES |= {
+    name: Case(title, partial(random_vision, name), pictures)
+    for name, title in {
+        "densenet121": "DenseNet-121",
+        "efficientnet_b0": "EfficientNet-B0",
+        "convnext_tiny": "ConvNeXt-T",
+        "regnet_y_400mf": "RegNetY-400MF",
+        "resnext50_32x4d": "ResNeXt-50",
+    }.items()
+}
+CASES["big_lstm"] = Case(
+    "LSTM 2x1024, 64 steps",
+    partial(Lstm, 1024, 1024),
+    lambda batch: (torch.randn(batch, 64, 1024),),
+)
 
 
 def save_case(folder: Path, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -113,8 +132,8 @@ def save_case(folder: Path, model: nn.Module, inputs: tuple[Tensor, ...]) -> Non
     for index, tensor in enumerate(inputs):
         np.save(folder / f"input{index}.npy", tensor.numpy())
     torch.export.save(torch.export.export(model, inputs), folder / "model.pt2")
-    with torch.no_grad(), writing(folder / "expected.npy") as partial:
-        np.save(partial, model(*inputs).numpy())
+    with torch.no_grad(), writing(folder / "expected.npy") as draft:
+        np.save(draft, model(*inputs).numpy())
 
 
 def prepare(name: str, batch: int) -> Path:
@@ -123,11 +142,13 @@ def prepare(name: str, batch: int) -> Path:
     if not (folder / "expected.npy").exists():
         torch.manual_seed(0)
         model = CASES[name].model().eval().requires_grad_(False)
-        with writing(folder / "module.pt") as partial:
-            torch.save(model, partial)
+        with writing(folder / "module.pt") as draft:
+            torch.save(model, draft)
         inputs = CASES[name].inputs(batch)
         if CASES[name].int8:
-            samples = torch.cat([CASES[name].inputs(batch)[0] for _ in range(CALIBRATION_BATCHES)])
+            samples = torch.cat(
+                [CASES[name].inputs(batch)[0] for _ in range(max(CALIBRATION_SAMPLES // batch, 1))]
+            )
             np.savez(folder / "calibration.npz", x=samples.numpy())
         save_case(folder, model, inputs)
     return folder

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cases import CASES, prepare
+from cases import CASES, USUAL_CASES, prepare
 from chart import plot
 from common import (
     INT8_TOLERANCE,
@@ -35,12 +35,23 @@ from peers import PEERS, settings_of
 # Without these, glibc returns large tensors to the kernel, and a peer faults them in on every run.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
+# What holds oneDNN, and so OpenVINO, and PyTorch's own kernels and MKL to AVX2. ONNX Runtime has no
+# such switch, and Inductor compiles for the machine in hand.
+AVX2_ONLY = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+AVX2_PEERS = ("eager", "openvino")
+
 
 class Contestant(ABC):
     """One runtime with one setting, on one case."""
 
-    def __init__(self, name: str, setting: str, folder: Path, threads: int) -> None:
-        self.name, self.setting, self.folder, self.threads = name, setting, folder, threads
+    def __init__(self, name: str, setting: str, folder: Path, options: argparse.Namespace) -> None:
+        self.name, self.setting, self.folder = name, setting, folder
+        self.threads: int = options.threads
+        self.avx2: bool = options.avx2
         self.times_ms: list[float] = []
         self.error: float | None = None
         self.failure: str | None = None
@@ -78,7 +89,8 @@ class Taper(Contestant):
 
     def command(self, verb: str, *flags: object) -> str:
         files = (self.folder / f"{self.setting}.pt2", *input_files(self.folder))
-        return run(TAPER, verb, *files, "--threads", self.threads, *flags)
+        target = ("--target", "x86-64-v3") if self.avx2 else ()
+        return run(TAPER, verb, *files, "--threads", self.threads, *target, *flags)
 
     def start(self, cleanup: ExitStack) -> np.ndarray:
         if self.setting == "int8":
@@ -98,13 +110,14 @@ class Peer(Contestant):
     def start(self, cleanup: ExitStack) -> np.ndarray:
         script = Path(__file__).with_name("peers.py")
         self.log = self.folder / f"{self.name}-{self.setting}.log"
+        limits = {"OMP_NUM_THREADS": str(self.threads)} | (AVX2_ONLY if self.avx2 else {})
         self.process = subprocess.Popen(
             [sys.executable, script, self.name, self.setting, self.folder, str(self.threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=cleanup.enter_context(self.log.open("w")),
             text=True,
-            env=os.environ | KEEP_MEMORY | {"OMP_NUM_THREADS": str(self.threads)},
+            env=os.environ | KEEP_MEMORY | limits,
         )
         cleanup.callback(self.process.wait)
         cleanup.callback(self.process.kill)
@@ -130,10 +143,10 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     batch = options.batch or case.batch
     folder = prepare(name, batch)
     file, tolerance = ("int8", INT8_TOLERANCE) if case.int8 else ("model", TOLERANCE)
-    contestants: list[Contestant] = [Taper("taper", file, folder, options.threads)]
+    contestants: list[Contestant] = [Taper("taper", file, folder, options)]
     for peer in options.peers:
         for setting in settings_of(peer, case.has_attention, case.int8):
-            contestants.append(Peer(peer, setting, folder, options.threads))
+            contestants.append(Peer(peer, setting, folder, options))
 
     with ExitStack() as cleanup:
         for contestant in contestants:
@@ -155,6 +168,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def report(results: list[dict[str, Any]], peers: list[str]) -> None:
     rows = [["Median ms (taper's speed-up)", "batch", "taper", *peers, "over the fastest"]]
+    ratios = []
     for result in results:
         times = result["best_ms"]
         ours = times.get("taper")
@@ -167,7 +181,10 @@ def report(results: list[dict[str, Any]], peers: list[str]) -> None:
                 row.append(f"{times[peer]:.2f}" + (f" ({times[peer] / ours:.2f}x)" if ours else ""))
         fastest = min((times[peer] for peer in peers if peer in times), default=None)
         rows.append([*row, f"{fastest / ours:.2f}x" if ours and fastest else ""])
+        ratios += [fastest / ours] if ours and fastest else []
     print_table(rows)
+    if ratios:
+        print(f"Geometric mean over the fastest: {statistics.geometric_mean(ratios):.2f}x")
     for result in results:
         for entry in result["runs"]:
             if "failure" in entry:
@@ -176,11 +193,13 @@ def report(results: list[dict[str, Any]], peers: list[str]) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=USUAL_CASES)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch", type=int, help="default: 8 for the LSTM, else 1")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of one turn")
+    parser.add_argument("--avx2", action="store_true", help="hold all to AVX2, without VNNI")
     options = parser.parse_args()
+    options.peers = [peer for peer in options.peers if peer in AVX2_PEERS or not options.avx2]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to leave no stopped process
 
     results = [measure(name, options) for name in options.cases]
