@@ -65,7 +65,7 @@ test-rewritten: test-build
 	    quantized pitfalls vision pretrained)
 
 test-executorch: all
-	$(PYTHON) executorch -m pytest -q tests/python/executorch_lowering.py
+	scripts/executorch.sh -m pytest -q tests/python/executorch_lowering.py
 
 accuracy-fashion: all
 	@scripts/install.sh fashion

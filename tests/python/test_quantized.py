@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from helpers import assert_all_close, assert_matches_eager, both_forms, export, run_eager, run_model
+from helpers import assert_all_close, assert_matches_eager, both_forms, export, run_eager, run_model, taper_json
+from quantizing import Residual, decibels
+from test_torchao_parity import prepared
 
 OPS = torch.ops.quantized_decomposed
 
@@ -72,3 +75,26 @@ def test_observer(tmp_path, channels, observes, quantizes, symmetric, decomposed
     )
     expected = run_eager(Observed(channels, observes, quantizes, symmetric), x)
     assert_all_close(run_model(path, x), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("preset", "trains", "decomposed"),
+    [
+        ("x86", False, False),
+        ("xnnpack", False, False),
+        pytest.param("x86", True, True, marks=pytest.mark.full),
+        pytest.param("xnnpack", True, False, marks=pytest.mark.full),
+        pytest.param("xnnpack", False, True, marks=pytest.mark.full),
+    ],
+)
+def test_a_model_that_torchao_converted_runs_in_integers(tmp_path, preset, trains, decomposed):
+    x = torch.randn(64, 3, 5, 7)  # the mean of an even number of codes often lies midway between two
+    module = prepared(Residual().train(trains), x, preset, trains)
+    module(x)
+    converted = convert_pt2e(module)
+    path = export(converted, x, tmp_path / "model.pt2", decomposed)
+    # One code in the wrong place costs less than this, and a wrong scale or zero point far more.
+    assert decibels(torch.tensor(run_model(path, x)[0]), converted(x)) > 55
+    launches = taper_json("inspect", path, "--stage", "kernels")["launches"]
+    products = [launch["summary"] for launch in launches if "contract" in launch["summary"]]
+    assert [" u8[" in summary for summary in products] == [True, True, True, False]
