@@ -23,7 +23,9 @@ static void take_labels_file(const Job *job, Task *task, int64_t classes) {
     if (!job->options.labels || task->opened)
         return;
     if (!classes)
-        reject("--labels names classes, and the loss is mse, which has none");
+        reject("--labels names classes, and %s", task->loss.kind == LOSS_MSE
+                                                     ? "the loss is mse, which has none"
+                                                     : "the model's first output has none");
     task->facts.class_names = classes_read_labels(job, classes);
     task->facts.class_count = (int)classes;
 }
@@ -184,6 +186,8 @@ Data task_open(const Job *job, Task *task, const char *path) {
         dataset->columns.count = dataset->input_count;
         dataset->unlabelled = "its labels do not fit the model";
     }
+    if (dataset->unlabelled)
+        take_labels_file(job, task, class_count(&data.fit.output));
     task->opened++;
     return data;
 }

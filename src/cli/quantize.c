@@ -83,6 +83,8 @@ static void convert_and_write(TrainingRun *run) {
         quantize_finish(job->arena, run->quantizer, run->loop ? loop_trainer(run->loop) : NULL,
                         &compile, run->data.dataset);
     blame_pop(&blame);
+    if (!run->loop) /* whose trainer has shown them */
+        job_show_notes(job, result.graph);
     pt2_export(job->arena, job->options.output, run->task.model, result.graph, &run->task.facts);
     quantizing->graph = result.graph;
     quantizing->outcome.layers = result.layers;

@@ -49,7 +49,11 @@ def test_calibration_needs_no_labels_and_reports_the_truth(files, tmp_path):
     assert report["output_snr_db"] == pytest.approx(decibels(logits, exact), abs=0.1)
     (ours,) = run_model(out, files.x)
     assert report["agreement"] == share(ours.argmax(1), exact.argmax(1))
-    assert (report["steps"], report["calibration_samples"], report["compared_samples"]) == (0, 70, 70)
+    assert (report["steps"], report["calibration_samples"], report["compared_samples"]) == (
+        0,
+        70,
+        70,
+    )
     assert report["float"]["accuracy"] is report["quantized"]["accuracy"] is None
     for side, path in (("float", files.model), ("quantized", out)):
         assert report[side]["file_bytes"] == path.stat().st_size
@@ -85,7 +89,7 @@ def test_training_has_trains_flags_and_keys(files, tmp_path):
         ]
     assert report["val_accuracy"] == report["quantized"]["accuracy"]
     codes = [x for x in torch.export.load(out).state_dict.values() if x.dtype == torch.int8]
-    assert codes and all(-8 <= x.min() and x.max() <= 7 for x in codes)
+    assert codes and all(x.min() >= -8 and x.max() <= 7 for x in codes)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["int4.pt2", "log.jsonl", "val.npz"]
 
 
@@ -144,7 +148,9 @@ class Page(html.parser.HTMLParser):
 def test_each_form_of_the_report_names_what_is_left_out(tmp_path):
     name = "<script>alert('a&b')<!--\""
     layers = {"first": nn.Linear(6, 8), "relu": nn.ReLU(), name: nn.Linear(8, 3)}
-    model = export(nn.Sequential(collections.OrderedDict(layers)), torch.randn(4, 6), tmp_path / "m")
+    model = export(
+        nn.Sequential(collections.OrderedDict(layers)), torch.randn(4, 6), tmp_path / "m"
+    )
     model = model.rename(tmp_path / "<img src=x>.pt2")
     data = save_arrays(tmp_path / "<b>.npz", x=torch.randn(6, 6).numpy(), y=np.arange(6) % 3)
     command = "quantize", model, "--data", data, "-o", tmp_path / "<i>.pt2", "--skip", "<script*"

@@ -6,7 +6,15 @@ import torch.ao.quantization.fx._decomposed  # registers the operators
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from helpers import assert_all_close, assert_matches_eager, both_forms, export, run_eager, run_model, taper_json
+from helpers import (
+    assert_all_close,
+    assert_matches_eager,
+    both_forms,
+    export,
+    run_eager,
+    run_model,
+    taper_json,
+)
 from quantizing import Residual, decibels
 from test_torchao_parity import prepared
 
@@ -88,7 +96,9 @@ def test_observer(tmp_path, channels, observes, quantizes, symmetric, decomposed
     ],
 )
 def test_a_model_that_torchao_converted_runs_in_integers(tmp_path, preset, trains, decomposed):
-    x = torch.randn(64, 3, 5, 7)  # the mean of an even number of codes often lies midway between two
+    x = torch.randn(
+        64, 3, 5, 7
+    )  # the mean of an even number of codes often lies midway between two
     module = prepared(Residual().train(trains), x, preset, trains)
     module(x)
     converted = convert_pt2e(module)
