@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, test, lint, bench, fashion, venv)
+# Usage: install.sh GROUP...    (build, deb, test, lint, bench, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -31,6 +31,12 @@ for group in "$@"; do
     test)
         need libcmocka-dev pkg-config --exists cmocka
         need g++ command -v c++
+        need groff-base command -v groff
+        need zsh command -v zsh
+        ;;
+    deb)
+        need dpkg-dev command -v dpkg-shlibdeps
+        need file command -v file
         ;;
     lint)
         need clang-format-14 command -v clang-format-14 clang-format

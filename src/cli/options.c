@@ -512,3 +512,30 @@ void options_help(Text *text, Command command) {
         text_add(text, "  %-4s%-*s%s\n", letter, width, usage, flag->about);
     }
 }
+
+static const char *choices_of(Arena *arena, const Flag *flag) {
+    if (flag->value != VALUE_STAGE)
+        return flag->value == VALUE_CHOICE ? flag->placeholder : NULL;
+    Text stages = text_start(arena);
+    for (Stage stage = STAGE_GRAPH; stage <= STAGE_BINARY; stage++)
+        text_add(&stages, "%s%s", stages.length ? "|" : "", stage_names[stage]);
+    return stages.chars;
+}
+
+CommandHelp command_help(Arena *arena, Command command) {
+    CommandHelp help = {.synopsis = ""};
+    for (const Flag *flag = flags; flag < flags + COUNT_OF(flags); flag++)
+        if (applies(flag, command))
+            PUSH(arena, help.flags,
+                 ((FlagHelp){flag->name, flag->letter, flag->placeholder, choices_of(arena, flag),
+                             flag->about}));
+    if (command == COMMAND_NONE)
+        return help;
+    Text whole = text_start(arena);
+    options_help(&whole, command);
+    const char *start = strstr(whole.chars, commands[command].about);
+    help.synopsis = synopsis(arena, command);
+    help.about = commands[command].about;
+    help.details = string_format(arena, "%.*s", (int)(strstr(start, "\nOptions:") - start), start);
+    return help;
+}

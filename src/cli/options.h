@@ -81,4 +81,22 @@ void options_parse(Arena *arena, int count, char **words, Options *options);
 void options_help(Text *text, Command command);
 const char *command_name(Command command);
 
+/* The help in pieces, from which the man page and the shells' completions are made. */
+typedef struct {
+    const char *name;
+    char letter;             /* or 0 */
+    const char *placeholder; /* "" if it takes no value */
+    const char *choices;     /* with | between them, or NULL */
+    const char *about;
+} FlagHelp;
+
+typedef struct {
+    const char *synopsis, *about;
+    const char *details; /* all that --help says between the usage and the options */
+    LIST(FlagHelp) flags;
+} CommandHelp;
+
+/* COMMAND_NONE has only flags. */
+CommandHelp command_help(Arena *arena, Command command);
+
 #endif

@@ -1,45 +1,21 @@
 """The installed libraries and header, used as a program would; and the examples that use them."""
 
 import importlib.util
-import os
 import re
-import subprocess
 
 import pytest
 import torch
 import transformers
 
-from helpers import ROOT, TAPER
-
-DEMO = ROOT / "examples" / "fashion" / "model.pt2"
-STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
-
-
-def run(*command, status=0, **options):
-    result = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, errors="replace", **options
-    )
-    assert result.returncode == status, result.stderr
-    return result.stderr if status else result.stdout
-
-
-class Installation:
-    def __init__(self, prefix):
-        run("cmake", "--install", TAPER.parent, "--prefix", prefix)
-        (self.libraries,) = (path.parent for path in prefix.rglob("libtaper.a"))
-
-    def link(self, source, program, *, static=False, compiler=("cc", "-std=c11")):
-        env = os.environ | {"PKG_CONFIG_PATH": str(self.libraries / "pkgconfig")}
-        flags = run("pkg-config", "--cflags", "--libs", "taper", *["--static"] * static, env=env)
-        flags = flags.replace("-ltaper", "-l:libtaper.a") if static else flags
-        search = [] if static else [f"-Wl,-rpath,{self.libraries}"]
-        run(*compiler, *STRICT, source, "-o", program, *flags.split(), *search)
-        return program
+from helpers import ROOT, TAPER, taper
+from installing import DEMO, Installation, run
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("prefix"))
+    prefix = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", TAPER.parent, "--prefix", prefix)
+    return Installation(prefix)
 
 
 def scores_for_zeros(batch):
@@ -66,6 +42,78 @@ def test_the_example_that_runs_any_model(installed, tmp_path, how):
     assert shape == "output 0: [2, 10"
     assert list(map(float, values.split())) == pytest.approx(scores_for_zeros(2)[:4], abs=1e-4)
     assert "none.pt2" in run(program, tmp_path / "none.pt2", status=1)
+
+
+def test_cmake_finds_both_libraries(installed, tmp_path):
+    shared, static = installed.build_with_cmake(ROOT / "examples" / "run.c", tmp_path)
+    assert "[libtaper.so.1]" in run("readelf", "-d", shared)
+    assert "libtaper" not in run("readelf", "-d", static)
+    for program in (shared, static):
+        values = run(program, DEMO).partition("]")[2].split()
+        assert list(map(float, values)) == pytest.approx(scores_for_zeros(2)[:4], abs=1e-4)
+
+
+def flags_by_command():
+    commands = re.findall(r"^  ([a-z]+) ", taper("--help").stdout, re.M)
+    assert {"run", "train", "devices"} <= set(commands)
+    helps = {command: taper(command, "--help").stdout for command in commands}
+    return {name: re.findall(r"^  .{4}(--[\w-]+)", text, re.M) for name, text in helps.items()}
+
+
+def test_the_man_page_has_every_command_and_flag(installed):
+    page = installed.prefix / "share/man/man1/taper.1"
+    assert run("sh", "-c", 'groff -man -ww -z "$0" 2>&1', page) == ""
+    text = run("groff", "-man", "-Tascii", "-P-cbou", page)
+    sections = dict(re.findall(r"^   taper (\w+)(.*?)(?=^ {,3}\S)", text, re.M | re.S))
+    for command, flags in flags_by_command().items():
+        assert (
+            re.findall(r"^ {7}(?:-\w, )?(--[\w-]+)", sections[command], re.M)[-len(flags) :]
+            == flags
+        )
+
+
+def test_completion_in_bash(installed):
+    script = installed.prefix / "share/bash-completion/completions/taper"
+    complete = """compopt() { echo FILES; }; . "$0"; COMP_WORDS=(taper "$@") COMP_CWORD=$#
+                  _taper; echo "${COMPREPLY[@]}\""""
+
+    def offers(*words):
+        return run("bash", "-c", complete, script, *words).split()
+
+    expected = flags_by_command()
+    assert offers("") == list(expected)
+    assert {command: offers(command, "--") for command in expected} == expected
+    assert offers("train", "--optimizer", "") == ["sgd", "adamw"]
+    assert offers("inspect", "--stage", "=", "s") == ["source"]
+    assert offers("run", "") == offers("train", "-o", "") == ["FILES"]
+    assert offers("run", "--threads", "") == offers("devices", "") == []
+
+
+# Types each argument and a tab into an interactive shell, and prints the line that results.
+ZSH_TYPIST = r"""
+zmodload zsh/zpty
+zpty shell zsh -f -i
+zpty -w shell "fpath=($0 \$fpath); autoload compinit; compinit -u -D; bindkey -e; PS1="
+zpty -w shell 'show() { print -r -- "<""<$BUFFER>"">"; BUFFER= }; zle -N show; bindkey "^T" show'
+for line; do
+    zpty -n -w shell "$line"$'\t\C-t'
+    zpty -r shell seen '*>>*'
+    print -r -- ${${seen##*<<}%%>>*}
+done
+"""
+
+
+def test_completion_in_zsh(installed, tmp_path):
+    (tmp_path / "model.pt2").touch()
+    lines = {
+        "taper quan": "taper quantize",
+        "taper train --optimi": "taper train --optimizer",
+        "taper train --optimizer ad": "taper train --optimizer adamw",
+        "taper run mo": "taper run model.pt2",
+    }
+    folder = installed.prefix / "share/zsh/site-functions"
+    typed = run("zsh", "-fc", ZSH_TYPIST, folder, *lines, cwd=tmp_path, timeout=120)
+    assert [line.strip() for line in typed.splitlines()] == list(lines.values())
 
 
 def test_the_example_that_trains(installed, tmp_path):
