@@ -4,16 +4,25 @@ JOBS ?= $(shell nproc)
 CTEST = ctest --output-on-failure -j $(JOBS)
 PYTHON = scripts/python.sh
 DEMO = examples/fashion
+PREFIX ?= /usr/local
 FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
+.PHONY: install deb python-build test-packages
 .NOTPARALLEL:
 
 all:
 	@scripts/install.sh build
 	cmake -S . -B build --log-level=WARNING
 	cmake --build build -j $(JOBS)
+
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+deb: all
+	@scripts/install.sh deb
+	cd build && umask 022 && cpack
 
 demo: all build/demo/train.safetensors build/demo/t10k.safetensors
 	@echo
@@ -42,6 +51,11 @@ test-build:
 	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_WERROR=ON
 	cmake --build build -j $(JOBS)
 
+python-build: test-build
+	cmake -S . -B build --log-level=WARNING -DTAPER_PYTHON_PACKAGE=ON \
+	    -DPython_EXECUTABLE="$$($(PYTHON) test -c 'import sys; print(sys.executable)')"
+	cmake --build build -j $(JOBS)
+
 test-c: test-build
 	cd build && $(CTEST)
 
@@ -52,8 +66,12 @@ test-sanitize:
 	cmake --build build/sanitize -j $(JOBS)
 	cd build/sanitize && $(CTEST)
 
-test-python: test-build
+test-python: python-build
 	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+
+test-packages:
+	@scripts/install.sh build deb
+	$(PYTHON) test -m pytest -q tests/python/packages.py $(PYTEST_FLAGS)
 
 test-fashion: all
 	@scripts/install.sh fashion
@@ -78,7 +96,7 @@ conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \
 	    $(CONFORMANCE_FLAGS)
 
-lint: test-build
+lint: python-build
 	@scripts/lint.sh check $(JOBS)
 
 format:

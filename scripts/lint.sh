@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: lint.sh check [JOBS] | lint.sh format
-# `check` needs build/ configured with the tests, and reports every tool's findings before it fails.
+# `check` needs build/ as `make lint` configures it, and reports every tool's findings before it fails.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,7 +8,7 @@ scripts/install.sh lint
 clang_format=$(command -v clang-format-14 || command -v clang-format)
 clang_tidy=$(command -v clang-tidy-14 || command -v clang-tidy)
 python=(scripts/python.sh test)
-mapfile -t sources < <(find include src tests examples -name '*.[ch]' | sort)
+mapfile -t sources < <(find include src tests examples packaging python -name '*.[ch]' | sort)
 
 if [ "${1:?check or format}" = format ]; then
     "$clang_format" -i "${sources[@]}"
@@ -18,7 +18,7 @@ fi
 
 # Only what the build compiles: headers are checked through it, and the preludes are fragments.
 tidy() {
-    find src tests/c -name '*.c' -print0 |
+    find src tests/c packaging python -name '*.c' -print0 |
         xargs -0 -n 1 -P "$1" "$clang_tidy" -p build --quiet 2> >(grep -v ' generated\.$' >&2)
 }
 

@@ -1,0 +1,25 @@
+"""Runs, trains and quantizes PyTorch models as fused native kernels. PyTorch itself is optional."""
+
+from taper import _native
+from taper._errors import Error, Note, UnsupportedError
+from taper._model import Model, load
+from taper._quantizing import quantize
+from taper._sources import Port
+from taper._training import Report, train
+
+__all__ = [
+    "Error",
+    "Model",
+    "Note",
+    "Port",
+    "Report",
+    "UnsupportedError",
+    "load",
+    "quantize",
+    "train",
+]
+__version__: str = _native.version
+
+# Tracebacks, pickles and warning filters then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,95 @@
+"""NumPy's, torch's and other libraries' arrays, in the forms that the extension takes. These are
+on the path of every call, and none imports torch: whoever holds a tensor has done so."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Allocator = Callable[[list[tuple[int, ...]], list[str]], tuple[list[Any], list[object]]]
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.generic) or hasattr(value, "__dlpack__")
+
+
+def as_array(value: Any) -> Any:
+    """A tensor as it is, and any other array as NumPy's, without a copy."""
+    if is_tensor(value):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if is_array(value):
+        return np.from_dlpack(value)
+    raise TypeError(
+        f"expected a NumPy array, a tensor or a DLPack array, got {type(value).__name__}"
+    )
+
+
+def borrow(value: Any) -> object:
+    """A buffer or a DLPack capsule with the array's own memory, or with a copy if that is not
+    dense, row-major and aligned."""
+    if type(value) is np.ndarray:
+        flags, dtype = value.flags, value.dtype
+        if flags.c_contiguous and flags.aligned and dtype.isnative:
+            return value
+        return value.astype(dtype.newbyteorder("="), order="C")
+    if not is_tensor(value):
+        return borrow(as_array(value))
+    torch = sys.modules["torch"]
+    if value.requires_grad and torch.is_grad_enabled():
+        raise TypeError(
+            "no gradient flows through taper: detach the tensor, or use torch.no_grad()"
+        )
+    if value.is_neg():  # DLPack cannot say that a view is negated
+        value = value.resolve_neg()
+    return torch.utils.dlpack.to_dlpack(value.contiguous())
+
+
+def new_arrays(shapes: list[tuple[int, ...]], dtypes: list[str]) -> tuple[list[Any], list[object]]:
+    """Uninitialized arrays, and the same as `borrow` gives them."""
+    if "bfloat16" in dtypes:
+        raise TypeError("the model has a bfloat16 output, which NumPy lacks: pass torch tensors")
+    arrays: list[Any] = list(map(np.empty, shapes, dtypes))
+    return arrays, arrays
+
+
+def new_tensors(shapes: list[tuple[int, ...]], dtypes: list[str]) -> tuple[list[Any], list[object]]:
+    """As `new_arrays`."""
+    torch = sys.modules["torch"]
+    tensors = [
+        torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+    return tensors, list(map(torch.utils.dlpack.to_dlpack, tensors))
+
+
+def dtype_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.") if is_tensor(array) else array.dtype.name
+
+
+def as_tensor(array: Any) -> Any:
+    import torch
+
+    return array.detach() if is_tensor(array) else torch.from_numpy(np.array(borrow(array)))
+
+
+def converted(array: Any, dtype: str) -> Any:
+    """Floats go to another float dtype, and integers to another that holds their values. The rest
+    stay as they are, for the library to refuse: it is not known how integers should be scaled."""
+    given = dtype_name(array)
+    if given == dtype or not any(kind in given and kind in dtype for kind in ("float", "int")):
+        return array
+    if is_tensor(array) or dtype == "bfloat16":
+        result = as_tensor(array).to(getattr(sys.modules["torch"], dtype))
+    else:
+        result = array.astype(dtype)
+    if "int" in dtype and not np.array_equal(result, array):
+        raise ValueError(f"the data has integers that do not fit in the model's {dtype}")
+    return result

@@ -1,0 +1,87 @@
+"""Loading a model, and calling it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from taper import _native
+from taper._arrays import Allocator, borrow, is_tensor, new_arrays, new_tensors
+from taper._errors import note
+from taper._sources import Path, Port, Source, make_options
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+class Model:
+    """A compiled model, as `load` returns it. Calls from several threads take turns."""
+
+    def __init__(self, source: Source, program: _native.ProgramHandle) -> None:
+        self._source, self._program = source, program
+        self._instance = _native.instance_create(program)
+        self._lock = threading.Lock()
+        self._names = [port.name for port in source.inputs]
+        self._dtypes = [port.dtype for port in source.outputs]
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._source.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._source.outputs
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Takes an array for each of `self.inputs`, in order or by name, and returns the output,
+        or a tuple if there are several: torch tensors if an input is one, else NumPy arrays."""
+        if named or len(inputs) != len(self._names):
+            inputs = self._in_order(inputs, named)
+        outputs = self._run(inputs, new_tensors if any(map(is_tensor, inputs)) else new_arrays)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
+        borrowed = list(map(borrow, inputs))
+        with self._lock:
+            shapes = _native.instance_bind(self._instance, borrowed, len(self._dtypes))
+            outputs, memory = allocate(shapes, self._dtypes)
+            _native.instance_run(self._instance, borrowed, memory)
+        return outputs
+
+    def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self._names[len(inputs) :]
+        if len(inputs) > len(self._names) or named.keys() != set(rest):
+            also = f" and {', '.join(named)} by name" if named else ""
+            raise TypeError(
+                f"the model takes ({', '.join(self._names)}), but got {len(inputs)} in order{also}"
+            )
+        return (*inputs, *map(named.get, rest))
+
+    def reset(self) -> None:
+        """Puts the buffers that the model writes, such as a KV cache, back as they were."""
+        with self._lock:
+            _native.instance_reset(self._instance)
+
+    def clone(self) -> Model:
+        """A model that shares this one's code and weights, and can run at the same time. It has
+        threads and working memory of its own, and buffers as they are after `reset`."""
+        return Model(self._source, self._program)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return f"<taper.Model ({inputs}) -> ({outputs})>"
+
+
+def load(model: Path | ExportedProgram, **options: object) -> Model:
+    """Compiles a .pt2 file or an ExportedProgram in eval mode, or opens a folder that
+    `taper compile` wrote. The options are those of taper.h, such as `threads=4`."""
+    settings = make_options(options)
+    source = Source(model)
+    program = _native.program_create(source.handle, settings)
+    for text in _native.program_notes(program):
+        note(text)
+    return Model(source, program)

@@ -1,0 +1,187 @@
+"""Training: the loop around taper.h's trainer."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from taper import _native
+from taper._arrays import borrow, converted, dtype_name
+from taper._data import Batch, Data, require_counts, unpack
+from taper._errors import Error, note
+from taper._sources import Path, Source, is_module, make_options
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+RATES = {"adamw": 0.001, "sgd": 0.01}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What `train` or `quantize` did."""
+
+    losses: list[float] = field(repr=False)
+    """The mean loss of each step's batch."""
+
+
+def check_request(output: Path, options: dict[str, object]) -> dict[str, object]:
+    """Finds slips before the work and not after it. Returns the options that are not None."""
+    folder = os.path.dirname(os.path.abspath(output))
+    if os.path.isdir(output) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise Error(f"{os.fspath(output)}: no file can be written there")
+    if "accumulate" in options:
+        raise TypeError("each batch is a step of its own, so there is no option 'accumulate'")
+    make_options(options)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def default_rate(lr: float | None, rates: dict[str, float], options: dict[str, object]) -> float:
+    return rates[str(options.get("optimizer", "adamw"))] if lr is None else lr
+
+
+class Plan:
+    """How long to train, and at what rates."""
+
+    def __init__(
+        self, data: Data, epochs: int | None, steps: int | None, schedule: str, warmup: int
+    ) -> None:
+        require_counts(epochs=epochs, steps=steps, warmup=warmup or None)
+        if epochs and steps:
+            raise ValueError("give epochs or steps, not both")
+        if schedule not in ("constant", "cosine"):
+            raise ValueError(f"schedule must be 'constant' or 'cosine', not {schedule!r}")
+        if (epochs or 1) > 1 and not data.repeats:
+            raise ValueError("an iterator can be read only once: pass a list or a DataLoader")
+        self.steps, self.epochs = steps, None if steps else epochs or 1
+        self.total = steps or (epochs or 1) * data.length()  # 0 if it is not known
+        self.warmup, self.cosine = warmup, schedule == "cosine"
+        if self.cosine and not self.total:
+            raise ValueError("the data has no length, so a cosine schedule needs steps")
+
+    def rate(self, peak: float, step: int) -> float:
+        """`step` counts from 0."""
+        if step < self.warmup:
+            return peak * (step + 1) / self.warmup
+        if not self.cosine:
+            return peak
+        share = (step - self.warmup) / max(self.total - self.warmup, 1)
+        return peak * (1 + math.cos(math.pi * min(share, 1))) / 2
+
+
+class Job:
+    """A model with its data."""
+
+    def __init__(self, model: Path | ExportedProgram | Module, data: Data, trains: bool) -> None:
+        if is_module(model):
+            from taper._export import export
+
+            model = export(cast("Module", model), data.first, trains)
+        self.source, self.data = Source(model), data
+        self.first = self.unpack(data.first)
+        if trains and self.first.labels is None:
+            raise ValueError("training needs labels: give (x, y), or batches that are such pairs")
+        self.notes: set[str] = set()
+
+    def unpack(self, batch: Any) -> Batch:
+        return unpack(batch, [port.name for port in self.source.inputs])
+
+    def inputs_of(self, batch: Batch) -> list[object]:
+        pairs = zip(batch.inputs, self.source.inputs, strict=True)
+        return [borrow(converted(array, port.dtype)) for array, port in pairs]
+
+    def usual_loss(self) -> str:
+        return "mse" if "float" in dtype_name(self.first.labels) else "cross-entropy"
+
+    def tell(self, *notes: str) -> None:
+        for text in notes:
+            if text not in self.notes:
+                self.notes.add(text)
+                note(text)
+
+    def step(self, trainer: _native.TrainerHandle, batch: Batch, rate: float) -> float:
+        if batch.labels is None:
+            raise ValueError("a batch has no labels")
+        real = "float" in dtype_name(batch.labels)
+        labels = converted(batch.labels, self.source.outputs[0].dtype if real else "int64")
+        loss = _native.trainer_step(trainer, [*self.inputs_of(batch), borrow(labels)], rate)
+        self.tell(*_native.trainer_notes(trainer))
+        return loss
+
+    def steps(self, trainer: _native.TrainerHandle, plan: Plan, peak: float) -> Iterator[float]:
+        """Trains, and yields each step's loss."""
+        done = 0
+        for _ in range(plan.epochs) if plan.epochs else count():
+            batches, before = map(self.unpack, self.data), done
+            for batch in batches:
+                try:
+                    loss = self.step(trainer, batch, plan.rate(peak, done))
+                except Error as error:
+                    # As with one sample through a batch norm.
+                    if batch.rows >= self.first.rows or next(batches, None):
+                        raise
+                    self.tell(f"the last batch, of {batch.rows}, is left out: {error}")
+                    break
+                done += 1
+                yield loss
+                if done == plan.steps:
+                    return
+            if done == before:
+                if done:
+                    self.tell(f"the data ran out after {done} steps")
+                return
+
+    def train(
+        self,
+        trainer: _native.TrainerHandle,
+        plan: Plan,
+        peak: float,
+        on_step: Callable[[int, float], object] | None,
+        output: Path,
+    ) -> Report:
+        losses = []
+        for loss in self.steps(trainer, plan, peak):
+            losses.append(loss)
+            if on_step:
+                on_step(len(losses), loss)
+        if not losses:
+            raise ValueError("the data has no batch left to train on")
+        _native.trainer_save(trainer, os.fsencode(output))
+        return Report(losses=losses)
+
+
+def train(
+    model: Path | ExportedProgram | Module,
+    data: Any,
+    output: Path,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch: int | None = None,
+    shuffle: bool | None = None,
+    lr: float | None = None,
+    schedule: Literal["constant", "cosine"] = "constant",
+    warmup: int = 0,
+    seed: int = 0,
+    on_step: Callable[[int, float], object] | None = None,
+    **options: object,
+) -> Report:
+    """Trains a copy of the model, and writes it to `output`: a .pt2 file, or a .safetensors file
+    of its weights.
+
+    `data` is a tuple `(x, y)` or a dictionary of arrays, which `batch` and `shuffle` cut up; or any
+    iterable of such batches, as a DataLoader is. `on_step` gets each step's number and loss. The
+    other keywords mean what the flags of `taper train` do.
+    """
+    options = check_request(output, options)
+    batches = Data(data, batch, shuffle, seed)
+    plan = Plan(batches, epochs, steps, schedule, warmup)
+    job = Job(model, batches, trains=True)
+    settings = make_options({"loss": job.usual_loss(), "seed": seed} | options)
+    trainer = _native.trainer_create(job.source.handle, settings)
+    return job.train(trainer, plan, default_rate(lr, RATES, options), on_step, output)

@@ -1,0 +1,202 @@
+"""taper.train and taper.quantize, against PyTorch's loop and against the command."""
+
+import copy
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import helpers
+import taper
+from helpers import ROOT, assert_close, export, relative_error, run_eager
+from training import ANY_BATCH, perceptron
+
+pytestmark = pytest.mark.filterwarnings("ignore::taper.Note")
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    target = tmp_path_factory.mktemp("package") / "perceptron.pt2"
+    return export(perceptron(), torch.randn(8, 6), target, dynamic_shapes=ANY_BATCH)
+
+
+@pytest.fixture
+def xy():
+    x = torch.randn(24, 6)
+    return x, x[:, :3].argmax(1)
+
+
+def loader(*columns, batch=8):
+    return DataLoader(TensorDataset(*columns), batch)
+
+
+def train_eagerly(module, batches, loss=nn.functional.cross_entropy):
+    optimizer, losses = torch.optim.SGD(module.parameters(), 0.1), []
+    for *inputs, labels in batches:
+        optimizer.zero_grad()
+        losses.append(loss(module(*inputs), labels))
+        losses[-1].backward()
+        optimizer.step()
+    return [loss.item() for loss in losses]
+
+
+def test_a_module_and_a_loader_train_as_in_pytorch(xy, tmp_path):
+    module, seen = perceptron(), []
+    report = taper.train(
+        module,
+        loader(*xy),
+        tmp_path / "out.safetensors",
+        epochs=2,
+        optimizer="sgd",
+        lr=0.1,
+        on_step=lambda *step: seen.append(step),
+    )
+    assert seen == list(enumerate(report.losses, 1))
+    assert report.losses == pytest.approx(train_eagerly(module, [*loader(*xy)] * 2), rel=1e-4)
+    weights = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    for name, expected in module.state_dict().items():
+        assert_close(weights[name], expected, what=name)
+
+
+def test_every_form_of_data_trains_alike(path, xy, tmp_path):
+    x, y = xy
+    np.savez(tmp_path / "data.npz", x=x.double(), y=y.int())
+    in_order = {"batch": 8, "shuffle": False}
+    expected = train_eagerly(perceptron(), loader(x, y))
+    for data, options in (
+        ((x, y), in_order),
+        ((x.double().numpy(), y.to(torch.uint8).numpy()), in_order),
+        (np.load(tmp_path / "data.npz"), in_order),
+        (iter(loader(x, y)), {}),
+        ([{"input": a, "labels": b} for a, b in loader(x, y)], {}),
+        ([((a,), b) for a, b in loader(x, y)], {}),
+    ):
+        report = taper.train(path, data, tmp_path / "out.pt2", optimizer="sgd", lr=0.1, **options)
+        assert report.losses == pytest.approx(expected, rel=1e-4)
+
+
+def test_arrays_are_shuffled_by_the_seed(path, xy, tmp_path):
+    def losses(seed):
+        return taper.train(path, xy, tmp_path / "o.pt2", batch=8, epochs=2, lr=0, seed=seed).losses
+
+    first = losses(1)
+    assert first == losses(1) != losses(2) and first[:3] != first[3:]
+    whole = nn.functional.cross_entropy(perceptron()(xy[0]), xy[1]).item()
+    assert np.mean(first[3:]) == pytest.approx(whole, rel=1e-4)
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 1)
+
+    def forward(self, left, right, labels=None):
+        assert labels is None
+        return self.layer(left - 2 * right)
+
+
+def test_inputs_by_name_and_real_labels(tmp_path):
+    module, left, right, y = Pair(), torch.randn(8, 6), torch.randn(8, 6), torch.randn(8, 1)
+    data = [{"right": right, "labels": y.double(), "left": left}]
+    report = taper.train(module, data, tmp_path / "out.pt2", steps=3, optimizer="sgd", lr=0.1)
+    expected = train_eagerly(module, [(left, right, y)] * 3, nn.functional.mse_loss)
+    assert report.losses == pytest.approx(expected, rel=1e-4)
+    trained = taper.load(tmp_path / "out.pt2")
+    assert_close(trained(right=right[:3], left=left[:3]), module(left[:3], right[:3]))
+    reloaded = torch.export.load(tmp_path / "out.pt2").module()
+    assert_close(reloaded(left=left, right=right), module(left, right))
+
+
+def test_what_is_left_out_is_told(path, xy, tmp_path):
+    module, (x, y) = nn.Sequential(nn.BatchNorm1d(6)), xy
+    with pytest.warns(taper.Note, match="the last batch, of 1, is left out"):
+        assert len(taper.train(module, (x[:9], y[:9]), tmp_path / "o.pt2", batch=8).losses) == 1
+    with pytest.warns(taper.Note, match="ran out after 3 steps"):
+        taper.train(path, iter(loader(x, y)), tmp_path / "o.pt2", steps=5, optimizer="sgd")
+
+
+def test_wrong_requests_write_nothing(path, xy, tmp_path):
+    x, y = xy
+    output, once = tmp_path / "out.pt2", lambda: (batch for batch in loader(x, y))
+    for function, data, options, kind, message in (
+        (taper.train, x, {}, ValueError, "needs labels"),
+        (taper.train, (x, y[:5]), {}, ValueError, r"they have \[24, 5\]"),
+        (taper.train, (x, x, y), {}, ValueError, "it has 3 items"),
+        (taper.train, {"z": x, "y": y}, {}, ValueError, r"lacks the model's inputs \['input'\]"),
+        (taper.train, [], {}, ValueError, "empty"),
+        (taper.train, "data.npz", {}, TypeError, "not a path"),
+        (taper.train, (x.long(), y), {"batch": 8}, taper.Error, "input 'input'"),
+        (taper.train, (x, y + 5), {"batch": 8, "optimizer": "sgd"}, taper.Error, "label"),
+        (taper.train, xy, {"epochs": 1, "steps": 1}, ValueError, "not both"),
+        (taper.train, xy, {"epochs": 0}, ValueError, "above 0"),
+        (taper.train, xy, {"optimizer": "adam"}, taper.Error, "sgd or adamw"),
+        (taper.train, loader(x, y), {"batch": 4}, TypeError, "go with arrays"),
+        (taper.train, once(), {"epochs": 2}, ValueError, "only once"),
+        (taper.train, once(), {"schedule": "cosine"}, ValueError, "needs steps"),
+        (taper.quantize, x, {"lr": 0.1}, TypeError, "give epochs or steps"),
+        (taper.quantize, None, {}, TypeError, "data is needed"),
+        (taper.quantize, x * torch.nan, {"batch": 8}, taper.Error, "NaN"),
+        (taper.quantize, once(), {"steps": 2}, ValueError, "no batch left"),
+    ):
+        with pytest.raises(kind, match=message):
+            function(path, data, output, **options)
+    with pytest.raises(taper.Error, match="no file can be written"):
+        taper.train(path, xy, tmp_path / "none" / "out.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("train", {"epochs": 2}),
+        ("train", {"steps": 7, "optimizer": "sgd", "schedule": "cosine", "warmup": 2}),
+        ("quantize", {"weight_bits": 4}),
+        ("quantize", {"epochs": 3, "observer": "moving-average"}),
+        pytest.param("quantize", {"steps": 7, "optimizer": "sgd"}, marks=pytest.mark.full),
+    ],
+)
+def test_the_defaults_are_the_commands(path, xy, tmp_path, command, options):
+    """Every batch is the same, since the two need not calibrate in the same order."""
+    x, y = xy[0][:1].repeat(24, 1), xy[1][:1].repeat(24)
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    theirs, ours = tmp_path / "command.pt2", tmp_path / "package.pt2"
+    helpers.taper(command, path, "--data", tmp_path / "data.npz", "--batch=8", "-o", theirs, *flags)
+    getattr(taper, command)(path, (x, y), ours, batch=8, **options)
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_module_is_calibrated_in_eval_mode_and_left_as_it_was(tmp_path):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + (100 if self.training else 0)
+
+    module, x = Branching(*perceptron()), torch.randn(64, 6)
+    module[1].eval()
+    before = copy.deepcopy(module)
+    with pytest.warns(taper.Note, match="layer '2'.*stays in float"):
+        report = taper.quantize(module, loader(x, x), tmp_path / "out.pt2", skip=["2"])
+    assert report.losses == []
+    assert [part.training for part in module.modules()] == [True, True, False, True]
+    (expected,) = run_eager(before.eval(), x)
+    assert 1e-4 < relative_error(taper.load(tmp_path / "out.pt2")(x), expected) < 0.03
+
+
+def test_weights_alone_need_no_data(path, xy, tmp_path):
+    taper.quantize(torch.export.load(path), None, tmp_path / "out.pt2", weights_only=True)
+    (expected,) = run_eager(perceptron(), xy[0])
+    assert 1e-4 < relative_error(taper.load(tmp_path / "out.pt2")(xy[0]), expected) < 0.02
+
+
+def test_the_example_that_quantizes_a_pretrained_resnet(tmp_path, monkeypatch, capsys):
+    script, output = ROOT / "examples" / "quantize_resnet.py", tmp_path / "int8.pt2"
+    monkeypatch.setattr(sys, "argv", [str(script), str(script.with_name("fashion")), str(output)])
+    runpy.run_path(str(script), run_name="__main__")
+    printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert 1e-4 < float(printed["relative error of the scores"]) < 0.1
+    assert 11e6 < output.stat().st_size < 13e6  # a byte for each of 11.7 million weights
