@@ -36,9 +36,12 @@ add_custom_command(
           -P ${CMAKE_SOURCE_DIR}/cmake/embed.cmake
   DEPENDS ${preludes} cmake/embed.cmake)
 
+include(cmake/shipped.cmake)
+
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
-add_library(objects OBJECT ${library_sources} ${CMAKE_BINARY_DIR}/preludes.c)
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|standalone/shipped)/[^/]*$")
+add_library(objects OBJECT ${library_sources} ${CMAKE_BINARY_DIR}/preludes.c
+                           ${CMAKE_BINARY_DIR}/shipped.c)
 target_link_libraries(objects PRIVATE ${dependencies})
 
 # The command and the tests use private headers, so they link every symbol.

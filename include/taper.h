@@ -46,7 +46,10 @@ TAPER_API const char *taper_last_error(void);
 
 typedef struct taper_model taper_model;
 
-/* Weights are read when the model is compiled, so do not overwrite the file in between. */
+/* Weights are read when the model is compiled, so do not overwrite the file in between.
+ *
+ * The path may also be a folder from `taper compile`. Its program needs no compiler, and it cannot
+ * be trained or quantized. It is machine code, so load only a folder that you trust. */
 TAPER_API taper_status taper_model_load(const char *path, taper_model **model);
 TAPER_API void taper_model_free(taper_model *model);
 

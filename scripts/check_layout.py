@@ -10,6 +10,7 @@ FOLDERS = [
     "runtime",
     "base",
     "graph",
+    "execute",
     "pt2",
     "data",
     "passes",
@@ -21,6 +22,7 @@ FOLDERS = [
     "compile",
     "tune",
     "train",
+    "standalone",
     "api",
     "cli",
 ]

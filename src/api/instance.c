@@ -101,12 +101,9 @@ taper_status taper_instance_bind(taper_instance *instance, const DLTensor *input
 
 static void check_apart(const Tensor *output, const char *noun, const taper_port *ports,
                         const Tensor *others, int count) {
-    uintptr_t start = (uintptr_t)output->data, end = start + (uintptr_t)tensor_bytes(output);
-    for (int i = 0; i < count; i++) {
-        uintptr_t other = (uintptr_t)others[i].data; /* 0 for an empty tensor */
-        if (other < end && start < other + (uintptr_t)tensor_bytes(&others[i]))
-            reject("it overlaps the %s '%.300s'", noun, ports[i].name);
-    }
+    int other = tensor_find_overlap(output, others, count);
+    if (other >= 0)
+        reject("it overlaps the %s '%.300s'", noun, ports[other].name);
 }
 
 static void take_output(Use *given, int index) {

@@ -1,6 +1,6 @@
 #include "api/api.h"
+#include "compile/library.h"
 #include "graph/signature.h"
-#include "pt2/pt2.h"
 
 static const taper_port *describe_ports(Arena *arena, const Port *ports, int count) {
     taper_port *described = NEW_ARRAY(arena, taper_port, count);
@@ -48,7 +48,7 @@ taper_status model_open(ModelReader *read, const char *path, taper_model **model
 }
 
 taper_status taper_model_load(const char *path, taper_model **model) {
-    return model_open(pt2_load, path, model);
+    return model_open(model_load_any, path, model);
 }
 
 void taper_model_free(taper_model *model) {

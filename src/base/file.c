@@ -39,6 +39,15 @@ Bytes file_read(Arena *arena, const char *path) {
     return bytes;
 }
 
+char *path_absolute(Arena *arena, const char *path) {
+    char here[4096];
+    if (path[0] == '/')
+        return string_copy(arena, path);
+    if (!getcwd(here, sizeof here))
+        fail_on(path, "find", errno);
+    return string_format(arena, "%s/%s", here, path);
+}
+
 static int write_all(int file, const char *data, size_t size) {
     for (size_t done = 0; done < size;) {
         ssize_t count = write(file, data + done, size - done);

@@ -18,6 +18,9 @@ void file_write_with(Arena *arena, const char *path, void (*fill)(Arena *, Draft
                      void *context);
 void draft_add(Draft *draft, const void *data, size_t size);
 
+/* From the root, without following links. */
+char *path_absolute(Arena *arena, const char *path);
+
 /* Writes everything to a descriptor and closes it, without failing. Returns 0 or an errno. */
 int file_write_and_close(int file, const char *data, size_t size, bool sync);
 

@@ -39,6 +39,16 @@ void tensor_set(Tensor *tensor, int64_t index, double value) {
                  scalar_convert((Scalar){.real = value}, F64, tensor->dtype));
 }
 
+int tensor_find_overlap(const Tensor *tensor, const Tensor *others, int count) {
+    uintptr_t start = (uintptr_t)tensor->data, end = start + (uintptr_t)tensor_bytes(tensor);
+    for (int i = 0; i < count && start < end; i++) {
+        uintptr_t other = (uintptr_t)others[i].data, bytes = (uintptr_t)tensor_bytes(&others[i]);
+        if (bytes && other < end && start < other + bytes)
+            return i;
+    }
+    return -1;
+}
+
 char *tensor_describe(Arena *arena, const Tensor *tensor) {
     Text text = text_start(arena);
     text_add(&text, "%s[", dtype_info[tensor->dtype].name);

@@ -22,6 +22,8 @@ int64_t tensor_bytes(const Tensor *tensor);
 /* Element `index` in row-major order, converted from or to double. */
 double tensor_get(const Tensor *tensor, int64_t index);
 void tensor_set(Tensor *tensor, int64_t index, double value);
+/* The first of `others` that shares memory with it, or -1. */
+int tensor_find_overlap(const Tensor *tensor, const Tensor *others, int count);
 /* "float32[1, 3, 224, 224]" */
 char *tensor_describe(Arena *arena, const Tensor *tensor);
 

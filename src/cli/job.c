@@ -1,7 +1,7 @@
 #include "cli/job.h"
 
 #include "cli/bar.h"
-#include "pt2/pt2.h"
+#include "compile/library.h"
 #include "runtime/pool.h"
 
 #include <errno.h>
@@ -77,10 +77,13 @@ const Model *job_load(Job *job, bool to_compile) {
     if (job->device->unavailable && job->options.command != COMMAND_inspect)
         unsupported("this machine cannot run code for %s: %s", job->device->target,
                     job->device->unavailable);
-    const Model *model = job->model = pt2_load(job->arena, job->options.model);
+    const Model *model = job->model = model_load_any(job->arena, job->options.model);
     if (to_compile)
         model_require_complete(job->arena, model);
     blame_push(&job->blame, NULL, job->options.model);
+    Command command = job->options.command;
+    if (command != COMMAND_run && (command != COMMAND_bench || job->options.profile))
+        graph_require_nodes(model->graph);
     return model;
 }
 

@@ -24,6 +24,8 @@ static void read_command_line(void *argument) {
     job->arena = arena_create(NULL);
     job->out = text_start(job->arena);
     options_parse(job->arena, invocation->word_count, invocation->words, &job->options);
+    FOR_EACH (target, job->options.targets)
+        device_check_names(job->arena, job->options.device, *target);
     job->device = device_find(job->arena, job->options.device, job->options.target);
 }
 

@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
 #include "base/integer.h"
+#include "standalone/standalone.h"
 #include "train/settings.h"
 
 #include <errno.h>
@@ -47,7 +48,8 @@ enum {
     EVAL = 1 << COMMAND_eval,
     QUANTIZE = 1 << COMMAND_quantize,
     WITH_DATA = TRAIN | EVAL | QUANTIZE,
-    WITH_MODEL = WITH_INPUTS | INSPECT | WITH_DATA,
+    COMPILE = 1 << COMMAND_compile,
+    WITH_MODEL = WITH_INPUTS | INSPECT | COMPILE | WITH_DATA,
     ALL = (1 << COMMAND_NONE) - 1,
     ANYWHERE = ALL | 1 << COMMAND_NONE,
     IF_IT_TRAINS = 2 << COMMAND_NONE,
@@ -80,6 +82,11 @@ static const Flag flags[] = {
     {"--batch", 0, TUNE, VALUE_COUNT, AT(training.batch), "N", "of that step, as for train"},
     {"--stage", 0, INSPECT, VALUE_STAGE, AT(stage), "STAGE", "graph, kernels, source or binary"},
     {"--output", 'o', INSPECT, VALUE_TEXT, AT(output), "DIR", "keep the files of --stage binary"},
+    {"--output", 'o', COMPILE, VALUE_TEXT, AT(output), "DIR", "the folder to write"},
+    {"--name", 0, COMPILE, VALUE_TEXT, AT(name), "NAME",
+     "of the files, and the prefix of the symbols (model)"},
+    {"--weights", 0, COMPILE, VALUE_CHOICE, AT(weights), "embedded|file",
+     "in the library, or beside it (embedded up to 1 GiB)"},
     {"--tolerance", 0, VERIFY, VALUE_REAL, AT(tolerance), "X",
      "the largest relative L2 error (1e-4 for float32)"},
     {"--data", 0, TRAIN | EVAL, VALUE_TEXT, AT(training.data), "DATA",
@@ -184,7 +191,9 @@ static const Flag flags[] = {
     {"--static", 0, WITH_MODEL & ~(TRAIN | QUANTIZE), VALUE_NONE, AT(specialize), "",
      "compile dynamic dimensions for these sizes alone"},
     {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "cpu, cuda, hip or opencl (cpu)"},
-    {"--target", 0, WITH_MODEL, VALUE_TEXT, AT(target), "NAME",
+    {"--target", 0, COMPILE, VALUE_PATTERNS, AT(targets), "NAME",
+     "may be repeated; the library picks one (the best here)"},
+    {"--target", 0, WITH_MODEL & ~COMPILE, VALUE_TEXT, AT(target), "NAME",
      "one that 'taper devices' lists (the best here)"},
     {"--threads", 0, WITH_MODEL, VALUE_COUNT, AT(threads), "N", "threads to use (one a core)"},
     {"--autocast", 0, WITH_MODEL, VALUE_CHOICE, AT(autocast), "bf16|fp16",
@@ -425,6 +434,9 @@ static void check_together(const Options *options) {
         reject("a model is needed: a .pt2 file from torch.export.save");
     if (WITH_DATA & 1 << options->command)
         check_training(options);
+    if (options->command == COMMAND_compile && !options->output)
+        reject("-o is needed: the folder to write");
+    standalone_check_name(options->name);
     if (options->threads > MAX_THREADS)
         reject("--threads can be at most %d", MAX_THREADS);
     if (options->command == COMMAND_tune && options->seconds == 0)
@@ -442,7 +454,12 @@ static void check_together(const Options *options) {
 }
 
 void options_parse(Arena *arena, int count, char **words, Options *options) {
-    *options = (Options){.command = COMMAND_NONE, .autocast = -1, .seconds = -1, .tolerance = -1};
+    *options = (Options){.command = COMMAND_NONE,
+                         .name = "model",
+                         .weights = -1,
+                         .autocast = -1,
+                         .seconds = -1,
+                         .tolerance = -1};
     options->training = (Training){.ignore_index = DEFAULT_IGNORE_INDEX,
                                    .warm_up = -1,
                                    .loss = -1,

@@ -15,6 +15,7 @@
     X(train, true, false, "Train a model on a data set, and write it back") \
     X(quantize, true, false, "Quantize a model to int8, by calibration or by training") \
     X(tune, true, true, "Find the fastest schedules for a model on this device") \
+    X(compile, true, false, "Make a C library of a model, which needs no taper") \
     X(devices, false, false, "List the targets, the C compiler and the cache")
 
 typedef enum {
@@ -65,6 +66,9 @@ typedef struct {
     const char *model;
     LIST(const char *) inputs;
     const char *output, *labels, *device, *target, *tuning;
+    const char *name; /* has its default */
+    Patterns targets; /* compile's, in place of `target` */
+    int weights;      /* a place among the flag's choices, or negative */
     Channels mean, std;
     Stage stage;
     int autocast; /* a place among the flag's choices, or negative */

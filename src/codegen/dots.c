@@ -1,6 +1,8 @@
 /* One step of a tile whose panel holds neighbours along the depth side by side in each lane. */
 #include "codegen/coder.h"
 
+#include "lower/integers.h"
+
 /* The address of the group that the load starts at this point; or NULL if its elements do not
  * adjoin, or its lanes are not `lane_stride` apart. */
 static const char *group_address(Coder *coder, const Formula *load, Point point, int variable,
@@ -17,8 +19,8 @@ static const char *group_address(Coder *coder, const Formula *load, Point point,
                       expr_sub(offset, expr_mul(stride, lane_variable(coder))));
 }
 
-static const char *shared_call(Coder *coder, DType dtype, const char *function,
-                               const char *address, int part) {
+static const char *shared_call(Coder *coder, DType dtype, const char *function, const char *address,
+                               int part) {
     const char *call = string_format(coder->arena, "%s(%s, %d)", function, address, part);
     return define_once(coder, dtype, call).name;
 }
@@ -30,7 +32,8 @@ static int instruction_depth(Coder *coder, const Accumulator *sum, int variable)
         return 0;
     if (a->dtype == F32 && b->dtype == BF16)
         return 1;
-    int depth = a->dtype == U8 && b->dtype == I8       ? coder->device->int8_depth
+    DType codes = activation_codes(coder->device);
+    int depth = a->dtype == codes && b->dtype == I8    ? coder->device->int8_depth
                 : a->dtype == BF16 && b->dtype == BF16 ? coder->device->bf16_depth
                                                        : 0;
     return depth > 1 && group_address(coder, a, sum->point, variable, 0) ? depth : 0;

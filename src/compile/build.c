@@ -4,6 +4,7 @@
 #include "base/environment.h"
 #include "base/integer.h"
 #include "codegen/gpu/knobs.h"
+#include "compile/library.h"
 #include "compile/tunables.h"
 #include "graph/rewrite.h"
 #include "lower/integers.h"
@@ -170,10 +171,12 @@ char *build_prelude(Arena *arena, const Device *device) {
 }
 
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
+    if (original->library)
+        return library_build(arena, original, options);
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
-    graph = lower_integers(graph);
+    graph = lower_integers(graph, options->device);
     if (!options->trains)
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
     if (options->autocast)

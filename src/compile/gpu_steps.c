@@ -85,5 +85,5 @@ void gpu_check_fault(const GpuFault *fault, const Steps *steps) {
     ensure(fault->launch > 0 && fault->launch <= steps->count);
     const Step *step = &steps->items[fault->launch - 1];
     ensure(fault->fault.site > 0 && fault->fault.site <= step->kernel->sites.count);
-    bound_step_check(&(BoundStep){.fault = fault->fault}, step);
+    fault_check((Fault[]){fault->fault}, step->kernel->sites.items);
 }

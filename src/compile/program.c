@@ -1,6 +1,8 @@
 /* Loads a build's kernels, and runs those that prepare the weights. */
 #include "compile/on_gpu.h"
 
+#include "compile/library.h"
+
 static void load_kernels(Arena *arena, Program *program) {
     const Build *build = program->build;
     const Device *device = build->options.device;
@@ -14,58 +16,28 @@ static void load_kernels(Arena *arena, Program *program) {
     program->report = cache_load(arena, &request, build->sources.count, program->kernels);
 }
 
-static void place_buffers(Arena *arena, Program *program, const Buffers *buffers) {
-    Block *blocks = NEW_ARRAY(arena, Block, buffers->count);
-    Pages *pages = pages_in(arena);
-    pages_reserve(pages, plan_layout(buffers, NULL, 1, blocks), "holding the weights");
-    for (int i = 0; i < buffers->count; i++)
-        program->addresses[buffers->items[i]->id] = pages->start + blocks[i].offset;
-}
-
-static void read_weight(Arena *scratch, const Program *program, const Buffer *buffer, bool *done) {
-    if (buffer->weight && !done[buffer->id])
-        weight_read_into(scratch, buffer->weight, program->addresses[buffer->id]);
-    done[buffer->id] = true;
-}
-
-/* A weight is read just before its first kernel, into memory that earlier ones have left. */
-static void prepare(Arena *scratch, Program *program) {
-    const Plan *plan = program->build->plan;
-    bool *done = NEW_ARRAY(scratch, bool, plan->lowered->buffers.count);
-    void **arguments = NEW_ARRAY(scratch, void *, plan->most_arguments);
-    Pool *pool = pool_in(scratch, program->build->options.threads);
-    place_buffers(scratch, program, &plan->transient);
-    FOR_EACH (step, plan->prepare) {
-        for (int i = 0; i < step->kernel->buffers.count; i++) {
-            const Buffer *buffer = step->kernel->buffers.items[i];
-            read_weight(scratch, program, buffer, done);
-            arguments[i] = program->addresses[buffer->id];
-        }
-        BoundStep bound = bound_step_create(program, step, NULL);
-        bound.arguments = arguments;
-        bound_step_run(&bound, pool);
-        bound_step_check(&bound, step);
-    }
-    FOR_EACH (buffer, plan->kept)
-        read_weight(scratch, program, *buffer, done);
-    FOR_EACH (buffer, plan->state)
-        read_weight(scratch, program, *buffer, done);
+static char *read_weight(const void *context, Arena *scratch, const Buffer *buffer, char *room) {
+    (void)context;
+    if (buffer->weight)
+        weight_read_into(scratch, buffer->weight, room);
+    return room;
 }
 
 Program *program_create(Arena *arena, const Build *build) {
     Program *program = NEW(arena, Program);
     program->build = build;
+    if (build->graph->library) {
+        program->library = library_load(arena, build);
+        return program;
+    }
     load_kernels(arena, program);
     if (build->options.device->gpu) {
         gpu_program_prepare(arena, program);
         return program;
     }
-    program->addresses = NEW_ARRAY(arena, char *, build->plan->lowered->buffers.count);
-    place_buffers(arena, program, &build->plan->kept);
-    place_buffers(arena, program, &build->plan->state);
-    Arena *scratch = arena_create(arena);
-    prepare(scratch, program);
-    arena_free(scratch);
+    program->routine = routine_of(arena, build, program->kernels);
+    program->addresses =
+        routine_prepare(arena, program->routine, build->options.threads, read_weight, NULL);
     return program;
 }
 

@@ -40,7 +40,7 @@ static const char how_to_install[] =
     "the path of GCC or Clang";
 
 typedef struct {
-    const Compilation *compilation; /* NULL while the slot is free */
+    const ToolRun *run; /* NULL while the slot is free */
     pid_t process;
     int output; /* the pipe from its standard output and error */
     char said[SHOWN_BYTES + 1];
@@ -49,7 +49,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena;
-    Words command, flags, environment;
+    Words environment;
     int jobs;
     Child *children;
 } Toolchain;
@@ -118,6 +118,30 @@ Words toolchain_command(Arena *arena) {
               how_to_install);
 }
 
+Words toolchain_command_for(Arena *arena, const Device *device) {
+    const char *prefix = device->architecture->tool_prefix;
+    if (!prefix[0] || environment_value("TAPER_CC"))
+        return toolchain_command(arena);
+    const char *name = string_format(arena, "%sgcc", prefix);
+    if (!find_program(arena, name))
+        fail_with(
+            ERROR_TOOLCHAIN,
+            "compiling for %s needs %s, which is not on the PATH; install it, or set TAPER_CC "
+            "to another cross compiler",
+            device->target, name);
+    return command_from(arena, "the default", name);
+}
+
+Words toolchain_tool(Arena *arena, const Device *device, const char *name) {
+    const char *own = string_format(arena, "%s%s", device->architecture->tool_prefix, name);
+    const char *path = find_program(arena, own);
+    path = path ? path : find_program(arena, string_format(arena, "llvm-%s", name));
+    if (!path)
+        fail_with(ERROR_TOOLCHAIN, "neither %s nor llvm-%s is on the PATH; install binutils", own,
+                  name);
+    return split(arena, path, "");
+}
+
 static Words environment_for(Arena *arena, const char *folder) {
     Words entries = {0};
     for (char **entry = environ; entry && *entry; entry++)
@@ -130,7 +154,8 @@ static Words environment_for(Arena *arena, const char *folder) {
 
 /* Returns 0 or an errno. Signals are reset because a compiler that inherited an ignored SIGCHLD
  * could not wait for its own assembler and linker. */
-static int spawn(pid_t *process, Words arguments, Words environment, int output) {
+static int spawn(pid_t *process, Words arguments, Words environment, const char *folder,
+                 int output) {
     posix_spawnattr_t attributes;
     posix_spawn_file_actions_t actions;
     sigset_t signals;
@@ -147,6 +172,8 @@ static int spawn(pid_t *process, Words arguments, Words environment, int output)
         cause = posix_spawn_file_actions_adddup2(&actions, output, STDERR_FILENO);
     if (!cause)
         cause = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    if (!cause && folder)
+        cause = posix_spawn_file_actions_addchdir_np(&actions, folder);
     if (!cause)
         cause = posix_spawn(process, arguments.items[0], &actions, &attributes,
                             (char *const *)arguments.items, (char *const *)environment.items);
@@ -155,16 +182,12 @@ static int spawn(pid_t *process, Words arguments, Words environment, int output)
     return cause;
 }
 
-static void start(Toolchain *toolchain, Child *child, const Compilation *compilation) {
+static void start(Toolchain *toolchain, Child *child, const ToolRun *run) {
     Arena *arena = toolchain->arena;
     Words arguments = {0};
-    FOR_EACH (word, toolchain->command)
-        PUSH(arena, arguments, *word);
-    PUSH(arena, arguments, compilation->source);
-    PUSH(arena, arguments, "-o");
-    PUSH(arena, arguments, compilation->library);
-    FOR_EACH (flag, toolchain->flags)
-        PUSH(arena, arguments, *flag);
+    FOR_EACH (word, run->words)
+        PUSH(arena, arguments,
+             run->folder && !arguments.count ? path_absolute(arena, *word) : *word);
     PUSH(arena, arguments, NULL);
 
     int ends[2];
@@ -172,14 +195,14 @@ static void start(Toolchain *toolchain, Child *child, const Compilation *compila
         fail_with(ERROR_IO, "cannot make a pipe for the C compiler: %s", strerror(errno));
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
     pid_t process = 0;
-    int cause = spawn(&process, arguments, toolchain->environment, ends[1]);
+    int cause = spawn(&process, arguments, toolchain->environment, run->folder, ends[1]);
     close(ends[1]);
     if (cause) {
         close(ends[0]);
         fail_with(ERROR_TOOLCHAIN, "cannot start the C compiler %s: %s", arguments.items[0],
                   strerror(cause));
     }
-    *child = (Child){.compilation = compilation, .process = process, .output = ends[0]};
+    *child = (Child){.run = run, .process = process, .output = ends[0]};
 }
 
 /* Reads what is waiting and keeps the start of it. True at the end of the stream. */
@@ -201,7 +224,7 @@ static bool reap(Child *child, bool wait, int *status) {
     while (ended < 0 && errno == EINTR);
     if (ended == 0)
         return false;
-    child->compilation = NULL;
+    child->run = NULL;
     return true;
 }
 
@@ -209,26 +232,30 @@ static bool reap(Child *child, bool wait, int *status) {
 static void await_children(void *argument) {
     Toolchain *toolchain = argument;
     for (Child *child = toolchain->children; child < toolchain->children + toolchain->jobs; child++)
-        if (child->compilation) {
+        if (child->run) {
             close(child->output);
             reap(child, true, NULL);
         }
 }
 
 /* Since the status may be lost, the result is checked too: linkers put the section table last. */
-static bool is_whole_library(Arena *arena, const char *path) {
-    if (access(path, R_OK) != 0)
+bool is_whole_elf(const char *path) {
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
         return false;
-    Bytes bytes = file_read(arena, path);
     ElfW(Ehdr) header;
-    if (bytes.size < sizeof header)
-        return false;
-    memcpy(&header, bytes.data, sizeof header);
-    return memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_shoff <= bytes.size &&
-           (size_t)header.e_shnum * header.e_shentsize <= bytes.size - header.e_shoff;
+    struct stat status;
+    bool has_header =
+        fstat(file, &status) == 0 && read(file, &header, sizeof header) == sizeof header;
+    close(file);
+    return has_header && memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
+           header.e_shoff <= (uint64_t)status.st_size &&
+           (uint64_t)header.e_shnum * header.e_shentsize <=
+               (uint64_t)status.st_size - header.e_shoff;
 }
 
-static _Noreturn void fail_on_child(const Toolchain *toolchain, const Child *child, int status) {
+static _Noreturn void fail_on_child(const Toolchain *toolchain, const char *program,
+                                    const Child *child, int status) {
     Text text = text_start(toolchain->arena);
     if (WIFSIGNALED(status))
         text_add(&text, "was killed by signal %d", WTERMSIG(status));
@@ -239,31 +266,28 @@ static _Noreturn void fail_on_child(const Toolchain *toolchain, const Child *chi
     Words lines = split(toolchain->arena, child->said, "\n");
     for (int i = 0; i < lines.count && i < SHOWN_LINES; i++)
         text_add(&text, "%s\n  %s", i ? "" : ":", lines.items[i]);
-    fail_with(ERROR_TOOLCHAIN, "the C compiler %s %s", toolchain->command.items[0], text.chars);
+    fail_with(ERROR_TOOLCHAIN, "the C compiler %s %s", program, text.chars);
 }
 
 /* The end of its output tells at once that a child is done. The pipe stays open if a daemon or a
  * fork of the host has inherited it, so the process is asked as well. */
 static bool collect(Toolchain *toolchain, Child *child) {
-    const char *library = child->compilation->library;
+    const ToolRun *run = child->run;
     int status = 0;
     if (!reap(child, read_output(child), &status))
         return false;
     read_output(child);
     close(child->output);
-    if (status || !is_whole_library(toolchain->arena, library))
-        fail_on_child(toolchain, child, status);
+    if (status || (run->product && !is_whole_elf(run->product)))
+        fail_on_child(toolchain, run->words.items[0], child, status);
     return true;
 }
 
-void toolchain_compile(Arena *arena, const Device *device, const char *folder, int jobs, int count,
-                       const Compilation *compilations) {
+void toolchain_run(Arena *arena, const char *folder, int jobs, int count, const ToolRun *runs) {
     ensure(jobs > 0);
     Arena *scratch = arena_create(arena);
     Toolchain *toolchain = NEW(scratch, Toolchain);
     *toolchain = (Toolchain){.arena = scratch,
-                             .command = toolchain_command(scratch),
-                             .flags = toolchain_flags(scratch, device),
                              .environment = environment_for(scratch, folder),
                              .jobs = jobs,
                              .children = NEW_ARRAY(scratch, Child, jobs)};
@@ -272,14 +296,30 @@ void toolchain_compile(Arena *arena, const Device *device, const char *folder, i
     for (int started = 0, finished = 0; finished < count;) {
         for (int i = 0; i < jobs; i++) {
             Child *child = &toolchain->children[i];
-            if (!child->compilation && started < count)
-                start(toolchain, child, &compilations[started++]);
-            pipes[i] = (struct pollfd){child->compilation ? child->output : -1, POLLIN, 0};
+            if (!child->run && started < count)
+                start(toolchain, child, &runs[started++]);
+            pipes[i] = (struct pollfd){child->run ? child->output : -1, POLLIN, 0};
         }
         poll(pipes, (nfds_t)jobs, POLL_MILLISECONDS);
         for (int i = 0; i < jobs; i++)
-            finished +=
-                toolchain->children[i].compilation && collect(toolchain, &toolchain->children[i]);
+            finished += toolchain->children[i].run && collect(toolchain, &toolchain->children[i]);
     }
     arena_free(scratch);
+}
+
+void toolchain_compile(Arena *arena, const Device *device, const char *folder, int jobs, int count,
+                       const Compilation *compilations) {
+    Words command = toolchain_command_for(arena, device), flags = toolchain_flags(arena, device);
+    ToolRun *runs = NEW_ARRAY(arena, ToolRun, count);
+    for (int i = 0; i < count; i++) {
+        FOR_EACH (word, command)
+            PUSH(arena, runs[i].words, *word);
+        PUSH(arena, runs[i].words, compilations[i].source);
+        PUSH(arena, runs[i].words, "-o");
+        PUSH(arena, runs[i].words, compilations[i].library);
+        FOR_EACH (flag, flags)
+            PUSH(arena, runs[i].words, *flag);
+        runs[i].product = compilations[i].library;
+    }
+    toolchain_run(arena, folder, jobs, count, runs);
 }

@@ -2,12 +2,19 @@
 
 #include "base/text.h"
 #include "device/driver.h"
-#include "runtime/cpu.h"
 
-#if defined(__aarch64__)
-enum { ON_AARCH64 = 1 };
+#if defined(__x86_64__)
+static const Architecture x86_64 = {"", "-march=x86-64"};
+static const Architecture aarch64 = {"aarch64-linux-gnu-", "-march=armv8-a"};
+#define HOST x86_64
+#elif defined(__aarch64__)
+static const Architecture x86_64 = {"x86_64-linux-gnu-", "-march=x86-64"};
+static const Architecture aarch64 = {"", "-march=armv8-a"};
+#define HOST aarch64
 #else
-enum { ON_AARCH64 = 0 };
+static const Architecture x86_64 = {"x86_64-linux-gnu-", "-march=x86-64"};
+static const Architecture aarch64 = {"aarch64-linux-gnu-", "-march=armv8-a"};
+static const Architecture HOST = {"", ""};
 #endif
 
 /* Assumed where the system does not say: no current 64-bit core has less. */
@@ -19,9 +26,8 @@ typedef struct {
     bool has_fma;
     int int8_depth, bf16_depth;
     const char *flags[3];
-    int needs_x86_level;
-    unsigned needs_extensions;
-    bool needs_aarch64;
+    CpuNeeds needs;
+    const char *companion;
 } Target;
 
 /* Left to themselves, compilers split 512-bit vectors in two. */
@@ -32,27 +38,34 @@ typedef struct {
 // clang-format off
 static const Target targets[] = {
     {"x86-64-v4-bf16", "AVX-512 with VNNI and BF16", 16, 32, true, 4, 2,
-     {"-march=cooperlake", WIDE}, 4, CPU_AVX512_VNNI | CPU_AVX512_BF16, false},
+     {"-march=cooperlake", WIDE}, {4, CPU_AVX512_VNNI | CPU_AVX512_BF16}, NULL},
     {"x86-64-v4-vnni", "AVX-512 with VNNI", 16, 32, true, 4, 1,
-     {"-march=cascadelake", WIDE}, 4, CPU_AVX512_VNNI, false},
-    {"x86-64-v4", "AVX-512", 16, 32, true, 2, 1, {"-march=skylake-avx512", WIDE}, 4, 0, false},
+     {"-march=cascadelake", WIDE}, {4, CPU_AVX512_VNNI}, NULL},
+    {"x86-64-v4", "AVX-512", 16, 32, true, 2, 1, {"-march=skylake-avx512", WIDE}, {4, 0}, NULL},
     {"x86-64-v3-vnni", "AVX2 with VNNI", 8, 16, true, 4, 1,
-     {"-march=haswell", "-mavxvnni"}, 3, CPU_AVX_VNNI, false},
-    {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, 3, 0, false},
-    {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, 2, 0, false},
-    {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"},  1, 0, false},
-    {"aarch64",   "NEON",         4, 32, true,  1, 1, {"-march=armv8-a"}, 0, 0, true},
-    {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, 0, 0, false},
+     {"-march=haswell", "-mavxvnni"}, {3, CPU_AVX_VNNI}, NULL},
+    {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, {3, 0}, NULL},
+    {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, {2, 0}, NULL},
+    {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"}, {1, 0}, NULL},
+    {"aarch64-dotprod", "NEON with dot products", 4, 32, true, 4, 1,
+     {"-march=armv8.2-a+dotprod"}, {0, CPU_NEON | CPU_NEON_DOTS}, NULL},
+    {"aarch64",   "NEON",         4, 32, true,  2, 1,
+     {"-march=armv8-a"}, {0, CPU_NEON}, "aarch64-dotprod"},
+    {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, {0, 0}, NULL},
 };
 // clang-format on
 
 DeviceList device_list(Arena *arena) {
-    int x86_level = cpu_x86_level();
-    unsigned extensions = cpu_extensions();
+    CpuNeeds offered = cpu_offers();
     int64_t l1_bytes = cpu_cache_bytes(1), l2_bytes = cpu_cache_bytes(2);
     DeviceList list = {0};
     bool has_default = false;
     for (const Target *target = targets; target < targets + COUNT_OF(targets); target++) {
+        bool is_arm = target->needs.extensions & CPU_NEON;
+        const Architecture *architecture = target->needs.x86_level ? &x86_64
+                                           : is_arm                ? &aarch64
+                                                                   : &HOST;
+        bool is_native = architecture == &HOST;
         Device *device = NEW(arena, Device);
         *device = (Device){.kind = "cpu",
                            .target = target->name,
@@ -62,17 +75,29 @@ DeviceList device_list(Arena *arena) {
                            .has_fma = target->has_fma,
                            .int8_depth = target->int8_depth,
                            .bf16_depth = target->bf16_depth,
-                           .l1_bytes = l1_bytes ? l1_bytes : DEFAULT_L1_BYTES,
-                           .l2_bytes = l2_bytes ? l2_bytes : DEFAULT_L2_BYTES,
-                           .compiler_flags = target->flags};
-        if (target->needs_x86_level > x86_level || (target->needs_extensions & ~extensions) ||
-            (target->needs_aarch64 && !ON_AARCH64))
+                           .has_signed_dots = is_arm,
+                           .l1_bytes = l1_bytes && is_native ? l1_bytes : DEFAULT_L1_BYTES,
+                           .l2_bytes = l2_bytes && is_native ? l2_bytes : DEFAULT_L2_BYTES,
+                           .compiler_flags = target->flags,
+                           .architecture = architecture,
+                           .needs = target->needs,
+                           .place = list.count,
+                           .companion = target->companion};
+        if (!cpu_meets(offered, target->needs))
             device->unavailable = string_format(arena, "this processor lacks %s", target->about);
         device->is_default = !device->unavailable && !has_default;
         has_default |= device->is_default;
         PUSH(arena, list, device);
     }
     return list;
+}
+
+const Device *device_of_target(Arena *arena, const char *target) {
+    DeviceList list = device_list(arena);
+    FOR_EACH (device, list)
+        if (string_equal((*device)->target, target))
+            return *device;
+    return NULL;
 }
 
 /* The target's row; with no target, the CPU's default or a GPU's first. */

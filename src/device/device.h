@@ -3,11 +3,18 @@
 #define TAPER_DEVICE_DEVICE_H
 
 #include "base/arena.h"
+#include "runtime/cpu.h"
 
 #include <stdbool.h>
 
 typedef struct Gpu Gpu;
 typedef struct Driver Driver;
+
+/* A kind of processor. Code for two kinds cannot be linked together. */
+typedef struct {
+    const char *tool_prefix;   /* of the cross compiler and its tools; "" for this machine's own */
+    const char *baseline_flag; /* for code that the oldest of the kind must run; or "" */
+} Architecture;
 
 typedef struct {
     const char *kind;   /* "cpu" */
@@ -19,12 +26,19 @@ typedef struct {
     /* How many neighbours along the depth one instruction multiplies and sums into a 32-bit lane,
      * for 8-bit codes (4, or 2 if they must be widened to 16 bits first) and for bf16; else 1. */
     int int8_depth, bf16_depth;
+    bool
+        has_signed_dots; /* it multiplies signed codes by signed ones, and not unsigned by signed */
     int64_t l1_bytes, l2_bytes;        /* data cache of one core */
     const char *const *compiler_flags; /* NULL-terminated */
     bool is_default;                   /* the best CPU target that this machine runs */
     const char *unavailable;           /* why this machine cannot run its code, or NULL */
     const Gpu *gpu;                    /* NULL for a CPU */
     const Driver *driver;              /* of a GPU that is available */
+    /* Of a CPU */
+    const Architecture *architecture;
+    CpuNeeds needs;
+    int place;             /* in the table, where better targets come first */
+    const char *companion; /* a better target that a library for this one holds too, or NULL */
 } Device;
 
 /* Either name may be NULL: the kind defaults to the CPU, and the target to the best that this
@@ -37,5 +51,7 @@ void device_check_names(Arena *arena, const char *kind, const char *target);
 typedef LIST(const Device *) DeviceList;
 /* The CPU's targets. */
 DeviceList device_list(Arena *arena);
+/* One of those, or NULL. */
+const Device *device_of_target(Arena *arena, const char *target);
 
 #endif

@@ -3,7 +3,6 @@
 
 #include "base/map.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 /* Far beyond any real size or index; they keep a hostile file from exhausting time or stack. */
@@ -22,14 +21,6 @@ ExprPool *expr_pool_create(Arena *arena) {
 
 static _Noreturn void too_complex(void) {
     unsupported("a size or index expression is too complex");
-}
-
-static int64_t apply(AtomKind kind, int64_t a, int64_t b) {
-    if (kind == ATOM_MIN || kind == ATOM_MAX)
-        return kind == ATOM_MIN ? min_int(a, b) : max_int(a, b);
-    if (b <= 0) /* only the sizes of empty tensors come here */
-        return 0;
-    return kind == ATOM_DIV ? floor_div(a, b) : floor_mod(a, b);
 }
 
 static Expr intern_terms(const Term *term, int count, int64_t constant) {
@@ -99,7 +90,7 @@ static Expr intern_atom(ExprPool *pool, Atom atom) {
         atom.variables = (Variables)1 << atom.id;
     } else if (atom.kind != ATOM_SYMBOL) {
         atom.variables = expr_variables(atom.a) | expr_variables(atom.b);
-        atom.hint = apply(atom.kind, expr_hint(atom.a), expr_hint(atom.b));
+        atom.hint = atom_apply(atom.kind, expr_hint(atom.a), expr_hint(atom.b));
         atom.depth = 1 + (int)max_int(atom.a.terms ? atom.a.terms->depth : 0,
                                       atom.b.terms ? atom.b.terms->depth : 0);
         if (atom.depth > MAX_DEPTH)
@@ -126,7 +117,7 @@ Expr expr_variable(ExprPool *pool, int id, Expr extent) {
 
 Expr expr_make_atom(AtomKind kind, Expr a, Expr b) {
     if (!a.terms && !b.terms)
-        return fixed(apply(kind, a.constant, b.constant));
+        return fixed(atom_apply(kind, a.constant, b.constant));
     if (kind >= ATOM_MIN && hash_expr(0, a) > hash_expr(0, b))
         return expr_make_atom(kind, b, a);
     return intern_atom((a.terms ? a.terms : b.terms)->pool, (Atom){.kind = kind, .a = a, .b = b});
@@ -228,39 +219,8 @@ Expr expr_mul(Expr a, Expr b) {
     return intern_terms(sum.term, sum.count, checked_mul(a.constant, b.constant));
 }
 
-int64_t expr_hint(Expr e) {
-    return checked_add(e.constant, e.terms ? e.terms->hint : 0);
-}
-
-int64_t expr_evaluate(Expr e, const int64_t *symbols) {
-    int64_t sum = e.constant;
-    for (int i = 0; i < expr_term_count(e); i++) {
-        const Term *term = expr_term(e, i);
-        int64_t product = term->coefficient;
-        for (int j = 0; j < term->degree; j++) {
-            const Atom *atom = term->factors[j];
-            ensure(atom->kind != ATOM_VARIABLE);
-            product = checked_mul(product, atom->kind == ATOM_SYMBOL
-                                               ? symbols[atom->id]
-                                               : apply(atom->kind, expr_evaluate(atom->a, symbols),
-                                                       expr_evaluate(atom->b, symbols)));
-        }
-        sum = checked_add(sum, product);
-    }
-    return sum;
-}
-
 Variables expr_variables(Expr e) {
     return e.terms ? e.terms->variables : 0;
-}
-
-int expr_term_count(Expr e) {
-    return e.terms ? e.terms->count : 0;
-}
-
-const Term *expr_term(Expr e, int index) {
-    ensure(e.terms);
-    return &e.terms->term[index];
 }
 
 const Atom *expr_atom(Expr e) {
@@ -346,41 +306,4 @@ static Expr look_up(void *values, const Atom *variable) {
 
 Expr expr_substitute(Expr e, Variables which, const Expr *values) {
     return rewrite(e, &(Rewriter){look_up, (void *)values, false, which});
-}
-
-static void print_atom(Text *text, const Atom *atom) {
-    static const char *const names[] = {"s", "i", "div", "mod", "min", "max"};
-    if (atom->kind <= ATOM_VARIABLE) {
-        text_add(text, "%s%d", names[atom->kind], atom->id);
-        return;
-    }
-    text_add(text, "%s(", names[atom->kind]);
-    expr_print(text, atom->a);
-    text_add(text, ", ");
-    expr_print(text, atom->b);
-    text_add(text, ")");
-}
-
-/* Prints the sign, and returns the magnitude. */
-static uint64_t print_sign(Text *text, int64_t value, bool first) {
-    text_add(text, "%s", value < 0 ? (first ? "-" : " - ") : (first ? "" : " + "));
-    return value < 0 ? -(uint64_t)value : (uint64_t)value;
-}
-
-void expr_print(Text *text, Expr e) {
-    for (int i = 0; i < expr_term_count(e); i++) {
-        const Term *term = expr_term(e, i);
-        uint64_t size = print_sign(text, term->coefficient, i == 0);
-        if (size != 1)
-            text_add(text, "%" PRIu64 "*", size);
-        for (int j = 0; j < term->degree; j++) {
-            if (j)
-                text_add(text, "*");
-            print_atom(text, term->factors[j]);
-        }
-    }
-    if (e.constant || !e.terms) {
-        uint64_t size = print_sign(text, e.constant, !e.terms);
-        text_add(text, "%" PRIu64, size);
-    }
 }

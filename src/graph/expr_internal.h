@@ -15,6 +15,8 @@ struct Terms {
     Term term[];
 };
 
+/* A quotient, remainder, minimum or maximum of two values. */
+int64_t atom_apply(AtomKind kind, int64_t a, int64_t b);
 /* Interns a quotient, remainder, minimum or maximum as it is. */
 Expr expr_make_atom(AtomKind kind, Expr a, Expr b);
 Expr expr_of_term(const Term *term);

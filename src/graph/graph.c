@@ -142,6 +142,11 @@ bool graph_decide_le(Graph *graph, Expr a, Expr b) {
     return graph_assume_le(graph, a, b) || !graph_assume_le(graph, expr_plus(b, 1), a);
 }
 
+void graph_require_nodes(const Graph *graph) {
+    if (graph->library)
+        reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
+}
+
 bool *graph_live_nodes(Arena *arena, const Graph *graph) {
     bool *live = NEW_ARRAY(arena, bool, graph->nodes.count);
     FOR_EACH (output, graph->outputs)

@@ -75,6 +75,8 @@ struct Graph {
     bool keeps_dtypes; /* given to new nodes */
     bool in_idle_loop; /* new nodes are those of a lowered loop that the example never enters */
     Map known_nodes, known_guards;
+    /* If not NULL, a compiled folder does the work, and the nodes say only what the ports are. */
+    const struct Manifest *library;
 };
 
 Graph *graph_create(Arena *arena);
@@ -99,6 +101,9 @@ bool graph_assume_eq(Graph *graph, Expr a, Expr b);
 bool graph_assume_le(Graph *graph, Expr a, Expr b);
 /* The same question where either answer is acted on, so either is guarded. */
 bool graph_decide_le(Graph *graph, Expr a, Expr b);
+
+/* Rejects a graph that stands for a compiled folder. */
+void graph_require_nodes(const Graph *graph);
 
 /* For each node by id, whether an output or an update depends on it. */
 bool *graph_live_nodes(Arena *arena, const Graph *graph);

@@ -63,6 +63,21 @@ static Expr parse_expr(Parser *parser) {
     return sum;
 }
 
+Expr graph_parse_extent(Graph *graph, const char *text) {
+    Arena *arena = graph->arena;
+    Parser parser = {&(Scanner){arena, text}, graph, .symbols = map_start(arena)};
+    for (int i = 0; i < graph->symbols.count; i++) {
+        const Symbol *range = &graph->symbols.items[i];
+        Expr symbol = expr_symbol(graph->pool, i, range->low, range->high, range->hint);
+        map_put(&parser.symbols, string_format(arena, "s%d", i),
+                arena_copy(arena, &symbol, 1, sizeof symbol));
+    }
+    Expr extent = parse_expr(&parser);
+    if (peek_token(parser.scanner))
+        reject_token(parser.scanner, "the end");
+    return extent;
+}
+
 static Shape parse_shape(Parser *parser) {
     Shape shape = {0};
     scan_token(parser->scanner, "[");

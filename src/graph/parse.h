@@ -6,5 +6,7 @@
 
 /* Makes exactly the nodes that the text lists, without simplifying. A failure names the line. */
 Graph *graph_parse(Arena *arena, const char *text);
+/* One expression, of the graph's symbols. */
+Expr graph_parse_extent(Graph *graph, const char *text);
 
 #endif

@@ -62,22 +62,6 @@ bool shape_is_fixed(const Shape *shape) {
     return true;
 }
 
-char *shape_describe(Arena *arena, const Shape *shape) {
-    Text text = text_start(arena);
-    text_add(&text, "[");
-    for (int i = 0; i < shape->rank; i++) {
-        text_add(&text, "%s", i ? ", " : "");
-        expr_print(&text, shape->dim[i]);
-    }
-    text_add(&text, "]");
-    return text.chars;
-}
-
-char *type_describe(Arena *arena, const Type *type) {
-    return string_format(arena, "%s%s", dtype_info[type->dtype].name,
-                         shape_describe(arena, &type->shape));
-}
-
 Expr shape_count_after(const Shape *shape, int axis) {
     Shape rest = shape_part(shape, axis + 1, shape->rank);
     return shape_count(&rest);

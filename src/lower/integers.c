@@ -39,32 +39,33 @@ static bool is_all_zero(Integers *pass, const Node *zero_point) {
     return zeros;
 }
 
-static void make_unsigned(Quantization *q) {
-    q->dtype = U8;
-    q->zero_point = op_add(q->zero_point, op_integer(q->scale->graph, I32, 128));
-    q->least += 128;
-    q->most += 128;
+/* Gives an activation's codes the sign that the device's dot products want, if they lack it. */
+static bool flip_to_device(const Integers *pass, Quantization *q, const Node *x) {
+    if (q->dtype != (pass->codes == U8 ? I8 : U8) || !is_per_tensor(q) ||
+        fact_of(pass->facts, x)->frozen)
+        return false;
+    int shift = pass->codes == U8 ? 128 : -128;
+    q->dtype = pass->codes;
+    q->zero_point = op_add(q->zero_point, op_integer(q->scale->graph, I32, shift));
+    q->least += shift;
+    q->most += shift;
+    return true;
 }
 
-/* Activations become unsigned, as the processors' dot products want them. */
 static Node *canonical_dequantize(Rewrite *rewrite, const Node *old, Node **inputs) {
     Integers *pass = rewrite->context;
     Quantization q = quantization_of(old, inputs);
     Node *codes = inputs[0];
     if (is_all_zero(pass, q.zero_point))
         q.zero_point = op_integer(rewrite->to, I32, 0);
-    if (q.dtype == I8 && is_per_tensor(&q) && !fact_of(pass->facts, codes)->frozen) {
-        make_unsigned(&q);
+    if (flip_to_device(pass, &q, codes))
         codes = flip_sign(codes);
-    }
     return op_dequantize(codes, &q, dtype_of(old));
 }
 
 static Node *canonical_quantize(Integers *pass, const Node *old, Node **inputs) {
     Quantization q = quantization_of(old, inputs);
-    bool flips = q.dtype == I8 && is_per_tensor(&q) && !fact_of(pass->facts, inputs[0])->frozen;
-    if (flips)
-        make_unsigned(&q);
+    bool flips = flip_to_device(pass, &q, inputs[0]);
     Node *codes = requantize(pass, inputs[0], q);
     return flips ? flip_sign(codes) : codes;
 }
@@ -100,21 +101,25 @@ static bool has_padding(const Node *conv) {
     return false;
 }
 
-static const char *why_not_integer(const Node *old, const Node *x, const Node *w) {
+static const char *why_not_integer(const Integers *pass, const Node *old, const Node *x,
+                                   const Node *w) {
     Quantization from = quantization_of(x, x->inputs), by = quantization_of(w, w->inputs);
     Scalar zero;
     if (dtype_of(old) == F64)
         return "it works in float64";
-    if (from.dtype != U8 || !is_per_tensor(&from))
+    if (from.dtype != pass->codes || !is_per_tensor(&from))
         return "its input is not 8-bit with one scale";
-    if (by.dtype != I8 || !node_is_constant(by.zero_point, &zero) || zero.integer)
+    bool is_activation = is_per_tensor(&by) && !fact_of(pass->facts, w)->frozen;
+    if (by.dtype != I8 || is_activation || !node_is_constant(by.zero_point, &zero) || zero.integer)
         return "its second operand is not a weight of signed 8-bit codes with zero points of 0";
     if (!channel_scales(old, w, &by))
         return "its weight has a scale for each input channel, not each output channel";
     if (longest_sum(old, w) > LONGEST_INTEGER_SUM)
         return "its sums could overflow 32 bits";
     if (old->op == OP_conv && has_padding(old) &&
-        !(node_is_constant(from.zero_point, &zero) && zero.integer >= 0 && zero.integer <= 255))
+        !(node_is_constant(from.zero_point, &zero) &&
+          zero.integer >= scalar_lowest(from.dtype).integer &&
+          zero.integer <= scalar_highest(from.dtype).integer))
         return "it pads an input whose zero point is not a fixed code";
     return NULL;
 }
@@ -149,8 +154,8 @@ static Node *integer_sums(const Node *old, Node *x, Node *zero, Node *w) {
         share = op_along(op_reshape(share, SHAPE(extent_of(w, 0))), 1, rank_of(w));
     } else if (old->op == OP_matmul) {
         sums = contraction_like(old, widened_codes(x, I32), w);
-        bool repeats = w->op == OP_broadcast &&
-                       expr_same(extent_of(w->inputs[0], -2), extent_of(w, -2));
+        bool repeats =
+            w->op == OP_broadcast && expr_same(extent_of(w->inputs[0], -2), extent_of(w, -2));
         share = op_reduce(OP_sum, repeats ? w->inputs[0] : w, AXIS(rank_of(w) - 2));
     } else { /* fewer taps meet at a transposed convolution's edges */
         sums = contraction_like(old, op_cast(x, I32), w);
@@ -163,7 +168,7 @@ static Node *integer_sums(const Node *old, Node *x, Node *zero, Node *w) {
 
 static Node *integer_layer(Integers *pass, const Node *old, Node **inputs) {
     Node *x = inputs[0], *w = inputs[1];
-    const char *reason = why_not_integer(old, x, w);
+    const char *reason = why_not_integer(pass, old, x, w);
     if (reason) {
         graph_note(x->graph, "this quantized layer runs in float, because %s", reason);
         return NULL;
@@ -227,7 +232,8 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     return result;
 }
 
-Graph *lower_integers(const Graph *graph) {
-    Integers pass = {NULL, map_start(graph->arena), map_start(graph->arena)};
+Graph *lower_integers(const Graph *graph, const Device *device) {
+    Integers pass = {activation_codes(device), NULL, map_start(graph->arena),
+                     map_start(graph->arena)};
     return graph_rewrite(graph, lower_node, &pass);
 }

@@ -8,6 +8,7 @@
 
 /* All of the new graph. */
 typedef struct {
+    DType codes; /* of activations */
     Facts *facts;
     Map scales; /* the weight that stands for a constant, by the constant */
     Map shared; /* the nodes with several users */

@@ -2,6 +2,7 @@
 #ifndef TAPER_LOWER_KERNEL_H
 #define TAPER_LOWER_KERNEL_H
 
+#include "execute/buffer.h"
 #include "lower/decompose.h"
 
 /* The ids of expression variables. A kernel's own come first: its axes, outermost first, and then
@@ -14,28 +15,6 @@ enum {
 };
 #define VARIABLE(id) ((Variables)1 << (id))
 #define ALL_KERNEL_VARIABLES (VARIABLE(KERNEL_VARIABLES) - 1)
-
-typedef enum {
-    BUFFER_INPUT,
-    BUFFER_OUTPUT,
-    BUFFER_STATE,   /* an instance's own, kept between runs */
-    BUFFER_FROZEN,  /* a weight, or made from weights alone */
-    BUFFER_WORKING, /* in the instance's arena */
-    BUFFER_LOCAL,   /* in the arena, once for each thread of a parallel loop */
-} BufferKind;
-
-typedef struct {
-    int id;
-    BufferKind kind;
-    DType dtype;
-    Expr count;
-    int port;             /* of an input or output */
-    const Weight *weight; /* what it starts as, in row-major order; or NULL */
-    /* The first and last kernels that need it, among those of its phase; last is -1 if none does.
-     * A frozen buffer is `kept` if a run reads it. */
-    int first, last;
-    bool kept;
-} Buffer;
 
 typedef struct Formula Formula;
 
@@ -88,20 +67,6 @@ typedef struct {
     Access access;
     Formula *value;
 } Store;
-
-typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP } RegionKind;
-
-/* When a kernel runs. A loop holds no other region, and its kernels are consecutive. */
-typedef struct Region {
-    RegionKind kind;
-    struct Region *parent;
-    int depth;
-    const Node *condition; /* a branch runs if this bool scalar equals `expected` */
-    bool expected;
-    Buffer *flag; /* holds the condition */
-    Expr count;   /* a loop's */
-    bool parallel;
-} Region;
 
 typedef enum {
     KERNEL_MAP,     /* makes its stores for all values of its axes, in any order */

@@ -83,7 +83,7 @@ static _Noreturn void reject_size(Arena *arena, const Port *input, const Tensor 
 
 const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
     Mismatch mismatch;
-    if (count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
+    if (graph->library || count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
         return graph;
     const Graph *relaxed = copy_for_inference(arena, graph);
     do {

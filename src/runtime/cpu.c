@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #if defined(__x86_64__)
@@ -65,7 +66,13 @@ int cpu_x86_level(void) {
 }
 
 unsigned cpu_extensions(void) {
+#if defined(__aarch64__)
+    /* By number, since older C libraries have no name for the second. */
+    unsigned long bits = getauxval(AT_HWCAP);
+    return (bits >> 1 & 1) * CPU_NEON | (bits >> 20 & 1) * CPU_NEON_DOTS;
+#else
     return 0;
+#endif
 }
 
 uint32_t cpu_float_mode(void) {

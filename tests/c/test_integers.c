@@ -180,7 +180,7 @@ TEST(activations_stay_8_bit_and_each_layer_is_one_launch) {
                          !string_starts_with(launch->summary, "copy");
         assert_int_equal(computing, 6);
         FOR_EACH (buffer, build->plan->working)
-            assert_int_equal((*buffer)->dtype, U8);
+            assert_int_equal((*buffer)->dtype, build->options.device->has_signed_dots ? I8 : U8);
     }
 }
 

@@ -1,5 +1,6 @@
 /* Products of narrow operands. A group is four codes or two bf16 that are neighbours along the
- * depth, and fills a lane. INT8_DEPTH and BF16_DEPTH are the device's. */
+ * depth, and fills a lane. INT8_DEPTH and BF16_DEPTH are the device's. The first operand's codes
+ * are unsigned on x86 and signed on AArch64. */
 typedef i32 loose_word __attribute__((aligned(1), may_alias));
 typedef vi32 loose_words __attribute__((aligned(1), may_alias));
 
@@ -13,7 +14,7 @@ typedef vi32 loose_words __attribute__((aligned(1), may_alias));
 /* c + a * b, where a is from 0 to 32,767 and b fits 16 bits. x86 multiplies both halves of each
  * lane and adds the products. */
 INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
-#if INT8_DEPTH == 4
+#if INT8_DEPTH == 4 && defined(__x86_64__)
     VNNI("vpdpwssd", a, b, c);
 #elif defined(X86_BINARY)
     vi32 products;
@@ -26,6 +27,13 @@ INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
     return c;
 }
 
+/* The second part loads again, where the compiler would keep the first's loads and spill. */
+INLINE const void *afresh(const void *p, int part) {
+    if (part)
+        __asm__("" : "+r"(p));
+    return p;
+}
+
 #if INT8_DEPTH == 4
 INLINE vi32 row_group(const void *p, int part) {
     return splat_i32(*(const loose_word *)p);
@@ -36,20 +44,44 @@ INLINE vi32 panel_groups(const void *p, int part) {
 }
 
 INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
+#if defined(__aarch64__)
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a), "w"(b));
+#else
     VNNI("vpdpbusd", a, b, c);
+#endif
+    return c;
+}
+#elif INT8_DEPTH == 2 && defined(__aarch64__)
+/* A part is two codes of each group, in a vector's lower half. */
+typedef u16 loose_pair __attribute__((aligned(1), may_alias));
+typedef u16 code_pairs __attribute__((vector_size(16)));
+
+INLINE vi32 row_group(const void *p, int part) {
+    u16 x = ((const loose_pair *)p)[part];
+    return (vi32)(code_pairs){x, x, x, x, x, x, x, x};
+}
+
+INLINE vi32 panel_groups(const void *p, int part) {
+    vi32 x = *(const loose_words *)afresh(p, part);
+    if (part)
+        __asm__("uzp2 %0.8h, %0.8h, %0.8h" : "+w"(x));
+    else
+        __asm__("uzp1 %0.8h, %0.8h, %0.8h" : "+w"(x));
+    return x;
+}
+
+/* Two products of -128 would overflow 16 bits, so they are widened as they are added. */
+INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
+    vi32 products;
+    __asm__("smull %1.8h, %2.8b, %3.8b\nsadalp %0.4s, %1.8h"
+            : "+w"(c), "=&w"(products)
+            : "w"(a), "w"(b));
     return c;
 }
 #elif INT8_DEPTH == 2
 /* pmaddubsw would saturate, so the even codes and then the odd ones are widened to 16 bits. */
 typedef u16 unsigned_halves __attribute__((vector_size(4 * LANES)));
 typedef i16 signed_halves __attribute__((vector_size(4 * LANES)));
-
-/* The second part loads again, where the compiler would keep the first's loads and spill. */
-INLINE const void *afresh(const void *p, int part) {
-    if (part)
-        __asm__("" : "+r"(p));
-    return p;
-}
 
 INLINE vi32 row_group(const void *p, int part) {
     unsigned_halves x = (unsigned_halves)splat_i32(*(const loose_word *)afresh(p, part));

@@ -30,6 +30,8 @@ INLINE vf32 vrint_f32(vf32 x) {
     X86_UNARY("vrndscaleps $8,", x, x);
 #elif defined(X86_UNARY)
     X86_UNARY("vroundps $8,", x, x);
+#elif defined(__aarch64__)
+    __asm__("frintn %0.4s, %1.4s" : "=w"(x) : "w"(x));
 #else
     vf32 size = vabs_f32(x);
     x = vcopysign_f32(select_f32(size < 0x1p23f, size + 0x1p23f - 0x1p23f, size), x);
@@ -42,6 +44,10 @@ INLINE vi32 vround_within_f32(vf32 x, vf32 low, vf32 high) {
 #if defined(X86_UNARY)
     vi32 whole;
     X86_UNARY("vcvtps2dq", whole, x);
+    return whole;
+#elif defined(__aarch64__)
+    vi32 whole;
+    __asm__("fcvtns %0.4s, %1.4s" : "=w"(whole) : "w"(x));
     return whole;
 #else
     return CONVERT(vrint_f32(x), vi32);

@@ -1,24 +1,32 @@
 /* Loads and stores. In registers, f16 and bf16 are f32, and bool and the narrow integers are i32.
  */
 
-/* GCC spends eight instructions or more on a conversion for which x86 has one. */
+/* GCC spends eight instructions or more on a conversion for which x86 has one, and AArch64 one
+ * or two. It has no register for a vector of four bytes, so those pass as a word. */
 #if defined(X86_UNARY) && defined(__AVX2__)
-#define WIDEN(type, instruction) \
+#define WIDEN(type, x86, passed, arm) \
     INLINE vi32 widen_##type(v##type x) { \
         vi32 wide; \
-        __asm__(instruction " %1, %0" : "=v"(wide) : "m"(x)); \
+        __asm__(x86 " %1, %0" : "=v"(wide) : "m"(x)); \
+        return wide; \
+    }
+#elif defined(__aarch64__)
+#define WIDEN(type, x86, passed, arm) \
+    INLINE vi32 widen_##type(v##type x) { \
+        vi32 wide; \
+        __asm__(arm : "=w"(wide) : "w"((passed)x)); \
         return wide; \
     }
 #else
-#define WIDEN(type, instruction) \
+#define WIDEN(type, x86, passed, arm) \
     INLINE vi32 widen_##type(v##type x) { \
         return CONVERT(x, vi32); \
     }
 #endif
-WIDEN(u8, "vpmovzxbd")
-WIDEN(i8, "vpmovsxbd")
-WIDEN(u16, "vpmovzxwd")
-WIDEN(i16, "vpmovsxwd")
+WIDEN(u8, "vpmovzxbd", u32, "uxtl %0.8h, %1.8b\nuxtl %0.4s, %0.4h")
+WIDEN(i8, "vpmovsxbd", u32, "sxtl %0.8h, %1.8b\nsxtl %0.4s, %0.4h")
+WIDEN(u16, "vpmovzxwd", vu16, "uxtl %0.4s, %1.4h")
+WIDEN(i16, "vpmovsxwd", vi16, "sxtl %0.4s, %1.4h")
 #define widen_i32
 #define widen_i64
 #define widen_f32
@@ -26,22 +34,29 @@ WIDEN(i16, "vpmovsxwd")
 
 /* GCC narrows lane by lane unless the width only halves, so bytes go by way of i16. */
 #if LANES == 16 && defined(__AVX512F__)
-#define NARROW(type, instruction) \
+#define NARROW(type, x86, passed, arm) \
     INLINE v##type narrow_##type(vi32 x) { \
         v##type narrow; \
-        __asm__(instruction " %1, %0" : "=vm"(narrow) : "v"(x)); \
+        __asm__(x86 " %1, %0" : "=vm"(narrow) : "v"(x)); \
         return narrow; \
     }
+#elif defined(__aarch64__)
+#define NARROW(type, x86, passed, arm) \
+    INLINE v##type narrow_##type(vi32 x) { \
+        passed narrow; \
+        __asm__(arm : "=w"(narrow) : "w"(x)); \
+        return (v##type)narrow; \
+    }
 #else
-#define NARROW(type, instruction) \
+#define NARROW(type, x86, passed, arm) \
     INLINE v##type narrow_##type(vi32 x) { \
         return CONVERT(CONVERT(x, vi16), v##type); \
     }
 #endif
-NARROW(u8, "vpmovdb")
-NARROW(i8, "vpmovdb")
-NARROW(u16, "vpmovdw")
-NARROW(i16, "vpmovdw")
+NARROW(u8, "vpmovdb", u32, "xtn %0.4h, %1.4s\nxtn %0.8b, %0.8h")
+NARROW(i8, "vpmovdb", u32, "xtn %0.4h, %1.4s\nxtn %0.8b, %0.8h")
+NARROW(u16, "vpmovdw", vu16, "xtn %0.4h, %1.4s")
+NARROW(i16, "vpmovdw", vi16, "xtn %0.4h, %1.4s")
 #define narrow_i32
 #define narrow_i64
 #define narrow_f32
@@ -57,6 +72,18 @@ INLINE vf32 from_f16(vu16 half) {
 INLINE vu16 to_f16(vf32 x) {
     vu16 half;
     X86_UNARY("vcvtps2ph $0,", half, x);
+    return half;
+}
+#elif defined(__aarch64__)
+INLINE vf32 from_f16(vu16 half) {
+    vf32 x;
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(half));
+    return x;
+}
+
+INLINE vu16 to_f16(vf32 x) {
+    vu16 half;
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(half) : "w"(x));
     return half;
 }
 #else

@@ -136,6 +136,16 @@ INLINE vi32 vminimum_i32(vi32 a, vi32 b) {
     X86_BINARY("vpminsd", a, a, b);
     return a;
 }
+#elif defined(__aarch64__)
+INLINE vi32 vmaximum_i32(vi32 a, vi32 b) {
+    __asm__("smax %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b));
+    return a;
+}
+
+INLINE vi32 vminimum_i32(vi32 a, vi32 b) {
+    __asm__("smin %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b));
+    return a;
+}
 #else
 EXTREMES(i32)
 #endif

@@ -52,14 +52,19 @@ static void allocate(Rig *rig, Arena *arena, const Buffer *buffer, void *data) {
 
 /* The tasks go last first, since nothing may depend on their order. */
 static void launch_compiled(Rig *rig, const Step *step) {
-    BoundStep bound = bound_step_create(rig->program, step, rig->simulation.sizes);
+    const Plan *plan = rig->build->plan;
+    const Routine *routine = rig->program->routine;
+    const KernelCall *call = step->kernel->region->kind == REGION_PREPARE
+                                 ? &routine->prepare.items[step - plan->prepare.items]
+                                 : &routine->run.items[step - plan->run.items];
+    BoundCall bound = bound_call_create(routine, call, rig->simulation.sizes);
     void **arguments = NEW_ARRAY(rig->arena, void *, step->kernel->buffers.count);
     for (int i = 0; i < step->kernel->buffers.count; i++)
         arguments[i] = memory_of(rig, step->kernel->buffers.items[i])->data;
     for (int64_t task = bound.tasks - 1; task >= 0; task--)
         bound.function(arguments, bound.sizes, rig->simulation.iteration, task, task + 1,
                        &bound.fault);
-    bound_step_check(&bound, step);
+    fault_check(&bound.fault, call->sites.items);
 }
 
 static void launch(Rig *rig, const Step *step) {

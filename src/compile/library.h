@@ -1,0 +1,24 @@
+/* A folder from `taper compile`, as a model. Its library is called only through its header's
+ * functions, which never change, so a folder outlasts the release that wrote it. */
+#ifndef TAPER_COMPILE_LIBRARY_H
+#define TAPER_COMPILE_LIBRARY_H
+
+#include "compile/program.h"
+#include "graph/model.h"
+
+/* A .pt2 file, or such a folder. A folder's graph has only ports, and serves only build_create. */
+Model *model_load_any(Arena *arena, const char *path);
+
+/* Each does the work of the build_, program_ or instance_ function of its name. */
+typedef struct Library Library;
+typedef struct LibraryInstance LibraryInstance;
+
+Build *library_build(Arena *arena, const Graph *graph, const CompileOptions *options);
+Library *library_load(Arena *arena, const Build *build);
+LibraryInstance *library_instance_create(Arena *arena, const Library *library);
+/* The inputs have given these sizes. */
+void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t *sizes);
+void library_run(LibraryInstance *instance, const Tensor *inputs, const Tensor *outputs);
+void library_reset(LibraryInstance *instance);
+
+#endif

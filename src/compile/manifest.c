@@ -1,0 +1,183 @@
+#include "compile/manifest.h"
+
+#include "graph/build.h"
+#include "graph/parse.h"
+#include "pt2/facts.h"
+#include "pt2/json.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* It stands for this file's keys and for the functions of model.h that taper calls. It changes only
+ * if an older taper would misread the folder, and every earlier version must still be read. */
+enum { VERSION = 1 };
+
+static const char format_name[] = "taper standalone library";
+
+bool manifest_is_name(const char *name) {
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+    return strspn(name, LETTERS) && !name[strspn(name, LETTERS "0123456789_")];
+#undef LETTERS
+}
+
+static void print_ports_as(Text *text, const char *key, const Port *ports, int count) {
+    text_add(text, "\"%s\": [", key);
+    for (int i = 0; i < count; i++) {
+        const Type *type = &ports[i].node->type;
+        text_add(text, "%s\n  {\"name\": ", i ? "," : "");
+        text_add_quoted(text, ports[i].name);
+        text_add(text, ", \"dtype\": \"%s\", \"shape\": [", dtype_info[type->dtype].name);
+        for (int axis = 0; axis < type->shape.rank; axis++) {
+            const char *quote = expr_is_fixed(type->shape.dim[axis]) ? "" : "\"";
+            text_add(text, "%s%s", axis ? ", " : "", quote);
+            expr_print(text, type->shape.dim[axis]);
+            text_add(text, "%s", quote);
+        }
+        text_add(text, "]}");
+    }
+    text_add(text, "],\n");
+}
+
+const char *manifest_print(Arena *arena, const Manifest *manifest) {
+    const Graph *graph = manifest->graph;
+    Text text = text_start(arena);
+    text_add(&text, "{\"format\": \"%s\", \"version\": %d, \"producer\": \"taper %s\",\n",
+             format_name, VERSION, TAPER_VERSION);
+    text_add(&text, "\"name\": \"%s\",\n", manifest->name);
+    if (manifest->weights)
+        text_add(&text, "\"weights\": \"%s\",\n", manifest->weights);
+    if (manifest->autocast)
+        text_add(&text, "\"autocast\": \"%s\",\n", autocast_names[manifest->autocast]);
+    text_add(&text, "\"targets\": [");
+    FOR_EACH (target, manifest->targets)
+        text_add(&text,
+                 "%s\n  {\"target\": \"%s\", \"weight_bytes\": %" PRId64
+                 ", \"arena_bytes\": %" PRId64 "}",
+                 target == manifest->targets.items ? "" : ",", target->name, target->weight_bytes,
+                 target->arena_bytes);
+    text_add(&text, "],\n\"symbols\": [");
+    FOR_EACH (symbol, graph->symbols) {
+        text_add(&text, "%s\n  {\"min\": %" PRId64, symbol == graph->symbols.items ? "" : ",",
+                 symbol->low);
+        if (symbol->high != INT64_MAX)
+            text_add(&text, ", \"max\": %" PRId64, symbol->high);
+        text_add(&text, ", \"example\": %" PRId64 "}", symbol->hint);
+    }
+    text_add(&text, "],\n");
+    print_ports_as(&text, "inputs", graph->inputs.items, graph->inputs.count);
+    print_ports_as(&text, "outputs", graph->outputs.items, graph->outputs.count);
+    const char *facts = facts_print(arena, &manifest->facts);
+    if (facts)
+        text_add(&text, "\"data\": %s,\n", facts);
+    text_add(&text, "\"files\": [");
+    FOR_EACH (file, manifest->files)
+        text_add(&text, "%s\"%s\"", file == manifest->files.items ? "" : ", ", *file);
+    text_add(&text, "]}\n");
+    return text.chars;
+}
+
+/* NULL unless the file is a manifest. */
+static Json *parse_manifest(Arena *arena, const char *path) {
+    Bytes bytes = file_read(arena, path);
+    Json *root = json_try_parse(arena, bytes.data, bytes.size);
+    Json *format = root && bytes.data[0] == '{' ? json_find(root, "format") : NULL;
+    return format && string_equal(json_show(format), format_name) ? root : NULL;
+}
+
+static const char *read_file_name(Json *json) {
+    const char *name = json_text(json);
+    if (!name[0] || name[0] == '.' || strchr(name, '/'))
+        reject("'%.300s' is not the name of a file in the folder", name);
+    return name;
+}
+
+FileNames manifest_files(Arena *arena, const char *folder) {
+    const char *path = string_format(arena, "%s/%s", folder, MANIFEST_FILE);
+    Json *root = parse_manifest(arena, path);
+    FileNames names = {0};
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    for (int i = 0; root && i < json_count(json_field(root, "files")); i++)
+        PUSH(arena, names, read_file_name(json_item(json_field(root, "files"), i)));
+    blame_pop(&blame);
+    return names;
+}
+
+static Type read_type(Graph *graph, Json *port) {
+    const char *dtype = json_text_at(port, "dtype");
+    Type type = {0};
+    while (!string_equal(dtype, dtype_info[type.dtype].name))
+        if (++type.dtype == DTYPE_COUNT)
+            unsupported("the dtype '%.100s' is not known", dtype);
+    Json *shape = json_field(port, "shape");
+    for (int axis = 0; axis < json_count(shape); axis++)
+        shape_push(&type.shape, graph_parse_extent(graph, json_show(json_item(shape, axis))));
+    return type;
+}
+
+static Graph *read_signature(Arena *arena, Json *root) {
+    Graph *graph = graph_create(arena);
+    Json *symbols = json_field(root, "symbols");
+    Json *inputs = json_field(root, "inputs"), *outputs = json_field(root, "outputs");
+    for (int i = 0; i < json_count(symbols); i++) {
+        Json *symbol = json_item(symbols, i), *high = json_find(symbol, "max");
+        graph_add_symbol(graph, json_integer(json_field(symbol, "min")),
+                         high ? json_integer(high) : INT64_MAX,
+                         json_integer(json_field(symbol, "example")));
+    }
+    for (int i = 0; i < json_count(inputs); i++) {
+        Json *port = json_item(inputs, i);
+        graph_add_input(graph, json_text_at(port, "name"), read_type(graph, port));
+    }
+    for (int i = 0; i < json_count(outputs); i++) {
+        Json *port = json_item(outputs, i);
+        Type type = read_type(graph, port);
+        graph_add_output(graph, json_text_at(port, "name"),
+                         op_broadcast(op_integer(graph, type.dtype, 0), type.shape));
+    }
+    return graph;
+}
+
+static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
+    Json *targets = json_field(root, "targets"), *autocast = json_find(root, "autocast");
+    Json *weights = json_find(root, "weights"), *facts = json_find(root, "data");
+    manifest->name = json_text_at(root, "name");
+    if (!manifest_is_name(manifest->name))
+        reject("'%.100s' is not a library's name", manifest->name);
+    manifest->weights = weights ? read_file_name(weights) : NULL;
+    for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
+        if (string_equal(json_text(autocast), autocast_names[i]))
+            manifest->autocast = (Autocast)i;
+    for (int i = 0; i < json_count(targets); i++) {
+        Json *target = json_item(targets, i);
+        PUSH(arena, manifest->targets,
+             (ManifestTarget){json_text_at(target, "target"),
+                              json_integer(json_field(target, "weight_bytes")),
+                              json_integer(json_field(target, "arena_bytes"))});
+    }
+    if (facts) {
+        char *text = string_copy(arena, json_show(facts));
+        manifest->facts = facts_parse(arena, (Bytes){text, strlen(text)}, manifest->graph);
+    }
+}
+
+Manifest *manifest_read(Arena *arena, const char *folder) {
+    const char *path = string_format(arena, "%s/%s", folder, MANIFEST_FILE);
+    Json *root = parse_manifest(arena, path);
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    if (!root)
+        reject("'taper compile' did not write this file, or it is damaged");
+    int64_t version = json_integer(json_field(root, "version"));
+    if (version > VERSION)
+        unsupported("the folder has version %" PRId64 ", from a later release; this one reads up "
+                    "to version %d",
+                    version, VERSION);
+    Manifest *manifest = NEW(arena, Manifest);
+    manifest->folder = path_absolute(arena, folder);
+    manifest->graph = read_signature(arena, root);
+    manifest->graph->library = manifest;
+    read_settings(arena, root, manifest);
+    blame_pop(&blame);
+    return manifest;
+}

@@ -1,0 +1,35 @@
+/* The file that says what a folder from `taper compile` holds; docs/standalone.md describes it. */
+#ifndef TAPER_COMPILE_MANIFEST_H
+#define TAPER_COMPILE_MANIFEST_H
+
+#include "compile/program.h"
+#include "graph/model.h"
+
+#define MANIFEST_FILE "model.json"
+
+typedef struct {
+    const char *name;
+    int64_t weight_bytes, arena_bytes; /* as a build has them */
+} ManifestTarget;
+
+typedef LIST(const char *) FileNames;
+
+typedef struct Manifest {
+    const char *folder; /* absolute; only reading sets it */
+    const char *name;
+    const char *weights; /* their file, or NULL if they are embedded */
+    LIST(ManifestTarget) targets;
+    Autocast autocast;
+    Graph *graph; /* only its inputs, the types of its outputs and its symbols count */
+    DataFacts facts;
+    FileNames files;
+} Manifest;
+
+const char *manifest_print(Arena *arena, const Manifest *manifest);
+Manifest *manifest_read(Arena *arena, const char *folder);
+/* Only the files, whatever the version; none if the manifest is not taper's. */
+FileNames manifest_files(Arena *arena, const char *folder);
+/* Whether it is a letter, and then letters, digits and underscores. */
+bool manifest_is_name(const char *name);
+
+#endif

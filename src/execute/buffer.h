@@ -1,0 +1,45 @@
+/* What kernels work on, and when they run. */
+#ifndef TAPER_EXECUTE_BUFFER_H
+#define TAPER_EXECUTE_BUFFER_H
+
+#include "graph/graph.h"
+
+typedef enum {
+    BUFFER_INPUT,
+    BUFFER_OUTPUT,
+    BUFFER_STATE,   /* an instance's own, kept between runs */
+    BUFFER_FROZEN,  /* a weight, or made from weights alone */
+    BUFFER_WORKING, /* in the instance's arena */
+    BUFFER_LOCAL,   /* in the arena, once for each thread of a parallel loop */
+} BufferKind;
+
+typedef struct {
+    int id;
+    BufferKind kind;
+    DType dtype;
+    Expr count;
+    int port;             /* of an input or output */
+    const Weight *weight; /* what it starts as, in row-major order; or NULL */
+    /* The first and last kernels that need it, among those of its phase; last is -1 if none does.
+     * A frozen buffer is `kept` if a run reads it. */
+    int first, last;
+    bool kept;
+} Buffer;
+
+typedef LIST(const Buffer *) Buffers;
+
+typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP } RegionKind;
+
+/* When a kernel runs. A loop holds no other region, and its kernels are consecutive. */
+typedef struct Region {
+    RegionKind kind;
+    struct Region *parent;
+    int depth;
+    const Node *condition; /* a branch runs if this bool scalar equals `expected` */
+    bool expected;
+    Buffer *flag; /* holds the condition */
+    Expr count;   /* a loop's */
+    bool parallel;
+} Region;
+
+#endif

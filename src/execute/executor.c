@@ -1,0 +1,174 @@
+/* Binds a routine to sizes, and runs its calls. */
+#include "execute/routine.h"
+
+#include "base/clock.h"
+
+#include <string.h>
+
+/* Keeps two threads' arguments off one cache line. */
+enum { ARGUMENT_GAP = 16 };
+
+typedef struct {
+    char *start;
+    int64_t thread_stride; /* between the copies of a local buffer */
+} Address;
+
+struct Executor {
+    const Routine *routine;
+    char *const *prepared;
+    int threads;
+    Pool *pool;
+    Address *addresses; /* by buffer id */
+    Block *blocks;
+    BoundCall *bound_calls;
+    void **arguments;
+    const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
+    int64_t *sizes;
+    double *seconds; /* of the run in hand, by call; or NULL */
+};
+
+static void place(Executor *executor, const Buffers *buffers, Pages *pages, const char *purpose) {
+    int threads = executor->threads;
+    pages_reserve(pages, plan_layout(buffers, executor->sizes, threads, executor->blocks), purpose);
+    for (int i = 0; i < buffers->count; i++) {
+        const Buffer *buffer = buffers->items[i];
+        executor->addresses[buffer->id] =
+            (Address){pages->start + executor->blocks[i].offset,
+                      buffer->kind == BUFFER_LOCAL ? executor->blocks[i].bytes / threads : 0};
+    }
+}
+
+Executor *executor_create(Arena *arena, const Routine *routine, char *const *prepared,
+                          int threads) {
+    Executor *executor = NEW(arena, Executor);
+    size_t arguments = (size_t)threads * (size_t)(routine->most_arguments + ARGUMENT_GAP);
+    *executor = (Executor){.routine = routine,
+                           .prepared = prepared,
+                           .threads = threads,
+                           .pool = pool_in(arena, threads),
+                           .addresses = NEW_ARRAY(arena, Address, routine->buffer_count),
+                           .blocks = NEW_ARRAY(arena, Block, routine->buffer_count),
+                           .bound_calls = NEW_ARRAY(arena, BoundCall, routine->run.count),
+                           .arguments = NEW_ARRAY(arena, void *, arguments),
+                           .sizes = NEW_ARRAY(arena, int64_t, routine->symbol_count)};
+    FOR_EACH (buffer, routine->kept)
+        executor->addresses[(*buffer)->id].start = prepared[(*buffer)->id];
+    FOR_EACH (buffer, routine->live)
+        executor->addresses[(*buffer)->id].start = (*buffer)->weight->live;
+    place(executor, &routine->state, pages_in(arena), "the model's state");
+    executor_reset(executor);
+    return executor;
+}
+
+void executor_reset(Executor *executor) {
+    FOR_EACH (buffer, executor->routine->state)
+        memcpy(executor->addresses[(*buffer)->id].start, executor->prepared[(*buffer)->id],
+               (size_t)buffer_bytes(*buffer, NULL));
+}
+
+void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes) {
+    const Routine *routine = executor->routine;
+    size_t bytes = (size_t)routine->symbol_count * sizeof *sizes;
+    if (executor->bound && executor->bound == memory->start &&
+        memcmp(executor->sizes, sizes, bytes) == 0)
+        return;
+    executor->bound = NULL;
+    memcpy(executor->sizes, sizes, bytes);
+    place(executor, &routine->working, memory, "running the model");
+    for (int i = 0; i < routine->run.count; i++)
+        executor->bound_calls[i] =
+            bound_call_create(routine, &routine->run.items[i], executor->sizes);
+    executor->bound = memory->start;
+}
+
+static void **gather_arguments(const Executor *executor, int call, int thread) {
+    const Buffers *buffers = &executor->routine->run.items[call].buffers;
+    void **arguments = executor->arguments +
+                       (ptrdiff_t)thread * (executor->routine->most_arguments + ARGUMENT_GAP);
+    for (int i = 0; i < buffers->count; i++) {
+        Address address = executor->addresses[buffers->items[i]->id];
+        arguments[i] =
+            address.thread_stride ? address.start + thread * address.thread_stride : address.start;
+    }
+    return arguments;
+}
+
+static void check_call(Executor *executor, int call) {
+    fault_check(&executor->bound_calls[call].fault, executor->routine->run.items[call].sites.items);
+}
+
+static void run_call(Executor *executor, int call, int64_t iteration) {
+    BoundCall *bound = &executor->bound_calls[call];
+    double start = executor->seconds ? clock_seconds() : 0;
+    bound->arguments = gather_arguments(executor, call, 0);
+    bound->iteration = iteration;
+    bound_call_run(bound, executor->pool);
+    if (executor->seconds)
+        executor->seconds[call] += clock_seconds() - start;
+    check_call(executor, call);
+}
+
+typedef struct {
+    const Executor *executor;
+    int first, end;
+} Body;
+
+/* One thread does all of an iteration's calls. The caller's share stands for all in a profile. */
+static void run_iterations(void *context, int64_t begin, int64_t end, int thread) {
+    const Body *body = context;
+    const Executor *executor = body->executor;
+    double *seconds = thread ? NULL : executor->seconds;
+    for (int64_t iteration = begin; iteration < end; iteration++) {
+        for (int call = body->first; call < body->end; call++) {
+            BoundCall *bound = &executor->bound_calls[call];
+            double start = seconds ? clock_seconds() : 0;
+            if (bound->tasks)
+                bound->function(gather_arguments(executor, call, thread), bound->sizes, iteration,
+                                0, bound->tasks, &bound->fault);
+            if (seconds)
+                seconds[call] += clock_seconds() - start;
+        }
+    }
+}
+
+static void run_loop(Executor *executor, const Region *loop, int first, int end) {
+    int64_t count = expr_evaluate(loop->count, executor->sizes);
+    if (loop->parallel && count > 1) {
+        pool_run(executor->pool, count, 1, run_iterations, &(Body){executor, first, end});
+        for (int call = first; call < end; call++)
+            check_call(executor, call);
+        return;
+    }
+    for (int64_t iteration = 0; iteration < count; iteration++)
+        for (int call = first; call < end; call++)
+            run_call(executor, call, iteration);
+}
+
+/* Outermost first, since an inner condition is only computed if the outer one holds. */
+static bool is_taken(const Executor *executor, const Region *region) {
+    return !region || (is_taken(executor, region->parent) &&
+                       (!region->flag ||
+                        (*executor->addresses[region->flag->id].start != 0) == region->expected));
+}
+
+void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs,
+                  double *seconds) {
+    const KernelCalls *calls = &executor->routine->run;
+    ensure(executor->bound);
+    executor->seconds = seconds;
+    FOR_EACH (port, executor->routine->ports)
+        executor->addresses[(*port)->id].start =
+            ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
+    for (int first = 0, end = 1; first < calls->count; first = end++) {
+        const Region *region = calls->items[first].region;
+        while (region->kind == REGION_LOOP && end < calls->count &&
+               calls->items[end].region == region)
+            end++;
+        if (!is_taken(executor, region))
+            continue;
+        if (region->kind == REGION_LOOP)
+            run_loop(executor, region, first, end);
+        else
+            run_call(executor, first, 0);
+    }
+}

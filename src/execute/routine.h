@@ -1,0 +1,72 @@
+/* A CPU program as plain data, and its running. taper fills these structures in memory, and a
+ * standalone library has them as static tables, so that both run by the same code. */
+#ifndef TAPER_EXECUTE_ROUTINE_H
+#define TAPER_EXECUTE_ROUTINE_H
+
+#include "execute/memory.h"
+
+/* What a kernel writes to `fault` before it returns early. */
+typedef struct {
+    int64_t site;          /* 1 + its place in the kernel's sites; 0 if nothing went wrong */
+    int64_t index, extent; /* the extent is -1 for a division by zero */
+} Fault;
+
+/* Does the schedule's tasks from `begin` up to `end`. `buffers` are in the kernel's order. */
+typedef void KernelFunction(void *const *buffers, const int64_t *sizes, int64_t iteration,
+                            int64_t begin, int64_t end, Fault *fault);
+
+typedef struct {
+    int kernel; /* among the routine's functions */
+    Expr tasks, task_cycles;
+    LIST(Expr) extents; /* it has nothing to do if one of these is zero */
+    const Region *region;
+    Buffers buffers;
+    LIST(const char *) sites;
+} KernelCall;
+
+typedef LIST(KernelCall) KernelCalls;
+
+typedef struct {
+    KernelFunction *const *functions;
+    KernelCalls prepare, run;
+    /* Each in order of first use. Transient buffers are frozen ones that only preparing reads. */
+    Buffers kept, transient, state, working;
+    Buffers live; /* whose weights outlive the program */
+    Buffers ports;
+    int buffer_count, symbol_count, most_arguments;
+} Routine;
+
+/* Fills `room` with the weight that the buffer starts as, if it has one, and returns it. It may
+ * instead return where those values already lie, aligned and padded as a block is. */
+typedef char *WeightReader(const void *context, Arena *scratch, const Buffer *buffer, char *room);
+
+/* Returns addresses by buffer id: of the kept buffers, and of the first values of the state. */
+char *const *routine_prepare(Arena *arena, const Routine *routine, int threads, WeightReader *read,
+                             const void *context);
+
+/* A routine's state and threads. It serves one thread at a time. */
+typedef struct Executor Executor;
+
+Executor *executor_create(Arena *arena, const Routine *routine, char *const *prepared, int threads);
+/* Places the working buffers in `memory`, which it grows. The sizes are known to fit. */
+void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes);
+/* If `seconds` is not NULL, each call's time is added to its entry. */
+void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs, double *seconds);
+void executor_reset(Executor *executor);
+
+/* A call, ready for one set of sizes. */
+typedef struct {
+    KernelFunction *function;
+    int64_t tasks, grain;
+    void **arguments;
+    const int64_t *sizes;
+    int64_t iteration;
+    Fault fault;
+} BoundCall;
+
+BoundCall bound_call_create(const Routine *routine, const KernelCall *call, const int64_t *sizes);
+void bound_call_run(BoundCall *bound, Pool *pool);
+/* Reports the fault, if there is one, and clears it. */
+void fault_check(Fault *fault, const char *const *sites);
+
+#endif

@@ -1,0 +1,127 @@
+/* The folder is put together inside itself, under a hidden name, and then moved into place. */
+#include "standalone/writer.h"
+
+#include "base/file.h"
+#include "compile/cache_folder.h"
+#include "compile/manifest.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { OPEN_FOLDERS = 8 };
+
+static _Noreturn void fail_to(const char *verb, const char *path) {
+    fail_with(ERROR_IO, "%s: cannot %s it: %s", path, verb, strerror(errno));
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
+static void remove_tree(void *path) {
+    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+}
+
+static void remove_if_empty(void *path) {
+    rmdir(path);
+}
+
+static void make_parents(Arena *arena, const char *path) {
+    for (const char *end = strchr(path + 1, '/'); end; end = strchr(end + 1, '/')) {
+        char *parent = string_format(arena, "%.*s", (int)(end - path), path);
+        if (mkdir(parent, 0777) == 0)
+            arena_defer(arena, remove_if_empty, parent);
+        else if (errno != EEXIST)
+            fail_to("make", parent);
+    }
+}
+
+void writer_open(Writer *writer) {
+    Arena *arena = writer->arena;
+    const char *folder = writer->options->folder;
+    char *work = string_format(arena, "%s/.taper-XXXXXX", folder);
+    make_parents(arena, work);
+    if (!mkdtemp(work))
+        fail_to("write in", folder);
+    arena_defer(arena, remove_tree, work);
+    writer->work = path_absolute(arena, work);
+}
+
+const char *writer_path(Writer *writer, const char *path) {
+    const char *full = string_format(writer->arena, "%s/%s", writer->work, path);
+    make_parents(writer->arena, full);
+    return full;
+}
+
+void writer_add(Writer *writer, const char *path, const char *text) {
+    cache_folder_write(writer_path(writer, path), text, strlen(text));
+}
+
+void writer_add_source(Writer *writer, const char *stem, const Device *device, const char *text) {
+    const char *path = string_format(writer->arena, "src/%s", stem);
+    writer_add(writer, string_format(writer->arena, "%s.c", path), text);
+    PUSH(writer->arena, writer->sources, (SourceFile){path, device});
+}
+
+void writer_add_link(Writer *writer, const char *path, const char *target) {
+    if (symlink(target, writer_path(writer, path)) != 0)
+        fail_to("link", path);
+}
+
+static char *final_path(const Writer *writer, const char *file) {
+    return string_format(writer->arena, "%s/%s", writer->options->folder, file);
+}
+
+static bool exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+static FileNames earlier_files(const Writer *writer) {
+    if (!exists(final_path(writer, MANIFEST_FILE)))
+        return (FileNames){0};
+    return manifest_files(writer->arena, writer->options->folder);
+}
+
+static bool is_among(const char *file, const char *const *files, int count) {
+    for (int i = 0; i < count; i++)
+        if (string_equal(file, files[i]))
+            return true;
+    return false;
+}
+
+void writer_check_room(const Writer *writer) {
+    FileNames earlier = earlier_files(writer);
+    FOR_EACH (file, writer->result.files)
+        if (exists(final_path(writer, *file)) && !is_among(*file, earlier.items, earlier.count))
+            reject("%s exists, and 'taper compile' did not write it; move it or choose another "
+                   "folder",
+                   final_path(writer, *file));
+}
+
+/* What is replaced goes into the work folder, and away with it. */
+static void set_aside(Writer *writer, const char *file) {
+    const char *path = final_path(writer, file);
+    const char *aside = writer_path(writer, string_format(writer->arena, "earlier/%s", file));
+    if (rename(path, aside) != 0 && errno != ENOENT)
+        fail_to("replace", path);
+}
+
+/* The manifest is the first to go and the last to come, so a folder that has one is whole. */
+void writer_close(Writer *writer) {
+    FileNames earlier = earlier_files(writer);
+    set_aside(writer, MANIFEST_FILE);
+    FOR_EACH (file, earlier)
+        set_aside(writer, *file);
+    FOR_EACH (file, writer->result.files)
+        if (rename(writer_path(writer, *file), final_path(writer, *file)) != 0)
+            fail_to("write", final_path(writer, *file));
+    remove_tree((char *)writer->work);
+}

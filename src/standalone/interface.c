@@ -1,0 +1,146 @@
+/* The header, and the files of taper's own that go with it. A port's name enters the header only
+ * as letters, digits and underscores. */
+#include "standalone/writer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { LONGEST_PORT_NAME = 64 };
+
+static const char own_folder[] = "standalone/shipped/";
+
+/* Whatever the locale. */
+static bool is_word_character(char c) {
+    return c == '_' || (c >= '0' && c <= '9') || ((c | 32) >= 'a' && (c | 32) <= 'z');
+}
+
+static const char *constant_name(Arena *arena, const char *name) {
+    char *result = string_format(arena, "%.*s", LONGEST_PORT_NAME, name);
+    for (char *at = result; *at; at++)
+        *at = (char)(*at >= 'a' && *at <= 'z' ? *at - 32 : is_word_character(*at) ? *at : '_');
+    return result;
+}
+
+static const char *renamed(Arena *arena, const char *text, const char *name) {
+    const char *capitals = constant_name(arena, name);
+    const size_t length = strlen("model");
+    Text result = text_start(arena);
+    for (const char *at = text; *at;) {
+        bool starts_word = at == text || !is_word_character(at[-1]);
+        bool is_lower = string_starts_with(at, "model_") || string_starts_with(at, "model.h\"");
+        if (starts_word && (is_lower || string_starts_with(at, "MODEL_"))) {
+            text_add(&result, "%s", is_lower ? name : capitals);
+            at += length;
+        } else {
+            text_add_bytes(&result, at++, 1);
+        }
+    }
+    return result.chars;
+}
+
+const char *shipped_text(const Writer *writer, const char *path) {
+    const ShippedFile *file = shipped_files;
+    const char *wanted = string_format(writer->arena, "%s%s", own_folder, path);
+    for (; file->path && !string_equal(file->path, wanted); file++)
+        continue;
+    ensure(file->path);
+    return renamed(writer->arena, file->text, writer->options->name);
+}
+
+const char *fill_hole(Arena *arena, const char *text, const char *hole, const char *filling) {
+    const char *at = strstr(text, hole);
+    ensure(at);
+    const char *rest = strchr(at, '\n') + 1;
+    while (at > text && at[-1] != '\n')
+        at--;
+    return string_format(arena, "%.*s%s%s", (int)(at - text), text, filling, rest);
+}
+
+static void print_places(Text *text, const char *prefix, const char *side, const Port *ports,
+                         int count) {
+    Arena *arena = text->arena;
+    Map taken = map_start(arena);
+    text_add(text, "enum {\n");
+    for (int i = 0; i < count; i++) {
+        const char *name = constant_name(arena, ports[i].name);
+        while (map_get(&taken, name))
+            name = string_format(arena, "%s_%d", name, i);
+        map_put(&taken, name, text);
+        text_add(text, "    %s_%s_%s = %d, /* %s */\n", prefix, side, name, i,
+                 type_describe(arena, &ports[i].node->type));
+    }
+    text_add(text, "    %s_%sPUT_COUNT = %d\n};\n", prefix, side, count);
+}
+
+static const char *places_of_ports(const Writer *writer) {
+    Arena *arena = writer->arena;
+    const Graph *graph = writer->result.builds.items[0]->graph;
+    const char *prefix = constant_name(arena, writer->options->name);
+    Text text = text_start(arena);
+    print_places(&text, prefix, "IN", graph->inputs.items, graph->inputs.count);
+    print_places(&text, prefix, "OUT", graph->outputs.items, graph->outputs.count);
+    for (int i = 0; i < graph->symbols.count; i++) {
+        const Symbol *symbol = &graph->symbols.items[i];
+        text_add(&text, "/* s%d is dynamic, from %" PRId64, i, symbol->low);
+        if (symbol->high != INT64_MAX)
+            text_add(&text, " to %" PRId64, symbol->high);
+        text_add(&text, ", and %" PRId64 " in the example. */\n", symbol->hint);
+    }
+    return text.chars;
+}
+
+static void print_extents(Text *text, const Type *type, bool of_example) {
+    text_add(text, "(const int64_t[]){");
+    for (int axis = 0; axis < type->shape.rank; axis++) {
+        Expr extent = type->shape.dim[axis];
+        text_add(text, "%" PRId64 ", ",
+                 of_example || expr_is_fixed(extent) ? expr_hint(extent) : (int64_t)-1);
+    }
+    text_add(text, "0}");
+}
+
+static void print_side(Text *text, const char *name, const char *side, const Port *ports,
+                       int count) {
+    text_add(text, "\nstatic const %s_port %ss[] = {\n", name, side);
+    for (const Port *port = ports; port < ports + count; port++) {
+        const Type *type = &port->node->type;
+        text_add(text, "  {%s, \"%s\", %d, %d, ", c_string(text->arena, port->name),
+                 dtype_info[type->dtype].name, dtype_info[type->dtype].bytes, type->shape.rank);
+        print_extents(text, type, false);
+        text_add(text, ", ");
+        print_extents(text, type, true);
+        text_add(text, "},\n");
+    }
+    text_add(text,
+             "  {NULL}};\n"
+             "const %s_port *%s_%s(int index) {\n"
+             "  return index >= 0 && index < %d ? &%ss[index] : NULL;\n}\n",
+             name, name, side, count, side);
+}
+
+void print_ports(const Writer *writer, Text *text) {
+    const Graph *graph = writer->result.builds.items[0]->graph;
+    print_side(text, writer->options->name, "input", graph->inputs.items, graph->inputs.count);
+    print_side(text, writer->options->name, "output", graph->outputs.items, graph->outputs.count);
+}
+
+void write_shipped_files(Writer *writer) {
+    Arena *arena = writer->arena;
+    writer_add(
+        writer, string_format(arena, "%s.h", writer->options->name),
+        fill_hole(arena, shipped_text(writer, "model.h"), "$ports", places_of_ports(writer)));
+    writer_add(writer, "example.c", shipped_text(writer, "example.c"));
+    writer_add_source(writer, "standalone/shipped/model", NULL, shipped_text(writer, "model.c"));
+    for (const ShippedFile *file = shipped_files; file->path; file++) {
+        bool is_template = string_starts_with(file->path, own_folder) &&
+                           !string_starts_with(file->path + strlen(own_folder), "bundle.");
+        if (is_template)
+            continue;
+        int stem = (int)strlen(file->path) - 2;
+        if (string_ends_with(file->path, ".c"))
+            writer_add_source(writer, string_format(arena, "%.*s", stem, file->path), NULL,
+                              file->text);
+        else
+            writer_add(writer, string_format(arena, "src/%s", file->path), file->text);
+    }
+}

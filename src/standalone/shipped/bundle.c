@@ -1,0 +1,95 @@
+/* Finds the weights, and prepares them for one target. */
+#include "standalone/shipped/bundle.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The kernel's list names the file that this code came from, library or program, wherever the
+ * process has moved since. */
+static const char *path_beside_code(Arena *arena) {
+    char line[PATH_MAX + 128] = "", *path = NULL;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    while (maps && !path && fgets(line, sizeof line, maps)) { /* "start-end ... /path" */
+        char *rest;
+        uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, NULL, 16);
+        if (start <= (uintptr_t)path_beside_code && (uintptr_t)path_beside_code < end)
+            path = strchr(line, '/');
+    }
+    if (maps)
+        fclose(maps);
+    if (!path)
+        fail_with(ERROR_IO, "cannot tell which folder holds %s; set the option 'weights'",
+                  bundle.file);
+    return string_format(arena, "%.*s/%s", (int)(strrchr(path, '/') - path), path, bundle.file);
+}
+
+static void unmap_weights(void *start) {
+    munmap(start, (size_t)bundle.weight_bytes);
+}
+
+static const char *map_weights(Arena *arena, const char *path) {
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0)
+        fail_with(ERROR_IO, "cannot open the weights: %s", strerror(errno));
+    struct stat status;
+    bool fits = fstat(file, &status) == 0 && status.st_size == bundle.weight_bytes;
+    char *start = fits ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
+    int cause = errno;
+    close(file);
+    if (!fits)
+        reject("these are not the library's weights, which take %" PRId64 " bytes",
+               bundle.weight_bytes);
+    if (start == MAP_FAILED)
+        fail_with(ERROR_IO, "cannot map the weights: %s", strerror(cause));
+    arena_defer(arena, unmap_weights, start);
+    if (strncmp(start + bundle.weight_bytes - STAMP_BYTES, bundle.stamp, STAMP_BYTES) != 0)
+        reject("these are not the weights that the library was compiled with");
+    blame_pop(&blame);
+    return start;
+}
+
+typedef struct {
+    const char *start;
+    const StoredWeight *table;
+} Weights;
+
+static void unpack_nibbles(const uint8_t *restrict pairs, int8_t *restrict codes, int64_t count) {
+    for (int64_t i = 0; i < (count + 1) / 2; i++) { /* the room's padding takes an odd one */
+        codes[2 * i] = (int8_t)(((pairs[i] & 15) ^ 8) - 8);
+        codes[2 * i + 1] = (int8_t)(((pairs[i] >> 4) ^ 8) - 8);
+    }
+}
+
+static char *find_weight(const void *context, Arena *scratch, const Buffer *buffer, char *room) {
+    (void)scratch;
+    const Weights *weights = context;
+    StoredWeight stored = weights->table[buffer->id];
+    const char *values = weights->start + stored.offset;
+    if (stored.as == STORED_NIBBLES)
+        unpack_nibbles((const uint8_t *)values, (int8_t *)room, expr_hint(buffer->count));
+    return stored.as == STORED_PLAIN ? (char *)values : room;
+}
+
+char *const *bundle_prepare(Arena *arena, const Variant *variant, int threads, const char *path) {
+    if (bundle.embedded && path)
+        reject("the option 'weights' does not apply, since this library holds its own");
+    Weights weights = {bundle.embedded, variant->weights};
+    if (!bundle.embedded)
+        weights.start = map_weights(arena, path ? path : path_beside_code(arena));
+    char *const *prepared =
+        routine_prepare(arena, variant->routine, threads, find_weight, &weights);
+    /* Runs read the packed copies. What they need of the file comes back when it is touched. */
+    if (!bundle.embedded)
+        madvise((void *)weights.start, (size_t)bundle.weight_bytes, MADV_DONTNEED);
+    return prepared;
+}

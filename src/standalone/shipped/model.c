@@ -1,0 +1,261 @@
+/* The functions of the library's header. Each handle lives in an arena of its own. */
+#include "model.h"
+
+#include "graph/signature.h"
+#include "standalone/shipped/bundle.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_THREADS = 1024 };
+
+struct model_program {
+    Arena *arena;
+    _Atomic int64_t references; /* the caller's, and one for each instance */
+    const Variant *variant;
+    int threads;
+    char *const *prepared;
+};
+
+struct model_instance {
+    Arena *arena;
+    const Graph *signature;
+    Executor *executor;
+    Pages *memory;
+    int64_t *sizes;
+    Tensor *inputs, *outputs;
+    bool is_bound;
+};
+
+/* One call across the interface. */
+typedef struct {
+    const void *given; /* options, a program, shapes or inputs */
+    void *const *outputs;
+    model_program *program;
+    model_instance *instance;
+    bool has_place; /* for the handle that it creates */
+    Arena *arena;   /* freed when the call ends, unless a handle has taken it */
+} Request;
+
+static _Thread_local char last_error[ERROR_MESSAGE_BYTES];
+
+const char *model_last_error(void) {
+    return last_error;
+}
+
+static model_status status_of(ErrorKind kind) {
+    switch (kind) {
+    case ERROR_NONE: return MODEL_OK;
+    case ERROR_INVALID: return MODEL_ERROR_INVALID;
+    case ERROR_UNSUPPORTED: return MODEL_ERROR_UNSUPPORTED;
+    case ERROR_IO: return MODEL_ERROR_IO;
+    case ERROR_MEMORY: return MODEL_ERROR_MEMORY;
+    default: return MODEL_ERROR_INTERNAL;
+    }
+}
+
+static model_status serve(void (*body)(void *), Request *request) {
+    Error error;
+    if (!attempt(body, request, &error))
+        memcpy(last_error, error.message, sizeof last_error);
+    arena_free(request->arena);
+    return status_of(error.kind);
+}
+
+static void require(bool given, const char *name) {
+    if (!given)
+        reject("the argument '%s' is NULL", name);
+}
+
+static const Variant *choose_variant(Arena *arena, const char *target) {
+    CpuNeeds offered = cpu_offers();
+    Text needs = text_start(arena);
+    FOR_EACH (each, bundle.variants) {
+        const Variant *variant = *each;
+        if (target && !string_equal(target, variant->target))
+            continue;
+        if (cpu_meets(offered, variant->needs))
+            return variant;
+        text_add(&needs, "%s%s needs %s", needs.length ? ", and " : "", variant->target,
+                 variant->about);
+    }
+    if (!needs.length)
+        reject("the library was not compiled for the target '%.100s'", target);
+    unsupported("this processor cannot run the library: %s", needs.chars);
+}
+
+static int parse_threads(const char *value) {
+    char *end;
+    long threads = strtol(value, &end, 10);
+    if (*end || threads < 1 || threads > MOST_THREADS)
+        reject("the option 'threads' takes a number from 1 to %d, not '%.100s'", MOST_THREADS,
+               value);
+    return (int)threads;
+}
+
+static void do_load(void *argument) {
+    Request *request = argument;
+    require(request->has_place, "program");
+    const char *target = NULL, *weights = NULL;
+    int threads = bundle.threads ? bundle.threads : pool_default_threads();
+    for (const char *const *option = request->given; option && option[0]; option += 2) {
+        if (!option[1])
+            reject("the option '%.100s' has no value", option[0]);
+        if (string_equal(option[0], "threads"))
+            threads = parse_threads(option[1]);
+        else if (string_equal(option[0], "target"))
+            target = option[1];
+        else if (string_equal(option[0], "weights"))
+            weights = option[1];
+        else
+            reject("unknown option '%.100s'; the options are threads, target, weights", option[0]);
+    }
+    Arena *arena = request->arena = arena_create(NULL);
+    model_program *program = NEW(arena, model_program);
+    program->arena = arena;
+    atomic_init(&program->references, 1);
+    program->variant = choose_variant(arena, target);
+    program->threads = threads;
+    program->prepared = bundle_prepare(arena, program->variant, threads, weights);
+    request->program = program;
+    request->arena = NULL;
+}
+
+model_status model_program_create(const char *const *options, model_program **program) {
+    Request request = {options, .has_place = program != NULL};
+    model_status status = serve(do_load, &request);
+    if (program)
+        *program = request.program;
+    return status;
+}
+
+static void drop_reference(void *handle) {
+    model_program *program = handle;
+    if (program && atomic_fetch_sub(&program->references, 1) == 1)
+        arena_free(program->arena);
+}
+
+void model_program_free(model_program *program) {
+    drop_reference(program);
+}
+
+const char *model_program_target(const model_program *program) {
+    return program ? program->variant->target : NULL;
+}
+
+static void bind_shapes(model_instance *instance, const int64_t *const *shapes) {
+    const Graph *signature = instance->signature;
+    for (int i = 0; i < signature->inputs.count; i++) {
+        Tensor *input = &instance->inputs[i];
+        *input = type_resolve(&signature->inputs.items[i].node->type, NULL);
+        if (shapes && shapes[i])
+            memcpy(input->shape, shapes[i], (size_t)input->rank * sizeof *input->shape);
+    }
+    signature_match(instance->arena, signature, signature->inputs.count, instance->inputs,
+                    instance->sizes);
+    executor_bind(instance->executor, instance->memory, instance->sizes);
+    for (int i = 0; i < signature->outputs.count; i++)
+        instance->outputs[i] =
+            type_resolve(&signature->outputs.items[i].node->type, instance->sizes);
+    instance->is_bound = true;
+}
+
+static void do_start(void *argument) {
+    Request *request = argument;
+    model_program *program = (model_program *)request->given; /* only its count changes */
+    require(program, "program");
+    require(request->has_place, "instance");
+    const Graph *signature = program->variant->signature;
+    Arena *arena = request->arena = arena_create(NULL);
+    atomic_fetch_add(&program->references, 1);
+    arena_defer(arena, drop_reference, program);
+    model_instance *instance = NEW(arena, model_instance);
+    *instance = (model_instance){.arena = arena,
+                                 .signature = signature,
+                                 .executor = executor_create(arena, program->variant->routine,
+                                                             program->prepared, program->threads),
+                                 .memory = pages_in(arena),
+                                 .sizes = NEW_ARRAY(arena, int64_t, signature->symbols.count),
+                                 .inputs = NEW_ARRAY(arena, Tensor, signature->inputs.count),
+                                 .outputs = NEW_ARRAY(arena, Tensor, signature->outputs.count)};
+    bind_shapes(instance, NULL);
+    request->instance = instance;
+    request->arena = NULL;
+}
+
+model_status model_instance_create(const model_program *program, model_instance **instance) {
+    Request request = {program, .has_place = instance != NULL};
+    model_status status = serve(do_start, &request);
+    if (instance)
+        *instance = request.instance;
+    return status;
+}
+
+void model_instance_free(model_instance *instance) {
+    if (instance)
+        arena_free(instance->arena);
+}
+
+static void do_bind(void *argument) {
+    Request *request = argument;
+    require(request->instance, "instance");
+    request->instance->is_bound = false;
+    bind_shapes(request->instance, request->given);
+}
+
+model_status model_instance_bind(model_instance *instance, const int64_t *const *shapes) {
+    return serve(do_bind, &(Request){shapes, .instance = instance});
+}
+
+const int64_t *model_instance_output_shape(const model_instance *instance, int index) {
+    bool exists = instance && index >= 0 && index < instance->signature->outputs.count;
+    return exists ? instance->outputs[index].shape : NULL;
+}
+
+static void take_array(Tensor *tensor, const void *data, const char *noun, const Port *port) {
+    tensor->data = (void *)data;
+    if (!data && tensor_count(tensor))
+        reject("%s '%.300s' is NULL", noun, port->name);
+    if ((uintptr_t)data % (uintptr_t)dtype_info[tensor->dtype].bytes)
+        reject("%s '%.300s' is not aligned to %d bytes", noun, port->name,
+               dtype_info[tensor->dtype].bytes);
+}
+
+static void do_run(void *argument) {
+    const Request *request = argument;
+    model_instance *instance = request->instance;
+    require(instance, "instance");
+    const Graph *signature = instance->signature;
+    const void *const *inputs = request->given;
+    if (!instance->is_bound)
+        reject("the latest bind failed, so the shapes are not known");
+    for (int i = 0; i < signature->inputs.count; i++) {
+        require(inputs, "inputs");
+        take_array(&instance->inputs[i], inputs[i], "input", &signature->inputs.items[i]);
+    }
+    for (int i = 0; i < signature->outputs.count; i++) {
+        require(request->outputs, "outputs");
+        Tensor *output = &instance->outputs[i];
+        take_array(output, request->outputs[i], "output", &signature->outputs.items[i]);
+        if (tensor_find_overlap(output, instance->inputs, signature->inputs.count) >= 0 ||
+            tensor_find_overlap(output, instance->outputs, i) >= 0)
+            reject("output '%.300s' overlaps another array", signature->outputs.items[i].name);
+    }
+    executor_run(instance->executor, instance->inputs, instance->outputs, NULL);
+}
+
+model_status model_instance_run(model_instance *instance, const void *const *inputs,
+                                void *const *outputs) {
+    return serve(do_run, &(Request){inputs, outputs, .instance = instance});
+}
+
+static void do_reset(void *argument) {
+    const Request *request = argument;
+    require(request->instance, "instance");
+    executor_reset(request->instance->executor);
+}
+
+model_status model_instance_reset(model_instance *instance) {
+    return serve(do_reset, &(Request){.instance = instance});
+}

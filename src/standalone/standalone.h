@@ -1,0 +1,33 @@
+/* Writes a model as a library that needs no taper and no compiler; docs/standalone.md describes the
+ * folder. No code of the target's runs here: the library prepares its weights when it is loaded. */
+#ifndef TAPER_STANDALONE_STANDALONE_H
+#define TAPER_STANDALONE_STANDALONE_H
+
+#include "compile/program.h"
+#include "graph/model.h"
+
+typedef enum { WEIGHTS_EITHER, WEIGHTS_EMBEDDED, WEIGHTS_FILE } WeightPlace;
+
+typedef struct {
+    const char *folder;
+    const char *name;       /* of the files, and the prefix of the symbols */
+    DeviceList targets;     /* best first, and all of one architecture */
+    CompileOptions compile; /* but for its device */
+    bool fixes_threads;     /* instances get as many by default, whatever the machine */
+    WeightPlace weights;
+} StandaloneOptions;
+
+typedef struct {
+    LIST(const Build *) builds; /* one for each target and companion, best first */
+    LIST(const char *) files;   /* in the folder */
+    int64_t weight_bytes;
+    bool embeds;
+} Standalone;
+
+/* Rejects what cannot be a library's name. */
+void standalone_check_name(const char *name);
+/* The folder may hold other files, and what an earlier call wrote there is replaced. A failure
+ * before the libraries are complete leaves it as it was. */
+Standalone standalone_write(Arena *arena, const Model *model, const StandaloneOptions *options);
+
+#endif

@@ -1,0 +1,66 @@
+/* What the parts of standalone_write share. */
+#ifndef TAPER_STANDALONE_WRITER_H
+#define TAPER_STANDALONE_WRITER_H
+
+#include "compile/plan.h"
+#include "compile/toolchain.h"
+#include "standalone/shipped/bundle.h"
+#include "standalone/standalone.h"
+
+typedef struct {
+    const char *path;     /* without ".c" */
+    const Device *device; /* if it holds kernels */
+} SourceFile;
+
+typedef struct {
+    Arena *arena;
+    const StandaloneOptions *options;
+    Standalone result;
+    const char *work; /* where the folder is put together */
+    LIST(SourceFile) sources;
+    Map stored; /* a StoredWeight for each Weight, by its address */
+    const char *weights_path, *stamp;
+} Writer;
+
+/* The files of taper's own that every library is built from. The last has a NULL path. */
+typedef struct {
+    const char *path, *text; /* the path is under src/ */
+} ShippedFile;
+extern const ShippedFile shipped_files[];
+
+/* folder.c. Paths are relative to the folder. */
+void writer_open(Writer *writer);
+/* The file's path for now. Its parents are made. */
+const char *writer_path(Writer *writer, const char *path);
+void writer_add(Writer *writer, const char *path, const char *text);
+/* A C file that the library is built from. */
+void writer_add_source(Writer *writer, const char *stem, const Device *device, const char *text);
+void writer_add_link(Writer *writer, const char *path, const char *target);
+/* Rejects a folder in which one of the result's files would replace a stranger's. */
+void writer_check_room(const Writer *writer);
+/* Moves the result's files into place, in order. */
+void writer_close(Writer *writer);
+
+/* weights.c */
+void write_weights(Writer *writer);
+
+/* tables.c */
+void write_variant(Writer *writer, int index);
+void write_bundle(Writer *writer);
+/* A C string that holds the text, made safe to print. */
+const char *c_string(Arena *arena, const char *text);
+
+/* interface.c */
+void write_shipped_files(Writer *writer);
+/* The shipped file, with the library's name in place of "model" in its names. */
+const char *shipped_text(const Writer *writer, const char *path);
+/* Replaces the line that holds `hole`. */
+const char *fill_hole(Arena *arena, const char *text, const char *hole, const char *filling);
+/* Defines the header's functions that describe the inputs and outputs. */
+void print_ports(const Writer *writer, Text *text);
+
+/* linking.c */
+void write_makefile(Writer *writer);
+void link_libraries(Writer *writer);
+
+#endif
