@@ -9,7 +9,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
-.PHONY: install deb python-build test-packages
+.PHONY: install deb python-build test-packages test-aarch64
 .NOTPARALLEL:
 
 all:
@@ -67,6 +67,7 @@ test-sanitize:
 	cd build/sanitize && $(CTEST)
 
 test-python: python-build
+	@scripts/install.sh aarch64
 	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 
 test-packages:
@@ -91,6 +92,15 @@ accuracy-fashion: all
 
 accuracy-imagenet: all
 	$(PYTHON) test bench/accuracy_imagenet.py $(PICTURES)
+
+# On another kind of machine, under QEMU. The conformance slice and these files cover the operators.
+AARCH64_TESTS = test_functions test_integers test_layers test_lowering test_random_graphs test_runtime
+test-aarch64: test-build
+	JOBS=$(JOBS) scripts/aarch64.sh taper $(AARCH64_TESTS)
+	cd build/aarch64 && $(CTEST) $(patsubst %,-R '^(%)$$',$(subst $() ,|,$(AARCH64_TESTS)))
+	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --full tests/python/test_aarch64.py
+	TAPER=build/aarch64/taper-emulated OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) \
+	    $(patsubst %,tests/python/test_%.py,operators conformance recurrent)
 
 conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \

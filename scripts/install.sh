@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, deb, test, lint, bench, fashion, venv)
+# Usage: install.sh GROUP...    (build, deb, test, aarch64, lint, bench, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -37,6 +37,12 @@ for group in "$@"; do
     deb)
         need dpkg-dev command -v dpkg-shlibdeps
         need file command -v file
+        ;;
+    aarch64)
+        need clang command -v clang
+        need qemu-user command -v qemu-aarch64
+        need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
+        need libc6-dev-arm64-cross aarch64-linux-gnu-gcc -E -include stdio.h -x c /dev/null
         ;;
     lint)
         need clang-format-14 command -v clang-format-14 clang-format

@@ -1,0 +1,92 @@
+"""ResNet-50 as a standalone library: its size beyond the weights, the time from the start of a
+process to its first result, and its speed beside `taper bench`. The files are in the page cache."""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from cases import prepare
+from common import (
+    TAPER,
+    RunError,
+    input_files,
+    make_parser,
+    print_table,
+    require_agreement,
+    run,
+    save_results,
+)
+
+CALLER = Path(__file__).with_name("standalone_caller.c")
+PLACES = ("embedded", "file")
+
+
+def build(case: Path, place: str, threads: int) -> tuple[Path, int]:
+    """The folder, with the caller in it; and the stripped library's bytes beyond the weights."""
+    folder = case / f"standalone-{place}"
+    flags = ("--weights", place, "--threads", threads, "--json")
+    report = json.loads(run(TAPER, "compile", case / "model.pt2", "-o", folder, *flags))
+    library = folder / "libmodel.so"
+    run("strip", library)
+    run("cc", "-O2", "-I", folder, CALLER, library, f"-Wl,-rpath,{folder}", "-o", folder / "caller")
+    embedded = report["weight_bytes"] if place == "embedded" else 0
+    return folder, library.stat().st_size - embedded
+
+
+def call(case: Path, folder: Path, seconds: float) -> tuple[float, float]:
+    """Seconds to the first result, and the median run in milliseconds."""
+    start = time.monotonic()
+    first, median_ms = run(
+        folder / "caller", case / "input.raw", folder / "output", seconds
+    ).split()
+    require_agreement(np.fromfile(folder / "output", np.float32)[None], case)
+    return float(first) - start, float(median_ms)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--seconds", type=float, default=2, help="of runs in each round")
+    options = parser.parse_args()
+
+    case = prepare("resnet50", 1)
+    (source,) = input_files(case)
+    np.load(source).tofile(case / "input.raw")
+    built = {place: build(case, place, options.threads) for place in PLACES}
+    flags = ("--threads", options.threads, "--seconds", options.seconds, "--json")
+    first_s: dict[str, list[float]] = {place: [] for place in PLACES}
+    run_ms: dict[str, list[float]] = {name: [] for name in ("bench", *PLACES)}
+    for _ in range(options.rounds):
+        report = json.loads(run(TAPER, "bench", case / "model.pt2", source, *flags))
+        run_ms["bench"].append(report["median_ms"])
+        for place, (folder, _) in built.items():
+            first, median_ms = call(case, folder, options.seconds)
+            first_s[place].append(first)
+            run_ms[place].append(median_ms)
+
+    medians = {name: statistics.median(times) for name, times in run_ms.items()}
+    sizes = {place: size for place, (_, size) in built.items()}
+    rows = [["ResNet-50", "KB beyond the weights", "first result, s", "median ms", "of bench's"]]
+    rows.append(["taper bench", "", "", f"{medians['bench']:.2f}", ""])
+    rows += [
+        [
+            f"library, weights {place}",
+            f"{sizes[place] / 1e3:.0f}",
+            f"{statistics.median(first_s[place]):.3f}",
+            f"{medians[place]:.2f}",
+            f"{medians[place] / medians['bench']:.3f}",
+        ]
+        for place in PLACES
+    ]
+    print_table(rows)
+    save_results(options, "standalone", {"bytes": sizes, "first_s": first_s, "run_ms": run_ms})
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RunError as error:
+        sys.exit(str(error))

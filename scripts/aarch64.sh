@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Usage: aarch64.sh [TARGET...]
+# Cross-builds taper and its C tests in build/aarch64. There, `emulate PROGRAM` runs one under QEMU,
+# and `taper-emulated` is the command. Debian's arm64 libraries are unpacked into a folder of their
+# own, so that nothing of this system's changes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh build aarch64
+
+root=${XDG_CACHE_HOME:-$HOME/.cache}/taper-aarch64
+libraries=$root/usr/lib/aarch64-linux-gnu:$root/lib/aarch64-linux-gnu
+
+fetch_libraries() {
+    local state=$root.partial
+    rm -rf "$state"
+    mkdir -p "$state"/{lists/partial,archives/partial,root}
+    touch "$state/status"
+    local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
+        -o "Dir::State::lists=$state/lists" -o "Dir::State::status=$state/status"
+        -o "Dir::Cache=$state" -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
+        -o APT::Get::List-Cleanup=0)
+    "${apt[@]}" update
+    "${apt[@]}" install -y --download-only --no-install-recommends \
+        libzip-dev zlib1g-dev libjson-c-dev libjpeg-dev libpng-dev libcmocka-dev
+    for package in "$state"/archives/*.deb; do
+        case $(basename "$package") in
+        libc6* | libc-dev* | libgcc* | linux-libc*) ;; # the cross compiler has its own
+        *) dpkg-deb -x "$package" "$state/root" ;;
+        esac
+    done
+    find "$state/root" -type l -lname '/*' | while read -r link; do
+        ln -sfn "$root$(readlink "$link")" "$link"
+    done
+    mv "$state/root" "$root"
+    rm -rf "$state"
+}
+[ -d "$root" ] || fetch_libraries
+
+mkdir -p build/aarch64
+cat >build/aarch64/emulate <<END
+#!/bin/sh
+export TAPER_CC="\${TAPER_CC:-aarch64-linux-gnu-gcc}"
+exec qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries" "\$@"
+END
+cat >build/aarch64/taper-emulated <<END
+#!/bin/sh
+exec "$PWD/build/aarch64/emulate" "$PWD/build/aarch64/taper" "\$@"
+END
+chmod +x build/aarch64/emulate build/aarch64/taper-emulated
+
+PKG_CONFIG_SYSROOT_DIR=$root \
+    PKG_CONFIG_LIBDIR=$root/usr/lib/aarch64-linux-gnu/pkgconfig:$root/usr/share/pkgconfig \
+    cmake -S . -B build/aarch64 --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_WERROR=ON \
+    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_LIBRARY_PATH="${libraries//:/;}" \
+    -DCMAKE_C_FLAGS="-isystem $root/usr/include -isystem $root/usr/include/aarch64-linux-gnu" \
+    -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath-link,$libraries" \
+    -DCMAKE_CROSSCOMPILING_EMULATOR="$PWD/build/aarch64/emulate"
+cmake --build build/aarch64 -j "${JOBS:-$(nproc)}" --target "${@:-taper}"
