@@ -76,10 +76,17 @@ static void add_step(Builder *builder, Steps *steps, Step step, const char *sche
                      : region->kind == REGION_LOOP ? (double)expr_hint(region->count)
                                                    : 1;
     PUSH(builder->arena, *steps, step);
-    PUSH(builder->arena, builder->build->launches,
-         (Launch){region->kind == REGION_PREPARE, step.source, kernel->subject->layer,
-                  kernel_describe(builder->arena, kernel), schedule, kernel_flops(kernel) * repeats,
-                  kernel_bytes(kernel) * repeats});
+    Launch launch = {
+        region->kind == REGION_PREPARE,          step.source, kernel->subject->layer,
+        kernel_describe(builder->arena, kernel), schedule,    kernel_flops(kernel) * repeats,
+        .bytes = kernel_bytes(kernel) * repeats};
+    FOR_EACH (formula, kernel->formulas) {
+        if ((*formula)->kind != FORMULA_PRODUCT)
+            continue;
+        launch.product_flops += 2 * repeats * kernel_trips(kernel, kernel->axes | (*formula)->over);
+        launch.multiplies = (*formula)->operands[0]->dtype;
+    }
+    PUSH(builder->arena, builder->build->launches, launch);
 }
 
 /* These return the knobs that bear on the kernel. */

@@ -43,6 +43,8 @@ typedef struct {
     const char *summary;  /* what it computes: "conv+add+relu f32[1, 64, 56, 56]" */
     const char *schedule; /* how: "tile 6x16 ..." */
     double flops, bytes;
+    double product_flops; /* the part that contractions do */
+    DType multiplies;     /* their first operand's */
 } Launch;
 
 typedef struct Plan Plan;
