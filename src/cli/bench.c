@@ -123,6 +123,7 @@ static void report_json(const Bench *bench) {
 static void report_text(const Bench *bench) {
     Text *text = &bench->job->out;
     const Build *build = bench->build;
+    int64_t peak = peak_resident_bytes(); /* before the limits are measured */
     if (bench->launch_ms)
         report_launches(bench->job, build, bench->launch_ms, !bench->sizes_differ);
     const Driver *driver = build->options.device->driver;
@@ -144,8 +145,7 @@ static void report_text(const Bench *bench) {
              plural(bench->cache.compiled), bench->cache.reused, bench->prepare_ms);
     text_add(text, "memory    weights %s, arena %s, peak resident %s\n",
              describe_bytes(text->arena, build->weight_bytes),
-             describe_bytes(text->arena, build->arena_bytes),
-             describe_bytes(text->arena, peak_resident_bytes()));
+             describe_bytes(text->arena, build->arena_bytes), describe_bytes(text->arena, peak));
 }
 
 void command_bench(Job *job) {

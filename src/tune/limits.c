@@ -40,11 +40,11 @@ static char *stream_source(Arena *arena) {
 }
 
 static double tasks_per_second(Pool *pool, const CachedKernel *kernel, int64_t tasks, void *data) {
-    BoundStep step = {(KernelFunction *)kernel->function, tasks, 1, .arguments = &data};
+    BoundCall call = {(KernelFunction *)kernel->function, tasks, 1, .arguments = &data};
     double least = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double start = clock_seconds();
-        bound_step_run(&step, pool);
+        bound_call_run(&call, pool);
         least = fmin(least, clock_seconds() - start);
     }
     return (double)tasks / least;

@@ -133,7 +133,9 @@ def test_bench(sample):
 
 def test_bench_profiles_each_launch(sample):
     launches = taper_json("bench", sample.model, "--runs", 3, "--profile")["launches"]
-    assert_keys(launches[0], LAUNCH_KEYS | {"ms", "share", "gflop_per_s", "gb_per_s"})
+    assert_keys(
+        launches[0], LAUNCH_KEYS | {"ms", "share", "gflop_per_s", "gb_per_s", "share_of_limit"}
+    )
     assert sum(launch["share"] for launch in launches) == pytest.approx(1)
     assert max(launch["flops"] for launch in launches) >= 2 * (2 * 8 * 8 * 8) * 27
     other = ("bench", sample.model, sample.input, "--runs", 1, "--profile")
