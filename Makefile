@@ -47,7 +47,7 @@ test-full: PYTEST_FLAGS += --full
 test-full: test
 
 test-build:
-	@scripts/install.sh build test
+	@scripts/install.sh build test gpu
 	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_WERROR=ON
 	cmake --build build -j $(JOBS)
 
@@ -60,7 +60,7 @@ test-c: test-build
 	cd build && $(CTEST)
 
 test-sanitize:
-	@scripts/install.sh build test
+	@scripts/install.sh build test gpu
 	cmake -S . -B build/sanitize --log-level=WARNING -DTAPER_TESTS=ON \
 	    -DTAPER_SANITIZE=address,undefined
 	cmake --build build/sanitize -j $(JOBS)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, deb, test, aarch64, lint, bench, fashion, venv)
+# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, bench, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -12,6 +12,10 @@ need() {
 
 has_header() {
     echo "#include <$1>" | "${CC:-cc}" -E -
+}
+
+has_library() {
+    /sbin/ldconfig -p | grep -F "$1"
 }
 
 for group in "$@"; do
@@ -43,6 +47,15 @@ for group in "$@"; do
         need qemu-user command -v qemu-aarch64
         need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
         need libc6-dev-arm64-cross aarch64-linux-gnu-gcc -E -include stdio.h -x c /dev/null
+        ;;
+    gpu)
+        need clang command -v clang
+        need ocl-icd-libopencl1 has_library libOpenCL.so.1
+        need pocl-opencl-icd test -e /etc/OpenCL/vendors/pocl.icd
+        need opencl-c-headers test -e /usr/include/CL/cl.h
+        need oclgrind command -v oclgrind
+        need llvm-19 command -v llvm-objdump-19
+        trap '[ $? != 0 ] || "$(dirname "$0")/gpu_toolchains.sh"' EXIT
         ;;
     lint)
         need clang-format-14 command -v clang-format-14 clang-format

@@ -9,6 +9,7 @@
 #define TAPER_TESTS_STAND_IN_H
 
 #include "base/error.h"
+#include "stand_in/control.h"
 #include "stand_in/emulated.h"
 
 #include <stddef.h>
@@ -43,13 +44,6 @@ typedef struct {
 } ImageHead;
 #define IMAGE_MAGIC "standin"
 
-/* For tests to find with dlsym. The call that is `countdown` calls away fails, the next being 1. */
-typedef struct {
-    int countdown;
-    const char *failed_call;
-    int objects; /* that have been made and not released */
-    int graph_launches, direct_launches, uploads, downloads;
-} StandInControl;
 extern EXPORTED StandInControl stand_in_control;
 
 /* ---- support.c ---- */

@@ -1,0 +1,12 @@
+#ifndef TAPER_TESTS_STAND_IN_CONTROL_H
+#define TAPER_TESTS_STAND_IN_CONTROL_H
+
+/* For tests to find with dlsym. The call that is `countdown` calls away fails, the next being 1. */
+typedef struct {
+    int countdown;
+    const char *failed_call;
+    int objects; /* that have been made and not released */
+    int graph_launches, direct_launches, uploads, downloads;
+} StandInControl;
+
+#endif

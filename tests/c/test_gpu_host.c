@@ -1,0 +1,309 @@
+/* Programs and instances on a GPU: what the host does, whatever the kernels are. */
+#include "support/files.h"
+#include "support/gpus.h"
+#include "support/trials.h"
+
+#include "base/file.h"
+#include "compile/plan.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <string.h>
+
+static const char *const targets[] = {"sm_90", "gfx90a", "opencl"};
+enum { STAND_INS = 2 }; /* of those */
+
+#define FOR_TARGETS(target, count) \
+    for (const char *const *target = targets; target < targets + (count); target++)
+
+/* It prepares a weight, checks an index, has a dynamic size and keeps a total. */
+static const char model[] = "symbol s0 from 0 example 5\n"
+                            "%0 = input \"rows\" i64[s0]\n"
+                            "%1 = weight \"table\" f32[4, 19]\n"
+                            "%2 = neg(%1)\n"
+                            "%3 = gather(%2, %0) in \"lookup\"\n"
+                            "%4 = weight \"total\" f32[19] role=buffer\n"
+                            "%5 = max(%2) axes=[0]\n"
+                            "%6 = reshape(%5) shape=[19]\n"
+                            "%7 = add(%4, %6)\n"
+                            "update %4 = %7\n"
+                            "output %3\n"
+                            "output %7\n";
+
+typedef struct {
+    Arena *arena;
+    const char *target, *cache;
+    const Graph *graph;
+    const Program *program;
+    Instance *instance;
+    Tensor *inputs, *outputs;
+} Call;
+
+static Call call_for(Arena *arena, const char *target) {
+    Call call = {arena, target, .graph = graph_of_text(arena, model)};
+    call.inputs = random_inputs(arena, call.graph, NULL, 1);
+    return call;
+}
+
+static void start(void *argument) {
+    Call *call = argument;
+    CompileOptions options = {gpu_for_tests(call->arena, call->target), 1,
+                              .cache_directory = call->cache};
+    call->program = program_create(call->arena, build_create(call->arena, call->graph, &options));
+    call->instance = instance_create(call->arena, call->program);
+}
+
+static void run(void *argument) {
+    Call *call = argument;
+    call->outputs = run_instance(call->arena, call->instance, call->graph, call->inputs);
+}
+
+static void start_and_run(void *call) {
+    start(call);
+    run(call);
+}
+
+static bool output_is_right(const Call *call, int index) {
+    const Tensor *expected = &interpreted(call->arena, call->graph, call->inputs)[index];
+    return !tensor_bytes(expected) ||
+           memcmp(call->outputs[index].data, expected->data, (size_t)tensor_bytes(expected)) == 0;
+}
+
+static void run_with_rows(Call *call, int64_t rows) {
+    call->inputs = random_inputs(call->arena, call->graph, &rows, (uint64_t)rows);
+    run(call);
+    assert_true(output_is_right(call, 0));
+}
+
+TEST(sizes_change_and_state_stays_until_a_reset) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = call_for(arena, *target);
+        start(&call);
+        run_with_rows(&call, 5);
+        assert_true(output_is_right(&call, 1));
+        static const int64_t rows[] = {900, 0, 1, 900};
+        for (int i = 0; i < COUNT_OF(rows); i++) {
+            run_with_rows(&call, rows[i]);
+            assert_false(output_is_right(&call, 1));
+        }
+        instance_reset(call.instance);
+        run_with_rows(&call, 7);
+        assert_true(output_is_right(&call, 1));
+    }
+}
+
+TEST(a_bad_index_names_its_layer_and_leaves_the_state_alone) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = call_for(arena, *target);
+        start(&call);
+        tensor_set(call.inputs, 3, 4);
+        assert_fails(run, &call, ERROR_INVALID, "layer 'lookup': index 4 is out of range");
+        tensor_set(call.inputs, 3, -0x1p40);
+        assert_fails(run, &call, ERROR_INVALID, "index -1099511627776 is out of range");
+        run_with_rows(&call, 5);
+        assert_true(output_is_right(&call, 1));
+    }
+}
+
+TEST(a_run_is_one_copy_each_way_and_one_graph) {
+    FOR_TARGETS (target, STAND_INS) {
+        Call call = call_for(arena, *target);
+        start_and_run(&call);
+        StandInControl *control = stand_in_for(arena, *target), before = *control;
+        run(&call);
+        assert_int_equal(control->graph_launches, before.graph_launches + 1);
+        assert_int_equal(control->uploads, before.uploads + 1);
+        assert_int_equal(control->downloads, before.downloads + 1);
+        assert_int_equal(control->direct_launches, before.direct_launches);
+        assert_int_equal(control->objects, before.objects);
+    }
+}
+
+TEST(events_time_each_launch_of_a_run) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = call_for(arena, *target);
+        start_and_run(&call);
+        const Build *build = call.program->build;
+        double *seconds = NEW_ARRAY(arena, double, build->launches.count), sum = 0;
+        instance_run(call.instance, call.inputs, call.outputs, seconds);
+        assert_true(output_is_right(&call, 0));
+        for (int i = 0; i < build->launches.count; i++) {
+            assert_int_equal(seconds[i] > 0, !build->launches.items[i].prepares);
+            sum += seconds[i];
+        }
+        assert_true(sum <= instance_device_seconds(call.instance) * 1.001);
+    }
+}
+
+/* The second graph's working memory is larger, so the first one's recording goes stale. */
+TEST(instances_share_a_workspace_that_grows) {
+    FOR_TARGETS (target, STAND_INS) {
+        Call small = call_for(arena, *target);
+        start(&small);
+        Call large = small;
+        large.graph = graph_of_text(arena, "%0 = input \"x\" f32[70, 70]\n"
+                                           "%1 = sort(%0) axis=1\n"
+                                           "%2 = sort(%1) axis=0\n");
+        large.instance = compiled_instance(arena, large.graph, &small.program->build->options);
+        large.inputs = random_inputs(arena, large.graph, NULL, 1);
+        Workspace *workspace = workspace_create(arena);
+        instance_share_memory(small.instance, workspace);
+        instance_share_memory(large.instance, workspace);
+        run_with_rows(&small, 5);
+        int64_t moves = workspace->moves;
+        run(&large);
+        assert_true(output_is_right(&large, 0) && workspace->moves > moves);
+        run_with_rows(&small, 5);
+    }
+}
+
+TEST(live_weights_stay_on_the_device_until_they_are_claimed) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = call_for(arena, *target);
+        Weight *total = (Weight *)call.graph->updates.items[0].target->at->weight;
+        float *live = total->live = weight_read(arena, total).data;
+        start(&call);
+        Workspace *workspace = workspace_create(arena);
+        instance_share_memory(call.instance, workspace);
+        run(&call);
+        run(&call);
+        assert_true(isnan(live[0]));
+        workspace_claim(workspace, live);
+        assert_memory_equal(live, call.outputs[1].data, tensor_bytes(&call.outputs[1]));
+        weight_read_into(arena, total, live);
+        run(&call);
+        assert_true(output_is_right(&call, 1));
+    }
+}
+
+static void run_many(void *argument) {
+    Call *call = argument;
+    call->instance = instance_create(call->arena, call->program);
+    for (int64_t rows = 1; rows < 30; rows++) {
+        call->inputs = random_inputs(call->arena, call->graph, &rows, (uint64_t)rows);
+        run(call);
+        ensure(output_is_right(call, 0));
+    }
+}
+
+static void *run_on_a_thread(void *call) {
+    Error error;
+    return attempt(run_many, call, &error) ? call : NULL;
+}
+
+TEST(threads_share_a_program) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call first = call_for(arena, *target), calls[2];
+        start(&first);
+        pthread_t threads[COUNT_OF(calls)];
+        for (int i = 0; i < COUNT_OF(calls); i++) {
+            calls[i] = call_for(arena_create(arena), *target);
+            calls[i].program = first.program;
+            assert_int_equal(pthread_create(&threads[i], NULL, run_on_a_thread, &calls[i]), 0);
+        }
+        void *results[COUNT_OF(calls)];
+        for (int i = 0; i < COUNT_OF(calls); i++)
+            pthread_join(threads[i], &results[i]);
+        assert_true(results[0] && results[1]);
+    }
+}
+
+TEST(binaries_are_cached_and_a_damaged_one_is_replaced) {
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = call_for(arena, *target);
+        call.cache = temporary_folder(arena);
+        start(&call);
+        int count = call.program->build->sources.count;
+        assert_int_equal(program_cache_report(call.program).compiled, count);
+        start_and_run(&call);
+        assert_int_equal(program_cache_report(call.program).reused, count);
+        assert_true(output_is_right(&call, 0));
+        Paths entries = find_files(arena, call.cache, "kernels/*");
+        FOR_EACH (path, entries)
+            file_write(arena, *path, "damaged", 7);
+        start_and_run(&call);
+        assert_int_equal(program_cache_report(call.program).compiled, count);
+        assert_true(output_is_right(&call, 0));
+    }
+}
+
+static void run_and_time(void *argument) {
+    start_and_run(argument);
+    instance_device_seconds(((Call *)argument)->instance);
+}
+
+/* Each call in turn is made to fail. Only a binary that does not load is got round, by compiling.
+ */
+TEST(every_status_is_checked_and_nothing_leaks) {
+    FOR_TARGETS (target, STAND_INS) {
+        Call call = call_for(arena, *target);
+        start_and_run(&call);
+        StandInControl *control = stand_in_for(arena, *target);
+        int objects = control->objects, calls = 0;
+        do {
+            call.arena = arena_create(arena);
+            control->countdown = ++calls;
+            Error error;
+            bool ran = attempt(run_and_time, &call, &error);
+            if (ran && !control->countdown && !program_cache_report(call.program).compiled)
+                fail_msg("the failure of %s went unnoticed", control->failed_call);
+            if (!ran && (error.kind == ERROR_INTERNAL || !strstr(error.message, "(999)")))
+                fail_msg("the failure of %s became: %s", control->failed_call, error.message);
+            arena_free(call.arena);
+            assert_int_equal(control->objects, objects);
+        } while (!control->countdown);
+        control->countdown = 0;
+        assert_true(calls > 30);
+    }
+}
+
+TEST(too_little_memory_is_an_error_that_passes) {
+    FOR_TARGETS (target, STAND_INS) {
+        Arena *scratch = arena_create(arena);
+        Call call = call_for(scratch, *target);
+        set_variable(scratch, "STAND_IN_MEMORY", "100");
+        assert_fails(start, &call, ERROR_MEMORY, "out of device memory: holding the weights needs");
+        set_variable(scratch, "STAND_IN_MEMORY", "100000");
+        start_and_run(&call);
+        call.inputs = random_inputs(scratch, call.graph, &(int64_t){5000}, 1);
+        assert_fails(run, &call, ERROR_MEMORY, "the inputs and outputs needs 420");
+        run_with_rows(&call, 5);
+        arena_free(scratch);
+    }
+}
+
+static void find_cuda(void *arena) {
+    device_find(arena, "cuda", NULL);
+}
+
+TEST(the_first_gpu_with_a_target_is_the_default) {
+    set_variable(arena, "TAPER_GPU_LIBRARIES", STAND_IN_FOLDER);
+    set_variable(arena, "STAND_IN_GPUS", "gfx1036,gfx1100,gfx90a");
+    assert_string_equal(device_find(arena, "hip", NULL)->target, "gfx1100");
+    assert_int_equal(device_find(arena, NULL, "gfx90a")->gpu->units, 108);
+    assert_non_null(
+        strstr(device_find(arena, NULL, "gfx942")->unavailable, "only Stand-in gfx1036"));
+    set_variable(arena, "STAND_IN_GPUS", "sm_75");
+    assert_fails(find_cuda, arena, ERROR_UNSUPPORTED, "no target for Stand-in sm_75 (sm_75)");
+    set_variable(arena, "STAND_IN_GPUS", "");
+    assert_fails(find_cuda, arena, ERROR_UNSUPPORTED, "cuInit says CUDA_ERROR_NO_DEVICE");
+}
+
+int main(int count, char **arguments) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(sizes_change_and_state_stays_until_a_reset),
+        cmocka_unit_test(a_bad_index_names_its_layer_and_leaves_the_state_alone),
+        cmocka_unit_test(a_run_is_one_copy_each_way_and_one_graph),
+        cmocka_unit_test(events_time_each_launch_of_a_run),
+        cmocka_unit_test(instances_share_a_workspace_that_grows),
+        cmocka_unit_test(live_weights_stay_on_the_device_until_they_are_claimed),
+        cmocka_unit_test(threads_share_a_program),
+        cmocka_unit_test(binaries_are_cached_and_a_damaged_one_is_replaced),
+        cmocka_unit_test(every_status_is_checked_and_nothing_leaks),
+        cmocka_unit_test(too_little_memory_is_an_error_that_passes),
+        cmocka_unit_test(the_first_gpu_with_a_target_is_the_default),
+    };
+    if (count > 1)
+        cmocka_set_test_filter(arguments[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
