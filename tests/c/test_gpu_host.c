@@ -26,9 +26,9 @@ static const char model[] = "symbol s0 from 0 example 5\n"
                             "%5 = max(%2) axes=[0]\n"
                             "%6 = reshape(%5) shape=[19]\n"
                             "%7 = add(%4, %6)\n"
-                            "update %4 = %7\n"
-                            "output %3\n"
-                            "output %7\n";
+                            "update %4 %7\n"
+                            "output \"found\" %3\n"
+                            "output \"total\" %7\n";
 
 typedef struct {
     Arena *arena;
@@ -142,8 +142,8 @@ TEST(instances_share_a_workspace_that_grows) {
         start(&small);
         Call large = small;
         large.graph = graph_of_text(arena, "%0 = input \"x\" f32[70, 70]\n"
-                                           "%1 = sort(%0) axis=1\n"
-                                           "%2 = sort(%1) axis=0\n");
+                                           "%1 = argsort(%0) axis=1\n"
+                                           "%2 = argsort(%1) axis=0\n");
         large.instance = compiled_instance(arena, large.graph, &small.program->build->options);
         large.inputs = random_inputs(arena, large.graph, NULL, 1);
         Workspace *workspace = workspace_create(arena);
@@ -245,7 +245,7 @@ TEST(every_status_is_checked_and_nothing_leaks) {
             control->countdown = ++calls;
             Error error;
             bool ran = attempt(run_and_time, &call, &error);
-            if (ran && !control->countdown && !program_cache_report(call.program).compiled)
+            if (ran && !control->countdown && !strstr(loading, control->failed_call))
                 fail_msg("the failure of %s went unnoticed", control->failed_call);
             if (!ran && (error.kind == ERROR_INTERNAL || !strstr(error.message, "(999)")))
                 fail_msg("the failure of %s became: %s", control->failed_call, error.message);

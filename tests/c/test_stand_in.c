@@ -17,6 +17,7 @@ typedef enum {
     NO_BARRIER,
     OVERRUN,
     MISALIGNED,
+    MISALIGNED_LOAD,
     SHARED_OVERRUN,
     DIVERGENT,
     COPIES, /* this and the next are CUDA's */
@@ -27,8 +28,9 @@ typedef enum {
 static const char *const bodies[PLANT_COUNT] = {
     [SOUND] = "tile[t] = shuffle_xor(t ^ 5, 5); sync_block(); out[t] = tile[127 - t];",
     [NO_BARRIER] = "tile[t] = t; out[t] = tile[127 - t];",
-    [OVERRUN] = "out[t + 4] = 0; out[t - 4] = 0;",
+    [OVERRUN] = "out[t] = out[t + 4] + out[t - 4];",
     [MISALIGNED] = "*(u32x4 *)(out + 1) = *(u32x4 *)tile;",
+    [MISALIGNED_LOAD] = "const u32x2 pair = *(u32x2 *)(tile + 1); out[t] = pair.e[0];",
     [SHARED_OVERRUN] = "tile[t + 1] = t;",
     [DIVERGENT] = "if (t % 2) shuffle_xor(t, 1); sync_block();",
     [COPIES] = "out[t] = t; sync_block(); if (t < 32) copy_start(tile + 4 * t, out + 4 * t, 1);"
@@ -97,6 +99,7 @@ TEST(planted_faults_are_found_at_both_wave_widths) {
         assert_string_equal(outcome(bench, NO_BARRIER), "wrong");
         assert_non_null(strstr(outcome(bench, OVERRUN), "(700)"));
         assert_non_null(strstr(outcome(bench, MISALIGNED), "(700)"));
+        assert_non_null(strstr(outcome(bench, MISALIGNED_LOAD), "(700)"));
         assert_non_null(strstr(outcome(bench, SHARED_OVERRUN), "(700)"));
         assert_non_null(strstr(outcome(bench, DIVERGENT), "(719)"));
         bench.passes_host_memory = true;

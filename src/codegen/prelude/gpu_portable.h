@@ -5,9 +5,13 @@
 #define ROLLED _Pragma("unroll 1")
 
 /* Elements that one instruction loads or stores. */
+#ifndef TAPER_EMULATED
+#define RUN_CHECK /* where the tests' emulator checks the alignment */
+#endif
 #define RUN(type, count) \
     typedef struct ALIGNED(sizeof(type) * count) { \
         type e[count]; \
+        RUN_CHECK \
     } type##x##count;
 // clang-format off
 RUN(u8, 2)  RUN(u8, 4)  RUN(u8, 8)  RUN(u8, 16)

@@ -21,6 +21,14 @@ Emulated emulated;
 #define __shared__ static __attribute__((section(EMULATED_SECTION(KERNEL))))
 #define _Float16 __fp16
 
+/* The sanitizer does not check the copy of a plain structure. This member makes it a call. */
+struct EmulatedCheck {
+    EmulatedCheck() = default;
+    __attribute__((always_inline)) EmulatedCheck(const EmulatedCheck &) {}
+    __attribute__((always_inline)) void operator=(const EmulatedCheck &) {}
+};
+#define RUN_CHECK [[no_unique_address]] EmulatedCheck check;
+
 template <typename Type> struct EmulatedParameter {
     static constexpr char letter = '0' + sizeof(Type);
 };
