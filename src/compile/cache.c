@@ -90,8 +90,10 @@ static void load_gpu_unit(void *argument) {
         CachedKernel *kernel = entry->kernel;
         if (is_loaded(entry) || !strstr(unit.keys, entry->key))
             continue;
-        kernel->on_device = driver->calls->function(driver, load->arena, module, entry->symbol);
-        kernel->spilled_bytes = driver->calls->spilled_bytes(driver, kernel->on_device);
+        DeviceFunction *function =
+            driver->calls->function(driver, load->arena, module, entry->symbol);
+        kernel->spilled_bytes = driver->calls->spilled_bytes(driver, function);
+        kernel->on_device = function;
     }
 }
 

@@ -232,9 +232,9 @@ static void run_and_time(void *argument) {
     instance_device_seconds(((Call *)argument)->instance);
 }
 
-/* Each call in turn is made to fail. Only a binary that does not load is got round, by compiling.
- */
+/* Each call in turn is made to fail. Only the loading of a cached binary is tried again. */
 TEST(every_status_is_checked_and_nothing_leaks) {
+    static const char loading[] = "load_module get_function get_function_attribute";
     FOR_TARGETS (target, STAND_INS) {
         Call call = call_for(arena, *target);
         start_and_run(&call);

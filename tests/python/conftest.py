@@ -11,6 +11,13 @@ pytest.register_assert_rewrite("helpers")
 os.environ["TAPER_CACHE"] = str(Path(__file__).resolve().parents[2] / "build" / "test-cache")
 
 
+def pytest_configure():
+    if "TAPER_TEST_TARGET" in os.environ:
+        from gpus import environment_for  # only now, so that its helpers' asserts are rewritten
+
+        os.environ.update(environment_for(os.environ["TAPER_TEST_TARGET"]))
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked full")
     parser.addoption("--picture-size", type=int, default=96, help="for the torchvision family")

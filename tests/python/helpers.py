@@ -131,6 +131,8 @@ def save_inputs(inputs, folder):
 
 def run_model(path, inputs, *flags):
     """The outputs of `taper run`, as a list of arrays."""
+    if "TAPER_TEST_TARGET" in os.environ and not {"--device", "--target"} & set(flags):
+        flags = (*flags, "--target", os.environ["TAPER_TEST_TARGET"])
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "out.npz"
         taper("run", path, *save_inputs(inputs, folder), "-o", output, *flags)
