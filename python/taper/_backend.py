@@ -44,6 +44,9 @@ class Graph:
         self.overflowed = False
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
+        if torch.autograd.forward_ad._current_level >= 0:  # Dynamo has no guard for this
+            tell_eager("forward-mode gradients are needed")
+            return self.module(*arguments)
         run = self.runner(arguments, None)
         try:
             return run(*arguments)
@@ -78,7 +81,12 @@ class Graph:
             return Compiled(self.module, self.signature, arguments, dynamic, self.options)
         except UnsupportedError as error:
             tell_eager(error)
-            return self.module
+        except (Error, Warning, OSError, MemoryError):
+            raise
+        except Exception as error:  # torch.export fails in many ways
+            cause = str(error).strip().partition("\n")[0]
+            tell_eager(f"its export failed with {type(error).__name__}: {cause}")
+        return self.module
 
 
 def tell_eager(reason: object) -> None:

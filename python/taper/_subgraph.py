@@ -61,6 +61,8 @@ class Signature:
         self.dynamic: dict[int, list[int]] = {}  # an input's axes
         self.sizes: dict[int, tuple[int, int]] = {}  # a number that is an axis of an input
         self.constants: list[int] = []  # any other number
+        outputs = traced_outputs(module, "example_value")
+        self.dtypes = [getattr(output, "dtype", None) for output in outputs]  # None for a number
         nodes = traced_inputs(module)
         traced: list[Any] = [node.meta.get("example_value") for node in nodes]
         places = {}
@@ -135,13 +137,7 @@ def export(
                 shapes[example] = dict.fromkeys(signature.dynamic[index], torch.export.Dim.AUTO)
             examples.append(example)
         module = Exportable(graph, signature, arguments)
-        try:
-            program = torch.export.export(module, tuple(examples), dynamic_shapes=shapes or None)
-        except UnsupportedError:
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise UnsupportedError(f"torch.export failed: {cause}") from error
+        program = torch.export.export(module, tuple(examples), dynamic_shapes=shapes or None)
     program.example_inputs = None
     return program
 
@@ -218,6 +214,9 @@ class Compiled:
         traced = traced_outputs(program.graph_module, "val")
         if len(traced) != len(self.model.outputs):
             raise UnsupportedError("it returns what is neither a tensor nor a number")
+        for port, dtype in zip(self.model.outputs, signature.dtypes, strict=True):
+            if dtype not in (None, getattr(torch, port.dtype)):
+                raise UnsupportedError(f"an output of {dtype} is {port.dtype} in its export")
         self.forms = [(isinstance(value, torch.Tensor), axis_order(value)) for value in traced]
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:

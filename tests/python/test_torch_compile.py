@@ -9,6 +9,7 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import taper
 from helpers import ROOT, assert_all_close, assert_close, randomize_norms, tensors_in
@@ -164,6 +165,7 @@ REFUSED = {
     "view": (lambda: lambda x: (x[0], x + 1), "returns a view"),
     "two views": (lambda: returns_two_views, "returns a view"),
     "strided": (lambda: lambda x: x.as_strided((2,), (2,)) + 1, "lies in memory"),
+    "functorch": (lambda: torch.func.grad(lambda x: (x * x).sum()), "export failed"),
     "operator": (lambda: lambda x: torch.linalg.svdvals(x), "svdvals"),
 }
 
@@ -194,6 +196,11 @@ def test_gradients_autocast_and_a_switch_of_mode_are_left_to_eager(counts):
     assert_close(model[2].bias.grad, torch.full((3,), 4.0))
     with torch.autocast("cpu"), pytest.warns(taper.Note, match="autocast"):
         assert torch.equal(compiled(model)(x), model(x))
+    with forward_ad.dual_level(), pytest.warns(taper.Note, match="forward-mode"):
+        doubled = compiled(lambda x: 2 * x)(forward_ad.make_dual(x, x))
+        assert_close(forward_ad.unpack_dual(doubled).tangent, 2 * x)
+    with pytest.warns(taper.Note):  # the export does not show the region's dtype
+        assert compiled(torch.autocast("cpu")(lambda x: x @ x.T))(x).dtype == torch.bfloat16
     with torch.no_grad(), pytest.warns(taper.Note, match="modes switched"):
         compiled(switches)(x)
         assert torch.is_grad_enabled()
