@@ -78,9 +78,10 @@ static Lines read_lines(Arena *arena, const TuningPlace *place, const char *path
     return result;
 }
 
-/* A GPU's kernels do not depend on the host's threads. */
-static char *threads_of(Arena *arena, const TuningPlace *place) {
-    return string_format(arena, "%d", place->device->gpu ? 0 : place->threads);
+/* How the place's lines begin. A GPU's kernels do not depend on the host's threads. */
+static char *opening_of(Arena *arena, const TuningPlace *place) {
+    return string_format(arena, "%s %d ", place->device->target,
+                         place->device->gpu ? 0 : place->threads);
 }
 
 typedef struct {
@@ -96,12 +97,11 @@ static void read_entries(void *argument) {
     Tunings *tunings = &reading->tunings;
     Lines all = read_lines(arena, reading->place, reading->path);
     KnobRows rows = device_knobs(arena, reading->place->device);
-    const char *threads = threads_of(arena, reading->place);
+    const char *opening = opening_of(arena, reading->place);
     const char *generation = string_format(arena, "%d", TUNING_GENERATION);
     FOR_EACH (line, all.lines) {
         const char *const *fields = line->fields, *key = fields[FIELD_KEY];
-        if (!string_equal(fields[FIELD_TARGET], reading->place->device->target) ||
-            !string_equal(fields[FIELD_THREADS], threads))
+        if (!string_starts_with(line->whole, opening))
             continue;
         Setting *setting = NEW(arena, Setting);
         bool usable = string_equal(fields[FIELD_GENERATION], generation) &&
@@ -173,8 +173,8 @@ static void write_entries(void *argument) {
     text_add(&text, "%s\n", heading);
     for (const Tuning *entry = writing->entries; entry < writing->entries + writing->count;
          entry++) {
-        const char *name = string_format(arena, "%s %s %s %d", place->device->target,
-                                         threads_of(arena, place), entry->key, TUNING_GENERATION);
+        const char *name = string_format(arena, "%s%s %d", opening_of(arena, place), entry->key,
+                                         TUNING_GENERATION);
         map_put(&written, name, arena);
         text_add(&text, "%s\n",
                  sealed(arena, string_format(arena, "%s %s %s", name,
