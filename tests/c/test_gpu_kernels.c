@@ -1,12 +1,15 @@
 /* GPU kernels against the interpreter, with their default schedules and with random ones. OpenCL
  * really runs; CUDA and HIP source runs in the emulator. TAPER_SEEDS runs more, and TAPER_TARGET
  * names one target to run them on. */
+
 #include "codegen/gpu/schedule.h"
 #include "support/files.h"
 #include "support/gpus.h"
 #include "support/random_graphs.h"
 #include "support/trials.h"
 
+#include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -146,14 +149,248 @@ TEST(rnn_adjoint) {
     sweep(arena, make_rnn_adjoint, 1, 1);
 }
 
+/* Random sizes seldom allow the widest loads. These do, and have every kind of kernel. */
+static const char *const aligned_graphs[] = {
+    /* Tiles over a border, with an epilogue; a pool; sums of columns */
+    "%0 = input \"x\" f32[1, 8, 6, 6]\n"
+    "%1 = weight \"w\" f32[16, 8, 3, 3]\n"
+    "%2 = conv(%0, %1) before=[1, 1] after=[1, 1]\n"
+    "%3 = relu(%2)\n"
+    "%4 = max_pool(%3) size=[3, 3] before=[1, 1] after=[1, 1]\n"
+    "%5 = sum(%4) axes=[2, 3]\n",
+    /* A weight's gradient, whose operands both lie across the depth; a depthwise convolution */
+    "%0 = input \"x\" f32[2, 8, 6, 6]\n"
+    "%1 = weight \"w\" f32[8, 8, 3, 3]\n"
+    "%2 = weight \"d\" f32[8, 1, 3, 3]\n"
+    "%3 = conv(%0, %2) before=[1, 1] after=[1, 1] groups=8\n"
+    "%4 = correlate(%0, %1, %3) before=[1, 1] after=[1, 1]\n",
+    /* Codes, padded with a zero point */
+    "%0 = input \"x\" u8[1, 4, 4, 16]\n"
+    "%1 = permute(%0) order=[0, 3, 1, 2]\n"
+    "%2 = pad(%1) before=[0, 0, 1, 1] after=[0, 0, 1, 1] value=131\n"
+    "%3 = cast(%2) dtype=i32\n"
+    "%4 = weight \"w\" i8[8, 16, 3, 3] seed=1 range=[-128, 127]\n"
+    "%5 = cast(%4) dtype=i32\n"
+    "%6 = conv(%3, %5)\n",
+    /* Rows, with dependent reductions; one long reduction */
+    "%0 = input \"x\" f32[5, 256]\n"
+    "%1 = softmax(%0) axis=1\n"
+    "%2 = max(%0) axes=[0, 1]\n"
+    "output \"a\" %1\noutput \"b\" %2\n",
+    /* Attention over several tiles of keys */
+    "%0 = input \"q\" bf16[1, 2, 70, 16]\n"
+    "%1 = input \"k\" bf16[1, 1, 70, 16]\n"
+    "%2 = attention(%0, %1, %1) scale=0.25 causal=true\n",
+    /* An LSTM's steps */
+    "%0 = input \"x\" f32[2, 4, 8]\n"
+    "%1 = input \"h\" f32[4, 16]\n"
+    "%2 = weight \"w_ih\" f32[64, 8]\n"
+    "%3 = weight \"w_hh\" f32[64, 16]\n"
+    "%4 = rnn(%0, %1, %1, %2, %3, _, _, _) cell=lstm\n",
+    /* A scatter with repeated indices, a gather, a scan and a sort */
+    "%0 = input \"x\" f32[5, 8]\n"
+    "%1 = input \"below 5\" i64[70]\n"
+    "%2 = gather(%0, %1)\n"
+    "%3 = scatter(%0, %2, %1) combine=add\n"
+    "%4 = scan(%2) axis=0 combine=add\n"
+    "%5 = argsort(%2) axis=0 descending=true\n"
+    "output \"a\" %3\noutput \"b\" %4\noutput \"c\" %5\n",
+};
+
+/* The first round has the default schedules. */
+static void try_aligned_graphs(Arena *arena, const char *target, int rounds) {
+    Arena *own = arena_create(arena);
+    Shaker shaker;
+    Trials *trials = trials_on(own, target, &shaker);
+    Seeds seeds = seeds_to_try(rounds);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+        shaker.random = seed;
+        shaker.shakes = seed > 0;
+        for (int i = 0; i < COUNT_OF(aligned_graphs); i++)
+            trials_add(trials, graph_of_text(trials_arena(trials), aligned_graphs[i]), seed);
+    }
+    trials_finish(trials);
+    arena_free(own);
+}
+
+TEST(aligned_shapes) {
+    const char *only = getenv("TAPER_TARGET");
+    for (int i = 0; i < (only ? 1 : COUNT_OF(emulated)); i++)
+        try_aligned_graphs(arena, only ? only : emulated[i], 2);
+}
+
+static const char grinding[] = "--under-oclgrind";
+
+TEST(under_oclgrind) {
+    try_aligned_graphs(arena, "opencl", 3);
+}
+
+/* OpenCL's loader reads its list of drivers once, so this takes a fresh process. It gets one core,
+ * since oclgrind cannot compile on two threads at once. */
+static void start_grinding(void *unused) {
+    (void)unused;
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    CPU_SET(sched_getcpu(), &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
+    execl("/proc/self/exe", "test_gpu_kernels", grinding, NULL);
+    reject("cannot start the test again");
+}
+
+TEST(oclgrind_finds_no_race_or_stray_access) {
+    static const char driver[] = "/usr/lib/oclgrind/liboclgrind-rt-icd.so";
+    if (access(driver, R_OK) != 0)
+        fail_msg("%s is missing; `scripts/install.sh gpu` installs it", driver);
+    const char *folder = temporary_folder(arena), *log = string_format(arena, "%s/log", folder);
+    put_file(arena, folder, "oclgrind.icd", driver);
+    set_variable(arena, "OCL_ICD_VENDORS", folder);
+    set_variable(arena, "OCLGRIND_DATA_RACES", "1");
+    set_variable(arena, "OCLGRIND_UNIFORM_WRITES", "1"); /* count as races too */
+    set_variable(arena, "OCLGRIND_LOG", log);
+    assert_int_equal(await_process(start_process(start_grinding, NULL)), 0);
+    char findings[2000] = "";
+    FILE *file = fopen(log, "re"); /* which only oclgrind can have made */
+    assert_non_null(file);
+    findings[fread(findings, 1, sizeof findings - 1, file)] = '\0';
+    fclose(file);
+    assert_string_equal(findings, "");
+}
+
+static void use_instruction(void *context, const Kernel *kernel, GpuSchedule *schedule) {
+    const GpuSchedule *wanted = context;
+    if (schedule->form == GPU_TILES) {
+        assert_true(schedule->matrix_instr_nonkdim);
+        *schedule = *wanted;
+        schedule->stages = kernel->kind == KERNEL_ATTENTION ? 1 : wanted->stages;
+    }
+}
+
+static void try_instruction(Trials *trials, DType dtype) {
+    const char *name = dtype_info[dtype].short_name;
+    trials_add_text(trials,
+                    "%%0 = input \"a\" %s[45, 208]\n"
+                    "%%1 = weight \"b\" %s[208, 37] seed=1 range=[-127, 127]\n"
+                    "%%2 = cast(%%0) dtype=%s\n"
+                    "%%3 = cast(%%1) dtype=%s\n"
+                    "%%4 = matmul(%%2, %%3)\n",
+                    dtype == I8 ? "u8" : name, name, dtype == I8 ? "i32" : "f32",
+                    dtype == I8 ? "i32" : "f32");
+    if (dtype == F16)
+        trials_add_text(trials, "%%0 = input \"q\" f16[1, 1, 70, 24]\n"
+                                "%%1 = cast(%%0) dtype=f32\n"
+                                "%%2 = attention(%%1, %%1, %%1) scale=0.2\n");
+}
+
+TEST(every_matrix_instruction_with_either_kpack) {
+    for (int i = 0; i < COUNT_OF(emulated); i++) {
+        Arena *own = arena_create(arena);
+        const Device *device = gpu_for_tests(own, emulated[i]);
+        GpuSchedule wanted = {GPU_TILES,   .threads = 128, .vector = 16,
+                              .splits = 1, .team = 1,      .depth = 64};
+        Trials *trials =
+            trials_create_on_gpu(own, &(CompileOptions){.device = device,
+                                                        .threads = 1,
+                                                        .adjust_gpu_schedule = use_instruction,
+                                                        .adjust_context = &wanted});
+        for (int j = 0; j < device->gpu->matrix_instruction_count; j++) {
+            wanted.matrix_instr_nonkdim = device->gpu->matrix_instructions[j].m;
+            wanted.rows = wanted.columns = 2 * wanted.matrix_instr_nonkdim;
+            for (wanted.kpack = 1; wanted.kpack <= 2; wanted.kpack++) {
+                wanted.stages = 1 + wanted.kpack;
+                try_instruction(trials, device->gpu->matrix_instructions[j].operand);
+            }
+        }
+        trials_finish(trials);
+        arena_free(own);
+    }
+}
+
+/* Each field in turn gets values that a damaged file might hold. */
+static void refuse_nonsense(void *context, const Kernel *kernel, GpuSchedule *schedule) {
+    static const int values[] = {-1, INT32_MIN, INT32_MAX, 1 << 30, 3 << 20};
+    ExprPool *pool = kernel->subject->graph->pool;
+    GpuSchedule wrong;
+    int *fields[] = {&wrong.threads,
+                     &wrong.vector,
+                     &wrong.splits,
+                     &wrong.waves_per_eu,
+                     &wrong.team,
+                     &wrong.rows,
+                     &wrong.columns,
+                     &wrong.depth,
+                     &wrong.stages,
+                     &wrong.kpack,
+                     &wrong.matrix_instr_nonkdim};
+    assert_true(gpu_schedule_cycles(pool, context, kernel, schedule) > 0);
+    for (int i = 0; i < COUNT_OF(fields); i++) {
+        bool is_read = i < 4 || (fields[i] == &wrong.team) == (schedule->form == GPU_TEAMS);
+        for (int j = 0; j < COUNT_OF(values) && is_read; j++) {
+            wrong = *schedule;
+            *fields[i] = values[j];
+            assert_non_null(gpu_schedule_fault(pool, context, kernel, &wrong));
+        }
+    }
+}
+
+TEST(senseless_schedules_are_refused) {
+    Device device = *gpu_for_tests(arena, "gfx942");
+    CompileOptions options = {&device, 1, .adjust_gpu_schedule = refuse_nonsense,
+                              .adjust_context = &device};
+    for (int i = 0; i < COUNT_OF(aligned_graphs); i++)
+        build_create(arena, graph_of_text(arena, aligned_graphs[i]), &options);
+}
+
+static void require_no_fault(void *device, const Kernel *kernel, GpuSchedule *schedule) {
+    const char *fault = gpu_schedule_fault(kernel->subject->graph->pool, device, kernel, schedule);
+    if (fault)
+        reject("%s", fault);
+}
+
+/* Printing needs no compiler, so many more graphs can try it. */
+TEST(every_graph_has_default_schedules) {
+    static Maker *const makers[] = {make_matmul,    make_conv, make_correlate,
+                                    make_attention, make_rnn,  make_narrow_layer};
+    DeviceList targets = {0};
+    gpu_add_targets(arena, &targets);
+    Seeds seeds = seeds_to_try(700);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+        Arena *scratch = arena_create(arena);
+        uint64_t kind = seed % (COUNT_OF(makers) + 1);
+        const Graph *graph = kind < COUNT_OF(makers) ? random_layer(scratch, seed, makers[kind])
+                                                     : random_graph(scratch, seed, false);
+        CompileOptions options = {targets.items[targets.count - 1 - seed % 5], .threads = 1};
+        Blame blame;
+        blame_push(&blame, NULL, graph_text(scratch, graph));
+        options.adjust_gpu_schedule = require_no_fault;
+        options.adjust_context = arena_copy(scratch, options.device, 1, sizeof(Device));
+        build_create(scratch, graph, &options);
+        blame_pop(&blame);
+        arena_free(scratch);
+    }
+}
+
 int main(int count, char **arguments) {
+    if (count > 1 && string_equal(arguments[1], grinding))
+        return cmocka_run_group_tests(((struct CMUnitTest[]){cmocka_unit_test(under_oclgrind)}),
+                                      NULL, NULL);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(random_graphs),     cmocka_unit_test(matmul),
-        cmocka_unit_test(convolution),       cmocka_unit_test(transposed_convolution),
-        cmocka_unit_test(correlation),       cmocka_unit_test(narrow_layers),
-        cmocka_unit_test(quantization),      cmocka_unit_test(pooling),
-        cmocka_unit_test(norms_and_softmax), cmocka_unit_test(long_sums),
-        cmocka_unit_test(attention),         cmocka_unit_test(rnn),
+        cmocka_unit_test(every_graph_has_default_schedules),
+        cmocka_unit_test(senseless_schedules_are_refused),
+        cmocka_unit_test(aligned_shapes),
+        cmocka_unit_test(every_matrix_instruction_with_either_kpack),
+        cmocka_unit_test(oclgrind_finds_no_race_or_stray_access),
+        cmocka_unit_test(random_graphs),
+        cmocka_unit_test(matmul),
+        cmocka_unit_test(convolution),
+        cmocka_unit_test(transposed_convolution),
+        cmocka_unit_test(correlation),
+        cmocka_unit_test(narrow_layers),
+        cmocka_unit_test(quantization),
+        cmocka_unit_test(pooling),
+        cmocka_unit_test(norms_and_softmax),
+        cmocka_unit_test(long_sums),
+        cmocka_unit_test(attention),
+        cmocka_unit_test(rnn),
         cmocka_unit_test(rnn_adjoint),
     };
     if (count > 1)

@@ -12,9 +12,19 @@ enum {
     SHARED_BYTES = 128,   /* read or written in a cycle */
     GLOBAL_BYTES = 32,    /* from the second-level cache in a cycle, while all units ask */
     LATENCY = 600,        /* cycles of a load from there */
-    STEP_CYCLES = 60,     /* a barrier, and the step's addresses */
+    STEP_CYCLES = 150,    /* from a barrier to the first product, which other blocks can hide */
     LAUNCH_CYCLES = 4000, /* a split's second launch */
 };
+
+enum { USUAL_THREADS = 256 };
+
+/* The least power of two that reaches `count`, or else `most`. */
+static inline int power_for(double count, int most) {
+    int power = 1;
+    while (power < count && 2 * power <= most)
+        power *= 2;
+    return power;
+}
 
 GpuSchedule gpu_schedule_of_teams(const Device *device, const Kernel *kernel, bool may_split);
 /* Returns false if the kernel is no contraction, or too thin for tiles. */

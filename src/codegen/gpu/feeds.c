@@ -33,10 +33,40 @@ static int count_turns(const Writer *w, const Feed *feed) {
     return (int)ceil_div(count_runs(feed), w->schedule->threads);
 }
 
+/* Narrow elements wait in whole words, or each would take a register. Returns how many share one.
+ */
+static int packing_of(const Feed *feed) {
+    int bytes = dtype_info[feed->load->dtype].bytes;
+    return bytes < 4 && feed->width * bytes >= 4 ? 4 / bytes : 1;
+}
+
+static const char *waiting_type(Writer *w, const Feed *feed) {
+    int packing = packing_of(feed);
+    return gpu_run_type(w, packing > 1 ? I32 : feed->load->dtype, feed->width / packing);
+}
+
+static const char *waiting_element(Writer *w, const Feed *feed, const char *run, int lane) {
+    int packing = packing_of(feed);
+    const char *word = gpu_element(w, run, feed->width / packing, lane / packing);
+    if (packing == 1)
+        return word;
+    return string_format(w->arena, "(%s)(%s >> %d)", memory_type(feed->load->dtype), word,
+                         lane % packing * 32 / packing);
+}
+
+static void fill_with_border(Writer *w, const Feed *feed) {
+    const char *outside = gpu_border_element(w, feed->load);
+    int packing = packing_of(feed), words = feed->width / packing;
+    if (outside && packing > 1)
+        outside = string_format(
+            w->arena, packing == 2 ? "(u16)%s * 0x10001u" : "(u8)%s * 0x1010101u", outside);
+    for (int i = 0; i < words && outside; i++)
+        emit(w->coder, "if (exists) %s = %s;", gpu_element(w, "run", words, i), outside);
+}
+
 void gpu_feed_declare(Writer *w, const Feed *feed) {
     if (!feed->direct)
-        emit(w->coder, "%s %s[%d];", gpu_run_type(w, feed->load->dtype, feed->width), feed->runs,
-             count_turns(w, feed));
+        emit(w->coder, "%s %s[%d];", waiting_type(w, feed), feed->runs, count_turns(w, feed));
 }
 
 /* Opens a loop over the thread's runs. Of `line` and `k`, the one that a run goes along counts
@@ -100,7 +130,7 @@ void gpu_feed_fetch(Writer *w, const Feed *feed, const char *step, bool whole, c
     Coder *coder = w->coder;
     const Access *access = &feed->load->access;
     const char *buffer = gpu_buffer_name(w, access->buffer);
-    const char *type = gpu_run_type(w, feed->load->dtype, feed->width);
+    const char *type = waiting_type(w, feed);
     open_turns(w, feed);
     const Point *point = find_run(w, feed, step, whole);
     const char *offset = spell_in_two(w, gpu_offset(access, point));
@@ -110,35 +140,38 @@ void gpu_feed_fetch(Writer *w, const Feed *feed, const char *step, bool whole, c
              place_in_stage(w, feed, stage, 0), buffer, offset);
     } else {
         emit(coder, "%s run = {0};", type);
-        gpu_fill_border(w, feed->load, "if (exists) ", "run", feed->width);
+        fill_with_border(w, feed);
         emit(coder, "if (reads) run = *(GLOBAL const %s *)(%s + (%s));", type, buffer, offset);
         emit(coder, "%s[turn] = run;", feed->runs);
     }
     scope_close(coder);
 }
 
+/* Stores `width` of the run's elements, which then adjoin, in the dtype that the tile holds. */
+static void deposit_piece(Writer *w, const Feed *feed, const char *stage, int first, int width) {
+    DType dtype = feed->load->dtype;
+    const char *type = gpu_run_type(w, feed->held, width), *piece = fresh_name(w->coder, 'r');
+    emit(w->coder, "%s %s;", type, piece);
+    for (int i = 0; i < width; i++) {
+        const char *element = waiting_element(w, feed, "run", first + i);
+        emit(w->coder, "%s = %s;", gpu_element(w, piece, width, i),
+             dtype == feed->held ? element : gpu_widen(w, dtype, element));
+    }
+    emit(w->coder, "*(LOCAL %s *)(%s) = %s;", type, place_in_stage(w, feed, stage, first), piece);
+}
+
 void gpu_feed_deposit(Writer *w, const Feed *feed, const char *stage) {
     if (feed->direct)
         return;
-    Coder *coder = w->coder;
-    DType dtype = feed->load->dtype;
-    const char *run = string_format(w->arena, "%s[turn]", feed->runs);
+    const char *type = waiting_type(w, feed);
     int width = (int)min_int(feed->along_depth ? feed->width : 1,
                              ACCESS_BYTES / dtype_info[feed->held].bytes);
-    const char *type = gpu_run_type(w, feed->held, width);
     open_turns(w, feed);
-    for (int first = 0; first < feed->width; first += width) {
-        const char *piece = run;
-        if (width < feed->width || dtype != feed->held) {
-            piece = fresh_name(coder, 'r');
-            emit(coder, "%s %s;", type, piece);
-        }
-        for (int i = 0; i < width && piece != run; i++) {
-            const char *element = gpu_element(w, run, feed->width, first + i);
-            emit(coder, "%s = %s;", gpu_element(w, piece, width, i),
-                 dtype == feed->held ? element : gpu_widen(w, dtype, element));
-        }
-        emit(coder, "*(LOCAL %s *)(%s) = %s;", type, place_in_stage(w, feed, stage, first), piece);
-    }
-    scope_close(coder);
+    emit(w->coder, "const %s run = %s[turn];", type, feed->runs);
+    if (width == feed->width && feed->load->dtype == feed->held)
+        emit(w->coder, "*(LOCAL %s *)(%s) = run;", type, place_in_stage(w, feed, stage, 0));
+    else
+        for (int first = 0; first < feed->width; first += width)
+            deposit_piece(w, feed, stage, first, width);
+    scope_close(w->coder);
 }

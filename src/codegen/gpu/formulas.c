@@ -33,12 +33,11 @@ const char *gpu_inside_border(Writer *w, const Access *access, const Point *poin
     return inside;
 }
 
-void gpu_fill_border(Writer *w, const Formula *load, const char *guard, const char *run,
-                     int width) {
+const char *gpu_border_element(Writer *w, const Formula *load) {
     const Border *border = load->access.border;
-    for (int lane = 0; border && border->value.integer && lane < width; lane++)
-        emit(w->coder, "%s%s = %s;", guard, gpu_element(w, run, width, lane),
-             gpu_narrow(w, load->dtype, gpu_constant(w, load->dtype, border->value)));
+    if (!border || !border->value.integer)
+        return NULL;
+    return gpu_narrow(w, load->dtype, gpu_constant(w, load->dtype, border->value));
 }
 
 static bool same_value(const Formula *formula, const Point *a, const Point *b) {
@@ -103,9 +102,11 @@ static const char *load(Writer *w, const Formula *formula, Strand strand, int la
     const char *guard = guard_of(w, access, strand, first), *run = fresh_name(w->coder, 'r');
     const char *type = gpu_run_type(w, formula->dtype, width), *wanted = NULL;
     const char *memory = memory_at(w, access, &strand.points[first], width);
+    const char *outside = gpu_border_element(w, formula);
     if (*guard) {
         emit(w->coder, "%s %s = {0};", type, run);
-        gpu_fill_border(w, formula, "", run, width);
+        for (int i = 0; i < width && outside; i++)
+            emit(w->coder, "%s = %s;", gpu_element(w, run, width, i), outside);
         emit(w->coder, "%s%s = %s;", guard, run, memory);
     } else {
         emit(w->coder, "const %s %s = %s;", type, run, memory);

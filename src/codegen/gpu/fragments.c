@@ -49,9 +49,10 @@ static void multiply_in_wave(Writer *w, const Tiling *t, const char *sums, const
     gpu_open_unrolled(w, "p", t->kpack);
     emit(w->coder, "const u32 left[] = {%s};", left);
     gpu_open_unrolled(w, "j", t->column_fragments);
-    emit(w->coder, "matrix_%dx%dx%d_%s(%s[j], left, b[j].e + %d * p);", instruction->m,
-         instruction->n, instruction->k, dtype_info[t->held[shifts_codes(t)]].short_name, sums,
-         words);
+    emit(w->coder, "const u32 right[] = {%s};",
+         words == 1 ? "b[j].e[p]" : "b[j].e[2 * p], b[j].e[2 * p + 1]");
+    emit(w->coder, "matrix_%dx%dx%d_%s(%s[j], left, right);", instruction->m, instruction->n,
+         instruction->k, dtype_info[t->held[shifts_codes(t)]].short_name, sums);
     gpu_close(w, 2);
 }
 

@@ -6,7 +6,6 @@
 #include <math.h>
 
 enum {
-    THREADS = 256,
     BUSY_THREADS = 1024, /* of a compute unit, with which it keeps its memory busy */
     SHORT_SUM = 16,      /* which one thread does sooner than a team could fold it */
     FEWEST_TURNS = 4,    /* loads that a thread has in flight along a sum */
@@ -16,14 +15,6 @@ enum {
     MOST_STAGES = 8,
     LONGEST_SIDE = 1024,
 };
-
-/* The least power of two that reaches `count`, or else `most`. */
-static int power_for(double count, int most) {
-    int power = 1;
-    while (power < count && 2 * power <= most)
-        power *= 2;
-    return power;
-}
 
 /* As many as fill the widest access. */
 static int run_for(const Kernel *kernel) {
@@ -80,7 +71,7 @@ static void choose_team(const Gpu *gpu, const Kernel *kernel, bool may_split, Gp
 
 GpuSchedule gpu_schedule_of_teams(const Device *device, const Kernel *kernel, bool may_split) {
     const Gpu *gpu = device->gpu;
-    GpuSchedule s = {GPU_TEAMS, power_for(THREADS, gpu->block_threads), run_for(kernel),
+    GpuSchedule s = {GPU_TEAMS, power_for(USUAL_THREADS, gpu->block_threads), run_for(kernel),
                      .splits = 1, .team = 1};
     Variables items = gpu_items(kernel);
     double count = kernel_trips(kernel, items), wanted = (double)gpu->units * BUSY_THREADS;
@@ -164,7 +155,7 @@ static double cycles_of_teams(const Gpu *gpu, const Kernel *kernel, const GpuSch
     double busy = fmax(fmin(ceil(threads / s->threads), gpu->units), 1);
     double moving = kernel_bytes(kernel) / GLOBAL_BYTES / busy * (1 + 0.25 / width);
     double waiting = ceil(threads / busy / BUSY_THREADS) *
-                     (ceil(turns / FEWEST_TURNS) * LATENCY + log2(s->team) * STEP_CYCLES);
+                     (ceil(turns / FEWEST_TURNS) * LATENCY + log2(s->team) * STEP_CYCLES / 4);
     return fmax(moving, waiting) + (s->splits > 1 ? LAUNCH_CYCLES : 0);
 }
 

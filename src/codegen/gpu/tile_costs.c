@@ -11,6 +11,9 @@ enum {
     FEWEST_LINES = 4,        /* of a side; for less, teams do better */
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
     MOST_LINES = 128,
+    DEEPEST = 512,
+    MOST_DEFAULT_STAGES = 4,
+    MOST_DEFAULT_SPLITS = 256,
 };
 
 typedef struct {
@@ -65,8 +68,8 @@ static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
         double runs = (double)(i ? t->columns * t->parts : t->rows) * t->depth / s->widths[i];
         bool direct = !s->crosses[i] && gpu_copies_directly(s->gpu, load, t->held[i], s->widths[i]);
         all.cycles += runs * fmax(run_bytes, 4) / GLOBAL_BYTES;
-        /* Bytes that are taken apart may each get a register. */
-        double held = direct ? 0 : s->crosses[i] ? s->widths[i] : ceil(run_bytes / 4.);
+        all.cycles += s->crosses[i] ? runs * s->widths[i] * 4 / SHARED_BYTES : 0;
+        double held = direct ? 0 : ceil(run_bytes / 4.);
         all.registers += ceil(runs / threads) * (1 + held + (load->access.border ? 2 : 0));
         all.direct &= direct;
     }
@@ -91,7 +94,7 @@ static double estimate(const Search *s, const GpuSchedule *schedule, const Tilin
     double stalls = fmax(sqrt(256 / (schedule->threads * fmin(resident, rounds))), 1);
     double step =
         (fmax(multiplying, feeding.cycles) + fmin(multiplying, feeding.cycles) / 4) * stalls +
-        STEP_CYCLES;
+        STEP_CYCLES / fmin(resident, rounds);
     double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES);
     double waiting = steps * LATENCY / (feeding.direct ? fmax(t->stages - 1, 1) : 1);
     step += t->stages == 1 ? LATENCY / fmin(resident, rounds) : 0;
@@ -113,7 +116,7 @@ static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const 
 }
 
 static void try_stages_and_splits(Search *s, GpuSchedule schedule) {
-    for (schedule.stages = 1; schedule.stages <= 4; schedule.stages++) {
+    for (schedule.stages = 1; schedule.stages <= MOST_DEFAULT_STAGES; schedule.stages++) {
         Tiling tiling;
         if (gpu_tile(s->gpu, &s->contraction, &schedule, &tiling))
             return;
@@ -130,50 +133,56 @@ static void try_stages_and_splits(Search *s, GpuSchedule schedule) {
     }
 }
 
-static bool is_worth_trying(int lines, double count, int fewest) {
-    return lines <= MOST_LINES && (lines <= fewest || lines < 2 * count);
+static int fewest_threads(const Gpu *gpu) {
+    return (int)max_int(gpu->wave_width, 32);
+}
+
+static int most_threads(const Gpu *gpu) {
+    return power_for(USUAL_THREADS, gpu->block_threads);
+}
+
+static void try_depths_and_threads(Search *s, GpuSchedule at) {
+    int deepest = power_for(fmax(s->depth, 64), DEEPEST);
+    for (at.depth = 8; at.depth <= deepest; at.depth *= 2)
+        for (at.threads = fewest_threads(s->gpu); at.threads <= most_threads(s->gpu);
+             at.threads *= 2)
+            try_stages_and_splits(s, at);
 }
 
 static void search_tiles(Search *s, GpuSchedule at) {
-    int fewest = (int)max_int(at.matrix_instr_nonkdim, FEWEST_LINES);
-    int64_t most_threads = min_int(256, s->gpu->block_threads);
-    for (at.threads = (int)max_int(s->gpu->wave_width, 32); at.threads <= most_threads;
-         at.threads *= 2)
-        for (at.rows = FEWEST_LINES; is_worth_trying(at.rows, s->rows, fewest); at.rows *= 2)
-            for (at.columns = FEWEST_LINES; is_worth_trying(at.columns, s->columns, fewest);
-                 at.columns *= 2)
-                for (at.depth = 8; at.depth <= 64 || (at.depth <= 512 && at.depth < 2 * s->depth);
-                     at.depth *= 2)
-                    try_stages_and_splits(s, at);
+    int rows = power_for(fmax(s->rows, at.matrix_instr_nonkdim), MOST_LINES);
+    int columns = power_for(fmax(s->columns, at.matrix_instr_nonkdim), MOST_LINES);
+    for (at.rows = FEWEST_LINES; at.rows <= rows; at.rows *= 2)
+        for (at.columns = FEWEST_LINES; at.columns <= columns; at.columns *= 2)
+            try_depths_and_threads(s, at);
 }
 
-/* As many queries as still give each unit a block, and then as many keys as fit. */
+/* The largest block that suits the tile. */
+static bool choose_threads(const Gpu *gpu, const Kernel *kernel, GpuSchedule *at) {
+    for (at->threads = most_threads(gpu); at->threads >= fewest_threads(gpu); at->threads /= 2)
+        if (!gpu_tile_attention(gpu, kernel, at, &(AttentionTiling){0}))
+            return true;
+    return false;
+}
+
+/* As many queries as still give each unit a block, then a whole head, then as many keys as fit. */
 static GpuSchedule schedule_attention(const Gpu *gpu, const Kernel *kernel, GpuSchedule at) {
-    Attention work = gpu_find_attention(kernel);
-    const Contraction *c = &work.scores;
-    const MatrixInstruction *instruction = gpu_instruction(gpu, c->products[0], 0);
+    enum { MOST = 64, FEWEST_KEYS = 32, FEWEST_SHARED_QUERIES = 16 };
+    Contraction c = gpu_find_attention(kernel).scores;
+    const MatrixInstruction *instruction = gpu_instruction(gpu, c.products[0], 0);
     at.matrix_instr_nonkdim = instruction ? instruction->m : 0;
     at.stages = 1;
-    double queries = kernel_trips(kernel, c->rows), keys = kernel_trips(kernel, c->columns);
-    double depth = kernel_trips(kernel, c->depth), heads = kernel_trips(kernel, c->batch);
-    int rows = 64, most_depth = instruction ? 32 : 8, most_keys = most_depth;
-    while (rows > (instruction ? 16 : 4) &&
-           (rows >= 2 * queries || (rows > 16 && heads * queries < rows * gpu->units)))
-        rows /= 2;
-    while (most_depth < fmin(depth, 64))
-        most_depth *= 2;
-    while (most_keys < fmin(keys, 64))
-        most_keys *= 2;
-
+    double queries = kernel_trips(kernel, c.rows), heads = kernel_trips(kernel, c.batch);
+    double busy = fmax(heads * queries / gpu->units / 2, FEWEST_SHARED_QUERIES);
+    int rows =
+        power_for(fmax(fmin(queries, busy), fmax(at.matrix_instr_nonkdim, FEWEST_LINES)), MOST);
+    int depth = power_for(fmax(kernel_trips(kernel, c.depth), instruction ? 32 : 8), MOST);
+    int keys = power_for(fmax(kernel_trips(kernel, c.columns), FEWEST_KEYS), MOST);
     for (at.rows = rows; at.rows; at.rows /= 2)
-        for (at.depth = most_depth; at.depth >= 8; at.depth /= 2)
-            for (at.columns = most_keys; at.columns >= min_int(most_keys, 32); at.columns /= 2)
-                for (at.threads = (int)min_int(256, gpu->block_threads);
-                     at.threads >= max_int(gpu->wave_width, 32); at.threads /= 2) {
-                    AttentionTiling tiling;
-                    if (!gpu_tile_attention(gpu, kernel, &at, &tiling))
-                        return at;
-                }
+        for (at.depth = depth; at.depth >= 8; at.depth /= 2)
+            for (at.columns = keys; at.columns >= FEWEST_KEYS; at.columns /= 2)
+                if (choose_threads(gpu, kernel, &at))
+                    return at;
     unreachable();
 }
 
@@ -183,7 +192,7 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
         *schedule = schedule_attention(gpu, kernel, start);
         return true;
     }
-    Search s = {gpu, kernel, .most_splits = gpu_can_split(kernel) ? 256 : 1,
+    Search s = {gpu, kernel, .most_splits = gpu_can_split(kernel) ? MOST_DEFAULT_SPLITS : 1,
                 .best_cycles = INFINITY};
     if (!gpu_find_contraction(kernel, &s.contraction))
         return false;

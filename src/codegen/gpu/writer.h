@@ -69,8 +69,8 @@ const char *gpu_buffer_name(Writer *w, const Buffer *buffer);
 Expr gpu_offset(const Access *access, const Point *point);
 /* Whether the access reads memory at this point, as 0 or 1. */
 const char *gpu_inside_border(Writer *w, const Access *access, const Point *point);
-/* Gives a run of zeros the value of the load's border, each statement after `guard`. */
-void gpu_fill_border(Writer *w, const Formula *load, const char *guard, const char *run, int width);
+/* What the load gives outside, as an element of memory; NULL if that is zero. */
+const char *gpu_border_element(Writer *w, const Formula *load);
 const char *gpu_value(Writer *w, const Formula *formula, Strand strand, int lane);
 void gpu_set_value(Writer *w, const Formula *formula, const Point *point, const char *name);
 /* Makes all of the kernel's stores. */

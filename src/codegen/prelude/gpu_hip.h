@@ -15,6 +15,8 @@
 #define SHARED __shared__
 #define BUFFER(type, name) type *__restrict__ name
 #define OPEN(type, name)
+/* An array that is only copied would stay in memory. */
+#define ELEMENTS(type, count) typedef type type##s##count __attribute__((ext_vector_type(count)))
 #define MATH_f32(name) __ocml_##name##_f32
 #define MATH_f64(name) __ocml_##name##_f64
 

@@ -8,9 +8,13 @@
 #ifndef TAPER_EMULATED
 #define RUN_CHECK /* where the tests' emulator checks the alignment */
 #endif
+#ifndef ELEMENTS
+#define ELEMENTS(type, count) typedef type type##s##count[count]
+#endif
 #define RUN(type, count) \
+    ELEMENTS(type, count); \
     typedef struct ALIGNED(sizeof(type) * count) { \
-        type e[count]; \
+        type##s##count e; \
         RUN_CHECK \
     } type##x##count;
 // clang-format off

@@ -1,4 +1,4 @@
-/* step_binary MODEL.pt2 TARGET FILE [TARGET FILE...] compiles the kernels of a classifier's step of
+/* step_binary MODEL.pt2 TARGET FILE  compiles the kernels of a classifier's step of
  * quantization-aware training, at its example's batch size. It needs no GPU. */
 #include "base/file.h"
 #include "device/driver.h"
@@ -30,21 +30,18 @@ static void compile_step(void *argument) {
     Job *job = argument;
     Arena *arena = job->arena = arena_create(NULL);
     const Graph *step = step_of(arena, pt2_load(arena, job->arguments[0]));
-    for (char **pair = job->arguments + 1; *pair; pair += 2) {
-        const Device *device = device_find(arena, NULL, pair[0]);
-        CompileOptions options = {.device = device, .threads = 1, .trains = true};
-        const Build *build = build_create(arena, step, &options);
-        FOR_EACH (launch, build->launches)
-            printf("%s kernel_%d %s: %s\n", pair[0], launch->kernel, launch->summary,
-                   launch->schedule);
-        Bytes binary = gpu_compile(arena, device, build_whole_source(arena, build).chars);
-        file_write(arena, pair[1], binary.data, binary.size);
-    }
+    const Device *device = device_find(arena, NULL, job->arguments[1]);
+    CompileOptions options = {.device = device, .threads = 1, .trains = true};
+    const Build *build = build_create(arena, step, &options);
+    FOR_EACH (launch, build->launches)
+        printf("kernel_%d %s: %s\n", launch->kernel, launch->summary, launch->schedule);
+    Bytes binary = gpu_compile(arena, device, build_whole_source(arena, build).chars);
+    file_write(arena, job->arguments[2], binary.data, binary.size);
 }
 
 int main(int argc, char **argv) {
-    if (argc < 4 || argc % 2) {
-        fputs("Usage: step_binary MODEL.pt2 TARGET FILE [TARGET FILE...]\n", stderr);
+    if (argc != 4) {
+        fputs("Usage: step_binary MODEL.pt2 TARGET FILE\n", stderr);
         return 2;
     }
     Job job = {NULL, argv + 1};

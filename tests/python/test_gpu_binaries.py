@@ -1,0 +1,154 @@
+"""Whole models through the vendors' compilers: no spills, and matrix instructions where due."""
+
+import functools
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+import transformers
+
+from gpus import require_compiler, require_program
+from helpers import TAPER, export, taper, taper_json
+from quantizing import Residual
+
+TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100"]
+MATRIX_INSTRUCTIONS = {
+    "fp16": r"HMMA\.16816\.F32 |v_mfma_f32_\w+f16",
+    "bf16": r"HMMA\.16816\.F32\.BF16|v_mfma_f32_\w+bf16",
+    "int8": r"IMMA\.16832\.U8\.S8|v_mfma_i32_\w+i8",
+}
+
+
+def small_resnet():
+    block = torchvision.models.resnet.Bottleneck(16, 8, 1, torch.nn.Conv2d(16, 32, 1))
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 16, 7, 2, 3), torch.nn.ReLU(), block)
+
+
+def bert(**sizes):
+    model = transformers.BertModel(transformers.BertConfig(return_dict=False, **sizes))
+    return model, (torch.randint(100, (1, 128)), torch.ones(1, 128, dtype=torch.long))
+
+
+MODELS = {
+    "resnet50": lambda: (torchvision.models.resnet50(), torch.randn(1, 3, 224, 224)),
+    "bert": bert,
+    "lstm": lambda: (torch.nn.LSTM(256, 512, 2, batch_first=True), torch.randn(8, 128, 256)),
+    "resnet18": lambda: (torchvision.models.resnet18(), torch.randn(16, 3, 224, 224)),
+    "small_resnet": lambda: (small_resnet(), torch.randn(1, 3, 32, 32)),
+    "small_bert": lambda: bert(
+        vocab_size=100,
+        hidden_size=128,
+        num_attention_heads=2,
+        intermediate_size=128,
+        num_hidden_layers=1,
+    ),
+    "small_classifier": lambda: (Residual(), torch.randn(4, 3, 8, 8)),
+}
+
+
+@pytest.fixture(scope="module")
+def file_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+
+    @functools.cache
+    def make(name, quantized=False):
+        model, inputs = MODELS[name]()
+        if not quantized:
+            return export(model.eval(), inputs, folder / f"{name}.pt2")
+        first = inputs if isinstance(inputs, tuple) else (inputs,)
+        names = [row["name"] for row in taper_json("inspect", make(name))["inputs"]]
+        np.savez(folder / "data.npz", **{n: x.numpy() for n, x in zip(names, first, strict=True)})
+        taper("quantize", make(name), "--data", folder / "data.npz", "-o", folder / f"{name}-8.pt2")
+        return folder / f"{name}-8.pt2"
+
+    return make
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def kernels_in(binary, target):
+    """Each kernel's instructions, by its number."""
+    if target.startswith("sm_"):
+        listing = output_of(require_program("nvdisasm"), "--print-code", binary)
+    else:
+        listing = output_of(require_program("llvm-objdump-19"), "-d", binary)
+    parts = re.split(r"^(?:\.text\.|\w+ <)kernel_(\d+)>?:$", listing, flags=re.M)
+    return {int(number): text for number, text in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def spilling(binary, target, kernels):
+    """The kernels that keep anything in a thread's own memory, spilled or not."""
+    if target.startswith("sm_"):
+        return [number for number, text in kernels.items() if re.search(r"\b(STL|LDL)\b", text)]
+    notes = output_of(require_program("llvm-readelf-19"), "--notes", binary)
+    found = re.findall(
+        r"\.name: +kernel_(\d+)\s+\.private_segment_fixed_size: (\d+).*?vgpr_spill_count: (\d+)",
+        notes,
+        re.S,
+    )
+    assert len(found) == len(kernels)
+    return [int(number) for number, memory, spills in found if int(memory) or int(spills)]
+
+
+def cases(whole, quick):
+    marked = [
+        pytest.param(*case, target, marks=pytest.mark.full) for case in whole for target in TARGETS
+    ]
+    return marked + quick
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "target"),
+    cases(
+        [(name, kind) for name in ("resnet50", "bert", "lstm") for kind in ("fp32", "fp16", "bf16")]
+        + [("resnet50", "int8"), ("bert", "int8")],
+        [
+            ("small_bert", "fp16", "sm_80"),
+            ("small_bert", "bf16", "gfx942"),
+            ("lstm", "bf16", "sm_90"),
+            ("lstm", "fp16", "gfx90a"),
+            ("small_resnet", "int8", "sm_90"),
+            ("small_resnet", "int8", "gfx90a"),
+            ("small_resnet", "fp32", "gfx1100"),
+        ],
+    ),
+)
+def test_inference(name, precision, target, file_of, tmp_path):
+    environment = require_compiler(target)
+    flags = [file_of(name, precision == "int8"), "--target", target]
+    flags += ["--autocast", precision] if precision.endswith("16") else []
+    launches = taper_json("inspect", *flags, "--stage", "kernels", env=environment)["launches"]
+    files = taper_json("inspect", *flags, "--stage", "binary", "-o", tmp_path, env=environment)
+    binary = files["files"][1]["path"]
+    kernels = kernels_in(binary, target)
+    assert set(kernels) == {launch["kernel"] for launch in launches}
+    assert spilling(binary, target, kernels) == []
+    if precision == "fp32" or target == "gfx1100":
+        return
+    products = [
+        launch
+        for launch in launches
+        if "contract" in launch["summary"]
+        and launch["schedule"] != "adds the parts"
+        # Quantizing leaves attention in float.
+        and not (precision == "int8" and "attention" in launch["summary"])
+    ]
+    assert products
+    for launch in products:
+        assert re.search(MATRIX_INSTRUCTIONS[precision], kernels[launch["kernel"]]), launch
+
+
+@pytest.mark.parametrize(("name", "target"), cases([("resnet18",)], [("small_classifier", "sm_90")]))
+def test_quantization_aware_step(name, target, file_of, tmp_path, monkeypatch):
+    for variable, value in require_compiler(target).items():
+        monkeypatch.setenv(variable, value)
+    binary = tmp_path / "step"
+    listing = output_of(TAPER.with_name("step_binary"), file_of(name), target, binary)
+    kernels = kernels_in(binary, target)
+    assert set(kernels) == set(map(int, re.findall(r"^kernel_(\d+)", listing, re.M)))
+    assert spilling(binary, target, kernels) == []
