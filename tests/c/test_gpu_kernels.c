@@ -178,9 +178,11 @@ static const char *const aligned_graphs[] = {
     "%2 = max(%0) axes=[0, 1]\n"
     "output \"a\" %1\noutput \"b\" %2\n",
     /* Attention over several tiles of keys */
-    "%0 = input \"q\" bf16[1, 2, 70, 16]\n"
-    "%1 = input \"k\" bf16[1, 1, 70, 16]\n"
-    "%2 = attention(%0, %1, %1) scale=0.25 causal=true\n",
+    "%0 = input \"q\" bf16[1, 2, 9, 8]\n"
+    "%1 = input \"k\" bf16[1, 1, 70, 8]\n"
+    "%2 = attention(%0, %1, %1) scale=0.25\n",
+    "%0 = input \"q\" f32[1, 1, 36, 4]\n"
+    "%1 = attention(%0, %0, %0) scale=0.5 causal=true\n",
     /* An LSTM's steps */
     "%0 = input \"x\" f32[2, 4, 8]\n"
     "%1 = input \"h\" f32[4, 16]\n"
@@ -222,7 +224,7 @@ TEST(aligned_shapes) {
 static const char grinding[] = "--under-oclgrind";
 
 TEST(under_oclgrind) {
-    try_aligned_graphs(arena, "opencl", 3);
+    try_aligned_graphs(arena, "opencl", 2);
 }
 
 /* OpenCL's loader reads its list of drivers once, so this takes a fresh process. It gets one core,

@@ -7,7 +7,7 @@
 
 enum {
     MOST_DEFAULT_SUMS = 64,  /* registers; more would leave a unit a single block */
-    MOST_WAITING = 40,       /* registers for the runs on their way to shared memory */
+    MOST_WAITING = 56,       /* registers for the runs on their way to shared memory */
     FEWEST_LINES = 4,        /* of a side; for less, teams do better */
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
     MOST_LINES = 128,
@@ -204,6 +204,10 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
         return false;
     start.matrix_instr_nonkdim = instruction ? instruction->m : 0;
     search_tiles(&s, start);
+    if (instruction && (s.depth <= instruction->k || s.widths[0] == 1 || s.widths[1] == 1)) {
+        start.kpack = 1; /* which allows shallower steps */
+        search_tiles(&s, start);
+    }
     *schedule = s.best;
     return isfinite(s.best_cycles);
 }

@@ -1,4 +1,4 @@
-/* step_binary MODEL.pt2 TARGET FILE  compiles the kernels of a classifier's step of
+/* step_binary MODEL.pt2 TARGET FILE compiles the kernels of a classifier's step of
  * quantization-aware training, at its example's batch size. It needs no GPU. */
 #include "base/file.h"
 #include "device/driver.h"
@@ -21,6 +21,8 @@ static const Graph *step_of(Arena *arena, const Model *model) {
     CompileOptions on_cpu = {.device = device_find(arena, NULL, NULL), .threads = 1};
     Tensor input = type_resolve(&model->graph->inputs.items[0].node->type, NULL);
     input = tensor_create(arena, input.dtype, input.rank, input.shape);
+    for (int64_t i = 0; i < tensor_count(&input); i++)
+        tensor_set(&input, i, (double)(i % 13) / 6 - 1);
     calibration_add(calibration_create(arena, options.quantizer, &on_cpu), 1, &input);
     Batch batch = {1, &input, tensor_create(arena, I64, 1, input.shape)};
     return trainer_prepare(trainer_create(arena, model, &options, &on_cpu), &batch)->graph;
