@@ -324,7 +324,7 @@ def test_two_models_link_into_one_program_and_names_stay_text(small, several, tm
     expected = run_eager(small[0], torch.zeros(2, 3, 11, 11))[0][0, 0]
     for kind in ("a", "so"):
         libraries = first / f"libfirst.{kind}", several.path / f"libmodel.{kind}"
-        folders = "-I", several.path, "-I", first, f"-Wl,-rpath,{first}:{several.path}"
+        folders = "-I", several.path, "-I", first, f"-Wl,-rpath,{several.path}:{first}"
         run("c++", *STRICT, tmp_path / "both.cc", *libraries, *folders, "-o", tmp_path / "both")
         total, score, name = run(tmp_path / "both").split(" ", 2)
         assert (total, name) == ("63", ODD_NAME.replace("\n", "\\x0a"))
