@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import export, taper
+from helpers import export, taper, taper_json
 from training import ANY_BATCH, Recurrent, evaluate, save_arrays
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -47,8 +47,9 @@ def test_a_small_cnn_reaches_90_percent(tmp_path):
     assert abs(ours - accuracy) <= 2 / len(scores), "only a near tie may fall the other way"
 
 
-@pytest.mark.parametrize("kind", ["cnn", "lstm"])
-def test_autocast_ends_within_half_a_point_of_float32(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "seeds"), [("cnn", 1), ("lstm", 5)])
+def test_autocast_ends_within_half_a_point_of_float32(kind, seeds, tmp_path):
+    """One run of the LSTM says little: in float32, --lr 0.0050001 moved it by 0.7 points."""
     if kind == "cnn":
         module = nn.Sequential(block(1, 16), block(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
     else:
@@ -59,10 +60,14 @@ def test_autocast_ends_within_half_a_point_of_float32(kind, tmp_path):
     data = save_arrays(tmp_path / "train.npz", **read_split("train"))
     test = save_arrays(tmp_path / "test.npz", **read_split("t10k"))
     flags = ("--epochs", 2, "--batch", 50, "--lr", 0.005, "--schedule", "cosine", "--warmup", 100)
-    accuracies = []
+    flags += ("--data", data, "--val", test, "-o", tmp_path / "out.pt2")
+    means = []
     for autocast in ((), ("--autocast", "bf16"), ("--autocast", "fp16")):
-        taper("train", model, "--data", data, "-o", tmp_path / "out.pt2", *flags, *autocast)
-        accuracies.append(evaluate(tmp_path / "out.pt2", test, *autocast)["accuracy"])
-    print(f"{kind}: float32, bf16 and fp16 reach {accuracies}")
-    assert accuracies[0] > 0.8
-    assert accuracies[1:] == pytest.approx(accuracies[:1] * 2, abs=0.005)
+        runs = [
+            taper_json("train", model, *flags, "--seed", seed, *autocast) for seed in range(seeds)
+        ]
+        accuracies = [run["val_accuracy"] for run in runs]
+        means.append(np.mean(accuracies))
+        print(kind, *autocast, f"{means[-1]:.2%}", accuracies)
+    assert means[0] > 0.8
+    assert means[1:] == pytest.approx(means[:1] * 2, abs=0.005)

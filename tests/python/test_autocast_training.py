@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from helpers import assert_all_close, export, relative_error
+from helpers import assert_all_close, export, relative_error, run_model, taper
 from respell import respell
 from training import (
     Recurrent,
@@ -139,6 +139,15 @@ def test_an_overflow_stays_out_of_accumulated_sums(model, tmp_path):
         )
         assert report["skipped_batches"] == 1
         assert_all_close(list(actual.values()), [expected[key] for key in actual], 1e-6)
+
+
+@pytest.mark.parametrize("flags", [(), ("--weights-only",), ("--steps", 6, "--batch", 8)])
+def test_quantized_layers_stay_as_they_are(model, tmp_path, flags):
+    data, out, x = save_samples(tmp_path / "data.npz"), tmp_path / "out.pt2", samples(4)[0]
+    taper("quantize", model, "--data", data, "-o", out, *flags, "--autocast", "fp16")
+    assert_all_close(run_model(out, x, "--autocast", "bf16"), run_model(out, x), 0)
+    assert_all_close(run_model(out, x), run_model(model, x), 0.05)
+    assert_says(taper("inspect", out, "--autocast", "bf16"), "2 layers", "it is quantized")
 
 
 def test_endless_overflow_fails(model, tmp_path):
