@@ -75,11 +75,22 @@ static void choose_rule(const Turn *turn) {
     }
 }
 
-/* Straight through to each element that is not clamped. The scale gets none. */
+/* The farthest number, on the side of `half`, that still rounds to the whole number `end`. */
+static Node *last_rounding_to(Node *end, double half) {
+    Node *tie = op_add(end, op_like(end, half));
+    double precision = dtype_of(end) == F64 ? 0x1p-53 : 0x1p-24;
+    Node *inward = op_sub(tie, scaled_by(op_unary(OP_abs, tie), 2 * half * precision));
+    return op_where(op_binary(OP_eq, op_unary(OP_rint, tie), end), tie, inward);
+}
+
+/* Straight through to each element that is not clamped. The scale gets none. Comparing before
+ * rounding is cheap enough to repeat, so that the forward pass stores nothing for it. */
 static void fake_quantize_rule(const Turn *turn) {
     Quantization quantization = quantization_of(turn->node, turn->in);
     RoundTrip trip = round_trip_of(turn->in[0], &quantization);
-    GIVE(turn, turn->in[0], only_where(op_binary(OP_eq, trip.steps, trip.clamped), turn->gradient));
+    Node *above = op_binary(OP_le, last_rounding_to(trip.low, -0.5), trip.scaled);
+    Node *below = op_binary(OP_le, trip.scaled, last_rounding_to(trip.high, 0.5));
+    GIVE(turn, turn->in[0], only_where(above, only_where(below, turn->gradient)));
 }
 
 static void apply_rule(const Turn *turn) {

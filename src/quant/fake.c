@@ -31,10 +31,13 @@ static Node *range_end(Graph *graph, const Grid *grid, int end, RangeUse use) {
     return op_weight(graph, weight);
 }
 
-static ValueRange extremes_of(const Grid *grid, Node *x, const Node *like) {
+/* An activation's rows go first, which threads can share while the tensor is still in cache. */
+static Node *extreme_of(const Grid *grid, Op op, Node *x) {
     Axes axes = (AXIS(rank_of(x)) - 1) & ~(grid->axis == PER_TENSOR ? 0 : AXIS(grid->axis));
-    return (ValueRange){op_detach(op_reshape(op_reduce(OP_min, x, axes), like->type.shape)),
-                        op_detach(op_reshape(op_reduce(OP_max, x, axes), like->type.shape))};
+    if (grid->axis == PER_TENSOR && rank_of(x) > 1)
+        x = op_reduce(op, x, is_weight_grid(grid) ? axes & ~AXIS(0) : AXIS(rank_of(x) - 1));
+    const Tensor *end = &grid->ends[0];
+    return op_detach(op_reshape(op_reduce(op, x, axes), shape_fixed(end->rank, end->shape)));
 }
 
 static ValueRange united(ValueRange a, ValueRange b) {
@@ -62,7 +65,7 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
         observer->latest = observer->stored = (ValueRange){
             range_end(x->graph, grid, 0, faker->use), range_end(x->graph, grid, 1, faker->use)};
     if (faker->use == RANGES_MOVE) {
-        ValueRange seen = extremes_of(grid, x, observer->stored.low);
+        ValueRange seen = {extreme_of(grid, OP_min, x), extreme_of(grid, OP_max, x)};
         if (options->like_torchao)
             observer->latest = moved(options, observer->latest, seen);
         else if (is_weight_grid(grid))
@@ -76,7 +79,7 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
     return op_fake_quantize(x, &quantization);
 }
 
-static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node *layer,
                          Node *weight) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     Point point = {(Grid *)grid, false};
@@ -95,6 +98,16 @@ static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node 
     Node *rounded = fake_round(applier, point, op_mul(weight, along_weight(layer, k, transposed)));
     return op_where(along_weight(layer, vanishes, transposed), weight,
                     op_mul(rounded, along_weight(layer, inverse, transposed)));
+}
+
+/* A weight lies within its own range, so then its gradient passes whole, and the update has no mask
+ * to compute. */
+static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+                         Node *weight) {
+    Node *rounded = round_folded(applier, grid, id, layer, weight);
+    if (((Faker *)applier)->use != RANGES_MOVE || applier->quantizer->options.like_torchao)
+        return rounded;
+    return op_add(op_detach(rounded), op_sub(weight, op_detach(weight)));
 }
 
 Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse use) {

@@ -43,6 +43,7 @@ struct Trainer {
     LIST(Note) notes;
     Map noted;
     Quantizer *quantizer;
+    int first_phase;
     int64_t freeze_norms_after, freeze_observers_after; /* steps */
 };
 
@@ -147,8 +148,12 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
     compiled->inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++)
         compiled->inputs[i] = type_resolve(&graph->inputs.items[i].node->type, NULL);
+    /* A later phase has only the same to say, in other words. */
+    if (!trainer->recent[0].arena)
+        trainer->first_phase = compiled->phase;
     FOR_EACH (note, compiled->build->graph->notes)
-        add_note(trainer, note->layer, note->text);
+        if (compiled->phase == trainer->first_phase)
+            add_note(trainer, note->layer, note->text);
     if (program_cache_report(program).note)
         add_note(trainer, "", program_cache_report(program).note);
 }
