@@ -31,12 +31,16 @@ def calibrated(model: nn.Module, batches: list[Tensor]) -> nn.Module:
     return quantize_pt2e.convert_pt2e(prepared)
 
 
+def prepared_to_train(model: nn.Module, example: Tensor, weight_bits: int = 8) -> nn.Module:
+    module = exported(model.train(), example)
+    return quantize_pt2e.prepare_qat_pt2e(module, quantizer(True, weight_bits))
+
+
 def trained(
     model: nn.Module, batches: list[tuple[Tensor, Tensor]], weight_bits: int, rate: float
 ) -> nn.Module:
     """Adam at a cosine rate. Batch norms freeze at two thirds, and observers at five sixths."""
-    module = exported(model.train(), batches[0][0])
-    prepared = quantize_pt2e.prepare_qat_pt2e(module, quantizer(True, weight_bits))
+    prepared = prepared_to_train(model, batches[0][0], weight_bits)
     optimizer = torch.optim.Adam(prepared.parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     for step, (x, labels) in enumerate(batches):

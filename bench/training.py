@@ -1,4 +1,5 @@
-"""Times a training step in taper, eager PyTorch and torch.compile, in turns, with peak memory."""
+"""Times a training step in taper, eager PyTorch and torch.compile, in turns, with peak memory;
+and a step of quantization-aware training in taper and torchao."""
 
 import argparse
 import json
@@ -13,8 +14,8 @@ import torch
 from cases import CASES, SequenceClassifier
 from common import CACHE, TAPER, RunError, make_parser, print_table, run, save_results, writing
 
-NAMES = ["resnet18", "mobilenet_v2", "minilm", "lstm"]
-PEERS = ["eager", "compile"]
+NAMES = ["resnet18", "mobilenet_v2", "minilm", "lstm", "resnet18_qat", "mobilenet_v2_qat"]
+PEERS = ["eager", "compile", "torchao"]
 BATCHES = 2
 RATE, MOMENTUM, WEIGHT_DECAY = 0.001, 0.9, 0.0001
 # Where no dropout makes it random, the first loss must be this near eager's.
@@ -46,14 +47,20 @@ def prepare(name: str, batch: int) -> Path:
     return folder
 
 
-def turn_of_taper(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+def turn_of_taper(folder: Path, options: argparse.Namespace, quantizes: bool) -> dict[str, Any]:
     log = folder / "log.jsonl"
-    command = [TAPER, "train", folder / "model.pt2", "--data", folder / "data.npz"]
-    command += ["-o", folder / "trained.safetensors", "--log", log, "--json", "--no-shuffle"]
+    count = options.warm_up + options.steps
+    if quantizes:  # without the freezes, which make steps cheaper
+        command = ["quantize", "-o", folder / "int8.pt2", "--schedule", "constant"]
+        command += ["--freeze-norms-after", count, "--freeze-observers-after", count]
+    else:
+        command = ["train", "-o", folder / "trained.safetensors"]
+    command += [folder / "model.pt2", "--data", folder / "data.npz"]
+    command += ["--log", log, "--json", "--no-shuffle"]
     settings = ["--optimizer", "sgd", "--lr", RATE, "--momentum", MOMENTUM]
     settings += ["--weight-decay", WEIGHT_DECAY, "--threads", options.threads]
-    steps = ["--batch", options.batch, "--steps", options.warm_up + options.steps]
-    result = json.loads(run(*command, *settings, *steps))
+    steps = ["--batch", options.batch, "--steps", count]
+    result = json.loads(run(TAPER, *command, *settings, *steps))
     lines = [line for line in map(json.loads, log.read_text().splitlines()) if "ms" in line]
     return {
         "times_ms": [line["ms"] for line in lines],
@@ -76,8 +83,9 @@ def turn_of_peer(
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    folder = prepare(name, options.batch)
-    runtimes = ["taper", *options.peers]
+    model, quantizes = name.removesuffix("_qat"), name.endswith("_qat")
+    folder = prepare(model, options.batch)
+    runtimes = ["taper", *(peer for peer in options.peers if (peer == "torchao") == quantizes)]
     turns: dict[str, list[dict[str, Any]]] = {runtime: [] for runtime in runtimes}
     failures: dict[str, str] = {}
     for turn in range(options.rounds):
@@ -86,7 +94,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             print(f"{name}: round {turn + 1} of {options.rounds}: {runtime}", file=sys.stderr)
             try:
                 if runtime == "taper":
-                    turns[runtime].append(turn_of_taper(folder, options))
+                    turns[runtime].append(turn_of_taper(folder, options, quantizes))
                 elif runtime not in failures:
                     turns[runtime].append(turn_of_peer(runtime, folder, options))
             except RunError as error:
@@ -108,7 +116,8 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         if not abs(ours - theirs) <= TOLERANCE * abs(theirs):
             failures["taper"] = f"its first loss is {ours}, and eager's is {theirs}"
             del runs["taper"]
-    return {"case": name, "title": CASES[name].title, "runs": runs, "failures": failures}
+    title = CASES[model].title + ", QAT" * quantizes
+    return {"case": name, "title": title, "runs": runs, "failures": failures}
 
 
 def report(results: list[dict[str, Any]], options: argparse.Namespace) -> None:
@@ -116,10 +125,9 @@ def report(results: list[dict[str, Any]], options: argparse.Namespace) -> None:
     rows = [[f"A step at batch {options.batch}: ms (peak MiB)", *runtimes, "over the fastest"]]
     for result in results:
         runs, row = result["runs"], [result["title"]]
-        for entry in map(runs.get, runtimes):
-            row.append(
-                f"{entry['step_ms']:.0f} ({entry['peak_bytes'] >> 20})" if entry else "failed"
-            )
+        for runtime, entry in zip(runtimes, map(runs.get, runtimes), strict=True):
+            absent = "failed" if runtime in result["failures"] else ""
+            row.append(f"{entry['step_ms']:.0f} ({entry['peak_bytes'] >> 20})" if entry else absent)
         fastest = min((runs[peer]["step_ms"] for peer in options.peers if peer in runs), default=0)
         ours = runs.get("taper")
         rows.append([*row, f"{fastest / ours['step_ms']:.2f}x" if ours and fastest else ""])

@@ -30,6 +30,11 @@ def main() -> None:
     with np.load(folder / "data.npz") as arrays:
         columns = [channels_last(torch.from_numpy(array)) for array in arrays.values()]
     batches = list(zip(*(column.split(settings["batch"]) for column in columns), strict=True))
+    has_dropout = any(isinstance(layer, nn.Dropout) and layer.p for layer in model.modules())
+    if settings["peer"] == "torchao":
+        import torchao_peer  # here, or it would add to the other peers' memory
+
+        model = torchao_peer.prepared_to_train(model, batches[0][0])
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **settings["sgd"])
 
     def loss_of(*batch: Tensor) -> Tensor:
@@ -45,7 +50,6 @@ def main() -> None:
         optimizer.step()
         losses.append(loss.item())
         times_ms.append(1e3 * (time.perf_counter() - start))
-    has_dropout = any(isinstance(layer, nn.Dropout) and layer.p for layer in model.modules())
     result = {"times_ms": times_ms, "first_loss": losses[0], "has_dropout": has_dropout}
     print(json.dumps(result | {"peak_bytes": peak_bytes()}))
 

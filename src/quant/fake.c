@@ -80,7 +80,7 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
 }
 
 static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node *layer,
-                         Node *weight) {
+                          Node *weight) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     Point point = {(Grid *)grid, false};
     if (annotation->norm == NO_NODE)

@@ -4,7 +4,6 @@
 #include "graph/rewrite.h"
 #include "quant/quantizer.h"
 
-
 static const char block[] =
     "symbol s0 from 1 to 8 example 2\n"
     "%x = input \"x\" f32[s0, 4, 5, 5]\n"
@@ -101,7 +100,8 @@ TEST(evaluation_moves_nothing_and_gives_what_is_deployed) {
         Graph *graph = copy_of(arena, &given);
         quantizer_start_training(given.quantizer, graph);
         const Graph *fake = quantizer_fake(given.quantizer, graph, RANGES_COPIED);
-        const Graph *real = conversion_apply(conversion_create(arena, given.quantizer, graph), graph);
+        const Graph *real =
+            conversion_apply(conversion_create(arena, given.quantizer, graph), graph);
         assert_int_equal(fake->updates.count, 0);
         assert_int_equal(count_op(arena, real, OP_batch_norm), 0);
         assert_int_equal(count_op(arena, real, OP_fake_quantize), 0);

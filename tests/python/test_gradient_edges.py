@@ -97,23 +97,29 @@ def test_kinks_ties_and_poles(decomposed, tmp_path):
     assert_same_gradients(tmp_path, Points(cases), decomposed)
 
 
+class Rounded(nn.Module):
+    def __init__(self, weight, low, high):
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.observes, self.quantizes = (nn.Buffer(torch.tensor([on])) for on in (0, 1))
+        self.low, self.high, self.scale = (nn.Buffer(torch.tensor([x])) for x in (low, high, 1.0))
+        self.zero_point = nn.Buffer(torch.zeros(1, dtype=torch.int32))
+
+    def forward(self, x):
+        state = self.observes, self.quantizes, self.low, self.high, self.scale, self.zero_point
+        return x + torch.fused_moving_avg_obs_fake_quant(self.weight, *state, 0.1, 0, 15, 0)
+
+
 @both_forms
 def test_fake_quantization_passes_gradients_within_its_range(decomposed, tmp_path):
-    class Rounded(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(2 * torch.randn(40))
-            self.observes, self.quantizes = (nn.Buffer(torch.tensor([on])) for on in (0, 1))
-            self.low, self.high, self.scale = (
-                nn.Buffer(torch.tensor([x])) for x in (-1.0, 2.0, 1.0)
-            )
-            self.zero_point = nn.Buffer(torch.zeros(1, dtype=torch.int32))
+    assert_same_gradients(tmp_path, Rounded(2 * torch.randn(40), -1.0, 2.0), decomposed)
 
-        def forward(self, x):
-            state = self.observes, self.quantizes, self.low, self.high, self.scale, self.zero_point
-            return x + torch.fused_moving_avg_obs_fake_quant(self.weight, *state, 0.1, 0, 15, 0)
 
-    assert_same_gradients(tmp_path, Rounded(), decomposed)
+@pytest.mark.parametrize(("low", "high"), [(-3.0, 12.0), (-4.0, 11.0), (0.0, 15.0)])
+def test_fake_quantization_decides_at_the_last_tie(low, high, tmp_path):
+    ties = torch.tensor([low - 0.5, high + 0.5])
+    near = torch.cat([ties, ties.nextafter(ties - 1), ties.nextafter(ties + 1)])
+    assert_same_gradients(tmp_path, Rounded(near, low, high), False)
 
 
 BAGS = torch.tensor([[0, 1, 1], [3, 2, 1]])

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from helpers import both_forms, export, run_model
+from helpers import both_forms, export, run_model, taper
 from quantizing import (
     Quantizer,
     Residual,
@@ -17,6 +18,7 @@ from quantizing import (
     decibels,
     operator_of,
 )
+from training import save_arrays
 
 
 class Branches(nn.Module):
@@ -100,6 +102,18 @@ def test_weights_alone_need_no_data(tmp_path, bits, least):
     assert sum("weights alone" in note for note in Quantizer(path).notes()) == 4
 
 
+@pytest.mark.full
+def test_weights_alone_can_be_trained(tmp_path):
+    module, tokens = Language(), torch.randint(50, (2, 6))
+    path = export(module, tokens, tmp_path / "model.pt2")
+    options = {"weights_only": True, "weight_bits": 4, "freeze_observers_after": 10}
+    trainer = Trainer(Quantizer(path, **options), optimizer="adamw")
+    losses = [trainer.step(tokens, tokens) for _ in range(20)]
+    assert losses[-1] < losses[0] / 2
+    deployed = nn.functional.cross_entropy(trainer.save().module(tokens).mT, tokens)
+    assert trainer.step(tokens, tokens, rate=0) == pytest.approx(deployed.item(), rel=1e-4)
+
+
 def test_one_scale_for_a_whole_weight(tmp_path):
     module, x = Residual().eval(), batches(1)[0][0]
     converted = calibrated(module, x, tmp_path, per_tensor=True).save()
@@ -168,6 +182,41 @@ def test_training_resumes_to_the_same_bits(tmp_path):
     other = Trainer(calibrated(module, data[0][0], tmp_path, weight_bits=4, **options))
     with pytest.raises(TaperError, match="weight_bits '8'"):
         other.write("trainer_resume", "half.checkpoint")
+
+
+def test_validating_moves_no_observer(tmp_path):
+    (x, y), (other, labels) = batches(2, rows=8)
+    path = export(Residual(), x[:4], tmp_path / "model.pt2")
+    data = save_arrays(tmp_path / "train.npz", x=x, y=y)
+    far_off = save_arrays(tmp_path / "other.npz", x=100 * other, y=labels)
+    states = []
+    for flags in ((), ("--val", far_off)):
+        kept = tmp_path / f"{len(flags)}.checkpoint"
+        steps = (
+            "--batch",
+            4,
+            "--epochs",
+            2,
+            "--freeze-norms-after",
+            9,
+            "--freeze-observers-after",
+            9,
+        )
+        taper(
+            "quantize",
+            path,
+            "--data",
+            data,
+            "-o",
+            tmp_path / "int8.pt2",
+            "--checkpoint",
+            kept,
+            *steps,
+            *flags,
+        )
+        states.append(load_file(kept))
+    assert any("observer_" in name for name in states[0])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_useless_calibration_is_an_error(tmp_path):
