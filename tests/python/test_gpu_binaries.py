@@ -36,7 +36,7 @@ MODELS = {
     "resnet50": lambda: (torchvision.models.resnet50(), torch.randn(1, 3, 224, 224)),
     "bert": bert,
     "lstm": lambda: (torch.nn.LSTM(256, 512, 2, batch_first=True), torch.randn(8, 128, 256)),
-    "resnet18": lambda: (torchvision.models.resnet18(), torch.randn(16, 3, 224, 224)),
+    "resnet18": lambda: (torchvision.models.resnet18(), torch.randn(1, 3, 224, 224)),
     "small_resnet": lambda: (small_resnet(), torch.randn(1, 3, 32, 32)),
     "small_bert": lambda: bert(
         vocab_size=100,

@@ -1,5 +1,5 @@
 /* step_binary MODEL.pt2 TARGET FILE compiles the kernels of a classifier's step of
- * quantization-aware training, at its example's batch size. It needs no GPU. */
+ * quantization-aware training, at batch 16. It needs no GPU. */
 #include "base/file.h"
 #include "device/driver.h"
 #include "graph/signature.h"
@@ -20,6 +20,7 @@ static const Graph *step_of(Arena *arena, const Model *model) {
                             .quantizer = quantizer_create(arena, model, &quant)};
     CompileOptions on_cpu = {.device = device_find(arena, NULL, NULL), .threads = 1};
     Tensor input = type_resolve(&model->graph->inputs.items[0].node->type, NULL);
+    input.shape[0] = 16;
     input = tensor_create(arena, input.dtype, input.rank, input.shape);
     for (int64_t i = 0; i < tensor_count(&input); i++)
         tensor_set(&input, i, (double)(i % 13) / 6 - 1);
