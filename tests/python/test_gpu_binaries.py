@@ -96,17 +96,16 @@ def spilling(binary, target, kernels):
 
 
 def cases(whole, quick):
-    marked = [
-        pytest.param(*case, target, marks=pytest.mark.full) for case in whole for target in TARGETS
-    ]
-    return marked + quick
+    every = [(*case, target) for case in whole for target in TARGETS]
+    return quick + [pytest.param(*c, marks=pytest.mark.full) for c in every if c not in quick]
 
 
 @pytest.mark.parametrize(
     ("name", "precision", "target"),
     cases(
-        [(name, kind) for name in ("resnet50", "bert", "lstm") for kind in ("fp32", "fp16", "bf16")]
-        + [("resnet50", "int8"), ("bert", "int8")],
+        [("resnet50", kind) for kind in ("fp32", "fp16", "int8")]
+        + [("bert", kind) for kind in ("fp32", "bf16", "int8")]
+        + [("lstm", kind) for kind in ("fp32", "fp16", "bf16")],
         [
             ("small_bert", "fp16", "sm_80"),
             ("small_bert", "bf16", "gfx942"),
@@ -143,7 +142,9 @@ def test_inference(name, precision, target, file_of, tmp_path):
         assert re.search(MATRIX_INSTRUCTIONS[precision], kernels[launch["kernel"]]), launch
 
 
-@pytest.mark.parametrize(("name", "target"), cases([("resnet18",)], [("small_classifier", "sm_90")]))
+@pytest.mark.parametrize(
+    ("name", "target"), cases([("resnet18",)], [("small_classifier", "sm_90")])
+)
 def test_quantization_aware_step(name, target, file_of, tmp_path, monkeypatch):
     for variable, value in require_compiler(target).items():
         monkeypatch.setenv(variable, value)

@@ -12,6 +12,7 @@ enum {
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
     MOST_LINES = 128,
     DEEPEST = 512,
+    RUN_INSTRUCTIONS = 6, /* to find, load and store one; a border takes as many again */
     MOST_DEFAULT_STAGES = 4,
     MOST_DEFAULT_SPLITS = 256,
 };
@@ -56,7 +57,7 @@ static double multiply_cycles(const Tiling *t) {
 }
 
 typedef struct {
-    double cycles, registers;
+    double cycles, instructions, registers;
     bool direct;
 } Feeding;
 
@@ -71,25 +72,33 @@ static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
         all.cycles += s->crosses[i] ? runs * s->widths[i] * 4 / SHARED_BYTES : 0;
         double held = direct ? 0 : ceil(run_bytes / 4.);
         all.registers += ceil(runs / threads) * (1 + held + (load->access.border ? 2 : 0));
+        all.instructions += runs * (RUN_INSTRUCTIONS * (load->access.border ? 2 : 1) +
+                                    (s->crosses[i] ? s->widths[i] : 0));
         all.direct &= direct;
     }
     return all;
 }
 
-static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
-    const Gpu *gpu = s->gpu;
-    Feeding feeding = estimate_feeding(s, t, schedule->threads);
+/* How many blocks a unit holds at once. NVRTC was seen to give the plain tile three registers for
+ * each sum, as it reads ahead. */
+static double count_resident(const Gpu *gpu, const Tiling *t, int threads, double waiting) {
     double sums = tiling_sums(t) * dtype_info[t->sum].bytes / 4.;
+    double registers =
+        fmin((t->instruction ? 1.5 : 3) * sums + waiting + 32, gpu->thread_registers);
+    double blocks = fmin((double)gpu->unit_shared_bytes / tiling_bytes(t),
+                         gpu->unit_registers / registers / threads);
+    return fmax(floor(blocks), 1);
+}
+
+static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
+    Feeding feeding = estimate_feeding(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
     double results = (double)t->rows * t->columns * t->parts;
     double blocks =
         s->batch * ceil(s->rows / t->rows) * ceil(s->columns / t->columns) * schedule->splits;
-    double rounds = ceil(blocks / gpu->units);
-    double resident = fmax(floor(fmin((double)gpu->unit_shared_bytes / tiling_bytes(t),
-                                      gpu->unit_registers / (1.5 * sums + feeding.registers + 32) /
-                                          schedule->threads)),
-                           1);
-    double multiplying = multiply_cycles(t);
+    double rounds = ceil(blocks / s->gpu->units);
+    double resident = count_resident(s->gpu, t, schedule->threads, feeding.registers);
+    double multiplying = multiply_cycles(t) + feeding.instructions / MULTIPLIES;
     /* Fewer than eight waves of 32 leave the unit idle between dependent instructions. */
     double stalls = fmax(sqrt(256 / (schedule->threads * fmin(resident, rounds))), 1);
     double step =
