@@ -10,6 +10,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
 .PHONY: install deb python-build test-packages test-aarch64
+.PHONY: test-gpu gpu-check
 .NOTPARALLEL:
 
 all:
@@ -101,6 +102,15 @@ test-aarch64: test-build
 	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --full tests/python/test_aarch64.py
 	TAPER=build/aarch64/taper-emulated OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) \
 	    $(patsubst %,tests/python/test_%.py,operators conformance recurrent)
+
+test-gpu: test-build
+	JOBS=$(JOBS) scripts/test_gpu.sh
+
+gpu-check:
+	@scripts/install.sh build test
+	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON
+	cmake --build build -j $(JOBS) --target gpu_check
+	@echo "Copy build/gpu-check to a machine with a GPU and PyTorch, and run its check.py."
 
 conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \

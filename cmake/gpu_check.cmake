@@ -1,0 +1,20 @@
+# The target gpu_check makes the folder gpu-check, which can be moved to a machine with a GPU. It
+# carries every library but the C library, and its programs find them from their own place.
+set(gpu_check_folder ${CMAKE_BINARY_DIR}/gpu-check)
+add_executable(gpu_check_taper EXCLUDE_FROM_ALL $<TARGET_OBJECTS:command_objects>)
+add_executable(check_kernels EXCLUDE_FROM_ALL tests/c/tools/check_kernels.c)
+target_link_libraries(gpu_check_taper PRIVATE internal)
+target_link_libraries(check_kernels PRIVATE test_support)
+set_target_properties(gpu_check_taper PROPERTIES OUTPUT_NAME taper)
+set_target_properties(
+  gpu_check_taper check_kernels
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${gpu_check_folder} BUILD_RPATH "$ORIGIN/lib"
+             LINK_OPTIONS LINKER:--disable-new-dtags) # so that the path serves the libraries too
+
+add_custom_target(
+  gpu_check
+  COMMAND ${CMAKE_COMMAND} -E remove_directory lib
+  COMMAND ${CMAKE_COMMAND} -DSCRIPTS=${CMAKE_SOURCE_DIR}/bench/gpu_check -DFOLDER=${gpu_check_folder}
+          -P ${CMAKE_SOURCE_DIR}/cmake/gpu_check_files.cmake
+  WORKING_DIRECTORY ${gpu_check_folder}
+  DEPENDS gpu_check_taper check_kernels)

@@ -1,0 +1,11 @@
+# Copies into FOLDER the Python files in SCRIPTS, and the libraries that its programs need.
+file(GET_RUNTIME_DEPENDENCIES
+  EXECUTABLES ${FOLDER}/taper ${FOLDER}/check_kernels
+  RESOLVED_DEPENDENCIES_VAR libraries
+  PRE_EXCLUDE_REGEXES "^(ld-linux|lib(c|m|dl|rt|pthread)\\.so)")
+foreach(library ${libraries})
+  get_filename_component(name ${library} NAME)
+  configure_file(${library} ${FOLDER}/lib/${name} COPYONLY) # no links, which some copies lose
+endforeach()
+file(GLOB scripts ${SCRIPTS}/*.py)
+file(COPY ${scripts} DESTINATION ${FOLDER})

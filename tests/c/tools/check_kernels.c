@@ -1,0 +1,82 @@
+/* Holds one kind of kernel to the interpreter on a real device, for the GPU check.
+ * Usage: check_kernels TARGET KIND SEEDS, or with no argument to list the kinds. */
+#include "support/random_graphs.h"
+#include "support/trials.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define PRODUCT(dtype) \
+    "%0 = input \"a\" " dtype "[200, 384]\n" \
+    "%1 = weight \"b\" " dtype "[384, 136]\n" \
+    "%2 = matmul(%0, %1)\n"
+
+/* Random layers of a maker's, or one graph, or else random graphs. The plainest come first. */
+static const struct {
+    const char *name;
+    Maker *maker;
+    const char *text;
+} kinds[] = {
+    {"elementwise", NULL, "%0 = input \"x\" f32[1001]\n%1 = neg(%0)\n"},
+    {"matmul", make_matmul, NULL},
+    {"large-matmul-f32", NULL, PRODUCT("f32")},
+    {"large-matmul-f16", NULL, PRODUCT("f16")},
+    {"large-matmul-bf16", NULL, PRODUCT("bf16")},
+    {"int8-and-16-bit-layers", make_narrow_layer, NULL},
+    {"convolution", make_conv, NULL},
+    {"transposed-convolution", make_conv_transpose, NULL},
+    {"weight-gradient", make_correlate, NULL},
+    {"pooling", make_pool, NULL},
+    {"norms-and-softmax", make_norm, NULL},
+    {"long-sums", make_long_sum, NULL},
+    {"attention", make_attention, NULL},
+    {"rnn", make_rnn, NULL},
+    {"rnn-gradient", make_rnn_adjoint, NULL},
+    {"quantization", make_quantization, NULL},
+    {"gather-scatter-scan-sort", NULL,
+     "%0 = input \"x\" f32[37, 300]\n"
+     "%1 = input \"below 37\" i64[37]\n"
+     "%2 = gather(%0, %1)\n"
+     "%3 = scatter(%0, %0, %1) combine=add\n"
+     "%4 = scan(%0) axis=1 combine=add\n"
+     "%5 = argsort(%0) axis=1\n"
+     "output \"gather\" %2\noutput \"scatter\" %3\noutput \"scan\" %4\noutput \"sort\" %5\n"},
+    {"random-graphs", NULL, NULL},
+};
+
+static const char *target;
+static int kind, seed_count;
+
+TEST(kernels_agree_with_the_interpreter) {
+    Trials *trials = trials_create_on_gpu(
+        arena, &(CompileOptions){.device = device_find(arena, NULL, target), .threads = 1});
+    Seeds seeds = seeds_to_try(kinds[kind].text ? 1 : seed_count);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+        Arena *batch = trials_arena(trials);
+        trials_add(trials,
+                   kinds[kind].text    ? graph_of_text(batch, kinds[kind].text)
+                   : kinds[kind].maker ? random_layer(batch, seed, kinds[kind].maker)
+                                       : random_graph(batch, seed, false),
+                   seed);
+    }
+    trials_finish(trials);
+}
+
+int main(int count, char **arguments) {
+    if (count == 1) {
+        for (int i = 0; i < COUNT_OF(kinds); i++)
+            puts(kinds[i].name);
+        return 0;
+    }
+    while (count == 4 && kind < COUNT_OF(kinds) && !string_equal(kinds[kind].name, arguments[2]))
+        kind++;
+    if (count != 4 || kind == COUNT_OF(kinds)) {
+        fputs("Usage: check_kernels TARGET KIND SEEDS, or with no argument to list the kinds\n",
+              stderr);
+        return 2;
+    }
+    target = arguments[1];
+    seed_count = (int)strtol(arguments[3], NULL, 10);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(kernels_agree_with_the_interpreter)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
