@@ -51,6 +51,7 @@ test-build:
 	@scripts/install.sh build test gpu
 	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_WERROR=ON
 	cmake --build build -j $(JOBS)
+	cmake --build build --target gpu_check
 
 python-build: test-build
 	cmake -S . -B build --log-level=WARNING -DTAPER_PYTHON_PACKAGE=ON \

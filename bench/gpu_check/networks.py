@@ -35,7 +35,9 @@ class Block(nn.Module):
         nn.init.constant_(layers[-1].get_parameter("weight"), 0.25)
         self.body, self.relu = nn.Sequential(*layers), nn.ReLU()
         same = stride == 1 and inputs == self.outputs
-        self.shortcut = None if same else nn.Sequential(*convolution(inputs, self.outputs, 1, stride))
+        self.shortcut = (
+            None if same else nn.Sequential(*convolution(inputs, self.outputs, 1, stride))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.relu(self.body(x) + (x if self.shortcut is None else self.shortcut(x)))
@@ -49,7 +51,9 @@ def resnet(depths: tuple[int, ...], width: int, bottleneck: bool, side: int) -> 
             block = Block(inputs, width << stage, 2 if stage and not index else 1, bottleneck)
             layers.append(block)
             inputs = block.outputs
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, CLASSES))
+    model = nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, CLASSES)
+    )
     norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = 1.0

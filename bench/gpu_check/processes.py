@@ -37,7 +37,9 @@ def ended_at(process: subprocess.Popen[str], deadline: float) -> Iterator[None]:
 def describe_end(status: int) -> str:
     if status == -signal.SIGKILL:
         return "it ran out of time"
-    return f"it ended by {signal.Signals(-status).name}" if status < 0 else f"it ended with {status}"
+    return (
+        f"it ended by {signal.Signals(-status).name}" if status < 0 else f"it ended with {status}"
+    )
 
 
 def run(deadline: float, *words: object) -> tuple[int, str]:
@@ -81,10 +83,10 @@ class Worker:
 
     def prepare(self, deadline: float) -> None:
         settings = json.dumps(vars(self.options), default=str)
+        worker = sys.executable, "-B", str(FOLDER / "worker.py")
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-B", str(FOLDER / "worker.py"), settings]
-                + [self.runtime, self.name, *self.results],
+                [*worker, settings, self.runtime, self.name, *self.results],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

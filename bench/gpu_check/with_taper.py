@@ -137,7 +137,7 @@ class Qat(Case):
             *("quantize", self.path, "--data", self.folder / "data.npz", "--log", log),
             *("-o", self.folder / "int8.pt2", "--steps", steps, "--batch", batch, "--no-shuffle"),
             *("--optimizer", "sgd", "--lr", 0.01, "--schedule", "constant"),
-            *("--freeze-norms-after", steps, "--freeze-observers-after", steps, *flags),
+            *("--freeze-norms-after", steps + 1, "--freeze-observers-after", steps + 1, *flags),
             **variables,
         )
         lines = [json.loads(line) for line in log.read_text().splitlines()]

@@ -1,11 +1,16 @@
 """What the command says and writes for a GPU, whether or not there is one."""
 
+import json
+import os
+import shutil
 import struct
+import subprocess
+import sys
 
 import pytest
 
 from gpus import OPENCL, STAND_IN, require_compiler
-from helpers import taper, taper_json
+from helpers import TAPER, taper, taper_json
 from training import assert_says, export_perceptron
 
 NO_LIBRARIES = {"TAPER_GPU_LIBRARIES": "/no/folder"}
@@ -103,3 +108,54 @@ def test_a_cautious_run_waits_for_each_launch(model, tmp_path):
     log = (tmp_path / "log").read_text()
     assert log.count("call launch\n") == log.count("call launch\ncall synchronize\nkernel ") > 0
     assert "capture" not in log
+
+
+def run_gpu_check(folder, env, *flags):
+    """From a copy of the folder."""
+    moved = shutil.copytree(TAPER.with_name("gpu-check"), folder / "moved", symlinks=True)
+    assert sum(path.stat().st_size for path in moved.rglob("*")) < 40e6
+    libraries = subprocess.check_output(
+        ["ldd", moved / "taper", moved / "check_kernels"], text=True
+    )
+    outside = {
+        line.split()[0]
+        for line in libraries.splitlines()
+        if " => " in line and str(moved) not in line
+    }
+    assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
+    command = [sys.executable, moved / "check.py", "--small", "--jobs", "1", *flags]
+    result = subprocess.run(
+        command, cwd=folder, env=os.environ | env, capture_output=True, text=True
+    )
+    return result, json.loads((folder / "gpu-check-results" / "results.json").read_text())
+
+
+def test_the_gpu_check_passes_on_opencl(tmp_path):
+    flags = "--device opencl --kinds elementwise --models lstm --runtimes taper eager"
+    result, summary = run_gpu_check(tmp_path, OPENCL, *flags.split())
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert summary["kernels"] == {"elementwise": None}
+    times = summary["models"]["small lstm, fp16"]
+    assert times["taper"]["device_ms"] > 0 and times["eager"]["ms"] > 0
+
+
+def test_the_gpu_check_tells_what_failed(tmp_path):
+    """The stand-in's compiler is made to spoil tanh."""
+    wrapper = tmp_path / "bin" / "clang"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nexec {shutil.which("clang")} -Dtanhf=sinhf "$@"\n')
+    wrapper.chmod(0o755)
+    env = STAND_IN | {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+    env["TAPER_CACHE"] = str(tmp_path / "cache")
+    flags = "--device cuda --kinds elementwise rnn --models lstm --runtimes taper"
+    result, _ = run_gpu_check(tmp_path, env, *flags.split())
+    assert result.returncode == 1, result.stdout + result.stderr
+    words = (
+        "1 of 2 kinds",
+        "./check_kernels sm_80 rnn",
+        "differs from eager",
+        "layer 'lstm'",
+    )
+    assert [each for each in words if each not in result.stdout] == [], result.stdout
+    assert "KERNEL" in (tmp_path / "gpu-check-results" / "lstm-fp32-source.txt").read_text()
+    assert "= rnn(" in (tmp_path / "gpu-check-results" / "kernels-rnn.log").read_text()
