@@ -350,6 +350,7 @@ static void step_back(const Step *step, const Value weights[2], int64_t row, con
                       Scalar *u) {
     const Value *dy = &step->inputs[0], *w_hh = weights, *w_hr = weights + 1, *factors = dy + 3;
     Scalar *room = u + step->result->shape[2];
+    ensure(w_hh->data);
     Cell cell = (Cell)step->at->rnn.cell;
     int64_t gates = cell_gates(cell), hidden = factors->shape[2], shown = w_hh->shape[1];
     Scalar *to = step->result->data + row * step->result->shape[2], *dh = to + gates * hidden;

@@ -31,6 +31,7 @@ typedef struct {
 } Plan;
 
 static Value *value_of(const Plan *plan, const Node *node) {
+    ensure(node);
     return &plan->values[node->id];
 }
 
@@ -53,10 +54,8 @@ static bool rearranges(const Node *node) {
 }
 
 static bool is_embedding(const Plan *plan, const Node *node) {
-    if (node->op != OP_gather)
-        return false;
-    const Node *table = node->inputs[0];
-    return table->op == OP_weight && table->at->weight->role == WEIGHT_PARAMETER &&
+    const Node *table = node->op == OP_gather ? node->inputs[0] : NULL;
+    return table && table->op == OP_weight && table->at->weight->role == WEIGHT_PARAMETER &&
            rank_of(table) > 1 && plan->frozen[table->id];
 }
 
