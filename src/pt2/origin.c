@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "pt2/facts.h"
+#include "pt2/json_edit.h"
 
 #include <string.h>
 
@@ -31,6 +32,22 @@ Json *origin_program(Arena *arena, const Model *model) {
     if (!program)
         reject("%s: it has changed since it was loaded", model->path);
     return program;
+}
+
+/* A node's metadata has paths of the machine that exported it. */
+static bool drop_metadata(void *context, Json *object) {
+    (void)context;
+    json_remove(object, "metadata");
+    return true;
+}
+
+void origin_hash_calls(Arena *arena, const Model *model, Sha256 *hash) {
+    Arena *scratch = arena_create(arena);
+    Json *module = json_field(origin_program(scratch, model), "graph_module");
+    Json *nodes = json_field(json_field(module, "graph"), "nodes");
+    json_walk(nodes, drop_metadata, NULL);
+    sha256_add_string(hash, json_print(nodes).data);
+    arena_free(scratch);
 }
 
 Model *origin_reimport(Arena *arena, const Model *model, Json *program) {

@@ -2,6 +2,7 @@
 #ifndef TAPER_PT2_ORIGIN_H
 #define TAPER_PT2_ORIGIN_H
 
+#include "base/sha256.h"
 #include "graph/model.h"
 #include "pt2/layout.h"
 #include "pt2/meta.h"
@@ -22,6 +23,9 @@ typedef struct Origin {
 void origin_attach(Arena *arena, const Layout *layout, Model *model);
 /* A tree that the caller may change. */
 Json *origin_program(Arena *arena, const Model *model);
+/* Adds the file's operators and their arguments. Unlike the graph's text, they stay the same in
+ * every version of taper. */
+void origin_hash_calls(Arena *arena, const Model *model, Sha256 *hash);
 /* A copy of the model, with copies of its weights, whose graph is imported from `program`. */
 Model *origin_reimport(Arena *arena, const Model *model, Json *program);
 

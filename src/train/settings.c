@@ -2,7 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/sha256.h"
-#include "graph/print.h"
+#include "pt2/origin.h"
 #include "pt2/write.h"
 #include "quant/quantizer.h"
 
@@ -38,11 +38,7 @@ static Digest model_digest(Arena *arena, const Model *model) {
         sha256_add(&hash, &checksum, sizeof checksum);
         arena_free(scratch);
     }
-    Arena *scratch = arena_create(arena);
-    Text graph = text_start(scratch);
-    graph_print(&graph, model->graph);
-    sha256_add_string(&hash, graph.chars);
-    arena_free(scratch);
+    origin_hash_calls(arena, model, &hash);
     return sha256_finish(hash);
 }
 
