@@ -14,7 +14,7 @@ static bool can_see_through(const Fuser *fuser, const Node *pad) {
 }
 
 bool see_through_pad(Fuser *fuser, const Node *node) {
-    if (node->op != OP_pad || !fuser->has_borders || !can_see_through(fuser, node))
+    if (node->op != OP_pad || !fuser->for_gpu || !can_see_through(fuser, node))
         return false;
     const Node *x = node->inputs[0];
     FOR_EACH (wanted, entry_of(fuser, node)->requests) {

@@ -113,6 +113,20 @@ static Formula *expand_reduction(Fuser *fuser, const Node *node, const Request *
     return formula;
 }
 
+/* An RNN's state is rounded to 16 bits as it is loaded, which saves a launch at each step. */
+static const Node *round_when_loaded(Fuser *fuser, const Node *a, Request *wanted) {
+    const Entry *entry = entry_of(fuser, a);
+    if (!fuser->for_gpu || a->op != OP_cast || !is_half(dtype_of(a)) ||
+        dtype_of(a->inputs[0]) != F32 || entry->chain || entry->region->kind != REGION_LOOP)
+        return a;
+    Formula *rounded = formula_create(fuser, wanted->kernel, FORMULA_APPLY, dtype_of(a));
+    rounded->op = OP_cast;
+    rounded->operand_count = 1;
+    *wanted->slot = rounded;
+    wanted->slot = &rounded->operands[0];
+    return a->inputs[0];
+}
+
 static Formula *expand_contraction(Fuser *fuser, const Node *node, const Request *wanted) {
     const Node *a = node->inputs[0];
     Chain *chain = entry_of(fuser, node)->chain;
@@ -135,6 +149,7 @@ static Formula *expand_contraction(Fuser *fuser, const Node *node, const Request
         operand_of(product, wanted, shape_join(shape_join(batch, chain->depth), SHAPE(column)));
     left.must_load = right.must_load = true;
     right.padded = width.constant;
+    a = round_when_loaded(fuser, a, &left);
     request(fuser, a, left);
     request(fuser, node->inputs[1], right);
     return product;

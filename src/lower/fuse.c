@@ -332,7 +332,7 @@ Lowered *lower(const Graph *original, Target target) {
                    facts_create(scratch, graph, graph),
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
                    .lowered = NEW(arena, Lowered),
-                   .has_borders = target.device->gpu};
+                   .for_gpu = target.device->gpu};
     fuser.lowered->pool = graph->pool;
     fuser.lowered->layers = spans;
     const int *uses = graph_count_uses(scratch, graph, NULL);

@@ -60,7 +60,7 @@ typedef struct {
     LIST(Region *) branches;
     Kernels kernels;
     Lowered *lowered;
-    bool has_borders; /* loads may skip what a pad would add */
+    bool for_gpu; /* where it pays to save a launch by more work at each load */
 } Fuser;
 
 static inline Entry *entry_of(const Fuser *fuser, const Node *node) {

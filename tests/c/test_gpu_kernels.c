@@ -177,18 +177,30 @@ static const char *const aligned_graphs[] = {
     "%1 = softmax(%0) axis=1\n"
     "%2 = max(%0) axes=[0, 1]\n"
     "output \"a\" %1\noutput \"b\" %2\n",
+    /* Transpositions, of whole patches and of parts */
+    "symbol s0 from 1 to 40 example 37\n"
+    "%0 = input \"x\" f32[2, 20, s0]\n"
+    "%1 = input \"y\" i16[32, 40]\n"
+    "%2 = permute(%0) order=[0, 2, 1]\n"
+    "%3 = permute(%1) order=[1, 0]\n"
+    "output \"a\" %2\noutput \"b\" %3\n",
     /* Attention over several tiles of keys */
     "%0 = input \"q\" bf16[1, 2, 9, 8]\n"
     "%1 = input \"k\" bf16[1, 1, 70, 8]\n"
     "%2 = attention(%0, %1, %1) scale=0.25\n",
     "%0 = input \"q\" f32[1, 1, 36, 4]\n"
     "%1 = attention(%0, %0, %0) scale=0.5 causal=true\n",
-    /* An LSTM's steps */
+    /* An RNN's steps, also with a state that is rounded as it is loaded */
     "%0 = input \"x\" f32[2, 4, 8]\n"
     "%1 = input \"h\" f32[4, 16]\n"
     "%2 = weight \"w_ih\" f32[64, 8]\n"
     "%3 = weight \"w_hh\" f32[64, 16]\n"
     "%4 = rnn(%0, %1, %1, %2, %3, _, _, _) cell=lstm\n",
+    "%0 = input \"x\" f32[3, 5, 8]\n"
+    "%1 = input \"h\" f32[5, 16]\n"
+    "%2 = weight \"w_ih\" f32[48, 8]\n"
+    "%3 = weight \"w_hh\" f32[48, 16]\n"
+    "%4 = rnn(%0, %1, _, %2, %3, _, _, _) cell=gru operands=f16\n",
     /* A scatter with repeated indices, a gather, a scan and a sort */
     "%0 = input \"x\" f32[5, 8]\n"
     "%1 = input \"below 5\" i64[70]\n"

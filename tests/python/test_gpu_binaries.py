@@ -1,6 +1,7 @@
-"""Whole models through the vendors' compilers: no spills, and matrix instructions where due."""
+"""What the vendors' compilers make of kernels: spills, matrix instructions, each knob's mark."""
 
 import functools
+import os
 import re
 import subprocess
 
@@ -67,8 +68,10 @@ def file_of(tmp_path_factory):
     return make
 
 
-def output_of(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+def output_of(*command, env=None):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def kernels_in(binary, target):
@@ -145,11 +148,54 @@ def test_inference(name, precision, target, file_of, tmp_path):
 @pytest.mark.parametrize(
     ("name", "target"), cases([("resnet18",)], [("small_classifier", "sm_90")])
 )
-def test_quantization_aware_step(name, target, file_of, tmp_path, monkeypatch):
-    for variable, value in require_compiler(target).items():
-        monkeypatch.setenv(variable, value)
-    binary = tmp_path / "step"
-    listing = output_of(TAPER.with_name("step_binary"), file_of(name), target, binary)
+def test_quantization_aware_step(name, target, file_of, tmp_path):
+    tool, binary = TAPER.with_name("step_binary"), tmp_path / "step"
+    listing = output_of(tool, file_of(name), target, binary, env=require_compiler(target))
     kernels = kernels_in(binary, target)
     assert set(kernels) == set(map(int, re.findall(r"^kernel_(\d+)", listing, re.M)))
     assert spilling(binary, target, kernels) == []
+
+
+def tile_code(target, binary, **changes):
+    """The instructions of a float16 product whose threads have 64 sums each."""
+    threads = 128 if target.startswith("sm_") else 64
+    fields = {"rows": 128, "columns": threads // 2, "depth": 32, "threads": threads}
+    fields |= {"stages": 2, "splits": 1}
+    words = [f"{name}={value}" for name, value in (fields | changes).items()]
+    output_of(TAPER.with_name("tile_binary"), target, binary, *words, env=require_compiler(target))
+    return kernels_in(binary, target)
+
+
+def registers_of(binary):
+    notes = output_of(require_program("llvm-readelf-19"), "--notes", binary)
+    return int(re.search(r"\.vgpr_count: +(\d+)", notes)[1])
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
+def test_mfma_knobs_reach_the_machine_code(target, tmp_path):
+    for side, shape in ((16, "16x16x16"), (32, "32x32x8")):
+        for kpack, read in ((1, "b64"), (2, "b128")):
+            code = tile_code(target, tmp_path / "tile", matrix_instr_nonkdim=side, kpack=kpack)[0]
+            assert set(re.findall(r"v_mfma_f32_(\d+x\d+x\d+)", code)) == {shape}
+            before_the_epilogue = code[: code.rindex("v_mfma")]
+            assert set(re.findall(r"ds_read\w*_(b\d+)", before_the_epilogue)) == {read}
+
+
+@pytest.mark.parametrize(("target", "waves", "budget"), [("gfx942", 8, 64), ("gfx1100", 16, 96)])
+def test_waves_per_eu_sets_the_register_budget(target, waves, budget, tmp_path):
+    tile = {"columns": 128, "threads": 256, "stages": 1, "depth": 16, "kpack": 1}
+    tile_code(target, tmp_path / "free", **tile)
+    tile_code(target, tmp_path / "bound", waves_per_eu=waves, **tile)
+    assert registers_of(tmp_path / "bound") <= budget < registers_of(tmp_path / "free")
+
+
+def test_common_knobs_reach_the_machine_code(tmp_path):
+    def code(**changes):
+        return tile_code("sm_90", tmp_path / "tile", **changes)
+
+    usual = code()[0]
+    products = usual.count("HMMA")
+    assert code(rows=64)[0].count("HMMA") == code(threads=256)[0].count("HMMA") == products // 2
+    assert "DEPBAR.LE SB0, 0x0" in usual and "DEPBAR.LE SB0, 0x1" in code(stages=3)[0]
+    assert ".128 [" in usual and not re.search(r"LDG\S*\.128", code(vector=2)[0])
+    assert len(code(splits=2)) == 2

@@ -9,19 +9,22 @@ enum { SECTOR_BYTES = 32 };
 Feed gpu_feed(Writer *w, const Tile *tile, int number) {
     const Contraction *c = tile->contraction;
     const Tiling *t = tile->tiling;
+    const Formula *operand = c->products[number ? number - 1 : 0]->operands[number > 0];
     Feed feed = {tile,
-                 c->products[number ? number - 1 : 0]->operands[number > 0],
+                 unrounded(operand),
                  number ? c->columns : c->rows,
                  number ? tile->first_column : tile->first_row,
                  number ? t->columns : t->rows,
                  number ? (t->rows + (number - 1) * t->columns) * t->pitch : 0,
+                 operand->dtype,
                  t->held[number > 0],
                  .runs = fresh_name(w->coder, 'q')};
     const Access *access = &feed.load->access;
     feed.along_depth = gpu_stride(access, c->depth) <= gpu_stride(access, feed.side);
     int most = (int)min_int(w->schedule->vector, feed.along_depth ? t->depth : feed.lines);
     feed.width = gpu_access_width(w->kernel, access, feed.along_depth ? c->depth : feed.side, most);
-    feed.direct = feed.along_depth && gpu_copies_directly(w->gpu, feed.load, feed.held, feed.width);
+    feed.direct = feed.along_depth && operand == feed.load &&
+                  gpu_copies_directly(w->gpu, feed.load, feed.held, feed.width);
     return feed;
 }
 
@@ -149,11 +152,12 @@ void gpu_feed_fetch(Writer *w, const Feed *feed, const char *step, bool whole, c
 
 /* Stores `width` of the run's elements, which then adjoin, in the dtype that the tile holds. */
 static void deposit_piece(Writer *w, const Feed *feed, const char *stage, int first, int width) {
-    DType dtype = feed->load->dtype;
+    DType dtype = feed->operand;
     const char *type = gpu_run_type(w, feed->held, width), *piece = fresh_name(w->coder, 'r');
     emit(w->coder, "%s %s;", type, piece);
     for (int i = 0; i < width; i++) {
         const char *element = waiting_element(w, feed, "run", first + i);
+        element = dtype == feed->load->dtype ? element : gpu_narrow(w, dtype, element);
         emit(w->coder, "%s = %s;", gpu_element(w, piece, width, i),
              dtype == feed->held ? element : gpu_widen(w, dtype, element));
     }
@@ -168,7 +172,7 @@ void gpu_feed_deposit(Writer *w, const Feed *feed, const char *stage) {
                              ACCESS_BYTES / dtype_info[feed->held].bytes);
     open_turns(w, feed);
     emit(w->coder, "const %s run = %s[turn];", type, feed->runs);
-    if (width == feed->width && feed->load->dtype == feed->held)
+    if (width == feed->width && feed->load->dtype == feed->held && feed->operand == feed->held)
         emit(w->coder, "*(LOCAL %s *)(%s) = run;", type, place_in_stage(w, feed, stage, 0));
     else
         for (int first = 0; first < feed->width; first += width)

@@ -166,12 +166,6 @@ const char *gpu_value(Writer *w, const Formula *formula, Strand strand, int lane
     return name;
 }
 
-/* The store itself rounds to 16 bits. */
-static const Formula *unrounded(const Formula *value) {
-    bool rounds = value->kind == FORMULA_APPLY && value->op == OP_cast && is_half(value->dtype);
-    return rounds && value->operands[0]->dtype == F32 ? value->operands[0] : value;
-}
-
 static void store_lanes(Writer *w, const Store *store, Strand strand, int first, int width) {
     DType dtype = store->access.buffer->dtype;
     const char *run = fresh_name(w->coder, 'r');

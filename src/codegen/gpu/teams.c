@@ -24,10 +24,40 @@ Strand gpu_deal(Writer *w, Variables items, int width) {
     return gpu_place(w, gpu_origin(w), items, item, width);
 }
 
+/* For a transposition. Neighbouring threads take a patch of two axes, so that both their loads and
+ * their stores use whole sectors of memory. */
+static Strand deal_patches(Writer *w, int axis, int width) {
+    enum { PATCH_ROWS = 8, PATCH_COLUMNS = 16 };
+    const Kernel *kernel = w->kernel;
+    Variables inner = VARIABLE(innermost_of(kernel->axes));
+    Variables others = kernel->axes & ~inner & ~VARIABLE(axis);
+    int across = PATCH_COLUMNS / width, threads = w->schedule->threads;
+    Expr columns = expr_div(kernel_count(kernel, inner), fixed(width)),
+         rows = kernel->extents[axis];
+    Expr wide = expr_ceil_div(columns, fixed(across)),
+         tall = expr_ceil_div(rows, fixed(PATCH_ROWS));
+    Expr count = kernel_count(kernel, others);
+    Expr all = expr_times(expr_mul(expr_mul(wide, tall), count), (int64_t)across * PATCH_ROWS);
+    w->blocks = expr_ceil_div(all, fixed(threads));
+    gpu_define_index(w, GPU_DEPTH, all, "(idx)block * %d + thread", threads);
+    const char *x = gpu_spell(w, wide), *y = gpu_spell(w, tall);
+    emit(w->coder, "const idx patch = i%d / %d;", GPU_DEPTH, across * PATCH_ROWS);
+    Expr column = gpu_define_index(w, GPU_COLUMN, columns, "patch %% (%s) * %d + i%d %% %d", x,
+                                   across, GPU_DEPTH, across);
+    Expr row = gpu_define_index(w, GPU_ROW, rows, "patch / (%s) %% (%s) * %d + i%d / %d %% %d", x,
+                                y, PATCH_ROWS, GPU_DEPTH, across, PATCH_ROWS);
+    Expr item = gpu_define_index(w, GPU_ITEM, count, "patch / (%s) / (%s)", x, y);
+    emit(w->coder, "const int active = i%d < %s && i%d < %s && i%d < %s;", GPU_COLUMN,
+         gpu_spell(w, columns), GPU_ROW, gpu_spell(w, rows), GPU_ITEM, gpu_spell(w, count));
+    Strand strand =
+        gpu_place(w, gpu_place(w, gpu_origin(w), others, item, 1), VARIABLE(axis), row, 1);
+    return gpu_place(w, strand, inner, column, width);
+}
+
 /* Nothing is hoisted out of it, since an idle team's item does not exist. */
 void gpu_open_active(Writer *w, const char *condition) {
-    scope_open(w->coder, VARIABLE(GPU_ITEM), "if (active%s%s) {", condition ? " && " : "",
-               condition ? condition : "");
+    scope_open(w->coder, VARIABLE(GPU_ITEM) | VARIABLE(GPU_ROW) | VARIABLE(GPU_COLUMN),
+               "if (active%s%s) {", condition ? " && " : "", condition ? condition : "");
 }
 
 typedef struct {
@@ -80,8 +110,9 @@ void gpu_write_teams(Writer *w) {
     const GpuSchedule *schedule = w->schedule;
     Variables items = gpu_items(kernel), trailing = kernel->axes & ~items;
     bool runs_of_items = !trailing && (schedule->team == 1 || schedule->interleaved);
-    Strand item =
-        gpu_deal(w, items, runs_of_items ? gpu_run_width(kernel, items, schedule->vector) : 1);
+    int width = runs_of_items ? gpu_run_width(kernel, items, schedule->vector) : 1;
+    int transposed = schedule->team == 1 ? gpu_transposed_axis(kernel) : -1;
+    Strand item = transposed < 0 ? gpu_deal(w, items, width) : deal_patches(w, transposed, width);
     Map levels = map_start(w->arena);
     for (int level = 1, deepest = 1; level <= deepest; level++) {
         FOR_EACH (formula, kernel->formulas) {

@@ -36,7 +36,7 @@ static void survey_operands(Search *s) {
     s->columns = fmax(kernel_trips(s->kernel, c->columns), 1);
     s->depth = fmax(kernel_trips(s->kernel, c->depth), 1);
     for (int i = 0; i < 2; i++) {
-        const Access *access = &c->products[0]->operands[i]->access;
+        const Access *access = &unrounded(c->products[0]->operands[i])->access;
         Variables side = i ? c->columns : c->rows;
         s->crosses[i] = gpu_stride(access, c->depth) > gpu_stride(access, side);
         s->widths[i] =
@@ -64,7 +64,7 @@ typedef struct {
 static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
     Feeding all = {.direct = true};
     for (int i = 0; i < 2; i++) {
-        const Formula *load = s->contraction.products[0]->operands[i];
+        const Formula *load = unrounded(s->contraction.products[0]->operands[i]);
         int run_bytes = s->widths[i] * dtype_info[load->dtype].bytes;
         double runs = (double)(i ? t->columns * t->parts : t->rows) * t->depth / s->widths[i];
         bool direct = !s->crosses[i] && gpu_copies_directly(s->gpu, load, t->held[i], s->widths[i]);

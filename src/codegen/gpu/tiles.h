@@ -18,14 +18,14 @@ typedef struct {
 typedef struct {
     const Tile *tile;
     const Formula *load;
-    Variables side;    /* its rows or columns */
-    const char *first; /* of those in the tile */
-    int lines, offset; /* how many the tile has, and where they lie in a stage */
-    DType held;
-    bool along_depth; /* its runs go, and not along its side */
-    bool direct;      /* it is copied without passing through registers */
-    int width;        /* of a run */
-    const char *runs; /* the registers that they wait in */
+    Variables side;      /* its rows or columns */
+    const char *first;   /* of those in the tile */
+    int lines, offset;   /* how many the tile has, and where they lie in a stage */
+    DType operand, held; /* as the product takes it, and in shared memory */
+    bool along_depth;    /* its runs go, and not along its side */
+    bool direct;         /* it is copied without passing through registers */
+    int width;           /* of a run */
+    const char *runs;    /* the registers that they wait in */
 } Feed;
 
 /* feeds.c */

@@ -14,7 +14,8 @@ enum {
 
 static DType operand_dtype(const Formula *product, int side) {
     /* Attention's weights take the values' dtype. */
-    return product->operands[product->operands[side]->kind == FORMULA_LOAD ? side : 1]->dtype;
+    return product->operands[unrounded(product->operands[side])->kind == FORMULA_LOAD ? side : 1]
+        ->dtype;
 }
 
 const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product, int rows) {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool is_plain_load(const Formula *formula) {
-    return formula->kind == FORMULA_LOAD && !formula->access.lookup_count;
+static bool is_plain_load(const Formula *operand) {
+    return unrounded(operand)->kind == FORMULA_LOAD && !unrounded(operand)->access.lookup_count;
 }
 
 static bool same_border(const Border *a, const Border *b) {
@@ -18,10 +18,12 @@ static bool same_border(const Border *a, const Border *b) {
 }
 
 static bool is_sibling(const Formula *first, const Formula *other) {
-    const Access *a = &first->operands[0]->access, *b = &other->operands[0]->access;
+    const Access *a = &unrounded(first->operands[0])->access,
+                 *b = &unrounded(other->operands[0])->access;
     return first->over == other->over && a->buffer == b->buffer &&
            expr_same(a->offset, b->offset) && same_border(a->border, b->border) &&
-           first->dtype == other->dtype && first->operands[1]->dtype == other->operands[1]->dtype &&
+           first->dtype == other->dtype && first->operands[0]->dtype == other->operands[0]->dtype &&
+           first->operands[1]->dtype == other->operands[1]->dtype &&
            first->operands[1]->variables == other->operands[1]->variables;
 }
 
@@ -81,6 +83,24 @@ Variables gpu_items(const Kernel *kernel) {
             !keeps_apart(&kernel->stores.items[0]->access, axis))
             items &= ~VARIABLE(axis);
     return items;
+}
+
+int gpu_transposed_axis(const Kernel *kernel) {
+    enum { FAR = 32, SHORTEST = 8 };
+    int found = -1;
+    FOR_EACH (item, kernel->formulas) {
+        const Formula *load = *item;
+        if (is_reduction(load))
+            return -1;
+        int64_t stride = gpu_stride(&load->access, kernel->axes);
+        if (load->variables != kernel->axes || stride < FAR || stride == INT64_MAX)
+            continue;
+        for (int axis = 0; axis < kernel->variable_count; axis++)
+            if (gpu_stride(&load->access, kernel->axes & VARIABLE(axis)) == 1 &&
+                expr_hint(kernel->extents[axis]) >= SHORTEST)
+                found = axis;
+    }
+    return kernel->kind == KERNEL_MAP && !kernel->row_axes ? found : -1;
 }
 
 bool gpu_is_shared(const Kernel *kernel, const Formula *formula) {

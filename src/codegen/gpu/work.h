@@ -37,11 +37,20 @@ static inline int innermost_of(Variables set) {
     return MAX_VARIABLES - 1 - __builtin_clzll(set);
 }
 
+/* Where a value is stored as 16 bits, or an operand so held, it is rounded on the way. */
+static inline const Formula *unrounded(const Formula *value) {
+    bool rounds = value->kind == FORMULA_APPLY && value->op == OP_cast && is_half(value->dtype);
+    return rounds && value->operands[0]->dtype == F32 ? value->operands[0] : value;
+}
+
 /* work.c */
 bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction);
 Attention gpu_find_attention(const Kernel *kernel);
 /* The axes of which each value goes to one team. */
 Variables gpu_items(const Kernel *kernel);
+/* If a map without reductions has a load that goes far at each step along its innermost axis, the
+ * axis along which that load adjoins; or else -1. */
+int gpu_transposed_axis(const Kernel *kernel);
 /* Whether a team computes the reduction together, and not each thread where it needs it. */
 bool gpu_is_shared(const Kernel *kernel, const Formula *formula);
 bool gpu_can_split(const Kernel *kernel);
