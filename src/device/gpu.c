@@ -31,8 +31,8 @@ typedef struct {
     }
 
 /* hiprtc's own header would take most of a compilation's time. */
-#define AMD_FLAGS(name) \
-    { "--offload-arch=" name, "-O3", "-ffp-contract=off", "--hiprtc-no-builtin-header", "-w" }
+#define AMD_FLAGS(architecture) \
+    { architecture, "-O3", "-ffp-contract=off", "--hiprtc-no-builtin-header", "-w" }
 
 /* An OpenCL device gets what every one of version 1.2 has in practice. */
 // clang-format off
@@ -46,11 +46,11 @@ static const GpuTarget gpu_targets[] = {
     NVIDIA("sm_103", "Blackwell: B300",         148, 228, 126),
     NVIDIA("sm_120", "Blackwell: RTX 50",       170, 100,  96),
     NVIDIA("sm_121", "Blackwell: GB10",          48, 100,  24),
-    {"hip", "gfx90a",  "CDNA 2: MI200",   8, AMD_FLAGS("gfx90a"),
+    {"hip", "gfx90a",  "CDNA 2: MI200",   8, AMD_FLAGS("--offload-arch=gfx90a"),
      {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 104, 8, cdna2, COUNT_OF(cdna2), false}},
-    {"hip", "gfx942",  "CDNA 3: MI300",   4, AMD_FLAGS("gfx942"),
+    {"hip", "gfx942",  "CDNA 3: MI300",   4, AMD_FLAGS("--offload-arch=gfx942"),
      {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 304, 8, cdna3, COUNT_OF(cdna3), false}},
-    {"hip", "gfx1100", "RDNA 3: RX 7900", 6, AMD_FLAGS("gfx1100"),
+    {"hip", "gfx1100", "RDNA 3: RX 7900", 6, AMD_FLAGS("--offload-arch=gfx1100"),
      {DIALECT_HIP, 32, 1024, 64 << 10, 128 << 10, 256, 192 << 10, 48, 16, NULL, 0, false}},
     {"opencl", "opencl", "OpenCL 1.2",    2, {"-cl-std=CL1.2", "-w"},
      {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, 0, NULL, 0, false}},

@@ -100,6 +100,7 @@ const Device *gpu_of_target(Arena *arena, const Device *row) {
 
 const Device *gpu_of_kind(Arena *arena, const char *kind) {
     DeviceList rows = rows_of_kind(arena, kind);
+    ensure(rows.items);
     Search search = search_for(arena, rows.items[0]);
     if (rows.count == 1) /* its source can be printed even so */
         return device_for(&search, rows.items[0]);
