@@ -3,7 +3,7 @@
 # with a user's.
 set(abi_version 1) # Changes only if a program linked with an older release would break.
 
-set(api_objects "$<FILTER:$<TARGET_OBJECTS:objects>,INCLUDE,objects.dir/src/api/>")
+set(api_objects "$<FILTER:$<TARGET_OBJECTS:objects>,INCLUDE,/src/api/[^/]*[.]c[.]o>")
 add_custom_command(
   OUTPUT library.o
   COMMAND ${CMAKE_LINKER} -r -o library-open.o "${api_objects}" $<TARGET_FILE:internal>
