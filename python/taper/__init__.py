@@ -20,6 +20,5 @@ __all__ = [
 ]
 __version__: str = _native.version
 
-# Tracebacks, pickles and warning filters then use the public names.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+# So that tracebacks show the public names.
+Error.__module__ = UnsupportedError.__module__ = Note.__module__ = __name__

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from taper._errors import Error, UnsupportedError, note
-from taper._sources import make_options
+from taper._model import run_options
 from taper._subgraph import Compiled, Signature, refuse_call
 
 Runner = Callable[..., Sequence[Any]]
@@ -101,7 +101,7 @@ def compile_graph(
     """The options are those of `load`, and `freezing`."""
     options = dict(options or {})
     freezing = bool(options.pop("freezing", False))
-    make_options(options)  # a slip is then an error at once
+    run_options(options)  # so that a slip is an error, and no reason to run in eager
     try:
         refuse_call(module, examples)
     except UnsupportedError as error:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from taper import _native
 from taper._arrays import Allocator, borrow, is_tensor, new_arrays, new_tensors
 from taper._errors import note
-from taper._sources import Path, Port, Source, make_options
+from taper._sources import (
+    QUANTIZING_OPTIONS,
+    TRAINING_OPTIONS,
+    Path,
+    Port,
+    Source,
+    make_options,
+    refuse_options,
+)
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -76,10 +84,16 @@ class Model:
         return f"<taper.Model ({inputs}) -> ({outputs})>"
 
 
+def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:
+    refuse_options(options, QUANTIZING_OPTIONS, "taper.quantize")
+    refuse_options(options, TRAINING_OPTIONS, "taper.train")
+    return make_options(options)
+
+
 def load(model: Path | ExportedProgram, **options: object) -> Model:
     """Compiles a .pt2 file or an ExportedProgram in eval mode, or opens a folder that
     `taper compile` wrote. The options are those of taper.h, such as `threads=4`."""
-    settings = make_options(options)
+    settings = run_options(options)
     source = Source(model)
     program = _native.program_create(source.handle, settings)
     for text in _native.program_notes(program):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from taper import _native
 from taper._data import Data, require_counts
 from taper._errors import note
-from taper._sources import Path, Source, make_options
+from taper._sources import TRAINING_OPTIONS, Path, Source, make_options, refuse_options
 from taper._training import Job, Plan, Report, check_request, default_rate
 
 if TYPE_CHECKING:
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 # These defaults are the command's, and a test holds the two to the same results.
 CALIBRATION_SAMPLES, CALIBRATION_SAMPLES_FOR_TRAINING = 1024, 256
 RATES = {"adamw": 1e-4, "sgd": 1e-3}
-
-TRAINING_OPTIONS = (
-    *("loss", "label_smoothing", "ignore_index", "optimizer", "momentum", "weight_decay", "clip"),
-    *("freeze", "freeze_norms", "freeze_norms_after", "freeze_observers_after", "like_torchao"),
-)
 
 
 def start(source: Source, settings: _native.OptionsHandle) -> _native.QuantizerHandle:
@@ -78,10 +73,9 @@ def quantize(
     options = check_request(output, options)
     require_counts(calibration_samples=calibration_samples)
     trains = epochs is not None or steps is not None
-    unheeded = [name for name in TRAINING_OPTIONS if name in options]
-    unheeded += ["lr"] * (lr is not None) + ["warmup"] * bool(warmup)
-    if unheeded and not trains:
-        raise TypeError(f"{unheeded[0]} goes with training: give epochs or steps")
+    if not trains:
+        given = options | {"lr": lr, "warmup": warmup or None}
+        refuse_options(given, ("lr", "warmup", *TRAINING_OPTIONS), "training: give epochs or steps")
     if os.fspath(output).endswith(".safetensors"):
         raise ValueError("a quantized model is a new program, so the output must be a .pt2 file")
     if data is None and options.get("weights_only") and not trains:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +15,16 @@ Path: TypeAlias = str | os.PathLike[str]
 
 DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 DLPACK_BOOL = 6
+
+# The library ignores an option that is not for the work at hand, which would hide a slip.
+QAT_OPTIONS = ("freeze_norms_after", "freeze_observers_after", "like_torchao")
+TRAINING_OPTIONS = (
+    *("loss", "label_smoothing", "ignore_index", "optimizer", "momentum", "weight_decay", "clip"),
+    *("freeze", "freeze_norms", "classes", *QAT_OPTIONS),
+)
+QUANTIZING_OPTIONS = (
+    *("preset", "observer", "weight_bits", "per_tensor", "weights_only", "skip", *QAT_OPTIONS),
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,12 @@ def option_text(value: Any, nested: bool = False) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def refuse_options(options: Mapping[str, object], names: Iterable[str], advice: str) -> None:
+    for name in names:
+        if options.get(name) is not None:
+            raise TypeError(f"{name} goes with {advice}")
 
 
 def make_options(keywords: Mapping[str, object]) -> _native.OptionsHandle:

@@ -13,7 +13,7 @@ from taper import _native
 from taper._arrays import borrow, converted, dtype_name
 from taper._data import Batch, Data, require_counts, unpack
 from taper._errors import Error, note
-from taper._sources import Path, Source, is_module, make_options
+from taper._sources import QUANTIZING_OPTIONS, Path, Source, is_module, make_options, refuse_options
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -179,6 +179,7 @@ def train(
     other keywords mean what the flags of `taper train` do.
     """
     options = check_request(output, options)
+    refuse_options(options, QUANTIZING_OPTIONS, "taper.quantize")
     batches = Data(data, batch, shuffle, seed)
     plan = Plan(batches, epochs, steps, schedule, warmup)
     job = Job(model, batches, trains=True)

@@ -24,7 +24,7 @@ def run(*command, status=0, **options):
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace", **options
     )
-    assert result.returncode == status, result.stdout[-2000:] + result.stderr
+    assert result.returncode == status, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stderr if status else result.stdout
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+import helpers
 import taper
 from helpers import assert_all_close, assert_close, export, run_eager
 from installing import run
@@ -151,8 +152,19 @@ def test_a_wrong_model_or_option_raises(path, tmp_path):
         load_module(Singular(), torch.randn(3, 3))
     with pytest.raises(taper.Error, match="unknown option 'thread'"):
         taper.load(path, thread=2)
+    with pytest.raises(TypeError, match=r"weights_only goes with taper\.quantize"):
+        taper.load(path, weights_only=True)
     with pytest.raises(TypeError, match=r"torch\.export\.export"):
         taper.load(perceptron())
+
+
+def test_a_compiled_folder_needs_no_compiler(path, tmp_path, monkeypatch):
+    helpers.taper("compile", path, "-o", tmp_path / "compiled")
+    monkeypatch.setenv("TAPER_CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("TAPER_CACHE", str(tmp_path / "empty"))
+    model, x = taper.load(tmp_path / "compiled"), torch.randn(5, 6)
+    assert model.inputs == (taper.Port("input", "float32", (None, 6)),)
+    assert_close(model(x), expected_for(x))
 
 
 def test_notes_are_warnings_at_the_callers_line():

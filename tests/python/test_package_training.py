@@ -139,6 +139,7 @@ def test_wrong_requests_write_nothing(path, xy, tmp_path):
         (taper.train, once(), {"epochs": 2}, ValueError, "only once"),
         (taper.train, once(), {"schedule": "cosine"}, ValueError, "needs steps"),
         (taper.quantize, x, {"lr": 0.1}, TypeError, "give epochs or steps"),
+        (taper.train, xy, {"weight_bits": 4}, TypeError, "goes with taper.quantize"),
         (taper.quantize, None, {}, TypeError, "data is needed"),
         (taper.quantize, x * torch.nan, {"batch": 8}, taper.Error, "NaN"),
         (taper.quantize, once(), {"steps": 2}, ValueError, "no batch left"),
