@@ -101,6 +101,9 @@ static Json *make_body(Listing *listing, Items results, const bool *outer, bool 
     bool *known = no_items(listing);
     for (int id = 0; id < listing->items.count; id++)
         known[id] = needs.computes[id] || (outer && outer[id]);
+    FOR_EACH (item, listing->items)
+        FOR_EACH (spare, (*item)->spares)
+            known[(*spare)->id] |= known[(*item)->id];
     for (int id = 0; id < listing->items.count; id++) {
         const Item *item = listing->items.items[id];
         if (needs.computes[id] && item->refusal) {

@@ -162,6 +162,27 @@ static Item *scatter_along(Listing *listing, const Node *node, int axis, Node *i
     return listing_call(listing, node->type, "aten.scatter_reduce.two", COUNT_OF(given), given);
 }
 
+/* The same scatter, with the axes that it indexes joined into one. An index out of range stays so.
+ */
+static Node *with_one_index(const Node *scatter) {
+    Node *x = scatter->inputs[0], *place = op_integer(x->graph, I64, 0);
+    Node *is_inside = op_integer(x->graph, BOOL, true);
+    int count = scatter->input_count - 2;
+    for (int axis = 0; axis < count; axis++) {
+        Node *index = scatter->inputs[2 + axis], *extent = op_extent(x->graph, extent_of(x, axis));
+        place = op_add(op_mul(place, extent), index);
+        is_inside = op_binary(OP_bit_and, is_inside, op_binary(OP_le, op_like(index, 0), index));
+        is_inside = op_binary(OP_bit_and, is_inside, op_binary(OP_lt, index, extent));
+    }
+    place = op_where(is_inside, place, op_like(place, -1));
+    Shape indexed = shape_part(&x->type.shape, 0, count);
+    Shape rest = shape_part(&x->type.shape, count, rank_of(x));
+    Node *rows = op_reshape(x, shape_with(&rest, 0, shape_count(&indexed)));
+    Combine combine = (Combine)scatter->at->indexing.combine;
+    return op_reshape(op_scatter(rows, scatter->inputs[1], 1, &place, false, combine),
+                      x->type.shape);
+}
+
 Item *spell_scatter(Listing *listing, Node *node) {
     Node *x = node->inputs[0], *updates = node->inputs[1], *index = node->inputs[2];
     int count = node->input_count - 2;
@@ -178,8 +199,10 @@ Item *spell_scatter(Listing *listing, Node *node) {
         return CALL(node->type, "aten.index_put.default", NODE("self", x),
                     TENSORS("indices", count, subscripts(listing, node, 2)),
                     NODE("values", updates), FLAG("accumulate", adds));
-    if (wraps || count > 1)
+    if (wraps)
         return listing_refusal(listing, node->type, "its scatter has no spelling in PyTorch");
+    if (count > 1)
+        return spelled(listing, with_one_index(node));
     if (rank_of(index) == 1)
         return scatter_along(
             listing, node, 0,
