@@ -146,7 +146,7 @@ Item *spell_elementwise(Listing *listing, Node *node) {
     Item *composite = spell_composite(listing, node);
     if (composite)
         return composite;
-    Node *x = node->inputs[0], *in[3];
+    Node *x = node->inputs[0], *in[] = {x, x, x};
     if (node->op == OP_cast)
         return CALL(node->type, "aten._to_copy.default", NODE("self", x),
                     DTYPE("*dtype", dtype_of(node)));
