@@ -50,7 +50,6 @@ static void put_weight(Writer *w, const Attender *a, int offset, const char *wei
 static void weigh(Writer *w, const Attender *a) {
     Coder *coder = w->coder;
     const Tiling *t = &a->tiling.result;
-
     emit(coder, "const %s shift = greatest == %s ? 0 : greatest;", a->type, a->never);
     emit(coder, "const %s factor = MATH_%s(exp)(before - shift);", a->type, a->type);
     emit(coder, "before = greatest, total *= factor;");
@@ -61,11 +60,10 @@ static void weigh(Writer *w, const Attender *a) {
     emit(coder, "const %s rounded = %s;", memory_type(t->held[0]),
          gpu_narrow(w, t->held[0], "weight"));
     put_weight(w, a, a->tiling.weights_at, "rounded");
-    if (a->tiling.remainders_at)
-        put_weight(w, a, a->tiling.remainders_at,
-                   gpu_narrow(w, t->held[0],
-                              string_format(w->arena, "weight - %s",
-                                            gpu_widen(w, t->held[0], "rounded"))));
+    if (a->tiling.remainders_at) {
+        emit(coder, "const f32 rest = weight - %s;", gpu_widen(w, t->held[0], "rounded"));
+        put_weight(w, a, a->tiling.remainders_at, gpu_narrow(w, t->held[0], "rest"));
+    }
     scope_close(coder);
 }
 

@@ -70,7 +70,9 @@ static void write_entry(Writer *w, GpuLaunch *launch, Text *head) {
         changes_state |= (*buffer)->kind == BUFFER_STATE && stores_to(kernel, *buffer);
     }
     test_branches(w, launch, head, kernel->region);
-    if (changes_state && !kernel->sites.count) /* so nothing writes the word meanwhile */
+    /* A kernel's own fault could end only some of a block's threads, which a barrier must not see.
+     */
+    if (changes_state && (!kernel->sites.count || kernel->kind == KERNEL_SCATTER))
         emit(w->coder, "if (*(GLOBAL const i32 *)fault) return;");
     emit(w->coder, "const u32 thread = thread_id(), block = block_id();");
     int64_t lookups = kernel->stores.items[0]->access.lookup_count;
