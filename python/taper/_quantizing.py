@@ -40,6 +40,7 @@ def training_defaults(job: Job, plan: Plan) -> dict[str, object]:
     freeze_after = plan.total - plan.total // 3 if plan.total else None
     return {
         "loss": job.usual_loss(),
+        "observer": "moving-average",
         "momentum": 0.9,
         "weight_decay": 0,
         "freeze_norms_after": freeze_after,

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import helpers
 import taper
 from helpers import ROOT, assert_close, export, relative_error, run_eager
-from training import ANY_BATCH, perceptron
+from training import ANY_BATCH, convolutional, perceptron
 
 pytestmark = pytest.mark.filterwarnings("ignore::taper.Note")
 
@@ -157,7 +157,7 @@ def test_wrong_requests_write_nothing(path, xy, tmp_path):
         ("train", {"epochs": 2}),
         ("train", {"steps": 7, "optimizer": "sgd", "schedule": "cosine", "warmup": 2}),
         ("quantize", {"weight_bits": 4}),
-        ("quantize", {"epochs": 3, "observer": "moving-average"}),
+        ("quantize", {"epochs": 3}),
         pytest.param("quantize", {"steps": 7, "optimizer": "sgd"}, marks=pytest.mark.full),
     ],
 )
@@ -186,6 +186,15 @@ def test_a_module_is_calibrated_in_eval_mode_and_left_as_it_was(tmp_path):
     assert [part.training for part in module.modules()] == [True, True, False, True]
     (expected,) = run_eager(before.eval(), x)
     assert 1e-4 < relative_error(taper.load(tmp_path / "out.pt2")(x), expected) < 0.03
+
+
+@pytest.mark.full
+def test_quantization_aware_training_of_a_module_with_batch_norm(tmp_path):
+    y = torch.arange(96) % 3
+    x = torch.randn(96, 3, 8, 8) + nn.functional.one_hot(y)[..., None, None]
+    taper.quantize(convolutional(), loader(x, y, batch=16), tmp_path / "o.pt2", epochs=10, lr=0.05)
+    assert (taper.load(tmp_path / "o.pt2")(x).argmax(1) == y).float().mean() > 0.9
+    assert (tmp_path / "o.pt2").read_bytes().count(b"decomposed.dequantize_per_channel") == 2
 
 
 def test_weights_alone_need_no_data(path, xy, tmp_path):
