@@ -36,10 +36,21 @@ fetch_libraries() {
 }
 [ -d "$root" ] || fetch_libraries
 
-mkdir -p build/aarch64
+# The emulated taper finds cross tools under the names that native ones would have.
+tools=$PWD/build/aarch64/tools
+mkdir -p "$tools"
+wrap() {
+    printf '#!/bin/sh\nexec %s "$@"\n' "$2" >"$tools/$1"
+    chmod +x "$tools/$1"
+}
+wrap cc aarch64-linux-gnu-gcc
+wrap ar aarch64-linux-gnu-ar
+wrap objcopy aarch64-linux-gnu-objcopy
+wrap clang "$(command -v clang) --target=aarch64-linux-gnu"
 cat >build/aarch64/emulate <<END
 #!/bin/sh
-export TAPER_CC="\${TAPER_CC:-aarch64-linux-gnu-gcc}"
+export PATH="$tools:\$PATH"
+unset CC
 exec qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries" "\$@"
 END
 cat >build/aarch64/taper-emulated <<END
