@@ -32,6 +32,8 @@ typedef struct {
 
 /* Left to themselves, compilers split 512-bit vectors in two. */
 #define WIDE "-mprefer-vector-width=512"
+/* GCC would move a tile's loads ahead of its arithmetic, and then spill the sums. */
+#define IN_ORDER "-fno-schedule-insns"
 
 /* Best first. The flags name each level's first processor, since -march=x86-64-v3 and its like
  * need GCC 11 or Clang 12. */
@@ -48,9 +50,9 @@ static const Target targets[] = {
     {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, {2, 0}, NULL},
     {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"}, {1, 0}, NULL},
     {"aarch64-dotprod", "NEON with dot products", 4, 32, true, 4, 1,
-     {"-march=armv8.2-a+dotprod"}, {0, CPU_NEON | CPU_NEON_DOTS}, NULL},
+     {"-march=armv8.2-a+dotprod", IN_ORDER}, {0, CPU_NEON | CPU_NEON_DOTS}, NULL},
     {"aarch64",   "NEON",         4, 32, true,  2, 1,
-     {"-march=armv8-a"}, {0, CPU_NEON}, "aarch64-dotprod"},
+     {"-march=armv8-a", IN_ORDER}, {0, CPU_NEON}, "aarch64-dotprod"},
     {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, {0, 0}, NULL},
 };
 // clang-format on

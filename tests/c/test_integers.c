@@ -70,14 +70,16 @@ TEST(the_largest_sums_are_exact_on_every_target) {
         graph_add_output(graph, "y", op_select(op_select(y, 3, fixed(4)), 2, fixed(4)));
     }
     Tensor *input = random_inputs(arena, graph, NULL, 0);
-    for (int64_t i = 0; i < tensor_count(input); i++)
-        tensor_set(input, i, 255);
     DeviceList targets = runnable_targets(arena);
-    FOR_EACH (device, targets) {
-        const Tensor *outputs = run_on(arena, *device, graph, input);
-        for (int i = 0; i < graph->outputs.count; i++)
-            for (int64_t j = 0; j < tensor_count(&outputs[i]); j++)
-                assert_true(tensor_get(&outputs[i], j) == (i % 2 ? -2088960 : 2072640));
+    for (int code = 0; code <= 255; code += 255) { /* 0 is the extreme where codes are signed */
+        for (int64_t i = 0; i < tensor_count(input); i++)
+            tensor_set(input, i, code);
+        FOR_EACH (device, targets) {
+            const Tensor *outputs = run_on(arena, *device, graph, input);
+            for (int i = 0; i < graph->outputs.count; i++)
+                for (int64_t j = 0; j < tensor_count(&outputs[i]); j++)
+                    assert_true(tensor_get(&outputs[i], j) == 64 * code * (i % 2 ? -128 : 127));
+        }
     }
 }
 

@@ -1,30 +1,17 @@
 """Compiles a model to a folder, and runs its library from C, natively or under QEMU."""
 
+import copy
 import json
-import os
-import subprocess
+import shutil
 from pathlib import Path
 
 import numpy as np
 
 from helpers import ROOT, as_tuple, taper_json, to_numpy
+from installing import STRICT, run
 
 DRIVER = ROOT / "tests" / "c" / "tools" / "drive.c"
-STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 CROSS_GCC = ("aarch64-linux-gnu-gcc",)
-
-
-def run(*command, status=0, env=None, cwd=None):
-    result = subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env=os.environ | (env or {}),
-        cwd=cwd,
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    return result.stderr if status else result.stdout
 
 
 def emulated(cpu):
@@ -36,6 +23,11 @@ class Folder:
         self.path = Path(path)
         self.report = taper_json("compile", model, "-o", path, *flags, **options)
         self.manifest = json.loads((self.path / "model.json").read_text())
+
+    def copied(self, path):
+        other = copy.deepcopy(self)
+        other.path = shutil.copytree(self.path, path)
+        return other
 
     def link(self, *flags, compiler=("cc",), library="libmodel.a"):
         """Builds the driver, inside the folder."""
@@ -50,10 +42,9 @@ class Folder:
         said = run(*through, self.path / "drive", self.path, callers, *options, status=status)
         if status:
             return said
-        sizes = {f"s{i}": symbol["example"] for i, symbol in enumerate(self.manifest["symbols"])}
         return said.strip(), [
             np.fromfile(self.path / f"out{index}", port["dtype"]).reshape(
-                [sizes.get(extent, extent) for extent in port["shape"]]
+                [extent if isinstance(extent, int) else -1 for extent in port["shape"]]
             )
             for index, port in enumerate(self.manifest["outputs"])
         ]

@@ -18,7 +18,8 @@ from helpers import (
     run_model,
     taper,
 )
-from libraries import CROSS_GCC, Folder, emulated, run
+from installing import run
+from libraries import CROSS_GCC, Folder, emulated
 
 pytestmark = pytest.mark.skipif(platform.machine() == "aarch64", reason="all tests run on it here")
 

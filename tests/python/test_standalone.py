@@ -4,7 +4,6 @@ import ctypes
 import json
 import platform
 import re
-import shutil
 import zipfile
 
 import numpy as np
@@ -26,7 +25,8 @@ from helpers import (
     taper,
     taper_json,
 )
-from libraries import STRICT, Folder, run
+from installing import STRICT, run
+from libraries import Folder
 
 DEMO = ROOT / "examples" / "fashion"
 INVALID, UNSUPPORTED, IO = 1, 2, 3
@@ -183,7 +183,7 @@ def test_the_wrong_weights_are_refused(everything, tmp_path):
 
 def test_taper_opens_the_folder_with_no_compiler(everything, tmp_path):
     _, model, folder = everything
-    moved = shutil.copytree(folder.path, tmp_path / "moved")
+    moved = folder.copied(tmp_path / "moved").path
     inputs = tokens_and_gain(7, -1.0)
     bare = {"PATH": tmp_path, "TAPER_CC": "none", "TAPER_CACHE": tmp_path / "cache"}
     taper("run", moved, *save_inputs(inputs, tmp_path), "-o", tmp_path / "out.npz", env=bare)
@@ -208,7 +208,7 @@ def test_taper_opens_the_folder_with_no_compiler(everything, tmp_path):
 
 
 def test_a_damaged_or_later_folder_is_refused(everything, tmp_path):
-    folder = shutil.copytree(everything[2].path, tmp_path / "copy")
+    folder = everything[2].copied(tmp_path / "copy").path
     text = (folder / "model.json").read_text()
     assert json.loads(text)["version"] == 1
     for old, new, words in (
@@ -262,11 +262,9 @@ def test_an_older_processor_gets_its_target_or_an_error(small, several):
 
 def test_concurrent_instances_are_clean_under_thread_sanitizer(everything, tmp_path):
     module, _, folder = everything
-    built = object.__new__(Folder)
-    built.path, built.manifest = shutil.copytree(folder.path, tmp_path / "copy"), folder.manifest
+    built = folder.copied(tmp_path / "copy")
     run("make", "-B", "-C", built.path, "CC=gcc", "CFLAGS=-fsanitize=thread -g", "libmodel.a")
     assert "__tsan_read" in run("nm", built.path / "libmodel.a")
-    built.manifest["outputs"][1]["shape"] = [5, 5]
     inputs = tokens_and_gain(3, 1.0)
     built.link("-fsanitize=thread", compiler=("gcc",))
     unrandomized = ("setarch", platform.machine(), "-R")  # as older sanitizers need
@@ -332,7 +330,7 @@ def test_two_models_link_into_one_program_and_names_stay_text(small, several, tm
 
 
 def test_the_example_builds_and_finds_the_weights_beside_it(everything, tmp_path):
-    folder = shutil.copytree(everything[2].path, tmp_path / "a folder")
+    folder = everything[2].copied(tmp_path / "a folder").path
     said = run("make", "-C", folder, "example", "CFLAGS=-std=c99 " + " ".join(STRICT))
     assert "src/" not in said  # the library is not built again
     assert f"ran as {runnable_targets()[0]}" in run(folder / "example", cwd="/")

@@ -99,6 +99,12 @@ def test_tuning_is_done_once_and_then_used(net, tmp_path):
         if "contract" in launch
     )
     assert_all_close(run_model(path, x, *flags), expected)
+    taper("compile", path, "-o", tmp_path / "library", *flags)
+    shipped = "".join(file.read_text() for file in (tmp_path / "library").rglob("kernels*.c"))
+    tuned = taper("inspect", path, "--stage", "source", *flags).stdout
+    kernels = re.findall(r"^void KERNEL.*?^}$", tuned, re.M | re.S)
+    assert kernels
+    assert all(kernel in shipped for kernel in kernels)
 
     rewrite_entries(flags[1], lambda entry: entry.replace(" 1 finished", " 0 finished"))
     with flags[1].open("a") as file:

@@ -36,7 +36,13 @@ INLINE const void *afresh(const void *p, int part) {
 
 #if INT8_DEPTH == 4
 INLINE vi32 row_group(const void *p, int part) {
+#if defined(__aarch64__)
+    vi32 first_lane; /* sdot repeats it, where a splat would take an arithmetic slot */
+    __asm__("ldr %s0, %1" : "=w"(first_lane) : "m"(*(const loose_word *)p));
+    return first_lane;
+#else
     return splat_i32(*(const loose_word *)p);
+#endif
 }
 
 INLINE vi32 panel_groups(const void *p, int part) {
@@ -45,7 +51,7 @@ INLINE vi32 panel_groups(const void *p, int part) {
 
 INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
 #if defined(__aarch64__)
-    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a), "w"(b));
+    __asm__("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(c) : "w"(a), "w"(b));
 #else
     VNNI("vpdpbusd", a, b, c);
 #endif

@@ -72,11 +72,19 @@ INLINE vi32 first_lanes(i64 count) {
 #define X86_UNARY(name, result, a) __asm__(name " %1, %0" : "=v"(result) : "v"(a))
 #endif
 
+#if defined(__has_builtin)
+#define HAS_BUILTIN __has_builtin
+#else
+#define HAS_BUILTIN(name) 0
+#endif
+
 /* a * b + c */
 INLINE vf32 vfma_f32(vf32 a, vf32 b, vf32 c) {
 #if defined(X86_BINARY) && defined(__FMA__)
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
+#elif defined(__aarch64__) && HAS_BUILTIN(__builtin_aarch64_fmav4sf)
+    return __builtin_aarch64_fmav4sf(a, b, c); /* GCC then multiplies by a lane, with no splat */
 #elif defined(__aarch64__)
     __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
     return c;

@@ -25,7 +25,7 @@ extern "C" {
 #endif
 
 /* The places of the inputs and outputs, in torch.export's order. */
-enum { MODEL_INPUT_COUNT, MODEL_OUTPUT_COUNT }; /* $ports */
+enum { MODEL_INPUT_COUNT = 1, MODEL_OUTPUT_COUNT = 1 }; /* $ports */
 
 /* Later versions may add codes, so treat anything but MODEL_OK as a failure. */
 typedef int model_status;
