@@ -65,16 +65,18 @@ static void keep_range(void *argument, const char *name, Tensor tensor) {
 
 /* The last third learns to live with the statistics and the scales that will be deployed. Both
  * freeze together, since each freeze costs a compilation. */
+static int64_t freezing_step(int64_t wanted, int64_t steps) {
+    int64_t step = wanted == FREEZE_BY_DEFAULT ? steps - steps / 3 : wanted;
+    return step < steps ? step : INT64_MAX; /* or the end would call for a build with no step */
+}
+
 void trainer_plan(Trainer *trainer, int64_t steps) {
     if (!trainer->quantizer)
         return;
     const QuantOptions *options = quantizer_options(trainer->quantizer);
-    int64_t usual = steps == INT64_MAX ? steps : steps - steps / 3;
     if (trainer->freeze_norms_after) /* or they are frozen from the start */
-        trainer->freeze_norms_after =
-            options->freeze_norms_after < 0 ? usual : options->freeze_norms_after;
-    trainer->freeze_observers_after =
-        options->freeze_observers_after < 0 ? usual : options->freeze_observers_after;
+        trainer->freeze_norms_after = freezing_step(options->freeze_norms_after, steps);
+    trainer->freeze_observers_after = freezing_step(options->freeze_observers_after, steps);
 }
 
 int trainer_phase(const Trainer *trainer) {

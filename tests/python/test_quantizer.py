@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from helpers import both_forms, export, run_model, taper
+from helpers import both_forms, export, run_model, taper, taper_json
 from quantizing import (
     Quantizer,
     Residual,
@@ -217,6 +217,19 @@ def test_validating_moves_no_observer(tmp_path):
         states.append(load_file(kept))
     assert any("observer_" in name for name in states[0])
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("freeze", [1, 2])
+def test_a_profile_is_of_the_last_steps(tmp_path, freeze):
+    x, y = batches(1)[0]
+    path, data = (
+        export(Residual(), x, tmp_path / "model.pt2"),
+        save_arrays(tmp_path / "a.npz", x=x, y=y),
+    )
+    freezes = "--freeze-norms-after", freeze, "--freeze-observers-after", freeze
+    flags = "-o", tmp_path / "int8.pt2", "--steps", 2, "--profile", *freezes
+    report = taper_json("quantize", path, "--data", data, *flags)
+    assert sum(launch["ms"] for launch in report["launches"]) > 0
 
 
 def test_useless_calibration_is_an_error(tmp_path):
