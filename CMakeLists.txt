@@ -39,7 +39,7 @@ add_custom_command(
 include(cmake/shipped.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|standalone/shipped)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|ranks/mpi|standalone/shipped)/[^/]*$")
 add_library(objects OBJECT ${library_sources} ${CMAKE_BINARY_DIR}/preludes.c
                            ${CMAKE_BINARY_DIR}/shipped.c)
 target_link_libraries(objects PRIVATE ${dependencies})
@@ -57,6 +57,7 @@ if(command_sources)
 endif()
 
 include(cmake/library.cmake)
+include(cmake/mpi.cmake)
 include(cmake/install.cmake)
 if(TAPER_PYTHON_PACKAGE)
   include(cmake/python.cmake)

@@ -9,6 +9,7 @@ from pathlib import Path
 FOLDERS = [
     "runtime",
     "base",
+    "ranks",
     "graph",
     "execute",
     "pt2",

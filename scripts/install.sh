@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, bench, fashion, venv)
+# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, bench, mpi, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -64,6 +64,10 @@ for group in "$@"; do
     bench)
         need g++ command -v g++ # for Inductor
         need time test -x /usr/bin/time
+        ;;
+    mpi)
+        need libopenmpi-dev command -v mpicc
+        need openmpi-bin command -v mpirun
         ;;
     fashion)
         need dataset-fashion-mnist test -d /usr/share/datasets/fashion-mnist

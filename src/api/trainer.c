@@ -109,7 +109,7 @@ static void train(void *argument) {
         reject("the trainer was created without the option 'accumulate'");
     Blame blame;
     blame_push(&blame, NULL, "the labels");
-    Batch batch = {given->input_count, trainer->inputs, dlpack_view(given->labels)};
+    Batch batch = {given->input_count, trainer->inputs, .labels = dlpack_view(given->labels)};
     blame_pop(&blame);
     trainer_prepare(trainer->trainer, &batch);
     collect_notes(trainer); /* before the step, so that no failure follows an update */

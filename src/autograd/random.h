@@ -4,10 +4,15 @@
 #define TAPER_AUTOGRAD_RANDOM_H
 
 #include "autograd/gradients.h"
+#include "autograd/sharing.h"
 
 /* Each dropout in training mode adds an int32[2] input after the others. Attention is written out
  * too, if it has dropout or `request` needs its gradient. */
 Graph *write_out_draws(const Graph *graph, const GradientRequest *request);
+/* The same for a shard, which draws what the whole batch would have for its rows. Each key has a
+ * third element: the shard's first row. */
+Graph *write_out_shared_draws(const Graph *graph, const GradientRequest *request,
+                              const Sharing *sharing);
 
 /* The key of one dropout layer for one batch. */
 void draw_key(uint64_t seed, uint64_t batch, uint64_t layer, int32_t key[2]);

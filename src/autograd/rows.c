@@ -1,6 +1,7 @@
 /* Gradients of reductions, scans, softmax and norms. */
 #include "autograd/rules.h"
 
+#include "graph/exchange.h"
 #include "graph/norms.h"
 
 static Node *per_element(Node *total, const Node *x, Axes axes) {
@@ -84,6 +85,12 @@ static void norm_rule(const Turn *turn) {
         GIVE(turn, turn->in[2], total);
         if (wants(turn, turn->in[3]) || wants(turn, turn->in[4]))
             unsupported("a batch norm's running statistics have no gradient");
+    }
+    if (norm.share > 0 && wants(turn, x)) {
+        Node *sums[] = {total, aligned};
+        exchange_now(COMBINE_ADD, COUNT_OF(sums), sums);
+        total = scaled_by(sums[0], norm.share);
+        aligned = scaled_by(sums[1], norm.share);
     }
     if (!by_channel || turn->at->batch_norm.training) {
         Node *mean = per_element(total, x, norm.axes), *slope = per_element(aligned, x, norm.axes);

@@ -19,7 +19,10 @@ typedef struct {
     bool accumulates;    /* gradients go to their sums, and not to the optimizer */
     bool reached;        /* any parameter */
     LIST(Received) held; /* until the norm of them all is known */
-    LIST(Update) writes; /* to buffers, which must wait for the loss */
+    Writes writes;       /* to buffers, which must wait for the loss */
+    int first_own_write; /* those before it are the batch norms' */
+    Buckets buckets;
+    LIST(const Parameter *) sent; /* whose gradients are in them */
 } Stepper;
 
 static Parameter *parameter_of(const Method *method, const Node *leaf) {
@@ -64,6 +67,8 @@ static void apply_held(Stepper *stepper) {
         Node *g = held->gradient, *squares = op_reduce(OP_sum, op_mul(g, g), AXIS(rank_of(g)) - 1);
         total = op_add(total, op_cast(op_reshape(squares, (Shape){0}), F64));
     }
+    if (stepper->method->is_shared) /* or ranks that round it differently would drift apart */
+        exchange_now(COMBINE_MAX, 1, &total);
     Node *factor = op_like(total, 1);
     if (clips(stepper)) {
         Node *norm = op_add(op_unary(OP_sqrt, total), op_like(total, 1e-6));
@@ -76,15 +81,29 @@ static void apply_held(Stepper *stepper) {
                        op_mul(held->gradient, op_cast(factor, dtype_of(held->gradient))));
 }
 
-static void receive(void *context, Node *leaf, Node *gradient) {
-    Stepper *stepper = context;
-    Parameter *parameter = parameter_of(stepper->method, leaf);
-    parameter->reached = stepper->reached = true;
+static void take_gradient(Stepper *stepper, const Parameter *parameter, Node *gradient) {
     if (stepper->scale) {
         Node *inverse = op_div(op_like(stepper->scale, 1), stepper->scale);
         gradient = op_mul(gradient, op_cast(inverse, dtype_of(gradient)));
     }
     apply_or_hold(stepper, parameter, gradient);
+}
+
+static void take_sum(void *context, int index, Node *sum) {
+    Stepper *stepper = context;
+    take_gradient(stepper, stepper->sent.items[index], sum);
+}
+
+static void receive(void *context, Node *leaf, Node *gradient) {
+    Stepper *stepper = context;
+    Parameter *parameter = parameter_of(stepper->method, leaf);
+    parameter->reached = stepper->reached = true;
+    if (stepper->method->is_shared) {
+        buckets_add(&stepper->buckets, gradient);
+        PUSH(stepper->graph->arena, stepper->sent, parameter);
+    } else {
+        take_gradient(stepper, parameter, gradient);
+    }
 }
 
 static void write_buffers(Stepper *stepper) {
@@ -112,14 +131,17 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     Graph *graph = stepper->graph;
     Norm norm = norm_of(node, node->inputs);
     Expr count = count_along_axes(node, norm.axes);
-    if (!graph_assume_le(graph, fixed(2), count))
-        reject("a batch norm cannot train on one value for each channel: use a larger batch");
+    bool has_more = norm.share > 0 && norm.share < 1; /* on other ranks */
+    if (!has_more && !graph_assume_le(graph, fixed(2), count))
+        reject("a batch norm cannot train on one value for each channel: use a larger batch%s",
+               stepper->method->is_shared && !(norm.share > 0) ? ", or --sync-bn" : "");
     if (node->inputs[3]->op != OP_weight || node->inputs[4]->op != OP_weight) {
         graph_note(graph,
                    "its running statistics are computed from others, so they are not updated");
         return;
     }
     Node *n = op_cast(op_extent(graph, count), dtype_of(norm.variance));
+    n = has_more ? scaled_by(n, 1 / norm.share) : n;
     track_statistic(stepper, node, node->inputs[3], norm.mean);
     track_statistic(stepper, node, node->inputs[4],
                     op_mul(norm.variance, op_div(n, op_sub(n, op_like(n, 1)))));
@@ -145,6 +167,7 @@ static void track_buffers(Stepper *stepper, const bool *live, int count) {
         blame_pop(&blame);
     }
     graph->layer = "";
+    stepper->first_own_write = stepper->writes.count;
     FOR_EACH (update, graph->updates) {
         Node **value = pending_value(stepper, update->target);
         *value = *value == update->target ? update->value : *value;
@@ -170,28 +193,54 @@ static void set_outputs(Stepper *stepper, Node *loss) {
     graph_add_output(stepper->graph, "taken", stepper->taken);
 }
 
-Graph *step_graph(const Graph *model, Method *method, int class_axis) {
+/* Unless a scaled gradient may yet overflow, the buffers are written now. */
+static Node *accept_loss(Stepper *stepper, Node *total) {
+    stepper->taken = is_finite(total);
+    Node *loss = op_cast(op_mul(total, rate_of(stepper->rates, RATE_MEAN, dtype_of(total))), F64);
+    if (!stepper->scale)
+        write_buffers(stepper);
+    return loss;
+}
+
+/* Nothing is waited for until the backward pass has ended. */
+static Node *go_backward_with_ranks(Stepper *stepper, const Sharing *sharing, Node *total,
+                                    Node *seed, const GradientRequest *request) {
+    Graph *graph = stepper->graph;
+    graph->layer = "";
+    ForwardSums sums =
+        forward_sums_start(sharing, total, &stepper->writes, stepper->first_own_write);
+    gradients_add(total, seed, request);
+    buckets_close(&stepper->buckets);
+    Node *loss = accept_loss(stepper, forward_sums_finish(&sums));
+    buckets_finish(&stepper->buckets, take_sum, stepper);
+    return loss;
+}
+
+Graph *step_graph(const Graph *model, Method *method, int class_axis, const Sharing *sharing) {
     Stepper stepper = {.method = method, .accumulates = method->accumulates};
     GradientRequest request = {is_trained, receive, &stepper};
+    model = pass_train_mode(model, method->freezes_norms);
     Graph *graph = stepper.graph =
-        write_out_draws(pass_train_mode(model, method->freezes_norms), &request);
+        write_out_shared_draws(sharing ? share_norms(model, sharing) : model, &request, sharing);
     track_buffers(&stepper, graph_live_nodes(graph->arena, graph), graph->nodes.count);
     Node *output = graph->outputs.items[0].node;
     graph->layer = "loss";
     Node *total = loss_total(&method->loss, output, add_labels(&method->loss, output, class_axis),
                              class_axis);
     stepper.rates = add_rates(graph);
-    stepper.taken = is_finite(total);
-    Node *mean = rate_of(stepper.rates, RATE_MEAN, dtype_of(total)),
-         *loss = op_cast(op_mul(total, mean), F64);
-    Node *seed = method->accumulates ? op_like(total, 1) : mean;
+    Node *seed = method->accumulates ? op_like(total, 1)
+                                     : rate_of(stepper.rates, RATE_MEAN, dtype_of(total));
     if (method->scales_loss) {
         stepper.scale = rate_of(stepper.rates, RATE_SCALE, dtype_of(total));
         seed = op_mul(seed, stepper.scale);
-    } else {
-        write_buffers(&stepper);
     }
-    gradients_add(total, seed, &request);
+    Node *loss;
+    if (sharing) {
+        loss = go_backward_with_ranks(&stepper, sharing, total, seed, &request);
+    } else {
+        loss = accept_loss(&stepper, total);
+        gradients_add(total, seed, &request);
+    }
     if (!stepper.reached)
         reject("there is nothing to train: the first output depends on no parameter that is not "
                "frozen");

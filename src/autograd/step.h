@@ -3,7 +3,7 @@
 #define TAPER_AUTOGRAD_STEP_H
 
 #include "autograd/method.h"
-#include "graph/graph.h"
+#include "autograd/sharing.h"
 
 /* A weight that is trained, and the optimizer's state for it. */
 typedef struct {
@@ -18,6 +18,7 @@ typedef struct {
     Optimizer optimizer;
     bool accumulates, freezes_norms;
     bool scales_loss; /* by RATE_SCALE, for the gradients, which are then scaled back */
+    bool is_shared;   /* by several ranks */
     LIST(Parameter *) parameters;
     Map by_value; /* the parameters, by the address of their weight */
     Map buffers;  /* the weights that a step may write, by name */
@@ -29,8 +30,9 @@ enum { RATE_MEAN, RATE_STEP, RATE_DECAY, RATE_CORRECTION, RATE_SCALE, RATE_COUNT
 /* The inputs are the model's, a key for each dropout, the labels and the rates. The outputs are the
  * mean loss, as a float64, and whether the step was taken: nothing is written if the loss or a
  * scaled gradient is not finite, and no parameter if the norm of clipped gradients is not. If
- * gradients accumulate, it only adds to their sums. */
-Graph *step_graph(const Graph *model, Method *method, int class_axis);
+ * gradients accumulate, it only adds to their sums. With `sharing`, which may be NULL, the inputs
+ * are one rank's shard, and the loss and the gradients are summed over all ranks. */
+Graph *step_graph(const Graph *model, Method *method, int class_axis, const Sharing *sharing);
 /* Updates from the sums, and clears them. The input is the rates, and the outputs are the same. */
 Graph *update_graph(Arena *arena, const Method *method);
 

@@ -2,8 +2,10 @@
 
 #include "cli/classes.h"
 #include "cli/pictures.h"
+#include "cli/team.h"
 #include "data/folder.h"
 #include "graph/signature.h"
+#include "train/agreement.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -150,9 +152,14 @@ static void choose_loss(const Job *job, Task *task, const Dataset *dataset) {
 static int64_t settle_batch(const Job *job, const Task *task, const Dataset *dataset) {
     const Graph *graph = task->model->graph;
     int64_t given = job->options.training.batch;
-    if (!given)
-        return choose_batch(job->arena, graph, dataset, DEFAULT_BATCH);
-    bool shrinks = dataset->count < given && batch_fits(job->arena, graph, dataset, dataset->count);
+    if (!given) {
+        int64_t batch = choose_batch(job->arena, graph, dataset, DEFAULT_BATCH);
+        bool splits =
+            !job->ranks || batch_fits(job->arena, graph, dataset, team_shard_rows(job, batch));
+        return splits ? batch : batch * ranks_count(job->ranks);
+    }
+    bool shrinks = dataset->count < given &&
+                   batch_fits(job->arena, graph, dataset, team_shard_rows(job, dataset->count));
     return shrinks ? dataset->count : given;
 }
 
@@ -160,7 +167,7 @@ static void check_labels(void *argument) {
     const Labelling *labelling = argument;
     const Data *data = labelling->data;
     int64_t classes = fit_labels(labelling->job->arena, data->dataset, &labelling->task->loss,
-                                 &data->fit.output, data->batch);
+                                 &data->fit.output, team_shard_rows(labelling->job, data->batch));
     if (!data->dataset->pictures)
         take_labels_file(labelling->job, labelling->task, classes);
 }
@@ -178,8 +185,9 @@ Data task_open(const Job *job, Task *task, const char *path) {
         job_note(job, "%s: --mean and --std apply to pictures, and not to its arrays", path);
     choose_loss(job, task, dataset);
     Data data = {dataset, settle_batch(job, task, dataset), {0}};
-    data.fit = fit_batch(arena, task->model->graph, dataset, data.batch);
-    require_batch_first(arena, task->model->graph, dataset, data.batch);
+    int64_t rows = team_shard_rows(job, data.batch);
+    data.fit = fit_batch(arena, task->model->graph, dataset, rows);
+    require_batch_first(arena, task->model->graph, dataset, rows);
     Labelling labelling = {.job = job, .task = task, .data = &data};
     if (!(dataset->unlabelled && task->labels_are_optional) &&
         !try_labels(check_labels, &labelling)) {
@@ -188,12 +196,13 @@ Data task_open(const Job *job, Task *task, const char *path) {
     }
     if (dataset->unlabelled)
         take_labels_file(job, task, class_count(&data.fit.output));
+    require_same_data(arena, job->ranks, dataset, &task->facts);
     task->opened++;
     return data;
 }
 
 void task_note_filling(const Job *job, const Task *task, const Data *data) {
-    int64_t rows = data->dataset->count % data->batch;
+    int64_t rows = data->dataset->count % team_shard_rows(job, data->batch);
     if (rows && !batch_fits(job->arena, task->model->graph, data->dataset, rows))
         job_note(job,
                  "%s: the model cannot take the last batch of %" PRId64

@@ -18,8 +18,8 @@ typedef struct {
 
 typedef struct {
     Dataset *dataset;
-    int64_t batch;
-    Fit fit;
+    int64_t batch; /* of all ranks together */
+    Fit fit;       /* for one rank's shard of it */
 } Data;
 
 Task task_start(const Job *job, const Model *model);

@@ -2,7 +2,7 @@
 
 #include "cli/bar.h"
 #include "compile/library.h"
-#include "runtime/pool.h"
+#include "train/agreement.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -67,6 +67,8 @@ void job_show_note_list(const Job *job, const Note *notes, int count) {
 }
 
 void job_finish(Job *job) {
+    if (!ranks_leads(job->ranks))
+        return;
     if (job->options.json)
         text_add(&job->out, "}\n");
     if (fwrite(job->out.chars, 1, job->out.length, stdout) != job->out.length || fflush(stdout))
@@ -84,13 +86,15 @@ const Model *job_load(Job *job, bool to_compile) {
     Command command = job->options.command;
     if (command != COMMAND_run && (command != COMMAND_bench || job->options.profile))
         graph_require_nodes(model->graph);
+    require_same_model(job->arena, job->ranks, model);
     return model;
 }
 
 CompileOptions job_compile_options(const Job *job) {
-    int threads = job->options.threads ? job->options.threads : pool_default_threads();
+    int threads = job->options.threads ? job->options.threads : ranks_default_threads(job->ranks);
     return (CompileOptions){.device = job->device,
                             .threads = threads,
+                            .ranks = job->ranks,
                             .avoids_winograd = job->options.no_winograd,
                             .tuning_file = job->options.tuning,
                             .autocast = (Autocast)(AUTOCAST_BF16 + job->options.autocast)};

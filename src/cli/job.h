@@ -11,8 +11,9 @@ typedef struct {
     Arena *arena;
     Options options;
     const Device *device;
-    Text out;    /* the result; with --json, an object that is already open */
-    Blame blame; /* names the model's file in failures, once it is loaded */
+    Ranks *ranks; /* or NULL */
+    Text out;     /* the result; with --json, an object that is already open */
+    Blame blame;  /* names the model's file in failures, once it is loaded */
     const Model *model;
     struct Bar *bar; /* or NULL; notes and failures erase it first */
 } Job;

@@ -1,4 +1,5 @@
 #include "cli/bar.h"
+#include "cli/team.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -32,6 +33,7 @@ static void read_command_line(void *argument) {
 static void carry_out(void *argument) {
     Job *job = argument;
     Options *options = &job->options;
+    team_agree(job);
     options->json &= !options->help && !options->version;
     if (options->json)
         json_open(&job->out, NULL, '{');
@@ -43,8 +45,15 @@ static void carry_out(void *argument) {
         commands[options->command](job);
 }
 
-static void finish(void *job) {
+static void join(void *job) {
+    team_join(job);
+}
+
+static void finish(void *argument) {
+    Job *job = argument;
+    ranks_meet(job->ranks); /* so that no result is printed before another rank's failure */
     job_finish(job);
+    ranks_leave(job->ranks);
 }
 
 /* Later lines are indented, so that none can pass for a message of its own. */
@@ -57,8 +66,9 @@ static void print_message(void *message) {
     arena_free(arena);
 }
 
-static int report_failure(Error *error, int status) {
+static int report_failure(const Job *job, Error *error, int status) {
     Error another;
+    ranks_report(job->ranks, error);
     if (!attempt(print_message, error->message, &another))
         fputs("taper: out of memory\n", stderr);
     return status;
@@ -66,16 +76,19 @@ static int report_failure(Error *error, int status) {
 
 static int execute(Invocation *invocation) {
     Job *job = &invocation->job;
-    Error error;
-    if (attempt(read_command_line, invocation, &error)) {
+    Error error, refusal;
+    bool is_understood = attempt(read_command_line, invocation, &error);
+    if (job->arena && !attempt(join, job, &refusal))
+        return report_failure(job, &refusal, STATUS_FAILURE);
+    if (is_understood) {
         if (attempt(carry_out, job, &error) && attempt(finish, job, &error))
             return STATUS_SUCCESS;
         bar_erase(job->bar);
-        return report_failure(&error, STATUS_FAILURE);
+        return report_failure(job, &error, STATUS_FAILURE);
     }
     if (error.kind != ERROR_INVALID)
-        return report_failure(&error, STATUS_FAILURE);
-    report_failure(&error, STATUS_USAGE);
+        return report_failure(job, &error, STATUS_FAILURE);
+    report_failure(job, &error, STATUS_USAGE);
     if (job->options.command != COMMAND_NONE) {
         fprintf(stderr, "Try 'taper %s --help'.\n", command_name(job->options.command));
     } else if (invocation->word_count) {
@@ -98,6 +111,8 @@ int main(int argc, char **argv) {
     signal(SIGXFSZ, do_nothing);
     Invocation invocation = {.word_count = argc - 1, .words = argv + 1};
     int status = execute(&invocation);
+    if (status != STATUS_SUCCESS)
+        ranks_abort(invocation.job.ranks, status);
     arena_free(invocation.job.arena);
     return status;
 }

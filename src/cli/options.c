@@ -165,6 +165,8 @@ static const Flag flags[] = {
      "leave these parameters alone; may be repeated"},
     {"--freeze-norms", 0, TRAINERS | TUNE, VALUE_NONE, AT(training.freeze_norms), "",
      "keep batch norms in eval mode"},
+    {"--sync-bn", 0, TRAINERS, VALUE_NONE, AT(training.sync_norms), "",
+     "under mpirun, normalize with all ranks' statistics"},
     {"--classes", 0, TRAIN, VALUE_COUNT, AT(training.classes), "N",
      "start with a fresh last layer of N outputs"},
     {"--labels", 0, WITH_DATA, VALUE_TEXT, AT(labels), "FILE",
@@ -371,6 +373,8 @@ static bool parse_flag(Arena *arena, const char *word, const char *next, Options
     const char *wanted = store_value(arena, flag, value, options);
     if (wanted)
         reject("%s takes %s, not '%.100s'", name, wanted, string_printable(arena, value));
+    PUSH(arena, options->given,
+         (GivenFlag){flag->name, value, flag->value == VALUE_TEXT, flag->value == VALUE_PATTERNS});
     if (flag->commands & IF_IT_TRAINS)
         options->quantize.training_flag = flag->name;
     return takes_next;

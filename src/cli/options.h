@@ -46,7 +46,7 @@ typedef struct {
     double rate, momentum, weight_decay; /* or negative */
     double clip, smoothing;
     Patterns freeze;
-    bool freeze_norms, no_shuffle, no_augment, no_flip, resume;
+    bool freeze_norms, sync_norms, no_shuffle, no_augment, no_flip, resume;
 } Training;
 
 typedef struct {
@@ -59,6 +59,11 @@ typedef struct {
     bool per_tensor, weights_only;
     const char *training_flag; /* one that was given and that only training heeds, or NULL */
 } QuantizeFlags;
+
+typedef struct {
+    const char *name, *value; /* or NULL for no value */
+    bool names_file, repeats;
+} GivenFlag;
 
 /* What was not given is zero, except that `seconds` and `tolerance` are then negative. */
 typedef struct {
@@ -75,6 +80,7 @@ typedef struct {
     int threads, top, runs;
     double seconds, tolerance;
     bool json, quiet, help, version, specialize, profile, no_winograd, list, again;
+    LIST(GivenFlag) given;
     Training training;
     QuantizeFlags quantize;
 } Options;

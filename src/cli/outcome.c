@@ -5,6 +5,7 @@
 #include "base/integer.h"
 #include "cli/bar.h"
 #include "cli/classes.h"
+#include "cli/team.h"
 #include "cli/timing.h"
 #include "passes/passes.h"
 
@@ -36,7 +37,8 @@ static void measure_size(Arena *arena, Side *side) {
 
 static Evaluation *start_evaluation(const Job *job, Arena *arena, const Side *side,
                                     const Sampling *sampling, const Loss *loss) {
-    Fit fit = fit_batch(arena, side->model->graph, sampling->dataset, sampling->batch);
+    Fit fit = fit_batch(arena, side->model->graph, sampling->dataset,
+                        team_shard_rows(job, sampling->batch));
     const Build *build = job_build(job, arena, fit.graph, fit.sizes);
     return evaluation_of_samples(arena, build, program_create(arena, build), sampling, loss);
 }
@@ -59,7 +61,7 @@ static void compare(Outcome *outcome, Job *job, const Task *task, const Data *da
                  done, count);
     }
     bar_erase(bar);
-    Difference difference = comparison_result(comparison);
+    Difference difference = comparison_result(comparison, job->ranks);
     outcome->data = dataset->path;
     outcome->before.score = difference.reference;
     outcome->after.score = difference.other;
@@ -95,12 +97,11 @@ static void take_turn(Arena *arena, Timed *timed, const Tensor *inputs) {
 }
 
 /* Samples from the start of the data, which are repeated if there are too few. */
-static Tensor *first_batch(Arena *arena, const Data *data) {
-    const Dataset *dataset = data->dataset;
-    Tensor *columns = dataset_shapes(arena, dataset, data->batch);
+static Tensor *first_batch(Arena *arena, const Dataset *dataset, int64_t rows) {
+    Tensor *columns = dataset_shapes(arena, dataset, rows);
     for (Tensor *column = columns; column < columns + dataset->columns.count; column++)
         *column = tensor_create(arena, column->dtype, column->rank, column->shape);
-    for (int64_t row = 0; row < data->batch; row++)
+    for (int64_t row = 0; row < rows; row++)
         dataset_read(arena, dataset, row % dataset->count, (Augmentation){0}, 0, columns, row);
     return columns;
 }
@@ -117,9 +118,10 @@ static void measure_speed(void *argument) {
     const Job *job = outcome->job;
     const Graph *graph = outcome->before.model->graph;
     Arena *scratch = arena_create(job->arena);
-    const Tensor *inputs = timing->data && job->options.training.batch
-                               ? first_batch(scratch, timing->data)
-                               : inputs_make_up(scratch, graph);
+    const Tensor *inputs =
+        timing->data && job->options.training.batch
+            ? first_batch(scratch, timing->data->dataset, team_shard_rows(job, timing->data->batch))
+            : inputs_make_up(scratch, graph);
     Side *sides[] = {&outcome->before, &outcome->after};
     Timed timed[2];
     for (int i = 0; i < 2; i++)
@@ -165,6 +167,8 @@ void outcome_measure(Outcome *outcome, Job *job, const Task *task, const Data *d
     outcome->agreement = outcome->snr = NAN;
     if (data)
         compare(outcome, job, task, data);
+    if (!ranks_leads(job->ranks))
+        return;
     Error error;
     if (!attempt(measure_speed, &(Timing){outcome, data}, &error)) {
         if (error.kind != ERROR_INVALID)

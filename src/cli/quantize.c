@@ -85,7 +85,9 @@ static void convert_and_write(TrainingRun *run) {
     blame_pop(&blame);
     if (!run->loop) /* whose trainer has shown them */
         job_show_notes(job, result.graph);
-    pt2_export(job->arena, job->options.output, run->task.model, result.graph, &run->task.facts);
+    if (ranks_leads(job->ranks))
+        pt2_export(job->arena, job->options.output, run->task.model, result.graph,
+                   &run->task.facts);
     quantizing->graph = result.graph;
     quantizing->outcome.layers = result.layers;
     quantizing->outcome.layer_samples = result.snr_samples;
@@ -95,7 +97,7 @@ static void convert_and_write(TrainingRun *run) {
 /* It is the file that is judged, wherever that can be read again. */
 static const Model *written_model(const Quantizing *quantizing) {
     const Job *job = quantizing->run.job;
-    if (!is_special_file(job->options.output))
+    if (ranks_leads(job->ranks) && !is_special_file(job->options.output))
         return pt2_load(job->arena, job->options.output);
     Model *model = pt2_as_exported(job->arena, job->model, quantizing->graph);
     model->path = job->options.output;
@@ -113,7 +115,7 @@ static void measure(void *argument) {
     outcome->held_out = run->validation.dataset;
     const Data *data = outcome->held_out ? &run->validation : &run->data;
     outcome_measure(outcome, job, &run->task, data->dataset ? data : NULL);
-    if (job->options.quantize.report) {
+    if (job->options.quantize.report && ranks_leads(job->ranks)) {
         Text page = outcome_page(job->arena, outcome);
         file_write(job->arena, job->options.quantize.report, page.chars, page.length);
     }
@@ -163,5 +165,6 @@ void command_quantize(Job *job) {
     if (!attempt(measure, &quantizing, &error))
         fail_with(error.kind, "%s\n%s is written, but its report is not", error.message,
                   job->options.output);
-    report(&quantizing);
+    if (ranks_leads(job->ranks))
+        report(&quantizing);
 }

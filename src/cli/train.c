@@ -6,6 +6,7 @@
 #include "cli/bar.h"
 #include "cli/outputs.h"
 #include "cli/stop.h"
+#include "cli/team.h"
 #include "cli/timing.h"
 #include "pt2/write.h"
 #include "train/quantize.h"
@@ -43,7 +44,7 @@ void training_check_paths(TrainingRun *run, bool trains) {
                              options->quantize.report};
     const char *sources[] = {options->model, options->labels, options->training.data,
                              options->training.validation};
-    for (int i = 0; i < COUNT_OF(outputs); i++) {
+    for (int i = 0; i < COUNT_OF(outputs) && ranks_leads(job->ranks); i++) {
         for (int j = 0; j < COUNT_OF(sources); j++)
             refuse_to_overwrite(flags[i], outputs[i], sources[j]);
         for (int j = 0; j < i; j++)
@@ -78,7 +79,8 @@ static const Model *load_model(Job *job) {
     if (!names_weights_file(options->output))
         pt2_require_writable(job->arena, model);
     blame_pop(&job->blame);
-    require_room(job->arena, options->output, stored_bytes(job->arena, model));
+    if (ranks_leads(job->ranks))
+        require_room(job->arena, options->output, stored_bytes(job->arena, model));
     blame_push(&job->blame, NULL, options->model);
     return model;
 }
@@ -96,6 +98,7 @@ TrainOptions train_options(const TrainingRun *run) {
                           .optimizer = optimizer,
                           .seed = (uint64_t)given->seed,
                           .freezes_norms = given->freeze_norms,
+                          .syncs_norms = given->sync_norms,
                           .freeze_count = given->freeze.count,
                           .freeze = given->freeze.items,
                           .quantizer = run->quantizer};
@@ -135,21 +138,22 @@ static void plan(TrainingRun *run) {
     if (data.dataset->pictures && augmentation.crop)
         job_note(job, "training pictures are cropped%s at random",
                  augmentation.flip ? " and mirrored" : "");
-    run->options = (LoopOptions){.train = train,
-                                 .compile = job_compile_options(job),
-                                 .sampling = {data.dataset, data.batch, data.dataset->count,
-                                              train.seed, !given->no_shuffle, augmentation},
-                                 .schedule = rate_schedule(run, train.optimizer.kind),
-                                 .epochs = given->steps ? 0 : max_int(given->epochs, 1),
-                                 .steps = given->steps,
-                                 .accumulate = max_int(given->accumulate, 1),
-                                 .validation = validation.dataset,
-                                 .validation_batch = validation.batch,
-                                 .log = given->log,
-                                 .checkpoint = checkpoint,
-                                 .checkpoint_steps = given->checkpoint_steps,
-                                 .resume = given->resume,
-                                 .profile = job->options.profile};
+    run->options =
+        (LoopOptions){.train = train,
+                      .compile = job_compile_options(job),
+                      .sampling = {data.dataset, data.batch, data.dataset->count, train.seed,
+                                   !given->no_shuffle, .augmentation = augmentation},
+                      .schedule = rate_schedule(run, train.optimizer.kind),
+                      .epochs = given->steps ? 0 : max_int(given->epochs, 1),
+                      .steps = given->steps,
+                      .accumulate = max_int(given->accumulate, 1),
+                      .validation = validation.dataset,
+                      .validation_batch = validation.batch,
+                      .log = given->log,
+                      .checkpoint = checkpoint,
+                      .checkpoint_steps = given->checkpoint_steps,
+                      .resume = given->resume,
+                      .profile = job->options.profile};
 }
 
 /* Forgetting --resume must not cost the earlier run's work. */
@@ -170,6 +174,19 @@ static void show_trainer_notes(TrainingRun *run) {
     run->notes_shown = count;
 }
 
+static void show_ranks(const TrainingRun *run) {
+    const Job *job = run->job;
+    int count = ranks_count(job->ranks), threads = run->options.compile.threads;
+    int64_t rows = team_shard_rows(job, run->data.batch),
+            idle = count - ceil_div(run->data.batch, rows);
+    job_note(job, "%d ranks take up to %" PRId64 " sample%s of each batch; rank 0 has %d thread%s",
+             count, rows, plural(rows), threads, plural(threads));
+    if (idle)
+        job_note(job,
+                 "the batch leaves %" PRId64 " of the ranks idle: make --batch a multiple of %d",
+                 idle, count);
+}
+
 static void show_plan(TrainingRun *run) {
     const Job *job = run->job;
     const LoopOptions *options = &run->options;
@@ -185,6 +202,8 @@ static void show_plan(TrainingRun *run) {
              optimizer_names[options->train.optimizer.kind],
              options->schedule.curve == RATE_COSINE ? "cosine" : "constant",
              options->schedule.peak);
+    if (job->ranks)
+        show_ranks(run);
     if (options->resume)
         job_note(job, "resuming after step %" PRId64, progress->step);
 }
@@ -227,8 +246,9 @@ static void train(void *argument) {
             show_epoch(run);
         else
             show_progress(run, event);
-        if (stop_is_requested()) {
+        if (ranks_any(run->job->ranks, stop_is_requested())) {
             loop_checkpoint(run->loop);
+            ranks_meet(run->job->ranks); /* however long rank 0 takes to write it */
             reject("stopped by a signal after step %" PRId64 " of %" PRId64,
                    loop_progress(run->loop)->step, loop_progress(run->loop)->steps);
         }
@@ -258,13 +278,13 @@ static void train_and_save(void *argument) {
     }
     if (keeps)
         loop_checkpoint(run->loop);
-    else if (loop_progress(run->loop)->saved_step >= 0)
+    else if (loop_progress(run->loop)->saved_step >= 0 && ranks_leads(run->job->ranks))
         unlink(run->options.checkpoint);
 }
 
 static _Noreturn void explain_what_is_left(const TrainingRun *run, const Error *error) {
     int64_t step = loop_progress(run->loop)->saved_step;
-    if (step < 0)
+    if (step < 0 || !ranks_leads(run->job->ranks))
         fail_again(error);
     fail_with(error->kind, "%s\n%s holds step %" PRId64 ", and --resume continues from there",
               error->message, run->options.checkpoint, step);
@@ -308,6 +328,8 @@ void training_report(const TrainingRun *run, Score validation) {
         json_add_real(out, "samples_per_s", samples_per_s);
         json_add_real(out, "compile_ms", 1e3 * run->compile_seconds);
         json_add_integer(out, "threads", job_compile_options(job).threads);
+        json_add_integer(out, "ranks", ranks_count(job->ranks));
+        json_add_integer(out, "exchanged_bytes", progress->exchanged_bytes);
         json_add_integer(out, "peak_resident_bytes", peak_resident_bytes());
     }
     if (job->options.profile)
@@ -336,7 +358,7 @@ void training_carry_out(TrainingRun *run) {
     run->loop = loop_create(job->arena, run->task.model, &run->options);
     run->compile_seconds = clock_seconds() - start;
     blame_pop(&job->blame);
-    if (!run->options.resume)
+    if (!run->options.resume && ranks_leads(job->ranks))
         set_old_checkpoint_aside(job, run->options.checkpoint);
     stop_defer(true); /* Until now there was nothing to keep. */
     show_plan(run);
@@ -351,8 +373,9 @@ void training_carry_out(TrainingRun *run) {
 }
 
 static void save_trained(TrainingRun *run) {
-    trainer_save(run->job->arena, loop_trainer(run->loop), run->task.model, &run->task.facts,
-                 run->job->options.output);
+    if (ranks_leads(run->job->ranks))
+        trainer_save(run->job->arena, loop_trainer(run->loop), run->task.model, &run->task.facts,
+                     run->job->options.output);
 }
 
 void command_train(Job *job) {

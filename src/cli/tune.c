@@ -133,8 +133,8 @@ static Subject training_subject(Job *job, const Model *model) {
     TrainOptions train = train_options(&run);
     Trainer *trainer = trainer_create(job->arena, run.task.model, &train, &subject.options);
     Tensor *inputs;
-    subject.graph =
-        trainer_rehearsal(job->arena, trainer, &(Batch){count, columns, columns[count]}, &inputs);
+    subject.graph = trainer_rehearsal(job->arena, trainer,
+                                      &(Batch){count, columns, .labels = columns[count]}, &inputs);
     subject.inputs = inputs;
     return subject;
 }

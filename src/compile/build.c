@@ -1,12 +1,14 @@
 /* The list of passes from a graph to source. */
 #include "compile/plan.h"
 
+#include "base/checksum.h"
 #include "base/environment.h"
 #include "base/integer.h"
 #include "codegen/gpu/knobs.h"
 #include "compile/library.h"
 #include "compile/tunables.h"
 #include "graph/rewrite.h"
+#include "graph/signature.h"
 #include "lower/integers.h"
 #include "lower/keys.h"
 #include "lower/lower.h"
@@ -129,9 +131,27 @@ static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *ker
     return knobs;
 }
 
+static void add_host_call(Builder *builder, const Kernel *kernel, Steps *steps) {
+    Build *build = builder->build;
+    if (!build->options.ranks || build->options.device->gpu)
+        unsupported("an exchange needs several ranks, on CPUs");
+    add_step(builder, steps, (Step){kernel, .source = -1}, "among the ranks");
+    builder->plan->most_arguments = (int)max_int(builder->plan->most_arguments, 2);
+    if (kernel->kind == KERNEL_AWAIT)
+        return;
+    Tensor given = type_resolve(&kernel->subject->type, NULL);
+    int64_t facts[] = {given.dtype, given.shape[0], kernel->subject->at->exchange};
+    build->exchanged_bytes += tensor_bytes(&given);
+    build->exchanges_checksum = checksum_add(build->exchanges_checksum, facts, sizeof facts);
+}
+
 static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
     bool is_gpu = builder->build->options.device->gpu;
     FOR_EACH (kernel, *kernels) {
+        if (is_host_call(*kernel)) {
+            add_host_call(builder, *kernel, steps);
+            continue;
+        }
         Blame blame;
         blame_push(&blame, "layer", (*kernel)->subject->layer);
         Arena *scratch = arena_create(builder->arena);

@@ -194,16 +194,24 @@ static void compile_missing(Load *load, CacheFolder *folder) {
                   load->entries.items[0].symbol);
 }
 
-static void load_all(void *argument) {
-    Load *load = argument;
-    make_entries(load);
-    CacheFolder folder = cache_folder_open(load->scratch, load->request->directory);
+static void load_kept(Load *load, const CacheFolder *folder) {
     FOR_EACH (entry, load->entries) {
-        const char *path = is_loaded(entry) ? NULL : cache_folder_find(&folder, entry->key);
+        const char *path = is_loaded(entry) ? NULL : cache_folder_find(folder, entry->key);
         if (path)
             load_unit(load, path); /* one built against another C library is simply replaced */
     }
     drop_loaded_entries(load);
+}
+
+static void load_all(void *argument) {
+    Load *load = argument;
+    make_entries(load);
+    CacheFolder folder = cache_folder_open(load->scratch, load->request->directory);
+    load_kept(load, &folder);
+    if (load->entries.count && load->request->takes_turns) {
+        cache_folder_take_turn(&folder);
+        load_kept(load, &folder);
+    }
     load->report.compiled = load->entries.count;
     load->report.reused = load->count - load->entries.count;
     if (load->entries.count)

@@ -19,6 +19,7 @@ typedef struct {
     const char *prelude;
     const char *directory; /* NULL: $TAPER_CACHE, else $XDG_CACHE_HOME/taper, else ~/.cache/taper */
     int jobs;              /* compilers to run at once */
+    bool takes_turns;      /* with other processes, which are likely to need the same kernels */
 } CacheRequest;
 
 typedef struct {

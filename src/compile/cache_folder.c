@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <time.h>
@@ -190,6 +191,21 @@ static const char *start_work_in(CacheFolder *folder, const char *parent) {
     arena_defer(folder->arena, remove_own_work, path);
     folder->work = path;
     return NULL;
+}
+
+static void end_turn(void *descriptor) {
+    close(*(int *)descriptor);
+}
+
+void cache_folder_take_turn(const CacheFolder *folder) {
+    if (!folder->entries || folder->problem)
+        return;
+    int *descriptor = NEW(folder->arena, int);
+    *descriptor = open(folder->entries, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*descriptor < 0)
+        return;
+    arena_defer(folder->arena, end_turn, descriptor);
+    flock(*descriptor, LOCK_EX);
 }
 
 void cache_folder_start_work(CacheFolder *folder) {

@@ -22,6 +22,10 @@ CacheFolder cache_folder_open(Arena *arena, const char *directory);
 /* The path of the library kept under `key`, if it is there and intact; else NULL. */
 const char *cache_folder_find(const CacheFolder *folder, const char *key);
 
+/* Waits for any other process that has done the same, and makes them wait until the arena is freed.
+ * Where the file system has no locks, it does nothing. */
+void cache_folder_take_turn(const CacheFolder *folder);
+
 /* Makes a private folder to compile in: inside the cache, or else among the temporary files. */
 void cache_folder_start_work(CacheFolder *folder);
 /* Writes a new file, which is in the work folder. */

@@ -16,6 +16,23 @@ struct Instance {
     int64_t *sizes;
 };
 
+static void call_ranks(const void *context, int call, void *const *buffers) {
+    const Build *build = context;
+    const Kernel *kernel = build->plan->run.items[call].kernel;
+    const Node *node = kernel->subject;
+    Ranks *ranks = build->options.ranks;
+    if (kernel->kind == KERNEL_EXCHANGE) {
+        Tensor given = type_resolve(&node->type, NULL);
+        given.data = buffers[0];
+        ranks_start(ranks, node->at->exchange == COMBINE_ADD ? REDUCE_SUM : REDUCE_MAX, &given,
+                    buffers[1]);
+    }
+    if (kernel->kind == KERNEL_AWAIT)
+        ranks_wait(ranks, buffers[1]);
+    else
+        ranks_poll(ranks);
+}
+
 Instance *instance_create(Arena *arena, const Program *program) {
     const Build *build = program->build;
     Instance *instance = NEW(arena, Instance);
@@ -30,6 +47,8 @@ Instance *instance_create(Arena *arena, const Program *program) {
     else
         instance->on_cpu =
             executor_create(arena, program->routine, program->addresses, build->options.threads);
+    if (build->exchanged_bytes)
+        executor_set_host(instance->on_cpu, call_ranks, build);
     return instance;
 }
 

@@ -12,7 +12,7 @@ static void load_kernels(Arena *arena, Program *program) {
     for (int i = 0; i < build->sources.count; i++)
         program->kernels[i].source = build->sources.items[i];
     CacheRequest request = {device, build->prelude, build->options.cache_directory,
-                            pool_default_threads()};
+                            pool_default_threads(), build->options.ranks != NULL};
     program->report = cache_load(arena, &request, build->sources.count, program->kernels);
 }
 

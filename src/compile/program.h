@@ -7,6 +7,7 @@
 #include "compile/cache.h"
 #include "compile/workspace.h"
 #include "graph/graph.h"
+#include "ranks/ranks.h"
 
 typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16 } Autocast;
 
@@ -25,6 +26,7 @@ typedef struct {
     bool trains; /* the graph is a training step, to be compiled in the mode that it has */
     Autocast autocast;
     bool avoids_winograd;
+    Ranks *ranks;            /* those that share the work and the cache, on CPUs; or NULL */
     const char *tuning_file; /* the tuning database, or NULL for the cache's */
     const Map *settings;     /* if not NULL, a Setting by key, in place of that database */
     /* On a GPU: gives each buffer a block of its own and waits for each launch, so that a stray
@@ -38,7 +40,7 @@ typedef struct {
 /* One launch. Its figures are for the example's sizes. */
 typedef struct {
     bool prepares;        /* runs once, on frozen weights */
-    int kernel;           /* index into the build's sources */
+    int kernel;           /* index into the build's sources, or -1 for an exchange's */
     const char *layer;    /* a file's text, so escape it */
     const char *summary;  /* what it computes: "conv+add+relu f32[1, 64, 56, 56]" */
     const char *schedule; /* how: "tile 6x16 ..." */
@@ -57,6 +59,9 @@ typedef struct {
     LIST(const char *) sources; /* each distinct kernel once, as in CachedKernel */
     LIST(Launch) launches;
     int64_t weight_bytes, arena_bytes; /* prepared weights; working memory for the example */
+    /* What a run gives to exchanges, and a checksum of their order, which all ranks must share. */
+    int64_t exchanged_bytes;
+    uint32_t exchanges_checksum;
     const Plan *plan;
     LIST(Tunable *) tunables;
     Map tunables_by_key;

@@ -47,7 +47,7 @@ static void read_rows(void *argument) {
 
 /* Called with the lock held, which it lets go of while it reads. */
 static void take_turn(Loader *loader) {
-    int64_t rows = sampling_rows(&loader->sampling, loader->number), first = loader->row;
+    int64_t rows = sampling_shard(&loader->sampling, loader->number).rows, first = loader->row;
     Claim claim = {loader, loader->number, first, min_int(first + loader->grain, rows), NULL};
     loader->row = claim.end % rows;
     loader->number += claim.end == rows;
@@ -104,7 +104,8 @@ Loader *loader_start(Arena *arena, const Sampling *sampling, int64_t first, int6
     loader->grain = dataset->pictures ? 1 : sampling->batch;
     threads = dataset->pictures ? (int)min_int(threads, MOST_THREADS) : 1;
     for (Slot *slot = loader->slots; slot < loader->slots + SLOT_COUNT; slot++) {
-        Tensor *columns = slot->columns = dataset_shapes(arena, dataset, sampling->batch);
+        Tensor *columns = slot->columns =
+            dataset_shapes(arena, dataset, sampling_widest_shard(sampling));
         for (int i = 0; i < dataset->columns.count; i++)
             columns[i] = tensor_create(arena, columns[i].dtype, columns[i].rank, columns[i].shape);
         slot->failed_row = -1;
@@ -121,7 +122,7 @@ Loader *loader_start(Arena *arena, const Sampling *sampling, int64_t first, int6
 
 const Tensor *loader_next(Loader *loader) {
     ensure(loader->given < loader->end);
-    int64_t rows = sampling_rows(&loader->sampling, loader->given);
+    int64_t rows = sampling_shard(&loader->sampling, loader->given).rows;
     Slot *slot = &loader->slots[loader->given % SLOT_COUNT];
     pthread_mutex_lock(&loader->lock);
     loader->released = loader->given++;

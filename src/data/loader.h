@@ -10,8 +10,8 @@ typedef struct Loader Loader;
  * They stop when the arena is freed. */
 Loader *loader_start(Arena *arena, const Sampling *sampling, int64_t first, int64_t end,
                      int threads);
-/* A tensor for each column, which lasts until the next call. Each has room for a whole batch, even
- * if this one is short. Fails as its first unreadable sample did. */
+/* A tensor for each column of this rank's shard, which lasts until the next call. Each has room for
+ * the widest shard, even if this one is short. Fails as its first unreadable sample did. */
 const Tensor *loader_next(Loader *loader);
 
 #endif

@@ -51,9 +51,25 @@ int64_t sampling_sample(const Sampling *sampling, int64_t number, int64_t row) {
     return permute(epoch_key(sampling, STREAM_ORDER, number), sampling->dataset->count, position);
 }
 
+int64_t sampling_widest_shard(const Sampling *sampling) {
+    return ceil_div(sampling->batch, max_int(sampling->dealing.ranks, 1));
+}
+
+Shard sampling_shard(const Sampling *sampling, int64_t number) {
+    int64_t all = sampling_rows(sampling, number), widest = sampling_widest_shard(sampling);
+    int64_t busy = ceil_div(all, widest);
+    bool is_idle = sampling->dealing.rank >= busy;
+    int64_t rank = is_idle ? 0 : sampling->dealing.rank;
+    if (sampling->dealing.fills_shards)
+        return (Shard){rank * widest, min_int(widest, all - rank * widest), all, is_idle};
+    int64_t each = all / busy, longer = all % busy;
+    return (Shard){rank * each + min_int(rank, longer), each + (rank < longer), all, is_idle};
+}
+
 void sampling_read(Arena *arena, const Sampling *sampling, int64_t number, int64_t row,
                    Tensor *columns) {
-    int64_t sample = sampling_sample(sampling, number, row);
+    int64_t sample =
+        sampling_sample(sampling, number, sampling_shard(sampling, number).first + row);
     uint64_t noise =
         random_bits(epoch_key(sampling, STREAM_AUGMENTATION, number), (uint64_t)sample);
     dataset_read(arena, sampling->dataset, sample, sampling->augmentation, noise, columns, row);

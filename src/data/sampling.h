@@ -6,6 +6,18 @@
 #include "base/sha256.h"
 #include "data/dataset.h"
 
+/* How ranks share each batch. Zero is one process, which has it all. */
+typedef struct {
+    int rank, ranks;
+    bool fills_shards; /* each in turn, where otherwise they are as even as can be */
+} Dealing;
+
+/* One rank's rows of a batch. An idle rank has none, and these are rank 0's. */
+typedef struct {
+    int64_t first, rows, all_rows;
+    bool is_idle;
+} Shard;
+
 typedef struct {
     const Dataset *dataset;
     int64_t batch;
@@ -13,13 +25,17 @@ typedef struct {
     uint64_t seed;
     bool shuffle;
     Augmentation augmentation;
+    Dealing dealing;
 } Sampling;
 
 /* The last batch of an epoch may be short. */
 int64_t sampling_batches_per_epoch(const Sampling *sampling);
 int64_t sampling_rows(const Sampling *sampling, int64_t number);
 int64_t sampling_sample(const Sampling *sampling, int64_t number, int64_t row);
-/* Reads one row of a batch, as dataset_read does. */
+/* No shard has more rows. A batch goes to as few ranks as this allows. */
+int64_t sampling_widest_shard(const Sampling *sampling);
+Shard sampling_shard(const Sampling *sampling, int64_t number);
+/* Reads one row of this rank's shard, as dataset_read does. */
 void sampling_read(Arena *arena, const Sampling *sampling, int64_t number, int64_t row,
                    Tensor *columns);
 

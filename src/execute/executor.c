@@ -25,6 +25,8 @@ struct Executor {
     const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
     int64_t *sizes;
     double *seconds; /* of the run in hand, by call; or NULL */
+    HostCall *host;
+    const void *host_context;
 };
 
 static void place(Executor *executor, const Buffers *buffers, Pages *pages, const char *purpose) {
@@ -58,6 +60,11 @@ Executor *executor_create(Arena *arena, const Routine *routine, char *const *pre
     place(executor, &routine->state, pages_in(arena), "the model's state");
     executor_reset(executor);
     return executor;
+}
+
+void executor_set_host(Executor *executor, HostCall *host, const void *context) {
+    executor->host = host;
+    executor->host_context = context;
 }
 
 void executor_reset(Executor *executor) {
@@ -103,6 +110,8 @@ static void run_call(Executor *executor, int call, int64_t iteration) {
     bound->arguments = gather_arguments(executor, call, 0);
     bound->iteration = iteration;
     bound_call_run(bound, executor->pool);
+    if (executor->host)
+        executor->host(executor->host_context, call, bound->arguments);
     if (executor->seconds)
         executor->seconds[call] += clock_seconds() - start;
     check_call(executor, call);

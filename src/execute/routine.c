@@ -13,7 +13,7 @@ BoundCall bound_call_create(const Routine *routine, const KernelCall *call, cons
     FOR_EACH (extent, call->extents)
         empty |= !expr_evaluate(*extent, sizes);
     return (BoundCall){
-        .function = routine->functions[call->kernel],
+        .function = call->kernel < 0 ? NULL : routine->functions[call->kernel],
         .tasks = empty ? 0 : expr_evaluate(call->tasks, sizes),
         .grain = ceil_div(SHARED_CYCLES, max_int(expr_evaluate(call->task_cycles, sizes), 1)),
         .sizes = sizes};

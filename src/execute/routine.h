@@ -16,7 +16,7 @@ typedef void KernelFunction(void *const *buffers, const int64_t *sizes, int64_t 
                             int64_t begin, int64_t end, Fault *fault);
 
 typedef struct {
-    int kernel; /* among the routine's functions */
+    int kernel; /* among the routine's functions; or -1 for a call of the host, with no tasks */
     Expr tasks, task_cycles;
     LIST(Expr) extents; /* it has nothing to do if one of these is zero */
     const Region *region;
@@ -52,6 +52,9 @@ Executor *executor_create(Arena *arena, const Routine *routine, char *const *pre
 void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes);
 /* If `seconds` is not NULL, each call's time is added to its entry. */
 void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs, double *seconds);
+/* After each call that the running thread makes, it calls host() with that call's buffers. */
+typedef void HostCall(const void *context, int call, void *const *buffers);
+void executor_set_host(Executor *executor, HostCall *host, const void *context);
 void executor_reset(Executor *executor);
 
 /* A call, ready for one set of sizes. */

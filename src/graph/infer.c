@@ -285,6 +285,15 @@ static Type infer_other(const Node *node) {
             require_shape(node, node->inputs[i], type.shape, "the shapes differ");
         type.shape = shape_with(&type.shape, 0, fixed(node->input_count));
         break;
+    case OP_exchange:
+        require(node,
+                (type.dtype == F32 || type.dtype == F64) && type.shape.rank == 1 &&
+                    expr_is_fixed(type.shape.dim[0]),
+                "it takes a vector of float32 or float64, of a fixed length");
+        require(node, at->exchange == COMBINE_ADD || at->exchange == COMBINE_MAX,
+                "it only adds or takes the greatest");
+        break;
+    case OP_await: require(node, node->inputs[0]->op == OP_exchange, "it takes an exchange"); break;
     case OP_reserve:
     case OP_repeat: break;
     default: return infer_layer_type(node);

@@ -150,6 +150,8 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_rnn_adjoint: interpret_rnn_adjoint(step); break;
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
+    case OP_exchange:
+    case OP_await:
     case OP_stack:
     case OP_attend:
     case OP_reserve:

@@ -1,6 +1,7 @@
 #include "graph/norms.h"
 
 #include "graph/build.h"
+#include "graph/exchange.h"
 
 Expr count_along_axes(const Node *x, Axes axes) {
     Expr count = fixed(1);
@@ -23,6 +24,18 @@ static Node *center(Node *x, Norm *norm) {
     return op_sub(x, rest);
 }
 
+/* One exchange serves both statistics, since float64 has room for the squares of float32 means. */
+static void span_ranks(Norm *norm) {
+    DType dtype = dtype_of(norm->mean);
+    Node *mean = op_cast(norm->mean, F64), *share = op_like(mean, norm->share);
+    Node *squares = op_add(op_cast(norm->variance, F64), op_mul(mean, mean));
+    Node *moments[] = {op_mul(mean, share), op_mul(squares, share)};
+    exchange_now(COMBINE_ADD, COUNT_OF(moments), moments);
+    Node *variance = op_sub(moments[1], op_mul(moments[0], moments[0]));
+    norm->mean = op_cast(moments[0], dtype);
+    norm->variance = op_cast(op_binary(OP_maximum, variance, op_like(mean, 0)), dtype);
+}
+
 Norm norm_of(const Node *node, Node *const *inputs) {
     Node *x = widened(inputs[0]);
     bool by_channel = node->op == OP_batch_norm;
@@ -34,6 +47,11 @@ Norm norm_of(const Node *node, Node *const *inputs) {
     } else {
         x = by_channel || node->at->normalize.centered ? center(x, &norm) : x;
         norm.variance = op_reduce(OP_mean, op_mul(x, x), norm.axes);
+    }
+    if (by_channel && node->at->batch_norm.training && node->at->batch_norm.share > 0) {
+        norm.share = node->at->batch_norm.share;
+        span_ranks(&norm);
+        x = op_sub(widened(inputs[0]), norm.mean);
     }
     double epsilon = by_channel ? node->at->batch_norm.epsilon : node->at->normalize.epsilon;
     norm.scale =

@@ -12,6 +12,7 @@ typedef struct {
     Node *variance; /* biased */
     Node *scale;    /* 1 / sqrt(variance + epsilon) */
     Node *normal;   /* the result, before any affine part */
+    double share;   /* of the elements that the statistics take in, if ranks share them; else 0 */
 } Norm;
 
 /* Of a normalize or batch_norm like `node`, with these inputs. */

@@ -112,6 +112,7 @@ typedef union {
     struct {
         int64_t training;
         double momentum, epsilon;
+        double share; /* if not 0, statistics span all ranks, and this one has that part of them */
     } batch_norm;
     struct {
         Axes axes;
@@ -132,6 +133,7 @@ typedef union {
         int64_t cell, reverse;
         int64_t operands; /* a 16-bit DType to which each product's operands are rounded, or 0 */
     } rnn;
+    int64_t exchange; /* a Combine: add or max */
     struct {
         int64_t batch_axes, depth_axes; /* how many G and K axes there are */
         int64_t width;                  /* of a panel; 0 if b is not packed */
@@ -171,6 +173,7 @@ typedef union {
     X(DROPOUT, dropout) \
     X(ATTENTION, attention) \
     X(RNN, rnn) \
+    X(EXCHANGE, exchange) \
     X(CONTRACT, contract) \
     X(REPEAT, repeat)
 

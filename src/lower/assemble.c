@@ -194,6 +194,21 @@ static void assemble_sort(Fuser *fuser, const Node *sort) {
     *kernel_add_store(fuser, row.kernel, order, &row.index) = formula_load(fuser, &row, rows);
 }
 
+/* Both calls name both buffers, which therefore last from the one to the other. */
+static void assemble_await(Fuser *fuser, const Node *await) {
+    const Node *exchange = await->inputs[0];
+    const Shape *shape = &await->type.shape;
+    Place result = place_ensure(fuser, await);
+    Place given =
+        place_whole(fuser, buffer_create(fuser, BUFFER_WORKING, &await->type), shape, NULL);
+    for (int waits = 0; waits < 2; waits++) {
+        Request all = open_kernel(fuser, waits ? await : exchange,
+                                  waits ? KERNEL_AWAIT : KERNEL_EXCHANGE, shape, -1);
+        *kernel_add_store(fuser, all.kernel, result, &all.index) = formula_load(fuser, &all, given);
+    }
+    deliver_input(fuser, exchange, 0, given);
+}
+
 bool assemble(Fuser *fuser, const Node *node) {
     switch (node->op) {
     case OP_arrange: deliver_input(fuser, node, 0, place_ensure(fuser, node)); break;
@@ -206,6 +221,7 @@ bool assemble(Fuser *fuser, const Node *node) {
     case OP_scatter: assemble_scatter(fuser, node); break;
     case OP_scan: assemble_scan(fuser, node); break;
     case OP_argsort: assemble_sort(fuser, node); break;
+    case OP_await: assemble_await(fuser, node); break;
     default: return assemble_attention(fuser, node);
     }
     return true;

@@ -204,7 +204,7 @@ static Expr note_if_varies(void *varies, Expr e) {
 
 static bool is_frozen(const Facts *facts, const Node *node) {
     bool varies = node->op == OP_input || node->op == OP_reserve || node->op == OP_choose ||
-                  is_state(facts, node);
+                  node->op == OP_exchange || is_state(facts, node);
     for (int i = 0; i < node->input_count; i++)
         varies |= node->inputs[i] && !facts->known.items[node->inputs[i]->id]->frozen;
     if (!varies && node->at) {

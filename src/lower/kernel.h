@@ -76,6 +76,10 @@ typedef enum {
     /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
      * is a score, and stands for its softmax. The axes are batch, head, query and column. */
     KERNEL_ATTENTION,
+    /* Calls of the host, with no code. The first starts the exchange of its first buffer into its
+     * second, and the other waits for that. */
+    KERNEL_EXCHANGE,
+    KERNEL_AWAIT,
 } KernelKind;
 
 enum { ATTENTION_QUERY = 2 };
@@ -109,6 +113,10 @@ typedef struct {
     Kernels prepare, run;
     LayerSpans layers;
 } Lowered;
+
+static inline bool is_host_call(const Kernel *kernel) {
+    return kernel->kind == KERNEL_EXCHANGE || kernel->kind == KERNEL_AWAIT;
+}
 
 static inline bool is_reduction(const Formula *formula) {
     return formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_PRODUCT;

@@ -69,6 +69,8 @@ void assign_regions(Fuser *fuser) {
             entry->region = fuser->prepare;
             continue;
         }
+        if (node->op == OP_await) /* every rank takes part, whichever branch it is in */
+            entry->region = fuser->run;
         Region *outer = outside_later_conditions(node, entry->region);
         entry->region = loop && id >= loop_start ? loop : outer;
         if (node->op == OP_repeat)

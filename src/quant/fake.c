@@ -7,6 +7,7 @@
 #include "quant/values.h"
 
 #include "graph/build.h"
+#include "graph/exchange.h"
 
 /* Below this a channel's weights vanish when they are folded. Left unrounded, they keep the norm's
  * statistics and gamma's gradient alive, and add as little to the output. */
@@ -54,6 +55,19 @@ static ValueRange moved(const QuantOptions *options, ValueRange old, ValueRange 
                         moving_average(old.high, seen.high, rate)};
 }
 
+/* Makes each range take in those of the other ranks, in one exchange. */
+static void unite_with_ranks(int count, ValueRange *const *ranges) {
+    Exchange exchange = {0};
+    for (int i = 0; i < count; i++) {
+        exchange_add(&exchange, op_unary(OP_neg, ranges[i]->low));
+        exchange_add(&exchange, ranges[i]->high);
+    }
+    exchange_start(&exchange, COMBINE_MAX);
+    for (int i = 0; i < count; i++)
+        *ranges[i] = (ValueRange){op_unary(OP_neg, exchange_result(&exchange, 2 * i)),
+                                  exchange_result(&exchange, 2 * i + 1)};
+}
+
 static Node *fake_round(Applier *applier, Point point, Node *x) {
     const Faker *faker = (Faker *)applier;
     const QuantOptions *options = &applier->quantizer->options;
@@ -64,8 +78,10 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
     if (!observer->stored.low)
         observer->latest = observer->stored = (ValueRange){
             range_end(x->graph, grid, 0, faker->use), range_end(x->graph, grid, 1, faker->use)};
-    if (faker->use == RANGES_MOVE) {
+    if (faker->use == RANGES_MOVE || faker->use == RANGES_MOVE_TOGETHER) {
         ValueRange seen = {extreme_of(grid, OP_min, x), extreme_of(grid, OP_max, x)};
+        if (options->like_torchao && faker->use == RANGES_MOVE_TOGETHER && !is_weight_grid(grid))
+            unite_with_ranks(1, &(ValueRange *){&seen});
         if (options->like_torchao)
             observer->latest = moved(options, observer->latest, seen);
         else if (is_weight_grid(grid))
@@ -115,6 +131,11 @@ Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse u
                    use,
                    NEW_ARRAY(graph->arena, Observer, quantizer->grids.count)};
     Graph *result = apply_annotations(&faker.applier, graph);
+    LIST(ValueRange *) seen = {0};
+    for (int i = 0; use == RANGES_MOVE_TOGETHER && i < quantizer->grids.count; i++)
+        if (faker.observers[i].seen.low)
+            PUSH(graph->arena, seen, &faker.observers[i].seen);
+    unite_with_ranks(seen.count, seen.items);
     for (int i = 0; i < quantizer->grids.count; i++) {
         Observer *observer = &faker.observers[i];
         result->layer = quantizer->grids.items[i]->layer;

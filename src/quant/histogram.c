@@ -2,7 +2,6 @@
 #include "quant/histogram.h"
 
 #include <math.h>
-#include <stdbool.h>
 #include <string.h>
 
 enum { LAST_BIN = HISTOGRAM_BINS - 1, PIECES = 16 };
@@ -34,7 +33,8 @@ static void widen(Histogram *histogram, float low, float high) {
 
 void histogram_add(Histogram *histogram, const float *values, int64_t count, float low,
                    float high) {
-    if (histogram->total == 0) {
+    if (!histogram->has_range) {
+        histogram->has_range = true;
         histogram->low = low;
         histogram->high = high;
     } else if (low < histogram->low || high > histogram->high) {
@@ -48,7 +48,6 @@ void histogram_add(Histogram *histogram, const float *values, int64_t count, flo
         counts[bin_at((values[i] - start) * per_unit)]++;
     for (int bin = 0; bin < HISTOGRAM_BINS; bin++)
         histogram->counts[bin] += (double)counts[bin];
-    histogram->total += (double)count;
 }
 
 /* The integral, from 0 to x, of the squared distance to the nearest of the cells' midpoints. */

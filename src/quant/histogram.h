@@ -2,6 +2,7 @@
 #ifndef TAPER_QUANT_HISTOGRAM_H
 #define TAPER_QUANT_HISTOGRAM_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { HISTOGRAM_BINS = 2048 };
@@ -9,10 +10,11 @@ enum { HISTOGRAM_BINS = 2048 };
 /* Zero is an empty one. */
 typedef struct {
     float low, high;
-    double total, counts[HISTOGRAM_BINS];
+    bool has_range;
+    double counts[HISTOGRAM_BINS];
 } Histogram;
 
-/* The values are finite, and lie from `low` to `high`. */
+/* The values are finite, and lie from `low` to `high`. With none, it only widens. */
 void histogram_add(Histogram *histogram, const float *values, int64_t count, float low, float high);
 /* For a grid of that many levels. */
 void histogram_choose(const Histogram *histogram, int64_t levels, float *low, float *high);

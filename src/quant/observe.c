@@ -40,32 +40,70 @@ static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen)
     }
 }
 
-void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs) {
-    Arena *scratch = arena_create(quantizer->arena);
-    int count = probe->graph->outputs.count;
-    Extremes *seen = NEW_ARRAY(scratch, Extremes, quantizer->grids.count);
-    for (int i = 0; i < quantizer->grids.count; i++)
-        seen[i] = NO_EXTREMES;
+/* The first output that is not finite, or -1. */
+static int find_extremes(const Probe *probe, const Tensor *outputs, Extremes *seen) {
+    for (int i = 0; outputs && i < probe->graph->outputs.count; i++)
+        if (!extremes_add(&seen[probe->grids[i]], outputs[i].data, tensor_count(&outputs[i])))
+            return i;
+    return -1;
+}
+
+/* Each rank has filled in its own, and left the others empty. */
+static void share_extremes(Arena *scratch, Ranks *ranks, Extremes *all, int count) {
+    double(*ends)[2] = arena_alloc(scratch, (size_t)count, sizeof *ends);
     for (int i = 0; i < count; i++) {
-        if (extremes_add(&seen[probe->grids[i]], outputs[i].data, tensor_count(&outputs[i])))
-            continue;
-        arena_free(scratch);
-        reject("the calibration data brings a NaN or an infinity to layer '%.300s'",
-               quantizer->grids.items[probe->grids[i]]->layer);
+        ends[i][0] = -all[i].low;
+        ends[i][1] = all[i].high;
     }
-    for (int i = 0; quantizer->options.observer == OBSERVER_HISTOGRAM && i < count; i++) {
+    ranks_reduce(ranks, REDUCE_MAX, ends[0], 2 * count);
+    for (int i = 0; i < count; i++)
+        all[i] = (Extremes){(float)-ends[i][0], (float)ends[i][1]};
+}
+
+/* Without outputs the batch is another rank's, and a histogram only widens to it. */
+static void observe_batch(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
+                          const Extremes *seen) {
+    bool counts = quantizer->options.observer == OBSERVER_HISTOGRAM;
+    for (int i = 0; counts && i < probe->graph->outputs.count; i++) {
         Grid *grid = quantizer->grids.items[probe->grids[i]];
+        Extremes range = seen[grid->index];
         if (!grid->histogram)
             grid->histogram = NEW(quantizer->arena, Histogram);
-        if (tensor_count(&outputs[i]))
-            histogram_add(grid->histogram, outputs[i].data, tensor_count(&outputs[i]),
-                          seen[grid->index].low, seen[grid->index].high);
+        if (range.low <= range.high)
+            histogram_add(grid->histogram, outputs ? outputs[i].data : NULL,
+                          outputs ? tensor_count(&outputs[i]) : 0, range.low, range.high);
     }
     for (int i = 0; i < quantizer->grids.count; i++)
         if (seen[i].low <= seen[i].high)
             observe_range(quantizer, quantizer->grids.items[i], seen[i]);
+}
+
+void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
+                       Ranks *ranks) {
+    Arena *scratch = arena_create(quantizer->arena);
+    ptrdiff_t grids = quantizer->grids.count;
+    int own = ranks_own(ranks), count = ranks_count(ranks) * (int)grids;
+    Extremes *seen = NEW_ARRAY(scratch, Extremes, count);
+    for (int i = 0; i < count; i++)
+        seen[i] = NO_EXTREMES;
+    int faulty = find_extremes(probe, outputs, seen + own * grids);
+    if (faulty >= 0) {
+        arena_free(scratch);
+        reject("the calibration data brings a NaN or an infinity to layer '%.300s'",
+               quantizer->grids.items[probe->grids[faulty]]->layer);
+    }
+    share_extremes(scratch, ranks, seen, count);
+    for (int rank = 0; rank < ranks_count(ranks); rank++)
+        observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * grids);
     quantizer->is_settled = false;
     arena_free(scratch);
+}
+
+/* Widening is linear in the counts, so the order of widening and adding makes no difference. */
+void quantizer_gather(Quantizer *quantizer, Ranks *ranks) {
+    FOR_EACH (grid, quantizer->grids)
+        if ((*grid)->histogram)
+            ranks_reduce(ranks, REDUCE_SUM, (*grid)->histogram->counts, HISTOGRAM_BINS);
 }
 
 void quantizer_settle(Quantizer *quantizer) {

@@ -5,6 +5,7 @@
 #include "graph/model.h"
 #include "quant/options.h"
 #include "quant/record.h"
+#include "ranks/ranks.h"
 
 typedef struct Quantizer Quantizer;
 
@@ -29,8 +30,12 @@ typedef struct {
 } Probe;
 
 Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph);
-/* Takes one batch's outputs. Rejects a NaN or an infinity, and is then as it was. */
-void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs);
+/* Takes one batch's outputs. Rejects a NaN or an infinity, and is then as it was. With ranks,
+ * each gives a batch or else NULL, and all end as if they had taken every batch in turn. */
+void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
+                       Ranks *ranks);
+/* But for the counts in histograms, which this adds up after the last batch. */
+void quantizer_gather(Quantizer *quantizer, Ranks *ranks);
 /* Brings the ranges up to date with what was observed. Rejects a quantizer that has seen nothing.
  */
 void quantizer_settle(Quantizer *quantizer);
@@ -38,9 +43,10 @@ void quantizer_settle(Quantizer *quantizer);
 /* ---- Training: fake.c ---- */
 
 typedef enum {
-    RANGES_MOVE,   /* read and written where they lie */
-    RANGES_STAY,   /* read where they lie */
-    RANGES_COPIED, /* as they are when a program is made */
+    RANGES_MOVE,          /* read and written where they lie */
+    RANGES_MOVE_TOGETHER, /* the same, by what all ranks have seen */
+    RANGES_STAY,          /* read where they lie */
+    RANGES_COPIED,        /* as they are when a program is made */
 } RangeUse;
 
 /* The model with its rounding, in float. Its batch norms keep their mode and their constants. */

@@ -78,6 +78,10 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
     return checkpoint;
 }
 
+bool checkpoint_has(const Checkpoint *checkpoint, const char *key) {
+    return find_text(checkpoint, key);
+}
+
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key) {
     const char *text = find_text(checkpoint, key);
     if (!text)

@@ -18,6 +18,7 @@ void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
 /* Rejects another kind of file, a later version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
 
+bool checkpoint_has(const Checkpoint *checkpoint, const char *key);
 /* Each rejects a checkpoint that lacks the key. */
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key);
 int64_t checkpoint_count(const Checkpoint *checkpoint, const char *key);

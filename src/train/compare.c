@@ -55,9 +55,11 @@ bool comparison_advance(Comparison *comparison) {
     return more;
 }
 
-Difference comparison_result(const Comparison *comparison) {
+Difference comparison_result(const Comparison *comparison, Ranks *ranks) {
+    double sums[] = {(double)comparison->agreements, (double)comparison->choices,
+                     comparison->fidelity.signal, comparison->fidelity.noise};
+    ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     return (Difference){evaluation_score(comparison->reference),
-                        evaluation_score(comparison->other),
-                        (double)comparison->agreements / (double)comparison->choices,
-                        decibels(comparison->fidelity)};
+                        evaluation_score(comparison->other), sums[0] / sums[1],
+                        decibels((Fidelity){sums[2], sums[3]})};
 }

@@ -19,7 +19,7 @@ Comparison *comparison_start(Arena *arena, Evaluation *reference, Evaluation *ot
                              bool has_classes);
 /* Does one batch, and says whether more remain. */
 bool comparison_advance(Comparison *comparison);
-/* Of the batches so far. */
-Difference comparison_result(const Comparison *comparison);
+/* Of the batches so far, on all the ranks. */
+Difference comparison_result(const Comparison *comparison, Ranks *ranks);
 
 #endif

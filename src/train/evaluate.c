@@ -8,6 +8,7 @@
 
 struct Evaluation {
     Runner *runner;
+    Ranks *ranks;
     Loss loss;
     Sampling sampling;
     Loader *loader;
@@ -15,8 +16,9 @@ struct Evaluation {
     int64_t rows;   /* how many of the latest one's are the data set's */
     Tensor *columns;
     const Tensor *outputs;
-    int64_t samples, labels, correct;
+    int64_t labels, correct; /* this rank's */
     double loss_sum;
+    Score score;
 };
 
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
@@ -30,9 +32,13 @@ Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Progra
     const Dataset *dataset = sampling->dataset;
     Evaluation *evaluation = NEW(arena, Evaluation);
     *evaluation = (Evaluation){.runner = runner_create(arena, build, program),
+                               .ranks = build->options.ranks,
+                               .score = {0, NAN, NAN},
                                .loss = *loss,
                                .sampling = *sampling,
                                .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
+    evaluation->sampling.dealing =
+        (Dealing){ranks_own(evaluation->ranks), ranks_count(evaluation->ranks), true};
     evaluation->loader =
         loader_start(arena, &evaluation->sampling, 0,
                      sampling_batches_per_epoch(&evaluation->sampling), build->options.threads);
@@ -93,22 +99,31 @@ static void score_batch(Evaluation *evaluation, const Tensor *labels, int64_t co
     }
 }
 
+static void add_up(Evaluation *evaluation, int64_t rows) {
+    double sums[] = {evaluation->loss_sum, (double)evaluation->correct, (double)evaluation->labels};
+    ranks_reduce(evaluation->ranks, REDUCE_SUM, sums, COUNT_OF(sums));
+    evaluation->score = (Score){evaluation->score.samples + rows, sums[0] / sums[2],
+                                evaluation->loss.kind == LOSS_MSE ? NAN : sums[1] / sums[2]};
+}
+
 bool evaluation_advance(Evaluation *evaluation) {
     const Sampling *sampling = &evaluation->sampling;
     const Dataset *dataset = sampling->dataset;
     Tensor *columns = evaluation->columns, *labels = &columns[dataset->input_count];
     memcpy(columns, loader_next(evaluation->loader),
            (size_t)dataset->columns.count * sizeof(Tensor));
-    int64_t rows = evaluation->rows = columns[0].shape[0];
+    Shard shard = sampling_shard(sampling, evaluation->number);
+    evaluation->rows = shard.is_idle ? 0 : shard.rows;
     int64_t count = dataset->unlabelled ? 0 : tensor_count(labels);
-    runner_fill(evaluation->runner, columns, dataset->columns.count, sampling->batch);
+    runner_fill(evaluation->runner, columns, dataset->columns.count,
+                sampling_widest_shard(sampling));
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
     evaluation->outputs = runner_run(evaluation->runner, columns);
     blame_pop(&blame);
-    if (!dataset->unlabelled)
+    if (!dataset->unlabelled && !shard.is_idle)
         score_batch(evaluation, labels, count);
-    evaluation->samples += rows;
+    add_up(evaluation, shard.all_rows);
     return ++evaluation->number < sampling_batches_per_epoch(sampling);
 }
 
@@ -124,7 +139,5 @@ Tensor evaluation_output(const Evaluation *evaluation, int *class_axis) {
 }
 
 Score evaluation_score(const Evaluation *evaluation) {
-    double labels = (double)evaluation->labels;
-    return (Score){evaluation->samples, evaluation->loss_sum / labels,
-                   evaluation->loss.kind == LOSS_MSE ? NAN : (double)evaluation->correct / labels};
+    return evaluation->score;
 }

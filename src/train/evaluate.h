@@ -16,7 +16,9 @@ typedef struct {
 typedef struct Evaluation Evaluation;
 
 /* The program takes batches of that many rows, and the labels have been through fit_labels. Where
- * it takes no other number, copies of the last sample fill the last batch and are not counted. */
+ * it takes no other number, copies of the last sample fill the last batch and are not counted.
+ * With the build's ranks, it takes the widest shard of such a batch, every rank must advance alike,
+ * and scores are of them all. */
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
                              const Dataset *dataset, const Loss *loss, int64_t batch);
 /* The same over one epoch of a sampling. Without labels there is no loss or accuracy. */
@@ -24,7 +26,7 @@ Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Progra
                                   const Sampling *sampling, const Loss *loss);
 /* Does one batch, and says whether more remain. */
 bool evaluation_advance(Evaluation *evaluation);
-/* The latest batch's first output, less any copies' rows. It lasts until the next batch. Sets
+/* The latest shard's first output, less any copies' rows. It lasts until the next batch. Sets
  * *class_axis to the axis that the labels choose along, or to -1. */
 Tensor evaluation_output(const Evaluation *evaluation, int *class_axis);
 /* Of the batches so far. */

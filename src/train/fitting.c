@@ -219,3 +219,22 @@ int64_t find_not_finite(const Tensor *tensor) {
             return i;
     return -1;
 }
+
+const char *describe_not_finite(Arena *arena, const Sampling *sampling, int64_t number) {
+    const Dataset *dataset = sampling->dataset;
+    if (dataset->pictures)
+        return NULL;
+    Tensor *columns = dataset_shapes(arena, dataset, 1);
+    for (Tensor *column = columns; column < columns + dataset->columns.count; column++)
+        *column = tensor_create(arena, column->dtype, column->rank, column->shape);
+    for (int64_t row = 0; row < sampling_rows(sampling, number); row++) {
+        int64_t sample = sampling_sample(sampling, number, row);
+        dataset_read(arena, dataset, sample, (Augmentation){0}, 0, columns, 0);
+        for (int i = 0; i < dataset->columns.count; i++)
+            if (find_not_finite(&columns[i]) >= 0)
+                return string_format(
+                    arena, "%s: sample %" PRId64 " of '%.300s' holds a NaN or an infinity",
+                    dataset->path, sample, dataset->columns.items[i].array->name);
+    }
+    return NULL;
+}

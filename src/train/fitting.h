@@ -3,7 +3,7 @@
 #define TAPER_TRAIN_FITTING_H
 
 #include "autograd/method.h"
-#include "data/dataset.h"
+#include "data/sampling.h"
 
 typedef struct {
     const Graph *graph; /* the model's, or one relaxed from it */
@@ -28,5 +28,7 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
 int64_t count_labels(const Loss *loss, const Tensor *labels);
 /* The first element that is a NaN or an infinity, or -1. */
 int64_t find_not_finite(const Tensor *tensor);
+/* Names a sample of a batch, on any rank, whose arrays hold such a value. NULL if none does. */
+const char *describe_not_finite(Arena *arena, const Sampling *sampling, int64_t number);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "data/loader.h"
 #include "quant/quantizer.h"
+#include "train/agreement.h"
 #include "train/checkpoint.h"
 #include "train/fitting.h"
 #include "train/log.h"
@@ -29,6 +30,7 @@ struct Loop {
     PropertyList settings; /* what a checkpoint must agree with; empty until one is needed */
     Loader *loader;
     const Tensor *columns; /* the batch in hand */
+    int64_t labels;        /* that count in it, on all ranks */
     Log *log;
     Tally step_loss, epoch_loss;
     bool epoch_is_open; /* it has batches that no report of an epoch has covered */
@@ -40,13 +42,17 @@ struct Loop {
     Evaluation *validation; /* the one under way */
 };
 
-static Batch batch_of(const Loop *loop, const Tensor *columns) {
+static Batch batch_of(const Loop *loop, const Tensor *columns, Shard shard) {
     int count = loop->options.sampling.dataset->input_count;
-    return (Batch){count, columns, columns[count]};
+    return (Batch){count, columns, columns[count], shard};
 }
 
+/* For a batch of that many rows. */
 static const Build *prepare(Loop *loop, int64_t rows) {
-    Batch batch = batch_of(loop, dataset_shapes(loop->arena, loop->options.sampling.dataset, rows));
+    Sampling one = loop->options.sampling;
+    one.per_epoch = rows;
+    Shard shard = sampling_shard(&one, 0);
+    Batch batch = batch_of(loop, dataset_shapes(loop->arena, one.dataset, shard.rows), shard);
     return trainer_prepare(loop->trainer, &batch);
 }
 
@@ -75,13 +81,15 @@ static void try_short_batch(Loop *loop) {
     Sampling *sampling = &loop->options.sampling;
     int64_t rows = sampling->per_epoch % sampling->batch;
     int64_t whole_steps = sampling->per_epoch / sampling->batch / options->accumulate;
-    Error error;
-    if (!rows || (options->steps && options->steps <= whole_steps) ||
-        attempt(prepare_short_batch, loop, &error))
+    if (!rows || (options->steps && options->steps <= whole_steps))
         return;
-    if (rows == sampling->per_epoch ||
-        (error.kind != ERROR_INVALID && error.kind != ERROR_UNSUPPORTED))
+    Error error = {ERROR_INVALID, "another rank's shard of it is too small for the model"};
+    bool failed = !attempt(prepare_short_batch, loop, &error);
+    if (failed && (rows == sampling->per_epoch ||
+                   (error.kind != ERROR_INVALID && error.kind != ERROR_UNSUPPORTED)))
         fail_again(&error);
+    if (!ranks_any(options->compile.ranks, failed))
+        return;
     sampling->per_epoch -= rows;
     PUSH(loop->arena, loop->progress.notes,
          string_format(loop->arena,
@@ -170,18 +178,21 @@ static PropertyList settings_at(Loop *loop, Arena *arena, int64_t batch) {
 
 /* Rounding depends on these. */
 static const char *describe_machine(Arena *arena, const CompileOptions *compile) {
-    return string_format(arena, "taper %s on %s with %d thread%s", TAPER_VERSION,
-                         compile->device->target, compile->threads,
-                         compile->threads == 1 ? "" : "s");
+    int ranks = ranks_count(compile->ranks);
+    return string_format(arena, "taper %s on %s with %s%d thread%s", TAPER_VERSION,
+                         compile->device->target,
+                         ranks > 1 ? string_format(arena, "%d ranks of ", ranks) : "",
+                         compile->threads, compile->threads == 1 ? "" : "s");
 }
 
 void loop_checkpoint(Loop *loop) {
     Progress *progress = &loop->progress;
-    if (!loop->options.checkpoint || loop->is_saved)
+    if (!loop->options.checkpoint || loop->is_saved || !ranks_leads(loop->options.compile.ranks))
         return;
     Arena *scratch = arena_create(loop->arena);
     PropertyList all = settings_at(loop, scratch, progress->batch);
     PUSH(scratch, all, (Property){"machine", describe_machine(scratch, &loop->options.compile)});
+    add_integer(scratch, &all, "batches_per_epoch", loop->batches_per_epoch);
     add_integer(scratch, &all, "batches_done", progress->batch);
     add_integer(scratch, &all, "epoch_is_open", loop->epoch_is_open);
     add_real(scratch, &all, "step_loss_sum", loop->step_loss.sum);
@@ -205,11 +216,17 @@ static void resume(Loop *loop) {
     Checkpoint saved = checkpoint_read(scratch, loop->options.checkpoint);
     int64_t batch = checkpoint_count(&saved, "batches_done");
     checkpoint_require(&saved, settings_at(loop, scratch, batch));
+    if (checkpoint_has(&saved, "batches_per_epoch") &&
+        checkpoint_count(&saved, "batches_per_epoch") != loop->batches_per_epoch)
+        reject("%s: only one of its run and this one can train an epoch's last, short batch: use "
+               "the same number of ranks, or --sync-bn for both",
+               saved.path);
     move_to(loop, batch);
     if (batch > progress->batches)
         reject("%s: the checkpoint is at step %" PRId64 ", beyond this run's %" PRId64, saved.path,
                progress->step, progress->steps);
     checkpoint_restore(scratch, &saved, loop->trainer);
+    require_same_state(scratch, loop->options.compile.ranks, "their checkpoints", loop->trainer);
     loop->epoch_is_open = checkpoint_count(&saved, "epoch_is_open");
     loop->step_loss =
         (Tally){checkpoint_real(&saved, "step_loss_sum"), checkpoint_count(&saved, "step_labels")};
@@ -232,7 +249,7 @@ static void resume(Loop *loop) {
 static void plan_validation(Loop *loop) {
     const LoopOptions *options = &loop->options;
     Fit fit = fit_batch(loop->arena, trainer_source(loop->trainer), options->validation,
-                        options->validation_batch);
+                        ceil_div(options->validation_batch, ranks_count(options->compile.ranks)));
     const Graph *graph = trainer_graph(loop->arena, loop->trainer, fit.graph);
     if (options->train.quantizer)
         graph = quantizer_fake(options->train.quantizer, graph, RANGES_COPIED);
@@ -246,10 +263,12 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
     progress->saved_step = -1;
     progress->loss = progress->epoch_loss = NAN;
     progress->validation = (Score){0, NAN, NAN};
+    const Ranks *ranks = options->compile.ranks;
+    loop->options.sampling.dealing = (Dealing){ranks_own(ranks), ranks_count(ranks), false};
     loop->options.train.accumulates = options->accumulate > 1;
     loop->trainer = trainer_create(arena, model, &loop->options.train, &loop->options.compile);
 
-    loop_build(loop);
+    progress->exchanged_bytes = loop_build(loop)->exchanged_bytes;
     try_short_batch(loop);
     plan_steps(loop);
     move_to(loop, 0);
@@ -257,7 +276,7 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
         plan_validation(loop);
     if (options->resume)
         resume(loop);
-    if (options->log)
+    if (options->log && ranks_leads(ranks))
         loop->log = log_open(arena, options->log, progress->step);
     loop->loader = loader_start(arena, &loop->options.sampling, progress->batch, progress->batches,
                                 options->compile.threads);
@@ -283,9 +302,20 @@ static void compile_phase(void *loop) {
     loop_build(loop);
 }
 
+static Batch batch_in_hand(const Loop *loop) {
+    return batch_of(loop, loop->columns,
+                    sampling_shard(&loop->options.sampling, loop->progress.batch));
+}
+
+/* The sum also tells rank 0 of a shard that could not be read, while its weights are sound. */
 static void read_batch(void *argument) {
     Loop *loop = argument;
     loop->columns = loader_next(loop->loader);
+    Batch batch = batch_in_hand(loop);
+    double labels =
+        batch.shard.is_idle ? 0 : (double)count_labels(&loop->options.train.loss, &batch.labels);
+    ranks_reduce(loop->options.compile.ranks, REDUCE_SUM, &labels, 1);
+    loop->labels = (int64_t)labels;
 }
 
 typedef struct {
@@ -297,9 +327,9 @@ typedef struct {
 static void run_batch(void *argument) {
     Work *work = argument;
     Loop *loop = work->loop;
-    Batch batch = batch_of(loop, loop->columns);
+    Batch batch = batch_in_hand(loop);
     bool profiled = loop->options.profile && work->updates &&
-                    batch.labels.shape[0] == loop->options.sampling.batch;
+                    batch.shard.all_rows == loop->options.sampling.batch;
     Blame blame;
     char step[32];
     snprintf(step, sizeof step, "step %" PRId64, loop->progress.step + 1);
@@ -313,17 +343,12 @@ static void run_batch(void *argument) {
 
 /* The data may be to blame for a loss that is not finite. */
 static _Noreturn void explain_failure(const Loop *loop, const Error *error) {
-    const Sampling *sampling = &loop->options.sampling;
-    for (int i = 0; i < sampling->dataset->columns.count; i++) {
-        const Column *column = &sampling->dataset->columns.items[i];
-        int64_t at = column->array ? find_not_finite(&loop->columns[i]) : -1;
-        if (at >= 0)
-            reject(
-                "%s\n%s: sample %" PRId64 " of '%.300s' holds a NaN or an infinity", error->message,
-                sampling->dataset->path,
-                sampling_sample(sampling, loop->progress.batch, at / tensor_count(&column->sample)),
-                column->array->name);
-    }
+    const char *fault =
+        ranks_leads(loop->options.compile.ranks)
+            ? describe_not_finite(loop->arena, &loop->options.sampling, loop->progress.batch)
+            : NULL;
+    if (fault)
+        reject("%s\n%s", error->message, fault);
     fail_again(error);
 }
 
@@ -348,12 +373,11 @@ static void train_batch(Loop *loop) {
         keep_on_failure(loop, compile_phase);
     double start = clock_seconds();
     keep_on_failure(loop, read_batch);
-    const Tensor *labels = &loop->columns[options->sampling.dataset->input_count];
     int64_t place = progress->batch % loop->batches_per_epoch;
     Work work = {loop,
                  (place + 1) % options->accumulate == 0 || place + 1 == loop->batches_per_epoch,
                  rate_at(&options->schedule, progress->step, progress->steps), 0};
-    int64_t count = count_labels(&options->train.loss, labels);
+    int64_t count = loop->labels;
     Error error;
     if (!attempt(run_batch, &work, &error))
         explain_failure(loop, &error);
@@ -365,7 +389,7 @@ static void train_batch(Loop *loop) {
         *tally = (Tally){tally->sum + work.loss * (double)count, tally->labels + count};
     }
     progress->epoch_loss = mean_of(loop->epoch_loss);
-    progress->samples += labels->shape[0];
+    progress->samples += sampling_rows(&options->sampling, progress->batch);
     move_to(loop, progress->batch + 1);
     loop->epoch_is_open = true;
     loop->is_saved = false;
@@ -423,6 +447,8 @@ LoopEvent loop_advance(Loop *loop) {
         return end_epoch(loop);
     if (finished) {
         trainer_require_finite(loop->trainer);
+        require_same_state(loop->arena, loop->options.compile.ranks, "what they have trained",
+                           loop->trainer);
         return LOOP_FINISHED;
     }
     if (checkpoint_is_due(loop))

@@ -8,7 +8,8 @@
 #include "train/schedule.h"
 #include "train/trainer.h"
 
-/* The data sets have been through fit_labels. */
+/* The data sets have been through fit_labels. With compile.ranks, the batches are those of all
+ * ranks together, every rank must advance alike, and only rank 0 writes. */
 typedef struct {
     TrainOptions train;
     CompileOptions compile;
@@ -32,6 +33,7 @@ typedef struct {
     Score validation;        /* of the latest one, or of the one under way */
     /* Since this process began or resumed the run. */
     int64_t samples;
+    int64_t exchanged_bytes; /* that a rank gives to all-reduces, in the first batch */
     LIST(double) step_seconds;
     /* With `profile`: totals for each launch, over that many batches of the full size. */
     double *launch_seconds;

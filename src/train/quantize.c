@@ -7,6 +7,7 @@
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "train/agreement.h"
 #include "train/fitting.h"
 #include "train/runner.h"
 #include "train/settings.h"
@@ -40,8 +41,10 @@ typedef struct {
 } Feed;
 
 static void feed_start(Arena *arena, Feed *feed, const Dataset *dataset, int64_t rows,
-                       int64_t limit, int threads) {
-    *feed = (Feed){{dataset, rows, min_int(limit, dataset->count), .shuffle = true},
+                       int64_t limit, int threads, const Ranks *ranks) {
+    Dealing dealing = {ranks_own(ranks), ranks_count(ranks), true};
+    *feed = (Feed){{dataset, rows * dealing.ranks, min_int(limit, dataset->count), .shuffle = true,
+                    .dealing = dealing},
                    .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
     feed->loader = loader_start(arena, &feed->sampling, 0,
                                 sampling_batches_per_epoch(&feed->sampling), threads);
@@ -51,7 +54,7 @@ static const Tensor *feed_next(Feed *feed, Runner *runner) {
     int count = feed->sampling.dataset->input_count;
     memcpy(feed->columns, loader_next(feed->loader), (size_t)count * sizeof(Tensor));
     feed->samples += sampling_rows(&feed->sampling, feed->batches++);
-    runner_fill(runner, feed->columns, count, feed->sampling.batch);
+    runner_fill(runner, feed->columns, count, sampling_widest_shard(&feed->sampling));
     return feed->columns;
 }
 
@@ -109,6 +112,8 @@ Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const Compil
 }
 
 static void prepare_probe(Calibration *calibration, int count, const Tensor *inputs) {
+    if (!quantizer_needs_data(calibration->quantizer, false))
+        reject("weights alone are quantized without calibration");
     if (calibration->runner && runner_takes(calibration->runner, count, inputs))
         return;
     calibration->runner = NULL;
@@ -120,11 +125,9 @@ static void prepare_probe(Calibration *calibration, int count, const Tensor *inp
 }
 
 void calibration_add(Calibration *calibration, int count, const Tensor *inputs) {
-    if (!quantizer_needs_data(calibration->quantizer, false))
-        reject("weights alone are quantized without calibration");
     prepare_probe(calibration, count, inputs);
     quantizer_observe(calibration->quantizer, &calibration->probe,
-                      runner_run(calibration->runner, inputs));
+                      runner_run(calibration->runner, inputs), NULL);
 }
 
 /* All of them, and not only those that are observed, so that the verdict is not left to chance. */
@@ -157,17 +160,21 @@ Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const Compile
     rows = rows_that_fit(arena, quantizer, dataset, rows);
     prepare_probe(calibration, dataset->input_count, dataset_shapes(arena, dataset, rows));
     feed_start(arena, &calibration->feed, dataset, rows, limit ? limit : CALIBRATION_SAMPLES,
-               compile->threads);
+               compile->threads, compile->ranks);
     return calibration;
 }
 
 bool calibration_advance(Calibration *calibration) {
     Feed *feed = &calibration->feed;
+    Ranks *ranks = calibration->compile.ranks;
+    bool is_idle = sampling_shard(&feed->sampling, feed->batches).is_idle;
     const Tensor *inputs = feed_next(feed, calibration->runner);
     Blame blame;
     blame_push(&blame, NULL, feed->sampling.dataset->path);
-    calibration_add(calibration, feed->sampling.dataset->input_count, inputs);
+    quantizer_observe(calibration->quantizer, &calibration->probe,
+                      is_idle ? NULL : runner_run(calibration->runner, inputs), ranks);
     if (!feed_has_more(feed)) {
+        quantizer_gather(calibration->quantizer, ranks);
         quantizer_settle(calibration->quantizer);
         arena_free(calibration->program_arena);
         calibration->program_arena = NULL;
@@ -220,7 +227,7 @@ static void measure(Arena *arena, const Outcome *outcome, const CompileOptions *
     Runner *runners[] = {runner_for(arena, exact, compile), runner_for(arena, rounded, compile)};
     Fidelity *fidelities = NEW_ARRAY(arena, Fidelity, exact->outputs.count);
     Feed *feed = NEW(arena, Feed);
-    feed_start(arena, feed, dataset, rows, SNR_SAMPLES, compile->threads);
+    feed_start(arena, feed, dataset, rows, SNR_SAMPLES, compile->threads, NULL);
     while (feed_has_more(feed)) {
         const Tensor *inputs = feed_next(feed, runners[0]);
         const Tensor *expected = runner_run(runners[0], inputs),
@@ -243,7 +250,8 @@ Quantized quantize_finish(Arena *arena, Quantizer *quantizer, const Trainer *tra
     Outcome outcome = {quantizer, trainer, conversion_create(arena, quantizer, graph)};
     Quantized result = {conversion_apply(outcome.conversion, graph),
                         conversion_records(outcome.conversion), NAN, 0};
-    if (dataset && dataset->count) {
+    require_same_weights(arena, compile->ranks, "their quantized models", result.graph);
+    if (dataset && dataset->count && ranks_leads(compile->ranks)) {
         Arena *scratch = arena_create(arena);
         measure(scratch, &outcome, compile, dataset, &result);
         arena_free(scratch);

@@ -29,7 +29,8 @@ Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const Compil
 void calibration_add(Calibration *calibration, int count, const Tensor *inputs);
 
 /* Observes at most `limit` samples (0 for CALIBRATION_SAMPLES), spread over the data set, in
- * batches of at most `rows`. It needs no labels. */
+ * batches of at most `rows`. It needs no labels. With compile->ranks, they take such batches in
+ * turn, and all end with the ranges that one process would. */
 Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
                                const Dataset *dataset, int64_t rows, int64_t limit);
 /* Does one batch, and says whether more remain. Rejects a NaN or an infinity. */
@@ -48,7 +49,8 @@ typedef struct {
 } Quantized;
 
 /* `trainer` is the one that trained with this quantizer, or NULL. With a data set, it measures the
- * layers' results on a few samples. Rejects a quantizer that needs data and has seen none. */
+ * layers' results on a few samples, on rank 0. Rejects a quantizer that needs data and has seen
+ * none. */
 Quantized quantize_finish(Arena *arena, Quantizer *quantizer, const Trainer *trainer,
                           const CompileOptions *compile, const Dataset *dataset);
 

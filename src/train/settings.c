@@ -28,7 +28,7 @@ void add_real(Arena *arena, PropertyList *properties, const char *key, double va
     PUSH(arena, *properties, (Property){key, text.chars});
 }
 
-static Digest model_digest(Arena *arena, const Model *model) {
+Digest model_digest(Arena *arena, const Model *model) {
     Sha256 hash = sha256_start();
     FOR_EACH (weight, model->weights) {
         Arena *scratch = arena_create(arena);

@@ -2,6 +2,7 @@
 #ifndef TAPER_TRAIN_SETTINGS_H
 #define TAPER_TRAIN_SETTINGS_H
 
+#include "base/sha256.h"
 #include "data/arrays.h"
 #include "train/trainer.h"
 
@@ -12,6 +13,9 @@ extern const char *const loss_names[2], *const optimizer_names[2];
 
 /* PyTorch's. */
 Optimizer default_optimizer(OptimizerKind kind);
+
+/* Of its graph and its weights. */
+Digest model_digest(Arena *arena, const Model *model);
 
 void add_integer(Arena *arena, PropertyList *properties, const char *key, int64_t value);
 void add_real(Arena *arena, PropertyList *properties, const char *key, double value);

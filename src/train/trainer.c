@@ -15,6 +15,7 @@
 
 /* An epoch has full batches and a short one. */
 enum { MOST_PROGRAMS = 3 };
+enum { KEY_WORDS = 3 }; /* the last is for ranks */
 
 /* The bits of a phase. */
 enum { NORMS_FROZEN = 1, OBSERVERS_FROZEN = 2 };
@@ -22,6 +23,7 @@ enum { NORMS_FROZEN = 1, OBSERVERS_FROZEN = 2 };
 typedef struct {
     Arena *arena;
     int phase;
+    int64_t all_rows;     /* of the ranks together */
     const Graph *forward; /* as imported or relaxed, with the batch size fixed */
     const Build *build;
     Instance *instance;
@@ -36,6 +38,7 @@ struct Trainer {
     const Model *model;
     CompileOptions compile;
     uint64_t seed;
+    bool syncs_norms;
     TrainState *state;
     bool *was_finite;               /* for each entry of the state, at the start */
     Compiled recent[MOST_PROGRAMS]; /* latest first */
@@ -104,10 +107,12 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                          model,
                          *compile,
                          options->seed,
+                         options->syncs_norms,
                          train_state_create(arena, model, options),
                          .noted = map_start(arena)};
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
+    trainer->state->method.is_shared = compile->ranks;
     if (compile->tuning_file)
         trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)
@@ -210,6 +215,22 @@ static void note_unreached(Trainer *trainer, Arena *arena) {
                      first));
 }
 
+typedef struct {
+    const Work *work;
+    Sharing *sharing;
+} Whole;
+
+static void find_whole_graph(void *argument) {
+    const Whole *whole = argument;
+    Arena *scratch = whole->work->scratch;
+    Batch batch = *whole->work->batch;
+    Tensor *inputs = arena_copy(scratch, batch.inputs, (size_t)batch.input_count, sizeof *inputs);
+    for (int i = 0; i < batch.input_count; i++)
+        inputs[i].shape[0] = batch.shard.all_rows;
+    batch.inputs = inputs;
+    whole->sharing->whole = forward_graph(scratch, trainer_source(whole->work->trainer), &batch);
+}
+
 static Graph *make_step(Work *work) {
     Compiled *compiled = work->compiled;
     Method *method = &work->trainer->state->method;
@@ -224,11 +245,17 @@ static Graph *make_step(Work *work) {
     int class_axis =
         method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
     const Graph *graph = train_state_attach(work->trainer->state, compiled->forward, true);
+    RangeUse moving = method->is_shared ? RANGES_MOVE_TOGETHER : RANGES_MOVE;
     if (work->trainer->quantizer)
         graph = quantizer_fake(work->trainer->quantizer, graph,
-                               compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : RANGES_MOVE);
+                               compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : moving);
     method->freezes_norms = compiled->phase & NORMS_FROZEN;
-    return step_graph(graph, method, class_axis);
+    if (!method->is_shared)
+        return step_graph(graph, method, class_axis, NULL);
+    Sharing sharing = {batch->shard.rows, batch->shard.all_rows, work->trainer->syncs_norms, NULL};
+    attempt(find_whole_graph, &(Whole){work, &sharing},
+            &(Error){0}); /* a model may take no such batch */
+    return step_graph(graph, method, class_axis, &sharing);
 }
 
 static void compile_step(void *context) {
@@ -237,7 +264,7 @@ static void compile_step(void *context) {
     compile_graph(work->trainer, compiled, make_step(work));
     note_unreached(work->trainer, work->scratch);
     compiled->key_count = compiled->input_count - work->batch->input_count - 2;
-    compiled->keys = NEW_ARRAY(compiled->arena, int32_t, 2 * compiled->key_count);
+    compiled->keys = NEW_ARRAY(compiled->arena, int32_t, KEY_WORDS * compiled->key_count);
 }
 
 static void check_labels(void *context) {
@@ -263,11 +290,13 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     int at = 0, phase = trainer_phase(trainer);
     for (; at < MOST_PROGRAMS; at++) {
         work.compiled = &recent[at];
-        if (recent[at].arena && recent[at].phase == phase && attempt(match_inputs, &work, &error))
+        if (recent[at].arena && recent[at].phase == phase &&
+            recent[at].all_rows == batch->shard.all_rows && attempt(match_inputs, &work, &error))
             break;
     }
-    Compiled found =
-        at < MOST_PROGRAMS ? recent[at] : (Compiled){arena_create(trainer->arena), .phase = phase};
+    Compiled found = at < MOST_PROGRAMS ? recent[at]
+                                        : (Compiled){arena_create(trainer->arena), phase,
+                                                     .all_rows = batch->shard.all_rows};
     if (at == MOST_PROGRAMS) {
         work.compiled = &found;
         if (!try_work(compile_step, &work, &error)) {
@@ -354,6 +383,18 @@ static Outcome run_scaled(Trainer *trainer, Compiled *compiled, double *rates, d
     return outcome;
 }
 
+/* Returns the labels of all ranks. Each has compiled its own step, and exchanges that did not pair
+ * up would hang or add up the wrong numbers. */
+static int64_t meet_ranks(Ranks *ranks, const Build *build, const Shard *shard, int64_t labels) {
+    double sums[] = {shard->is_idle ? 0 : (double)labels, build->exchanges_checksum};
+    ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
+    if (sums[1] != (double)build->exchanges_checksum * ranks_count(ranks))
+        unsupported("the model's step is not the same for shards of different sizes: make the "
+                    "batch a multiple of the number of ranks");
+    ranks_set_idle(ranks, shard->is_idle);
+    return (int64_t)sums[0];
+}
+
 static Outcome run_batch(Trainer *trainer, const Batch *batch, double *rates, double *seconds) {
     Compiled *compiled = program_for(trainer, batch);
     Counters *counters = &trainer->state->counters;
@@ -361,12 +402,14 @@ static Outcome run_batch(Trainer *trainer, const Batch *batch, double *rates, do
     Error error;
     if (!try_work(check_labels, &work, &error))
         fail_again(&error);
+    work.labels = meet_ranks(trainer->compile.ranks, compiled->build, &batch->shard, work.labels);
     for (int i = 0; i < batch->input_count; i++)
         compiled->inputs[i] = batch->inputs[i];
     for (int i = 0; i < compiled->key_count; i++) {
         int32_t *key = compiled->inputs[batch->input_count + i].data =
-            compiled->keys + (ptrdiff_t)2 * i;
+            compiled->keys + (ptrdiff_t)KEY_WORDS * i;
         draw_key(trainer->seed, (uint64_t)*counters->batches, (uint64_t)i, key);
+        key[KEY_WORDS - 1] = (int32_t)batch->shard.first;
     }
     compiled->inputs[compiled->input_count - 2] = batch->labels;
     rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);

@@ -5,6 +5,7 @@
 
 #include "autograd/method.h"
 #include "compile/program.h"
+#include "data/sampling.h"
 #include "graph/model.h"
 #include "train/scaling.h"
 
@@ -13,6 +14,7 @@ typedef struct {
     Optimizer optimizer;
     bool accumulates;   /* whether an update may span several batches */
     bool freezes_norms; /* batch norms use their running statistics, and leave them alone */
+    bool syncs_norms;   /* with ranks, they use the statistics of the whole batch */
     uint64_t seed;
     /* Patterns, as fnmatch takes them, for the parameters to leave alone. A module's name stands
      * for everything in it. One that matches nothing is rejected. */
@@ -28,11 +30,13 @@ typedef struct {
     int input_count;
     const Tensor *inputs;
     Tensor labels;
+    Shard shard; /* with ranks: which rows of the whole batch these are */
 } Batch;
 
 typedef struct Trainer Trainer;
 
-/* The model must outlive the trainer, and the options need not. */
+/* The model must outlive the trainer, and the options need not. With compile->ranks, every rank
+ * must take the same steps, each on its shard, and all then hold the same state. */
 Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
                         const CompileOptions *compile);
 

@@ -59,7 +59,8 @@ Limits limits_measure(Arena *arena, const CompileOptions *options) {
         products_source(scratch, device->int8_depth > 1 ? "dot_i8" : "vfma_i32", "vi32", "vi32");
     bool has_bf16 = device->bf16_depth > 1;
     kernels[3].source = products_source(scratch, "dot_bf16", "vi32", "vf32");
-    CacheRequest request = {device, build_prelude(scratch, device), options->cache_directory, 1};
+    CacheRequest request = {device, build_prelude(scratch, device), options->cache_directory,
+                            .jobs = 1};
     cache_load(scratch, &request, 3 + has_bf16, kernels);
 
     Pool *pool = pool_in(scratch, options->threads);

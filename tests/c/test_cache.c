@@ -24,7 +24,8 @@ typedef struct {
 } Load;
 
 static Load start_load(Arena *arena) {
-    CacheRequest request = {device_find(arena, NULL, NULL), NULL, temporary_folder(arena), 2};
+    CacheRequest request = {device_find(arena, NULL, NULL), NULL, temporary_folder(arena),
+                            .jobs = 2};
     return (Load){.arena = arena, .request = request, .count = 4, .scale = 10};
 }
 

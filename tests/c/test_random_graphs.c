@@ -32,7 +32,7 @@ TEST(the_graphs_have_every_operator_and_dtype) {
         arena_free(scratch);
     }
     for (int op = 0; op < OP_COUNT; op++)
-        if (!ops[op] && op_info[op].class != CLASS_LOWERED)
+        if (!ops[op] && op_info[op].class != CLASS_LOWERED && op != OP_exchange && op != OP_await)
             fail_msg("no graph has %s", op_info[op].name);
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
         assert_true(dtypes[dtype]);

@@ -56,7 +56,7 @@ static Bench bench_for(Arena *arena, const char *target, int count) {
                           "KERNEL_HEAD(128) void KERNEL(u32 *out) {\n"
                           "SHARED ALIGNED(16) u32 tile[128]; i32 t = thread_id(); %s\n}",
                           bodies[i]);
-    CacheRequest request = {device, build_prelude(arena, device), NULL, 1};
+    CacheRequest request = {device, build_prelude(arena, device), .jobs = 1};
     cache_load(arena, &request, count, bench.kernels);
     return bench;
 }

@@ -94,6 +94,8 @@ static void write_body(Writer *w) {
     case KERNEL_SCAN: gpu_write_scan(w); break;
     case KERNEL_SORT: gpu_write_sort(w); break;
     case KERNEL_ATTENTION: gpu_write_attention(w); break;
+    case KERNEL_EXCHANGE:
+    case KERNEL_AWAIT: unreachable();
     }
 }
 

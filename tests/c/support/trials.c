@@ -254,8 +254,8 @@ static void compile_together(void *argument) {
             PUSH(arena, kernels, (CachedKernel){.source = *source});
         }
     }
-    CacheRequest request = {target->device, build_prelude(arena, target->device), NULL,
-                            pool_default_threads()};
+    CacheRequest request = {target->device, build_prelude(arena, target->device),
+                            .jobs = pool_default_threads()};
     cache_load(arena, &request, kernels.count, kernels.items);
 }
 
