@@ -10,7 +10,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
 .PHONY: install deb python-build test-packages test-aarch64
-.PHONY: test-gpu gpu-check
+.PHONY: test-gpu gpu-check bench-mpi
 .NOTPARALLEL:
 
 all:
@@ -48,7 +48,7 @@ test-full: PYTEST_FLAGS += --full
 test-full: test
 
 test-build:
-	@scripts/install.sh build test gpu
+	@scripts/install.sh build test gpu mpi
 	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_WERROR=ON
 	cmake --build build -j $(JOBS)
 	cmake --build build --target gpu_check
@@ -126,6 +126,11 @@ format:
 bench: all
 	@scripts/install.sh bench
 	$(PYTHON) bench bench/compare.py $(BENCH_FLAGS)
+
+bench-mpi:
+	@scripts/install.sh mpi
+	@$(MAKE) all
+	$(PYTHON) bench bench/data_parallel.py $(BENCH_FLAGS)
 
 clean:
 	rm -rf build

@@ -24,6 +24,10 @@ typedef struct {
     Observer *observers; /* by grid */
 } Faker;
 
+static bool ranges_move(const Faker *faker) {
+    return faker->use == RANGES_MOVE || faker->use == RANGES_MOVE_TOGETHER;
+}
+
 static Node *range_end(Graph *graph, const Grid *grid, int end, RangeUse use) {
     const char *name = string_format(graph->arena, "%s.%s", grid->name, end ? "high" : "low");
     Weight *weight = weight_of_tensor(graph->arena, name, &grid->ends[end]);
@@ -78,7 +82,7 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
     if (!observer->stored.low)
         observer->latest = observer->stored = (ValueRange){
             range_end(x->graph, grid, 0, faker->use), range_end(x->graph, grid, 1, faker->use)};
-    if (faker->use == RANGES_MOVE || faker->use == RANGES_MOVE_TOGETHER) {
+    if (ranges_move(faker)) {
         ValueRange seen = {extreme_of(grid, OP_min, x), extreme_of(grid, OP_max, x)};
         if (options->like_torchao && faker->use == RANGES_MOVE_TOGETHER && !is_weight_grid(grid))
             unite_with_ranks(1, &(ValueRange *){&seen});
@@ -121,7 +125,7 @@ static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node
 static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
                          Node *weight) {
     Node *rounded = round_folded(applier, grid, id, layer, weight);
-    if (((Faker *)applier)->use != RANGES_MOVE || applier->quantizer->options.like_torchao)
+    if (!ranges_move((Faker *)applier) || applier->quantizer->options.like_torchao)
         return rounded;
     return op_add(op_detach(rounded), op_sub(weight, op_detach(weight)));
 }

@@ -50,7 +50,7 @@ const MpiModule *launch_module(Arena *arena) {
     const char *path = environment_value("TAPER_MPI");
     path = path ? path : find_module(arena);
     if (!path)
-        launch_refuse("this taper has no MPI support: build it again where mpicc is found "
+        launch_refuse("this taper has no MPI support: build it with make where mpicc is found "
                       "(libopenmpi-dev on Debian)");
     /* An MPI's own plug-ins look for its symbols globally. */
     void *library = dlopen(path, RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);

@@ -2,6 +2,7 @@
 #include "support/files.h"
 #include "support/graphs.h"
 
+#include "base/integer.h"
 #include "data/arrays.h"
 #include "data/folder.h"
 #include "data/loader.h"
@@ -37,7 +38,8 @@ static Dataset *numbered(Arena *arena, int64_t count, const char *name) {
 
 TEST(an_epoch_holds_each_sample_once) {
     for (int64_t count = 1; count < 1100; count += count < 20 ? 1 : 59) {
-        Sampling sampling = {&(Dataset){.count = count}, 7, count, (uint64_t)count, true, {0}};
+        Sampling sampling = {&(Dataset){.count = count}, 7, count, (uint64_t)count,
+                             .shuffle = true};
         int64_t batches = sampling_batches_per_epoch(&sampling);
         int *seen = NEW_ARRAY(arena, int, count);
         for (int64_t number = batches; number < 2 * batches; number++)
@@ -48,9 +50,32 @@ TEST(an_epoch_holds_each_sample_once) {
     }
 }
 
+static void check_shards(Sampling sampling) {
+    int64_t next = 0, fewest = INT64_MAX, most = 0;
+    for (int *rank = &sampling.dealing.rank; *rank < sampling.dealing.ranks; ++*rank) {
+        Shard shard = sampling_shard(&sampling, 0);
+        assert_in_range(shard.rows, 1, sampling_widest_shard(&sampling));
+        assert_int_equal(shard.is_idle, next == sampling.per_epoch);
+        assert_int_equal(shard.first, shard.is_idle ? 0 : next);
+        next += shard.is_idle ? 0 : shard.rows;
+        fewest = min_int(fewest, shard.rows);
+        most = max_int(most, shard.rows);
+    }
+    assert_int_equal(next, sampling.per_epoch);
+    assert_true(sampling.dealing.fills_shards || most - fewest <= 1);
+}
+
+TEST(shards_hold_each_row_once) {
+    for (int ranks = 1; ranks < 10; ranks++)
+        for (int64_t batch = 1; batch < 30; batch++)
+            for (int64_t rows = 1; rows <= batch; rows++)
+                for (int fills = 0; fills < 2; fills++)
+                    check_shards((Sampling){.batch = batch, rows, .dealing = {0, ranks, fills}});
+}
+
 TEST(any_sample_is_as_likely_to_follow_any_other) {
     enum { COUNT = 5, EPOCHS = 20000, EXPECTED = EPOCHS / (COUNT * (COUNT - 1)), SPREAD = 31 };
-    Sampling sampling = {&(Dataset){.count = COUNT}, COUNT, COUNT, 0, true, {0}};
+    Sampling sampling = {&(Dataset){.count = COUNT}, COUNT, COUNT, 0, .shuffle = true};
     int pairs[COUNT][COUNT] = {{0}};
     for (int epoch = 0; epoch < EPOCHS; epoch++)
         pairs[sampling_sample(&sampling, epoch, 0)][sampling_sample(&sampling, epoch, 1)]++;
@@ -64,7 +89,7 @@ TEST(a_loader_gives_the_planned_batches_from_any_start) {
     for (int first = 0; first < 6; first++) {
         Dataset *dataset = numbered(arena, 23, first % 2 ? "a.npz" : "a.safetensors");
         assert_null(dataset->columns.items[0].array->tensor.data);
-        Sampling sampling = {dataset, 5, 23, 1, true, {0}};
+        Sampling sampling = {dataset, 5, 23, 1, .shuffle = true};
         Loader *loader = loader_start(arena, &sampling, first, 100, 2);
         for (int64_t number = first; number < 12; number++) {
             const Tensor *columns = loader_next(loader);
@@ -108,8 +133,8 @@ static Dataset *pictures(Arena *arena) {
 TEST(a_picture_depends_on_the_seed_the_epoch_and_the_sample_alone) {
     const Dataset *dataset = pictures(arena);
     int64_t count = dataset->count;
-    Sampling in_order = {dataset, count, count, 3, false, {true, true}};
-    Sampling shuffled = {dataset, 3, count, 3, true, {true, true}};
+    Sampling in_order = {dataset, count, count, 3, false, .augmentation = {true, true}};
+    Sampling shuffled = {dataset, 3, count, 3, true, .augmentation = {true, true}};
     Loader *whole = loader_start(arena, &in_order, 0, 2, 1);
     const char *before = arena_copy(arena, loader_next(whole)->data, (size_t)count, SIDE * SIDE);
     const char *expected = loader_next(whole)->data;
@@ -166,6 +191,7 @@ TEST(a_crop_is_a_window_of_the_layouts_shape_and_half_are_mirrored) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_epoch_holds_each_sample_once),
+        cmocka_unit_test(shards_hold_each_row_once),
         cmocka_unit_test(any_sample_is_as_likely_to_follow_any_other),
         cmocka_unit_test(a_loader_gives_the_planned_batches_from_any_start),
         cmocka_unit_test(a_file_that_shrinks_in_use_is_an_error),

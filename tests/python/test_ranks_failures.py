@@ -170,5 +170,5 @@ def test_a_signal_to_one_rank_ends_the_job(rank, number, model, data, out, tmp_p
     killed = number == signal.SIGKILL
     assert_says(result, *([f"rank {rank}", "signal 9"] if killed else ["stopped by a signal"]))
 
-    done = int(load_file(state)["counters/updates"])
+    done = int(load_file(state)["count/updates"])
     assert_says(taper(*command, "--resume", "--steps", done + 1), f"resuming after step {done}")
