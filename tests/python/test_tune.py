@@ -124,14 +124,18 @@ def test_a_database_that_is_missing_or_something_else_is_an_error(net, tmp_path)
 
 def test_a_slow_default_loses(linear, tmp_path):
     """The compiler makes every kernel with the default's tile sleep."""
-    default = re.search(r"tile (\d+)x", taper("inspect", linear, "--stage", "kernels").stdout.split("contract")[1])
+    default = re.search(
+        r"tile (\d+)x", taper("inspect", linear, "--stage", "kernels").stdout.split("contract")[1]
+    )
     pause = "{ int usleep(unsigned); usleep(2000); }"
     env = compiler_that(tmp_path, f'sed -i "s/.*= tile \\* {default[1]};/& {pause}/" "$file"')
     result = taper_json("tune", linear, "--seconds", 4, "--threads", 1, env=env)
     assert result["after_ms"] < result["before_ms"] / 2
     assert any(row["knobs"] for row in result["kernels"])
     assert result["database"] == str(tmp_path / "cache" / "tuning")
-    assert taper_json("bench", linear, "--runs", 1, "--threads", 1, env=env)["kernels_compiled"] == 0
+    assert (
+        taper_json("bench", linear, "--runs", 1, "--threads", 1, env=env)["kernels_compiled"] == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +170,9 @@ def test_train_uses_a_tuned_step(net, tmp_path):
     result = taper_json("tune", net[0], "--seconds", 3, *flags)
     assert result["failed"] == result["wrong"] == 0
     rewrite_entries(database, with_tiles_of_one_row)
-    report = taper_json("train", net[0], "--steps", 2, "--profile", "-o", tmp_path / "o.pt2", *flags)
+    report = taper_json(
+        "train", net[0], "--steps", 2, "--profile", "-o", tmp_path / "o.pt2", *flags
+    )
     products = [launch for launch in report["launches"] if "contract" in launch["summary"]]
     assert len(products) >= 5
     assert all(launch["schedule"].startswith("tile 1x") for launch in products)
