@@ -95,9 +95,10 @@ echo "Installing ${missing[*]}" >&2
 "${sudo[@]}" apt-get update -qq >&2
 for index in "${!missing[@]}"; do
     # LLVM 14 is the version that the sources are checked with; newer releases no longer have it.
+    # Nor need they have LLVM 19, whose disassembler knows gfx942.
     package=${missing[index]}
-    if [[ $package == *-14 && -z $(apt-cache madison "$package") ]]; then
-        missing[index]=${package%-14}
+    if [[ $package == *-1[49] && -z $(apt-cache madison "$package") ]]; then
+        missing[index]=${package%-1?}
     fi
 done
 "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \

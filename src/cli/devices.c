@@ -115,7 +115,8 @@ static void report_gpus(Job *job, DeviceList devices) {
                                compiler.name ? string_format(arena, "compiler: %s", compiler.name)
                                              : compiler.problem};
         for (int i = 0; i < COUNT_OF(texts); i++) {
-            if (!texts[i] || map_get(&said, texts[i]))
+            bool repeats = i && texts[0] && string_ends_with(texts[i], texts[0]);
+            if (!texts[i] || repeats || map_get(&said, texts[i]))
                 continue;
             map_put(&said, texts[i], job);
             table_add(&remarks, "%s", device->kind);
