@@ -23,6 +23,8 @@ from common import (
 
 CALLER = Path(__file__).with_name("standalone_caller.c")
 PLACES = ("embedded", "file")
+# A virtual machine may hand its free memory back to the host by then, and be slow to get it again.
+IDLE_SECONDS = 3
 
 
 def build(case: Path, place: str, threads: int) -> tuple[Path, int]:
@@ -58,31 +60,45 @@ def main() -> None:
     built = {place: build(case, place, options.threads) for place in PLACES}
     flags = ("--threads", options.threads, "--seconds", options.seconds, "--json")
     first_s: dict[str, list[float]] = {place: [] for place in PLACES}
+    idle_s: dict[str, list[float]] = {place: [] for place in PLACES}
     run_ms: dict[str, list[float]] = {name: [] for name in ("bench", *PLACES)}
     for _ in range(options.rounds):
         report = json.loads(run(TAPER, "bench", case / "model.pt2", source, *flags))
         run_ms["bench"].append(report["median_ms"])
         for place, (folder, _) in built.items():
+            time.sleep(IDLE_SECONDS)
+            idle_s[place].append(call(case, folder, 0)[0])
             first, median_ms = call(case, folder, options.seconds)
             first_s[place].append(first)
             run_ms[place].append(median_ms)
 
     medians = {name: statistics.median(times) for name, times in run_ms.items()}
     sizes = {place: size for place, (_, size) in built.items()}
-    rows = [["ResNet-50", "KB beyond the weights", "first result, s", "median ms", "of bench's"]]
-    rows.append(["taper bench", "", "", f"{medians['bench']:.2f}", ""])
+    rows = [
+        [
+            "ResNet-50",
+            "KB beyond the weights",
+            "first result, s",
+            "after idling",
+            "median ms",
+            "of bench's",
+        ]
+    ]
+    rows.append(["taper bench", "", "", "", f"{medians['bench']:.2f}", ""])
     rows += [
         [
             f"library, weights {place}",
             f"{sizes[place] / 1e3:.0f}",
             f"{statistics.median(first_s[place]):.3f}",
+            f"{statistics.median(idle_s[place]):.3f}",
             f"{medians[place]:.2f}",
             f"{medians[place] / medians['bench']:.3f}",
         ]
         for place in PLACES
     ]
     print_table(rows)
-    save_results(options, "standalone", {"bytes": sizes, "first_s": first_s, "run_ms": run_ms})
+    results = {"bytes": sizes, "first_s": first_s, "first_after_idling_s": idle_s, "run_ms": run_ms}
+    save_results(options, "standalone", results)
 
 
 if __name__ == "__main__":
