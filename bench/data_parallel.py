@@ -1,4 +1,5 @@
-"""Trains on one rank and on several, each of one thread, in turns, on the same global batches."""
+"""Trains on one rank and on several, each of one thread, in turns. The one rank takes the same
+global batches, and also batches of one shard's size."""
 
 import argparse
 import json
@@ -21,12 +22,20 @@ MPIRUN += ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tc
 MPIRUN += ["--allow-run-as-root"] if os.geteuid() == 0 else []
 
 
-def turn(folder: Path, options: argparse.Namespace, ranks: int, *flags: str) -> dict[str, Any]:
+def turn(
+    folder: Path, options: argparse.Namespace, ranks: int, batch: int, sync_bn: bool
+) -> dict[str, Any]:
     log = folder / "ranks.jsonl"
-    command = ["train", folder / "model.pt2", "--data", folder / "data.npz", *flags]
+    command = [
+        "train",
+        folder / "model.pt2",
+        "--data",
+        folder / "data.npz",
+        *["--sync-bn"] * sync_bn,
+    ]
     command += ["-o", folder / "trained.safetensors", "--log", log, "--json", "--no-shuffle"]
     settings = ["--optimizer", "sgd", "--lr", RATE, "--momentum", MOMENTUM]
-    settings += ["--threads", options.threads, "--batch", options.batch]
+    settings += ["--threads", options.threads, "--batch", batch]
     steps = options.warm_up + options.steps
     result = json.loads(run(*MPIRUN, "-n", ranks, TAPER, *command, *settings, "--steps", steps))
     lines = [line for line in map(json.loads, log.read_text().splitlines()) if "ms" in line]
@@ -39,7 +48,13 @@ def turn(folder: Path, options: argparse.Namespace, ranks: int, *flags: str) -> 
 
 def measure(options: argparse.Namespace) -> list[dict[str, Any]]:
     folder = prepare(options.case, options.batch)
-    setups = [(1,), (options.ranks,), (options.ranks, "--sync-bn")]
+    ranks, batch = options.ranks, options.batch
+    setups = [
+        (1, batch, False),
+        (1, -(-batch // ranks), False),
+        (ranks, batch, False),
+        (ranks, batch, True),
+    ]
     turns: list[list[dict[str, Any]]] = [[] for _ in setups]
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
@@ -49,7 +64,8 @@ def measure(options: argparse.Namespace) -> list[dict[str, Any]]:
     return [
         {
             "ranks": setup[0],
-            "sync_bn": len(setup) > 1,
+            "batch": setup[1],
+            "sync_bn": setup[2],
             "step_ms": statistics.median(each["step_ms"] for each in done),
             "rounds_ms": [each["step_ms"] for each in done],
             "first_loss": done[0]["first_loss"],
@@ -68,14 +84,24 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps in a turn")
     parser.add_argument("--warm-up", type=int, default=2, help="steps before those")
     options = parser.parse_args()
-    alone, shared, synced = runs = measure(options)
-    title = f"{CASES[options.case].title}, batch {options.batch}"
-    rows = [[title, "ms a step", "samples/s", "over one rank", "bytes exchanged"]]
+    alone, _, shared, synced = runs = measure(options)
+    rows = [
+        [
+            CASES[options.case].title,
+            "batch",
+            "ms a step",
+            "samples/s",
+            "over the first",
+            "bytes exchanged",
+        ]
+    ]
     for each in runs:
         name = f"{each['ranks']} rank" + "s" * (each["ranks"] > 1) + ", --sync-bn" * each["sync_bn"]
-        speeds = [f"{each['step_ms']:.0f}", f"{1e3 * options.batch / each['step_ms']:.1f}"]
-        gain = alone["step_ms"] / each["step_ms"]
-        rows.append([name, *speeds, f"{gain:.2f}x", f"{each['exchanged_bytes']:,}"])
+        speeds = [f"{each['step_ms']:.0f}", f"{1e3 * each['batch'] / each['step_ms']:.1f}"]
+        gain = alone["step_ms"] / each["step_ms"] * each["batch"] / options.batch
+        rows.append(
+            [name, str(each["batch"]), *speeds, f"{gain:.2f}x", f"{each['exchanged_bytes']:,}"]
+        )
     print_table(rows)
     setting = {"versions": {"torch": torch.__version__}, "batch": options.batch}
     save_results(options, "data_parallel", setting | {"case": options.case, "runs": runs})
