@@ -27,7 +27,8 @@ void *guarded_bytes(Arena *arena, int64_t bytes, bool guard_end) {
     pages->start = mmap(NULL, pages->bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     ensure(pages->start != MAP_FAILED);
     arena_defer(arena, unmap, pages);
-    ensure(mprotect(pages->start + guard, (size_t)inside, PROT_READ | PROT_WRITE) == 0);
+    if (inside) /* QEMU refuses a length of zero */
+        ensure(mprotect(pages->start + guard, (size_t)inside, PROT_READ | PROT_WRITE) == 0);
     memset(pages->start + guard, 0xff, (size_t)inside);
     return pages->start + guard + (guard_end ? inside - bytes : 0);
 }
