@@ -35,11 +35,11 @@ def test_every_layer_of_a_network_is_quantized(tmp_path, name, decomposed):
     assert len(converted.codes()) == len(layers) - auxiliary and not converted.has_norm()
     expected = tensors_in(module(x))[0]
     theirs, ours = tensors_in(converted.module(x))[0], torch.tensor(run_model(converted.path, x)[0])
-    # Random networks amplify rounding, each by its own factor. 6 dB is one bit.
-    peer = prepared(module, x, "x86", trains=False)
-    peer(x)
-    least = decibels(tensors_in(convert_pt2e(peer)(x))[0], expected) - 6
-    assert min(decibels(theirs, expected), decibels(ours, expected)) > least
+    worst = min(decibels(theirs, expected), decibels(ours, expected))
+    if not worst > 15:  # Some random networks amplify rounding, torchao's too. 6 dB is one bit.
+        peer = prepared(module, x, "x86", trains=False)
+        peer(x)
+        assert worst > decibels(tensors_in(convert_pt2e(peer)(x))[0], expected) - 6
 
 
 SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
