@@ -115,7 +115,8 @@ static Node *decompose_with_knobs(Decomposer *d, const Node *old, Node **inputs)
     Graph *graph = inputs[0]->graph;
     if (op_info[old->op].policy != POLICY_NARROW) /* only contractions have any */
         return decompose_widened(d, old, inputs);
-    LayerSpan span = {layer_key(graph->arena, old, narrow_dtype(inputs[1])),
+    bool is_frozen = fact_of(d->facts, inputs[1])->frozen;
+    LayerSpan span = {layer_key(graph->arena, old, narrow_dtype(inputs[1]), is_frozen),
                       .first = graph->nodes.count};
     d->wanted = d->target.settings ? map_get(d->target.settings, span.key) : NULL;
     d->used = (Setting){0};

@@ -19,9 +19,10 @@ static void add_extent(Text *text, Expr extent) {
     text_add(text, " %" PRId64 "%s", expr_hint(extent), expr_is_fixed(extent) ? "" : "?");
 }
 
-char *layer_key(Arena *arena, const Node *layer, DType stored) {
+char *layer_key(Arena *arena, const Node *layer, DType stored, bool is_frozen) {
     Text text = text_start(arena_create(arena));
-    text_add(&text, "%s %s", op_info[layer->op].name, dtype_info[stored].short_name);
+    text_add(&text, "%s %s%s", op_info[layer->op].name, dtype_info[stored].short_name,
+             is_frozen ? "" : " changing");
     attributes_print(&text, layer);
     for (int i = 0; i < layer->input_count && i < 2; i++) {
         const Node *input = layer->inputs[i];

@@ -5,8 +5,9 @@
 
 #include "lower/kernel.h"
 
-/* `stored` is the dtype that the second operand is kept in. */
-char *layer_key(Arena *arena, const Node *layer, DType stored);
+/* `stored` is the dtype that the second operand is kept in. One that is not frozen is packed in
+ * every run, which makes other settings the best. */
+char *layer_key(Arena *arena, const Node *layer, DType stored, bool is_frozen);
 char *kernel_key(Arena *arena, const Kernel *kernel);
 
 #endif

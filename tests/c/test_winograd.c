@@ -68,10 +68,25 @@ TEST(it_is_chosen_where_it_pays_unless_turned_off) {
     assert_in_range(build_create(arena, large, &options)->weight_bytes, bytes, 1.1 * bytes);
 }
 
+TEST(a_layer_is_tuned_apart_when_its_weight_changes) {
+    const char *keys[2];
+    for (int trains = 0; trains < 2; trains++) {
+        const char *text = string_format(arena,
+                                         "%%0 = input \"x\" f32[1, 16, 8, 8]\n"
+                                         "%%1 = %s \"w\" f32[16, 16, 3, 3]\n"
+                                         "%%2 = conv(%%0, %%1)\n",
+                                         trains ? "input" : "weight");
+        CompileOptions options = {device_find(arena, NULL, "x86-64-v4"), 1, .trains = trains};
+        keys[trains] = layer_of(build_create(arena, graph_of_text(arena, text), &options))->key;
+    }
+    assert_string_not_equal(keys[0], keys[1]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(both_tile_sizes_match_the_interpreter),
         cmocka_unit_test(it_is_chosen_where_it_pays_unless_turned_off),
+        cmocka_unit_test(a_layer_is_tuned_apart_when_its_weight_changes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
