@@ -154,6 +154,11 @@ static const char *find_warning(Arena *arena, const Outcome *outcome) {
     if (outcome->data && isnan(outcome->snr) &&
         is_float(dtype_of(outcome->after.model->graph->outputs.items[0].node)))
         return "the outputs cannot be compared, since they are all zero or not all numbers";
+    FOR_EACH (layer, outcome->layers)
+        if (!outcome->data && layer->weight_snr < LEAST_FAIR_SNR)
+            return string_format(arena,
+                                 "rounding loses most of the weights of layer '%.300s'; try --skip",
+                                 string_printable(arena, layer_name(layer)));
     return NULL;
 }
 

@@ -179,6 +179,15 @@ def test_a_ruined_model_gets_a_warning(tmp_path):
     assert "warning     the output is far from the float model's" in result.stdout
 
 
+def test_ruined_weights_get_a_warning_without_data(tmp_path):
+    module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    module[2].weight.data *= 1e-4  # under half of the least scale
+    model = export(module, torch.randn(4, 8), tmp_path / "model.pt2")
+    command = "quantize", model, "--weights-only", "-o", tmp_path / "int8.pt2"
+    assert "the weights of layer '2'" in taper_json(*command)["warning"]
+    assert taper_json(*command, "--skip", "2")["warning"] is None
+
+
 def test_failures_leave_no_file(files, tmp_path):
     out, x = tmp_path / "out" / "int8.pt2", files.x.numpy().copy()
     out.parent.mkdir()
