@@ -162,6 +162,18 @@ void load_square(Coder *coder, const Formula *load, const Point *rows) {
     }
 }
 
+/* A tensor that no cache could keep is written around them, which saves reading its lines first. */
+static bool streams(Coder *coder, const Access *access, const Site *site) {
+    const Buffer *buffer = access->buffer;
+    Expr lanes = fixed(coder->device->lanes), first = expr_sub(site->offset, lane_variable(coder));
+    bool streams = buffer->kind == BUFFER_WORKING && buffer->dtype == F32 &&
+                   expr_hint(buffer->count) > coder->schedule->streamed_bytes / 4 &&
+                   coder->kernel->kind == KERNEL_MAP && !coder->kernel->sites.count &&
+                   expr_is(expr_mod(first, lanes), 0) && expr_is(expr_mod(buffer->count, lanes), 0);
+    coder->streams |= streams;
+    return streams;
+}
+
 void store_value(Coder *coder, const Access *access, Value value, const Point *point) {
     Site site = locate(coder, access, point);
     DType dtype = access->buffer->dtype;
@@ -173,7 +185,8 @@ void store_value(Coder *coder, const Access *access, Value value, const Point *p
         const char *vector = as_vector(coder, dtype, value).name;
         const char *address = first_address(coder, access, &site);
         if (expr_is(point->active, coder->device->lanes))
-            emit(coder, "store_%s(%s, %s);", type, address, vector);
+            emit(coder, "%s_%s(%s, %s);", streams(coder, access, &site) ? "stream" : "store", type,
+                 address, vector);
         else
             emit(coder, "store_part_%s(%s, %s, %s);", type, address, vector,
                  spell(coder, point->active));

@@ -25,6 +25,7 @@ typedef struct {
     bool narrow_indices; /* they are i32 and not i64 */
     int names;
     LIST(int) symbols; /* that the text mentions */
+    bool streams;      /* some store goes around the caches */
 } Coder;
 
 /* The value of each of the kernel's variables. Where one mentions the lane, a point is a vector of

@@ -50,7 +50,8 @@ static void prefetch_epilogue(Coder *coder, const Point *point) {
 static const Formula *stored_value(const Store *store) {
     const Formula *value = store->value;
     bool narrows = value->kind == FORMULA_APPLY && value->op == OP_cast && value->dtype != BOOL &&
-                   value->dtype != BF16 && value->operands[0]->dtype == register_dtype(value->dtype);
+                   value->dtype != BF16 &&
+                   value->operands[0]->dtype == register_dtype(value->dtype);
     return narrows ? value->operands[0] : value;
 }
 
@@ -267,6 +268,8 @@ char *codegen_kernel(Arena *arena, ExprPool *pool, const Device *device, const K
     for (int i = 0; i < count_lookups(kernel); i++)
         emit(&coder, "i64 i%d;", VARIABLE_LOOKUP + i);
     build_tasks(&coder);
+    if (coder.streams)
+        emit(&coder, "finish_streams();");
 
     Text text = text_start(scratch);
     text_add(&text,
@@ -282,7 +285,8 @@ char *codegen_kernel(Arena *arena, ExprPool *pool, const Device *device, const K
 }
 
 char *codegen_prelude(Arena *arena, const Device *device) {
-    return string_format(arena, "#define LANES %d\n#define INT8_DEPTH %d\n#define BF16_DEPTH %d\n%s%s%s%s%s",
- device->lanes, device->int8_depth, device->bf16_depth, prelude_vectors,
-                         prelude_memory, prelude_functions, prelude_wide_functions, prelude_dots);
+    return string_format(
+        arena, "#define LANES %d\n#define INT8_DEPTH %d\n#define BF16_DEPTH %d\n%s%s%s%s%s",
+        device->lanes, device->int8_depth, device->bf16_depth, prelude_vectors, prelude_memory,
+        prelude_functions, prelude_wide_functions, prelude_dots);
 }

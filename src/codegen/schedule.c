@@ -356,6 +356,7 @@ Schedule schedule_create(ExprPool *pool, const Device *device, int threads, cons
     Planner planner = {pool,    device,
                        threads, kernel,
                        wanted,  {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1}};
+    planner.schedule.streamed_bytes = device->l2_bytes * max_int(16, 4 * (int64_t)threads);
     if (kernel->panel_width)
         schedule_packed(&planner);
     else

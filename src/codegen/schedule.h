@@ -60,6 +60,7 @@ typedef struct {
     /* In odd iterations of a loop, each of this many shares takes its steps backwards, and so
      * starts on the panels that are still in its core's cache. 0 if they never do. */
     int alternates;
+    int64_t streamed_bytes; /* a larger result is stored around the caches */
     Expr tasks, task_cycles;
     Setting knobs; /* those that bear on this kernel, with the values that they took */
 } Schedule;

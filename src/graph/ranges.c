@@ -16,15 +16,14 @@ static ValueRange holding_zero(ValueRange range) {
                         op_binary(OP_maximum, op_cast(range.high, F32), zero)};
 }
 
-void fit_codes(Quantization *quantization, ValueRange range, bool symmetric) {
-    static const double SMALLEST_SCALE = 0x1p-12;
+void fit_codes(Quantization *quantization, ValueRange range, bool symmetric, double least_scale) {
     double least = (double)quantization->least, most = (double)quantization->most;
     range = holding_zero(range);
     Node *low = range.low, *high = range.high;
     Node *step = symmetric ? op_div(op_binary(OP_maximum, op_unary(OP_neg, low), high),
                                     op_like(low, (most - least) / 2))
                            : op_div(op_sub(high, low), op_like(low, most - least));
-    step = quantization->scale = op_binary(OP_maximum, step, op_like(low, SMALLEST_SCALE));
+    step = quantization->scale = op_binary(OP_maximum, step, op_like(low, least_scale));
     if (symmetric) {
         quantization->zero_point = op_integer(low->graph, I32, 0);
         return;

@@ -13,7 +13,7 @@ Node *moving_average(Node *old, Node *seen, Node *rate);
 
 /* Each sets the scale and zero point, shaped like the range's ends, that map the range onto the
  * codes once it is widened to hold zero. Symmetric codes are signed. */
-void fit_codes(Quantization *quantization, ValueRange range, bool symmetric);
+void fit_codes(Quantization *quantization, ValueRange range, bool symmetric, double least_scale);
 /* The other formula, which torchao uses only while it trains. */
 void fit_codes_as_torchao_trains(Quantization *quantization, ValueRange range, bool symmetric);
 

@@ -8,9 +8,11 @@
 
 /* A norm reads its input three times: for the mean, the variance and the result. */
 enum { MOST_COPIES = 3, MOST_CHEAP_COPIES = 8, MOST_FORMULAS = 200, MOST_REQUESTS = 64 };
+enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256 };
 
 static bool is_cheap(const Node *node) {
-    return is_elementwise(node->op) && op_info[node->op].class != CLASS_FUNCTION &&
+    return is_elementwise(node->op) &&
+           (op_info[node->op].class != CLASS_FUNCTION || node->op == OP_rint) &&
            node->op != OP_div && node->op != OP_fmod && node->op != OP_pow;
 }
 
@@ -20,6 +22,44 @@ static bool is_cheap_to_repeat(const Node *node) {
     for (int i = 0; i < node->input_count; i++)
         full += node->inputs[i]->op != OP_broadcast && (!i || node->inputs[i] != node->inputs[0]);
     return is_cheap(node) && full <= 1;
+}
+
+typedef struct {
+    const Node *items[MOST_SOURCES];
+    int count, steps;
+} Sources;
+
+/* Finds what cheap operators make the node of. False if there is too much of either. */
+static bool find_sources(const Node *node, Sources *sources) {
+    if (node->op == OP_broadcast)
+        return true;
+    for (int i = 0; i < sources->count; i++)
+        if (sources->items[i] == node)
+            return true;
+    if (!is_cheap(node)) {
+        if (sources->count == MOST_SOURCES)
+            return false;
+        sources->items[sources->count++] = node;
+        return true;
+    }
+    for (int i = 0; i < node->input_count; i++)
+        if (++sources->steps > MOST_STEPS_TO_SOURCES || !find_sources(node->inputs[i], sources))
+            return false;
+    return true;
+}
+
+/* A tensor that outgrows the caches costs four passes over memory to make from two others, and one
+ * for each user. Two kernels that each read those two take fewer. */
+static bool is_cheaper_than_stored(const Fuser *fuser, const Node *node) {
+    const Entry *entry = entry_of(fuser, node);
+    const Kernel *first = entry->requests.items[0].kernel, *second = NULL;
+    FOR_EACH (wanted, entry->requests) {
+        if (wanted->kernel != first && second && wanted->kernel != second)
+            return false;
+        second = wanted->kernel != first ? wanted->kernel : second;
+    }
+    return expr_hint(shape_count(&node->type.shape)) > fuser->cached_elements &&
+           find_sources(node, &(Sources){0});
 }
 
 static bool same_element(const Request *a, const Request *b) {
@@ -73,14 +113,14 @@ static bool should_inline(const Fuser *fuser, const Node *node) {
     if (entry->place.buffer || node->op == OP_pack || entry->requests.count > MOST_REQUESTS)
         return false;
     int copies = 0;
-    int most = reduces || node->op == OP_gather ? 1
-               : is_cheap_to_repeat(node)       ? MOST_CHEAP_COPIES
-                                                : MOST_COPIES;
+    bool repeats =
+        is_cheap_to_repeat(node) || (is_cheap(node) && is_cheaper_than_stored(fuser, node));
+    int most = reduces || node->op == OP_gather ? 1 : repeats ? MOST_CHEAP_COPIES : MOST_COPIES;
     for (int i = 0; i < entry->requests.count; i++) {
         const Request *wanted = &entry->requests.items[i];
         copies += first_alike(entry, i) == i;
         if (copies > most || !can_compute_inside(fuser, node, wanted) ||
-            (wanted->kernel != entry->requests.items[0].kernel && !is_cheap_to_repeat(node)))
+            (wanted->kernel != entry->requests.items[0].kernel && !repeats))
             return false;
     }
     return true;
@@ -332,7 +372,10 @@ Lowered *lower(const Graph *original, Target target) {
                    facts_create(scratch, graph, graph),
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
                    .lowered = NEW(arena, Lowered),
-                   .for_gpu = target.device->gpu};
+                   .for_gpu = target.device->gpu,
+                   .cached_elements = target.device->gpu
+                                          ? INT64_MAX
+                                          : target.device->l2_bytes / 4 * target.threads};
     fuser.lowered->pool = graph->pool;
     fuser.lowered->layers = spans;
     const int *uses = graph_count_uses(scratch, graph, NULL);

@@ -60,7 +60,8 @@ typedef struct {
     LIST(Region *) branches;
     Kernels kernels;
     Lowered *lowered;
-    bool for_gpu; /* where it pays to save a launch by more work at each load */
+    bool for_gpu;            /* where it pays to save a launch by more work at each load */
+    int64_t cached_elements; /* of a tensor that stays in the cores' own caches */
 } Fuser;
 
 static inline Entry *entry_of(const Fuser *fuser, const Node *node) {

@@ -20,6 +20,7 @@ typedef struct Grid {
     int index;
     DType dtype;
     int64_t least, most;
+    double least_scale;
     int axis;            /* of a weight that has a scale for each channel, or PER_TENSOR */
     Tensor ends[2];      /* the low and the high, for each channel; infinite until observed */
     struct Grid *joined; /* the grid that stands in for this one */

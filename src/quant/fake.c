@@ -94,8 +94,10 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
             observer->seen = united(observer->seen, seen);
     }
     Quantization quantization = codes_of(grid);
-    (options->like_torchao ? fit_codes_as_torchao_trains
-                           : fit_codes)(&quantization, observer->latest, is_weight_grid(grid));
+    if (options->like_torchao)
+        fit_codes_as_torchao_trains(&quantization, observer->latest, is_weight_grid(grid));
+    else
+        fit_codes(&quantization, observer->latest, is_weight_grid(grid), grid->least_scale);
     return op_fake_quantize(x, &quantization);
 }
 

@@ -234,6 +234,14 @@ def test_a_tiny_filter_keeps_its_bias(tmp_path):
         assert y[:, 1] == pytest.approx(3, abs=1e-5)
 
 
+def test_small_weights_keep_all_their_bits(tmp_path):
+    """As in a first layer that reads pixels up to 255."""
+    module, x = nn.Conv2d(3, 8, 7, bias=False), 255 * torch.rand(2, 3, 12, 12)
+    module.weight.data /= 255
+    converted = calibrated(module, x, tmp_path).save()
+    assert relative_error(run_model(converted.path, x)[0], module(x).detach()) < 0.02
+
+
 def test_ties_round_to_even_in_training_and_after(tmp_path):
     """The range from -1.5 to 126 has the scale 0.5 and the zero point 3."""
     module, x = nn.Linear(1, 1, bias=False), torch.tensor([[0.25], [0.75], [1.25], [-0.25]])

@@ -313,3 +313,14 @@ INLINE void prefetch(const void *p) {
 }
 
 #define PARK(x) __asm__ volatile("" : "+m"(x))
+
+/* p is aligned. Other threads see such stores only after finish_streams. */
+#if defined(X86_UNARY)
+INLINE void stream_f32(f32 *p, vf32 x) {
+    __asm__("vmovntps %1, %0" : "=m"(*(vf32 *)p) : "v"(x));
+}
+#define finish_streams() __asm__ volatile("sfence" ::: "memory")
+#else
+#define stream_f32 store_f32
+#define finish_streams()
+#endif
