@@ -250,7 +250,8 @@ Quantized quantize_finish(Arena *arena, Quantizer *quantizer, const Trainer *tra
     Outcome outcome = {quantizer, trainer, conversion_create(arena, quantizer, graph)};
     Quantized result = {conversion_apply(outcome.conversion, graph),
                         conversion_records(outcome.conversion), NAN, 0};
-    require_same_weights(arena, compile->ranks, "their quantized models", result.graph);
+    require_same_weights(arena, compile ? compile->ranks : NULL, "their quantized models",
+                         result.graph);
     if (dataset && dataset->count && ranks_leads(compile->ranks)) {
         Arena *scratch = arena_create(arena);
         measure(scratch, &outcome, compile, dataset, &result);
