@@ -20,7 +20,7 @@ typedef struct Grid {
     int index;
     DType dtype;
     int64_t least, most;
-    double least_scale;
+    bool has_low_floor;  /* on a weight's scales */
     int axis;            /* of a weight that has a scale for each channel, or PER_TENSOR */
     Tensor ends[2];      /* the low and the high, for each channel; infinite until observed */
     struct Grid *joined; /* the grid that stands in for this one */
@@ -60,6 +60,11 @@ struct Quantizer {
 
 static inline bool is_weight_grid(const Grid *grid) {
     return grid->source != NO_NODE;
+}
+
+/* torchao's 2^-12 keeps XNNPACK's i32 biases in range, and ruins small weights. */
+static inline double least_scale_of(const Grid *grid) {
+    return is_weight_grid(grid) && grid->has_low_floor ? 0x1p-30 : 0x1p-12;
 }
 
 /* ---- Deciding: annotate_layers.c and annotate_activations.c ---- */

@@ -97,7 +97,7 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
     if (options->like_torchao)
         fit_codes_as_torchao_trains(&quantization, observer->latest, is_weight_grid(grid));
     else
-        fit_codes(&quantization, observer->latest, is_weight_grid(grid), grid->least_scale);
+        fit_codes(&quantization, observer->latest, is_weight_grid(grid), least_scale_of(grid));
     return op_fake_quantize(x, &quantization);
 }
 

@@ -31,14 +31,13 @@ const char *unique_name(Arena *arena, Map *names, const char *wanted) {
 Grid *add_grid(Quantizer *quantizer, const char *name, const char *layer) {
     Arena *arena = quantizer->arena;
     bool is_signed = quantizer->options.preset == PRESET_XNNPACK;
-    /* torchao's floor on scales keeps XNNPACK's i32 biases in range, and ruins small weights. */
     Grid *grid = NEW(arena, Grid);
     *grid = (Grid){.name = unique_name(arena, &quantizer->names, name),
                    .layer = layer,
                    .dtype = is_signed ? I8 : U8,
                    .least = is_signed ? INT8_MIN : 0,
                    .most = is_signed ? INT8_MAX : UINT8_MAX,
-                   .least_scale = is_signed || quantizer->options.like_torchao ? 0x1p-12 : 0x1p-30,
+                   .has_low_floor = !is_signed && !quantizer->options.like_torchao,
                    .axis = PER_TENSOR,
                    .source = NO_NODE};
     PUSH(arena, quantizer->grids, grid);

@@ -135,7 +135,7 @@ Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *z
     fit_codes(&quantization,
               (ValueRange){op_weight(formula, weight_of_tensor(scratch, "low", &ends[0])),
                            op_weight(formula, weight_of_tensor(scratch, "high", &ends[1]))},
-              is_weight_grid(grid), grid->least_scale);
+              is_weight_grid(grid), least_scale_of(grid));
     Tensor zero = frozen_value(scratch, quantization.zero_point);
     *zero_point = (int64_t)tensor_get(&zero, 0);
     Tensor scales = frozen_value(arena, quantization.scale);

@@ -239,7 +239,7 @@ def test_small_weights_keep_all_their_bits(tmp_path):
     module, x = nn.Conv2d(3, 8, 7, bias=False), 255 * torch.rand(2, 3, 12, 12)
     module.weight.data /= 255
     converted = calibrated(module, x, tmp_path).save()
-    assert relative_error(run_model(converted.path, x)[0], module(x).detach()) < 0.02
+    assert_close(run_model(converted.path, x)[0], module(x), 0.02)
 
 
 def test_ties_round_to_even_in_training_and_after(tmp_path):
