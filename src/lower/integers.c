@@ -8,6 +8,12 @@
 /* So many products of 255 and -128 still fit in 32 bits. */
 enum { LONGEST_INTEGER_SUM = 65793 };
 
+bool views_frozen(Integers *pass, const Node *x) {
+    while (is_view(x->op))
+        x = x->inputs[0];
+    return fact_of(pass->facts, x)->frozen;
+}
+
 Node *stored_scale(Integers *pass, Node *scale) {
     if (scale->op != OP_constant)
         return scale;
@@ -224,7 +230,7 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (contracts && inputs[1]->op == OP_dequantize) {
         if (inputs[0]->op == OP_dequantize)
             result = integer_layer(pass, old, inputs);
-        else if (fact_of(pass->facts, inputs[1])->frozen)
+        else if (views_frozen(pass, inputs[1]->inputs[0]))
             result = weight_only_matmul(pass, old, inputs[0], inputs[1]);
     }
     for (int i = 0; !result && i < old->input_count; i++)

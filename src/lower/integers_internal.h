@@ -14,6 +14,8 @@ typedef struct {
     Map shared; /* the nodes with several users */
 } Integers;
 
+/* Frozen, but perhaps for a broadcast to a dynamic shape. */
+bool views_frozen(Integers *pass, const Node *x);
 /* A constant scale as a weight, so that no kernel's source depends on a calibration. */
 Node *stored_scale(Integers *pass, Node *scale);
 

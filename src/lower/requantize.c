@@ -50,7 +50,8 @@ static bool has_sums(const Integers *pass, const Node *x, bool clamped, int dept
     if (x->op == OP_add)
         return has_sums(pass, x->inputs[0], false, depth - 1) ||
                has_sums(pass, x->inputs[1], false, depth - 1);
-    return x->op == OP_mul && x->inputs[0]->op == OP_cast && is_integer_sum(x->inputs[0]->inputs[0]);
+    return x->op == OP_mul && x->inputs[0]->op == OP_cast &&
+           is_integer_sum(x->inputs[0]->inputs[0]);
 }
 
 static Node *view_like(const Node *view, Node *x) {
@@ -77,7 +78,7 @@ static Node *times(Node *x, Node *factor) {
 }
 
 static Node *fused_sum(Integers *pass, Node *a, Node *b) {
-    if (a->op != OP_mul || fact_of(pass->facts, a)->frozen)
+    if (a->op != OP_mul || views_frozen(pass, a))
         return op_add(a, b);
     return graph_make(a->graph, OP_fma, 3, (Node *[]){a->inputs[0], a->inputs[1], b}, NULL);
 }
@@ -93,9 +94,9 @@ static Node *scaled(Integers *pass, Node *x, Node *factor) {
         Node *sums = scaled(pass, x->inputs[side], factor);
         return sums->op == OP_mul ? fused_sum(pass, sums, other) : fused_sum(pass, other, sums);
     }
-    if (x->op == OP_mul && x->inputs[0]->op == OP_cast && fact_of(pass->facts, x->inputs[1])->frozen)
+    if (x->op == OP_mul && x->inputs[0]->op == OP_cast && views_frozen(pass, x->inputs[1]))
         return op_mul(x->inputs[0], times(x->inputs[1], factor));
-    return fact_of(pass->facts, x)->frozen ? times(x, factor) : op_mul(x, factor);
+    return views_frozen(pass, x) ? times(x, factor) : op_mul(x, factor);
 }
 
 Node *requantize(Integers *pass, Node *x, Quantization q) {

@@ -186,6 +186,18 @@ TEST(activations_stay_8_bit_and_each_layer_is_one_launch) {
     }
 }
 
+TEST(a_dynamic_batch_adds_nothing_to_an_epilogue) {
+    Graph *graph = graph_create(arena);
+    Shape shape = SHAPE(graph_add_symbol(graph, 1, 100, 2), fixed(8), fixed(4), fixed(4));
+    Node *x = on_grid(graph_add_input(graph, "x", (Type){F32, 0, shape}), U8, 0.1, 0);
+    Quantization q = grid(graph, U8, 0.3, 0);
+    graph_add_output(graph, "y", op_quantize(op_add(quantized_convolution(x, 8, 8, 1), x), &q));
+    const Build *build = build_for(arena, graph, "x86-64-v3");
+    FOR_EACH (launch, build->launches)
+        if (launch->product_flops)
+            assert_null(strstr(launch->summary, "mul"));
+}
+
 TEST(no_scale_enters_the_source) {
     const Build *one = build_for(arena, residual_net(arena, U8, 0.01), "x86-64-v3");
     const Build *other = build_for(arena, residual_net(arena, U8, 0.037), "x86-64-v3");
@@ -251,6 +263,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(ties_round_to_even_before_the_zero_point_and_relu_clamps_at_it),
         cmocka_unit_test(an_epilogue_is_within_one_step_of_the_float_graph_and_seldom_that_far),
         cmocka_unit_test(activations_stay_8_bit_and_each_layer_is_one_launch),
+        cmocka_unit_test(a_dynamic_batch_adds_nothing_to_an_epilogue),
         cmocka_unit_test(no_scale_enters_the_source),
         cmocka_unit_test(weights_alone_stay_codes_in_memory),
         cmocka_unit_test(an_rnn_keeps_its_weights_as_codes),
