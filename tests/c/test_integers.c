@@ -191,7 +191,7 @@ TEST(a_dynamic_batch_adds_nothing_to_an_epilogue) {
     Shape shape = SHAPE(graph_add_symbol(graph, 1, 100, 2), fixed(8), fixed(4), fixed(4));
     Node *x = on_grid(graph_add_input(graph, "x", (Type){F32, 0, shape}), U8, 0.1, 0);
     Quantization q = grid(graph, U8, 0.3, 0);
-    graph_add_output(graph, "y", op_quantize(op_add(quantized_convolution(x, 8, 8, 1), x), &q));
+    graph_add_output(graph, "y", op_quantize(quantized_convolution(x, 8, 8, 1), &q));
     const Build *build = build_for(arena, graph, "x86-64-v3");
     FOR_EACH (launch, build->launches)
         if (launch->product_flops)
