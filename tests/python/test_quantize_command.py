@@ -223,3 +223,19 @@ def test_failures_leave_no_file(files, tmp_path):
 )
 def test_wrong_usage(flags, words):
     assert_says(taper("quantize", "model.pt2", *flags.split(), status=2), words)
+
+
+def test_a_residual_model_exported_at_batch_1_takes_other_batches(tmp_path):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.layer(x) + x
+
+    module, x = Residual(), torch.randn(4, 5, 8)
+    path = export(module, x[:1], tmp_path / "model.pt2")
+    np.savez(tmp_path / "data.npz", x=x.numpy())
+    taper("quantize", path, "--data", tmp_path / "data.npz", "-o", tmp_path / "int8.pt2")
+    assert_close(run_model(tmp_path / "int8.pt2", x)[0], module(x), 0.02)

@@ -113,7 +113,7 @@ static void find_operands(const Node *node, Node **operands) {
         Scalar value;
         bool is_constant = node_is_constant(node->inputs[i], &value);
         operands[i] = is_constant ? op_constant(node->graph, dtype_of(node->inputs[i]), value)
-                                  : before_broadcast(node->inputs[i]);
+                                  : left_to_broadcast(node->inputs[i]);
         kept = is_constant ? kept : i;
     }
     for (int axis = 0; axis < rank_of(node); axis++)

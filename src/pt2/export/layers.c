@@ -10,7 +10,7 @@
 static Node *without_parameter(Node *node, Op op, int rank, Node **parameter) {
     if (node->op != op || rank > rank_of(node))
         return node;
-    Node *second = before_broadcast(node->inputs[1]);
+    Node *second = left_to_broadcast(node->inputs[1]);
     Shape wanted = shape_part(&node->type.shape, rank_of(node) - rank, rank_of(node));
     if (!shape_same(&second->type.shape, &wanted))
         return node;

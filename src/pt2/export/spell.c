@@ -8,9 +8,12 @@ void spell_as(Listing *listing, const Node *node, Item *item) {
     *slot_of(listing, node) = item;
 }
 
-Node *before_broadcast(Node *node) {
+Node *left_to_broadcast(Node *node) {
     node = node->op == OP_broadcast ? node->inputs[0] : node;
     if (node->op != OP_reshape || rank_of(node->inputs[0]) > rank_of(node))
+        return node;
+    /* The axis that a computed matrix gains may be a batch of 1, which broadcasting would hide. */
+    if (rank_of(node->inputs[0]) > 1 && node->inputs[0]->input_count)
         return node;
     Shape padded = node->inputs[0]->type.shape;
     while (padded.rank < rank_of(node))
@@ -57,7 +60,7 @@ static Item *spell(Listing *listing, Node *node) {
         return CALL(node->type, "aten.arange.default", SIZE("end", node->at->extent), ON_CPU);
     case OP_reshape: return spell_reshape(listing, node);
     case OP_broadcast:
-        return CALL(node->type, "aten.expand.default", NODE("self", before_broadcast(node)),
+        return CALL(node->type, "aten.expand.default", NODE("self", left_to_broadcast(node)),
                     SIZES("size", shape->rank, shape->dim));
     case OP_permute:
         return CALL(node->type, "aten.permute.default", NODE("self", x),

@@ -15,7 +15,7 @@ Item *spelled(Listing *listing, Node *node);
 /* The same in memory of its own. */
 Item *spelled_copy(Listing *listing, Node *node);
 /* What a node repeats, as small as PyTorch's own broadcasting allows. */
-Node *before_broadcast(Node *node);
+Node *left_to_broadcast(Node *node);
 
 /* An argument that is a node's item, with a `listing` in scope. */
 #define NODE(name, node) TENSOR(name, spelled(listing, node))
