@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import export, run_model, taper, taper_json
+from helpers import assert_close, export, run_model, taper, taper_json
 from quantizing import Residual, decibels, operator_of
 from training import ANY_BATCH, assert_says, evaluate, save_arrays, save_pictures
 
@@ -226,7 +226,7 @@ def test_wrong_usage(flags, words):
 
 
 def test_a_residual_model_exported_at_batch_1_takes_other_batches(tmp_path):
-    class Residual(nn.Module):
+    class Shortcut(nn.Module):
         def __init__(self):
             super().__init__()
             self.layer = nn.Linear(8, 8)
@@ -234,7 +234,7 @@ def test_a_residual_model_exported_at_batch_1_takes_other_batches(tmp_path):
         def forward(self, x):
             return self.layer(x) + x
 
-    module, x = Residual(), torch.randn(4, 5, 8)
+    module, x = Shortcut(), torch.randn(4, 5, 8)
     path = export(module, x[:1], tmp_path / "model.pt2")
     np.savez(tmp_path / "data.npz", x=x.numpy())
     taper("quantize", path, "--data", tmp_path / "data.npz", "-o", tmp_path / "int8.pt2")
