@@ -24,7 +24,7 @@ install(FILES cmake/taper-config.cmake ${CMAKE_BINARY_DIR}/taper-config-version.
 
 # A program writes these from the command's table of options, so it must be able to run here.
 if(NOT CMAKE_CROSSCOMPILING OR CMAKE_CROSSCOMPILING_EMULATOR)
-  add_executable(write_manuals packaging/write_manuals.c src/cli/options.c)
+  add_executable(write_manuals packaging/write_manuals.c src/cli/flags.c src/cli/help.c)
   target_link_libraries(write_manuals PRIVATE internal)
   add_custom_command(
     OUTPUT taper.1 taper.bash taper.zsh
