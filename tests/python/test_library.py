@@ -9,6 +9,7 @@ import transformers
 
 from helpers import ROOT, TAPER, taper
 from installing import DEMO, Installation, run
+from ranks import finish, start
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,11 @@ def test_cmake_finds_both_libraries(installed, tmp_path):
     for program in (shared, static):
         values = run(program, DEMO).partition("]")[2].split()
         assert list(map(float, values)) == pytest.approx(scores_for_zeros(2)[:4], abs=1e-4)
+
+
+def test_the_installed_command_finds_its_mpi_module(installed):
+    command = [installed.prefix / "bin" / "taper", "train", "--help"]
+    assert finish(start([command] * 2)).stdout.count("Usage:") == 1
 
 
 def flags_by_command():

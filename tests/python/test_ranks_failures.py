@@ -87,6 +87,27 @@ def test_ranks_that_differ_are_refused(model, data, out, tmp_path):
     assert not out.exists()
 
 
+def test_ranks_that_hold_other_bits_are_refused(model, data, out, tmp_path):
+    commands = []
+    for steps in (1, 2):
+        command = training(model, data, out, "--checkpoint", tmp_path / f"state{steps}")
+        taper(*command, "--steps", steps, "--threads", 1)
+        commands.append([*command, "--steps", 4, "--resume"])
+    (message,) = messages(each(*commands, status=1))
+    assert "the ranks differ in their checkpoints" in message
+
+
+@pytest.mark.full
+def test_a_short_batch_that_one_rank_cannot_train_is_left_out_by_all(out, tmp_path):
+    """Its three samples would go as two and one, and a batch norm needs two."""
+    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 3))
+    model = export(layers, torch.randn(4, 6), tmp_path / "model.pt2")
+    data = save_samples(tmp_path / "data.npz", 11)
+    command = training(model, data, out, "--batch", 4, "--checkpoint", tmp_path / "state")
+    assert_says(mpirun(2, *command), "leaves out its last batch, of 3 samples", "2 steps")
+    assert_says(taper(*command, "--epochs", 2, "--resume", status=1), "the same number of ranks")
+
+
 def test_wrong_usage_is_told_once(model, data, out):
     (message,) = messages(mpirun(2, *training(model, data, out, "--epoks", 1), status=2))
     assert "did you mean '--epochs'" in message
