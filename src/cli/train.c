@@ -133,6 +133,7 @@ static void plan(TrainingRun *run) {
     const Training *given = &job->options.training;
     const char *checkpoint = run->options.checkpoint;
     Data data = run->data, validation = run->validation;
+    ensure(data.dataset);
     TrainOptions train = train_options(run);
     Augmentation augmentation = {!given->no_augment, !given->no_augment && !given->no_flip};
     if (data.dataset->pictures && augmentation.crop)

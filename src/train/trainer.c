@@ -4,9 +4,9 @@
 #include "autograd/random.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
-#include "passes/passes.h"
 #include "quant/quantizer.h"
 #include "train/fitting.h"
+#include "train/forward.h"
 #include "train/state.h"
 
 #include <inttypes.h>
@@ -165,24 +165,6 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
         add_note(trainer, "", program_cache_report(program).note);
 }
 
-/* The batch size is fixed, since long sums are cut up by it. Other dynamic sizes stay dynamic, and
- * are scheduled for the file's example, so that the bits never depend on which batch came first. */
-static const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
-    graph = pass_relax(arena, graph, batch->input_count, batch->inputs);
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count),
-            *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    signature_match(arena, graph, batch->input_count, batch->inputs, sizes);
-    for (int i = 0; i < graph->symbols.count; i++)
-        kept[i] = -1;
-    FOR_EACH (input, graph->inputs) {
-        Expr first = rank_of(input->node) ? extent_of(input->node, 0) : fixed(0);
-        const Atom *atom = expr_term_count(first) == 1 ? expr_term(first, 0)->factors[0] : NULL;
-        if (atom && atom->kind == ATOM_SYMBOL)
-            kept[atom->id] = sizes[atom->id];
-    }
-    return graph_copy(arena, graph, kept, NULL);
-}
-
 typedef struct {
     Trainer *trainer;
     Compiled *compiled;
@@ -215,22 +197,6 @@ static void note_unreached(Trainer *trainer, Arena *arena) {
                      first));
 }
 
-typedef struct {
-    const Work *work;
-    Sharing *sharing;
-} Whole;
-
-static void find_whole_graph(void *argument) {
-    const Whole *whole = argument;
-    Arena *scratch = whole->work->scratch;
-    Batch batch = *whole->work->batch;
-    Tensor *inputs = arena_copy(scratch, batch.inputs, (size_t)batch.input_count, sizeof *inputs);
-    for (int i = 0; i < batch.input_count; i++)
-        inputs[i].shape[0] = batch.shard.all_rows;
-    batch.inputs = inputs;
-    whole->sharing->whole = forward_graph(scratch, trainer_source(whole->work->trainer), &batch);
-}
-
 static Graph *make_step(Work *work) {
     Compiled *compiled = work->compiled;
     Method *method = &work->trainer->state->method;
@@ -252,9 +218,8 @@ static Graph *make_step(Work *work) {
     method->freezes_norms = compiled->phase & NORMS_FROZEN;
     if (!method->is_shared)
         return step_graph(graph, method, class_axis, NULL);
-    Sharing sharing = {batch->shard.rows, batch->shard.all_rows, work->trainer->syncs_norms, NULL};
-    attempt(find_whole_graph, &(Whole){work, &sharing},
-            &(Error){0}); /* a model may take no such batch */
+    Sharing sharing = {batch->shard.rows, batch->shard.all_rows, work->trainer->syncs_norms,
+                       whole_forward_graph(work->scratch, trainer_source(work->trainer), batch)};
     return step_graph(graph, method, class_axis, &sharing);
 }
 
