@@ -67,7 +67,7 @@ static void close_scopes(Coder *coder, int count) {
 
 /* Each tile of a block fetches its own share of the panel after this one, or else the rows of the
  * tile after next. */
-static void start_prefetch(Coder *coder, const Accumulator *first) {
+static const char *start_prefetch(Coder *coder, const Accumulator *first) {
     const Kernel *kernel = coder->kernel;
     const Schedule *schedule = coder->schedule;
     const Access *access = &first->reduction->operands[!schedule->prefetches_rows]->access;
@@ -80,15 +80,17 @@ static void start_prefetch(Coder *coder, const Accumulator *first) {
     offset = expr_add(offset, expr_times(depth, schedule->prefetches_rows ? 2 * schedule->rows
                                                                           : kernel->panel_width));
     const char *address = address_of(coder, access->buffer, offset);
-    emit(coder, "const char *ahead = (const char *)(%s) + i%d * (%s);", address, VARIABLE_TILE,
+    const char *ahead = fresh_name(coder, 'a');
+    emit(coder, "const char *%s = (const char *)(%s) + i%d * (%s);", ahead, address, VARIABLE_TILE,
          spell(coder, expr_times(expr_div(depth, fixed(schedule->depth_group)),
                                  schedule->prefetch_bytes)));
+    return ahead;
 }
 
-static void continue_prefetch(Coder *coder) {
+static void continue_prefetch(Coder *coder, const char *ahead) {
     for (int at = 0; at < coder->schedule->prefetch_bytes; at += CACHE_LINE_BYTES)
-        emit(coder, "prefetch(ahead + %d);", at);
-    emit(coder, "ahead += %d;", coder->schedule->prefetch_bytes);
+        emit(coder, "prefetch(%s + %d);", ahead, at);
+    emit(coder, "%s += %d;", ahead, coder->schedule->prefetch_bytes);
 }
 
 /* All have the same variables, and each lane is a result of its own. */
@@ -99,12 +101,10 @@ static void reduce_together(Coder *coder, Accumulator *sums, int count) {
     bool grouped = coder->schedule->depth_group > 1;
     bool unrolls = grouped || (over && coder->schedule->unrolls_window && expr_is_fixed(window) &&
                                window.constant <= MAX_TILE_POINTS);
-    bool prefetches = coder->schedule->prefetch_bytes;
-    if (prefetches)
-        start_prefetch(coder, &sums[0]);
+    const char *ahead = coder->schedule->prefetch_bytes ? start_prefetch(coder, &sums[0]) : NULL;
     int loops = open_loops(coder, unrolls ? over & ~VARIABLE(innermost) : over);
-    if (prefetches)
-        continue_prefetch(coder);
+    if (ahead)
+        continue_prefetch(coder, ahead);
     bool dotted = grouped && dot_groups(coder, sums, count, innermost);
     for (int64_t tap = 0; !dotted && tap < (unrolls ? window.constant : 1); tap++) {
         for (int i = 0; i < count; i++) {

@@ -38,7 +38,8 @@ Digest model_digest(Arena *arena, const Model *model) {
         sha256_add(&hash, &checksum, sizeof checksum);
         arena_free(scratch);
     }
-    origin_hash_calls(arena, model, &hash);
+    if (model->origin)
+        origin_hash_calls(arena, model, &hash);
     return sha256_finish(hash);
 }
 

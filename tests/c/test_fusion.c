@@ -4,7 +4,8 @@
 #include <string.h>
 
 static const Build *build_text(Arena *arena, const char *text) {
-    CompileOptions options = {.device = device_find(arena, NULL, "x86-64-v3"), .threads = 2};
+    CompileOptions options = {
+        .device = device_find(arena, NULL, "x86-64-v3"), .threads = 2, .avoids_winograd = true};
     return build_create(arena, graph_of_text(arena, text), &options);
 }
 
