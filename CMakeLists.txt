@@ -25,7 +25,7 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip zlib json-c libjpeg libpng)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip zlib libjpeg libpng)
 set(dependencies PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
 
 # The fixed text of generated code, src/codegen/prelude/NAME.h, becomes the string prelude_NAME.

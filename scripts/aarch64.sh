@@ -21,7 +21,7 @@ fetch_libraries() {
         -o APT::Get::List-Cleanup=0)
     "${apt[@]}" update
     "${apt[@]}" install -y --download-only --no-install-recommends \
-        libzip-dev zlib1g-dev libjson-c-dev libjpeg-dev libpng-dev libcmocka-dev
+        libzip-dev zlib1g-dev libjpeg-dev libpng-dev libcmocka-dev
     for package in "$state"/archives/*.deb; do
         case $(basename "$package") in
         libc6* | libc-dev* | libgcc* | linux-libc*) ;; # the cross compiler has its own

@@ -27,7 +27,6 @@ for group in "$@"; do
         need pkg-config command -v pkg-config
         need libzip-dev pkg-config --exists libzip
         need zlib1g-dev pkg-config --exists zlib
-        need libjson-c-dev pkg-config --exists json-c
         need libjpeg-dev pkg-config --exists libjpeg
         need libpng-dev pkg-config --exists libpng
         need libdlpack-dev has_header dlpack/dlpack.h

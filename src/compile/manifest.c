@@ -3,7 +3,7 @@
 #include "graph/build.h"
 #include "graph/parse.h"
 #include "pt2/facts.h"
-#include "pt2/json.h"
+#include "base/json.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,11 +1,11 @@
 /* Safetensors: the length of a JSON table of tensors, that table, and their data end to end. */
 #include "data/arrays.h"
 
+#include "base/json.h"
 #include "base/text.h"
 #include "data/array_file.h"
 
 #include <inttypes.h>
-#include <json.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,46 +24,29 @@ typedef struct {
     int tensor;
 } Span;
 
-static void release_json(void *object) {
-    json_object_put(object);
-}
-
-static json_object *parse_table(Arena *arena, const char *text, int length) {
-    json_tokener *tokener = json_tokener_new();
-    if (!tokener)
-        fail_with(ERROR_MEMORY, "out of memory");
-    json_object *table = json_tokener_parse_ex(tokener, text, length);
-    json_tokener_free(tokener);
-    arena_defer(arena, release_json, table);
-    if (!json_object_is_type(table, json_type_object))
-        reject("its safetensors header is not a JSON object");
-    return table;
-}
-
-static json_object *member(json_object *entry, const char *key, json_type type) {
-    json_object *value = json_object_object_get(entry, key);
-    if (!json_object_is_type(value, type))
-        reject("its '%s' is missing or is not a JSON %s", key, json_type_to_name(type));
+static Json *member(Json *entry, const char *key, bool (*is_right)(const Json *), const char *kind) {
+    Json *value = json_is_object(entry) ? json_find(entry, key) : NULL;
+    if (!is_right(value))
+        reject("its '%s' is missing or is not a JSON %s", key, kind);
     return value;
 }
 
 /* Reads an array of at most `capacity` sizes, and returns their count. */
-static int read_sizes(json_object *entry, const char *key, int64_t *sizes, size_t capacity) {
-    json_object *array = member(entry, key, json_type_array);
-    size_t count = json_object_array_length(array);
-    if (count > capacity)
-        reject("its '%s' has more than %zu entries", key, capacity);
-    for (size_t i = 0; i < count; i++) {
-        json_object *item = json_object_array_get_idx(array, i);
-        sizes[i] = json_object_get_int64(item);
-        if (!json_object_is_type(item, json_type_int) || sizes[i] < 0)
+static int read_sizes(Json *entry, const char *key, int64_t *sizes, int capacity) {
+    Json *array = member(entry, key, json_is_array, "array");
+    if (json_count(array) > capacity)
+        reject("its '%s' has more than %d entries", key, capacity);
+    for (int i = 0; i < json_count(array); i++) {
+        Json *item = json_item(array, i);
+        sizes[i] = json_is_integer(item) ? json_integer(item) : -1;
+        if (sizes[i] < 0)
             reject("its '%s' holds something other than a size", key);
     }
-    return (int)count;
+    return json_count(array);
 }
 
-static DType read_dtype(Arena *arena, json_object *entry, bool *is_unsigned) {
-    const char *name = json_object_get_string(member(entry, "dtype", json_type_string));
+static DType read_dtype(Arena *arena, Json *entry, bool *is_unsigned) {
+    const char *name = json_text(member(entry, "dtype", json_is_text, "string"));
     *is_unsigned = name[0] == 'U' && !string_equal(name, type_names[U8]);
     const char *as_signed = *is_unsigned ? string_format(arena, "I%s", name + 1) : name;
     for (DType dtype = 0; dtype < DTYPE_COUNT; dtype++)
@@ -79,17 +62,39 @@ static int compare_spans(const void *left, const void *right) {
     return (a->end > b->end) - (a->end < b->end);
 }
 
-static PropertyList read_metadata(Arena *arena, json_object *object) {
-    PropertyList metadata = {0};
-    if (!json_object_is_type(object, json_type_object))
-        return metadata;
-    json_object_object_foreach(object, key, value) {
-        if (json_object_is_type(value, json_type_string))
-            PUSH(arena, metadata,
-                 (Property){string_copy(arena, key),
-                            string_copy(arena, json_object_get_string(value))});
+typedef struct {
+    Arena *arena, *scratch;
+    StoredArrays arrays;
+    LIST(Span) spans;
+    PropertyList metadata;
+} Table;
+
+static void read_property(void *context, const char *key, Json *value) {
+    Table *table = context;
+    Arena *arena = table->arena;
+    if (json_is_text(value))
+        PUSH(arena, table->metadata,
+             (Property){string_copy(arena, key), string_copy(arena, json_text(value))});
+}
+
+static void read_entry(void *context, const char *name, Json *entry) {
+    Table *table = context;
+    if (string_equal(name, METADATA)) {
+        if (json_is_object(entry))
+            json_each(entry, read_property, table);
+        return;
     }
-    return metadata;
+    Blame blame;
+    blame_push(&blame, "tensor", name);
+    StoredArray array = {.name = string_copy(table->arena, name)};
+    array.tensor.dtype = read_dtype(table->scratch, entry, &array.is_unsigned);
+    array.tensor.rank = read_sizes(entry, "shape", array.tensor.shape, MAX_RANK);
+    int64_t offsets[2];
+    if (read_sizes(entry, "data_offsets", offsets, 2) != 2 || offsets[0] > offsets[1])
+        reject("its 'data_offsets' are not a range");
+    PUSH(table->scratch, table->spans, (Span){offsets[0], offsets[1], table->arrays.count});
+    PUSH(table->arena, table->arrays, array);
+    blame_pop(&blame);
 }
 
 /* Where the data starts, in a file of that size which opens with those bytes. */
@@ -104,33 +109,19 @@ static int64_t data_start(const char *opening, uint64_t file_bytes) {
 static StoredArrays locate_arrays(Arena *arena, Bytes header, int64_t file_bytes,
                                   PropertyList *metadata) {
     Arena *scratch = arena_create(arena);
-    json_object *table =
-        parse_table(scratch, header.data + LENGTH_BYTES, (int)header.size - LENGTH_BYTES);
-    int64_t data_bytes = file_bytes - (int64_t)header.size;
+    Json *root = json_try_parse(scratch, header.data + LENGTH_BYTES, header.size - LENGTH_BYTES);
+    if (!json_is_object(root))
+        reject("its safetensors header is not a JSON object");
+    Table table = {.arena = arena, .scratch = scratch};
+    json_each(root, read_entry, &table);
+    *metadata = table.metadata;
 
-    *metadata = read_metadata(arena, json_object_object_get(table, METADATA));
-    StoredArrays arrays = {0};
-    Span *spans = NEW_ARRAY(scratch, Span, json_object_object_length(table));
-    Blame blame;
-    json_object_object_foreach(table, name, entry) {
-        if (string_equal(name, METADATA))
-            continue;
-        blame_push(&blame, "tensor", name);
-        StoredArray array = {.name = string_copy(arena, name)};
-        array.tensor.dtype = read_dtype(scratch, entry, &array.is_unsigned);
-        array.tensor.rank = read_sizes(entry, "shape", array.tensor.shape, MAX_RANK);
-        int64_t offsets[2];
-        if (read_sizes(entry, "data_offsets", offsets, 2) != 2 || offsets[0] > offsets[1])
-            reject("its 'data_offsets' are not a range");
-        spans[arrays.count] = (Span){offsets[0], offsets[1], arrays.count};
-        PUSH(arena, arrays, array);
-        blame_pop(&blame);
-    }
-
-    qsort(spans, (size_t)arrays.count, sizeof *spans, compare_spans);
-    int64_t reached = 0;
-    for (const Span *span = spans; span < spans + arrays.count; reached = span++->end) {
-        StoredArray *array = &arrays.items[span->tensor];
+    if (table.spans.count)
+        qsort(table.spans.items, (size_t)table.spans.count, sizeof(Span), compare_spans);
+    int64_t reached = 0, data_bytes = file_bytes - (int64_t)header.size;
+    FOR_EACH (span, table.spans) {
+        StoredArray *array = &table.arrays.items[span->tensor];
+        Blame blame;
         blame_push(&blame, "tensor", array->name);
         if (span->end > data_bytes)
             reject("it is cut short: it ends at byte %" PRId64 " of %" PRId64, span->end,
@@ -139,12 +130,13 @@ static StoredArrays locate_arrays(Arena *arena, Bytes header, int64_t file_bytes
             reject("its data overlaps another's or leaves a gap");
         stored_check_size(scratch, &array->tensor, (uint64_t)(span->end - span->begin));
         array->offset = (int64_t)header.size + span->begin;
+        reached = span->end;
         blame_pop(&blame);
     }
     if (reached != data_bytes)
         reject("it is damaged: %" PRId64 " bytes belong to no tensor", data_bytes - reached);
     arena_free(scratch);
-    return arrays;
+    return table.arrays;
 }
 
 void safetensors_list(ArrayFile *file) {

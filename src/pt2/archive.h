@@ -4,7 +4,8 @@
 
 #include "base/file.h"
 #include "graph/weight.h"
-#include "pt2/json.h"
+#include "base/json.h"
+#include "pt2/damaged.h"
 
 typedef struct Archive Archive;
 

@@ -3,7 +3,7 @@
 
 #include "base/text.h"
 #include "pt2/heads.h"
-#include "pt2/json_edit.h"
+#include "base/json_edit.h"
 #include "pt2/origin.h"
 #include "pt2/resize_axis.h"
 

@@ -1,7 +1,8 @@
 #include "pt2/facts.h"
 
 #include "base/text.h"
-#include "pt2/json.h"
+#include "base/json.h"
+#include "pt2/damaged.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -3,7 +3,8 @@
 #define TAPER_PT2_META_H
 
 #include "base/tensor.h"
-#include "pt2/json.h"
+#include "base/json.h"
+#include "pt2/damaged.h"
 
 /* At the example's sizes. Whatever depends on a tensor's data is UNKNOWN_SIZE. */
 typedef struct {

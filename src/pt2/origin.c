@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "pt2/facts.h"
-#include "pt2/json_edit.h"
+#include "base/json_edit.h"
 
 #include <string.h>
 

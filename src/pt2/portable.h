@@ -2,7 +2,8 @@
 #ifndef TAPER_PT2_PORTABLE_H
 #define TAPER_PT2_PORTABLE_H
 
-#include "pt2/json.h"
+#include "base/json.h"
+#include "pt2/damaged.h"
 
 /* The program must have been imported with nothing missing. Returns whether all its tensors were
  * on the CPU already. */

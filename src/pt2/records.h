@@ -3,7 +3,8 @@
 #ifndef TAPER_PT2_RECORDS_H
 #define TAPER_PT2_RECORDS_H
 
-#include "pt2/json_edit.h"
+#include "base/json_edit.h"
+#include "pt2/damaged.h"
 #include "pt2/meta.h"
 
 typedef LIST(Json *) Records;

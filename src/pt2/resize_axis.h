@@ -2,7 +2,8 @@
 #ifndef TAPER_PT2_RESIZE_AXIS_H
 #define TAPER_PT2_RESIZE_AXIS_H
 
-#include "pt2/json.h"
+#include "base/json.h"
+#include "pt2/damaged.h"
 
 typedef struct {
     const char *weight;

@@ -1,10 +1,10 @@
-/* Makes and changes JSON. A new value lives until its arena is freed, and for as long after as an
- * object or array holds it. One value may be held in several places. NULL is JSON's null. */
-#ifndef TAPER_PT2_JSON_EDIT_H
-#define TAPER_PT2_JSON_EDIT_H
+/* Makes and changes JSON. A value lives until its arena is freed, so that must outlast whatever
+ * holds it. One value may be held in several places. */
+#ifndef TAPER_BASE_JSON_EDIT_H
+#define TAPER_BASE_JSON_EDIT_H
 
-#include "base/file.h"
-#include "pt2/json.h"
+#include "base/bytes.h"
+#include "base/json.h"
 
 Json *json_of_bool(Arena *arena, bool value);
 Json *json_of_integer(Arena *arena, int64_t value);
@@ -17,7 +17,6 @@ Json *json_pair(Arena *arena, const char *key, Json *value);
 /* A copy that shares nothing. */
 Json *json_copy(Arena *arena, Json *json);
 
-/* What these replace or remove is gone at once, unless something else holds it. */
 void json_set(Json *object, const char *key, Json *value);
 void json_set_item(Json *array, int index, Json *value);
 void json_remove(Json *object, const char *key);
@@ -27,7 +26,7 @@ void json_append(Json *array, Json *value);
  * for which it returns true. */
 void json_walk(Json *json, bool (*visit)(void *, Json *), void *context);
 
-/* The text lasts until the value is freed or printed again. */
+/* Without spaces. The text lasts as long as the value, which is not null. */
 Bytes json_print(Json *json);
 
 #endif
