@@ -10,7 +10,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
 .PHONY: install deb python-build test-packages test-aarch64
-.PHONY: test-gpu gpu-check bench-mpi
+.PHONY: test-gpu gpu-check bench-mpi fuzz
 .NOTPARALLEL:
 
 all:
@@ -106,6 +106,9 @@ test-aarch64: test-build
 
 test-gpu: test-build
 	JOBS=$(JOBS) scripts/test_gpu.sh
+
+fuzz:
+	JOBS=$(JOBS) scripts/fuzz.sh $(FUZZ_TARGETS)
 
 gpu-check:
 	@scripts/install.sh build test

@@ -2,9 +2,9 @@
 # shipped_files, and may need nothing but each other, libc, libm and threads.
 set(shipped_patterns
     runtime/* execute/* standalone/shipped/*
-    base/arena.* base/clock.h base/dtype.* base/error.* base/integer.h base/map.h base/tensor.*
-    base/text.* graph/expr.h graph/expr_internal.h graph/expr_read.c graph/graph.h graph/ops.def
-    graph/ops.h graph/signature.* graph/type.h graph/weight.h)
+    base/arena.* base/clock.h base/dtype.* base/error.* base/integer.h base/limits.h base/map.h
+    base/tensor.* base/text.* graph/expr.h graph/expr_internal.h graph/expr_read.c
+    graph/graph.h graph/ops.def graph/ops.h graph/signature.* graph/type.h graph/weight.h)
 
 if(CMAKE_SCRIPT_MODE_FILE) # as the build runs it
   list(TRANSFORM shipped_patterns PREPEND ${SOURCES}/)

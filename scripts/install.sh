@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, bench, mpi, fashion, venv)
+# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, fuzz, bench, mpi, fashion, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -59,6 +59,11 @@ for group in "$@"; do
     lint)
         need clang-format-14 command -v clang-format-14 clang-format
         need clang-tidy-14 command -v clang-tidy-14 clang-tidy
+        ;;
+    fuzz)
+        need clang command -v clang
+        need libclang-rt-dev sh -c 'ls "$(clang -print-runtime-dir)"/libclang_rt.fuzzer*'
+        need llvm command -v llvm-symbolizer
         ;;
     bench)
         need g++ command -v g++ # for Inductor

@@ -18,7 +18,7 @@ fi
 
 # Only what the build compiles: headers are checked through it, and the preludes are fragments.
 tidy() {
-    find src tests/c packaging python -name '*.c' -print0 |
+    find src tests/c tests/fuzz packaging python -name '*.c' -print0 |
         xargs -0 -n 1 -P "$1" "$clang_tidy" -p build --quiet 2> >(grep -v ' generated\.$' >&2)
 }
 

@@ -61,7 +61,7 @@ taper_status api_call(Call *call, void (*body)(void *)) {
         call->created = NULL;
         Error another;
         if (!attempt(record_error, &guarded, &another))
-            snprintf(last_error, sizeof last_error, "%s", another.message);
+            snprintf(last_error, sizeof last_error, "%s", "out of memory");
     }
     arena_free(call->scratch);
     return status_of(guarded.error.kind);

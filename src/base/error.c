@@ -28,11 +28,27 @@ bool attempt(void (*body)(void *), void *argument, Error *error) {
     return trap.error->kind == ERROR_NONE;
 }
 
+bool accepts(void (*body)(void *), void *argument, Error *refusal) {
+    if (attempt(body, argument, refusal))
+        return true;
+    if (refusal->kind != ERROR_INVALID && refusal->kind != ERROR_UNSUPPORTED)
+        fail_again(refusal);
+    return false;
+}
+
+/* A file may be blamed by several layers of code. */
+static bool is_repeated(const Blame *blame) {
+    for (const Blame *outer = blame->outer; outer && !blame->noun; outer = outer->outer)
+        if (!outer->noun && outer->name && strcmp(outer->name, blame->name) == 0)
+            return true;
+    return false;
+}
+
 static void write_blames(char *message, const Blame *blame) {
     if (!blame)
         return;
     write_blames(message, blame->outer);
-    if (!blame->name || !blame->name[0])
+    if (!blame->name || !blame->name[0] || is_repeated(blame))
         return;
     /* Names are cut short so that a hostile one cannot crowd out the cause. */
     size_t used = strlen(message);

@@ -28,6 +28,10 @@ typedef struct {
 /* Runs body(argument). Returns false, with *error filled in, if it failed. Attempts nest. */
 bool attempt(void (*body)(void *), void *argument, Error *error);
 
+/* The same, but it catches only a refusal: ERROR_INVALID or ERROR_UNSUPPORTED. For callers that
+ * carry on another way, which would be wrong after a want of memory or a failed read. */
+bool accepts(void (*body)(void *), void *argument, Error *refusal);
+
 /* Each message is prefixed with the blames in force, outermost first. */
 _Noreturn void fail_with(ErrorKind kind, const char *format, ...) PRINTF_LIKE(2, 3);
 #define reject(...) fail_with(ERROR_INVALID, __VA_ARGS__)

@@ -13,6 +13,13 @@ static inline int64_t checked_add(int64_t a, int64_t b) {
     return sum;
 }
 
+static inline int64_t checked_sub(int64_t a, int64_t b) {
+    int64_t difference;
+    if (__builtin_sub_overflow(a, b, &difference))
+        reject("a size or index does not fit in 64 bits");
+    return difference;
+}
+
 static inline int64_t checked_mul(int64_t a, int64_t b) {
     int64_t product;
     if (__builtin_mul_overflow(a, b, &product))

@@ -208,6 +208,7 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
         graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
     if (options->autocast)
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
+    graph_limit_sizes(graph);
     *build = (Build){*options, graph, build_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
     build->options.is_cautious |= environment_value("TAPER_GPU_CAUTIOUS") != NULL;

@@ -47,6 +47,11 @@ static const char *exposure(const struct stat *status) {
                : NULL;
 }
 
+bool is_private(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && !exposure(&status);
+}
+
 /* Why code cannot be loaded from the folder or, when `writing`, built in it; or NULL. */
 static const char *file_system_fault(const char *path, bool writing) {
     struct statvfs system;

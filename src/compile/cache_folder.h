@@ -5,6 +5,8 @@
 
 #include "base/arena.h"
 
+#include <stdbool.h>
+
 typedef struct {
     Arena *arena;
     const char *root;    /* or NULL if there is none to trust */
@@ -34,5 +36,8 @@ void cache_folder_write(const char *path, const void *data, size_t size);
  */
 void cache_folder_keep(CacheFolder *folder, const char *library, int count,
                        const char *const *keys);
+
+/* Whether it is this user's, and no other can write to it. */
+bool is_private(const char *path);
 
 #endif

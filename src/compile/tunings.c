@@ -124,9 +124,11 @@ Tunings tunings_read(Arena *arena, const TuningPlace *place, bool must_exist) {
         .tunings = {.settings = map_start(arena), map_start(arena), map_start(arena)}};
     Error error;
     bool is_wanted = reading.path && ((place->path && must_exist) || !access(reading.path, F_OK));
+    if (is_wanted && !place->path) /* the cache's own note tells of an exposed one */
+        is_wanted = is_private(cache_root(arena, place->cache_directory));
     if (!is_wanted || attempt(read_entries, &reading, &error))
         return reading.tunings;
-    if (place->path)
+    if (place->path || error.kind == ERROR_MEMORY)
         fail_again(&error);
     reading.tunings.note = string_format(arena, "%s; it is ignored", error.message);
     return reading.tunings;

@@ -1,8 +1,10 @@
 /* NumPy's .npz: a zip archive of .npy files. */
 #include "data/arrays.h"
 
+#include "base/limits.h"
 #include "base/map.h"
 #include "base/text.h"
+#include "base/zip_error.h"
 #include "data/array_file.h"
 
 #include <errno.h>
@@ -11,10 +13,7 @@
 #include <unistd.h>
 #include <zip.h>
 
-enum {
-    DEFLATE_BEST_RATIO = 1032,
-    FIXED_DATE = 1 << 5 | 1, /* 1980-01-01, so that equal tensors give equal files */
-};
+enum { FIXED_DATE = 1 << 5 | 1 }; /* 1980-01-01, so that equal tensors give equal files */
 
 /* Both members are NULL until opened. */
 typedef struct {
@@ -35,6 +34,7 @@ static Archive *open_archive(Arena *arena, Bytes bytes, FILE *stream, int flags)
     arena_defer(arena, release_archive, archive);
     zip_error_t error;
     zip_error_init(&error);
+    errno = 0;
     archive->source = stream ? zip_source_filep_create(stream, 0, -1, &error)
                              : zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
     if (stream && !archive->source)
@@ -42,12 +42,17 @@ static Archive *open_archive(Arena *arena, Bytes bytes, FILE *stream, int flags)
     if (archive->source)
         archive->zip = zip_open_from_source(archive->source, flags, &error);
     if (!archive->zip) {
-        const char *cause = string_copy(arena, zip_error_strerror(&error));
+        ZipCause cause = zip_cause(&error);
         zip_error_fini(&error);
-        reject("the archive is damaged or cut short (%s)", cause);
+        reject("the archive is damaged or cut short (%s)", zip_cause_text(&cause));
     }
     zip_source_keep(archive->source); /* the zip holds one reference, and we hold another */
     return archive;
+}
+
+static _Noreturn void reject_for(const char *fault, zip_error_t *error) {
+    ZipCause cause = zip_cause(error);
+    reject("%s (%s)", fault, zip_cause_text(&cause));
 }
 
 static void close_entry(void *entry) {
@@ -55,17 +60,19 @@ static void close_entry(void *entry) {
 }
 
 static zip_file_t *open_entry(Arena *arena, zip_t *zip, const zip_stat_t *status) {
+    errno = 0;
     zip_file_t *entry = zip_fopen_index(zip, status->index, 0);
     if (!entry)
-        reject("it cannot be read (%s)", zip_strerror(zip));
+        reject_for("it cannot be read", zip_get_error(zip));
     arena_defer(arena, close_entry, entry);
     return entry;
 }
 
 static size_t read_some(zip_file_t *entry, char *destination, size_t bytes) {
+    errno = 0;
     zip_int64_t count = zip_fread(entry, destination, bytes);
     if (count < 0)
-        reject("it is damaged (%s)", zip_file_strerror(entry));
+        reject_for("it is damaged", zip_file_get_error(entry));
     return (size_t)count;
 }
 
@@ -91,8 +98,9 @@ static void refuse_torch_archive(zip_t *zip) {
 
 static zip_stat_t status_of(zip_t *zip, int64_t index) {
     zip_stat_t status;
+    errno = 0;
     if (zip_stat_index(zip, (zip_uint64_t)index, 0, &status) != 0)
-        reject("the archive is damaged (%s)", zip_strerror(zip));
+        reject_for("the archive is damaged", zip_get_error(zip));
     return status;
 }
 
@@ -111,7 +119,7 @@ static StoredArrays list_arrays(Arena *arena, zip_t *zip, uint64_t archive_bytes
         if (map_get(&seen, name))
             reject("the archive holds it twice");
         map_put(&seen, name, name);
-        if (status.size / DEFLATE_BEST_RATIO > archive_bytes)
+        if (status.size / MAX_COMPRESSION > archive_bytes)
             reject("it is damaged (its recorded size is more than the archive can hold)");
         PUSH(arena, arrays, (StoredArray){.name = name});
         blame_pop(&blame);

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Far beyond any real size or index; they keep a hostile file from exhausting time or stack. */
-enum { MAX_TERMS = 128, MAX_DEPTH = 64 };
+enum { MAX_TERMS = 128, MAX_DEPTH = 64, MAX_SIZE = 1 << 18 };
 
 struct ExprPool {
     Arena *arena;
@@ -21,6 +21,10 @@ ExprPool *expr_pool_create(Arena *arena) {
 
 static _Noreturn void too_complex(void) {
     unsupported("a size or index expression is too complex");
+}
+
+static int64_t size_of(Expr e) {
+    return e.terms ? e.terms->size : 0;
 }
 
 static Expr intern_terms(const Term *term, int count, int64_t constant) {
@@ -43,10 +47,13 @@ static Expr intern_terms(const Term *term, int count, int64_t constant) {
             terms->hash = hash_mix(terms->hash, atom->hash);
             terms->variables |= atom->variables;
             terms->depth = (int)max_int(terms->depth, atom->depth);
+            terms->size += 1 + (atom->kind > ATOM_VARIABLE ? size_of(atom->a) + size_of(atom->b) : 0);
             hint = checked_mul(hint, atom->hint);
         }
         terms->hint = checked_add(terms->hint, hint);
     }
+    if (terms->size > MAX_SIZE)
+        too_complex();
     bound_terms(terms);
     *slot = terms;
     return (Expr){constant, terms};

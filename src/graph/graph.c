@@ -1,5 +1,6 @@
 #include "graph/graph.h"
 
+#include "base/limits.h"
 #include "graph/infer.h"
 
 #include <inttypes.h>
@@ -100,6 +101,8 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
     if (*slot && !unique && is_equal(*slot, &draft, bytes))
         return *slot;
 
+    if (graph->nodes.count == MAX_NODES)
+        reject("the graph would have more than %d nodes, which is the limit", MAX_NODES);
     draft.type = infer_type(&draft);
     draft.inputs = arena_copy(graph->arena, inputs, (size_t)input_count, sizeof(Node *));
     draft.at = bytes ? arena_copy(graph->arena, attributes, bytes, 1) : NULL;
@@ -140,6 +143,19 @@ bool graph_assume_le(Graph *graph, Expr a, Expr b) {
 
 bool graph_decide_le(Graph *graph, Expr a, Expr b) {
     return graph_assume_le(graph, a, b) || !graph_assume_le(graph, expr_plus(b, 1), a);
+}
+
+void graph_limit_sizes(Graph *graph) {
+    const char *layer = graph->layer;
+    FOR_EACH (node, graph->nodes) {
+        Expr count = fixed(1);
+        for (int i = 0; i < rank_of(*node); i++)
+            count = expr_mul(count, expr_max(extent_of(*node, i), fixed(1)));
+        graph->layer = (*node)->layer;
+        if (!expr_is_fixed(count) && expr_high(count) > MAX_ELEMENTS)
+            add_guard(graph, expr_sub(fixed(MAX_ELEMENTS), count), false);
+    }
+    graph->layer = layer;
 }
 
 void graph_require_nodes(const Graph *graph) {

@@ -3,6 +3,7 @@
 #ifndef TAPER_GRAPH_GRAPH_H
 #define TAPER_GRAPH_GRAPH_H
 
+#include "base/limits.h"
 #include "base/map.h"
 #include "graph/ops.h"
 
@@ -41,6 +42,12 @@ typedef struct {
     bool exact; /* value == 0; otherwise value >= 0 */
     const char *layer;
 } Guard;
+
+/* Whether graph_limit_sizes made it. */
+static inline bool guard_is_limit(const Guard *guard) {
+    return !guard->exact && guard->value.constant > MAX_ELEMENTS / 2 &&
+           guard->value.constant <= MAX_ELEMENTS * 2;
+}
 
 /* Something that a user should know, such as a layer that a pass left alone, and why. */
 typedef struct {
@@ -101,6 +108,10 @@ bool graph_assume_eq(Graph *graph, Expr a, Expr b);
 bool graph_assume_le(Graph *graph, Expr a, Expr b);
 /* The same question where either answer is acted on, so either is guarded. */
 bool graph_decide_le(Graph *graph, Expr a, Expr b);
+
+/* Adds the guards that hold each tensor to MAX_ELEMENTS at every size, so that no index into it can
+ * overflow. Memory sets no such bound on a tensor that is never stored. */
+void graph_limit_sizes(Graph *graph);
 
 /* Rejects a graph that stands for a compiled folder. */
 void graph_require_nodes(const Graph *graph);

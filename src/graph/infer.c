@@ -1,6 +1,7 @@
 #include "graph/infer.h"
 
 #include "base/integer.h"
+#include "base/limits.h"
 
 void reject_node(const Node *node, const char *why) {
     Text operands = text_start(node->graph->arena);
@@ -320,8 +321,11 @@ Type infer_type(const Node *node) {
                 : info->class == CLASS_REDUCTION ? infer_reduction(node, node->inputs[0]->type)
                                                  : infer_other(node);
     /* Empty axes aside, so that strides cannot overflow either. */
-    int64_t bytes = dtype_info[type.dtype].bytes;
+    int64_t count = 1;
     for (int i = 0; i < type.shape.rank; i++)
-        bytes = checked_mul(bytes, max_int(expr_hint(type.shape.dim[i]), 1));
+        count = checked_mul(count, max_int(expr_hint(type.shape.dim[i]), 1));
+    if (count > MAX_ELEMENTS)
+        reject("a tensor would be %s, and the limit is 2^48 elements",
+               type_describe(node->graph->arena, &type));
     return type;
 }

@@ -169,6 +169,8 @@ static void print_sizes(Text *text, const Graph *graph) {
         text_add(text, " example %" PRId64 "\n", symbol->hint);
     }
     FOR_EACH (guard, graph->guards) {
+        if (guard_is_limit(guard))
+            continue;
         text_add(text, "guard ");
         expr_print(text, guard->value);
         text_add(text, " %s 0", guard->exact ? "==" : ">=");

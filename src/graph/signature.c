@@ -108,9 +108,13 @@ static _Noreturn void reject_guard(Arena *parent, const Graph *graph, const Guar
                                    const int64_t *sizes) {
     Arena *arena = arena_create(parent);
     Text text = text_start(arena);
-    expr_print(&text, (Expr){0, guard->value.terms});
-    text_add(&text, " %s %" PRId64,
-             guard->exact ? "==" : ">=", checked_mul(guard->value.constant, -1));
+    if (guard_is_limit(guard)) {
+        text_add(&text, "the limit of 2^48 elements in a tensor");
+    } else {
+        expr_print(&text, (Expr){0, guard->value.terms});
+        text_add(&text, " %s %" PRId64,
+                 guard->exact ? "==" : ">=", checked_mul(guard->value.constant, -1));
+    }
     const char *separator = ", but ";
     for (int symbol = 0; symbol < graph->symbols.count; symbol++) {
         if (!mentions(guard->value, symbol))
@@ -130,7 +134,7 @@ static int64_t solve(Arena *arena, const Graph *graph, int symbol, const Tensor 
     if (!signature_source(graph, symbol, &source))
         return range->hint;
     int64_t extent = inputs[source.input].shape[source.axis];
-    int64_t value = extent < 0 ? 0 : checked_add(extent, -source.shift) / source.scale;
+    int64_t value = extent < 0 ? 0 : checked_sub(extent, source.shift) / source.scale;
     if (extent < 0 || value < range->low || value > range->high ||
         value * source.scale + source.shift != extent)
         reject_input(arena, graph, source.input, &inputs[source.input], NULL);

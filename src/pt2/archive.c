@@ -1,16 +1,18 @@
 #include "pt2/archive.h"
 
+#include "base/limits.h"
 #include "base/map.h"
 #include "base/text.h"
+#include "base/zip_error.h"
 
+#include <inttypes.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <zip.h>
 
-/* Deflate cannot shrink data further, so a member that claims more is lying about its size. */
-enum { MAX_COMPRESSION = 1032 };
+/* Weights may be of any size, and hardly shrink. */
+enum { MOST_GROWTH = 4 };
 
 struct Archive {
     Arena *arena;
@@ -41,17 +43,17 @@ static void destroy_lock(void *lock) {
 static bool open_source(Archive *archive, zip_source_t *source, zip_error_t *error,
                         const char **problem) {
     archive->zip = source ? zip_open_from_source(source, ZIP_RDONLY, error) : NULL;
-    char cause[200] = "";
+    ZipCause cause = {0};
     if (!archive->zip) {
         zip_source_free(source);
-        snprintf(cause, sizeof cause, "%s", zip_error_strerror(error));
+        cause = zip_cause(error);
     }
     zip_error_fini(error);
     if (archive->zip)
         arena_defer(archive->arena, close_zip, archive->zip);
     archive->folder = "";
     archive->storages = map_start(archive->arena);
-    *problem = string_copy(archive->arena, cause);
+    *problem = string_copy(archive->arena, zip_cause_text(&cause));
     return archive->zip;
 }
 
@@ -66,6 +68,7 @@ Archive *archive_open(Arena *arena, const char *path, const char **problem) {
     arena_defer(arena, destroy_lock, archive->lock);
     zip_error_t error;
     zip_error_init(&error);
+    errno = 0;
     zip_source_t *source = zip_source_file_create(path, 0, -1, &error);
     return open_source(archive, source, &error, problem) ? archive : NULL;
 }
@@ -131,27 +134,32 @@ static Member *find_member(Archive *archive, const char *name) {
 
 static void read_member(const Member *member, void *destination) {
     Archive *archive = member->archive;
-    char cause[200] = "", beyond;
+    ZipCause cause = {0};
+    char beyond;
     pthread_mutex_lock(archive->lock);
+    errno = 0;
     zip_file_t *file = zip_fopen_index(archive->zip, member->index, 0);
     if (file) {
         /* libzip compares the checksum once a read has met the end. */
         if (zip_fread(file, destination, (zip_uint64_t)member->bytes) != member->bytes ||
             zip_fread(file, &beyond, 1) != 0) {
             bool has_cause = zip_error_code_zip(zip_file_get_error(file)) != ZIP_ER_OK;
-            snprintf(cause, sizeof cause, "%s", has_cause ? zip_file_strerror(file) : "wrong size");
+            cause = has_cause ? zip_cause(zip_file_get_error(file)) : (ZipCause){.text = "wrong size"};
         }
         zip_fclose(file);
     } else {
-        snprintf(cause, sizeof cause, "%s", zip_strerror(archive->zip));
+        cause = zip_cause(zip_get_error(archive->zip));
     }
     pthread_mutex_unlock(archive->lock);
-    if (cause[0])
-        damaged("member '%.200s' cannot be read (%s)", member->name, cause);
+    if (cause.text[0])
+        damaged("member '%.200s' cannot be read (%s)", member->name, zip_cause_text(&cause));
 }
 
 Bytes archive_read(Arena *arena, Archive *archive, const char *name) {
     const Member *member = find_member(archive, name);
+    if (member->bytes > MAX_PARSED_BYTES && member->bytes / MOST_GROWTH > archive->bytes)
+        unsupported("member '%.200s' unpacks to %" PRId64 " bytes, and the limit is %d", name,
+                    member->bytes, MAX_PARSED_BYTES);
     Bytes bytes = {arena_alloc(arena, (size_t)member->bytes + 1, 1), (size_t)member->bytes};
     read_member(member, bytes.data);
     return bytes;
@@ -241,6 +249,7 @@ Archive *archive_open_member(Archive *outer, const char *name) {
     Bytes inflated = inner->member->is_stored ? (Bytes){0} : archive_read(arena, outer, name);
     zip_error_t error;
     zip_error_init(&error);
+    errno = 0;
     zip_source_t *source = inflated.data
                                ? zip_source_buffer_create(inflated.data, inflated.size, 0, &error)
                                : zip_source_function_create(serve_inner, inner, &error);

@@ -152,16 +152,10 @@ static void find_heads(void *argument) {
     change->heads = heads_find(change->arena, change->model);
 }
 
-static bool is_refusal(const Error *error) {
-    return error->kind == ERROR_INVALID || error->kind == ERROR_UNSUPPORTED;
-}
-
 static void change_or_refuse(Change *change, int64_t classes) {
     Error error;
-    if (attempt(make_change, change, &error))
+    if (accepts(make_change, change, &error))
         return;
-    if (!is_refusal(&error))
-        fail_again(&error);
     refuse(change->model, classes,
            string_format(
                change->arena, "what follows '%.200s' counts on its %" PRId64 " outputs (%s)",
@@ -174,8 +168,8 @@ Model *pt2_with_classes(Arena *arena, const Model *model, int64_t classes, uint6
         reject("a model needs at least one class");
     Change change = {.arena = arena, .model = model, .after = classes, .seed = seed};
     Error error;
-    if (!attempt(find_heads, &change, &error))
-        is_refusal(&error) ? refuse(model, classes, error_cause(&error)) : fail_again(&error);
+    if (!accepts(find_heads, &change, &error))
+        refuse(model, classes, error_cause(&error));
     change.before = change.heads.items->weight->shape[change.heads.items->axis];
     if (classes == change.before) { /* Only another number shows whether these layers are heads. */
         Change trial = change;

@@ -257,7 +257,7 @@ void guards_import(Importer *importer, Json *texts, const Map *inputs) {
         Error error;
         if (is_about_layout(text))
             continue;
-        if (!attempt(assume, &reader, &error))
+        if (!accepts(assume, &reader, &error))
             graph_note(graph, "the export assumed %.300s, which taper does not check", text);
     }
 }

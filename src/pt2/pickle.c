@@ -1,5 +1,6 @@
 #include "pt2/pickle.h"
 
+#include "base/limits.h"
 #include "base/map.h"
 #include "base/text.h"
 
@@ -46,6 +47,7 @@ typedef struct {
     LIST(Object *) stack;
     LIST(int) marks;
     Map memo;
+    int values;
 } Machine;
 
 static _Noreturn void malformed(void) {
@@ -90,6 +92,8 @@ static const char *take_line(Machine *machine) {
 }
 
 static Object *push(Machine *machine, Object *object) {
+    if (++machine->values > MAX_PARSED_VALUES)
+        unsupported("its pickle has more than %d values, which is the limit", MAX_PARSED_VALUES);
     PUSH(machine->arena, machine->stack, object);
     return object;
 }

@@ -1,6 +1,7 @@
 #include "train/checkpoint.h"
 
 #include "base/checksum.h"
+#include "base/limits.h"
 #include "data/format.h"
 
 #include <errno.h>
@@ -17,8 +18,7 @@ static uint32_t checksum_named(const char *name, const void *bytes, size_t count
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);
 }
 
-/* A sum, since a safetensors file keeps no order. */
-static uint32_t checksum_of(const Checkpoint *checkpoint) {
+uint32_t checkpoint_checksum(const Checkpoint *checkpoint) {
     uint32_t sum = 0;
     FOR_EACH (named, checkpoint->tensors)
         sum +=
@@ -41,7 +41,7 @@ void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
     add_integer(scratch, &checkpoint.properties, VERSION_KEY, VERSION);
     FOR_EACH (property, properties)
         PUSH(scratch, checkpoint.properties, *property);
-    add_integer(scratch, &checkpoint.properties, CHECKSUM_KEY, checksum_of(&checkpoint));
+    add_integer(scratch, &checkpoint.properties, CHECKSUM_KEY, checkpoint_checksum(&checkpoint));
     safetensors_write(scratch, path, checkpoint.tensors, checkpoint.properties);
     arena_free(scratch);
 }
@@ -71,7 +71,7 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
             "it has version %.20s of the checkpoint format, and this taper reads versions 1 to %d",
             version, VERSION);
     blame_pop(&blame);
-    if (checkpoint_count(&checkpoint, CHECKSUM_KEY) != checksum_of(&checkpoint))
+    if (checkpoint_count(&checkpoint, CHECKSUM_KEY) != checkpoint_checksum(&checkpoint))
         reject("%s: the checkpoint is damaged: its checksum is wrong", path);
     if (checkpoint.version == 1)
         PUSH(arena, checkpoint.properties, (Property){"autocast", autocast_names[AUTOCAST_OFF]});
@@ -99,7 +99,7 @@ int64_t checkpoint_count(const Checkpoint *checkpoint, const char *key) {
     char *end;
     errno = 0;
     int64_t count = strtoll(text, &end, 10);
-    if (end == text || *end || errno || count < 0)
+    if (end == text || *end || errno || count < 0 || count > MAX_ELEMENTS)
         reject_number(checkpoint, key);
     return count;
 }

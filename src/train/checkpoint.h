@@ -18,6 +18,9 @@ void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
 /* Rejects another kind of file, a later version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
 
+/* A sum over its tensors and other properties, since a safetensors file keeps no order. */
+uint32_t checkpoint_checksum(const Checkpoint *checkpoint);
+
 bool checkpoint_has(const Checkpoint *checkpoint, const char *key);
 /* Each rejects a checkpoint that lacks the key. */
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key);

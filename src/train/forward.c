@@ -37,5 +37,5 @@ const Graph *whole_forward_graph(Arena *arena, const Graph *graph, const Batch *
         inputs[i].shape[0] = batch->shard.all_rows;
     Whole whole = {arena, graph, {batch->input_count, .inputs = inputs}};
     Error error;
-    return attempt(make_whole, &whole, &error) ? whole.graph : NULL;
+    return accepts(make_whole, &whole, &error) ? whole.graph : NULL;
 }

@@ -84,9 +84,8 @@ static void try_short_batch(Loop *loop) {
     if (!rows || (options->steps && options->steps <= whole_steps))
         return;
     Error error = {ERROR_INVALID, "another rank's shard of it is too small for the model"};
-    bool failed = !attempt(prepare_short_batch, loop, &error);
-    if (failed && (rows == sampling->per_epoch ||
-                   (error.kind != ERROR_INVALID && error.kind != ERROR_UNSUPPORTED)))
+    bool failed = !accepts(prepare_short_batch, loop, &error);
+    if (failed && rows == sampling->per_epoch)
         fail_again(&error);
     if (!ranks_any(options->compile.ranks, failed))
         return;

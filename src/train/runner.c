@@ -40,7 +40,7 @@ static void match_inputs(void *argument) {
 bool runner_takes(Runner *runner, int count, const Tensor *inputs) {
     Match match = {arena_create(runner->arena), runner->graph, count, inputs};
     Error error;
-    bool takes = attempt(match_inputs, &match, &error);
+    bool takes = accepts(match_inputs, &match, &error);
     arena_free(match.scratch);
     return takes;
 }

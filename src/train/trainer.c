@@ -256,7 +256,7 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     for (; at < MOST_PROGRAMS; at++) {
         work.compiled = &recent[at];
         if (recent[at].arena && recent[at].phase == phase &&
-            recent[at].all_rows == batch->shard.all_rows && attempt(match_inputs, &work, &error))
+            recent[at].all_rows == batch->shard.all_rows && accepts(match_inputs, &work, &error))
             break;
     }
     Compiled found = at < MOST_PROGRAMS ? recent[at]

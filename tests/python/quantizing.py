@@ -52,7 +52,8 @@ class Handle:
         call(maker, *arguments, ctypes.byref(self._as_parameter_))
 
     def __del__(self):
-        self.free(self)
+        if hasattr(self, "free"):  # a subclass may have failed before it came here
+            self.free(self)
 
 
 def options_of(values):

@@ -181,9 +181,11 @@ def test_a_ruined_model_gets_a_warning(tmp_path):
 
 def test_ruined_weights_get_a_warning_without_data(tmp_path):
     module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
-    module[2].weight.data *= 1e-4  # under half of the least scale
+    module[2].weight.data *= 1e-4  # under half of XNNPACK's least scale
     model = export(module, torch.randn(4, 8), tmp_path / "model.pt2")
     command = "quantize", model, "--weights-only", "-o", tmp_path / "int8.pt2"
+    assert taper_json(*command)["warning"] is None
+    command += "--preset", "xnnpack"
     assert "the weights of layer '2'" in taper_json(*command)["warning"]
     assert taper_json(*command, "--skip", "2")["warning"] is None
 

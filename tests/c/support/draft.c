@@ -4,19 +4,19 @@
 #include "graph/rewrite.h"
 #include "support/oracle.h"
 
-int draw(Draft *draft, int count) {
+int draw(GraphDraft *draft, int count) {
     return (int)random_int(&draft->random, 0, count - 1);
 }
 
-bool one_in(Draft *draft, int count) {
+bool one_in(GraphDraft *draft, int count) {
     return !draw(draft, count);
 }
 
-DType draw_dtype(Draft *draft) {
+DType draw_dtype(GraphDraft *draft) {
     return one_in(draft, 6) ? (DType)draw(draft, DTYPE_COUNT) : draft->dtype;
 }
 
-int64_t draw_size(Draft *draft, int most) {
+int64_t draw_size(GraphDraft *draft, int most) {
     most = (int)min_int(most, draft->largest);
     if (most < 9 || one_in(draft, 3))
         return 1 + draw(draft, one_in(draft, 2) ? (int)min_int(most, 4) : most);
@@ -25,7 +25,7 @@ int64_t draw_size(Draft *draft, int most) {
     return min_int(whole + draw(draft, 3) - 1, most);
 }
 
-Expr draw_extent(Draft *draft, int most) {
+Expr draw_extent(GraphDraft *draft, int most) {
     if (draft->symbols.count && one_in(draft, 3)) {
         Expr symbol = draft->symbols.items[draw(draft, draft->symbols.count)];
         if (expr_hint(symbol) <= 2 * most)
@@ -34,7 +34,7 @@ Expr draw_extent(Draft *draft, int most) {
     return fixed(one_in(draft, draft->empty_odds) ? 0 : draw_size(draft, most));
 }
 
-Shape draw_shape(Draft *draft, int rank) {
+Shape draw_shape(GraphDraft *draft, int rank) {
     Shape shape = {.rank = rank};
     int room = one_in(draft, 8) ? 3000 : 400, first = rank ? draw(draft, rank) : 0;
     for (int i = 0; i < rank; i++) {
@@ -45,7 +45,7 @@ Shape draw_shape(Draft *draft, int rank) {
     return shape;
 }
 
-static void draw_order(Draft *draft, int rank, int *order) {
+static void draw_order(GraphDraft *draft, int rank, int *order) {
     for (int i = 0; i < rank; i++) {
         int other = draw(draft, i + 1);
         order[i] = order[other];
@@ -53,13 +53,13 @@ static void draw_order(Draft *draft, int rank, int *order) {
     }
 }
 
-Node *shuffle_axes(Draft *draft, Node *x) {
+Node *shuffle_axes(GraphDraft *draft, Node *x) {
     int order[MAX_RANK] = {0};
     draw_order(draft, rank_of(x), order);
     return op_permute(x, order);
 }
 
-static Node *add_weight(Draft *draft, DType dtype, const Shape *shape, WeightRole role) {
+static Node *add_weight(GraphDraft *draft, DType dtype, const Shape *shape, WeightRole role) {
     Arena *arena = draft->graph->arena;
     int64_t extents[MAX_RANK];
     for (int i = 0; i < shape->rank; i++)
@@ -80,14 +80,14 @@ static Node *add_weight(Draft *draft, DType dtype, const Shape *shape, WeightRol
     return node;
 }
 
-static Node *add_input(Draft *draft, DType dtype, Shape shape) {
+static Node *add_input(GraphDraft *draft, DType dtype, Shape shape) {
     Graph *graph = draft->graph;
     const char *stem = draft->has_specials && one_in(draft, 2) ? "special" : "x";
     return graph_add_input(graph, string_format(graph->arena, "%s%d", stem, graph->inputs.count),
                            (Type){dtype, 0, shape});
 }
 
-static Node *draw_plain_leaf(Draft *draft, DType dtype, Shape shape) {
+static Node *draw_plain_leaf(GraphDraft *draft, DType dtype, Shape shape) {
     int kind = draw(draft, 24);
     if (kind == 0)
         return op_broadcast(op_real(draft->graph, dtype, draw(draft, 9) / 2.0 - 1), shape);
@@ -99,14 +99,14 @@ static Node *draw_plain_leaf(Draft *draft, DType dtype, Shape shape) {
 }
 
 /* Another way to say the example's extent, which the graph must then assume to be equal. */
-static Expr respell(Draft *draft, Expr extent) {
+static Expr respell(GraphDraft *draft, Expr extent) {
     Expr other = draft->symbols.items[draw(draft, draft->symbols.count)];
     return expr_hint(other) == expr_hint(extent) ? other
            : one_in(draft, 8)                    ? fixed(expr_hint(extent))
                                                  : extent;
 }
 
-Node *draw_leaf(Draft *draft, DType dtype, Shape shape) {
+Node *draw_leaf(GraphDraft *draft, DType dtype, Shape shape) {
     for (int axis = 0; axis < shape.rank && draft->symbols.count; axis++)
         shape.dim[axis] = one_in(draft, 20) ? respell(draft, shape.dim[axis]) : shape.dim[axis];
     int kind = draw(draft, 8), order[MAX_RANK] = {0}, back[MAX_RANK] = {0};
@@ -126,7 +126,7 @@ Node *draw_leaf(Draft *draft, DType dtype, Shape shape) {
     return op_permute(draw_plain_leaf(draft, dtype, stored), back);
 }
 
-Node *draw_node(Draft *draft) {
+Node *draw_node(GraphDraft *draft) {
     int count = draft->made.count;
     if (!count || one_in(draft, 16)) {
         DType dtype = draw_dtype(draft);
@@ -138,7 +138,7 @@ Node *draw_node(Draft *draft) {
 }
 
 /* x under this shape, or NULL if that would take an assumption about the symbols. */
-static Node *refit(Draft *draft, Node *x, Shape shape) {
+static Node *refit(GraphDraft *draft, Node *x, Shape shape) {
     bool broadcasts = rank_of(x) <= shape.rank;
     for (int i = 1; broadcasts && i <= rank_of(x); i++)
         broadcasts =
@@ -152,7 +152,7 @@ static Node *refit(Draft *draft, Node *x, Shape shape) {
     return op_reshape(op_slice(flat, 0, expr_sub(held, wanted), wanted, 1), shape);
 }
 
-Node *draw_operand(Draft *draft, DType dtype, Shape shape) {
+Node *draw_operand(GraphDraft *draft, DType dtype, Shape shape) {
     for (int tries = draft->made.count ? draw(draft, 5) : 0; tries > 0; tries--) {
         Node *x = refit(draft, draft->made.items[draw(draft, draft->made.count)], shape);
         if (x)
@@ -161,13 +161,13 @@ Node *draw_operand(Draft *draft, DType dtype, Shape shape) {
     return draw_leaf(draft, dtype, shape);
 }
 
-Node *draw_parameter(Draft *draft, DType dtype, Shape shape) {
+Node *draw_parameter(GraphDraft *draft, DType dtype, Shape shape) {
     if (shape_is_fixed(&shape) && !one_in(draft, 3))
         return add_weight(draft, dtype, &shape, WEIGHT_PARAMETER);
     return draw_operand(draft, dtype, shape);
 }
 
-Node *draw_buffer(Draft *draft, DType dtype, Shape shape) {
+Node *draw_buffer(GraphDraft *draft, DType dtype, Shape shape) {
     return add_weight(draft, dtype, &shape, WEIGHT_BUFFER);
 }
 
@@ -175,11 +175,11 @@ bool is_rough(const Node *x) {
     return rough_nodes(x->graph->arena, x->graph)[x->id];
 }
 
-Node *exact(Draft *draft, Node *x) {
+Node *exact(GraphDraft *draft, Node *x) {
     return is_rough(x) ? add_input(draft, dtype_of(x), x->type.shape) : x;
 }
 
-Node *converted(Draft *draft, Node *x, DType dtype) {
+Node *converted(GraphDraft *draft, Node *x, DType dtype) {
     if (!is_float(dtype))
         return op_cast(exact(draft, x), dtype);
     bool may_be_huge = dtype_of(x) == I16 || dtype_of(x) == I32 || dtype_of(x) == I64;
@@ -192,8 +192,8 @@ Node *finite_only(Node *x) {
     return op_clamp(op_where(op_binary(OP_eq, x, x), x, op_like(x, 0)), -4, 4);
 }
 
-Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest) {
-    Draft draft = {graph_create(arena), seed, .scale = scale, .largest = largest};
+GraphDraft draft_start(Arena *arena, uint64_t seed, int scale, int largest) {
+    GraphDraft draft = {graph_create(arena), seed, .scale = scale, .largest = largest};
     draft.branching = 1 + draw(&draft, 9);
     draft.empty_odds = one_in(&draft, 10) ? 6 : 200;
     draft.dtype = one_in(&draft, 4)   ? (DType)draw(&draft, DTYPE_COUNT)
@@ -214,7 +214,7 @@ Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest) {
     return draft;
 }
 
-static void add_output(Draft *draft, Node *node) {
+static void add_output(GraphDraft *draft, Node *node) {
     Graph *graph = draft->graph;
     graph_add_output(graph, string_format(graph->arena, "y%d", graph->outputs.count), node);
 }
@@ -226,7 +226,7 @@ static bool has_update(const Graph *graph, const Node *state) {
     return false;
 }
 
-Graph *draft_finish(Draft *draft) {
+Graph *draft_finish(GraphDraft *draft) {
     Graph *graph = draft->graph;
     for (int i = 0; i < draft->states.count; i++) {
         Node *state = draft->states.items[i];
@@ -254,7 +254,7 @@ Graph *draft_finish(Draft *draft) {
     return graph;
 }
 
-Node *draw_codes(Draft *draft, DType dtype, Shape shape) {
+Node *draw_codes(GraphDraft *draft, DType dtype, Shape shape) {
     Node *node = add_weight(draft, dtype, &shape, WEIGHT_PARAMETER);
     uint8_t *bytes = node->at->weight->storage->source;
     for (int64_t i = 0; i < node->at->weight->storage->bytes; i++)

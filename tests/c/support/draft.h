@@ -19,41 +19,41 @@ typedef struct {
     bool has_specials; /* whether inputs may hold NaNs and infinities */
     LIST(Expr) symbols;
     LIST(Node *) made, states;
-} Draft;
+} GraphDraft;
 
-Draft draft_start(Arena *arena, uint64_t seed, int scale, int largest);
+GraphDraft draft_start(Arena *arena, uint64_t seed, int scale, int largest);
 /* Gives each buffer an update, and makes outputs of what nothing else uses, and of a few more. */
-Graph *draft_finish(Draft *draft);
+Graph *draft_finish(GraphDraft *draft);
 
 /* From 0 up to, and not including, `count`. */
-int draw(Draft *draft, int count);
-bool one_in(Draft *draft, int count);
-DType draw_dtype(Draft *draft);
+int draw(GraphDraft *draft, int count);
+bool one_in(GraphDraft *draft, int count);
+DType draw_dtype(GraphDraft *draft);
 /* From 1 to `most`, and often next to a multiple of a vector's lanes. */
-int64_t draw_size(Draft *draft, int most);
+int64_t draw_size(GraphDraft *draft, int most);
 /* The same, but at times dynamic, and rarely 0. */
-Expr draw_extent(Draft *draft, int most);
-Shape draw_shape(Draft *draft, int rank);
-Node *shuffle_axes(Draft *draft, Node *x);
+Expr draw_extent(GraphDraft *draft, int most);
+Shape draw_shape(GraphDraft *draft, int rank);
+Node *shuffle_axes(GraphDraft *draft, Node *x);
 
 /* One that was made before, most often the last. */
-Node *draw_node(Draft *draft);
+Node *draw_node(GraphDraft *draft);
 /* An input, a weight, a buffer or a constant, in any layout. */
-Node *draw_leaf(Draft *draft, DType dtype, Shape shape);
+Node *draw_leaf(GraphDraft *draft, DType dtype, Shape shape);
 /* A node that was made before and can take this type, or else a leaf. */
-Node *draw_operand(Draft *draft, DType dtype, Shape shape);
+Node *draw_operand(GraphDraft *draft, DType dtype, Shape shape);
 /* Most often a weight, as a layer's would be. */
-Node *draw_parameter(Draft *draft, DType dtype, Shape shape);
+Node *draw_parameter(GraphDraft *draft, DType dtype, Shape shape);
 /* A frozen weight of any values of the dtype. */
-Node *draw_codes(Draft *draft, DType dtype, Shape shape);
+Node *draw_codes(GraphDraft *draft, DType dtype, Shape shape);
 /* A weight that the graph will write. */
-Node *draw_buffer(Draft *draft, DType dtype, Shape shape);
+Node *draw_buffer(GraphDraft *draft, DType dtype, Shape shape);
 
 bool is_rough(const Node *x);
 /* x, or a leaf in its stead if it is rough. What has a step in it would magnify rounding. */
-Node *exact(Draft *draft, Node *x);
+Node *exact(GraphDraft *draft, Node *x);
 /* x as `dtype`, kept exact or small where the cast needs that. */
-Node *converted(Draft *draft, Node *x, DType dtype);
+Node *converted(GraphDraft *draft, Node *x, DType dtype);
 /* x without NaNs and infinities. */
 Node *finite_only(Node *x);
 

@@ -3,7 +3,7 @@
 
 #include "graph/quantize.h"
 
-static Quantization draw_quantization(Draft *draft, const Shape *shape, int axis) {
+static Quantization draw_quantization(GraphDraft *draft, const Shape *shape, int axis) {
     static const Quantization kinds[] = {{.dtype = U8, .least = 0, .most = 255},
                                          {.dtype = I8, .least = -128, .most = 127},
                                          {.dtype = I8, .least = -7, .most = 7},
@@ -21,7 +21,7 @@ static Quantization draw_quantization(Draft *draft, const Shape *shape, int axis
     return q;
 }
 
-Node *make_quantization(Draft *draft) {
+Node *make_quantization(GraphDraft *draft) {
     Node *x = draw_node(draft);
     x = exact(draft, converted(draft, x, is_float(dtype_of(x)) ? dtype_of(x) : F32));
     Quantization q = draw_quantization(draft, &x->type.shape, draw(draft, rank_of(x) + 1) - 1);
@@ -32,7 +32,7 @@ Node *make_quantization(Draft *draft) {
 }
 
 /* Operators that may be done on the codes. */
-static Node *moved(Draft *draft, Node *x) {
+static Node *moved(GraphDraft *draft, Node *x) {
     switch (draw(draft, 8)) {
     case 0: return op_unary(OP_relu, x);
     case 1: return op_flip(x, draw(draft, rank_of(x)));
@@ -40,7 +40,7 @@ static Node *moved(Draft *draft, Node *x) {
     }
 }
 
-void narrow_operands(Draft *draft, Node **x, Node **w, int output_axis) {
+void narrow_operands(GraphDraft *draft, Node **x, Node **w, int output_axis) {
     Shape shape = (*w)->type.shape;
     if (dtype_of(*x) != F32 || !shape_is_fixed(&shape) || !(draft->narrows || one_in(draft, 6)))
         return;
@@ -61,7 +61,7 @@ void narrow_operands(Draft *draft, Node **x, Node **w, int output_axis) {
     *w = op_dequantize(draw_codes(draft, I8, shape), &by, F32);
 }
 
-Node *make_narrow_layer(Draft *draft) {
+Node *make_narrow_layer(GraphDraft *draft) {
     draft->narrows = true;
     draft->dtype = F32;
     return one_in(draft, 3)   ? make_matmul(draft)

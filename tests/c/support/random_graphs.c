@@ -8,7 +8,7 @@
 
 enum { MOST_ELEMENTS = 8000, MOST_RANK = 7 };
 
-static Node *draw_array(Draft *draft) {
+static Node *draw_array(GraphDraft *draft) {
     Node *x = draw_node(draft);
     return rank_of(x) ? x : op_unsqueeze(x, 0);
 }
@@ -17,11 +17,11 @@ static Node *as_number(Node *x) {
     return dtype_of(x) == BOOL ? op_cast(x, I32) : x;
 }
 
-static Node *as_real(Draft *draft, Node *x) {
+static Node *as_real(GraphDraft *draft, Node *x) {
     return converted(draft, x, is_float(dtype_of(x)) ? dtype_of(x) : F32);
 }
 
-static Node *draw_like(Draft *draft, Node *x) {
+static Node *draw_like(GraphDraft *draft, Node *x) {
     return draw_operand(draft, dtype_of(x), x->type.shape);
 }
 
@@ -30,12 +30,12 @@ static Node *plainly_signed(Node *x) {
     return op_add(op_where(op_binary(OP_eq, x, x), x, op_like(x, 1)), op_like(x, 0));
 }
 
-static Op draw_op(Draft *draft, Op first, Op last) {
+static Op draw_op(GraphDraft *draft, Op first, Op last) {
     return (Op)(first + draw(draft, (int)(last - first + 1)));
 }
 
 /* These take rough operands, since they magnify no error much. */
-static Node *make_smooth(Draft *draft) {
+static Node *make_smooth(GraphDraft *draft) {
     static const Op ops[] = {OP_add, OP_add,     OP_add, OP_sub,  OP_mul,  OP_mul, OP_maximum,
                              OP_neg, OP_minimum, OP_abs, OP_relu, OP_tanh, OP_erf, OP_sigmoid};
     Node *x = as_number(draw_node(draft));
@@ -47,7 +47,7 @@ static Node *make_smooth(Draft *draft) {
     return one_in(draft, 2) ? op_binary(op, x, other) : op_binary(op, other, x);
 }
 
-static Node *make_function(Draft *draft) {
+static Node *make_function(GraphDraft *draft) {
     Node *x = exact(draft, as_real(draft, draw_node(draft)));
     Op op =
         one_in(draft, 4) ? draw_op(draft, OP_div, OP_pow) : draw_op(draft, OP_sqrt, OP_copysign);
@@ -58,7 +58,7 @@ static Node *make_function(Draft *draft) {
     return op_clamp(op_binary(op, plainly_signed(x), other), -8, 8);
 }
 
-static Node *make_integer_op(Draft *draft) {
+static Node *make_integer_op(GraphDraft *draft) {
     Node *x = draw_node(draft);
     x = is_float(dtype_of(x)) ? converted(draft, x, (DType)draw(draft, F16)) : x;
     Op op = draw_op(draft, OP_div, OP_shift_right);
@@ -69,13 +69,13 @@ static Node *make_integer_op(Draft *draft) {
     return op_binary(op, x, op <= OP_fmod ? op_binary(OP_bit_or, other, op_like(x, 1)) : other);
 }
 
-static Node *compare(Draft *draft, Node *x) {
+static Node *compare(GraphDraft *draft, Node *x) {
     x = exact(draft, x);
     Node *other = exact(draft, draw_like(draft, x));
     return op_binary(draw_op(draft, OP_eq, OP_le), x, other);
 }
 
-static Node *make_selection(Draft *draft) {
+static Node *make_selection(GraphDraft *draft) {
     Node *x = draw_node(draft);
     if (is_float(dtype_of(x)) && one_in(draft, 3)) /* a leaky ReLU, which has no step */
         return op_where(op_binary(OP_lt, x, op_like(x, 0)), op_mul(x, op_like(x, 0.25)), x);
@@ -86,14 +86,14 @@ static Node *make_selection(Draft *draft) {
     return op_where(condition, x, draw_like(draft, x));
 }
 
-static Node *make_cast(Draft *draft) {
+static Node *make_cast(GraphDraft *draft) {
     Node *x = draw_node(draft);
     if (one_in(draft, 8))
         return op_unary(OP_detach, x);
     return converted(draft, x, one_in(draft, 2) ? draft->dtype : (DType)draw(draft, DTYPE_COUNT));
 }
 
-static Node *split_axis(Draft *draft, Node *x, int axis) {
+static Node *split_axis(GraphDraft *draft, Node *x, int axis) {
     Shape shape = x->type.shape;
     int64_t factor = 2 + draw(draft, 15);
     while (factor > 1 && !expr_is(expr_mod(shape.dim[axis], fixed(factor)), 0))
@@ -102,7 +102,7 @@ static Node *split_axis(Draft *draft, Node *x, int axis) {
     return op_reshape(x, shape_with(&shape, axis + draw(draft, 2), fixed(factor)));
 }
 
-static Node *make_reshape(Draft *draft) {
+static Node *make_reshape(GraphDraft *draft) {
     Node *x = draw_array(draft);
     int axis = draw(draft, rank_of(x));
     Shape shape = x->type.shape;
@@ -117,11 +117,11 @@ static Node *make_reshape(Draft *draft) {
     return op_reshape(x, shape_without(&shape, axis + 1));
 }
 
-static Node *make_permute(Draft *draft) {
+static Node *make_permute(GraphDraft *draft) {
     return shuffle_axes(draft, draw_array(draft));
 }
 
-static Node *make_slice(Draft *draft) {
+static Node *make_slice(GraphDraft *draft) {
     Node *x = draw_array(draft);
     int axis = draw(draft, rank_of(x)), kind = draw(draft, 6);
     Expr extent = extent_of(x, axis), last = expr_plus(extent, -1);
@@ -135,7 +135,7 @@ static Node *make_slice(Draft *draft) {
                             : op_slice(x, axis, skipped, count, step);
 }
 
-static Node *make_repeating_view(Draft *draft) {
+static Node *make_repeating_view(GraphDraft *draft) {
     Node *x = draw_array(draft);
     int axis = draw(draft, rank_of(x));
     if (one_in(draft, 2)) {
@@ -147,7 +147,7 @@ static Node *make_repeating_view(Draft *draft) {
                         shape_with(&x->type.shape, axis, draw_extent(draft, 18)));
 }
 
-static Node *make_pad(Draft *draft) {
+static Node *make_pad(GraphDraft *draft) {
     Node *x = draw_array(draft);
     Expr before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
     for (int i = 0, count = 1 + draw(draft, 2); i < count; i++) {
@@ -159,7 +159,7 @@ static Node *make_pad(Draft *draft) {
     return op_pad(x, before, after, scalar_convert(value, F64, dtype_of(x)));
 }
 
-static Node *make_concat(Draft *draft) {
+static Node *make_concat(GraphDraft *draft) {
     Node *x = draw_array(draft), *pieces[6];
     int axis = draw(draft, rank_of(x)), count = 2 + draw(draft, 2), own = draw(draft, count);
     if (x->op == OP_concat && x->input_count < COUNT_OF(pieces) && one_in(draft, 2)) {
@@ -184,7 +184,7 @@ typedef struct {
     Shape picked; /* the shape of what they pick */
 } Indices;
 
-static Indices draw_indices(Draft *draft, Node *x) {
+static Indices draw_indices(GraphDraft *draft, Node *x) {
     Indices indices = {.count = 1 + (one_in(draft, 3) ? draw(draft, rank_of(x)) : 0)};
     indices.wraps = one_in(draft, 2);
     Shape shape = {0};
@@ -207,7 +207,7 @@ static Indices draw_indices(Draft *draft, Node *x) {
     return indices;
 }
 
-static Node *make_gather(Draft *draft) {
+static Node *make_gather(GraphDraft *draft) {
     Node *x = draw_array(draft);
     x = one_in(draft, 3) ? shuffle_axes(draft, x) : x;
     Indices indices = draw_indices(draft, x);
@@ -215,7 +215,7 @@ static Node *make_gather(Draft *draft) {
 }
 
 /* The order of a long product of floats decides whether it overflows on the way. */
-static Combine draw_combine(Draft *draft, Node **x, Combine least) {
+static Combine draw_combine(GraphDraft *draft, Node **x, Combine least) {
     Combine combine = least + (one_in(draft, 3) ? 0 : draw(draft, COMBINE_MIN + 1 - (int)least));
     if (dtype_of(*x) == BOOL && (combine == COMBINE_ADD || combine == COMBINE_MUL))
         return combine == COMBINE_ADD ? COMBINE_MAX : COMBINE_MIN;
@@ -224,7 +224,7 @@ static Combine draw_combine(Draft *draft, Node **x, Combine least) {
     return combine;
 }
 
-static Node *scatter_into(Draft *draft, Node *x) {
+static Node *scatter_into(GraphDraft *draft, Node *x) {
     Indices indices = draw_indices(draft, x);
     Node *updates = draw_operand(draft, dtype_of(x), indices.picked);
     Combine combine = draw_combine(draft, &updates, COMBINE_REPLACE);
@@ -232,12 +232,12 @@ static Node *scatter_into(Draft *draft, Node *x) {
     return op_scatter(x, updates, indices.count, indices.nodes, indices.wraps, combine);
 }
 
-static Node *make_scatter(Draft *draft) {
+static Node *make_scatter(GraphDraft *draft) {
     return scatter_into(draft, draw_array(draft));
 }
 
 /* A buffer that is only scattered into, as a decoder's keys are. */
-static Node *make_cache(Draft *draft) {
+static Node *make_cache(GraphDraft *draft) {
     Shape shape = SHAPE(fixed(draw_size(draft, 3)));
     shape_push(&shape, fixed(draw_size(draft, 9)));
     shape_push(&shape, fixed(draw_size(draft, 18)));
@@ -251,7 +251,7 @@ static Node *make_cache(Draft *draft) {
     return value;
 }
 
-static Node *make_reduction(Draft *draft) {
+static Node *make_reduction(GraphDraft *draft) {
     static const Op ops[] = {[COMBINE_ADD] = OP_sum,
                              [COMBINE_MUL] = OP_product,
                              [COMBINE_MAX] = OP_max,
@@ -266,7 +266,7 @@ static Node *make_reduction(Draft *draft) {
     return one_in(draft, 2) ? op_drop_axes(y, axes) : y;
 }
 
-static Node *make_row_op(Draft *draft) {
+static Node *make_row_op(GraphDraft *draft) {
     Node *x = draw_array(draft);
     int axis = draw(draft, rank_of(x)), kind = draw(draft, 5);
     if (kind < 2) {
@@ -279,7 +279,7 @@ static Node *make_row_op(Draft *draft) {
     return op_make(OP_argsort, ((Attributes){.sort = {axis, one_in(draft, 2)}}), x);
 }
 
-static Node *draw_condition(Draft *draft) {
+static Node *draw_condition(GraphDraft *draft) {
     FOR_EACH (node, draft->made)
         if ((*node)->op == OP_choose && one_in(draft, 3))
             return (*node)->inputs[0];
@@ -287,10 +287,10 @@ static Node *draw_condition(Draft *draft) {
                             : compare(draft, draw_operand(draft, draft->dtype, (Shape){0}));
 }
 
-static void grow(Draft *draft, Maker *maker);
+static void grow(GraphDraft *draft, Maker *maker);
 
 /* The condition comes first or last, and the branches often have nodes of their own. */
-static Node *make_choose(Draft *draft) {
+static Node *make_choose(GraphDraft *draft) {
     Node *condition = one_in(draft, 4) ? NULL : draw_condition(draft);
     for (int i = draw(draft, 3); i > 0; i--)
         grow(draft, NULL);
@@ -315,7 +315,7 @@ static const struct {
     {make_correlate, 1},      {make_rnn_adjoint, 1}, {make_quantization, 3}};
 
 /* Most graphs keep to a few kinds of operator, which then meet each other far more often. */
-static void draw_odds(Draft *draft) {
+static void draw_odds(GraphDraft *draft) {
     _Static_assert(COUNT_OF(makers) <= COUNT_OF(draft->odds), "each maker has its odds");
     int rarity = 1 + draw(draft, 5);
     for (int i = 0; i < COUNT_OF(makers); i++)
@@ -323,7 +323,7 @@ static void draw_odds(Draft *draft) {
     draft->odds[0] = 1 + draw(draft, makers[0].odds);
 }
 
-static Maker *draw_maker(Draft *draft) {
+static Maker *draw_maker(GraphDraft *draft) {
     int total = 0, at = 0;
     for (int i = 0; i < COUNT_OF(makers); i++)
         total += draft->odds[i];
@@ -333,13 +333,13 @@ static Maker *draw_maker(Draft *draft) {
 }
 
 typedef struct {
-    Draft *draft;
+    GraphDraft *draft;
     Maker *maker;
 } Growth;
 
 static void make_one(void *argument) {
     const Growth *growth = argument;
-    Draft *draft = growth->draft;
+    GraphDraft *draft = growth->draft;
     Node *node = growth->maker(draft);
     int64_t most = (int64_t)MOST_ELEMENTS * draft->scale * draft->scale;
     if (rank_of(node) > MOST_RANK || expr_hint(shape_count(&node->type.shape)) > most)
@@ -348,7 +348,7 @@ static void make_one(void *argument) {
 }
 
 /* With no maker, any will do. */
-static void grow(Draft *draft, Maker *maker) {
+static void grow(GraphDraft *draft, Maker *maker) {
     Error error;
     for (int tries = 0;
          !attempt(make_one, &(Growth){draft, maker ? maker : draw_maker(draft)}, &error); tries++) {
@@ -365,7 +365,7 @@ static Graph *verified(Graph *graph) {
 }
 
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny) {
-    Draft draft = draft_start(arena, seed, 1, tiny ? 5 : INT_MAX);
+    GraphDraft draft = draft_start(arena, seed, 1, tiny ? 5 : INT_MAX);
     draw_odds(&draft);
     int most = !tiny ? 10 : one_in(&draft, 20) ? 120 : 20;
     for (int steps = 2 + draw(&draft, most); steps > 0; steps--)
@@ -374,7 +374,7 @@ Graph *random_graph(Arena *arena, uint64_t seed, bool tiny) {
 }
 
 Graph *random_layer(Arena *arena, uint64_t seed, Maker *maker) {
-    Draft draft = draft_start(arena, seed, 4, INT_MAX);
+    GraphDraft draft = draft_start(arena, seed, 4, INT_MAX);
     grow(&draft, maker);
     for (int steps = draw(&draft, 4) - 1; steps > 0; steps--)
         grow(&draft, make_smooth);

@@ -5,7 +5,7 @@
 #include "support/draft.h"
 
 /* Makes a node, and may reject what it drew. */
-typedef Node *Maker(Draft *draft);
+typedef Node *Maker(GraphDraft *draft);
 
 /* random_layers.c */
 Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_attention, make_rnn,
@@ -14,7 +14,7 @@ Maker make_matmul, make_conv, make_conv_transpose, make_pool, make_norm, make_at
 /* random_codes.c */
 Maker make_quantization, make_narrow_layer;
 /* At times, gives a contraction operands that were 8-bit or 16-bit. */
-void narrow_operands(Draft *draft, Node **x, Node **w, int output_axis);
+void narrow_operands(GraphDraft *draft, Node **x, Node **w, int output_axis);
 
 /* Up to a dozen operators of any kind on small tensors, or many more on tiny ones. */
 Graph *random_graph(Arena *arena, uint64_t seed, bool tiny);

@@ -5,12 +5,12 @@
 
 #include <math.h>
 
-static DType number_dtype(Draft *draft, DType dtype, bool real) {
+static DType number_dtype(GraphDraft *draft, DType dtype, bool real) {
     bool fits = real ? is_float(dtype) : dtype != BOOL;
     return fits ? dtype : (DType)(one_in(draft, 4) ? F16 + draw(draft, 4) : F32);
 }
 
-static Node *first_operand(Draft *draft, Shape shape, bool real) {
+static Node *first_operand(GraphDraft *draft, Shape shape, bool real) {
     Node *x = draft->made.count ? draw_node(draft) : NULL;
     while (x && rank_of(x) < shape.rank && !one_in(draft, 4))
         x = op_unsqueeze(x, draw(draft, rank_of(x) + 1));
@@ -20,24 +20,24 @@ static Node *first_operand(Draft *draft, Shape shape, bool real) {
 }
 
 /* Extents drawn one after another, which a list of arguments would not promise. */
-static Shape draw_extents(Draft *draft, int rank, const int *most) {
+static Shape draw_extents(GraphDraft *draft, int rank, const int *most) {
     Shape shape = {0};
     for (int i = 0; i < rank; i++)
         shape_push(&shape, draw_extent(draft, most[i]));
     return shape;
 }
 
-static Node *maybe_parameter(Draft *draft, Node *like, Expr count) {
+static Node *maybe_parameter(GraphDraft *draft, Node *like, Expr count) {
     return one_in(draft, 3) ? NULL : draw_parameter(draft, dtype_of(like), SHAPE(count));
 }
 
-static void limit_work(const Draft *draft, const Node *result, Expr depth) {
+static void limit_work(const GraphDraft *draft, const Node *result, Expr depth) {
     double work = (double)expr_hint(shape_count(&result->type.shape)) * (double)expr_hint(depth);
     if (work > 4e4 * pow(draft->scale, 3))
         reject("it is too much work");
 }
 
-Node *make_matmul(Draft *draft) {
+Node *make_matmul(GraphDraft *draft) {
     int rank = 2 + (one_in(draft, 2) ? draw(draft, 3) : 0), scale = draft->scale;
     const int most[] = {3, 4, 17 * scale, one_in(draft, 2) ? 9 : 20 * scale};
     Node *a = first_operand(draft, draw_extents(draft, rank, most + 4 - rank), false);
@@ -59,14 +59,14 @@ Node *make_matmul(Draft *draft) {
     return y;
 }
 
-static Node *draw_image(Draft *draft, bool real) {
+static Node *draw_image(GraphDraft *draft, bool real) {
     int spatial = one_in(draft, 2) ? 2 : 1 + draw(draft, 3), scale = draft->scale;
     int side = spatial == 1 ? 12 * scale : spatial == 2 ? 4 + 3 * scale : 3 + scale;
     const int most[] = {2, one_in(draft, 3) ? 4 : 10 * scale, side, side, side};
     return first_operand(draft, draw_extents(draft, 2 + spatial, most), real);
 }
 
-static Window draw_window(Draft *draft, int spatial, int64_t *size) {
+static Window draw_window(GraphDraft *draft, int spatial, int64_t *size) {
     Window window = {0};
     bool pointwise = one_in(draft, 5);
     for (int i = 0; i < spatial; i++) {
@@ -79,7 +79,7 @@ static Window draw_window(Draft *draft, int spatial, int64_t *size) {
     return window;
 }
 
-static int64_t draw_groups(Draft *draft, Expr channels) {
+static int64_t draw_groups(GraphDraft *draft, Expr channels) {
     if (!expr_is_fixed(channels) || !channels.constant || one_in(draft, 2))
         return 1;
     int64_t groups = one_in(draft, 2) ? channels.constant : 2 + draw(draft, 4);
@@ -88,7 +88,7 @@ static int64_t draw_groups(Draft *draft, Expr channels) {
     return groups;
 }
 
-static Node *batch_norm(Draft *draft, Node *x) {
+static Node *batch_norm(GraphDraft *draft, Node *x) {
     Node *vectors[4];
     DType dtype = is_half(dtype_of(x)) && one_in(draft, 2) ? F32 : dtype_of(x);
     for (int i = 0; i < 4; i++)
@@ -98,7 +98,7 @@ static Node *batch_norm(Draft *draft, Node *x) {
                    vectors[1], vectors[2], variance);
 }
 
-static Node *convolution(Draft *draft, Op op) {
+static Node *convolution(GraphDraft *draft, Op op) {
     Node *x = draw_image(draft, false);
     int spatial = rank_of(x) - 2;
     int64_t size[MAX_SPATIAL], groups = draw_groups(draft, extent_of(x, 1));
@@ -123,15 +123,15 @@ static Node *convolution(Draft *draft, Op op) {
     return is_float(dtype_of(y)) && one_in(draft, 5) ? batch_norm(draft, y) : y;
 }
 
-Node *make_conv(Draft *draft) {
+Node *make_conv(GraphDraft *draft) {
     return convolution(draft, OP_conv);
 }
 
-Node *make_conv_transpose(Draft *draft) {
+Node *make_conv_transpose(GraphDraft *draft) {
     return convolution(draft, OP_conv_transpose);
 }
 
-Node *make_correlate(Draft *draft) {
+Node *make_correlate(GraphDraft *draft) {
     Node *y = convolution(draft, OP_conv);
     y = y->op == OP_conv ? y : y->inputs[0];
     if (!is_float(dtype_of(y)))
@@ -141,7 +141,7 @@ Node *make_correlate(Draft *draft) {
                       y->at);
 }
 
-Node *make_pool(Draft *draft) {
+Node *make_pool(GraphDraft *draft) {
     bool averages = one_in(draft, 2);
     Node *x = draw_image(draft, averages);
     Attributes attributes = {.pool = {.ceil_mode = one_in(draft, 2)}};
@@ -151,7 +151,7 @@ Node *make_pool(Draft *draft) {
     return op_make(averages ? OP_avg_pool : OP_max_pool, attributes, x);
 }
 
-Node *make_norm(Draft *draft) {
+Node *make_norm(GraphDraft *draft) {
     int rank = 1 + draw(draft, 4), kind = draw(draft, 8);
     const int most[] = {3, 5 * draft->scale, 9, 40 * draft->scale};
     Node *x = first_operand(draft, draw_extents(draft, rank, most + 4 - rank), true);
@@ -166,7 +166,7 @@ Node *make_norm(Draft *draft) {
 }
 
 /* Long enough to be summed in stages, or in double. */
-Node *make_long_sum(Draft *draft) {
+Node *make_long_sum(GraphDraft *draft) {
     Shape shape = draw_extents(draft, 3, (int[]){4, 6, 20});
     int along = draw(draft, 3);
     Expr count = shape_count(&shape);
@@ -180,7 +180,7 @@ Node *make_long_sum(Draft *draft) {
 }
 
 /* Some masks are the same along a whole row, so that half of the rows are fully masked. */
-static Node *draw_mask(Draft *draft, Node *q, Expr keys) {
+static Node *draw_mask(GraphDraft *draft, Node *q, Expr keys) {
     Shape shape = q->type.shape;
     shape.dim[3] = keys;
     Shape own = shape;
@@ -192,7 +192,7 @@ static Node *draw_mask(Draft *draft, Node *q, Expr keys) {
                         shape);
 }
 
-Node *make_attention(Draft *draft) {
+Node *make_attention(GraphDraft *draft) {
     int scale = draft->scale;
     bool is_long = scale > 1 && one_in(draft, 4); /* enough for several blocks of queries */
     Shape shape = draw_extents(draft, 4, (int[]){2, 4, 9 * scale, is_long ? 5 : 9 * scale});
@@ -216,12 +216,12 @@ Node *make_attention(Draft *draft) {
     return y;
 }
 
-static Node *draw_rnn_weight(Draft *draft, Node *like, Expr rows, Expr columns) {
+static Node *draw_rnn_weight(GraphDraft *draft, Node *like, Expr rows, Expr columns) {
     Node *w = draw_parameter(draft, dtype_of(like), SHAPE(rows, columns));
     return op_mul(finite_only(w), op_like(w, 0.25)); /* or the recurrence would be chaotic */
 }
 
-Node *make_rnn(Draft *draft) {
+Node *make_rnn(GraphDraft *draft) {
     int scale = draft->scale;
     Node *in[8] = {
         first_operand(draft, draw_extents(draft, 3, (int[]){5, 3 * scale, 5 * scale}), true)};
@@ -242,7 +242,7 @@ Node *make_rnn(Draft *draft) {
     return op_make_from(OP_rnn, &attributes, COUNT_OF(in), in);
 }
 
-Node *make_rnn_adjoint(Draft *draft) {
+Node *make_rnn_adjoint(GraphDraft *draft) {
     Node *y = make_rnn(draft), *w_hh = y->inputs[4];
     int gates = cell_gates(y->at->rnn.cell);
     int count = 3 + gates + (gates > 1) + (y->at->rnn.cell == CELL_LSTM);
