@@ -19,7 +19,7 @@ add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototy
 add_compile_definitions(_GNU_SOURCE TAPER_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 if(TAPER_SANITIZE)
-  add_compile_options(-g -fsanitize=${TAPER_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-O1 -g1 -fsanitize=${TAPER_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${TAPER_SANITIZE})
 endif()
 

@@ -45,6 +45,7 @@ build/demo/%.safetensors: build/demo/convert
 test: test-c test-sanitize lint test-python
 
 test-full: PYTEST_FLAGS += --full
+test-full: export ANALYZER_NODES = 225000
 test-full: test
 
 test-build:

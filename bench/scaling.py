@@ -1,6 +1,7 @@
-"""How attention's peak memory grows with length, and compile time with a transformer's depth."""
+"""How time and memory grow: with attention's length, a model's depth and nodes, and a file's size."""
 
 import argparse
+import shutil
 import statistics
 import sys
 import tempfile
@@ -89,13 +90,74 @@ def compile_time(options: argparse.Namespace) -> list[dict[str, Any]]:
     return results
 
 
+class Block(nn.Linear):
+    """Ten calls, of which one is a product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x).tanh().view(-1, 2, 4).transpose(1, 2).softmax(-1).flatten(1)
+        return (x + y * 0.1).sin().clamp(-0.9, 0.9)
+
+
+def cost_of(command: tuple[object, ...], rounds: int) -> dict[str, float]:
+    """Of a whole process, with a filled cache."""
+    seconds = statistics.median(seconds_of(*command) for _ in range(rounds))
+    return {"seconds": seconds, "peak_bytes": peak_bytes(*command)}
+
+
+def graph_size(options: argparse.Namespace) -> list[dict[str, Any]]:
+    results = []
+    rows = [["Nodes", "a run, s", "peak MB"]]
+    for nodes in options.nodes:
+        model = nn.Sequential(*(Block(8, 8) for _ in range(nodes // 10)))
+        command = checked_command(f"nodes-{nodes}", model, (torch.randn(4, 8),), options.threads)
+        cost = cost_of(command, options.rounds)
+        results.append({"nodes": nodes} | cost)
+        rows.append([str(nodes), f"{cost['seconds']:.3f}", f"{cost['peak_bytes'] / 1e6:.0f}"])
+    print_table(rows)
+    return results
+
+
+def file_size(options: argparse.Namespace) -> list[dict[str, Any]]:
+    """The last layers of a file over 4 GB lie where only zip64 can point."""
+    results = []
+    rows = [["File, MB", "a run, s", "peak MB"]]
+    width = 4096
+    for gigabytes in options.gigabytes:
+        layers = round(gigabytes * 1e9 / (4 * width**2))
+        model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+        for weight in model.parameters():
+            weight.data *= 3**0.5  # so that the values keep their size
+        command = checked_command("file", model, (torch.randn(1, width),), options.threads)
+        del model
+        size = (CACHE / "scaling/file/model.pt2").stat().st_size
+        cost = cost_of(command, options.rounds)
+        shutil.rmtree(CACHE / "scaling/file")
+        results.append({"file_bytes": size} | cost)
+        rows.append(
+            [f"{size / 1e6:.0f}", f"{cost['seconds']:.2f}", f"{cost['peak_bytes'] / 1e6:.0f}"]
+        )
+    print_table(rows)
+    return results
+
+
+PARTS = {
+    "attention": attention_memory,
+    "compile": compile_time,
+    "nodes": graph_size,
+    "file": file_size,
+}
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[512, 5120])
     parser.add_argument("--layers", type=int, nargs="+", default=[1, 4, 16, 64])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[2000, 20000])
+    parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.47, 4.7])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     torch.manual_seed(0)
-    results = {"attention": attention_memory(options), "compile": compile_time(options)}
+    results = {part: PARTS[part](options) for part in options.parts}
     save_results(options, "scaling", results)
 
 

@@ -28,7 +28,7 @@ fuzz() {
     local log=$home/$1.log longest=4096 status=0
     [[ $1 != archive && $1 != checkpoint ]] || longest=32768
     TAPER_FUZZ_TARGET=$1 $home/fuzz "$home/corpus/$1" "tests/fuzz/corpus/$1" -max_len=$longest \
-        -max_total_time="${SECONDS_EACH:-600}" -timeout=25 -malloc_limit_mb=100000 \
+        -max_total_time="${SECONDS_EACH:-600}" -entropic=0 -timeout=25 -malloc_limit_mb=100000 \
         -rss_limit_mb=4096 -artifact_prefix="$home/findings/$1-" >"$log" 2>&1 || status=1
     echo "$1: $(grep -E '^(Done|SUMMARY)' "$log" | head -n 1) ($log)"
     return $status

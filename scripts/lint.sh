@@ -18,8 +18,11 @@ fi
 
 # Only what the build compiles: headers are checked through it, and the preludes are fragments.
 tidy() {
+    # The analyzer's own default of 225,000 states a function takes three times as long.
+    local depth=(-Xclang -analyzer-config -Xclang "max-nodes=${ANALYZER_NODES:-30000}")
     find src tests/c tests/fuzz packaging python -name '*.c' -print0 |
-        xargs -0 -n 1 -P "$1" "$clang_tidy" -p build --quiet 2> >(grep -v ' generated\.$' >&2)
+        xargs -0 -n 1 -P "$1" "$clang_tidy" -p build --quiet "${depth[@]/#/--extra-arg=}" \
+            2> >(grep -v ' generated\.$' >&2)
 }
 
 failed=()

@@ -11,7 +11,8 @@
 #include <unistd.h>
 
 static _Noreturn void fail_on(const char *path, const char *verb, int cause) {
-    fail_with(cause == ENOMEM ? ERROR_MEMORY : ERROR_IO, "%s: cannot %s it: %s", path, verb, strerror(cause));
+    fail_with(cause == ENOMEM ? ERROR_MEMORY : ERROR_IO, "%s: cannot %s it: %s", path, verb,
+              strerror(cause));
 }
 
 static void close_stream(void *stream) {

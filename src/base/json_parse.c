@@ -11,7 +11,6 @@ typedef struct {
     Arena *arena, *scratch;
     const char *at, *end;
     bool failed;
-    int values;
     LIST(JsonEntry) open; /* the entries so far of every array and object that is not closed */
 } Parser;
 
@@ -192,16 +191,28 @@ static Json *read_bare_value(Parser *parser, int depth) {
 }
 
 static Json *read_value(Parser *parser, int depth) {
-    if (++parser->values > MAX_PARSED_VALUES)
-        unsupported("its JSON has more than %d values, which is the limit", MAX_PARSED_VALUES);
     skip_spaces(parser);
     Json *json = read_bare_value(parser, depth);
     skip_spaces(parser);
     return json;
 }
 
+/* Before any memory goes to them. Each but the first follows a comma or a bracket. */
+static void require_few_values(const char *text, size_t size) {
+    int64_t count = 1;
+    bool is_quoted = false;
+    for (size_t at = 0; size > MAX_PARSED_VALUES && at < size; at += text[at] == '\\' ? 2 : 1) {
+        is_quoted ^= text[at] == '"';
+        count += !is_quoted && (text[at] == ',' || text[at] == '[' || text[at] == '{');
+    }
+    if (count > MAX_PARSED_VALUES)
+        unsupported("its JSON has more than %d values, which is the limit", MAX_PARSED_VALUES);
+}
+
 Json *json_try_parse(Arena *arena, const char *text, size_t size) {
-    Parser parser = {.arena = arena, .scratch = arena_create(arena), .at = text, .end = text + size};
+    require_few_values(text, size);
+    Parser parser = {
+        .arena = arena, .scratch = arena_create(arena), .at = text, .end = text + size};
     Json *json = read_value(&parser, 0);
     arena_free(parser.scratch);
     return parser.failed || parser.at != parser.end ? NULL : json;

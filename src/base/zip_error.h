@@ -16,7 +16,8 @@ typedef struct {
 } ZipCause;
 
 static inline ZipCause zip_cause(zip_error_t *error) {
-    ZipCause cause = {.lacks_memory = errno == ENOMEM || zip_error_code_zip(error) == ZIP_ER_MEMORY};
+    ZipCause cause = {.lacks_memory =
+                          errno == ENOMEM || zip_error_code_zip(error) == ZIP_ER_MEMORY};
     snprintf(cause.text, sizeof cause.text, "%s", zip_error_strerror(error));
     return cause;
 }

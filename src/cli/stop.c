@@ -12,7 +12,8 @@ static void request_stop(int number) {
 }
 
 void stop_defer(bool defers) {
-    struct sigaction action = {.sa_handler = defers ? request_stop : SIG_DFL, .sa_flags = SA_RESTART};
+    struct sigaction action = {.sa_handler = defers ? request_stop : SIG_DFL,
+                               .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
 }

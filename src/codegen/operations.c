@@ -53,8 +53,9 @@ Value constant_value(Coder *coder, DType dtype, Scalar value) {
 Value as_vector(Coder *coder, DType dtype, Value value) {
     if (value.vector)
         return value;
-    return define_once(coder, dtype,
-                       string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name));
+    return define_once(
+        coder, dtype,
+        string_format(coder->arena, "splat_%s(%s)", register_type(dtype), value.name));
 }
 
 const char *in_lane(Coder *coder, Value value) {

@@ -1,9 +1,9 @@
 #include "compile/manifest.h"
 
+#include "base/json.h"
 #include "graph/build.h"
 #include "graph/parse.h"
 #include "pt2/facts.h"
-#include "base/json.h"
 
 #include <inttypes.h>
 #include <string.h>

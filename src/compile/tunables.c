@@ -106,7 +106,8 @@ static const LayerSpan *span_holding(const LayerSpans *spans, int id) {
 
 void chooser_record(Chooser *chooser, const Kernel *kernel, const char *key, const Setting *knobs,
                     int first) {
-    const LayerSpan *span = span_holding(&chooser->build->plan->lowered->layers, kernel->subject->id);
+    const LayerSpan *span =
+        span_holding(&chooser->build->plan->lowered->layers, kernel->subject->id);
     if (span)
         record(chooser, kernel, span->key, &span->knobs, true, first);
     if (knobs->given)

@@ -24,7 +24,8 @@ typedef struct {
     int tensor;
 } Span;
 
-static Json *member(Json *entry, const char *key, bool (*is_right)(const Json *), const char *kind) {
+static Json *member(Json *entry, const char *key, bool (*is_right)(const Json *),
+                    const char *kind) {
     Json *value = json_is_object(entry) ? json_find(entry, key) : NULL;
     if (!is_right(value))
         reject("its '%s' is missing or is not a JSON %s", key, kind);

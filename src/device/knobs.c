@@ -23,8 +23,14 @@ static bool has_mfma(const Device *device) {
     return false;
 }
 
-#define AMOUNTS(...) COUNT_OF(((int[]){__VA_ARGS__})), {__VA_ARGS__}, {NULL}
-#define WORDS(...) COUNT_OF(((const char *[]){__VA_ARGS__})), {0, 1, 2}, {__VA_ARGS__}
+#define AMOUNTS(...) \
+    COUNT_OF(((int[]){__VA_ARGS__})), {__VA_ARGS__}, { \
+        NULL \
+    }
+#define WORDS(...) \
+    COUNT_OF(((const char *[]){__VA_ARGS__})), {0, 1, 2}, { \
+        __VA_ARGS__ \
+    }
 
 // clang-format off
 static const struct {

@@ -63,7 +63,8 @@ static inline void setting_put(Setting *setting, Knob knob, int value) {
     setting->values[knob] = value;
 }
 
-/* The value that `wanted`, which may be NULL, gives the knob, or else `usual`. `used` records it. */
+/* The value that `wanted`, which may be NULL, gives the knob, or else `usual`. `used` records it.
+ */
 static inline int setting_take(const Setting *wanted, Setting *used, Knob knob, int usual) {
     setting_put(used, knob, setting_has(wanted, knob) ? wanted->values[knob] : usual);
     return used->values[knob];

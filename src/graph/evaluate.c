@@ -132,7 +132,8 @@ bool evaluate_element(Op op, DType dtype, DType result, const Scalar *operands, 
     } else if (op == OP_where) {
         *value = operands[operands[0].integer ? 1 : 2];
     } else if (op == OP_fma) {
-        value->real = fmaf((float)operands[0].real, (float)operands[1].real, (float)operands[2].real);
+        value->real =
+            fmaf((float)operands[0].real, (float)operands[1].real, (float)operands[2].real);
     } else if (op == OP_round_within) {
         double within = fmin(fmax(rint(operands[0].real), operands[1].real), operands[2].real);
         *value = scalar_convert(real(within), F32, I32);

@@ -47,7 +47,8 @@ static Expr intern_terms(const Term *term, int count, int64_t constant) {
             terms->hash = hash_mix(terms->hash, atom->hash);
             terms->variables |= atom->variables;
             terms->depth = (int)max_int(terms->depth, atom->depth);
-            terms->size += 1 + (atom->kind > ATOM_VARIABLE ? size_of(atom->a) + size_of(atom->b) : 0);
+            terms->size +=
+                1 + (atom->kind > ATOM_VARIABLE ? size_of(atom->a) + size_of(atom->b) : 0);
             hint = checked_mul(hint, atom->hint);
         }
         terms->hint = checked_add(terms->hint, hint);

@@ -4,6 +4,7 @@
 #include "graph/fields.h"
 #include "graph/recipe.h"
 #include "graph/scanner.h"
+#include "graph/signature.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -349,5 +350,8 @@ Graph *graph_parse(Arena *arena, const char *text) {
         parse_line(&parser);
     }
     blame_pop(&blame);
+    for (int symbol = 0; symbol < parser.graph->symbols.count; symbol++)
+        if (!signature_determines(parser.graph, symbol))
+            reject("no input's shape determines the symbol s%d", symbol);
     return parser.graph;
 }

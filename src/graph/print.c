@@ -55,7 +55,8 @@ static bool holds_default(const Field *field, const char *items, int count) {
 
 static void print_field(Text *text, const Node *node, const Field *field) {
     const char *items = (const char *)node->at + field->offset;
-    int count = field_item_count(field, input_of(node, 0) ? rank_of(node->inputs[0]) : 0);
+    const Node *first = input_of(node, 0);
+    int count = field_item_count(field, first ? rank_of(first) : 0);
     if (holds_default(field, items, count))
         return;
     bool list = field->repeat != FIELD_SINGLE;

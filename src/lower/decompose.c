@@ -112,6 +112,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
 }
 
 static Node *decompose_with_knobs(Decomposer *d, const Node *old, Node **inputs) {
+    ensure(inputs[0]);
     Graph *graph = inputs[0]->graph;
     if (op_info[old->op].policy != POLICY_NARROW) /* only contractions have any */
         return decompose_widened(d, old, inputs);

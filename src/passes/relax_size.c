@@ -58,7 +58,7 @@ static Shape resized_shape(const Changer *changer, const Node *old, int axis) {
 }
 
 static Attributes attributes_of(const Node *node) {
-    Attributes at;
+    Attributes at = {0};
     if (node->at)
         memcpy(&at, node->at, attribute_bytes(op_info[node->op].attributes));
     return at;

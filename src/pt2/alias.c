@@ -36,6 +36,14 @@ Alias *alias_view(const Call *call, int index) {
     return alias;
 }
 
+/* For a view's other operand, such as an index that is computed, in blank_like's graph. */
+static Node *stand_in(Graph *graph, const Node *operand) {
+    Scalar value;
+    return !rank_of(operand) && node_is_constant(operand, &value)
+               ? op_constant(graph, dtype_of(operand), value)
+               : graph_add_input(graph, "blank", operand->type);
+}
+
 /* Result `index` of the handler, had the call's first argument been `first`. */
 static Node *run_again(const Call *original, Handler *handler, int index, Node *first) {
     Call call = *original;
@@ -43,6 +51,11 @@ static Node *run_again(const Call *original, Handler *handler, int index, Node *
     call.arguments =
         arena_copy(call.scratch, call.arguments, (size_t)call.argument_count, sizeof(Argument));
     call.arguments[0].value.node = first;
+    for (int i = 1; i < call.argument_count; i++) {
+        Node **operand = &call.arguments[i].value.node;
+        if (*operand && (*operand)->graph != call.graph)
+            *operand = stand_in(call.graph, *operand);
+    }
     call.results.items = NULL;
     call.results.count = call.results.capacity = 0;
     call_run(&call, handler);

@@ -144,7 +144,8 @@ static void read_member(const Member *member, void *destination) {
         if (zip_fread(file, destination, (zip_uint64_t)member->bytes) != member->bytes ||
             zip_fread(file, &beyond, 1) != 0) {
             bool has_cause = zip_error_code_zip(zip_file_get_error(file)) != ZIP_ER_OK;
-            cause = has_cause ? zip_cause(zip_file_get_error(file)) : (ZipCause){.text = "wrong size"};
+            cause =
+                has_cause ? zip_cause(zip_file_get_error(file)) : (ZipCause){.text = "wrong size"};
         }
         zip_fclose(file);
     } else {

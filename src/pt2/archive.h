@@ -3,8 +3,8 @@
 #define TAPER_PT2_ARCHIVE_H
 
 #include "base/file.h"
-#include "graph/weight.h"
 #include "base/json.h"
+#include "graph/weight.h"
 #include "pt2/damaged.h"
 
 typedef struct Archive Archive;

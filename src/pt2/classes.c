@@ -1,9 +1,9 @@
 /* Gives a model new last layers, by changing its program and importing that again. */
 #include "pt2/write.h"
 
+#include "base/json_edit.h"
 #include "base/text.h"
 #include "pt2/heads.h"
-#include "base/json_edit.h"
 #include "pt2/origin.h"
 #include "pt2/resize_axis.h"
 

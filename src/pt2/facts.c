@@ -1,7 +1,7 @@
 #include "pt2/facts.h"
 
-#include "base/text.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "pt2/damaged.h"
 
 #include <inttypes.h>

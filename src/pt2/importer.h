@@ -25,6 +25,7 @@ struct Importer {
     Map symbols;   /* Expr * by the file's name */
     Map unrolled;  /* the layers that have a note saying so */
     Map layers;    /* each layer's name, kept once */
+    Map missing;   /* each operator's place in model->missing */
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;

@@ -2,8 +2,8 @@
 #ifndef TAPER_PT2_META_H
 #define TAPER_PT2_META_H
 
-#include "base/tensor.h"
 #include "base/json.h"
+#include "base/tensor.h"
 #include "pt2/damaged.h"
 
 /* At the example's sizes. Whatever depends on a tensor's data is UNKNOWN_SIZE. */

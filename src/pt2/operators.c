@@ -55,12 +55,13 @@ const Operator *operators_find(Importer *importer, const char *name, bool *in_pl
 
 void importer_add_missing(Importer *importer, const char *name, const char *reason) {
     Model *model = importer->model;
-    FOR_EACH (missing, model->missing) {
-        if (string_equal(missing->name, name)) {
-            missing->uses++;
-            return;
-        }
+    const int *place = map_get(&importer->missing, name);
+    if (place) {
+        model->missing.items[*place].uses++;
+        return;
     }
+    map_put(&importer->missing, name,
+            arena_copy(importer->scratch, &model->missing.count, 1, sizeof(int)));
     PUSH(importer->arena, model->missing,
          (Missing){.name = string_copy(importer->arena, name),
                    .first_layer = importer->graph->layer,

@@ -1,8 +1,8 @@
 #include "pt2/origin.h"
 
+#include "base/json_edit.h"
 #include "base/text.h"
 #include "pt2/facts.h"
-#include "base/json_edit.h"
 
 #include <string.h>
 

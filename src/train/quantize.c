@@ -250,9 +250,9 @@ Quantized quantize_finish(Arena *arena, Quantizer *quantizer, const Trainer *tra
     Outcome outcome = {quantizer, trainer, conversion_create(arena, quantizer, graph)};
     Quantized result = {conversion_apply(outcome.conversion, graph),
                         conversion_records(outcome.conversion), NAN, 0};
-    require_same_weights(arena, compile ? compile->ranks : NULL, "their quantized models",
-                         result.graph);
-    if (dataset && dataset->count && ranks_leads(compile->ranks)) {
+    Ranks *ranks = compile ? compile->ranks : NULL;
+    require_same_weights(arena, ranks, "their quantized models", result.graph);
+    if (dataset && dataset->count && compile && ranks_leads(ranks)) {
         Arena *scratch = arena_create(arena);
         measure(scratch, &outcome, compile, dataset, &result);
         arena_free(scratch);

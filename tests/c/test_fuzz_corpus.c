@@ -8,7 +8,8 @@
 
 TEST(no_input_of_the_corpus_meets_a_fault) {
     for (const FuzzTarget *target = fuzz_targets; target->name; target++) {
-        Paths paths = find_files(arena, TEST_ROOT "/fuzz/corpus", string_format(arena, "%s/*", target->name));
+        Paths paths =
+            find_files(arena, TEST_ROOT "/fuzz/corpus", string_format(arena, "%s/*", target->name));
         assert_true(paths.count > 0);
         FOR_EACH (path, paths) {
             Bytes input = file_read(arena, *path);

@@ -1,5 +1,5 @@
-/* Each call of taper.h, with one allocation after another failing. The allocator itself is replaced,
- * so the allocations of the C library and of our dependencies fail too. */
+/* Each call of taper.h, with one allocation after another failing. The allocator itself is
+ * replaced, so the allocations of the C library and of our dependencies fail too. */
 #include "support/files.h"
 
 #include "base/file.h"
@@ -246,8 +246,9 @@ static int try_stage(Trial *trial, int64_t most) {
         trial->keeps_refusing = i % 2;
         if (await_process(start_process(try_refusal, trial)) == 0)
             continue;
-        fprintf(stderr, "^ %s, at request %" PRId64 " of %" PRId64 "%s\n", stages[trial->stage].call,
-                trial->refused, requests, trial->keeps_refusing ? " and after" : "");
+        fprintf(stderr, "^ %s, at request %" PRId64 " of %" PRId64 "%s\n",
+                stages[trial->stage].call, trial->refused, requests,
+                trial->keeps_refusing ? " and after" : "");
         failures++;
     }
     return failures;

@@ -40,7 +40,8 @@ static Case calibrated(Arena *arena, QuantOptions options) {
     Case result = {model->graph, quantizer_create(arena, model, &options),
                    random_inputs(arena, model->graph, NULL, 1)};
     Probe probe = quantizer_probe(result.quantizer, copy_of(arena, &result));
-    quantizer_observe(result.quantizer, &probe, interpreted(arena, probe.graph, result.inputs), NULL);
+    quantizer_observe(result.quantizer, &probe, interpreted(arena, probe.graph, result.inputs),
+                      NULL);
     quantizer_settle(result.quantizer);
     return result;
 }

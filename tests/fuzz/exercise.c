@@ -58,8 +58,9 @@ static void fill(Tensor *tensor, uint64_t *random) {
     bool is_wild = random_int(random, 0, 3) == 0;
     for (int64_t i = 0; i < tensor_count(tensor); i++)
         tensor_set(tensor, i,
-                   is_float(tensor->dtype) ? random_real(random) * (is_wild ? 1e30 : 2)
-                                           : (double)random_int(random, is_wild ? -9 : 0, is_wild ? 9 : 1));
+                   is_float(tensor->dtype)
+                       ? random_real(random) * (is_wild ? 1e30 : 2)
+                       : (double)random_int(random, is_wild ? -9 : 0, is_wild ? 9 : 1));
 }
 
 static void simulate_run(void *argument) {
@@ -90,20 +91,33 @@ static void try_sizes(void *argument) {
     /* Generated code makes these two checks too. Any other is of something that it trusts. */
     Error error;
     if (!accepts(simulate_run, trial, &error) && !strstr(error.message, "division by zero") &&
-        !strstr(error.message, "is out of range for a dimension") && !strstr(error.message, "damaged"))
+        !strstr(error.message, "is out of range for a dimension") &&
+        !strstr(error.message, "damaged"))
         fail_with(ERROR_INTERNAL, "%s", error.message);
+}
+
+/* Most changes to a file leave its graph as it was. */
+static bool was_exercised(uint64_t hash) {
+    static uint64_t recent[1 << 20];
+    uint64_t *slot = &recent[hash % COUNT_OF(recent)], before = *slot;
+    *slot = hash;
+    return before == hash;
 }
 
 void exercise(Arena *arena, const Graph *graph) {
     static const char *const targets[] = {"x86-64-v4-vnni", "x86-64-v3", "aarch64", "sm_80"};
-    graph_verify(arena, graph);
     Text text = text_start(arena);
     graph_print(&text, graph);
     Trial trial = {arena, .random = hash_bytes(text.chars, text.length)};
+    if (was_exercised(trial.random))
+        return;
+    graph_verify(arena, graph);
     const char *target = targets[random_int(&trial.random, 0, COUNT_OF(targets) - 1)];
     Map untuned = map_start(arena);
-    CompileOptions options = {.device = device_of_target(arena, target), .threads = 2,
-                              .autocast = random_int(&trial.random, 0, 7) ? AUTOCAST_OFF : AUTOCAST_BF16,
+    CompileOptions options = {.device = device_find(arena, NULL, target),
+                              .threads = 2,
+                              .autocast =
+                                  random_int(&trial.random, 0, 7) ? AUTOCAST_OFF : AUTOCAST_BF16,
                               .settings = &untuned};
     trial.build = build_create(arena, graph, &options);
     for (int run = 0; !options.device->gpu && run < (graph->symbols.count ? 4 : 1); run++) {

@@ -1,4 +1,5 @@
-/* The fuzz targets: each takes any bytes, and may refuse them. docs/safety.md tells how to run them. */
+/* The fuzz targets: each takes any bytes, and may refuse them. docs/safety.md tells how to run
+ * them. */
 #ifndef TAPER_TESTS_FUZZ_H
 #define TAPER_TESTS_FUZZ_H
 

@@ -28,7 +28,8 @@ static int64_t odd_integer(int64_t old, uint64_t *random) {
 Bytes mutate_numbers(Arena *arena, Bytes input, uint64_t *random) {
     const char *end = input.data + input.size;
     const char *at = input.data + random_int(random, 0, (int64_t)input.size);
-    while (at < end && (!isdigit((unsigned char)*at) || at == input.data || !strchr(" [=(", at[-1])))
+    while (at < end &&
+           (!isdigit((unsigned char)*at) || at == input.data || !strchr(" [=(", at[-1])))
         at++;
     if (at == end)
         return (Bytes){0};
@@ -77,17 +78,26 @@ static const Place *any_place(const Places *places, uint64_t *random) {
 static Json *relative_of(Arena *arena, const Places *places, const Place *place, uint64_t *random) {
     const Place *other = any_place(places, random);
     for (int i = 0; i < 200 && (!string_equal(other->key, place->key) ||
-                                !other->entry->key != !place->entry->key); i++)
+                                !other->entry->key != !place->entry->key);
+         i++)
         other = any_place(places, random);
     return json_copy(arena, other->entry->value);
 }
 
 static Json *odd_argument(Arena *arena, uint64_t *random) {
-    static const char *const texts[] = {
-        "{\"as_none\":true}", "{\"as_int\":0}",      "{\"as_int\":-1}",    "{\"as_ints\":[]}",
-        "{\"as_ints\":[0,0]}", "{\"as_tensors\":[]}", "{\"as_bool\":true}", "{\"as_float\":1e300}",
-        "{\"as_float\":NaN}",  "{\"as_string\":\"\"}", "{\"as_optional_tensors\":[{\"as_none\":true}]}",
-        "{\"as_floats\":[-1.0,0.0]}", "{\"as_scalar_type\":12}"};
+    static const char *const texts[] = {"{\"as_none\":true}",
+                                        "{\"as_int\":0}",
+                                        "{\"as_int\":-1}",
+                                        "{\"as_ints\":[]}",
+                                        "{\"as_ints\":[0,0]}",
+                                        "{\"as_tensors\":[]}",
+                                        "{\"as_bool\":true}",
+                                        "{\"as_float\":1e300}",
+                                        "{\"as_float\":NaN}",
+                                        "{\"as_string\":\"\"}",
+                                        "{\"as_optional_tensors\":[{\"as_none\":true}]}",
+                                        "{\"as_floats\":[-1.0,0.0]}",
+                                        "{\"as_scalar_type\":12}"};
     const char *text = texts[random_int(random, 0, COUNT_OF(texts) - 1)];
     return json_try_parse(arena, text, strlen(text));
 }
@@ -118,7 +128,10 @@ Bytes mutate_json(Arena *arena, Bytes input, uint64_t *random, Blind *blind) {
     else if (*value && (*value)->kind == JSON_REAL)
         *value = json_of_real(arena, (double)odd_integer(1, random) / (choice % 2 ? 1 : 64));
     else if (json_is_text(*value) && choice < 3)
-        *value = json_of_text(arena, mutate_blindly(arena, (Bytes){(char *)json_text(*value), strlen(json_text(*value))}, blind).data);
+        *value = json_of_text(
+            arena, mutate_blindly(
+                       arena, (Bytes){(char *)json_text(*value), strlen(json_text(*value))}, blind)
+                       .data);
     else if (json_is_array(*value) && json_count(*value) && choice)
         change_array(arena, *value, random);
     else if (string_equal(place->key, "arg") && choice < 6)
@@ -165,7 +178,10 @@ static bool replace_member(Arena *arena, zip_t *zip, uint64_t *random, Blind *bl
 
 Bytes mutate_zip(Arena *arena, Bytes input, uint64_t *random, Blind *blind) {
     Bytes result = {0};
-    zip_source_t *source = zip_source_buffer_create(input.data, input.size, 0, NULL);
+    void *owned = malloc(input.size); /* libzip frees what it writes over */
+    ensure(owned);
+    zip_source_t *source =
+        zip_source_buffer_create(memcpy(owned, input.data, input.size), input.size, 1, NULL);
     zip_t *zip = zip_open_from_source(source, 0, NULL);
     zip_stat_t status;
     if (zip)

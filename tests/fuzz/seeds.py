@@ -116,7 +116,9 @@ def write_pictures(folder):
     exif = Image.Exif()
     exif[0x0112] = 6
     for mode in ("RGB", "L", "CMYK"):
-        picture.convert(mode).save(folder / f"picture/{mode}.jpg", exif=exif, progressive=mode == "L")
+        picture.convert(mode).save(
+            folder / f"picture/{mode}.jpg", exif=exif, progressive=mode == "L"
+        )
     for mode in ("RGBA", "P", "1"):
         picture.convert(mode).save(folder / f"picture/{mode}.png", exif=exif)
 

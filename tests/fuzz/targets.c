@@ -106,8 +106,10 @@ static void fuzz_safetensors(Arena *arena, Bytes input) {
 static void fuzz_sizes(Arena *arena, Bytes input) {
     static const char *const names[] = {"s0", "s1"};
     Graph *graph = graph_create(arena);
-    Importer importer = {.arena = arena, .scratch = arena, .graph = graph, .symbols = map_start(arena)};
-    Shape shape = SHAPE(graph_add_symbol(graph, 1, INT64_MAX, 6), graph_add_symbol(graph, 0, 99, 3));
+    Importer importer = {
+        .arena = arena, .scratch = arena, .graph = graph, .symbols = map_start(arena)};
+    Shape shape =
+        SHAPE(graph_add_symbol(graph, 1, INT64_MAX, 6), graph_add_symbol(graph, 0, 99, 3));
     for (int i = 0; i < COUNT_OF(names); i++)
         map_put(&importer.symbols, names[i], &shape.dim[i]);
     Map inputs = map_start(arena);
@@ -179,7 +181,7 @@ static void fuzz_tuning(Arena *arena, Bytes input) {
     }
     const char *target = strstr(input.data, "gfx942") ? "gfx942" : "x86-64-v4";
     TuningPlace place = {as_file(arena, (Bytes){sealed.chars, sealed.length}), NULL,
-                         device_of_target(arena, target), 2};
+                         device_find(arena, NULL, target), 2};
     Tunings tunings = tunings_read(arena, &place, true);
     if (!tunings.entries.count)
         return;
@@ -200,10 +202,11 @@ static void fuzz_picture(Arena *arena, Bytes input) {
 }
 
 const FuzzTarget fuzz_targets[] = {
-    {"archive", fuzz_archive}, {"pickle", fuzz_pickle},           {"numpy", fuzz_numpy},
-    {"safetensors", fuzz_safetensors}, {"sizes", fuzz_sizes},     {"graph", fuzz_graph},
-    {"checkpoint", fuzz_checkpoint},   {"tuning", fuzz_tuning},   {"picture", fuzz_picture},
-    {0},
+    {"archive", fuzz_archive},       {"pickle", fuzz_pickle},
+    {"numpy", fuzz_numpy},           {"safetensors", fuzz_safetensors},
+    {"sizes", fuzz_sizes},           {"graph", fuzz_graph},
+    {"checkpoint", fuzz_checkpoint}, {"tuning", fuzz_tuning},
+    {"picture", fuzz_picture},       {0},
 };
 
 typedef struct {
@@ -215,7 +218,8 @@ typedef struct {
 static void execute(void *argument) {
     Execution *execution = argument;
     execution->arena = arena_create(NULL);
-    Bytes own = {arena_alloc(execution->arena, execution->input.size + 1, 1), execution->input.size};
+    Bytes own = {arena_alloc(execution->arena, execution->input.size + 1, 1),
+                 execution->input.size};
     if (own.size)
         memcpy(own.data, execution->input.data, own.size);
     execution->target->run(execution->arena, own);

@@ -20,6 +20,18 @@ from helpers import (
 )
 
 
+def test_a_write_through_a_view_whose_place_is_computed():
+    def function(x, place):
+        z, row = x + 1, place.item()
+        torch._check(row >= 0)
+        torch._check(row < 4)
+        z.select(0, row).mul_(3)
+        return z
+
+    x = torch.randn(4, 6)
+    assert_matches_eager(function, (x, torch.tensor(2)), other_inputs=[(x, torch.tensor(0))])
+
+
 @both_forms
 def test_writes_show_in_the_base_and_in_older_views(decomposed):
     def function(x, y):

@@ -114,7 +114,7 @@ const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSc
     second.depth = schedule->columns;
     second.stages = 1;
     second.columns = (int)max_int(schedule->matrix_instr_nonkdim, 8);
-    while (second.columns * dtype_info[attention.result.products[0]->dtype].bytes < VALUE_BYTES &&
+    while (second.columns < VALUE_BYTES / dtype_info[attention.result.products[0]->dtype].bytes &&
            second.columns < kernel_trips(kernel, attention.result.columns))
         second.columns *= 2;
     int team = schedule->threads / schedule->rows; /* that has a row of scores */

@@ -17,7 +17,7 @@ typedef struct {
     const Simulation *simulation;
     const Kernel *kernel;
     int64_t values[MAX_VARIABLES], extents[KERNEL_VARIABLES];
-    int64_t point, time, changed[KERNEL_VARIABLES];
+    int64_t point, time, scattered, changed[KERNEL_VARIABLES];
     Map known; /* by formula */
 } Simulator;
 
@@ -174,13 +174,11 @@ static Scalar compute(Simulator *simulator, const Formula *formula) {
     unreachable();
 }
 
-/* A value holds until one of its variables changes. A scatter's own loads hold for no time. */
+/* A value holds until one of its variables changes, or a scatter stores. */
 static Scalar formula_value(Simulator *simulator, const Formula *formula) {
-    if (simulator->kernel->kind == KERNEL_SCATTER && !is_reduction(formula))
-        return compute(simulator, formula);
     void **slot = map_slot(&simulator->known, &formula, sizeof(Formula *));
     Known *known = *slot = *slot ? *slot : NEW(simulator->arena, Known);
-    bool stale = !known->time;
+    bool stale = known->time <= simulator->scattered;
     for (Variables left = formula->variables; left && !stale; left &= left - 1)
         stale = simulator->changed[__builtin_ctzll(left)] > known->time;
     if (stale) {
@@ -227,6 +225,8 @@ static void do_store(Simulator *simulator, const Store *store) {
         ensure(store->value->dtype == store->access.buffer->dtype);
         Scalar value = formula_value(simulator, store->value);
         write_element(simulator, store->access.buffer, offset_of(simulator, &store->access), value);
+        if (simulator->kernel->kind == KERNEL_SCATTER)
+            simulator->scattered = simulator->time;
     }
 }
 
