@@ -1,5 +1,6 @@
 #include "fuzz.h"
 
+#include "base/environment.h"
 #include "base/integer.h"
 #include "graph/print.h"
 #include "graph/signature.h"
@@ -14,6 +15,7 @@ enum { MOST_ELEMENTS = 4000, MOST_TRIPS = 40000 };
 typedef struct {
     Arena *arena;
     const Build *build;
+    bool compiles;
     int64_t *sizes;
     Tensor *inputs;
     uint64_t random;
@@ -63,15 +65,23 @@ static void fill(Tensor *tensor, uint64_t *random) {
                        : (double)random_int(random, is_wild ? -9 : 0, is_wild ? 9 : 1));
 }
 
-static void simulate_run(void *argument) {
-    const Trial *trial = argument;
+static Tensor guarded_tensor(Trial *trial, Tensor type) {
+    if (!trial->compiles)
+        return tensor_create(trial->arena, type.dtype, type.rank, type.shape);
+    type.data = guarded_bytes(trial->arena, tensor_bytes(&type), random_int(&trial->random, 0, 2));
+    return type;
+}
+
+static void run_kernels(void *argument) {
+    Trial *trial = argument;
     const Graph *graph = trial->build->graph;
     Tensor *outputs = NEW_ARRAY(trial->arena, Tensor, graph->outputs.count + graph->updates.count);
     for (int i = 0; i < graph->outputs.count; i++) {
         Tensor type = type_resolve(&graph->outputs.items[i].node->type, trial->sizes);
-        outputs[i] = tensor_create(trial->arena, type.dtype, type.rank, type.shape);
+        outputs[i] = guarded_tensor(trial, type);
     }
-    rig_run(rig_create(trial->arena, trial->build, NULL), trial->sizes, trial->inputs, outputs);
+    const Program *program = trial->compiles ? program_create(trial->arena, trial->build) : NULL;
+    rig_run(rig_create(trial->arena, trial->build, program), trial->sizes, trial->inputs, outputs);
 }
 
 static void try_sizes(void *argument) {
@@ -85,12 +95,12 @@ static void try_sizes(void *argument) {
     if (!is_small(trial))
         return;
     for (Tensor *input = trial->inputs; input < trial->inputs + graph->inputs.count; input++) {
-        *input = tensor_create(arena, input->dtype, input->rank, input->shape);
+        *input = guarded_tensor(trial, *input);
         fill(input, &trial->random);
     }
     /* Generated code makes these two checks too. Any other is of something that it trusts. */
     Error error;
-    if (!accepts(simulate_run, trial, &error) && !strstr(error.message, "division by zero") &&
+    if (!accepts(run_kernels, trial, &error) && !strstr(error.message, "division by zero") &&
         !strstr(error.message, "is out of range for a dimension") &&
         !strstr(error.message, "damaged"))
         fail_with(ERROR_INTERNAL, "%s", error.message);
@@ -113,8 +123,9 @@ void exercise(Arena *arena, const Graph *graph) {
         return;
     graph_verify(arena, graph);
     const char *target = targets[random_int(&trial.random, 0, COUNT_OF(targets) - 1)];
+    trial.compiles = environment_value("TAPER_FUZZ_COMPILES");
     Map untuned = map_start(arena);
-    CompileOptions options = {.device = device_find(arena, NULL, target),
+    CompileOptions options = {.device = device_find(arena, NULL, trial.compiles ? NULL : target),
                               .threads = 2,
                               .autocast =
                                   random_int(&trial.random, 0, 7) ? AUTOCAST_OFF : AUTOCAST_BF16,

@@ -16,7 +16,8 @@ typedef struct {
 /* Ends with one that has no name. */
 extern const FuzzTarget fuzz_targets[];
 
-/* False, with the finding in *error, if the input meets an internal error. */
+/* False, with the finding in *error, if the input meets an internal error or gives code that
+ * does not compile. */
 bool fuzz_survives(const FuzzTarget *target, const void *data, size_t size, Error *error);
 
 /* The one that checkpoints are restored to. */

@@ -229,5 +229,5 @@ bool fuzz_survives(const FuzzTarget *target, const void *data, size_t size, Erro
     Execution execution = {target, NULL, {(char *)data, size}};
     attempt(execute, &execution, error);
     arena_free(execution.arena);
-    return error->kind != ERROR_INTERNAL;
+    return error->kind != ERROR_INTERNAL && error->kind != ERROR_TOOLCHAIN;
 }
