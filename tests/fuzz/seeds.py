@@ -97,7 +97,7 @@ def write_arrays(folder):
     values = np.arange(12).reshape(3, 4)
     arrays = {
         "plain": values.astype("<f4"),
-        "turned": np.asfortranarray(values.astype(">u2")),
+        "turned": np.asfortranarray(values.astype(">i2")),
         "scalar": np.array(True),
     }
     for name, array in arrays.items():

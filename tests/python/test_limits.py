@@ -73,8 +73,13 @@ def test_rank(tmp_path):
 
 
 def test_nodes(tmp_path):
-    archive = Archive(export(lambda x: x.unbind(), torch.ones(1), tmp_path / "model.pt2"))
+    archive = Archive(export(lambda x: x.diff(2).diff(2), torch.ones(9), tmp_path / "model.pt2"))
     archive.graph["tensor_values"]["inputs_0"]["sizes"] = [{"as_int": 2**21}]
+    argument(archive, "diff", "n")["as_int"] = 1000  # of three nodes each
+    first = archive.graph["nodes"][0]
+    again = first | {"inputs": [{"name": "self", "arg": first["outputs"][0]}, first["inputs"][1]]}
+    archive.graph["nodes"][1:1] = [again] * 800
+    forget_sizes(archive)
     message = refusal("inspect", archive.save(tmp_path / "many.pt2"), megabytes=3072)
     assert "more than 2097152 nodes" in message
 
@@ -95,8 +100,10 @@ def test_elements_of_a_tensor_that_is_never_stored(tmp_path):
     sizes = [{0: torch.export.Dim.DYNAMIC}]
     path = export(corner, torch.ones(3), tmp_path / "model.pt2", dynamic_shapes=sizes)
     taper("run", path, *save_inputs(torch.ones(4000), tmp_path))
-    message = refusal("run", path, *save_inputs(torch.ones(70_000), tmp_path), "--threads", 1)
-    assert "2^48 elements" in message and "70000" in message
+    for size, words in [(5000, "2^48 elements in a tensor, but s0 = 5000"), (70_000, "64 bits")]:
+        assert words in refusal(
+            "run", path, *save_inputs(torch.ones(size), tmp_path), "--threads", 1
+        )
 
 
 def test_a_model_that_needs_more_memory_than_there_is(tmp_path):
