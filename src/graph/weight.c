@@ -26,6 +26,23 @@ void weight_check(const Weight *weight) {
     blame_pop(&blame);
 }
 
+int64_t weight_end(const Weight *weight) {
+    int64_t last = weight->offset;
+    for (int i = 0; i < weight->rank; i++) {
+        if (!weight->shape[i])
+            return 0;
+        last += (weight->shape[i] - 1) * weight->strides[i];
+    }
+    return (last + 1) * dtype_info[weight->dtype].bytes;
+}
+
+bool weights_overlap(const Weight *a, const Weight *b) {
+    int64_t a_end = weight_end(a), b_end = weight_end(b);
+    return a->storage == b->storage && a_end && b_end &&
+           a->offset * dtype_info[a->dtype].bytes < b_end &&
+           b->offset * dtype_info[b->dtype].bytes < a_end;
+}
+
 static void read_memory(const Storage *storage, void *destination) {
     memcpy(destination, storage->source, (size_t)storage->bytes);
 }

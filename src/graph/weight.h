@@ -31,6 +31,10 @@ typedef struct {
 
 /* Rejects a weight that reaches outside its storage. */
 void weight_check(const Weight *weight);
+/* The byte of its storage after its last, or 0 if it is empty. */
+int64_t weight_end(const Weight *weight);
+/* Whether their ranges of one storage meet. Views that interleave count, too. */
+bool weights_overlap(const Weight *a, const Weight *b);
 /* A parameter that views the tensor's data, which must outlive it. */
 Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor);
 /* The same weight in a row-major storage of its own, which reads the old one only when it is read

@@ -204,30 +204,11 @@ static void bind_outputs(Program *program) {
     }
 }
 
-/* The range of bytes that a weight lies in. */
-static void span_of(const Weight *weight, int64_t *first, int64_t *end) {
-    int64_t last = weight->offset, bytes = dtype_info[weight->dtype].bytes;
-    for (int i = 0; i < weight->rank; i++) {
-        if (!weight->shape[i]) {
-            *first = *end = 0;
-            return;
-        }
-        last += (weight->shape[i] - 1) * weight->strides[i];
-    }
-    *first = weight->offset * bytes;
-    *end = (last + 1) * bytes;
-}
-
 static void require_own_memory(const Program *program, const Weight *written) {
-    int64_t first, end, other_first, other_end;
-    span_of(written, &first, &end);
     FOR_EACH (source, program->sources) {
         const Node *node = (*source)->original;
-        if (node->op != OP_weight || node->at->weight == written ||
-            node->at->weight->storage != written->storage)
-            continue;
-        span_of(node->at->weight, &other_first, &other_end);
-        if (first < other_end && other_first < end)
+        if (node->op == OP_weight && node->at->weight != written &&
+            weights_overlap(written, node->at->weight))
             unsupported("the model writes to '%.300s', which shares memory with '%.300s'",
                         written->name, node->at->weight->name);
     }

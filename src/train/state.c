@@ -22,26 +22,10 @@ static bool is_same_view(const Weight *a, const Weight *b) {
     return same;
 }
 
-/* The byte after its last, or 0 if it is empty. */
-static int64_t end_of(const Weight *weight) {
-    int64_t last = weight->offset;
-    for (int i = 0; i < weight->rank; i++) {
-        if (!weight->shape[i])
-            return 0;
-        last += (weight->shape[i] - 1) * weight->strides[i];
-    }
-    return (last + 1) * dtype_info[weight->dtype].bytes;
-}
-
-static bool overlap(const Weight *a, const Weight *b) {
-    return a->offset * dtype_info[a->dtype].bytes < end_of(b) &&
-           b->offset * dtype_info[b->dtype].bytes < end_of(a);
-}
-
 static Tie *tie_of(Map *storages, const Weight *weight) {
     Tie **link = (Tie **)map_slot(storages, &weight->storage, sizeof(Storage *));
     while (*link && (*link)->first != weight &&
-           !(end_of(weight) && is_same_view((*link)->first, weight)))
+           !(weight_end(weight) && is_same_view((*link)->first, weight)))
         link = &(*link)->next;
     if (!*link) {
         *link = NEW(storages->arena, Tie);
@@ -53,7 +37,7 @@ static Tie *tie_of(Map *storages, const Weight *weight) {
 static void require_apart(Map *storages, const Tie *tie) {
     for (const Tie *other = map_find(storages, &tie->first->storage, sizeof(Storage *)); other;
          other = other->next)
-        if (other != tie && overlap(tie->first, other->first))
+        if (other != tie && weights_overlap(tie->first, other->first))
             unsupported("'%.200s' and '%.200s' are different views of the same memory, which "
                         "training cannot keep tied; "
                         "give each its own, or freeze both",
