@@ -118,6 +118,16 @@ void text_add_real(Text *text, double value) {
     text_add(text, "%s", digits);
 }
 
+bool word_is_among(const char *word, size_t length, const char *words, const char *separators) {
+    for (const char *at = words; *at; at += strspn(at, separators)) {
+        size_t own = strcspn(at, separators);
+        if (own == length && memcmp(at, word, length) == 0)
+            return true;
+        at += own;
+    }
+    return false;
+}
+
 bool name_matches(Arena *arena, const char *pattern, const char *name) {
     return fnmatch(pattern, name, 0) == 0 ||
            fnmatch(string_format(arena, "%s.*", pattern), name, 0) == 0;

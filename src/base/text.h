@@ -29,6 +29,8 @@ char *string_printable(Arena *arena, const char *string);
 bool string_equal(const char *a, const char *b);
 bool string_starts_with(const char *string, const char *prefix);
 bool string_ends_with(const char *string, const char *suffix);
+/* Whether the first `length` bytes of `word` are one of `words`, which `separators` divide. */
+bool word_is_among(const char *word, size_t length, const char *words, const char *separators);
 /* Whether a pattern, as fnmatch takes it, matches the dotted name or a module that holds it. */
 bool name_matches(Arena *arena, const char *pattern, const char *name);
 /* strtod, whatever the locale. */

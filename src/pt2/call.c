@@ -5,16 +5,9 @@
 
 static const Value none = {.kind = VALUE_NONE};
 
-static bool is_among(const char *name, const char *names) {
-    size_t length = strlen(name);
-    for (const char *at = names;; at++) {
-        size_t span = strcspn(at, "|");
-        if (span == length && memcmp(at, name, length) == 0)
-            return true;
-        at += span;
-        if (!*at)
-            return false;
-    }
+static bool has_name(const Call *call, int position, const char *names) {
+    const char *name = call->arguments[position].name;
+    return word_is_among(name, strlen(name), names, "|");
 }
 
 const Value *arg_at(Call *call, int position) {
@@ -26,7 +19,7 @@ const Value *arg_at(Call *call, int position) {
 
 const Value *arg(Call *call, const char *name) {
     for (int i = 0; i < call->argument_count; i++)
-        if (is_among(call->arguments[i].name, name))
+        if (has_name(call, i, name))
             return arg_at(call, i);
     return &none;
 }
@@ -37,7 +30,7 @@ bool arg_is_given(Call *call, const char *name) {
 
 void arg_ignore(Call *call, const char *names) {
     for (int i = 0; i < call->argument_count; i++)
-        call->arguments[i].was_read |= is_among(call->arguments[i].name, names);
+        call->arguments[i].was_read |= has_name(call, i, names);
 }
 
 static _Noreturn void wrong_kind(const Value *value, const char *wanted) {

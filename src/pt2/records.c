@@ -6,30 +6,20 @@
 
 enum { KIND_POSITIONAL = 1, KIND_KEYWORD = 2 };
 
-static bool is_among(const char *word, size_t length, const char *words) {
-    for (const char *at = words; *at; at += strspn(at, " ")) {
-        size_t own = strcspn(at, " ");
-        if (own == length && memcmp(at, word, length) == 0)
-            return true;
-        at += own;
-    }
-    return false;
-}
-
 bool record_calls(Json *node, const char *operators) {
     static const char prefix[] = "torch.ops.aten.";
     const char *target = json_text_at(node, "target");
     if (!string_starts_with(target, prefix))
         return false;
     target += strlen(prefix);
-    return is_among(target, strcspn(target, "."), operators);
+    return word_is_among(target, strcspn(target, "."), operators, " ");
 }
 
 static Json *find_input(Json *node, const char *names) {
     Json *inputs = json_field(node, "inputs");
     for (int i = 0; i < json_count(inputs); i++) {
         const char *name = json_text_at(json_item(inputs, i), "name");
-        if (is_among(name, strlen(name), names))
+        if (word_is_among(name, strlen(name), names, " "))
             return json_item(inputs, i);
     }
     return NULL;
