@@ -23,21 +23,17 @@ static Node *reduction_gradient(const Turn *turn) {
     return op_mul(won, op_div(g, op_reduce(OP_sum, won, axes)));
 }
 
-static Node *scan_of(Node *x, int axis, Combine combine) {
-    return op_make(OP_scan, ((Attributes){.scan = {axis, combine}}), x);
-}
-
 static Node *sums_from_end(Node *x, int axis) {
-    return op_flip(scan_of(op_flip(x, axis), axis, COMBINE_ADD), axis);
+    return op_flip(op_scan(op_flip(x, axis), axis, COMBINE_ADD), axis);
 }
 
 /* Nothing after a row's first zero has a slope, and that zero's own is found with 1 in its place.
  */
 static Node *running_product_gradient(Node *x, Node *y, Node *g, int axis) {
     Node *vanishes = compare_with(OP_eq, x, 0),
-         *zeros = scan_of(op_cast(vanishes, I32), axis, COMBINE_ADD);
+         *zeros = op_scan(op_cast(vanishes, I32), axis, COMBINE_ADD);
     Node *first = op_binary(OP_bit_and, vanishes, compare_with(OP_eq, zeros, 1));
-    Node *without = scan_of(op_where(first, op_like(x, 1), x), axis, COMBINE_MUL);
+    Node *without = op_scan(op_where(first, op_like(x, 1), x), axis, COMBINE_MUL);
     Node *before =
         only_where(compare_with(OP_eq, zeros, 0), op_div(sums_from_end(op_mul(g, y), axis), x));
     return op_where(first, sums_from_end(op_mul(g, without), axis), before);
@@ -48,7 +44,7 @@ static Node *running_extreme_gradient(Node *x, Node *y, Node *g, int axis) {
     Node *places[MAX_RANK];
     for (int i = 0; i < rank_of(x); i++)
         places[i] = op_position(x->graph, x->type.shape, i);
-    places[axis] = scan_of(only_where(op_binary(OP_eq, x, y), places[axis]), axis, COMBINE_MAX);
+    places[axis] = op_scan(only_where(op_binary(OP_eq, x, y), places[axis]), axis, COMBINE_MAX);
     return op_scatter(zeros_like(x), g, rank_of(x), places, false, COMBINE_ADD);
 }
 

@@ -144,6 +144,10 @@ Node *op_reduce(Op op, Node *x, Axes axes) {
     return shape_same(&node->type.shape, &x->type.shape) ? graph_shortcut(x, x, axes, axes) : node;
 }
 
+Node *op_scan(Node *x, int axis, Combine combine) {
+    return op_make(OP_scan, ((Attributes){.scan = {axis, combine}}), x);
+}
+
 Node *op_on_axis(Op op, Node *x, int axis) {
     return op_make(op, (Attributes){.axis = axis}, x);
 }

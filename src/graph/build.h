@@ -66,6 +66,7 @@ Node *op_scatter(Node *x, Node *updates, int count, Node *const *indices, bool w
 Node *op_take(Node *x, int axis, Node *index, bool wraps);
 
 Node *op_reduce(Op op, Node *x, Axes axes);
+Node *op_scan(Node *x, int axis, Combine combine);
 Node *op_drop_axes(Node *x, Axes axes);     /* which have extent 1 */
 Node *op_on_axis(Op op, Node *x, int axis); /* argmax, argmin, softmax, log_softmax */
 Node *op_matmul(Node *a, Node *b);          /* ranks of 2 or more; batch axes broadcast */

@@ -159,10 +159,6 @@ Node *sum_along(Node *x, Axes axes) {
     return op_drop_axes(op_reduce(dtype_of(x) == BOOL ? OP_max : OP_sum, x, axes), axes);
 }
 
-Node *running_along(Node *x, int axis, Combine combine) {
-    return op_make(OP_scan, ((Attributes){.scan = {axis, combine}}), x);
-}
-
 Node *positions_along(Node *x, int axis) {
     return op_along(op_iota(x->graph, extent_of(x, axis)), axis, rank_of(x));
 }
@@ -185,7 +181,7 @@ Node *padded_along(Node *x, int axis, Expr before, Expr after, double value) {
 /* What is not wanted goes to one more slot at the end. */
 Node *places_of_true(Node *mask, Expr count) {
     Node *spare = op_extent(mask->graph, count);
-    Node *slot = plus(running_along(op_cast(mask, I64), 0, COMBINE_ADD), -1);
+    Node *slot = plus(op_scan(op_cast(mask, I64), 0, COMBINE_ADD), -1);
     slot = op_where(mask, lesser_of(slot, spare), spare);
     Node *unset = filled(mask->graph, I64, SHAPE(expr_plus(count, 1)), -1);
     Node *places = op_scatter(unset, positions_along(mask, 0), 1, &slot, false, COMBINE_REPLACE);

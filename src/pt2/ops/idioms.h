@@ -50,7 +50,6 @@ Node *evenly_spaced(Node *start, Node *end, Expr count);
 Node *flattened(Node *x);
 /* Drops the axes. */
 Node *sum_along(Node *x, Axes axes);
-Node *running_along(Node *x, int axis, Combine combine);
 /* Each element's index along the axis, in a shape that broadcasts with x's. */
 Node *positions_along(Node *x, int axis);
 /* As torch.gather. */

@@ -166,7 +166,7 @@ static Node *multi_margin_loss(Call *call) {
 static Node *multilabel_margin_loss(Call *call) {
     Node *scores = operand_at(call, 0), *x = as_samples(scores);
     Node *target = as_samples(arg_as(call, "target", I64));
-    Node *is_listed = running_along(op_binary(OP_le, op_like(target, 0), target), 1, COMBINE_MIN);
+    Node *is_listed = op_scan(op_binary(OP_le, op_like(target, 0), target), 1, COMBINE_MIN);
     target = zero_unless(is_listed, target);
     Node *counts = op_unsqueeze(is_listed, 2);
     Node *names = both(counts, is_equal(op_unsqueeze(target, 2), positions_along(x, 1)));

@@ -101,7 +101,7 @@ static Node *take_along_dim(Call *call) {
 static Node *masked_scatter(Call *call) {
     Node *x = arg_self(call), *mask = truth_of(arg_tensor(call, "mask"));
     Shape shape = shape_broadcast(call->graph, &x->type.shape, &mask->type.shape);
-    Node *count = running_along(op_cast(flattened(op_broadcast(mask, shape)), I64), 0, COMBINE_ADD);
+    Node *count = op_scan(op_cast(flattened(op_broadcast(mask, shape)), I64), 0, COMBINE_ADD);
     Node *source = padded_along(flattened(arg_tensor(call, "source")), 0, fixed(1), fixed(0), 0);
     return op_where(mask, op_reshape(op_take(source, 0, count, false), shape), x);
 }
@@ -159,8 +159,7 @@ static Node *segment_reduce(Call *call) {
     bool has_offsets = arg_is_given(call, "offsets");
     Node *bounds = require_rank(arg_as(call, has_offsets ? "offsets" : "lengths", I64), axis + 1);
     if (!has_offsets)
-        bounds =
-            padded_along(running_along(bounds, axis, COMBINE_ADD), axis, fixed(1), fixed(0), 0);
+        bounds = padded_along(op_scan(bounds, axis, COMBINE_ADD), axis, fixed(1), fixed(0), 0);
     Node *positions = op_position(call->graph, shape_part(&x->type.shape, 0, axis + 1), axis);
     Places places = {.count = axis + 1};
     for (int i = 0; i <= axis; i++)
@@ -187,7 +186,7 @@ static Node *bag_of_each(Call *call, Node *indices, Node *offsets, Expr bags) {
     Expr count = extent_of(indices, 0);
     Node *starts = filled(graph, I64, SHAPE(expr_plus(count, 1)), 0);
     starts = op_scatter(starts, op_like(starts, 1), 1, &offsets, false, COMBINE_ADD);
-    Node *bag = plus(running_along(op_slice(starts, 0, fixed(0), count, 1), 0, COMBINE_ADD), -1);
+    Node *bag = plus(op_scan(op_slice(starts, 0, fixed(0), count, 1), 0, COMBINE_ADD), -1);
     if (!arg_is_given(call, "padding_idx"))
         return bag;
     Expr padding = arg_size(call, "padding_idx", fixed(0));

@@ -115,7 +115,7 @@ static Node *mode(Call *call) {
     Node *sorted = ascending(&rows), *position = positions_along(sorted, rows.axis);
     Node *previous = padded_along(sorted, rows.axis, fixed(1), fixed(-1), 0);
     Node *start = zero_unless(op_binary(OP_ne, sorted, previous), position);
-    Node *length = op_sub(position, running_along(start, rows.axis, COMBINE_MAX));
+    Node *length = op_sub(position, op_scan(start, rows.axis, COMBINE_MAX));
     return give_ranked(call, &rows, op_on_axis(OP_argmax, length, rows.axis));
 }
 
@@ -144,11 +144,11 @@ static Node *quantile(Call *call) {
 /* The index is the last place that equals the running extreme. */
 static Node *running_extreme(Call *call) {
     Rows rows = read_rows(call, 0);
-    Node *values = running_along(rows.x, rows.axis, (Combine)call->variant);
+    Node *values = op_scan(rows.x, rows.axis, (Combine)call->variant);
     Node *leads = either(is_equal(rows.x, values), is_nan(rows.x));
     Node *index = zero_unless(leads, positions_along(rows.x, rows.axis));
     give(call, scalar_as_given(call, values));
-    return scalar_as_given(call, running_along(index, rows.axis, COMBINE_MAX));
+    return scalar_as_given(call, op_scan(index, rows.axis, COMBINE_MAX));
 }
 
 static Node *search(Call *call) {

@@ -101,7 +101,7 @@ static Node *trapezoid(Call *call) {
         areas = op_mul(op_cast(areas, dtype), op_cast(with_previous(OP_sub, x, axis), dtype));
     }
     areas = times(op_cast(areas, working_dtype(call)), arg_real(call, "dx", 1) / 2);
-    return call->variant ? running_along(areas, axis, COMBINE_ADD) : sum_along(areas, axes);
+    return call->variant ? op_scan(areas, axis, COMBINE_ADD) : sum_along(areas, axes);
 }
 
 /* What lies outside the range goes to one more bin at the end. */
