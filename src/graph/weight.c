@@ -37,10 +37,8 @@ int64_t weight_end(const Weight *weight) {
 }
 
 bool weights_overlap(const Weight *a, const Weight *b) {
-    int64_t a_end = weight_end(a), b_end = weight_end(b);
-    return a->storage == b->storage && a_end && b_end &&
-           a->offset * dtype_info[a->dtype].bytes < b_end &&
-           b->offset * dtype_info[b->dtype].bytes < a_end;
+    return a->storage == b->storage && a->offset * dtype_info[a->dtype].bytes < weight_end(b) &&
+           b->offset * dtype_info[b->dtype].bytes < weight_end(a);
 }
 
 static void read_memory(const Storage *storage, void *destination) {
