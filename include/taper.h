@@ -189,6 +189,10 @@ TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor
 TAPER_API taper_status taper_trainer_accumulate(taper_trainer *trainer, const DLTensor *inputs,
                                                 int input_count, const DLTensor *labels,
                                                 double *loss);
+/* Only compiles for a batch of these shapes, as its first step would, and reads no data. So it
+ * tells whether the model can train on a smaller batch, such as an epoch's last. */
+TAPER_API taper_status taper_trainer_prepare(taper_trainer *trainer, const DLTensor *inputs,
+                                             int input_count, const DLTensor *labels);
 /* The steps that succeeded, those before a checkpoint that was resumed included. */
 TAPER_API int64_t taper_trainer_step_count(const taper_trainer *trainer);
 

@@ -248,6 +248,21 @@ FUNCTION(trainer_step) {
     return result;
 }
 
+FUNCTION(trainer_prepare) {
+    taper_trainer *trainer;
+    PyObject *list;
+    Tensors batch;
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, "O&O", to_trainer, &trainer, &list) ||
+        !tensors_borrow(list, &batch))
+        return NULL;
+    const DLTensor *labels = batch.count ? &batch.items[batch.count - 1] : NULL;
+    WITHOUT_GIL(status = taper_trainer_prepare(trainer, batch.items, batch.count - 1, labels));
+    PyObject *result = none_or_failure(status);
+    tensors_release(&batch);
+    return result;
+}
+
 FUNCTION(quantizer_calibrate) {
     taper_quantizer *quantizer;
     PyObject *list;
@@ -265,13 +280,17 @@ FUNCTION(quantizer_calibrate) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),       METHOD(model_inputs),        METHOD(model_outputs),
-    METHOD(options_create),   METHOD(options_set),         METHOD(program_create),
-    METHOD(program_notes),    METHOD(instance_create),     METHOD(instance_bind),
-    METHOD(instance_run),     METHOD(instance_reset),      METHOD(trainer_create),
-    METHOD(trainer_step),     METHOD(trainer_save),        METHOD(trainer_notes),
-    METHOD(quantizer_create), METHOD(quantizer_calibrate), METHOD(quantizer_train),
-    METHOD(quantizer_save),   METHOD(quantizer_notes),     {0},
+    METHOD(model_load),       METHOD(model_inputs),
+    METHOD(model_outputs),    METHOD(options_create),
+    METHOD(options_set),      METHOD(program_create),
+    METHOD(program_notes),    METHOD(instance_create),
+    METHOD(instance_bind),    METHOD(instance_run),
+    METHOD(instance_reset),   METHOD(trainer_create),
+    METHOD(trainer_step),     METHOD(trainer_prepare),
+    METHOD(trainer_save),     METHOD(trainer_notes),
+    METHOD(quantizer_create), METHOD(quantizer_calibrate),
+    METHOD(quantizer_train),  METHOD(quantizer_save),
+    METHOD(quantizer_notes),  {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

@@ -2,12 +2,14 @@
 parameters among its arguments. It guards their dtypes, strides and fixed sizes, and torch's modes.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from taper._errors import Error, UnsupportedError, note
 from taper._model import run_options
@@ -25,11 +27,27 @@ exporting = threading.RLock()
 class Variant:
     run: Runner
     frozen: list[torch.Tensor]  # held, so that no other tensor gets the id of one
-    stamps: list[tuple[int, int]]
+    stamps: list[tuple[int, int, int]]
 
 
-def stamps_of(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+# A fused optimizer leaves a tensor's version as it was, so its steps are counted here, by id.
+steps_taken: dict[int, int] = {}
+
+
+def count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups if steps_taken else ():
+        for parameter in group["params"]:
+            if id(parameter) in steps_taken and parameter.grad is not None:
+                steps_taken[id(parameter)] += 1
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_post_hook(count_step)
+
+
+def stamps_of(tensors: list[torch.Tensor]) -> list[tuple[int, int, int]]:
+    return [(x._version, x.data_ptr(), steps_taken.setdefault(id(x), 0)) for x in tensors]
 
 
 class Graph:
@@ -101,6 +119,8 @@ def compile_graph(
     """The options are those of `load`, and `freezing`."""
     options = dict(options or {})
     freezing = bool(options.pop("freezing", False))
+    if freezing:
+        watch_optimizers()
     run_options(options)  # so that a slip is an error, and no reason to run in eager
     try:
         refuse_call(module, examples)

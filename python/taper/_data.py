@@ -64,6 +64,15 @@ def unpack(batch: Any, names: Sequence[str]) -> Batch:
     return Batch(list(map(detached, inputs)), detached(labels[0]) if labels else None)
 
 
+def unused_names(batch: Any, names: Sequence[str]) -> list[str]:
+    """Of the arrays that a batch holds by name, those that `unpack` passes over."""
+    arrays = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if not isinstance(arrays, Mapping):
+        return []
+    used = [name if name in arrays else "x" for name in names]
+    return [key for key in arrays if key not in (*used, *LABEL_KEYS)]
+
+
 def is_table(data: object) -> bool:
     """Whether it is arrays with a row for each sample, and not an iterable of batches."""
     columns = data if isinstance(data, tuple) else (data,)

@@ -9,6 +9,7 @@ import torch
 
 from taper._arrays import as_tensor
 from taper._data import LABEL_KEYS, unpack
+from taper._errors import note
 
 
 def arguments_of(module: torch.nn.Module, batch: Any, labelled: bool) -> list[str] | int:
@@ -30,7 +31,16 @@ def arguments_of(module: torch.nn.Module, batch: Any, labelled: bool) -> list[st
         if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
     ]
     only_inputs = nested or (not labelled and len(inputs) == len(required))
+    if not (only_inputs or labelled) and 1 < len(inputs) <= len(parameters):
+        note("a batch's last array is taken for labels; give ((x1, x2),) if it is an input")
     return len(inputs) if only_inputs else max(len(inputs) - 1, 1)
+
+
+def has_frozen_norms(module: torch.nn.Module) -> bool:
+    """Its file might not tell it from a module that is all in eval mode, whose norms are trained."""
+    kind = torch.nn.modules.batchnorm._BatchNorm
+    modes = {layer.training for layer in module.modules() if isinstance(layer, kind)}
+    return module.training and modes == {False}
 
 
 @contextmanager

@@ -87,7 +87,7 @@ def quantize(
     plan = Plan(batches, epochs, steps, schedule, warmup) if trains else None
     job = Job(model, batches, trains)
     defaults = training_defaults(job, plan) if plan else {}
-    settings = make_options(defaults | options | {"seed": seed})
+    settings = make_options(defaults | job.defaults | options | {"seed": seed})
     quantizer = start(job.source, settings)
     if not (options.get("weights_only") or options.get("like_torchao")):
         usual = CALIBRATION_SAMPLES_FOR_TRAINING if trains else CALIBRATION_SAMPLES

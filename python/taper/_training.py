@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from taper import _native
 from taper._arrays import borrow, converted, dtype_name
-from taper._data import Batch, Data, require_counts, unpack
+from taper._data import Batch, Data, require_counts, unpack, unused_names
 from taper._errors import Error, note
 from taper._sources import QUANTIZING_OPTIONS, Path, Source, is_module, make_options, refuse_options
 
@@ -78,15 +78,20 @@ class Job:
     """A model with its data."""
 
     def __init__(self, model: Path | ExportedProgram | Module, data: Data, trains: bool) -> None:
+        self.defaults: dict[str, object] = {}  # for the trainer's options
         if is_module(model):
-            from taper._export import export
+            from taper._export import export, has_frozen_norms
 
+            if trains and has_frozen_norms(cast("Module", model)):
+                self.defaults["freeze_norms"] = True
             model = export(cast("Module", model), data.first, trains)
         self.source, self.data = Source(model), data
         self.first = self.unpack(data.first)
         if trains and self.first.labels is None:
             raise ValueError("training needs labels: give (x, y), or batches that are such pairs")
         self.notes: set[str] = set()
+        if unused := unused_names(data.first, [port.name for port in self.source.inputs]):
+            note(f"the model has no input for {unused}, which the data also holds")
 
     def unpack(self, batch: Any) -> Batch:
         return unpack(batch, [port.name for port in self.source.inputs])
@@ -104,14 +109,12 @@ class Job:
                 self.notes.add(text)
                 note(text)
 
-    def step(self, trainer: _native.TrainerHandle, batch: Batch, rate: float) -> float:
+    def tensors_of(self, batch: Batch) -> list[object]:
         if batch.labels is None:
             raise ValueError("a batch has no labels")
         real = "float" in dtype_name(batch.labels)
         labels = converted(batch.labels, self.source.outputs[0].dtype if real else "int64")
-        loss = _native.trainer_step(trainer, [*self.inputs_of(batch), borrow(labels)], rate)
-        self.tell(*_native.trainer_notes(trainer))
-        return loss
+        return [*self.inputs_of(batch), borrow(labels)]
 
     def steps(self, trainer: _native.TrainerHandle, plan: Plan, peak: float) -> Iterator[float]:
         """Trains, and yields each step's loss."""
@@ -120,13 +123,16 @@ class Job:
             batches, before = map(self.unpack, self.data), done
             for batch in batches:
                 try:
-                    loss = self.step(trainer, batch, plan.rate(peak, done))
+                    if batch.rows < self.first.rows:
+                        _native.trainer_prepare(trainer, self.tensors_of(batch))
                 except Error as error:
                     # As with one sample through a batch norm.
-                    if batch.rows >= self.first.rows or next(batches, None):
+                    if next(batches, None):
                         raise
                     self.tell(f"the last batch, of {batch.rows}, is left out: {error}")
                     break
+                loss = _native.trainer_step(trainer, self.tensors_of(batch), plan.rate(peak, done))
+                self.tell(*_native.trainer_notes(trainer))
                 done += 1
                 yield loss
                 if done == plan.steps:
@@ -183,6 +189,6 @@ def train(
     batches = Data(data, batch, shuffle, seed)
     plan = Plan(batches, epochs, steps, schedule, warmup)
     job = Job(model, batches, trains=True)
-    settings = make_options({"loss": job.usual_loss(), "seed": seed} | options)
+    settings = make_options({"loss": job.usual_loss(), "seed": seed} | job.defaults | options)
     trainer = _native.trainer_create(job.source.handle, settings)
     return job.train(trainer, plan, default_rate(lr, RATES, options), on_step, output)

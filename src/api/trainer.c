@@ -95,7 +95,7 @@ typedef struct {
     taper_trainer *trainer;
     const DLTensor *inputs, *labels;
     int input_count;
-    bool updates;
+    enum { PREPARES, ACCUMULATES, UPDATES } action;
     double learning_rate, *loss;
 } Training;
 
@@ -105,7 +105,7 @@ static void train(void *argument) {
     REQUIRE(trainer, "trainer");
     REQUIRE(given->labels, "labels");
     view_inputs(trainer->source, given->inputs, given->input_count, trainer->inputs);
-    if (!given->updates && !trainer->options.accumulates)
+    if (given->action == ACCUMULATES && !trainer->options.accumulates)
         reject("the trainer was created without the option 'accumulate'");
     Blame blame;
     blame_push(&blame, NULL, "the labels");
@@ -113,10 +113,12 @@ static void train(void *argument) {
     blame_pop(&blame);
     trainer_prepare(trainer->trainer, &batch);
     collect_notes(trainer); /* before the step, so that no failure follows an update */
-    double loss = given->updates
+    if (given->action == PREPARES)
+        return;
+    double loss = given->action == UPDATES
                       ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
                       : trainer_accumulate(trainer->trainer, &batch);
-    trainer->steps += given->updates;
+    trainer->steps += given->action == UPDATES;
     if (given->loss)
         *given->loss = loss;
 }
@@ -129,12 +131,17 @@ static taper_status train_on(Training given) {
 taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs, int input_count,
                                 const DLTensor *labels, double learning_rate, double *loss) {
     return train_on(
-        (Training){{0}, trainer, inputs, labels, input_count, true, learning_rate, loss});
+        (Training){{0}, trainer, inputs, labels, input_count, UPDATES, learning_rate, loss});
 }
 
 taper_status taper_trainer_accumulate(taper_trainer *trainer, const DLTensor *inputs,
                                       int input_count, const DLTensor *labels, double *loss) {
-    return train_on((Training){{0}, trainer, inputs, labels, input_count, false, 0, loss});
+    return train_on((Training){{0}, trainer, inputs, labels, input_count, ACCUMULATES, 0, loss});
+}
+
+taper_status taper_trainer_prepare(taper_trainer *trainer, const DLTensor *inputs, int input_count,
+                                   const DLTensor *labels) {
+    return train_on((Training){{0}, trainer, inputs, labels, input_count, PREPARES, 0, NULL});
 }
 
 int64_t taper_trainer_step_count(const taper_trainer *trainer) {

@@ -9,6 +9,7 @@ enum {
     MAX_JSON_DEPTH = 200,        /* a subgraph lies eight levels below its parent */
     MAX_PARSED_VALUES = 1 << 25, /* in one piece of JSON or one pickle */
     MAX_PARSED_BYTES = 1 << 30,  /* that a compressed one may unpack to */
+    MAX_NAME_BYTES = 4096,       /* of an input, an output or a weight */
     MAX_NODES = 1 << 21,
     MAX_COMPRESSION = 1032, /* deflate's best, so a member that claims more is lying */
 };

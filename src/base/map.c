@@ -1,6 +1,7 @@
 #include "base/map.h"
 
 #include <string.h>
+#include <sys/random.h>
 
 struct MapEntry {
     MapEntry *next;
@@ -15,7 +16,8 @@ uint64_t hash_mix(uint64_t hash, uint64_t word) {
     return hash ^ hash >> 29;
 }
 
-uint64_t hash_bytes(const void *bytes, size_t count) {
+static inline uint64_t hash_words(uint64_t (*mix)(uint64_t, uint64_t), const void *bytes,
+                                  size_t count) {
     uint64_t hash = count;
     for (size_t at = 0; at < count; at += 8) {
         uint64_t word = 0;
@@ -23,9 +25,31 @@ uint64_t hash_bytes(const void *bytes, size_t count) {
             memcpy(&word, (const char *)bytes + at, 8);
         else
             memcpy(&word, (const char *)bytes + at, count - at);
-        hash = hash_mix(hash, word);
+        hash = mix(hash, word);
     }
-    return hash_mix(hash, 0);
+    return hash;
+}
+
+uint64_t hash_bytes(const void *bytes, size_t count) {
+    return hash_mix(hash_words(hash_mix, bytes, count), 0);
+}
+
+/* A file chooses many keys, and could make them all collide under a hash that it knows. */
+static uint64_t secrets[2] = {0x2d358dccaa6c78a5U, 0x8bb84b93962eacc9U};
+
+__attribute__((constructor)) static void draw_secrets(void) {
+    if (getrandom(secrets, sizeof secrets, GRND_NONBLOCK) < 0)
+        secrets[0] ^= (uintptr_t)secrets; /* which varies from run to run */
+}
+
+static uint64_t fold(uint64_t a, uint64_t b) {
+    __extension__ unsigned __int128 product =
+        (unsigned __int128)(a ^ secrets[0]) * (b ^ secrets[1]);
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+static uint64_t hash_key(const void *key, size_t count) {
+    return fold(hash_words(fold, key, count), count);
 }
 
 Map map_start(Arena *arena) {
@@ -59,7 +83,7 @@ static void grow(Map *map) {
 }
 
 void **map_slot(Map *map, const void *key, size_t key_bytes) {
-    uint64_t hash = hash_bytes(key, key_bytes);
+    uint64_t hash = hash_key(key, key_bytes);
     MapEntry *entry = find_entry(map, hash, key, key_bytes);
     if (!entry) {
         if (map->count >= map->capacity)
@@ -75,7 +99,7 @@ void **map_slot(Map *map, const void *key, size_t key_bytes) {
 }
 
 void *map_find(const Map *map, const void *key, size_t key_bytes) {
-    MapEntry *entry = find_entry(map, hash_bytes(key, key_bytes), key, key_bytes);
+    MapEntry *entry = find_entry(map, hash_key(key, key_bytes), key, key_bytes);
     return entry ? entry->value : NULL;
 }
 

@@ -48,6 +48,7 @@ struct GpuInstance {
 };
 
 GpuInstance *gpu_instance_create(Arena *arena, const Program *program) {
+    drivers_require_own_process();
     const Plan *plan = program->build->plan;
     const Driver *driver = program->build->options.device->driver;
     GpuInstance *instance = NEW(arena, GpuInstance);

@@ -3,6 +3,16 @@
 #include "base/integer.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+void drivers_require_own_process(void) {
+    static _Atomic pid_t user;
+    pid_t first = 0, own = getpid();
+    if (!atomic_compare_exchange_strong(&user, &first, own) && first != own)
+        fail_with(ERROR_DEVICE, "a GPU's driver does not survive fork; start the process afresh, "
+                                "or fork before the first use of a GPU");
+}
 
 DeviceBlock *device_allocate(const Driver *driver, Arena *arena, int64_t bytes,
                              const char *purpose) {

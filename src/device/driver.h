@@ -111,6 +111,9 @@ Bytes gpu_compile(Arena *arena, const Device *device, const char *source);
 /* Which compiler that uses. Fails if there is none. */
 const char *gpu_compiler_name(Arena *arena, const Device *device);
 
+/* Fails in a child that was forked after the first call, where a driver would hang. */
+void drivers_require_own_process(void);
+
 /* Fails, naming the purpose and what is left, if there is too little memory. */
 DeviceBlock *device_allocate(const Driver *driver, Arena *arena, int64_t bytes,
                              const char *purpose);

@@ -16,6 +16,7 @@ typedef struct {
 
 static void ask_drivers(void *argument) {
     Search *search = argument;
+    drivers_require_own_process();
     search->drivers = find_drivers[search->row->gpu->dialect](search->arena);
 }
 

@@ -47,7 +47,7 @@ static void read_memory(const Storage *storage, void *destination) {
 
 Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor) {
     Storage *storage = NEW(arena, Storage);
-    *storage = (Storage){tensor_bytes(tensor), read_memory, tensor->data};
+    *storage = (Storage){tensor_bytes(tensor), read_memory, tensor->data, NULL};
     Weight *weight = NEW(arena, Weight);
     *weight = (Weight){.name = string_copy(arena, name),
                        .dtype = tensor->dtype,
@@ -71,6 +71,20 @@ static int first_dense_axis(const Weight *weight, int64_t *run) {
     return axis;
 }
 
+/* The bytes from the weight's first to its last. */
+static const char *read_span(Arena *arena, const Weight *weight) {
+    const Storage *storage = weight->storage;
+    int64_t first = weight->offset * dtype_info[weight->dtype].bytes;
+    int64_t bytes = storage->read_part ? weight_end(weight) - first : storage->bytes;
+    char *span = arena_alloc(arena, (size_t)bytes, 1);
+    if (storage->read_part) {
+        storage->read_part(storage, first, bytes, span);
+        return span;
+    }
+    storage->read(storage, span);
+    return span + first;
+}
+
 void weight_read_into(Arena *arena, const Weight *weight, void *destination) {
     int64_t width = dtype_info[weight->dtype].bytes, count = 1, run;
     for (int axis = 0; axis < weight->rank; axis++)
@@ -83,9 +97,8 @@ void weight_read_into(Arena *arena, const Weight *weight, void *destination) {
         return;
     }
     Arena *scratch = arena_create(arena);
-    char *stored = arena_alloc(scratch, (size_t)weight->storage->bytes, 1);
-    weight->storage->read(weight->storage, stored);
-    int64_t index[MAX_RANK] = {0}, at = weight->offset;
+    const char *stored = read_span(scratch, weight);
+    int64_t index[MAX_RANK] = {0}, at = 0;
     for (int64_t i = 0; i < count; i += run) {
         memcpy((char *)destination + i * width, stored + at * width, (size_t)(run * width));
         for (int axis = outer_axes - 1; axis >= 0; axis--) {
@@ -124,7 +137,7 @@ Weight *weight_made_dense(Arena *arena, const Weight *weight) {
         count = checked_mul(count, weight->shape[axis]);
     }
     Dense *dense = arena_copy(arena, &(Dense){arena, *weight}, 1, sizeof *dense);
-    Storage storage = {count * dtype_info[weight->dtype].bytes, read_dense, dense};
+    Storage storage = {count * dtype_info[weight->dtype].bytes, read_dense, dense, NULL};
     result->storage = arena_copy(arena, &storage, 1, sizeof storage);
     result->offset = 0;
     return result;

@@ -10,6 +10,10 @@ typedef struct Storage {
     /* Fills `destination` with all the bytes, or fails. Any thread may call it at any time. */
     void (*read)(const struct Storage *storage, void *destination);
     void *source;
+    /* The same for some of the bytes, so that many weights in one storage cost no more than in
+     * their own. NULL where reading all is cheap. */
+    void (*read_part)(const struct Storage *storage, int64_t offset, int64_t bytes,
+                      void *destination);
 } Storage;
 
 typedef enum { WEIGHT_PARAMETER, WEIGHT_BUFFER, WEIGHT_CONSTANT } WeightRole;

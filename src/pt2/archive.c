@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <zip.h>
@@ -18,7 +19,7 @@ struct Archive {
     Arena *arena;
     const char *path, *folder;
     zip_t *zip;
-    int64_t bytes;
+    int64_t bytes, file_bytes; /* its own, and those of the outermost */
     pthread_mutex_t *lock; /* libzip serves one thread at a time; inner archives share the lock */
     Map storages;
 };
@@ -29,6 +30,9 @@ typedef struct {
     int64_t bytes;
     bool is_stored;
     const char *name, *weight;
+    /* For reading parts of it; the lock guards them. */
+    bool is_checked;
+    char *unpacked;
 } Member;
 
 static void close_zip(void *zip) {
@@ -64,6 +68,7 @@ Archive *archive_open(Arena *arena, const char *path, const char **problem) {
                          .path = string_copy(arena, path),
                          .bytes = stat(path, &status) == 0 ? status.st_size : 0,
                          .lock = NEW(arena, pthread_mutex_t)};
+    archive->file_bytes = archive->bytes;
     pthread_mutex_init(archive->lock, NULL);
     arena_defer(arena, destroy_lock, archive->lock);
     zip_error_t error;
@@ -121,7 +126,8 @@ static Member *find_member(Archive *archive, const char *name) {
     if (index < 0 || zip_stat_index(archive->zip, (zip_uint64_t)index, 0, &status) != 0)
         damaged("it has no member '%.200s'", name);
     bool is_stored = status.comp_method == ZIP_CM_STORE;
-    if (status.size / (is_stored ? 1 : MAX_COMPRESSION) > (zip_uint64_t)archive->bytes)
+    if (status.size / MAX_COMPRESSION > (zip_uint64_t)archive->file_bytes ||
+        (is_stored && status.size > (zip_uint64_t)archive->bytes))
         damaged("member '%.200s' claims more bytes than the file can hold", name);
     Member *member = NEW(archive->arena, Member);
     *member = (Member){.archive = archive,
@@ -132,37 +138,76 @@ static Member *find_member(Archive *archive, const char *name) {
     return member;
 }
 
-static void read_member(const Member *member, void *destination) {
+static ZipCause cause_in(zip_file_t *file) {
+    bool has_cause = zip_error_code_zip(zip_file_get_error(file)) != ZIP_ER_OK;
+    return has_cause ? zip_cause(zip_file_get_error(file))
+                     : (ZipCause){errno == ENOMEM, "wrong size"};
+}
+
+/* These take the member just opened, and are called under the lock, so they must not fail. */
+typedef struct {
+    int64_t offset, bytes;
+    char *destination;
+} Part;
+typedef bool Reader(Member *member, zip_file_t *file, Part part);
+
+/* libzip compares the checksum once a read has met the end. */
+static bool read_whole(Member *member, zip_file_t *file, Part part) {
+    char beyond;
+    return zip_fread(file, part.destination, (zip_uint64_t)member->bytes) == member->bytes &&
+           zip_fread(file, &beyond, 1) == 0;
+}
+
+static bool check_whole(Member *member, zip_file_t *file, Part unused) {
+    (void)unused;
+    char chunk[1 << 15];
+    int64_t left = member->bytes, count = 0;
+    while (!member->is_checked && (count = zip_fread(file, chunk, sizeof chunk)) > 0)
+        left -= count;
+    return member->is_checked |= !left && !count;
+}
+
+static bool read_stored(Member *member, zip_file_t *file, Part part) {
+    (void)member;
+    return zip_fseek(file, part.offset, SEEK_SET) == 0 &&
+           zip_fread(file, part.destination, (zip_uint64_t)part.bytes) == part.bytes;
+}
+
+/* Compressed data cannot be read from the middle, so it is unpacked once and kept. */
+static bool read_unpacked(Member *member, zip_file_t *file, Part part) {
+    if (!member->unpacked && !(member->unpacked = malloc((size_t)member->bytes)))
+        return false;
+    member->is_checked =
+        member->is_checked || read_whole(member, file, (Part){.destination = member->unpacked});
+    if (member->is_checked)
+        memcpy(part.destination, member->unpacked + part.offset, (size_t)part.bytes);
+    return member->is_checked;
+}
+
+static void read_member(Member *member, Reader *read, Part part) {
     Archive *archive = member->archive;
     ZipCause cause = {0};
-    char beyond;
     pthread_mutex_lock(archive->lock);
     errno = 0;
     zip_file_t *file = zip_fopen_index(archive->zip, member->index, 0);
-    if (file) {
-        /* libzip compares the checksum once a read has met the end. */
-        if (zip_fread(file, destination, (zip_uint64_t)member->bytes) != member->bytes ||
-            zip_fread(file, &beyond, 1) != 0) {
-            bool has_cause = zip_error_code_zip(zip_file_get_error(file)) != ZIP_ER_OK;
-            cause =
-                has_cause ? zip_cause(zip_file_get_error(file)) : (ZipCause){.text = "wrong size"};
-        }
-        zip_fclose(file);
-    } else {
+    if (!file)
         cause = zip_cause(zip_get_error(archive->zip));
-    }
+    else if (!read(member, file, part))
+        cause = cause_in(file);
+    if (file)
+        zip_fclose(file);
     pthread_mutex_unlock(archive->lock);
     if (cause.text[0])
         damaged("member '%.200s' cannot be read (%s)", member->name, zip_cause_text(&cause));
 }
 
 Bytes archive_read(Arena *arena, Archive *archive, const char *name) {
-    const Member *member = find_member(archive, name);
-    if (member->bytes > MAX_PARSED_BYTES && member->bytes / MOST_GROWTH > archive->bytes)
+    Member *member = find_member(archive, name);
+    if (member->bytes > MAX_PARSED_BYTES && member->bytes / MOST_GROWTH > archive->file_bytes)
         unsupported("member '%.200s' unpacks to %" PRId64 " bytes, and the limit is %d", name,
                     member->bytes, MAX_PARSED_BYTES);
     Bytes bytes = {arena_alloc(arena, (size_t)member->bytes + 1, 1), (size_t)member->bytes};
-    read_member(member, bytes.data);
+    read_member(member, read_whole, (Part){.destination = bytes.data});
     return bytes;
 }
 
@@ -182,14 +227,29 @@ Json *archive_read_json(Arena *arena, Archive *archive, const char *name) {
     return json;
 }
 
-static void read_storage(const Storage *storage, void *destination) {
-    const Member *member = storage->source;
+static void read_weight(Member *member, Reader *read, Part part) {
     Blame file, weight;
     blame_push(&file, NULL, member->archive->path);
     blame_push(&weight, "weight", member->weight);
-    read_member(member, destination);
+    read_member(member, read, part);
     blame_pop(&weight);
     blame_pop(&file);
+}
+
+static void read_storage(const Storage *storage, void *destination) {
+    read_weight(storage->source, read_whole, (Part){.destination = destination});
+}
+
+static void read_part(const Storage *storage, int64_t offset, int64_t bytes, void *destination) {
+    Member *member = storage->source;
+    if (member->is_stored)
+        read_weight(member, check_whole, (Part){0});
+    read_weight(member, member->is_stored ? read_stored : read_unpacked,
+                (Part){offset, bytes, destination});
+}
+
+static void free_unpacked(void *member) {
+    free(((Member *)member)->unpacked);
 }
 
 const Storage *archive_storage(Archive *archive, const char *name, const char *weight) {
@@ -198,7 +258,8 @@ const Storage *archive_storage(Archive *archive, const char *name, const char *w
         Member *member = find_member(archive, name);
         member->weight = weight;
         storage = NEW(archive->arena, Storage);
-        *storage = (Storage){member->bytes, read_storage, member};
+        *storage = (Storage){member->bytes, read_storage, member, read_part};
+        arena_defer(archive->arena, free_unpacked, member);
         map_put(&archive->storages, name, storage);
     }
     return storage;
@@ -245,8 +306,11 @@ Archive *archive_open_member(Archive *outer, const char *name) {
     Inner *inner = NEW(arena, Inner);
     inner->member = find_member(outer, name);
     Archive *archive = NEW(arena, Archive);
-    *archive = (Archive){
-        .arena = arena, .path = outer->path, .bytes = inner->member->bytes, .lock = outer->lock};
+    *archive = (Archive){.arena = arena,
+                         .path = outer->path,
+                         .bytes = inner->member->bytes,
+                         .file_bytes = outer->file_bytes,
+                         .lock = outer->lock};
     Bytes inflated = inner->member->is_stored ? (Bytes){0} : archive_read(arena, outer, name);
     zip_error_t error;
     zip_error_init(&error);

@@ -107,6 +107,10 @@ static void list_updates(Export *export, Items *results) {
     }
 }
 
+static _Noreturn void refuse_outputs(void) {
+    unsupported("the model has a kind of output that torch.export does not write");
+}
+
 /* A number that the source returns is a tensor in the graph, and here is a number again unless it
  * depends on data. */
 static void list_outputs(Export *export) {
@@ -122,7 +126,8 @@ static void list_outputs(Export *export) {
         const char *tag;
         json_union(slot.literal, &tag);
         if (string_equal(tag, "as_tensor") || string_starts_with(tag, "as_sym_")) {
-            ensure(next < graph->outputs.count);
+            if (next >= graph->outputs.count)
+                refuse_outputs();
             Node *node = graph->outputs.items[next++].node;
             slot.item = node->op == OP_extent && string_equal(tag, "as_sym_int")
                             ? listing_size(listing, node->at->extent)
@@ -135,7 +140,8 @@ static void list_outputs(Export *export) {
         }
         PUSH(export->arena, export->outputs, slot);
     }
-    ensure(next == graph->outputs.count);
+    if (next != graph->outputs.count)
+        refuse_outputs();
 }
 
 static void add_slot(Arena *arena, Json *ports, Json *specs, const Slot *slot) {

@@ -94,6 +94,9 @@ Node *convolution_with_bias(Call *call);
 Node *dropout_mask_of_quotient(Call *call);
 
 /* names.c */
+void require_short_name(const char *name);
+/* A copy of `wanted`, with a number after it if it is in `taken`, to which it is added. */
+const char *unique_port_name(Arena *arena, Map *taken, const char *wanted);
 /* What a user calls each leaf of the inputs or outputs; NULL where the file does not say. */
 const char **names_of_inputs(Arena *arena, Json *signature, int count);
 const char **names_of_outputs(Arena *arena, Json *signature, int count);

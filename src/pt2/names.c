@@ -8,6 +8,26 @@ typedef struct {
     LIST(const char *) leaves;
 } Names;
 
+void require_short_name(const char *name) {
+    if (strnlen(name, MAX_NAME_BYTES + 1) > MAX_NAME_BYTES)
+        unsupported("the name '%.100s...' is longer than %d bytes, which is the limit", name,
+                    MAX_NAME_BYTES);
+}
+
+/* Each name keeps the last number that was tried after it. */
+const char *unique_port_name(Arena *arena, Map *taken, const char *wanted) {
+    require_short_name(wanted);
+    int *last = map_get(taken, wanted), none = 0;
+    last = last ? last : &none;
+    const char *name = wanted;
+    while (!name[0] || map_get(taken, name))
+        name = string_format(taken->arena, "%s_%d", wanted, 1 + ++*last);
+    map_put(taken, name, NEW(taken->arena, int));
+    if (last == &none && none)
+        map_put(taken, wanted, arena_copy(taken->arena, &none, 1, sizeof none));
+    return string_copy(arena, name);
+}
+
 static Json *parse(Arena *arena, Json *text) {
     return text && json_is_text(text)
                ? json_try_parse(arena, json_text(text), strlen(json_text(text)))
@@ -25,6 +45,7 @@ static Json *keys_of(Arena *arena, Json *tree) {
 
 /* `path` is NULL until a key has been met. */
 static void add_leaves(Names *names, Json *tree, const char *path) {
+    require_short_name(path ? path : "");
     if (!json_find(tree, "type")) {
         PUSH(names->arena, names->leaves, path);
         return;

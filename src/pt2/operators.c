@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_NAME_BYTES = 200 };
+enum { OPERATOR_NAME_BYTES = 200 };
 
 static const Operator *const families[] = {
 #define X(family) family##_operators,
@@ -29,7 +29,7 @@ void operators_index(Importer *importer) {
 
 static const Operator *find_row(Importer *importer, const char *prefix, const char *base,
                                 int base_length, const char *overload) {
-    char key[2 * MAX_NAME_BYTES];
+    char key[2 * OPERATOR_NAME_BYTES];
     int length = snprintf(key, sizeof key, "%s%.*s%s", prefix, base_length, base, overload);
     const Operator *row = map_get(&importer->operators, key);
     return row ? row : map_find(&importer->operators, key, (size_t)length - strlen(overload));
@@ -37,7 +37,7 @@ static const Operator *find_row(Importer *importer, const char *prefix, const ch
 
 const Operator *operators_find(Importer *importer, const char *name, bool *in_place) {
     *in_place = false;
-    if (strlen(name) > MAX_NAME_BYTES || !strchr(name, '.'))
+    if (strlen(name) > OPERATOR_NAME_BYTES || !strchr(name, '.'))
         return NULL;
     if (!string_starts_with(name, "aten."))
         return map_get(&importer->operators, name);

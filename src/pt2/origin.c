@@ -17,6 +17,10 @@ void origin_attach(Arena *arena, const Layout *layout, Model *model) {
         const char *name = *member + strlen(layout->extras);
         if (string_equal(name, FACTS_FILE))
             model->facts = facts_parse(arena, archive_read(arena, archive, *member), model->graph);
+        else if (strstr(string_format(arena, "/%s/", name), "/../") || strstr(name, "..\\"))
+            graph_note(model->graph,
+                       "the extra file '%.200s' would unpack outside its folder, and is left out",
+                       name);
         else
             PUSH(arena, origin->extras, (ExtraFile){name, archive_storage(archive, *member, NULL)});
     }

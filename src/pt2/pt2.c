@@ -58,15 +58,6 @@ static void bind_weight(Program *program, Json *spec, const char *key, WeightRol
     bind_source(program, json_text_at(json_field(spec, "arg"), "name"), *slot);
 }
 
-/* A copy of `wanted` that is not yet in `taken`. */
-static const char *unique_name(Arena *arena, Map *taken, const char *wanted) {
-    char *name = string_copy(arena, wanted);
-    for (int i = 2; !name[0] || map_get(taken, name); i++)
-        name = string_format(arena, "%s_%d", wanted, i);
-    map_put(taken, name, name);
-    return name;
-}
-
 /* The graph's name for a user's input, or NULL if that is no tensor. */
 static const char *tensor_name(Json *spec) {
     Json *tensor = json_find(json_find(json_find(spec, "user_input"), "arg"), "as_tensor");
@@ -132,7 +123,7 @@ static void bind_inputs(Program *program, Json *root) {
     for (int i = 0; i < users.count; i++) {
         const char *inner_name = tensor_name(users.items[i]), *kind;
         const char *wanted = names[i] ? names[i] : inner_name ? inner_name : "input";
-        const char *name = unique_name(importer->arena, &taken, wanted);
+        const char *name = unique_port_name(importer->arena, &taken, wanted);
         Json *spec = json_union(users.items[i], &kind);
         if (!inner_name) {
             bind_user_literal(program, json_field(spec, json_find(spec, "arg") ? "arg" : "value"),
@@ -198,7 +189,7 @@ static void bind_outputs(Program *program) {
         const char *name =
             names[i] ? names[i] : string_format(importer->scratch, "out%d", graph->outputs.count);
         if (node)
-            graph_add_output(graph, unique_name(importer->arena, &taken, name), node);
+            graph_add_output(graph, unique_port_name(importer->arena, &taken, name), node);
         else if (values[i].kind != VALUE_NONE)
             graph_note(graph, "result %d is neither a tensor nor a number, and is left out", i);
     }

@@ -1,5 +1,6 @@
 #include "pt2/state.h"
 
+#include "pt2/importer.h"
 #include "pt2/pickle.h"
 
 #include <string.h>
@@ -15,6 +16,8 @@ typedef struct {
 static void add_weight(State *state, const StoredTensor *tensor, Archive *archive,
                        const char *folder) {
     const Geometry *geometry = &tensor->geometry;
+    require_short_name(tensor->name);
+    require_short_name(tensor->storage);
     Weight *weight = NEW(state->arena, Weight);
     *weight = (Weight){.name = string_copy(state->arena, tensor->name),
                        .role = tensor->is_parameter ? WEIGHT_PARAMETER : state->role,
@@ -67,8 +70,13 @@ static void add_pickled(State *state, const char *member) {
     archive_require_little_endian(inner);
     Bytes pickle = archive_read(state->scratch, inner, "data.pkl");
     StoredTensors tensors = pickle_read(state->scratch, pickle);
-    FOR_EACH (tensor, tensors)
+    Map seen = map_start(state->scratch);
+    FOR_EACH (tensor, tensors) {
+        if (map_get(&seen, tensor->name))
+            damaged("its pickle has the weight '%.200s' twice", tensor->name);
         add_weight(state, tensor, inner, "data/");
+        map_put(&seen, tensor->name, tensor);
+    }
 }
 
 static void add_table(State *state, const char *member, WeightRole role) {

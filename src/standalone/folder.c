@@ -5,6 +5,7 @@
 #include "compile/cache_folder.h"
 #include "compile/manifest.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
 #include <stdio.h>
@@ -97,13 +98,38 @@ static bool is_among(const char *file, const char *const *files, int count) {
     return false;
 }
 
+static _Noreturn void refuse_to_replace(const Writer *writer, const char *file) {
+    reject("%s exists, and 'taper compile' did not write it; move it or choose another folder",
+           final_path(writer, file));
+}
+
+static void close_listing(void *listing) {
+    closedir(listing);
+}
+
+/* src/ is replaced whole. Its folders differ from one target to the next, but its files do not. */
+static void require_no_stray_source(const Writer *writer) {
+    Arena *scratch = arena_create(writer->arena);
+    DIR *listing = opendir(final_path(writer, "src"));
+    if (listing)
+        arena_defer(scratch, close_listing, listing);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        const char *file = string_format(scratch, "src/%s", entry->d_name);
+        if (!exists(string_format(scratch, "%s/%s", writer->work, file)) &&
+            !string_ends_with(file, ".o") && !string_ends_with(file, ".weights") &&
+            entry->d_name[0] != '.' &&
+            !exists(final_path(writer, string_format(scratch, "%s/prelude.h", file))))
+            refuse_to_replace(writer, file);
+    }
+    arena_free(scratch);
+}
+
 void writer_check_room(const Writer *writer) {
     FileNames earlier = earlier_files(writer);
     FOR_EACH (file, writer->result.files)
         if (exists(final_path(writer, *file)) && !is_among(*file, earlier.items, earlier.count))
-            reject("%s exists, and 'taper compile' did not write it; move it or choose another "
-                   "folder",
-                   final_path(writer, *file));
+            refuse_to_replace(writer, *file);
+    require_no_stray_source(writer);
 }
 
 /* What is replaced goes into the work folder, and away with it. */

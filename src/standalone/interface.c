@@ -86,6 +86,13 @@ static const char *places_of_ports(const Writer *writer) {
             text_add(&text, " to %" PRId64, symbol->high);
         text_add(&text, ", and %" PRId64 " in the example. */\n", symbol->hint);
     }
+    FOR_EACH (guard, graph->guards) {
+        if (guard_is_limit(guard))
+            continue;
+        text_add(&text, "/* The sizes must satisfy ");
+        expr_print(&text, guard->value);
+        text_add(&text, " %s 0. */\n", guard->exact ? "==" : ">=");
+    }
     return text.chars;
 }
 

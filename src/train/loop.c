@@ -83,7 +83,7 @@ static void try_short_batch(Loop *loop) {
     int64_t whole_steps = sampling->per_epoch / sampling->batch / options->accumulate;
     if (!rows || (options->steps && options->steps <= whole_steps))
         return;
-    Error error = {ERROR_INVALID, "another rank's shard of it is too small for the model"};
+    Error error;
     bool failed = !accepts(prepare_short_batch, loop, &error);
     if (failed && rows == sampling->per_epoch)
         fail_again(&error);
@@ -94,7 +94,9 @@ static void try_short_batch(Loop *loop) {
          string_format(loop->arena,
                        "each epoch leaves out its last batch, of %" PRId64
                        " sample%s, which cannot be trained: %s",
-                       rows, rows == 1 ? "" : "s", error.message));
+                       rows, rows == 1 ? "" : "s",
+                       failed ? error.message
+                              : "another rank's shard of it is too small for the model"));
 }
 
 static void plan_steps(Loop *loop) {

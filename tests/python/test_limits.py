@@ -1,5 +1,6 @@
 """Past a limit comes a clear refusal, within a small address space; and wild values stay in bounds."""
 
+import io
 import resource
 import subprocess
 import zipfile
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from archives import PROGRAM, Archive
-from helpers import TAPER, export, save_inputs, taper
+from helpers import ROOT, TAPER, export, save_inputs, taper
 
 
 def refusal(*arguments, megabytes=256):
@@ -65,6 +66,36 @@ def test_a_small_file_that_unpacks_to_a_huge_one(tmp_path):
         file.writestr("model/padding", np.random.default_rng(0).bytes(3 << 20))
         file.getinfo(f"model/{PROGRAM}").file_size = 2 << 30
     assert "unpacks to 2147483648 bytes, and the limit is" in refusal("inspect", path)
+
+
+def test_nor_can_two_layers_of_zip_unpack_further(tmp_path):
+    def zipped(members):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
+            for name, data in members.items():
+                file.writestr(name, data)
+        return buffer.getvalue()
+
+    archive = Archive(ROOT / "tests/fixtures/torch-2.8.pt2")
+    archive.members["data/weights/model.pt"] = zipped({"model/data.pkl": bytes(64 << 20)})
+    path = archive.save(tmp_path / "nested.pt2", zipfile.ZIP_DEFLATED)
+    assert "claims more bytes than the file can hold" in refusal("inspect", path)
+
+
+def test_names(linear, tmp_path):
+    archive = Archive(linear)
+    archive.weights["w" * 5000] = archive.weights["weight"]
+    assert "longer than 4096 bytes" in refusal("inspect", archive.save(tmp_path / "long.pt2"))
+
+
+def test_extras_and_facts_that_would_do_harm(linear, tmp_path):
+    archive, out = Archive(linear), tmp_path / "out.pt2"
+    archive.members |= {"extra/../../outside": b"", "extra/kept..txt": b""}
+    result = taper("quantize", archive.save(tmp_path / "a.pt2"), "--weights-only", "-o", out)
+    assert "outside its folder" in result.stderr
+    assert [name for name in Archive(out).members if ".." in name] == ["extra/kept..txt"]
+    pictures = {"width": 1, "height": 1, "mean": [0], "std": [0]}
+    archive.members["extra/taper.json"] = {"version": 1, "pictures": pictures}
+    assert "std above zero" in refusal("inspect", archive.save(tmp_path / "a.pt2"))
 
 
 def test_rank(tmp_path):

@@ -9,7 +9,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from helpers import export, taper, taper_json
+from archives import Archive
+from helpers import assert_all_close, export, run_eager, run_model, save_inputs, taper, taper_json
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +129,18 @@ def test_the_whole_job_among_spaces_accents_and_stray_files(tmp_path):
     score = job(odd, ["é a", "é b"], [".JPG", ".jpeg"], "é b\r\né a\r\n".encode("utf-8-sig"))
     assert (score["loss"], score["samples"]) == (clean["loss"], 4)
     assert score["classes"] == ["é b", "é a"]
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_weights_in_one_flat_buffer_are_read_and_checked(tmp_path, compression):
+    module, x = nn.Sequential(*(nn.Linear(50, 50) for _ in range(4))), torch.randn(2, 50)
+    nn.utils.vector_to_parameters(torch.randn(4 * 2550) / 7, module.parameters())
+    module[1].weight.data = module[1].weight.data.t()
+    archive = Archive(export(module, x, tmp_path / "model.pt2"))
+    (name,) = {f"data/weights/{entry['path_name']}" for entry in archive.weights.values()}
+    path = archive.save(tmp_path / "again.pt2", compression)
+    assert_all_close(run_model(path, x), run_eager(module, x))
+    with zipfile.ZipFile(path) as file:
+        checksum = file.getinfo(f"model/{name}").CRC.to_bytes(4, "little")
+    path.write_bytes(path.read_bytes().replace(checksum, bytes(4)))
+    assert "CRC" in taper("run", path, *save_inputs(x, tmp_path), status=1).stderr

@@ -120,6 +120,29 @@ def test_what_is_left_out_is_told(path, xy, tmp_path):
         taper.train(path, iter(loader(x, y)), tmp_path / "o.pt2", steps=5, optimizer="sgd")
 
 
+def test_a_fault_in_the_last_batch_is_no_reason_to_leave_it_out(path, xy, tmp_path):
+    x, y = xy[0][:11], xy[1][:11].clone()
+    y[10] = 99
+    with pytest.raises(taper.Error, match="99"):
+        taper.train(path, (x, y), tmp_path / "o.pt2", batch=8, shuffle=False)
+    with pytest.raises(taper.Error, match="the loss is"):
+        taper.train(path, (x, y % 2), tmp_path / "o.pt2", batch=8, lr=1e30, optimizer="sgd")
+    assert not (tmp_path / "o.pt2").exists()
+
+
+def test_arrays_that_no_input_takes_are_told(path, xy, tmp_path):
+    x, y = xy
+    with pytest.warns(taper.Note, match=r"no input for \['mask'\]"):
+        taper.train(path, {"x": x, "mask": x, "y": y}, tmp_path / "o.pt2", batch=8)
+
+
+def test_a_norm_that_was_put_in_eval_mode_stays_in_it(xy, tmp_path):
+    module = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4).eval())
+    taper.train(module, xy, tmp_path / "o.safetensors", batch=8)
+    state = safetensors.torch.load_file(tmp_path / "o.safetensors")
+    assert not state["1.running_mean"].any() and state["1.bias"].any()
+
+
 def test_wrong_requests_write_nothing(path, xy, tmp_path):
     x, y = xy
     output, once = tmp_path / "out.pt2", lambda: (batch for batch in loader(x, y))

@@ -367,6 +367,9 @@ def test_only_what_taper_wrote_is_replaced(tmp_path):
     (out / "Makefile").unlink()
 
     taper("compile", model, "-o", out, "--weights", "file")
+    (out / "src/app.c").write_text("mine")
+    assert "src/app.c exists" in taper("compile", model, "-o", out, status=1).stderr
+    (out / "src/app.c").unlink()
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     taper("compile", model, "-o", out, status=1, env={"TAPER_CC": "false"})
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}

@@ -94,13 +94,15 @@ def test_parameters_that_change(counts, freezing):
         lambda: model[0].weight.mul_(2),
         lambda: setattr(model[2], "bias", nn.Parameter(torch.randn(3))),
         lambda: setattr(model[0].bias, "data", torch.randn(8)),
+        torch.optim.SGD(model[2].parameters(), lr=1, fused=True).step,
     ]
+    model[2].weight.grad = torch.ones_like(model[2].weight)
     if not freezing:
         changes.append(lambda: model[2].weight.data.add_(1))  # torch keeps no count of this
     for change in changes:
         change()
         assert_same(model, fast, x)
-    assert counts == {"program_create": 4 if freezing else 1, "instance_run": len(changes)}
+    assert counts == {"program_create": 5 if freezing else 1, "instance_run": len(changes)}
 
 
 def test_layouts_are_eagers_in_inference_mode_too(counts):

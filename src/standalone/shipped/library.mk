@@ -15,13 +15,14 @@ lib$(NAME).a: src/whole.o
 	rm -f $@
 	$(AR) rcs $@ $<
 
-# Only the header's names stay global, so that several models link into one program.
+# Only the header's names stay global, so that several models link into one program. objcopy
+# could not hide the others in objects for link-time optimization.
 src/whole.o: $(OBJECTS)
 	$(CC) -r -nostdlib -o $@ $^
 	$(OBJCOPY) --localize-hidden $@
 
 %.o: %.c
-	$(CC) $(CFLAGS) $(FLAGS) -c $< -o $@
+	$(CC) $(CFLAGS) $(FLAGS) -fno-lto -c $< -o $@
 
 clean:
 	rm -f example src/whole.o $(OBJECTS)
