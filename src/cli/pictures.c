@@ -46,6 +46,9 @@ static void choose_scaling(const Job *job, DType dtype, PictureLayout *layout, T
                   whose, channels, layout->mean, note);
     choose_values(job, "--std", &options->std, stored ? facts->std : imagenet_std + first, whose,
                   channels, layout->std, note);
+    for (int i = 0; i < channels; i++)
+        if ((float)layout->std[i] <= 0)
+            reject("the std that the model's file gives is not above zero; give --mean and --std");
 }
 
 PictureLayout pictures_layout(const Job *job, const Port *input) {

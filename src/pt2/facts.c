@@ -52,8 +52,8 @@ static void read_pictures(Json *pictures, DataFacts *facts) {
     for (int i = 0; i < facts->channels; i++) {
         facts->mean[i] = json_real(json_item(mean, i));
         facts->std[i] = json_real(json_item(std, i));
-        if (!isfinite(facts->mean[i]) || !isfinite(facts->std[i]) || (float)facts->std[i] <= 0)
-            damaged("its mean and std must be finite, and its std above zero");
+        if (!isfinite(facts->mean[i]) || !isfinite(facts->std[i]))
+            damaged("its mean and std must be finite");
     }
 }
 

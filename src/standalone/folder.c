@@ -129,7 +129,6 @@ void writer_check_room(const Writer *writer) {
     FOR_EACH (file, writer->result.files)
         if (exists(final_path(writer, *file)) && !is_among(*file, earlier.items, earlier.count))
             refuse_to_replace(writer, *file);
-    require_no_stray_source(writer);
 }
 
 /* What is replaced goes into the work folder, and away with it. */
@@ -142,6 +141,7 @@ static void set_aside(Writer *writer, const char *file) {
 
 /* The manifest is the first to go and the last to come, so a folder that has one is whole. */
 void writer_close(Writer *writer) {
+    require_no_stray_source(writer);
     FileNames earlier = earlier_files(writer);
     set_aside(writer, MANIFEST_FILE);
     FOR_EACH (file, earlier)

@@ -115,7 +115,7 @@ TEST(a_failure_halfway_leaves_the_old_file_and_no_other) {
     write_in_little_room(&job, write_safetensors);
 
     Weight damaged = *job.weights[3];
-    damaged.storage = &(Storage){damaged.storage->bytes, read_nothing, NULL};
+    damaged.storage = &(Storage){damaged.storage->bytes, read_nothing, NULL, NULL};
     job.weights[3] = &damaged;
     assert_fails(write_archive, &job, ERROR_INVALID, "a damaged weight");
     assert_fails(write_safetensors, &job, ERROR_INVALID, "a damaged weight");

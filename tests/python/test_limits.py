@@ -87,15 +87,21 @@ def test_names(linear, tmp_path):
     assert "longer than 4096 bytes" in refusal("inspect", archive.save(tmp_path / "long.pt2"))
 
 
-def test_extras_and_facts_that_would_do_harm(linear, tmp_path):
+def test_an_extra_file_cannot_name_a_place_outside(linear, tmp_path):
     archive, out = Archive(linear), tmp_path / "out.pt2"
     archive.members |= {"extra/../../outside": b"", "extra/kept..txt": b""}
     result = taper("quantize", archive.save(tmp_path / "a.pt2"), "--weights-only", "-o", out)
     assert "outside its folder" in result.stderr
     assert [name for name in Archive(out).members if ".." in name] == ["extra/kept..txt"]
-    pictures = {"width": 1, "height": 1, "mean": [0], "std": [0]}
+
+
+def test_a_stored_std_of_zero(tmp_path):
+    demo = ROOT / "examples/fashion"
+    archive = Archive(demo / "model.pt2")
+    pictures = {"width": 28, "height": 28, "mean": [0], "std": [0]}
     archive.members["extra/taper.json"] = {"version": 1, "pictures": pictures}
-    assert "std above zero" in refusal("inspect", archive.save(tmp_path / "a.pt2"))
+    path = archive.save(tmp_path / "model.pt2")
+    assert "not above zero" in refusal("run", path, next(demo.glob("*.png")))
 
 
 def test_rank(tmp_path):

@@ -121,12 +121,13 @@ def test_what_is_left_out_is_told(path, xy, tmp_path):
 
 
 def test_a_fault_in_the_last_batch_is_no_reason_to_leave_it_out(path, xy, tmp_path):
-    x, y = xy[0][:11], xy[1][:11].clone()
+    x, y = xy[0][:11].clone(), xy[1][:11].clone()
     y[10] = 99
     with pytest.raises(taper.Error, match="99"):
         taper.train(path, (x, y), tmp_path / "o.pt2", batch=8, shuffle=False)
-    with pytest.raises(taper.Error, match="the loss is"):
-        taper.train(path, (x, y % 2), tmp_path / "o.pt2", batch=8, lr=1e30, optimizer="sgd")
+    x[10] = torch.nan
+    with pytest.raises(taper.Error, match="NaN"):
+        taper.train(path, (x, y % 2), tmp_path / "o.pt2", batch=8, shuffle=False)
     assert not (tmp_path / "o.pt2").exists()
 
 
