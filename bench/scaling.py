@@ -1,4 +1,4 @@
-"""How time and memory grow: with attention's length, a model's depth and nodes, and a file's size."""
+"""How time and memory grow with attention's length, a model's depth, its nodes and its bytes."""
 
 import argparse
 import shutil

@@ -37,7 +37,7 @@ def arguments_of(module: torch.nn.Module, batch: Any, labelled: bool) -> list[st
 
 
 def has_frozen_norms(module: torch.nn.Module) -> bool:
-    """Its file might not tell it from a module that is all in eval mode, whose norms are trained."""
+    """Its file might look like that of a module all in eval mode, whose norms are trained."""
     kind = torch.nn.modules.batchnorm._BatchNorm
     modes = {layer.training for layer in module.modules() if isinstance(layer, kind)}
     return module.training and modes == {False}

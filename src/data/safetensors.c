@@ -90,7 +90,7 @@ static void read_entry(void *context, const char *name, Json *entry) {
     StoredArray array = {.name = string_copy(table->arena, name)};
     array.tensor.dtype = read_dtype(table->scratch, entry, &array.is_unsigned);
     array.tensor.rank = read_sizes(entry, "shape", array.tensor.shape, MAX_RANK);
-    int64_t offsets[2];
+    int64_t offsets[2] = {0};
     if (read_sizes(entry, "data_offsets", offsets, 2) != 2 || offsets[0] > offsets[1])
         reject("its 'data_offsets' are not a range");
     PUSH(table->scratch, table->spans, (Span){offsets[0], offsets[1], table->arrays.count});

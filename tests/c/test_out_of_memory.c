@@ -44,7 +44,14 @@ static struct {
     } blocks[MOST_BLOCKS]; /* those in use, once `loader` is set */
 } heap;
 
+/* Our other threads allocate nothing, but a sanitizer does as it starts them, and cannot fail. */
+static UNCHECKED bool is_first_thread(void) {
+    return syscall(SYS_gettid) == getpid();
+}
+
 static UNCHECKED bool refuses(void) {
+    if (!is_first_thread())
+        return false;
     heap.requests++;
     bool refused = heap.requests >= heap.first_refused && heap.requests <= heap.last_refused;
     if (refused)
@@ -53,7 +60,7 @@ static UNCHECKED bool refuses(void) {
 }
 
 static UNCHECKED void *remember(void *block, const void *caller) {
-    if (block && heap.loader && (uintptr_t)caller - heap.loader > LOADER_BYTES) {
+    if (block && heap.loader && (uintptr_t)caller - heap.loader > LOADER_BYTES && is_first_thread()) {
         heap.blocks[heap.count].start = block;
         heap.blocks[heap.count++].caller = caller;
     }
@@ -61,7 +68,7 @@ static UNCHECKED void *remember(void *block, const void *caller) {
 }
 
 static UNCHECKED void forget(const void *block) {
-    for (int i = heap.count - 1; block && i >= 0; i--)
+    for (int i = is_first_thread() ? heap.count - 1 : -1; block && i >= 0; i--)
         if (heap.blocks[i].start == block) {
             heap.blocks[i] = heap.blocks[--heap.count];
             return;

@@ -103,6 +103,7 @@ static Json *odd_argument(Arena *arena, uint64_t *random) {
 }
 
 static void change_array(Arena *arena, Json *array, uint64_t *random) {
+    ensure(array->entries.items);
     JsonEntry *item = &array->entries.items[random_int(random, 0, json_count(array) - 1)];
     if (random_int(random, 0, 1))
         json_append(array, json_copy(arena, item->value));
@@ -180,9 +181,11 @@ Bytes mutate_zip(Arena *arena, Bytes input, uint64_t *random, Blind *blind) {
     Bytes result = {0};
     void *owned = malloc(input.size); /* libzip frees what it writes over */
     ensure(owned);
+    // NOLINTBEGIN(clang-analyzer-unix.Malloc)
     zip_source_t *source =
         zip_source_buffer_create(memcpy(owned, input.data, input.size), input.size, 1, NULL);
     zip_t *zip = zip_open_from_source(source, 0, NULL);
+    // NOLINTEND(clang-analyzer-unix.Malloc)
     zip_stat_t status;
     if (zip)
         zip_source_keep(source);

@@ -19,7 +19,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { SMALL = 1 << 16 };
+enum { SMALL = 1 << 16, SUM_DIGITS = 10 };
 
 static void close_file(void *file) {
     close(*(int *)file);
@@ -158,8 +158,8 @@ static void fuzz_checkpoint(Arena *arena, Bytes input) {
     const char *sum = string_format(arena, "%010u", checkpoint_checksum(&checkpoint));
     static const char key[] = "\"checksum\":\"";
     char *digits = memmem(input.data, input.size, key, strlen(key));
-    if (digits && strspn(digits + strlen(key), "0123456789") == strlen(sum))
-        memcpy(digits + strlen(key), sum, strlen(sum));
+    if (digits && strspn(digits + strlen(key), "0123456789") == SUM_DIGITS)
+        memcpy(digits + strlen(key), sum, SUM_DIGITS);
     if (taper_trainer_resume(fuzz_trainer(), as_file(arena, input)) == TAPER_ERROR_INTERNAL)
         fail_with(ERROR_INTERNAL, "%s", taper_last_error());
 }

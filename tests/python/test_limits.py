@@ -1,4 +1,4 @@
-"""Past a limit comes a clear refusal, within a small address space; and wild values stay in bounds."""
+"""Past a limit comes a clear refusal, in a small address space. Wild values stay in bounds."""
 
 import io
 import resource

@@ -15,7 +15,7 @@ from helpers import assert_all_close, export, run_eager, run_model, save_inputs,
 
 @pytest.fixture(scope="module")
 def identity(tmp_path_factory):
-    """Gives back a 12×12 picture's pixels."""
+    """Gives back a 12x12 picture's pixels."""
     example = torch.zeros(1, 3, 12, 12)
     return export(lambda x: x.clone(), example, tmp_path_factory.mktemp("identity") / "model.pt2")
 
