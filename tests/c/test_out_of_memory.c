@@ -60,7 +60,8 @@ static UNCHECKED bool refuses(void) {
 }
 
 static UNCHECKED void *remember(void *block, const void *caller) {
-    if (block && heap.loader && (uintptr_t)caller - heap.loader > LOADER_BYTES && is_first_thread()) {
+    if (block && heap.loader && (uintptr_t)caller - heap.loader > LOADER_BYTES &&
+        is_first_thread()) {
         heap.blocks[heap.count].start = block;
         heap.blocks[heap.count++].caller = caller;
     }

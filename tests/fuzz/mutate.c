@@ -103,7 +103,7 @@ static Json *odd_argument(Arena *arena, uint64_t *random) {
 }
 
 static void change_array(Arena *arena, Json *array, uint64_t *random) {
-    ensure(array->entries.items);
+    ensure(array && array->entries.items);
     JsonEntry *item = &array->entries.items[random_int(random, 0, json_count(array) - 1)];
     if (random_int(random, 0, 1))
         json_append(array, json_copy(arena, item->value));
