@@ -33,7 +33,8 @@ static int instruction_depth(Coder *coder, const Accumulator *sum, int variable)
     if (a->dtype == F32 && b->dtype == BF16)
         return 1;
     DType codes = activation_codes(coder->device);
-    int depth = a->dtype == codes && b->dtype == I8    ? coder->device->int8_depth
+    int depth = a->dtype == codes && (b->dtype == I8 || (b->dtype == I16 && codes == I16))
+                    ? coder->device->int8_depth
                 : a->dtype == BF16 && b->dtype == BF16 ? coder->device->bf16_depth
                                                        : 0;
     return depth > 1 && group_address(coder, a, sum->point, variable, 0) ? depth : 0;
@@ -52,9 +53,10 @@ static void add_part(Coder *coder, const Accumulator *sum, int variable, int par
         return;
     }
     const char *row = group_address(coder, a, sum->point, variable, 0);
-    const char *right = shared_call(coder, I32, "panel_groups", panel, part);
+    const char *right =
+        shared_call(coder, I32, b->dtype == I16 ? "panel_pairs" : "panel_groups", panel, part);
     const char *left = shared_call(coder, I32, "row_group", row, part);
-    emit(coder, "%s = dot_%s(%s, %s, %s);", total, dtype_info[b->dtype].short_name, left, right,
+    emit(coder, "%s = dot_%s(%s, %s, %s);", total, b->dtype == BF16 ? "bf16" : "i8", left, right,
          total);
 }
 

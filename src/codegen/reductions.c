@@ -87,31 +87,55 @@ static const char *start_prefetch(Coder *coder, const Accumulator *first) {
     return ahead;
 }
 
-static void continue_prefetch(Coder *coder, const char *ahead) {
-    for (int at = 0; at < coder->schedule->prefetch_bytes; at += CACHE_LINE_BYTES)
+static void continue_prefetch(Coder *coder, const char *ahead, int steps) {
+    int bytes = coder->schedule->prefetch_bytes * steps;
+    for (int at = 0; at < bytes; at += CACHE_LINE_BYTES)
         emit(coder, "prefetch(%s + %d);", ahead, at);
-    emit(coder, "%s += %d;", ahead, coder->schedule->prefetch_bytes);
+    emit(coder, "%s += %d;", ahead, bytes);
+}
+
+/* One step of the loops. `window`, if it is a variable, is written out. */
+static void accumulate_together(Coder *coder, const Accumulator *sums, int count, int window) {
+    if (coder->schedule->depth_group > 1 && dot_groups(coder, sums, count, window))
+        return;
+    int64_t taps = window == NO_AXIS ? 1 : coder->kernel->extents[window].constant;
+    bool by_rows = coder->schedule->window_by_rows;
+    for (int64_t at = 0; at < taps * count; at++) {
+        Accumulator sum = sums[by_rows ? at / taps : at % count];
+        if (window != NO_AXIS)
+            sum.point.values[window] = fixed(by_rows ? at % taps : at / count);
+        accumulate(coder, &sum, false);
+    }
 }
 
 /* All have the same variables, and each lane is a result of its own. */
 static void reduce_together(Coder *coder, Accumulator *sums, int count) {
+    const Schedule *schedule = coder->schedule;
+    const Expr *extents = coder->kernel->extents;
     Variables over = sums[0].reduction->over;
-    int innermost = over ? MAX_VARIABLES - 1 - __builtin_clzll(over) : 0;
-    Expr window = coder->kernel->extents[innermost];
-    bool grouped = coder->schedule->depth_group > 1;
-    bool unrolls = grouped || (over && coder->schedule->unrolls_window && expr_is_fixed(window) &&
-                               window.constant <= MAX_TILE_POINTS);
-    const char *ahead = coder->schedule->prefetch_bytes ? start_prefetch(coder, &sums[0]) : NULL;
-    int loops = open_loops(coder, unrolls ? over & ~VARIABLE(innermost) : over);
+    int window = last_variable(over), steps = schedule->steps_per_turn;
+    if (schedule->depth_group > 1 ||
+        (over && schedule->unrolls_window && expr_is_fixed(extents[window]) &&
+         extents[window].constant <= MAX_TILE_POINTS))
+        over &= ~VARIABLE(window);
+    else
+        window = NO_AXIS;
+    const char *ahead = schedule->prefetch_bytes ? start_prefetch(coder, &sums[0]) : NULL;
+    int stepping = last_variable(over);
+    int loops = open_loops(coder, steps > 1 ? over & ~VARIABLE(stepping) : over);
+    Expr first = {0};
+    if (steps > 1) {
+        Expr turns = expr_div(extents[stepping], fixed(steps));
+        first = expr_times(expr_variable(coder->pool, stepping, turns), steps);
+        scope_open_loop(coder, stepping, turns);
+        loops++;
+    }
     if (ahead)
-        continue_prefetch(coder, ahead);
-    bool dotted = grouped && dot_groups(coder, sums, count, innermost);
-    for (int64_t tap = 0; !dotted && tap < (unrolls ? window.constant : 1); tap++) {
-        for (int i = 0; i < count; i++) {
-            Accumulator sum = sums[i];
-            sum.point.values[innermost] = unrolls ? fixed(tap) : sum.point.values[innermost];
-            accumulate(coder, &sum, false);
-        }
+        continue_prefetch(coder, ahead, steps);
+    for (int step = 0; step < steps; step++) {
+        for (int i = 0; steps > 1 && i < count; i++)
+            sums[i].point.values[stepping] = expr_plus(first, step);
+        accumulate_together(coder, sums, count, window);
     }
     close_scopes(coder, loops);
 }

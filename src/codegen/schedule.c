@@ -3,6 +3,7 @@
 
 #include "base/integer.h"
 #include "codegen/lanes.h"
+#include "lower/integers.h"
 #include "lower/tile.h"
 
 #include <inttypes.h>
@@ -30,10 +31,6 @@ static int knob(Planner *planner, Knob which, int usual) {
 
 static int64_t likely(Expr extent) {
     return max_int(expr_hint(extent), min_int(expr_high(extent), LIKELY_DYNAMIC_EXTENT));
-}
-
-static int last_variable(Variables variables) {
-    return variables ? MAX_VARIABLES - 1 - __builtin_clzll(variables) : NO_AXIS;
 }
 
 static void add_level(Schedule *schedule, LevelKind kind, int axis, Expr count) {
@@ -220,12 +217,19 @@ static void schedule_packed(Planner *planner) {
                    tile_most_rows(planner->device, product->dtype, vectors * together)),
               has_tail ? 0.06 : 0.015);
     Expr panel_stride = {0};
-    int innermost = last_variable(product->over);
+    int innermost = product->over ? last_variable(product->over) : 0;
+    int side_by_side =
+        4 / dtype_info[b->dtype == I8 ? activation_codes(planner->device) : b->dtype].bytes;
     if (product->over && expr_stride(b->access.offset, innermost, &panel_stride) &&
         expr_is(panel_stride, 1) && dtype_info[b->dtype].bytes < 4 &&
-        expr_is(kernel->extents[innermost], 4 / dtype_info[b->dtype].bytes))
-        schedule->depth_group = 4 / dtype_info[b->dtype].bytes;
+        expr_is(kernel->extents[innermost], side_by_side))
+        schedule->depth_group = side_by_side;
     int group = schedule->depth_group;
+    /* Pairs of codes take so many instructions that the loop's own would hold them up. */
+    Variables steps = product->over & ~VARIABLE(innermost);
+    if (group > 1 && a->dtype == I16 && steps &&
+        expr_is(expr_mod(kernel->extents[last_variable(steps)], fixed(2)), 0))
+        schedule->steps_per_turn = 2;
     bool b_is_dense = group > 1 || expr_is(panel_stride, kernel->panel_width);
     bool b_is_far = b_is_dense && bytes_of(kernel, b, 0) > (double)planner->device->l2_bytes / 2;
     block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts, b_is_far);
@@ -289,6 +293,20 @@ static Variables sharing_axes(const Planner *planner, const Formula *product, in
     return axes;
 }
 
+/* With few registers, enough sums fit only if each takes all its taps before the next begins. */
+static void tile_windows(Planner *planner, const Formula *reduction, int axis, int row, int rows) {
+    enum { ENOUGH_SUMS = 8 };
+    Schedule *schedule = &planner->schedule;
+    Expr taps = planner->kernel->extents[last_variable(reduction->over)];
+    schedule->unrolls_window = expr_is_fixed(taps);
+    schedule->window_by_rows = schedule->unrolls_window && rows < ENOUGH_SUMS &&
+                               dtype_info[reduction->dtype].bytes == 4 &&
+                               ENOUGH_SUMS + 2 * taps.constant < planner->device->vector_registers;
+    tile_lanes(planner, axis, 1);
+    tile_rows(planner, VARIABLE(row),
+              knob(planner, KNOB_TILE_ROWS, schedule->window_by_rows ? ENOUGH_SUMS : rows), 0.1);
+}
+
 /* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
 static void tile_map(Planner *planner, int axis) {
     const Kernel *kernel = planner->kernel;
@@ -315,10 +333,7 @@ static void tile_map(Planner *planner, int axis) {
     }
     if (reduction && row != NO_AXIS &&
         expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
-        planner->schedule.unrolls_window =
-            expr_is_fixed(kernel->extents[last_variable(reduction->over)]);
-        tile_lanes(planner, axis, 1);
-        tile_rows(planner, VARIABLE(row), knob(planner, KNOB_TILE_ROWS, in_flight), 0.1);
+        tile_windows(planner, reduction, axis, row, in_flight);
         return;
     }
     int64_t vectors = ceil_div(likely(kernel->extents[axis]), planner->device->lanes);
@@ -353,9 +368,13 @@ static void schedule_map(Planner *planner) {
 
 Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,
                          const Setting *wanted) {
-    Planner planner = {pool,    device,
-                       threads, kernel,
-                       wanted,  {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1}};
+    Planner planner = {
+        pool,
+        device,
+        threads,
+        kernel,
+        wanted,
+        {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1, .steps_per_turn = 1}};
     planner.schedule.streamed_bytes = device->l2_bytes * max_int(16, 4 * (int64_t)threads);
     if (kernel->panel_width)
         schedule_packed(&planner);

@@ -49,9 +49,11 @@ typedef struct {
     Level levels[MAX_LEVELS];
     int level_count, task_levels;
     int depth_group; /* the extent of the depth's last variable, if it runs inside a lane; else 1 */
+    int steps_per_turn;       /* of the innermost loop along the depth, which are written out */
     int products_per_pass;    /* of contractions that share `a`; 0 for all */
     bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
+    bool window_by_rows;      /* and goes a row at a time, so that fewer of those are held */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */
     /* At each step along the depth, this much is fetched of the next panel; or with
      * `prefetches_rows`, of a later tile's rows. */
@@ -64,6 +66,10 @@ typedef struct {
     Expr tasks, task_cycles;
     Setting knobs; /* those that bear on this kernel, with the values that they took */
 } Schedule;
+
+static inline int last_variable(Variables variables) {
+    return variables ? MAX_VARIABLES - 1 - __builtin_clzll(variables) : NO_AXIS;
+}
 
 /* `wanted` may be NULL, and any values of the device's knobs give right code. */
 Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,

@@ -59,6 +59,7 @@ const Field attribute_fields[] = {
     SPATIAL(CONV, "before", conv.window.before, ZERO),
     SPATIAL(CONV, "after", conv.window.after, ZERO),
     VALUE(CONV, "groups", conv.groups, INTEGER, ONE),
+    FLAG(CONV, "on_codes", conv.on_codes),
     SPATIAL(POOL, "size", pool.size, REQUIRED),
     SPATIAL(POOL, "stride", pool.window.stride, ONE),
     SPATIAL(POOL, "dilation", pool.window.dilation, ONE),

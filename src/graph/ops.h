@@ -102,6 +102,7 @@ typedef union {
     struct {
         Window window;
         int64_t groups;
+        int64_t on_codes; /* the input is whole numbers within 255 of zero, and the weight is i8 */
     } conv;
     struct {
         Window window;

@@ -63,15 +63,19 @@ static Node *packed_singly(Decomposer *d, Attributes attributes, Node *b) {
     return op_make(OP_pack, attributes, b);
 }
 
+Node *with_groups_in_lanes(Node *panels) {
+    int order[MAX_RANK];
+    for (int i = 0, rank = rank_of(panels); i < rank; i++)
+        order[i] = i < rank - 2 ? i : 2 * rank - 3 - i;
+    return arranged(panels, order);
+}
+
 static Node *packed(Decomposer *d, Multiplier *result, Node *b) {
     if (result->group == 1)
         return packed_singly(d, result->attributes, b);
     result->attributes.contract.depth_axes++;
-    b = op_make(OP_pack, result->attributes, split_into_groups(b, rank_of(b) - 2, result->group));
-    int order[MAX_RANK];
-    for (int i = 0, rank = rank_of(b); i < rank; i++)
-        order[i] = i < rank - 2 ? i : 2 * rank - 3 - i;
-    return arranged(b, order);
+    return with_groups_in_lanes(
+        op_make(OP_pack, result->attributes, split_into_groups(b, rank_of(b) - 2, result->group)));
 }
 
 Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes) {

@@ -60,9 +60,9 @@ static Node *convolve_phases(Decomposer *d, const Phases *phases) {
         order[4 + 2 * i] = 2 + i;
     }
     Shape shape = shape_join(front, back);
-    Node *y =
-        has_taps ? op_reshape(convolve(d, x, phase_weights(phases), &window, phases->groups), shape)
-                 : op_broadcast(op_like(x, 0), shape);
+    Attributes at = {.conv = {window, phases->groups}};
+    Node *y = has_taps ? op_reshape(convolve(d, x, phase_weights(phases), &at), shape)
+                       : op_broadcast(op_like(x, 0), shape);
     return op_permute(y, order);
 }
 

@@ -87,11 +87,12 @@ static void fill_groups(Decomposer *d, Node **x, Node **w, Window *window, int64
     *x = channels_last(d, *x);
 }
 
-Node *convolve(Decomposer *d, Node *x, Node *w, const Window *given, int64_t groups) {
-    Node *shortcut = winograd_convolve(d, x, w, given, groups);
+Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
+    Node *shortcut = winograd_convolve(d, x, w, at);
     if (shortcut)
         return shortcut;
-    Window filled = *given, *window = &filled;
+    Window filled = at->conv.window, *window = &filled;
+    int64_t groups = at->conv.groups;
     fill_groups(d, &x, &w, window, groups);
     int spatial = rank_of(x) - 2;
     x = conv_windows(d, x, w, window, groups);
@@ -139,8 +140,7 @@ Node *add_bias(Node *y, Node *bias) {
 }
 
 Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs) {
-    return add_bias(convolve(d, inputs[0], inputs[1], &old->at->conv.window, old->at->conv.groups),
-                    inputs[2]);
+    return add_bias(convolve(d, inputs[0], inputs[1], old->at), inputs[2]);
 }
 
 /* Into how many parts to cut an axis, if each of its elements brings `terms` terms to a sum. */

@@ -1,8 +1,8 @@
 /* 3x3 convolutions by Winograd's method. F(4, 3) makes a tile of 4x4 outputs from 36 products and
  * not 144. F(2, 3) makes 2x2 from 16 and not 36, with smaller weights and less waste at the edges.
  *
- * Rounding errors are a few times a direct sum's, and an infinity in the input makes its whole tile
- * NaN. */
+ * With floats, rounding errors are a few times a direct sum's, and an infinity in the input makes
+ * its whole tile NaN. With codes the sums are exact. */
 #include "lower/decomposer.h"
 
 #include "base/integer.h"
@@ -20,17 +20,21 @@ typedef struct {
     Expr images;
     int64_t channels[2]; /* out, in */
     int64_t outputs[2];  /* rows, columns */
+    bool on_codes;
 } Problem;
 
-static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Window *window,
-                         int64_t groups, Problem *problem) {
+static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Attributes *at,
+                         Problem *problem) {
     /* At inference the weights must be transformed only once. A dot product of pairs saves as much,
-     * and codes are meant to stay small. */
+     * and the codes of a float layer are meant to stay small. */
+    const Window *window = &at->conv.window;
     DType stored = narrow_dtype(w);
+    problem->on_codes = dtype_of(w) == I32 && at->conv.on_codes && depth_group(d, w) == 2;
     bool suits = stored == BF16 ? d->target.device->bf16_depth == 1 : is_float(stored);
-    bool applies = !d->target.avoids_winograd && !d->target.device->gpu && groups == 1 &&
-                   rank_of(w) == 4 && dtype_of(w) == F32 && shape_is_fixed(&w->type.shape) &&
-                   (fact_of(d->facts, w)->frozen ? suits : d->target.trains);
+    suits = dtype_of(w) == F32 && (fact_of(d->facts, w)->frozen ? suits : d->target.trains);
+    bool applies = !d->target.avoids_winograd && !d->target.device->gpu && at->conv.groups == 1 &&
+                   rank_of(w) == 4 && shape_is_fixed(&w->type.shape) &&
+                   (suits || problem->on_codes);
     problem->images = extent_of(x, 0);
     for (int i = 0; applies && i < 2; i++) {
         Expr side = extent_of(x, 2 + i);
@@ -43,8 +47,18 @@ static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Wind
     return applies;
 }
 
+static const Winograd *method_for(const Problem *problem, int64_t side) {
+    if (!problem->on_codes)
+        return side == 2 ? &winograd_2 : &winograd_4;
+    const Winograd *method = side == 2 ? &winograd_codes_2 : &winograd_codes_4;
+    double largest_sum = (double)problem->channels[1] * TAPS * TAPS * UINT8_MAX * -INT8_MIN;
+    return largest_sum < ldexp(1, method->sum_bits) ? method : NULL;
+}
+
 /* One core's cycles with tiles of this side; 1 stands for the direct method. */
 static double cycles_with(const Decomposer *d, const Problem *p, int64_t side) {
+    if (side > 1 && !method_for(p, side))
+        return INFINITY;
     const double bytes_per_cycle = 6, cycles_per_point = 5;
     double lanes = d->target.device->lanes, inputs = (double)p->channels[1],
            outputs = (double)p->channels[0];
@@ -53,8 +67,9 @@ static double cycles_with(const Decomposer *d, const Problem *p, int64_t side) {
                             ceil_div(p->outputs[1], side));
     double weights = points * inputs * outputs;
     /* Weights that change are transformed and written, and then read. */
-    double traffic = weights * sizeof(float) / bytes_per_cycle * (d->target.trains ? 2 : 1);
-    double products = hypot(weights * tiles / (2 * lanes), traffic);
+    double bytes = !p->on_codes ? sizeof(float) : side > 1 ? sizeof(int16_t) : 1;
+    double traffic = weights * bytes / bytes_per_cycle * (d->target.trains ? 2 : 1);
+    double products = hypot(weights * tiles / ((p->on_codes ? 3 : 2) * lanes), traffic);
     return products + (side > 1) * tiles * points * (inputs + outputs) / lanes * cycles_per_point;
 }
 
@@ -73,7 +88,8 @@ static Node *tiles_of(Decomposer *d, Node *x, const int64_t *before, const int64
     int64_t after[2];
     for (int i = 0; i < 2; i++)
         after[i] = (tiles[i] - 1) * stride + size - before[i] - extent_of(x, 2 + i).constant;
-    x = pad_spatial(channels_last(d, x), before, after, (Scalar){0});
+    x = pad_spatial(channels_last(d, dtype_of(x) == I32 ? narrowed(x) : x), before, after,
+                    (Scalar){0});
     for (int i = 0; i < 2; i++)
         x = op_unfold(x, 2 + i, fixed(size), stride, 1);
     return op_permute(x, (int[]){4, 5, 0, 2, 3, 1});
@@ -117,19 +133,20 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     const int64_t *outputs = problem->outputs,
                   tiles[] = {ceil_div(outputs[0], step), ceil_div(outputs[1], step)};
     Node *inputs = tiles_of(d, x, window->before, tiles, size, step);
-    int64_t weight_bytes =
-        size * size * problem->channels[0] * problem->channels[1] * (int64_t)sizeof(float);
+    int64_t weight_bytes = size * size * problem->channels[0] * problem->channels[1] *
+                           dtype_info[problem->on_codes ? I16 : F32].bytes;
     bool weights_stay = weight_bytes < d->target.device->l2_bytes * 3 / 4;
     Blocks blocks =
         plan_blocks(d, problem->images, tiles, weights_stay ? CACHED_BLOCK_TILES : BLOCK_TILES);
     /* The taps are packed first, since there are fewer of them than points. */
     DType stored = narrow_dtype(w);
-    if (stored != F32) /* as a product, which does not pass for a narrow operand */
+    if (is_half(stored)) /* as a product, which does not pass for a narrow operand */
         w = graph_make(w->graph, OP_mul, 2,
                        (Node *[]){w, op_broadcast(op_like(w, 1), w->type.shape)}, NULL);
     Multiplier u = multiplier_create(d, op_permute(w, (int[]){2, 3, 1, 0}), 2,
                                      expr_times(blocks.images, blocks.rows * tiles[1]), 0);
     u.node = transform_tiles(u.node, method->factor);
+    u.node = u.group > 1 ? with_groups_in_lanes(u.node) : u.node;
     /* Only the smaller tile is tame enough, and only f16 fine enough, to round the points again. */
     if (stored == F16 && method == &winograd_2 && fact_of(d->facts, w)->frozen)
         u.node = op_cast(u.node, F16);
@@ -151,16 +168,16 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     return op_move_axis(y, 3, 1);
 }
 
-Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups) {
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
     Problem problem;
-    if (!find_problem(d, x, w, window, groups, &problem))
+    if (!find_problem(d, x, w, at, &problem))
         return NULL;
     int algorithm =
         setting_take(d->wanted, &d->used, KNOB_ALGORITHM, cheapest_algorithm(d, &problem));
-    if (algorithm == ALGORITHM_DIRECT)
-        return NULL;
-    return convolve_tiles(d, x, w, window, &problem,
-                          algorithm == ALGORITHM_WINOGRAD_2 ? &winograd_2 : &winograd_4);
+    const Winograd *method = algorithm == ALGORITHM_DIRECT
+                                 ? NULL
+                                 : method_for(&problem, algorithm == ALGORITHM_WINOGRAD_2 ? 2 : 4);
+    return method ? convolve_tiles(d, x, w, &at->conv.window, &problem, method) : NULL;
 }
 
 Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs) {
@@ -168,8 +185,7 @@ Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs) {
     const Window *window = &old->at->conv.window;
     Node *x = inputs[0], *dy = inputs[2];
     Problem problem;
-    if (!d->target.trains ||
-        !find_problem(d, x, inputs[1], window, old->at->conv.groups, &problem) ||
+    if (!d->target.trains || !find_problem(d, x, inputs[1], old->at, &problem) ||
         cycles_with(d, &problem, method->factor.from) > 0.85 * cycles_with(d, &problem, 1))
         return NULL;
     int64_t step = method->factor.from;

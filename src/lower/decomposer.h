@@ -32,6 +32,8 @@ Node *arranged(Node *x, const int *order);
 Node *split_axis(Node *x, int axis, Expr outer);
 /* b is [G..., K..., n]. It is copied only if its innermost depth does not adjoin already. */
 Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes);
+/* [..., group, width], to be stored with each group side by side. */
+Node *with_groups_in_lanes(Node *panels);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
 /* For an `a` that is no tangled view, or is one on purpose. */
@@ -52,10 +54,10 @@ int depth_group(Decomposer *d, const Node *b);
 Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b);
 Node *second_operand_of(Decomposer *d, Node *b, bool packs);
 
-Node *convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
+Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);
 Node *channels_last(Decomposer *d, Node *x);
 /* Each gives NULL unless Winograd's method applies and pays. */
-Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Window *window, int64_t groups);
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);
 Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs);
 /* The least divisor of `number` that is `least` or more; or the number, if that is less. */
 int64_t least_divisor_from(int64_t number, int64_t least);

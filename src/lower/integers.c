@@ -5,8 +5,8 @@
 #include "lower/codes.h"
 #include "lower/integers_internal.h"
 
-/* So many products of 255 and -128 still fit in 32 bits. */
-enum { LONGEST_INTEGER_SUM = 65793 };
+/* So many products of 255 and -128 still fit in 32 bits, and in a float's 24. */
+enum { LONGEST_INTEGER_SUM = 65793, LONGEST_FLOAT_SUM = 514 };
 
 bool views_frozen(Integers *pass, const Node *x) {
     while (is_view(x->op))
@@ -45,35 +45,59 @@ static bool is_all_zero(Integers *pass, const Node *zero_point) {
     return zeros;
 }
 
-/* Gives an activation's codes the sign that the device's dot products want, if they lack it. */
-static bool flip_to_device(const Integers *pass, Quantization *q, const Node *x) {
-    if (q->dtype != (pass->codes == U8 ? I8 : U8) || !is_per_tensor(q) ||
-        fact_of(pass->facts, x)->frozen)
-        return false;
-    int shift = pass->codes == U8 ? 128 : -128;
-    q->dtype = pass->codes;
-    q->zero_point = op_add(q->zero_point, op_integer(q->scale->graph, I32, shift));
-    q->least += shift;
-    q->most += shift;
-    return true;
+static bool has_fixed_zero(const Quantization *q, Scalar *zero) {
+    return node_is_constant(q->zero_point, zero) &&
+           zero->integer >= scalar_lowest(q->dtype).integer &&
+           zero->integer <= scalar_highest(q->dtype).integer;
 }
 
-static Node *canonical_dequantize(Rewrite *rewrite, const Node *old, Node **inputs) {
-    Integers *pass = rewrite->context;
+/* Gives an activation's codes the dtype that the device wants, and returns what that adds to each.
+ * In 16 bits there is room to take the zero point off, which spares every layer that work. */
+static int64_t move_to_device(const Integers *pass, Quantization *q, const Node *x) {
+    if (q->dtype == pass->codes || dtype_info[q->dtype].bytes > 1 || !is_per_tensor(q) ||
+        fact_of(pass->facts, x)->frozen)
+        return 0;
+    Scalar zero;
+    int64_t shift = pass->codes != I16         ? (pass->codes == U8 ? 128 : -128)
+                    : has_fixed_zero(q, &zero) ? -zero.integer
+                                               : 0;
+    q->dtype = pass->codes;
+    q->zero_point = op_add(op_cast(q->zero_point, I32), op_integer(x->graph, I32, shift));
+    q->least += shift;
+    q->most += shift;
+    return shift;
+}
+
+static Node *shifted(Node *codes, int64_t shift, DType dtype) {
+    if (dtype_of(codes) == dtype)
+        return codes;
+    return op_cast(op_add(op_cast(codes, I32), op_integer(codes->graph, I32, shift)), dtype);
+}
+
+static Node **origin_of(Integers *pass, const Node *codes, int64_t shift) {
+    const int64_t key[] = {codes->id, shift};
+    return (Node **)map_slot(&pass->origins, key, sizeof key);
+}
+
+static Node *canonical_dequantize(Integers *pass, const Node *old, Node **inputs) {
     Quantization q = quantization_of(old, inputs);
     Node *codes = inputs[0];
     if (is_all_zero(pass, q.zero_point))
-        q.zero_point = op_integer(rewrite->to, I32, 0);
-    if (flip_to_device(pass, &q, codes))
-        codes = flip_sign(codes);
-    return op_dequantize(codes, &q, dtype_of(old));
+        q.zero_point = op_integer(codes->graph, I32, 0);
+    if (q.dtype == I16 && pass->codes == I16) /* a model's own must not pass for 8-bit codes */
+        q.dtype = I32;
+    int64_t shift = move_to_device(pass, &q, codes);
+    Node *origin = *origin_of(pass, codes, shift);
+    return op_dequantize(origin ? origin : shifted(codes, shift, q.dtype), &q, dtype_of(old));
 }
 
 static Node *canonical_quantize(Integers *pass, const Node *old, Node **inputs) {
     Quantization q = quantization_of(old, inputs);
-    bool flips = flip_to_device(pass, &q, inputs[0]);
-    Node *codes = requantize(pass, inputs[0], q);
-    return flips ? flip_sign(codes) : codes;
+    int64_t shift = move_to_device(pass, &q, inputs[0]);
+    Node *origin = requantize(pass, inputs[0], q), *codes = shifted(origin, -shift, dtype_of(old));
+    if (codes != origin)
+        *origin_of(pass, codes, shift) = origin;
+    return codes;
 }
 
 /* The scale of each of the result's channels; or NULL if it varies within one's sum. */
@@ -122,10 +146,7 @@ static const char *why_not_integer(const Integers *pass, const Node *old, const 
         return "its weight has a scale for each input channel, not each output channel";
     if (longest_sum(old, w) > LONGEST_INTEGER_SUM)
         return "its sums could overflow 32 bits";
-    if (old->op == OP_conv && has_padding(old) &&
-        !(node_is_constant(from.zero_point, &zero) &&
-          zero.integer >= scalar_lowest(from.dtype).integer &&
-          zero.integer <= scalar_highest(from.dtype).integer))
+    if (old->op == OP_conv && has_padding(old) && !has_fixed_zero(&from, &zero))
         return "it pads an input whose zero point is not a fixed code";
     return NULL;
 }
@@ -142,12 +163,25 @@ static Node *widened_codes(Node *codes, DType dtype) {
     return op_cast(codes, dtype);
 }
 
+/* With one output for each group there are no pairs to multiply at once. Floats then take half the
+ * instructions, and are as exact. */
+static Node *convolve_wide_codes(const Node *old, Node *x, Node *w) {
+    Attributes at = {.conv = old->at->conv};
+    at.conv.on_codes = true;
+    bool floats =
+        expr_is(extent_of(w, 0), at.conv.groups) && longest_sum(old, w) <= LONGEST_FLOAT_SUM;
+    DType dtype = floats ? F32 : I32;
+    return op_make(OP_conv, at, op_cast(x, dtype), op_cast(w, dtype));
+}
+
 /* The sums of (x - zero) * w. The zero point's share is frozen, and is taken off afterwards. */
 static Node *integer_sums(const Node *old, Node *x, Node *zero, Node *w) {
     Scalar known = {0};
     w = widened_codes(w, I32);
     if (node_is_constant(zero, &known) && !known.integer)
-        return contraction_like(old, widened_codes(x, I32), w);
+        return old->op == OP_conv && dtype_of(x) == I16
+                   ? convolve_wide_codes(old, x, w)
+                   : contraction_like(old, widened_codes(x, I32), w);
     Node *sums, *share;
     if (old->op == OP_conv) {
         Attributes unpadded = {.conv = old->at->conv};
@@ -222,7 +256,7 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         if (inputs[i] && rewrite->uses[old->inputs[i]->id] > 1)
             *map_slot(&pass->shared, &inputs[i], sizeof(Node *)) = pass;
     if (old->op == OP_dequantize)
-        return canonical_dequantize(rewrite, old, inputs);
+        return canonical_dequantize(pass, old, inputs);
     if (old->op == OP_quantize)
         return canonical_quantize(pass, old, inputs);
     Node *result = move_codes(old, inputs);
@@ -240,6 +274,6 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 
 Graph *lower_integers(const Graph *graph, const Device *device) {
     Integers pass = {activation_codes(device), NULL, map_start(graph->arena),
-                     map_start(graph->arena)};
+                     map_start(graph->arena), map_start(graph->arena)};
     return graph_rewrite(graph, lower_node, &pass);
 }

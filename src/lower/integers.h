@@ -11,8 +11,9 @@
  * points. */
 Graph *lower_integers(const Graph *graph, const Device *device);
 
+/* What the device's dot products take. Codes that it would widen at every use are kept wide. */
 static inline DType activation_codes(const Device *device) {
-    return device->has_signed_dots ? I8 : U8;
+    return device->has_signed_dots ? I8 : device->int8_depth == 2 ? I16 : U8;
 }
 
 #endif

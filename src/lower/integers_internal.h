@@ -10,8 +10,9 @@
 typedef struct {
     DType codes; /* of activations */
     Facts *facts;
-    Map scales; /* the weight that stands for a constant, by the constant */
-    Map shared; /* the nodes with several users */
+    Map scales;  /* the weight that stands for a constant, by the constant */
+    Map shared;  /* the nodes with several users */
+    Map origins; /* the device's codes, by the model's that were made of them and the shift */
 } Integers;
 
 /* Frozen, but perhaps for a broadcast to a dynamic shape. */
@@ -20,8 +21,6 @@ bool views_frozen(Integers *pass, const Node *x);
 Node *stored_scale(Integers *pass, Node *scale);
 
 /* requantize.c */
-/* Codes of i8 as u8 that are 128 greater, or back. */
-Node *flip_sign(Node *codes);
 /* quantize(x), with its arithmetic folded into that of an integer layer before it. */
 Node *requantize(Integers *pass, Node *x, Quantization q);
 

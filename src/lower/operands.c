@@ -2,6 +2,8 @@
  * the cast out changes no value. */
 #include "lower/decomposer.h"
 
+#include "lower/integers.h"
+
 /* The 8-bit or 16-bit tensor that x is a widened and moved copy of, or NULL. */
 static const Node *narrow_source(const Node *x) {
     while (is_view(x->op) || x->op == OP_arrange || x->op == OP_pad) {
@@ -12,7 +14,8 @@ static const Node *narrow_source(const Node *x) {
     if (x->op != OP_cast)
         return NULL;
     DType from = dtype_of(x->inputs[0]), to = dtype_of(x);
-    bool widens = to == I32 ? from == U8 || from == I8 : to == F32 && (is_half(from) || from == I8);
+    bool widens = to == I32 ? from == U8 || from == I8 || from == I16
+                            : to == F32 && (is_half(from) || from == I8);
     return widens ? x->inputs[0] : NULL;
 }
 
@@ -47,7 +50,9 @@ int depth_group(Decomposer *d, const Node *b) {
     if (device->gpu || !fact_of(d->facts, b)->frozen)
         return 1;
     if (dtype_of(b) == I32)
-        return narrow_dtype(b) == I8 && device->int8_depth > 1 ? 4 : 1;
+        return narrow_dtype(b) == I8 && device->int8_depth > 1
+                   ? 4 / dtype_info[activation_codes(device)].bytes
+                   : 1;
     return narrow_dtype(b) == BF16 ? 2 : 1;
 }
 

@@ -7,20 +7,6 @@
 
 enum { DEEPEST_EPILOGUE = 12 };
 
-static Node *flipped(Node *codes, DType dtype) {
-    return op_cast(op_binary(OP_bit_xor, op_cast(codes, I32), op_integer(codes->graph, I32, 128)),
-                   dtype);
-}
-
-Node *flip_sign(Node *codes) {
-    DType other = dtype_of(codes) == U8 ? I8 : U8;
-    Node *origin = codes;
-    for (int i = 0; i < 3 && origin->input_count; i++)
-        origin = origin->inputs[0];
-    bool undoes = dtype_of(origin) == other && flipped(origin, dtype_of(codes)) == codes;
-    return undoes ? origin : flipped(codes, other);
-}
-
 static bool is_own(const Integers *pass, const Node *x) {
     return !map_find(&pass->shared, &x, sizeof(Node *));
 }
@@ -33,8 +19,11 @@ static bool is_bound(const Node *x, double *bound) {
     return bounds && !isnan(value.real);
 }
 
+/* As floats. */
 static bool is_integer_sum(const Node *x) {
-    x = x->op == OP_sub ? x->inputs[0] : x;
+    if (x->op != OP_cast)
+        return x->op == OP_conv && x->at->conv.on_codes;
+    x = x->inputs[0]->op == OP_sub ? x->inputs[0]->inputs[0] : x->inputs[0];
     return dtype_of(x) == I32 &&
            (x->op == OP_conv || x->op == OP_conv_transpose || x->op == OP_matmul);
 }
@@ -50,8 +39,7 @@ static bool has_sums(const Integers *pass, const Node *x, bool clamped, int dept
     if (x->op == OP_add)
         return has_sums(pass, x->inputs[0], false, depth - 1) ||
                has_sums(pass, x->inputs[1], false, depth - 1);
-    return x->op == OP_mul && x->inputs[0]->op == OP_cast &&
-           is_integer_sum(x->inputs[0]->inputs[0]);
+    return x->op == OP_mul && is_integer_sum(x->inputs[0]);
 }
 
 static Node *view_like(const Node *view, Node *x) {
@@ -94,7 +82,8 @@ static Node *scaled(Integers *pass, Node *x, Node *factor) {
         Node *sums = scaled(pass, x->inputs[side], factor);
         return sums->op == OP_mul ? fused_sum(pass, sums, other) : fused_sum(pass, other, sums);
     }
-    if (x->op == OP_mul && x->inputs[0]->op == OP_cast && views_frozen(pass, x->inputs[1]))
+    if (x->op == OP_mul && (x->inputs[0]->op == OP_cast || is_integer_sum(x->inputs[0])) &&
+        views_frozen(pass, x->inputs[1]))
         return op_mul(x->inputs[0], times(x->inputs[1], factor));
     return views_frozen(pass, x) ? times(x, factor) : op_mul(x, factor);
 }
@@ -102,9 +91,11 @@ static Node *scaled(Integers *pass, Node *x, Node *factor) {
 Node *requantize(Integers *pass, Node *x, Quantization q) {
     if (x->op == OP_dequantize) {
         Quantization before = quantization_of(x, x->inputs);
-        if (same_grid(&q, &before) && !is_half(dtype_of(x)) && dtype_info[q.dtype].bytes == 1) {
+        if (same_grid(&q, &before) && !is_half(dtype_of(x)) &&
+            (dtype_info[q.dtype].bytes == 1 || q.dtype == pass->codes)) {
             Node *codes = x->inputs[0];
-            bool all = q.most - q.least == UINT8_MAX;
+            bool all = q.most - q.least == UINT8_MAX &&
+                       (q.dtype != I16 || (q.least == before.least && q.most == before.most));
             return all ? codes : op_clamp(codes, (double)q.least, (double)q.most);
         }
         before.scale = stored_scale(pass, before.scale);

@@ -84,12 +84,63 @@ static void four_points_to_outputs(Node *const *m, Node **y) {
     y[1] = op_sub(near[1], m[3]);
 }
 
-const Winograd winograd_2 = {
-    {4, 4, inputs_to_four_points}, {3, 4, taps_to_four_points}, {4, 2, four_points_to_outputs}};
-const Winograd winograd_4 = {
-    {6, 6, inputs_to_points}, {3, 6, taps_to_points}, {6, 4, points_to_outputs}};
-const Winograd winograd_gradient = {
-    {6, 6, inputs_to_points}, {4, 6, outputs_to_points}, {6, 3, points_to_taps}};
+/* For integers, the fractions are scaled away: by 2 along each axis here, and by 24 below. */
+static void codes_to_four_points(Node *const *g, Node **u) {
+    u[0] = times(2, g[0]);
+    sum_and_difference(op_add(g[0], g[2]), g[1], &u[1]);
+    u[3] = times(2, g[2]);
+}
+
+/* The last point gets only 6 of its 24, or it would outgrow 16 bits. */
+static void codes_to_points(Node *const *g, Node **u) {
+    u[0] = times(6, g[0]);
+    Node *ends = times(-4, op_add(g[0], g[2]));
+    sum_and_difference(ends, times(-4, g[1]), &u[1]);
+    ends = op_add(g[0], times(4, g[2]));
+    sum_and_difference(ends, times(2, g[1]), &u[3]);
+    u[5] = times(6, g[2]);
+}
+
+static void points_to_sums(Node *const *m, Node **y) {
+    points_to_outputs((Node *[]){m[0], m[1], m[2], m[3], m[4], times(4, m[5])}, y);
+}
+
+static Node *to_16_bits(Node *x) {
+    return op_cast(x, I16);
+}
+
+static Node *shifted_right(Node *x, int bits) {
+    return op_binary(OP_shift_right, x, op_like(x, bits));
+}
+
+static Node *divided_by_4(Node *x) {
+    return shifted_right(x, 2);
+}
+
+/* 576 is 9 * 64. Modulo 2^32, a product undoes the 9 even if the multiple has overflowed. */
+static Node *divided_by_576(Node *x) {
+    enum { INVERSE_OF_9 = 0x38e38e39 };
+    return shifted_right(times(INVERSE_OF_9, x), 6);
+}
+
+const Winograd winograd_2 = {{4, 4, inputs_to_four_points, NULL},
+                             {3, 4, taps_to_four_points, NULL},
+                             .result = {4, 2, four_points_to_outputs, NULL}};
+const Winograd winograd_4 = {{6, 6, inputs_to_points, NULL},
+                             {3, 6, taps_to_points, NULL},
+                             .result = {6, 4, points_to_outputs, NULL}};
+const Winograd winograd_gradient = {{6, 6, inputs_to_points, NULL},
+                                    {4, 6, outputs_to_points, NULL},
+                                    .result = {6, 3, points_to_taps, NULL}};
+/* The points reach 100 times an input and 144 times a weight. */
+const Winograd winograd_codes_2 = {{4, 4, inputs_to_four_points, to_16_bits},
+                                   {3, 4, codes_to_four_points, to_16_bits},
+                                   {4, 2, four_points_to_outputs, divided_by_4},
+                                   .sum_bits = 29};
+const Winograd winograd_codes_4 = {{6, 6, inputs_to_points, to_16_bits},
+                                   {3, 6, codes_to_points, to_16_bits},
+                                   {6, 4, points_to_sums, divided_by_576},
+                                   .sum_bits = 25};
 
 Node *transform_tiles(Node *x, Transform transform) {
     Node *half[MOST_POINTS][MOST_POINTS], *all[MOST_POINTS * MOST_POINTS], *line[MOST_POINTS],
@@ -97,12 +148,15 @@ Node *transform_tiles(Node *x, Transform transform) {
     x = expr_is(extent_of(x, 0), transform.from) ? x : split_axis(x, 0, fixed(transform.from));
     for (int column = 0; column < transform.from; column++) {
         for (int row = 0; row < transform.from; row++)
-            line[row] = op_select(op_select(x, 0, fixed(row)), 0, fixed(column));
+            line[row] = op_cast(op_select(op_select(x, 0, fixed(row)), 0, fixed(column)),
+                                register_dtype(dtype_of(x)));
         transform.apply(line, result);
         for (int row = 0; row < transform.to; row++)
             half[row][column] = result[row];
     }
     for (int row = 0; row < transform.to; row++)
         transform.apply(half[row], all + (ptrdiff_t)row * transform.to);
+    for (int i = 0; transform.finish && i < transform.to * transform.to; i++)
+        all[i] = transform.finish(all[i]);
     return op_make_from(OP_stack, NULL, transform.to * transform.to, all);
 }

@@ -1,7 +1,9 @@
 /* Integer kernels: exact sums and roundings on every target, and what stays 8-bit. */
 #include "compile/plan.h"
+#include "compile/tunables.h"
 #include "graph/build.h"
 #include "graph/quantize.h"
+#include "lower/integers.h"
 #include "support/trials.h"
 
 #include <math.h>
@@ -83,6 +85,75 @@ TEST(the_largest_sums_are_exact_on_every_target) {
     }
 }
 
+/* The input's sign repeats every four places, so that some tile meets each point's extreme. */
+static void check_winograd_sums(Arena *arena, int64_t channels, int algorithm, int launches) {
+    Graph *graph = graph_create(arena);
+    Node *x = picture(graph, channels, 13);
+    Quantization q = grid(graph, I8, 1, 0);
+    Shape shape = shape_fixed(4, (int64_t[]){16, channels, 3, 3});
+    for (int i = 0; i < 4; i++) {
+        Node *codes = weight_between(graph, I8, shape, -128, i % 2 ? 127 : -128);
+        graph_add_output(
+            graph, "y",
+            convolution(on_grid(x, U8, 1, i < 2 ? 0 : 255), op_dequantize(codes, &q, F32), NULL));
+    }
+    Tensor *input = random_inputs(arena, graph, NULL, 0);
+    DeviceList targets = runnable_targets(arena);
+    FOR_EACH (device, targets) {
+        if (activation_codes(*device) != I16)
+            continue;
+        Map settings = map_start(arena);
+        CompileOptions options = {*device, 2, .settings = &settings};
+        Setting setting = {0};
+        setting_put(&setting, KNOB_ALGORITHM, algorithm);
+        const Build *usual = build_create(arena, graph, &options);
+        FOR_EACH (tunable, usual->tunables)
+            if ((*tunable)->is_layer)
+                map_put(&settings, (*tunable)->key, &setting);
+        const Build *build = build_create(arena, graph, &options);
+        int transformed = 0;
+        FOR_EACH (launch, build->launches)
+            transformed += strstr(launch->summary, "shift_right") != NULL;
+        assert_int_equal(transformed, launches);
+        Instance *chosen = compiled_instance(arena, graph, &options);
+        options.avoids_winograd = true;
+        Instance *direct = compiled_instance(arena, graph, &options);
+        for (int turn = 0; turn < 6; turn++) {
+            int64_t count = tensor_count(input);
+            for (int64_t i = 0; i < count; i++) {
+                bool flips = turn >= 2 && (i % 13 + turn) % 4 / 2 != (i / 13 % 13 + turn) % 4 / 2;
+                tensor_set(input, i, (turn % 2 != flips) ? 255 : -255);
+            }
+            const Tensor *expected = run_instance(arena, direct, graph, input);
+            const Tensor *actual = run_instance(arena, chosen, graph, input);
+            for (int i = 0; i < graph->outputs.count; i++)
+                assert_memory_equal(actual[i].data, expected[i].data,
+                                    (size_t)tensor_bytes(&actual[i]));
+        }
+        break; /* the others differ only in the instructions, which the test above covers */
+    }
+}
+
+TEST(winograds_sums_are_exact_and_refused_where_they_could_overflow) {
+    check_winograd_sums(arena, 114, ALGORITHM_WINOGRAD_4, 4);
+    check_winograd_sums(arena, 115, ALGORITHM_WINOGRAD_4, 0);
+    check_winograd_sums(arena, 115, ALGORITHM_WINOGRAD_2, 4);
+}
+
+TEST(a_models_own_16_bit_codes_are_not_taken_for_widened_ones) {
+    Graph *graph = graph_create(arena);
+    Node *x = on_grid(picture(graph, 16, 8), I16, 0.0001, 0);
+    graph_add_output(graph, "y", quantized_convolution(x, 16, 16, 3));
+    const Tensor *input = random_inputs(arena, graph, NULL, 0);
+    const Tensor *expected = interpreted(arena, graph, input);
+    DeviceList targets = runnable_targets(arena);
+    FOR_EACH (device, targets) {
+        const Tensor *y = run_on(arena, *device, graph, input);
+        for (int64_t i = 0; i < tensor_count(y); i++)
+            assert_true(fabs(tensor_get(y, i) - tensor_get(expected, i)) < 1e-3);
+    }
+}
+
 TEST(ties_round_to_even_before_the_zero_point_and_relu_clamps_at_it) {
     static const double inputs[] = {0.25, 0.75, 1.25, -0.25, -1, 1e30, -1e30, -INFINITY};
     static const double codes[] = {3, 5, 5, 3, 1, 255, 0, 0},
@@ -151,7 +222,7 @@ TEST(an_epilogue_is_within_one_step_of_the_float_graph_and_seldom_that_far) {
 }
 
 static const Build *build_for(Arena *arena, const Graph *graph, const char *target) {
-    CompileOptions options = {.device = device_find(arena, NULL, target), .threads = 2};
+    CompileOptions options = {device_find(arena, NULL, target), 2, .avoids_winograd = true};
     return build_create(arena, graph, &options);
 }
 
@@ -171,7 +242,7 @@ static Graph *residual_net(Arena *arena, DType dtype, double scale) {
     return graph;
 }
 
-TEST(activations_stay_8_bit_and_each_layer_is_one_launch) {
+TEST(activations_stay_codes_and_each_layer_is_one_launch) {
     static const char *const targets[] = {"x86-64-v4-vnni", "x86-64-v3", "x86-64", "aarch64"};
     for (int i = 0; i < 2 * COUNT_OF(targets); i++) {
         const Build *build =
@@ -180,9 +251,13 @@ TEST(activations_stay_8_bit_and_each_layer_is_one_launch) {
         FOR_EACH (launch, build->launches)
             computing += !launch->prepares && !string_starts_with(launch->summary, "fill") &&
                          !string_starts_with(launch->summary, "copy");
-        assert_int_equal(computing, 6);
+        /* Where codes are 16 bits wide, the depthwise layer reads a copy in floats. */
+        DType codes = activation_codes(build->options.device);
+        assert_int_equal(computing, 6 + (codes == I16));
+        int others = 0;
         FOR_EACH (buffer, build->plan->working)
-            assert_int_equal((*buffer)->dtype, build->options.device->has_signed_dots ? I8 : U8);
+            others += (*buffer)->dtype != codes;
+        assert_int_equal(others, codes == I16);
     }
 }
 
@@ -260,9 +335,11 @@ TEST(a_layer_that_must_run_in_float_says_why) {
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_largest_sums_are_exact_on_every_target),
+        cmocka_unit_test(winograds_sums_are_exact_and_refused_where_they_could_overflow),
+        cmocka_unit_test(a_models_own_16_bit_codes_are_not_taken_for_widened_ones),
         cmocka_unit_test(ties_round_to_even_before_the_zero_point_and_relu_clamps_at_it),
         cmocka_unit_test(an_epilogue_is_within_one_step_of_the_float_graph_and_seldom_that_far),
-        cmocka_unit_test(activations_stay_8_bit_and_each_layer_is_one_launch),
+        cmocka_unit_test(activations_stay_codes_and_each_layer_is_one_launch),
         cmocka_unit_test(a_dynamic_batch_adds_nothing_to_an_epilogue),
         cmocka_unit_test(no_scale_enters_the_source),
         cmocka_unit_test(weights_alone_stay_codes_in_memory),

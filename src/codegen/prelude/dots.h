@@ -1,6 +1,6 @@
 /* Products of narrow operands. A group is four codes or two bf16 that are neighbours along the
  * depth, and fills a lane. INT8_DEPTH and BF16_DEPTH are the device's. The first operand's codes
- * are unsigned on x86 and signed on AArch64. */
+ * are unsigned on x86 with VNNI, 16 bits wide without, and signed on AArch64. */
 typedef i32 loose_word __attribute__((aligned(1), may_alias));
 typedef vi32 loose_words __attribute__((aligned(1), may_alias));
 
@@ -25,13 +25,6 @@ INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
     c += a * b;
 #endif
     return c;
-}
-
-/* The second part loads again, where the compiler would keep the first's loads and spill. */
-INLINE const void *afresh(const void *p, int part) {
-    if (part)
-        __asm__("" : "+r"(p));
-    return p;
 }
 
 #if INT8_DEPTH == 4
@@ -62,6 +55,13 @@ INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
 typedef u16 loose_pair __attribute__((aligned(1), may_alias));
 typedef u16 code_pairs __attribute__((vector_size(16)));
 
+/* The second part loads again, where the compiler would keep the first's loads and spill. */
+INLINE const void *afresh(const void *p, int part) {
+    if (part)
+        __asm__("" : "+r"(p));
+    return p;
+}
+
 INLINE vi32 row_group(const void *p, int part) {
     u16 x = ((const loose_pair *)p)[part];
     return (vi32)(code_pairs){x, x, x, x, x, x, x, x};
@@ -85,18 +85,26 @@ INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
     return c;
 }
 #elif INT8_DEPTH == 2
-/* pmaddubsw would saturate, so the even codes and then the odd ones are widened to 16 bits. */
-typedef u16 unsigned_halves __attribute__((vector_size(4 * LANES)));
-typedef i16 signed_halves __attribute__((vector_size(4 * LANES)));
+/* pmaddubsw would saturate, so a group is two codes, and the first operand's are 16 bits wide. */
+typedef i8 loose_codes __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+typedef i16 wide_codes __attribute__((vector_size(4 * LANES)));
 
 INLINE vi32 row_group(const void *p, int part) {
-    unsigned_halves x = (unsigned_halves)splat_i32(*(const loose_word *)afresh(p, part));
-    return (vi32)(part ? x >> 8 : x & 0xff);
+    return splat_i32(*(const loose_word *)p);
 }
 
 INLINE vi32 panel_groups(const void *p, int part) {
-    unsigned_halves x = (unsigned_halves) * (const loose_words *)afresh(p, part);
-    return (vi32)((signed_halves)(part ? x : x << 8) >> 8);
+#if defined(__AVX2__)
+    vi32 x;
+    __asm__("vpmovsxbw %1, %0" : "=v"(x) : "m"(*(const loose_codes *)p));
+    return x;
+#else
+    return (vi32)CONVERT(*(const loose_codes *)p, wide_codes);
+#endif
+}
+
+INLINE vi32 panel_pairs(const void *p, int part) {
+    return *(const loose_words *)p;
 }
 
 #define dot_i8 vfma_i32
