@@ -71,12 +71,11 @@ static Node *softmax_gradient(const Turn *turn) {
 /* A batch norm's two sums serve its input's gradient and are its parameters' gradients too. */
 static void norm_rule(const Turn *turn) {
     Norm norm = norm_of(turn->node, turn->in);
-    Node *x = turn->in[0], *g = op_cast(turn->gradient, dtype_of(norm.normal));
+    Node *x = turn->in[0], *g = op_cast(turn->gradient, dtype_of(norm.centered));
     Node *total = op_reduce(OP_sum, g, norm.axes);
-    Node *aligned = op_reduce(OP_sum, op_mul(g, norm.normal), norm.axes), *scale = norm.scale;
+    Node *aligned = op_mul(op_reduce(OP_sum, op_mul(g, norm.centered), norm.axes), norm.scale);
     bool by_channel = turn->node->op == OP_batch_norm;
     if (by_channel) {
-        scale = op_mul(scale, op_along(op_cast(turn->in[1], dtype_of(g)), 1, rank_of(x)));
         GIVE(turn, turn->in[1], aligned);
         GIVE(turn, turn->in[2], total);
         if (wants(turn, turn->in[3]) || wants(turn, turn->in[4]))
@@ -90,9 +89,10 @@ static void norm_rule(const Turn *turn) {
     }
     if (!by_channel || turn->at->batch_norm.training) {
         Node *mean = per_element(total, x, norm.axes), *slope = per_element(aligned, x, norm.axes);
-        g = op_sub(norm.mean ? op_sub(g, mean) : g, op_mul(norm.normal, slope));
+        g = op_sub(norm.mean ? op_sub(g, mean) : g,
+                   op_mul(norm.centered, op_mul(slope, norm.scale)));
     }
-    GIVE(turn, x, op_mul(g, scale));
+    GIVE(turn, x, op_mul(g, norm.gain));
 }
 
 void rows_rule(const Turn *turn) {

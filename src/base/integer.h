@@ -44,6 +44,10 @@ static inline int64_t floor_mod(int64_t a, int64_t b) {
     return a % b + (a % b < 0 ? b : 0);
 }
 
+static inline int64_t gcd(int64_t a, int64_t b) {
+    return b ? gcd(b, floor_mod(a, b)) : a;
+}
+
 static inline int64_t ceil_div(int64_t a, int64_t b) {
     return a / b + (a % b > 0);
 }

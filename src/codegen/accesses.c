@@ -166,7 +166,7 @@ void load_square(Coder *coder, const Formula *load, const Point *rows) {
 static bool streams(Coder *coder, const Access *access, const Site *site) {
     const Buffer *buffer = access->buffer;
     Expr lanes = fixed(coder->device->lanes), first = expr_sub(site->offset, lane_variable(coder));
-    bool streams = buffer->kind == BUFFER_WORKING && buffer->dtype == F32 &&
+    bool streams = buffer->kind == BUFFER_WORKING && buffer->dtype == F32 && !access->reread &&
                    expr_hint(buffer->count) > coder->schedule->streamed_bytes / 4 &&
                    coder->kernel->kind == KERNEL_MAP && !coder->kernel->sites.count &&
                    expr_is(expr_mod(first, lanes), 0) && expr_is(expr_mod(buffer->count, lanes), 0);

@@ -79,12 +79,24 @@ Scope *hoisting_scope(const Coder *coder, const Formula *formula, const Point *p
                                      kernel_unmentioned_variables(coder->kernel));
 }
 
+/* The compiler would load it again after every store, which might have changed it. A tile with sums
+ * has no register to spare for it. */
+static bool is_fixed_element(const Coder *coder, const Formula *formula) {
+    if (formula->kind != FORMULA_LOAD || formula->variables || formula->access.lookup_count ||
+        coder->kernel->kind != KERNEL_MAP || coder->kernel->overwrites)
+        return false;
+    FOR_EACH (other, coder->kernel->formulas)
+        if (is_reduction(*other))
+            return false;
+    return true;
+}
+
 Value value_of(Coder *coder, const Formula *formula, const Point *point) {
     const Value *known = recall_formula(coder, formula, point);
     if (known)
         return *known;
     Scope *here = coder->scope;
-    if (formula->hoisted)
+    if (formula->hoisted || is_fixed_element(coder, formula))
         coder->scope = hoisting_scope(coder, formula, point);
     Value value = compute(coder, formula, point);
     remember_formula(coder, formula, point, value);

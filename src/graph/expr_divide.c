@@ -48,10 +48,6 @@ static bool is_below(Expr a, Expr b) {
     return expr_proves_le(fixed(0), a) && expr_proves_le(expr_plus(a, 1), b);
 }
 
-static int64_t gcd(int64_t a, int64_t b) {
-    return b ? gcd(b, floor_mod(a, b)) : a;
-}
-
 /* Finds a factor f > 1 of the divisor with a = f * quotient + rest and 0 <= rest < f. That is how
  * a vector's lanes are seen to stay within one row. */
 static int64_t find_common_factor(Expr a, int64_t divisor, Split *parts) {

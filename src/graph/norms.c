@@ -11,16 +11,20 @@ Expr count_along_axes(const Node *x, Axes axes) {
     return count;
 }
 
-/* Taking one element off first keeps the spread of a row whose mean is far greater. */
-static Node *center(Node *x, Norm *norm) {
-    Node *first = x;
+Node *first_along_axes(Node *x, Axes axes) {
     for (int axis = 0; axis < rank_of(x); axis++)
-        if ((norm->axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
-            first = op_slice(first, axis, fixed(0), fixed(1), 1);
-    bool shifts = expr_is(count_along_axes(first, norm->axes), 1);
-    x = shifts ? op_sub(x, first) : x;
+        if ((axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
+            x = op_slice(x, axis, fixed(0), fixed(1), 1);
+    return expr_is(count_along_axes(x, axes), 1) ? x : NULL;
+}
+
+/* Taking one element off first keeps the spread of a row whose mean is far greater. Across a batch,
+ * every sample would wait for the first, so there the compiler does it for each part of the sum. */
+static Node *center(Node *x, Norm *norm) {
+    Node *first = spans_batch(x, norm->axes) ? NULL : first_along_axes(x, norm->axes);
+    x = first ? op_sub(x, first) : x;
     Node *rest = op_reduce(OP_mean, x, norm->axes);
-    norm->mean = shifts ? op_add(rest, first) : rest;
+    norm->mean = first ? op_add(rest, first) : rest;
     return op_sub(x, rest);
 }
 
@@ -56,6 +60,9 @@ Norm norm_of(const Node *node, Node *const *inputs) {
     double epsilon = by_channel ? node->at->batch_norm.epsilon : node->at->normalize.epsilon;
     norm.scale =
         op_div(op_like(x, 1), op_unary(OP_sqrt, op_add(norm.variance, op_like(x, epsilon))));
-    norm.normal = op_mul(x, norm.scale);
+    norm.centered = x;
+    norm.gain = by_channel
+                    ? op_mul(norm.scale, op_along(op_cast(inputs[1], dtype_of(x)), 1, rank_of(x)))
+                    : norm.scale;
     return norm;
 }

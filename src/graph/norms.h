@@ -11,7 +11,8 @@ typedef struct {
     Node *mean;     /* NULL for an RMS norm */
     Node *variance; /* biased */
     Node *scale;    /* 1 / sqrt(variance + epsilon) */
-    Node *normal;   /* the result, before any affine part */
+    Node *centered; /* the input less the mean */
+    Node *gain;     /* what multiplies that: the scale, and a batch norm's weight */
     double share;   /* of the elements that the statistics take in, if ranks share them; else 0 */
 } Norm;
 
@@ -20,5 +21,13 @@ Norm norm_of(const Node *node, Node *const *inputs);
 
 /* How many elements a reduction along the axes takes in. */
 Expr count_along_axes(const Node *x, Axes axes);
+
+/* The first element along the axes; or NULL if there may be none. */
+Node *first_along_axes(Node *x, Axes axes);
+
+/* Whether these look like a batch norm's axes: the first is among them, and the second is not. */
+static inline bool spans_batch(const Node *x, Axes axes) {
+    return rank_of(x) > 1 && (axes & (AXIS(0) | AXIS(1))) == AXIS(0);
+}
 
 #endif

@@ -156,8 +156,11 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         return decompose_quantization(old, inputs);
     if (old->op == OP_detach)
         return inputs[0];
-    if (old->op == OP_mean && variance_operand(old))
-        return decompose_variance(d, rewrite->mapped[variance_operand(old)->id], old->at->axes);
+    if (d->centers[old->id])
+        return decompose_center(d, inputs[0], old->at->axes);
+    const Node *center = variance_center(old);
+    if (center)
+        return decompose_variance(d, rewrite->mapped[center->inputs[0]->id], old->at->axes);
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)
@@ -174,6 +177,11 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 }
 
 Graph *decompose(const Graph *graph, Target target, LayerSpans *spans) {
-    return graph_rewrite(pass_expand_norms(graph), decompose_node,
-                         &(Decomposer){target, .spans = spans});
+    graph = pass_expand_norms(graph);
+    bool *centers = NEW_ARRAY(graph->arena, bool, graph->nodes.count);
+    FOR_EACH (node, graph->nodes)
+        if (variance_center(*node))
+            centers[variance_center(*node)->id] = true;
+    return graph_rewrite(graph, decompose_node,
+                         &(Decomposer){target, .spans = spans, .centers = centers});
 }

@@ -108,7 +108,7 @@ static int compare_ranked(const void *first, const void *second) {
                                                       : b->serial - a->serial;
 }
 
-void finish(Fuser *fuser) {
+void finish(Fuser *fuser, Target target) {
     int count = fuser->kernels.count;
     Ranked *ranked = NEW_ARRAY(fuser->scratch, Ranked, count);
     for (int i = 0; i < count; i++)
@@ -129,6 +129,8 @@ void finish(Fuser *fuser) {
     update_in_place(fuser->arena, lowered);
     join_all(fuser, &lowered->prepare);
     join_all(fuser, &lowered->run);
+    if (!target.device->gpu)
+        run_in_bands(fuser->arena, lowered, target);
     find_lifetimes(&lowered->prepare, true);
     find_lifetimes(&lowered->run, false);
 }

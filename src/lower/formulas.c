@@ -34,7 +34,8 @@ Formula *formula_load(Fuser *fuser, const Request *wanted, Place place) {
     Formula *load = formula_create(fuser, wanted->kernel, FORMULA_LOAD, place.buffer->dtype);
     load->access = (Access){
         place.buffer, place_offset(place, &wanted->index), wanted->lookup_count, wanted->lookups,
-        wanted->border ? arena_copy(fuser->arena, wanted->border, 1, sizeof(Border)) : NULL};
+        .border =
+            wanted->border ? arena_copy(fuser->arena, wanted->border, 1, sizeof(Border)) : NULL};
     load->padded = wanted->padded;
     return load;
 }

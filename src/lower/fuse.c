@@ -392,7 +392,7 @@ Lowered *lower(const Graph *original, Target target) {
         fuse_node(&fuser, graph->nodes.items[id]);
         blame_pop(&blame);
     }
-    finish(&fuser);
+    finish(&fuser, target);
     arena_free(scratch);
     return fuser.lowered;
 }

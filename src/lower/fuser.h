@@ -117,6 +117,6 @@ bool see_through_pad(Fuser *fuser, const Node *node);
 bool assemble_attention(Fuser *fuser, const Node *stored);
 
 /* finish.c: orders and simplifies the kernels, and finds the buffers' lifetimes. */
-void finish(Fuser *fuser);
+void finish(Fuser *fuser, Target target);
 
 #endif

@@ -33,6 +33,7 @@ typedef struct {
     int lookup_count;
     Formula **lookups;
     Border *border; /* or NULL */
+    bool reread;    /* a store, by a kernel of the same band */
 } Access;
 
 typedef enum {

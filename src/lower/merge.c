@@ -3,20 +3,6 @@
 
 enum { FURTHEST_MOVE = 4, MOST_FORMULAS = 160, MOST_STORES = 8 };
 
-static const Store *store_to(const Kernel *kernel, const Buffer *buffer) {
-    FOR_EACH (store, kernel->stores)
-        if ((*store)->access.buffer == buffer)
-            return *store;
-    return NULL;
-}
-
-static bool touches_output_of(const Kernel *kernel, const Kernel *other) {
-    FOR_EACH (buffer, kernel->buffers)
-        if (store_to(other, *buffer))
-            return true;
-    return false;
-}
-
 static Variables reduced_variables(const Kernel *kernel) {
     Variables over = 0;
     FOR_EACH (formula, kernel->formulas)

@@ -45,6 +45,27 @@ static Variables visit_formula(Survey *survey, Formula *formula) {
     return formula->variables = variables & ALL_KERNEL_VARIABLES & ~formula->over;
 }
 
+const Store *store_to(const Kernel *kernel, const Buffer *buffer) {
+    FOR_EACH (store, kernel->stores)
+        if ((*store)->access.buffer == buffer)
+            return *store;
+    return NULL;
+}
+
+bool touches_output_of(const Kernel *kernel, const Kernel *other) {
+    FOR_EACH (buffer, kernel->buffers)
+        if (store_to(other, *buffer))
+            return true;
+    return false;
+}
+
+bool kernel_touches(const Kernel *kernel, const Buffer *buffer) {
+    FOR_EACH (own, kernel->buffers)
+        if (*own == buffer)
+            return true;
+    return false;
+}
+
 ExprList survey_kernel(Arena *arena, Arena *scratch, Kernel *kernel) {
     Survey survey = {arena, kernel, .seen = map_start(scratch)};
     kernel->formulas.count = kernel->buffers.count = 0;

@@ -8,10 +8,10 @@ static Node *expand_norm(Rewrite *rewrite, const Node *old, Node **inputs) {
     (void)rewrite;
     if (old->op != OP_normalize && old->op != OP_batch_norm)
         return NULL;
-    Node *y = norm_of(old, inputs).normal;
-    for (int i = 1; old->op == OP_batch_norm && i <= 2; i++)
-        y = op_binary(i == 1 ? OP_mul : OP_add, y,
-                      op_along(op_cast(inputs[i], dtype_of(y)), 1, rank_of(y)));
+    Norm norm = norm_of(old, inputs);
+    Node *y = op_mul(norm.centered, norm.gain);
+    if (old->op == OP_batch_norm)
+        y = op_add(y, op_along(op_cast(inputs[2], dtype_of(y)), 1, rank_of(y)));
     return op_cast(y, dtype_of(old));
 }
 

@@ -97,11 +97,12 @@ static void run_loop(Rig *rig, const Region *loop, const Step *first, const Step
     simulation->shared_since = loop->parallel ? simulation->launch + 1 : 0;
     for (int64_t i = 0; i < count; i++) {
         simulation->iteration = loop->parallel ? count - 1 - i : i;
+        simulation->own_since = loop->parallel ? simulation->launch + 1 : 0;
         forget_local_buffers(rig);
         for (const Step *step = first; step < end; step++)
             launch(rig, step);
     }
-    simulation->iteration = simulation->shared_since = 0;
+    simulation->iteration = simulation->shared_since = simulation->own_since = 0;
 }
 
 static bool is_taken(const Rig *rig, const Region *region) {

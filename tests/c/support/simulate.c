@@ -77,6 +77,13 @@ static Touches *touches_at(const Simulator *simulator, const Buffer *buffer, int
     return &memory->touches[offset];
 }
 
+static void forbid_sharing(const Simulation *simulation, const Buffer *buffer, int launch,
+                           int64_t offset) {
+    if (launch >= simulation->shared_since && launch < simulation->own_since &&
+        buffer->kind != BUFFER_LOCAL)
+        reject("parallel iterations share element %" PRId64, offset);
+}
+
 static Scalar read_element(const Simulator *simulator, const Buffer *buffer, int64_t offset) {
     const Simulation *simulation = simulator->simulation;
     Touches *touches = touches_at(simulator, buffer, offset);
@@ -84,9 +91,7 @@ static Scalar read_element(const Simulator *simulator, const Buffer *buffer, int
         reject("element %" PRId64 " is read, and nothing has written it", offset);
     if (touches->written == simulation->launch && simulator->kernel->kind != KERNEL_SCATTER)
         reject("a kernel reads element %" PRId64 ", which it also writes", offset);
-    if (simulation->shared_since && touches->written >= simulation->shared_since &&
-        buffer->kind != BUFFER_LOCAL)
-        reject("parallel iterations share element %" PRId64, offset);
+    forbid_sharing(simulation, buffer, touches->written, offset);
     touches->point = touches->read == simulation->launch ? touches->point : simulator->point;
     touches->read = simulation->launch;
     return scalar_load(buffer->dtype, simulation->memories[buffer->id].data, offset);
@@ -102,6 +107,7 @@ static void write_element(const Simulator *simulator, const Buffer *buffer, int6
                    (simulator->kernel->overwrites && touches->point == simulator->point);
     if (touches->read == simulation->launch && !allowed)
         reject("a kernel writes element %" PRId64 ", which it also reads", offset);
+    forbid_sharing(simulation, buffer, touches->read, offset);
     touches->written = simulation->launch;
     scalar_store(buffer->dtype, simulation->memories[buffer->id].data, offset, value);
 }

@@ -22,7 +22,8 @@ typedef struct {
     const int64_t *sizes;
     int64_t iteration;
     int launch;
-    int shared_since; /* the first launch of the parallel loop in hand, or 0 */
+    int shared_since,
+        own_since; /* the first launches of a parallel loop and of its iteration; or 0 */
 } Simulation;
 
 /* Fails on an access outside a buffer, on a read of what was never written, and on a race. */

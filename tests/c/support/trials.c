@@ -306,8 +306,9 @@ static void add(Trials *trials, const Graph *graph, uint64_t seed, const Device 
 void trials_add(Trials *trials, const Graph *graph, uint64_t seed) {
     const Device *target = trials->targets.items[__builtin_ctzll(~seed) % trials->targets.count];
     Device *device = arena_copy(trials->batch, target, 1, sizeof *target);
-    if (seed % 5 < 2) /* so that small tensors are split into blocks too */
-        device->l2_bytes = seed % 5 ? 2048 : 16384;
+    static const int64_t small_caches[] = {16384, 2048, 32};
+    if (seed % 5 < COUNT_OF(small_caches)) /* so that small tensors go in blocks and bands too */
+        device->l2_bytes = small_caches[seed % 5];
     if (seed % 7 < 2) /* as on an ARM core */
         device->vector_registers = 32;
     add(trials, graph, seed, device, 1 + (int)(seed % 3));
