@@ -162,11 +162,20 @@ void load_square(Coder *coder, const Formula *load, const Point *rows) {
     }
 }
 
+/* A processor gathers only a few part-filled lines at once, and sends the others off in pieces. */
+static bool fills_lines(const Coder *coder) {
+    enum { GATHERED_LINES = 2 };
+    const Schedule *schedule = coder->schedule;
+    return schedule->vectors * coder->device->lanes * sizeof(float) % CACHE_LINE_BYTES == 0 ||
+           schedule->rows * coder->kernel->stores.count <= GATHERED_LINES;
+}
+
 /* A tensor that no cache could keep is written around them, which saves reading its lines first. */
 static bool streams(Coder *coder, const Access *access, const Site *site) {
     const Buffer *buffer = access->buffer;
     Expr lanes = fixed(coder->device->lanes), first = expr_sub(site->offset, lane_variable(coder));
     bool streams = buffer->kind == BUFFER_WORKING && buffer->dtype == F32 && !access->reread &&
+                   fills_lines(coder) &&
                    expr_hint(buffer->count) > coder->schedule->streamed_bytes / 4 &&
                    coder->kernel->kind == KERNEL_MAP && !coder->kernel->sites.count &&
                    expr_is(expr_mod(first, lanes), 0) && expr_is(expr_mod(buffer->count, lanes), 0);

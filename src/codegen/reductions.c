@@ -5,7 +5,7 @@
 #include "codegen/lanes.h"
 
 /* Sums in flight along one row, to cover an addition's latency. */
-enum { ROW_ACCUMULATORS = 4, CACHE_LINE_BYTES = 64 };
+enum { ROW_ACCUMULATORS = 4 };
 
 static Value start_total(Coder *coder, const Formula *reduction, bool vector) {
     Value identity = constant_value(coder, reduction->dtype, reduction_identity(reduction));

@@ -7,6 +7,8 @@
 
 #include <stdbool.h>
 
+enum { CACHE_LINE_BYTES = 64 };
+
 typedef struct Gpu Gpu;
 typedef struct Driver Driver;
 

@@ -34,6 +34,8 @@ static inline bool outgrows_caches(const Bander *bander, const Buffer *buffer) {
 int64_t slices_extent(const Kernel *kernel);
 /* Whether, of any number of slices, the nth touches only the nth equal part of the buffer. */
 bool slices_keep_apart(const Kernel *kernel, const Buffer *buffer);
+/* Whether every slice loads the same elements of the buffer. */
+bool slices_all_read(const Kernel *kernel, const Buffer *buffer);
 /* Makes the kernel do only the slice of the loop's iteration. Of a local buffer, that is all. */
 void slices_take(Arena *arena, ExprPool *pool, Kernel *kernel, Region *loop);
 

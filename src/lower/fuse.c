@@ -373,6 +373,8 @@ Lowered *lower(const Graph *original, Target target) {
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
                    .lowered = NEW(arena, Lowered),
                    .for_gpu = target.device->gpu,
+                   .splits_lines = !target.device->gpu &&
+                                   target.device->lanes * sizeof(float) < CACHE_LINE_BYTES,
                    .cached_elements = target.device->gpu
                                           ? INT64_MAX
                                           : target.device->l2_bytes / 4 * target.threads};

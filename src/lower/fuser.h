@@ -61,6 +61,7 @@ typedef struct {
     Kernels kernels;
     Lowered *lowered;
     bool for_gpu;            /* where it pays to save a launch by more work at each load */
+    bool splits_lines;       /* a vector is less than a line of the cache */
     int64_t cached_elements; /* of a tensor that stays in the cores' own caches */
 } Fuser;
 

@@ -27,7 +27,7 @@ static double most_bands(const Bander *bander, const Kernel *kernel) {
     enum { FEWEST_ROWS = 48 };
     double cut = 0, whole = 0, most = (double)slices_extent(kernel);
     FOR_EACH (buffer, kernel->buffers)
-        *(slices_keep_apart(kernel, *buffer) ? &cut : &whole) += bytes_held(*buffer);
+        *(slices_all_read(kernel, *buffer) ? &whole : &cut) += bytes_held(*buffer);
     if (__builtin_popcountll(kernel->row_axes ? kernel->row_axes : kernel->axes) == 1)
         most /= 2; /* the axis must remain */
     if (kernel->panel_width)
@@ -36,7 +36,8 @@ static double most_bands(const Bander *bander, const Kernel *kernel) {
     return whole > bander->cache_bytes / 4 ? fmin(most, cut / whole) : most;
 }
 
-/* The fewest that leave a few bands in a core's cache together; or else the most. */
+/* The fewest that leave a few bands in a core's cache together; or else the most. Each thread gets
+ * several, so that one which falls behind can be helped. */
 int64_t count_bands(const Bander *bander, const Kernels *kernels) {
     enum { CACHED_BANDS = 4 };
     int64_t common = 0, best = 0, threads = bander->threads;
@@ -47,7 +48,7 @@ int64_t count_bands(const Bander *bander, const Kernels *kernels) {
         enough = fmax(enough, CACHED_BANDS * largest_cut_bytes(*kernel) / bander->cache_bytes);
     }
     for (int64_t count = 2; (double)count <= most && (double)best < enough; count++)
-        if (common % count == 0 && (count % threads == 0 || count >= 8 * threads))
+        if (common % count == 0 && count >= (count % threads ? 8 : 4) * threads)
             best = count;
     return best;
 }

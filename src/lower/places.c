@@ -21,6 +21,24 @@ Place place_whole(Fuser *fuser, Buffer *buffer, const Shape *shape, const int *o
     return (Place){buffer, offset, false};
 }
 
+/* Winograd's transforms go along many layers of a tensor at once. If those lay a power of two apart
+ * they would push each other's half-used lines out of the cache, so each starts a line later. */
+static void skew_layers(Fuser *fuser, const Node *node, Place *place) {
+    enum { CACHE_WAYS = 8, CROWDING_BYTES = 1024 };
+    int64_t bytes = dtype_info[dtype_of(node)].bytes;
+    Expr layers = extent_of(node, 0);
+    bool many = node->op == OP_stack ||
+                (node->op == OP_contract && expr_is(layers, entry_of(fuser, node)->requests.count));
+    if (!many || layers.constant <= CACHE_WAYS ||
+        !expr_is(expr_mod(expr_div(place->buffer->count, layers), fixed(CROWDING_BYTES / bytes)),
+                 0))
+        return;
+    Expr at = expr_variable(fuser->graph->pool, 0, layers);
+    place->offset = expr_add(place->offset, expr_times(at, CACHE_LINE_BYTES / bytes));
+    place->buffer->count =
+        expr_add(place->buffer->count, expr_times(layers, CACHE_LINE_BYTES / bytes));
+}
+
 Place place_ensure(Fuser *fuser, const Node *node) {
     Entry *entry = entry_of(fuser, node);
     if (!entry->place.buffer) {
@@ -31,6 +49,8 @@ Place place_ensure(Fuser *fuser, const Node *node) {
         order_by_strides(rank_of(node), fact_of(fuser->facts, node)->strides, order);
         entry->place =
             place_whole(fuser, buffer_create(fuser, kind, &node->type), &node->type.shape, order);
+        if (fuser->splits_lines && rank_of(node) && !order[0])
+            skew_layers(fuser, node, &entry->place);
     }
     return entry->place;
 }

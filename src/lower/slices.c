@@ -34,6 +34,14 @@ bool slices_keep_apart(const Kernel *kernel, const Buffer *buffer) {
     return true;
 }
 
+bool slices_all_read(const Kernel *kernel, const Buffer *buffer) {
+    FOR_EACH (formula, kernel->formulas)
+        if ((*formula)->access.buffer == buffer &&
+            !((*formula)->variables & VARIABLE(outermost_axis(kernel))))
+            return true;
+    return false;
+}
+
 static void make_local(Access *access) {
     if (access->buffer && access->buffer->kind == BUFFER_LOCAL)
         access->offset =
