@@ -55,18 +55,22 @@ def main() -> None:
     eager = (sys.executable, "-c", EAGER, model, picture, options.threads)
 
     # These first runs also fill taper's cache, and put every file in the page cache.
+    direct = (*taper, "--no-winograd")
     run(*taper)
-    peaks = {"warm": peak_bytes(*taper), "eager": peak_bytes(*eager)}
-    rounds: dict[str, list[float]] = {"eager": [], "cold": [], "warm": []}
+    run(*direct)
+    peaks = {"warm": peak_bytes(*taper), "direct": peak_bytes(*direct), "eager": peak_bytes(*eager)}
+    rounds: dict[str, list[float]] = {"eager": [], "cold": [], "warm": [], "direct": []}
     for _ in range(options.rounds):
         rounds["eager"].append(seconds_of(*eager))
         with tempfile.TemporaryDirectory(dir=folder) as empty:
             rounds["cold"].append(seconds_of(*taper, cache=Path(empty)))
         rounds["warm"].append(seconds_of(*taper))
+        rounds["direct"].append(seconds_of(*direct))
 
     weight_bytes = sum(tensor.nbytes for tensor in torch.export.load(model).state_dict.values())
     medians = {name: statistics.median(times) for name, times in rounds.items()}
     titles = {"eager": "Python, eager", "cold": "taper, empty cache", "warm": "taper, filled cache"}
+    titles["direct"] = "the same with --no-winograd"
     rows = [["ResNet-50", "median s", "of eager's", "peak MB", "of the weights"]]
     for name, seconds in medians.items():
         peak = peaks.get(name)

@@ -218,8 +218,7 @@ static void schedule_packed(Planner *planner) {
               has_tail ? 0.06 : 0.015);
     Expr panel_stride = {0};
     int innermost = product->over ? last_variable(product->over) : 0;
-    int side_by_side =
-        4 / dtype_info[b->dtype == I8 ? activation_codes(planner->device) : b->dtype].bytes;
+    int side_by_side = b->dtype == I8 ? code_group(planner->device) : 2;
     if (product->over && expr_stride(b->access.offset, innermost, &panel_stride) &&
         expr_is(panel_stride, 1) && dtype_info[b->dtype].bytes < 4 &&
         expr_is(kernel->extents[innermost], side_by_side))

@@ -18,10 +18,9 @@ Node *first_along_axes(Node *x, Axes axes) {
     return expr_is(count_along_axes(x, axes), 1) ? x : NULL;
 }
 
-/* Taking one element off first keeps the spread of a row whose mean is far greater. Across a batch,
- * every sample would wait for the first, so there the compiler does it for each part of the sum. */
+/* Taking one element off first keeps the spread of a row whose mean is far greater. */
 static Node *center(Node *x, Norm *norm) {
-    Node *first = spans_batch(x, norm->axes) ? NULL : first_along_axes(x, norm->axes);
+    Node *first = first_along_axes(x, norm->axes);
     x = first ? op_sub(x, first) : x;
     Node *rest = op_reduce(OP_mean, x, norm->axes);
     norm->mean = first ? op_add(rest, first) : rest;

@@ -25,9 +25,4 @@ Expr count_along_axes(const Node *x, Axes axes);
 /* The first element along the axes; or NULL if there may be none. */
 Node *first_along_axes(Node *x, Axes axes);
 
-/* Whether these look like a batch norm's axes: the first is among them, and the second is not. */
-static inline bool spans_batch(const Node *x, Axes axes) {
-    return rank_of(x) > 1 && (axes & (AXIS(0) | AXIS(1))) == AXIS(0);
-}
-
 #endif

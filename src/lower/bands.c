@@ -7,13 +7,6 @@ static void count_users(int *users, const Kernels *kernels, int change) {
             users[(*buffer)->id] += change;
 }
 
-static bool is_read_among(const Kernels *kernels, const Buffer *buffer) {
-    FOR_EACH (kernel, *kernels)
-        if (kernel_touches(*kernel, buffer) && !store_to(*kernel, buffer))
-            return true;
-    return false;
-}
-
 /* What no other kernel touches shrinks to one band for each thread. */
 static void make_loop(Bander *bander, const Kernels *kernels, int *users) {
     Region *run = kernels->items[0]->region, *loop = NEW(bander->arena, Region);

@@ -85,6 +85,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     ensure(x);
     switch (old->op) {
     case OP_pow: return decompose_power(x, in[1]);
+    case OP_sub: return decompose_difference(x, in[1]);
     case OP_sum: return decompose_sum(d, x, old->at->axes);
     case OP_mean: return decompose_mean(d, x, old->at->axes);
     case OP_argmax:
@@ -156,11 +157,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         return decompose_quantization(old, inputs);
     if (old->op == OP_detach)
         return inputs[0];
-    if (d->centers[old->id])
-        return decompose_center(d, inputs[0], old->at->axes);
-    const Node *center = variance_center(old);
-    if (center)
-        return decompose_variance(d, rewrite->mapped[center->inputs[0]->id], old->at->axes);
+    if (old->op == OP_mean && variance_operand(old))
+        return decompose_variance(d, rewrite->mapped[variance_operand(old)->id], old->at->axes);
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)
@@ -177,11 +175,6 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 }
 
 Graph *decompose(const Graph *graph, Target target, LayerSpans *spans) {
-    graph = pass_expand_norms(graph);
-    bool *centers = NEW_ARRAY(graph->arena, bool, graph->nodes.count);
-    FOR_EACH (node, graph->nodes)
-        if (variance_center(*node))
-            centers[variance_center(*node)->id] = true;
-    return graph_rewrite(graph, decompose_node,
-                         &(Decomposer){target, .spans = spans, .centers = centers});
+    return graph_rewrite(pass_expand_norms(graph), decompose_node,
+                         &(Decomposer){target, .spans = spans});
 }

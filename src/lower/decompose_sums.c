@@ -57,55 +57,73 @@ Node *decompose_sum(Decomposer *d, Node *x, Axes axes) {
     return part == axes ? sums : sum_at_once(sums, axes & ~part, true);
 }
 
+/* A batch norm takes some elements of the first sample off every sample. They get a copy, so that
+ * one band of samples need not read another. */
+Node *decompose_difference(Node *a, Node *b) {
+    const Node *source = b->op == OP_broadcast ? b->inputs[0] : b;
+    bool of_one_sample = false;
+    for (; source != a && source->op == OP_slice; source = source->inputs[0])
+        of_one_sample |= source->at->slice.axis == 0;
+    if (b->op == OP_broadcast && source == a && of_one_sample && rank_of(a) > 1)
+        b = op_broadcast(arranged(b->inputs[0], NULL), b->type.shape);
+    return graph_make(a->graph, OP_sub, 2, (Node *[]){a, b}, NULL);
+}
+
+/* x is `terms` plus `offsets`, which is the same throughout a part, or is NULL. */
+typedef struct {
+    Node *terms, *offsets;
+} Parts;
+
+/* Where such a copy was taken off, each part takes off its own first element instead, and so need
+ * not wait for the first sample. */
+static Parts parts_of(Node *x, Axes axes, Axes part) {
+    Node *taken =
+        x->op == OP_sub && x->inputs[1]->op == OP_broadcast ? x->inputs[1]->inputs[0] : NULL;
+    bool is_copy = taken && taken->op == OP_arrange && expr_is(count_along_axes(taken, axes), 1);
+    Node *first = is_copy && part != axes ? first_along_axes(x->inputs[0], part) : NULL;
+    if (!first)
+        return (Parts){x, NULL};
+    Node *is_finite = op_binary(OP_lt, op_unary(OP_abs, first), op_like(x, INFINITY));
+    first = op_where(is_finite, first, op_like(x, 0));
+    return (Parts){op_sub(x->inputs[0], first), op_sub(first, taken)};
+}
+
 Node *decompose_mean(Decomposer *d, Node *x, Axes axes) {
-    return op_div(decompose_sum(d, x, axes), count_of(x, axes));
-}
-
-/* The means of the first stage's parts. */
-static Node *part_means(Decomposer *d, Node *x, Axes axes) {
     Axes part = first_stage(d, x, axes);
-    Node *first = spans_batch(x, axes) ? first_along_axes(x, part) : NULL;
-    if (first) /* see `center` in graph/norms.c */
-        first = op_where(op_binary(OP_lt, op_unary(OP_abs, first), op_like(x, INFINITY)), first,
-                         op_like(x, 0));
-    Node *sums = sum_at_once(first ? op_sub(x, first) : x, part, is_long(d, x, part));
-    /* A product is cheap enough to be done in both of its users, and so is not stored. */
-    Node *count = count_of(x, part);
-    Node *means = part == axes ? op_div(sums, count) : op_mul(sums, op_div(op_like(x, 1), count));
-    return first ? op_add(means, first) : means;
-}
-
-Node *decompose_center(Decomposer *d, Node *x, Axes axes) {
-    if (!spans_batch(x, axes))
-        return decompose_mean(d, x, axes);
-    Node *means = part_means(d, x, axes);
-    if (first_stage(d, x, axes) == axes)
-        return means;
-    means = op_cast(means, F64);
-    return op_cast(op_div(op_reduce(OP_sum, means, axes), count_of(means, axes)), dtype_of(x));
+    Parts parts = parts_of(x, axes, part);
+    if (!parts.offsets)
+        return op_div(decompose_sum(d, x, axes), count_of(x, axes));
+    Node *sums = sum_at_once(parts.terms, part, is_long(d, x, part));
+    sums = op_add(sums, op_mul(parts.offsets, count_of(x, part)));
+    return op_div(sum_at_once(sums, axes & ~part, true), count_of(x, axes));
 }
 
 /* The spread within each part and that between the parts add up, so x is not read twice. */
 Node *decompose_variance(Decomposer *d, Node *x, Axes axes) {
     Axes part = first_stage(d, x, axes);
-    Node *means = part_means(d, x, axes), *within = op_sub(x, means);
-    Node *squares = sum_at_once(op_mul(within, within), part, is_long(d, x, part));
+    Parts parts = parts_of(x, axes, part);
+    Node *sums = sum_at_once(parts.terms, part, is_long(d, x, part)), *count = count_of(x, part);
+    /* A product is cheap enough to be done in both of its users, and so is not stored. */
+    Node *means = part == axes ? op_div(sums, count) : op_mul(sums, op_div(op_like(x, 1), count));
+    Node *within = op_sub(parts.terms, means),
+         *squares = sum_at_once(op_mul(within, within), part, is_long(d, x, part));
     if (part != axes) {
-        Node *between = op_sub(means, decompose_center(d, x, axes));
-        squares = op_add(squares, op_mul(op_mul(between, between), count_of(x, part)));
+        means = parts.offsets ? op_add(means, parts.offsets) : means;
+        Node *between = op_sub(means, decompose_mean(d, x, axes));
+        squares = op_add(squares, op_mul(op_mul(between, between), count));
         squares = sum_at_once(squares, axes & ~part, true);
     }
     return op_div(squares, count_of(x, axes));
 }
 
-const Node *variance_center(const Node *mean) {
-    const Node *square = mean->op == OP_mean ? mean->inputs[0] : NULL;
-    if (!square || is_half(dtype_of(mean)) || square->op != OP_mul ||
-        square->inputs[0] != square->inputs[1] || square->inputs[0]->op != OP_sub)
+const Node *variance_operand(const Node *mean) {
+    const Node *square = mean->inputs[0];
+    if (is_half(dtype_of(mean)) || square->op != OP_mul || square->inputs[0] != square->inputs[1] ||
+        square->inputs[0]->op != OP_sub)
         return NULL;
     const Node *x = square->inputs[0]->inputs[0], *center = square->inputs[0]->inputs[1];
     center = center->op == OP_broadcast ? center->inputs[0] : center;
     return center->op == OP_mean && center->inputs[0] == x && center->at->axes == mean->at->axes
-               ? center
+               ? x
                : NULL;
 }

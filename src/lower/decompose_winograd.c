@@ -177,7 +177,10 @@ Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
     const Winograd *method = algorithm == ALGORITHM_DIRECT
                                  ? NULL
                                  : method_for(&problem, algorithm == ALGORITHM_WINOGRAD_2 ? 2 : 4);
-    return method ? convolve_tiles(d, x, w, &at->conv.window, &problem, method) : NULL;
+    if (method)
+        return convolve_tiles(d, x, w, &at->conv.window, &problem, method);
+    setting_put(&d->used, KNOB_ALGORITHM, ALGORITHM_DIRECT); /* also for one that could overflow */
+    return NULL;
 }
 
 Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs) {

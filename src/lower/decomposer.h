@@ -13,7 +13,6 @@ typedef struct {
     LayerSpans *spans;
     const Setting *wanted; /* for the layer in hand; or NULL */
     Setting used;
-    const bool *centers; /* by an old node's id: whether a variance is taken about it */
 } Decomposer;
 
 /* With fewer columns than this, most lanes of a panel would idle. */
@@ -77,9 +76,8 @@ Node *decompose_activation(Op op, Node *x);
 Node *decompose_sum(Decomposer *d, Node *x, Axes axes);
 Node *decompose_mean(Decomposer *d, Node *x, Axes axes);
 Node *decompose_variance(Decomposer *d, Node *x, Axes axes);
-/* The mean that a variance is taken about. */
-Node *decompose_center(Decomposer *d, Node *x, Axes axes);
-/* mean(x), if the node is mean((x - mean(x))^2); otherwise NULL. */
-const Node *variance_center(const Node *mean);
+/* x, if the node is mean((x - mean(x))^2); otherwise NULL. */
+const Node *variance_operand(const Node *mean);
+Node *decompose_difference(Node *a, Node *b);
 
 #endif

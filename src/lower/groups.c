@@ -55,7 +55,7 @@ int64_t count_bands(const Bander *bander, const Kernels *kernels) {
 
 static bool conflicts(const Kernel *kernel, const Kernels *others) {
     FOR_EACH (other, *others)
-        if (touches_output_of(kernel, *other) || touches_output_of(*other, kernel))
+        if (kernels_conflict(kernel, *other))
             return true;
     return false;
 }

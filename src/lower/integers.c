@@ -137,8 +137,13 @@ static const char *why_not_integer(const Integers *pass, const Node *old, const 
     Scalar zero;
     if (dtype_of(old) == F64)
         return "it works in float64";
-    if (from.dtype != pass->codes || !is_per_tensor(&from))
+    bool is_frozen_u8 = from.dtype == U8 && pass->codes == I16; /* which was not moved */
+    if ((from.dtype != pass->codes && !is_frozen_u8) || !is_per_tensor(&from))
         return "its input is not 8-bit with one scale";
+    /* One that was among the codes has been taken off those of 16 bits. */
+    if (node_is_constant(from.zero_point, &zero) &&
+        (from.dtype == I16 ? zero.integer != 0 : !has_fixed_zero(&from, &zero)))
+        return "its input's zero point is not one of its codes";
     bool is_activation = is_per_tensor(&by) && !fact_of(pass->facts, w)->frozen;
     if (by.dtype != I8 || is_activation || !node_is_constant(by.zero_point, &zero) || zero.integer)
         return "its second operand is not a weight of signed 8-bit codes with zero points of 0";
@@ -146,7 +151,7 @@ static const char *why_not_integer(const Integers *pass, const Node *old, const 
         return "its weight has a scale for each input channel, not each output channel";
     if (longest_sum(old, w) > LONGEST_INTEGER_SUM)
         return "its sums could overflow 32 bits";
-    if (old->op == OP_conv && has_padding(old) && !has_fixed_zero(&from, &zero))
+    if (old->op == OP_conv && has_padding(old) && !node_is_constant(from.zero_point, &zero))
         return "it pads an input whose zero point is not a fixed code";
     return NULL;
 }

@@ -16,4 +16,9 @@ static inline DType activation_codes(const Device *device) {
     return device->has_signed_dots ? I8 : device->int8_depth == 2 ? I16 : U8;
 }
 
+/* How many neighbours along the depth lie side by side in a lane of a panel of codes. */
+static inline int code_group(const Device *device) {
+    return 4 / dtype_info[activation_codes(device)].bytes;
+}
+
 #endif

@@ -122,7 +122,7 @@ static Kernel *find_partner(const Kernels *before, const Kernel *kernel) {
             break;
         if (should_merge(other, kernel))
             return other;
-        if (touches_output_of(kernel, other) || touches_output_of(other, kernel))
+        if (kernels_conflict(kernel, other))
             break;
     }
     return NULL;

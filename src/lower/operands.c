@@ -50,9 +50,7 @@ int depth_group(Decomposer *d, const Node *b) {
     if (device->gpu || !fact_of(d->facts, b)->frozen)
         return 1;
     if (dtype_of(b) == I32)
-        return narrow_dtype(b) == I8 && device->int8_depth > 1
-                   ? 4 / dtype_info[activation_codes(device)].bytes
-                   : 1;
+        return narrow_dtype(b) == I8 && device->int8_depth > 1 ? code_group(device) : 1;
     return narrow_dtype(b) == BF16 ? 2 : 1;
 }
 

@@ -27,6 +27,7 @@ static void skew_layers(Fuser *fuser, const Node *node, Place *place) {
     enum { CACHE_WAYS = 8, CROWDING_BYTES = 1024 };
     int64_t bytes = dtype_info[dtype_of(node)].bytes;
     Expr layers = extent_of(node, 0);
+    /* They store a stack, and ask a contraction for one element of each layer. */
     bool many = node->op == OP_stack ||
                 (node->op == OP_contract && expr_is(layers, entry_of(fuser, node)->requests.count));
     if (!many || layers.constant <= CACHE_WAYS ||

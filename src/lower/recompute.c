@@ -1,5 +1,6 @@
-/* A training step keeps a layer's input for its gradient. If that input is cheaply made of a tensor
- * that the gradient's loop reads anyway, that loop makes its band of it again. */
+/* A tensor that one loop makes and reads, and a later one reads again, as a training step does with
+ * a layer's input. If it is cheaply made of what the later loop reads anyway, that loop makes its
+ * band again, and neither stores it whole. */
 #include "lower/bands.h"
 
 enum { MOST_FORMULAS = 48 };
@@ -110,7 +111,8 @@ static void try_to_recompute(Bander *bander, Uses *all, const Buffer *buffer) {
     int first = uses->touching.items[0], last = uses->touching.items[1];
     Group *making = &bander->groups.items[first], *reading = &bander->groups.items[last];
     if (!making->loops || !reading->loops || changes_within(uses, last, last) ||
-        !is_cut_by_all(&making->kernels, buffer) || !is_cut_by_all(&reading->kernels, buffer))
+        !is_read_among(&making->kernels, buffer) || !is_cut_by_all(&making->kernels, buffer) ||
+        !is_cut_by_all(&reading->kernels, buffer))
         return;
     Kernels kernels = {0};
     FOR_EACH (kernel, making->kernels) {

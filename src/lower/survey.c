@@ -66,6 +66,17 @@ bool kernel_touches(const Kernel *kernel, const Buffer *buffer) {
     return false;
 }
 
+bool kernels_conflict(const Kernel *a, const Kernel *b) {
+    return touches_output_of(a, b) || touches_output_of(b, a);
+}
+
+bool is_read_among(const Kernels *kernels, const Buffer *buffer) {
+    FOR_EACH (kernel, *kernels)
+        if (kernel_touches(*kernel, buffer) && !store_to(*kernel, buffer))
+            return true;
+    return false;
+}
+
 ExprList survey_kernel(Arena *arena, Arena *scratch, Kernel *kernel) {
     Survey survey = {arena, kernel, .seen = map_start(scratch)};
     kernel->formulas.count = kernel->buffers.count = 0;

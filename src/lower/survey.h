@@ -14,6 +14,10 @@ ExprList survey_kernel(Arena *arena, Arena *scratch, Kernel *kernel);
 bool kernel_touches(const Kernel *kernel, const Buffer *buffer);
 const Store *store_to(const Kernel *kernel, const Buffer *buffer);
 bool touches_output_of(const Kernel *kernel, const Kernel *other);
+/* Whether their order matters. */
+bool kernels_conflict(const Kernel *a, const Kernel *b);
+/* By one that does not store to it. */
+bool is_read_among(const Kernels *kernels, const Buffer *buffer);
 
 /* Makes one kernel of neighbours that go over the same elements, so that those are read once. */
 void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels);

@@ -33,6 +33,13 @@ static int count_launches(const Build *build, const char *words) {
     return count;
 }
 
+static int count_buffers(const Build *build, int64_t elements) {
+    int count = 0;
+    FOR_EACH (buffer, build->plan->working)
+        count += expr_is((*buffer)->count, elements);
+    return count;
+}
+
 static bool is_parameter(void *context, const Node *leaf) {
     (void)context;
     return leaf->op == OP_input && leaf->at->input.index > 0;
@@ -111,7 +118,9 @@ TEST(a_layers_input_is_made_again_for_its_gradient) {
                 *whole = build_create(arena, graph, &huge);
     assert_int_equal(count_loops(whole), 0);
     assert_int_equal(count_launches(banded, "tanh"), count_launches(whole, "tanh") + 1);
-    assert_true(banded->arena_bytes < whole->arena_bytes);
+    const int64_t padded = (int64_t)8 * 16 * 12 * 24; /* the depthwise layer's input */
+    assert_true(count_buffers(whole, padded) > 0);
+    assert_int_equal(count_buffers(banded, padded), 0);
 }
 
 static const Build *two_products(Arena *arena, const char *second) {
@@ -138,7 +147,7 @@ TEST(a_tensor_between_two_products_is_never_whole_unless_a_band_needs_anothers_r
     assert_int_equal(count_loops(flipped), 0);
 }
 
-/* Long enough for two stages. Rounding the mean to float32 alone costs up to 1e-3. */
+/* Long enough for two stages. */
 TEST(a_batch_norm_keeps_the_spread_of_a_channel_whose_mean_is_far_greater) {
     const Graph *graph =
         graph_of_text(arena, "%x = input \"x\" f32[40, 15, 15, 2]\n"
@@ -155,7 +164,7 @@ TEST(a_batch_norm_keeps_the_spread_of_a_channel_whose_mean_is_far_greater) {
     const Tensor *expected = interpreted(arena, pass_expand_norms(graph), x);
     for (int64_t i = 0; i < tensor_count(y); i++) {
         bool is_constant = i / 225 % 2;
-        assert_true(fabs(tensor_get(y, i) - tensor_get(expected, i)) <= (is_constant ? 0 : 2e-3));
+        assert_true(fabs(tensor_get(y, i) - tensor_get(expected, i)) <= (is_constant ? 0 : 1e-5));
     }
 }
 

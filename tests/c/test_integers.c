@@ -332,6 +332,33 @@ TEST(a_layer_that_must_run_in_float_says_why) {
     assert_non_null(strstr(built->notes.items[0].text, "runs in float"));
 }
 
+TEST(a_zero_point_that_is_no_code_sends_a_layer_to_float) {
+    Graph *graph = graph_create(arena);
+    Node *x = on_grid(picture(graph, 64, 4), U8, 0.1, 30000);
+    graph_add_output(graph, "y", quantized_convolution(x, 8, 64, 1));
+    static const char *const targets[] = {"x86-64-v4-vnni", "x86-64-v3", "aarch64"};
+    for (int i = 0; i < COUNT_OF(targets); i++) {
+        const Graph *built = build_for(arena, graph, targets[i])->graph;
+        assert_int_equal(built->notes.count, 1);
+        assert_non_null(strstr(built->notes.items[0].text, "not one of its codes"));
+    }
+}
+
+TEST(autocast_changes_no_code) {
+    const Graph *graph = residual_net(arena, U8, 0.01);
+    const Tensor *x = random_inputs(arena, graph, NULL, 0);
+    DeviceList targets = runnable_targets(arena);
+    FOR_EACH (device, targets) {
+        if (activation_codes(*device) != I16) /* where a depthwise layer's sums are floats */
+            continue;
+        CompileOptions options = {*device, 2, .autocast = AUTOCAST_BF16};
+        const Tensor *y = run_instance(arena, compiled_instance(arena, graph, &options), graph, x);
+        assert_memory_equal(y->data, run_on(arena, *device, graph, x)->data,
+                            (size_t)tensor_bytes(y));
+        break;
+    }
+}
+
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_largest_sums_are_exact_on_every_target),
@@ -345,6 +372,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test(weights_alone_stay_codes_in_memory),
         cmocka_unit_test(an_rnn_keeps_its_weights_as_codes),
         cmocka_unit_test(a_layer_that_must_run_in_float_says_why),
+        cmocka_unit_test(a_zero_point_that_is_no_code_sends_a_layer_to_float),
+        cmocka_unit_test(autocast_changes_no_code),
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);

@@ -105,6 +105,15 @@ def test_a_model_that_torchao_converted_runs_in_integers(tmp_path, preset, train
     path = export(converted, x, tmp_path / "model.pt2", decomposed)
     # One code in the wrong place costs less than this, and a wrong scale or zero point far more.
     assert decibels(torch.tensor(run_model(path, x)[0]), converted(x)) > 55
-    launches = taper_json("inspect", path, "--stage", "kernels")["launches"]
-    products = [launch["summary"] for launch in launches if "contract" in launch["summary"]]
-    assert [" u8[" in summary for summary in products] == [True, True, True, False]
+    products = {}
+    for target in ("x86-64-v4-vnni", "x86-64-v3"):
+        launches = taper_json("inspect", path, "--stage", "kernels", "--target", target)["launches"]
+        products[target] = [each["summary"] for each in launches if "contract" in each["summary"]]
+    # Without VNNI the codes are rounded in the same launches, and stored wider.
+    assert ["round_within" in summary for summary in products["x86-64-v3"][:3]] == [True] * 3
+    assert [" u8[" in summary for summary in products["x86-64-v4-vnni"]] == [
+        True,
+        True,
+        True,
+        False,
+    ]

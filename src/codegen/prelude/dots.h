@@ -1,6 +1,6 @@
-/* Products of narrow operands. A group is four codes or two bf16 that are neighbours along the
- * depth, and fills a lane. INT8_DEPTH and BF16_DEPTH are the device's. The first operand's codes
- * are unsigned on x86 with VNNI, 16 bits wide without, and signed on AArch64. */
+/* Products of narrow operands. A group is neighbours along the depth that fill a lane of the first
+ * operand: two bf16, or four codes, which are unsigned on x86 and signed on AArch64. Without VNNI,
+ * x86 takes two codes of 16 bits. INT8_DEPTH and BF16_DEPTH are the device's. */
 typedef i32 loose_word __attribute__((aligned(1), may_alias));
 typedef vi32 loose_words __attribute__((aligned(1), may_alias));
 
@@ -12,7 +12,7 @@ typedef vi32 loose_words __attribute__((aligned(1), may_alias));
 #endif
 
 /* c + a * b, where a is from 0 to 32,767 and b fits 16 bits. x86 multiplies both halves of each
- * lane and adds the products. */
+ * lane and adds the products, so there a and b may also be pairs of signed halves. */
 INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
 #if INT8_DEPTH == 4 && defined(__x86_64__)
     VNNI("vpdpwssd", a, b, c);
