@@ -122,6 +122,7 @@ static void reduce_together(Coder *coder, Accumulator *sums, int count) {
         window = NO_AXIS;
     const char *ahead = schedule->prefetch_bytes ? start_prefetch(coder, &sums[0]) : NULL;
     int stepping = last_variable(over);
+    ensure(steps == 1 || stepping != NO_AXIS);
     int loops = open_loops(coder, steps > 1 ? over & ~VARIABLE(stepping) : over);
     Expr first = {0};
     if (steps > 1) {
