@@ -114,9 +114,9 @@ static void reduce_together(Coder *coder, Accumulator *sums, int count) {
     const Expr *extents = coder->kernel->extents;
     Variables over = sums[0].reduction->over;
     int window = last_variable(over), steps = schedule->steps_per_turn;
-    if (schedule->depth_group > 1 ||
-        (over && schedule->unrolls_window && expr_is_fixed(extents[window]) &&
-         extents[window].constant <= MAX_TILE_POINTS))
+    if (over &&
+        (schedule->depth_group > 1 || (schedule->unrolls_window && expr_is_fixed(extents[window]) &&
+                                       extents[window].constant <= MAX_TILE_POINTS)))
         over &= ~VARIABLE(window);
     else
         window = NO_AXIS;

@@ -66,6 +66,7 @@ static Formula *copy_of(const Kernel *kernel, const Kernel *copy, const Formula 
     int at = 0;
     while (kernel->formulas.items[at] != formula)
         at++;
+    ensure(at < copy->formulas.count); /* operands come first */
     return copy->formulas.items[at];
 }
 

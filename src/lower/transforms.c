@@ -143,8 +143,8 @@ const Winograd winograd_codes_4 = {{6, 6, inputs_to_points, to_16_bits},
                                    .sum_bits = 25};
 
 Node *transform_tiles(Node *x, Transform transform) {
-    Node *half[MOST_POINTS][MOST_POINTS], *all[MOST_POINTS * MOST_POINTS], *line[MOST_POINTS],
-        *result[MOST_POINTS];
+    Node *half[MOST_POINTS][MOST_POINTS], *all[MOST_POINTS * MOST_POINTS] = {0}, *line[MOST_POINTS],
+                                                             *result[MOST_POINTS];
     x = expr_is(extent_of(x, 0), transform.from) ? x : split_axis(x, 0, fixed(transform.from));
     for (int column = 0; column < transform.from; column++) {
         for (int row = 0; row < transform.from; row++)
