@@ -215,3 +215,11 @@ void prefetch_access(Coder *coder, const Access *access, const Point *point) {
     if (site.regular && expr_is(site.stride, 1))
         emit(coder, "prefetch(%s);", first_address(coder, access, &site));
 }
+
+void claim_access(Coder *coder, const Access *access, const Point *point) {
+    if (access->lookup_count || access->buffer->kind == BUFFER_LOCAL)
+        return;
+    Site site = locate(coder, access, point);
+    if (site.regular && expr_is(site.stride, 1) && !streams(coder, access, &site))
+        emit(coder, "claim(%s);", first_address(coder, access, &site));
+}

@@ -94,6 +94,8 @@ Value load_value(Coder *coder, const Formula *load, const Point *point);
 void load_square(Coder *coder, const Formula *load, const Point *rows);
 /* Does nothing unless the access is of one whole piece of memory. */
 void prefetch_access(Coder *coder, const Access *access, const Point *point);
+/* Likewise, but to write it. */
+void claim_access(Coder *coder, const Access *access, const Point *point);
 void store_value(Coder *coder, const Access *access, Value value, const Point *point);
 
 /* dots.c: adds the group that `variable` runs over to each product's total. Does nothing, and

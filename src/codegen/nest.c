@@ -46,6 +46,16 @@ static void prefetch_epilogue(Coder *coder, const Point *point) {
     }
 }
 
+/* Another core may hold the lines that a tile will write. Asking for them before its sums hides
+ * the wait, which would otherwise hold up the next tile behind the stores. */
+static void claim_results(Coder *coder, const Point *point, int column) {
+    FOR_EACH (store, coder->kernel->stores) {
+        const Access *access = &(*store)->access;
+        if (column * dtype_info[access->buffer->dtype].bytes % CACHE_LINE_BYTES == 0)
+            claim_access(coder, access, point);
+    }
+}
+
 /* A store narrows its value, so a cast that only does the same is left out. */
 static const Formula *stored_value(const Store *store) {
     const Formula *value = store->value;
@@ -87,6 +97,8 @@ static void build_tile(Coder *coder, const Tile *tile) {
     } else {
         for (int i = 0; i < count && coder->schedule->prefetches_epilogue; i++)
             prefetch_epilogue(coder, &points[i]);
+        for (int i = 0; i < count && kernel->panel_width; i++)
+            claim_results(coder, &points[i], i % tile->vectors * lanes);
         FOR_EACH (formula, kernel->formulas)
             if (coder->schedule->transposes && count == lanes && (*formula)->kind == FORMULA_LOAD)
                 load_square(coder, *formula, points);

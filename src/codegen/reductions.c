@@ -225,29 +225,35 @@ static void park(Coder *coder, const Accumulator *sum) {
     remember_formula(coder, sum->reduction, &sum->point, parked);
 }
 
-void reduce_tile(Coder *coder, const Point *points, int count) {
-    FOR_EACH (first, coder->kernel->formulas) {
-        if (!is_pending(coder, *first, &points[0]))
-            continue;
-        LIST(Accumulator) sums = {0};
-        for (int i = 0; i < count; i++) {
-            int room =
-                coder->schedule->products_per_pass ? coder->schedule->products_per_pass : INT32_MAX;
-            FOR_EACH (other, coder->kernel->formulas) {
-                if ((*other)->over != (*first)->over || !is_pending(coder, *other, &points[i]) ||
-                    room-- <= 0)
-                    continue;
-                Value total = start_total(coder, *other, true);
-                remember_formula(coder, *other, &points[i], total);
-                PUSH(coder->arena, sums, (Accumulator){*other, points[i], total});
-            }
+/* One loop along the depth, for as many of the points as it has registers for. */
+static void reduce_in_pass(Coder *coder, Variables over, const Point *points, int count) {
+    const Schedule *schedule = coder->schedule;
+    int most = schedule->products_per_pass ? schedule->products_per_pass : INT32_MAX;
+    LIST(Accumulator) sums = {0};
+    for (int i = 0; i < count; i++) {
+        int room = most;
+        FOR_EACH (other, coder->kernel->formulas) {
+            if ((*other)->over != over || !is_pending(coder, *other, &points[i]) || room-- <= 0)
+                continue;
+            Value total = start_total(coder, *other, true);
+            remember_formula(coder, *other, &points[i], total);
+            PUSH(coder->arena, sums, (Accumulator){*other, points[i], total});
         }
-        ensure(sums.count);
-        reduce_together(coder, sums.items, sums.count);
-        FOR_EACH (sum, sums)
-            if (coder->schedule->products_per_pass)
-                park(coder, sum);
+        if (schedule->sums_per_pass && sums.count >= schedule->sums_per_pass)
+            break;
     }
+    ensure(sums.count);
+    reduce_together(coder, sums.items, sums.count);
+    FOR_EACH (sum, sums)
+        if (schedule->products_per_pass)
+            park(coder, sum);
+}
+
+void reduce_tile(Coder *coder, const Point *points, int count) {
+    FOR_EACH (first, coder->kernel->formulas)
+        for (int i = 0; i < count; i++)
+            if (is_pending(coder, *first, &points[i]))
+                reduce_in_pass(coder, (*first)->over, points + i, count - i);
 }
 
 void scan_point(Coder *coder, const Store *store, const Point *point) {

@@ -14,6 +14,7 @@ from helpers import (
     export,
     run_eager,
     run_model,
+    runnable_targets,
     taper,
 )
 
@@ -43,6 +44,11 @@ class Twice(nn.Module):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     assert_matches_eager(Twice(LAYERS[name](5, 19)), torch.randn(4, 3, 5))
+
+
+@pytest.mark.parametrize("batch", [6, 7, 8, 9])
+def test_batches_that_share_out_the_registers_differently(batch):
+    assert_matches_eager(nn.LSTM(5, 19), torch.randn(3, batch, 5), targets=runnable_targets())
 
 
 @pytest.mark.parametrize("name", ["lstm-projected", "gru-unbiased"])

@@ -312,6 +312,15 @@ INLINE void prefetch(const void *p) {
     __builtin_prefetch(p, 0, 2);
 }
 
+/* An x86-64 processor that lacks this instruction skips it, so no target needs to name it. */
+INLINE void claim(void *p) {
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(char *)p));
+#else
+    __builtin_prefetch(p, 1);
+#endif
+}
+
 #define PARK(x) __asm__ volatile("" : "+m"(x))
 
 /* p is aligned. Other threads see such stores only after finish_streams. */
