@@ -310,18 +310,19 @@ static Variables sharing_axes(const Planner *planner, const Formula *product, in
     return axes;
 }
 
-/* With few registers, enough sums fit only if each takes all its taps before the next begins. */
+/* With few registers, enough sums fit only if each takes all its taps before the next begins. A
+ * long window does not fit even so, but its spills cost less than too few sums would. */
 static void tile_windows(Planner *planner, const Formula *reduction, int axis, int row, int rows) {
     enum { ENOUGH_SUMS = 8 };
     Schedule *schedule = &planner->schedule;
     Expr taps = planner->kernel->extents[last_variable(reduction->over)];
     schedule->unrolls_window = expr_is_fixed(taps);
-    schedule->window_by_rows = schedule->unrolls_window && rows < ENOUGH_SUMS &&
-                               dtype_info[reduction->dtype].bytes == 4 &&
-                               ENOUGH_SUMS + 2 * taps.constant < planner->device->vector_registers;
+    if (schedule->unrolls_window && rows < ENOUGH_SUMS && dtype_info[reduction->dtype].bytes == 4) {
+        rows = ENOUGH_SUMS;
+        schedule->window_by_rows = rows + 2 * taps.constant < planner->device->vector_registers;
+    }
     tile_lanes(planner, axis, 1);
-    tile_rows(planner, VARIABLE(row),
-              knob(planner, KNOB_TILE_ROWS, schedule->window_by_rows ? ENOUGH_SUMS : rows), 0.1);
+    tile_rows(planner, VARIABLE(row), knob(planner, KNOB_TILE_ROWS, rows), 0.1);
 }
 
 /* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
