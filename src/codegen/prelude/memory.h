@@ -312,9 +312,9 @@ INLINE void prefetch(const void *p) {
     __builtin_prefetch(p, 0, 2);
 }
 
-/* An x86-64 processor that lacks this instruction skips it, so no target needs to name it. */
+/* A processor as new as SSE4.2 skips this instruction if it lacks it, so no target names it. */
 INLINE void claim(void *p) {
-#ifdef __x86_64__
+#ifdef __SSE4_2__
     __asm__("prefetchw %0" : : "m"(*(char *)p));
 #else
     __builtin_prefetch(p, 1);
