@@ -21,6 +21,21 @@ static Node *unless_idle(Node *g, Node *share) {
     return only_where(compare_with(OP_ne, g, 0), share);
 }
 
+/* Whether x sums squares or other powers. Its root is a norm or a standard deviation, which PyTorch
+ * takes to be flat at 0, where any other root is infinitely steep. */
+static bool sums_powers(const Node *x) {
+    while (is_view(x->op) || x->op == OP_cast || x->op == OP_div)
+        x = x->inputs[0];
+    if (x->op != OP_sum && x->op != OP_mean)
+        return false;
+    const Node *term = x->inputs[0];
+    return term->op == OP_pow || term->op == OP_sqrt || term->op == OP_mul;
+}
+
+static Node *flat_at_zero(Node *x, Node *share) {
+    return sums_powers(x) ? only_where(compare_with(OP_ne, x, 0), share) : share;
+}
+
 /* The asymptotic series, after stepping up to where it holds and reflecting negative arguments. */
 static Node *digamma(Node *narrow) {
     enum { STEPS = 10 };
@@ -102,8 +117,7 @@ static Node *unary_gradient(Op op, Node *x, Node *y, Node *g) {
     case OP_abs:
         return op_where(exceeds(x, 0), g,
                         only_where(compare_with(OP_lt, x, 0), op_unary(OP_neg, g)));
-    case OP_sqrt: /* flat at 0, as PyTorch's norms, distances and standard deviation are */
-        return only_where(compare_with(OP_ne, y, 0), unless_idle(g, op_div(scaled_by(g, 0.5), y)));
+    case OP_sqrt: return flat_at_zero(x, unless_idle(g, op_div(scaled_by(g, 0.5), y)));
     case OP_relu: return op_where(compare_with(OP_le, y, 0), op_like(g, 0), g);
     case OP_hardsigmoid:
         return only_where(compare_with(OP_lt, op_unary(OP_abs, x), 3), op_div(g, op_like(g, 6)));
@@ -134,10 +148,8 @@ static Node *power_gradient(int side, Node *x, Node *exponent, Node *y, Node *g)
         return op_mul(g, op_where(flat, op_like(g, 0), op_mul(y, op_unary(OP_log, x))));
     }
     Node *slope = op_mul(exponent, op_binary(OP_pow, x, plus(exponent, -1)));
-    Node *root_of_zero =
-        op_binary(OP_bit_and, compare_with(OP_eq, x, 0), compare_with(OP_lt, exponent, 1));
-    Node *flat = op_binary(OP_bit_or, root_of_zero, compare_with(OP_eq, exponent, 0));
-    return op_where(flat, op_like(g, 0), op_mul(g, slope));
+    slope = op_where(compare_with(OP_lt, exponent, 1), flat_at_zero(x, slope), slope);
+    return only_where(compare_with(OP_ne, exponent, 0), op_mul(g, slope));
 }
 
 static Node *quotient_gradient(int side, Node *divisor, Node *y, Node *g) {

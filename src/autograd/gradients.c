@@ -95,6 +95,7 @@ static void fake_quantize_rule(const Turn *turn) {
 
 static void apply_rule(const Turn *turn) {
     switch (turn->node->op) {
+    case OP_surrogate: GIVE(turn, turn->in[1], turn->gradient); break;
     case OP_choose: choose_rule(turn); break;
     case OP_fake_quantize: fake_quantize_rule(turn); break;
     case OP_matmul: matmul_rule(turn); break;
@@ -124,7 +125,8 @@ bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *
         if (!is_float(dtype_of(node)) || node->op == OP_detach)
             continue;
         needed[node->id] = !node->input_count && request->wanted(request->context, node);
-        for (int i = 0; i < (is_quantization(node->op) ? 1 : node->input_count); i++)
+        int end = is_quantization(node->op) ? 1 : node->input_count;
+        for (int i = node->op == OP_surrogate; i < end; i++)
             needed[node->id] |= node->inputs[i] && needed[node->inputs[i]->id];
     }
     return needed;

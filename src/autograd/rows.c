@@ -8,6 +8,18 @@ static Node *per_element(Node *total, const Node *x, Axes axes) {
     return op_div(total, op_cast(op_extent(x->graph, count_along_axes(x, axes)), dtype_of(total)));
 }
 
+/* The first true element along the axes, in row-major order. */
+static Node *first_of(Node *mask, Axes axes) {
+    Graph *graph = mask->graph;
+    DType dtype = expr_high(count_along_axes(mask, axes)) < INT32_MAX ? I32 : I64;
+    Shape shape = mask->type.shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dim[axis] = axes & AXIS(axis) ? shape.dim[axis] : fixed(1);
+    Node *place = op_reshape(op_cast(op_iota(graph, shape_count(&shape)), dtype), shape);
+    Node *never = op_constant(graph, dtype, scalar_highest(dtype));
+    return op_binary(OP_eq, place, op_reduce(OP_min, op_where(mask, place, never), axes));
+}
+
 static Node *reduction_gradient(const Turn *turn) {
     Node *x = turn->in[0], *g = turn->gradient;
     Axes axes = turn->at->axes;
@@ -19,8 +31,10 @@ static Node *reduction_gradient(const Turn *turn) {
         return only_where(op_binary(OP_eq, op_reduce(OP_sum, zero, axes), zero),
                           op_div(op_mul(g, op_reduce(OP_product, factor, axes)), factor));
     }
-    Node *won = op_cast(op_binary(OP_eq, x, turn->node), dtype_of(x));
-    return op_mul(won, op_div(g, op_reduce(OP_sum, won, axes)));
+    Node *won = op_binary(OP_bit_or, op_binary(OP_eq, x, turn->node), op_binary(OP_ne, x, x));
+    if (turn->at->to_first)
+        return only_where(first_of(won, axes), g);
+    return only_where(won, op_div(g, op_reduce(OP_sum, op_cast(won, dtype_of(x)), axes)));
 }
 
 static Node *sums_from_end(Node *x, int axis) {

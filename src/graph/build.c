@@ -89,6 +89,13 @@ Node *op_detach(Node *x) {
     return is_float(dtype_of(x)) && x->op != OP_detach ? op_unary(OP_detach, x) : x;
 }
 
+Node *op_surrogate(Node *value, Node *stand_in) {
+    if (!is_float(dtype_of(value)) || value == stand_in)
+        return value;
+    Node *both[] = {value, op_broadcast(stand_in, value->type.shape)};
+    return graph_make(value->graph, OP_surrogate, 2, both, NULL);
+}
+
 static bool is_number(const Node *node, int number) {
     Scalar value;
     return node_is_constant(node, &value) &&
@@ -139,9 +146,17 @@ Node *op_clamp(Node *x, double low, double high) {
     return op_binary(OP_minimum, op_binary(OP_maximum, x, op_like(x, low)), op_like(x, high));
 }
 
-Node *op_reduce(Op op, Node *x, Axes axes) {
-    Node *node = op_make(op, (Attributes){.axes = axes}, x);
+static Node *reduce(Op op, Node *x, Axes axes, bool to_first) {
+    Node *node = op_make(op, ((Attributes){.axes = axes, .to_first = to_first}), x);
     return shape_same(&node->type.shape, &x->type.shape) ? graph_shortcut(x, x, axes, axes) : node;
+}
+
+Node *op_reduce(Op op, Node *x, Axes axes) {
+    return reduce(op, x, axes, false);
+}
+
+Node *op_reduce_to_first(Op op, Node *x, Axes axes) {
+    return reduce(op, x, axes, is_float(dtype_of(x)));
 }
 
 Node *op_scan(Node *x, int axis, Combine combine) {

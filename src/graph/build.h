@@ -29,6 +29,8 @@ Node *op_round_to(Node *x, DType dtype);
 /* x, which may be NULL, in float32 if it is 16-bit. */
 Node *widened(Node *x);
 Node *op_detach(Node *x);
+/* `value`, but differentiated as if it were `stand_in`. */
+Node *op_surrogate(Node *value, Node *stand_in);
 Node *op_unary(Op op, Node *x);
 Node *op_binary(Op op, Node *a, Node *b);
 Node *op_add(Node *a, Node *b);
@@ -66,6 +68,8 @@ Node *op_scatter(Node *x, Node *updates, int count, Node *const *indices, bool w
 Node *op_take(Node *x, int axis, Node *index, bool wraps);
 
 Node *op_reduce(Op op, Node *x, Axes axes);
+/* OP_max or OP_min, whose whole gradient goes to the first of equal elements. */
+Node *op_reduce_to_first(Op op, Node *x, Axes axes);
 Node *op_scan(Node *x, int axis, Combine combine);
 Node *op_drop_axes(Node *x, Axes axes);     /* which have extent 1 */
 Node *op_on_axis(Op op, Node *x, int axis); /* argmax, argmin, softmax, log_softmax */

@@ -64,7 +64,8 @@ static Scalar evaluate_wide(Op op, DType dtype, Scalar first, Scalar second) {
     int64_t a = first.integer, b = second.integer;
     uint64_t u = (uint64_t)a, v = (uint64_t)b;
     switch (op) {
-    case OP_detach: return first;
+    case OP_detach:
+    case OP_surrogate: return first;
     case OP_maximum: return floats ? real(greater(x, y)) : integer(a > b ? a : b);
     case OP_minimum: return floats ? real(lesser(x, y)) : integer(a < b ? a : b);
     case OP_eq: return integer(floats ? x == y : a == b);

@@ -44,6 +44,7 @@ const Field attribute_fields[] = {
     VALUE(PAD, "value", pad.value, SCALAR, ZERO),
     VALUE(AXIS, "axis", axis, INTEGER, REQUIRED),
     VALUE(AXES, "axes", axes, AXES, REQUIRED),
+    FLAG(AXES, "to_first", to_first),
     FLAG(INDEXING, "wraps", indexing.wraps),
     WORD(INDEXING, "combine", indexing.combine, ZERO, combines),
     VALUE(SCAN, "axis", scan.axis, INTEGER, REQUIRED),

@@ -108,6 +108,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
         interpret_elementwise(step);
         break;
     case OP_detach:
+    case OP_surrogate:
     case OP_reshape:
     case OP_arrange: copy_value(&inputs[0], result); break;
     case OP_dropout:

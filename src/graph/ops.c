@@ -13,7 +13,9 @@ const OpInfo op_info[OP_COUNT] = {
 
 size_t attribute_bytes(AttributeKind kind) {
     static const size_t bytes[] = {
-#define X(kind, member) [ATTRIBUTES_##kind] = sizeof(__typeof__(((Attributes *)0)->member)),
+#define X(kind, member) \
+    [ATTRIBUTES_##kind] = \
+        offsetof(Attributes, member) + sizeof(__typeof__(((Attributes *)0)->member)),
         ATTRIBUTE_KINDS(X)
 #undef X
     };

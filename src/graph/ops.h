@@ -84,7 +84,10 @@ typedef union {
         Expr before[MAX_RANK], after[MAX_RANK];
     } pad;
     int64_t axis;
-    Axes axes;
+    struct {
+        Axes axes;
+        int64_t to_first; /* max and min: equal elements do not share the gradient */
+    };
     struct {
         int64_t wraps;   /* whether a negative index counts from the end */
         int64_t combine; /* scatter only */
@@ -149,7 +152,7 @@ typedef union {
     } repeat;
 } Attributes;
 
-/* X(kind, member of Attributes) */
+/* X(kind, its last member of Attributes) */
 #define ATTRIBUTE_KINDS(X) \
     X(INPUT, input) \
     X(WEIGHT, weight) \
@@ -162,7 +165,7 @@ typedef union {
     X(UNFOLD, unfold) \
     X(PAD, pad) \
     X(AXIS, axis) \
-    X(AXES, axes) \
+    X(AXES, to_first) \
     X(INDEXING, indexing) \
     X(SCAN, scan) \
     X(SORT, sort) \

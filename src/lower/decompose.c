@@ -155,7 +155,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     }
     if (is_quantization(old->op))
         return decompose_quantization(old, inputs);
-    if (old->op == OP_detach)
+    if (old->op == OP_detach || old->op == OP_surrogate)
         return inputs[0];
     if (old->op == OP_mean && variance_operand(old))
         return decompose_variance(d, rewrite->mapped[variance_operand(old)->id], old->at->axes);

@@ -13,7 +13,7 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
         *was_training |= old->at->dropout.training && old->at->dropout.rate > 0;
         return inputs[0];
     }
-    if (old->op == OP_detach)
+    if (old->op == OP_detach || old->op == OP_surrogate)
         return inputs[0];
     if (old->op == OP_where && inputs[1] == inputs[2]) /* as when one side was detached */
         return inputs[1];

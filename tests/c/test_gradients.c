@@ -144,7 +144,8 @@ TEST(every_elementwise_operator) {
     for (Op op = 0; (int)op < OP_COUNT; op++) {
         OpClass class = op_info[op].class;
         if (!is_elementwise(op) || class == CLASS_LOWERED || class == CLASS_COMPARISON ||
-            class == CLASS_BITWISE || op == OP_cast || op == OP_where || op == OP_detach)
+            class == CLASS_BITWISE || op == OP_cast || op == OP_where || op == OP_detach ||
+            op == OP_surrogate)
             continue;
         bool binary = op_info[op].least_inputs == 2;
         check(arena,
@@ -159,6 +160,15 @@ TEST(a_detached_value_passes_nothing) {
     Found found = {0};
     Graph *graph =
         graph_of_text(arena, IN("x", "") IN("z", "") "%d = detach(%x)\n%y = mul(%d, %z)\n");
+    Node *loss = graph->outputs.items[0].node;
+    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, &found});
+    assert_int_equal(found.count, 1);
+    assert_ptr_equal(found.leaves[0], graph->inputs.items[1].node);
+}
+
+TEST(a_surrogate_passes_all_to_its_stand_in) {
+    Found found = {0};
+    Graph *graph = graph_of_text(arena, IN("x", "") IN("z", "") "%y = surrogate(%x, %z)\n");
     Node *loss = graph->outputs.items[0].node;
     gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, &found});
     assert_int_equal(found.count, 1);
@@ -334,6 +344,7 @@ int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_elementwise_operator),
         cmocka_unit_test(a_detached_value_passes_nothing),
+        cmocka_unit_test(a_surrogate_passes_all_to_its_stand_in),
         cmocka_unit_test(movement),
         cmocka_unit_test(only_the_branch_taken_counts),
         cmocka_unit_test(rows),

@@ -14,6 +14,9 @@ FAR = [-200.0, -90, -30, 30, 90, 200]
 ROWS = [[0.0, 0, 0, 0], [2, 2, 2, 2], [1, 0, -3, 2], [1, 0, -3, 2]]
 SIGNS = torch.tensor([1.0, -1, 1, -1])
 SEEN = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]).bool()
+TIED = [[1.0, 2, 2, 0], [2, 2, -1, -1], [0, 2, 0, 0], [1, -1, 1, 2]]
+BAGS = torch.tensor([[0, 1, 1], [3, 2, 1]])
+TARGETS = torch.tensor([2, 0, 2, 1])
 ACTIVATIONS = """relu gelu silu mish elu selu celu leaky_relu softplus softsign logsigmoid
     tanhshrink hardshrink sigmoid tanh"""
 BOUNDED = "relu6 hardtanh hardsigmoid hardswish softshrink"
@@ -56,9 +59,38 @@ CASES = {
     "hinge": (each(F.hinge_embedding_loss, -SIGNS.expand(4, 4)), ROWS),
     "smooth_l1": (each(F.smooth_l1_loss, torch.zeros(10)), KINKS),
     "huber": (each(F.huber_loss, torch.zeros(10), delta=3), KINKS),
+    "first_of_equals": (lambda x: x.max(1).values + 3 * x.min(0).values, TIED),
+    "shared_by_equals": (lambda x: x.amax(1) + 3 * x.amin(0) + 5 * x.max(), TIED),
+    "extreme_of_constant": (lambda x: x.maximum(torch.zeros(1)) + torch.ones(10).minimum(x), KINKS),
+    "extreme_of_numbers": (lambda x: x.fmax(x.T) + 3 * x.fmin(x.flip(0)), TIED),
+    "medians": (lambda x: x.median(1).values + 3 * x.median() + 5 * x.nanmedian(), TIED),
+    "running_extremes": (lambda x: x.cummax(1).values + 3 * x.cummin(0).values, TIED),
+    **{
+        f"adaptive_max_{size}": (lambda x, size=size: F.adaptive_max_pool2d(x[None], size), TIED)
+        for size in (1, 2, 3)
+    },
+    **{
+        f"scatter_max_{keeps}": (
+            lambda x, keeps=keeps: x.scatter_reduce(
+                0, TARGETS.expand(4, 4).T, x.flip(1), "amax", include_self=keeps
+            ),
+            TIED,
+        )
+        for keeps in (False, True)
+    },
+    "bag_of_equals": (lambda x: F.embedding_bag(BAGS, x, mode="max"), TIED),
+    "by_frequency": (lambda x: F.embedding(BAGS, x, 3, scale_grad_by_freq=True), TIED),
+    "greatest_gap": (lambda x: torch.cdist(x, x.flip(0), torch.inf), TIED),
+    "short_cosine": (lambda x: F.cosine_similarity(x, x.flip(0), eps=3.1), TIED),
+    "xlogy": (lambda x: x.xlogy(x.T + 3), TIED),
+    "erfinv": (torch.erfinv, [-0.5, 0, 0.9]),
+    "logit_at_bounds": (lambda x: x.logit(0.25), [0, 0.25, 0.5, 0.75, 1]),
+    "nearly_saturated": (lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones(2)), [-30.0, -9]),
 }
 # Decomposition turns these into clamps and minima, which have other slopes at a bound.
 NOT_DECOMPOSED = {"hardsigmoid", "hardswish", "logsigmoid", "logits_loss"}
+# It also drops the gradient formulas that these have of their own.
+NOT_DECOMPOSED |= {"short_cosine", "xlogy", "nearly_saturated"}
 
 
 class Points(nn.Module):
@@ -122,8 +154,6 @@ def test_fake_quantization_decides_at_the_last_tie(low, high, tmp_path):
     assert_same_gradients(tmp_path, Rounded(near, low, high), False)
 
 
-BAGS = torch.tensor([[0, 1, 1], [3, 2, 1]])
-TARGETS = torch.tensor([2, 0, 2, 1])
 # PyTorch has a formula of its own for the gradient of each, where taper has a composition.
 COMPOSITES = {
     "bag_sum": lambda x: F.embedding_bag(BAGS, x, mode="sum", padding_idx=1),

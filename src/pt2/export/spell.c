@@ -43,6 +43,8 @@ static Item *spell(Listing *listing, Node *node) {
     Scalar value;
     if (node_is_constant(node, &value))
         return spell_filled(listing, node, value);
+    if (node->op == OP_surrogate)
+        return spelled(listing, x);
     Item *whole = spell_whole_layer(listing, node);
     if (whole)
         return whole;

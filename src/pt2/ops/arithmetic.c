@@ -96,10 +96,16 @@ static Node *power(Call *call) {
     return op_cast(simple ? simple : op_binary(OP_pow, in.a, in.b), in.dtype);
 }
 
+/* The operands share a tie even if one is a constant, which the graph's op takes for a bound. */
 static Node *extreme(Call *call) {
     DType dtype = common_dtype(call);
-    return op_binary((Op)call->variant, value_as(call, arg_at(call, 0), dtype),
-                     value_as(call, arg_at(call, 1), dtype));
+    Node *a = value_as(call, arg_at(call, 0), dtype), *b = value_as(call, arg_at(call, 1), dtype);
+    Node *y = op_binary((Op)call->variant, a, b);
+    Scalar known;
+    if (!is_float(dtype) || node_is_constant(a, &known) == node_is_constant(b, &known))
+        return y;
+    Node *middle = op_mul(op_add(a, b), op_like(a, 0.5));
+    return op_surrogate(y, op_where(op_binary(OP_eq, a, b), middle, y));
 }
 
 static Node *clamp(Call *call) {

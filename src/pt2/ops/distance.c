@@ -52,7 +52,11 @@ static Node *pairwise_distance(Call *call) {
 
 static Node *distances_between_rows(Node *a, Node *b, double order) {
     Node *gap = op_sub(op_unsqueeze(a, rank_of(a) - 1), op_unsqueeze(b, rank_of(b) - 2));
-    return op_squeeze(vector_norm(gap, AXIS(rank_of(gap) - 1), order), rank_of(gap) - 1);
+    int last = rank_of(gap) - 1;
+    Node *y = vector_norm(gap, AXIS(last), order), *size = op_unary(OP_abs, gap);
+    if (isinf(order)) /* unlike a norm's, each of equal gaps gets the whole gradient */
+        y = op_surrogate(y, op_reduce(OP_sum, zero_unless(is_equal(size, y), size), AXIS(last)));
+    return op_squeeze(y, last);
 }
 
 /* Always from the differences: PyTorch's shortcut through a matrix product loses small ones. */
@@ -80,7 +84,8 @@ static Node *cosine_similarity(Call *call) {
             own = shape_with(&own, 0, fixed(1));
         own.dim[axis] = shape.dim[axis];
         Node *x = op_broadcast(pair[i], own);
-        pair[i] = op_div(x, at_least(vector_norm(x, axes, 2), arg_real(call, "eps", 1e-8)));
+        Node *size = vector_norm(x, axes, 2); /* PyTorch bounds it under no_grad */
+        pair[i] = op_div(x, op_surrogate(at_least(size, arg_real(call, "eps", 1e-8)), size));
     }
     return sum_along(op_mul(pair[0], pair[1]), axes);
 }

@@ -51,7 +51,7 @@ static Node *logit(Call *call) {
     Node *x = operand_at(call, 0);
     if (arg_real(call, "eps", -1) >= 0) {
         Node *low = arg_as(call, "eps", dtype_of(x));
-        x = op_where(is_less(x, low), low, lesser_of(x, one_minus(low)));
+        x = op_where(is_less(x, low), low, clamped(OP_minimum, x, one_minus(low)));
     }
     return op_unary(OP_log, op_div(x, one_minus(x)));
 }
@@ -112,7 +112,8 @@ static Node *add_scaled(Call *call) {
 
 static Node *extreme_of_numbers(Call *call) {
     Node *a = operand_at(call, 0), *b = operand_at(call, 1);
-    return op_where(is_nan(a), b, op_where(is_nan(b), a, op_binary((Op)call->variant, a, b)));
+    Node *leads = call->variant == OP_maximum ? op_binary(OP_le, b, a) : op_binary(OP_le, a, b);
+    return op_where(either(leads, is_nan(b)), a, b);
 }
 
 static Node *heaviside(Call *call) {

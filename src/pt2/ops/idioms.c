@@ -99,6 +99,20 @@ Node *product_of(Node *a, Node *b) {
     return op_binary(dtype_of(a) == BOOL ? OP_bit_and : OP_mul, a, b);
 }
 
+Node *sloped(Node *x, Node *slope) {
+    return op_mul(x, op_detach(slope));
+}
+
+Node *rows_of_table(Node *table, Node *index, bool by_frequency) {
+    Node *rows = op_take(table, 0, index, false);
+    if (!by_frequency)
+        return rows;
+    Node *counts = filled(table->graph, I32, SHAPE(extent_of(table, 0), fixed(1)), 0);
+    counts = op_scatter(counts, op_like(counts, 1), 1, &index, false, COMBINE_ADD);
+    Node *count = op_cast(op_take(counts, 0, index, false), dtype_of(widened(rows)));
+    return op_surrogate(rows, op_cast(op_div(widened(rows), count), dtype_of(rows)));
+}
+
 /* Without a maximum or an absolute value, whose slopes at a tie would not add up to the true one.
  */
 Node *log_add_exp(Node *a, Node *b) {
@@ -114,7 +128,10 @@ Node *log_sigmoid_of(Node *x) {
 }
 
 Node *times_logarithm(Node *x, Op logarithm, Node *y) {
-    return zero_unless(either(truth_of(x), is_nan(y)), op_mul(x, op_unary(logarithm, y)));
+    Node *factor = op_unary(logarithm, y), *product = op_mul(x, factor);
+    Node *has_slope = either(truth_of(x), is_less(op_like(y, -INFINITY), factor));
+    return op_surrogate(zero_unless(either(truth_of(x), is_nan(y)), product),
+                        op_mul(x, zero_unless(has_slope, factor)));
 }
 
 Node *cubic_weight(Node *distance, double a) {

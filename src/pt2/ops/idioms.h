@@ -34,6 +34,11 @@ Node *squared(Node *x);
 Node *sum_of(Node *a, Node *b);
 Node *product_of(Node *a, Node *b);
 
+/* A stand-in for op_surrogate, through which x gets the gradient times `slope`. */
+Node *sloped(Node *x, Node *slope);
+/* The table's rows. With `by_frequency`, a row's gradient is divided by the times it is taken. */
+Node *rows_of_table(Node *table, Node *index, bool by_frequency);
+
 Node *log_add_exp(Node *a, Node *b);
 Node *log_sigmoid_of(Node *x);
 /* x * logarithm, and 0 where x is 0, unless the logarithm's argument is NaN. */

@@ -1,14 +1,12 @@
 /* Reading and writing through tensors of indices. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/idioms.h"
 
 static Node *embedding(Call *call) {
     Node *weight = arg_tensor(call, "weight"), *index = arg_as(call, "indices", I64);
-    Node *rows = op_take(weight, 0, index, false);
+    Node *rows = rows_of_table(weight, index, arg_bool(call, "scale_grad_by_freq", false));
     int64_t padding = arg_int(call, "padding_idx", -1);
     arg_ignore(call, "sparse");
-    if (arg_bool(call, "scale_grad_by_freq", false))
-        graph_note(call->graph, "training would not scale its gradient by frequency");
     if (padding < 0)
         return rows;
     Node *pads = op_binary(OP_eq, index, op_integer(call->graph, I64, padding));

@@ -51,7 +51,11 @@ static Node *binary_cross_entropy(Call *call) {
     Node *x = operand_at(call, 0), *target = op_reshape(operand_at(call, 1), x->type.shape);
     Node *yes = at_least(op_unary(OP_log, x), -100);
     Node *no = at_least(op_unary(OP_log1p, op_unary(OP_neg, x)), -100);
-    return reduced(call, weighted(call, op_sub(op_mul(plus(target, -1), no), op_mul(target, yes))));
+    Node *losses = op_sub(op_mul(plus(target, -1), no), op_mul(target, yes));
+    /* PyTorch bounds the slope in another way than the loss. */
+    Node *slope = op_div(op_sub(x, target), at_least(op_mul(one_minus(x), x), 1e-12));
+    Node *stand_in = op_add(sloped(x, slope), sloped(target, op_sub(no, yes)));
+    return reduced(call, weighted(call, op_surrogate(losses, stand_in)));
 }
 
 static Node *binary_cross_entropy_with_logits(Call *call) {

@@ -130,7 +130,9 @@ static Node *regular_pool(Call *call, const Shape *sizes, Op reduction, Op pooli
         at.pool.size[i] = at.pool.window.stride[i] = divides ? in.constant / out.constant : 0;
         at.pool.window.dilation[i] = 1;
     }
-    return reduces ? op_reduce(reduction, x, whole) : divides ? pool(call, pooling, at) : NULL;
+    if (reduces)
+        return (reduction == OP_max ? op_reduce_to_first : op_reduce)(reduction, x, whole);
+    return divides ? pool(call, pooling, at) : NULL;
 }
 
 static Node *adaptive_avg_pool(Call *call) {
@@ -160,8 +162,9 @@ static Node *adaptive_max_pool(Call *call) {
     }
     Node *y = regular_pool(call, &sizes, OP_max, OP_max_pool);
     if (!y)
-        y = op_squeeze(op_reduce(OP_max, windows_of(x, sizes.rank, places), AXIS(rank_of(x))),
-                       rank_of(x));
+        y = op_squeeze(
+            op_reduce_to_first(OP_max, windows_of(x, sizes.rank, places), AXIS(rank_of(x))),
+            rank_of(x));
     give(call, y);
     return positions_of_maxima(x, sizes.rank, places);
 }

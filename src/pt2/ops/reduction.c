@@ -35,7 +35,9 @@ static Node *position_of_extreme(Call *call) {
 }
 
 static Node *extreme_and_position(Call *call) {
-    give(call, extreme(call));
+    Node *x = arg_self(call);
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    give(call, finish_reduction(call, op_reduce_to_first((Op)call->variant, x, axes), axes));
     return position_of_extreme(call);
 }
 

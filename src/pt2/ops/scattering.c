@@ -29,9 +29,16 @@ static Node *reduce_into(Call *call, Node *x, const Places *places, Node *values
         return scatter_to(x, places, values, (Combine)call->variant);
     int choice = arg_choice(call, "reduce", COUNT_OF(names), names);
     bool includes_self = arg_bool(call, "include_self", true);
-    if (!includes_self)
-        x = scatter_to(x, places, identity_of(x, combines[choice]), COMBINE_REPLACE);
-    Node *y = scatter_to(x, places, values, combines[choice]);
+    Combine combine = combines[choice];
+    Node *start =
+        includes_self ? x : scatter_to(x, places, identity_of(x, combine), COMBINE_REPLACE);
+    Node *y = scatter_to(start, places, values, combine);
+    if (!includes_self && (combine == COMBINE_MAX || combine == COMBINE_MIN)) {
+        /* An element of x that is left out still counts in a tie, and its share is lost. */
+        Node *ties = both(is_equal(x, y), op_binary(OP_ne, x, start));
+        start = op_where(ties, op_detach(x), start);
+        return op_surrogate(y, scatter_to(start, places, values, combine));
+    }
     if (choice || dtype_of(x) == BOOL)
         return y;
     Node *count = filled(call->graph, dtype_of(x), x->type.shape, includes_self);
@@ -195,19 +202,33 @@ static Node *bag_of_each(Call *call, Node *indices, Node *offsets, Expr bags) {
     return op_where(is_equal(indices, op_extent(graph, padding)), op_extent(graph, bags), bag);
 }
 
+/* A stand-in for the bags' maxima, through which the first of equal rows gets the gradient. */
+static Node *first_maxima(Node *maxima, const Places *bags, Node *rows) {
+    Node *place = positions_along(rows, 0), *never = identity_of(place, COMBINE_MIN);
+    Node *won = is_equal(rows, op_take(maxima, 0, bags->indices[0], false));
+    Node *first = scatter_to(op_broadcast(never, maxima->type.shape), bags,
+                             op_where(won, place, never), COMBINE_MIN);
+    won = is_equal(place, op_take(first, 0, bags->indices[0], false));
+    return scatter_to(filled(rows->graph, dtype_of(rows), maxima->type.shape, 0), bags,
+                      zero_unless(won, rows), COMBINE_ADD);
+}
+
 static Node *embedding_bag(Call *call) {
-    arg_ignore(call, "scale_grad_by_freq|sparse");
+    arg_ignore(call, "sparse");
     int64_t mode = arg_int(call, "mode", BAG_SUM);
     Node *indices = flattened(arg_as(call, "indices", I64));
     Node *offsets = flattened(arg_as(call, "offsets", I64));
     Expr bags = expr_plus(extent_of(offsets, 0), -arg_bool(call, "include_last_offset", false));
-    Node *rows = widened(op_take(require_rank(arg_self(call), 2), 0, indices, false));
+    Node *rows = widened(rows_of_table(require_rank(arg_self(call), 2), indices,
+                                       arg_bool(call, "scale_grad_by_freq", false)));
     if (arg_is_given(call, "per_sample_weights"))
         rows = op_mul(rows, op_along(arg_as(call, "per_sample_weights", dtype_of(rows)), 0, 2));
     Places places = {1, {bag_of_each(call, indices, offsets, bags)}};
     Combine combine = mode == BAG_MAX ? COMBINE_MAX : COMBINE_ADD;
     Shape shape = SHAPE(expr_plus(bags, 1), extent_of(rows, 1));
     Node *y = scatter_to(op_broadcast(identity_of(rows, combine), shape), &places, rows, combine);
+    if (mode == BAG_MAX)
+        y = op_surrogate(y, first_maxima(y, &places, rows));
     Node *size = filled(call->graph, dtype_of(rows), SHAPE(shape.dim[0], fixed(1)), 0);
     size = scatter_to(size, &places, op_like(size, 1), COMBINE_ADD);
     if (mode != BAG_SUM)

@@ -94,6 +94,10 @@ static Node *has_nan(const Rows *rows) {
     return op_reduce(OP_max, is_nan(rows->x), AXIS(rows->axis));
 }
 
+static Node *ascending(const Rows *rows) {
+    return gather_along(rows->x, rows->axis, order_of(rows->x, rows->axis, false));
+}
+
 /* NaNs sort last, so the count of numbers is the first one's place. The variant ignores them. */
 static Node *median(Call *call) {
     Rows rows = read_rows_or_all(call);
@@ -101,12 +105,16 @@ static Node *median(Call *call) {
         return op_like(rows.x, NAN);
     Node *count = count_numbers(&rows);
     Node *middle = op_div(at_least(plus(count, -1), 0), op_like(count, 2));
-    return give_ranked(call, &rows,
-                       call->variant ? middle : op_where(has_nan(&rows), count, middle));
-}
-
-static Node *ascending(const Rows *rows) {
-    return gather_along(rows->x, rows->axis, order_of(rows->x, rows->axis, false));
+    middle = call->variant ? middle : op_where(has_nan(&rows), count, middle);
+    if (arg_is_given(call, "dim"))
+        return give_ranked(call, &rows, middle);
+    /* Without an index to give, equal elements share the gradient. */
+    Node *y = gather_along(ascending(&rows), 0, middle);
+    Node *equals = either(is_equal(rows.x, y), both(is_nan(rows.x), is_nan(y)));
+    if (is_float(dtype_of(y)))
+        y = op_surrogate(
+            y, op_reduce(OP_max, op_where(equals, rows.x, op_like(y, -INFINITY)), AXIS(0)));
+    return op_squeeze(y, 0);
 }
 
 /* The end of the first of the longest runs of equal values. */

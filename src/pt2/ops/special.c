@@ -47,7 +47,9 @@ static Node *inverse_erf(Call *call) {
         y = op_sub(y, op_div(error, op_add(slope, op_mul(y, error))));
     }
     y = op_where(is_equal(size, op_like(x, 1)), op_like(x, INFINITY), y);
-    return op_cast(op_binary(OP_copysign, y, x), recorded_dtype(call));
+    Node *slope = times(op_unary(OP_exp, squared(y)), 1 / M_2_SQRTPI);
+    y = op_surrogate(op_binary(OP_copysign, y, x), sloped(x, slope));
+    return op_cast(y, recorded_dtype(call));
 }
 
 static Node *normal_distribution(Call *call) {

@@ -89,7 +89,7 @@ static Node *make_selection(GraphDraft *draft) {
 static Node *make_cast(GraphDraft *draft) {
     Node *x = draw_node(draft);
     if (one_in(draft, 8))
-        return op_unary(OP_detach, x);
+        return x->id % 2 ? op_unary(OP_detach, x) : op_surrogate(x, op_like(x, 1));
     return converted(draft, x, one_in(draft, 2) ? draft->dtype : (DType)draw(draft, DTYPE_COUNT));
 }
 
