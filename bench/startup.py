@@ -22,13 +22,13 @@ from common import (
     seconds_of,
 )
 
-# It imports no more than it needs, and takes taper's default mean and deviation.
+# It imports no more than it needs, and prepares the picture as --preprocess imagenet does.
 EAGER = """
 import sys, numpy, torch
 from PIL import Image, ImageOps
 model, picture, threads = sys.argv[1:]
 torch.set_num_threads(int(threads))
-pixels = numpy.array(ImageOps.fit(Image.open(picture).convert("RGB"), (224, 224)))
+pixels = numpy.array(ImageOps.fit(Image.open(picture).convert("RGB"), (256, 256)))[16:-16, 16:-16]
 x = torch.from_numpy(pixels) / 255
 x = (x - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
 with torch.no_grad():
@@ -51,7 +51,17 @@ def main() -> None:
     folder = prepare("resnet50", 1)
     model = folder / "model.pt2"
     picture = options.picture or make_picture(folder / "picture.jpg")
-    taper = (TAPER, "run", model, picture, "--top", 5, "--threads", options.threads)
+    taper: tuple[object, ...] = (
+        TAPER,
+        "run",
+        model,
+        picture,
+        "--top",
+        5,
+        "--threads",
+        options.threads,
+    )
+    taper += ("--preprocess", "imagenet")
     eager = (sys.executable, "-c", EAGER, model, picture, options.threads)
 
     # These first runs also fill taper's cache, and put every file in the page cache.

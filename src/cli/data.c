@@ -8,7 +8,6 @@
 #include "train/agreement.h"
 
 #include <inttypes.h>
-#include <string.h>
 #include <sys/stat.h>
 
 enum { DEFAULT_BATCH = 32, LINE_WIDTH = 90 };
@@ -39,14 +38,8 @@ static void plan_pictures(const Job *job, Task *task) {
             "a folder of pictures needs a model with one input, in [N, C, H, W] or [N, H, W, C]");
     task->picture = type_resolve(&graph->inputs.items[0].node->type, NULL);
     task->picture.shape[0] = 1;
-    const PictureLayout *layout = &task->layout;
     task->layout = pictures_layout(job, graph->inputs.items);
-    DataFacts *facts = &task->facts;
-    facts->channels = layout->channels;
-    facts->width = layout->width;
-    facts->height = layout->height;
-    memcpy(facts->mean, layout->mean, sizeof facts->mean);
-    memcpy(facts->std, layout->std, sizeof facts->std);
+    preprocess_record(&task->layout, &task->facts);
 }
 
 static void show_classes(const Job *job, const Folder *folder, const int64_t *indices) {
@@ -172,17 +165,21 @@ static void check_labels(void *argument) {
         take_labels_file(labelling->job, labelling->task, classes);
 }
 
+static bool is_folder(const char *path) {
+    struct stat status;
+    return path && stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
 Data task_open(const Job *job, Task *task, const char *path) {
     Arena *arena = job->arena;
     const Options *options = &job->options;
-    struct stat status;
-    bool is_folder = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
-    Dataset *dataset = is_folder ? open_folder(job, task, path)
-                                 : dataset_of_arrays(arena, path, task->model->graph);
+    const char *flag = preprocess_flag(&options->preprocessing);
+    if (flag && !is_folder(options->training.data) && !is_folder(options->training.validation))
+        reject("%s: %s applies to pictures, and arrays are taken as they are", path, flag);
+    Dataset *dataset = is_folder(path) ? open_folder(job, task, path)
+                                       : dataset_of_arrays(arena, path, task->model->graph);
     FOR_EACH (note, dataset->notes)
         job_note(job, "%s: %s", path, *note);
-    if (!is_folder && (options->mean.count || options->std.count))
-        job_note(job, "%s: --mean and --std apply to pictures, and not to its arrays", path);
     choose_loss(job, task, dataset);
     Data data = {dataset, settle_batch(job, task, dataset), {0}};
     int64_t rows = team_shard_rows(job, data.batch);

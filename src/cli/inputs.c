@@ -223,7 +223,8 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
         if (graph->inputs.count)
             job_note(job, "no input was given, so made-up ones of the example's sizes are used");
     }
-    if (!loader.saw_picture && (job->options.mean.count || job->options.std.count))
-        job_note(job, "--mean and --std are not used, since no input is a picture");
+    const char *flag = preprocess_flag(&job->options.preprocessing);
+    if (flag && !loader.saw_picture)
+        reject("%s applies to pictures, and no input is one; arrays are taken as they are", flag);
     return *inputs;
 }

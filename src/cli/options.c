@@ -223,6 +223,15 @@ static void check_training(const Options *options) {
         reject("--label-smoothing and --ignore-index go with cross-entropy, and not with mse");
 }
 
+static void check_preprocessing(const Preprocessing *given) {
+    for (int i = 0; i < given->std.count; i++)
+        if ((float)given->std.values[i] <= 0)
+            reject("--std must be above zero");
+    if (given->crop >= 0 && (given->crop < LEAST_CROP || given->crop > 1))
+        reject("--crop takes a share of the side, from %g to 1, such as 0.875 for 224 of 256",
+               LEAST_CROP);
+}
+
 static void check_together(const Options *options) {
     if (options->command == COMMAND_NONE)
         reject("a command is needed");
@@ -244,9 +253,7 @@ static void check_together(const Options *options) {
         reject("give --runs or --seconds, not both");
     if (options->command == COMMAND_inspect && options->output && options->stage != STAGE_BINARY)
         reject("-o goes with --stage binary; the other stages print to standard output");
-    for (int i = 0; i < options->std.count; i++)
-        if ((float)options->std.values[i] <= 0)
-            reject("--std must be above zero");
+    check_preprocessing(&options->preprocessing);
 }
 
 void options_parse(Arena *arena, int count, char **words, Options *options) {
@@ -256,6 +263,7 @@ void options_parse(Arena *arena, int count, char **words, Options *options) {
                          .autocast = -1,
                          .seconds = -1,
                          .tolerance = -1};
+    options->preprocessing = (Preprocessing){.recipe = PREPROCESS_UNNAMED, .crop = -1};
     options->training = (Training){.ignore_index = DEFAULT_IGNORE_INDEX,
                                    .warm_up = -1,
                                    .loss = -1,

@@ -3,7 +3,7 @@
 #define TAPER_CLI_OPTIONS_H
 
 #include "base/text.h"
-#include "data/picture.h"
+#include "data/preprocess.h"
 
 /* X(name, takes a model, takes inputs, what it does) */
 #define COMMANDS(X) \
@@ -26,12 +26,6 @@ typedef enum {
 } Command;
 
 typedef enum { STAGE_NONE, STAGE_GRAPH, STAGE_KERNELS, STAGE_SOURCE, STAGE_BINARY } Stage;
-
-/* One number for all channels, or one for each. */
-typedef struct {
-    int count;
-    double values[MAX_CHANNELS];
-} Channels;
 
 typedef LIST(const char *) Patterns;
 
@@ -74,7 +68,7 @@ typedef struct {
     const char *name; /* has its default */
     Patterns targets; /* compile's, in place of `target` */
     int weights;      /* a place among the flag's choices, or negative */
-    Channels mean, std;
+    Preprocessing preprocessing;
     Stage stage;
     int autocast; /* a place among the flag's choices, or negative */
     int threads, top, runs;

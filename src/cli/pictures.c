@@ -5,50 +5,31 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* ImageNet's statistics: for red, green and blue, and then their mean for grey. */
-static const double imagenet_mean[] = {0.485, 0.456, 0.406, 0.449};
-static const double imagenet_std[] = {0.229, 0.224, 0.225, 0.226};
-
 static bool is_channel_count(int64_t extent) {
     return extent == 1 || extent == MAX_CHANNELS;
 }
 
-static void choose_values(const Job *job, const char *flag, const Channels *given,
-                          const double *defaults, const char *whose, int channels, double *values,
-                          Text *note) {
-    if (given->count > channels)
-        reject("%s has %d values, and the model takes grey pictures", flag, given->count);
+static void describe_values(Text *note, const char *flag, const double *values, int count) {
     text_add(note, " %s ", flag);
-    for (int c = 0; c < channels; c++) {
-        values[c] = given->count ? given->values[c % given->count] : defaults[c];
+    for (int c = 0; c < count; c++)
         text_add(note, "%s%g", c ? "," : "", values[c]);
-    }
-    if (!given->count && (job->options.mean.count || job->options.std.count))
-        text_add(note, " (%s)", whose);
 }
 
-static void choose_scaling(const Job *job, DType dtype, PictureLayout *layout, Text *note) {
-    const Options *options = &job->options;
-    bool chosen = options->mean.count || options->std.count;
-    if (!is_float(dtype)) {
-        if (chosen)
-            reject("--mean and --std do not apply, since the model takes pixels as uint8");
-        text_add(note, ", as pixels from 0 to 255");
-        return;
+static void note_layout(const Job *job, DType dtype, const PictureLayout *layout) {
+    Text note = text_start(job->arena);
+    text_add(&note, "pictures are fitted to %" PRId64 "x%" PRId64 " %s", layout->width,
+             layout->height, layout->channels == 1 ? "grey" : "RGB");
+    if (layout->crop)
+        text_add(&note, " with --crop %g", layout->crop);
+    if (is_float(dtype)) {
+        text_add(&note, ", scaled to 0..1 and normalized with%s",
+                 preprocess_flag(&job->options.preprocessing) ? "" : " the model's");
+        describe_values(&note, "--mean", layout->mean, layout->channels);
+        describe_values(&note, "--std", layout->std, layout->channels);
+    } else {
+        text_add(&note, ", as pixels from 0 to 255");
     }
-    const DataFacts *facts = &job->model->facts;
-    int channels = layout->channels, first = channels == 1 ? MAX_CHANNELS : 0;
-    bool stored = facts->channels == channels;
-    const char *whose = stored ? "the model's" : "ImageNet's";
-    text_add(note, ", scaled to 0..1 and normalized with%s%s", chosen ? "" : " ",
-             chosen ? "" : whose);
-    choose_values(job, "--mean", &options->mean, stored ? facts->mean : imagenet_mean + first,
-                  whose, channels, layout->mean, note);
-    choose_values(job, "--std", &options->std, stored ? facts->std : imagenet_std + first, whose,
-                  channels, layout->std, note);
-    for (int i = 0; i < channels; i++)
-        if ((float)layout->std[i] <= 0)
-            reject("the std that the model's file gives is not above zero; give --mean and --std");
+    job_note(job, "%s", note.chars);
 }
 
 PictureLayout pictures_layout(const Job *job, const Port *input) {
@@ -67,12 +48,9 @@ PictureLayout pictures_layout(const Job *job, const Port *input) {
     bool last = !is_channel_count(axes[0]);
     PictureLayout layout = {axes[last ? 1 : 2], axes[last ? 0 : 1], (int)axes[last ? 2 : 0],
                             .channels_last = last};
-    Text note = text_start(job->arena);
-    text_add(&note, "pictures are fitted to %" PRId64 "x%" PRId64 " %s", layout.width,
-             layout.height, layout.channels == 1 ? "grey" : "RGB");
-    choose_scaling(job, wanted.dtype, &layout, &note);
+    preprocess_choose(&layout, wanted.dtype, &job->options.preprocessing, &job->model->facts);
     blame_pop(&blame);
-    job_note(job, "%s", note.chars);
+    note_layout(job, wanted.dtype, &layout);
     return layout;
 }
 

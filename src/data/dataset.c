@@ -124,8 +124,11 @@ static void read_picture(Arena *arena, const Dataset *dataset, int64_t sample,
     Blame blame;
     blame_push(&blame, NULL, path);
     Picture picture = picture_decode(scratch, bytes);
-    picture = augment_picture(scratch, picture, &dataset->layout, augmentation, noise);
-    picture_store(scratch, picture, &dataset->layout, batch, row);
+    PictureLayout layout = dataset->layout;
+    if (augmentation.crop) /* the random window takes the central one's place */
+        layout.crop = 0;
+    picture = augment_picture(scratch, picture, &layout, augmentation, noise);
+    picture_store(scratch, picture, &layout, batch, row);
     blame_pop(&blame);
     arena_free(scratch);
 }

@@ -38,7 +38,7 @@ void picture_store(Arena *arena, Picture picture, const PictureLayout *layout, T
     Arena *scratch = arena_create(arena);
     if (picture.channels > layout->channels)
         picture = to_grey(scratch, picture);
-    picture = picture_fit(scratch, picture, layout->width, layout->height);
+    picture = picture_fit(scratch, picture, layout->width, layout->height, layout->crop);
     int64_t area = layout->width * layout->height, start = index * area * layout->channels;
     ensure(index >= 0 && start + area * layout->channels <= tensor_count(batch));
     for (int c = 0; c < layout->channels; c++) {

@@ -19,6 +19,7 @@ typedef struct {
     int channels;
     bool channels_last;
     double mean[MAX_CHANNELS], std[MAX_CHANNELS];
+    double crop; /* the share of each side that is kept, at the centre; 0 stands for all of it */
 } PictureLayout;
 
 /* Black. Rejects a size that no real picture has. */
@@ -27,9 +28,10 @@ Picture picture_create(Arena *arena, int64_t width, int64_t height, int channels
 /* Upright, as its EXIF data says. Alpha is dropped, and 16-bit samples keep their high byte. */
 Picture picture_decode(Arena *arena, Bytes bytes);
 
-/* Scales until the picture just covers the size, and crops the centre: the very pixels that
- * torchvision's Resize and CenterCrop give for a Pillow image. The result may share pixels. */
-Picture picture_fit(Arena *arena, Picture picture, int64_t width, int64_t height);
+/* Scales until the picture just covers the size divided by `crop` (unless that is 0), and cuts the
+ * size from the centre: the very pixels that torchvision's Resize and CenterCrop give for a Pillow
+ * image. The result may share pixels. */
+Picture picture_fit(Arena *arena, Picture picture, int64_t width, int64_t height, double crop);
 
 /* Converts the colours, fits, and writes the `index`th picture of `batch`. A float tensor gets
  * (pixel / 255 - mean) / std, and any other the pixels themselves. */

@@ -46,14 +46,17 @@ static uint8_t average(const Taps *taps, const uint8_t *first, int64_t stride) {
     return (uint8_t)min_int(sum >> WEIGHT_BITS, UINT8_MAX);
 }
 
-Picture picture_fit(Arena *arena, Picture picture, int64_t width, int64_t height) {
-    if (picture.width == width && picture.height == height)
+Picture picture_fit(Arena *arena, Picture picture, int64_t width, int64_t height, double crop) {
+    int64_t least_width = crop ? llround((double)width / crop) : width;
+    int64_t least_height = crop ? llround((double)height / crop) : height;
+    if (picture.width == width && picture.height == height && least_width == width &&
+        least_height == height)
         return picture;
     int channels = picture.channels;
     Picture fitted = picture_create(arena, width, height, channels);
     Arena *scratch = arena_create(arena);
-    int64_t scaled_width = max_int(width, height * picture.width / picture.height);
-    int64_t scaled_height = max_int(height, width * picture.height / picture.width);
+    int64_t scaled_width = max_int(least_width, least_height * picture.width / picture.height);
+    int64_t scaled_height = max_int(least_height, least_width * picture.height / picture.width);
     const Taps *columns = plan_axis(scratch, picture.width, scaled_width, width);
     const Taps *rows = plan_axis(scratch, picture.height, scaled_height, height);
 

@@ -19,7 +19,10 @@ typedef struct {
     int channels;           /* of its pictures: 1 or 3, or 0 if nothing is known of them */
     int64_t width, height;  /* what they were fitted to */
     double mean[3], std[3]; /* for each channel, of pixels from 0 to 1; unused for uint8 */
+    double crop;            /* the share of each side that was kept; 0 stands for all of it */
 } DataFacts;
+
+#define LEAST_CROP 0.01
 
 typedef struct {
     const char *path;

@@ -7,8 +7,9 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* It changes only if an older taper would misread the file: keys that it lacks are passed over. */
-enum { VERSION = 1 };
+/* It changes only if an older taper would misread the file: keys that it lacks are passed over.
+ * A file has the lowest version that can hold it. */
+enum { VERSION_WITHOUT_CROP = 1, VERSION = 2 };
 
 static void print_channels(Text *text, const char *key, int count, const double *values) {
     text_add(text, ", \"%s\": [", key);
@@ -24,12 +25,16 @@ const char *facts_print(Arena *arena, const DataFacts *facts) {
     if (!facts->class_count && !facts->channels)
         return NULL;
     Text text = text_start(arena);
-    text_add(&text, "{\"version\": %d", VERSION);
+    text_add(&text, "{\"version\": %d", facts->crop ? VERSION : VERSION_WITHOUT_CROP);
     if (facts->channels) {
         text_add(&text, ",\n\"pictures\": {\"width\": %" PRId64 ", \"height\": %" PRId64,
                  facts->width, facts->height);
         print_channels(&text, "mean", facts->channels, facts->mean);
         print_channels(&text, "std", facts->channels, facts->std);
+        if (facts->crop) {
+            text_add(&text, ", \"crop\": ");
+            text_add_real(&text, facts->crop);
+        }
         text_add(&text, "}");
     }
     for (int i = 0; i < facts->class_count; i++) {
@@ -55,6 +60,10 @@ static void read_pictures(Json *pictures, DataFacts *facts) {
         if (!isfinite(facts->mean[i]) || !isfinite(facts->std[i]))
             damaged("its mean and std must be finite");
     }
+    Json *crop = json_find(pictures, "crop");
+    facts->crop = crop ? json_real(crop) : 0;
+    if (crop && !(facts->crop >= LEAST_CROP && facts->crop <= 1))
+        damaged("its crop must be from %g to 1", LEAST_CROP);
 }
 
 static void read_classes(Arena *arena, Json *classes, DataFacts *facts) {

@@ -75,6 +75,8 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
         reject("%s: the checkpoint is damaged: its checksum is wrong", path);
     if (checkpoint.version == 1)
         PUSH(arena, checkpoint.properties, (Property){"autocast", autocast_names[AUTOCAST_OFF]});
+    if (!find_text(&checkpoint, "centre_crop")) /* as in those of release 0.1.0 */
+        add_real(arena, &checkpoint.properties, "centre_crop", 1);
     return checkpoint;
 }
 

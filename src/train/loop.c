@@ -133,6 +133,7 @@ static void add_picture_settings(Loop *loop) {
     const PictureLayout *layout = &sampling->dataset->layout;
     add_integer(arena, &loop->settings, "crop", sampling->augmentation.crop);
     add_integer(arena, &loop->settings, "flip", sampling->augmentation.flip);
+    add_real(arena, &loop->settings, "centre_crop", layout->crop ? layout->crop : 1);
     for (int i = 0; i < 2; i++) {
         Text values = text_start(arena);
         for (int c = 0; c < layout->channels; c++) {

@@ -113,8 +113,8 @@ TEST(exif_turns_every_way) {
 
 TEST(fitting_crops_the_centre_and_keeps_a_flat_colour) {
     Picture strip = {5, 1, 1, (uint8_t[]){"abcde"}};
-    assert_memory_equal(picture_fit(arena, strip, 3, 1).pixels, "bcd", 3);
-    assert_ptr_equal(picture_fit(arena, strip, 5, 1).pixels, strip.pixels);
+    assert_memory_equal(picture_fit(arena, strip, 3, 1, 0).pixels, "bcd", 3);
+    assert_ptr_equal(picture_fit(arena, strip, 5, 1, 0).pixels, strip.pixels);
     uint64_t seed = 1;
     for (int round = 0; round < 300; round++) {
         int64_t sizes[4];
@@ -122,7 +122,7 @@ TEST(fitting_crops_the_centre_and_keeps_a_flat_colour) {
             sizes[i] = random_int(&seed, 1, 40);
         Picture flat = picture_create(arena, sizes[0], sizes[1], 3);
         memset(flat.pixels, 255, (size_t)(3 * sizes[0] * sizes[1]));
-        Picture fitted = picture_fit(arena, flat, sizes[2], sizes[3]);
+        Picture fitted = picture_fit(arena, flat, sizes[2], sizes[3], round % 2 ? 0.875 : 0);
         for (int64_t i = 0; i < 3 * sizes[2] * sizes[3]; i++)
             assert_int_equal(fitted.pixels[i], 255);
     }
@@ -130,7 +130,7 @@ TEST(fitting_crops_the_centre_and_keeps_a_flat_colour) {
 
 TEST(storing_follows_the_layout) {
     Picture picture = {2, 1, 3, (uint8_t[]){255, 0, 0, 0, 255, 0}};
-    PictureLayout layout = {2, 1, 3, false, {0.5, 0, 1}, {0.25, 1, 1}};
+    PictureLayout layout = {2, 1, 3, false, {0.5, 0, 1}, {0.25, 1, 1}, 0};
     Tensor floats = tensor_create(arena, F32, 4, (int64_t[]){2, 3, 1, 2});
     picture_store(arena, picture, &layout, &floats, 1);
     const float expected[] = {0, 0, 0, 0, 0, 0, 2, -2, 0, 1, -1, -1};

@@ -67,15 +67,15 @@ TEST(a_model_can_replace_its_own_file_again_and_again) {
 
 TEST(writing_what_was_written_gives_the_same_bytes) {
     Job job = start_job(arena);
-    DataFacts facts = {2,           (const char *[]){"a \"cat\"", "é"}, 3, 20, 10, {0.1, 0, -2},
-                       {1e-7, 1, 3}};
+    DataFacts facts = {
+        2, (const char *[]){"a \"cat\"", "é"}, 3, 20, 10, {0.1, 0, -2}, {1e-7, 1, 3}, 0.875};
     pt2_write(arena, job.path, job.model, job.weights, &facts);
     Bytes first = file_read(arena, job.path);
     job.model = pt2_load(arena, job.path);
     job.weights = job.model->weights.items;
     const DataFacts *found = &job.model->facts;
     assert_true(found->class_count == 2 && found->channels == 3 && found->width == 20 &&
-                found->height == 10);
+                found->height == 10 && found->crop == 0.875);
     assert_string_equal(found->class_names[0], facts.class_names[0]);
     assert_memory_equal(found->mean, facts.mean, sizeof facts.mean);
     assert_memory_equal(found->std, facts.std, sizeof facts.std);

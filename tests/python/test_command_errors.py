@@ -120,7 +120,8 @@ def test_wrong_files(model, tmp_path, x):
     x.write_bytes(x.read_bytes()[:-1])
     assert_fails(("run", model, x), x, "cut short")
     (tmp_path / "half.png").write_bytes((DEMO / "coat.png").read_bytes()[:200])
-    assert_fails(("run", DEMO / "model.pt2", DEMO / "coat.png", tmp_path / "half.png"), "half.png")
+    pictures = (DEMO / "coat.png", tmp_path / "half.png", "--mean", 0, "--std", 1)
+    assert_fails(("run", DEMO / "model.pt2", *pictures), "half.png")
 
 
 def test_a_failure_spares_the_output_file(model, tmp_path, x):

@@ -24,7 +24,6 @@ from helpers import (
 )
 
 DEMO = ROOT / "examples" / "fashion"
-IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
 def first_output(folder, *arguments):
@@ -77,12 +76,8 @@ def test_pictures_are_prepared_as_torchvision_does(tmp_path):
     model = export(lambda x: x.clone(), torch.randn(1, 3, 16, 16), tmp_path / "model.pt2")
     paths = [noise(tmp_path / "wide.png", 53, 31), noise(tmp_path / "tall.jpg", 9, 14)]
     pixels = torch.stack([fitted(path, 16) for path in paths]) / 255
-    output, notes = first_output(tmp_path, model, *paths)
-    assert_close(output, transforms.normalize(pixels, *IMAGENET), 1e-6)
-    assert "ImageNet's --mean 0.485,0.456,0.406" in notes
-    output, notes = first_output(tmp_path, model, *paths, "--mean", "0.1,0.2,0.3", "--std", 2)
+    output, _ = first_output(tmp_path, model, *paths, "--mean", "0.1,0.2,0.3", "--std", 2)
     assert_close(output, transforms.normalize(pixels, [0.1, 0.2, 0.3], [2]), 1e-6)
-    assert "ImageNet" not in notes
 
 
 def test_grey_bytes_with_channels_last_in_a_fixed_batch(tmp_path):

@@ -118,6 +118,7 @@ def test_the_whole_job_among_spaces_accents_and_stray_files(tmp_path):
         model, out = shutil.copy(source, home / f"{home.name}.pt2"), home / f"{home.name} int8.pt2"
         env = {"TAPER_CACHE": home / "cache"}
         flags = "--data", home / "data", "--labels", home / "labels.txt", "--batch", 4
+        flags += "--preprocess", "imagenet"
         taper("quantize", model, *flags, "-o", out, "--report", home / "report.html", env=env)
         return taper_json("eval", out, *flags, env=env)
 

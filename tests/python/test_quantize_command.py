@@ -97,10 +97,11 @@ def test_folders_of_pictures(files, tmp_path):
     out, classes = tmp_path / "int8.pt2", save_pictures(tmp_path / "classes", tuple("abcd"), 2)
 
     def quantize(data, *flags):
+        flags += ("--mean", 0.25, "--std", 2)
         result = taper("quantize", files.model, "--data", data, "-o", out, "--json", *flags)
         return json.loads(result.stdout), result
 
-    report, _ = quantize(classes / "a", "--mean", 0.25, "--std", 2)
+    report, _ = quantize(classes / "a")
     assert (report["calibration_samples"], report["float"]["accuracy"]) == (2, None)
     assert_says(taper("run", out, classes / "a/0.png"), "the model's --mean 0.25,0.25,0.25")
     report, _ = quantize(classes)
@@ -110,6 +111,7 @@ def test_folders_of_pictures(files, tmp_path):
     assert (report["calibration_samples"], report["float"]["accuracy"]) == (6, None)
     assert_says(result, "accuracy is not measured", "3 class folders")
     flat = "quantize", files.model, "--data", classes / "a", "-o", out, "--steps", 1
+    flat += "--preprocess", "imagenet"
     assert_says(taper(*flat, status=1), "class folders")
 
 

@@ -258,11 +258,12 @@ def test_a_folder_is_read_as_torchvision_reads_it(tmp_path):
     (folder / "red" / "0.png").rename(folder / "red" / "deeper" / "0.PNG")
     for name in ("red/notes.txt", "red/.DS_Store"):
         (folder / name).write_text("no picture")
-    steps = [transforms.Resize(8), transforms.CenterCrop(8), transforms.ToTensor()]
+    steps = [transforms.Resize(9), transforms.CenterCrop(8), transforms.ToTensor()]
     steps.append(transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
     pictures = datasets.ImageFolder(folder, transforms.Compose(steps))
     x, y = next(iter(torch.utils.data.DataLoader(pictures, 100)))
-    result = taper("eval", path, "--data", folder, "--batch", 4, "--json")
+    flags = ("--batch", 4, "--preprocess", "imagenet")
+    result = taper("eval", path, "--data", folder, *flags, "--json")
     assert_says(result, "0 = blue (6)  1 = green (6)  2 = red (6)", "notes.txt")
     assert "DS_Store" not in result.stderr
     score = json.loads(result.stdout)
@@ -270,7 +271,7 @@ def test_a_folder_is_read_as_torchvision_reads_it(tmp_path):
     assert score["classes"] == pictures.classes
 
     (tmp_path / "labels.txt").write_text("red\nblue\ngreen\n")
-    score = evaluate(path, folder, "--batch", 4, "--labels", tmp_path / "labels.txt")
+    score = evaluate(path, folder, *flags, "--labels", tmp_path / "labels.txt")
     assert score["loss"] == pytest.approx(cross_entropy(module(x), (y + 1) % 3).item(), rel=1e-5)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from helpers import export, taper
 
 ANY_BATCH = ({0: torch.export.Dim.DYNAMIC},)
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 50), "red": (220, 40, 30)}
 
 
@@ -38,8 +39,13 @@ def export_perceptron(folder, **options):
 
 
 def export_convolutional(folder, classes=3):
-    path = folder / f"convolutional{classes}.pt2"
-    return export(convolutional(classes), torch.randn(4, 3, 8, 8), path, dynamic_shapes=ANY_BATCH)
+    """The file stores a mean and a std, so its pictures need no flags."""
+    path, example = folder / f"convolutional{classes}.pt2", (torch.randn(4, 3, 8, 8),)
+    program = torch.export.export(convolutional(classes), example, dynamic_shapes=ANY_BATCH)
+    pictures = {"width": 8, "height": 8, "mean": IMAGENET[0], "std": IMAGENET[1]}
+    facts = json.dumps({"version": 1, "pictures": pictures})
+    torch.export.save(program, path, extra_files={"taper.json": facts})
+    return path
 
 
 def samples(count=22, seed=0):
