@@ -73,6 +73,9 @@ TAPER_API int taper_model_output_count(const taper_model *model);
 /* NULL if there is no such index. */
 TAPER_API const taper_port *taper_model_input(const taper_model *model, int index);
 TAPER_API const taper_port *taper_model_output(const taper_model *model, int index);
+/* 1 if an output depends on earlier runs' inputs, through a buffer that the model writes. The order
+ * of its batches then matters. A folder from `taper compile` gives 0. */
+TAPER_API int taper_model_carries_state(const taper_model *model);
 
 /* ---- Options ---- */
 
@@ -91,12 +94,20 @@ TAPER_API void taper_options_free(taper_options *options);
  *                 dtypes, and a trainer its float32 weights
  *   tuning        a database from `taper tune`; by default the one in the cache
  *   winograd      "false" convolves directly, which is slower but keeps the weights smaller
- *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input. They
- *                 may have another batch or RNN length than the export fixed, if no layer pins it
+ *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input
+ *   resize        "true" allows input_shapes, or a trainer's or a quantizer's batches, another
+ * batch or RNN length than the export fixed, if no layer pins it. Without it they may only be
+ * short, and only after a full one mode          needed for the program of a file that was exported
+ * for training: "eval" switches it as model.eval() does, and "exported" leaves dropout on, drawn
+ * from `seed`, and normalizes with each batch's statistics state         a trainer's or a
+ * quantizer's: the buffers that inference writes "carry" (the default) from batch to batch, or
+ * "reset" to the file's values
  *
- * A trainer has no use for input_shapes, and it alone reads these. The defaults are PyTorch's.
+ * A trainer has no use for input_shapes or mode, and reads these. The defaults are PyTorch's.
  *
- *   loss             of the first output: "cross-entropy" (the default) or "mse"
+ *   loss             of the first output: "cross-entropy" (the default), "mse", or "next-token",
+ *                    which scores each position by the next one's label. Labels that repeat the
+ *                    input's tokens are refused until this is set
  *   label_smoothing  of cross-entropy, from 0 to 1
  *   ignore_index     a label that counts for nothing; "-100"
  *   optimizer        "adamw" (the default) or "sgd"
@@ -129,7 +140,7 @@ TAPER_API taper_status taper_options_set(taper_options *options, const char *nam
 
 typedef struct taper_program taper_program;
 
-/* Compiles the model in eval mode. `options` may be NULL, and is not kept. Kernels that are not in
+/* Compiles the model for inference. `options` may be NULL, and is not kept. Kernels that are not in
  * the cache need a C compiler, which runs as a child process. */
 TAPER_API taper_status taper_program_create(const taper_model *model, const taper_options *options,
                                             taper_program **program);
@@ -177,10 +188,11 @@ TAPER_API taper_status taper_trainer_create(const taper_model *model, const tape
 TAPER_API void taper_trainer_free(taper_trainer *trainer);
 
 /* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. The
- * labels are int64 and shaped like the first output less its axis of classes; for mse, they are
- * like that output. Unless it is NULL, *loss gets the batch's mean loss. A bad batch, or a loss
- * that is not finite, fails and leaves the parameters as they were. In float16, though, a batch
- * whose loss or gradients overflow is skipped, with a note, and only a long series of them fails.
+ * labels are int64 and shaped like the first output less its axis of classes; soft labels, and
+ * those of mse, are like that output. Unless it is NULL, *loss gets the batch's mean loss. A bad
+ * batch, or a loss that is not finite, fails and leaves the parameters as they were. In float16,
+ * though, a batch whose loss or gradients overflow is skipped, with a note, and only a long series
+ * of them fails.
  */
 TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs,
                                           int input_count, const DLTensor *labels,

@@ -151,6 +151,13 @@ FUNCTION(model_outputs) {
     return describe_ports(model, taper_model_output);
 }
 
+FUNCTION(model_carries_state) {
+    taper_model *model;
+    if (!PyArg_ParseTuple(arguments, "O&", to_model, &model))
+        return NULL;
+    return PyBool_FromLong(taper_model_carries_state(model));
+}
+
 FUNCTION(options_create) {
     taper_options *options;
     if (!PyArg_ParseTuple(arguments, ""))
@@ -280,17 +287,29 @@ FUNCTION(quantizer_calibrate) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),       METHOD(model_inputs),
-    METHOD(model_outputs),    METHOD(options_create),
-    METHOD(options_set),      METHOD(program_create),
-    METHOD(program_notes),    METHOD(instance_create),
-    METHOD(instance_bind),    METHOD(instance_run),
-    METHOD(instance_reset),   METHOD(trainer_create),
-    METHOD(trainer_step),     METHOD(trainer_prepare),
-    METHOD(trainer_save),     METHOD(trainer_notes),
-    METHOD(quantizer_create), METHOD(quantizer_calibrate),
-    METHOD(quantizer_train),  METHOD(quantizer_save),
-    METHOD(quantizer_notes),  {0},
+    METHOD(model_load),
+    METHOD(model_inputs),
+    METHOD(model_outputs),
+    METHOD(model_carries_state),
+    METHOD(options_create),
+    METHOD(options_set),
+    METHOD(program_create),
+    METHOD(program_notes),
+    METHOD(instance_create),
+    METHOD(instance_bind),
+    METHOD(instance_run),
+    METHOD(instance_reset),
+    METHOD(trainer_create),
+    METHOD(trainer_step),
+    METHOD(trainer_prepare),
+    METHOD(trainer_save),
+    METHOD(trainer_notes),
+    METHOD(quantizer_create),
+    METHOD(quantizer_calibrate),
+    METHOD(quantizer_train),
+    METHOD(quantizer_save),
+    METHOD(quantizer_notes),
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

@@ -112,14 +112,25 @@ class Data:
         if data is None:
             raise TypeError("data is needed: arrays, or an iterable of batches")
         require_counts(batch=batch)
-        if is_table(data):
-            order = None if shuffle is False else np.random.default_rng(seed)
-            data = Table(data, batch or DEFAULT_BATCH, order)
+        self.arrays = data if is_table(data) else None
+        self.batch, self.shuffle, self.seed = batch, shuffle, seed
+        if self.arrays is not None:
+            self.cut(DEFAULT_BATCH, shuffle=True)
         elif batch is not None or shuffle is not None:
             raise TypeError("batch and shuffle go with arrays; batches are taken as they come")
-        self.batches: Iterable[Any] = data
-        self.repeats = not isinstance(data, Iterator)
-        rest = iter(data)
+        else:
+            self.begin(data)
+
+    def cut(self, batch: int, shuffle: bool) -> None:
+        """Cuts arrays into batches, with these defaults for what the user left open."""
+        shuffles = shuffle if self.shuffle is None else self.shuffle
+        order = np.random.default_rng(self.seed) if shuffles else None
+        self.begin(Table(self.arrays, self.batch or batch, order))
+
+    def begin(self, batches: Iterable[Any]) -> None:
+        self.batches = batches
+        self.repeats = not isinstance(batches, Iterator)
+        rest = iter(batches)
         self.first = next(rest, None)
         if self.first is None:
             raise ValueError("the data is empty")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from taper import _native
 from taper._arrays import Allocator, borrow, is_tensor, new_arrays, new_tensors
@@ -21,6 +24,8 @@ from taper._sources import (
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+KEPT_SIZES = 4  # each holds a prepared copy of the weights
 
 
 class Model:
@@ -84,18 +89,56 @@ class Model:
         return f"<taper.Model ({inputs}) -> ({outputs})>"
 
 
+class ResizingModel(Model):
+    """Compiles a static export again for each other batch or length that it is given."""
+
+    def __init__(
+        self, source: Source, program: _native.ProgramHandle, options: Mapping[str, object]
+    ) -> None:
+        super().__init__(source, program)
+        self._options = options
+        self._for_shapes = functools.lru_cache(KEPT_SIZES)(self._compile)
+
+    def _compile(self, shapes: tuple[tuple[int, ...], ...]) -> Model:
+        return Model(
+            self._source, compiled(self._source, {**self._options, "input_shapes": shapes})
+        )
+
+    def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
+        shapes = tuple(tuple(np.shape(array)) for array in inputs)
+        pairs = (
+            zip(shape, port.shape, strict=False)
+            for shape, port in zip(shapes, self.inputs, strict=True)
+        )
+        if all(fixed in (given, None) for pair in pairs for given, fixed in pair):
+            return super()._run(inputs, allocate)
+        return self._for_shapes(shapes)._run(inputs, allocate)
+
+    def clone(self) -> Model:
+        return ResizingModel(self._source, self._program, self._options)
+
+
 def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:
     refuse_options(options, QUANTIZING_OPTIONS, "taper.quantize")
+    refuse_options(options, ("state",), "taper.train or taper.quantize; a model has reset()")
     refuse_options(options, TRAINING_OPTIONS, "taper.train")
     return make_options(options)
 
 
-def load(model: Path | ExportedProgram, **options: object) -> Model:
-    """Compiles a .pt2 file or an ExportedProgram in eval mode, or opens a folder that
-    `taper compile` wrote. The options are those of taper.h, such as `threads=4`."""
-    settings = run_options(options)
-    source = Source(model)
-    program = _native.program_create(source.handle, settings)
+def compiled(source: Source, options: Mapping[str, object]) -> _native.ProgramHandle:
+    program = _native.program_create(source.handle, make_options(options))
     for text in _native.program_notes(program):
         note(text)
+    return program
+
+
+def load(model: Path | ExportedProgram, **options: object) -> Model:
+    """Compiles a .pt2 file or an ExportedProgram, or opens a folder that `taper compile` wrote.
+    The options are those of taper.h, such as `threads=4` or `mode="eval"`."""
+    run_options(options)
+    source = Source(model)
+    program = compiled(source, options)
+    # Each size would have state of its own, so such a model takes one: that of `input_shapes`.
+    if options.get("resize") and not (options.get("input_shapes") or source.carries_state):
+        return ResizingModel(source, program, options)
     return Model(source, program)

@@ -39,7 +39,6 @@ def calibrate(quantizer: _native.QuantizerHandle, job: Job, samples: int) -> Non
 def training_defaults(job: Job, plan: Plan) -> dict[str, object]:
     freeze_after = plan.total - plan.total // 3 if plan.total else None
     return {
-        "loss": job.usual_loss(),
         "observer": "moving-average",
         "momentum": 0.9,
         "weight_decay": 0,
@@ -85,7 +84,7 @@ def quantize(
 
     batches = Data(data, batch, shuffle, seed)
     plan = Plan(batches, epochs, steps, schedule, warmup) if trains else None
-    job = Job(model, batches, trains)
+    job = Job(model, batches, trains, options)
     defaults = training_defaults(job, plan) if plan else {}
     settings = make_options(defaults | job.defaults | options | {"seed": seed})
     quantizer = start(job.source, settings)

@@ -69,6 +69,7 @@ class Source:
             self.handle = open_program(model)
         self.inputs = tuple(as_port(*port) for port in _native.model_inputs(self.handle))
         self.outputs = tuple(as_port(*port) for port in _native.model_outputs(self.handle))
+        self.carries_state = _native.model_carries_state(self.handle)
 
 
 def option_text(value: Any, nested: bool = False) -> str:

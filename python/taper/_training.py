@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from taper import _native
 from taper._arrays import borrow, converted, dtype_name
-from taper._data import Batch, Data, require_counts, unpack, unused_names
+from taper._data import DEFAULT_BATCH, Batch, Data, require_counts, unpack, unused_names
 from taper._errors import Error, note
 from taper._sources import QUANTIZING_OPTIONS, Path, Source, is_module, make_options, refuse_options
 
@@ -45,6 +45,12 @@ def default_rate(lr: float | None, rates: dict[str, float], options: dict[str, o
     return rates[str(options.get("optimizer", "adamw"))] if lr is None else lr
 
 
+def are_probabilities(labels: Any, axis: int) -> bool:
+    if labels.ndim < 2 or labels.shape[axis] < 2:
+        return False
+    return bool((labels >= 0).all() and (abs(labels.sum(axis) - 1) <= 0.01).all())
+
+
 class Plan:
     """How long to train, and at what rates."""
 
@@ -59,10 +65,15 @@ class Plan:
         if (epochs or 1) > 1 and not data.repeats:
             raise ValueError("an iterator can be read only once: pass a list or a DataLoader")
         self.steps, self.epochs = steps, None if steps else epochs or 1
-        self.total = steps or (epochs or 1) * data.length()  # 0 if it is not known
+        self.data = data
         self.warmup, self.cosine = warmup, schedule == "cosine"
         if self.cosine and not self.total:
             raise ValueError("the data has no length, so a cosine schedule needs steps")
+
+    @property
+    def total(self) -> int:
+        """How many steps there will be, or 0 if that is not known."""
+        return self.steps or (self.epochs or 1) * self.data.length()
 
     def rate(self, peak: float, step: int) -> float:
         """`step` counts from 0."""
@@ -77,7 +88,13 @@ class Plan:
 class Job:
     """A model with its data."""
 
-    def __init__(self, model: Path | ExportedProgram | Module, data: Data, trains: bool) -> None:
+    def __init__(
+        self,
+        model: Path | ExportedProgram | Module,
+        data: Data,
+        trains: bool,
+        options: Mapping[str, object],
+    ) -> None:
         self.defaults: dict[str, object] = {}  # for the trainer's options
         if is_module(model):
             from taper._export import export, has_frozen_norms
@@ -86,12 +103,25 @@ class Job:
                 self.defaults["freeze_norms"] = True
             model = export(cast("Module", model), data.first, trains)
         self.source, self.data = Source(model), data
+        if data.arrays is not None:
+            self.cut_arrays(options)
         self.first = self.unpack(data.first)
         if trains and self.first.labels is None:
             raise ValueError("training needs labels: give (x, y), or batches that are such pairs")
+        if trains and "loss" not in options:
+            self.choose_loss()
         self.notes: set[str] = set()
         if unused := unused_names(data.first, [port.name for port in self.source.inputs]):
             note(f"the model has no input for {unused}, which the data also holds")
+
+    def cut_arrays(self, options: Mapping[str, object]) -> None:
+        """A static export goes at its own batch, and state through the samples in their order."""
+        shapes = [port.shape for port in self.source.inputs if port.shape]
+        exported = shapes[0][0] if shapes and not options.get("resize") else None
+        in_order = self.source.carries_state and options.get("state") != "reset"
+        self.data.cut(exported or DEFAULT_BATCH, shuffle=not in_order)
+        if exported and self.data.batch in (None, exported) and self.data.length() == 1:
+            self.defaults["resize"] = True  # the only batch may be short
 
     def unpack(self, batch: Any) -> Batch:
         return unpack(batch, [port.name for port in self.source.inputs])
@@ -100,8 +130,18 @@ class Job:
         pairs = zip(batch.inputs, self.source.inputs, strict=True)
         return [borrow(converted(array, port.dtype)) for array, port in pairs]
 
-    def usual_loss(self) -> str:
-        return "mse" if "float" in dtype_name(self.first.labels) else "cross-entropy"
+    def choose_loss(self) -> None:
+        """Real labels are for regression, unless they may as well be classes' probabilities."""
+        labels = self.first.labels
+        if "float" not in dtype_name(labels):
+            return
+        if are_probabilities(labels, 1) or are_probabilities(labels, -1):
+            raise Error(
+                "the labels are floats that add up to 1, as one-hot or soft labels do. Give "
+                "loss='cross-entropy' if the model gives scores for classes, or loss='mse' to fit "
+                "its output to them"
+            )
+        self.defaults["loss"] = "mse"
 
     def tell(self, *notes: str) -> None:
         for text in notes:
@@ -188,7 +228,7 @@ def train(
     refuse_options(options, QUANTIZING_OPTIONS, "taper.quantize")
     batches = Data(data, batch, shuffle, seed)
     plan = Plan(batches, epochs, steps, schedule, warmup)
-    job = Job(model, batches, trains=True)
-    settings = make_options({"loss": job.usual_loss(), "seed": seed} | job.defaults | options)
+    job = Job(model, batches, True, options)
+    settings = make_options({"seed": seed} | job.defaults | options)
     trainer = _native.trainer_create(job.source.handle, settings)
     return job.train(trainer, plan, default_rate(lr, RATES, options), on_step, output)

@@ -20,17 +20,25 @@ struct taper_model {
     const char *path;
     const Model *model;
     const taper_port *inputs, *outputs;
+    bool carries_state;
 };
 
 struct taper_program {
     Handle handle;
     const taper_model *model;
     const Program *program;
+    bool is_specialized; /* by input_shapes */
     LIST(const char *) notes;
 };
 
+/* Whether a trainer or a quantizer takes other sizes than the export fixed. */
+typedef struct {
+    bool resizes, has_begun;
+} Admission;
+
 struct taper_quantizer {
     Handle handle;
+    Admission admission;
     const taper_model *model;
     Quantizer *quantizer;
     Calibration *calibration;
@@ -73,6 +81,9 @@ typedef enum {
     AUTOCAST,
     WINOGRAD,
     TUNING,
+    MODE,
+    RESIZE,
+    STATE,
     /* Only a trainer reads these. */
     LOSS,
     LABEL_SMOOTHING,
@@ -103,9 +114,16 @@ extern const char *const option_names[OPTION_COUNT];
 /* By Option, with NULL for a default. `options` may be NULL. */
 const char *const *options_values(const taper_options *options);
 bool option_truth(Arena *arena, const char *const *values, Option option, bool usual);
+/* The value's place among the two names, or `usual`. */
+int option_choice(Arena *arena, const char *const *values, Option option,
+                  const char *const names[2], int usual);
 /* The result is all in `arena`. *classes is 0 if the last layer stays. */
 TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes);
 QuantOptions quant_options_parse(Arena *arena, const char *const *values);
+
+/* Rejects a batch of other sizes than the export fixed, unless the caller resizes it, or it only
+ * has fewer rows than one before. */
+void admit_batch(Call *call, Admission *admission, const Graph *graph, const Tensor *inputs);
 
 /* Rejects NULL too. */
 void require_untrained(const taper_quantizer *quantizer);

@@ -1,10 +1,12 @@
 #include "api/api.h"
+#include "passes/passes.h"
 
 #include <string.h>
 
 struct taper_instance {
     Handle handle;
     const taper_model *model;
+    bool is_specialized;
     Instance *instance;
     Tensor *inputs, *outputs; /* of the call in progress */
     /* The shapes that a bind handed out. A run leaves them alone, so that outputs which were sized
@@ -26,6 +28,7 @@ static void start(void *argument) {
     Arena *arena = instance->handle.arena;
     handle_depend(&instance->handle, &given->program->handle);
     instance->model = given->program->model;
+    instance->is_specialized = given->program->is_specialized;
     instance->instance = instance_create(arena, given->program->program);
     instance->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(instance->model));
     instance->outputs = NEW_ARRAY(arena, Tensor, taper_model_output_count(instance->model));
@@ -63,7 +66,13 @@ static void check_count(const char *noun, const DLTensor *tensors, int count, in
         REQUIRE(tensors, noun);
 }
 
-static void bind_inputs(const Use *given, Tensor (*convert)(const DLTensor *)) {
+static void bind_converted(void *argument) {
+    const Use *given = argument;
+    taper_instance *instance = given->instance;
+    instance_bind(instance->instance, given->input_count, instance->inputs, instance->outputs);
+}
+
+static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
     taper_instance *instance = given->instance;
     REQUIRE(instance, "instance");
     check_count("inputs", given->inputs, given->input_count,
@@ -76,7 +85,13 @@ static void bind_inputs(const Use *given, Tensor (*convert)(const DLTensor *)) {
         instance->inputs[i] = convert(&given->inputs[i]);
         blame_pop(&blame);
     }
-    instance_bind(instance->instance, given->input_count, instance->inputs, instance->outputs);
+    Error error;
+    if (attempt(bind_converted, given, &error))
+        return;
+    if (error.kind == ERROR_INVALID && !instance->is_specialized) /* it says what would help */
+        pass_resize(api_scratch(&given->call), instance->model->model->graph, given->input_count,
+                    instance->inputs, false);
+    fail_again(&error);
 }
 
 static void bind_shapes(void *argument) {

@@ -1,6 +1,7 @@
 #include "api/api.h"
 #include "compile/library.h"
 #include "graph/signature.h"
+#include "passes/passes.h"
 
 static const taper_port *describe_ports(Arena *arena, const Port *ports, int count) {
     taper_port *described = NEW_ARRAY(arena, taper_port, count);
@@ -37,6 +38,7 @@ static void load(void *argument) {
     const Graph *graph = model->model->graph;
     model->inputs = describe_ports(arena, graph->inputs.items, graph->inputs.count);
     model->outputs = describe_ports(arena, graph->outputs.items, graph->outputs.count);
+    model->carries_state = graph_carries_state(arena, graph);
 }
 
 taper_status model_open(ModelReader *read, const char *path, taper_model **model) {
@@ -69,4 +71,8 @@ const taper_port *taper_model_input(const taper_model *model, int index) {
 
 const taper_port *taper_model_output(const taper_model *model, int index) {
     return index >= 0 && index < taper_model_output_count(model) ? &model->outputs[index] : NULL;
+}
+
+int taper_model_carries_state(const taper_model *model) {
+    return model && model->carries_state;
 }

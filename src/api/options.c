@@ -19,6 +19,9 @@ const char *const option_names[OPTION_COUNT] = {
     [AUTOCAST] = "autocast",
     [WINOGRAD] = "winograd",
     [TUNING] = "tuning",
+    [MODE] = "mode",
+    [RESIZE] = "resize",
+    [STATE] = "state",
     [LOSS] = "loss",
     [LABEL_SMOOTHING] = "label_smoothing",
     [IGNORE_INDEX] = "ignore_index",
@@ -41,6 +44,8 @@ const char *const option_names[OPTION_COUNT] = {
     [FREEZE_OBSERVERS_AFTER] = "freeze_observers_after",
     [LIKE_TORCHAO] = "like_torchao",
 };
+
+static const char *const state_names[] = {"carry", "reset"};
 
 struct taper_options {
     Handle handle;
@@ -111,14 +116,16 @@ static Shapes parse_shapes(Arena *arena, const char *value) {
     return shapes;
 }
 
-static const int64_t *resolve_sizes(Arena *arena, const Graph **relaxed, const char *value) {
+static const int64_t *resolve_sizes(Arena *arena, const Graph **relaxed,
+                                    const char *const *values) {
     const Graph *graph = *relaxed;
+    bool resizes = option_truth(arena, values, RESIZE, false);
     Blame blame;
     blame_push(&blame, "option", option_names[INPUT_SHAPES]);
-    Shapes shapes = parse_shapes(arena, value);
+    Shapes shapes = parse_shapes(arena, values[INPUT_SHAPES]);
     for (int i = 0; i < shapes.count && i < graph->inputs.count; i++)
         shapes.items[i].dtype = dtype_of(graph->inputs.items[i].node);
-    graph = *relaxed = pass_relax(arena, graph, shapes.count, shapes.items);
+    graph = *relaxed = pass_resize(arena, graph, shapes.count, shapes.items, resizes);
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, shapes.count, shapes.items, sizes);
     blame_pop(&blame);
@@ -135,12 +142,14 @@ CompileOptions options_resolve(Arena *arena, const taper_options *options, const
     return (CompileOptions){
         .device = device_find(arena, values[DEVICE], values[TARGET]),
         .threads = values[THREADS] ? parse_threads(values[THREADS]) : pool_default_threads(),
+        .mode = (Mode)(MODE_EVAL + option_choice(arena, values, MODE, mode_names, -1)),
+        .seed = values[SEED] ? strtoull(values[SEED], NULL, 10) : 0,
+        .resets_state = option_choice(arena, values, STATE, state_names, 0),
         .autocast = values[AUTOCAST] ? parse_autocast(values[AUTOCAST]) : AUTOCAST_OFF,
         .avoids_winograd = !option_truth(arena, values, WINOGRAD, true),
         .tuning_file = values[TUNING] ? string_copy(arena, values[TUNING]) : NULL,
         .cache_directory = values[CACHE] ? string_copy(arena, values[CACHE]) : NULL,
-        .sizes = graph && values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values[INPUT_SHAPES])
-                                               : NULL};
+        .sizes = graph && values[INPUT_SHAPES] ? resolve_sizes(arena, graph, values) : NULL};
 }
 
 static void check_value(Arena *scratch, Option option, const char *value) {
@@ -162,6 +171,9 @@ static void check_value(Arena *scratch, Option option, const char *value) {
     const char *alone[OPTION_COUNT] = {0};
     alone[option] = value;
     option_truth(scratch, alone, WINOGRAD, true);
+    option_truth(scratch, alone, RESIZE, false);
+    option_choice(scratch, alone, MODE, mode_names, 0);
+    option_choice(scratch, alone, STATE, state_names, 0);
     train_options_parse(scratch, alone, &(int64_t){0});
     quant_options_parse(scratch, alone);
 }

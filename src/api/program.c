@@ -27,6 +27,8 @@ static void compile(void *argument) {
     program->model = given->model;
     const Graph *graph = given->model->model->graph;
     CompileOptions options = options_resolve(arena, given->options, &graph);
+    require_mode(arena, graph, options.mode);
+    program->is_specialized = options.sizes;
     const Build *build = build_create(arena, graph, &options);
     program->program = program_create(arena, build);
     FOR_EACH (note, build->graph->notes)

@@ -21,6 +21,8 @@ static void create(void *argument) {
     QuantOptions options = quant_options_parse(arena, options_values(given->options));
     quantizer->quantizer = quantizer_create(arena, given->model->model, &options);
     CompileOptions compile = options_resolve(arena, given->options, NULL);
+    quantizer->admission.resizes =
+        option_truth(arena, options_values(given->options), RESIZE, false);
     quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile);
     LayerRecords records = quantizer_records(arena, quantizer->quantizer);
     FOR_EACH (record, records)
@@ -63,6 +65,8 @@ static void calibrate(void *argument) {
     Tensor *inputs = NEW_ARRAY(api_scratch(&given->call), Tensor,
                                taper_model_input_count(given->quantizer->model));
     view_inputs(given->quantizer->model, given->inputs, given->input_count, inputs);
+    admit_batch(&given->call, &given->quantizer->admission, given->quantizer->model->model->graph,
+                inputs);
     calibration_add(given->quantizer->calibration, given->input_count, inputs);
 }
 

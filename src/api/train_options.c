@@ -39,12 +39,17 @@ static int read_choice(Reader *reader, Option option, const char *const names[2]
     return read_one_of(reader, option, names, 2, usual);
 }
 
-bool option_truth(Arena *arena, const char *const *values, Option option, bool usual) {
+int option_choice(Arena *arena, const char *const *values, Option option,
+                  const char *const names[2], int usual) {
     Reader reader = {.arena = arena, .values = values};
     blame_push(&reader.blame, "option", NULL);
-    bool truth = read_choice(&reader, option, truths, usual);
+    int choice = read_choice(&reader, option, names, usual);
     blame_pop(&reader.blame);
-    return truth;
+    return choice;
+}
+
+bool option_truth(Arena *arena, const char *const *values, Option option, bool usual) {
+    return option_choice(arena, values, option, truths, usual);
 }
 
 /* From 0 up to, and not including, `limit`. */
@@ -94,7 +99,8 @@ TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_
         read_real(&reader, WEIGHT_DECAY, INFINITY, positive, optimizer->weight_decay);
     optimizer->clip = read_real(&reader, CLIP, INFINITY, positive, 0);
     Loss *loss = &options.loss;
-    loss->kind = (LossKind)read_choice(&reader, LOSS, loss_names, LOSS_CROSS_ENTROPY);
+    *loss = named_loss(
+        read_one_of(&reader, LOSS, loss_names, COUNT_OF(loss_names), LOSS_CROSS_ENTROPY));
     loss->smoothing = read_real(&reader, LABEL_SMOOTHING, nextafter(1, 2), "from 0 to 1", 0);
     loss->ignore_index =
         read_integer(&reader, IGNORE_INDEX, INT64_MIN, "an integer", DEFAULT_IGNORE_INDEX);

@@ -1,6 +1,7 @@
 #include "api/api.h"
 #include "pt2/write.h"
 #include "train/checkpoint.h"
+#include "train/label_kinds.h"
 
 struct taper_trainer {
     Handle handle;
@@ -9,6 +10,8 @@ struct taper_trainer {
     const taper_quantizer *quantizer; /* or NULL */
     TrainOptions options;
     Autocast autocast;
+    Admission admission;
+    bool loss_is_settled; /* it was chosen, or has met plain labels */
     Trainer *trainer;
     Tensor *inputs; /* of the call in progress */
     int64_t steps;
@@ -55,6 +58,9 @@ static void create(void *argument) {
         trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
     CompileOptions compile = options_resolve(arena, given->options, NULL);
     trainer->autocast = compile.autocast;
+    trainer->loss_is_settled = options_values(given->options)[LOSS];
+    trainer->options.resets_state = compile.resets_state;
+    trainer->admission.resizes = option_truth(arena, options_values(given->options), RESIZE, false);
     trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &compile);
     trainer->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(given->model));
     collect_notes(trainer);
@@ -100,11 +106,12 @@ typedef struct {
 } Training;
 
 static void train(void *argument) {
-    const Training *given = argument;
+    Training *given = argument;
     taper_trainer *trainer = given->trainer;
     REQUIRE(trainer, "trainer");
     REQUIRE(given->labels, "labels");
     view_inputs(trainer->source, given->inputs, given->input_count, trainer->inputs);
+    admit_batch(&given->call, &trainer->admission, trainer->model->graph, trainer->inputs);
     if (given->action == ACCUMULATES && !trainer->options.accumulates)
         reject("the trainer was created without the option 'accumulate'");
     Blame blame;
@@ -115,6 +122,10 @@ static void train(void *argument) {
     collect_notes(trainer); /* before the step, so that no failure follows an update */
     if (given->action == PREPARES)
         return;
+    if (!trainer->loss_is_settled)
+        require_plain_labels(&trainer->options.loss, batch.input_count, batch.inputs,
+                             &batch.labels);
+    trainer->loss_is_settled = true;
     double loss = given->action == UPDATES
                       ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
                       : trainer_accumulate(trainer->trainer, &batch);
@@ -206,6 +217,7 @@ static void resume(void *argument) {
     checkpoint_require(&checkpoint, settings_of(trainer));
     checkpoint_restore(scratch, &checkpoint, trainer->trainer);
     trainer->steps = steps;
+    trainer->admission.has_begun |= steps > 0;
 }
 
 taper_status taper_trainer_resume(taper_trainer *trainer, const char *path) {

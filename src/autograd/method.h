@@ -11,6 +11,9 @@ typedef struct {
     LossKind kind;
     int64_t ignore_index; /* a label that counts for nothing */
     double smoothing;
+    bool
+        shifts; /* each position is scored by the next one's label, as in a causal language model */
+    bool is_soft; /* the labels of the step being built are probabilities */
 } Loss;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAMW } OptimizerKind;
@@ -24,11 +27,17 @@ typedef struct {
 } Optimizer;
 
 /* Checks labels against the output that they go with, whose data is not read. Cross-entropy takes
- * int64 labels shaped like the output less its class axis, and MSE the output's own type. Rejects
- * any others, and a label out of range. Returns how many labels count. */
+ * int64 labels shaped like the output less its class axis, or probabilities of the output's own
+ * type, and MSE any values of that type. Rejects any others, and a label out of range. Returns how
+ * many labels count. */
 int64_t loss_check_labels(Arena *arena, const Loss *loss, const Tensor *output,
                           const Tensor *labels);
 /* For cross-entropy: the last axis, or axis 1, as of a segmentation; -1 if neither fits. */
 int loss_class_axis(const Tensor *output, const Tensor *labels);
+/* How many of those labels count. */
+int64_t loss_count_labels(const Loss *loss, const Tensor *labels);
+/* Where the first line along the axis starts that has a negative value or does not add up to 1; or
+ * -1. */
+int64_t find_improbable(const Tensor *labels, int axis);
 
 #endif

@@ -4,6 +4,7 @@
 #include "data/random.h"
 #include "graph/rewrite.h"
 
+#include <inttypes.h>
 #include <math.h>
 
 /* Keeps these keys apart from others that are made of the same seed. */
@@ -32,6 +33,7 @@ static Node *stir(Node *x, int shift, uint32_t factor) {
 typedef struct {
     const bool *needs_gradient;
     const Sharing *sharing; /* or NULL */
+    uint64_t seed, *keys;   /* unless `keys` is NULL, it counts those that are buffers */
     const Node **twins;     /* by id: the same layer in the graph of the whole batch, if known */
 } Drawer;
 
@@ -45,11 +47,30 @@ static Axes axes_of_samples(const Drawer *drawer, const Node *old) {
     return twin ? axes : AXIS(0);
 }
 
+/* Odd steps, so that each word takes all its values before any comes again. */
+static Node *add_moving_key(Graph *graph, uint64_t seed, uint64_t layer) {
+    Tensor first = tensor_create(graph->arena, I32, 1, &(int64_t){2});
+    draw_key(seed, 0, layer, first.data);
+    Weight *weight = weight_of_tensor(
+        graph->arena, string_format(graph->arena, "dropout key %" PRIu64, layer), &first);
+    weight->role = WEIGHT_BUFFER;
+    Node *key = op_weight(graph, weight), *place = op_cast(op_iota(graph, fixed(2)), I32);
+    Node *step = op_add(word(key, 0x9e3779b9), op_mul(place, word(key, 0x3c6ef372)));
+    graph_add_update(graph, key, op_add(key, step));
+    return key;
+}
+
+static Node *add_key(const Drawer *drawer, Graph *graph) {
+    if (drawer->keys)
+        return add_moving_key(graph, drawer->seed, (*drawer->keys)++);
+    Type type = {I32, 0, SHAPE(fixed(drawer->sharing ? 3 : 2))};
+    return graph_add_input(graph, "dropout key", type);
+}
+
 /* 24 random bits for each element. The key's second word enters between two rounds, so that the
  * draws of two keys are no shifted copies of one sequence. The factors are MurmurHash3's. */
-static Node *draw_bits(Graph *graph, Shape shape, const Sharing *sharing, Axes samples) {
-    Node *key =
-        graph_add_input(graph, "dropout key", (Type){I32, 0, SHAPE(fixed(sharing ? 3 : 2))});
+static Node *draw_bits(Node *key, Shape shape, const Sharing *sharing, Axes samples) {
+    Graph *graph = key->graph;
     Shape whole = shape, for_each_row = {.rank = shape.rank};
     for (int axis = 0; sharing && axis < shape.rank; axis++) {
         if (!(samples & AXIS(axis)))
@@ -82,7 +103,7 @@ static Node *drop(const Drawer *drawer, const Node *old, Node *x, double rate, A
         shape.dim[axis] = shared & AXIS(axis) ? fixed(1) : shape.dim[axis];
     Axes samples = drawer->sharing ? axes_of_samples(drawer, old) & ~shared : 0;
     Node *kept = op_binary(OP_le, word(x, llround(ldexp(rate, 24))),
-                           draw_bits(x->graph, shape, drawer->sharing, samples));
+                           draw_bits(add_key(drawer, x->graph), shape, drawer->sharing, samples));
     return op_mul(x, only_where(kept, op_like(x, rate < 1 ? 1 / (1 - rate) : 0)));
 }
 
@@ -153,10 +174,16 @@ static const Node **find_twins(const Graph *graph, const Graph *whole) {
 Graph *write_out_shared_draws(const Graph *graph, const GradientRequest *request,
                               const Sharing *sharing) {
     Drawer drawer = {gradients_needed(graph->arena, graph, request), sharing,
-                     sharing ? find_twins(graph, sharing->whole) : NULL};
+                     .twins = sharing ? find_twins(graph, sharing->whole) : NULL};
     return graph_rewrite(graph, write_out, &drawer);
 }
 
 Graph *write_out_draws(const Graph *graph, const GradientRequest *request) {
     return write_out_shared_draws(graph, request, NULL);
+}
+
+Graph *write_out_seeded_draws(const Graph *graph, uint64_t seed) {
+    Drawer drawer = {NEW_ARRAY(graph->arena, bool, graph->nodes.count), .seed = seed,
+                     .keys = &(uint64_t){0}};
+    return graph_rewrite(graph, write_out, &drawer);
 }

@@ -13,6 +13,8 @@ Graph *write_out_draws(const Graph *graph, const GradientRequest *request);
  * third element: the shard's first row. */
 Graph *write_out_shared_draws(const Graph *graph, const GradientRequest *request,
                               const Sharing *sharing);
+/* For inference: each key is a buffer, which starts from the seed and moves on with each run. */
+Graph *write_out_seeded_draws(const Graph *graph, uint64_t seed);
 
 /* The key of one dropout layer for one batch. */
 void draw_key(uint64_t seed, uint64_t batch, uint64_t layer, int32_t key[2]);

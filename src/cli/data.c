@@ -1,11 +1,15 @@
 #include "cli/data.h"
 
+#include "base/integer.h"
 #include "cli/classes.h"
 #include "cli/pictures.h"
 #include "cli/team.h"
 #include "data/folder.h"
 #include "graph/signature.h"
+#include "passes/passes.h"
 #include "train/agreement.h"
+#include "train/label_kinds.h"
+#include "train/settings.h"
 
 #include <inttypes.h>
 #include <sys/stat.h>
@@ -14,10 +18,10 @@ enum { DEFAULT_BATCH = 32, LINE_WIDTH = 90 };
 
 Task task_start(const Job *job, const Model *model) {
     const Training *given = &job->options.training;
-    return (Task){.model = model,
-                  .loss = {given->loss < 0 ? LOSS_CROSS_ENTROPY : (LossKind)given->loss,
-                           given->ignore_index, given->smoothing},
-                  .facts = model->facts};
+    Task task = {.model = model, .loss = named_loss(given->loss), .facts = model->facts};
+    task.loss.ignore_index = given->ignore_index;
+    task.loss.smoothing = given->smoothing;
+    return task;
 }
 
 static void take_labels_file(const Job *job, Task *task, int64_t classes) {
@@ -138,22 +142,35 @@ static void choose_loss(const Job *job, Task *task, const Dataset *dataset) {
         !is_float(dataset_labels(dataset)->sample.dtype))
         return;
     task->loss.kind = LOSS_MSE;
-    job_note(job, "%s: the loss is mse, since the labels are floats; cross-entropy takes integers",
-             dataset->path);
+}
+
+static int64_t usual_batch(const Job *job, const Graph *graph, const Dataset *dataset) {
+    Arena *arena = job->arena;
+    int64_t resized = min_int(DEFAULT_BATCH, dataset->count);
+    int64_t batch = job->options.resize && batch_fits(arena, graph, dataset, resized)
+                        ? resized
+                        : choose_batch(arena, graph, dataset, DEFAULT_BATCH);
+    if (!job->options.resize && graph_exported_batch(graph) && batch < DEFAULT_BATCH &&
+        batch < dataset->count && batch_fits(arena, graph, dataset, resized))
+        job_note(job, "%s goes at the export's batch of %" PRId64 "; --resize allows a larger one",
+                 dataset->path, batch);
+    bool splits = !job->ranks || batch_fits(arena, graph, dataset, team_shard_rows(job, batch));
+    return splits ? batch : batch * ranks_count(job->ranks);
 }
 
 static int64_t settle_batch(const Job *job, const Task *task, const Dataset *dataset) {
     const Graph *graph = task->model->graph;
-    int64_t given = job->options.training.batch;
-    if (!given) {
-        int64_t batch = choose_batch(job->arena, graph, dataset, DEFAULT_BATCH);
-        bool splits =
-            !job->ranks || batch_fits(job->arena, graph, dataset, team_shard_rows(job, batch));
-        return splits ? batch : batch * ranks_count(job->ranks);
-    }
-    bool shrinks = dataset->count < given &&
+    int64_t batch = job->options.training.batch;
+    batch = batch ? batch : usual_batch(job, graph, dataset);
+    /* Ranks may share the exported batch, or take one each. */
+    bool is_whole =
+        batch == graph_exported_batch(graph) ||
+        (graph_exported_batch(graph) && !job->options.resize && batch % ranks_count(job->ranks));
+    require_batch(job->arena, graph, dataset, is_whole ? batch : team_shard_rows(job, batch),
+                  job->options.resize);
+    bool shrinks = dataset->count < batch &&
                    batch_fits(job->arena, graph, dataset, team_shard_rows(job, dataset->count));
-    return shrinks ? dataset->count : given;
+    return shrinks ? dataset->count : batch;
 }
 
 static void check_labels(void *argument) {
@@ -161,6 +178,12 @@ static void check_labels(void *argument) {
     const Data *data = labelling->data;
     int64_t classes = fit_labels(labelling->job->arena, data->dataset, &labelling->task->loss,
                                  &data->fit.output, team_shard_rows(labelling->job, data->batch));
+    const Job *job = labelling->job;
+    const Loss *loss = &labelling->task->loss;
+    if (job->options.training.loss < 0)
+        require_plain_label_column(job->arena, loss, data->dataset);
+    if (job->options.training.loss < 0 && loss->kind == LOSS_MSE && !labelling->task->opened)
+        job_note(job, "%s: the loss is mse, since the labels are floats", data->dataset->path);
     if (!data->dataset->pictures)
         take_labels_file(labelling->job, labelling->task, classes);
 }
@@ -181,10 +204,12 @@ Data task_open(const Job *job, Task *task, const char *path) {
     FOR_EACH (note, dataset->notes)
         job_note(job, "%s: %s", path, *note);
     choose_loss(job, task, dataset);
-    Data data = {dataset, settle_batch(job, task, dataset), {0}};
+    Data data = {dataset, settle_batch(job, task, dataset), 0, {0}};
     int64_t rows = team_shard_rows(job, data.batch);
     data.fit = fit_batch(arena, task->model->graph, dataset, rows);
     require_batch_first(arena, task->model->graph, dataset, rows);
+    data.samples =
+        samples_that_fit(arena, task->model->graph, dataset, rows, job_compile_options(job).mode);
     Labelling labelling = {.job = job, .task = task, .data = &data};
     if (!(dataset->unlabelled && task->labels_are_optional) &&
         !try_labels(check_labels, &labelling)) {
@@ -198,13 +223,15 @@ Data task_open(const Job *job, Task *task, const char *path) {
     return data;
 }
 
-void task_note_filling(const Job *job, const Task *task, const Data *data) {
-    int64_t rows = data->dataset->count % team_shard_rows(job, data->batch);
-    if (rows && !batch_fits(job->arena, task->model->graph, data->dataset, rows))
-        job_note(job,
-                 "%s: the model cannot take the last batch of %" PRId64
-                 ", so copies fill it up and are not counted",
-                 data->dataset->path, rows);
+void task_note_leftover(const Job *job, const Data *data) {
+    int64_t rest = data->dataset->count - data->samples;
+    static const char why[] = "the model cannot take so few, and copies that filled up the batch "
+                              "might change their results";
+    if (!data->samples)
+        reject("%s: it has %" PRId64 " sample%s: %s", data->dataset->path, rest, plural(rest), why);
+    if (rest)
+        job_note(job, "%s: the last batch, of %" PRId64 ", is left out: %s", data->dataset->path,
+                 rest, why);
 }
 
 void json_classes(Text *json, const DataFacts *facts) {

@@ -18,15 +18,16 @@ typedef struct {
 
 typedef struct {
     Dataset *dataset;
-    int64_t batch; /* of all ranks together */
-    Fit fit;       /* for one rank's shard of it */
+    int64_t batch;   /* of all ranks together */
+    int64_t samples; /* that inference can take: see samples_that_fit */
+    Fit fit;         /* for one rank's shard of a batch */
 } Data;
 
 Task task_start(const Job *job, const Model *model);
 /* Prints the classes of a folder, and any notes. */
 Data task_open(const Job *job, Task *task, const char *path);
-/* Says so if evaluating will have to fill up the last batch, and that may show. */
-void task_note_filling(const Job *job, const Task *task, const Data *data);
+/* Says so if evaluating will have to leave out the last batch, and fails if it is the only one. */
+void task_note_leftover(const Job *job, const Data *data);
 /* The member "classes": their names, or null. */
 void json_classes(Text *json, const DataFacts *facts);
 

@@ -25,13 +25,13 @@ static void report(Job *job, const Task *task, Score score, double seconds) {
 void command_eval(Job *job) {
     Task task = task_start(job, job_load(job, true));
     Data data = task_open(job, &task, job->options.training.data);
-    task_note_filling(job, &task, &data);
+    task_note_leftover(job, &data);
     Arena *scratch = arena_create(job->arena);
     const Build *build = job_build(job, scratch, data.fit.graph, data.fit.sizes);
     Evaluation *evaluation = evaluation_start(scratch, build, job_program(job, scratch, build),
-                                              data.dataset, &task.loss, data.batch);
+                                              data.dataset, &task.loss, data.batch, data.samples);
     Bar *bar = bar_start(job, 0);
-    int64_t count = data.dataset->count;
+    int64_t count = data.samples;
     while (evaluation_advance(evaluation)) {
         Score score = evaluation_score(evaluation);
         bar_show(bar, (double)score.samples / (double)count, score.samples, score.loss,

@@ -86,6 +86,8 @@ const Model *job_load(Job *job, bool to_compile) {
     Command command = job->options.command;
     if (command != COMMAND_run && (command != COMMAND_bench || job->options.profile))
         graph_require_nodes(model->graph);
+    if (command == COMMAND_run || command == COMMAND_compile)
+        require_mode(job->arena, model->graph, job_compile_options(job).mode);
     require_same_model(job->arena, job->ranks, model);
     return model;
 }
@@ -95,6 +97,9 @@ CompileOptions job_compile_options(const Job *job) {
     return (CompileOptions){.device = job->device,
                             .threads = threads,
                             .ranks = job->ranks,
+                            .mode = (Mode)(MODE_EVAL + job->options.mode),
+                            .seed = (uint64_t)job->options.training.seed,
+                            .resets_state = job->options.resets_state,
                             .avoids_winograd = job->options.no_winograd,
                             .tuning_file = job->options.tuning,
                             .autocast = (Autocast)(AUTOCAST_BF16 + job->options.autocast)};

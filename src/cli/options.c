@@ -214,6 +214,8 @@ static void check_training(const Options *options) {
         reject("-o is needed: the .pt2 or .safetensors file to write");
     if (given->epochs && given->steps)
         reject("give --epochs or --steps, not both");
+    if (given->shuffle && given->no_shuffle)
+        reject("give --shuffle or --no-shuffle, not both");
     if (given->momentum >= 1)
         reject("--momentum must be below 1");
     if (given->smoothing > 1)
@@ -261,6 +263,7 @@ void options_parse(Arena *arena, int count, char **words, Options *options) {
                          .name = "model",
                          .weights = -1,
                          .autocast = -1,
+                         .mode = -1,
                          .seconds = -1,
                          .tolerance = -1};
     options->preprocessing = (Preprocessing){.recipe = PREPROCESS_UNNAMED, .crop = -1};

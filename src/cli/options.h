@@ -40,7 +40,7 @@ typedef struct {
     double rate, momentum, weight_decay; /* or negative */
     double clip, smoothing;
     Patterns freeze;
-    bool freeze_norms, sync_norms, no_shuffle, no_augment, no_flip, resume;
+    bool freeze_norms, sync_norms, shuffle, no_shuffle, no_augment, no_flip, resume;
 } Training;
 
 typedef struct {
@@ -70,10 +70,11 @@ typedef struct {
     int weights;      /* a place among the flag's choices, or negative */
     Preprocessing preprocessing;
     Stage stage;
-    int autocast; /* a place among the flag's choices, or negative */
+    int autocast, mode; /* places among the flag's choices, or negative */
+    int resets_state;
     int threads, top, runs;
     double seconds, tolerance;
-    bool json, quiet, help, version, specialize, profile, no_winograd, list, again;
+    bool json, quiet, help, version, resize, specialize, profile, no_winograd, list, again;
     LIST(GivenFlag) given;
     Training training;
     QuantizeFlags quantize;

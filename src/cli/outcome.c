@@ -46,7 +46,7 @@ static Evaluation *start_evaluation(const Job *job, Arena *arena, const Side *si
 static void compare(Outcome *outcome, Job *job, const Task *task, const Data *data) {
     Arena *scratch = arena_create(job->arena);
     const Dataset *dataset = data->dataset;
-    int64_t count = outcome->held_out ? dataset->count : min_int(dataset->count, SAMPLES_COMPARED);
+    int64_t count = outcome->held_out ? data->samples : min_int(data->samples, SAMPLES_COMPARED);
     Sampling sampling = {dataset, data->batch, count, .shuffle = count < dataset->count};
     bool has_classes = dataset->unlabelled
                            ? data->fit.output.rank > 1 && class_count(&data->fit.output) > 1

@@ -3,6 +3,8 @@
 #include "cli/classes.h"
 #include "cli/outputs.h"
 #include "data/arrays.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -29,6 +31,17 @@ static Tensor room_for_pictures(Arena *arena, const Inputs *inputs, Tensor part,
     for (int axis = has_batch_axis; axis < part.rank; axis++)
         shape[rank++] = part.shape[axis];
     return tensor_create(arena, part.dtype, rank, shape);
+}
+
+static void require_exact_filling(const Job *job, const Graph *graph, const Inputs *inputs) {
+    if (!inputs->picture_count || inputs->picture_count % inputs->batch == 0)
+        return;
+    if (!graph_exported_batch(graph) && !graph->library)
+        graph = graph_copy(job->arena, graph, inputs->sizes, NULL);
+    if (!graph->library && !mode_keeps_rows_apart(job->arena, graph, job_compile_options(job).mode))
+        reject("it takes %" PRId64 " pictures at a time, and one may bear on another's result, so "
+               "copies cannot fill the gap: give a multiple of %" PRId64,
+               inputs->batch, inputs->batch);
 }
 
 /* Each batch starts from the model's saved state, so a picture's result is its own. */
@@ -145,6 +158,7 @@ void command_run(Job *job) {
 
     Inputs inputs = inputs_load(job, job_load(job, true)->graph);
     const Graph *graph = inputs.graph;
+    require_exact_filling(job, graph, &inputs);
     Ranking ranking = classes_plan(job, graph, &inputs);
     const Tensor *outputs = compute(job, graph, &inputs);
     blame_pop(&job->blame);

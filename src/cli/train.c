@@ -8,6 +8,7 @@
 #include "cli/stop.h"
 #include "cli/team.h"
 #include "cli/timing.h"
+#include "passes/passes.h"
 #include "pt2/write.h"
 #include "train/quantize.h"
 #include "train/settings.h"
@@ -98,6 +99,7 @@ TrainOptions train_options(const TrainingRun *run) {
                           .optimizer = optimizer,
                           .seed = (uint64_t)given->seed,
                           .freezes_norms = given->freeze_norms,
+                          .resets_state = run->job->options.resets_state,
                           .syncs_norms = given->sync_norms,
                           .freeze_count = given->freeze.count,
                           .freeze = given->freeze.items,
@@ -124,8 +126,19 @@ void training_open_data(TrainingRun *run) {
         run->data = task_open(job, &run->task, given->data);
     if (given->validation) {
         run->validation = task_open(job, &run->task, given->validation);
-        task_note_filling(job, &run->task, &run->validation);
+        task_note_leftover(job, &run->validation);
     }
+}
+
+static bool shuffles(const TrainingRun *run) {
+    const Job *job = run->job;
+    const Training *given = &job->options.training;
+    if (given->shuffle || given->no_shuffle || job->options.resets_state ||
+        !graph_carries_state(job->arena, run->task.model->graph))
+        return !given->no_shuffle;
+    job_note(job, "the model carries state from batch to batch, so the samples go in the data's "
+                  "order; see --state reset and --shuffle");
+    return false;
 }
 
 static void plan(TrainingRun *run) {
@@ -143,13 +156,14 @@ static void plan(TrainingRun *run) {
         (LoopOptions){.train = train,
                       .compile = job_compile_options(job),
                       .sampling = {data.dataset, data.batch, data.dataset->count, train.seed,
-                                   !given->no_shuffle, .augmentation = augmentation},
+                                   shuffles(run), .augmentation = augmentation},
                       .schedule = rate_schedule(run, train.optimizer.kind),
                       .epochs = given->steps ? 0 : max_int(given->epochs, 1),
                       .steps = given->steps,
                       .accumulate = max_int(given->accumulate, 1),
                       .validation = validation.dataset,
                       .validation_batch = validation.batch,
+                      .validation_samples = validation.samples,
                       .log = given->log,
                       .checkpoint = checkpoint,
                       .checkpoint_steps = given->checkpoint_steps,
@@ -199,7 +213,7 @@ static void show_plan(TrainingRun *run) {
              "%" PRId64 " step%s over %" PRId64 " samples in batches of %" PRId64
              ": %s, and %s at a %s learning rate of %g",
              progress->steps, plural(progress->steps), options->sampling.dataset->count,
-             options->sampling.batch, loss_names[options->train.loss.kind],
+             options->sampling.batch, loss_name(&options->train.loss),
              optimizer_names[options->train.optimizer.kind],
              options->schedule.curve == RATE_COSINE ? "cosine" : "constant",
              options->schedule.peak);
@@ -236,7 +250,7 @@ static void show_progress(const TrainingRun *run, LoopEvent event) {
     bar_show(run->job->bar, (double)progress->batch / (double)progress->batches, progress->samples,
              progress->epoch_loss, "%s %" PRId64 "/%" PRId64, trains ? "step" : "validating",
              trains ? progress->step : progress->validation.samples,
-             trains ? progress->steps : run->options.validation->count);
+             trains ? progress->steps : run->options.validation_samples);
 }
 
 static void train(void *argument) {

@@ -174,7 +174,8 @@ static void report_text(Text *text, int count, const Difference *differences) {
 
 void command_verify(Job *job) {
     Inputs inputs = inputs_load(job, job_load(job, true)->graph);
-    Verifier verifier = {job, pass_eval_mode(inputs.graph), inputs};
+    CompileOptions options = job_compile_options(job);
+    Verifier verifier = {job, graph_in_mode(inputs.graph, options.mode, options.seed), inputs};
     const Graph *graph = verifier.graph;
     const Difference *differences = measure(&verifier, job->arena, graph, true);
     const Node *wrong = NULL;
@@ -193,7 +194,7 @@ void command_verify(Job *job) {
     job_finish(job);
     Blame blame;
     blame_push(&blame, "layer", culprit->layer);
-    Autocast autocast = job_compile_options(job).autocast;
+    Autocast autocast = options.autocast;
     if (autocast)
         reject("under --autocast %s the model first strays from the interpreter's float32 here, at "
                "%s %s",

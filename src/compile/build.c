@@ -205,7 +205,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
     graph = lower_integers(graph, options->device);
     if (!options->trains)
-        graph = pass_recognize_attention(pass_fold_norms(pass_eval_mode(graph)));
+        graph = pass_recognize_attention(
+            pass_fold_norms(graph_in_mode(graph, options->mode, options->seed)));
     if (options->autocast)
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
     graph_limit_sizes(graph);

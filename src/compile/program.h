@@ -5,6 +5,7 @@
 
 #include "codegen/gpu/schedule.h"
 #include "compile/cache.h"
+#include "compile/mode.h"
 #include "compile/workspace.h"
 #include "graph/graph.h"
 #include "ranks/ranks.h"
@@ -23,9 +24,12 @@ typedef struct {
     int threads;
     const char *cache_directory; /* or NULL for the default */
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
-    bool trains; /* the graph is a training step, to be compiled in the mode that it has */
+    bool trains;   /* the graph is a training step, to be compiled in the mode that it has */
+    Mode mode;     /* or else the one to put it in, */
+    uint64_t seed; /* and for the draws of that */
     Autocast autocast;
     bool avoids_winograd;
+    bool resets_state;       /* over a data set, each batch starts from the file's buffers */
     Ranks *ranks;            /* those that share the work and the cache, on CPUs; or NULL */
     const char *tuning_file; /* the tuning database, or NULL for the cache's */
     const Map *settings;     /* if not NULL, a Setting by key, in place of that database */

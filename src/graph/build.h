@@ -52,6 +52,9 @@ Node *op_transpose(Node *x, int first, int second);
 Node *op_move_axis(Node *x, int from, int to);
 Node *op_slice(Node *x, int axis, Expr start, Expr count, int64_t step);
 Node *op_select(Node *x, int axis, Expr index); /* drops the axis */
+/* The last element, with the axis kept. Unlike a slice there, it stays the last if the axis is
+ * resized. */
+Node *op_last(Node *x, int axis);
 Node *op_flip(Node *x, int axis);
 Node *op_unfold(Node *x, int axis, Expr size, int64_t stride, int64_t dilation);
 /* One entry for each axis. A negative amount crops. */

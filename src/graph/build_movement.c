@@ -129,8 +129,19 @@ Node *op_slice(Node *x, int axis, Expr start, Expr count, int64_t step) {
     if (step == 1 && expr_is(start, 0) && expr_same(count, extent_of(x, axis)))
         return graph_shortcut(x, x, AXIS(axis), AXIS(axis));
     Node *piece = step == 1 ? whole_piece(x, axis, start, count) : NULL;
-    return piece ? graph_shortcut(x, piece, AXIS(axis), AXIS(axis))
-                 : op_make(OP_slice, ((Attributes){.slice = {axis, step, start, count}}), x);
+    if (piece)
+        return graph_shortcut(x, piece, AXIS(axis), AXIS(axis));
+    Node *slice = op_make(OP_slice, ((Attributes){.slice = {axis, step, start, count}}), x);
+    bool looks_last = expr_is(count, 1) && expr_same(expr_plus(start, 1), extent_of(x, axis));
+    return looks_last ? graph_shortcut(x, slice, AXIS(axis), AXIS(axis)) : slice;
+}
+
+Node *op_last(Node *x, int axis) {
+    require_axis_below(x, axis, rank_of(x));
+    Expr start = expr_plus(extent_of(x, axis), -1);
+    if (expr_is(start, 0) || whole_piece(x, axis, start, fixed(1)))
+        return op_slice(x, axis, start, fixed(1), 1);
+    return op_make(OP_slice, ((Attributes){.slice = {axis, 1, start, fixed(1)}}), x);
 }
 
 Node *op_select(Node *x, int axis, Expr index) {

@@ -65,6 +65,13 @@ typedef struct {
     const char *layer;
 } Shortcut;
 
+/* A view that the file gives -1 for one size. It is kept and left behind as shortcuts are. */
+typedef struct {
+    const Node *view;
+    int axis;
+    const char *layer;
+} Wildcard;
+
 struct Graph {
     Arena *arena;
     ExprPool *pool;
@@ -75,6 +82,7 @@ struct Graph {
     LIST(Guard) guards;
     LIST(Note) notes;
     LIST(Shortcut) shortcuts;
+    LIST(Wildcard) wildcards;
     /* Nodes that a later pass must find again. Rewriting, copying and pass_relax keep each entry in
      * its place, with what the node has become, or NULL if it is gone. */
     LIST(Node *) marks;

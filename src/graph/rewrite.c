@@ -105,6 +105,10 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
         to->layer = old.layer;
         graph_shortcut(mapped[old.from->id], mapped[old.to->id], old.dropped, old.added);
     }
+    for (int i = 0; rewriter->whole && i < from->wildcards.count; i++) {
+        Wildcard old = from->wildcards.items[i];
+        PUSH(to->arena, to->wildcards, (Wildcard){mapped[old.view->id], old.axis, old.layer});
+    }
     graph_stand_at(to, NULL);
     FOR_EACH (mark, from->marks)
         PUSH(to->arena, to->marks, *mark ? mapped[(*mark)->id] : NULL);

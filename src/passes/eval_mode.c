@@ -6,13 +6,17 @@
 
 #include <string.h>
 
+bool node_is_training(const Node *node) {
+    return (node->op == OP_dropout && node->at->dropout.training && node->at->dropout.rate > 0) ||
+           (node->op == OP_batch_norm && node->at->batch_norm.training) ||
+           (node->op == OP_attention && node->at->attention.dropout_rate > 0);
+}
+
 static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
-    bool *was_training = rewrite->context;
+    (void)rewrite;
     Attributes at;
-    if (old->op == OP_dropout) {
-        *was_training |= old->at->dropout.training && old->at->dropout.rate > 0;
+    if (old->op == OP_dropout)
         return inputs[0];
-    }
     if (old->op == OP_detach || old->op == OP_surrogate)
         return inputs[0];
     if (old->op == OP_where && inputs[1] == inputs[2]) /* as when one side was detached */
@@ -26,7 +30,6 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
     } else {
         return NULL;
     }
-    *was_training = true;
     return op_make_from(old->op, &at, old->input_count, inputs);
 }
 
@@ -67,11 +70,7 @@ Graph without_norm_updates(Arena *arena, const Graph *graph) {
 Graph *pass_eval_mode(const Graph *graph) {
     Arena *scratch = arena_create(graph->arena);
     Graph without_statistics = without_norm_updates(scratch, graph);
-    bool was_training = false;
-    Graph *result = graph_rewrite(&without_statistics, switch_to_eval, &was_training);
-    if (was_training)
-        graph_note(result, "the model was exported for training, and runs in eval mode: batch "
-                           "norms use their running statistics, and dropout is off");
+    Graph *result = graph_rewrite(&without_statistics, switch_to_eval, NULL);
     arena_free(scratch);
     return result;
 }

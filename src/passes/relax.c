@@ -2,7 +2,7 @@
  *
  * For a batch, each row of the result is what the exported graph gives for that row: any operator
  * that works across the rows, or pairs them with values of a fixed count, refuses. What no graph
- * shows is a number that Python computed from the size, as in x * x.shape[0]. The note says so. */
+ * shows is a number that Python computed from the size, as in x * x.shape[0]. So users must ask. */
 #include "passes/passes.h"
 
 #include "graph/rewrite.h"
@@ -54,7 +54,8 @@ static bool find_mismatch(const Graph *graph, const Tensor *inputs, Mismatch *fo
 }
 
 /* In each input, the first axis that changes in the same way. */
-static SizeChange plan_change(const Graph *graph, const Tensor *inputs, Mismatch mismatch) {
+static SizeChange plan_change(const Graph *graph, const Tensor *inputs, Mismatch mismatch,
+                              Meaning meaning) {
     int *axes = NEW_ARRAY(graph->arena, int, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++) {
         axes[i] = -1;
@@ -63,17 +64,11 @@ static SizeChange plan_change(const Graph *graph, const Tensor *inputs, Mismatch
                 inputs[i].shape[axis] == mismatch.to)
                 axes[i] = axis;
     }
-    return (SizeChange){mismatch.from, mismatch.to, axes};
+    return (SizeChange){meaning, mismatch.from, mismatch.to, axes};
 }
 
 static _Noreturn void reject_size(Arena *arena, const Port *input, const Tensor *given, int axis,
-                                  Pin pin) {
-    const char *cause = "only a batch or an RNN's length can change";
-    if (pin.why)
-        cause = string_format(arena, "%s pins dimension %d, since it %s",
-                              pin.layer[0] ? string_format(arena, "layer '%.300s'", pin.layer)
-                                           : "the model's own forward()",
-                              axis, pin.why);
+                                  const char *cause) {
     reject("input '%.300s' must be %s, but is %s: %s. If the module takes other sizes, export it "
            "again with this one, or with {%d: torch.export.Dim.DYNAMIC} for this input in "
            "dynamic_shapes and an example of size 2 or more",
@@ -81,22 +76,101 @@ static _Noreturn void reject_size(Arena *arena, const Port *input, const Tensor 
            cause, axis);
 }
 
-const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
-    Mismatch mismatch;
-    if (graph->library || count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
-        return graph;
+static const char *describe_pin(Arena *arena, Pin pin, int axis) {
+    if (!pin.why)
+        return "only a batch or an RNN's length can change";
+    return string_format(arena, "%s pins dimension %d, since it %s",
+                         pin.layer[0] ? string_format(arena, "layer '%.300s'", pin.layer)
+                                      : "the model's own forward()",
+                         axis, pin.why);
+}
+
+static bool only_drops_rows(const Graph *graph, const Tensor *inputs) {
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Node *node = graph->inputs.items[i].node;
+        for (int axis = 0; axis < rank_of(node) && axis < inputs[i].rank; axis++) {
+            Expr extent = extent_of(node, axis);
+            int64_t given = inputs[i].shape[axis];
+            if (expr_is_fixed(extent) &&
+                (axis ? given != extent.constant : given > extent.constant))
+                return false;
+        }
+    }
+    return true;
+}
+
+static const Graph *relax(Arena *arena, const Graph *graph, const Tensor *inputs, Mismatch mismatch,
+                          Meaning meaning) {
     const Graph *relaxed = copy_for_inference(arena, graph);
     do {
         const Port *input = &graph->inputs.items[mismatch.input];
-        Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch));
+        Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch, meaning));
+        if (resized.graph && resized.is_length && meaning != AS_THE_MODULE)
+            resized = (Resized){.pin = {"", "runs an RNN along it"}};
         if (!resized.graph || !(resized.is_batch || resized.is_length))
-            reject_size(arena, input, &inputs[mismatch.input], mismatch.axis, resized.pin);
-        graph_note(resized.graph,
-                   "the %s (dimension %d of input '%s') was exported as %" PRId64
-                   " and runs as %" PRId64 "; any number that Python computed from it is unchanged",
-                   resized.is_length ? "RNN's length" : "batch", mismatch.axis, input->name,
-                   mismatch.from, mismatch.to);
+            reject_size(arena, input, &inputs[mismatch.input], mismatch.axis,
+                        describe_pin(arena, resized.pin, mismatch.axis));
+        if (meaning == AS_THE_MODULE)
+            graph_note(resized.graph,
+                       "the %s (dimension %d of input '%s') was exported as %" PRId64
+                       " and runs as %" PRId64
+                       "; any number that Python computed from it is unchanged",
+                       resized.is_length ? "RNN's length" : "batch", mismatch.axis, input->name,
+                       mismatch.from, mismatch.to);
         relaxed = resized.graph;
     } while (find_mismatch(relaxed, inputs, &mismatch));
     return relaxed;
+}
+
+static bool is_at_odds(const Graph *graph, int count, const Tensor *inputs, Mismatch *mismatch) {
+    return !graph->library && count == graph->inputs.count &&
+           find_mismatch(graph, inputs, mismatch);
+}
+
+const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                         bool allowed) {
+    Mismatch mismatch;
+    if (!is_at_odds(graph, count, inputs, &mismatch))
+        return graph;
+    /* First, so that nobody is sent to a flag that will not help. */
+    const Graph *resized = relax(arena, graph, inputs, mismatch, AS_THE_MODULE);
+    if (!allowed)
+        reject_size(arena, &graph->inputs.items[mismatch.input], &inputs[mismatch.input],
+                    mismatch.axis,
+                    "the export fixed that size, and any number that Python computed from it, such "
+                    "as len(x). If there is none, --resize changes it (the option resize; for a "
+                    "program, with input_shapes)");
+    return resized;
+}
+
+const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    Mismatch mismatch;
+    if (!is_at_odds(graph, count, inputs, &mismatch))
+        return graph;
+    return relax(arena, graph, inputs, mismatch,
+                 only_drops_rows(graph, inputs) ? ANY_ROWS : AS_THE_MODULE);
+}
+
+bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
+    int *axes = NEW_ARRAY(arena, int, graph->inputs.count);
+    int64_t rows = graph_exported_batch(graph);
+    if (graph->library || rows < 2)
+        return rows == 1;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const Node *input = graph->inputs.items[i].node;
+        axes[i] = rank_of(input) && expr_is(extent_of(input, 0), rows) ? 0 : -1;
+    }
+    Arena *scratch = arena_create(arena);
+    Resized resized =
+        size_change(copy_for_inference(scratch, graph), (SizeChange){FIRST_ROWS, rows, 1, axes});
+    arena_free(scratch);
+    return resized.graph && !resized.is_length;
+}
+
+int64_t graph_exported_batch(const Graph *graph) {
+    FOR_EACH (input, graph->inputs)
+        if (rank_of(input->node))
+            return expr_is_fixed(extent_of(input->node, 0)) ? extent_of(input->node, 0).constant
+                                                            : 0;
+    return 0;
 }

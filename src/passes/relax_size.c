@@ -6,6 +6,7 @@
 
 #include "graph/build.h"
 #include "passes/relax_axes.h"
+#include "passes/relax_wildcards.h"
 
 #include <string.h>
 
@@ -89,12 +90,23 @@ static Node *repeat_at(const Changer *changer, const Node *old, Place place) {
     return op_broadcast(node, shape);
 }
 
+static Node *first_rows_at(const Changer *changer, const Node *old, Place place) {
+    Shape shape = resized_shape(changer, old, place.axis);
+    Expr inner = expr_mul(place.inner, shape_count_after(&shape, place.axis));
+    Expr rows = fixed(changer->change.from);
+    Expr outer = expr_div(shape_count(&old->type.shape), expr_mul(rows, inner));
+    Node *node = op_reshape(track_of(changer, old)->node, SHAPE(outer, rows, inner));
+    return op_reshape(op_slice(node, 1, fixed(0), fixed(changer->change.to), 1), shape);
+}
+
 static Node *rebuild(Changer *changer, const Node *old, Place place);
 
 /* A node that does not carry the size, with the new size at `place`. NULL unless it is the same at
  * each position there. */
 static Node *stretch(Changer *changer, const Node *old, Place place) {
     Track *track = track_of(changer, old);
+    if (changer->change.meaning == FIRST_ROWS)
+        return first_rows_at(changer, old, place);
     if ((track->depends & (ON_SUMMARY | ON_COUNT)) || changer->depth == DEEPEST_STRETCH)
         return NULL;
     bool from_one = changer->change.from == 1;
@@ -293,7 +305,7 @@ static void follow_node(Changer *changer, const Node *old) {
         carrier = !carrier && operand && operand->carries ? operand : carrier;
     }
     graph_stand_at(changer->to, old);
-    if (carrier && divides_by_size(changer, old)) {
+    if (carrier && changer->change.meaning == AS_THE_MODULE && divides_by_size(changer, old)) {
         pin_at(changer, old, "divides by a number that may be that size");
     } else if (carrier) {
         (old->op == OP_reshape ? follow_reshape : follow_size)(changer, old, carrier->place);
@@ -347,6 +359,8 @@ static bool finish_results(Changer *changer) {
         graph_add_output(changer->to, output->name, track->node);
     }
     FOR_EACH (update, changer->from->updates) {
+        if (changer->change.meaning == FIRST_ROWS)
+            break;
         const Track *track = track_of(changer, update->value);
         if (track->node && track->carries)
             pin_at(changer, update->value, "writes a buffer that has the old size");
@@ -377,6 +391,23 @@ static bool finish_shortcuts(Changer *changer) {
     return true;
 }
 
+static bool finish_wildcards(Changer *changer) {
+    const Graph *from = changer->from;
+    FOR_EACH (wildcard, from->wildcards) {
+        const Node *view = track_of(changer, wildcard->view)->node;
+        if (view)
+            PUSH(changer->to->arena, changer->to->wildcards,
+                 (Wildcard){view, wildcard->axis, wildcard->layer});
+    }
+    if (changer->change.meaning != AS_THE_MODULE)
+        return true;
+    int *axes = NEW_ARRAY(changer->scratch, int, from->nodes.count);
+    for (int id = 0; id < from->nodes.count; id++)
+        axes[id] = changer->tracks[id].carries ? changer->tracks[id].place.axis : -1;
+    const Wildcard *open = find_open_wildcard(changer->scratch, from, axes);
+    return !open || refuse(changer, (Pin){open->layer, "has a view whose -1 may take that size"});
+}
+
 Resized size_change(const Graph *graph, SizeChange change) {
     Graph *to = graph_create(graph->arena);
     to->pool = graph->pool;
@@ -400,7 +431,7 @@ Resized size_change(const Graph *graph, SizeChange change) {
             follow_node(&changer, *node);
     FOR_EACH (mark, graph->marks)
         PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
-    if (finish_results(&changer) && finish_shortcuts(&changer))
+    if (finish_results(&changer) && finish_shortcuts(&changer) && finish_wildcards(&changer))
         changer.result.graph = to;
     graph_stand_at(to, NULL);
     arena_free(scratch);

@@ -4,7 +4,15 @@
 
 #include "graph/graph.h"
 
+/* What the new graph is to compute. */
+typedef enum {
+    AS_THE_MODULE, /* what the module would, so a number that may have been that size pins it */
+    ANY_ROWS,      /* for fewer rows, what the file does for them wherever they lie in a batch */
+    FIRST_ROWS,    /* its outputs for them at the front of one; the buffers are not written */
+} Meaning;
+
 typedef struct {
+    Meaning meaning;
     int64_t from, to;
     const int *axes; /* for each input, the axis that has the size, or -1 */
 } SizeChange;

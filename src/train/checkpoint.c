@@ -14,6 +14,9 @@ enum { VERSION = 2 };
 
 static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum";
 
+/* What a run had whose checkpoint lacks these, as those of release 0.1.0 do. */
+static const Property optional_settings[] = {{"centre_crop", "1"}, {"state", "carry"}};
+
 static uint32_t checksum_named(const char *name, const void *bytes, size_t count) {
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);
 }
@@ -63,25 +66,17 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
     const char *version = find_text(&checkpoint, VERSION_KEY);
     if (!version)
         reject("it is not a checkpoint of taper's");
-    for (int known = 1; known <= VERSION; known++)
-        if (string_equal(version, string_format(arena, "%d", known)))
-            checkpoint.version = known;
-    if (!checkpoint.version)
+    if (!string_equal(version, string_format(arena, "%d", VERSION)))
         unsupported(
-            "it has version %.20s of the checkpoint format, and this taper reads versions 1 to %d",
+            "it has version %.20s of the checkpoint format, and this taper reads version %d",
             version, VERSION);
     blame_pop(&blame);
     if (checkpoint_count(&checkpoint, CHECKSUM_KEY) != checkpoint_checksum(&checkpoint))
         reject("%s: the checkpoint is damaged: its checksum is wrong", path);
-    if (checkpoint.version == 1)
-        PUSH(arena, checkpoint.properties, (Property){"autocast", autocast_names[AUTOCAST_OFF]});
-    if (!find_text(&checkpoint, "centre_crop")) /* as in those of release 0.1.0 */
-        add_real(arena, &checkpoint.properties, "centre_crop", 1);
+    for (int i = 0; i < COUNT_OF(optional_settings); i++)
+        if (!find_text(&checkpoint, optional_settings[i].key))
+            PUSH(arena, checkpoint.properties, optional_settings[i]);
     return checkpoint;
-}
-
-bool checkpoint_has(const Checkpoint *checkpoint, const char *key) {
-    return find_text(checkpoint, key);
 }
 
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key) {
@@ -134,12 +129,8 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
     Map stored = map_start(scratch);
     FOR_EACH (named, checkpoint->tensors)
         map_put(&stored, named->name, &named->tensor);
-    int listed, count = 0;
-    const StateEntry *all = trainer_state(trainer, &listed);
-    StateEntry *state = NEW_ARRAY(scratch, StateEntry, listed);
-    for (int i = 0; i < listed; i++) /* version 1 scaled no loss, so a scale starts afresh */
-        if (checkpoint->version > 1 || !string_starts_with(all[i].name, SCALING_KIND "/"))
-            state[count++] = all[i];
+    int count;
+    const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++) {
         const Tensor *tensor = map_get(&stored, state[i].name);
         const char *wanted = tensor_describe(scratch, &state[i].tensor);

@@ -7,7 +7,6 @@
 
 typedef struct {
     const char *path;
-    int version;
     TensorList tensors;
     PropertyList properties;
 } Checkpoint;
@@ -15,13 +14,12 @@ typedef struct {
 /* Leaves `path` as it was or complete. */
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
                       PropertyList properties);
-/* Rejects another kind of file, a later version, and damage. */
+/* Rejects another kind of file, another version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
 
 /* A sum over its tensors and other properties, since a safetensors file keeps no order. */
 uint32_t checkpoint_checksum(const Checkpoint *checkpoint);
 
-bool checkpoint_has(const Checkpoint *checkpoint, const char *key);
 /* Each rejects a checkpoint that lacks the key. */
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key);
 int64_t checkpoint_count(const Checkpoint *checkpoint, const char *key);

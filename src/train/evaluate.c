@@ -1,6 +1,8 @@
 #include "train/evaluate.h"
 
+#include "base/integer.h"
 #include "data/loader.h"
+#include "passes/passes.h"
 #include "train/runner.h"
 
 #include <math.h>
@@ -22,8 +24,9 @@ struct Evaluation {
 };
 
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
-                             const Dataset *dataset, const Loss *loss, int64_t batch) {
-    Sampling sampling = {dataset, batch, .per_epoch = dataset->count};
+                             const Dataset *dataset, const Loss *loss, int64_t batch,
+                             int64_t samples) {
+    Sampling sampling = {dataset, batch, .per_epoch = samples};
     return evaluation_of_samples(arena, build, program, &sampling, loss);
 }
 
@@ -37,6 +40,12 @@ Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Progra
                                .loss = *loss,
                                .sampling = *sampling,
                                .columns = NEW_ARRAY(arena, Tensor, dataset->columns.count)};
+    /* State passes through every batch, so each rank runs them all. */
+    if (evaluation->ranks && !build->options.resets_state &&
+        graph_carries_state(arena, build->graph)) {
+        evaluation->sampling.batch = ceil_div(sampling->batch, ranks_count(evaluation->ranks));
+        evaluation->ranks = NULL;
+    }
     evaluation->sampling.dealing =
         (Dealing){ranks_own(evaluation->ranks), ranks_count(evaluation->ranks), true};
     evaluation->loader =
@@ -49,26 +58,43 @@ static double element(const Tensor *tensor, int64_t index) {
     return tensor->dtype == F32 ? ((const float *)tensor->data)[index] : tensor_get(tensor, index);
 }
 
-/* The scores of one label are `stride` apart. The first of equal ones wins, as in torch.argmax. */
-static void score_label(Evaluation *evaluation, const Tensor *output, int64_t first, int64_t stride,
-                        int64_t classes, int64_t label) {
+/* The scores of one label, which are `stride` apart. */
+typedef struct {
+    int64_t first, stride, classes;
+} Line;
+
+/* The first of equal ones wins, as in torch.argmax. */
+static int64_t highest_of(const Tensor *tensor, Line line) {
     int64_t best = 0;
-    double highest = -INFINITY, total = 0, exponentials = 0;
-    for (int64_t c = 0; c < classes; c++) {
-        double score = element(output, first + c * stride);
-        total += score;
+    double highest = -INFINITY;
+    for (int64_t c = 0; c < line.classes; c++) {
+        double score = element(tensor, line.first + c * line.stride);
         if (score > highest) {
             highest = score;
             best = c;
         }
     }
-    for (int64_t c = 0; c < classes; c++)
-        exponentials += exp(element(output, first + c * stride) - highest);
+    return best;
+}
+
+/* With `soft` labels, `label` is their likeliest class. */
+static void score_label(Evaluation *evaluation, const Tensor *output, Line line, int64_t label,
+                        const Tensor *soft) {
+    int64_t best = highest_of(output, line);
+    double highest = element(output, line.first + best * line.stride);
+    double total = 0, exponentials = 0, shares = soft ? 0 : 1;
+    double expected = soft ? 0 : element(output, line.first + label * line.stride);
+    for (int64_t c = 0, at = line.first; c < line.classes; c++, at += line.stride) {
+        double score = element(output, at);
+        total += score;
+        exponentials += exp(score - highest);
+        shares += soft ? element(soft, at) : 0;
+        expected += soft ? element(soft, at) * score : 0;
+    }
     double normalizer = highest + log(exponentials), smoothing = evaluation->loss.smoothing;
-    evaluation->loss_sum +=
-        (1 - smoothing) * (normalizer - element(output, first + label * stride));
+    evaluation->loss_sum += (1 - smoothing) * (shares * normalizer - expected);
     if (smoothing > 0) /* or a masked class's minus infinity would make a NaN */
-        evaluation->loss_sum += smoothing * (normalizer - total / (double)classes);
+        evaluation->loss_sum += smoothing * (normalizer - total / (double)line.classes);
     evaluation->correct += best == label && !isnan(normalizer);
     evaluation->labels++;
 }
@@ -88,14 +114,18 @@ static void score_batch(Evaluation *evaluation, const Tensor *labels, int64_t co
     int64_t classes = output->shape[axis], stride = 1;
     while (++axis < output->rank)
         stride *= output->shape[axis];
-    for (int64_t i = 0; i < count; i++) {
-        int64_t label = ((const int64_t *)labels->data)[i];
-        if (label == evaluation->loss.ignore_index)
+    const Tensor *soft = is_float(labels->dtype) ? labels : NULL;
+    int shift = evaluation->loss.shifts;
+    for (int64_t i = 0; i < (soft ? count / classes : count); i++) {
+        if (shift && (i + 1) % labels->shape[1] == 0)
+            continue;
+        Line line = {i / stride * classes * stride + i % stride, stride, classes};
+        int64_t label = soft ? highest_of(soft, line) : ((const int64_t *)labels->data)[i + shift];
+        if (!soft && label == evaluation->loss.ignore_index)
             continue;
         if (label < 0 || label >= classes)
             reject("%s: it has changed while in use", evaluation->sampling.dataset->path);
-        score_label(evaluation, output, i / stride * classes * stride + i % stride, stride, classes,
-                    label);
+        score_label(evaluation, output, line, label, soft);
     }
 }
 

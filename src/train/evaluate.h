@@ -16,11 +16,13 @@ typedef struct {
 typedef struct Evaluation Evaluation;
 
 /* The program takes batches of that many rows, and the labels have been through fit_labels. Where
- * it takes no other number, copies of the last sample fill the last batch and are not counted.
+ * it takes no other number, copies of the last sample fill the last batch and are not counted;
+ * samples_that_fit gives the `samples` for which that is exact.
  * With the build's ranks, it takes the widest shard of such a batch, every rank must advance alike,
  * and scores are of them all. */
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
-                             const Dataset *dataset, const Loss *loss, int64_t batch);
+                             const Dataset *dataset, const Loss *loss, int64_t batch,
+                             int64_t samples);
 /* The same over one epoch of a sampling. Without labels there is no loss or accuracy. */
 Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Program *program,
                                   const Sampling *sampling, const Loss *loss);

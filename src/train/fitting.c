@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "data/array_file.h"
+#include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 
@@ -48,12 +49,40 @@ bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_
 }
 
 int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t wanted) {
+    if (graph_exported_batch(graph))
+        return graph_exported_batch(graph);
     wanted = min_int(wanted, dataset->count);
     const Node *input = graph->inputs.items[0].node;
     int64_t example = rank_of(input) ? expr_hint(extent_of(input, 0)) : 0;
     bool needs_example = example > 0 && !batch_fits(arena, graph, dataset, wanted) &&
                          batch_fits(arena, graph, dataset, example);
     return needs_example ? example : wanted;
+}
+
+void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
+                   bool resizes) {
+    Arena *scratch = arena_create(arena);
+    Blame blame;
+    blame_push(&blame, NULL, dataset->path);
+    pass_resize(scratch, graph, dataset->input_count, dataset_shapes(scratch, dataset, rows),
+                resizes);
+    blame_pop(&blame);
+    arena_free(scratch);
+}
+
+int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
+                         Mode mode) {
+    int64_t rest = dataset->count % rows;
+    if (!rest)
+        return dataset->count;
+    Arena *scratch = arena_create(arena);
+    Fit fit = fit_batch(scratch, graph, dataset, rows);
+    bool is_static = graph_exported_batch(fit.graph);
+    const Graph *full = is_static ? fit.graph : graph_copy(scratch, fit.graph, fit.sizes, NULL);
+    bool fits = (!is_static && batch_fits(scratch, graph, dataset, rest)) ||
+                mode_keeps_rows_apart(scratch, full, mode);
+    arena_free(scratch);
+    return fits ? dataset->count : dataset->count - rest;
 }
 
 /* The lengths of all RNNs and all attention, added up. */
@@ -132,7 +161,7 @@ static bool can_reshape(Tensor from, Tensor to) {
 
 /* The shape that the loss takes for these labels, or rank 0 if there is none. */
 static Tensor wanted_labels(const Loss *loss, const Tensor *output, Tensor labels) {
-    if (loss->kind == LOSS_MSE)
+    if (loss->kind == LOSS_MSE || is_float(labels.dtype))
         return can_reshape(labels, *output) ? *output : (Tensor){0};
     labels.dtype = I64;
     if (output->rank < 2)
@@ -171,6 +200,24 @@ static void check_range(Arena *arena, const Column *column, const Loss *loss, in
     arena_free(scratch);
 }
 
+static void check_probabilities(Arena *arena, const Column *column, int axis) {
+    Arena *scratch = arena_create(arena);
+    Tensor labels = column->sample;
+    int64_t each = tensor_count(&labels), samples = column->array->tensor.shape[0];
+    int64_t rows = labels.shape[0] = ceil_div(LABELS_AT_ONCE, each);
+    labels = tensor_create(scratch, F32, labels.rank, labels.shape);
+    for (int64_t first = 0; first < samples; first += rows) {
+        labels.shape[0] = min_int(samples - first, rows);
+        array_read(scratch, column->array, first * each, labels.shape[0] * each, F32, labels.data);
+        int64_t wrong = find_improbable(&labels, axis);
+        if (wrong >= 0)
+            reject("the labels of sample %" PRId64 " are floats, but no probabilities that add up "
+                   "to 1 along dimension %d; the loss for real targets is mse",
+                   first + wrong / each, axis);
+    }
+    arena_free(scratch);
+}
+
 int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tensor *output,
                    int64_t rows) {
     if (!is_float(output->dtype))
@@ -181,13 +228,14 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
     Column *column = dataset_labels(dataset);
     const char *name = column->array->name, *described = array_describe(arena, column->array);
     bool classifies = loss->kind == LOSS_CROSS_ENTROPY;
-    if (classifies && is_float(column->array->tensor.dtype))
-        reject("'%s' is %s, and cross-entropy takes the classes' indices as integers; the loss for "
-               "real targets is mse",
-               name, described);
+    bool is_soft = classifies && is_float(column->array->tensor.dtype);
     Tensor labels = column->sample;
     labels.shape[0] = rows;
     labels = wanted_labels(loss, output, labels);
+    if (is_soft && labels.rank < 2)
+        reject("'%s' is %s, and cross-entropy takes the classes' indices as integers, or "
+               "probabilities shaped like the model's %s; the loss for real targets is mse",
+               name, described, tensor_describe(arena, output));
     if (!labels.rank)
         reject("'%s' is %s, and the model gives %s for a batch of %" PRId64 "; %s", name, described,
                tensor_describe(arena, output), rows,
@@ -199,17 +247,14 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
     if (classifies && classes < 2)
         reject("cross-entropy needs two classes or more, and the model gives %s",
                tensor_describe(arena, output));
-    if (classifies)
+    labels.data = NULL;
+    loss_check_labels(arena, loss, output, &labels);
+    if (is_soft)
+        check_probabilities(arena, column, loss_class_axis(output, &labels));
+    else if (classifies)
         check_range(arena, column, loss, classes);
     blame_pop(&blame);
     return classes;
-}
-
-int64_t count_labels(const Loss *loss, const Tensor *labels) {
-    int64_t total = tensor_count(labels), count = total;
-    for (int64_t i = 0; loss->kind == LOSS_CROSS_ENTROPY && i < total; i++)
-        count -= ((const int64_t *)labels->data)[i] == loss->ignore_index;
-    return count;
 }
 
 int64_t find_not_finite(const Tensor *tensor) {

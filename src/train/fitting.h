@@ -3,6 +3,7 @@
 #define TAPER_TRAIN_FITTING_H
 
 #include "autograd/method.h"
+#include "compile/mode.h"
 #include "data/sampling.h"
 
 typedef struct {
@@ -14,8 +15,16 @@ typedef struct {
 /* For batches of that many rows. Rejects samples that the graph cannot take. */
 Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
 bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
-/* `wanted`, unless the data set is smaller, or the graph takes only its example's batch. */
+/* A static export's own batch. Otherwise `wanted`, unless the data set is smaller, or the graph
+ * takes only its example's. */
 int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t wanted);
+/* Rejects a batch of other sizes than the export fixed, unless the user `resizes` it. */
+void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
+                   bool resizes);
+/* How many samples inference can take in batches of that many rows: all, less a short last batch
+ * that the graph neither takes nor can have filled up without a change to its results. */
+int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
+                         Mode mode);
 /* Rejects a graph that would take a batch's samples for the steps of one sequence. */
 void require_batch_first(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
 
@@ -24,8 +33,6 @@ void require_batch_first(Arena *arena, const Graph *graph, const Dataset *datase
 int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tensor *output,
                    int64_t rows);
 
-/* How many of a batch's labels count. */
-int64_t count_labels(const Loss *loss, const Tensor *labels);
 /* The first element that is a NaN or an infinity, or -1. */
 int64_t find_not_finite(const Tensor *tensor);
 /* Names a sample of a batch, on any rank, whose arrays hold such a value. NULL if none does. */

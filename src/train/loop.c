@@ -218,8 +218,7 @@ static void resume(Loop *loop) {
     Checkpoint saved = checkpoint_read(scratch, loop->options.checkpoint);
     int64_t batch = checkpoint_count(&saved, "batches_done");
     checkpoint_require(&saved, settings_at(loop, scratch, batch));
-    if (checkpoint_has(&saved, "batches_per_epoch") &&
-        checkpoint_count(&saved, "batches_per_epoch") != loop->batches_per_epoch)
+    if (checkpoint_count(&saved, "batches_per_epoch") != loop->batches_per_epoch)
         reject("%s: only one of its run and this one can train an epoch's last, short batch: use "
                "the same number of ranks, or --sync-bn for both",
                saved.path);
@@ -314,8 +313,9 @@ static void read_batch(void *argument) {
     Loop *loop = argument;
     loop->columns = loader_next(loop->loader);
     Batch batch = batch_in_hand(loop);
-    double labels =
-        batch.shard.is_idle ? 0 : (double)count_labels(&loop->options.train.loss, &batch.labels);
+    double labels = batch.shard.is_idle
+                        ? 0
+                        : (double)loss_count_labels(&loop->options.train.loss, &batch.labels);
     ranks_reduce(loop->options.compile.ranks, REDUCE_SUM, &labels, 1);
     loop->labels = (int64_t)labels;
 }
@@ -407,9 +407,10 @@ static void validate_batch(void *argument) {
     if (!loop->validation) {
         Arena *arena = loop->validation_arena = arena_create(loop->arena);
         trainer_fetch(loop->trainer);
-        loop->validation = evaluation_start(
-            arena, loop->validation_build, program_create(arena, loop->validation_build),
-            options->validation, &options->train.loss, options->validation_batch);
+        loop->validation = evaluation_start(arena, loop->validation_build,
+                                            program_create(arena, loop->validation_build),
+                                            options->validation, &options->train.loss,
+                                            options->validation_batch, options->validation_samples);
     }
     bool more = evaluation_advance(loop->validation);
     loop->progress.validation = evaluation_score(loop->validation);

@@ -18,7 +18,7 @@ typedef struct {
     int64_t epochs, steps; /* one of them is 0 */
     int64_t accumulate;    /* batches a step; an epoch's last step may have fewer */
     const Dataset *validation;
-    int64_t validation_batch;
+    int64_t validation_batch, validation_samples;
     const char *log, *checkpoint; /* each may be NULL */
     int64_t checkpoint_steps;     /* between checkpoints; 0 to go by the clock */
     bool resume, profile;

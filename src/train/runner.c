@@ -7,6 +7,7 @@
 struct Runner {
     Arena *arena, *memory;
     const Graph *graph;
+    bool resets_state;
     Instance *instance;
     Tensor *outputs;
     int64_t *room; /* each output's bytes */
@@ -18,6 +19,7 @@ Runner *runner_create(Arena *arena, const Build *build, const Program *program) 
     *runner = (Runner){arena,
                        NULL,
                        build->graph,
+                       build->options.resets_state,
                        instance_create(arena, program),
                        NEW_ARRAY(arena, Tensor, count),
                        NEW_ARRAY(arena, int64_t, count)};
@@ -75,7 +77,8 @@ const Tensor *runner_run(Runner *runner, const Tensor *inputs) {
         }
         runner->memory = memory;
     }
-    instance_reset(runner->instance);
+    if (runner->resets_state)
+        instance_reset(runner->instance);
     instance_run(runner->instance, inputs, outputs, NULL);
     return outputs;
 }

@@ -1,4 +1,5 @@
-/* Runs a model on batch after batch, each from the state in its file, and keeps the outputs. */
+/* Runs a model on batch after batch, and keeps the outputs. Buffers carry over, unless the build's
+ * options say otherwise. */
 #ifndef TAPER_TRAIN_RUNNER_H
 #define TAPER_TRAIN_RUNNER_H
 

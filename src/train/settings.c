@@ -8,8 +8,20 @@
 
 #include <inttypes.h>
 
-const char *const loss_names[2] = {[LOSS_CROSS_ENTROPY] = "cross-entropy", [LOSS_MSE] = "mse"};
+enum { NEXT_TOKEN = 2 };
+
+const char *const loss_names[3] = {
+    [LOSS_CROSS_ENTROPY] = "cross-entropy", [LOSS_MSE] = "mse", [NEXT_TOKEN] = "next-token"};
 const char *const optimizer_names[2] = {[OPTIMIZER_SGD] = "sgd", [OPTIMIZER_ADAMW] = "adamw"};
+
+Loss named_loss(int place) {
+    return (Loss){place == LOSS_MSE ? LOSS_MSE : LOSS_CROSS_ENTROPY, DEFAULT_IGNORE_INDEX,
+                  .shifts = place == NEXT_TOKEN};
+}
+
+const char *loss_name(const Loss *loss) {
+    return loss_names[loss->shifts ? NEXT_TOKEN : (int)loss->kind];
+}
 
 Optimizer default_optimizer(OptimizerKind kind) {
     if (kind == OPTIMIZER_SGD)
@@ -68,7 +80,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     const Optimizer *optimizer = &options->optimizer;
     add_integer(arena, &settings, "seed", (int64_t)options->seed);
     PUSH(arena, settings, (Property){"model", string_copy(arena, model_digest(arena, model).hex)});
-    PUSH(arena, settings, (Property){"loss", loss_names[options->loss.kind]});
+    PUSH(arena, settings, (Property){"loss", loss_name(&options->loss)});
     add_integer(arena, &settings, "ignore_index", options->loss.ignore_index);
     add_real(arena, &settings, "label_smoothing", options->loss.smoothing);
     PUSH(arena, settings, (Property){"optimizer", optimizer_names[optimizer->kind]});
@@ -80,6 +92,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     PUSH(arena, settings,
          (Property){"freeze", joined(arena, options->freeze_count, options->freeze)});
     PUSH(arena, settings, (Property){"freeze_norms", options->freezes_norms ? "true" : "false"});
+    PUSH(arena, settings, (Property){"state", options->resets_state ? "reset" : "carry"});
     if (options->quantizer)
         add_quantization(arena, &settings, quantizer_options(options->quantizer));
     PUSH(arena, settings, (Property){"autocast", autocast_names[autocast]});

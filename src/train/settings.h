@@ -8,8 +8,12 @@
 
 enum { DEFAULT_IGNORE_INDEX = -100 };
 
-/* By LossKind and by OptimizerKind. */
-extern const char *const loss_names[2], *const optimizer_names[2];
+/* By LossKind, and then the shifted cross-entropy; and by OptimizerKind. */
+extern const char *const loss_names[3], *const optimizer_names[2];
+
+/* By its place among those names, with PyTorch's defaults. */
+Loss named_loss(int place);
+const char *loss_name(const Loss *loss);
 
 /* PyTorch's. */
 Optimizer default_optimizer(OptimizerKind kind);

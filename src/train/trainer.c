@@ -4,6 +4,7 @@
 #include "autograd/random.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
+#include "passes/passes.h"
 #include "quant/quantizer.h"
 #include "train/fitting.h"
 #include "train/forward.h"
@@ -38,7 +39,7 @@ struct Trainer {
     const Model *model;
     CompileOptions compile;
     uint64_t seed;
-    bool syncs_norms;
+    bool syncs_norms, resets_state;
     TrainState *state;
     bool *was_finite;               /* for each entry of the state, at the start */
     Compiled recent[MOST_PROGRAMS]; /* latest first */
@@ -108,6 +109,7 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                          *compile,
                          options->seed,
                          options->syncs_norms,
+                         options->resets_state,
                          train_state_create(arena, model, options),
                          .noted = map_start(arena)};
     trainer->compile.sizes = NULL;
@@ -210,7 +212,10 @@ static Graph *make_step(Work *work) {
     loss_check_labels(arena, &method->loss, &output, &labels);
     int class_axis =
         method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
-    const Graph *graph = train_state_attach(work->trainer->state, compiled->forward, true);
+    method->loss.is_soft = class_axis >= 0 && is_float(labels.dtype);
+    Graph forward = work->trainer->resets_state ? without_inference_writes(arena, compiled->forward)
+                                                : *compiled->forward;
+    const Graph *graph = train_state_attach(work->trainer->state, &forward, true);
     RangeUse moving = method->is_shared ? RANGES_MOVE_TOGETHER : RANGES_MOVE;
     if (work->trainer->quantizer)
         graph = quantizer_fake(work->trainer->quantizer, graph,

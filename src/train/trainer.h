@@ -15,6 +15,7 @@ typedef struct {
     bool accumulates;   /* whether an update may span several batches */
     bool freezes_norms; /* batch norms use their running statistics, and leave them alone */
     bool syncs_norms;   /* with ranks, they use the statistics of the whole batch */
+    bool resets_state;  /* the buffers that inference writes keep the file's values */
     uint64_t seed;
     /* Patterns, as fnmatch takes them, for the parameters to leave alone. A module's name stands
      * for everything in it. One that matches nothing is rejected. */

@@ -230,9 +230,18 @@ TEST(input_shapes_specialize) {
                   "pins dimension 1");
 }
 
-TEST(input_shapes_relax_a_fixed_batch) {
+TEST(a_fixed_batch_is_resized_only_when_asked) {
     taper_program *program;
-    assert_ok(compile(arena, model_of(arena, look_up), "input_shapes", "[3]", &program));
+    const taper_model *model = model_of(arena, look_up);
+    assert_status(compile(arena, model, "input_shapes", "[3]", &program), TAPER_ERROR_INVALID,
+                  "the option resize");
+    taper_options *options;
+    assert_ok(taper_options_create(&options));
+    arena_defer(arena, handle_release, options);
+    assert_ok(taper_options_set(options, "input_shapes", "[3]"));
+    assert_ok(taper_options_set(options, "resize", "true"));
+    assert_ok(taper_program_create(model, options, &program));
+    arena_defer(arena, handle_release, program);
     assert_int_equal(taper_program_note_count(program), 1);
     assert_non_null(strstr(taper_program_note(program, 0), "exported as 2 and runs as 3"));
     assert_null(taper_program_note(program, 1));
@@ -372,7 +381,7 @@ int main(void) {
         cmocka_unit_test(bad_tensors_are_refused_and_change_nothing),
         cmocka_unit_test(a_bad_index_names_its_layer_and_the_instance_lives_on),
         cmocka_unit_test(input_shapes_specialize),
-        cmocka_unit_test(input_shapes_relax_a_fixed_batch),
+        cmocka_unit_test(a_fixed_batch_is_resized_only_when_asked),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(failures_have_their_own_codes),
         cmocka_unit_test(null_is_an_error_or_nothing),

@@ -115,9 +115,7 @@ TEST(eval_mode_keeps_constants_and_other_state) {
         "%4 = batch_norm(%0, %1, %1, %2, %1) momentum=0.3 epsilon=2 : f32[1, 1, 1, 1]\n"
         "%5 = attention(%4, %4, %4) scale=1 : f32[1, 1, 1, 1]\n"
         "output \"y\" %5\n"
-        "update %3 %1\n"
-        "note \"the model was exported for training, and runs in eval mode: batch norms use their "
-        "running statistics, and dropout is off\"\n");
+        "update %3 %1\n");
     assert_string_equal(graph_text(arena, pass_eval_mode(after)), graph_text(arena, after));
 }
 

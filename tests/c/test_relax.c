@@ -53,7 +53,7 @@ typedef struct {
 static void relax(void *argument) {
     Trial *trial = argument;
     trial->graph =
-        pass_relax(trial->arena, trial->graph, trial->graph->inputs.count, trial->inputs);
+        pass_resize(trial->arena, trial->graph, trial->graph->inputs.count, trial->inputs, true);
 }
 
 static void assert_same_results(const Trial *trial, const Graph *direct) {
@@ -138,7 +138,7 @@ static Node *steps(Node *x) {
 }
 
 static Node *last_step(Node *x) {
-    return linear(op_select(steps(x), 1, expr_plus(extent_of(x, 1), -1)));
+    return linear(op_squeeze(op_last(steps(x), 1), 1));
 }
 
 static Node *mean_step(Node *x) {

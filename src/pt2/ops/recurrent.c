@@ -19,7 +19,7 @@ static States run_layer(const Call *call, Cell cell, bool reverse, Node *x, Node
     int64_t operands = dtype_of(x) == F32 ? call->importer->autocast.dtype : 0;
     Node *steps = op_make(OP_rnn, ((Attributes){.rnn = {cell, reverse, operands}}), x, h, c,
                           w->input, w->hidden, w->input_bias, w->hidden_bias, w->projection);
-    Node *last = op_select(steps, 0, reverse ? fixed(0) : expr_plus(extent_of(steps, 0), -1));
+    Node *last = reverse ? op_select(steps, 0, fixed(0)) : op_squeeze(op_last(steps, 0), 0);
     Expr width = extent_of(h, 1);
     Node *all = op_slice(steps, 2, fixed(0), width, 1);
     Node *last_h = op_slice(last, 1, fixed(0), width, 1);

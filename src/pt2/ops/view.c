@@ -22,8 +22,13 @@ static Node *reshape(Call *call) {
         unsupported("reading a tensor's bits as another dtype is not supported");
     if (arg_is_given(call, "dtype"))
         return x;
-    return op_reshape(x,
-                      inferred(call, arg_shape(call, "size|shape"), shape_count(&x->type.shape)));
+    Graph *graph = call->graph;
+    Shape given = arg_shape(call, "size|shape");
+    Node *view = op_reshape(x, inferred(call, given, shape_count(&x->type.shape)));
+    for (int axis = 0; axis < given.rank; axis++)
+        if (expr_is(given.dim[axis], -1))
+            PUSH(graph->arena, graph->wildcards, (Wildcard){view, axis, graph->layer});
+    return view;
 }
 
 static Node *reshape_as(Call *call) {
@@ -99,10 +104,18 @@ static Node *expand_as(Call *call) {
     return op_broadcast(arg_self(call), arg_tensor(call, "other")->type.shape);
 }
 
+static bool names_last(const Node *x, int axis, Expr index) {
+    return expr_is(index, -1) && axis < rank_of(x) && expr_low(extent_of(x, axis)) > 0;
+}
+
 static Node *slice(Call *call) {
     Node *x = arg_self(call);
-    return python_slice(x, arg_axis(call, "dim", 0, rank_of(x)), arg_size(call, "start", fixed(0)),
-                        arg_size(call, "end", fixed(INT64_MAX)), arg_int(call, "step", 1));
+    int axis = arg_axis(call, "dim", 0, rank_of(x));
+    Expr start = arg_size(call, "start", fixed(0)), end = arg_size(call, "end", fixed(INT64_MAX));
+    int64_t step = arg_int(call, "step", 1);
+    if (step == 1 && expr_is(end, INT64_MAX) && names_last(x, axis, start))
+        return op_last(x, axis);
+    return python_slice(x, axis, start, end, step);
 }
 
 /* An index that only the run can tell makes these two a gather. */
@@ -124,6 +137,8 @@ static Node *select_one(Call *call) {
     if (arg(call, "index")->node)
         return op_take(x, axis, arg_as(call, "index", I64), true);
     Expr index = arg_size(call, "index", fixed(0));
+    if (names_last(x, axis, index))
+        return op_squeeze(op_last(x, axis), axis);
     return op_select(x, axis, wrap_index(call->graph, index, extent_of(x, axis)));
 }
 

@@ -1,0 +1,76 @@
+/* Follows each -1's axis forward. A layer that needs its exact extent, as a linear layer does of
+ * its features, shows that it does not grow. */
+#include "passes/relax_wildcards.h"
+
+#include "passes/relax_axes.h"
+
+enum { USED_UP = -1 }; /* as an axis: reduced or cut, so that nothing later can tell */
+
+typedef struct {
+    const Wildcard *source; /* NULL if there is no doubt */
+    Place place;
+} Doubt;
+
+static int64_t extent_at(const Wildcard *wildcard) {
+    return expr_hint(extent_of(wildcard->view, wildcard->axis));
+}
+
+static bool is_repeated(const Node *node, int axis) {
+    return expr_is(extent_of(node, axis), 1) ||
+           (node->op == OP_broadcast && expr_is(extent_of(node->inputs[0], axis), 1));
+}
+
+static bool needs_extent(const Node *node, int operand, int axis, const Doubt *doubts) {
+    switch (node->op) {
+    case OP_matmul:
+        return axis == rank_of(node) - 1 - operand && !doubts[node->inputs[!operand]->id].source;
+    case OP_conv:
+    case OP_conv_transpose:
+    case OP_batch_norm: return operand == 0 && axis == 1;
+    case OP_rnn: return operand == 0 && axis == 2;
+    default: break;
+    }
+    for (int i = 0; is_elementwise(node->op) && i < node->input_count; i++)
+        if (!doubts[node->inputs[i]->id].source && !is_repeated(node->inputs[i], axis))
+            return true;
+    return false;
+}
+
+static Doubt follow(const Node *node, int operand, const Doubt *doubts) {
+    const Node *input = node->inputs[operand];
+    Doubt doubt = doubts[input->id];
+    int axis = doubt.place.axis;
+    if (!doubt.source || axis == USED_UP)
+        return doubt;
+    if (node->op == OP_reshape)
+        return place_reshape(&input->type.shape, &node->type.shape, extent_at(doubt.source),
+                             &doubt.place)
+                   ? doubt
+                   : (Doubt){0};
+    if (needs_extent(node, operand, axis, doubts))
+        return (Doubt){0};
+    for (int i = 0; node->op == OP_permute && i < rank_of(node); i++)
+        if (node->at->order[i] == axis)
+            doubt.place.axis = i;
+    if (rank_of(node) != rank_of(input) ||
+        !expr_same(extent_of(node, doubt.place.axis), extent_of(input, axis)))
+        doubt.place.axis = USED_UP;
+    return doubt;
+}
+
+const Wildcard *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes) {
+    Doubt *doubts = NEW_ARRAY(arena, Doubt, graph->nodes.count);
+    FOR_EACH (wildcard, graph->wildcards) {
+        int id = wildcard->view->id;
+        if (axes[id] >= 0 && axes[id] != wildcard->axis && extent_at(wildcard) > 0)
+            doubts[id] = (Doubt){wildcard, {wildcard->axis, fixed(1)}};
+    }
+    FOR_EACH (node, graph->nodes)
+        for (int i = 0; i < (*node)->input_count && !doubts[(*node)->id].source; i++)
+            if ((*node)->inputs[i])
+                doubts[(*node)->id] = follow(*node, i, doubts);
+    FOR_EACH (output, graph->outputs)
+        if (doubts[output->node->id].source)
+            return doubts[output->node->id].source;
+    return NULL;
+}
