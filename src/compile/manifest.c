@@ -157,7 +157,7 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     }
     if (facts) {
         char *text = string_copy(arena, json_show(facts));
-        manifest->facts = facts_parse(arena, (Bytes){text, strlen(text)}, manifest->graph);
+        manifest->facts = facts_parse(arena, (Bytes){text, strlen(text)});
     }
 }
 

@@ -8,6 +8,8 @@ static const char *const combines[] = {
     [COMBINE_MAX] = "max",         [COMBINE_MIN] = "min", NULL};
 static const char *const cells[] = {
     [CELL_RELU] = "relu", [CELL_TANH] = "tanh", [CELL_LSTM] = "lstm", [CELL_GRU] = "gru", NULL};
+static const char *const source_modes[] = {
+    [SOURCE_UNKNOWN] = "unknown", [SOURCE_TRAINING] = "training", [SOURCE_EVAL] = "eval", NULL};
 const char *const weight_role_words[] = {[WEIGHT_PARAMETER] = "parameter",
                                          [WEIGHT_BUFFER] = "buffer",
                                          [WEIGHT_CONSTANT] = "constant",
@@ -73,16 +75,19 @@ const Field attribute_fields[] = {
     VALUE(BATCH_NORM, "momentum", batch_norm.momentum, REAL, ZERO),
     VALUE(BATCH_NORM, "epsilon", batch_norm.epsilon, REAL, ZERO),
     VALUE(BATCH_NORM, "share", batch_norm.share, REAL, ZERO),
+    WORD(BATCH_NORM, "source_mode", batch_norm.source_mode, ZERO, source_modes),
     VALUE(NORMALIZE, "axes", normalize.axes, AXES, REQUIRED),
     FLAG(NORMALIZE, "centered", normalize.centered),
     VALUE(NORMALIZE, "epsilon", normalize.epsilon, REAL, ZERO),
     FLAG(DROPOUT, "training", dropout.training),
     VALUE(DROPOUT, "rate", dropout.rate, REAL, ZERO),
     VALUE(DROPOUT, "shared", dropout.shared, AXES, ZERO),
+    WORD(DROPOUT, "source_mode", dropout.source_mode, ZERO, source_modes),
     VALUE(ATTENTION, "scale", attention.scale, REAL, REQUIRED),
     VALUE(ATTENTION, "dropout_rate", attention.dropout_rate, REAL, ZERO),
     FLAG(ATTENTION, "causal", attention.causal),
     FLAG(ATTENTION, "zero_empty", attention.zero_empty),
+    VALUE(ATTENTION, "source_rate", attention.source_rate, REAL, ZERO),
     WORD(RNN, "cell", rnn.cell, REQUIRED, cells),
     FLAG(RNN, "reverse", rnn.reverse),
     VALUE(RNN, "operands", rnn.operands, DTYPE, ZERO),

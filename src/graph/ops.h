@@ -56,6 +56,9 @@ typedef struct {
 typedef enum { COMBINE_REPLACE, COMBINE_ADD, COMBINE_MUL, COMBINE_MAX, COMBINE_MIN } Combine;
 typedef enum { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } Cell; /* gates i f g o; r z n */
 
+/* The mode that a layer of a written file had in the training export that the file comes from. */
+typedef enum { SOURCE_UNKNOWN, SOURCE_TRAINING, SOURCE_EVAL } SourceMode;
+
 /* Every field is a multiple of eight bytes wide, so that nodes can be compared as bytes. */
 typedef union {
     struct {
@@ -117,6 +120,7 @@ typedef union {
         int64_t training;
         double momentum, epsilon;
         double share; /* if not 0, statistics span all ranks, and this one has that part of them */
+        int64_t source_mode;
     } batch_norm;
     struct {
         Axes axes;
@@ -127,11 +131,13 @@ typedef union {
         int64_t training;
         double rate;
         Axes shared; /* axes along which one draw is shared: channel dropout, stochastic depth */
+        int64_t source_mode;
     } dropout;
     struct {
         double scale, dropout_rate;
         int64_t causal;     /* query i sees keys 0 to i */
         int64_t zero_empty; /* a row whose scores are all -inf gives zeros; otherwise NaN */
+        double source_rate; /* of its dropout, as source_mode is */
     } attention;
     struct {
         int64_t cell, reverse;

@@ -163,6 +163,11 @@ void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *
     }
 }
 
+bool input_is_number(const Node *input) {
+    return dtype_of(input) == I64 && rank_of(input) == 2 && !expr_is_fixed(extent_of(input, 0)) &&
+           expr_is(extent_of(input, 1), 0);
+}
+
 Tensor type_resolve(const Type *type, const int64_t *sizes) {
     Tensor tensor = {.dtype = type->dtype, .rank = type->shape.rank};
     for (int axis = 0; axis < tensor.rank; axis++) {

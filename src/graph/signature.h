@@ -21,6 +21,10 @@ bool signature_source(const Graph *graph, int symbol, SymbolSource *source);
 /* Whether some input's shape gives the symbol its value. */
 bool signature_determines(const Graph *graph, int symbol);
 
+/* A dynamic Python int n may decide sizes, which are bound by shapes alone. So its input is an
+ * int64[n, 0]. */
+bool input_is_number(const Node *input);
+
 /* A tensor without data: the type for those sizes, or for the example's if `sizes` is NULL. */
 Tensor type_resolve(const Type *type, const int64_t *sizes);
 

@@ -9,6 +9,12 @@ static bool is_training(const Node *node) {
            (node->op == OP_attention && node->at->attention.dropout_rate > 0);
 }
 
+static bool knows_source(const Node *node) {
+    return (node->op == OP_dropout && node->at->dropout.source_mode) ||
+           (node->op == OP_batch_norm && node->at->batch_norm.source_mode) ||
+           (node->op == OP_attention && node->at->attention.source_rate > 0);
+}
+
 typedef struct {
     bool switches, freezes_norms;
 } Modes;
@@ -29,10 +35,15 @@ static Node *set_mode(Rewrite *rewrite, const Node *old, Node **inputs) {
     Attributes at;
     if (old->op == OP_dropout && modes->switches) {
         at.dropout = old->at->dropout;
-        at.dropout.training = true;
+        at.dropout.training = at.dropout.source_mode != SOURCE_EVAL;
+    } else if (old->op == OP_attention && modes->switches) {
+        at.attention = old->at->attention;
+        at.attention.dropout_rate = at.attention.source_rate;
     } else if (old->op == OP_batch_norm && (modes->switches || modes->freezes_norms)) {
         at.batch_norm = old->at->batch_norm;
-        at.batch_norm.training = !modes->freezes_norms && starts_training(rewrite->to, old, inputs);
+        at.batch_norm.training = !modes->freezes_norms &&
+                                 at.batch_norm.source_mode != SOURCE_EVAL &&
+                                 starts_training(rewrite->to, old, inputs);
     } else {
         return NULL;
     }
@@ -41,11 +52,14 @@ static Node *set_mode(Rewrite *rewrite, const Node *old, Node **inputs) {
 
 Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
     Modes modes = {true, freezes_norms};
-    FOR_EACH (node, graph->nodes)
+    bool restores = false; /* the modes of the training export that the file was written from */
+    FOR_EACH (node, graph->nodes) {
         modes.switches &= !is_training(*node);
+        restores |= knows_source(*node);
+    }
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = graph_rewrite(&rest, set_mode, &modes);
-    if (modes.switches)
+    if (modes.switches && !restores)
         graph_note(
             result,
             "the model was exported in eval mode. Its %sdropout layers are switched to "

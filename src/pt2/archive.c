@@ -5,11 +5,13 @@
 #include "base/text.h"
 #include "base/zip_error.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <zip.h>
 
 /* Weights may be of any size, and hardly shrink. */
@@ -61,12 +63,66 @@ static bool open_source(Archive *archive, zip_source_t *source, zip_error_t *err
     return archive->zip;
 }
 
+/* A file as a seekable source. It keeps its own place, since a descriptor's is shared with every
+ * process that is forked from this one. */
+typedef struct {
+    int descriptor;
+    zip_uint64_t place, bytes;
+    zip_error_t error;
+} OpenFile;
+
+static void close_file(void *file) {
+    close(((OpenFile *)file)->descriptor);
+}
+
+static zip_int64_t serve_file(void *state, void *data, zip_uint64_t size,
+                              zip_source_cmd_t command) {
+    OpenFile *file = state;
+    zip_int64_t result;
+    switch (command) {
+    case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+    case ZIP_SOURCE_OPEN: file->place = 0; return 0;
+    case ZIP_SOURCE_READ:
+        result = pread(file->descriptor, data, size, (off_t)file->place);
+        if (result < 0)
+            zip_error_set(&file->error, ZIP_ER_READ, errno);
+        file->place += result < 0 ? 0 : (zip_uint64_t)result;
+        return result;
+    case ZIP_SOURCE_SEEK:
+        result = zip_source_seek_compute_offset(file->place, file->bytes, data, size, &file->error);
+        file->place = result < 0 ? file->place : (zip_uint64_t)result;
+        return result < 0 ? -1 : 0;
+    case ZIP_SOURCE_TELL: return (zip_int64_t)file->place;
+    case ZIP_SOURCE_STAT: {
+        zip_stat_t *status = data;
+        status->size = file->bytes;
+        status->valid |= ZIP_STAT_SIZE;
+        return sizeof *status;
+    }
+    case ZIP_SOURCE_ERROR: return zip_error_to_data(&file->error, data, size);
+    case ZIP_SOURCE_CLOSE:
+    case ZIP_SOURCE_FREE: return 0;
+    default: return -1;
+    }
+}
+
+static OpenFile *open_file(Arena *arena, const char *path) {
+    OpenFile *file = NEW(arena, OpenFile);
+    file->descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (file->descriptor < 0)
+        fail_with(ERROR_IO, "cannot open it: %s", strerror(errno));
+    arena_defer(arena, close_file, file);
+    struct stat status;
+    file->bytes = fstat(file->descriptor, &status) == 0 ? (zip_uint64_t)status.st_size : 0;
+    return file;
+}
+
 Archive *archive_open(Arena *arena, const char *path, const char **problem) {
     Archive *archive = NEW(arena, Archive);
-    struct stat status;
+    OpenFile *file = open_file(arena, path);
     *archive = (Archive){.arena = arena,
                          .path = string_copy(arena, path),
-                         .bytes = stat(path, &status) == 0 ? status.st_size : 0,
+                         .bytes = (int64_t)file->bytes,
                          .lock = NEW(arena, pthread_mutex_t)};
     archive->file_bytes = archive->bytes;
     pthread_mutex_init(archive->lock, NULL);
@@ -74,7 +130,7 @@ Archive *archive_open(Arena *arena, const char *path, const char **problem) {
     zip_error_t error;
     zip_error_init(&error);
     errno = 0;
-    zip_source_t *source = zip_source_file_create(path, 0, -1, &error);
+    zip_source_t *source = zip_source_function_create(serve_file, file, &error);
     return open_source(archive, source, &error, problem) ? archive : NULL;
 }
 

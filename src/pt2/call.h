@@ -10,6 +10,7 @@
 
 #include "graph/build.h"
 #include "pt2/meta.h"
+#include "pt2/modes.h"
 
 typedef struct Importer Importer;
 typedef struct Alias Alias;
@@ -85,6 +86,7 @@ struct Call {
     int result_count;    /* how many the file lists */
     const char **result_names;
     Json *first_meta; /* what the file records of the first result, if that is a tensor */
+    CallModes source; /* in a file that taper wrote */
     bool copies;      /* a handler sets it to say that this use is no view after all */
 };
 

@@ -52,7 +52,16 @@ static void list_inputs(Export *export) {
         if (!json_find(slot.spec, "user_input") && !json_find(slot.spec, "constant_input"))
             continue;
         const char *name = record_tensor_name(slot.literal);
-        if (name) {
+        Json *number = json_find(json_find(slot.literal, "as_sym_int"), "as_name");
+        if (number) {
+            ensure(listing->inputs.count < listing->graph->inputs.count);
+            const Node *node = listing->graph->inputs.items[listing->inputs.count].node;
+            export->places[listing->inputs.count] = export->inputs.count;
+            slot.item = listing_input(listing, json_text(number), node->type);
+            slot.item->is_size = true;
+            slot.item->size = extent_of(node, 0);
+            PUSH(export->arena, listing->inputs, slot.item);
+        } else if (name) {
             ensure(listing->inputs.count < listing->graph->inputs.count);
             const Node *node = listing->graph->inputs.items[listing->inputs.count].node;
             Json *meta = json_field(json_field(graph, "tensor_values"), name);

@@ -74,7 +74,7 @@ static void read_classes(Arena *arena, Json *classes, DataFacts *facts) {
     facts->class_names = names;
 }
 
-DataFacts facts_parse(Arena *arena, Bytes text, Graph *graph) {
+DataFacts facts_parse(Arena *arena, Bytes text) {
     Blame blame;
     blame_push(&blame, "extra file", FACTS_FILE);
     Arena *scratch = arena_create(arena);
@@ -82,15 +82,12 @@ DataFacts facts_parse(Arena *arena, Bytes text, Graph *graph) {
     if (!root)
         damaged("it is not JSON");
     DataFacts facts = {0};
-    if (json_integer(json_field(root, "version")) > VERSION) {
-        graph_note(graph, "the file's class names and preprocessing come from a later release of "
-                          "taper, and are not used");
-    } else {
-        if (json_find(root, "pictures"))
-            read_pictures(json_find(root, "pictures"), &facts);
-        if (json_find(root, "classes"))
-            read_classes(arena, json_find(root, "classes"), &facts);
-    }
+    if (json_integer(json_field(root, "version")) > VERSION)
+        unsupported("its class names and preprocessing come from a later release of taper");
+    if (json_find(root, "pictures"))
+        read_pictures(json_find(root, "pictures"), &facts);
+    if (json_find(root, "classes"))
+        read_classes(arena, json_find(root, "classes"), &facts);
     arena_free(scratch);
     blame_pop(&blame);
     return facts;

@@ -9,7 +9,7 @@
 
 /* NULL if there is nothing to say. */
 const char *facts_print(Arena *arena, const DataFacts *facts);
-/* A file of a later version gives no facts, and a note in `graph`. */
-DataFacts facts_parse(Arena *arena, Bytes text, Graph *graph);
+/* Refuses a file of a later version. */
+DataFacts facts_parse(Arena *arena, Bytes text);
 
 #endif

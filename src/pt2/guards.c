@@ -3,6 +3,7 @@
 #include "pt2/importer.h"
 
 #include "base/integer.h"
+#include "graph/signature.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -94,6 +95,8 @@ static Node *find_input(Reader *reader) {
 
 static Number read_size(Reader *reader) {
     const Node *input = find_input(reader);
+    if (input_is_number(input) && !string_starts_with(reader->at, ".size("))
+        return whole(extent_of(input, 0));
     expect(reader, ".size()[");
     int64_t axis = integer_of(read_literal(reader)).constant;
     expect(reader, "]");
@@ -138,6 +141,10 @@ static Number read_operand(Reader *reader) {
         return read_rounded(reader, false, false);
     if (accept(reader, "math.ceil("))
         return read_rounded(reader, true, false);
+    if (accept(reader, "abs(")) {
+        Number value = read_arguments(reader, NULL);
+        return (Number){expr_max(value.top, expr_times(value.top, -1)), value.bottom};
+    }
     return accept(reader, "L") ? read_size(reader) : read_literal(reader);
 }
 
@@ -241,23 +248,41 @@ static void assume(void *context) {
  * graph's own guards cover what that does to broadcasts. And taper's inputs are always dense. */
 static bool is_about_layout(const char *text) {
     bool is_simple = !strstr(text, " or ") && !strstr(text, " and ") && !strstr(text, "not ");
-    bool excludes_one = string_ends_with(text, " != 1") && !strpbrk(text, "%/-");
+    bool excludes_one =
+        string_ends_with(text, " != 1") && !strpbrk(text, "%/-") && strstr(text, ".size()");
     return (is_simple && excludes_one) || strstr(text, ".stride()") ||
            strstr(text, ".storage_offset()");
 }
 
-void guards_import(Importer *importer, Json *texts, const Map *inputs) {
+static void pin(Graph *graph, Expr size) {
+    graph_assume_eq(graph, size, fixed(expr_hint(size)));
+}
+
+static void pin_mentioned_sizes(void *context) {
+    Reader *reader = context;
+    while ((reader->at = strstr(reader->at, "L[")) != NULL) {
+        reader->at++;
+        pin(reader->importer->graph, read_size(reader).top);
+    }
+}
+
+/* What cannot be read is known to hold only for the example. */
+static void keep_to_example(Importer *importer, const Map *inputs, const char *text) {
     Graph *graph = importer->graph;
-    if (!texts && graph->symbols.count)
-        graph_note(graph, "before torch 2.9 a file does not say what the trace assumed of dynamic "
-                          "sizes, so only their ranges are checked");
-    for (int i = 0; texts && graph->symbols.count && i < json_count(texts); i++) {
+    Error error;
+    if (!accepts(pin_mentioned_sizes, &(Reader){importer, inputs, .at = text}, &error)) {
+        FOR_EACH (input, graph->inputs)
+            for (int axis = 0; axis < rank_of(input->node); axis++)
+                pin(graph, extent_of(input->node, axis));
+    }
+}
+
+void guards_import(Importer *importer, Json *texts, const Map *inputs) {
+    for (int i = 0; texts && importer->graph->symbols.count && i < json_count(texts); i++) {
         const char *text = json_text(json_item(texts, i));
         Reader reader = {.importer = importer, .inputs = inputs, .at = text};
         Error error;
-        if (is_about_layout(text))
-            continue;
-        if (!accepts(assume, &reader, &error))
-            graph_note(graph, "the export assumed %.300s, which taper does not check", text);
+        if (!is_about_layout(text) && !accepts(assume, &reader, &error))
+            keep_to_example(importer, inputs, text);
     }
 }

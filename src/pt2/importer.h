@@ -29,6 +29,7 @@ struct Importer {
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;
+    bool in_unused_call; /* whose refusal is no reason to refuse the model */
     Autocasting autocast;
     Node *awaits_bias;  /* the last convolution in a spelling that takes none */
     LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
@@ -62,6 +63,10 @@ void import_nodes(Importer *importer, Json *graph);
 Value import_subgraph(Importer *importer, Json *graph, int count, const Value *operands);
 /* Runs a handler, and leaves all its results in call->results. */
 void call_run(Call *call, Handler *handler);
+
+/* unused.c */
+/* For each of the graph's nodes, whether nothing would change without it. */
+bool *find_unused_calls(Arena *arena, Json *graph);
 
 /* alias.c */
 Alias *alias_create(Importer *importer, Node *contents);

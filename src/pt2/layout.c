@@ -8,7 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { HEAD_BYTES = 64 };
+enum { HEAD_BYTES = 64, MODELS_LISTED = 20 };
+
+static const char USUAL_NAME[] = "model";
 
 static const char LOAD_WEIGHTS[] = "Build the model in Python, load the weights into it, and";
 static const char FROM_SOURCE[] = "Take the torch.nn.Module it was made from, and";
@@ -71,7 +73,50 @@ static _Noreturn void explain_other_zip(Archive *archive) {
     wrong_kind("some other kind of zip archive", FROM_SOURCE);
 }
 
-Layout layout_open(Arena *arena, const char *path) {
+static MemberNames list_models(Arena *arena, Archive *archive) {
+    MemberNames members = archive_list(arena, archive, "models/"), names = {0};
+    FOR_EACH (member, members) {
+        const char *file = *member + strlen("models/");
+        if (string_ends_with(file, ".json"))
+            PUSH(arena, names,
+                 string_format(arena, "%.*s", (int)(strlen(file) - strlen(".json")), file));
+    }
+    return names;
+}
+
+static const char *choose_model(Arena *arena, MemberNames names, const char *wanted) {
+    if (!wanted && names.count == 1)
+        return names.items[0];
+    FOR_EACH (name, names)
+        if (string_equal(*name, wanted ? wanted : USUAL_NAME))
+            return *name;
+    Text list = text_start(arena);
+    for (int i = 0; i < names.count && i < MODELS_LISTED; i++)
+        text_add(&list, "%s'%.100s'", i ? ", " : "", names.items[i]);
+    if (names.count > MODELS_LISTED)
+        text_add(&list, " and %d more", names.count - MODELS_LISTED);
+    if (wanted)
+        reject("it has no model '%.100s'; it holds %s", wanted, list.chars);
+    reject("it holds %d models: %s. Choose one with --model NAME (in Python, model_name; in C, "
+           "taper_model_load_named)",
+           names.count, list.chars);
+}
+
+static Layout layout_of_model(Arena *arena, Archive *archive, const char *name) {
+    Layout layout = {archive,
+                     string_format(arena, "models/%s.json", name),
+                     string_format(arena, "data/weights/%s.pt", name),
+                     string_format(arena, "data/constants/%s.pt", name),
+                     string_format(arena, "data/sample_inputs/%s.pt", name),
+                     "extra/"};
+    if (!archive_has(archive, layout.weights)) {
+        layout.weights = string_format(arena, "data/weights/%s_weights_config.json", name);
+        layout.constants = string_format(arena, "data/constants/%s_constants_config.json", name);
+    }
+    return layout;
+}
+
+Layout layout_open(Arena *arena, const char *path, const char *name) {
     char head[HEAD_BYTES] = {0};
     if (!read_head(path, head))
         reject("the file is empty");
@@ -86,22 +131,16 @@ Layout layout_open(Arena *arena, const char *path) {
                    "serialized_constants.pt",
                    "serialized_example_inputs.pt",
                    "extra_files/"};
-    Layout pickled = {archive,
-                      "models/model.json",
-                      "data/weights/model.pt",
-                      "data/constants/model.pt",
-                      "data/sample_inputs/model.pt",
-                      "extra/"};
-    Layout raw = {archive,
-                  pickled.program,
-                  "data/weights/model_weights_config.json",
-                  "data/constants/model_constants_config.json",
-                  pickled.samples,
-                  pickled.extras};
-    if (archive_enter(archive, flat.program))
+    MemberNames names = {0};
+    if (archive_enter(archive, flat.program)) {
+        PUSH(arena, names, USUAL_NAME);
+        choose_model(arena, names, name);
         return flat;
-    if (!archive_enter(archive, raw.program))
+    }
+    if (archive_enter(archive, "models/model.json") || archive_enter(archive, "archive_format"))
+        names = list_models(arena, archive);
+    if (!names.count)
         explain_other_zip(archive);
     archive_require_little_endian(archive);
-    return archive_has(archive, pickled.weights) ? pickled : raw;
+    return layout_of_model(arena, archive, choose_model(arena, names, name));
 }

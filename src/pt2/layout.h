@@ -12,7 +12,8 @@ typedef struct {
     const char *extras;              /* the folder of the user's own files */
 } Layout;
 
-/* Rejects any other kind of file, saying what it is and how to export a model. */
-Layout layout_open(Arena *arena, const char *path);
+/* Of the model with that name; with NULL, of the only one, or the one that torch.export.load takes.
+ * Rejects any other kind of file, saying what it is and how to export a model. */
+Layout layout_open(Arena *arena, const char *path, const char *name);
 
 #endif

@@ -202,6 +202,9 @@ static bool try_step(Importer *importer, Step *step) {
     importer->graph->keeps_dtypes = keeps_dtypes;
     importer->graph->layer = layer;
     const char *cause = error_cause(&error);
+    if (importer->in_unused_call &&
+        (error.kind == ERROR_UNSUPPORTED || error.kind == ERROR_INVALID))
+        return false;
     if (error.kind == ERROR_UNSUPPORTED) {
         importer_add_missing(importer, step->call->name, cause);
     } else if (error.kind != ERROR_INVALID || !importer->model->missing.count) {
@@ -226,17 +229,21 @@ static void import_node(Importer *importer, Json *node) {
     if (step.outputs.count && step.outputs.items[0])
         call->first_meta = json_find(importer->scope->tensor_metas, step.outputs.items[0]);
 
+    call->source = modes_read(importer->scratch, node);
+
     note_if_unrolled(call, node);
     call->row = operators_find(importer, call->name, &step.in_place);
     if (call->row) {
         call->variant = call->row->variant;
         if (try_step(importer, &step))
             return;
-    } else {
+    } else if (!importer->in_unused_call) {
         importer_add_missing(importer, call->name, NULL);
     }
     FOR_EACH (name, step.outputs) {
-        if (*name)
+        if (*name && importer->in_unused_call) /* and so are all that read it */
+            scope_bind_refused(importer, *name, call->name, NULL);
+        else if (*name)
             scope_bind(importer, *name, scope_placeholder(importer, *name));
     }
 }
@@ -244,10 +251,13 @@ static void import_node(Importer *importer, Json *node) {
 void import_nodes(Importer *importer, Json *graph) {
     const char *outer_layer = importer->graph->layer;
     Json *nodes = json_field(graph, "nodes");
+    const bool *unused = find_unused_calls(importer->scratch, graph);
     for (int i = 0; i < json_count(nodes); i++) {
+        importer->in_unused_call = unused[i];
         importer->graph->layer = layer_of(importer, json_item(nodes, i), outer_layer);
         import_node(importer, json_item(nodes, i));
     }
+    importer->in_unused_call = false;
     importer->graph->layer = outer_layer;
 }
 

@@ -16,7 +16,7 @@ void origin_attach(Arena *arena, const Layout *layout, Model *model) {
     FOR_EACH (member, members) {
         const char *name = *member + strlen(layout->extras);
         if (string_equal(name, FACTS_FILE))
-            model->facts = facts_parse(arena, archive_read(arena, archive, *member), model->graph);
+            model->facts = facts_parse(arena, archive_read(arena, archive, *member));
         else if (strstr(string_format(arena, "/%s/", name), "/../") || strstr(name, "..\\"))
             graph_note(model->graph,
                        "the extra file '%.200s' would unpack outside its folder, and is left out",

@@ -3,6 +3,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "pt2/generic.h"
+#include "pt2/modes.h"
 
 #include <math.h>
 
@@ -20,6 +21,7 @@ typedef struct {
     const char *device; /* the GPU's type, or NULL */
     /* Whether a tensor may by now have other strides than it had in the trace. */
     bool strides_moved;
+    bool records_modes;
 } Rewriter;
 
 /* The rewriting of one graph or subgraph. */
@@ -163,7 +165,9 @@ static bool rewrite_mask(Pass *pass, Json *node, double kept) {
         call = call_in_place_of(arena, node, "aten.dropout.default", 1);
         record_pass(arena, call, "input", record_argument(node, "self"));
         record_pass(arena, call, "p", record_real(arena, 1 - kept));
-        record_pass(arena, call, "train", record_bool(arena, false));
+        record_pass(arena, call, "train", record_bool(arena, true));
+        modes_record(arena, call);
+        record_replace(call, "train", record_bool(arena, false));
     } else {
         return false;
     }
@@ -235,6 +239,8 @@ static void rewrite_subgraphs(Pass *pass, Json *node) {
 
 static void rewrite_node(Pass *pass, Json *node) {
     Fate read = redirect(pass, json_field(node, "inputs"));
+    if (pass->rewriter->records_modes)
+        modes_record(pass->arena, node);
     if (rewrite_mask(pass, node, read.kept) || skip_count(pass, node) ||
         rewrite_batch_norm(pass, node) || rewrite_vendor_call(pass, node))
         return;
@@ -306,10 +312,10 @@ static bool relabel(void *context, Json *object) {
     return true;
 }
 
-bool program_make_portable(Arena *arena, Json *program) {
+bool program_make_portable(Arena *arena, Json *program, bool is_training) {
     Json *module = json_field(program, "graph_module"),
          *signature = json_field(module, "signature");
-    Rewriter rewriter = {.arena = arena};
+    Rewriter rewriter = {.arena = arena, .records_modes = is_training};
     json_walk(module, relabel, &rewriter);
     rewriter.strides_moved = rewriter.device;
     Pass pass = start_pass(&rewriter, json_field(module, "graph"));

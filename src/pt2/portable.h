@@ -6,7 +6,7 @@
 #include "pt2/damaged.h"
 
 /* The program must have been imported with nothing missing. Returns whether all its tensors were
- * on the CPU already. */
-bool program_make_portable(Arena *arena, Json *program);
+ * on the CPU already. If it was exported for training, its calls record their modes (modes.h). */
+bool program_make_portable(Arena *arena, Json *program, bool is_training);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "pt2/importer.h"
 #include "pt2/origin.h"
+#include "pt2/records.h"
 #include "pt2/state.h"
 
 #include <inttypes.h>
@@ -85,12 +86,39 @@ static Node *bind_user_tensor(Program *program, const char *inner_name, const ch
     return source->original;
 }
 
+/* The graph's name for a user's input that is a dynamic Python int, or NULL. */
+static const char *number_name(Json *spec) {
+    Json *number = json_find(json_find(json_find(spec, "user_input"), "arg"), "as_sym_int");
+    return json_find(number, "as_name") ? json_text_at(number, "as_name") : NULL;
+}
+
+/* A meta whose one size is that int. */
+static Json *number_meta(const Program *program, const char *inner_name) {
+    Arena *arena = program->importer.scratch;
+    Json *sizes = json_empty_array(arena);
+    json_append(sizes, json_field(json_field(program->graph, "sym_int_values"), inner_name));
+    if (meta_hint(json_item(sizes, 0)) < 0)
+        unsupported("the dynamic int '%.300s' is negative in the example; pass it as a tensor",
+                    inner_name);
+    return json_pair(arena, "sizes", sizes);
+}
+
+static Node *bind_user_number(Program *program, const char *inner_name, const char *name) {
+    Importer *importer = &program->importer;
+    Expr value;
+    if (!sizes_read(importer, json_item(json_field(number_meta(program, inner_name), "sizes"), 0),
+                    &value))
+        unsupported("the formula for input '%.300s' is not supported", name);
+    scope_bind(importer, inner_name, (Value){.kind = VALUE_INTEGER, .integer = value});
+    return graph_add_input(importer->graph, name, (Type){I64, 0, SHAPE(value, fixed(0))});
+}
+
 /* An argument that is no tensor was fixed by the export, unless it was declared dynamic. */
 static void bind_user_literal(Program *program, Json *argument, const char *name) {
     const char *tag;
     Json *value = json_union(argument, &tag);
     if (string_starts_with(tag, "as_sym_"))
-        unsupported("input '%.300s' is a dynamic Python number; pass it as a tensor", name);
+        unsupported("input '%.300s' is a dynamic Python float or bool; pass it as a tensor", name);
     if (!string_equal(tag, "as_none"))
         graph_note(program->importer.graph, "argument '%.300s' is fixed at %.100s by the export",
                    name, json_show(value));
@@ -115,13 +143,16 @@ static void bind_inputs(Program *program, Json *root) {
             unsupported("it has an input of the kind '%.100s', which is not supported", kind);
         if (tensor_name(item))
             PUSH(importer->scratch, metas, scope_meta(importer->scope, tensor_name(item)));
+        else if (number_name(item))
+            PUSH(importer->scratch, metas, number_meta(program, number_name(item)));
     }
     sizes_declare(importer, metas.count, metas.items, json_find(root, "range_constraints"));
 
     const char **names = names_of_inputs(importer->scratch, program->pytrees, users.count);
     Map taken = map_start(importer->scratch), inputs = map_start(importer->scratch);
     for (int i = 0; i < users.count; i++) {
-        const char *inner_name = tensor_name(users.items[i]), *kind;
+        const char *number = number_name(users.items[i]), *kind;
+        const char *inner_name = number ? number : tensor_name(users.items[i]);
         const char *wanted = names[i] ? names[i] : inner_name ? inner_name : "input";
         const char *name = unique_port_name(importer->arena, &taken, wanted);
         Json *spec = json_union(users.items[i], &kind);
@@ -130,7 +161,7 @@ static void bind_inputs(Program *program, Json *root) {
                               name);
             continue;
         }
-        Node *input = bind_user_tensor(program, inner_name, name);
+        Node *input = (number ? bind_user_number : bind_user_tensor)(program, inner_name, name);
         map_put(&inputs, name, input);
         map_put(&inputs, string_format(importer->scratch, "flat_args.%d", i), input);
     }
@@ -282,9 +313,13 @@ void program_import(Arena *arena, Model *model, Json *root) {
 }
 
 Model *pt2_load(Arena *arena, const char *path) {
+    return pt2_load_named(arena, path, NULL);
+}
+
+Model *pt2_load_named(Arena *arena, const char *path, const char *name) {
     Blame blame;
     blame_push(&blame, NULL, path);
-    Layout layout = layout_open(arena, path);
+    Layout layout = layout_open(arena, path, name);
     Arena *scratch = arena_create(arena);
     Json *root = archive_read_json(scratch, layout.archive, layout.program);
     int64_t major = json_integer(json_field(json_field(root, "schema_version"), "major"));

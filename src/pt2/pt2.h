@@ -7,5 +7,7 @@
 /* The file stays open until `arena` is freed, since weights are read on demand. Failures name the
  * file. Operators that cannot be imported do not fail: they are listed in model->missing. */
 Model *pt2_load(Arena *arena, const char *path);
+/* One of an archive's several models. With NULL, the same as pt2_load. */
+Model *pt2_load_named(Arena *arena, const char *path, const char *name);
 
 #endif

@@ -4,8 +4,6 @@
 
 #include <string.h>
 
-enum { KIND_POSITIONAL = 1, KIND_KEYWORD = 2 };
-
 bool record_calls(Json *node, const char *operators) {
     static const char prefix[] = "torch.ops.aten.";
     const char *target = json_text_at(node, "target");
@@ -167,11 +165,11 @@ static void pass(Arena *arena, Json *node, const char *name, Json *argument, int
 }
 
 void record_pass(Arena *arena, Json *node, const char *name, Json *argument) {
-    pass(arena, node, name, argument, KIND_POSITIONAL);
+    pass(arena, node, name, argument, RECORD_POSITIONAL);
 }
 
 void record_pass_keyword(Arena *arena, Json *node, const char *name, Json *argument) {
-    pass(arena, node, name, argument, KIND_KEYWORD);
+    pass(arena, node, name, argument, RECORD_KEYWORD);
 }
 
 void record_replace(Json *node, const char *name, Json *argument) {

@@ -9,6 +9,9 @@
 
 typedef LIST(Json *) Records;
 
+/* The `kind` of an argument, which torch 2.6 does not write. */
+enum { RECORD_POSITIONAL = 1, RECORD_KEYWORD = 2 };
+
 /* Whether the node calls any overload of one of these ATen operators, which spaces separate. */
 bool record_calls(Json *node, const char *operators);
 /* The argument with one of these names, which spaces separate. NULL if it is absent or None. */

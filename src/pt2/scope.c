@@ -60,6 +60,8 @@ static Value look_up(Importer *importer, const char *name) {
     const Binding *binding = map_get(&importer->scope->bindings, name);
     if (!binding)
         damaged("'%.200s' is used before it is computed", name);
+    if (binding->refused_by && importer->in_unused_call)
+        unsupported("it reads a result that is refused");
     if (binding->refused_by) {
         importer_add_missing(importer, binding->refused_by, binding->reason);
         scope_bind(importer, name, scope_placeholder(importer, name));

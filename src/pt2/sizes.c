@@ -73,7 +73,7 @@ static Expr read_function(Reader *reader, int depth) {
         Expr value = read_expression(reader, depth + 1);
         while (accept(reader, ", ")) {
             Expr next = read_expression(reader, depth + 1);
-            if (divides && expr_low(next) < 1)
+            if (divides && (expr_low(next) < 0 || expr_is(next, 0)))
                 return give_up(reader);
             value = functions[i].combine(value, next);
         }
@@ -117,8 +117,9 @@ static void declare(Importer *importer, Json *recorded, Json *ranges, bool only_
     int64_t hint = expr_sub(fixed(meta_hint(recorded)), offset).constant / slope.constant;
     Json *range = json_find(ranges, at_one.stranger);
     Json *least = json_find(range, "min_val"), *most = json_find(range, "max_val");
-    /* Tracing assumes that a dynamic size is not 0 or 1, but PyTorch then accepts 1. */
-    int64_t low = least && json_integer(least) > 2 ? json_integer(least) : min_int(hint, 1);
+    /* A range that begins at 2 is the tracer's own assumption, and PyTorch then accepts 1. */
+    int64_t declared = least ? max_int(json_integer(least), 0) : 1;
+    int64_t low = declared > 2 ? declared : min_int(declared, min_int(hint, 1));
     int64_t high = most ? json_integer(most) : INT64_MAX;
     if (hint < 0 || hint < low || hint > high)
         damaged("the example's value of the size '%.100s' is out of its range", at_one.stranger);

@@ -36,7 +36,10 @@ static Package prepare(Arena *arena, const Model *model) {
     Blame file, step;
     blame_push(&file, NULL, model->path);
     blame_push(&step, NULL, "it cannot be written back");
-    bool was_on_cpu = program_make_portable(arena, package.program);
+    bool trains = false;
+    FOR_EACH (node, model->graph->nodes)
+        trains |= is_training(*node);
+    bool was_on_cpu = program_make_portable(arena, package.program, trains);
     check_program(arena, model, package.program);
     blame_pop(&step);
     blame_pop(&file);

@@ -110,7 +110,52 @@ def test_a_size_that_appears_only_doubled(tmp_path):
     assert "2*s0" in refusal(path, torch.randn(13))
 
 
-def test_a_dynamic_size_may_be_one_but_not_zero(tmp_path):
+class WithPast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.norm, self.conv = nn.Linear(4, 4), nn.LayerNorm(4), nn.Conv1d(4, 3, 3)
+
+    def forward(self, x, past):
+        keys = torch.cat([self.norm(self.project(past)), x], 1)
+        seen = past.shape[1]
+        mask = torch.arange(keys.shape[1]) <= seen + torch.arange(x.shape[1])[:, None]
+        return (
+            functional.scaled_dot_product_attention(x, keys, keys, mask),
+            self.conv(keys.mT),
+            keys[:, seen:] * seen,
+            self.project(past).softmax(1).cumsum(1).flip(1).mT.reshape(2, 4 * seen),
+            past.sum(1) + (past.mT @ past)[:, 0],
+            past.mean(1),
+            (past > 0).all(1),
+        )
+
+
+@both_forms
+def test_a_size_whose_range_begins_at_zero_may_be_zero(decomposed):
+    x = torch.randn(2, 3, 4)
+    assert_matches_eager(
+        WithPast(),
+        (x, torch.randn(2, 5, 4)),
+        decomposed=decomposed,
+        dynamic_shapes=[None, {1: Dim("past", min=0, max=64)}],
+        other_inputs=[(x, torch.randn(2, length, 4)) for length in (0, 1)],
+    )
+
+
+def test_an_empty_batch():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.GroupNorm(2, 8)),
+        *(nn.Flatten(), nn.Linear(32, 2)),
+    )
+    assert_matches_eager(
+        model,
+        torch.randn(3, 3, 4, 4),
+        dynamic_shapes=[{0: Dim("batch")}],
+        other_inputs=[torch.randn(0, 3, 4, 4)],
+    )
+
+
+def test_a_size_that_the_tracer_chose_may_be_one_but_not_zero(tmp_path):
     model = nn.Linear(4, 3)
     path = export(model, torch.randn(5, 4), tmp_path / "model.pt2", dynamic_shapes=[{0: OPEN}])
     x = torch.randn(1, 4)
@@ -129,6 +174,7 @@ def test_a_dynamic_size_may_be_one_but_not_zero(tmp_path):
         (lambda n, m: n // 4 != 2, (12, 4), (9, 4)),
         (lambda n, m: (n + 1) // 4 != 1, (12, 4), (5, 4)),
         (lambda n, m: n - m != 1, (9, 4), (5, 4)),
+        (lambda n, m: abs(n - m) > 2, (2, 9), (4, 5)),
     ],
 )
 def test_a_python_branch_on_a_size_is_guarded(tmp_path, condition, good, bad):
@@ -165,12 +211,24 @@ def test_guards_reach_nested_and_keyword_inputs(tmp_path):
     assert "'named.a'" in refusal(path, *inputs[:2], torch.randn(9))
 
 
-def test_a_file_without_guards_is_noted(tmp_path):
-    path = export(torch.relu, torch.randn(5), tmp_path / "model.pt2", dynamic_shapes=[{0: OPEN}])
-    assert taper("inspect", path).stderr == ""
-    archive = Archive(path)
+def test_a_file_without_guards_has_its_ranges(tmp_path):
+    shapes = [{0: Dim("rows", max=9)}]
+    archive = Archive(export(torch.relu, torch.randn(5), tmp_path / "m.pt2", dynamic_shapes=shapes))
     del archive.program["guards_code"]
-    assert "only their ranges are checked" in taper("inspect", archive.save(path)).stderr
+    path, x = archive.save(tmp_path / "old.pt2"), torch.randn(7)
+    assert_all_close(run_model(path, x), [x.relu()])
+    assert "to 9" in refusal(path, torch.randn(10))
+
+
+def test_a_guard_that_cannot_be_read_keeps_its_sizes_to_the_example(tmp_path):
+    def function(x):
+        return x + 1 if round(x.shape[0] / 3) > 1 else x - 1
+
+    shapes = [{0: Dim.AUTO, 1: Dim.AUTO}]
+    path = export(function, torch.randn(7, 4), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    x = torch.randn(7, 6)
+    assert_all_close(run_model(path, x), [x + 1])
+    assert "s0 == 7" in refusal(path, torch.randn(3, 4))
 
 
 def test_a_number_taken_from_a_tensor():

@@ -73,7 +73,7 @@ def test_a_written_model_draws_for_each_sample_again(tmp_path):
     path, written = export(Draws(), x[:1].clone(), tmp_path / "model.pt2"), tmp_path / "written.pt2"
     train_command(path, save_arrays(tmp_path / "first.npz", x=x, y=y), written, "--lr", 0)
     state = train(tmp_path, written, x, y, *ONE_STEP, "--batch", SAMPLES)
-    assert_draws(state, DRAWS[:-1])  # attention's dropout is lost in writing
+    assert_draws(state, DRAWS)
 
 
 def add_to_half(x):
@@ -150,3 +150,42 @@ def test_what_will_not_change_is_named(tmp_path):
     result = train_command(path, save_samples(tmp_path / "data.npz", 8), tmp_path / "out.pt2")
     assert_says(result, "momentum is 0", "writes its parameter 'bounded.weight'")
     assert_says(result, "no gradient reaches 2 parameters", "'spare.weight'")
+
+
+class Mixed(nn.Module):
+    """A frozen stem, and a head that trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.5))
+        self.head = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
+
+    def forward(self, x):
+        y = self.stem(x).view(-1, 1, 4, 2)
+        y = functional.scaled_dot_product_attention(y, y, y, dropout_p=0.3 * self.training)
+        return self.head(y.flatten(1))
+
+
+@both_forms
+def test_a_written_file_trains_as_its_source_does(decomposed, tmp_path):
+    model, x = randomize_norms(Mixed()), torch.randn(8, 6)
+    model.stem.eval()
+    model.head[0].momentum = 0  # so that writing the file changes no value
+    data = save_samples(tmp_path / "data.npz", 8)
+    paths = [export(model, x, tmp_path / "source.pt2", decomposed)]
+    for name in ("once.pt2", "twice.pt2"):
+        train_command(paths[-1], data, tmp_path / name, "--lr", 0, "--batch", 8)
+        paths.append(tmp_path / name)
+    written = torch.export.load(paths[-1])
+    assert_close(written.module()(x), model.eval()(x))
+    torch.export.save(written, paths[-1])
+    states = []
+    for path in paths:
+        result = train_command(path, data, tmp_path / "out.pt2", *ONE_STEP, "--batch", 8)
+        assert "eval mode" not in result.stderr
+        states.append(torch.export.load(tmp_path / "out.pt2").state_dict)
+    assert torch.equal(states[0]["stem.1.running_mean"], model.stem[1].running_mean)
+    for state in states[1:]:
+        for name, value in states[0].items():
+            if value.is_floating_point():
+                assert_close(state[name], value, what=name)

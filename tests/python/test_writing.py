@@ -372,7 +372,7 @@ def test_class_names_and_preprocessing_are_kept(tmp_path):
 @pytest.mark.parametrize(
     ("text", "status", "words"),
     [
-        ('{"version": 99, "classes": 0}', 0, "come from a later release of taper"),
+        ('{"version": 99, "classes": 0}', 1, "come from a later release of taper"),
         ("{", 1, "model.pt2: extra file 'taper.json': the archive is damaged"),
         (json.dumps(FACTS).replace("[0.1]", "[1, 2]"), 1, "must both have 1 value, or both 3"),
     ],

@@ -61,8 +61,9 @@ static Item *read_symbol(Listing *listing, Expr symbol) {
     SymbolSource source = source_of(listing->graph, symbol);
     Item *input = listing->inputs.items[source.input];
     Expr extent = input->type.shape.dim[source.axis];
-    Item *item = combine(listing, extent, "aten.sym_size.int", TENSOR("self", input),
-                         INT("dim", source.axis));
+    Item *item = input->is_size ? input
+                                : combine(listing, extent, "aten.sym_size.int",
+                                          TENSOR("self", input), INT("dim", source.axis));
     if (source.shift)
         item = combine(listing, expr_plus(extent, -source.shift), "_operator.sub",
                        TENSOR("a", item), INT("b", source.shift));
@@ -114,7 +115,7 @@ Json *ranges_record(Arena *arena, const Graph *graph) {
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
         /* A range that begins at 2 takes 1 too, and is what PyTorch's tracing counts on. */
-        int64_t least = symbol->low < 2 && symbol->hint >= 2 ? 2 : symbol->low;
+        int64_t least = symbol->low == 1 && symbol->hint >= 2 ? 2 : symbol->low;
         Json *range = json_pair(arena, "min_val", json_of_integer(arena, least));
         json_set(range, "max_val",
                  symbol->high == INT64_MAX ? NULL : json_of_integer(arena, symbol->high));
@@ -136,8 +137,9 @@ static void print_python(Text *text, const Graph *graph, const int *places, Expr
         text_add(text, "%" PRId64, e.constant);
     } else {
         SymbolSource source = source_of(graph, e);
-        const char *size = string_format(text->arena, "L['flat_args'][%d].size()[%d]",
-                                         places[source.input], source.axis);
+        const char *size = string_format(text->arena, "L['flat_args'][%d]", places[source.input]);
+        if (!input_is_number(graph->inputs.items[source.input].node))
+            size = string_format(text->arena, "%s.size()[%d]", size, source.axis);
         if (source.shift || source.scale != 1)
             text_add(text, "((%s - %" PRId64 ") // %" PRId64 ")", size, source.shift, source.scale);
         else

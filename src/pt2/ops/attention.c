@@ -40,7 +40,8 @@ static Node *attention(Call *call) {
 
     Attributes at = {.attention = {.dropout_rate = arg_real(call, "dropout_p", 0),
                                    .causal = arg_bool(call, "is_causal", false),
-                                   .zero_empty = true}};
+                                   .zero_empty = true,
+                                   .source_rate = call->source.dropout_rate}};
     at.attention.scale = arg_is_given(call, "scale") ? arg_real(call, "scale", 1)
                                                      : 1 / sqrt((double)pin_size(call, q.dim[2]));
     Node *query = with_four_axes(in[0], batch, q), *key = with_four_axes(in[1], batch, k);

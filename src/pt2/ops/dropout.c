@@ -7,8 +7,8 @@
 
 enum { BY_CHANNEL = 1, SELF_NORMALIZING = 2 };
 
-static Node *drop(Node *x, bool training, double rate, Axes shared) {
-    return op_make(OP_dropout, ((Attributes){.dropout = {training, rate, shared}}), x);
+static Node *drop(Node *x, double rate) {
+    return op_make(OP_dropout, ((Attributes){.dropout = {true, rate}}), x);
 }
 
 static Node *dropout(Call *call) {
@@ -20,7 +20,9 @@ static Node *dropout(Call *call) {
         unsupported("it is supported only in eval mode; call model.eval() before exporting");
     if (!is_float(dtype_of(x)) || rate == 0 || call->variant & SELF_NORMALIZING)
         return x;
-    return drop(x, training, rate, call->variant & BY_CHANNEL ? all_axes(rank_of(x)) & ~3 : 0);
+    Axes shared = call->variant & BY_CHANNEL ? all_axes(rank_of(x)) & ~3 : 0;
+    return op_make(OP_dropout,
+                   ((Attributes){.dropout = {training, rate, shared, call->source.mode}}), x);
 }
 
 /* Only ever a stand-in: the import is refused if an output comes to depend on it. */
@@ -29,7 +31,7 @@ static Node *bernoulli(Call *call) {
     if (string_ends_with(call->name, ".default") || arg(call, "p")->kind == VALUE_TENSOR)
         unsupported("random numbers are supported only as dropout");
     Node *ones = filled(call->graph, dtype_of(x), x->type.shape, 1);
-    Node *draw = drop(ones, true, 1 - arg_real(call, "p", 0.5), 0);
+    Node *draw = drop(ones, 1 - arg_real(call, "p", 0.5));
     PUSH(call->scratch, call->importer->draws, draw);
     return draw;
 }
@@ -42,7 +44,7 @@ Node *dropout_mask_of_quotient(Call *call) {
     double rate = dividend->node->at->dropout.rate;
     FOR_EACH (draw, call->importer->draws)
         if (*draw == dividend->node && fabs(1 - rate - divisor->real) < 1e-12)
-            return drop((*draw)->inputs[0], true, rate, 0);
+            return drop((*draw)->inputs[0], rate);
     return NULL;
 }
 

@@ -43,8 +43,10 @@ static Node *with_running_statistics(Call *call, Node *mean, bool training, doub
                                      double epsilon) {
     Node *gamma = parameter_or(call, "weight", mean, 1),
          *beta = parameter_or(call, "bias", mean, 0);
-    return op_make(OP_batch_norm, ((Attributes){.batch_norm = {training, momentum, epsilon, 0}}),
-                   arg_self(call), gamma, beta, mean, arg_tensor(call, "running_var"));
+    return op_make(
+        OP_batch_norm,
+        ((Attributes){.batch_norm = {training, momentum, epsilon, 0, call->source.mode}}),
+        arg_self(call), gamma, beta, mean, arg_tensor(call, "running_var"));
 }
 
 enum { TRAINS = 1, HAS_RESERVE = 2 };

@@ -188,7 +188,7 @@ static bool as_fraction(const Node *x, Expr *numerator, Expr *denominator) {
             return false;
     *numerator = expr_mul(top[0], x->op == OP_mul ? top[1] : bottom[1]);
     *denominator = expr_mul(bottom[0], x->op == OP_mul ? bottom[1] : top[1]);
-    return expr_low(*denominator) > 0;
+    return expr_low(*denominator) >= 0 && graph_assume_le(x->graph, fixed(1), *denominator);
 }
 
 /* The result is mostly wanted as a size, so it is an expression where that is exact. */
