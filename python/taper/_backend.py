@@ -2,18 +2,18 @@
 parameters among its arguments. It guards their dtypes, strides and fixed sizes, and torch's modes.
 """
 
-import functools
+import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from taper._errors import Error, UnsupportedError, note
 from taper._model import run_options
 from taper._subgraph import Compiled, Signature, refuse_call
+from taper._watch import stamp_of
 
 Runner = Callable[..., Sequence[Any]]
 
@@ -21,33 +21,16 @@ MOST_VARIANTS = 8  # of one graph, as in Dynamo's own limit on recompilations
 
 # torch.export changes global state while it traces.
 exporting = threading.RLock()
+os.register_at_fork(
+    before=exporting.acquire, after_in_parent=exporting.release, after_in_child=exporting.release
+)
 
 
 @dataclass
 class Variant:
     run: Runner
     frozen: list[torch.Tensor]  # held, so that no other tensor gets the id of one
-    stamps: list[tuple[int, int, int]]
-
-
-# A fused optimizer leaves a tensor's version as it was, so its steps are counted here, by id.
-steps_taken: dict[int, int] = {}
-
-
-def count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for group in optimizer.param_groups if steps_taken else ():
-        for parameter in group["params"]:
-            if id(parameter) in steps_taken and parameter.grad is not None:
-                steps_taken[id(parameter)] += 1
-
-
-@functools.cache
-def watch_optimizers() -> None:
-    register_optimizer_step_post_hook(count_step)
-
-
-def stamps_of(tensors: list[torch.Tensor]) -> list[tuple[int, int, int]]:
-    return [(x._version, x.data_ptr(), steps_taken.setdefault(id(x), 0)) for x in tensors]
+    stamps: list[tuple[int, int]]
 
 
 class Graph:
@@ -78,7 +61,7 @@ class Graph:
     def runner(self, arguments: Sequence[Any], shapes: Hashable) -> Runner:
         frozen = [arguments[index] for index in self.signature.frozen]
         key = (shapes, *map(id, frozen), *self.signature.constants_in(arguments))
-        stamps = stamps_of(frozen)
+        stamps = list(map(stamp_of, frozen))
         variant = self.variants.get(key)
         if variant and variant.stamps == stamps:
             return variant.run
@@ -119,8 +102,6 @@ def compile_graph(
     """The options are those of `load`, and `freezing`."""
     options = dict(options or {})
     freezing = bool(options.pop("freezing", False))
-    if freezing:
-        watch_optimizers()
     run_options(options)  # so that a slip is an error, and no reason to run in eager
     try:
         refuse_call(module, examples)

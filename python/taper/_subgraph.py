@@ -9,8 +9,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from taper._arrays import new_tensors
-from taper._errors import UnsupportedError
+from taper._errors import UnsupportedError, note
 from taper._model import load
+from taper._watch import can_watch
 
 FUSED_TRANSFORMERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
 
@@ -45,7 +46,7 @@ def refuse_call(module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    # Dynamo marks buffers so. An inference tensor keeps no count of writes, so it cannot be frozen.
+    # Dynamo marks buffers so.
     marked = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
     return marked and not tensor.is_inference()
 
@@ -65,7 +66,7 @@ class Signature:
         self.dtypes = [getattr(output, "dtype", None) for output in outputs]  # None for a number
         nodes = traced_inputs(module)
         traced: list[Any] = [node.meta.get("example_value") for node in nodes]
-        places = {}
+        places, shared = {}, 0
         for index, example in enumerate(examples):
             if not isinstance(example, torch.Tensor):
                 continue
@@ -74,7 +75,13 @@ class Signature:
                     self.dynamic.setdefault(index, []).append(axis)
                     places[str(extent)] = (index, axis)
             freezes = freezing and is_weight(example) and index not in self.dynamic
-            (self.frozen if freezes else self.inputs).append(index)
+            shared += freezes and not can_watch(example)
+            (self.frozen if freezes and can_watch(example) else self.inputs).append(index)
+        if shared:
+            note(
+                f"{shared} weights are not frozen, since they share memory with NumPy, a file or "
+                "another process; copy.deepcopy the module to freeze them"
+            )
         for index, example in enumerate(examples):
             if isinstance(example, torch.Tensor) or not nodes[index].users:
                 continue

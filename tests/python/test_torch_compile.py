@@ -95,14 +95,36 @@ def test_parameters_that_change(counts, freezing):
         lambda: setattr(model[2], "bias", nn.Parameter(torch.randn(3))),
         lambda: setattr(model[0].bias, "data", torch.randn(8)),
         torch.optim.SGD(model[2].parameters(), lr=1, fused=True).step,
+        # torch keeps no count of these.
+        lambda: model[2].weight.data[1, 2].add_(1),
+        lambda: model[0].weight.detach().numpy().fill(0.5),
+        lambda: model[0].weight.detach().numpy().fill(0.25),
+        lambda: model[2].weight.data_ptr(),
     ]
     model[2].weight.grad = torch.ones_like(model[2].weight)
-    if not freezing:
-        changes.append(lambda: model[2].weight.data.add_(1))  # torch keeps no count of this
     for change in changes:
         change()
         assert_same(model, fast, x)
-    assert counts == {"program_create": 5 if freezing else 1, "instance_run": len(changes)}
+    assert counts == {"program_create": 8 if freezing else 1, "instance_run": len(changes)}
+
+
+def test_freezing_follows_a_batch_norms_statistics(counts):
+    model, x = convolutional().eval(), torch.randn(4, 3, 8, 8)
+    fast = compiled(model, freezing=True)
+    assert_same(model, fast, x)
+    model.train()(x + 3)
+    assert_same(model.eval(), fast, x)
+    assert counts["instance_run"] == 2
+
+
+def test_weights_that_numpy_shares_are_not_frozen(counts):
+    model, x = perceptron(), torch.randn(4, 6)
+    fast, bias = compiled(model, freezing=True), model[2].bias.detach().numpy()
+    with pytest.warns(taper.Note, match="not frozen"):
+        assert_same(model, fast, x)
+    bias += 1
+    assert_same(model, fast, x)
+    assert counts == {"program_create": 1, "instance_run": 2}
 
 
 def test_layouts_are_eagers_in_inference_mode_too(counts):
