@@ -371,7 +371,10 @@ static bool finish_results(Changer *changer) {
     return true;
 }
 
+/* They tell what the module might do at another size, and change nothing that the file computes. */
 static bool finish_shortcuts(Changer *changer) {
+    if (changer->change.meaning != AS_THE_MODULE)
+        return true;
     const bool *live = graph_live_nodes(changer->scratch, changer->from);
     FOR_EACH (shortcut, changer->from->shortcuts) {
         const Track *from = track_of(changer, shortcut->from),
