@@ -25,7 +25,8 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip zlib libjpeg libpng)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip zlib libjpeg libpng libwebpdemux
+                  libwebp libtiff-4>=4.5 libgif stb libutf8proc)
 set(dependencies PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
 
 # The fixed text of generated code, src/codegen/prelude/NAME.h, becomes the string prelude_NAME.

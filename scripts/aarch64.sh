@@ -7,6 +7,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh build aarch64
 
+packages=(libzip-dev zlib1g-dev libjpeg-dev libpng-dev libwebp-dev libtiff-dev libgif-dev libstb-dev
+    libutf8proc-dev libcmocka-dev)
 root=${XDG_CACHE_HOME:-$HOME/.cache}/taper-aarch64
 libraries=$root/usr/lib/aarch64-linux-gnu:$root/lib/aarch64-linux-gnu
 
@@ -20,8 +22,7 @@ fetch_libraries() {
         -o "Dir::Cache=$state" -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
         -o APT::Get::List-Cleanup=0)
     "${apt[@]}" update
-    "${apt[@]}" install -y --download-only --no-install-recommends \
-        libzip-dev zlib1g-dev libjpeg-dev libpng-dev libcmocka-dev
+    "${apt[@]}" install -y --download-only --no-install-recommends "${packages[@]}"
     for package in "$state"/archives/*.deb; do
         case $(basename "$package") in
         libc6* | libc-dev* | libgcc* | linux-libc*) ;; # the cross compiler has its own
@@ -31,10 +32,12 @@ fetch_libraries() {
     find "$state/root" -type l -lname '/*' | while read -r link; do
         ln -sfn "$root$(readlink "$link")" "$link"
     done
+    echo "${packages[*]}" >"$state/root/packages"
+    rm -rf "$root"
     mv "$state/root" "$root"
     rm -rf "$state"
 }
-[ -d "$root" ] || fetch_libraries
+[ "$(cat "$root/packages" 2>/dev/null)" = "${packages[*]}" ] || fetch_libraries
 
 # The emulated taper finds cross tools under the names that native ones would have.
 tools=$PWD/build/aarch64/tools

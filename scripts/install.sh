@@ -29,6 +29,11 @@ for group in "$@"; do
         need zlib1g-dev pkg-config --exists zlib
         need libjpeg-dev pkg-config --exists libjpeg
         need libpng-dev pkg-config --exists libpng
+        need libwebp-dev pkg-config --exists libwebpdemux
+        need libtiff-dev pkg-config --exists libtiff-4
+        need libgif-dev pkg-config --exists libgif
+        need libstb-dev pkg-config --exists stb
+        need libutf8proc-dev pkg-config --exists libutf8proc
         need libdlpack-dev has_header dlpack/dlpack.h
         ;;
     test)

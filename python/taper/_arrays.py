@@ -80,16 +80,25 @@ def as_tensor(array: Any) -> Any:
     return array.detach() if is_tensor(array) else torch.from_numpy(np.array(borrow(array)))
 
 
-def converted(array: Any, dtype: str) -> Any:
+def kind_of(dtype: str) -> str:
+    if "float" in dtype:
+        return "float"
+    return "integer" if "int" in dtype or dtype == "bool" else dtype
+
+
+def converted(value: Any, dtype: str) -> Any:
     """Floats go to another float dtype, and integers to another that holds their values. The rest
     stay as they are, for the library to refuse: it is not known how integers should be scaled."""
+    array = as_array(value)
     given = dtype_name(array)
-    if given == dtype or not any(kind in given and kind in dtype for kind in ("float", "int")):
-        return array
+    if given == dtype or kind_of(given) != kind_of(dtype):
+        return value
     if is_tensor(array) or dtype == "bfloat16":
-        result = as_tensor(array).to(getattr(sys.modules["torch"], dtype))
+        if not is_tensor(array):
+            array = as_tensor(array)
+        result = array.to(getattr(sys.modules["torch"], dtype))
     else:
         result = array.astype(dtype)
-    if "int" in dtype and not np.array_equal(result, array):
+    if kind_of(dtype) == "integer" and not np.array_equal(result, array):
         raise ValueError(f"the data has integers that do not fit in the model's {dtype}")
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from taper import _native
-from taper._arrays import Allocator, borrow, is_tensor, new_arrays, new_tensors
-from taper._errors import note
+from taper._arrays import Allocator, borrow, converted, is_array, is_tensor, new_arrays, new_tensors
+from taper._errors import Error, note
 from taper._sources import (
     QUANTIZING_OPTIONS,
     TRAINING_OPTIONS,
@@ -51,7 +52,14 @@ class Model:
         or a tuple if there are several: torch tensors if an input is one, else NumPy arrays."""
         if named or len(inputs) != len(self._names):
             inputs = self._in_order(inputs, named)
-        outputs = self._run(inputs, new_tensors if any(map(is_tensor, inputs)) else new_arrays)
+        allocate = new_tensors if any(map(is_tensor, inputs)) else new_arrays
+        try:
+            outputs = self._run(inputs, allocate)
+        except Error:  # so that a call with the model's own dtypes spends nothing on comparing them
+            fitted = self._converted(inputs)
+            if all(map(operator.is_, fitted, inputs)):
+                raise
+            outputs = self._run(fitted, allocate)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
@@ -61,6 +69,12 @@ class Model:
             outputs, memory = allocate(shapes, self._dtypes)
             _native.instance_run(self._instance, borrowed, memory)
         return outputs
+
+    def _converted(self, inputs: Sequence[Any]) -> list[Any]:
+        return [
+            converted(value, port.dtype) if is_array(value) else value
+            for value, port in zip(inputs, self.inputs, strict=True)
+        ]
 
     def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(inputs) :]

@@ -24,14 +24,14 @@ void options_help(Text *text, Command command) {
                  command_table[command].about);
         if (command_table[command].takes_inputs)
             text_add(text,
-                     "\nINPUT is a .npy array or a JPEG or PNG picture for each input in order, or "
+                     "\nINPUT is a .npy array or a picture for each input in order, or "
                      "one\n.npz or .safetensors file that holds them by name.\n%s\n",
                      command == COMMAND_run ? "A model with one input takes any number of pictures."
                                             : "With none, inputs are made up.");
         if (WITH_DATA & 1 << command)
             text_add(text,
                      "\nDATA is a .npz or .safetensors file with x (or the inputs by name) and "
-                     "y, or a\nfolder of class folders of JPEG and PNG pictures.\n");
+                     "y, or a\nfolder of class folders of pictures.\n");
         if (command == COMMAND_quantize)
             text_add(text, "\nWithout --epochs or --steps it only calibrates, which needs no "
                            "labels: x alone\nwill do, or a flat folder.\n");

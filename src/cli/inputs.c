@@ -1,8 +1,10 @@
 #include "cli/inputs.h"
 
 #include "cli/pictures.h"
+#include "data/array_file.h"
 #include "data/arrays.h"
 #include "data/format.h"
+#include "data/matching.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 
@@ -31,48 +33,29 @@ static _Noreturn void reject_count(const Loader *loader) {
            plural(graph->inputs.count), wanted.chars, given, given == 1 ? " was" : "s were");
 }
 
-static const NamedTensor *find_tensor(TensorList tensors, const char *name) {
-    for (int i = 0; i < tensors.count; i++)
-        if (string_equal(tensors.items[i].name, name))
-            return &tensors.items[i];
-    return NULL;
-}
-
-/* The names of those that are not marked in `used`, which may be NULL. */
-static const char *list_names(Arena *arena, TensorList tensors, const bool *used) {
-    Text text = text_start(arena);
-    for (int i = 0, listed = 0; i < tensors.count && listed <= NAMES_LISTED; i++) {
-        if (used && used[i])
-            continue;
-        if (listed++ == NAMES_LISTED)
-            text_add(&text, ", ...");
-        else
-            text_add(&text, "%s'%.100s'", text.length ? ", " : "",
-                     string_printable(arena, tensors.items[i].name));
-    }
-    return text.chars;
+static void take_array(Loader *loader, int index, const char *path, const StoredArray *array) {
+    Arena *arena = loader->job->arena;
+    const Port *input = &loader->graph->inputs.items[index];
+    const char *note = match_dtype(arena, input, array);
+    loader->inputs.tensors[index] =
+        note ? array_as(arena, array, dtype_of(input->node)) : array->tensor;
+    loader->paths[index] = path;
+    if (note)
+        job_note(loader->job, "%s: %s", path, note);
 }
 
 static void take_by_name(Loader *loader, const char *path, TensorList tensors) {
     Arena *arena = loader->job->arena;
-    int count = loader->graph->inputs.count;
-    bool *used = NEW_ARRAY(arena, bool, tensors.count);
-    for (int i = 0; i < count; i++) {
-        const char *name = loader->graph->inputs.items[i].name;
-        const NamedTensor *named = find_tensor(tensors, name);
-        if (!named) /* what numpy.savez calls its positional arguments */
-            named = find_tensor(tensors, string_format(arena, "arr_%d", i));
-        if (!named && count == 1 && tensors.count == 1)
-            named = tensors.items;
-        if (!named)
-            reject("it has nothing for the input '%.300s'; it holds %s",
-                   string_printable(arena, name),
-                   tensors.count ? list_names(arena, tensors, NULL) : "no array");
-        loader->inputs.tensors[i] = named->tensor;
-        loader->paths[i] = path;
-        used[named - tensors.items] = true;
+    StoredArrays arrays = {0};
+    FOR_EACH (named, tensors)
+        PUSH(arena, arrays, (StoredArray){.name = named->name, .tensor = named->tensor});
+    bool *used = NEW_ARRAY(arena, bool, arrays.count);
+    for (int i = 0; i < loader->graph->inputs.count; i++) {
+        const StoredArray *array = match_array(arena, loader->graph, i, arrays);
+        take_array(loader, i, path, array);
+        used[array - arrays.items] = true;
     }
-    const char *unused = list_names(arena, tensors, used);
+    const char *unused = list_arrays_named(arena, arrays, used);
     if (unused[0])
         job_note(loader->job, "%s: the model has no input for %s", path, unused);
 }
@@ -92,9 +75,8 @@ static void take_picture(Loader *loader, int index, Picture picture) {
 }
 
 /* Returns whether the file held all the inputs, by name. */
-static bool load_file(Loader *loader, int index) {
+static bool load_file(Loader *loader, int index, const char *path) {
     const Job *job = loader->job;
-    const char *path = job->options.inputs.items[index];
     Arena *file = arena_create(job->arena); /* stays only if tensors point into it */
     Bytes bytes = file_read(file, path);
     FileFormat format = format_of(bytes);
@@ -107,20 +89,20 @@ static bool load_file(Loader *loader, int index) {
         reject("a file that holds inputs by name must be the only one");
     loader->paths[index] = path;
     switch (format) {
-    case FORMAT_NPY: loader->inputs.tensors[index] = npy_parse(file, bytes); break;
+    case FORMAT_NPY:
+        take_array(loader, index, path, &(StoredArray){.tensor = npy_parse(file, bytes)});
+        break;
     case FORMAT_SAFETENSORS: take_by_name(loader, path, safetensors_parse(file, bytes)); break;
     case FORMAT_NPZ:
         take_by_name(loader, path, npz_parse(job->arena, bytes));
         arena_free(file);
         break;
-    case FORMAT_JPEG:
-    case FORMAT_PNG:
-        take_picture(loader, index, picture_decode(file, bytes));
-        arena_free(file);
-        break;
     case FORMAT_UNKNOWN:
-        reject("it is %s",
-               bytes.size ? "not a .npy, .npz, .safetensors, JPEG or PNG file" : "empty");
+        reject("it is %s", bytes.size
+                               ? "not a .npy, .npz or .safetensors file, nor a " PICTURE_FORMATS
+                                 " picture"
+                               : "empty");
+    default: take_picture(loader, index, picture_decode(file, bytes)); arena_free(file);
     }
     blame_pop(&blame);
     return by_name;
@@ -146,14 +128,30 @@ void inputs_load_batch(const Job *job, const Inputs *inputs, int64_t first) {
     load_pictures(job, inputs, first, 0);
 }
 
+static void load_one_each(Loader *loader) {
+    const Job *job = loader->job;
+    const Graph *graph = loader->graph;
+    const char *const *paths = job->options.inputs.items;
+    const int *files = match_files(job->arena, graph, paths);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        load_file(loader, i, paths[files[i]]);
+        if (files[i] != i)
+            job_note(job, "%s is the input '%s', by its name", paths[files[i]],
+                     graph->inputs.items[i].name);
+    }
+}
+
 static void load_files(Loader *loader) {
-    int wanted = loader->graph->inputs.count, given = loader->job->options.inputs.count;
-    if (given && load_file(loader, 0))
+    const Options *options = &loader->job->options;
+    int wanted = loader->graph->inputs.count, given = options->inputs.count;
+    if (given == wanted && wanted > 1) {
+        load_one_each(loader);
+        return;
+    }
+    if (given && load_file(loader, 0, options->inputs.items[0]))
         return;
     if (given != (loader->inputs.picture_count ? loader->inputs.picture_count : wanted))
         reject_count(loader);
-    for (int i = 1; i < wanted; i++)
-        load_file(loader, i);
     load_pictures(loader->job, &loader->inputs, 0, 1);
 }
 

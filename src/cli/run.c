@@ -3,6 +3,7 @@
 #include "cli/classes.h"
 #include "cli/outputs.h"
 #include "data/arrays.h"
+#include "data/format.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 
@@ -84,14 +85,21 @@ static Tensor *compute(const Job *job, const Graph *graph, const Inputs *inputs)
 }
 
 static void save(const Job *job, int count, const Tensor *outputs) {
+    const char *path = job->options.output;
+    bool is_numpys = !name_has_ending(path, "safetensors");
     TensorList tensors = {0};
     for (int i = 0; i < count; i++) {
         const char *name = output_name(job->arena, i);
         PUSH(job->arena, tensors, (NamedTensor){name, outputs[i]});
-        if (outputs[i].dtype == BF16)
+        if (outputs[i].dtype == BF16 && is_numpys)
             job_note(job, "%s is written as float32, since NumPy has no bfloat16", name);
     }
-    npz_write(job->arena, job->options.output, tensors);
+    if (!is_numpys)
+        safetensors_write(job->arena, path, tensors, (PropertyList){0});
+    else if (name_has_ending(path, "npy"))
+        npy_write(job->arena, path, outputs[0]);
+    else
+        npz_write(job->arena, path, tensors);
 }
 
 static Summary summarize(const Tensor *tensor) {
@@ -155,9 +163,14 @@ void command_run(Job *job) {
     refuse_to_overwrite("-o", options->output, options->labels);
     FOR_EACH (input, options->inputs)
         refuse_to_overwrite("-o", options->output, *input);
+    if (options->output)
+        require_room(job->arena, options->output, 0);
 
     Inputs inputs = inputs_load(job, job_load(job, true)->graph);
     const Graph *graph = inputs.graph;
+    if (options->output && name_has_ending(options->output, "npy") && graph->outputs.count != 1)
+        reject("it has %d outputs, and %s can hold one array; write a .npz or .safetensors file",
+               graph->outputs.count, options->output);
     require_exact_filling(job, graph, &inputs);
     Ranking ranking = classes_plan(job, graph, &inputs);
     const Tensor *outputs = compute(job, graph, &inputs);

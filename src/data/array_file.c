@@ -115,6 +115,12 @@ void array_read(Arena *arena, const StoredArray *array, int64_t first, int64_t c
     arena_free(scratch);
 }
 
+Tensor array_as(Arena *arena, const StoredArray *array, DType dtype) {
+    Tensor tensor = tensor_create(arena, dtype, array->tensor.rank, array->tensor.shape);
+    array_read(arena, array, 0, tensor_count(&tensor), dtype, tensor.data);
+    return tensor;
+}
+
 const char *array_describe(Arena *arena, const StoredArray *array) {
     return string_format(arena, "%s%s", array->is_unsigned ? "u" : "",
                          tensor_describe(arena, &array->tensor));

@@ -27,6 +27,8 @@ const StoredArray *array_file_take(ArrayFile *file, const char *name);
  * Any thread may call it, with an arena of its own. */
 void array_read(Arena *arena, const StoredArray *array, int64_t first, int64_t count, DType dtype,
                 void *destination);
+/* All of it, in the same way. */
+Tensor array_as(Arena *arena, const StoredArray *array, DType dtype);
 /* "uint16[60000, 128]" */
 const char *array_describe(Arena *arena, const StoredArray *array);
 

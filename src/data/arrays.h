@@ -20,18 +20,21 @@ typedef struct {
 } Property;
 typedef LIST(Property) PropertyList;
 
-/* These three change `bytes` in place, and their results may point into it. */
+/* These three change `bytes` in place, and their results may point into it. uint16 to uint64
+ * become int64. */
 Tensor npy_parse(Arena *arena, Bytes bytes);
 TensorList safetensors_parse(Arena *arena, Bytes bytes);
 TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metadata);
 /* The result is independent of `bytes`. */
 TensorList npz_parse(Arena *arena, Bytes bytes);
 
-/* What comes before the tensor's data in a .npy file. NumPy has no bfloat16. */
+/* NumPy has no bfloat16, so that becomes float32, which is exact. */
+Tensor npy_storable(Arena *arena, const Tensor *tensor);
+/* What comes before the data of such a tensor in a .npy file. */
 Bytes npy_header(Arena *arena, const Tensor *tensor);
-/* Leaves `path` as it was or complete. bfloat16 is written as float32, which is exact. */
+/* Each leaves `path` as it was or complete. */
+void npy_write(Arena *arena, const char *path, Tensor tensor);
 void npz_write(Arena *arena, const char *path, TensorList tensors);
-/* Leaves `path` as it was or complete. */
 void safetensors_write(Arena *arena, const char *path, TensorList tensors, PropertyList metadata);
 /* The same for what the exported module's state_dict() holds, with the values of `weights`: one for
  * each of model->weights. */

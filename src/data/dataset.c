@@ -2,11 +2,10 @@
 
 #include "base/text.h"
 #include "data/array_file.h"
+#include "data/matching.h"
 #include "graph/signature.h"
 
 #include <inttypes.h>
-
-enum { NAMES_LISTED = 12 };
 
 static bool is_used(const Dataset *dataset, const StoredArray *array) {
     FOR_EACH (column, dataset->columns)
@@ -15,15 +14,11 @@ static bool is_used(const Dataset *dataset, const StoredArray *array) {
     return false;
 }
 
-/* The names of the file's arrays, less those that `dataset` uses if it is not NULL. */
-static const char *list_names(const ArrayFile *file, const Dataset *dataset) {
-    Text text = text_start(file->arena);
-    int listed = 0;
-    FOR_EACH (array, file->arrays)
-        if ((!dataset || !is_used(dataset, array)) && listed++ < NAMES_LISTED)
-            text_add(&text, "%s'%.100s'", text.length ? ", " : "", array->name);
-    text_add(&text, "%s", listed > NAMES_LISTED ? ", ..." : "");
-    return text.chars;
+static const char *list_unused(const ArrayFile *file, const Dataset *dataset) {
+    bool *used = NEW_ARRAY(file->arena, bool, file->arrays.count);
+    for (int i = 0; i < file->arrays.count; i++)
+        used[i] = is_used(dataset, &file->arrays.items[i]);
+    return list_arrays_named(file->arena, file->arrays, used);
 }
 
 static void add_column(Arena *arena, Dataset *dataset, const StoredArray *array) {
@@ -40,32 +35,16 @@ static void add_column(Arena *arena, Dataset *dataset, const StoredArray *array)
     PUSH(arena, dataset->columns, (Column){sample, array});
 }
 
-static void add_input(Dataset *dataset, ArrayFile *file, const Port *input) {
+static void add_input(Dataset *dataset, ArrayFile *file, const Graph *graph, int index) {
     Arena *arena = file->arena;
-    bool alone = dataset->input_count == 1;
-    /* `y` is the labels, even if the model's only input has that name. */
+    const Port *input = &graph->inputs.items[index];
     const StoredArray *array =
-        alone && string_equal(input->name, "y") ? NULL : array_file_take(file, input->name);
-    if (!array && alone)
-        array = array_file_take(file, "x");
-    if (!array)
-        reject("it has no array for the input '%.300s'%s; it holds %s", input->name,
-               alone && !string_equal(input->name, "x") ? ", by that name or as 'x'" : "",
-               file->arrays.count ? list_names(file, NULL) : "none");
+        array_file_take(file, match_array(arena, graph, index, file->arrays)->name);
     add_column(arena, dataset, array);
-
-    DType dtype = dtype_of(input->node);
-    const char *described = array_describe(arena, array);
-    /* Pixels, say, would need the scaling that only the user knows. */
-    if (is_float(dtype) != is_float(array->tensor.dtype))
-        reject("'%.300s' is %s, and the input '%.300s' is %s; convert it%s", array->name, described,
-               input->name, type_describe(arena, &input->node->type),
-               is_float(dtype) ? ", and scale it as the model expects" : "");
-    if (dtype != array->tensor.dtype || array->is_unsigned)
-        PUSH(arena, dataset->notes,
-             string_format(arena, "'%s' is %s, and is read as %s", array->name, described,
-                           dtype_info[dtype].name));
-    dataset->columns.items[dataset->columns.count - 1].sample.dtype = dtype;
+    const char *note = match_dtype(arena, input, array);
+    if (note)
+        PUSH(arena, dataset->notes, note);
+    dataset->columns.items[index].sample.dtype = dtype_of(input->node);
 }
 
 static bool has_input(const Graph *graph, const char *name) {
@@ -83,18 +62,20 @@ Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
     ArrayFile *file = array_file_open(arena, path);
     Dataset *dataset = NEW(arena, Dataset);
     *dataset = (Dataset){.path = string_copy(arena, path), .input_count = graph->inputs.count};
-    FOR_EACH (input, graph->inputs)
-        add_input(dataset, file, input);
+    for (int i = 0; i < graph->inputs.count; i++)
+        add_input(dataset, file, graph, i);
     /* A model of the form forward(x, y) needs another name for its labels. */
     const char *name = graph->inputs.count > 1 && has_input(graph, "y") ? "target" : "y";
     const StoredArray *labels = array_file_take(file, name);
-    if (labels)
+    if (!labels) /* as numpy.savez(path, x, y) names them */
+        labels = array_file_take(file, string_format(arena, "arr_%d", graph->inputs.count));
+    if (labels && !is_used(dataset, labels))
         add_column(arena, dataset, labels);
     else
         dataset->unlabelled =
             string_format(arena, "it has no labels, which are the array '%s'; it holds %s", name,
-                          list_names(file, NULL));
-    const char *unused = list_names(file, dataset);
+                          list_arrays_named(arena, file->arrays, NULL));
+    const char *unused = list_unused(file, dataset);
     if (unused[0])
         PUSH(arena, dataset->notes, string_format(arena, "the model has no input for %s", unused));
     blame_pop(&blame);

@@ -16,7 +16,9 @@ static const struct {
     [8] = {true, true, false},
 };
 
-static uint64_t read_orientation(Bytes exif) {
+uint64_t exif_orientation(Bytes exif) {
+    if (exif.size >= sizeof EXIF_NAME && memcmp(exif.data, EXIF_NAME, sizeof EXIF_NAME) == 0)
+        exif = (Bytes){exif.data + sizeof EXIF_NAME, exif.size - sizeof EXIF_NAME};
     if (exif.size < HEADER_BYTES)
         return UPRIGHT;
     bool big_endian = exif.data[0] == 'M';
@@ -33,8 +35,7 @@ static uint64_t read_orientation(Bytes exif) {
     return UPRIGHT;
 }
 
-Picture exif_turn_upright(Arena *arena, Picture picture, Bytes exif) {
-    uint64_t orientation = read_orientation(exif);
+Picture exif_turn_upright(Arena *arena, Picture picture, uint64_t orientation) {
     if (orientation <= UPRIGHT || orientation >= COUNT_OF(turns))
         return picture;
     bool transposed = turns[orientation].transposed;

@@ -20,8 +20,9 @@ typedef struct {
     const char *first_other;
 } Folder;
 
-/* Takes the files whose names end in .jpg, .jpeg or .png, and opens none. Only with `takes_loose`
- * are those outside any class folder among them. */
+/* Takes the files that are named as pictures, and opens none of those. Only with `takes_loose` are
+ * those outside any class folder among them. Rejects a picture that it would leave out of a class,
+ * and folders that are splits, such as train and val. */
 Folder *folder_list(Arena *arena, const char *path, bool takes_loose);
 
 /* Gives each class folder the index of its name among the model's `count` classes. With no `names`,

@@ -32,15 +32,12 @@ static void release_decoder(void *decoder) {
     jpeg_destroy_decompress(&((Decoder *)decoder)->jpeg);
 }
 
-static void find_exif(Arena *arena, jpeg_saved_marker_ptr marker, Bytes *exif) {
-    static const char opening[] = "Exif\0";
-    for (; marker && !exif->data; marker = marker->next) {
-        if (marker->data_length < sizeof opening ||
-            memcmp(marker->data, opening, sizeof opening) != 0)
-            continue;
-        exif->size = marker->data_length - sizeof opening;
-        exif->data = arena_copy(arena, marker->data + sizeof opening, exif->size, 1);
-    }
+static uint64_t find_orientation(jpeg_saved_marker_ptr marker) {
+    for (; marker; marker = marker->next)
+        if (marker->data_length >= sizeof EXIF_NAME &&
+            memcmp(marker->data, EXIF_NAME, sizeof EXIF_NAME) == 0)
+            return exif_orientation((Bytes){(char *)marker->data, marker->data_length});
+    return 0;
 }
 
 /* Adobe, whom everyone follows, stores each ink inverted. */
@@ -50,7 +47,7 @@ static void inks_to_rgb(const uint8_t *inks, uint8_t *rgb, int64_t width) {
             rgb[3 * x + c] = (uint8_t)((inks[4 * x + c] * inks[4 * x + 3] + 127) / 255);
 }
 
-Picture decode_jpeg(Arena *arena, Bytes bytes, Bytes *exif) {
+Decoded decode_jpeg(Arena *arena, Bytes bytes) {
     Arena *scratch = arena_create(arena);
     Decoder *decoder = NEW(scratch, Decoder);
     j_decompress_ptr jpeg = &decoder->jpeg;
@@ -62,7 +59,7 @@ Picture decode_jpeg(Arena *arena, Bytes bytes, Bytes *exif) {
     jpeg_mem_src(jpeg, (const unsigned char *)bytes.data, bytes.size);
     jpeg_save_markers(jpeg, JPEG_APP0 + 1, 0xffff);
     jpeg_read_header(jpeg, TRUE);
-    find_exif(arena, jpeg->marker_list, exif);
+    uint64_t orientation = find_orientation(jpeg->marker_list);
 
     bool grey = jpeg->num_components == 1, inked = jpeg->num_components == 4;
     jpeg->out_color_space = grey ? JCS_GRAYSCALE : inked ? JCS_CMYK : JCS_RGB;
@@ -77,5 +74,5 @@ Picture decode_jpeg(Arena *arena, Bytes bytes, Bytes *exif) {
     }
     jpeg_finish_decompress(jpeg);
     arena_free(scratch);
-    return picture;
+    return (Decoded){picture, orientation, false};
 }

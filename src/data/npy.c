@@ -3,8 +3,8 @@
 
 #include "base/integer.h"
 #include "base/text.h"
+#include "data/array_file.h"
 #include "data/format.h"
-#include "data/stored.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -58,7 +58,7 @@ static const char *parse_string(Header *header) {
 }
 
 static _Noreturn void reject_dtype(const char *spelled) {
-    unsupported("its NumPy dtype '%s' is none of bool, uint8, int8 to int64 and float16 to float64",
+    unsupported("its NumPy dtype '%s' is none of bool, the integers and float16 to float64",
                 spelled);
 }
 
@@ -169,11 +169,8 @@ void npy_attach(Arena *arena, StoredArray *array, Bytes whole) {
 
 Tensor npy_parse(Arena *arena, Bytes bytes) {
     StoredArray array = npy_describe(arena, bytes);
-    if (array.is_unsigned)
-        reject_dtype(string_format(arena, "%cu%d", array.big_endian ? '>' : '<',
-                                   dtype_info[array.tensor.dtype].bytes));
     npy_attach(arena, &array, bytes);
-    return array.tensor;
+    return array.is_unsigned ? array_as(arena, &array, I64) : array.tensor;
 }
 
 Bytes npy_header(Arena *arena, const Tensor *tensor) {
@@ -191,4 +188,20 @@ Bytes npy_header(Arena *arena, const Tensor *tensor) {
     uint16_t length = (uint16_t)(text.length - OPENING_BYTES);
     memcpy(text.chars + OPENING_BYTES - sizeof length, &length, sizeof length);
     return (Bytes){text.chars, text.length};
+}
+
+Tensor npy_storable(Arena *arena, const Tensor *tensor) {
+    return tensor->dtype == BF16 ? array_as(arena, &(StoredArray){.tensor = *tensor}, F32)
+                                 : *tensor;
+}
+
+static void add_array(Arena *arena, Draft *draft, void *context) {
+    Tensor tensor = npy_storable(arena, context);
+    Bytes header = npy_header(arena, &tensor);
+    draft_add(draft, header.data, header.size);
+    draft_add(draft, tensor.data, (size_t)tensor_bytes(&tensor));
+}
+
+void npy_write(Arena *arena, const char *path, Tensor tensor) {
+    file_write_with(arena, path, add_array, &tensor);
 }

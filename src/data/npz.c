@@ -190,16 +190,8 @@ void npz_locate(ArrayFile *file, int index) {
     file->arrays.items[index] = array;
 }
 
-static Tensor widen_bfloat16(Arena *arena, const Tensor *narrow) {
-    Tensor wide = tensor_create(arena, F32, narrow->rank, narrow->shape);
-    for (int64_t i = 0, count = tensor_count(narrow); i < count; i++)
-        tensor_set(&wide, i, tensor_get(narrow, i));
-    return wide;
-}
-
 static bool add_entry(Arena *arena, zip_t *zip, const NamedTensor *named) {
-    Tensor tensor =
-        named->tensor.dtype == BF16 ? widen_bfloat16(arena, &named->tensor) : named->tensor;
+    Tensor tensor = npy_storable(arena, &named->tensor);
     Bytes header = npy_header(arena, &tensor);
     const char *name = string_format(arena, "%s.npy", named->name);
     zip_buffer_fragment_t parts[] = {{(zip_uint8_t *)header.data, header.size},

@@ -8,20 +8,48 @@
 
 enum { MAX_PIXELS = 1 << 28 }; /* above any camera's; a few damaged bytes can claim far more */
 
-Picture picture_create(Arena *arena, int64_t width, int64_t height, int channels) {
+/* Of 16-bit samples that use at most 12 bits, 8 would keep no more levels than this. */
+enum { FEW_LEVELS = 16 };
+
+void picture_check_size(int64_t width, int64_t height) {
     if (width < 1 || height < 1 || checked_mul(width, height) > MAX_PIXELS)
         reject("a picture of %" PRId64 "x%" PRId64 " is outside the limits of 1 to %d pixels",
                width, height, MAX_PIXELS);
+}
+
+Picture picture_create(Arena *arena, int64_t width, int64_t height, int channels) {
+    picture_check_size(width, height);
     return (Picture){width, height, channels, NEW_ARRAY(arena, uint8_t, width * height * channels)};
 }
 
+void picture_fill(Picture picture, const uint8_t *pixels, int stride) {
+    uint8_t *to = picture.pixels;
+    for (int64_t i = 0; i < picture.width * picture.height; i++, pixels += stride)
+        for (int c = 0; c < picture.channels; c++)
+            *to++ = pixels[c];
+}
+
+/* Sensors store their counts so. Scaled, they are all but black, and Pillow would clip them. */
+static void require_full_range(Picture grey) {
+    for (int64_t i = 0; i < grey.width * grey.height; i++)
+        if (grey.pixels[i] >= FEW_LEVELS)
+            return;
+    reject("it is a 16-bit grey picture that uses at most 12 bits, and nothing says which value is "
+           "white; scale it to 8 bits, or give it as an array");
+}
+
 Picture picture_decode(Arena *arena, Bytes bytes) {
+    static Decoded (*const decoders[])(Arena *, Bytes) = {
+        [FORMAT_JPEG] = decode_jpeg,    [FORMAT_PNG] = decode_png, [FORMAT_WEBP] = decode_webp,
+        [FORMAT_TIFF] = decode_tiff,    [FORMAT_GIF] = decode_gif, [FORMAT_BMP] = decode_bmp,
+        [FORMAT_NETPBM] = decode_netpbm};
     FileFormat format = format_of(bytes);
-    if (format != FORMAT_JPEG && format != FORMAT_PNG)
-        reject("it is not a JPEG or PNG picture");
-    Bytes exif = {0};
-    Picture stored = (format == FORMAT_JPEG ? decode_jpeg : decode_png)(arena, bytes, &exif);
-    return exif_turn_upright(arena, stored, exif);
+    if (!format_is_picture(format))
+        reject("it is not a " PICTURE_FORMATS " picture");
+    Decoded decoded = decoders[format](arena, bytes);
+    if (decoded.is_deep && decoded.picture.channels == 1)
+        require_full_range(decoded.picture);
+    return exif_turn_upright(arena, decoded.picture, decoded.orientation);
 }
 
 /* ITU-R 601 luma in 16-bit fixed point, which is how Pillow rounds it. */

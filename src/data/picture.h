@@ -1,4 +1,4 @@
-/* JPEG and PNG pictures, and the way from one to a model's input. */
+/* Pictures, and the way from one to a model's input. */
 #ifndef TAPER_DATA_PICTURE_H
 #define TAPER_DATA_PICTURE_H
 
@@ -25,7 +25,7 @@ typedef struct {
 /* Black. Rejects a size that no real picture has. */
 Picture picture_create(Arena *arena, int64_t width, int64_t height, int channels);
 
-/* Upright, as its EXIF data says. Alpha is dropped, and 16-bit samples keep their high byte. */
+/* The first frame, upright as its EXIF data says. Alpha is dropped, and 16 bits are scaled to 8. */
 Picture picture_decode(Arena *arena, Bytes bytes);
 
 /* Scales until the picture just covers the size divided by `crop` (unless that is 0), and cuts the

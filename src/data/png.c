@@ -35,7 +35,7 @@ static void release_decoder(void *resource) {
     png_destroy_read_struct(&decoder->png, &decoder->info, NULL);
 }
 
-Picture decode_png(Arena *arena, Bytes bytes, Bytes *exif) {
+Decoded decode_png(Arena *arena, Bytes bytes) {
     Arena *scratch = arena_create(arena);
     Decoder *decoder = NEW(scratch, Decoder);
     arena_defer(scratch, release_decoder, decoder);
@@ -52,6 +52,7 @@ Picture decode_png(Arena *arena, Bytes bytes, Bytes *exif) {
     bool coloured = png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR;
     Picture picture = picture_create(arena, png_get_image_width(png, info),
                                      png_get_image_height(png, info), coloured ? 3 : 1);
+    Decoded decoded = {picture, .is_deep = png_get_bit_depth(png, info) > 8};
     png_set_expand(png);
     png_set_strip_16(png);
     png_set_strip_alpha(png);
@@ -67,7 +68,7 @@ Picture decode_png(Arena *arena, Bytes bytes, Bytes *exif) {
     png_uint_32 exif_bytes;
     png_bytep exif_data;
     if (png_get_eXIf_1(png, info, &exif_bytes, &exif_data))
-        *exif = (Bytes){arena_copy(arena, exif_data, exif_bytes, 1), exif_bytes};
+        decoded.orientation = exif_orientation((Bytes){(char *)exif_data, exif_bytes});
     arena_free(scratch);
-    return picture;
+    return decoded;
 }

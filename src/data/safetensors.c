@@ -156,14 +156,11 @@ TensorList safetensors_parse_all(Arena *arena, Bytes bytes, PropertyList *metada
     TensorList tensors = {0};
     FOR_EACH (array, arrays) {
         Tensor *tensor = &array->tensor;
-        Blame blame;
-        blame_push(&blame, "tensor", array->name);
-        if (array->is_unsigned)
-            unsupported("its dtype 'U%s' is not supported", type_names[tensor->dtype] + 1);
-        blame_pop(&blame);
         stored_attach(arena, tensor,
                       (Bytes){bytes.data + array->offset, (size_t)tensor_bytes(tensor)}, false);
-        PUSH(arena, tensors, (NamedTensor){array->name, *tensor});
+        PUSH(
+            arena, tensors,
+            (NamedTensor){array->name, array->is_unsigned ? array_as(arena, array, I64) : *tensor});
     }
     return tensors;
 }

@@ -5,6 +5,7 @@
  * shows is a number that Python computed from the size, as in x * x.shape[0]. So users must ask. */
 #include "passes/passes.h"
 
+#include "graph/channels.h"
 #include "graph/rewrite.h"
 #include "passes/relax_size.h"
 
@@ -69,6 +70,10 @@ static SizeChange plan_change(const Graph *graph, const Tensor *inputs, Mismatch
 
 static _Noreturn void reject_size(Arena *arena, const Port *input, const Tensor *given, int axis,
                                   const char *cause) {
+    const char *advice = channels_advice(arena, &input->node->type, given);
+    if (advice)
+        reject("input '%.300s' must be %s, but is %s; %s", input->name,
+               type_describe(arena, &input->node->type), tensor_describe(arena, given), advice);
     reject("input '%.300s' must be %s, but is %s: %s. If the module takes other sizes, export it "
            "again with this one, or with {%d: torch.export.Dim.DYNAMIC} for this input in "
            "dynamic_shapes and an example of size 2 or more",

@@ -160,7 +160,7 @@ TEST(the_first_unreadable_picture_fails_its_own_batch) {
     Loader *loader =
         loader_start(arena, &(Sampling){dataset, 4, .per_epoch = dataset->count}, 0, 3, 4);
     loader_next(loader);
-    assert_fails(take_batch, loader, ERROR_INVALID, "b/5.png: it is not a JPEG or PNG picture");
+    assert_fails(take_batch, loader, ERROR_INVALID, "b/5.png: it is not a JPEG, PNG");
 }
 
 TEST(a_crop_is_a_window_of_the_layouts_shape_and_half_are_mirrored) {

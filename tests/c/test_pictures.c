@@ -1,4 +1,4 @@
-/* tests/python/test_cli_pictures.py compares whole pictures with Pillow's. */
+/* tests/python/test_picture_files.py compares whole pictures with Pillow's. */
 #include "support/support.h"
 
 #include "data/decoders.h"
@@ -100,14 +100,16 @@ TEST(exif_turns_every_way) {
     char exif[] = "MM\0*\0\0\0\x08\0\1\x01\x12\0\3\0\0\0\1\0?\0\0";
     for (int orientation = 0; orientation < COUNT_OF(upright); orientation++) {
         exif[19] = (char)orientation;
-        Picture turned = exif_turn_upright(arena, stored, (Bytes){exif, sizeof exif - 1});
+        Picture turned =
+            exif_turn_upright(arena, stored, exif_orientation((Bytes){exif, sizeof exif - 1}));
         assert_int_equal(turned.width, orientation >= 5 && orientation <= 8 ? 2 : 3);
         assert_memory_equal(turned.pixels, upright[orientation], 6);
     }
     exif[19] = 3;
     for (size_t size = 0; size < sizeof exif - 1; size++) {
         Bytes cut = {arena_copy(arena, exif, size, 1), size};
-        assert_ptr_equal(exif_turn_upright(arena, stored, cut).pixels, stored.pixels);
+        assert_ptr_equal(exif_turn_upright(arena, stored, exif_orientation(cut)).pixels,
+                         stored.pixels);
     }
 }
 

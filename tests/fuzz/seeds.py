@@ -121,6 +121,12 @@ def write_pictures(folder):
         )
     for mode in ("RGBA", "P", "1"):
         picture.convert(mode).save(folder / f"picture/{mode}.png", exif=exif)
+    for mode in ("RGBA", "P", "L", "1"):
+        for ending in ("webp", "gif", "bmp"):
+            picture.convert(mode).save(folder / f"picture/{mode}.{ending}")
+        picture.convert(mode).save(folder / f"picture/{mode}.tif", compression="tiff_lzw")
+    for mode in ("RGB", "L", "1"):
+        picture.convert(mode).save(folder / f"picture/{mode}.pnm")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def test_random_damage_gives_an_error_or_the_same_answer(model, tmp_path, x):
 @pytest.mark.parametrize(
     ("array", "words"),
     [
-        (np.zeros((2, 4)), ["input 'input' must be float32[2, 4], but is float64[2, 4]"]),
+        (np.zeros((2, 4), int), ["it is int64[2, 4], and the input 'input' is float32[2, 4]"]),
         (np.zeros(4, np.float32), ["must be float32[2, 4], but is float32[4]"]),
         (np.zeros((2, 5), np.float32), ["but is float32[2, 5]", "layer '0' pins dimension 1"]),
         (np.zeros((0, 4), np.float32), ["but is float32[0, 4]"]),

@@ -43,12 +43,6 @@ def test_compressed_arrays(identity, tmp_path):
     np.testing.assert_array_equal(output_of(identity, tmp_path / "x.npz"), values())
 
 
-def test_float64_is_named_with_the_way_to_mend_it(identity, tmp_path):
-    np.save(tmp_path / "x.npy", values().astype(np.float64))
-    message = taper("run", identity, tmp_path / "x.npy", status=1).stderr
-    assert "x.npy" in message and "float64" in message and "float32" in message
-
-
 def picture():
     rows, columns = np.mgrid[:12, :12]
     return Image.fromarray(np.dstack([rows * 20, columns * 20, rows * columns]).astype(np.uint8))
@@ -82,8 +76,7 @@ def turned(way):
 def test_pictures_are_read_as_pillow_shows_them(identity, tmp_path, name, mode, options):
     picture().convert(mode).save(tmp_path / name, **options)
     expected = ImageOps.exif_transpose(Image.open(tmp_path / name)).convert("RGB")
-    slack = 1 if mode == "CMYK" else 0
-    np.testing.assert_allclose(pixels_of(identity, tmp_path / name), expected, atol=slack)
+    np.testing.assert_array_equal(pixels_of(identity, tmp_path / name), expected)
 
 
 def test_a_16_bit_picture_is_scaled_and_not_clipped(identity, tmp_path):

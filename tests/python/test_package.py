@@ -125,7 +125,7 @@ def test_bfloat16_needs_torch():
 @pytest.mark.parametrize(
     ("inputs", "kind", "message"),
     [
-        ((np.zeros((2, 6)),), taper.Error, "perceptron.pt2: input 'input'.*float32"),
+        ((np.zeros((2, 6), int),), taper.Error, "perceptron.pt2: input 'input'.*float32"),
         ((np.zeros((2, 7), np.float32),), taper.Error, "input 'input'.*7"),
         ((np.zeros((2, 6), np.complex64),), TypeError, "real numbers"),
         ((np.zeros((2, 6), object),), TypeError, "real numbers"),

@@ -201,7 +201,7 @@ def test_failures_leave_no_file(files, tmp_path):
     for model, data, flags, words in (
         (files.model, save_arrays(tmp_path / "nan.npz", x=x), (), ("sample 69", "NaN")),
         (files.model, save_arrays(tmp_path / "empty.npz", x=x[:0]), (), ("no samples",)),
-        (files.model, tmp_path / "pictures", (), ("no JPEG or PNG pictures",)),
+        (files.model, tmp_path / "pictures", (), ("no pictures",)),
         (bare, files.unlabelled, (), ("bare.pt2", "nothing to quantize")),
         (files.model, files.unlabelled, ("--steps", 1), ("no labels",)),
         (files.model, files.data, ("--skip", "absent"), ("'absent'",)),

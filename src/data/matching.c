@@ -1,0 +1,86 @@
+#include "data/matching.h"
+
+#include "base/text.h"
+#include "data/array_file.h"
+
+#include <string.h>
+#include <strings.h>
+
+enum { NAMES_LISTED = 12 };
+
+const char *list_arrays_named(Arena *arena, StoredArrays arrays, const bool *skipped) {
+    Text text = text_start(arena);
+    int listed = 0;
+    for (int i = 0; i < arrays.count; i++)
+        if (!(skipped && skipped[i]) && listed++ < NAMES_LISTED)
+            text_add(&text, "%s'%.100s'", text.length ? ", " : "", arrays.items[i].name);
+    text_add(&text, "%s", listed > NAMES_LISTED ? ", ..." : "");
+    return text.chars;
+}
+
+const StoredArray *match_array(Arena *arena, const Graph *graph, int input, StoredArrays arrays) {
+    const char *name = graph->inputs.items[input].name;
+    bool alone = graph->inputs.count == 1;
+    /* Beside other arrays `y` is the labels, even if the model's only input has that name. */
+    const char *choices[] = {alone && string_equal(name, "y") ? NULL : name, alone ? "x" : NULL,
+                             string_format(arena, "arr_%d", input),
+                             alone && arrays.count == 1 ? arrays.items[0].name : NULL};
+    for (int i = 0; i < COUNT_OF(choices); i++)
+        FOR_EACH (array, arrays)
+            if (choices[i] && string_equal(array->name, choices[i]))
+                return array;
+    reject("it has no array for the input '%.300s'%s; it holds %s", name,
+           alone && !string_equal(name, "x") ? ", by that name or as 'x'" : "",
+           arrays.count ? list_arrays_named(arena, arrays, NULL) : "none");
+}
+
+const char *match_dtype(Arena *arena, const Port *input, const StoredArray *array) {
+    DType dtype = dtype_of(input->node);
+    const char *described = array_describe(arena, array);
+    const char *subject = array->name ? string_format(arena, "'%.300s'", array->name) : "it";
+    /* Pixels, say, would need the scaling that only the user knows. */
+    if (is_float(dtype) != is_float(array->tensor.dtype))
+        reject("%s is %s, and the input '%.300s' is %s; convert it%s", subject, described,
+               input->name, type_describe(arena, &input->node->type),
+               is_float(dtype) ? ", and scale it as the model expects" : "");
+    if (dtype == array->tensor.dtype && !array->is_unsigned)
+        return NULL;
+    return string_format(arena, "%s is %s, and is read as %s", subject, described,
+                         dtype_info[dtype].name);
+}
+
+/* The input that the file is named after, or -1. Case counts only between inputs. */
+static int input_named_by(const Graph *graph, const char *path) {
+    const char *slash = strrchr(path, '/'), *stem = slash ? slash + 1 : path;
+    const char *dot = strrchr(stem, '.');
+    size_t length = dot ? (size_t)(dot - stem) : strlen(stem);
+    int found = -1;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const char *name = graph->inputs.items[i].name;
+        if (strlen(name) != length || strncasecmp(name, stem, length) != 0)
+            continue;
+        found = i;
+        if (strncmp(name, stem, length) == 0)
+            break;
+    }
+    return found;
+}
+
+const int *match_files(Arena *arena, const Graph *graph, const char *const *paths) {
+    int count = graph->inputs.count, claimed = 0;
+    int *named = NEW_ARRAY(arena, int, count), *claims = NEW_ARRAY(arena, int, count);
+    for (int i = 0; i < count; i++)
+        if ((named[i] = input_named_by(graph, paths[i])) >= 0)
+            claimed += !claims[named[i]]++;
+    int *files = NEW_ARRAY(arena, int, count);
+    for (int i = 0; i < count; i++) {
+        int input = claimed == count ? named[i] : i;
+        /* A name that several files have, as left/x.npy and right/x.npy do, tells nothing. */
+        if (named[i] >= 0 && named[i] != input && claims[named[i]] == 1)
+            reject("%s is named after the input '%.300s', but is given in the place of '%.300s'; "
+                   "reorder the files, or name each after its input",
+                   paths[i], graph->inputs.items[named[i]].name, graph->inputs.items[i].name);
+        files[input] = i;
+    }
+    return files;
+}

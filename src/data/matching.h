@@ -1,0 +1,22 @@
+/* Which array or file is which input of a model, and in what dtype. Every command goes by these. */
+#ifndef TAPER_DATA_MATCHING_H
+#define TAPER_DATA_MATCHING_H
+
+#include "data/stored.h"
+#include "graph/graph.h"
+
+/* An input's array, among a file's: the one of its name, `x` for the only input, the one that
+ * numpy.savez names after that position, or the only one. Rejects a file with none. */
+const StoredArray *match_array(Arena *arena, const Graph *graph, int input, StoredArrays arrays);
+/* "'a', 'b', ...", without those that are marked in `skipped`, which may be NULL. */
+const char *list_arrays_named(Arena *arena, StoredArrays arrays, const bool *skipped);
+
+/* Floats convert to any float, and integers to any integer; the rest is rejected. Returns a note
+ * that tells of the conversion, or NULL if none is needed. */
+const char *match_dtype(Arena *arena, const Port *input, const StoredArray *array);
+
+/* For each input, the index of its file: one for each. Files that are all named after inputs go by
+ * name, and others in order. Rejects an order that a name contradicts. */
+const int *match_files(Arena *arena, const Graph *graph, const char *const *paths);
+
+#endif
