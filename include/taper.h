@@ -211,6 +211,8 @@ TAPER_API int64_t taper_trainer_step_count(const taper_trainer *trainer);
 /* Writes the model in eval mode for torch.export.load; or, if the path ends in ".safetensors", its
  * weights for load_state_dict. The file is either as it was or complete. */
 TAPER_API taper_status taper_trainer_save(taper_trainer *trainer, const char *path);
+/* Saving refuses a path that names another format, such as "weights.pth". This tells beforehand. */
+TAPER_API taper_status taper_check_save_path(const char *path);
 /* Writes all of the trainer's state, in the same manner. A trainer of the same model and options
  * that resumes it continues to the same bits; any other is refused. */
 TAPER_API taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path);

@@ -117,6 +117,12 @@ NOTES(quantizer)
 SAVE(trainer)
 SAVE(quantizer)
 
+FUNCTION(check_save_path) {
+    const char *path;
+    return PyArg_ParseTuple(arguments, "y", &path) ? none_or_failure(taper_check_save_path(path))
+                                                   : NULL;
+}
+
 FUNCTION(model_load) {
     const char *path;
     taper_model *model;
@@ -287,29 +293,14 @@ FUNCTION(quantizer_calibrate) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),
-    METHOD(model_inputs),
-    METHOD(model_outputs),
-    METHOD(model_carries_state),
-    METHOD(options_create),
-    METHOD(options_set),
-    METHOD(program_create),
-    METHOD(program_notes),
-    METHOD(instance_create),
-    METHOD(instance_bind),
-    METHOD(instance_run),
-    METHOD(instance_reset),
-    METHOD(trainer_create),
-    METHOD(trainer_step),
-    METHOD(trainer_prepare),
-    METHOD(trainer_save),
-    METHOD(trainer_notes),
-    METHOD(quantizer_create),
-    METHOD(quantizer_calibrate),
-    METHOD(quantizer_train),
-    METHOD(quantizer_save),
-    METHOD(quantizer_notes),
-    {0},
+    METHOD(model_load),          METHOD(model_inputs),        METHOD(model_outputs),
+    METHOD(model_carries_state), METHOD(options_create),      METHOD(options_set),
+    METHOD(program_create),      METHOD(program_notes),       METHOD(instance_create),
+    METHOD(instance_bind),       METHOD(instance_run),        METHOD(instance_reset),
+    METHOD(trainer_create),      METHOD(trainer_step),        METHOD(trainer_prepare),
+    METHOD(trainer_save),        METHOD(check_save_path),     METHOD(trainer_notes),
+    METHOD(quantizer_create),    METHOD(quantizer_calibrate), METHOD(quantizer_train),
+    METHOD(quantizer_save),      METHOD(quantizer_notes),     {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

@@ -35,6 +35,7 @@ def check_request(output: Path, options: dict[str, object]) -> dict[str, object]
     folder = os.path.dirname(os.path.abspath(output))
     if os.path.isdir(output) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise Error(f"{os.fspath(output)}: no file can be written there")
+    _native.check_save_path(os.fsencode(output))
     if "accumulate" in options:
         raise TypeError("each batch is a step of its own, so there is no option 'accumulate'")
     make_options(options)

@@ -1,4 +1,5 @@
 #include "api/api.h"
+#include "data/output_name.h"
 #include "pt2/write.h"
 #include "train/checkpoint.h"
 #include "train/label_kinds.h"
@@ -174,6 +175,7 @@ static taper_trainer *checked(const Transfer *given) {
 static void save(void *argument) {
     Transfer *given = argument;
     const taper_trainer *trainer = checked(given);
+    output_check_name(given->path, OUTPUT_MODEL);
     trainer_require_finite(trainer->trainer);
     Arena *scratch = api_scratch(&given->call);
     if (trainer->quantizer && !names_weights_file(given->path))
@@ -181,6 +183,16 @@ static void save(void *argument) {
     else
         trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts,
                      given->path);
+}
+
+static void check_save_path(void *argument) {
+    const Transfer *given = argument;
+    REQUIRE(given->path, "path");
+    output_check_name(given->path, OUTPUT_MODEL);
+}
+
+taper_status taper_check_save_path(const char *path) {
+    return api_call(&(Transfer){.path = path}.call, check_save_path);
 }
 
 taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {
@@ -201,7 +213,7 @@ static void write_checkpoint(void *argument) {
     FOR_EACH (setting, settings)
         PUSH(scratch, all, *setting);
     add_integer(scratch, &all, "steps_done", given->trainer->steps);
-    checkpoint_write(scratch, given->path, given->trainer->trainer, all);
+    checkpoint_write(scratch, given->path, given->trainer->trainer, all, NULL);
 }
 
 taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path) {

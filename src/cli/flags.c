@@ -11,7 +11,7 @@ const char *const stage_words[] = {"", "graph", "kernels", "source", "binary"};
 #define AT(member) offsetof(Options, member)
 const Flag flag_table[] = {
     {"--output", 'o', RUN, VALUE_TEXT, AT(output), "OUT.npz",
-     "write the outputs as out0, out1, ..."},
+     "or .safetensors, as out0, out1, ...; or .npy"},
     {"--top", 0, RUN, VALUE_COUNT, AT(top), "K", "list the K likeliest classes (5 for a picture)"},
     {"--labels", 0, RUN, VALUE_TEXT, AT(labels), "FILE", "the classes' names, one a line"},
     {"--runs", 0, BENCH, VALUE_COUNT, AT(runs), "N", "time N runs"},
@@ -131,6 +131,8 @@ const Flag flag_table[] = {
     {"--checkpoint-every", 0, TRAINERS, VALUE_COUNT, AT(training.checkpoint_steps), "N",
      "write it every N steps (every 5 minutes)"},
     {"--resume", 0, TRAINERS, VALUE_NONE, AT(training.resume), "", "continue from the checkpoint"},
+    {"--restart", 0, TRAINERS, VALUE_NONE, AT(training.restart), "",
+     "start afresh, though the checkpoint's run is unfinished"},
     {"--profile", 0, TRAINERS, VALUE_NONE, AT(profile), "", "also time each kernel launch"},
     {"--preprocess", 0, WITH_INPUTS | WITH_DATA, VALUE_CHOICE, AT(preprocessing.recipe), "imagenet",
      "torchvision's crop, mean and std for pictures"},

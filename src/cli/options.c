@@ -1,6 +1,7 @@
 #include "cli/flags.h"
 
 #include "base/integer.h"
+#include "data/output_name.h"
 #include "standalone/standalone.h"
 #include "train/settings.h"
 
@@ -195,8 +196,6 @@ static void check_quantizing(const Options *options) {
                trains ? " to train" : ", unless --weights-only is given");
     if (!options->output)
         reject("-o is needed: the .pt2 file to write");
-    if (names_weights_file(options->output))
-        reject("a quantized model is a new program, so -o must be a .pt2 file");
     if (!trains && given->training_flag)
         reject("%s goes with training: give --epochs or --steps", given->training_flag);
     if (given->weights_only && (given->observer >= 0 || given->samples))
@@ -216,6 +215,8 @@ static void check_training(const Options *options) {
         reject("give --epochs or --steps, not both");
     if (given->shuffle && given->no_shuffle)
         reject("give --shuffle or --no-shuffle, not both");
+    if (given->resume && given->restart)
+        reject("give --resume or --restart, not both");
     if (given->momentum >= 1)
         reject("--momentum must be below 1");
     if (given->smoothing > 1)
@@ -232,6 +233,16 @@ static void check_preprocessing(const Preprocessing *given) {
     if (given->crop >= 0 && (given->crop < LEAST_CROP || given->crop > 1))
         reject("--crop takes a share of the side, from %g to 1, such as 0.875 for 224 of 256",
                LEAST_CROP);
+}
+
+static void check_outputs(const Options *options) {
+    Command command = options->command;
+    output_check_name(options->output, command == COMMAND_run        ? OUTPUT_ARRAYS
+                                       : command == COMMAND_train    ? OUTPUT_MODEL
+                                       : command == COMMAND_quantize ? OUTPUT_QUANTIZED
+                                                                     : OUTPUT_FOLDER);
+    output_check_name(options->quantize.report, OUTPUT_PAGE);
+    output_check_name(options->training.log, OUTPUT_LOG);
 }
 
 static void check_together(const Options *options) {
@@ -256,6 +267,7 @@ static void check_together(const Options *options) {
     if (options->command == COMMAND_inspect && options->output && options->stage != STAGE_BINARY)
         reject("-o goes with --stage binary; the other stages print to standard output");
     check_preprocessing(&options->preprocessing);
+    check_outputs(options);
 }
 
 void options_parse(Arena *arena, int count, char **words, Options *options) {

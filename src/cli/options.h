@@ -40,7 +40,7 @@ typedef struct {
     double rate, momentum, weight_decay; /* or negative */
     double clip, smoothing;
     Patterns freeze;
-    bool freeze_norms, sync_norms, shuffle, no_shuffle, no_augment, no_flip, resume;
+    bool freeze_norms, sync_norms, shuffle, no_shuffle, no_augment, no_flip, resume, restart;
 } Training;
 
 typedef struct {

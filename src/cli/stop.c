@@ -1,5 +1,7 @@
 #include "cli/stop.h"
 
+#include "base/arena.h"
+
 #include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
@@ -11,11 +13,18 @@ static void request_stop(int number) {
     requested = true;
 }
 
+/* Ctrl-C; kill; a terminal that closes; and the warnings of limits and of batch schedulers. */
+static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGXCPU, SIGUSR1, SIGUSR2};
+
 void stop_defer(bool defers) {
     struct sigaction action = {.sa_handler = defers ? request_stop : SIG_DFL,
                                .sa_flags = SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
+    for (int i = 0; i < COUNT_OF(signals); i++) {
+        struct sigaction before;
+        sigaction(signals[i], NULL, &before);
+        if (signals[i] != SIGHUP || before.sa_handler != SIG_IGN) /* as nohup leaves it */
+            sigaction(signals[i], &action, NULL);
+    }
 }
 
 bool stop_is_requested(void) {

@@ -1,4 +1,4 @@
-/* Ctrl-C and SIGTERM, for commands that have something to keep before they end. */
+/* Signals that end a process, for commands that have something to keep before they do. */
 #ifndef TAPER_CLI_STOP_H
 #define TAPER_CLI_STOP_H
 

@@ -10,6 +10,7 @@
 #include "cli/timing.h"
 #include "passes/passes.h"
 #include "pt2/write.h"
+#include "train/checkpoint.h"
 #include "train/quantize.h"
 #include "train/settings.h"
 
@@ -36,6 +37,21 @@ static const char *checkpoint_path(const Job *job) {
     return NULL;
 }
 
+static bool holds_a_file(const char *path) {
+    return path && !is_special_file(path) && access(path, F_OK) == 0;
+}
+
+/* Forgetting --resume must not cost the earlier run's work. */
+static void refuse_unfinished_run(const Job *job, const char *path) {
+    const Training *given = &job->options.training;
+    if (given->resume || given->restart || !holds_a_file(path) || !ranks_leads(job->ranks) ||
+        checkpoint_is_finished(job->arena, path))
+        return;
+    reject("%s: an earlier run is unfinished, or this is another file; give --resume to continue "
+           "it, or --restart to set it aside and start afresh",
+           path);
+}
+
 void training_check_paths(TrainingRun *run, bool trains) {
     const Job *job = run->job;
     const char *checkpoint = run->options.checkpoint = trains ? checkpoint_path(job) : NULL;
@@ -56,6 +72,7 @@ void training_check_paths(TrainingRun *run, bool trains) {
     if (options->training.resume && access(checkpoint, F_OK) != 0)
         reject("%s: there is no checkpoint to resume; leave out --resume to start afresh",
                checkpoint);
+    refuse_unfinished_run(job, checkpoint);
 }
 
 /* The least that the written model takes. */
@@ -171,11 +188,12 @@ static void plan(TrainingRun *run) {
                       .profile = job->options.profile};
 }
 
-/* Forgetting --resume must not cost the earlier run's work. */
 static void set_old_checkpoint_aside(const Job *job, const char *path) {
-    if (!path || is_special_file(path) || access(path, F_OK) != 0)
+    if (!holds_a_file(path))
         return;
     const char *aside = string_format(job->arena, "%s.old", path);
+    for (int i = 2; holds_a_file(aside) && !checkpoint_is_finished(job->arena, aside); i++)
+        aside = string_format(job->arena, "%s.old%d", path, i);
     if (rename(path, aside) != 0)
         fail_with(ERROR_IO, "%s: cannot rename it: %s", path, strerror(errno));
     job_note(job, "an earlier run's checkpoint is now %s, since --resume was not given", aside);
@@ -253,10 +271,20 @@ static void show_progress(const TrainingRun *run, LoopEvent event) {
              trains ? progress->steps : run->options.validation_samples);
 }
 
+/* This is no note, so --quiet does not hide it. */
+static void tell_of_lost_log(const TrainingRun *run, int cause) {
+    bar_erase(run->job->bar);
+    fprintf(stderr, "taper: %s: cannot write it: %s; training goes on, and the log lacks lines\n",
+            string_printable(run->job->arena, run->options.log), strerror(cause));
+}
+
 static void train(void *argument) {
     TrainingRun *run = argument;
+    int log_fault = 0;
     for (LoopEvent event; (event = loop_advance(run->loop)) != LOOP_FINISHED;) {
         show_trainer_notes(run);
+        if (!log_fault && (log_fault = loop_log_fault(run->loop)))
+            tell_of_lost_log(run, log_fault);
         if (event == LOOP_ENDED_EPOCH)
             show_epoch(run);
         else
@@ -292,7 +320,7 @@ static void train_and_save(void *argument) {
         fail_again(&error);
     }
     if (keeps)
-        loop_checkpoint(run->loop);
+        loop_checkpoint_finished(run->loop);
     else if (loop_progress(run->loop)->saved_step >= 0 && ranks_leads(run->job->ranks))
         unlink(run->options.checkpoint);
 }

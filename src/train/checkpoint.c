@@ -13,9 +13,11 @@
 enum { VERSION = 2 };
 
 static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum";
+static const char ROSTER_NAME[] = "data/pictures";
 
 /* What a run had whose checkpoint lacks these, as those of release 0.1.0 do. */
-static const Property optional_settings[] = {{"centre_crop", "1"}, {"state", "carry"}};
+static const Property optional_settings[] = {
+    {"centre_crop", "1"}, {"state", "carry"}, {"is_finished", "0"}};
 
 static uint32_t checksum_named(const char *name, const void *bytes, size_t count) {
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);
@@ -33,7 +35,7 @@ uint32_t checkpoint_checksum(const Checkpoint *checkpoint) {
 }
 
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
-                      PropertyList properties) {
+                      PropertyList properties, const Tensor *roster) {
     trainer_require_finite(trainer);
     Arena *scratch = arena_create(arena);
     Checkpoint checkpoint = {.path = path};
@@ -41,6 +43,8 @@ void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
     const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++)
         PUSH(scratch, checkpoint.tensors, (NamedTensor){state[i].name, state[i].tensor});
+    if (roster)
+        PUSH(scratch, checkpoint.tensors, (NamedTensor){ROSTER_NAME, *roster});
     add_integer(scratch, &checkpoint.properties, VERSION_KEY, VERSION);
     FOR_EACH (property, properties)
         PUSH(scratch, checkpoint.properties, *property);
@@ -76,7 +80,30 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
     for (int i = 0; i < COUNT_OF(optional_settings); i++)
         if (!find_text(&checkpoint, optional_settings[i].key))
             PUSH(arena, checkpoint.properties, optional_settings[i]);
+    FOR_EACH (named, checkpoint.tensors)
+        if (string_equal(named->name, ROSTER_NAME))
+            checkpoint.roster = &named->tensor;
     return checkpoint;
+}
+
+typedef struct {
+    Arena *arena;
+    const char *path;
+    bool is_finished;
+} Inquiry;
+
+static void inquire(void *argument) {
+    Inquiry *inquiry = argument;
+    Checkpoint checkpoint = checkpoint_read(inquiry->arena, inquiry->path);
+    inquiry->is_finished = checkpoint_count(&checkpoint, "is_finished");
+}
+
+bool checkpoint_is_finished(Arena *arena, const char *path) {
+    Inquiry inquiry = {arena_create(arena), path, false};
+    Error error;
+    accepts(inquire, &inquiry, &error);
+    arena_free(inquiry.arena);
+    return inquiry.is_finished;
 }
 
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key) {
@@ -138,7 +165,7 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
             reject("%s: the checkpoint has no %s for '%.300s'", checkpoint->path, wanted,
                    state[i].name);
     }
-    if (checkpoint->tensors.count != count)
+    if (checkpoint->tensors.count != count + (checkpoint->roster != NULL))
         reject("%s: the checkpoint has %d tensors, and this run's state has %d", checkpoint->path,
                checkpoint->tensors.count, count);
     for (int i = 0; i < count; i++) {

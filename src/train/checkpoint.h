@@ -9,13 +9,16 @@ typedef struct {
     const char *path;
     TensorList tensors;
     PropertyList properties;
+    const Tensor *roster; /* among the tensors, if the run's data is pictures (roster.h) */
 } Checkpoint;
 
-/* Leaves `path` as it was or complete. */
+/* Leaves `path` as it was or complete. `roster` may be NULL. */
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
-                      PropertyList properties);
+                      PropertyList properties, const Tensor *roster);
 /* Rejects another kind of file, another version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
+/* Whether the file is a sound checkpoint of a run that went on to write its result. */
+bool checkpoint_is_finished(Arena *arena, const char *path);
 
 /* A sum over its tensors and other properties, since a safetensors file keeps no order. */
 uint32_t checkpoint_checksum(const Checkpoint *checkpoint);

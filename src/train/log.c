@@ -3,6 +3,7 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -18,15 +19,16 @@ static const char OPENING[] = "{\"step\": ";
 struct Log {
     Arena *arena;
     const char *path;
-    FILE *stream;
+    int file;
+    int fault;
 };
 
 static _Noreturn void fail_on(const Log *log) {
     fail_with(ERROR_IO, "%s: cannot write it: %s", log->path, strerror(errno));
 }
 
-static void close_stream(void *stream) {
-    fclose(stream);
+static void close_file(void *log) {
+    close(((Log *)log)->file);
 }
 
 static off_t bytes_up_to(const char *path, int64_t step) {
@@ -45,15 +47,29 @@ static off_t bytes_up_to(const char *path, int64_t step) {
 
 Log *log_open(Arena *arena, const char *path, int64_t step) {
     Log *log = NEW(arena, Log);
-    *log = (Log){arena, path, fopen(path, "ae")};
-    if (!log->stream)
+    *log = (Log){arena, path, .file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)};
+    if (log->file < 0)
         fail_on(log);
-    arena_defer(arena, close_stream, log->stream);
+    arena_defer(arena, close_file, log);
     struct stat status;
-    if (fstat(fileno(log->stream), &status) == 0 && S_ISREG(status.st_mode) &&
-        ftruncate(fileno(log->stream), bytes_up_to(path, step)) != 0)
+    if (fstat(log->file, &status) == 0 && S_ISREG(status.st_mode) &&
+        ftruncate(log->file, bytes_up_to(path, step)) != 0)
         fail_on(log);
     return log;
+}
+
+/* Half a line is taken back, or it would spoil the next one, for which there may be room again. */
+static void append(Log *log, const Text *line) {
+    for (size_t done = 0; done < line->length;) {
+        ssize_t count = write(log->file, line->chars + done, line->length - done);
+        done += count > 0 ? (size_t)count : 0;
+        if (count >= 0 || errno == EINTR)
+            continue;
+        log->fault = errno;
+        if (done && ftruncate(log->file, lseek(log->file, 0, SEEK_END) - (off_t)done) != 0)
+            log->fault = errno;
+        return;
+    }
 }
 
 void log_write(Log *log, int64_t step, int64_t epoch, const Metric *metrics, int count) {
@@ -69,7 +85,11 @@ void log_write(Log *log, int64_t step, int64_t epoch, const Metric *metrics, int
         else
             text_add(&line, "null");
     }
-    if (fprintf(log->stream, "%s}\n", line.chars) < 0 || fflush(log->stream) != 0)
-        fail_on(log);
+    text_add(&line, "}\n");
+    append(log, &line);
     arena_free(scratch);
+}
+
+int log_fault(const Log *log) {
+    return log ? log->fault : 0;
 }

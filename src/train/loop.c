@@ -8,6 +8,7 @@
 #include "train/checkpoint.h"
 #include "train/fitting.h"
 #include "train/log.h"
+#include "train/roster.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -34,7 +35,7 @@ struct Loop {
     Log *log;
     Tally step_loss, epoch_loss;
     bool epoch_is_open; /* it has batches that no report of an epoch has covered */
-    bool is_saved;
+    bool is_saved, is_finished;
     double step_seconds, saved_at;
     int profiled_phase;
     const Build *validation_build;
@@ -201,27 +202,73 @@ void loop_checkpoint(Loop *loop) {
     add_integer(scratch, &all, "step_labels", loop->step_loss.labels);
     add_real(scratch, &all, "epoch_loss_sum", loop->epoch_loss.sum);
     add_integer(scratch, &all, "epoch_labels", loop->epoch_loss.labels);
-    checkpoint_write(scratch, loop->options.checkpoint, loop->trainer, all);
+    add_integer(scratch, &all, "is_finished", loop->is_finished);
+    const Sampling *sampling = &loop->options.sampling;
+    Tensor roster = roster_make(scratch, sampling, progress->batch);
+    checkpoint_write(scratch, loop->options.checkpoint, loop->trainer, all,
+                     roster.data ? &roster : NULL);
     arena_free(scratch);
     progress->saved_step = progress->step;
     loop->is_saved = true;
     loop->saved_at = clock_seconds();
 }
 
+void loop_checkpoint_finished(Loop *loop) {
+    loop->is_finished = true;
+    loop->is_saved = false;
+    loop_checkpoint(loop);
+}
+
 static double mean_of(Tally tally) {
     return tally.sum / (double)tally.labels;
+}
+
+/* What depends on the number of pictures is taken as it was before any was deleted. */
+static void settle_deletions(const Loop *loop, Arena *arena, const Checkpoint *saved,
+                             PropertyList settings) {
+    const LoopOptions *options = &loop->options;
+    int64_t per_epoch = ceil_div(checkpoint_count(saved, "batches_per_epoch"), options->accumulate);
+    FOR_EACH (setting, settings) {
+        if (string_equal(setting->key, "data"))
+            setting->value = checkpoint_text(saved, "data");
+        if (string_equal(setting->key, "steps") && options->epochs)
+            setting->value =
+                string_format(arena, "%" PRId64, checked_mul(options->epochs, per_epoch));
+    }
+}
+
+/* Rejects a checkpoint of another run. Returns how many batches are done. */
+static int64_t find_position(Loop *loop, Arena *arena, const Checkpoint *saved) {
+    const LoopOptions *options = &loop->options;
+    int64_t batch = checkpoint_count(saved, "batches_done");
+    int64_t per_epoch = checkpoint_count(saved, "batches_per_epoch");
+    int64_t deleted = roster_count_deleted(saved->roster, options->sampling.dataset);
+    PropertyList settings = settings_at(loop, arena, batch);
+    if (deleted)
+        settle_deletions(loop, arena, saved, settings);
+    checkpoint_require(saved, settings);
+    if (!deleted && per_epoch != loop->batches_per_epoch)
+        reject("%s: only one of its run and this one can train an epoch's last, short batch: use "
+               "the same number of ranks, or --sync-bn for both",
+               saved->path);
+    if (!deleted)
+        return batch;
+    PUSH(loop->arena, loop->progress.notes,
+         string_format(loop->arena,
+                       "%" PRId64
+                       " of the checkpoint's pictures %s been deleted, so the rest go on "
+                       "in another order",
+                       deleted, deleted == 1 ? "has" : "have"));
+    /* Shorter epochs may all be over by now. */
+    bool was_within = batch <= checked_mul(options->epochs, per_epoch);
+    return was_within ? min_int(batch, loop->progress.batches) : batch;
 }
 
 static void resume(Loop *loop) {
     Progress *progress = &loop->progress;
     Arena *scratch = arena_create(loop->arena);
     Checkpoint saved = checkpoint_read(scratch, loop->options.checkpoint);
-    int64_t batch = checkpoint_count(&saved, "batches_done");
-    checkpoint_require(&saved, settings_at(loop, scratch, batch));
-    if (checkpoint_count(&saved, "batches_per_epoch") != loop->batches_per_epoch)
-        reject("%s: only one of its run and this one can train an epoch's last, short batch: use "
-               "the same number of ranks, or --sync-bn for both",
-               saved.path);
+    int64_t batch = find_position(loop, scratch, &saved);
     move_to(loop, batch);
     if (batch > progress->batches)
         reject("%s: the checkpoint is at step %" PRId64 ", beyond this run's %" PRId64, saved.path,
@@ -277,6 +324,11 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
         plan_validation(loop);
     if (options->resume)
         resume(loop);
+    roster_check(arena, &loop->options.sampling, progress->batch, progress->batches);
+    if (options->validation) {
+        int64_t count = options->validation_samples;
+        roster_check(arena, &(Sampling){options->validation, count, .per_epoch = count}, 0, 1);
+    }
     if (options->log && ranks_leads(ranks))
         loop->log = log_open(arena, options->log, progress->step);
     loop->loader = loader_start(arena, &loop->options.sampling, progress->batch, progress->batches,
@@ -462,6 +514,10 @@ LoopEvent loop_advance(Loop *loop) {
 
 const Progress *loop_progress(const Loop *loop) {
     return &loop->progress;
+}
+
+int loop_log_fault(const Loop *loop) {
+    return log_fault(loop->log);
 }
 
 const Trainer *loop_trainer(const Loop *loop) {

@@ -58,8 +58,12 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options);
 LoopEvent loop_advance(Loop *loop);
 /* Does nothing if there is no path for one, or nothing new to put in it. */
 void loop_checkpoint(Loop *loop);
+/* The same once the run's result is written, which the checkpoint then says. */
+void loop_checkpoint_finished(Loop *loop);
 
 const Progress *loop_progress(const Loop *loop);
+/* The errno with which a line of the log was lost, or 0. The run goes on without it. */
+int loop_log_fault(const Loop *loop);
 const Trainer *loop_trainer(const Loop *loop);
 /* That of a batch of the full size. It lasts until the loop next advances. */
 const Build *loop_build(Loop *loop);

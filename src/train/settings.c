@@ -2,6 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/sha256.h"
+#include "data/format.h"
 #include "pt2/origin.h"
 #include "pt2/write.h"
 #include "quant/quantizer.h"
@@ -100,7 +101,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
 }
 
 bool names_weights_file(const char *path) {
-    return string_ends_with(path, ".safetensors");
+    return name_has_ending(path, "safetensors");
 }
 
 void trainer_save(Arena *arena, const Trainer *trainer, const Model *model, const DataFacts *facts,

@@ -165,6 +165,14 @@ TEST(a_checkpoint_continues_to_the_same_bits) {
                   TAPER_ERROR_INVALID, "momentum '0.9', and this run has '0.5'");
 }
 
+TEST(a_name_of_another_format_is_refused) {
+    const char *path = string_format(arena, "%s/weights.PTH", temporary_folder(arena));
+    assert_status(taper_check_save_path(path), TAPER_ERROR_INVALID, ".safetensors");
+    assert_status(taper_trainer_save(trainer_of(arena, "optimizer=sgd"), path), TAPER_ERROR_INVALID,
+                  "does not write that format");
+    assert_ok(taper_check_save_path("models.pth/model.v2"));
+}
+
 TEST(weights_that_are_not_finite_replace_no_file) {
     const char *path = string_format(arena, "%s/state.safetensors", temporary_folder(arena));
     taper_trainer *trainer = trainer_of(arena, "optimizer=sgd");
@@ -217,6 +225,7 @@ int main(void) {
         cmocka_unit_test(float16_skips_a_batch_that_overflows),
         cmocka_unit_test(bad_batches_are_refused_and_change_nothing),
         cmocka_unit_test(a_checkpoint_continues_to_the_same_bits),
+        cmocka_unit_test(a_name_of_another_format_is_refused),
         cmocka_unit_test(weights_that_are_not_finite_replace_no_file),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(null_is_an_error_or_nothing),

@@ -161,8 +161,8 @@ def test_a_rank_that_fails_ends_the_job_after_a_checkpoint(out, tmp_path):
     pictures = save_pictures(tmp_path / "pictures")
     last = pictures / "red" / "4.png"
     whole = last.read_bytes()
-    last.write_bytes(whole[:60])
-    command = training(seer, pictures, out, "--no-shuffle")
+    last.write_bytes(whole[:60] + whole[-60:])  # only decoding finds a hole
+    command = training(seer, pictures, out, "--no-shuffle", "--mean", 0, "--std", 1)
     result = mpirun(2, *command, status=1)
     (message,) = messages(result)
     assert message.startswith("taper: rank 1 on ")

@@ -144,7 +144,7 @@ def test_classes_are_never_guessed(seer, out, tmp_path):
     ]:
         labels.write_text(text)
         assert_refused(seer, two, out, ("--labels", labels), words)
-    assert_refused(seer, two / "red", out, (), "no JPEG or PNG pictures in class folders")
+    assert_refused(seer, two / "red", out, (), "no pictures in class folders")
 
     labels.write_text("red\ngreen\nblue\n")
     assert_says(train(seer, two, out, "--labels", labels), "2 = blue (6)  0 = red (6)")
@@ -161,7 +161,7 @@ def test_an_unreadable_picture_can_be_mended_and_the_run_resumed(damaged, seer, 
 
     picture = tmp_path / damaged
     whole = picture.read_bytes()
-    picture.write_bytes(whole[:-40])
+    picture.write_bytes(whole[:-60] + whole[-12:])  # only decoding finds a hole
     flags += (tmp_path / "broken.log",)
     assert_says(train(seer, folder, out, *flags, status=1), picture, "cannot be read", "--resume")
     assert list(files_beside(out)) == ["out.pt2.checkpoint"]
@@ -261,7 +261,7 @@ def test_a_checkpoint_that_is_damaged_or_newer(model, data, out, checkpoint):
         assert_refused(model, data, out, ("--batch", 8, "--resume"), checkpoint, words)
 
 
-def test_forgetting_resume_does_not_lose_the_checkpoint(model, data, out, checkpoint):
+def test_a_finished_runs_checkpoint_is_set_aside(model, data, out, checkpoint):
     before = checkpoint.read_bytes()
     assert_says(train(model, data, out, "--batch", 8, "--checkpoint-every", 1), "checkpoint.old")
     assert files_beside(out)["out.pt2.checkpoint.old"] == before
@@ -310,4 +310,3 @@ def test_a_run_whose_model_cannot_be_written_is_kept(model, data, out, tmp_path)
     train(model, data, out, *flags, "--resume")
     train(model, data, tmp_path / "whole.pt2", "--batch", 8)
     assert out.read_bytes() == (tmp_path / "whole.pt2").read_bytes()
-    assert_says(train(model, data, out, "--log", "/dev/full", status=1), "No space left")
