@@ -86,6 +86,10 @@ def kind_of(dtype: str) -> str:
     return "integer" if "int" in dtype or dtype == "bool" else dtype
 
 
+def count_infinities(array: Any) -> int:
+    return int((array.isinf() if is_tensor(array) else np.isinf(array)).sum())
+
+
 def converted(value: Any, dtype: str) -> Any:
     """Floats go to another float dtype, and integers to another that holds their values. The rest
     stay as they are, for the library to refuse: it is not known how integers should be scaled."""
@@ -98,7 +102,10 @@ def converted(value: Any, dtype: str) -> Any:
             array = as_tensor(array)
         result = array.to(getattr(sys.modules["torch"], dtype))
     else:
-        result = array.astype(dtype)
+        with np.errstate(over="ignore"):
+            result = array.astype(dtype)
     if kind_of(dtype) == "integer" and not np.array_equal(result, array):
         raise ValueError(f"the data has integers that do not fit in the model's {dtype}")
+    if kind_of(dtype) == "float" and count_infinities(result) != count_infinities(array):
+        raise ValueError(f"the data has floats that do not fit in the model's {dtype}")
     return result

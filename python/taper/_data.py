@@ -12,7 +12,7 @@ import numpy as np
 from taper._arrays import as_array, is_array, is_tensor
 
 DEFAULT_BATCH = 32
-LABEL_KEYS = ("labels", "y")
+LABEL_KEYS = ("labels", "y", "target")
 
 
 @dataclass
@@ -35,19 +35,39 @@ def detached(value: Any) -> Any:
     return value.detach() if is_tensor(value) else as_array(value)
 
 
-def by_name(arrays: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
-    if len(names) == 1 and names[0] not in arrays and "x" in arrays:
-        return [arrays["x"]]
-    if missing := [name for name in names if name not in arrays]:
+def input_keys(arrays: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """The key of each input's array, as the command finds it."""
+
+    def choices(index: int) -> list[str]:
+        name, by_position = names[index], f"arr_{index}"
+        if len(names) > 1:
+            return [name, by_position]
+        only = list(arrays) if len(arrays) == 1 else []
+        return ["x" if name == "y" else name, "x", by_position, name, *only]
+
+    keys = [[key for key in choices(index) if key in arrays][:1] for index in range(len(names))]
+    if missing := [name for name, found in zip(names, keys, strict=True) if not found]:
         raise ValueError(f"the data has {list(arrays)}, and lacks the model's inputs {missing}")
-    return [arrays[name] for name in names]
+    return [found[0] for found in keys]
+
+
+def by_name(arrays: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+    return [arrays[key] for key in input_keys(arrays, names)]
+
+
+def label_keys(arrays: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """One key, or none."""
+    used = input_keys(arrays, names)
+    return [key for key in (*LABEL_KEYS, f"arr_{len(names)}") if key in arrays and key not in used][
+        :1
+    ]
 
 
 def unpack(batch: Any, names: Sequence[str]) -> Batch:
     """Finds the inputs of those names, and the labels if there are any."""
     if isinstance(batch, Mapping):
         inputs = by_name(batch, names)
-        labels = [batch[key] for key in LABEL_KEYS if key in batch and key not in names][:1]
+        labels = [batch[key] for key in label_keys(batch, names)]
     else:
         items = list(batch) if isinstance(batch, list | tuple) else [batch]
         if items and isinstance(items[0], Mapping):
@@ -69,8 +89,8 @@ def unused_names(batch: Any, names: Sequence[str]) -> list[str]:
     arrays = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if not isinstance(arrays, Mapping):
         return []
-    used = [name if name in arrays else "x" for name in names]
-    return [key for key in arrays if key not in (*used, *LABEL_KEYS)]
+    used = (*input_keys(arrays, names), *label_keys(arrays, names))
+    return [key for key in arrays if key not in used]
 
 
 def is_table(data: object) -> bool:

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -94,6 +95,9 @@ static void convert(const StoredArray *array, const void *source, int64_t count,
         if (!is_float(stored) && !is_float(dtype) && converted.integer != value.integer)
             reject("it holds %" PRId64 ", which %s cannot", value.integer, dtype_info[dtype].name);
         scalar_store(dtype, destination, i, converted);
+        if (is_float(stored) && is_float(dtype) && isfinite(value.real) &&
+            isinf(scalar_load(dtype, destination, i).real))
+            reject("it holds %g, which %s cannot", value.real, dtype_info[dtype].name);
     }
 }
 

@@ -23,7 +23,7 @@ ArrayFile *array_file_open(Arena *arena, const char *path);
  * compressed, big-endian or in column-major order. NULL if no array has the name. */
 const StoredArray *array_file_take(ArrayFile *file, const char *name);
 
-/* Copies `count` elements from `first` on, as `dtype`, and rejects an integer that does not fit.
+/* Copies `count` elements from `first` on, as `dtype`, and rejects a value that does not fit.
  * Any thread may call it, with an arena of its own. */
 void array_read(Arena *arena, const StoredArray *array, int64_t first, int64_t count, DType dtype,
                 void *destination);

@@ -47,11 +47,15 @@ static void add_input(Dataset *dataset, ArrayFile *file, const Graph *graph, int
     dataset->columns.items[index].sample.dtype = dtype_of(input->node);
 }
 
-static bool has_input(const Graph *graph, const char *name) {
-    FOR_EACH (input, graph->inputs)
-        if (string_equal(input->name, name))
-            return true;
-    return false;
+/* An input may have one of these names, as in forward(x, y). */
+static const StoredArray *take_labels(const Dataset *dataset, ArrayFile *file) {
+    const char *names[] = {"y", "target", "labels",
+                           string_format(file->arena, "arr_%d", dataset->input_count)};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        FOR_EACH (array, file->arrays)
+            if (string_equal(array->name, names[i]) && !is_used(dataset, array))
+                return array_file_take(file, names[i]);
+    return NULL;
 }
 
 Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
@@ -64,17 +68,13 @@ Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
     *dataset = (Dataset){.path = string_copy(arena, path), .input_count = graph->inputs.count};
     for (int i = 0; i < graph->inputs.count; i++)
         add_input(dataset, file, graph, i);
-    /* A model of the form forward(x, y) needs another name for its labels. */
-    const char *name = graph->inputs.count > 1 && has_input(graph, "y") ? "target" : "y";
-    const StoredArray *labels = array_file_take(file, name);
-    if (!labels) /* as numpy.savez(path, x, y) names them */
-        labels = array_file_take(file, string_format(arena, "arr_%d", graph->inputs.count));
-    if (labels && !is_used(dataset, labels))
+    const StoredArray *labels = take_labels(dataset, file);
+    if (labels)
         add_column(arena, dataset, labels);
     else
-        dataset->unlabelled =
-            string_format(arena, "it has no labels, which are the array '%s'; it holds %s", name,
-                          list_arrays_named(arena, file->arrays, NULL));
+        dataset->unlabelled = string_format(
+            arena, "it has no labels, which are the array 'y', 'labels' or 'target'; it holds %s",
+            list_arrays_named(arena, file->arrays, NULL));
     const char *unused = list_unused(file, dataset);
     if (unused[0])
         PUSH(arena, dataset->notes, string_format(arena, "the model has no input for %s", unused));

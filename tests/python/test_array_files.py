@@ -60,6 +60,13 @@ def test_run_takes_the_files_that_eval_takes(model, tmp_path):
         assert_close(package.load(model)(wide), expected)
 
 
+@pytest.mark.parametrize("keys", [("x", "labels"), ("input", "target"), ("arr_0", "arr_1")])
+def test_python_and_the_command_train_on_the_same_arrays(keys, model, tmp_path):
+    data = save_arrays(tmp_path / "data.npz", **dict(zip(keys, samples(), strict=True)))
+    report = package.train(model, np.load(data), tmp_path / "out.pt2", steps=1)
+    assert report.losses == [pytest.approx(evaluate(model, data)["loss"], 1e-5)]
+
+
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "uint16", ">u4", "uint64"])
 def test_integers_become_the_models(dtype, masked, tmp_path):
     arrays = {"tokens": np.array([7, 0, 200], dtype), "mask": np.array([True, False, True])}
@@ -72,6 +79,7 @@ def test_a_conversion_that_would_change_a_value_is_refused(model, tmp_path):
     narrow = export(lambda x: x + 1, torch.zeros(2, dtype=torch.int16), tmp_path / "narrow.pt2")
     for path, array, words, error in [
         (narrow, np.array([1, 40000]), "40000, which int16 cannot", ValueError),
+        (model, np.full((2, 6), 1e300), "1e+300, which float32 cannot", ValueError),
         (narrow, np.array([1.5, 2]), "convert it", package.Error),
         (model, np.zeros((2, 6), np.uint8), "scale it as the model expects", package.Error),
     ]:

@@ -72,7 +72,7 @@ BAD_ARRAYS = {
     "which int64 cannot": {"x": X, "y": with_value(Y.astype(np.uint64), 0, 2**64 - 100)},
     "every label is the ignored one": {"x": X, "y": np.full(22, -100)},
     "'x' has 22 samples, and 'y' has 21": {"x": X, "y": Y[:-1]},
-    "it has no labels": {"x": X, "labels": Y},
+    "it has no labels": {"x": X, "answers": Y},
     "no array for the input 'input'": {"images": X, "y": Y},
     "holds no samples": {"x": X[:0], "y": Y[:0]},
     "but is float32[22, 5]": {"x": X[:, :5], "y": Y},
@@ -129,8 +129,9 @@ def test_outputs_are_checked_before_training(model, data, out):
         assert_refused(model, data, out, (*forever, flag, missing), missing, "No such file")
         assert_refused(model, data, out, (*forever, flag, out.parent), "Is a directory")
         for source in (model, data):
-            assert_refused(model, data, out, (*forever, flag, source), f"{flag} would overwrite")
-    assert_refused(model, data, out, (*forever, "--log", out), "would have this name")
+            (link := data.with_name(f"{flag}-{source.stem}")).symlink_to(source)
+            assert_refused(model, data, out, (*forever, flag, link), f"{flag} would overwrite")
+    assert_refused(model, data, out, (*forever, "--checkpoint", out), "would have this name")
     assert_refused(model, data, out, (*forever, "--freeze", "nothing"), "'nothing'")
 
 
