@@ -29,6 +29,7 @@ static void compile(void *argument) {
     CompileOptions options = options_resolve(arena, given->options, &graph);
     require_mode(arena, graph, options.mode);
     program->is_specialized = options.sizes;
+    options.writes_inputs = true;
     const Build *build = build_create(arena, graph, &options);
     program->program = program_create(arena, build);
     FOR_EACH (note, build->graph->notes)

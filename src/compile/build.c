@@ -41,8 +41,15 @@ static Graph *own_copy(Arena *arena, const Graph *original, const int64_t *sizes
         own_string(&copies, &(*node)->layer);
     FOR_EACH (input, graph->inputs)
         own_string(&copies, &input->name);
-    FOR_EACH (guard, graph->guards)
+    FOR_EACH (guard, graph->guards) {
         own_string(&copies, &guard->layer);
+        if (guard->reason)
+            own_string(&copies, &guard->reason);
+    }
+    FOR_EACH (assertion, graph->assertions) {
+        own_string(&copies, &assertion->layer);
+        own_string(&copies, &assertion->message);
+    }
     FOR_EACH (note, graph->notes) {
         own_string(&copies, &note->layer);
         own_string(&copies, &note->text);
@@ -203,6 +210,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
+    if (!options->writes_inputs)
+        graph->input_updates.count = 0;
     graph = lower_integers(graph, options->device);
     if (!options->trains)
         graph = pass_recognize_attention(

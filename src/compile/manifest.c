@@ -20,7 +20,9 @@ bool manifest_is_name(const char *name) {
 #undef LETTERS
 }
 
-static void print_ports_as(Text *text, const char *key, const Port *ports, int count) {
+/* `writer` is the graph if the ports are its inputs, and otherwise NULL. */
+static void print_ports_as(Text *text, const char *key, const Port *ports, int count,
+                           const Graph *writer) {
     text_add(text, "\"%s\": [", key);
     for (int i = 0; i < count; i++) {
         const Type *type = &ports[i].node->type;
@@ -33,7 +35,8 @@ static void print_ports_as(Text *text, const char *key, const Port *ports, int c
             expr_print(text, type->shape.dim[axis]);
             text_add(text, "%s", quote);
         }
-        text_add(text, "]}");
+        text_add(text, "]%s}",
+                 writer && graph_writes_input(writer, i) ? ", \"written\": true" : "");
     }
     text_add(text, "],\n");
 }
@@ -64,8 +67,8 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
         text_add(&text, ", \"example\": %" PRId64 "}", symbol->hint);
     }
     text_add(&text, "],\n");
-    print_ports_as(&text, "inputs", graph->inputs.items, graph->inputs.count);
-    print_ports_as(&text, "outputs", graph->outputs.items, graph->outputs.count);
+    print_ports_as(&text, "inputs", graph->inputs.items, graph->inputs.count, graph);
+    print_ports_as(&text, "outputs", graph->outputs.items, graph->outputs.count, NULL);
     const char *facts = facts_print(arena, &manifest->facts);
     if (facts)
         text_add(&text, "\"data\": %s,\n", facts);
@@ -127,7 +130,9 @@ static Graph *read_signature(Arena *arena, Json *root) {
     }
     for (int i = 0; i < json_count(inputs); i++) {
         Json *port = json_item(inputs, i);
-        graph_add_input(graph, json_text_at(port, "name"), read_type(graph, port));
+        Node *input = graph_add_input(graph, json_text_at(port, "name"), read_type(graph, port));
+        if (json_find(port, "written"))
+            PUSH(arena, graph->input_updates, (Update){input, input});
     }
     for (int i = 0; i < json_count(outputs); i++) {
         Json *port = json_item(outputs, i);

@@ -29,6 +29,7 @@ typedef struct {
     uint64_t seed; /* and for the draws of that */
     Autocast autocast;
     bool avoids_winograd;
+    bool writes_inputs;      /* those that the model writes; otherwise only its outputs show that */
     bool resets_state;       /* over a data set, each batch starts from the file's buffers */
     Ranks *ranks;            /* those that share the work and the cache, on CPUs; or NULL */
     const char *tuning_file; /* the tuning database, or NULL for the cache's */

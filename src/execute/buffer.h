@@ -28,6 +28,12 @@ typedef struct {
 
 typedef LIST(const Buffer *) Buffers;
 
+/* What to blame for a kernel's fault. */
+typedef struct {
+    const char *layer;
+    const char *assertion; /* its message; NULL for an index or a division */
+} FaultSite;
+
 typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP } RegionKind;
 
 /* When a kernel runs. A loop holds no other region, and its kernels are consecutive. */

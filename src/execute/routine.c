@@ -29,13 +29,15 @@ void bound_call_run(BoundCall *bound, Pool *pool) {
     pool_run(pool, bound->tasks, bound->grain, do_tasks, bound);
 }
 
-void fault_check(Fault *fault, const char *const *sites) {
+void fault_check(Fault *fault, const FaultSite *sites) {
     int64_t site = fault->site;
     if (!site)
         return;
     fault->site = 0;
     Blame blame;
-    blame_push(&blame, "layer", sites[site - 1]);
+    blame_push(&blame, "layer", sites[site - 1].layer);
+    if (sites[site - 1].assertion)
+        reject("an assertion failed: %s", sites[site - 1].assertion);
     if (fault->extent < 0)
         reject("integer division by zero");
     reject("index %" PRId64 " is out of range for a dimension of size %" PRId64, fault->index,

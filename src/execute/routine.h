@@ -21,7 +21,7 @@ typedef struct {
     LIST(Expr) extents; /* it has nothing to do if one of these is zero */
     const Region *region;
     Buffers buffers;
-    LIST(const char *) sites;
+    LIST(FaultSite) sites;
 } KernelCall;
 
 typedef LIST(KernelCall) KernelCalls;
@@ -70,6 +70,6 @@ typedef struct {
 BoundCall bound_call_create(const Routine *routine, const KernelCall *call, const int64_t *sizes);
 void bound_call_run(BoundCall *bound, Pool *pool);
 /* Reports the fault, if there is one, and clears it. */
-void fault_check(Fault *fault, const char *const *sites);
+void fault_check(Fault *fault, const FaultSite *sites);
 
 #endif

@@ -37,19 +37,33 @@ void graph_add_output(Graph *graph, const char *name, Node *node) {
 }
 
 void graph_add_update(Graph *graph, Node *target, Node *value) {
-    ensure(target->op == OP_weight && target->graph == graph && value->graph == graph);
+    bool is_input = target->op == OP_input;
+    ensure((is_input || target->op == OP_weight) && target->graph == graph &&
+           value->graph == graph);
+    const char *noun = is_input ? "input" : "buffer";
+    const char *name =
+        is_input ? graph->inputs.items[target->at->input.index].name : target->at->weight->name;
     bool fits = dtype_of(target) == dtype_of(value) && rank_of(target) == rank_of(value);
     for (int i = 0; fits && i < rank_of(target); i++)
         fits = graph_assume_eq(graph, extent_of(target, i), extent_of(value, i));
     if (!fits)
-        reject("buffer '%s' is %s, and %s is written to it", target->at->weight->name,
+        reject("%s '%s' is %s, and %s is written to it", noun, name,
                type_describe(graph->arena, &target->type),
                type_describe(graph->arena, &value->type));
-    FOR_EACH (update, graph->updates)
+    Updates *updates = is_input ? &graph->input_updates : &graph->updates;
+    FOR_EACH (update, *updates)
         if (update->target == target)
-            reject("buffer '%s' is written twice", target->at->weight->name);
+            reject("%s '%s' is written twice", noun, name);
     if (value != target)
-        PUSH(graph->arena, graph->updates, (Update){target, value});
+        PUSH(graph->arena, *updates, (Update){target, value});
+}
+
+void graph_add_assertion(Graph *graph, Node *violated, const char *message) {
+    ensure(violated->graph == graph);
+    if (dtype_of(violated) != BOOL || rank_of(violated))
+        reject("an assertion needs a bool scalar");
+    if (violated->op != OP_constant || violated->at->constant.value.integer)
+        PUSH(graph->arena, graph->assertions, (Assertion){violated, graph->layer, message});
 }
 
 void graph_note(Graph *graph, const char *format, ...) {
@@ -121,7 +135,7 @@ static void add_guard(Graph *graph, Expr value, bool exact) {
     } key = {value, exact};
     void **slot = map_slot(&graph->known_guards, &key, sizeof key);
     if (!*slot)
-        PUSH(graph->arena, graph->guards, (Guard){value, exact, graph->layer});
+        PUSH(graph->arena, graph->guards, (Guard){value, exact, graph->layer, graph->reason});
     *slot = graph;
 }
 
@@ -163,12 +177,23 @@ void graph_require_nodes(const Graph *graph) {
         reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
 }
 
+bool graph_writes_input(const Graph *graph, int index) {
+    FOR_EACH (update, graph->input_updates)
+        if (update->target->at->input.index == index)
+            return true;
+    return false;
+}
+
 bool *graph_live_nodes(Arena *arena, const Graph *graph) {
     bool *live = NEW_ARRAY(arena, bool, graph->nodes.count);
     FOR_EACH (output, graph->outputs)
         live[output->node->id] = true;
     FOR_EACH (update, graph->updates)
         live[update->target->id] = live[update->value->id] = true;
+    FOR_EACH (update, graph->input_updates)
+        live[update->target->id] = live[update->value->id] = true;
+    FOR_EACH (assertion, graph->assertions)
+        live[assertion->violated->id] = true;
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
         for (int i = 0; live[id] && i < node->input_count; i++)

@@ -26,10 +26,17 @@ typedef struct {
     Node *node;
 } Port;
 
-/* After each run, the buffer `target` (a weight node) holds `value`. */
+/* After each run, `target` (a buffer or an input) holds `value`. */
 typedef struct {
     Node *target, *value;
 } Update;
+typedef LIST(Update) Updates;
+
+/* A run fails with the message where the bool scalar `violated` is true. */
+typedef struct {
+    Node *violated;
+    const char *layer, *message; /* a file's text */
+} Assertion;
 
 /* Symbol i is written si. It must appear alone, or as a * si + b, in some input's shape. */
 typedef struct {
@@ -41,6 +48,7 @@ typedef struct {
     Expr value;
     bool exact; /* value == 0; otherwise value >= 0 */
     const char *layer;
+    const char *reason; /* for a message, or NULL */
 } Guard;
 
 /* Whether graph_limit_sizes made it. */
@@ -77,7 +85,9 @@ struct Graph {
     ExprPool *pool;
     LIST(Node *) nodes; /* may hold unused ones */
     LIST(Port) inputs, outputs;
-    LIST(Update) updates;
+    Updates updates;
+    Updates input_updates; /* whose targets are inputs, which the caller sees change */
+    LIST(Assertion) assertions;
     LIST(Symbol) symbols;
     LIST(Guard) guards;
     LIST(Note) notes;
@@ -86,9 +96,10 @@ struct Graph {
     /* Nodes that a later pass must find again. Rewriting, copying and pass_relax keep each entry in
      * its place, with what the node has become, or NULL if it is gone. */
     LIST(Node *) marks;
-    const char *layer; /* given to new nodes, guards and notes; must outlive the graph */
-    bool keeps_dtypes; /* given to new nodes */
-    bool in_idle_loop; /* new nodes are those of a lowered loop that the example never enters */
+    const char *layer;  /* given to new nodes, guards and notes; must outlive the graph */
+    const char *reason; /* given to new guards, likewise; or NULL */
+    bool keeps_dtypes;  /* given to new nodes */
+    bool in_idle_loop;  /* new nodes are those of a lowered loop that the example never enters */
     Map known_nodes, known_guards;
     /* If not NULL, a compiled folder does the work, and the nodes say only what the ports are. */
     const struct Manifest *library;
@@ -99,6 +110,8 @@ Expr graph_add_symbol(Graph *graph, int64_t low, int64_t high, int64_t hint);
 Node *graph_add_input(Graph *graph, const char *name, Type type);
 void graph_add_output(Graph *graph, const char *name, Node *node);
 void graph_add_update(Graph *graph, Node *target, Node *value);
+/* The message must outlive the graph. */
+void graph_add_assertion(Graph *graph, Node *violated, const char *message);
 void graph_note(Graph *graph, const char *format, ...) PRINTF_LIKE(2, 3);
 /* New nodes come from where `old` does, which may be in another graph; with NULL, from nowhere. */
 void graph_stand_at(Graph *graph, const Node *old);
@@ -124,7 +137,9 @@ void graph_limit_sizes(Graph *graph);
 /* Rejects a graph that stands for a compiled folder. */
 void graph_require_nodes(const Graph *graph);
 
-/* For each node by id, whether an output or an update depends on it. */
+bool graph_writes_input(const Graph *graph, int index);
+
+/* For each node by id, whether an output, an update or an assertion depends on it. */
 bool *graph_live_nodes(Arena *arena, const Graph *graph);
 
 static inline int rank_of(const Node *node) {

@@ -253,6 +253,13 @@ void interpret(Arena *arena, const Graph *graph, const Tensor *inputs, Tensor *o
     const int *uses = graph_count_uses(scratch, graph, NULL);
     for (int id = 0; id < graph->nodes.count; id++)
         interpreter.slots[id].uses = uses[id];
+    FOR_EACH (assertion, graph->assertions) {
+        Blame blame;
+        blame_push(&blame, "layer", assertion->layer);
+        if (*(const bool *)demand(&interpreter, scratch, assertion->violated).data)
+            reject("an assertion failed: %s", assertion->message);
+        blame_pop(&blame);
+    }
     FOR_EACH (output, graph->outputs)
         *outputs++ = demand(&interpreter, arena, output->node);
     FOR_EACH (update, graph->updates)

@@ -311,8 +311,8 @@ static void parse_guard(Parser *parser) {
 
 static void parse_update(Parser *parser) {
     Node *target = parse_use(parser);
-    if (target->op != OP_weight)
-        reject("only a weight can be updated");
+    if (target->op != OP_weight && target->op != OP_input)
+        reject("only a weight or an input can be updated");
     graph_add_update(parser->graph, target, parse_use(parser));
 }
 
@@ -329,6 +329,11 @@ static void parse_line(Parser *parser) {
         graph_add_output(parser->graph, name, parse_use(parser));
     } else if (accept_token(scanner, "update")) {
         parse_update(parser);
+    } else if (accept_token(scanner, "forbid")) {
+        Node *violated = parse_use(parser);
+        const char *message = scan_quoted(scanner);
+        parse_layer(parser);
+        graph_add_assertion(parser->graph, violated, message);
     } else if (accept_token(scanner, "note")) {
         const char *note = scan_quoted(scanner);
         parse_layer(parser);

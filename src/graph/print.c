@@ -198,6 +198,14 @@ void graph_print(Text *text, const Graph *graph) {
     FOR_EACH (update, graph->updates)
         text_add(text, "update %%%d %%%d\n", numbers[update->target->id],
                  numbers[update->value->id]);
+    FOR_EACH (update, graph->input_updates)
+        text_add(text, "update %%%d %%%d\n", numbers[update->target->id],
+                 numbers[update->value->id]);
+    FOR_EACH (assertion, graph->assertions) {
+        text_add(text, "forbid %%%d ", numbers[assertion->violated->id]);
+        text_add_quoted(text, assertion->message);
+        end_line(text, assertion->layer);
+    }
     FOR_EACH (note, graph->notes) {
         text_add(text, "note ");
         text_add_quoted(text, note->text);

@@ -51,13 +51,16 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
     FOR_EACH (guard, from->guards) {
         Expr value = map_expr(rewriter->symbols, guard->value);
         to->layer = guard->layer;
+        to->reason = guard->reason;
         if (guard->exact ? graph_assume_eq(to, value, fixed(0))
                          : graph_assume_le(to, fixed(0), value))
             continue;
         Blame blame;
         blame_push(&blame, "layer", guard->layer);
-        reject("it does not allow these sizes");
+        reject("it does not allow these sizes%s%s", guard->reason ? ": " : "",
+               guard->reason ? guard->reason : "");
     }
+    to->reason = NULL;
     FOR_EACH (note, from->notes)
         PUSH(to->arena, to->notes, *note);
     to->layer = "";
@@ -74,6 +77,12 @@ int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
             uses[update->target->id]++;
             uses[update->value->id]++;
         }
+        FOR_EACH (update, graph->input_updates) {
+            uses[update->target->id]++;
+            uses[update->value->id]++;
+        }
+        FOR_EACH (assertion, graph->assertions)
+            uses[assertion->violated->id]++;
     }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
@@ -119,6 +128,13 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
             graph_add_output(to, output->name, mapped[output->node->id]);
         FOR_EACH (update, from->updates)
             graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
+        FOR_EACH (update, from->input_updates)
+            graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
+        FOR_EACH (assertion, from->assertions) {
+            to->layer = assertion->layer;
+            graph_add_assertion(to, mapped[assertion->violated->id], assertion->message);
+        }
+        to->layer = "";
     }
     arena_free(scratch);
     return to;

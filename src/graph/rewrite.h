@@ -8,14 +8,14 @@ typedef struct {
     const Graph *from;
     Graph *to;
     Node **mapped; /* by old id */
-    int *uses;     /* by old id: how many live nodes, outputs and updates read it */
+    int *uses;     /* by old id: how many live nodes, outputs, updates and assertions read it */
     void *context;
 } Rewrite;
 
 /* Gives the new node for `old`, with the same type, or NULL to copy it. `inputs` are new nodes. */
 typedef Node *Rule(Rewrite *rewrite, const Node *old, Node **inputs);
 
-/* As Rewrite's `uses`. With `only`, that node is the one output, and there are no updates. */
+/* As Rewrite's `uses`. With `only`, that node is the one output, and there are no effects. */
 int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only);
 
 /* The new graph shares the old one's arena and expressions. */
@@ -24,7 +24,8 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
 /* A copy in `arena` that shares only weights and strings with the original, which is not touched,
  * so several threads may copy one graph. With `sizes`, symbol i becomes the constant sizes[i],
  * unless that is negative.
- * With `only`, that node of the original is the one output, and there are no updates. */
+ * With `only`, that node of the original is the one output, and there are no updates or
+ * assertions. */
 Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only);
 /* The same with the unused nodes and the shortcuts. */
 Graph *graph_copy_whole(Arena *arena, const Graph *graph);

@@ -123,6 +123,8 @@ static _Noreturn void reject_guard(Arena *parent, const Graph *graph, const Guar
         add_value(&text, graph, symbol, sizes);
         separator = " and ";
     }
+    if (guard->reason)
+        text_add(&text, ": %s", guard->reason);
     Blame blame;
     blame_push(&blame, "layer", guard->layer);
     refuse(arena, string_format(arena, "the input sizes must satisfy %s", text.chars));

@@ -70,6 +70,13 @@ static void verify_ports(const Graph *graph) {
         check(belongs(graph, update->target) && belongs(graph, update->value) &&
                   update->target->op == OP_weight,
               NULL, "an update does not write one of its nodes to one of its weights");
+    FOR_EACH (update, graph->input_updates)
+        check(belongs(graph, update->target) && belongs(graph, update->value) &&
+                  update->target->op == OP_input,
+              NULL, "an update does not write one of its nodes to one of its inputs");
+    FOR_EACH (assertion, graph->assertions)
+        check(belongs(graph, assertion->violated), NULL,
+              "an assertion is not about one of its nodes");
     for (int symbol = 0; symbol < graph->symbols.count; symbol++)
         check(signature_determines(graph, symbol), NULL, "no input's shape determines a symbol");
     FOR_EACH (guard, graph->guards) {

@@ -55,7 +55,7 @@ Op combining_op(int64_t combine) {
 }
 
 static int add_site(Fuser *fuser, Kernel *kernel, const Node *node) {
-    PUSH(fuser->arena, kernel->sites, node->layer);
+    PUSH(fuser->arena, kernel->sites, (FaultSite){.layer = node->layer});
     return kernel->sites.count - 1;
 }
 
@@ -83,6 +83,20 @@ void look_up(Fuser *fuser, const Node *node, int first, Request *wanted) {
     wanted->must_load = true;
     wanted->lookup_count = count;
     wanted->lookups = checks;
+}
+
+/* As an index into one element, true is out of range. */
+void check_assertion(Fuser *fuser, const Assertion *assertion) {
+    const Node *node = assertion->violated;
+    Place unread = {.buffer = buffer_create(fuser, BUFFER_WORKING, &(Type){.dtype = I64})};
+    Request wanted = fill_place(fuser, node, &node->type.shape, unread, fuser->run, at_node(node));
+    Formula *check = *wanted.slot = formula_create(fuser, wanted.kernel, FORMULA_CHECK, I64);
+    Formula *index = formula_create(fuser, wanted.kernel, FORMULA_APPLY, I64);
+    index->op = OP_cast;
+    check->operands[check->operand_count++] = index;
+    check->expr = fixed(1);
+    PUSH(fuser->arena, wanted.kernel->sites, (FaultSite){assertion->layer, assertion->message});
+    request(fuser, node, operand_of(index, &wanted, wanted.index));
 }
 
 static Formula *expand_elementwise(Fuser *fuser, const Node *node, const Request *wanted) {

@@ -344,6 +344,10 @@ static void place_ends(Fuser *fuser) {
             place_leaf(fuser, *node);
     FOR_EACH (update, graph->updates)
         place_update(fuser, update, end);
+    FOR_EACH (update, graph->input_updates)
+        place_update(fuser, update, end);
+    FOR_EACH (assertion, graph->assertions)
+        check_assertion(fuser, assertion);
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *node = graph->outputs.items[i].node;
         Buffer *buffer = buffer_create(fuser, BUFFER_OUTPUT, &node->type);

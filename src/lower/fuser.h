@@ -95,6 +95,8 @@ void expand(Fuser *fuser, const Node *node, const Request *wanted);
 /* Checks a gather's or scatter's indices, from input `first` on, and makes the request a load
  * from input 0 at the element that they pick. */
 void look_up(Fuser *fuser, const Node *node, int first, Request *wanted);
+/* Opens a kernel that faults if the assertion is violated. */
+void check_assertion(Fuser *fuser, const Assertion *assertion);
 Op combining_op(int64_t combine);
 
 /* places.c */

@@ -7,9 +7,8 @@ typedef struct {
 } Use;
 
 static Buffer *updated_by(const Kernel *kernel) {
-    return kernel->copies_update && kernel->stores.items[0]->access.buffer->weight->live
-               ? kernel->stores.items[0]->access.buffer
-               : NULL;
+    Buffer *target = kernel->copies_update ? kernel->stores.items[0]->access.buffer : NULL;
+    return target && target->weight && target->weight->live ? target : NULL;
 }
 
 /* Whether each element's old value is read only where its new one is stored. */

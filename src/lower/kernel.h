@@ -102,8 +102,8 @@ typedef struct {
     LIST(Store *) stores;
     LIST(Formula *) formulas; /* each after its operands */
     LIST(Buffer *) buffers;   /* its arguments */
-    LIST(const char *) sites; /* layers */
-    const Node *subject;      /* the node that it is named after */
+    LIST(FaultSite) sites;
+    const Node *subject; /* the node that it is named after */
 } Kernel;
 
 typedef LIST(Kernel *) Kernels;

@@ -57,6 +57,12 @@ void assign_regions(Fuser *fuser) {
         need_in(fuser, update->target, fuser->run);
         need_in(fuser, update->value, fuser->run);
     }
+    FOR_EACH (update, graph->input_updates) {
+        need_in(fuser, update->target, fuser->run);
+        need_in(fuser, update->value, fuser->run);
+    }
+    FOR_EACH (assertion, graph->assertions)
+        need_in(fuser, assertion->violated, fuser->run);
     Map branches = map_start(fuser->scratch);
     Region *loop = NULL;
     int64_t loop_start = graph->nodes.count;

@@ -41,6 +41,7 @@ typedef struct {
     Track *tracks; /* by old id */
     int depth;
     Resized result;
+    const bool *is_computed; /* by node id: for more than an assertion */
 } Changer;
 
 static Track *track_of(const Changer *changer, const Node *old) {
@@ -290,6 +291,12 @@ static bool is_mask(const Changer *changer, const Node *old) {
     return found;
 }
 
+/* What only an assertion reads may sum up the rows, however many they are. */
+static bool gathers_for_assertion(const Changer *changer, const Node *old, Place place) {
+    return op_info[old->op].class == CLASS_REDUCTION && old->at->axes & AXIS(place.axis) &&
+           !changer->is_computed[old->id];
+}
+
 static void follow_node(Changer *changer, const Node *old) {
     Track *track = track_of(changer, old);
     const Track *carrier = NULL;
@@ -305,6 +312,8 @@ static void follow_node(Changer *changer, const Node *old) {
         carrier = !carrier && operand && operand->carries ? operand : carrier;
     }
     graph_stand_at(changer->to, old);
+    if (carrier && gathers_for_assertion(changer, old, carrier->place))
+        carrier = NULL;
     if (carrier && changer->change.meaning == AS_THE_MODULE && divides_by_size(changer, old)) {
         pin_at(changer, old, "divides by a number that may be that size");
     } else if (carrier) {
@@ -368,6 +377,22 @@ static bool finish_results(Changer *changer) {
             return refuse(changer, track->pin);
         graph_add_update(changer->to, track_of(changer, update->target)->node, track->node);
     }
+    FOR_EACH (update, changer->from->input_updates) {
+        const Track *track = track_of(changer, update->value),
+                    *input = track_of(changer, update->target);
+        if (track->node && !shape_same(&track->node->type.shape, &input->node->type.shape))
+            pin_at(changer, update->value, "writes values of the old size to an input");
+        if (!track->node)
+            return refuse(changer, track->pin);
+        graph_add_update(changer->to, input->node, track->node);
+    }
+    FOR_EACH (assertion, changer->from->assertions) {
+        const Track *track = track_of(changer, assertion->violated);
+        if (!track->node)
+            return refuse(changer, track->pin);
+        changer->to->layer = assertion->layer;
+        graph_add_assertion(changer->to, track->node, assertion->message);
+    }
     return true;
 }
 
@@ -424,6 +449,9 @@ Resized size_change(const Graph *graph, SizeChange change) {
     Arena *scratch = arena_create(graph->arena);
     Changer changer = {graph, to, scratch, change,
                        .tracks = NEW_ARRAY(scratch, Track, graph->nodes.count)};
+    Graph unchecked = *graph;
+    unchecked.assertions.count = 0;
+    changer.is_computed = graph_live_nodes(scratch, &unchecked);
     FOR_EACH (shortcut, graph->shortcuts) {
         PUSH(scratch, track_of(&changer, shortcut->to)->arrivals, shortcut);
         track_of(&changer, shortcut->from)->dropped |= shortcut->dropped;

@@ -91,29 +91,45 @@ static Item *result_of(Listing *listing, Node *node) {
     const Node *base = node;
     while (is_view(base->op) || base->op == OP_detach || base->op == OP_dropout)
         base = base->inputs[0];
-    return is_updated(base) ? spelled_copy(listing, node) : spelled(listing, node);
+    bool is_written = base->op == OP_input
+                          ? graph_writes_input(listing->graph, (int)base->at->input.index)
+                          : is_updated(base);
+    return is_written ? spelled_copy(listing, node) : spelled(listing, node);
 }
 
 static Json *named_spec(Arena *arena, const char *kind, const char *key, const Item *item,
-                        const Weight *weight) {
+                        const char *name) {
     Json *spec = spec_of(arena, kind, json_pair(arena, "name", json_of_text(arena, item->name)));
-    json_set(json_field(spec, kind), key, json_of_text(arena, weight->name));
+    json_set(json_field(spec, kind), key, json_of_text(arena, name));
     return spec;
 }
 
-static void list_updates(Export *export, Items *results) {
+static void list_updates(Export *export, Updates updates, Items *results) {
     Listing *listing = &export->listing;
-    FOR_EACH (update, listing->graph->updates) {
+    FOR_EACH (update, updates) {
         Item *target = spelled(listing, update->target), *value = result_of(listing, update->value);
         if (!value->call) /* PyTorch tells updates apart by the calls that give them */
             value = spelled_copy(listing, update->value);
         FOR_EACH (earlier, export->outputs)
             value = earlier->item == value ? spelled_copy(listing, update->value) : value;
         PUSH(export->arena, *results, target);
-        Json *spec =
-            named_spec(export->arena, "buffer_mutation", "buffer_name", value, target->weight);
+        Json *spec = target->weight ? named_spec(export->arena, "buffer_mutation", "buffer_name",
+                                                 value, target->weight->name)
+                                    : named_spec(export->arena, "user_input_mutation",
+                                                 "user_input_name", value, target->name);
         PUSH(export->arena, export->outputs, (Slot){value, NULL, spec});
     }
+}
+
+static void list_assertions(Listing *listing, Items *results) {
+    FOR_EACH (assertion, listing->graph->assertions) {
+        listing->graph->layer = assertion->layer;
+        Given given[] = {NODE("self", op_unary(OP_bit_not, assertion->violated)),
+                         WORD("assert_msg", assertion->message)};
+        PUSH(listing->arena, *results,
+             listing_void_call(listing, "aten._assert_async.msg", COUNT_OF(given), given));
+    }
+    listing->graph->layer = "";
 }
 
 static _Noreturn void refuse_outputs(void) {
@@ -161,7 +177,8 @@ static void add_slot(Arena *arena, Json *ports, Json *specs, const Slot *slot) {
 static Json *weight_spec(Arena *arena, const Item *item) {
     static const char *const kinds[] = {"parameter", "buffer", "tensor_constant"};
     const char *kind = kinds[item->weight->role];
-    Json *spec = named_spec(arena, kind, string_format(arena, "%s_name", kind), item, item->weight);
+    Json *spec =
+        named_spec(arena, kind, string_format(arena, "%s_name", kind), item, item->weight->name);
     if (item->weight->role == WEIGHT_BUFFER)
         json_set(json_field(spec, kind), "persistent",
                  json_of_bool(arena, !item->weight->unlisted));
@@ -267,7 +284,9 @@ static Package prepare(Arena *arena, const Model *model, const Graph *graph, Mod
     Items results = {0};
     list_inputs(&export);
     list_nodes(&export);
-    list_updates(&export, &results);
+    list_assertions(&export.listing, &results);
+    list_updates(&export, export.listing.graph->updates, &results);
+    list_updates(&export, export.listing.graph->input_updates, &results);
     list_outputs(&export);
     FOR_EACH (slot, export.outputs)
         if (slot->item)

@@ -79,6 +79,9 @@ static const char *places_of_ports(const Writer *writer) {
     Text text = text_start(arena);
     print_places(&text, prefix, "IN", graph->inputs.items, graph->inputs.count);
     print_places(&text, prefix, "OUT", graph->outputs.items, graph->outputs.count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (graph_writes_input(graph, i))
+            text_add(&text, "/* A run writes to input %d, as the model does in PyTorch. */\n", i);
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
         text_add(&text, "/* s%d is dynamic, from %" PRId64, i, symbol->low);

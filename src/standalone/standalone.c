@@ -33,6 +33,7 @@ static void check_targets(const DeviceList *targets) {
 static const Build *build_for(const Writer *writer, const Graph *graph, const Device *device) {
     CompileOptions options = writer->options->compile;
     options.device = device;
+    options.writes_inputs = true;
     return build_create(writer->arena, graph, &options);
 }
 

@@ -117,6 +117,10 @@ static const char *region_address(Tables *tables, const Region *region) {
     return define_object(tables, region, "Region", members);
 }
 
+static const char *c_string_or_null(Arena *arena, const char *string) {
+    return string ? c_string(arena, string) : "NULL";
+}
+
 static const char *calls_value(Tables *tables, const KernelCalls *calls) {
     Arena *arena = tables->arena;
     Text items = text_start(arena);
@@ -125,14 +129,15 @@ static const char *calls_value(Tables *tables, const KernelCalls *calls) {
         FOR_EACH (extent, call->extents)
             text_add(&extents, "%s, ", expr_value(tables, *extent));
         FOR_EACH (site, call->sites)
-            text_add(&sites, "%s, ", c_string(arena, *site));
+            text_add(&sites, "{%s, %s}, ", c_string(arena, site->layer),
+                     c_string_or_null(arena, site->assertion));
         /* One at a time, since they number the definitions in the order of their calls. */
         text_add(&items, "\n    {%d, %s, ", call->kernel, expr_value(tables, call->tasks));
         text_add(&items, "%s, %s, ", expr_value(tables, call->task_cycles),
                  list_value(arena, "Expr", extents, call->extents.count));
         text_add(&items, "%s, ", region_address(tables, call->region));
         text_add(&items, "%s, %s},", buffers_value(tables, &call->buffers),
-                 list_value(arena, "const char *", sites, call->sites.count));
+                 list_value(arena, "FaultSite", sites, call->sites.count));
     }
     return list_value(arena, "KernelCall", items, calls->count);
 }
@@ -158,8 +163,8 @@ static const char *signature_address(Tables *tables, const Graph *graph) {
         text_add(&symbols, "{%s, %" PRId64 ", %" PRId64 "}, ", c_integer(arena, symbol->low),
                  symbol->high, symbol->hint);
     FOR_EACH (guard, graph->guards)
-        text_add(&guards, "\n    {%s, %d, %s},", expr_value(tables, guard->value), guard->exact,
-                 c_string(arena, guard->layer));
+        text_add(&guards, "\n    {%s, %d, %s, %s},", expr_value(tables, guard->value), guard->exact,
+                 c_string(arena, guard->layer), c_string_or_null(arena, guard->reason));
     text_add(&members, "\n  .inputs = %s,",
              ports_value(tables, graph->inputs.items, graph->inputs.count));
     text_add(&members, "\n  .outputs = %s,\n  .symbols = %s,\n  .guards = %s",

@@ -142,6 +142,24 @@ def test_a_size_whose_range_begins_at_zero_may_be_zero(decomposed):
     )
 
 
+@pytest.mark.parametrize("dims", [(), (0,), ((0, 1),)], ids=["bare", "one", "list"])
+def test_a_squeeze_is_refused_only_where_it_would_change_the_rank(tmp_path, dims):
+    def function(x):
+        return x.squeeze(*dims) * 2
+
+    shapes = [{0: Dim("rows")}]
+    path = export(function, torch.randn(3, 1, 2), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    for x in (torch.randn(0, 1, 2), torch.randn(2, 1, 2)):
+        assert_all_close(run_model(path, x), [function(x)])
+    assert "squeeze()" in refusal(path, torch.randn(1, 1, 2))
+
+
+def test_there_is_no_extreme_of_nothing(tmp_path):
+    shapes = [{0: Dim("rows")}]
+    path = export(torch.max, torch.randn(3), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    assert "no elements" in refusal(path, torch.randn(0))
+
+
 def test_an_empty_batch():
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.GroupNorm(2, 8)),

@@ -52,7 +52,7 @@ def test_autocast_region(decomposed):
     assert_matches_eager(function, (x, weight), decomposed=decomposed, tolerance=0)
 
 
-def test_autocast_that_the_file_does_not_show_is_noted(tmp_path):
+def test_autocast_that_the_file_does_not_show_is_refused(tmp_path):
     def function(x):
         with torch.autocast("cpu", torch.bfloat16):
             return x @ x
@@ -61,7 +61,18 @@ def test_autocast_that_the_file_does_not_show_is_noted(tmp_path):
     assert "autocast" not in taper("inspect", tmp_path / "narrow.pt2").stderr
     for meta in (item for item in archive.objects() if "sizes" in item):
         meta["dtype"] = FLOAT32
-    assert "runs in float32" in taper("inspect", archive.save(tmp_path / "wide.pt2")).stderr
+    assert "strict=False" in taper("bench", archive.save(tmp_path / "wide.pt2"), status=1).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA")
+def test_autocast_that_narrows_nothing():
+    def function(x):
+        with torch.autocast("cuda", torch.float16):
+            y = x @ x
+        with torch.autocast("cpu", torch.bfloat16), torch.autocast("cpu", enabled=False):
+            return y @ x
+
+    assert_matches_eager(function, torch.randn(3, 3))
 
 
 class Branches(nn.Module):

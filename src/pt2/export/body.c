@@ -22,7 +22,7 @@ static Json *meta_of(Arena *arena, const Item *item) {
 void body_describe(Arena *arena, Json *body, const Item *item) {
     if (item->is_size)
         json_set(json_field(body, "sym_int_values"), item->name, size_record(arena, item->size));
-    else
+    else if (!item->is_void)
         json_set(json_field(body, "tensor_values"), item->name, meta_of(arena, item));
 }
 

@@ -136,6 +136,12 @@ Item *listing_call(Listing *listing, Type type, const char *target, int count, c
     return as_result(listing, item->call, item);
 }
 
+Item *listing_void_call(Listing *listing, const char *target, int count, const Given *given) {
+    Item *item = add_call(listing, target, count, given);
+    item->is_void = true;
+    return item;
+}
+
 Item *listing_size_call(Listing *listing, Expr size, const char *target, int count,
                         const Given *given) {
     Item *item = add_call(listing, target, count, given);

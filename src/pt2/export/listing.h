@@ -14,6 +14,7 @@ struct Item {
     int id; /* its place in the listing */
     const char *name;
     bool is_size;
+    bool is_void; /* its call gives nothing */
     Type type;
     Expr size;
     const Weight *weight; /* of an input that is one: as it is written */
@@ -80,6 +81,8 @@ Listing listing_start(Arena *arena, Graph *graph);
 /* Its name is `wanted`, made into an identifier that no other item has. */
 Item *listing_input(Listing *listing, const char *wanted, Type type);
 Item *listing_call(Listing *listing, Type type, const char *target, int count, const Given *given);
+/* A call that is there for its effect. */
+Item *listing_void_call(Listing *listing, const char *target, int count, const Given *given);
 /* Gives the call that made `first` one more result. */
 Item *listing_next_result(Listing *listing, Item *first, Type type);
 /* torch.cond. Whatever only one side needs is computed only on that side. */

@@ -1,4 +1,5 @@
 /* Subgraphs and assertions. */
+#include "pt2/checks.h"
 #include "pt2/importer.h"
 #include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
@@ -51,7 +52,8 @@ static bool is_all_wide(const Graph *graph, int first) {
         const Node *node = graph->nodes.items[id];
         if (is_half(dtype_of(node)))
             return false;
-        contracts |= dtype_of(node) == F32 && (node->op == OP_matmul || node->op == OP_conv);
+        contracts |= dtype_of(node) == F32 && !node->keeps_dtype &&
+                     (node->op == OP_matmul || node->op == OP_conv);
     }
     return contracts;
 }
@@ -84,22 +86,35 @@ static Node *with_autocast(Call *call) {
     call->graph->keeps_dtypes = !is_on;
     int first = call->graph->nodes.count;
     inline_from(call, 4);
-    if (is_on && is_all_wide(call->graph, first))
-        graph_note(call->graph, "the file records no narrow dtype in an autocast region, so that "
-                                "runs in float32");
+    if (inner->dtype && is_all_wide(call->graph, first))
+        unsupported("the file records no 16-bit dtype in this autocast region; export it again "
+                    "with strict=False, or call run_decompositions()");
     *inner = outer;
     call->graph->keeps_dtypes = kept;
     return NULL;
 }
 
-/* Imports a branch, and takes back what it wrote to each operand's memory, into written[i]. */
-static Value import_branch(Call *call, int position, const Value *operands, Node **written) {
+static Node *choose(Node *condition, Node *yes, Node *no) {
+    return graph_make(condition->graph, OP_choose, 3, (Node *[]){condition, yes, no}, NULL);
+}
+
+/* Imports a branch, and takes back what it wrote to each operand's memory, into written[i]. Its
+ * assertions count only when it is taken. */
+static Value import_branch(Call *call, Node *condition, int position, const Value *operands,
+                           Node **written) {
     Value *before = NEW_ARRAY(call->scratch, Value, operands->count);
     for (int i = 0; i < operands->count; i++)
         if (operands->items[i].alias)
             before[i] = alias_whole(&operands->items[i]);
+    Graph *graph = call->graph;
+    int first = graph->assertions.count;
     Value results =
         import_subgraph(call->importer, graph_at(call, position), operands->count, operands->items);
+    for (int i = first; i < graph->assertions.count; i++) {
+        Node **violated = &graph->assertions.items[i].violated, *no = op_integer(graph, BOOL, 0);
+        *violated =
+            position == 1 ? choose(condition, *violated, no) : choose(condition, no, *violated);
+    }
     for (int i = 0; i < operands->count; i++)
         written[i] = before[i].alias ? alias_read(before[i].alias) : NULL;
     for (int i = 0; i < operands->count; i++)
@@ -108,17 +123,13 @@ static Value import_branch(Call *call, int position, const Value *operands, Node
     return results;
 }
 
-static Node *choose(Node *condition, Node *yes, Node *no) {
-    return graph_make(condition->graph, OP_choose, 3, (Node *[]){condition, yes, no}, NULL);
-}
-
 static Node *cond(Call *call) {
     Node *condition = op_reshape(value_as(call, arg_at(call, 0), BOOL), (Shape){0});
     const Value *operands = arg_at(call, 3);
     Node **if_yes = NEW_ARRAY(call->scratch, Node *, operands->count);
     Node **if_no = NEW_ARRAY(call->scratch, Node *, operands->count);
-    Value yes = import_branch(call, 1, operands, if_yes);
-    Value no = import_branch(call, 2, operands, if_no);
+    Value yes = import_branch(call, condition, 1, operands, if_yes);
+    Value no = import_branch(call, condition, 2, operands, if_no);
     for (int i = 0; i < operands->count; i++) {
         if (!if_yes[i])
             continue;
@@ -148,13 +159,23 @@ static Node *no_effect(Call *call) {
     return NULL;
 }
 
+/* One about sizes is checked when they are bound. */
 static Node *assertion(Call *call) {
     const Value *condition = arg_at(call, 0);
-    if (condition->node)
-        graph_note(call->graph, "an assertion about data is not checked: %.200s",
-                   arg_string(call, "assert_msg", "it has no message"));
-    else if (!graph_assume_eq(call->graph, value_size(condition), fixed(1)))
-        reject("the example's own sizes fail it");
+    const char *message = arg_string(call, "assert_msg", "it has no message");
+    if (condition->node || !graph_assume_eq(call->graph, value_size(condition), fixed(1)))
+        call_forbid(call, negated(value_as(call, condition, BOOL)), message);
+    return NULL;
+}
+
+static Node *constrain_range(Call *call) {
+    static const char message[] = "a number is out of the range that the model gave it";
+    const Value *number = arg_at(call, 0);
+    Node *value = number->kind == VALUE_NUMBER ? value_as(call, number, I64) : NULL;
+    if (value && (call->variant || arg_is_given(call, "min")))
+        call_forbid(call, op_binary(OP_lt, value, arg_as_or(call, "min", I64, 0)), message);
+    if (value && arg_is_given(call, "max"))
+        call_forbid(call, op_binary(OP_lt, arg_as(call, "max", I64), value), message);
     return no_effect(call);
 }
 
@@ -163,6 +184,8 @@ const Operator control_operators[] = {
     {"higher_order.wrap_with_autocast", with_autocast, 0, 0},
     {"higher_order.cond", cond, 0, 0},
     {"_assert_scalar _assert_async", assertion, 0, 0},
-    {"_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", no_effect, 0, 0},
+    {"sym_constrain_range", constrain_range, false, 0},
+    {"sym_constrain_range_for_size", constrain_range, true, 0},
+    {"_assert_tensor_metadata", no_effect, 0, 0},
     {0},
 };

@@ -49,8 +49,8 @@ static Node *run_stack(Call *call, Cell cell, Node *h, Node *c) {
     if (each < 2 || each > 5 || each * runs != count)
         reject("its %d weights do not match its layers", count);
     bool batch_first = arg_bool(call, "batch_first", false);
-    Attributes between = {
-        .dropout = {arg_bool(call, "train", false), arg_real(call, "dropout", 0), 0}};
+    Attributes between = {.dropout = {arg_bool(call, "train", false), arg_real(call, "dropout", 0),
+                                      0, call->source.mode}};
 
     Node *x = batch_first ? op_transpose(arg_self(call), 0, 1) : arg_self(call), *outputs[2];
     Node **last_h = NEW_ARRAY(call->scratch, Node *, runs);

@@ -1,4 +1,5 @@
 /* Reductions and running sums. */
+#include "pt2/checks.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
@@ -17,16 +18,25 @@ static Node *accumulate(Call *call) {
     return finish_reduction(call, op_reduce(op, x, axes), axes);
 }
 
+/* PyTorch has no extreme of nothing. */
+static Axes axes_of_extreme(Call *call, const Node *x) {
+    Axes axes = arg_axes(call, "dim", rank_of(x));
+    for (int i = 0; i < rank_of(x); i++)
+        if (axes & AXIS(i))
+            call_assume_le(call, fixed(1), extent_of(x, i), "it takes an extreme of no elements");
+    return axes;
+}
+
 static Node *extreme(Call *call) {
     Node *x = arg_self(call);
-    Axes axes = arg_axes(call, "dim", rank_of(x));
+    Axes axes = axes_of_extreme(call, x);
     return finish_reduction(call, op_reduce((Op)call->variant, x, axes), axes);
 }
 
 static Node *position_of_extreme(Call *call) {
     Node *x = arg_self(call);
     Op op = call->variant == OP_max ? OP_argmax : OP_argmin;
-    Axes axes = arg_axes(call, "dim", rank_of(x));
+    Axes axes = axes_of_extreme(call, x);
     if (arg_is_given(call, "dim") && rank_of(x))
         return finish_reduction(call, op_on_axis(op, x, arg_axis(call, "dim", 0, rank_of(x))),
                                 axes);

@@ -1,4 +1,5 @@
 /* Views, their copying twins, and the writes through them that decomposition spells out. */
+#include "pt2/checks.h"
 #include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
 
@@ -49,14 +50,20 @@ static Node *unflatten(Call *call) {
     return op_reshape(x, shape_join(front, shape_part(&x->type.shape, axis + 1, rank_of(x))));
 }
 
-/* As in PyTorch's trace, a dynamic size stays even if it should come to be 1. */
+/* A graph has one rank for each tensor, so a dynamic size that stays may not come to be 1. */
 static Node *squeeze(Call *call) {
     Node *x = arg_self(call);
     const Value *dim = arg(call, "dim");
     Axes axes = dim->kind == VALUE_LIST && !dim->count ? 0 : arg_axes(call, "dim", rank_of(x));
-    for (int i = 0; i < rank_of(x); i++)
-        if (axes & AXIS(i) && !graph_assume_eq(call->graph, extent_of(x, i), fixed(1)))
-            axes &= ~AXIS(i);
+    for (int i = 0; i < rank_of(x); i++) {
+        Expr excess = expr_plus(extent_of(x, i), -1);
+        if (!(axes & AXIS(i)) || graph_assume_eq(call->graph, excess, fixed(0)))
+            continue;
+        axes &= ~AXIS(i);
+        call_assume_le(call, fixed(1), expr_max(excess, expr_times(excess, -1)),
+                       "the model's squeeze() would also drop a dynamic dimension of size 1; name "
+                       "the dimensions that it is meant to drop");
+    }
     return op_drop_axes(x, axes);
 }
 

@@ -89,7 +89,8 @@ MODEL_API const int64_t *model_instance_output_shape(const model_instance *insta
 
 /* Runs the model on the caller's arrays, and allocates nothing. They are dense, row-major and
  * aligned to their elements, and an output overlaps no other. After a failure the outputs hold
- * nothing of use. */
+ * nothing of use. An input is left alone, unless a comment above says that a run writes to it: that
+ * one must be writable, and overlap no other. */
 MODEL_API model_status model_instance_run(model_instance *instance, const void *const *inputs,
                                           void *const *outputs);
 /* Buffers that the model writes, such as a KV cache, persist between runs. This puts them back to
