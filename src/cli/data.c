@@ -158,19 +158,26 @@ static int64_t usual_batch(const Job *job, const Graph *graph, const Dataset *da
     return splits ? batch : batch * ranks_count(job->ranks);
 }
 
-static int64_t settle_batch(const Job *job, const Task *task, const Dataset *dataset) {
-    const Graph *graph = task->model->graph;
-    int64_t batch = job->options.training.batch;
-    batch = batch ? batch : usual_batch(job, graph, dataset);
+static Data settle_batch(const Job *job, const Graph *graph, Dataset *dataset) {
+    Arena *arena = job->arena;
+    int64_t given = job->options.training.batch, exported = graph_exported_batch(graph);
+    int64_t batch = given ? given : usual_batch(job, graph, dataset);
+    bool shrinks = dataset->count < batch &&
+                   batch_fits(arena, graph, dataset, team_shard_rows(job, dataset->count));
+    Data data = {.dataset = dataset, .batch = shrinks ? dataset->count : batch};
+    int64_t rows = team_shard_rows(job, data.batch);
+    data.fit = fit_batch(arena, graph, dataset, rows);
+    require_batch_first(arena, graph, dataset, rows);
     /* Ranks may share the exported batch, or take one each. */
     bool is_whole =
-        batch == graph_exported_batch(graph) ||
-        (graph_exported_batch(graph) && !job->options.resize && batch % ranks_count(job->ranks));
-    require_batch(job->arena, graph, dataset, is_whole ? batch : team_shard_rows(job, batch),
+        batch == exported || (exported && !job->options.resize && batch % ranks_count(job->ranks));
+    require_batch(arena, graph, dataset,
+                  is_whole   ? batch
+                  : exported ? team_shard_rows(job, batch)
+                             : rows,
                   job->options.resize);
-    bool shrinks = dataset->count < batch &&
-                   batch_fits(job->arena, graph, dataset, team_shard_rows(job, dataset->count));
-    return shrinks ? dataset->count : batch;
+    data.samples = samples_that_fit(arena, graph, dataset, rows, job_compile_options(job).mode);
+    return data;
 }
 
 static void check_labels(void *argument) {
@@ -204,12 +211,7 @@ Data task_open(const Job *job, Task *task, const char *path) {
     FOR_EACH (note, dataset->notes)
         job_note(job, "%s: %s", path, *note);
     choose_loss(job, task, dataset);
-    Data data = {dataset, settle_batch(job, task, dataset), 0, {0}};
-    int64_t rows = team_shard_rows(job, data.batch);
-    data.fit = fit_batch(arena, task->model->graph, dataset, rows);
-    require_batch_first(arena, task->model->graph, dataset, rows);
-    data.samples =
-        samples_that_fit(arena, task->model->graph, dataset, rows, job_compile_options(job).mode);
+    Data data = settle_batch(job, task->model->graph, dataset);
     Labelling labelling = {.job = job, .task = task, .data = &data};
     if (!(dataset->unlabelled && task->labels_are_optional) &&
         !try_labels(check_labels, &labelling)) {

@@ -48,6 +48,8 @@ const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tens
 /* The same once a full batch has been through pass_resize. Fewer rows than were exported stand for
  * part of such a batch, which takes no guess and gets no note. */
 const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
+/* The same where they are its first rows, so that the model may also know each row's place. */
+const Graph *pass_first_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
 /* The first axis of the inputs, or 0 unless the export fixed it. */
 int64_t graph_exported_batch(const Graph *graph);
 /* Whether, in eval mode, no row of a fixed batch bears on another's outputs. Then anything may fill

@@ -148,12 +148,21 @@ const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tens
     return resized;
 }
 
-const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+static const Graph *fit_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                             Meaning of_fewer) {
     Mismatch mismatch;
     if (!is_at_odds(graph, count, inputs, &mismatch))
         return graph;
     return relax(arena, graph, inputs, mismatch,
-                 only_drops_rows(graph, inputs) ? ANY_ROWS : AS_THE_MODULE);
+                 only_drops_rows(graph, inputs) ? of_fewer : AS_THE_MODULE);
+}
+
+const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    return fit_rows(arena, graph, count, inputs, ANY_ROWS);
+}
+
+const Graph *pass_first_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    return fit_rows(arena, graph, count, inputs, FIRST_ROWS);
 }
 
 bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
@@ -166,8 +175,9 @@ bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
         axes[i] = rank_of(input) && expr_is(extent_of(input, 0), rows) ? 0 : -1;
     }
     Arena *scratch = arena_create(arena);
-    Resized resized =
-        size_change(copy_for_inference(scratch, graph), (SizeChange){FIRST_ROWS, rows, 1, axes});
+    Graph *copy = graph_copy_whole(scratch, graph);
+    copy->updates.count = 0;
+    Resized resized = size_change(copy, (SizeChange){FIRST_ROWS, rows, 1, axes});
     arena_free(scratch);
     return resized.graph && !resized.is_length;
 }

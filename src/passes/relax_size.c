@@ -91,13 +91,30 @@ static Node *repeat_at(const Changer *changer, const Node *old, Place place) {
     return op_broadcast(node, shape);
 }
 
+/* `node`, which is shaped like `old` but for its number of rows, as [before, rows, after]. */
+static Node *by_rows(const Changer *changer, const Node *old, Place place, Node *node,
+                     int64_t rows) {
+    const Shape *shape = &old->type.shape;
+    Expr after = expr_mul(place.inner, shape_count_after(shape, place.axis));
+    Expr before = expr_div(shape_count(shape), expr_times(after, changer->change.from));
+    return op_reshape(node, SHAPE(before, fixed(rows), after));
+}
+
 static Node *first_rows_at(const Changer *changer, const Node *old, Place place) {
-    Shape shape = resized_shape(changer, old, place.axis);
-    Expr inner = expr_mul(place.inner, shape_count_after(&shape, place.axis));
-    Expr rows = fixed(changer->change.from);
-    Expr outer = expr_div(shape_count(&old->type.shape), expr_mul(rows, inner));
-    Node *node = op_reshape(track_of(changer, old)->node, SHAPE(outer, rows, inner));
-    return op_reshape(op_slice(node, 1, fixed(0), fixed(changer->change.to), 1), shape);
+    Node *all = by_rows(changer, old, place, track_of(changer, old)->node, changer->change.from);
+    return op_reshape(op_slice(all, 1, fixed(0), fixed(changer->change.to), 1),
+                      resized_shape(changer, old, place.axis));
+}
+
+/* The buffer's other rows keep their values. */
+static Node *write_first_rows(const Changer *changer, const Update *update) {
+    const Track *value = track_of(changer, update->value);
+    int64_t from = changer->change.from, to = changer->change.to;
+    Node *buffer = track_of(changer, update->target)->node;
+    Node *all = by_rows(changer, update->value, value->place, buffer, from);
+    Node *parts[] = {by_rows(changer, update->value, value->place, value->node, to),
+                     op_slice(all, 1, fixed(to), fixed(from - to), 1)};
+    return op_reshape(op_concat(2, parts, 1), buffer->type.shape);
 }
 
 static Node *rebuild(Changer *changer, const Node *old, Place place);
@@ -368,14 +385,14 @@ static bool finish_results(Changer *changer) {
         graph_add_output(changer->to, output->name, track->node);
     }
     FOR_EACH (update, changer->from->updates) {
-        if (changer->change.meaning == FIRST_ROWS)
-            break;
         const Track *track = track_of(changer, update->value);
-        if (track->node && track->carries)
+        bool has_rows = track->node && track->carries;
+        if (has_rows && changer->change.meaning != FIRST_ROWS)
             pin_at(changer, update->value, "writes a buffer that has the old size");
         if (!track->node)
             return refuse(changer, track->pin);
-        graph_add_update(changer->to, track_of(changer, update->target)->node, track->node);
+        graph_add_update(changer->to, track_of(changer, update->target)->node,
+                         has_rows ? write_first_rows(changer, update) : track->node);
     }
     FOR_EACH (update, changer->from->input_updates) {
         const Track *track = track_of(changer, update->value),

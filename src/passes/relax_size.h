@@ -8,7 +8,7 @@
 typedef enum {
     AS_THE_MODULE, /* what the module would, so a number that may have been that size pins it */
     ANY_ROWS,      /* for fewer rows, what the file does for them wherever they lie in a batch */
-    FIRST_ROWS,    /* its outputs for them at the front of one; the buffers are not written */
+    FIRST_ROWS,    /* what it does for them at the front of one */
 } Meaning;
 
 typedef struct {

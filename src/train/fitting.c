@@ -119,7 +119,7 @@ void require_batch_first(Arena *arena, const Graph *graph, const Dataset *datase
         int64_t lengths = sequence_lengths(scratch, fit.graph, fit.sizes);
         /* A fixed axis that could change, and was no length, was the batch. */
         swapped = lengths == exported && changes_a_later_axis(graph, dataset);
-        int64_t other = rows > 2 ? rows - 1 : rows + 1;
+        int64_t other = rows > 2 && !graph_exported_batch(graph) ? rows - 1 : rows + 1;
         if (batch_fits(scratch, graph, dataset, other)) {
             fit = fit_batch(scratch, graph, dataset, other);
             swapped |= sequence_lengths(scratch, fit.graph, fit.sizes) != lengths;

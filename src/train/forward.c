@@ -5,7 +5,9 @@
 #include "passes/passes.h"
 
 const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
-    graph = pass_relax(arena, graph, batch->input_count, batch->inputs);
+    bool is_whole = batch->shard.rows == batch->shard.all_rows;
+    graph =
+        (is_whole ? pass_first_rows : pass_relax)(arena, graph, batch->input_count, batch->inputs);
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count),
             *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, batch->input_count, batch->inputs, sizes);

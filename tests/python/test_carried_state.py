@@ -55,7 +55,7 @@ def test_eval(tmp_path, state):
 @pytest.mark.parametrize("state", [None, "reset"])
 def test_train(tmp_path, state):
     """Only carried state keeps the samples in order by default."""
-    model, path, x, y, data = stream(tmp_path, 12)
+    model, path, x, y, data = stream(tmp_path, 11)
     flags = ("--state", state, "--no-shuffle") if state else ()
     train(path, data, tmp_path / "command.pt2", "--optimizer", "sgd", "--lr", 0.1, *flags)
     options = {"state": state, "shuffle": False} if state else {}

@@ -112,7 +112,7 @@ def test_a_model_exported_for_training_runs_in_eval_mode(tmp_path):
     module = randomize_norms(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)))
     x = torch.randn(8, 4)
     model = export(module.train(), x, tmp_path / "model.pt2")
-    assert_close(run_model(model, x)[0], run_eager(module.eval(), x)[0])
+    assert_close(run_model(model, x, "--mode", "eval")[0], run_eager(module.eval(), x)[0])
     assert re.search("^note: .*eval mode", taper("verify", model).stderr, re.M)
     assert taper("verify", model, "--quiet").stderr == ""
 

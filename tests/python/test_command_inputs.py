@@ -159,7 +159,9 @@ RELAXED = {
 def test_another_batch(name, exported, given, decomposed):
     module, row = RELAXED[name]()
     x, other = torch.randn(exported, *row), torch.randn(given, *row)
-    assert_matches_eager(randomize_norms(module), x, decomposed=decomposed, other_inputs=[other])
+    assert_matches_eager(
+        randomize_norms(module), x, "--resize", decomposed=decomposed, other_inputs=[other]
+    )
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -168,7 +170,7 @@ def test_another_rnn_length_and_batch(kind, tmp_path):
     model = export(module, torch.randn(2, 4, 5), tmp_path / "model.pt2")
     for shape in ((2, 1, 5), (3, 9, 5)):
         x = torch.randn(shape)
-        output, notes = first_output(tmp_path, model, *save_inputs(x, tmp_path))
+        output, notes = first_output(tmp_path, model, *save_inputs(x, tmp_path), "--resize")
         assert_close(output, run_eager(module, x)[0])
     assert "exported as 2 and runs as 3" in notes and "exported as 4 and runs as 9" in notes
 

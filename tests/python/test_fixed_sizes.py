@@ -121,6 +121,8 @@ def test_copies_fill_a_batch_only_where_they_change_nothing(tmp_path):
         assert score["samples"] == count
         assert score["loss"] == pytest.approx(F.cross_entropy(scores, y[:count]).item(), 1e-5)
     assert_says(taper("eval", tmp_path / "m.pt2", "--data", data), "last batch, of 2, is left out")
+    result = train(tmp_path / "m.pt2", data, tmp_path / "t.pt2")
+    assert_says(result, "leaves out its last batch, of 2", "works across that dimension")
     few = save_arrays(tmp_path / "few.npz", x=x[:3], y=y[:3])
     assert_says(taper("eval", tmp_path / "m.pt2", "--data", few, status=1), "3 samples")
 

@@ -169,8 +169,10 @@ def test_a_compiled_folder_needs_no_compiler(path, tmp_path, monkeypatch):
 
 def test_notes_are_warnings_at_the_callers_line():
     module = nn.Sequential(nn.Linear(6, 3), nn.Dropout())
-    with pytest.warns(taper.Note, match="eval mode") as seen:
-        model = load_module(module, torch.randn(4, 6), input_shapes=[(7, 6)])
+    with pytest.warns(taper.Note, match="runs as 7") as seen:
+        model = load_module(
+            module, torch.randn(4, 6), input_shapes=[(7, 6)], resize=True, mode="eval"
+        )
     assert {note.filename for note in seen if note.category is taper.Note} == {__file__}
     x = torch.randn(7, 6)
     assert_close(model(x), run_eager(module.eval(), x)[0])

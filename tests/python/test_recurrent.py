@@ -67,6 +67,7 @@ def test_dynamic_batch_and_length(name):
     assert_matches_eager(
         Twice(LAYERS[name](5, 7)),
         torch.randn(3, 6, 5),
+        "--resize",  # the export fixes an RNN's length
         dynamic_shapes=[{0: Dim.DYNAMIC, 1: Dim.AUTO}],
         other_inputs=[torch.randn(1, 6, 5), torch.randn(18, 6, 5), torch.randn(3, 9, 5)],
     )

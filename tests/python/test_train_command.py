@@ -245,7 +245,7 @@ def test_a_pinned_batch_becomes_the_default(data, tmp_path):
     module, (x, y) = Pinned(6, 3), map(torch.tensor, samples())
     path = export(module, x[:4], tmp_path / "model.pt2")
     result = train(path, data, tmp_path / "out.pt2", "--val", data, "--lr", 0, "--json")
-    assert_says(result, "batches of 4", "leaves out its last batch, of 2", "copies fill it up")
+    assert_says(result, "6 steps over 22 samples in batches of 4")
     expected = cross_entropy(nn.Linear.forward(module, x), y).item()
     assert json.loads(result.stdout)["val_loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -324,7 +324,7 @@ def test_data_larger_than_the_memory_used(tmp_path):
     arrays = {"x": np.zeros((2048, 1, 16384), np.float32), "y": np.arange(2048) % 2}
     safetensors.numpy.save_file(arrays, tmp_path / "data.safetensors")
     for data in (save_arrays(tmp_path / "data.npz", **arrays), tmp_path / "data.safetensors"):
-        result = json.loads(train(path, data, tmp_path / "out.pt2", "--json").stdout)
+        result = json.loads(train(path, data, tmp_path / "out.pt2", "--json", "--resize").stdout)
         assert result["steps"] == 64 and result["peak_resident_bytes"] < arrays["x"].nbytes / 4
 
 

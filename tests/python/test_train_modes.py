@@ -64,7 +64,7 @@ def assert_draws(state, draws):
 def test_each_sample_draws_at_another_batch(exported, decomposed, tmp_path):
     x, y = torch.eye(SAMPLES), torch.ones(SAMPLES, 4 * len(DRAWS), 2, 2)
     path = export(Draws(), x[:exported].clone(), tmp_path / "model.pt2", decomposed)
-    state = train(tmp_path, path, x, y, *ONE_STEP, "--batch", SAMPLES)
+    state = train(tmp_path, path, x, y, *ONE_STEP, "--batch", SAMPLES, "--resize")
     assert_draws(state, DRAWS)
 
 
@@ -72,7 +72,7 @@ def test_a_written_model_draws_for_each_sample_again(tmp_path):
     x, y = torch.eye(SAMPLES), torch.ones(SAMPLES, 4 * len(DRAWS), 2, 2)
     path, written = export(Draws(), x[:1].clone(), tmp_path / "model.pt2"), tmp_path / "written.pt2"
     train_command(path, save_arrays(tmp_path / "first.npz", x=x, y=y), written, "--lr", 0)
-    state = train(tmp_path, written, x, y, *ONE_STEP, "--batch", SAMPLES)
+    state = train(tmp_path, written, x, y, *ONE_STEP, "--batch", SAMPLES, "--resize")
     assert_draws(state, DRAWS)
 
 
@@ -105,7 +105,7 @@ def test_a_dropout_that_is_then_written_to_drops_once(training, tmp_path):
 
 def assert_one_step(folder, path, model, x):
     y = torch.randn(x.shape)
-    state = train(folder, path, x, y, *ONE_STEP, "--batch", len(x))
+    state = train(folder, path, x, y, *ONE_STEP, "--batch", len(x), "--resize")
     functional.mse_loss(model(x), y).backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     for name, value in model.state_dict().items():

@@ -34,8 +34,9 @@ class Recurrent(nn.Module):
         return self.head(self.layer(x)[0][:, -1])
 
 
-def export_perceptron(folder, **options):
-    return export(perceptron(), torch.randn(4, 6), folder / "perceptron.pt2", **options)
+def export_perceptron(folder, dynamic_shapes=ANY_BATCH, **options):
+    path = folder / "perceptron.pt2"
+    return export(perceptron(), torch.randn(4, 6), path, dynamic_shapes=dynamic_shapes, **options)
 
 
 def export_convolutional(folder, classes=3):
