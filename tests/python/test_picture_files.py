@@ -74,6 +74,25 @@ def small_frame_gif():
     return whole[:6] + struct.pack("<HH", SIDE, SIDE) + whole[10:]
 
 
+def raw_tiff(channels, dtype, extra=None):
+    """What Pillow does not write: 16-bit colour, and colours that are multiplied by their alpha."""
+    random = np.random.default_rng(0)
+    pixels = random.integers(0, np.iinfo(dtype).max, (SIDE, SIDE, channels)).astype(dtype)
+    if extra == 1:
+        pixels[..., :3] = pixels[..., :3] * (pixels[..., 3:] / 255)
+    tags = {256: SIDE, 257: SIDE, 258: 8 * pixels.itemsize, 259: 1, 262: 2, 273: 8, 277: channels}
+    tags |= {279: pixels.nbytes} | ({} if extra is None else {338: extra})
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    head = struct.pack("<2sHI", b"II", 42, 8 + pixels.nbytes)
+    return head + pixels.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def bmp_of_16_bits():
+    rows = np.random.default_rng(0).integers(0, 1 << 15, (SIDE, SIDE + 1)).astype("<u2").tobytes()
+    head = struct.pack("<2sI4xI", b"BM", 54 + len(rows), 54)
+    return head + struct.pack("<IiiHH24x", 40, SIDE, SIDE, 1, 16) + rows
+
+
 def files():
     frames = {"save_all": True, "append_images": [noise(seed=1)]}
     made = {
@@ -83,6 +102,10 @@ def files():
         "turned.webp": saved(noise(), "webp", exif=turned(6)),
         "big.tif": saved(noise(), "tiff", big_tiff=True),
         "fax.tif": saved(noise("1"), "tiff", compression="group4"),
+        "deep.tif": raw_tiff(3, np.uint16),
+        "multiplied.tif": raw_tiff(4, np.uint8, 1),
+        "padded.tif": raw_tiff(4, np.uint8, 0),
+        "high-colour.bmp": bmp_of_16_bits(),
         "plain.gif": saved(noise("P"), "gif", interlace=False),
         "transparent.gif": saved(noise("P"), "gif", transparency=5, comment="x" * 300),
         "small-frame.gif": small_frame_gif(),
@@ -121,8 +144,8 @@ def pixels_of(model, path):
 def test_the_pixels_are_pillows(name, identity, tmp_path):
     (tmp_path / name).write_bytes(FILES[name])
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(FILES[name]))).convert("RGB")
-    rounding = 1 if name == "CMYK.tiff" else 0  # libtiff rounds the inks' product down
-    np.testing.assert_allclose(pixels_of(identity, tmp_path / name), expected, atol=rounding)
+    rounding = name in ("CMYK.tiff", "deep.tif", "high-colour.bmp")  # the libraries' own
+    np.testing.assert_allclose(pixels_of(identity, tmp_path / name), expected, atol=int(rounding))
 
 
 @pytest.mark.parametrize(
