@@ -132,6 +132,9 @@ TAPER_API void taper_options_free(taper_options *options);
  *   freeze_norms_after      how many steps move the batch norms' statistics; by default all
  *   freeze_observers_after  the same for the ranges
  *   like_torchao            "true" trains with torchao's arithmetic, and needs no calibration
+ *   max_drop                the points of accuracy that may be lost; by default 2, beyond chance
+ *   min_snr                 the least SNR, in decibels, of any output or part of one; "10"
+ *   check                   "false" saves the model, whatever it has lost
  */
 TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
                                          const char *value);
@@ -237,12 +240,19 @@ TAPER_API void taper_quantizer_free(taper_quantizer *quantizer);
  * taper_instance_run. A NaN or an infinity fails, and leaves the quantizer as it was. */
 TAPER_API taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTensor *inputs,
                                                  int input_count);
-/* Writes the quantized model for torch.export.load. The file is either as it was or complete. */
+/* Keeps a copy of a batch to judge the quantized model by; best one that it is not calibrated on.
+ * `labels` are as a trainer takes them for the quantizer's option `loss`, or NULL for every batch.
+ * Without this call, the first batches of calibration serve, or of training. */
+TAPER_API taper_status taper_quantizer_validate(taper_quantizer *quantizer, const DLTensor *inputs,
+                                                int input_count, const DLTensor *labels);
+/* Writes the quantized model for torch.export.load, unless it is past max_drop or min_snr: the
+ * error then names the layers that cost most. The file is either as it was or complete. */
 TAPER_API taper_status taper_quantizer_save(taper_quantizer *quantizer, const char *path);
 
 /* As taper_trainer_create, for quantization-aware training from the calibrated ranges. That
- * trainer's checkpoints hold the ranges, and the .pt2 that it saves is quantized. The quantizer
- * cannot calibrate, save or train after this. */
+ * trainer's checkpoints hold the ranges, and the .pt2 that it saves is quantized and judged. If the
+ * calibrated model is the better, it saves that, with a note. The quantizer takes no more batches,
+ * and cannot save or train after this. */
 TAPER_API taper_status taper_quantizer_train(taper_quantizer *quantizer,
                                              const taper_options *options, taper_trainer **trainer);
 

@@ -89,15 +89,15 @@ static void append(PyObject **list, PyObject *item) {
         return wrap_##kind(status, made); \
     }
 
-/* Defines KIND_save. */
-#define SAVE(kind) \
-    FUNCTION(kind##_save) { \
+/* Defines KIND_ACTION, which takes a path. */
+#define WITH_PATH(kind, action) \
+    FUNCTION(kind##_##action) { \
         taper_##kind *handle; \
         const char *path; \
         taper_status status; \
         if (!PyArg_ParseTuple(arguments, "O&y", to_##kind, &handle, &path)) \
             return NULL; \
-        WITHOUT_GIL(status = taper_##kind##_save(handle, path)); \
+        WITHOUT_GIL(status = taper_##kind##_##action(handle, path)); \
         return none_or_failure(status); \
     }
 
@@ -114,8 +114,10 @@ CREATE(quantizer_train, quantizer, trainer)
 NOTES(program)
 NOTES(trainer)
 NOTES(quantizer)
-SAVE(trainer)
-SAVE(quantizer)
+WITH_PATH(trainer, save)
+WITH_PATH(trainer, checkpoint)
+WITH_PATH(trainer, resume)
+WITH_PATH(quantizer, save)
 
 FUNCTION(check_save_path) {
     const char *path;
@@ -290,17 +292,35 @@ FUNCTION(quantizer_calibrate) {
     return result;
 }
 
+FUNCTION(quantizer_validate) {
+    taper_quantizer *quantizer;
+    PyObject *list;
+    int has_labels;
+    Tensors batch; /* the inputs, then any labels */
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, "O&Op", to_quantizer, &quantizer, &list, &has_labels) ||
+        !tensors_borrow(list, &batch))
+        return NULL;
+    const DLTensor *labels = has_labels && batch.count ? &batch.items[batch.count - 1] : NULL;
+    WITHOUT_GIL(status = taper_quantizer_validate(quantizer, batch.items, batch.count - has_labels,
+                                                  labels));
+    PyObject *result = none_or_failure(status);
+    tensors_release(&batch);
+    return result;
+}
+
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),          METHOD(model_inputs),        METHOD(model_outputs),
-    METHOD(model_carries_state), METHOD(options_create),      METHOD(options_set),
-    METHOD(program_create),      METHOD(program_notes),       METHOD(instance_create),
-    METHOD(instance_bind),       METHOD(instance_run),        METHOD(instance_reset),
-    METHOD(trainer_create),      METHOD(trainer_step),        METHOD(trainer_prepare),
-    METHOD(trainer_save),        METHOD(check_save_path),     METHOD(trainer_notes),
-    METHOD(quantizer_create),    METHOD(quantizer_calibrate), METHOD(quantizer_train),
-    METHOD(quantizer_save),      METHOD(quantizer_notes),     {0},
+    METHOD(model_load),          METHOD(model_inputs),       METHOD(model_outputs),
+    METHOD(model_carries_state), METHOD(options_create),     METHOD(options_set),
+    METHOD(program_create),      METHOD(program_notes),      METHOD(instance_create),
+    METHOD(instance_bind),       METHOD(instance_run),       METHOD(instance_reset),
+    METHOD(trainer_create),      METHOD(trainer_step),       METHOD(trainer_prepare),
+    METHOD(trainer_save),        METHOD(trainer_checkpoint), METHOD(trainer_resume),
+    METHOD(check_save_path),     METHOD(trainer_notes),      METHOD(quantizer_create),
+    METHOD(quantizer_calibrate), METHOD(quantizer_validate), METHOD(quantizer_train),
+    METHOD(quantizer_save),      METHOD(quantizer_notes),    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

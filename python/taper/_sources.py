@@ -24,6 +24,7 @@ TRAINING_OPTIONS = (
 )
 QUANTIZING_OPTIONS = (
     *("preset", "observer", "weight_bits", "per_tensor", "weights_only", "skip", *QAT_OPTIONS),
+    *("check", "max_drop", "min_snr"),
 )
 
 

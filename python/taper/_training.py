@@ -189,7 +189,6 @@ class Job:
         plan: Plan,
         peak: float,
         on_step: Callable[[int, float], object] | None,
-        output: Path,
     ) -> Report:
         losses = []
         for loss in self.steps(trainer, plan, peak):
@@ -198,7 +197,6 @@ class Job:
                 on_step(len(losses), loss)
         if not losses:
             raise ValueError("the data has no batch left to train on")
-        _native.trainer_save(trainer, os.fsencode(output))
         return Report(losses=losses)
 
 
@@ -232,4 +230,6 @@ def train(
     job = Job(model, batches, True, options)
     settings = make_options({"seed": seed} | job.defaults | options)
     trainer = _native.trainer_create(job.source.handle, settings)
-    return job.train(trainer, plan, default_rate(lr, RATES, options), on_step, output)
+    report = job.train(trainer, plan, default_rate(lr, RATES, options), on_step)
+    _native.trainer_save(trainer, os.fsencode(output))
+    return report

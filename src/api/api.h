@@ -42,6 +42,9 @@ struct taper_quantizer {
     const taper_model *model;
     Quantizer *quantizer;
     Calibration *calibration;
+    Trial trial;        /* whose samples are those of taper_quantizer_validate */
+    Samples observed;   /* the first that it calibrated on */
+    bool loss_is_named; /* in its options */
     bool has_trainer;
     LIST(const char *) notes;
 };
@@ -107,6 +110,9 @@ typedef enum {
     FREEZE_NORMS_AFTER,
     FREEZE_OBSERVERS_AFTER,
     LIKE_TORCHAO,
+    CHECK,
+    MAX_DROP,
+    MIN_SNR,
     OPTION_COUNT
 } Option;
 
@@ -127,9 +133,8 @@ void admit_batch(Call *call, Admission *admission, const Graph *graph, const Ten
 
 /* Rejects NULL too. */
 void require_untrained(const taper_quantizer *quantizer);
-/* With the trainer's weights, unless it is NULL. */
-void save_quantized(Arena *scratch, const taper_quantizer *quantizer, const Trainer *trainer,
-                    const char *path);
+/* What it would be judged on without training. */
+Trial trial_of(const taper_quantizer *quantizer);
 
 /* NULL options give the defaults. The result is all in `arena`. Replaces the graph if the
  * options ask for another batch or length than it has; without a graph, they are not asked. */

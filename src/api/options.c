@@ -43,6 +43,9 @@ const char *const option_names[OPTION_COUNT] = {
     [FREEZE_NORMS_AFTER] = "freeze_norms_after",
     [FREEZE_OBSERVERS_AFTER] = "freeze_observers_after",
     [LIKE_TORCHAO] = "like_torchao",
+    [CHECK] = "check",
+    [MAX_DROP] = "max_drop",
+    [MIN_SNR] = "min_snr",
 };
 
 static const char *const state_names[] = {"carry", "reset"};

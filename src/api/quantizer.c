@@ -1,6 +1,9 @@
 #include "api/api.h"
 
+#include "data/output_name.h"
+#include "graph/signature.h"
 #include "pt2/export.h"
+#include "train/label_kinds.h"
 
 typedef struct {
     Call call;
@@ -24,6 +27,11 @@ static void create(void *argument) {
     quantizer->admission.resizes =
         option_truth(arena, options_values(given->options), RESIZE, false);
     quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile);
+    quantizer->observed = samples_to_keep(given->model->model->graph);
+    const char *const *values = options_values(given->options);
+    quantizer->trial = (Trial){quantizer->quantizer, compile, quantizer->observed,
+                               .loss = train_options_parse(arena, values, &(int64_t){0}).loss};
+    quantizer->loss_is_named = values[LOSS];
     LayerRecords records = quantizer_records(arena, quantizer->quantizer);
     FOR_EACH (record, records)
         if (record->reason)
@@ -57,31 +65,92 @@ typedef struct {
     taper_quantizer *quantizer;
     const DLTensor *inputs;
     int input_count;
+    const DLTensor *labels;
 } Sample;
+
+static const Tensor *take_inputs(Sample *given) {
+    taper_quantizer *quantizer = given->quantizer;
+    require_untrained(quantizer);
+    Tensor *inputs =
+        NEW_ARRAY(api_scratch(&given->call), Tensor, taper_model_input_count(quantizer->model));
+    view_inputs(quantizer->model, given->inputs, given->input_count, inputs);
+    admit_batch(&given->call, &quantizer->admission, quantizer->model->model->graph, inputs);
+    return inputs;
+}
 
 static void calibrate(void *argument) {
     Sample *given = argument;
-    require_untrained(given->quantizer);
-    Tensor *inputs = NEW_ARRAY(api_scratch(&given->call), Tensor,
-                               taper_model_input_count(given->quantizer->model));
-    view_inputs(given->quantizer->model, given->inputs, given->input_count, inputs);
-    admit_batch(&given->call, &given->quantizer->admission, given->quantizer->model->model->graph,
-                inputs);
-    calibration_add(given->quantizer->calibration, given->input_count, inputs);
+    const Tensor *inputs = take_inputs(given);
+    taper_quantizer *quantizer = given->quantizer;
+    bool keeps =
+        quantizer_options(quantizer->quantizer)->checks && !samples_suffice(&quantizer->observed);
+    if (keeps)
+        samples_offer(quantizer->handle.arena, &quantizer->observed, inputs, NULL);
+    calibration_add(api_scratch(&given->call), quantizer->calibration, given->input_count, inputs);
+    if (keeps)
+        samples_accept(&quantizer->observed);
 }
 
 taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTensor *inputs,
                                        int input_count) {
     Sample given = {
-        {.file = quantizer ? quantizer->model->path : NULL}, quantizer, inputs, input_count};
+        {.file = quantizer ? quantizer->model->path : NULL}, quantizer, inputs, input_count, NULL};
     return api_call(&given.call, calibrate);
 }
 
-void save_quantized(Arena *scratch, const taper_quantizer *quantizer, const Trainer *trainer,
-                    const char *path) {
-    const Model *model = quantizer->model->model;
-    Quantized result = quantize_finish(scratch, quantizer->quantizer, trainer, NULL, NULL);
-    pt2_export(scratch, path, model, result.graph, &model->facts);
+/* Rejects a batch that the model does not take even filled up, and labels that do not fit. */
+static void check_batch(Arena *scratch, const taper_quantizer *quantizer, const Tensor *inputs,
+                        const Tensor *labels) {
+    Samples one = samples_to_keep(quantizer->model->model->graph);
+    samples_offer(scratch, &one, inputs, labels);
+    samples_accept(&one);
+    Feed *feed = feed_start(scratch, &one, 1, NULL);
+    if (!feed_next(feed))
+        reject("the batch is empty");
+    int count = one.input_count;
+    const Tensor *columns = feed_fill(feed);
+    const Graph *graph = graph_for_inputs(scratch, quantizer->quantizer, count, columns);
+    if (!labels)
+        return;
+    int64_t *sizes = NEW_ARRAY(scratch, int64_t, graph->symbols.count);
+    signature_match(scratch, graph, count, columns, sizes);
+    Tensor output = type_resolve(&graph->outputs.items[0].node->type, sizes);
+    loss_check_labels(scratch, &quantizer->trial.loss, &output, &columns[count]);
+    if (!quantizer->loss_is_named && !quantizer->trial.samples.count)
+        require_plain_labels(&quantizer->trial.loss, count, inputs, labels);
+}
+
+static void validate(void *argument) {
+    Sample *given = argument;
+    const Tensor *inputs = take_inputs(given);
+    taper_quantizer *quantizer = given->quantizer;
+    Blame blame;
+    blame_push(&blame, NULL, "the labels");
+    Tensor view = given->labels ? dlpack_view(given->labels) : (Tensor){0};
+    blame_pop(&blame);
+    const Tensor *labels = given->labels ? &view : NULL;
+    check_batch(api_scratch(&given->call), quantizer, inputs, labels);
+    if (!quantizer_options(quantizer->quantizer)->checks)
+        return;
+    samples_offer(quantizer->handle.arena, &quantizer->trial.samples, inputs, labels);
+    samples_accept(&quantizer->trial.samples);
+}
+
+taper_status taper_quantizer_validate(taper_quantizer *quantizer, const DLTensor *inputs,
+                                      int input_count, const DLTensor *labels) {
+    Sample given = {{.file = quantizer ? quantizer->model->path : NULL},
+                    quantizer,
+                    inputs,
+                    input_count,
+                    labels};
+    return api_call(&given.call, validate);
+}
+
+Trial trial_of(const taper_quantizer *quantizer) {
+    Trial trial = quantizer->trial;
+    if (!trial.samples.count)
+        trial.samples = quantizer->observed;
+    return trial;
 }
 
 typedef struct {
@@ -94,7 +163,12 @@ static void save(void *argument) {
     Saving *given = argument;
     require_untrained(given->quantizer);
     REQUIRE(given->path, "path");
-    save_quantized(api_scratch(&given->call), given->quantizer, NULL, given->path);
+    output_check_name(given->path, OUTPUT_QUANTIZED);
+    Arena *scratch = api_scratch(&given->call);
+    const Model *model = given->quantizer->model->model;
+    Trial trial = trial_of(given->quantizer);
+    pt2_export(scratch, given->path, model, quantize_finish(scratch, &trial, NULL, NULL).graph,
+               &model->facts);
 }
 
 taper_status taper_quantizer_save(taper_quantizer *quantizer, const char *path) {

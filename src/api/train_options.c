@@ -133,6 +133,11 @@ QuantOptions quant_options_parse(Arena *arena, const char *const *values) {
         read_integer(&reader, FREEZE_NORMS_AFTER, 0, "a whole number", FREEZE_BY_DEFAULT);
     options.freeze_observers_after =
         read_integer(&reader, FREEZE_OBSERVERS_AFTER, 0, "a whole number", FREEZE_BY_DEFAULT);
+    options.checks = read_choice(&reader, CHECK, truths, true);
+    options.max_drop = read_real(&reader, MAX_DROP, INFINITY, "that is not negative", -1);
+    options.min_snr = read_real(&reader, MIN_SNR, INFINITY, "that is not negative", -1);
     blame_pop(&reader.blame);
+    if (!options.checks && (values[MAX_DROP] || values[MIN_SNR]))
+        reject("the options max_drop and min_snr are bounds of the check, which is turned off");
     return options;
 }

@@ -1,5 +1,6 @@
 #include "api/api.h"
 #include "data/output_name.h"
+#include "pt2/export.h"
 #include "pt2/write.h"
 #include "train/checkpoint.h"
 #include "train/label_kinds.h"
@@ -16,15 +17,18 @@ struct taper_trainer {
     Trainer *trainer;
     Tensor *inputs; /* of the call in progress */
     int64_t steps;
-    PropertyList settings; /* empty until a checkpoint needs them */
+    PropertyList settings;        /* empty until a checkpoint needs them */
+    const Conversion *calibrated; /* for training to beat, or NULL */
+    Samples trained_on;           /* the first, if its quantized model must be judged by them */
     LIST(const char *) notes;
+    int notes_collected; /* of the trainer's */
 };
 
 static void collect_notes(taper_trainer *trainer) {
     Arena *arena = trainer->handle.arena;
     int count;
     const Note *notes = trainer_notes(trainer->trainer, &count);
-    for (int i = trainer->notes.count; i < count; i++)
+    for (int i = trainer->notes_collected; i < count; trainer->notes_collected = ++i)
         PUSH(arena, trainer->notes, api_word_note(arena, notes[i].layer, notes[i].text));
 }
 
@@ -54,6 +58,8 @@ static void create(void *argument) {
         handle_depend(&trainer->handle, &given->quantizer->handle);
         trainer->quantizer = given->quantizer;
         trainer->options.quantizer = given->quantizer->quantizer;
+        trainer->calibrated = convert_before_training(arena, given->quantizer->quantizer);
+        trainer->trained_on = samples_to_keep(trainer->model->graph);
     }
     if (classes)
         trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
@@ -72,6 +78,14 @@ static void create_quantizing(void *argument) {
     require_untrained(given->quantizer);
     create(given);
     given->quantizer->has_trainer = true;
+}
+
+/* Labels tell best whether training has helped. */
+static bool is_judged_by_its_batches(const taper_trainer *trainer) {
+    const Trial *trial = trainer->quantizer ? &trainer->quantizer->trial : NULL;
+    return trial && quantizer_options(trial->quantizer)->checks &&
+           !(trial->samples.count && trial->samples.has_labels &&
+             trial->loss.kind == trainer->options.loss.kind);
 }
 
 static taper_status create_with(Creation given, void (*body)(void *)) {
@@ -127,9 +141,14 @@ static void train(void *argument) {
         require_plain_labels(&trainer->options.loss, batch.input_count, batch.inputs,
                              &batch.labels);
     trainer->loss_is_settled = true;
+    bool keeps = is_judged_by_its_batches(trainer) && !samples_suffice(&trainer->trained_on);
+    if (keeps)
+        samples_offer(trainer->handle.arena, &trainer->trained_on, batch.inputs, &batch.labels);
     double loss = given->action == UPDATES
                       ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
                       : trainer_accumulate(trainer->trainer, &batch);
+    if (keeps)
+        samples_accept(&trainer->trained_on);
     trainer->steps += given->action == UPDATES;
     if (given->loss)
         *given->loss = loss;
@@ -172,14 +191,27 @@ static taper_trainer *checked(const Transfer *given) {
     return given->trainer;
 }
 
+static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *path) {
+    Trial trial = trial_of(trainer->quantizer);
+    if (trainer->trained_on.count)
+        trial.samples = trainer->trained_on;
+    if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
+        trial.loss = trainer->options.loss;
+    Quantized result = quantize_finish(scratch, &trial, trainer->trainer, trainer->calibrated);
+    Arena *arena = trainer->handle.arena;
+    if (result.setback)
+        PUSH(arena, trainer->notes, api_word_note(arena, "", result.setback));
+    pt2_export(scratch, path, trainer->model, result.graph, &trainer->model->facts);
+}
+
 static void save(void *argument) {
     Transfer *given = argument;
-    const taper_trainer *trainer = checked(given);
+    taper_trainer *trainer = checked(given);
     output_check_name(given->path, OUTPUT_MODEL);
     trainer_require_finite(trainer->trainer);
     Arena *scratch = api_scratch(&given->call);
     if (trainer->quantizer && !names_weights_file(given->path))
-        save_quantized(scratch, trainer->quantizer, trainer->trainer, given->path);
+        save_quantized(scratch, trainer, given->path);
     else
         trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts,
                      given->path);

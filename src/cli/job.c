@@ -67,8 +67,9 @@ void job_show_note_list(const Job *job, const Note *notes, int count) {
 }
 
 void job_finish(Job *job) {
-    if (!ranks_leads(job->ranks))
+    if (!ranks_leads(job->ranks) || job->is_finished)
         return;
+    job->is_finished = true;
     if (job->options.json)
         text_add(&job->out, "}\n");
     if (fwrite(job->out.chars, 1, job->out.length, stdout) != job->out.length || fflush(stdout))

@@ -15,7 +15,8 @@ typedef struct {
     Text out;     /* the result; with --json, an object that is already open */
     Blame blame;  /* names the model's file in failures, once it is loaded */
     const Model *model;
-    struct Bar *bar; /* or NULL; notes and failures erase it first */
+    bool is_finished; /* `out` has been written */
+    struct Bar *bar;  /* or NULL; notes and failures erase it first */
 } Job;
 
 #define X(name, takes_model, takes_inputs, about) void command_##name(Job *job);
@@ -27,7 +28,7 @@ void job_note(const Job *job, const char *format, ...) PRINTF_LIKE(2, 3);
 /* A line for each distinct text among the graph's notes. */
 void job_show_notes(const Job *job, const Graph *graph);
 void job_show_note_list(const Job *job, const Note *notes, int count);
-/* Ends the result and writes it to standard output. */
+/* Ends the result and writes it to standard output, once. */
 void job_finish(Job *job);
 
 /* With `to_compile`, the model must have no unsupported operator. */

@@ -198,6 +198,8 @@ static void check_quantizing(const Options *options) {
         reject("-o is needed: the .pt2 file to write");
     if (!trains && given->training_flag)
         reject("%s goes with training: give --epochs or --steps", given->training_flag);
+    if (given->no_check && (given->max_drop >= 0 || given->min_snr >= 0))
+        reject("--max-drop and --min-snr are bounds of the check, which --no-check turns off");
     if (given->weights_only && (given->observer >= 0 || given->samples))
         reject("--observer and --calibration-samples are for activations, which --weights-only "
                "leaves in float");
@@ -287,8 +289,12 @@ void options_parse(Arena *arena, int count, char **words, Options *options) {
                                    .rate = -1,
                                    .momentum = -1,
                                    .weight_decay = -1};
-    options->quantize = (QuantizeFlags){
-        .preset = -1, .observer = -1, .freeze_norms_after = -1, .freeze_observers_after = -1};
+    options->quantize = (QuantizeFlags){.preset = -1,
+                                        .observer = -1,
+                                        .freeze_norms_after = -1,
+                                        .freeze_observers_after = -1,
+                                        .max_drop = -1,
+                                        .min_snr = -1};
     bool only_operands = false;
     for (int i = 0; i < count; i++) {
         if (only_operands || words[i][0] != '-' || !words[i][1])

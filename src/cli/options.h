@@ -50,7 +50,8 @@ typedef struct {
     int samples;
     int64_t freeze_norms_after, freeze_observers_after; /* or negative */
     Patterns skip;
-    bool per_tensor, weights_only;
+    double max_drop, min_snr; /* or negative */
+    bool per_tensor, weights_only, no_check;
     const char *training_flag; /* one that was given and that only training heeds, or NULL */
 } QuantizeFlags;
 

@@ -23,7 +23,10 @@ typedef struct {
     int64_t layer_samples; /* behind the layers' signal-to-noise ratios */
     Side before, after;
     const char *data; /* what the two were compared on, or NULL */
-    bool held_out;    /* whether that is --val */
+    bool is_validation,
+        held_out;           /* whether that is --val; and whether calibration saw none of it */
+    bool keeps_calibration; /* since training ended worse */
+    const Part *weakest;    /* or NULL */
     double agreement, snr;
     const char *timed_inputs; /* their types */
     int threads;
@@ -31,8 +34,8 @@ typedef struct {
 } Outcome;
 
 /* outcome.c */
-/* Fills in the sizes and the speed and, unless `data` is NULL, the accuracy. */
-void outcome_measure(Outcome *outcome, Job *job, const Task *task, const Data *data);
+/* Fills in the speed and the sizes, but for the new file's. `data` may be NULL. */
+void outcome_measure(Outcome *outcome, Job *job, const Data *data);
 
 /* outcome_report.c */
 void outcome_add_table(Text *text, const Outcome *outcome);

@@ -47,7 +47,7 @@ const char *describe_method(Arena *arena, const Outcome *outcome) {
     if (outcome->calibration_samples)
         text_add(&text, "; calibrated on %" PRId64 " sample%s", outcome->calibration_samples,
                  plural(outcome->calibration_samples));
-    if (outcome->steps)
+    if (outcome->steps && !outcome->keeps_calibration)
         text_add(&text, "; trained for %" PRId64 " step%s", outcome->steps, plural(outcome->steps));
     return text.chars;
 }
@@ -56,10 +56,11 @@ const char *describe_comparison(Arena *arena, const Outcome *outcome) {
     int64_t samples = outcome->after.score.samples;
     if (!outcome->data)
         return "no data was given, so accuracy is not measured";
-    const char *use = outcome->held_out              ? ""
-                      : outcome->steps               ? ", which it was trained on"
-                      : outcome->calibration_samples ? ", which it was calibrated on"
-                                                     : "";
+    const char *use = outcome->is_validation          ? ""
+                      : outcome->steps                ? ", which it was trained on"
+                      : !outcome->calibration_samples ? ""
+                      : outcome->held_out             ? ", which it was not calibrated on"
+                                                      : ", which it was calibrated on";
     return string_format(arena, "%" PRId64 " sample%s of %s%s", samples, plural(samples),
                          outcome->data, use);
 }
@@ -170,6 +171,10 @@ void outcome_add_table(Text *text, const Outcome *outcome) {
                  100 * outcome->agreement);
     if (!isnan(outcome->snr))
         text_add(text, "output SNR  %s\n", describe_decibels(arena, outcome->snr));
+    const Part *weakest = outcome->weakest;
+    if (weakest && !(decibels(weakest->fidelity) >= outcome->snr))
+        text_add(text, "least SNR   %s, of %s\n",
+                 describe_decibels(arena, decibels(weakest->fidelity)), weakest->name);
     text_add(text, "judged on   %s\n",
              string_printable(arena, describe_comparison(arena, outcome)));
     text_add(text, "timed as    %s\n", describe_timing(arena, outcome));
@@ -241,6 +246,11 @@ void outcome_add_json(Text *json, const Outcome *outcome) {
     json_side(json, "quantized", &outcome->after);
     json_add_real(json, "agreement", outcome->agreement);
     json_add_real(json, "output_snr_db", outcome->snr);
+    const Part *weakest = outcome->weakest;
+    json_add_real(json, "least_snr_db", weakest ? decibels(weakest->fidelity) : NAN);
+    json_add_string(json, "least_snr_of", weakest ? weakest->name : NULL);
+    json_add_bool(json, "held_out", outcome->held_out);
+    json_add_bool(json, "kept_calibration", outcome->keeps_calibration);
     json_add_string(json, "warning", outcome->warning);
     json_layers(json, outcome, false);
     json_layers(json, outcome, true);

@@ -2,13 +2,17 @@
 #include "train/quantize.h"
 #include "base/file.h"
 #include "cli/bar.h"
+#include "cli/classes.h"
 #include "cli/outcome.h"
 #include "cli/outputs.h"
+#include "cli/stop.h"
+#include "cli/team.h"
 #include "cli/train.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "pt2/export.h"
-#include "pt2/pt2.h"
+#include "train/costs.h"
+#include "train/judge.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -17,7 +21,8 @@ typedef struct {
     TrainingRun run; /* without a loop, unless it trains */
     bool trains;
     Outcome outcome;
-    const Graph *graph; /* the quantized one */
+    Trial trial;
+    const Conversion *calibrated; /* for training to beat, or NULL */
 } Quantizing;
 
 static QuantOptions quant_options(const QuantizeFlags *given, bool trains) {
@@ -36,6 +41,9 @@ static QuantOptions quant_options(const QuantizeFlags *given, bool trains) {
     options.like_torchao = given->like_torchao;
     options.skip_count = given->skip.count;
     options.skip = given->skip.items;
+    options.checks = !given->no_check;
+    options.max_drop = given->max_drop;
+    options.min_snr = given->min_snr;
     return options;
 }
 
@@ -51,84 +59,93 @@ static const Model *load_model(Job *job) {
     return model;
 }
 
-static void calibrate(Quantizing *quantizing) {
+static void show_progress(void *context, const char *doing, int64_t done, int64_t total) {
+    const Job *job = context;
+    if (stop_is_requested())
+        reject("stopped by a signal");
+    if (!total && !done)
+        job_note(job, "%s", doing);
+    if (total)
+        bar_show(job->bar, (double)done / (double)total, done, NAN, "%s %" PRId64 "/%" PRId64,
+                 doing, done, total);
+}
+
+/* Settles what the model will be judged on, and returns what to calibrate on. */
+static Samples plan_trial(Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
     Job *job = run->job;
+    Trial *trial = &quantizing->trial;
+    *trial = (Trial){run->quantizer,      job_compile_options(job), .loss = run->task.loss,
+                     .names_flags = true, .show = show_progress,    .context = job};
+    const Data *data = &run->data, *validation = &run->validation;
+    Split split = {0};
+    if (data->dataset)
+        split = split_samples(job->arena, run->quantizer, &trial->compile,
+                              &(SplitRequest){data->dataset, team_shard_rows(job, data->batch),
+                                              job->options.quantize.samples, quantizing->trains,
+                                              validation->dataset});
+    trial->samples = validation->dataset
+                         ? samples_of_dataset(validation->dataset, 0, validation->samples,
+                                              team_shard_rows(job, validation->batch), false)
+                         : split.judged;
+    const Tensor *output = &(validation->dataset ? validation : data)->fit.output;
+    trial->has_classes = output->rank > 1 && class_count(output) > 1;
+    require_evidence(trial);
+    Outcome *outcome = &quantizing->outcome;
+    outcome->data = trial->samples.dataset ? trial->samples.dataset->path : NULL;
+    outcome->is_validation = validation->dataset;
+    outcome->held_out = outcome->is_validation || split.is_held_out;
+    return split.calibration;
+}
+
+static void calibrate(Quantizing *quantizing, const Samples *samples) {
+    Job *job = quantizing->run.job;
     Arena *scratch = arena_create(job->arena);
-    CompileOptions compile = job_compile_options(job);
-    int64_t limit = job->options.quantize.samples, done, total;
-    if (!limit)
-        limit = quantizing->trains ? CALIBRATION_SAMPLES_FOR_TRAINING : CALIBRATION_SAMPLES;
-    Calibration *calibration = calibration_start(scratch, run->quantizer, &compile,
-                                                 run->data.dataset, run->data.batch, limit);
-    Bar *bar = bar_start(job, 0);
+    Calibration *calibration =
+        calibration_start(scratch, quantizing->run.quantizer, &quantizing->trial.compile, samples);
+    bar_start(job, 0);
     for (bool more = true; more;) {
         more = calibration_advance(calibration);
-        done = calibration_progress(calibration, &total);
-        bar_show(bar, (double)done / (double)total, done, NAN, "calibrating %" PRId64 "/%" PRId64,
-                 done, total);
+        show_progress(job, "calibrating", calibration_progress(calibration), samples->count);
     }
-    bar_erase(bar);
-    quantizing->outcome.calibration_samples = done;
+    bar_erase(job->bar);
+    quantizing->outcome.calibration_samples = samples->count;
     arena_free(scratch);
 }
 
-static void convert_and_write(TrainingRun *run) {
-    Quantizing *quantizing = run->context;
-    Job *job = run->job;
-    CompileOptions compile = job_compile_options(job);
-    Blame blame;
-    blame_push(&blame, NULL, job->options.model);
-    Quantized result =
-        quantize_finish(job->arena, run->quantizer, run->loop ? loop_trainer(run->loop) : NULL,
-                        &compile, run->data.dataset);
-    blame_pop(&blame);
-    if (!run->loop) /* whose trainer has shown them */
-        job_show_notes(job, result.graph);
-    if (ranks_leads(job->ranks))
-        pt2_export(job->arena, job->options.output, run->task.model, result.graph,
-                   &run->task.facts);
-    quantizing->graph = result.graph;
-    quantizing->outcome.layers = result.layers;
-    quantizing->outcome.layer_samples = result.snr_samples;
-    quantizing->outcome.steps = run->loop ? loop_progress(run->loop)->steps : 0;
-}
-
-/* It is the file that is judged, wherever that can be read again. */
-static const Model *written_model(const Quantizing *quantizing) {
-    const Job *job = quantizing->run.job;
-    if (ranks_leads(job->ranks) && !is_special_file(job->options.output))
-        return pt2_load(job->arena, job->options.output);
-    Model *model = pt2_as_exported(job->arena, job->model, quantizing->graph);
-    model->path = job->options.output;
-    return model;
-}
-
-static void measure(void *argument) {
-    Quantizing *quantizing = argument;
+static void measure(Quantizing *quantizing, const Quantized *result) {
     const TrainingRun *run = &quantizing->run;
     Outcome *outcome = &quantizing->outcome;
     Job *job = run->job;
-    outcome->before = (Side){.model = job->model, .label = "float"};
-    outcome->after = (Side){.model = written_model(quantizing),
-                            .label = outcome->options.weight_bits == 4 ? "int4" : "int8"};
-    outcome->held_out = run->validation.dataset;
-    const Data *data = outcome->held_out ? &run->validation : &run->data;
-    outcome_measure(outcome, job, &run->task, data->dataset ? data : NULL);
-    if (job->options.quantize.report && ranks_leads(job->ranks)) {
-        Text page = outcome_page(job->arena, outcome);
-        file_write(job->arena, job->options.quantize.report, page.chars, page.length);
-    }
+    const Difference *difference = &result->difference;
+    outcome->layers = result->layers;
+    if (quantizing->trial.samples.count)
+        outcome->layer_samples =
+            measure_layers(job->arena, &quantizing->trial, result->candidate, result->layers);
+    outcome->steps = run->loop ? loop_progress(run->loop)->steps : 0;
+    outcome->warning = result->setback;
+    outcome->keeps_calibration = result->setback;
+    outcome->agreement = difference->agreement;
+    outcome->snr = difference->first_parts ? decibels(difference->parts.items->fidelity) : NAN;
+    outcome->weakest = weakest_part(difference);
+    if (outcome->data && !outcome->options.checks)
+        outcome->warning = find_fault(job->arena, &quantizing->trial, difference, run->loop);
+    outcome->before = (Side){job->model, "float", .score = difference->reference};
+    outcome->after =
+        (Side){pt2_as_exported(job->arena, job->model, result->graph),
+               outcome->options.weight_bits == 4 ? "int4" : "int8", .score = difference->other};
+    const Data *data = outcome->is_validation ? &run->validation : &run->data;
+    outcome_measure(outcome, job, data->dataset ? data : NULL);
 }
 
-static void report(const Quantizing *quantizing) {
+static void add_report(const Quantizing *quantizing) {
     const Outcome *outcome = &quantizing->outcome;
     Job *job = quantizing->run.job;
     Text *out = &job->out;
     const char *page = job->options.quantize.report;
     if (job->options.json) {
         training_report(&quantizing->run,
-                        outcome->held_out ? outcome->after.score : (Score){0, NAN, NAN});
+                        outcome->is_validation ? outcome->after.score : (Score){0, NAN, NAN});
         outcome_add_json(out, outcome);
         if (outcome->warning)
             job_note(job, "%s", outcome->warning);
@@ -142,29 +159,62 @@ static void report(const Quantizing *quantizing) {
         text_add(out, "warning     %s\n", outcome->warning);
 }
 
+/* The model gets its name only after this, so that a file means success. */
+static void report(void *context, int64_t file_bytes) {
+    Quantizing *quantizing = context;
+    Job *job = quantizing->run.job;
+    quantizing->outcome.after.file_bytes =
+        is_special_file(job->options.output) ? NAN : (double)file_bytes;
+    if (job->options.quantize.report) {
+        Text page = outcome_page(job->arena, &quantizing->outcome);
+        file_write(job->arena, job->options.quantize.report, page.chars, page.length);
+    }
+    if (job->options.training.checkpoint) /* which stays, and might fail if it came later */
+        loop_checkpoint_finished(quantizing->run.loop);
+    add_report(quantizing);
+    job_finish(job);
+}
+
+static void judge_and_write(TrainingRun *run) {
+    Quantizing *quantizing = run->context;
+    Job *job = run->job;
+    Blame blame;
+    blame_push(&blame, NULL, job->options.model);
+    bar_start(job, 0);
+    Quantized result =
+        quantize_finish(job->arena, &quantizing->trial, run->loop ? loop_trainer(run->loop) : NULL,
+                        quantizing->calibrated);
+    bar_erase(job->bar);
+    if (!run->loop) /* whose trainer has shown them */
+        job_show_notes(job, result.graph);
+    ranks_meet(job->ranks);
+    blame_pop(&blame);
+    if (!ranks_leads(job->ranks))
+        return;
+    measure(quantizing, &result);
+    pt2_export_with(job->arena, job->options.output, run->task.model, result.graph,
+                    &run->task.facts, (LastStep){report, quantizing});
+}
+
 void command_quantize(Job *job) {
     const Training *given = &job->options.training;
     Quantizing quantizing = {.trains = given->epochs || given->steps, .outcome = {.job = job}};
     TrainingRun *run = &quantizing.run;
-    *run = (TrainingRun){.job = job, .save = convert_and_write, .context = &quantizing};
+    *run = (TrainingRun){.job = job, .save = judge_and_write, .context = &quantizing};
     training_check_paths(run, quantizing.trains);
     run->task = task_start(job, load_model(job));
     run->task.labels_are_optional = !quantizing.trains;
     quantizing.outcome.options = quant_options(&job->options.quantize, quantizing.trains);
     run->quantizer = quantizer_create(job->arena, job->model, &quantizing.outcome.options);
     training_open_data(run);
+    Samples samples = plan_trial(&quantizing);
     if (quantizer_needs_data(run->quantizer, quantizing.trains))
-        calibrate(&quantizing);
+        calibrate(&quantizing, &samples);
     if (quantizing.trains) {
+        quantizing.calibrated = convert_before_training(job->arena, run->quantizer);
         training_carry_out(run);
     } else {
         blame_pop(&job->blame);
-        convert_and_write(run);
+        judge_and_write(run);
     }
-    Error error;
-    if (!attempt(measure, &quantizing, &error))
-        fail_with(error.kind, "%s\n%s is written, but its report is not", error.message,
-                  job->options.output);
-    if (ranks_leads(job->ranks))
-        report(&quantizing);
 }

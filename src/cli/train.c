@@ -411,8 +411,6 @@ void training_carry_out(TrainingRun *run) {
     Error error;
     if (!attempt(train_and_save, run, &error))
         explain_what_is_left(run, &error);
-    if (run->quantizer) /* which has yet to be measured */
-        stop_defer(false);
 }
 
 static void save_trained(TrainingRun *run) {

@@ -45,7 +45,7 @@ int64_t sampling_rows(const Sampling *sampling, int64_t number) {
 }
 
 int64_t sampling_sample(const Sampling *sampling, int64_t number, int64_t row) {
-    int64_t position = first_position(sampling, number) + row;
+    int64_t position = sampling->skipped + first_position(sampling, number) + row;
     if (!sampling->shuffle)
         return position;
     return permute(epoch_key(sampling, STREAM_ORDER, number), sampling->dataset->count, position);

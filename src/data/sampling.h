@@ -26,6 +26,7 @@ typedef struct {
     bool shuffle;
     Augmentation augmentation;
     Dealing dealing;
+    int64_t skipped; /* samples at the start of each epoch's order that are not taken */
 } Sampling;
 
 /* The last batch of an epoch may be short. */

@@ -9,6 +9,16 @@
  * written. `facts` may be NULL. Leaves `path`, which may be the model's, as it was or complete. */
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
                 const DataFacts *facts);
+
+/* What must succeed too, once the file's size is known, before `path` changes. */
+typedef struct {
+    void (*take)(void *context, int64_t file_bytes);
+    void *context;
+} LastStep;
+
+void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
+                     const DataFacts *facts, LastStep last_step);
+
 /* The model as a reader of that file would find it, but with no origin. It fails as pt2_export
  * would for any reason but the disk. */
 Model *pt2_as_exported(Arena *arena, const Model *model, const Graph *graph);

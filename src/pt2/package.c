@@ -79,7 +79,9 @@ static void write_members(Arena *arena, Draft *draft, void *context) {
     const char *facts = package->facts ? facts_print(arena, package->facts) : NULL;
     if (facts)
         add_text(&writing, "extra/" FACTS_FILE, facts);
-    packer_finish(writing.packer);
+    int64_t bytes = packer_finish(writing.packer);
+    if (package->last_step.take)
+        package->last_step.take(package->last_step.context, bytes);
 }
 
 void package_write(Arena *arena, const char *path, const Package *package) {

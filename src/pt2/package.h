@@ -2,6 +2,7 @@
 #ifndef TAPER_PT2_PACKAGE_H
 #define TAPER_PT2_PACKAGE_H
 
+#include "pt2/export.h"
 #include "pt2/origin.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     const Storage *samples; /* the pickled example inputs, or NULL */
     ExtraFiles extras;
     const DataFacts *facts; /* or NULL */
+    LastStep last_step;     /* or zero */
 } Package;
 
 /* Leaves `path` as it was or complete. */

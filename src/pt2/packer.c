@@ -96,7 +96,7 @@ void packer_add(Packer *packer, const char *name, const void *data, size_t size)
     emit(packer, data, size);
 }
 
-void packer_finish(Packer *packer) {
+int64_t packer_finish(Packer *packer) {
     Text *text = &packer->directory;
     uint64_t directory_bytes = text->length;
     put(text, 4, WIDE_END);
@@ -120,4 +120,5 @@ void packer_finish(Packer *packer) {
     put(text, 8, SEE_WIDE); /* the directory's size and offset */
     put(text, 2, 0);        /* no comment */
     emit(packer, text->chars, text->length);
+    return (int64_t)packer->written;
 }

@@ -9,6 +9,7 @@ typedef struct Packer Packer;
 
 Packer *packer_start(Arena *arena, Draft *draft);
 void packer_add(Packer *packer, const char *name, const void *data, size_t size);
-void packer_finish(Packer *packer);
+/* Returns the archive's size. */
+int64_t packer_finish(Packer *packer);
 
 #endif

@@ -47,8 +47,9 @@ static bool is_integer_layer(const Placer *placer, const Node *node) {
 
 static Grid *activation_grid(Placer *placer, const Node *reader, const char *role) {
     Quantizer *quantizer = placer->annotator->quantizer;
-    const char *layer = placer->annotations[reader->id].record->name;
-    return add_grid(quantizer, string_format(quantizer->arena, "%s.%s", layer, role), layer);
+    const LayerRecord *record = placer->annotations[reader->id].record;
+    return add_grid(quantizer, string_format(quantizer->arena, "%s.%s", record->name, role),
+                    name_to_skip(record));
 }
 
 static Grid *quantize_operand(Placer *placer, const Node *node, int operand) {
@@ -142,6 +143,8 @@ static bool decide(Placer *placer, const Node *node, const char *kind) {
         all_vary &= varies(placer, node->inputs[i]);
     }
     const char *reason = skip_reason(placer->annotator, node->layer);
+    if (!reason && !node->layer[0]) /* in the model's own forward(), where it goes by its kind */
+        reason = skip_reason(placer->annotator, kind);
     if (!reason && !all_vary)
         reason = "one of its operands is constant";
     else if (!reason && lineage == FROM_FLOAT)

@@ -62,6 +62,12 @@ static inline bool is_weight_grid(const Grid *grid) {
     return grid->source != NO_NODE;
 }
 
+/* The name by which it can be skipped: an operator in the model's own forward() goes by its kind.
+ */
+static inline const char *name_to_skip(const LayerRecord *record) {
+    return record->name[0] ? record->name : record->kind;
+}
+
 /* torchao's 2^-12 keeps XNNPACK's i32 biases in range, and ruins small weights. */
 static inline double least_scale_of(const Grid *grid) {
     return is_weight_grid(grid) && grid->has_low_floor ? 0x1p-30 : 0x1p-12;
@@ -111,6 +117,10 @@ struct Applier {
     Rewrite *rewrite;
     int *ids; /* of the annotation, by old id */
     Map done;
+    /* If it keeps layers apart, those that share a grid each round for themselves, and `layer` is
+     * the one in hand, by the name that would skip it. */
+    bool keeps_layers_apart;
+    const char *layer;
 };
 
 /* `graph` comes from the quantizer's. An applier may be the first member of a larger struct. */

@@ -25,7 +25,7 @@ Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
 }
 
 static Node **done_with(Applier *applier, const Grid *grid, const Node *x) {
-    const void *key[] = {grid, x};
+    const void *key[] = {grid, x, applier->keeps_layers_apart ? applier->layer : NULL};
     return (Node **)map_slot(&applier->done, key, sizeof key);
 }
 
@@ -60,6 +60,9 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     for (int i = 0; annotation->operands && i < old->input_count; i++) {
         Point point = annotation->operands[i];
+        if (point.grid)
+            applier->layer =
+                annotation->record ? name_to_skip(annotation->record) : point.grid->layer;
         if (point.grid && !is_weight_grid(point.grid))
             inputs[i] = round_activation(applier, point, inputs[i]);
         else if (point.grid && actions->weigh)
@@ -68,7 +71,11 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Node *node = actions->rebuild ? actions->rebuild(applier, id, old, inputs) : NULL;
     if (!node)
         node = graph_make(rewrite->to, old->op, old->input_count, inputs, old->at);
-    return annotation->result.grid ? round_activation(applier, annotation->result, node) : node;
+    if (!annotation->result.grid)
+        return node;
+    applier->layer =
+        annotation->record ? name_to_skip(annotation->record) : annotation->result.grid->layer;
+    return round_activation(applier, annotation->result, node);
 }
 
 Graph *apply_annotations(Applier *applier, const Graph *graph) {

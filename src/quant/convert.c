@@ -24,6 +24,7 @@ struct Conversion {
     Rounded *rounded; /* by grid */
     Folded *folded;   /* by annotation */
     Map names, stored;
+    bool takes_histograms; /* where there are any, in place of the grids' ranges */
 };
 
 /* Under a name that the converted graph has for nothing else. Equal floats are stored once, as
@@ -58,6 +59,11 @@ static void convert_grid(Conversion *conversion, const Graph *graph, const Grid 
         measure_weight(grid, &weight, own);
         if (isinf(tensor_get(&ends[0], 0))) /* it was not trained with a range */
             memcpy(ends, own, sizeof ends);
+    }
+    if (grid->histogram && conversion->takes_histograms) {
+        for (int end = 0; end < 2; end++)
+            ends[end] = tensor_create(scratch, F32, 0, NULL);
+        histogram_choose(grid->histogram, grid->most - grid->least + 1, ends[0].data, ends[1].data);
     }
     Coding *coding = &rounded->coding;
     Tensor scales = scales_for(arena, grid, ends, &coding->zero_point);
@@ -115,14 +121,16 @@ static void flatten_norm(Conversion *conversion, const Node *norm, const bool *f
         store(conversion, name_in(arena, norm->layer, "shift"), frozen_value(arena, shift))};
 }
 
-Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph) {
+static Conversion *convert(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                           bool takes_histograms) {
     Conversion *conversion = NEW(arena, Conversion);
     *conversion = (Conversion){arena,
                                quantizer,
                                NEW_ARRAY(arena, Rounded, quantizer->grids.count),
                                NEW_ARRAY(arena, Folded, graph->marks.count),
                                map_start(arena),
-                               map_start(arena)};
+                               map_start(arena),
+                               takes_histograms};
     FOR_EACH (node, graph->nodes)
         if ((*node)->op == OP_weight)
             unique_name(arena, &conversion->names, (*node)->at->weight->name);
@@ -140,9 +148,19 @@ Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Gr
     return conversion;
 }
 
+Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph) {
+    return convert(arena, quantizer, graph, false);
+}
+
+Conversion *conversion_of_calibration(Arena *arena, const Quantizer *quantizer,
+                                      const Graph *graph) {
+    return convert(arena, quantizer, graph, true);
+}
+
 typedef struct {
     Applier applier;
     const Conversion *conversion;
+    Map switches; /* inputs of the old graph, by layer */
 } Converter;
 
 static Quantization quantization_for(const Applier *applier, const Grid *grid) {
@@ -197,13 +215,56 @@ static Node *fold_norms_away(Applier *applier, int id, const Node *old, Node **i
                : op_make_from(old->op, old->at, 3, (Node *[]){inputs[0], weight, bias});
 }
 
-Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
-    Converter converter = {
-        {conversion->quantizer, .actions = &(Actions){real_round, real_weight, fold_norms_away}},
-        conversion};
+static Graph *run_converter(Converter *converter, const Graph *graph) {
     Graph rest = without_norm_updates(graph->arena, graph);
-    Graph *result = pass_eval_mode(apply_annotations(&converter.applier, &rest));
+    Graph *result = pass_eval_mode(apply_annotations(&converter->applier, &rest));
     return graph_rewrite(result, NULL, NULL);
+}
+
+Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
+    Actions actions = {real_round, real_weight, fold_norms_away};
+    return run_converter(
+        &(Converter){{conversion->quantizer, .actions = &actions}, .conversion = conversion},
+        graph);
+}
+
+static Node *switched(Applier *applier, Node *rounded, Node *exact) {
+    const Node *input = map_get(&((Converter *)applier)->switches, applier->layer);
+    return op_where(applier->rewrite->mapped[input->id], rounded, exact);
+}
+
+static Node *switched_round(Applier *applier, Point point, Node *x) {
+    return switched(applier, real_round(applier, point, x), x);
+}
+
+static Node *switched_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+                             Node *weight) {
+    Node *rounded = real_weight(applier, grid, id, layer, weight);
+    if (applier->quantizer->annotations[id].norm != NO_NODE) {
+        Arena *arena = weight->graph->arena;
+        Tensor folded =
+            folded_weight(arena, applier->quantizer, applier->rewrite->from, id, grid->source);
+        weight = op_weight(weight->graph, weight_of_tensor(arena, grid->name, &folded));
+    }
+    return switched(applier, rounded, weight);
+}
+
+Graph *conversion_with_switches(const Conversion *conversion, Graph *graph, LayerNames *layers) {
+    const Quantizer *quantizer = conversion->quantizer;
+    Actions actions = {switched_round, switched_weight, fold_norms_away};
+    Converter converter = {{quantizer, .actions = &actions, .keeps_layers_apart = true},
+                           conversion,
+                           map_start(graph->arena)};
+    for (int id = 0; id < quantizer->own->nodes.count; id++) {
+        const LayerRecord *record = quantizer->annotations[id].record;
+        const char *layer = record ? name_to_skip(record) : NULL;
+        if (!layer || map_get(&converter.switches, layer))
+            continue;
+        map_put(&converter.switches, layer,
+                graph_add_input(graph, "switch", (Type){.dtype = BOOL}));
+        PUSH(graph->arena, *layers, layer);
+    }
+    return run_converter(&converter, graph);
 }
 
 static void describe_operands(const Conversion *conversion, int id, LayerRecord *record) {
@@ -229,9 +290,9 @@ static void describe_operands(const Conversion *conversion, int id, LayerRecord 
     record->weight_snr = decibels(fidelity);
 }
 
-LayerRecords conversion_records(const Conversion *conversion) {
+LayerRecords conversion_records(Arena *arena, const Conversion *conversion) {
     const Quantizer *quantizer = conversion->quantizer;
-    LayerRecords records = quantizer_records(conversion->arena, quantizer);
+    LayerRecords records = quantizer_records(arena, quantizer);
     for (int id = 0, next = 0; id < quantizer->own->nodes.count; id++)
         if (quantizer->annotations[id].record)
             describe_operands(conversion, id, &records.items[next++]);

@@ -63,7 +63,10 @@ static void share_extremes(Arena *scratch, Ranks *ranks, Extremes *all, int coun
 /* Without outputs the batch is another rank's, and a histogram only widens to it. */
 static void observe_batch(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
                           const Extremes *seen) {
-    bool counts = quantizer->options.observer == OBSERVER_HISTOGRAM;
+    const QuantOptions *options = &quantizer->options;
+    /* A moving average is for training, which is later held against the histograms' ranges. */
+    bool counts = options->observer == OBSERVER_HISTOGRAM ||
+                  (options->observer == OBSERVER_MOVING_AVERAGE && options->checks);
     for (int i = 0; counts && i < probe->graph->outputs.count; i++) {
         Grid *grid = quantizer->grids.items[probe->grids[i]];
         Extremes range = seen[grid->index];
@@ -116,7 +119,7 @@ void quantizer_settle(Quantizer *quantizer) {
         if (!(*low <= *high))
             reject("no data has reached layer '%.300s': calibrate on some samples first",
                    grid->layer);
-        if (grid->histogram && !quantizer->is_settled)
+        if (quantizer->options.observer == OBSERVER_HISTOGRAM && !quantizer->is_settled)
             histogram_choose(grid->histogram, grid->most - grid->least + 1, low, high);
         if (is_first && *low == 0 && *high == 0)
             reject("the calibration data brings only zeros to layer '%.300s'", grid->layer);

@@ -28,6 +28,9 @@ typedef struct {
      * everything in it. One that matches nothing is rejected. */
     int skip_count;
     const char *const *skip;
+    /* Whether a model past these bounds is refused. Each is negative for its default. */
+    bool checks;
+    double max_drop, min_snr; /* in points of accuracy, and in decibels */
 } QuantOptions;
 
 /* By Preset and by ObserverKind. */

@@ -16,7 +16,10 @@ QuantOptions default_quant_options(bool trains) {
                           .observer = trains ? OBSERVER_MOVING_AVERAGE : OBSERVER_HISTOGRAM,
                           .weight_bits = 8,
                           .freeze_norms_after = FREEZE_BY_DEFAULT,
-                          .freeze_observers_after = FREEZE_BY_DEFAULT};
+                          .freeze_observers_after = FREEZE_BY_DEFAULT,
+                          .checks = true,
+                          .max_drop = -1,
+                          .min_snr = -1};
 }
 
 const char *unique_name(Arena *arena, Map *names, const char *wanted) {

@@ -64,10 +64,19 @@ typedef struct Conversion Conversion;
 
 /* Folds the norms and rounds the weights of `graph`, keeping the results in `arena`. */
 Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph);
+/* The same as calibration alone would by default, where the quantizer's observers are training's.
+ */
+Conversion *conversion_of_calibration(Arena *arena, const Quantizer *quantizer, const Graph *graph);
 /* In eval mode, with no batch norm. */
 Graph *conversion_apply(const Conversion *conversion, const Graph *graph);
+
+typedef LIST(const char *) LayerNames;
+
+/* The same in float, with one more input for each of `layers`: a bool that says whether that layer
+ * is rounded. It adds those inputs to `graph`. */
+Graph *conversion_with_switches(const Conversion *conversion, Graph *graph, LayerNames *layers);
 /* They have no result_snr yet. */
-LayerRecords conversion_records(const Conversion *conversion);
+LayerRecords conversion_records(Arena *arena, const Conversion *conversion);
 /* Replaces the outputs of a float or converted graph by the first, and then each record's result.
  */
 void quantizer_expose_results(const Quantizer *quantizer, Graph *graph);

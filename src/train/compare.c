@@ -1,65 +1,194 @@
 #include "train/compare.h"
 
-#include "quant/record.h"
+#include "base/integer.h"
+#include "graph/signature.h"
 
-struct Comparison {
-    Evaluation *reference, *other;
-    bool has_classes;
-    int64_t choices, agreements;
-    Fidelity fidelity;
-};
+#include <string.h>
 
-Comparison *comparison_start(Arena *arena, Evaluation *reference, Evaluation *other,
-                             bool has_classes) {
-    Comparison *comparison = NEW(arena, Comparison);
-    *comparison = (Comparison){.reference = reference, .other = other, .has_classes = has_classes};
-    return comparison;
-}
+/* The float model, or a candidate. */
+typedef struct {
+    Runner *runner;
+    const Tensor *outputs;
+    ScoreSums score;
+    PartSums **parts;
+    Guess *guesses; /* for the batch in hand */
+    int64_t guess_count;
+    double agreements, disputed;
+} Side;
 
-static int64_t likeliest(const Tensor *scores, int64_t first, int64_t stride, int64_t classes) {
-    int64_t best = 0;
-    for (int64_t c = 1; c < classes; c++)
-        if (tensor_get(scores, first + c * stride) > tensor_get(scores, first + best * stride))
-            best = c;
-    return best;
-}
+typedef struct {
+    Arena *arena, *programs;
+    const Trial *trial;
+    const Candidate *candidates;
+    int count, output_count;
+    Side *sides; /* the float model's is first */
+    double guesses;
+    double *class_counts; /* of the labels */
+    int64_t classes;
+} Comparison;
 
-static void count_agreements(Comparison *comparison, const Tensor *a, const Tensor *b, int axis) {
-    int64_t classes = a->shape[axis], stride = 1;
-    while (++axis < a->rank)
-        stride *= a->shape[axis];
-    for (int64_t i = 0, count = tensor_count(a) / classes; i < count; i++) {
-        int64_t first = i / stride * classes * stride + i % stride;
-        comparison->agreements +=
-            likeliest(a, first, stride, classes) == likeliest(b, first, stride, classes);
-        comparison->choices++;
-    }
-}
-
-bool comparison_advance(Comparison *comparison) {
-    evaluation_advance(comparison->reference);
-    bool more = evaluation_advance(comparison->other);
-    int axis;
-    Tensor a = evaluation_output(comparison->reference, &axis);
-    Tensor b = evaluation_output(comparison->other, &axis);
-    ensure(tensor_count(&a) == tensor_count(&b));
-    for (int64_t i = 0, count = is_float(a.dtype) ? tensor_count(&a) : 0; i < count; i++) {
-        double expected = tensor_get(&a, i), actual = tensor_get(&b, i);
-        if (isinf(expected) && actual == expected) /* a masked score */
+PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins) {
+    PartSums **sums = NEW_ARRAY(arena, PartSums *, graph->outputs.count);
+    const Node *input = graph->inputs.items[0].node;
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Node *node = graph->outputs.items[i].node;
+        if (!is_float(dtype_of(node)))
             continue;
-        comparison->fidelity.signal += expected * expected;
-        comparison->fidelity.noise += (actual - expected) * (actual - expected);
+        Tensor like = type_resolve(&node->type, NULL);
+        for (int axis = 0; axis < like.rank; axis++)
+            if (!expr_is_fixed(extent_of(node, axis)) ||
+                (!axis && rank_of(input) && expr_same(extent_of(node, 0), extent_of(input, 0))))
+                like.shape[axis] = 0;
+        const char *name = string_format(arena, "%soutput %d",
+                                         origins[i] == i ? "" : "what is behind ", origins[i]);
+        sums[i] = part_sums_create(arena, name, &like);
     }
-    if (comparison->has_classes)
-        count_agreements(comparison, &a, &b, axis < 0 ? 1 : axis);
-    return more;
+    return sums;
 }
 
-Difference comparison_result(const Comparison *comparison, Ranks *ranks) {
-    double sums[] = {(double)comparison->agreements, (double)comparison->choices,
-                     comparison->fidelity.signal, comparison->fidelity.noise};
+static void prepare(Comparison *comparison, const Tensor *shapes) {
+    const Trial *trial = comparison->trial;
+    int count = trial->samples.input_count, *origins;
+    if (comparison->programs && runner_takes(comparison->sides[0].runner, count, shapes))
+        return;
+    arena_free(comparison->programs);
+    Arena *arena = comparison->programs = arena_create(comparison->arena);
+    const Graph *graph = graph_to_compare(arena, trial->quantizer, count, shapes, &origins);
+    comparison->sides[0].runner = runner_for(arena, graph, &trial->compile);
+    ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
+    comparison->output_count = graph->outputs.count;
+    for (int i = 0; i < comparison->count; i++) {
+        Candidate candidate = comparison->candidates[i];
+        Side *side = &comparison->sides[i + 1];
+        side->runner =
+            runner_for(arena,
+                       conversion_apply(candidate.conversion,
+                                        with_trained_weights(arena, candidate.trainer, graph)),
+                       &trial->compile);
+        if (!side->parts)
+            side->parts = start_part_sums(comparison->arena, graph, origins);
+    }
+}
+
+/* Without labels, each sample's likeliest class. */
+static void guess_classes(Side *side, const Tensor *scores) {
+    int64_t classes = scores->shape[1];
+    side->guess_count = scores->shape[0];
+    for (int64_t i = 0; i < side->guess_count; i++)
+        side->guesses[i] = (Guess){-1, highest_of(scores, (Line){i * classes, 1, classes})};
+}
+
+static void score_side(Arena *scratch, const Trial *trial, const Feed *feed, Side *side) {
+    const Tensor *scores = side->outputs, *labels = &feed->columns[trial->samples.input_count];
+    if (trial->samples.has_labels) {
+        Tensor counted = feed_trim(feed, *labels);
+        int64_t count = tensor_count(&counted), before = side->score.labels;
+        bool classifies = trial->loss.kind == LOSS_CROSS_ENTROPY;
+        side->guesses = classifies ? NEW_ARRAY(scratch, Guess, count) : NULL;
+        score_add(&side->score, &trial->loss, scores, labels, count, side->guesses);
+        side->guess_count = classifies ? side->score.labels - before : 0;
+    } else if (trial->has_classes) {
+        Tensor counted = feed_trim(feed, *scores);
+        side->guesses = NEW_ARRAY(scratch, Guess, counted.shape[0]);
+        guess_classes(side, &counted);
+    }
+}
+
+static void count_classes(Comparison *comparison, const Feed *feed) {
+    const Trial *trial = comparison->trial;
+    const Side *exact = comparison->sides;
+    if (!trial->samples.has_labels || trial->loss.kind != LOSS_CROSS_ENTROPY)
+        return;
+    if (!comparison->class_counts) {
+        const Tensor *labels = &feed->columns[trial->samples.input_count];
+        comparison->classes = exact->outputs->shape[loss_class_axis(exact->outputs, labels)];
+        comparison->class_counts = NEW_ARRAY(comparison->arena, double, comparison->classes);
+    }
+    for (int64_t i = 0; feed->rows && i < exact->guess_count; i++)
+        comparison->class_counts[min_int(exact->guesses[i].label, comparison->classes - 1)]++;
+}
+
+static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
+    const Trial *trial = comparison->trial;
+    const Side *exact = comparison->sides;
+    for (int64_t i = 0; i < exact->guess_count; i++) {
+        Guess a = exact->guesses[i], b = side->guesses[i];
+        side->agreements += a.class == b.class;
+        side->disputed += (a.class == a.label) != (b.class == b.label);
+    }
+    bool has_targets = trial->samples.has_labels && trial->loss.kind == LOSS_MSE;
+    for (int i = 0; i < comparison->output_count; i++) {
+        Tensor counted = feed_trim(feed, exact->outputs[i]);
+        if (side->parts[i])
+            part_sums_add(side->parts[i], &counted, &side->outputs[i],
+                          has_targets && !i ? &feed->columns[trial->samples.input_count] : NULL);
+    }
+}
+
+static void compare_batch(Comparison *comparison, Feed *feed) {
+    prepare(comparison, feed->shapes);
+    Arena *scratch = arena_create(comparison->arena);
+    for (Side *side = comparison->sides; side <= comparison->sides + comparison->count; side++) {
+        side->outputs = feed_run(feed, side->runner);
+        if (!feed->rows)
+            continue;
+        score_side(scratch, comparison->trial, feed, side);
+        if (side == comparison->sides)
+            comparison->guesses += (double)side->guess_count;
+        else
+            compare_side(comparison, feed, side);
+    }
+    count_classes(comparison, feed);
+    arena_free(scratch);
+}
+
+static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
+                                Ranks *ranks) {
+    const Trial *trial = comparison->trial;
+    double sums[] = {side->agreements, side->disputed, comparison->guesses}, commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
-    return (Difference){evaluation_score(comparison->reference),
-                        evaluation_score(comparison->other), sums[0] / sums[1],
-                        decibels((Fidelity){sums[2], sums[3]})};
+    for (int64_t i = 0; i < comparison->classes; i++)
+        commonest = fmax(commonest, comparison->class_counts[i]);
+    int64_t samples = trial->samples.count;
+    Difference difference = {score_of(&comparison->sides->score, &trial->loss, samples, ranks),
+                             score_of(&side->score, &trial->loss, samples, ranks),
+                             sums[0] / sums[2],
+                             comparison->classes ? sums[2] : NAN,
+                             sums[1],
+                             .commonest = commonest / sums[2]};
+    for (int i = 0; i < comparison->output_count; i++) {
+        Parts parts = side->parts[i] ? part_sums_finish(arena, side->parts[i], ranks) : (Parts){0};
+        FOR_EACH (part, parts) {
+            part->name = string_copy(arena, part->name);
+            PUSH(arena, difference.parts, *part);
+        }
+        difference.first_parts += i ? 0 : parts.count;
+    }
+    return difference;
+}
+
+Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
+                               const Candidate *candidates) {
+    Arena *scratch = arena_create(arena);
+    const Samples *samples = &trial->samples;
+    Ranks *ranks =
+        is_stream(scratch, trial->quantizer, &trial->compile) ? NULL : trial->compile.ranks;
+    Comparison comparison = {scratch, .trial = trial, .candidates = candidates, .count = count,
+                             .sides = NEW_ARRAY(scratch, Side, count + 1)};
+    for (Feed *feed = feed_start(scratch, samples, trial->compile.threads, ranks);
+         feed_next(feed);) {
+        Blame blame;
+        blame_push(&blame, NULL, samples->dataset ? samples->dataset->path : NULL);
+        compare_batch(&comparison, feed);
+        blame_pop(&blame);
+        if (trial->show)
+            trial->show(trial->context, "comparing", feed->done, samples->count);
+    }
+    if (comparison.classes)
+        ranks_reduce(ranks, REDUCE_SUM, comparison.class_counts, (int)comparison.classes);
+    Difference *differences = NEW_ARRAY(arena, Difference, count);
+    for (int i = 0; i < count; i++)
+        differences[i] = difference_of(arena, &comparison, &comparison.sides[i + 1], ranks);
+    arena_free(scratch);
+    return differences;
 }

@@ -1,25 +1,27 @@
-/* Two models side by side on the same samples, which need no labels. */
+/* Measures quantized models against the float one, on samples that need no labels. */
 #ifndef TAPER_TRAIN_COMPARE_H
 #define TAPER_TRAIN_COMPARE_H
 
-#include "train/evaluate.h"
+#include "quant/parts.h"
+#include "train/score.h"
+#include "train/trial.h"
 
-/* Of the first output. What cannot be told is NaN. */
+/* What cannot be told is NaN. */
 typedef struct {
     Score reference, other;
     double agreement; /* the share of samples that get the same likeliest class */
-    double snr;       /* the reference's power over that of the difference, in decibels */
+    /* Where there are classes for labels: how many count, how many only one of the models gets
+     * right, and the share of the commonest. */
+    double labels, disputed, commonest;
+    Parts parts;     /* of every output, in order, */
+    int first_parts; /* of which so many are the first output's, if that has floats */
 } Difference;
 
-typedef struct Comparison Comparison;
+/* One for each candidate, of all the ranks' samples. */
+Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
+                               const Candidate *candidates);
 
-/* The evaluations have one sampling and outputs of one shape, and have not begun. With
- * `has_classes`, the output holds the scores of classes. */
-Comparison *comparison_start(Arena *arena, Evaluation *reference, Evaluation *other,
-                             bool has_classes);
-/* Does one batch, and says whether more remain. */
-bool comparison_advance(Comparison *comparison);
-/* Of the batches so far, on all the ranks. */
-Difference comparison_result(const Comparison *comparison, Ranks *ranks);
+/* For each float output of a graph from graph_to_compare; NULL for the others. */
+PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins);
 
 #endif

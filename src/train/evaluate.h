@@ -2,16 +2,9 @@
 #ifndef TAPER_TRAIN_EVALUATE_H
 #define TAPER_TRAIN_EVALUATE_H
 
-#include "autograd/method.h"
 #include "compile/program.h"
 #include "data/sampling.h"
-
-/* Means over the labels that count. */
-typedef struct {
-    int64_t samples;
-    double loss;
-    double accuracy; /* NaN unless the loss has classes */
-} Score;
+#include "train/score.h"
 
 typedef struct Evaluation Evaluation;
 
@@ -23,14 +16,8 @@ typedef struct Evaluation Evaluation;
 Evaluation *evaluation_start(Arena *arena, const Build *build, const Program *program,
                              const Dataset *dataset, const Loss *loss, int64_t batch,
                              int64_t samples);
-/* The same over one epoch of a sampling. Without labels there is no loss or accuracy. */
-Evaluation *evaluation_of_samples(Arena *arena, const Build *build, const Program *program,
-                                  const Sampling *sampling, const Loss *loss);
 /* Does one batch, and says whether more remain. */
 bool evaluation_advance(Evaluation *evaluation);
-/* The latest shard's first output, less any copies' rows. It lasts until the next batch. Sets
- * *class_axis to the axis that the labels choose along, or to -1. */
-Tensor evaluation_output(const Evaluation *evaluation, int *class_axis);
 /* Of the batches so far. */
 Score evaluation_score(const Evaluation *evaluation);
 

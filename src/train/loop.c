@@ -214,8 +214,8 @@ void loop_checkpoint(Loop *loop) {
 }
 
 void loop_checkpoint_finished(Loop *loop) {
+    loop->is_saved &= loop->is_finished;
     loop->is_finished = true;
-    loop->is_saved = false;
     loop_checkpoint(loop);
 }
 

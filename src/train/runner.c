@@ -48,9 +48,16 @@ bool runner_takes(Runner *runner, int count, const Tensor *inputs) {
 }
 
 void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows) {
+    if (columns[0].shape[0] != rows && !runner_takes(runner, runner->graph->inputs.count, columns))
+        fill_with_copies(columns, count, rows);
+}
+
+void runner_reset(Runner *runner) {
+    instance_reset(runner->instance);
+}
+
+void fill_with_copies(Tensor *columns, int count, int64_t rows) {
     int64_t given = columns[0].shape[0];
-    if (given == rows || runner_takes(runner, runner->graph->inputs.count, columns))
-        return;
     for (Tensor *column = columns; column < columns + count; column++) {
         int64_t bytes = tensor_bytes(column) / given;
         char *data = column->data;

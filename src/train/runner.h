@@ -12,6 +12,9 @@ Runner *runner_create(Arena *arena, const Build *build, const Program *program);
 bool runner_takes(Runner *runner, int count, const Tensor *inputs);
 /* Unless it takes the loader's batch as it is, copies of the last sample fill it to `rows`. */
 void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows);
+void fill_with_copies(Tensor *columns, int count, int64_t rows);
+/* Puts the buffers back to the file's values. */
+void runner_reset(Runner *runner);
 /* The outputs last until the next run. */
 const Tensor *runner_run(Runner *runner, const Tensor *inputs);
 

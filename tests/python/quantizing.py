@@ -77,14 +77,29 @@ def views_of(tensors):
 
 
 class Quantizer(Handle):
+    """It saves whatever it has made, unless it is given `check=True`."""
+
     def __init__(self, path, **options):
         self.folder = path.parent
         model = Handle("model", "model_load", bytes(path))
-        super().__init__("quantizer", "quantizer_create", model, options_of(options))
+        super().__init__(
+            "quantizer", "quantizer_create", model, options_of({"check": False} | options)
+        )
 
     def calibrate(self, *batches):
         for views in map(views_of, batches):
             call("quantizer_calibrate", self, views, len(views))
+        return self
+
+    def validate(self, inputs, labels=None):
+        views = views_of(inputs)
+        call(
+            "quantizer_validate",
+            self,
+            views,
+            len(views),
+            None if labels is None else views_of(labels),
+        )
         return self
 
     def notes(self):

@@ -171,27 +171,6 @@ def test_each_form_of_the_report_names_what_is_left_out(tmp_path):
         assert text in page.texts and text in table
 
 
-def test_a_ruined_model_gets_a_warning(tmp_path):
-    module = nn.Linear(2, 2, bias=False)
-    module.weight.data = torch.tensor([[0.0, 1], [0, -1]])
-    model = export(module, torch.randn(4, 2), tmp_path / "model.pt2")
-    x = torch.randn(64, 2) * torch.tensor([1e4, 1])  # what matters is lost beside what does not
-    data = save_arrays(tmp_path / "x.npz", x=x.numpy())
-    result = taper("quantize", model, "--data", data, "-o", tmp_path / "int8.pt2", "--quiet")
-    assert "warning     the output is far from the float model's" in result.stdout
-
-
-def test_ruined_weights_get_a_warning_without_data(tmp_path):
-    module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
-    module[2].weight.data *= 1e-4  # under half of XNNPACK's least scale
-    model = export(module, torch.randn(4, 8), tmp_path / "model.pt2")
-    command = "quantize", model, "--weights-only", "-o", tmp_path / "int8.pt2"
-    assert taper_json(*command)["warning"] is None
-    command += "--preset", "xnnpack"
-    assert "the weights of layer '2'" in taper_json(*command)["warning"]
-    assert taper_json(*command, "--skip", "2")["warning"] is None
-
-
 def test_failures_leave_no_file(files, tmp_path):
     out, x = tmp_path / "out" / "int8.pt2", files.x.numpy().copy()
     out.parent.mkdir()

@@ -1,0 +1,40 @@
+/* Runs the float model on samples, for a quantizer to observe. */
+#ifndef TAPER_TRAIN_CALIBRATE_H
+#define TAPER_TRAIN_CALIBRATE_H
+
+#include "train/trial.h"
+
+typedef struct {
+    const Dataset *dataset;
+    int64_t rows;  /* of a rank's batch */
+    int64_t limit; /* how many samples to calibrate on, or 0 for the default */
+    bool trains, has_validation;
+} SplitRequest;
+
+typedef struct {
+    Samples calibration, judged;
+    bool is_held_out; /* whether no sample is in both */
+} Split;
+
+/* Both are spread over the data set, which may be sorted by class; a stream's begin at its start.
+ */
+Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
+                    const SplitRequest *request);
+
+typedef struct Calibration Calibration;
+
+/* For a caller that has batches of its own, of any shapes that the model takes. */
+Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile);
+/* Rejects a NaN or an infinity, and the quantizer is then as it was. */
+void calibration_add(Arena *scratch, Calibration *calibration, int count, const Tensor *inputs);
+
+/* For samples of a data set. It needs no labels. With compile->ranks, they take batches in turn,
+ * and all end with the ranges that one process would. */
+Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
+                               const Samples *samples);
+/* Does one batch, and says whether more remain. Rejects a NaN or an infinity. */
+bool calibration_advance(Calibration *calibration);
+/* How many samples it has observed. */
+int64_t calibration_progress(const Calibration *calibration);
+
+#endif

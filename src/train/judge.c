@@ -1,0 +1,243 @@
+#include "train/judge.h"
+
+#include "train/costs.h"
+
+#include <inttypes.h>
+
+/* The defaults. Less their mean, the scores of pretrained ResNets keep 11 to 16 dB at 8 bits, and
+ * those of an EfficientNet that loses ten points keep 5. Sound 8-bit weights keep 30 or more. */
+#define USUAL_MAX_DROP 2.0
+#define USUAL_MIN_SNR 10.0
+#define LEAST_VARYING_SNR 8.0
+#define LEAST_WEIGHT_SNR 20.0
+/* How many standard errors of a measurement may be chance. */
+#define CHANCE 2.0
+
+enum { LAYERS_NAMED = 3 };
+
+static const char *spell(const Trial *trial, const char *flag, const char *option) {
+    return trial->names_flags ? flag : option;
+}
+
+static const char *unchecked(const Trial *trial) {
+    return spell(trial, "--no-check", "check=false");
+}
+
+static const QuantOptions *options_of(const Trial *trial) {
+    return quantizer_options(trial->quantizer);
+}
+
+static bool has_class_labels(const Trial *trial) {
+    return trial->samples.count && trial->samples.has_labels &&
+           trial->loss.kind == LOSS_CROSS_ENTROPY;
+}
+
+void require_evidence(const Trial *trial) {
+    const QuantOptions *options = options_of(trial);
+    if (!options->checks)
+        return;
+    if (!trial->samples.count && !options->weights_only)
+        reject("there are no samples to judge the quantized model by; %s writes it unjudged",
+               unchecked(trial));
+    if (!trial->samples.count && options->weight_bits < 8)
+        reject("%d-bit weights ruin many models, and only data can tell: give some samples%s, or "
+               "write it unjudged with %s",
+               options->weight_bits, spell(trial, " with --data", ""), unchecked(trial));
+    if (options->max_drop >= 0 && !has_class_labels(trial))
+        reject("%s bounds the accuracy, which takes samples with classes for labels; %s needs none",
+               spell(trial, "--max-drop", "max_drop"), spell(trial, "--min-snr", "min_snr"));
+}
+
+/* In points, as are the two below. */
+static double drop_of(const Difference *difference) {
+    /* Whole labels, so that a drop equal to its bound is not past it by rounding. */
+    double lost =
+        (difference->reference.accuracy - difference->other.accuracy) * difference->labels;
+    return 100 * round(lost) / difference->labels;
+}
+
+/* Both models saw the same samples, so only those that one of them gets right leave doubt. */
+static double doubt_of(double disputed, double labels) {
+    return 100 * CHANCE * sqrt(disputed) / labels;
+}
+
+static double drop_bound(const QuantOptions *options) {
+    return options->max_drop >= 0 ? options->max_drop : USUAL_MAX_DROP;
+}
+
+/* Whether labels show the first output to be good, however far it has moved. They show nothing if
+ * the float model hardly beats a guess of the commonest class. */
+static bool labels_vouch(const QuantOptions *options, const Difference *difference,
+                         bool was_trained) {
+    if (isnan(difference->labels) || options->min_snr >= 0)
+        return false;
+    if (was_trained && difference->other.loss <= difference->reference.loss)
+        return true;
+    double lead = 100 * (difference->reference.accuracy - difference->commonest);
+    double drop = drop_of(difference);
+    double doubt = was_trained || options->max_drop >= 0
+                       ? 0
+                       : doubt_of(difference->disputed + 1, difference->labels);
+    return lead > doubt_of(difference->labels, difference->labels) && drop <= lead / 2 &&
+           drop + doubt <= drop_bound(options);
+}
+
+static double snr_of(const Part *part) {
+    return part->fidelity.noise == 0 ? INFINITY : decibels(part->fidelity);
+}
+
+const Part *weakest_part(const Difference *difference) {
+    const Part *weakest = difference->parts.items;
+    FOR_EACH (part, difference->parts)
+        weakest = snr_of(part) < snr_of(weakest) ? part : weakest;
+    return weakest;
+}
+
+static const char *describe_snr(Arena *arena, double snr) {
+    return snr > -INFINITY ? string_format(arena, "%.1f dB", snr) : "minus infinity";
+}
+
+static const char *find_noisy_part(Arena *arena, const Trial *trial, const Difference *difference,
+                                   bool was_trained) {
+    const QuantOptions *options = options_of(trial);
+    double bound = options->min_snr >= 0 ? options->min_snr : USUAL_MIN_SNR;
+    bool has_targets = trial->samples.has_labels && trial->loss.kind == LOSS_MSE;
+    bool is_vouched = labels_vouch(options, difference, was_trained);
+    Part weakest = {.fidelity = {1, 0}}, flattest = {.varying = {1, 0}};
+    for (int i = is_vouched ? difference->first_parts : 0; i < difference->parts.count; i++) {
+        Part part = difference->parts.items[i];
+        /* Training may move an output on purpose: then only what it adds to the error is noise. */
+        if (was_trained && has_targets && options->min_snr < 0 && i < difference->first_parts &&
+            !isinf(part.fidelity.noise)) {
+            part.fidelity.noise = fmin(part.fidelity.noise, fmax(part.added_error, 0));
+            part.varying.noise = fmin(part.varying.noise, part.fidelity.noise);
+        }
+        weakest = snr_of(&part) < snr_of(&weakest) ? part : weakest;
+        flattest = decibels(part.varying) < decibels(flattest.varying) ? part : flattest;
+    }
+    if (isinf(weakest.fidelity.noise))
+        return string_format(arena, "%s differs from the float model's in a NaN or an infinity",
+                             weakest.name);
+    if (snr_of(&weakest) < bound)
+        return string_format(arena, "the SNR of %s is %s, and the least allowed is %g (%s)",
+                             weakest.name, describe_snr(arena, snr_of(&weakest)), bound,
+                             spell(trial, "--min-snr", "min_snr"));
+    if (bound >= USUAL_MIN_SNR && decibels(flattest.varying) < LEAST_VARYING_SNR)
+        return string_format(arena,
+                             "less its mean, the SNR of %s is %s, and the least allowed is %g "
+                             "(unless %s is under %g)",
+                             flattest.name, describe_snr(arena, decibels(flattest.varying)),
+                             LEAST_VARYING_SNR, spell(trial, "--min-snr", "min_snr"),
+                             USUAL_MIN_SNR);
+    return NULL;
+}
+
+const char *find_fault(Arena *arena, const Trial *trial, const Difference *difference,
+                       bool was_trained) {
+    const QuantOptions *options = options_of(trial);
+    /* A bound that the user set is kept to the letter. */
+    double doubt = options->max_drop >= 0 ? 0 : doubt_of(difference->disputed, difference->labels);
+    if (drop_of(difference) - doubt > drop_bound(options))
+        return string_format(arena,
+                             "accuracy falls from %.2f%% to %.2f%%, and the most allowed is %g "
+                             "points (%s)",
+                             100 * difference->reference.accuracy, 100 * difference->other.accuracy,
+                             drop_bound(options), spell(trial, "--max-drop", "max_drop"));
+    bool has_signal = false;
+    FOR_EACH (part, difference->parts)
+        has_signal |= part->fidelity.signal > 0;
+    if (!has_signal)
+        return "the float model's outputs hold no number but zero, so nothing can be compared";
+    return find_noisy_part(arena, trial, difference, was_trained);
+}
+
+bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
+                         const Difference *calibrated) {
+    bool trained_fails = find_fault(arena, trial, trained, true);
+    if (trained_fails != (find_fault(arena, trial, calibrated, false) != NULL))
+        return trained_fails;
+    if (!trial->samples.has_labels)
+        return trained->parts.count &&
+               snr_of(weakest_part(calibrated)) > snr_of(weakest_part(trained));
+    double lead = drop_of(trained) - drop_of(calibrated); /* NaN without classes */
+    if (lead > doubt_of(trained->disputed + calibrated->disputed, trained->labels))
+        return true;
+    return calibrated->other.loss < trained->other.loss && !(lead < 0);
+}
+
+typedef struct {
+    Arena *arena;
+    const Trial *trial;
+    Candidate candidate;
+    Costs costs;
+} Ranking;
+
+static void rank_layers(void *argument) {
+    Ranking *ranking = argument;
+    ranking->costs =
+        find_costliest(ranking->arena, ranking->trial, ranking->candidate, LAYERS_NAMED);
+}
+
+static void add_costs(Text *text, Costs costs) {
+    FOR_EACH (cost, costs)
+        text_add(text, "%s'%.300s' (%s)", cost == costs.items ? "" : ", ",
+                 string_printable(text->arena, cost->layer), describe_snr(text->arena, cost->snr));
+}
+
+static void add_advice(Text *text, const Trial *trial, bool has_trained) {
+    const QuantOptions *options = options_of(trial);
+    text_add(text, "\nleave such layers in float with %s", spell(trial, "--skip", "skip"));
+    if (options->weight_bits < 8)
+        text_add(text, ", or take 8 bits");
+    else if (options->per_tensor)
+        text_add(text, ", or leave out %s", spell(trial, "--per-tensor", "per_tensor"));
+    else if (!options->weights_only)
+        text_add(text, ", or all activations with %s",
+                 spell(trial, "--weights-only", "weights_only"));
+    if (has_trained)
+        text_add(text, ", or train for longer or at another rate");
+    else if (trial->samples.count)
+        text_add(text, ", or train%s", spell(trial, " with --epochs", ""));
+    else
+        text_add(text, ", or give samples to judge by%s", spell(trial, " with --data", ""));
+    text_add(text, "; %s writes it as it is", unchecked(trial));
+}
+
+void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate, const char *fault,
+                      bool has_trained) {
+    if (!ranks_leads(trial->compile.ranks))
+        ranks_meet(trial->compile.ranks); /* rank 0 ends the job, once it has more to say */
+    Text text = text_start(arena);
+    text_add(&text, "quantizing would ruin it, so nothing is written\non %" PRId64 " sample%s, %s",
+             trial->samples.count, trial->samples.count == 1 ? "" : "s", fault);
+    Ranking ranking = {arena, trial, candidate, {0}};
+    Error error;
+    if (!accepts(rank_layers, &ranking, &error))
+        text_add(&text, "\nthe layers are not ranked: %.500s", error_cause(&error));
+    if (ranking.costs.count)
+        text_add(&text, "\nthese layers cost most (the least SNR with only that one rounded): ");
+    add_costs(&text, ranking.costs);
+    add_advice(&text, trial, has_trained);
+    reject("%s", text.chars);
+}
+
+void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords records) {
+    const QuantOptions *options = options_of(trial);
+    double bound = options->min_snr >= 0 ? options->min_snr : LEAST_WEIGHT_SNR;
+    Costs costs = {0};
+    FOR_EACH (record, records)
+        if (record->weight_snr < bound)
+            PUSH(arena, costs, (Cost){record->name, record->weight_snr});
+    if (!costs.count)
+        return;
+    sort_costs(costs);
+    Text text = text_start(arena);
+    text_add(&text,
+             "quantizing would ruin it, so nothing is written\nthe SNR of the weights is under %g "
+             "dB (%s) in %d layer%s: ",
+             bound, spell(trial, "--min-snr", "min_snr"), costs.count, costs.count == 1 ? "" : "s");
+    costs.count = costs.count < LAYERS_NAMED ? costs.count : LAYERS_NAMED;
+    add_costs(&text, costs);
+    add_advice(&text, trial, false);
+    reject("%s", text.chars);
+}

@@ -1,0 +1,161 @@
+#include "train/samples.h"
+
+#include "base/integer.h"
+#include "passes/passes.h"
+
+#include <string.h>
+
+enum { ENOUGH_SAMPLES = 1024, ENOUGH_BYTES = 128 << 20 };
+
+Samples samples_of_dataset(const Dataset *dataset, int64_t first, int64_t count, int64_t rows,
+                           bool shuffle) {
+    return (Samples){count,   rows,  dataset->input_count, !dataset->unlabelled,
+                     dataset, first, .shuffle = shuffle};
+}
+
+Samples samples_to_keep(const Graph *graph) {
+    return (Samples){.rows = graph_exported_batch(graph), .input_count = graph->inputs.count};
+}
+
+static int64_t rows_of(const Tensor *columns) {
+    return columns[0].rank ? columns[0].shape[0] : 1;
+}
+
+/* Whether rows can be added or taken away. */
+static bool is_table(const Samples *samples, const Tensor *columns) {
+    for (int i = 0; i < samples->input_count + samples->has_labels; i++)
+        if (!columns[i].rank || columns[i].shape[0] != columns[0].shape[0])
+            return false;
+    return rows_of(columns) > 0;
+}
+
+static int64_t full_rows(const Samples *samples, const Tensor *columns) {
+    return max_int(rows_of(columns), is_table(samples, columns) ? samples->rows : 0);
+}
+
+void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const Tensor *labels) {
+    if (samples->kept.count && samples->has_labels != (labels != NULL))
+        reject("either every batch has labels, or none");
+    samples->has_labels = labels;
+    samples->kept.items = arena_make_room(arena, samples->kept.items, samples->kept.count,
+                                          &samples->kept.capacity, sizeof(KeptBatch));
+    arena_free(samples->offered.arena);
+    samples->offered = (KeptBatch){0};
+    arena = samples->offered.arena = arena_create(arena);
+    int count = samples->input_count + samples->has_labels;
+    Tensor *columns = NEW_ARRAY(arena, Tensor, count);
+    for (int i = 0; i < count; i++)
+        columns[i] = i < samples->input_count ? inputs[i] : *labels;
+    int64_t rows = rows_of(columns), full = full_rows(samples, columns);
+    for (Tensor *column = columns; column < columns + count; column++) {
+        int64_t bytes = tensor_bytes(column);
+        void *room = arena_alloc(arena, (size_t)(full > rows ? bytes / rows * full : bytes), 1);
+        column->data = bytes ? memcpy(room, column->data, (size_t)bytes) : room;
+    }
+    samples->offered.columns = columns;
+}
+
+void samples_accept(Samples *samples) {
+    const Tensor *columns = samples->offered.columns;
+    samples->kept.items[samples->kept.count++] = samples->offered;
+    samples->offered = (KeptBatch){0};
+    samples->count += rows_of(columns);
+    for (int i = 0; i < samples->input_count + samples->has_labels; i++)
+        samples->bytes += tensor_bytes(&columns[i]);
+}
+
+bool samples_suffice(const Samples *samples) {
+    return max_int(samples->count, samples->kept.count) >= ENOUGH_SAMPLES ||
+           samples->bytes >= ENOUGH_BYTES;
+}
+
+static void fill_shapes(const Samples *samples, const Tensor *columns, Tensor *shapes) {
+    int64_t full = full_rows(samples, columns);
+    for (int i = 0; i < samples->input_count; i++) {
+        shapes[i] = columns[i];
+        shapes[i].data = NULL;
+        if (full > rows_of(columns))
+            shapes[i].shape[0] = full;
+    }
+}
+
+Tensor *samples_shapes(Arena *arena, const Samples *samples) {
+    if (samples->dataset)
+        return dataset_shapes(arena, samples->dataset, samples->rows);
+    Tensor *shapes = NEW_ARRAY(arena, Tensor, samples->input_count);
+    fill_shapes(samples, samples->kept.items[0].columns, shapes);
+    return shapes;
+}
+
+Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches) {
+    if (samples->dataset)
+        return samples_of_dataset(samples->dataset, samples->first,
+                                  min_int(samples->count, rows * batches), rows, samples->shuffle);
+    Samples fewer = {0, min_int(samples->rows, rows), samples->input_count,
+                     .has_labels = samples->has_labels};
+    int count = samples->input_count + samples->has_labels;
+    for (int i = 0; i < min_int(samples->kept.count, batches); i++) {
+        Tensor *columns =
+            arena_copy(arena, samples->kept.items[i].columns, (size_t)count, sizeof(Tensor));
+        for (int j = 0, cuts = is_table(samples, columns); cuts && j < count; j++)
+            columns[j].shape[0] = min_int(columns[j].shape[0], rows);
+        PUSH(arena, fewer.kept, (KeptBatch){NULL, columns});
+        fewer.count += rows_of(columns);
+    }
+    return fewer;
+}
+
+Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks) {
+    Feed *feed = NEW(arena, Feed);
+    *feed = (Feed){samples, .columns = NEW_ARRAY(arena, Tensor, samples->input_count + 1),
+                   .shapes = NEW_ARRAY(arena, Tensor, samples->input_count)};
+    if (!samples->dataset)
+        return feed;
+    feed->sampling = (Sampling){samples->dataset,
+                                samples->rows * ranks_count(ranks),
+                                samples->count,
+                                .shuffle = samples->shuffle,
+                                .dealing = {ranks_own(ranks), ranks_count(ranks), true},
+                                .skipped = samples->first};
+    feed->loader = loader_start(arena, &feed->sampling, 0,
+                                sampling_batches_per_epoch(&feed->sampling), threads);
+    return feed;
+}
+
+bool feed_next(Feed *feed) {
+    const Samples *samples = feed->samples;
+    if (feed->done == samples->count)
+        return false;
+    const Tensor *columns =
+        feed->loader ? loader_next(feed->loader) : samples->kept.items[feed->batches].columns;
+    memcpy(feed->columns, columns,
+           (size_t)(samples->input_count + samples->has_labels) * sizeof(Tensor));
+    Shard shard = feed->loader ? sampling_shard(&feed->sampling, feed->batches)
+                               : (Shard){0, rows_of(columns), rows_of(columns), false};
+    feed->rows = shard.is_idle ? 0 : shard.rows;
+    feed->done += shard.all_rows;
+    feed->batches++;
+    fill_shapes(samples, columns, feed->shapes);
+    return true;
+}
+
+const Tensor *feed_fill(Feed *feed) {
+    const Samples *samples = feed->samples;
+    if (rows_of(feed->shapes) > rows_of(feed->columns))
+        fill_with_copies(feed->columns, samples->input_count + samples->has_labels,
+                         rows_of(feed->shapes));
+    return feed->columns;
+}
+
+const Tensor *feed_run(Feed *feed, Runner *runner) {
+    bool is_short = rows_of(feed->shapes) > rows_of(feed->columns);
+    if (is_short && !runner_takes(runner, feed->samples->input_count, feed->columns))
+        feed_fill(feed);
+    return runner_run(runner, feed->columns);
+}
+
+Tensor feed_trim(const Feed *feed, Tensor tensor) {
+    if (tensor.rank && tensor.shape[0] == rows_of(feed->columns))
+        tensor.shape[0] = feed->rows;
+    return tensor;
+}

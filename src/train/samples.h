@@ -1,0 +1,69 @@
+/* The samples that a quantizer calibrates on or is judged by: part of a data set, or copies of a
+ * caller's batches. */
+#ifndef TAPER_TRAIN_SAMPLES_H
+#define TAPER_TRAIN_SAMPLES_H
+
+#include "data/loader.h"
+#include "train/runner.h"
+
+/* The inputs and then any labels, with room for a full batch. */
+typedef struct {
+    Arena *arena;
+    Tensor *columns;
+} KeptBatch;
+
+/* Zero is none. */
+typedef struct {
+    int64_t count;
+    int64_t rows; /* of a rank's full batch; 0 if kept batches go as they came */
+    int input_count;
+    bool has_labels;
+    const Dataset *dataset; /* or NULL */
+    int64_t first;          /* their place in its order, */
+    bool shuffle;           /* which is always the same */
+    LIST(KeptBatch) kept;
+    KeptBatch offered;
+    int64_t bytes;
+} Samples;
+
+Samples samples_of_dataset(const Dataset *dataset, int64_t first, int64_t count, int64_t rows,
+                           bool shuffle);
+/* None yet, for the batches of this graph. */
+Samples samples_to_keep(const Graph *graph);
+
+/* Copies a batch, whose `labels` may be NULL. It counts only once it is accepted, which cannot
+ * fail; until then the next offer replaces it. */
+void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const Tensor *labels);
+void samples_accept(Samples *samples);
+/* Whether they are enough to judge by, or as many as memory should hold unasked. */
+bool samples_suffice(const Samples *samples);
+
+/* The inputs of the first full batch, without data. */
+Tensor *samples_shapes(Arena *arena, const Samples *samples);
+/* The first batches, cut down to that many rows. */
+Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches);
+
+/* One pass over samples. Ranks take a data set's batches in turn. */
+typedef struct {
+    const Samples *samples;
+    Sampling sampling;
+    Loader *loader;
+    int64_t batches, done; /* so far, on all ranks */
+    /* The batch in hand: its columns; how many of their rows count, which on an idle rank is none;
+     * and the inputs' shapes once it is filled up. */
+    Tensor *columns;
+    int64_t rows;
+    Tensor *shapes;
+} Feed;
+
+Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks);
+/* False after the last. */
+bool feed_next(Feed *feed);
+/* Fills up the batch in hand with copies of its last sample, and returns its columns. */
+const Tensor *feed_fill(Feed *feed);
+/* Runs it, filled up if the runner does not take it as it is. */
+const Tensor *feed_run(Feed *feed, Runner *runner);
+/* A column or an output of that run, less the copies' rows if they can be told. */
+Tensor feed_trim(const Feed *feed, Tensor tensor);
+
+#endif

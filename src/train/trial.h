@@ -1,0 +1,49 @@
+/* The float model and a quantized one, made ready to run side by side. */
+#ifndef TAPER_TRAIN_TRIAL_H
+#define TAPER_TRAIN_TRIAL_H
+
+#include "quant/quantizer.h"
+#include "train/samples.h"
+#include "train/trainer.h"
+
+/* A quantized model that could be written. */
+typedef struct {
+    const Trainer *trainer; /* whose weights it has; NULL for the model's own */
+    const Conversion *conversion;
+} Candidate;
+
+/* What candidates are tried on. */
+typedef struct {
+    Quantizer *quantizer;
+    CompileOptions compile;
+    Samples samples;
+    Loss loss;        /* if they have labels */
+    bool has_classes; /* if not: whether the first output's second axis holds the scores of some */
+    bool names_flags; /* in messages, and not the options of taper.h */
+    /* If not NULL, it is told of the progress, and may fail to stop the work. A total of 0 is
+     * unknown. */
+    void (*show)(void *context, const char *doing, int64_t done, int64_t total);
+    void *context;
+} Trial;
+
+/* Whether each batch's results depend on those before, so that samples must go in their order. */
+bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile);
+
+/* A copy of the quantizer's graph for inputs of these shapes, which the caller may change. */
+Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs);
+/* The same with a float output for each of those that integers are made from, as the scores behind
+ * an argmax. Those come last, and *origins gives for every output the model's that it stands for.
+ */
+Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
+                        int **origins);
+/* A copy with the weights of `trainer`, which may be NULL. Its state is still the file's. */
+Graph *with_trained_weights(Arena *arena, const Trainer *trainer, const Graph *graph);
+
+/* The rows of a batch, at most as many as the samples have, for which the results of all layers
+ * take little memory. Sets *batches to how many such would still take little. */
+int64_t rows_that_fit(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
+                      const Samples *samples, int64_t *batches);
+
+Runner *runner_for(Arena *arena, const Graph *graph, const CompileOptions *compile);
+
+#endif
