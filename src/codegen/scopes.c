@@ -92,6 +92,12 @@ static void spell_atom(Coder *coder, Text *text, const Atom *atom) {
     }
     const char *a = spell(coder, atom->a), *b = spell(coder, atom->b);
     const char *type = coder->narrow_indices ? "i32" : "i64";
+    if (atom->kind == ATOM_SCALE) {
+        text_add(text, "(%s)((f64)(%s) * ", type, a);
+        text_add_real(text, atom_factor(atom));
+        text_add(text, ")");
+        return;
+    }
     if (atom->kind <= ATOM_MOD && expr_low(atom->a) >= 0 && expr_low(atom->b) > 0)
         text_add(text, "(%s)((%s)(%s) %c (%s))", type,
                  expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX ? "u32" : "u64",

@@ -287,6 +287,8 @@ static Expr rewrite_atom(const Atom *atom, const Rewriter *rewriter) {
         return expr_of_atom(atom);
     if (atom->kind <= ATOM_VARIABLE)
         return rewriter->replace(rewriter->context, atom);
+    if (atom->kind == ATOM_SCALE)
+        return expr_scale(rewrite(atom->a, rewriter), atom_factor(atom));
     return rebuild[atom->kind](rewrite(atom->a, rewriter), rewrite(atom->b, rewriter));
 }
 

@@ -1,8 +1,9 @@
 /* Integer expressions, for extents and for the indices of kernels.
  *
  * An expression is a constant plus a polynomial in atoms: symbols (run-time sizes), variables
- * (loop indices), and quotients, remainders, minima and maxima of other expressions. It is kept
- * in one canonical form, so equal forms have equal bytes. Constants need no pool. */
+ * (loop indices), and quotients, remainders, minima, maxima and rounded multiples of other
+ * expressions. It is kept in one canonical form, so equal forms have equal bytes. Constants need no
+ * pool. */
 #ifndef TAPER_GRAPH_EXPR_H
 #define TAPER_GRAPH_EXPR_H
 
@@ -16,7 +17,15 @@ typedef struct {
     const Terms *terms; /* NULL for a constant */
 } Expr;
 
-typedef enum { ATOM_SYMBOL, ATOM_VARIABLE, ATOM_DIV, ATOM_MOD, ATOM_MIN, ATOM_MAX } AtomKind;
+typedef enum {
+    ATOM_SYMBOL,
+    ATOM_VARIABLE,
+    ATOM_DIV,
+    ATOM_MOD,
+    ATOM_SCALE,
+    ATOM_MIN,
+    ATOM_MAX
+} AtomKind;
 
 /* A set of variables: bit i stands for the variable with id i. */
 typedef uint64_t Variables;
@@ -25,7 +34,7 @@ enum { MAX_VARIABLES = 64, MAX_DEGREE = 8 };
 typedef struct {
     AtomKind kind;
     int id;            /* of a symbol or variable */
-    Expr a, b;         /* operands; a variable's extent is `a` */
+    Expr a, b;         /* operands; a variable's extent is `a`, and for a scale's see atom_factor */
     int64_t low, high; /* inclusive; INT64_MIN and INT64_MAX mean unbounded */
     int64_t hint;
     int depth;
@@ -75,6 +84,9 @@ Expr expr_ceil_div(Expr a, Expr b);
 Expr expr_mod(Expr a, Expr b);
 Expr expr_min(Expr a, Expr b);
 Expr expr_max(Expr a, Expr b);
+/* Python's int(a * factor), which rounds in float64: 90 and 0.7 give 62. */
+Expr expr_scale(Expr a, double factor);
+double atom_factor(const Atom *scale);
 /* Rejoins each (x / d) * d + x % d into x. */
 Expr expr_rejoin(Expr e);
 
@@ -103,7 +115,7 @@ Expr expr_rewrite(Expr e, Expr (*replace)(void *context, const Atom *leaf), void
 /* Puts values[i] for each variable i in `which`, all at once. */
 Expr expr_substitute(Expr e, Variables which, const Expr *values);
 
-/* As in "2*s0 + div(s1 + 1, 2) - 1"; the functions are div, mod, min and max. */
+/* As in "2*s0 + div(s1 + 1, 2) - 1"; the functions are div, mod, scale, min and max. */
 void expr_print(Text *text, Expr e);
 
 #endif

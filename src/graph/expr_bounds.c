@@ -57,6 +57,10 @@ static int64_t divide_bound(int64_t a, int64_t b) {
     return is_unbounded(a) ? a : floor_div(a, b);
 }
 
+static int64_t scale_bound(int64_t a, int64_t factor_bits) {
+    return is_unbounded(a) ? a : atom_apply(ATOM_SCALE, a, factor_bits);
+}
+
 void bound_atom(Atom *atom) {
     Range a = {expr_low(atom->a), expr_high(atom->a)}, b = {expr_low(atom->b), expr_high(atom->b)};
     Range divisor = {max_int(b.low, 1), max_int(b.high, 1)}, range = {atom->low, atom->high};
@@ -73,6 +77,7 @@ void bound_atom(Atom *atom) {
         range = (Range){
             0, min_int(add_bounds(divisor.high, -1, INT64_MAX), a.low >= 0 ? a.high : INT64_MAX)};
         break;
+    case ATOM_SCALE: range = (Range){scale_bound(a.low, b.low), scale_bound(a.high, b.low)}; break;
     case ATOM_MIN: range = (Range){min_int(a.low, b.low), min_int(a.high, b.high)}; break;
     case ATOM_MAX: range = (Range){max_int(a.low, b.low), max_int(a.high, b.high)}; break;
     }

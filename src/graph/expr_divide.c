@@ -1,6 +1,8 @@
 /* Quotients and remainders. Their simplification is what lets a kernel see through reshapes. */
 #include "graph/expr_internal.h"
 
+#include "base/dtype.h"
+
 /* dividend = quotient * divisor + rest, with any rest */
 typedef struct {
     Expr quotient, rest;
@@ -103,6 +105,17 @@ Expr expr_ceil_div(Expr a, Expr b) {
     if (expr_is_fixed(b) && b.constant < 0)
         return expr_ceil_div(expr_times(a, -1), expr_times(b, -1));
     return expr_div(expr_add(a, expr_plus(b, -1)), b);
+}
+
+Expr expr_scale(Expr a, double factor) {
+    enum { UNIT = 1024, LARGEST = 1 << 20 };
+    if (!(factor > 0 && factor < LARGEST))
+        reject("a size's factor is out of range");
+    /* A factor such as 2 or 0.25 rounds nothing, and more can be proved of a quotient. */
+    int64_t units = (int64_t)(factor * UNIT), common = gcd(units, UNIT);
+    if ((double)units == factor * UNIT && expr_low(a) >= 0)
+        return expr_div(expr_times(a, units / common), fixed(UNIT / common));
+    return expr_make_atom(ATOM_SCALE, a, fixed((Scalar){.real = factor}.integer));
 }
 
 Expr expr_mod(Expr a, Expr b) {

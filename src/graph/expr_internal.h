@@ -16,9 +16,9 @@ struct Terms {
     Term term[];
 };
 
-/* A quotient, remainder, minimum or maximum of two values. */
+/* The value of an atom that is no leaf. A scale's `b` holds the bits of its factor. */
 int64_t atom_apply(AtomKind kind, int64_t a, int64_t b);
-/* Interns a quotient, remainder, minimum or maximum as it is. */
+/* Interns such an atom as it is. */
 Expr expr_make_atom(AtomKind kind, Expr a, Expr b);
 Expr expr_of_term(const Term *term);
 Term term_without(const Term *term, int factor);

@@ -5,7 +5,19 @@
 
 #include <inttypes.h>
 
+static double factor_of(int64_t bits) {
+    return (Scalar){.integer = bits}.real;
+}
+
+double atom_factor(const Atom *scale) {
+    return factor_of(scale->b.constant);
+}
+
 int64_t atom_apply(AtomKind kind, int64_t a, int64_t b) {
+    if (kind == ATOM_SCALE) {
+        double product = (double)a * factor_of(b);
+        return product >= 0x1p63 ? INT64_MAX : product < -0x1p63 ? INT64_MIN : (int64_t)product;
+    }
     if (kind == ATOM_MIN || kind == ATOM_MAX)
         return kind == ATOM_MIN ? min_int(a, b) : max_int(a, b);
     if (b <= 0) /* only the sizes of empty tensors come here */
@@ -46,7 +58,7 @@ const Term *expr_term(Expr e, int index) {
 }
 
 static void print_atom(Text *text, const Atom *atom) {
-    static const char *const names[] = {"s", "i", "div", "mod", "min", "max"};
+    static const char *const names[] = {"s", "i", "div", "mod", "scale", "min", "max"};
     if (atom->kind <= ATOM_VARIABLE) {
         text_add(text, "%s%d", names[atom->kind], atom->id);
         return;
@@ -54,7 +66,10 @@ static void print_atom(Text *text, const Atom *atom) {
     text_add(text, "%s(", names[atom->kind]);
     expr_print(text, atom->a);
     text_add(text, ", ");
-    expr_print(text, atom->b);
+    if (atom->kind == ATOM_SCALE)
+        text_add_real(text, atom_factor(atom));
+    else
+        expr_print(text, atom->b);
     text_add(text, ")");
 }
 

@@ -30,6 +30,15 @@ static Expr parse_call(Parser *parser, Expr (*function)(Expr, Expr)) {
     return function(a, b);
 }
 
+static Expr parse_scale(Parser *parser) {
+    scan_token(parser->scanner, "(");
+    Expr a = parse_expr(parser);
+    scan_token(parser->scanner, ",");
+    double factor = scan_real(parser->scanner);
+    scan_token(parser->scanner, ")");
+    return expr_scale(a, factor);
+}
+
 static Expr parse_factor(Parser *parser) {
     static const struct {
         const char *name;
@@ -39,6 +48,8 @@ static Expr parse_factor(Parser *parser) {
     for (int i = 0; i < COUNT_OF(calls); i++)
         if (accept_token(scanner, calls[i].name))
             return parse_call(parser, calls[i].function);
+    if (accept_token(scanner, "scale"))
+        return parse_scale(parser);
     if (peek_token(scanner) != 's')
         return fixed(scan_integer(scanner));
     const char *name = scan_word(scanner);

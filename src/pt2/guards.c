@@ -13,6 +13,9 @@ enum { MAX_NESTING = 64 };
 /* A fraction with a positive denominator. Truth is 1, and falsehood 0. */
 typedef struct {
     Expr top, bottom;
+    /* If not 0, the number is also factor * size, which Python rounds as a float. */
+    double factor;
+    Expr size;
 } Number;
 
 typedef struct {
@@ -44,7 +47,7 @@ static void expect(Reader *reader, const char *text) {
 }
 
 static Number whole(Expr value) {
-    return (Number){value, fixed(1)};
+    return (Number){.top = value, .bottom = fixed(1)};
 }
 
 static Expr integer_of(Number number) {
@@ -55,6 +58,7 @@ static Expr integer_of(Number number) {
 
 static Number read_literal(Reader *reader) {
     int64_t top = 0, bottom = 1;
+    const char *start = reader->at;
     if (!isdigit((unsigned char)*reader->at))
         give_up();
     for (bool after_point = false;; reader->at++) {
@@ -64,7 +68,8 @@ static Number read_literal(Reader *reader) {
             top = checked_add(checked_mul(top, 10), *reader->at - '0');
             bottom = checked_mul(bottom, after_point ? 10 : 1);
         } else {
-            return (Number){fixed(top), fixed(bottom)};
+            double factor = after_point ? string_to_real(start, NULL) : 0;
+            return (Number){fixed(top), fixed(bottom), factor, fixed(1)};
         }
     }
 }
@@ -107,7 +112,7 @@ static Number read_size(Reader *reader) {
 
 static Number combined(Expr (*combine)(Expr, Expr), Number a, Number b) {
     Expr left = expr_mul(a.top, b.bottom), right = expr_mul(b.top, a.bottom);
-    return (Number){combine(left, right), expr_mul(a.bottom, b.bottom)};
+    return (Number){.top = combine(left, right), .bottom = expr_mul(a.bottom, b.bottom)};
 }
 
 static Number read_condition(Reader *reader);
@@ -123,6 +128,8 @@ static Number read_arguments(Reader *reader, Expr (*combine)(Expr, Expr)) {
 
 static Number read_rounded(Reader *reader, bool up, bool toward_zero) {
     Number value = read_arguments(reader, NULL);
+    if (toward_zero && value.factor > 0)
+        return whole(expr_scale(value.size, value.factor));
     if (toward_zero && !graph_assume_le(reader->importer->graph, fixed(0), value.top))
         up = true;
     return whole((up ? expr_ceil_div : expr_div)(value.top, value.bottom));
@@ -143,7 +150,8 @@ static Number read_operand(Reader *reader) {
         return read_rounded(reader, true, false);
     if (accept(reader, "abs(")) {
         Number value = read_arguments(reader, NULL);
-        return (Number){expr_max(value.top, expr_times(value.top, -1)), value.bottom};
+        return (Number){.top = expr_max(value.top, expr_times(value.top, -1)),
+                        .bottom = value.bottom};
     }
     return accept(reader, "L") ? read_size(reader) : read_literal(reader);
 }
@@ -151,7 +159,8 @@ static Number read_operand(Reader *reader) {
 static Number read_signed(Reader *reader) {
     int64_t sign = accept(reader, "-") ? -1 : 1;
     Number value = read_operand(reader);
-    return (Number){expr_times(value.top, sign), value.bottom};
+    return (Number){expr_times(value.top, sign), value.bottom, value.factor * (double)sign,
+                    value.size};
 }
 
 static Expr positive(Reader *reader, Expr divisor) {
@@ -165,14 +174,17 @@ static Number read_product(Reader *reader) {
     for (;;) {
         if (accept(reader, "*")) {
             Number b = read_signed(reader);
-            a = (Number){expr_mul(a.top, b.top), expr_mul(a.bottom, b.bottom)};
+            bool scales = expr_is(a.size, 1) && expr_is(b.bottom, 1);
+            a = (Number){expr_mul(a.top, b.top), expr_mul(a.bottom, b.bottom),
+                         scales ? a.factor : 0, b.top};
         } else if (accept(reader, "//")) {
             a = whole(expr_div(integer_of(a), positive(reader, integer_of(read_signed(reader)))));
         } else if (accept(reader, "%")) {
             a = whole(expr_mod(integer_of(a), positive(reader, integer_of(read_signed(reader)))));
         } else if (accept(reader, "/")) {
             Number b = read_signed(reader);
-            a = (Number){expr_mul(a.top, b.bottom), expr_mul(a.bottom, positive(reader, b.top))};
+            a = (Number){.top = expr_mul(a.top, b.bottom),
+                         .bottom = expr_mul(a.bottom, positive(reader, b.top))};
         } else {
             return a;
         }

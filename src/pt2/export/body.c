@@ -20,7 +20,9 @@ static Json *meta_of(Arena *arena, const Item *item) {
 }
 
 void body_describe(Arena *arena, Json *body, const Item *item) {
-    if (item->is_size)
+    if (item->real)
+        json_set(json_field(body, "sym_float_values"), item->name, item->real);
+    else if (item->is_size)
         json_set(json_field(body, "sym_int_values"), item->name, size_record(arena, item->size));
     else if (!item->is_void)
         json_set(json_field(body, "tensor_values"), item->name, meta_of(arena, item));
@@ -59,6 +61,7 @@ static Json *empty_body(Arena *arena) {
         json_set(body, lists[i], json_empty_array(arena));
         json_set(body, tables[i], json_empty_object(arena));
     }
+    json_set(body, "sym_float_values", json_empty_object(arena));
     return body;
 }
 

@@ -20,6 +20,11 @@ static const Function functions[] = {
 static const Function sum = {"_operator.add", "Add", "(", " + "};
 static const Function product = {"_operator.mul", "Mul", "(", " * "};
 
+static const Atom *as_scale(Expr e) {
+    const Atom *atom = expr_atom(e);
+    return atom && atom->kind == ATOM_SCALE ? atom : NULL;
+}
+
 static Expr value_of_term(const Term *term, int first_factor) {
     Expr value = fixed(term->coefficient);
     for (int i = first_factor; i < term->degree; i++)
@@ -73,18 +78,23 @@ static Item *read_symbol(Listing *listing, Expr symbol) {
     return item;
 }
 
-Item *listing_size(Listing *listing, Expr size) {
-    void **slot = map_slot(&listing->sizes, &size, sizeof size);
-    if (!*slot) {
-        Expr a, b;
-        const Function *function = take_apart(size, &a, &b);
-        *slot = function ? combine(listing, size, function->call, SIZE("a", a), SIZE("b", b))
-                         : read_symbol(listing, size);
-    }
-    return *slot;
+static void print_sympy(Text *text, Expr e);
+
+static void print_sympy_product(Text *text, const Atom *scale) {
+    text_add(text, "Mul(Float('");
+    text_add_real(text, atom_factor(scale));
+    text_add(text, "', precision=53), ToFloat(");
+    print_sympy(text, scale->a);
+    text_add(text, "))");
 }
 
 static void print_sympy(Text *text, Expr e) {
+    if (as_scale(e)) {
+        text_add(text, "TruncToInt(");
+        print_sympy_product(text, as_scale(e));
+        text_add(text, ")");
+        return;
+    }
     Expr a, b;
     const Function *function = expr_is_fixed(e) ? NULL : take_apart(e, &a, &b);
     if (function) {
@@ -100,14 +110,45 @@ static void print_sympy(Text *text, Expr e) {
     }
 }
 
+static Json *formula_record(Arena *arena, const char *sympy, Json *hint) {
+    Json *record = json_pair(arena, "expr_str", json_of_text(arena, sympy));
+    json_set(record, "hint", hint);
+    return json_pair(arena, "as_expr", record);
+}
+
 Json *size_record(Arena *arena, Expr size) {
     if (expr_is_fixed(size))
         return record_int(arena, size.constant);
     Text text = text_start(arena);
     print_sympy(&text, size);
-    Json *record = json_pair(arena, "expr_str", json_of_text(arena, text.chars));
-    json_set(record, "hint", record_int(arena, expr_hint(size)));
-    return json_pair(arena, "as_expr", record);
+    return formula_record(arena, text.chars, record_int(arena, expr_hint(size)));
+}
+
+static Item *scaled_size(Listing *listing, const Atom *scale) {
+    Arena *arena = listing->arena;
+    Text text = text_start(arena);
+    print_sympy_product(&text, scale);
+    double factor = atom_factor(scale), hint = (double)expr_hint(scale->a) * factor;
+    Item *real =
+        combine(listing, scale->a, "_operator.mul", SIZE("a", scale->a), REAL("b", factor));
+    real->real = formula_record(arena, text.chars, record_real(arena, hint));
+    json_set(real->call, "outputs", json_empty_array(arena));
+    json_append(json_field(real->call, "outputs"), item_record(arena, real));
+    return listing_size_call(listing, expr_of_atom(scale), "math.trunc", 1,
+                             (Given[]){TENSOR("x", real)});
+}
+
+Item *listing_size(Listing *listing, Expr size) {
+    void **slot = map_slot(&listing->sizes, &size, sizeof size);
+    if (!*slot && as_scale(size))
+        *slot = scaled_size(listing, as_scale(size));
+    if (!*slot) {
+        Expr a, b;
+        const Function *function = take_apart(size, &a, &b);
+        *slot = function ? combine(listing, size, function->call, SIZE("a", a), SIZE("b", b))
+                         : read_symbol(listing, size);
+    }
+    return *slot;
 }
 
 Json *ranges_record(Arena *arena, const Graph *graph) {
@@ -125,6 +166,14 @@ Json *ranges_record(Arena *arena, const Graph *graph) {
 }
 
 static void print_python(Text *text, const Graph *graph, const int *places, Expr e) {
+    if (as_scale(e)) {
+        text_add(text, "math.trunc(");
+        text_add_real(text, atom_factor(as_scale(e)));
+        text_add(text, "*torch.sym_float(");
+        print_python(text, graph, places, as_scale(e)->a);
+        text_add(text, "))");
+        return;
+    }
     Expr a, b;
     const Function *function = expr_is_fixed(e) ? NULL : take_apart(e, &a, &b);
     if (function) {

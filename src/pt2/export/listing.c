@@ -42,7 +42,8 @@ static Json *named(Arena *arena, const char *key, const Item *item) {
 }
 
 Json *item_record(Arena *arena, const Item *item) {
-    return item->is_size ? json_pair(arena, "as_sym_int", named(arena, "as_name", item))
+    const char *kind = item->real ? "as_sym_float" : "as_sym_int";
+    return item->is_size ? json_pair(arena, kind, named(arena, "as_name", item))
                          : record_tensor(arena, item->name);
 }
 

@@ -17,6 +17,7 @@ struct Item {
     bool is_void; /* its call gives nothing */
     Type type;
     Expr size;
+    Json *real; /* if not NULL, the size is a float that is yet to be rounded, with this record */
     const Weight *weight; /* of an input that is one: as it is written */
     Json *call;           /* NULL for an input */
     Items reads;          /* what the call's arguments name */

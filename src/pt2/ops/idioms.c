@@ -134,6 +134,14 @@ Node *times_logarithm(Node *x, Op logarithm, Node *y) {
                         op_mul(x, zero_unless(has_slope, factor)));
 }
 
+Node *scaled_less_half(Node *x, Node *factor) {
+    Scalar known;
+    int exponent;
+    bool is_exact = node_is_constant(factor, &known) && frexp(known.real, &exponent) == 0.5;
+    DType wide = is_exact ? dtype_of(x) : F64;
+    return op_cast(plus(op_mul(op_cast(x, wide), op_cast(factor, wide)), -0.5), dtype_of(x));
+}
+
 Node *cubic_weight(Node *distance, double a) {
     Node *near = plus(op_mul(plus(times(distance, a + 2), -(a + 3)), squared(distance)), 1);
     Node *far = plus(op_mul(plus(op_mul(plus(distance, -5), distance), 8), distance), -4);

@@ -43,6 +43,9 @@ Node *log_add_exp(Node *a, Node *b);
 Node *log_sigmoid_of(Node *x);
 /* x * logarithm, and 0 where x is 0, unless the logarithm's argument is NaN. */
 Node *times_logarithm(Node *x, Op logarithm, Node *y);
+/* x * factor - 0.5, rounded once, as PyTorch's kernels find a pixel's position. In a large picture,
+ * a second rounding would move it by enough to show. */
+Node *scaled_less_half(Node *x, Node *factor);
 /* Keys' cubic convolution, at a distance of at most 2. */
 Node *cubic_weight(Node *distance, double a);
 /* With the axes kept. */

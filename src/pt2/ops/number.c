@@ -43,7 +43,7 @@ static Node *layout_of(Call *call) {
 }
 
 static Node *item(Call *call) {
-    Node *x = op_reshape(arg_self(call), (Shape){0});
+    Node *x = op_detach(op_reshape(arg_self(call), (Shape){0}));
     DType dtype = is_float(dtype_of(x)) ? F64 : dtype_of(x) == BOOL ? BOOL : I64;
     return give_number(call, op_cast(x, dtype));
 }
@@ -191,6 +191,21 @@ static bool as_fraction(const Node *x, Expr *numerator, Expr *denominator) {
     return expr_low(*denominator) >= 0 && graph_assume_le(x->graph, fixed(1), *denominator);
 }
 
+/* True if x is a size times a positive constant, and then *whole is its whole part. */
+static bool as_scaled_size(const Node *x, Expr *whole) {
+    Scalar factor;
+    for (int i = 0; i < 2 && x->op == OP_mul; i++) {
+        const Node *size = x->inputs[i];
+        if (size->op == OP_cast && size->inputs[0]->op == OP_extent &&
+            node_is_constant(x->inputs[!i], &factor) && factor.real > 0 &&
+            graph_assume_le(x->graph, fixed(0), size->inputs[0]->at->extent)) {
+            *whole = expr_scale(size->inputs[0]->at->extent, factor.real);
+            return true;
+        }
+    }
+    return false;
+}
+
 /* The result is mostly wanted as a size, so it is an expression where that is exact. */
 static Node *to_integer(Call *call) {
     const Value *a = arg_at(call, 0);
@@ -203,6 +218,8 @@ static Node *to_integer(Call *call) {
         (op != OP_trunc || graph_assume_le(call->graph, fixed(0), top)))
         return give_size(call, VALUE_INTEGER,
                          (op == OP_ceil ? expr_ceil_div : expr_div)(top, bottom));
+    if ((op == OP_trunc || op == OP_floor) && as_scaled_size(x, &top))
+        return give_size(call, VALUE_INTEGER, top);
     return give_number(call, op_cast(op_unary(op, x), I64));
 }
 

@@ -3,27 +3,15 @@
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
-#include <math.h>
-
 enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC };
 
 typedef struct {
     int axis;
     Expr in, out;
+    Expr all_out;  /* the sum of the result's spatial extents */
     double factor; /* as the user gave it, or 0 */
     bool aligns_corners;
 } Resize;
-
-/* floor(size * factor), which stays symbolic for a factor such as 2 or 0.25. */
-static Expr scaled_size(Call *call, Expr size, double factor) {
-    enum { DENOMINATOR = 1024, LARGEST = 1 << 20 };
-    if (!(factor > 0 && factor < LARGEST) || expr_hint(size) > INT32_MAX)
-        reject("its scale factor is out of range");
-    double numerator = factor * DENOMINATOR;
-    if (numerator == floor(numerator))
-        return expr_div(expr_times(size, (int64_t)numerator), fixed(DENOMINATOR));
-    return fixed((int64_t)((double)pin_size(call, size) * factor));
-}
 
 static Resize read_resize(Call *call, const Node *x, int axis) {
     static const char *const scale_names[] = {"scales|scales_w", "scales_h", "scales_d"};
@@ -35,8 +23,8 @@ static Resize read_resize(Call *call, const Node *x, int axis) {
     const Value *factors = arg(call, "scale_factors");
     if (factors->count == rank_of(x) - 2)
         resize.factor = value_real(call, &factors->items[axis - 2]);
-    resize.out = sizes.rank == rank_of(x) - 2 ? sizes.dim[axis - 2]
-                                              : scaled_size(call, resize.in, resize.factor);
+    resize.out =
+        sizes.rank == rank_of(x) - 2 ? sizes.dim[axis - 2] : expr_scale(resize.in, resize.factor);
     return resize;
 }
 
@@ -48,6 +36,17 @@ static Node *step_of(Graph *graph, const Resize *resize, DType dtype) {
     if (resize->factor > 0)
         return op_real(graph, dtype, 1 / resize->factor);
     return op_div(size_as(graph, resize->in, dtype), size_as(graph, resize->out, dtype));
+}
+
+static Node *grows_by(Graph *graph, const Resize *resize, int times) {
+    return is_equal(op_extent(graph, expr_times(resize->in, times)), op_extent(graph, resize->out));
+}
+
+/* An axis whose size stays is copied, even if the factor is a little over 1. */
+static Node *step_unless_kept(Graph *graph, const Resize *resize, DType dtype) {
+    Node *step = step_of(graph, resize, dtype);
+    bool may_stay = resize->factor > 1 && resize->factor < 2;
+    return may_stay ? op_where(grows_by(graph, resize, 1), op_like(step, 1), step) : step;
 }
 
 static Node *take_clamped(Node *x, const Resize *resize, Node *index, int offset) {
@@ -71,20 +70,34 @@ static Node *repeat_elements(Node *x, const Resize *resize) {
     return NULL;
 }
 
+/* For a small picture or volume, PyTorch's kernel goes by the sizes if they stay or double. */
+static Node *nearest_step(const Node *x, const Resize *resize) {
+    enum { SMALL = 128 };
+    Graph *graph = x->graph;
+    Node *step = step_of(graph, resize, F32);
+    int times = (int)resize->factor;
+    if (rank_of(x) == 3 || times < 1 || times > 2 || times == resize->factor)
+        return step;
+    Node *is_small =
+        op_binary(OP_le, op_extent(graph, resize->all_out), op_integer(graph, I64, SMALL));
+    return op_where(both(is_small, grows_by(graph, resize, times)), op_like(step, 1.0 / times),
+                    step);
+}
+
 static Node *nearest(Node *x, const Resize *resize, bool exact) {
     Node *repeated = repeat_elements(x, resize);
     if (repeated)
         return repeated;
     Node *position = op_cast(op_iota(x->graph, resize->out), F32);
-    position = exact ? op_add(position, op_like(position, 0.5)) : position;
-    return take_clamped(x, resize, op_mul(position, step_of(x->graph, resize, F32)), 0);
+    position = exact ? op_mul(plus(position, 0.5), step_of(x->graph, resize, F32))
+                     : op_mul(position, nearest_step(x, resize));
+    return take_clamped(x, resize, position, 0);
 }
 
-static Node *source_positions(Node *x, const Resize *resize) {
+static Node *source_positions(Node *x, const Resize *resize, Node *step) {
     Node *position = op_cast(op_iota(x->graph, resize->out), dtype_of(x));
-    Node *step = step_of(x->graph, resize, dtype_of(x)), *half = op_like(x, 0.5);
     return resize->aligns_corners ? op_mul(position, step)
-                                  : op_sub(op_mul(op_add(position, half), step), half);
+                                  : scaled_less_half(plus(position, 0.5), step);
 }
 
 static Node *weighted_tap(Node *x, const Resize *resize, Node *index, int offset, Node *weight) {
@@ -95,14 +108,16 @@ static Node *weighted_tap(Node *x, const Resize *resize, Node *index, int offset
 static Node *linear(Node *x, const Resize *resize) {
     if (expr_same(resize->in, resize->out))
         return x;
-    Node *position = op_binary(OP_maximum, source_positions(x, resize), op_like(x, 0));
+    Node *step = step_unless_kept(x->graph, resize, dtype_of(x));
+    Node *position = at_least(source_positions(x, resize, step), 0);
     Node *index = op_unary(OP_floor, position), *fraction = op_sub(position, index);
     Node *left = weighted_tap(x, resize, index, 0, op_sub(op_like(x, 1), fraction));
     return op_add(left, weighted_tap(x, resize, index, 1, fraction));
 }
 
 static Node *cubic(Node *x, const Resize *resize) {
-    Node *position = source_positions(x, resize), *index = op_unary(OP_floor, position);
+    Node *position = source_positions(x, resize, step_of(x->graph, resize, dtype_of(x)));
+    Node *index = op_unary(OP_floor, position);
     Node *sum = NULL;
     for (int offset = -1; offset <= 2; offset++) {
         Node *distance = op_unary(OP_abs, op_sub(op_sub(position, index), op_like(x, offset)));
@@ -120,7 +135,7 @@ static Node *smooth(Node *x, const Resize *resize, bool is_cubic) {
     int reach = is_cubic ? 2 : 1, axis = resize->axis;
     Expr outputs = expr_max(expr_plus(resize->out, -resize->aligns_corners), fixed(1));
     Expr taps = expr_plus(expr_times(expr_ceil_div(resize->in, outputs), 2 * reach), 2);
-    Node *step = step_of(graph, resize, dtype_of(x)), *stretch = at_least(step, 1);
+    Node *step = step_unless_kept(graph, resize, dtype_of(x)), *stretch = at_least(step, 1);
     Node *center = op_mul(plus(op_cast(op_iota(graph, resize->out), dtype_of(x)), 0.5), step);
     center = op_unsqueeze(center, 1);
     Node *first = op_unary(OP_floor, at_least(plus(op_sub(center, times(stretch, reach)), 0.5), 0));
@@ -145,8 +160,12 @@ static Node *interpolate(Call *call) {
         reject("its input has %d dimensions", rank_of(x));
     if (call->variant >= LINEAR && !is_float(dtype_of(x)))
         unsupported("interpolation of integers is not supported");
+    Expr all_out = fixed(0);
+    for (int axis = 2; axis < rank_of(x); axis++)
+        all_out = expr_add(all_out, read_resize(call, x, axis).out);
     for (int axis = rank_of(x) - 1; axis >= 2; axis--) {
         Resize resize = read_resize(call, x, axis);
+        resize.all_out = all_out;
         x = call->variant > CUBIC     ? smooth(x, &resize, call->variant == SMOOTH_CUBIC)
             : call->variant == LINEAR ? linear(x, &resize)
             : call->variant == CUBIC  ? cubic(x, &resize)

@@ -9,6 +9,7 @@ enum { MAX_TAPS = 4 };
 typedef struct {
     int64_t interpolation, padding;
     bool aligns_corners;
+    bool is_volume; /* PyTorch's kernel for these rounds each step */
 } Sampling;
 
 /* What one spatial axis contributes to each output position. */
@@ -28,14 +29,21 @@ static Node *confined(const Sampling *sampling, Node *position, Node *size) {
         Node *phase = op_binary(OP_fmod, op_unary(OP_abs, plus(position, margin)), period);
         position = plus(lesser_of(phase, op_sub(period, phase)), -margin);
     }
-    return lesser_of(zero_unless(is_less(op_like(size, 0), position), position), last);
+    position = zero_unless(is_less(op_like(size, 0), position), position);
+    return op_where(is_less(position, last), position, last);
+}
+
+static Node *position_of(const Sampling *sampling, Node *coordinate, Node *size) {
+    Node *shifted = plus(coordinate, 1);
+    if (sampling->aligns_corners)
+        return op_mul(shifted, times(plus(size, -1), 0.5));
+    return sampling->is_volume ? plus(op_mul(shifted, times(size, 0.5)), -0.5)
+                               : scaled_less_half(shifted, times(size, 0.5));
 }
 
 static Taps taps_at(const Sampling *sampling, Node *coordinate, Expr extent) {
     Node *size = size_as(coordinate->graph, extent, dtype_of(coordinate));
-    Node *position = sampling->aligns_corners
-                         ? op_mul(plus(coordinate, 1), times(plus(size, -1), 0.5))
-                         : plus(op_mul(plus(coordinate, 1), times(size, 0.5)), -0.5);
+    Node *position = position_of(sampling, coordinate, size);
     bool is_cubic = sampling->interpolation == CUBIC,
          is_nearest = sampling->interpolation == NEAREST;
     position = is_cubic ? position : confined(sampling, position, size);
@@ -46,7 +54,9 @@ static Taps taps_at(const Sampling *sampling, Node *coordinate, Expr extent) {
         int offset = i - is_cubic;
         Node *place =
             is_cubic ? confined(sampling, plus(whole, offset), size) : plus(whole, offset);
-        Node *distance = op_unary(OP_abs, plus(fraction, -offset));
+        /* Not through abs, whose slope is 0 on a pixel's centre, where an identity grid lies. */
+        Node *distance =
+            offset > 0 ? op_sub(op_like(size, offset), fraction) : plus(fraction, -offset);
         taps.is_inside[i] = both(op_binary(OP_le, op_like(size, 0), place), is_less(place, size));
         taps.index[i] = op_cast(zero_unless(taps.is_inside[i], place), I64);
         taps.weight[i] = is_cubic     ? cubic_weight(distance, -0.75)
@@ -63,7 +73,7 @@ static Node *grid_sample(Call *call) {
         reject("its input has %d dimensions", rank_of(x));
     Sampling sampling = {arg_int(call, "interpolation_mode", LINEAR),
                          arg_int(call, "padding_mode", ZEROS),
-                         arg_bool(call, "align_corners", false)};
+                         arg_bool(call, "align_corners", false), rank == 3};
     Taps taps[MAX_SPATIAL];
     for (int i = 0; i < rank; i++) { /* the grid lists the width first */
         taps[i] =

@@ -29,6 +29,8 @@ static int64_t atom_value(const Simulator *simulator, const Atom *atom) {
     if (atom->kind == ATOM_VARIABLE)
         return simulator->values[atom->id];
     int64_t a = index_value(simulator, atom->a), b = index_value(simulator, atom->b);
+    if (atom->kind == ATOM_SCALE)
+        return (int64_t)((double)a * atom_factor(atom));
     if (atom->kind >= ATOM_MIN)
         return atom->kind == ATOM_MIN ? min_int(a, b) : max_int(a, b);
     return b <= 0 ? 0 : atom->kind == ATOM_DIV ? floor_div(a, b) : floor_mod(a, b);
