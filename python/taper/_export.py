@@ -38,8 +38,9 @@ def arguments_of(module: torch.nn.Module, batch: Any, labelled: bool) -> list[st
 
 def has_frozen_norms(module: torch.nn.Module) -> bool:
     """Its file might look like that of a module all in eval mode, whose norms are trained."""
-    kind = torch.nn.modules.batchnorm._BatchNorm
-    modes = {layer.training for layer in module.modules() if isinstance(layer, kind)}
+    kind = torch.nn.modules.batchnorm._NormBase
+    norms = [layer for layer in module.modules() if isinstance(layer, kind)]
+    modes = {layer.training for layer in norms if layer.track_running_stats}
     return module.training and modes == {False}
 
 

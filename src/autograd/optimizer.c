@@ -28,10 +28,10 @@ Node *update_if(Node *taken, Node *weight, Node *value) {
     return value;
 }
 
-static Node *sgd_direction(const Optimizer *optimizer, const Parameter *parameter, Node *g,
-                           Node *taken) {
+static Node *sgd_direction(const Optimizer *optimizer, const Parameter *parameter, Node *value,
+                           Node *g, Node *taken) {
     if (optimizer->weight_decay != 0)
-        g = op_add(g, scaled_by(op_weight(g->graph, parameter->value), optimizer->weight_decay));
+        g = op_add(g, scaled_by(value, optimizer->weight_decay));
     if (!parameter->moments[0])
         return g;
     Node *velocity = op_weight(g->graph, parameter->moments[0]);
@@ -51,13 +51,13 @@ static Node *adam_direction(const Optimizer *optimizer, const Parameter *paramet
     return op_div(mean, op_add(spread, op_like(g, optimizer->epsilon)));
 }
 
-void optimizer_update(const Optimizer *optimizer, const Parameter *parameter, Node *gradient,
-                      Node *rates, Node *taken) {
+void optimizer_update(const Optimizer *optimizer, const Parameter *parameter, Node *value,
+                      Node *gradient, Node *rates, Node *taken) {
     Node *weight = op_weight(gradient->graph, parameter->value);
     DType dtype = dtype_of(weight);
     bool adam = optimizer->kind == OPTIMIZER_ADAMW;
     Node *direction = adam ? adam_direction(optimizer, parameter, gradient, rates, taken)
-                           : sgd_direction(optimizer, parameter, gradient, taken);
-    Node *decayed = adam ? op_mul(weight, rate_of(rates, RATE_DECAY, dtype)) : weight;
+                           : sgd_direction(optimizer, parameter, value, gradient, taken);
+    Node *decayed = adam ? op_mul(value, rate_of(rates, RATE_DECAY, dtype)) : value;
     update_if(taken, weight, op_sub(decayed, op_mul(direction, rate_of(rates, RATE_STEP, dtype))));
 }

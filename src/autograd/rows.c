@@ -90,8 +90,8 @@ static void norm_rule(const Turn *turn) {
     Node *aligned = op_mul(op_reduce(OP_sum, op_mul(g, norm.centered), norm.axes), norm.scale);
     bool by_channel = turn->node->op == OP_batch_norm;
     if (by_channel) {
-        GIVE(turn, turn->in[1], aligned);
-        GIVE(turn, turn->in[2], total);
+        GIVE(turn, turn->in[1], op_reduce(OP_sum, aligned, AXIS(0)));
+        GIVE(turn, turn->in[2], op_reduce(OP_sum, total, AXIS(0)));
         if (wants(turn, turn->in[3]) || wants(turn, turn->in[4]))
             unsupported("a batch norm's running statistics have no gradient");
     }

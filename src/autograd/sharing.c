@@ -12,7 +12,8 @@ static double share_of(const Sharing *sharing) {
 }
 
 static bool is_training_norm(const Node *node) {
-    return node->op == OP_batch_norm && node->at->batch_norm.training;
+    return node->op == OP_batch_norm && node->at->batch_norm.training &&
+           !node->at->batch_norm.per_sample;
 }
 
 static Node *share_norm(Rewrite *rewrite, const Node *old, Node **inputs) {
@@ -47,8 +48,43 @@ static bool *find_private(const Graph *graph) {
     return private;
 }
 
+/* How a value depends on a rank's samples. The ranks' means have the whole batch's as their mean.
+ */
+typedef enum { ON_NONE, ON_MEANS, ON_MORE } Dependence;
+
+static Dependence dependence_of(const Node *node, const Dependence *known) {
+    Op op = node->op;
+    Dependence most = op == OP_input ? ON_MORE : ON_NONE;
+    int count = op == OP_await ? 0 : op == OP_surrogate ? 1 : node->input_count, dependent = 0;
+    for (int i = 0; i < count; i++) {
+        Dependence input = node->inputs[i] ? known[node->inputs[i]->id] : ON_NONE;
+        most = input > most ? input : most;
+        dependent += input != ON_NONE;
+    }
+    if (most == ON_NONE || op == OP_mean)
+        return most == ON_NONE ? ON_NONE : ON_MEANS;
+    bool is_linear = is_view(op) || op == OP_detach || op == OP_surrogate || op == OP_add ||
+                     op == OP_sub || op == OP_neg || op == OP_sum || op == OP_pad ||
+                     op == OP_concat || op == OP_cast || (op == OP_mul && dependent == 1) ||
+                     (op == OP_div && known[node->inputs[1]->id] == ON_NONE) ||
+                     (op == OP_where && known[node->inputs[0]->id] == ON_NONE);
+    return is_linear && is_float(dtype_of(node)) ? most : ON_MORE;
+}
+
+static void require_shareable(const Graph *graph, const Writes *writes, int first_own) {
+    Dependence *known = NEW_ARRAY(graph->arena, Dependence, graph->nodes.count);
+    FOR_EACH (node, graph->nodes)
+        known[(*node)->id] = dependence_of(*node, known);
+    for (int i = first_own; i < writes->count; i++)
+        if (known[writes->items[i].value->id] == ON_MORE)
+            unsupported("the model writes '%.300s' from its samples, and not as their mean, so the "
+                        "ranks cannot agree on it: train it in one process",
+                        writes->items[i].target->at->weight->name);
+}
+
 ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *writes, int first_own) {
     Graph *graph = loss->graph;
+    require_shareable(graph, writes, first_own);
     const bool *private = find_private(graph);
     ForwardSums sums = {.writes = writes, .indices = NEW_ARRAY(graph->arena, int, writes->count)};
     exchange_add(&sums.means, loss);
@@ -61,9 +97,6 @@ ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *write
             : has_mean
                 ? exchange_add(&sums.means, scaled_by(op_cast(value, F64), share_of(sharing)))
                 : exchange_add(&sums.maxima, value);
-        if (private[value->id] && i >= first_own)
-            graph_note(graph, "the model writes '%.300s', which gets the %s of the ranks' values",
-                       writes->items[i].target->at->weight->name, has_mean ? "mean" : "greatest");
     }
     exchange_start(&sums.means, COMBINE_ADD);
     exchange_start(&sums.maxima, COMBINE_MAX);

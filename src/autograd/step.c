@@ -19,7 +19,7 @@ typedef struct {
     bool accumulates;    /* gradients go to their sums, and not to the optimizer */
     bool reached;        /* any parameter */
     LIST(Received) held; /* until the norm of them all is known */
-    Writes writes;       /* to buffers, which must wait for the loss */
+    Writes writes;       /* of the forward pass, which must wait for the loss */
     int first_own_write; /* those before it are the batch norms' */
     Buckets buckets;
     LIST(const Parameter *) sent; /* whose gradients are in them */
@@ -38,12 +38,21 @@ static Node *is_finite(Node *x) {
     return compare_with(OP_eq, op_sub(x, x), 0);
 }
 
+/* What the forward pass leaves in a weight. */
+static Node *value_after_forward(const Stepper *stepper, const Weight *weight) {
+    FOR_EACH (write, stepper->writes)
+        if (write->target->at->weight == weight)
+            return write->value;
+    return op_weight(stepper->graph, weight);
+}
+
 static void apply_gradient(const Stepper *stepper, const Parameter *parameter, Node *gradient) {
     if (stepper->accumulates) {
         Node *sum = op_weight(stepper->graph, parameter->sum);
         update_if(stepper->taken, sum, op_add(sum, gradient));
     } else {
-        optimizer_update(&stepper->method->optimizer, parameter, gradient, stepper->rates,
+        optimizer_update(&stepper->method->optimizer, parameter,
+                         value_after_forward(stepper, parameter->value), gradient, stepper->rates,
                          stepper->taken);
     }
 }
@@ -108,7 +117,19 @@ static void receive(void *context, Node *leaf, Node *gradient) {
 
 static void write_buffers(Stepper *stepper) {
     FOR_EACH (write, stepper->writes)
-        update_if(stepper->taken, write->target, write->value);
+        if (!parameter_of(stepper->method, write->target))
+            update_if(stepper->taken, write->target, write->value);
+}
+
+/* Those that the model writes, unless the optimizer has already gone on from the new value. */
+static void write_parameters(Stepper *stepper) {
+    FOR_EACH (write, stepper->writes) {
+        bool waits = parameter_of(stepper->method, write->target);
+        for (int i = 0; waits && i < stepper->graph->updates.count; i++)
+            waits = stepper->graph->updates.items[i].target != write->target;
+        if (waits)
+            update_if(stepper->taken, write->target, write->value);
+    }
 }
 
 /* The value that the buffer is to get, which starts as its own. A layer may be called twice. */
@@ -123,8 +144,20 @@ static Node **pending_value(Stepper *stepper, Node *buffer) {
 static void track_statistic(Stepper *stepper, const Node *norm, Node *buffer, Node *statistic) {
     Node **value = pending_value(stepper, buffer);
     double momentum = norm->at->batch_norm.momentum;
+    statistic = op_reduce(OP_mean, statistic, AXIS(0)); /* an instance norm has one a sample */
     statistic = op_cast(op_reshape(statistic, buffer->type.shape), dtype_of(buffer));
     *value = op_add(scaled_by(*value, 1 - momentum), scaled_by(statistic, momentum));
+}
+
+/* Whether new values of a statistic that is no buffer itself would come to be in one: through a
+ * view, or by a write of the model's. A copy, or a tiling, is otherwise thrown away. */
+static bool reaches_buffer(const Node *statistic) {
+    bool is_copy = false;
+    for (; statistic->input_count; statistic = statistic->inputs[0])
+        is_copy |= !is_view(statistic->op) || statistic->op == OP_broadcast;
+    FOR_EACH (update, statistic->graph->updates)
+        is_copy &= update->target != statistic;
+    return statistic->op == OP_weight && !is_copy;
 }
 
 static void track_batch_norm(Stepper *stepper, const Node *node) {
@@ -132,12 +165,16 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     Norm norm = norm_of(node, node->inputs);
     Expr count = count_along_axes(node, norm.axes);
     bool has_more = norm.share > 0 && norm.share < 1; /* on other ranks */
+    bool per_sample = node->at->batch_norm.per_sample;
+    if (per_sample && !graph_assume_le(graph, fixed(2), count))
+        reject("an instance norm cannot train on one value for each channel of a sample");
     if (!has_more && !graph_assume_le(graph, fixed(2), count))
         reject("a batch norm cannot train on one value for each channel: use a larger batch%s",
                stepper->method->is_shared && !(norm.share > 0) ? ", or --sync-bn" : "");
     if (node->inputs[3]->op != OP_weight || node->inputs[4]->op != OP_weight) {
-        graph_note(graph,
-                   "its running statistics are computed from others, so they are not updated");
+        if (reaches_buffer(node->inputs[3]) || reaches_buffer(node->inputs[4]))
+            unsupported("its running statistics are parts or copies of buffers, which taper "
+                        "cannot update: give it buffers of its own, or use --freeze-norms");
         return;
     }
     Node *n = op_cast(op_extent(graph, count), dtype_of(norm.variance));
@@ -148,22 +185,39 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     const Weight *counter =
         map_get(&stepper->method->buffers,
                 batch_counter_name(graph->arena, node->inputs[3]->at->weight->name));
-    if (counter) {
+    if (counter && !per_sample) {
         Node **value = pending_value(stepper, op_weight(graph, counter));
         *value = op_add(*value, op_like(*value, 1));
     }
 }
 
+/* The graph has no node for a statistic's new value, so a later reader would get the old one. */
+static void require_statistics_unread(const Node *node, const bool *is_updated) {
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && is_updated[node->inputs[i]->id])
+            unsupported(
+                "the model reads '%.300s' after its norm has updated it, which taper cannot "
+                "train: read it before, or use --freeze-norms",
+                node->inputs[i]->at->weight->name);
+}
+
 /* Takes over the file's own updates, and adds those of the batch norms. */
 static void track_buffers(Stepper *stepper, const bool *live, int count) {
     Graph *graph = stepper->graph;
+    bool *is_updated = NEW_ARRAY(graph->arena, bool, count);
     for (int id = 0; id < count; id++) {
         const Node *node = graph->nodes.items[id];
-        if (!live[id] || node->op != OP_batch_norm || !node->at->batch_norm.training)
+        if (!live[id])
             continue;
         Blame blame;
         blame_push(&blame, "layer", graph->layer = node->layer);
-        track_batch_norm(stepper, node);
+        if (node->op == OP_batch_norm && node->at->batch_norm.training) {
+            track_batch_norm(stepper, node);
+            for (int i = 3; i < 5; i++)
+                is_updated[node->inputs[i]->id] = node->inputs[i]->op == OP_weight;
+        } else {
+            require_statistics_unread(node, is_updated);
+        }
         blame_pop(&blame);
     }
     graph->layer = "";
@@ -176,11 +230,10 @@ static void track_buffers(Stepper *stepper, const bool *live, int count) {
 }
 
 static Node *add_labels(const Loss *loss, const Node *output, int class_axis) {
-    Type classes = {I64, 0,
-                    loss->kind == LOSS_MSE ? (Shape){0}
-                                           : shape_without(&output->type.shape, class_axis)};
-    return graph_add_input(output->graph, "labels",
-                           loss->kind == LOSS_MSE ? output->type : classes);
+    Type type = output->type;
+    if (loss->kind != LOSS_MSE && !loss->is_soft)
+        type = (Type){I64, 0, shape_without(&output->type.shape, class_axis)};
+    return graph_add_input(output->graph, "labels", type);
 }
 
 static Node *add_rates(Graph *graph) {
@@ -247,6 +300,7 @@ Graph *step_graph(const Graph *model, Method *method, int class_axis, const Shar
     apply_held(&stepper);
     if (method->scales_loss)
         write_buffers(&stepper);
+    write_parameters(&stepper);
     set_outputs(&stepper, loss);
     return graph;
 }

@@ -43,8 +43,9 @@ Node *loss_total(const Loss *loss, Node *output, Node *labels, int class_axis);
 int optimizer_moments(const Optimizer *optimizer);
 /* Sets the optimizer's own rates, for update number `step`, counted from 1. */
 void optimizer_rates(const Optimizer *optimizer, double learning_rate, int64_t step, double *rates);
-void optimizer_update(const Optimizer *optimizer, const Parameter *parameter, Node *gradient,
-                      Node *rates, Node *taken);
+/* `value` is what the forward pass has left in the parameter. */
+void optimizer_update(const Optimizer *optimizer, const Parameter *parameter, Node *value,
+                      Node *gradient, Node *rates, Node *taken);
 /* Writes `value` to the weight if `taken`, and returns what the weight then holds. */
 Node *update_if(Node *taken, Node *weight, Node *value);
 Node *rate_of(Node *rates, int which, DType dtype);

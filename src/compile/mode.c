@@ -54,9 +54,9 @@ static Graph *with_batch_statistics(const Graph *graph) {
                 unsupported("the model reads '%.300s', which only training moves on",
                             statistic->at->weight->name);
         }
-        Expr count = count_along_axes(*node, (AXIS(rank_of(*node)) - 1) & ~AXIS(1));
+        Expr count = count_along_axes(*node, norm_training_axes(*node));
         if (!graph_assume_le(result, fixed(2), count))
-            reject("a batch norm in training mode needs more than one value for each channel");
+            reject("a norm in training mode needs more than one value for each channel");
         blame_pop(&blame);
     }
     result->layer = "";

@@ -76,6 +76,7 @@ const Field attribute_fields[] = {
     VALUE(BATCH_NORM, "epsilon", batch_norm.epsilon, REAL, ZERO),
     VALUE(BATCH_NORM, "share", batch_norm.share, REAL, ZERO),
     WORD(BATCH_NORM, "source_mode", batch_norm.source_mode, ZERO, source_modes),
+    FLAG(BATCH_NORM, "per_sample", batch_norm.per_sample),
     VALUE(NORMALIZE, "axes", normalize.axes, AXES, REQUIRED),
     FLAG(NORMALIZE, "centered", normalize.centered),
     VALUE(NORMALIZE, "epsilon", normalize.epsilon, REAL, ZERO),

@@ -12,6 +12,14 @@ typedef struct {
     int uses;
 } Missing;
 
+/* A node at which the source's gradient is not the graph's. */
+typedef struct {
+    const Node *node;
+    /* Why the gradient is not known, and what to do; or NULL for a mask or an index that the model
+     * detaches, which the graph shows only of floats. */
+    const char *cause;
+} Cut;
+
 /* What a model's data was like in training, so that later commands need not be told. */
 typedef struct {
     int class_count; /* 0 if the classes have no names */
@@ -30,6 +38,7 @@ typedef struct {
     /* If anything is missing, the graph's inputs and output types are right but it must not run. */
     Graph *graph;
     LIST(Missing) missing;
+    LIST(Cut) cuts;
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
     DataFacts facts;
     const struct Origin *origin; /* the program that it was read from, for writing it back */

@@ -39,10 +39,14 @@ static void span_ranks(Norm *norm) {
     norm->variance = op_cast(op_binary(OP_maximum, variance, op_like(mean, 0)), dtype);
 }
 
+Axes norm_training_axes(const Node *norm) {
+    return (AXIS(rank_of(norm)) - 1) & ~AXIS(1) & ~(norm->at->batch_norm.per_sample ? AXIS(0) : 0);
+}
+
 Norm norm_of(const Node *node, Node *const *inputs) {
     Node *x = widened(inputs[0]);
     bool by_channel = node->op == OP_batch_norm;
-    Norm norm = {.axes = by_channel ? (AXIS(rank_of(x)) - 1) & ~AXIS(1) : node->at->normalize.axes};
+    Norm norm = {.axes = by_channel ? norm_training_axes(node) : node->at->normalize.axes};
     if (by_channel && !node->at->batch_norm.training) {
         norm.mean = op_along(op_cast(inputs[3], dtype_of(x)), 1, rank_of(x));
         norm.variance = op_along(op_cast(inputs[4], dtype_of(x)), 1, rank_of(x));

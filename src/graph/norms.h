@@ -19,6 +19,9 @@ typedef struct {
 /* Of a normalize or batch_norm like `node`, with these inputs. */
 Norm norm_of(const Node *node, Node *const *inputs);
 
+/* The axes along which a batch_norm takes statistics when it trains. */
+Axes norm_training_axes(const Node *norm);
+
 /* How many elements a reduction along the axes takes in. */
 Expr count_along_axes(const Node *x, Axes axes);
 

@@ -121,6 +121,7 @@ typedef union {
         double momentum, epsilon;
         double share; /* if not 0, statistics span all ranks, and this one has that part of them */
         int64_t source_mode;
+        int64_t per_sample; /* an instance norm: in training, each sample has its own statistics */
     } batch_norm;
     struct {
         Axes axes;

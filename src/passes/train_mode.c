@@ -19,14 +19,14 @@ typedef struct {
     bool switches, freezes_norms;
 } Modes;
 
-static bool starts_training(Graph *graph, const Node *norm, Node **inputs) {
-    if (inputs[3]->op != OP_weight || inputs[4]->op != OP_weight) {
-        graph_note(graph, "it stays in eval mode, since its running statistics cannot be updated");
-        return false;
-    }
-    if (norm->at->batch_norm.momentum == 0)
-        graph_note(graph, "its momentum is 0, as None is in an eval export, so its running "
-                          "statistics will not change");
+static bool starts_training(const Node *norm, Node **inputs) {
+    if (inputs[3]->op != OP_weight || inputs[4]->op != OP_weight)
+        unsupported("it was exported in eval mode, with statistics that are no plain buffers, so "
+                    "it may or may not be meant to train: export after model.train(), or use "
+                    "--freeze-norms");
+    if (norm->at->batch_norm.momentum == 0 && !norm->at->batch_norm.source_mode)
+        unsupported("it was exported in eval mode with a momentum of 0, which may stand for None: "
+                    "give it a momentum and export after model.train(), or use --freeze-norms");
     return true;
 }
 
@@ -43,7 +43,7 @@ static Node *set_mode(Rewrite *rewrite, const Node *old, Node **inputs) {
         at.batch_norm = old->at->batch_norm;
         at.batch_norm.training = !modes->freezes_norms &&
                                  at.batch_norm.source_mode != SOURCE_EVAL &&
-                                 starts_training(rewrite->to, old, inputs);
+                                 starts_training(old, inputs);
     } else {
         return NULL;
     }

@@ -1,6 +1,10 @@
 /* Ends aliasing. Tensors that share memory form a tree: the root holds the memory's contents as a
  * node, and each view remembers the call that made it. A write through a view gives the root new
- * contents, and a view that is read after a write is derived again. */
+ * contents, and a view that is read after a write is derived again.
+ *
+ * Values belong to the memory, but gradients belong to tensors, as in PyTorch's autograd. A write
+ * that autograd does not see, under no_grad or through a detached view, changes the values and
+ * leaves the gradient on the path that it had. */
 #include "pt2/importer.h"
 
 #include "base/integer.h"
@@ -12,14 +16,48 @@ struct Alias {
     const Call *call; /* its result number `index` is this view of the parent */
     int index, depth;
     Node *node;
-    int version;  /* how many writes to the root `node` has seen */
-    bool settled; /* a dropout whose result the root now holds */
+    int version;          /* how many writes to the root `node` has seen */
+    bool settled;         /* a dropout whose result the root now holds */
+    const Weight *weight; /* whose own memory a root is, and no copy of it */
+    bool untracked;       /* made in the region without gradients that is being imported */
+    bool detached;        /* a view that passes no gradient to its parent */
+    Node *history;        /* where such a view's gradient goes, once it has been written to */
 };
 
 Alias *alias_create(Importer *importer, Node *contents) {
     Alias *alias = NEW(importer->scratch, Alias);
-    *alias = (Alias){.root = alias, .node = contents};
+    *alias = (Alias){.root = alias, .node = contents, .untracked = importer->without_gradients};
     return alias;
+}
+
+Alias *alias_of_source(Importer *importer, Node *source) {
+    Alias *alias = alias_create(importer, source);
+    alias->weight = source->op == OP_weight ? source->at->weight : NULL;
+    return alias;
+}
+
+bool alias_is_of_weight(const Alias *alias) {
+    return alias->root->weight;
+}
+
+/* The tensor whose history a write through the alias changes. */
+static Alias *owner_of(Alias *alias) {
+    while (alias->parent && !alias->detached)
+        alias = alias->parent;
+    return alias;
+}
+
+bool alias_is_detached(Alias *alias) {
+    return owner_of(alias) != alias->root;
+}
+
+/* Where these have nothing to do, PyTorch returns the very tensor and no view of it. */
+static bool returns_argument(const Call *call, int index) {
+    const Node *result = call->results.items[index].node;
+    return result->op == OP_dropout ||
+           (result == call->arguments[0].value.node &&
+            call_is(call, "contiguous to type_as flatten positive resolve_conj resolve_neg dropout "
+                          "feature_dropout alpha_dropout feature_alpha_dropout"));
 }
 
 Alias *alias_view(const Call *call, int index) {
@@ -32,7 +70,10 @@ Alias *alias_view(const Call *call, int index) {
                      .index = index,
                      .depth = parent->depth + 1,
                      .node = call->results.items[index].node,
-                     .version = parent->root->version};
+                     .version = parent->root->version,
+                     .untracked = call->importer->without_gradients &&
+                                  (parent->untracked || !returns_argument(call, index)),
+                     .detached = call_is(call, "detach detach_")};
     return alias;
 }
 
@@ -70,8 +111,22 @@ static Node *derive(const Alias *alias, Node *parent) {
 
 Node *alias_read(Alias *alias) {
     if (alias->version != alias->root->version) {
-        alias->node = derive(alias, alias_read(alias->parent));
+        Node *node = derive(alias, alias_read(alias->parent));
+        alias->node = alias->history    ? op_surrogate(node, alias->history)
+                      : alias->detached ? op_detach(node)
+                                        : node;
         alias->version = alias->root->version;
+    }
+    return alias->node;
+}
+
+Node *alias_leave_untracked(Importer *importer, Alias *alias) {
+    if (!is_float(dtype_of(alias_read(alias))) && alias->untracked)
+        importer_cut_gradient(importer, alias->node, NULL);
+    for (Alias *link = alias; link && link->untracked; link = link->parent) {
+        link->node = op_detach(link->node);
+        link->detached |= link->parent && !link->parent->untracked;
+        link->untracked = false;
     }
     return alias->node;
 }
@@ -81,9 +136,9 @@ Value alias_whole(const Value *tensor) {
     return (Value){.kind = VALUE_TENSOR, .node = root->node, .alias = root};
 }
 
-/* What the view would be if its root held `contents`. */
-static Node *view_of(const Alias *alias, Node *contents) {
-    return alias->parent ? derive(alias, view_of(alias->parent, contents)) : contents;
+/* What the view would be if its ancestor `top` held `contents`. */
+static Node *view_of(const Alias *alias, const Alias *top, Node *contents) {
+    return alias == top ? contents : derive(alias, view_of(alias->parent, top, contents));
 }
 
 /* A tensor of x's type about which nothing is known, in a graph of its own. The nodes of a view
@@ -150,19 +205,35 @@ static Node *fit_to(Node *value, const Node *view) {
     return op_broadcast(op_cast(value, dtype_of(view)), view->type.shape);
 }
 
-static void write_through(Call *call, Alias *alias, Node *value) {
-    Alias *root = alias->root;
-    Node *base = root->node;
-    if (alias == root) {
-        root->node = fit_to(value, base);
-    } else {
-        Node *view = view_of(alias, blank_like(call->scratch, base));
-        if (dtype_of(view) != dtype_of(base))
-            unsupported("it writes through a view of another dtype");
-        value = fit_to(value, view);
-        root->node = can_undo(view) ? write_by_mask(base, view, value)
-                                    : write_by_places(base, view_of(alias, places_in(base)), value);
-    }
+/* What the ancestor `top` would be, with `value` written through the alias. */
+static Node *written(Call *call, const Alias *alias, Alias *top, Node *value) {
+    Node *base = alias_read(top);
+    if (alias == top)
+        return fit_to(value, base);
+    Node *view = view_of(alias, top, blank_like(call->scratch, base));
+    if (dtype_of(view) != dtype_of(base))
+        unsupported("it writes through a view of another dtype");
+    value = fit_to(value, view);
+    return can_undo(view) ? write_by_mask(base, view, value)
+                          : write_by_places(base, view_of(alias, top, places_in(base)), value);
+}
+
+/* New values for a tensor whose gradient goes on as it did. */
+static Node *with_history_of(Node *old, Node *value) {
+    bool is_leaf = old->op == OP_weight && old->at->weight->role != WEIGHT_PARAMETER;
+    return is_leaf || old->op == OP_detach ? op_detach(value) : op_surrogate(value, old);
+}
+
+static void write_through(Call *call, Alias *alias, Node *value, bool tracked) {
+    Alias *root = alias->root, *owner = owner_of(alias);
+    /* Autograd allows no other write to a parameter. An export under no_grad shows no region. */
+    const Weight *weight = owner->weight;
+    tracked &= !(weight && weight->role == WEIGHT_PARAMETER && !weight->fixed);
+    if (tracked && owner != root)
+        owner->history = written(call, alias, owner, value);
+    Node *contents = written(call, alias, root, value);
+    bool is_seen = root->untracked || (tracked && owner == root);
+    root->node = is_seen ? contents : with_history_of(root->node, contents);
     root->version++;
 }
 
@@ -176,7 +247,7 @@ static void settle_dropouts(Call *call, Alias *alias) {
         return;
     Node *node = alias_read(alias);
     if (node->op == OP_dropout && node->inputs[0] == alias_read(alias->parent)) {
-        write_through(call, alias->parent, node);
+        write_through(call, alias->parent, node, true);
         alias->settled = true;
     }
 }
@@ -184,7 +255,7 @@ static void settle_dropouts(Call *call, Alias *alias) {
 void call_write(Call *call, const Value *target, Node *value) {
     value_tensor(target);
     settle_dropouts(call, target->alias);
-    write_through(call, target->alias, value);
+    write_through(call, target->alias, value, !call->importer->without_gradients);
 }
 
 Node *call_replace_view(Call *call, Handler *view, Node *value) {

@@ -10,6 +10,13 @@ static bool has_name(const Call *call, int position, const char *names) {
     return word_is_among(name, strlen(name), names, "|");
 }
 
+bool call_is(const Call *call, const char *operators) {
+    if (!string_starts_with(call->name, "aten."))
+        return false;
+    const char *name = call->name + strlen("aten.");
+    return word_is_among(name, strcspn(name, "."), operators, " ");
+}
+
 const Value *arg_at(Call *call, int position) {
     if (position >= call->argument_count)
         return &none;

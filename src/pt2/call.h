@@ -78,6 +78,7 @@ struct Call {
     Graph *graph;
     Arena *scratch;   /* freed when the import ends */
     const char *name; /* "aten.add.Tensor" */
+    Json *record;     /* the file's node */
     const Operator *row;
     int variant; /* the row's */
     int argument_count;
@@ -89,6 +90,9 @@ struct Call {
     CallModes source; /* in a file that taper wrote */
     bool copies;      /* a handler sets it to say that this use is no view after all */
 };
+
+/* Whether it calls any overload of one of these ATen operators, which spaces separate. */
+bool call_is(const Call *call, const char *operators);
 
 /* Arguments. `name` may list alternatives, as in "eps|epsilon". The file leaves defaults out, so
  * `otherwise` stands for an argument that is absent or None. */

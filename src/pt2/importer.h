@@ -31,8 +31,12 @@ struct Importer {
     bool doubts_shapes;
     bool in_unused_call; /* whose refusal is no reason to refuse the model */
     Autocasting autocast;
-    Node *awaits_bias;  /* the last convolution in a spelling that takes none */
-    LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
+    bool without_gradients; /* in a no_grad region */
+    bool after_checkpoint;  /* a reentrant one */
+    Map rewritten;          /* by address, the nodes that a decomposed file's writes gave */
+    bool was_in_function;   /* the last call was part of an autograd.Function */
+    Node *awaits_bias;      /* the last convolution in a spelling that takes none */
+    LIST(Node *) draws;     /* random numbers, which may only end up in a dropout */
 };
 
 /* operators.c */
@@ -70,13 +74,29 @@ bool *find_unused_calls(Arena *arena, Json *graph);
 
 /* alias.c */
 Alias *alias_create(Importer *importer, Node *contents);
+/* The memory of a weight or an input itself. */
+Alias *alias_of_source(Importer *importer, Node *source);
+/* False for a copy of a weight, which the graph does not tell from the weight. */
+bool alias_is_of_weight(const Alias *alias);
+/* Whether it is a detached view, or a view of one. */
+bool alias_is_detached(Alias *alias);
 /* Result `index` of `call`, which is a view of its first argument. */
 Alias *alias_view(const Call *call, int index);
 Node *alias_read(Alias *alias);
+/* Reads a tensor that leaves a no_grad region. If it was made there, it passes no gradient. */
+Node *alias_leave_untracked(Importer *importer, Alias *alias);
 /* All the memory that a tensor is a part of, as of now. */
 Value alias_whole(const Value *tensor);
 /* Whether PyTorch's result, recorded as `meta`, shares memory with the call's first argument. */
 bool call_gives_view(const Call *call, Json *meta);
+
+/* lost_gradients.c */
+void importer_cut_gradient(Importer *importer, const Node *node, const char *cause);
+/* Whether decomposition has made the node out of a detach, or an instance norm. */
+bool record_was_detach(Json *node);
+bool record_was_instance_norm(Json *node);
+/* Lists the call's results among the model's cuts, if they are. Its own nodes start at that id. */
+void mark_lost_gradients(Call *call, Json *node, int first_new);
 
 /* sizes.c */
 /* Declares the symbols in the sizes of these input metas. */

@@ -24,7 +24,7 @@ static void add_custom(Arena *arena, Json *node, const char *key, Json *value) {
 
 void modes_record(Arena *arena, Json *node) {
     Json *rate = json_find(record_argument(node, "dropout_p"), "as_float");
-    Json *flag = json_find(record_argument(node, "train training"), "as_bool");
+    Json *flag = json_find(record_argument(node, "train training use_input_stats"), "as_bool");
     bool is_on = record_calls(node, "_native_batch_norm_legit_functional _batch_norm_with_update "
                                     "_batch_norm_with_update_functional");
     bool is_off = record_calls(node, "_native_batch_norm_legit_no_training _batch_norm_no_update");

@@ -175,8 +175,10 @@ static void run_step(void *context) {
     Call *call = step->call;
     bind_arguments(call, json_field(step->node, "inputs"));
     step->out = take_out_argument(call);
+    int first_new = call->graph->nodes.count;
     call_run(call, call->row->handler);
     require_arguments_read(call);
+    mark_lost_gradients(call, step->node, first_new);
     for (int i = 0; i < step->outputs.count; i++) {
         const char *name = step->outputs.items[i];
         const char *problem = name ? bind_result(step, i, name) : NULL;
@@ -194,11 +196,13 @@ static bool try_step(Importer *importer, Step *step) {
     const char *layer = importer->graph->layer;
     bool keeps_dtypes = importer->graph->keeps_dtypes;
     Autocasting autocast = importer->autocast;
+    bool without_gradients = importer->without_gradients;
     Error error;
     if (attempt(run_step, step, &error))
         return true;
     importer->scope = scope;
     importer->autocast = autocast;
+    importer->without_gradients = without_gradients;
     importer->graph->keeps_dtypes = keeps_dtypes;
     importer->graph->layer = layer;
     const char *cause = error_cause(&error);
@@ -216,10 +220,12 @@ static bool try_step(Importer *importer, Step *step) {
 }
 
 static void import_node(Importer *importer, Json *node) {
-    const char *target = json_text_at(node, "target");
+    const char *target =
+        record_was_detach(node) ? "aten.detach.default" : json_text_at(node, "target");
     Call *call = NEW(importer->scratch, Call);
     *call = (Call){.importer = importer, .graph = importer->graph, .scratch = importer->scratch};
     call->name = string_starts_with(target, "torch.ops.") ? target + strlen("torch.ops.") : target;
+    call->record = node;
     Step step = {.call = call, .node = node};
     Json *outputs = json_field(node, "outputs");
     for (int i = 0; i < json_count(outputs); i++)

@@ -31,7 +31,7 @@ typedef struct {
 static Source *add_source(Program *program, const char *name, Node *node) {
     Importer *importer = &program->importer;
     Source *source = NEW(importer->scratch, Source);
-    *source = (Source){name, node, alias_create(importer, node)};
+    *source = (Source){name, node, alias_of_source(importer, node)};
     PUSH(importer->scratch, program->sources, source);
     return source;
 }
@@ -301,6 +301,7 @@ void program_import(Arena *arena, Model *model, Json *root) {
                                     .symbols = map_start(scratch),
                                     .unrolled = map_start(scratch),
                                     .layers = map_start(scratch),
+                                    .rewritten = map_start(scratch),
                                     .missing = map_start(scratch)},
                        .weights = map_start(scratch),
                        .sources_by_name = map_start(scratch),

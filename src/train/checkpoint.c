@@ -156,21 +156,26 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
     Map stored = map_start(scratch);
     FOR_EACH (named, checkpoint->tensors)
         map_put(&stored, named->name, &named->tensor);
-    int count;
+    int count, absent = 0;
     const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++) {
         const Tensor *tensor = map_get(&stored, state[i].name);
+        if (!tensor && state[i].is_optional) {
+            absent++;
+            continue;
+        }
         const char *wanted = tensor_describe(scratch, &state[i].tensor);
         if (!tensor || !string_equal(tensor_describe(scratch, tensor), wanted))
             reject("%s: the checkpoint has no %s for '%.300s'", checkpoint->path, wanted,
                    state[i].name);
     }
-    if (checkpoint->tensors.count != count + (checkpoint->roster != NULL))
+    if (checkpoint->tensors.count != count - absent + (checkpoint->roster != NULL))
         reject("%s: the checkpoint has %d tensors, and this run's state has %d", checkpoint->path,
                checkpoint->tensors.count, count);
     for (int i = 0; i < count; i++) {
         const Tensor *tensor = map_get(&stored, state[i].name);
-        memcpy(state[i].tensor.data, tensor->data, (size_t)tensor_bytes(tensor));
+        if (tensor)
+            memcpy(state[i].tensor.data, tensor->data, (size_t)tensor_bytes(tensor));
     }
     arena_free(scratch);
 }

@@ -1,5 +1,6 @@
 #include "train/state.h"
 
+#include "autograd/slopes.h"
 #include "graph/build.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
@@ -10,6 +11,8 @@
 typedef struct Tie {
     const Weight *first;
     bool frozen, written;
+    bool is_statistic;      /* of a norm, which no gradient may move */
+    bool is_per_sample;     /* of an instance norm */
     const Weight *live;     /* NULL if training leaves it alone */
     const Storage *storage; /* gives the live values, in the model's dtype */
     struct Tie *next;       /* in the same storage */
@@ -70,13 +73,18 @@ static void mark_written(Map *storages, const Model *model) {
                 continue;
             const Weight *statistic = (*node)->inputs[i]->at->weight;
             Tie *tie = tie_of(storages, statistic);
-            tie->written = true;
+            tie->written = tie->is_statistic = true;
+            tie->is_per_sample = (*node)->at->batch_norm.per_sample;
             map_put(&counters, batch_counter_name(storages->arena, statistic->name), tie);
         }
     }
-    FOR_EACH (weight, model->weights)
-        if (map_get(&counters, (*weight)->name))
+    FOR_EACH (weight, model->weights) {
+        const Tie *statistic = map_get(&counters, (*weight)->name);
+        if (statistic) {
             tie_of(storages, *weight)->written = true;
+            tie_of(storages, *weight)->is_per_sample = statistic->is_per_sample;
+        }
+    }
 }
 
 typedef struct {
@@ -93,7 +101,7 @@ static void read_live(const Storage *storage, void *destination) {
 static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, const Weight *like) {
     Tensor tensor = tensor_create(arena, like->dtype, like->rank, like->shape);
     PUSH(arena, state->entries,
-         (StateEntry){string_format(arena, "%s/%s", kind, like->name), tensor});
+         (StateEntry){string_format(arena, "%s/%s", kind, like->name), tensor, false});
     Weight *weight = weight_of_tensor(arena, like->name, &tensor);
     weight->role = like->role;
     weight->live = tensor.data;
@@ -157,14 +165,13 @@ static const Storage *rounded_storage(Arena *arena, const Weight *master, DType 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
     const Weight *weight = tie->first;
     bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen;
-    if (wanted && tie->written && !weight->fixed)
-        PUSH(arena, state->overwritten, weight->name);
-    wanted &= !tie->written;
+    wanted &= !tie->is_statistic;
     bool trained = wanted && (!weight->fixed || state->all_fixed);
     state->fixed_count += wanted && weight->fixed;
     if (!trained && !tie->written)
         return;
     require_apart(storages, tie);
+    int first = state->entries.count;
     if (trained && is_half(weight->dtype)) {
         tie->live = add_master(arena, state, weight);
         tie->storage = rounded_storage(arena, tie->live, weight->dtype);
@@ -175,6 +182,10 @@ static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *t
     }
     if (trained)
         add_parameter(arena, state, tie->live);
+    /* Version 2 of the checkpoint format may lack a written parameter's moments, and an instance
+     * norm's buffers. */
+    for (int i = first + !tie->is_per_sample; tie->written && i < state->entries.count; i++)
+        state->entries.items[i].is_optional = true;
 }
 
 /* The live weight, under the name and with the flags of one entry of the model's table. */
@@ -184,6 +195,12 @@ static const Weight *as_entry(Arena *arena, const Tie *tie, const Weight *entry)
     weight->offset = 0;
     weight->storage = tie->storage;
     return weight;
+}
+
+static bool is_trained(void *context, const Weight *weight) {
+    const TrainState *state = context;
+    const Weight *live = map_find(&state->replacements, &weight, sizeof(Weight *));
+    return map_find(&state->method.by_value, &live, sizeof(Weight *));
 }
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
@@ -219,6 +236,7 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
         if (tie->written)
             map_put(&state->method.buffers, weight->name, (void *)tie->live);
     }
+    require_slopes(scratch, model, is_trained, state);
     arena_free(scratch);
     return state;
 }
@@ -245,7 +263,29 @@ static Node *replace_weight(Rewrite *rewrite, const Node *old, Node **inputs) {
     return other ? op_cast(op_weight(rewrite->to, other), dtype_of(old)) : NULL;
 }
 
+/* A master copy keeps its low bits wherever a write leaves the 16-bit value as it was. */
+static void write_weight(Graph *graph, Node *read, Node *value) {
+    Node *target = read->op == OP_cast ? read->inputs[0] : read;
+    if (target != read)
+        value = op_where(op_binary(OP_eq, value, read), target, op_cast(value, dtype_of(target)));
+    graph_add_update(graph, target, value);
+}
+
 Graph *train_state_attach(const TrainState *state, const Graph *graph, bool live) {
-    return graph_rewrite(graph, replace_weight,
-                         (void *)(live ? &state->replacements : &state->snapshots));
+    /* A master is read through a cast, which is no target, so writes travel as pairs of outputs. */
+    Graph pure = *graph;
+    memset(&pure.updates, 0, sizeof pure.updates);
+    memset(&pure.outputs, 0, sizeof pure.outputs);
+    FOR_EACH (output, graph->outputs)
+        PUSH(graph->arena, pure.outputs, *output);
+    FOR_EACH (update, graph->updates) {
+        PUSH(graph->arena, pure.outputs, (Port){"", update->target});
+        PUSH(graph->arena, pure.outputs, (Port){"", update->value});
+    }
+    Graph *result = graph_rewrite(&pure, replace_weight,
+                                  (void *)(live ? &state->replacements : &state->snapshots));
+    for (int i = graph->outputs.count; i < pure.outputs.count; i += 2)
+        write_weight(result, result->outputs.items[i].node, result->outputs.items[i + 1].node);
+    result->outputs.count = graph->outputs.count;
+    return result;
 }

@@ -16,10 +16,9 @@ typedef struct {
     Counters counters;
     Scaling scaling;
     LIST(StateEntry) entries;
-    const Weight **weights;         /* as trainer_weights */
-    Map replacements, snapshots;    /* by a model's weight: the live one, and that of `weights` */
-    LIST(const char *) overwritten; /* parameters that the model writes, and so are not trained */
-    int fixed_count;                /* parameters that were exported with requires_grad off */
+    const Weight **weights;      /* as trainer_weights */
+    Map replacements, snapshots; /* by a model's weight: the live one, and that of `weights` */
+    int fixed_count;             /* parameters that were exported with requires_grad off */
     bool all_fixed; /* as in a model made ready for inference, which says nothing about training */
 } TrainState;
 

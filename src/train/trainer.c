@@ -64,7 +64,7 @@ static void add_note(Trainer *trainer, const char *layer, const char *text) {
 static void keep_range(void *argument, const char *name, Tensor tensor) {
     Trainer *trainer = argument;
     PUSH(trainer->arena, trainer->state->entries,
-         (StateEntry){string_format(trainer->arena, "observer_%s", name), tensor});
+         (StateEntry){string_format(trainer->arena, "observer_%s", name), tensor, false});
 }
 
 /* The last third learns to live with the statistics and the scales that will be deployed. Both
@@ -134,12 +134,6 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
                  string_format(arena,
                                "%d parameter%s exported with requires_grad off, and so left alone",
                                fixed_count, fixed_count == 1 ? " was" : "s were"));
-    FOR_EACH (name, trainer->state->overwritten)
-        add_note(
-            trainer, "",
-            string_format(arena,
-                          "the model writes its parameter '%.300s', which is therefore not trained",
-                          *name));
     int count = trainer->state->entries.count;
     trainer->was_finite = NEW_ARRAY(arena, bool, count);
     for (int i = 0; i < count; i++)

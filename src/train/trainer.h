@@ -67,6 +67,7 @@ const Scaling *trainer_scaling(const Trainer *trainer);
 typedef struct {
     const char *name;
     Tensor tensor;
+    bool is_optional; /* a checkpoint may lack it, and it then keeps its first value */
 } StateEntry;
 
 /* Brings all that steps change back from a GPU. The functions below do so themselves, but a

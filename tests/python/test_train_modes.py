@@ -127,28 +127,17 @@ def test_a_batch_norm_without_running_statistics(tmp_path):
     assert_one_step(tmp_path, path, model, torch.randn(5, 3, 4))
 
 
-@both_forms
-def test_an_instance_norm_in_eval_mode_does_not_become_a_batch_norm(decomposed, tmp_path):
-    model = randomize_norms(nn.InstanceNorm1d(3, affine=True, track_running_stats=True)).eval()
-    x = torch.randn(5, 3, 4)
-    assert_one_step(tmp_path, export(model, x, tmp_path / "model.pt2", decomposed), model, x)
-
-
 def test_what_will_not_change_is_named(tmp_path):
     class Idle(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm = nn.BatchNorm1d(6, momentum=None)
-            self.bounded, self.spare = nn.Linear(6, 3), nn.Linear(6, 3)
+            self.head, self.spare = nn.Linear(6, 3), nn.Linear(6, 3)
 
         def forward(self, x):
-            with torch.no_grad():
-                self.bounded.weight.clamp_(-0.1, 0.1)
-            return self.bounded(self.norm(x)), self.spare(x)
+            return self.head(x), self.spare(x)
 
     path = export(Idle().eval(), torch.randn(4, 6), tmp_path / "model.pt2")
     result = train_command(path, save_samples(tmp_path / "data.npz", 8), tmp_path / "out.pt2")
-    assert_says(result, "momentum is 0", "writes its parameter 'bounded.weight'")
     assert_says(result, "no gradient reaches 2 parameters", "'spare.weight'")
 
 

@@ -23,25 +23,19 @@ static Node *inline_from(Call *call, int position) {
     return NULL;
 }
 
-static bool shares_memory_with_operand(Call *call, const Value *result) {
-    for (int i = 2; i < call->argument_count; i++)
-        if (arg_at(call, i)->alias &&
-            alias_whole(arg_at(call, i)).alias == alias_whole(result).alias)
-            return true;
-    return false;
-}
-
 /* No gradient comes back through what a region without them has computed. */
 static Node *with_gradient_mode(Call *call) {
-    bool enabled = value_int(call, arg_at(call, 0));
+    Importer *importer = call->importer;
+    bool enabled = value_int(call, arg_at(call, 0)), outer = importer->without_gradients;
+    for (int i = 2; enabled && i < call->argument_count; i++)
+        if (arg_at(call, i)->alias)
+            alias_leave_untracked(importer, arg_at(call, i)->alias);
+    importer->without_gradients = !enabled;
     inline_from(call, 1);
-    FOR_EACH (result, call->results) {
-        if (enabled || result->kind != VALUE_TENSOR ||
-            (result->alias && shares_memory_with_operand(call, result)))
-            continue;
-        result->node = op_detach(result->node);
-        result->alias = NULL;
-    }
+    importer->without_gradients = outer;
+    FOR_EACH (result, call->results)
+        if (result->alias && !enabled && !outer)
+            result->node = alias_leave_untracked(importer, result->alias);
     return NULL;
 }
 

@@ -1,4 +1,5 @@
 /* Batch, instance, group, layer and RMS norm. */
+#include "pt2/importer.h"
 #include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
 
@@ -39,14 +40,44 @@ static Node *parameter_or(Call *call, const char *name, const Node *like, double
 }
 
 /* The graph's op stands for the update of its running statistics too, so they are not written. */
-static Node *with_running_statistics(Call *call, Node *mean, bool training, double momentum,
-                                     double epsilon) {
-    Node *gamma = parameter_or(call, "weight", mean, 1),
-         *beta = parameter_or(call, "bias", mean, 0);
-    return op_make(
-        OP_batch_norm,
-        ((Attributes){.batch_norm = {training, momentum, epsilon, 0, call->source.mode}}),
-        arg_self(call), gamma, beta, mean, arg_tensor(call, "running_var"));
+static Node *with_running_statistics(Call *call, Attributes at, Node *x, Node *mean,
+                                     Node *variance) {
+    Node *affine[] = {parameter_or(call, "weight", mean, 1), parameter_or(call, "bias", mean, 0)};
+    for (int i = 0; at.batch_norm.per_sample && i < COUNT_OF(affine); i++) /* it may be tiled */
+        affine[i] = op_slice(affine[i], 0, fixed(0), extent_of(mean, 0), 1);
+    at.batch_norm.source_mode = call->source.mode;
+    return op_make(OP_batch_norm, at, x, affine[0], affine[1], mean, variance);
+}
+
+/* Training must not update a buffer through a copy of it. A functional norm's statistics may be an
+ * earlier one's results, which stand for the buffers. */
+static Node *statistic(Call *call, const char *name) {
+    Node *node = arg_tensor(call, name);
+    bool is_copy = call_is(call, "batch_norm instance_norm") &&
+                   arg_bool(call, "training|use_input_stats", false) &&
+                   !alias_is_of_weight(arg(call, name)->alias);
+    return is_copy ? op_detach(node) : node;
+}
+
+static Node *untiled(Node *x) {
+    while (is_view(x->op))
+        x = x->inputs[0];
+    return x;
+}
+
+/* Decomposition makes a batch norm of an instance norm: one sample, with every sample's channels.
+ */
+static Node *batch_or_instance_norm(Call *call, Attributes at, Node *x) {
+    Node *mean = statistic(call, "running_mean"), *variance = statistic(call, "running_var");
+    if (!record_was_instance_norm(call->record) || rank_of(untiled(mean)) != 1)
+        return with_running_statistics(call, at, x, mean, variance);
+    Shape shape = x->type.shape;
+    shape.dim[1] = extent_of(untiled(mean), 0);
+    shape.dim[0] = expr_div(extent_of(x, 1), shape.dim[1]);
+    at.batch_norm.per_sample = true;
+    Node *y =
+        with_running_statistics(call, at, op_reshape(x, shape), untiled(mean), untiled(variance));
+    return op_reshape(y, x->type.shape);
 }
 
 enum { TRAINS = 1, HAS_RESERVE = 2 };
@@ -64,8 +95,8 @@ static Node *batch_norm(Call *call) {
     channels_of(x);
     Axes axes = all_axes(rank_of(x)) & ~AXIS(1);
     if (arg_is_given(call, "running_mean"))
-        give(call, with_running_statistics(call, arg_tensor(call, "running_mean"), training,
-                                           momentum, epsilon));
+        give(call, batch_or_instance_norm(
+                       call, (Attributes){.batch_norm = {training, momentum, epsilon}}, x));
     else
         give(call,
              op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x)));
@@ -86,14 +117,14 @@ static Node *instance_norm(Call *call) {
     double momentum = arg_real(call, "momentum", 0.1), epsilon = arg_real(call, "eps", 1e-5);
     arg_ignore(call, "cudnn_enabled");
     channels_of(x);
-    if (!arg_bool(call, "use_input_stats", true)) /* detached, or it would train as a batch norm */
-        return with_running_statistics(call, op_detach(arg_tensor(call, "running_mean")), false,
-                                       momentum, epsilon);
-    arg_ignore(call, "running_var");
-    if (arg_is_given(call, "running_mean"))
-        graph_note(call->graph, "instance norm was exported for training: it uses its input's "
-                                "statistics, and leaves its running ones as they are");
-    return affine(call, normalize(x, last_axes(rank_of(x) - 2, rank_of(x)), true, epsilon), true);
+    bool training = arg_bool(call, "use_input_stats", true);
+    if (!training || arg_is_given(call, "running_mean")) {
+        Attributes at = {.batch_norm = {training, momentum, epsilon, .per_sample = true}};
+        return with_running_statistics(call, at, x, statistic(call, "running_mean"),
+                                       statistic(call, "running_var"));
+    }
+    Axes axes = last_axes(rank_of(x) - 2, rank_of(x));
+    return op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x));
 }
 
 static Node *group_norm(Call *call) {
@@ -134,7 +165,7 @@ const Operator norm_operators[] = {
     {"cudnn_batch_norm _batch_norm_no_update _batch_norm_impl_index", batch_norm, HAS_RESERVE, 0},
     {"_batch_norm_with_update _batch_norm_with_update_functional", batch_norm, TRAINS | HAS_RESERVE,
      0},
-    {"instance_norm", instance_norm, 0, IN_FLOAT},
+    {"instance_norm", instance_norm, 0, 0},
     {"group_norm native_group_norm", group_norm, 0, IN_FLOAT},
     {"layer_norm native_layer_norm", layer_norm, 0, IN_FLOAT},
     {"rms_norm _fused_rms_norm", rms_norm, 0, IN_FLOAT},
