@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from conformance.backward import BackwardSuite
 from conformance.judge import FAULTS, difference, is_ordinary, judge
 from conformance.samples import Suite, operators
 
@@ -30,6 +31,18 @@ def test_slice(seed, dtype, form):
     assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
     right = sum(verdict.outcome == "right" for verdict in verdicts)
     assert right > max(0.6 * len(verdicts), OPERATORS_PER_CASE)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_backward_slice(ties):
+    names = [name for name, op in operators().items() if is_ordinary(name) and op.supports_autograd]
+    verdicts = [
+        verdict
+        for name in random.Random(ties).sample(names, OPERATORS_PER_CASE)
+        for verdict in judge(BackwardSuite(name, ties=ties), SAMPLES_PER_OPERATOR)
+    ]
+    assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
+    assert sum(verdict.outcome == "right" for verdict in verdicts) > OPERATORS_PER_CASE
 
 
 @pytest.mark.parametrize(

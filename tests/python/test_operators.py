@@ -194,3 +194,33 @@ def test_a_refusal_names_the_operator_and_the_reason(function, name, reason, tmp
     message = taper("run", model, *save_inputs(x, tmp_path), status=1).stderr
     assert f"aten.{name}." in message
     assert reason in message
+
+
+def test_values_that_eager_rejects_stop_the_run(tmp_path):
+    def checked(x, target, share, lengths, repeats, classes, values):
+        return (
+            F.binary_cross_entropy(x, target),
+            x.quantile(share, interpolation="lower"),
+            torch.segment_reduce(x, "sum", lengths=lengths),
+            x.repeat_interleave(repeats, output_size=3),
+            F.multilabel_margin_loss(x, classes),
+            values.histogram(3).hist,
+        )
+
+    good = [[0.5, 1.0], [0.0, 1.0], [0.5], [1, 1], [1, 2], [1, -1], [0.0, 2.0]]
+    inputs = [torch.tensor(values) for values in good]
+    assert_matches_eager(checked, inputs)
+    path = export(checked, inputs, tmp_path / "model.pt2")
+    for place, values, message in [
+        (0, [1.5, 0.5], "between 0 and 1"),
+        (1, [torch.nan, 1.0], "between 0 and 1"),
+        (2, [1.1], "a quantile must be"),
+        (3, [1, 0], "do not add up"),
+        (4, [4, -1], "a count is negative"),
+        (5, [-1, 2], "a class or -1"),
+        (6, [0.0, torch.nan], "must be finite"),
+    ]:
+        bad = [*inputs[:place], torch.tensor(values), *inputs[place + 1 :]]
+        with pytest.raises(RuntimeError):
+            checked(*bad)
+        assert message in taper("run", path, *save_inputs(bad, tmp_path), status=1).stderr

@@ -1,6 +1,7 @@
 #include "pt2/ops/idioms.h"
 
 #include "base/integer.h"
+#include "pt2/checks.h"
 
 #include <math.h>
 
@@ -47,6 +48,13 @@ Node *require_rank(Node *x, int rank) {
     return x;
 }
 
+void require_counts(Call *call, Node *counts, int axis, Expr total) {
+    Node *sums = op_reduce(OP_sum, counts, AXIS(axis));
+    call_forbid(call, is_less(counts, op_like(counts, 0)), "a count is negative");
+    call_forbid(call, op_binary(OP_ne, sums, op_extent(call->graph, total)),
+                "its counts do not add up to the size that they divide");
+}
+
 Node *is_equal(Node *a, Node *b) {
     return op_binary(OP_eq, a, b);
 }
@@ -57,6 +65,11 @@ Node *is_less(Node *a, Node *b) {
 
 Node *is_infinite(Node *x) {
     return is_equal(op_unary(OP_abs, x), op_like(x, INFINITY));
+}
+
+Node *is_outside(Node *x, double low, double high) {
+    return negated(
+        both(op_binary(OP_le, op_like(x, low), x), op_binary(OP_le, x, op_like(x, high))));
 }
 
 Node *greater_of(Node *a, Node *b) {

@@ -19,9 +19,13 @@ Node **arg_tensors_as(Call *call, const char *name, DType dtype, int *count);
 /* Returns x. */
 Node *require_rank(Node *x, int rank);
 
+/* Fails a run in which a count is negative, or those along the axis do not add up to `total`. */
+void require_counts(Call *call, Node *counts, int axis, Expr total);
+
 Node *is_equal(Node *a, Node *b);
 Node *is_less(Node *a, Node *b);
 Node *is_infinite(Node *x);
+Node *is_outside(Node *x, double low, double high); /* NaN is */
 Node *greater_of(Node *a, Node *b);
 Node *lesser_of(Node *a, Node *b);
 Node *at_least(Node *x, double low);

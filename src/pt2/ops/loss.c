@@ -1,4 +1,5 @@
 /* Losses. */
+#include "pt2/checks.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
@@ -49,6 +50,8 @@ static Node *smooth_l1_loss(Call *call) {
 
 static Node *binary_cross_entropy(Call *call) {
     Node *x = operand_at(call, 0), *target = op_reshape(operand_at(call, 1), x->type.shape);
+    call_forbid(call, either(is_outside(x, 0, 1), is_outside(target, 0, 1)),
+                "a binary cross-entropy's inputs and targets must be between 0 and 1");
     Node *yes = at_least(op_unary(OP_log, x), -100);
     Node *no = at_least(op_unary(OP_log1p, op_unary(OP_neg, x)), -100);
     Node *losses = op_sub(op_mul(plus(target, -1), no), op_mul(target, yes));
@@ -170,6 +173,9 @@ static Node *multi_margin_loss(Call *call) {
 static Node *multilabel_margin_loss(Call *call) {
     Node *scores = operand_at(call, 0), *x = as_samples(scores);
     Node *target = as_samples(arg_as(call, "target", I64));
+    Node *is_known = is_less(target, op_extent(call->graph, extent_of(x, 1)));
+    call_forbid(call, either(is_less(target, op_like(target, -1)), negated(is_known)),
+                "each target must be a class or -1");
     Node *is_listed = op_scan(op_binary(OP_le, op_like(target, 0), target), 1, COMBINE_MIN);
     target = zero_unless(is_listed, target);
     Node *counts = op_unsqueeze(is_listed, 2);

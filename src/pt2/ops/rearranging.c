@@ -179,6 +179,7 @@ static Node *repeat_by_counts(Call *call, Node *x, int axis) {
         unsupported("sizes that depend on data are not supported; give it an output_size");
     Node *counts = op_broadcast(arg_as(call, "repeats", I64), SHAPE(extent_of(x, axis)));
     Node *places = op_iota(call->graph, arg_size(call, "output_size", fixed(0)));
+    require_counts(call, counts, 0, extent_of(places, 0));
     return op_take(x, axis, bisect(op_scan(counts, 0, COMBINE_ADD), places, true), false);
 }
 

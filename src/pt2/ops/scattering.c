@@ -1,4 +1,5 @@
 /* Scatters, with and without reduction, and their kin among the gathers. */
+#include "pt2/checks.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
@@ -96,7 +97,7 @@ static Node *take(Call *call) {
 static Node *take_along_dim(Call *call) {
     Node *x = arg_self(call), *index = arg_as(call, "indices", I64), *indices[MAX_RANK];
     if (!arg_is_given(call, "dim"))
-        return op_take(flattened(x), 0, flattened(index), true);
+        return op_take(flattened(x), 0, flattened(index), false);
     int axis = arg_axis(call, "dim", 0, rank_of(x));
     require_rank(index, rank_of(x));
     for (int i = 0; i < rank_of(x); i++)
@@ -162,9 +163,11 @@ static Node *segment_reduce(Call *call) {
     Node *x = with_an_axis(arg_self(call));
     int axis = arg_axis(call, "axis", 0, rank_of(x));
     int choice = arg_choice(call, "reduce", COUNT_OF(names), names);
-    arg_ignore(call, "unsafe");
+    bool is_checked = !arg_bool(call, "unsafe", false);
     bool has_offsets = arg_is_given(call, "offsets");
     Node *bounds = require_rank(arg_as(call, has_offsets ? "offsets" : "lengths", I64), axis + 1);
+    if (!has_offsets && is_checked)
+        require_counts(call, bounds, axis, extent_of(x, axis));
     if (!has_offsets)
         bounds = padded_along(op_scan(bounds, axis, COMBINE_ADD), axis, fixed(1), fixed(0), 0);
     Node *positions = op_position(call->graph, shape_part(&x->type.shape, 0, axis + 1), axis);
@@ -191,6 +194,8 @@ enum { BAG_SUM, BAG_MEAN, BAG_MAX };
 static Node *bag_of_each(Call *call, Node *indices, Node *offsets, Expr bags) {
     Graph *graph = call->graph;
     Expr count = extent_of(indices, 0);
+    Node *previous = padded_along(offsets, 0, fixed(1), fixed(-1), 0);
+    call_forbid(call, is_less(offsets, previous), "the offsets of its bags must not decrease");
     Node *starts = filled(graph, I64, SHAPE(expr_plus(count, 1)), 0);
     starts = op_scatter(starts, op_like(starts, 1), 1, &offsets, false, COMBINE_ADD);
     Node *bag = plus(op_scan(op_slice(starts, 0, fixed(0), count, 1), 0, COMBINE_ADD), -1);

@@ -1,5 +1,6 @@
 /* Sorting, order statistics and searching. Sorts are stable, so among equal values the first wins
  * wherever PyTorch leaves that open. */
+#include "pt2/checks.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
@@ -134,6 +135,7 @@ static Node *quantile(Call *call) {
     int method = arg_choice(call, "interpolation", COUNT_OF(names), names);
     Rows rows = read_rows_or_all(call);
     Node *sorted = ascending(&rows), *shares = arg_as(call, "q", dtype_of(sorted));
+    call_forbid(call, is_outside(shares, 0, 1), "a quantile must be between 0 and 1");
     Node *last = op_cast(at_least(plus(count_numbers(&rows), -1), 0), dtype_of(sorted));
     Node *place = op_mul(op_along(shares, rows.axis, rank_of(sorted)), last);
     Node *below = op_unary(roundings[method], place);

@@ -1,4 +1,5 @@
 /* Composite reductions, differences and histograms. */
+#include "pt2/checks.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/idioms.h"
 
@@ -118,10 +119,12 @@ typedef struct {
 } Range;
 
 /* The range of the data, unless one is given. One without width gains `margin` on each side. */
-static Range range_of(Node *x, bool is_given, double low, double high, double margin) {
+static Range range_of(Call *call, Node *x, bool is_given, double low, double high, double margin) {
     Range range = {op_like(x, low), op_like(x, high)};
     if (!is_given && !expr_is(extent_of(x, 0), 0))
         range = (Range){op_reduce(OP_min, x, AXIS(0)), op_reduce(OP_max, x, AXIS(0))};
+    call_forbid(call, is_nan(op_add(times(range.low, 0), times(range.high, 0))),
+                "a histogram's range must be finite");
     Node *room = zero_unless(is_equal(range.low, range.high), op_like(x, margin));
     return (Range){op_sub(range.low, room), op_add(range.high, room)};
 }
@@ -130,7 +133,7 @@ static Node *histc(Call *call) {
     Node *x = flattened(arg_self(call));
     Expr count = arg_size(call, "bins", fixed(100));
     double least = arg_real(call, "min", 0), greatest = arg_real(call, "max", 0);
-    Range range = range_of(x, least != greatest, least, greatest, 1);
+    Range range = range_of(call, x, least != greatest, least, greatest, 1);
     Node *low = range.low, *high = range.high;
     Node *scaled = op_mul(op_sub(x, low), size_as(call->graph, count, dtype_of(x)));
     Node *bin = op_cast(op_div(scaled, op_sub(high, low)), I64);
@@ -141,9 +144,9 @@ static Node *bin_edges(Call *call, Node *x) {
     if (arg(call, "bins")->kind == VALUE_TENSOR)
         return require_rank(arg_tensor(call, "bins"), 1);
     const Value *ends = arg(call, "range");
-    Range range = ends->count == 2 ? range_of(x, true, value_real(call, &ends->items[0]),
+    Range range = ends->count == 2 ? range_of(call, x, true, value_real(call, &ends->items[0]),
                                               value_real(call, &ends->items[1]), 0.5)
-                                   : range_of(x, false, 0, 1, 0.5);
+                                   : range_of(call, x, false, 0, 1, 0.5);
     Expr count = expr_plus(arg_size(call, "bins", fixed(100)), 1);
     return op_cast(evenly_spaced(range.low, range.high, count), dtype_of(x));
 }

@@ -10,6 +10,7 @@ import sys
 
 import torch
 
+from conformance.backward import BackwardSuite
 from conformance.judge import FAULTS, is_ordinary, judge
 from conformance.samples import Suite, operators
 from helpers import ROOT
@@ -18,7 +19,8 @@ LEAST_SHARE = 0.9  # of the ordinary operators' samples, in the default run
 
 
 def judge_operator(options, name):
-    suite = Suite(name, options.dtype, options.form, options.extreme)
+    choice = name, options.dtype, options.form, options.extreme
+    suite = BackwardSuite(*choice, options.ties) if options.backward else Suite(*choice)
     flags = ["--threads", 1, *(["--target", options.target] if options.target else [])]
     return judge(suite, options.samples, options.seed, flags)
 
@@ -54,12 +56,17 @@ def parse_arguments():
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--form", choices=["plain", "decomposed", "dynamic"], default="plain")
     parser.add_argument("--extreme", action="store_true", help="PyTorch's longer list of samples")
+    parser.add_argument("--backward", action="store_true", help="gradients, from taper train")
+    parser.add_argument("--ties", action="store_true", help="the same, at a few whole numbers")
     parser.add_argument("--samples", type=int, help="at most this many for each operator")
     parser.add_argument("--seed", type=int, default=0, help="for choosing those")
     parser.add_argument("--target", help="as for taper run")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--verbose", action="store_true", help="also say what is refused, and why")
     options = parser.parse_args()
+    options.backward |= options.ties
+    if options.backward and (options.dtype, options.form) != ("float32", "plain"):
+        parser.error("gradients are compared only in float32 and the plain form")
     for pattern in options.names:
         if not fnmatch.filter(operators(), pattern):
             parser.error(f"op_db has no operator {pattern}")
@@ -90,7 +97,7 @@ def main():
     print(f"Ordinary operators: {share(ordinary)}")
     print(f"All operators: {share(exportable)}")
     is_default = (options.names, options.dtype, options.form) == (["*"], "float32", "plain")
-    is_whole = is_default and not (options.samples or options.extreme)
+    is_whole = is_default and not (options.samples or options.extreme or options.backward)
     too_few = is_whole and sum(v.outcome == "right" for v in ordinary) < LEAST_SHARE * len(ordinary)
     return too_few or any(counts[fault] for fault in FAULTS)
 

@@ -9,8 +9,9 @@ from random import Random
 import numpy as np
 import torch
 
+from conformance.backward import BackwardSuite
 from conformance.samples import in_batches, is_uninitialized, read_expected
-from helpers import taper, to_numpy
+from helpers import to_numpy
 
 # An element passes if its error is at most relative * |expected| + absolute * scale, where the
 # scale is the median of the expected magnitudes, and at least 1.
@@ -31,8 +32,9 @@ OTHER_NAMESPACES = ("linalg.", "fft.", "special.", "signal.", "sparse.", "masked
 DATA_DEPENDENT = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
 
 FAULTS = ("wrong", "failed")
-REFUSAL = re.compile(r"unsupported operator|is not supported|are not supported")
-EVAL_MODE = "runs in eval mode"
+REFUSAL = re.compile(r"unsupported operator|is not supported|are not supported|--mode")
+# taper trains no model whose gradients are all zero, as those of floor are.
+NO_SLOPE = re.compile(r"nothing to train|no slope")
 
 
 @dataclass
@@ -74,16 +76,9 @@ def difference(actual, expected, dtype, sample_dtype, compare_values=True):
     )
 
 
-def run_file(folder, flags):
-    """The finished process, and its outputs if it succeeded."""
+def run_file(suite, folder, flags):
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "out.npz"
-        inputs = folder.glob("inputs.safetensors")
-        process = taper("run", folder / "model.pt2", *inputs, "-o", path, *flags, status=None)
-        if process.returncode:
-            return process, None
-        with np.load(path) as arrays:
-            return process, [arrays[f"out{index}"] for index in range(len(arrays))]
+        return suite.run(folder, Path(scratch), flags)
 
 
 def differences(suite, results, outputs):
@@ -117,6 +112,29 @@ def matches_float64(suite, number, results, outputs):
     return not differences(suite, rounded, outputs)
 
 
+def matches_where_defined(suite, results, gradients):
+    """Whether the gradients are right wherever eager's are not NaN, as zero times infinity is."""
+    pairs = zip(gradients, results, strict=True)
+    return not differences(suite, results, [np.where(np.isnan(y), y, g) for g, (y, _) in pairs])
+
+
+def excuse_gradients(suite, number, results, gradients):
+    """How gradients that are not eager's are right all the same, or None."""
+    if matches_where_defined(suite, results, gradients):
+        return "where eager's gradient is not NaN"
+    exact = [(g.numpy(), suite.dtype) for g in suite.samples[number].differentiate_in_float64()]
+    return None if differences(suite, exact, gradients) else "against eager in float64"
+
+
+def excuse_results(suite, number, results, outputs):
+    """The same for results."""
+    if suite.name in AXIS_ARGUMENT and picks_equal_values(suite, number, results, outputs):
+        return "by naming another of several equal elements"
+    if suite.dtype in HALVES and matches_float64(suite, number, results, outputs):
+        return "against eager in float64"
+    return None
+
+
 def compare(suite, number, expected, outputs):
     """Takes one sample's outputs from the iterator, and gives its outcome and a detail."""
     if expected.results is None:
@@ -125,11 +143,9 @@ def compare(suite, number, expected, outputs):
     fault = differences(suite, expected.results, own)
     if not fault:
         return "right", ""
-    if suite.name in AXIS_ARGUMENT and picks_equal_values(suite, number, expected.results, own):
-        return "right", "by naming another of several equal elements"
-    if suite.dtype in HALVES and matches_float64(suite, number, expected.results, own):
-        return "right", "against eager in float64"
-    return "wrong", f"{expected.call}: {fault}"
+    excuse = excuse_gradients if isinstance(suite, BackwardSuite) else excuse_results
+    how = excuse(suite, number, expected.results, own)
+    return ("right", how) if how else ("wrong", f"{expected.call}: {fault}")
 
 
 def refuses_all(message, count):
@@ -141,20 +157,21 @@ def refuses_all(message, count):
 def judge_file(suite, numbers, random, flags):
     """One sample that cannot be exported or run stops its whole file, so then each goes alone."""
     folder = suite.export(numbers)
-    process, outputs = run_file(folder, flags) if folder else (None, None)
+    # Without a mode, taper refuses a dropout, whose draws would not be eager's.
+    mode = [] if random or isinstance(suite, BackwardSuite) else ["--mode=exported"]
+    process, outputs = run_file(suite, folder, [*flags, *mode]) if folder else (None, None)
     message = process.stderr.strip().replace(f"{folder / 'model.pt2'}: ", "") if folder else ""
-    refused = folder and process.returncode == 1 and REFUSAL.search(message)
-    if refused and (len(numbers) == 1 or refuses_all(message, len(numbers))):
+    stops = folder and process.returncode == 1
+    refused = REFUSAL.search(message) and (len(numbers) == 1 or refuses_all(message, len(numbers)))
+    if stops and (refused or NO_SLOPE.search(message)):
         return [Verdict(suite.name, number, "refused", random, message) for number in numbers]
-    if len(numbers) > 1 and (outputs is None or EVAL_MODE in message):
+    if len(numbers) > 1 and outputs is None:
         return [verdict for n in numbers for verdict in judge_file(suite, [n], random, flags)]
     if not folder:
         return [Verdict(suite.name, numbers[0], "unexportable", random)]
     if outputs is None:
         detail = f"exit status {process.returncode}: {message}\n    {folder}"
         return [Verdict(suite.name, numbers[0], "failed", random, detail)]
-    if EVAL_MODE in message:  # it computes something else than eager does, and says so
-        return [Verdict(suite.name, numbers[0], "refused", random, "exported for training")]
     verdicts, outputs = [], iter(outputs)
     for number, expected in zip(numbers, read_expected(folder), strict=True):
         outcome, detail = compare(suite, number, expected, outputs)

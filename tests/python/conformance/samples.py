@@ -15,9 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch.utils import _pytree as pytree
+
+from helpers import taper
 
 SAMPLES_PER_FILE = 32
 # Raise it when a change here makes what is cached stale.
@@ -223,6 +226,16 @@ class Suite:
             named = {f"x.{index}": tensor for index, tensor in enumerate(dense)}
             safetensors.torch.save_file(named, folder / "inputs.safetensors")
         (folder / "expected.pickle").write_bytes(pickle.dumps(list(map(expected_of, samples))))
+
+    def run(self, folder, scratch, flags):
+        """The finished process, and its outputs if it succeeded."""
+        path = scratch / "out.npz"
+        inputs = folder.glob("inputs.safetensors")
+        process = taper("run", folder / "model.pt2", *inputs, "-o", path, *flags, status=None)
+        if process.returncode:
+            return process, None
+        with np.load(path) as arrays:
+            return process, [arrays[f"out{index}"] for index in range(len(arrays))]
 
 
 def read_expected(folder):
