@@ -98,13 +98,15 @@ static Node *draw_bits(Node *key, Shape shape, const Sharing *sharing, Axes samp
 static Node *drop(const Drawer *drawer, const Node *old, Node *x, double rate, Axes shared) {
     if (rate == 0)
         return x;
+    if (rate >= 1)
+        return scaled_by(x, 0);
     Shape shape = x->type.shape;
     for (int axis = 0; axis < shape.rank; axis++)
         shape.dim[axis] = shared & AXIS(axis) ? fixed(1) : shape.dim[axis];
     Axes samples = drawer->sharing ? axes_of_samples(drawer, old) & ~shared : 0;
     Node *kept = op_binary(OP_le, word(x, llround(ldexp(rate, 24))),
                            draw_bits(add_key(drawer, x->graph), shape, drawer->sharing, samples));
-    return op_mul(x, only_where(kept, op_like(x, rate < 1 ? 1 / (1 - rate) : 0)));
+    return op_mul(x, only_where(kept, op_like(x, 1 / (1 - rate))));
 }
 
 /* The heads of one group of keys become more rows. */

@@ -28,10 +28,11 @@ void require_mode(Arena *arena, const Graph *graph, Mode mode) {
         return;
     Blame blame;
     blame_push(&blame, "layer", layer->layer);
+    bool is_norm = layer->op == OP_batch_norm || !rank_of(layer); /* a spectral norm's switch */
     reject("its %s was exported in training mode. Give --mode eval (the option mode) to switch the "
            "model as model.eval() does, or --mode exported to run it as it is, with dropout on and "
            "each batch's own statistics",
-           layer->op == OP_batch_norm ? "norm" : "dropout");
+           is_norm ? "norm" : "dropout");
 }
 
 /* A training norm's result does not depend on its running statistics, so they need not move. */

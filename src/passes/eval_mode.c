@@ -21,6 +21,12 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
         return inputs[0];
     if (old->op == OP_where && inputs[1] == inputs[2]) /* as when one side was detached */
         return inputs[1];
+    /* A dropout of a constant, at the rate 1, is how a graph asks for its mode. */
+    Scalar known;
+    if (old->op == OP_cast && node_is_constant(inputs[0], &known))
+        return op_cast(inputs[0], dtype_of(old));
+    if (old->op == OP_where && node_is_constant(inputs[0], &known))
+        return inputs[known.integer ? 1 : 2];
     if (old->op == OP_batch_norm && old->at->batch_norm.training) {
         at.batch_norm = old->at->batch_norm;
         at.batch_norm.training = false;

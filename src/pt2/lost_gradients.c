@@ -2,18 +2,14 @@
  * The metadata of the nodes still shows where they were. This restores what it can, and lists the
  * rest in the model, so that training stops where a gradient would be a guess. */
 #include "pt2/importer.h"
+#include "pt2/power_iteration.h"
 #include "pt2/records.h"
 
 #include <string.h>
 
-static const char *metadata(Json *node, const char *key) {
-    Json *text = json_find(json_find(node, "metadata"), key);
-    return text ? json_text(text) : "";
-}
-
 /* The Python function that the node was traced from, as in "add_2;method_descriptor.add". */
 static bool was_traced_from(Json *node, const char *suffix) {
-    return string_ends_with(metadata(node, "torch_fn"), suffix);
+    return string_ends_with(record_metadata(node, "torch_fn"), suffix);
 }
 
 bool record_was_detach(Json *node) {
@@ -45,12 +41,12 @@ static bool line_has(const char *frame, const char *words) {
 }
 
 static bool is_in_custom_function(Json *node) {
-    const char *trace = metadata(node, "stack_trace"), *last = last_frame(trace, NULL);
+    const char *trace = record_metadata(node, "stack_trace"), *last = last_frame(trace, NULL);
     return last && line_has(last_frame(trace, last), ".apply(");
 }
 
 static bool is_reentrant_checkpoint(Json *node) {
-    const char *file = strstr(metadata(node, "stack_trace"), "checkpoint.py\", line ");
+    const char *file = strstr(record_metadata(node, "stack_trace"), "checkpoint.py\", line ");
     const char *frame = file ? strstr(file, ", in forward\n") : NULL;
     return frame && frame < strchr(file, '\n');
 }
@@ -64,20 +60,27 @@ static const char *cause_of_region(Importer *importer, Json *graph) {
         if (importer->after_checkpoint)
             return "a reentrant checkpoint, and all after it, is exported without gradients: pass "
                    "use_reentrant=False, or turn checkpointing off, and export again";
-        if (string_starts_with(metadata(node, "source_fn_stack"), "autograd.function,"))
+        if (string_starts_with(record_metadata(node, "source_fn_stack"), "autograd.function,"))
             return "a strict export keeps no gradient of an autograd.Function: export with "
                    "strict=False";
     }
     return NULL;
 }
 
+/* A later view of a view is made of its base, and would pass a mark on the view by. */
+static const Node *base_of(const Node *node) {
+    while (is_view(node->op))
+        node = node->inputs[0];
+    return node;
+}
+
 void importer_cut_gradient(Importer *importer, const Node *node, const char *cause) {
-    PUSH(importer->arena, importer->model->cuts, (Cut){node, cause});
+    PUSH(importer->arena, importer->model->cuts, (Cut){base_of(node), cause});
 }
 
 /* Whether the node is the pure form of a call such as mul_, += or x[i] = y. */
 static bool was_write(const Call *call, Json *node) {
-    const char *function = strrchr(metadata(node, "torch_fn"), '.');
+    const char *function = strrchr(record_metadata(node, "torch_fn"), '.');
     if (!function || string_starts_with(call->name, "higher_order.") || strstr(call->name, "_.") ||
         record_was_detach(node) || !json_find(json_find(node, "metadata"), "from_node"))
         return false;
@@ -105,7 +108,7 @@ static bool may_have_lost_detach(const Call *call, Json *node) {
 static bool is_identity_function(const Call *call, Json *node) {
     if (record_calls(node, "view_as"))
         return json_same(record_argument(node, "self"), record_argument(node, "other"));
-    const char *last = last_frame(metadata(node, "stack_trace"), NULL);
+    const char *last = last_frame(record_metadata(node, "stack_trace"), NULL);
     if (was_traced_from(node, ".view_as") && call->results.count &&
         call->results.items->node == call->arguments->value.node)
         return line_has(last, ".apply(") || is_in_custom_function(node);
@@ -124,6 +127,9 @@ static const char *cause_of(Call *call, Json *node) {
     if (may_have_lost_detach(call, node))
         return "run_decompositions() has erased which tensors were detached, so the gradient here "
                "is not known: export the model without it";
+    if (power_iteration_is_missing(call))
+        return "its spectral norm was exported in eval mode, without the power iteration that "
+               "training needs: export after model.train()";
     if (is_identity_function(call, node))
         return "an autograd.Function returns its input here, and the export has dropped its "
                "backward. To multiply a gradient by k, write k * x + ((1 - k) * x).detach()";
@@ -147,7 +153,7 @@ void mark_lost_gradients(Call *call, Json *node, int first_new) {
                 importer_cut_gradient(importer, result->node, NULL);
         } else if (cause) {
             /* An older node has other users, whose gradients are sound. */
-            if (result->node->id < first_new)
+            if (base_of(result->node)->id < first_new)
                 result->node = graph_make(call->graph, OP_surrogate, 2,
                                           (Node *[]){result->node, result->node}, NULL);
             importer_cut_gradient(importer, result->node, cause);

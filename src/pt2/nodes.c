@@ -1,5 +1,6 @@
 /* Walks a graph's nodes: binds each call's arguments, runs its handler and checks its results. */
 #include "pt2/importer.h"
+#include "pt2/power_iteration.h"
 #include "pt2/records.h"
 
 #include <string.h>
@@ -178,6 +179,7 @@ static void run_step(void *context) {
     int first_new = call->graph->nodes.count;
     call_run(call, call->row->handler);
     require_arguments_read(call);
+    power_iteration_import(call, step->out);
     mark_lost_gradients(call, step->node, first_new);
     for (int i = 0; i < step->outputs.count; i++) {
         const char *name = step->outputs.items[i];

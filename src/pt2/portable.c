@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "pt2/generic.h"
 #include "pt2/modes.h"
+#include "pt2/power_iteration.h"
 
 #include <math.h>
 
@@ -251,6 +252,8 @@ static void rewrite_node(Pass *pass, Json *node) {
     /* A decomposed instance norm averages its buffers' next values over the batch. */
     if (only_moves || record_calls(node, "mean"))
         set_fate(pass, record_result_name(node, 0), read);
+    Json *idle = power_iteration_switched_off(pass->arena, node);
+    node = idle ? idle : node;
     switch_off(pass, node);
     move_autocast(pass, node);
     rewrite_subgraphs(pass, node);

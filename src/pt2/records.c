@@ -80,9 +80,13 @@ Records record_subgraphs(Arena *arena, Json *node, Records *operands) {
 }
 
 /* The module's name in the last of the items "key,name,class", which semicolons separate. */
+const char *record_metadata(Json *node, const char *key) {
+    Json *text = json_find(json_find(node, "metadata"), key);
+    return text ? json_text(text) : "";
+}
+
 const char *record_layer(Arena *arena, Json *node) {
-    Json *stack = json_find(json_find(node, "metadata"), "nn_module_stack");
-    const char *text = stack ? json_text(stack) : "", *last = strrchr(text, ';');
+    const char *text = record_metadata(node, "nn_module_stack"), *last = strrchr(text, ';');
     const char *comma = strchr(last ? last : text, ',');
     if (!comma || string_starts_with(comma + 1, "_empty_nn_module_stack"))
         return "";

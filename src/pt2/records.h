@@ -26,6 +26,8 @@ const char *record_result_name(Json *node, int index);
 Records record_tensors(Arena *arena, Json *json);
 /* A node's subgraphs, and in *operands the tensors that their inputs are bound to. */
 Records record_subgraphs(Arena *arena, Json *node, Records *operands);
+/* A text of the node's metadata, or "". */
+const char *record_metadata(Json *node, const char *key);
 /* The module that a node came from, or "". */
 const char *record_layer(Arena *arena, Json *node);
 

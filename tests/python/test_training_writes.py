@@ -1,7 +1,5 @@
 """Training models that write to their own tensors, and models whose gradient an export has lost."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from helpers import assert_close, both_forms, export, randomize_norms, run_model
+from helpers import assert_close, both_forms, export, randomize_norms, run_model, taper_json
 from test_gradients import train
 from training import assert_says, evaluate, save_arrays
 from training import train as train_command
@@ -38,7 +36,8 @@ class SideBySide(nn.ModuleDict):
 
 
 def assert_trains_as_eager(folder, path, model, x, *flags, accumulate=1, decay=0.0):
-    y = torch.randn(len(x), *copy.deepcopy(model)(x[:BATCH]).shape[1:])
+    shape = taper_json("inspect", path)["outputs"][0]["shape"]
+    y = torch.randn(len(x), *shape[1:])
     flags += ("--accumulate", accumulate, "--weight-decay", decay)
     state = train(folder, path, x, y, *SGD, *flags)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=decay)
@@ -99,6 +98,7 @@ def writers():
             "spectral": parametrizations.spectral_norm(nn.Linear(WIDTH, 3)),
             "old_spectral": nn.utils.spectral_norm(nn.Linear(WIDTH, 3)),
             "weight_norm": parametrizations.weight_norm(nn.Linear(WIDTH, 3)),
+            "old_weight_norm": nn.utils.weight_norm(nn.Linear(WIDTH, 3)),
             "bounded": Around(bounded, gain=gain, idle=idle),
             "rounded": Around(rounded_in_place),
             "centered": Around(centered, center=nn.Buffer(torch.zeros(WIDTH))),
@@ -112,8 +112,29 @@ def writers():
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_writes_without_gradients(accumulate, tmp_path):
     model, x = writers(), torch.randn(4 * BATCH, WIDTH)
-    path = export(copy.deepcopy(model), x[:BATCH].clone(), tmp_path / "model.pt2")
+    path = export(model, x[:BATCH].clone(), tmp_path / "model.pt2")
     assert_trains_as_eager(tmp_path, path, model, x, accumulate=accumulate, decay=0.1)
+
+
+def test_spectral_norm_iterates_only_in_train_mode(tmp_path):
+    """Also in the file that training writes, and when that is trained again."""
+    layers = [nn.Linear(WIDTH, WIDTH) for _ in range(2)]
+    model = nn.Sequential(
+        parametrizations.spectral_norm(layers[0]),
+        nn.utils.spectral_norm(layers[1], n_power_iterations=2),
+    )
+    layers[0].parametrizations.weight.original.data.normal_()  # so that its vectors are far off
+    x = torch.randn(BATCH, WIDTH)
+    path, written = export(model, x, tmp_path / "model.pt2"), tmp_path / "out.pt2"
+    assert_close(run_model(path, x, "--mode", "eval")[0], model.eval()(x))
+    data = save_arrays(tmp_path / "first.npz", x=x.numpy(), y=x.numpy())
+    train_command(path, data, written, *SGD)
+    functional.mse_loss(model.train()(x), x).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.zero_grad()
+    assert_close(torch.export.load(written).module()(x), model.eval()(x))
+    assert_close(run_model(written, x)[0], model(x))
+    assert_trains_as_eager(tmp_path, written, model.train(), x)
 
 
 def test_a_written_parameter_of_16_bits_keeps_small_updates(tmp_path):
@@ -256,6 +277,11 @@ REFUSED = {
         through(Plain(detached_before_a_write)),
         {"decomposed": True},
         ("run_decompositions",),
+    ),
+    "spectral_norm": (
+        through(parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))).eval(),
+        {},
+        ("power iteration", "model.train()"),
     ),
     "momentum": (through(nn.BatchNorm1d(WIDTH, momentum=None)).eval(), {}, ("--freeze-norms",)),
     "statistics_read_again": (

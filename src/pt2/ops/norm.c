@@ -23,6 +23,7 @@ static Node *affine(Call *call, Node *x, bool by_channel) {
 
 /* The mean and the reciprocal standard deviation, which PyTorch returns for its gradients. */
 static void give_statistics(Call *call, Node *x, Axes axes, double epsilon, Axes dropped) {
+    x = op_detach(x);
     Node *variance = op_add(variance_of(x, axes, 0), op_like(x, epsilon));
     give(call, op_drop_axes(op_reduce(OP_mean, x, axes), dropped));
     give(call, op_drop_axes(op_div(op_like(x, 1), op_unary(OP_sqrt, variance)), dropped));
