@@ -31,6 +31,7 @@ static void create(void *argument) {
     const char *const *values = options_values(given->options);
     quantizer->trial = (Trial){quantizer->quantizer, compile, quantizer->observed,
                                .loss = train_options_parse(arena, values, &(int64_t){0}).loss};
+    quantizer->trial.loss.classes = loss_class_place(quantizer->model->model->graph);
     quantizer->loss_is_named = values[LOSS];
     LayerRecords records = quantizer_records(arena, quantizer->quantizer);
     FOR_EACH (record, records)

@@ -197,6 +197,7 @@ static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *p
         trial.samples = trainer->trained_on;
     if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
         trial.loss = trainer->options.loss;
+    trial.loss.classes = loss_class_place(trainer->model->graph);
     Quantized result = quantize_finish(scratch, &trial, trainer->trainer, trainer->calibrated);
     Arena *arena = trainer->handle.arena;
     if (result.setback)

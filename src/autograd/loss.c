@@ -4,36 +4,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-static bool is_without_axis(const Tensor *output, int axis, const Tensor *labels) {
-    bool same = axis < output->rank && labels->rank == output->rank - 1;
-    for (int i = 0; same && i < labels->rank; i++)
-        same = labels->shape[i] == output->shape[i + (i >= axis)];
-    return same;
-}
-
-static bool is_like(const Tensor *output, const Tensor *labels) {
-    bool same = labels->dtype == output->dtype && labels->rank == output->rank;
-    for (int i = 0; same && i < output->rank; i++)
-        same = labels->shape[i] == output->shape[i];
-    return same;
-}
-
-/* Three axes are a sequence of tokens, and more are a picture. */
-static int likely_class_axis(int rank) {
-    return rank > 3 ? 1 : rank - 1;
-}
-
-int loss_class_axis(const Tensor *output, const Tensor *labels) {
-    int likely = likely_class_axis(output->rank), other = output->rank > 3 ? output->rank - 1 : 1;
-    if (output->rank < 1)
-        return -1;
-    if (is_float(labels->dtype))
-        return is_like(output, labels) ? likely : -1;
-    return is_without_axis(output, likely, labels)  ? likely
-           : is_without_axis(output, other, labels) ? other
-                                                    : -1;
-}
-
 int64_t find_improbable(const Tensor *labels, int axis) {
     static const double slack = 0.01; /* enough for probabilities that were kept in 16 bits */
     int64_t classes = labels->shape[axis], stride = 1;
@@ -57,7 +27,7 @@ int64_t loss_count_labels(const Loss *loss, const Tensor *labels) {
     if (loss->kind == LOSS_MSE || !all)
         return all;
     if (is_float(labels->dtype))
-        return all / labels->shape[likely_class_axis(labels->rank)];
+        return all / labels->shape[loss_likely_axis(loss, labels->rank)];
     const int64_t *values = labels->data;
     for (int64_t i = 0; values && i < all; i++)
         count += values[i] != loss->ignore_index &&
@@ -80,13 +50,13 @@ int64_t loss_check_labels(Arena *arena, const Loss *loss, const Tensor *output,
         reject("the model's first output is %s, and a loss needs floats",
                tensor_describe(arena, output));
     if (loss->kind == LOSS_MSE) {
-        if (!is_like(output, labels))
+        if (!loss_labels_are_like(output, labels))
             reject("the labels are %s, but the mean squared error needs them like the model's "
                    "output, %s",
                    tensor_describe(arena, labels), tensor_describe(arena, output));
         return tensor_count(labels);
     }
-    int axis = loss_class_axis(output, labels);
+    int axis = loss_class_axis(loss, output, labels);
     bool is_soft = is_float(labels->dtype);
     if ((labels->dtype != I64 && !is_soft) || axis < 0)
         reject("the labels are %s, but cross-entropy needs int64 class numbers shaped like the "

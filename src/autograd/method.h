@@ -2,9 +2,12 @@
 #ifndef TAPER_AUTOGRAD_METHOD_H
 #define TAPER_AUTOGRAD_METHOD_H
 
-#include "base/tensor.h"
+#include "graph/graph.h"
 
 typedef enum { LOSS_CROSS_ENTROPY, LOSS_MSE } LossKind;
+
+/* Among three axes or more of scores. */
+typedef enum { CLASSES_UNKNOWN, CLASSES_SECOND, CLASSES_LAST } ClassPlace;
 
 /* A mean over the labels, of the model's first output. */
 typedef struct {
@@ -13,7 +16,8 @@ typedef struct {
     double smoothing;
     bool
         shifts; /* each position is scored by the next one's label, as in a causal language model */
-    bool is_soft; /* the labels of the step being built are probabilities */
+    bool is_soft;       /* the labels of the step being built are probabilities */
+    ClassPlace classes; /* as loss_class_place gives it for the model */
 } Loss;
 
 typedef enum { OPTIMIZER_SGD, OPTIMIZER_ADAMW } OptimizerKind;
@@ -32,8 +36,14 @@ typedef struct {
  * many labels count. */
 int64_t loss_check_labels(Arena *arena, const Loss *loss, const Tensor *output,
                           const Tensor *labels);
-/* For cross-entropy: the last axis, or axis 1, as of a segmentation; -1 if neither fits. */
-int loss_class_axis(const Tensor *output, const Tensor *labels);
+/* What the graph shows of its first output: by which axis is dynamic, or by its last layer. */
+ClassPlace loss_class_place(const Graph *model);
+/* For cross-entropy: the last axis, or axis 1, as of a segmentation; -1 if neither fits. Rejects a
+ * sequence's labels that fit both, unless the loss knows which is meant. */
+int loss_class_axis(const Loss *loss, const Tensor *output, const Tensor *labels);
+/* The one of those two that is tried first, and along which soft labels must add up to 1. */
+int loss_likely_axis(const Loss *loss, int rank);
+bool loss_labels_are_like(const Tensor *output, const Tensor *labels);
 /* How many of those labels count. */
 int64_t loss_count_labels(const Loss *loss, const Tensor *labels);
 /* Where the first line along the axis starts that has a negative value or does not add up to 1; or

@@ -21,6 +21,7 @@ Task task_start(const Job *job, const Model *model) {
     Task task = {.model = model, .loss = named_loss(given->loss), .facts = model->facts};
     task.loss.ignore_index = given->ignore_index;
     task.loss.smoothing = given->smoothing;
+    task.loss.classes = loss_class_place(model->graph);
     return task;
 }
 

@@ -101,7 +101,8 @@ static void count_classes(Comparison *comparison, const Feed *feed) {
         return;
     if (!comparison->class_counts) {
         const Tensor *labels = &feed->columns[trial->samples.input_count];
-        comparison->classes = exact->outputs->shape[loss_class_axis(exact->outputs, labels)];
+        comparison->classes =
+            exact->outputs->shape[loss_class_axis(&trial->loss, exact->outputs, labels)];
         comparison->class_counts = NEW_ARRAY(comparison->arena, double, comparison->classes);
     }
     for (int64_t i = 0; feed->rows && i < exact->guess_count; i++)

@@ -166,7 +166,7 @@ static Tensor wanted_labels(const Loss *loss, const Tensor *output, Tensor label
     labels.dtype = I64;
     if (output->rank < 2)
         return (Tensor){0};
-    if (loss_class_axis(output, &labels) >= 0)
+    if (loss_class_axis(loss, output, &labels) >= 0)
         return labels;
     for (int i = 0; i < 2; i++) {
         Tensor wanted = without_axis(*output, i ? 1 : output->rank - 1);
@@ -243,14 +243,14 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
                           : "mse takes targets shaped like that");
     column->sample = labels;
     column->sample.shape[0] = 1;
-    int64_t classes = classifies ? output->shape[loss_class_axis(output, &labels)] : 0;
+    int64_t classes = classifies ? output->shape[loss_class_axis(loss, output, &labels)] : 0;
     if (classifies && classes < 2)
         reject("cross-entropy needs two classes or more, and the model gives %s",
                tensor_describe(arena, output));
     labels.data = NULL;
     loss_check_labels(arena, loss, output, &labels);
     if (is_soft)
-        check_probabilities(arena, column, loss_class_axis(output, &labels));
+        check_probabilities(arena, column, loss_class_axis(loss, output, &labels));
     else if (classifies)
         check_range(arena, column, loss, classes);
     blame_pop(&blame);

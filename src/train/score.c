@@ -51,7 +51,7 @@ void score_add(ScoreSums *sums, const Loss *loss, const Tensor *output, const Te
         sums->labels += count;
         return;
     }
-    int axis = loss_class_axis(output, labels);
+    int axis = loss_class_axis(loss, output, labels);
     ensure(axis >= 0);
     int64_t classes = output->shape[axis], stride = 1;
     while (++axis < output->rank)

@@ -115,6 +115,7 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     trainer->state->method.is_shared = compile->ranks;
+    trainer->state->method.loss.classes = loss_class_place(model->graph);
     if (compile->tuning_file)
         trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)
@@ -204,8 +205,9 @@ static Graph *make_step(Work *work) {
     Tensor output = output_for(compiled, compiled->sizes), labels = batch->labels;
     labels.data = NULL;
     loss_check_labels(arena, &method->loss, &output, &labels);
-    int class_axis =
-        method->loss.kind == LOSS_CROSS_ENTROPY ? loss_class_axis(&output, &labels) : -1;
+    int class_axis = method->loss.kind == LOSS_CROSS_ENTROPY
+                         ? loss_class_axis(&method->loss, &output, &labels)
+                         : -1;
     method->loss.is_soft = class_axis >= 0 && is_float(labels.dtype);
     Graph forward = work->trainer->resets_state ? without_inference_writes(arena, compiled->forward)
                                                 : *compiled->forward;
