@@ -215,8 +215,8 @@ def test_values_that_eager_rejects_stop_the_run(tmp_path):
         (0, [1.5, 0.5], "between 0 and 1"),
         (1, [torch.nan, 1.0], "between 0 and 1"),
         (2, [1.1], "a quantile must be"),
-        (3, [1, 0], "do not add up"),
-        (4, [4, -1], "a count is negative"),
+        (3, [3, -1], "a count is negative"),
+        (4, [1, 1], "do not add up"),
         (5, [-1, 2], "a class or -1"),
         (6, [0.0, torch.nan], "must be finite"),
     ]:
