@@ -81,9 +81,11 @@ static void add_step(Builder *builder, Steps *steps, Step step, const char *sche
     const Kernel *kernel = step.kernel;
     const Region *region = kernel->region;
     bool is_first = !steps->count || steps->items[steps->count - 1].kernel != kernel;
-    double repeats = !is_first                     ? 0
+    double repeats = !is_first || region->is_rare  ? 0
                      : region->kind == REGION_LOOP ? (double)expr_hint(region->count)
                                                    : 1;
+    if (region->is_rare)
+        schedule = string_format(builder->arena, "%s, only for huge values", schedule);
     PUSH(builder->arena, *steps, step);
     Launch launch = {
         region->kind == REGION_PREPARE,          step.source, kernel->subject->layer,
@@ -163,9 +165,10 @@ static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
         blame_push(&blame, "layer", (*kernel)->subject->layer);
         Arena *scratch = arena_create(builder->arena);
         int first = builder->build->launches.count;
-        /* What runs only once is not worth tuning. */
+        /* What runs only once, or seldom, is not worth tuning. */
+        const Region *region = (*kernel)->region;
         const char *key =
-            (*kernel)->region->kind == REGION_PREPARE ? NULL : kernel_key(scratch, *kernel);
+            region->kind == REGION_PREPARE || region->is_rare ? NULL : kernel_key(scratch, *kernel);
         const Setting *wanted = key ? chooser_setting(builder->chooser, *kernel, key) : NULL;
         Setting knobs =
             (is_gpu ? add_gpu_steps : add_cpu_step)(builder, scratch, *kernel, wanted, steps);
@@ -177,13 +180,15 @@ static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {
 }
 
 /* Kept buffers come to lie in the order in which a run reads them, so that what a kernel
- * prefetches past the end of its weights is the next kernel's. */
-static void sort_buffers(Builder *builder, const Kernels *kernels, bool *seen) {
+ * prefetches past the end of its weights is the next kernel's. Those of rare kernels come last. */
+static void sort_buffers(Builder *builder, const Kernels *kernels, bool takes_rare, bool *seen) {
     Plan *plan = builder->plan;
     FOR_EACH (kernel, *kernels) {
         FOR_EACH (item, (*kernel)->buffers) {
             const Buffer *buffer = *item;
             if (seen[buffer->id] || buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_OUTPUT)
+                continue;
+            if (buffer->kept && (*kernel)->region->is_rare && !takes_rare)
                 continue;
             seen[buffer->id] = true;
             Buffers *list = is_live(buffer)                 ? &plan->live
@@ -236,8 +241,9 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     add_steps(&builder, &plan->lowered->prepare, &plan->prepare);
     add_steps(&builder, &plan->lowered->run, &plan->run);
     bool *seen = NEW_ARRAY(scratch, bool, plan->lowered->buffers.count);
-    sort_buffers(&builder, &plan->lowered->run, seen);
-    sort_buffers(&builder, &plan->lowered->prepare, seen);
+    sort_buffers(&builder, &plan->lowered->run, false, seen);
+    sort_buffers(&builder, &plan->lowered->run, true, seen);
+    sort_buffers(&builder, &plan->lowered->prepare, true, seen);
     build->weight_bytes = example_bytes(scratch, &plan->kept, 1);
     build->arena_bytes = example_bytes(scratch, &plan->working, options->threads);
     arena_free(scratch);

@@ -46,6 +46,7 @@ typedef struct Region {
     Buffer *flag; /* holds the condition */
     Expr count;   /* a loop's */
     bool parallel;
+    bool is_rare; /* a branch that ordinary inputs never take */
 } Region;
 
 #endif

@@ -110,6 +110,10 @@ static void assemble_stack(Fuser *fuser, const Node *stack) {
 
 static void assemble_choice(Fuser *fuser, const Node *choose) {
     Place place = place_ensure(fuser, choose);
+    if (is_repair(choose)) { /* both choices are the same memory */
+        entry_of(fuser, choose->inputs[2])->place = place;
+        return;
+    }
     for (int i = 0; i < 2; i++)
         deliver(fuser, choose->inputs[1 + i], place, entry_of(fuser, choose)->inner[i],
                 before_node(choose));

@@ -161,14 +161,11 @@ static Node *split_for_sums(Node *x, Expr batch_parts, int64_t groups, Expr row_
 }
 
 /* The sum over every pixel of the batch goes in parts that fit in cache, which are then added. */
-Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
+Node *correlate(Decomposer *d, const Node *old, Node *x, Node *dy, const Window *window) {
     int spatial = rank_of(old) - 2, depth[1 + MAX_SPATIAL];
     int64_t groups = old->at->conv.groups;
-    Node *shortcut = winograd_correlate(d, old, inputs);
-    if (shortcut)
-        return shortcut;
-    Node *x = conv_windows(d, inputs[0], old, &old->at->conv.window, groups),
-         *dy = channels_last(d, inputs[2]);
+    x = conv_windows(d, x, old, window, groups);
+    dy = channels_last(d, dy);
     order_depth(d, x, spatial, depth);
     int64_t row = expr_hint(count_along_axes(dy, AXIS(2 + spatial) - AXIS(3)));
     Expr batch_parts = count_parts(d, extent_of(dy, 0), row * expr_hint(extent_of(dy, 2)));
@@ -198,6 +195,11 @@ Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
         stored[i] = i + 1 == rank_of(parts) ? inner : i + (i >= inner);
     Node *total = arranged(op_reduce(OP_sum, arranged(parts, stored), AXIS(0) | AXIS(1)), stored);
     return op_reshape(total, old->type.shape);
+}
+
+Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs) {
+    Node *shortcut = winograd_correlate(d, old, inputs);
+    return shortcut ? shortcut : correlate(d, old, inputs[0], inputs[2], &old->at->conv.window);
 }
 
 Node *decompose_pool(const Node *old, Node *x) {

@@ -1,8 +1,9 @@
 /* 3x3 convolutions by Winograd's method. F(4, 3) makes a tile of 4x4 outputs from 36 products and
  * not 144. F(2, 3) makes 2x2 from 16 and not 36, with smaller weights and less waste at the edges.
  *
- * With floats, rounding errors are a few times a direct sum's, and an infinity in the input makes
- * its whole tile NaN. With codes the sums are exact. */
+ * With codes the sums are exact. With floats, rounding errors are a few times a direct sum's, and
+ * each input's reaches its whole tile. An infinity, a NaN or a huge number would spoil outputs that
+ * do not depend on it, so a layer that meets one is done again by the direct method. */
 #include "lower/decomposer.h"
 
 #include "base/integer.h"
@@ -15,6 +16,9 @@ enum { TAPS = 3, FEWEST_CHANNELS = 16 };
 
 /* Tiles in a block: enough to repay reading the weights, or writing a part of their gradient. */
 enum { BLOCK_TILES = 24, CACHED_BLOCK_TILES = 12, GRADIENT_BLOCK_TILES = 192 };
+
+/* Far above a sound network's activations, and below what a mask of -1e9 makes of them. */
+static const double largest_ordinary_output = 0x1p26;
 
 typedef struct {
     Expr images;
@@ -82,14 +86,17 @@ static int cheapest_algorithm(const Decomposer *d, const Problem *problem) {
                                      : ALGORITHM_WINOGRAD_4;
 }
 
-/* [size, size, N, tile rows, tile columns, C] of x [N, C, H, W], which is padded to whole tiles. */
-static Node *tiles_of(Decomposer *d, Node *x, const int64_t *before, const int64_t *tiles,
-                      int64_t size, int64_t stride) {
+static Node *padded_to_tiles(Decomposer *d, Node *x, const int64_t *before, const int64_t *tiles,
+                             int64_t size, int64_t stride) {
     int64_t after[2];
     for (int i = 0; i < 2; i++)
         after[i] = (tiles[i] - 1) * stride + size - before[i] - extent_of(x, 2 + i).constant;
-    x = pad_spatial(channels_last(d, dtype_of(x) == I32 ? narrowed(x) : x), before, after,
-                    (Scalar){0});
+    return pad_spatial(channels_last(d, dtype_of(x) == I32 ? narrowed(x) : x), before, after,
+                       (Scalar){0});
+}
+
+/* [size, size, N, tile rows, tile columns, C] of x [N, C, H, W]. */
+static Node *tiles_of(Node *x, int64_t size, int64_t stride) {
     for (int i = 0; i < 2; i++)
         x = op_unfold(x, 2 + i, fixed(size), stride, 1);
     return op_permute(x, (int[]){4, 5, 0, 2, 3, 1});
@@ -121,10 +128,49 @@ static Blocks plan_blocks(const Decomposer *d, Expr images, const int64_t *tiles
     return shares_evenly ? (Blocks){fixed(together), rows, count, tiles[0] / rows} : whole;
 }
 
-static Node *pick_tiles(Node *tiles, const Blocks *blocks, Expr iteration) {
+/* The images lie along `axis`, and the tile rows along the next. */
+static Node *pick_tiles(Node *tiles, int axis, const Blocks *blocks, Expr iteration) {
     Expr image = expr_mul(expr_div(iteration, fixed(blocks->row_blocks)), blocks->images);
     Expr row = expr_times(expr_mod(iteration, fixed(blocks->row_blocks)), blocks->rows);
-    return op_slice(op_slice(tiles, 2, image, blocks->images, 1), 3, row, fixed(blocks->rows), 1);
+    return op_slice(op_slice(tiles, axis, image, blocks->images, 1), axis + 1, row,
+                    fixed(blocks->rows), 1);
+}
+
+/* Of results [side * side, ...]. Between them the four corners depend on every point of a tile. */
+static Node *corners_magnitude(Node *results, int64_t side) {
+    const int64_t corners[] = {0, side - 1, side * (side - 1), side * side - 1};
+    Node *sum = NULL;
+    for (int i = 0; i < COUNT_OF(corners); i++) {
+        Node *corner = op_unary(OP_abs, op_select(results, 0, fixed(corners[i])));
+        sum = sum ? op_add(sum, corner) : corner;
+    }
+    return sum;
+}
+
+/* The last two axes go first, so that threads can share the work. */
+static Node *are_ordinary(Node *magnitudes) {
+    Axes all = AXIS(rank_of(magnitudes)) - 1, outer = all >> 2;
+    Node *largest = op_reduce(OP_max, op_reduce(OP_max, magnitudes, all & ~outer), outer);
+    return op_binary(OP_lt, op_drop_axes(largest, all), op_like(largest, largest_ordinary_output));
+}
+
+/* For a repair, which takes no part in tuning and whose input is padded already. */
+static Decomposer direct_decomposer(const Decomposer *d) {
+    Decomposer direct = {d->target, .facts = d->facts};
+    direct.target.avoids_winograd = true;
+    return direct;
+}
+
+static const Window unpadded = {.stride = {1, 1}, .dilation = {1, 1}};
+
+static Node *repair_convolution(Decomposer *d, Node *memory, Node *magnitudes, Node *x, Node *w) {
+    Node *is_sound = are_ordinary(magnitudes);
+    Decomposer direct = direct_decomposer(d);
+    Loop repair = loop_open_repair(memory);
+    Node *y = convolve(&direct, x, w, &(Attributes){.conv = {.window = unpadded, .groups = 1}});
+    y = op_move_axis(y, 1, 3);
+    loop_write(&repair, op_reshape(memory, y->type.shape), y);
+    return loop_close_repair(&repair, is_sound);
 }
 
 static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *window,
@@ -132,7 +178,8 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     int64_t size = method->inputs.from, step = method->result.to;
     const int64_t *outputs = problem->outputs,
                   tiles[] = {ceil_div(outputs[0], step), ceil_div(outputs[1], step)};
-    Node *inputs = tiles_of(d, x, window->before, tiles, size, step);
+    Node *padded = padded_to_tiles(d, x, window->before, tiles, size, step);
+    Node *inputs = tiles_of(padded, size, step), *taps = w;
     int64_t weight_bytes = size * size * problem->channels[0] * problem->channels[1] *
                            dtype_info[problem->on_codes ? I16 : F32].bytes;
     bool weights_stay = weight_bytes < d->target.device->l2_bytes * 3 / 4;
@@ -141,9 +188,9 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     /* The taps are packed first, since there are fewer of them than points. */
     DType stored = narrow_dtype(w);
     if (is_half(stored)) /* as a product, which does not pass for a narrow operand */
-        w = graph_make(w->graph, OP_mul, 2,
-                       (Node *[]){w, op_broadcast(op_like(w, 1), w->type.shape)}, NULL);
-    Multiplier u = multiplier_create(d, op_permute(w, (int[]){2, 3, 1, 0}), 2,
+        taps = graph_make(w->graph, OP_mul, 2,
+                          (Node *[]){w, op_broadcast(op_like(w, 1), w->type.shape)}, NULL);
+    Multiplier u = multiplier_create(d, op_permute(taps, (int[]){2, 3, 1, 0}), 2,
                                      expr_times(blocks.images, blocks.rows * tiles[1]), 0);
     u.node = transform_tiles(u.node, method->factor);
     u.node = u.group > 1 ? with_groups_in_lanes(u.node) : u.node;
@@ -155,14 +202,23 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     Expr side = fixed(step), channels = extent_of(w, 0);
     Node *memory = loop_reserve(
         x, SHAPE(problem->images, fixed(tiles[0]), side, fixed(tiles[1]), side, channels));
-    Loop loop = loop_open(memory, fixed(blocks.count), true);
-    Node *points = transform_tiles(pick_tiles(inputs, &blocks, loop.iteration), method->inputs);
-    Node *y = split_axis(transform_tiles(multiply(d, points, &u), method->result), 0, side);
-    loop_write(&loop,
-               pick_tiles(op_permute(memory, (int[]){2, 4, 0, 1, 3, 5}), &blocks, loop.iteration),
-               y);
-    y = op_reshape(loop_close(&loop), SHAPE(problem->images, expr_times(side, tiles[0]),
-                                            expr_times(side, tiles[1]), channels));
+    Node *magnitudes =
+        loop_reserve(x, SHAPE(problem->images, fixed(tiles[0]), fixed(tiles[1]), channels));
+    Loop loop = loop_open(memory, fixed(blocks.count), true),
+         check = loop_beside(&loop, magnitudes);
+    Node *points = transform_tiles(pick_tiles(inputs, 2, &blocks, loop.iteration), method->inputs);
+    Node *results = transform_tiles(multiply(d, points, &u), method->result);
+    Node *all_tiles = op_permute(memory, (int[]){2, 4, 0, 1, 3, 5});
+    loop_write(&loop, pick_tiles(all_tiles, 2, &blocks, loop.iteration),
+               split_axis(results, 0, side));
+    if (!problem->on_codes)
+        loop_write(&check, pick_tiles(magnitudes, 0, &blocks, loop.iteration),
+                   corners_magnitude(results, step));
+    Node *y = loop_close(&loop);
+    if (!problem->on_codes)
+        y = repair_convolution(d, y, loop_close(&check), padded, w);
+    y = op_reshape(y, SHAPE(problem->images, expr_times(side, tiles[0]), expr_times(side, tiles[1]),
+                            channels));
     for (int i = 0; i < 2; i++)
         y = op_slice(y, 1 + i, fixed(0), fixed(outputs[i]), 1);
     return op_move_axis(y, 3, 1);
@@ -183,6 +239,27 @@ Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
     return NULL;
 }
 
+/* Zeros that fill the last tiles must not meet an infinity. */
+static Node *first_pixels(Node *x, const int64_t *outputs, int64_t more) {
+    for (int i = 0; i < 2; i++)
+        x = op_slice(x, 2 + i, fixed(0), fixed(outputs[i] + more), 1);
+    return x;
+}
+
+/* The first of the parts [blocks, C, taps, O] becomes the whole gradient, and the others zero. */
+static Node *repair_correlation(Decomposer *d, const Node *old, Node *parts, Node *magnitudes,
+                                Node *x, Node *dy) {
+    Node *is_sound = are_ordinary(magnitudes);
+    Decomposer direct = direct_decomposer(d);
+    Loop repair = loop_open_repair(parts);
+    Shape one = parts->type.shape;
+    Expr none[MAX_RANK] = {0}, others[MAX_RANK] = {expr_plus(one.dim[0], -1)};
+    one.dim[0] = fixed(1);
+    Node *whole = op_reshape(op_move_axis(correlate(&direct, old, x, dy, &unpadded), 0, 3), one);
+    loop_write(&repair, parts, op_pad(whole, none, others, (Scalar){0}));
+    return loop_close_repair(&repair, is_sound);
+}
+
 Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs) {
     const Winograd *method = &winograd_gradient;
     const Window *window = &old->at->conv.window;
@@ -195,20 +272,28 @@ Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs) {
     const int64_t tiles[] = {ceil_div(problem.outputs[0], step),
                              ceil_div(problem.outputs[1], step)},
                   none[2] = {0};
-    Node *patches = tiles_of(d, x, window->before, tiles, method->inputs.from, step);
-    Node *outputs = tiles_of(d, dy, none, tiles, step, step);
+    x = padded_to_tiles(d, x, window->before, tiles, method->inputs.from, step);
+    dy = padded_to_tiles(d, dy, none, tiles, step, step);
+    Node *patches = tiles_of(x, method->inputs.from, step), *outputs = tiles_of(dy, step, step);
     Blocks blocks = plan_blocks(d, problem.images, tiles, GRADIENT_BLOCK_TILES);
     Expr side = fixed(TAPS), channels = extent_of(x, 1);
     Node *memory = loop_reserve(
         x, SHAPE(fixed(blocks.count), channels, expr_mul(side, side), extent_of(dy, 1)));
-    Loop loop = loop_open(memory, fixed(blocks.count), true);
-    Node *m = transform_tiles(pick_tiles(outputs, &blocks, loop.iteration), method->factor);
+    Node *magnitudes = loop_reserve(x, SHAPE(fixed(blocks.count), channels, extent_of(dy, 1)));
+    Loop loop = loop_open(memory, fixed(blocks.count), true),
+         check = loop_beside(&loop, magnitudes);
+    Node *m = transform_tiles(pick_tiles(outputs, 2, &blocks, loop.iteration), method->factor);
     Multiplier b = multiplier_create(d, m, 1, channels, 0);
-    Node *points = transform_tiles(pick_tiles(patches, &blocks, loop.iteration), method->inputs);
-    points = multiply(d, op_move_axis(points, 4, 1), &b);
-    loop_write(&loop, op_transpose(op_select(memory, 0, loop.iteration), 0, 1),
-               transform_tiles(points, method->result));
-    Node *total = op_reduce(OP_sum, loop_close(&loop), AXIS(0));
+    Node *points = transform_tiles(pick_tiles(patches, 2, &blocks, loop.iteration), method->inputs);
+    Node *results = transform_tiles(multiply(d, op_move_axis(points, 4, 1), &b), method->result);
+    loop_write(&loop, op_transpose(op_select(memory, 0, loop.iteration), 0, 1), results);
+    loop_write(&check, op_select(magnitudes, 0, loop.iteration), corners_magnitude(results, TAPS));
+    Node *parts = loop_close(&loop);
+    magnitudes = loop_close(&check);
+    parts =
+        repair_correlation(d, old, parts, magnitudes, first_pixels(x, problem.outputs, TAPS - 1),
+                           first_pixels(dy, problem.outputs, 0));
+    Node *total = op_reduce(OP_sum, parts, AXIS(0));
     return op_reshape(op_move_axis(blocks.count > 1 ? arranged(total, NULL) : total, 3, 1),
                       old->type.shape);
 }

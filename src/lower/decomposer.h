@@ -55,6 +55,8 @@ Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b);
 Node *second_operand_of(Decomposer *d, Node *b, bool packs);
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);
+/* The gradient of the weight that `old`, a correlation, is about. */
+Node *correlate(Decomposer *d, const Node *old, Node *x, Node *dy, const Window *window);
 Node *channels_last(Decomposer *d, Node *x);
 /* Each gives NULL unless Winograd's method applies and pays. */
 Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);

@@ -9,6 +9,7 @@
 #include "lower/facts.h"
 #include "lower/index.h"
 #include "lower/kernel.h"
+#include "lower/loop.h"
 
 /* Where a node's elements lie. The offset's variable i stands for axis i. */
 typedef struct {

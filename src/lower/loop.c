@@ -33,3 +33,24 @@ Node *loop_close(Loop *loop) {
     loop->graph->in_idle_loop = false;
     return op_make_from(OP_repeat, &loop->attributes, loop->count, loop->inputs);
 }
+
+Loop loop_beside(const Loop *loop, Node *memory) {
+    Loop other = *loop;
+    other.count = 1;
+    other.inputs[0] = memory;
+    return other;
+}
+
+Loop loop_open_repair(Node *filled) {
+    return loop_open(filled, fixed(1), false);
+}
+
+Node *loop_close_repair(Loop *loop, Node *is_sound) {
+    Node *repaired = loop_close(loop);
+    return op_make_from(OP_choose, NULL, 3, (Node *[]){is_sound, loop->inputs[0], repaired});
+}
+
+bool is_repair(const Node *node) {
+    return node->op == OP_choose && node->inputs[2]->op == OP_repeat &&
+           node->inputs[2]->inputs[0] == node->inputs[1];
+}

@@ -40,14 +40,26 @@ static bool loads_same(const Kernel *kernel, const Access *load) {
     return false;
 }
 
+/* Whether it stores one value, made of nothing but a few that a stack has in its registers. */
+static bool digests_a_stack(const Kernel *first, const Kernel *second) {
+    FOR_EACH (formula, second->formulas)
+        if ((*formula)->kind == FORMULA_LOAD && !source_of(first, &(*formula)->access))
+            return false;
+    return first->subject->op == OP_stack && second->stores.count == 1;
+}
+
+static bool is_too_large(const Kernel *first, const Kernel *second) {
+    return first->formulas.count + second->formulas.count > MOST_FORMULAS ||
+           first->stores.count + second->stores.count > MOST_STORES;
+}
+
 /* It must be safe, and must save reading something as large as the kernels' own work. */
 static bool should_merge(const Kernel *first, const Kernel *second) {
     Variables over = reduced_variables(second);
     if (!is_plain(first) || first->axes != second->axes ||
         !same_extents(first, second, first->axes) || !over != !reduced_variables(first) ||
         touches_output_of(first, second) ||
-        first->formulas.count + second->formulas.count > MOST_FORMULAS ||
-        first->stores.count + second->stores.count > MOST_STORES ||
+        (is_too_large(first, second) && !digests_a_stack(first, second)) ||
         first->variable_count + second->variable_count > KERNEL_VARIABLES)
         return false;
     bool saves = false;

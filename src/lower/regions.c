@@ -19,6 +19,7 @@ static Region *branch_of(Fuser *fuser, Map *known, const Node *choose, bool expe
         Region *branch = *slot = region_create(fuser, REGION_BRANCH, parent);
         branch->condition = choose->inputs[0];
         branch->expected = expected;
+        branch->is_rare = !expected && is_repair(choose);
         entry_of(fuser, branch->condition)->is_condition = true;
         PUSH(fuser->scratch, fuser->branches, branch);
     }
@@ -78,10 +79,11 @@ void assign_regions(Fuser *fuser) {
         if (node->op == OP_await) /* every rank takes part, whichever branch it is in */
             entry->region = fuser->run;
         Region *outer = outside_later_conditions(node, entry->region);
-        entry->region = loop && id >= loop_start ? loop : outer;
+        bool is_inside = loop && id >= loop_start; /* or, as a repeat, beside */
+        entry->region = is_inside && node->op != OP_repeat ? loop : outer;
         if (node->op == OP_repeat)
-            entry->inner[0] = outer;
-        if (node->op == OP_repeat && !expr_is(node->at->repeat.count, 1)) {
+            entry->inner[0] = is_inside ? loop : outer;
+        if (node->op == OP_repeat && !is_inside && !expr_is(node->at->repeat.count, 1)) {
             loop = entry->inner[0] = region_create(fuser, REGION_LOOP, outer);
             loop->count = node->at->repeat.count;
             loop->parallel = node->at->repeat.parallel;

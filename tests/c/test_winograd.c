@@ -1,4 +1,5 @@
 /* Winograd's method against the interpreter, and when it is chosen. */
+#include "compile/plan.h"
 #include "compile/tunables.h"
 #include "support/trials.h"
 
@@ -55,13 +56,102 @@ TEST(both_tile_sizes_match_the_interpreter) {
     }
 }
 
+static const double unusual[] = {INFINITY, -INFINITY, NAN, 3e38, -1e30, -1e10};
+
+/* Infinities and NaNs must be the same, and the rest right beside a unit or its own size. */
+static void assert_each_matches(const Tensor *actual, const Tensor *expected, double tolerance) {
+    for (int64_t i = 0; i < tensor_count(expected); i++) {
+        double got = tensor_get(actual, i), right = tensor_get(expected, i);
+        if (isnan(right)   ? !isnan(got)
+            : isinf(right) ? got != right
+                           : !(fabs(got - right) <= tolerance * fmax(1, fabs(right))))
+            fail_msg("element %d is %g, and should be %g", (int)i, got, right);
+    }
+}
+
+static int count_rare_launches(const Build *build) {
+    int count = 0;
+    FOR_EACH (step, build->plan->run)
+        count += step->kernel->region->is_rare;
+    return count;
+}
+
+/* Each value in turn goes to the first element, the last, and others; and then away again. */
+static void try_unusual_values(Arena *arena, const Graph *graph, const CompileOptions *options,
+                               int input) {
+    assert_true(count_rare_launches(build_create(arena, graph, options)) > 0);
+    Instance *instance = compiled_instance(arena, graph, options);
+    Tensor *inputs = random_inputs(arena, graph, (int64_t[]){3}, 1), *x = &inputs[input];
+    uint64_t random = 1;
+    for (int i = 0; i <= COUNT_OF(unusual); i++) {
+        int64_t last = tensor_count(x) - 1, at = i < 2 ? i * last : random_int(&random, 0, last);
+        double before = tensor_get(x, at);
+        tensor_set(x, at, i < COUNT_OF(unusual) ? unusual[i] : before);
+        assert_each_matches(run_instance(arena, instance, graph, inputs),
+                            interpreted(arena, graph, inputs), 1e-3);
+        tensor_set(x, at, before);
+    }
+}
+
+TEST(an_infinity_or_a_huge_value_reaches_only_its_own_outputs) {
+    const Graph *graphs[] = {
+        convolution(arena, "s0, 21, 9, 4", 17, 21, "before=[0, 2] after=[1, 0]"),
+        convolution(arena, "2, 16, 34, 26", 16, 16, ""), /* in blocks */
+    };
+    for (int i = 0; i < 2 * COUNT_OF(graphs); i++) {
+        Map settings = map_start(arena);
+        CompileOptions options = {device_find(arena, NULL, NULL), 2, .settings = &settings};
+        Setting setting = {0};
+        setting_put(&setting, KNOB_ALGORITHM, i % 2 ? ALGORITHM_WINOGRAD_4 : ALGORITHM_WINOGRAD_2);
+        map_put(&settings, layer_of(build_create(arena, graphs[i / 2], &options))->key, &setting);
+        try_unusual_values(arena, graphs[i / 2], &options, 0);
+    }
+}
+
+TEST(so_it_does_in_training) {
+    static const struct {
+        const char *x, *dy, *layer;
+        int input;
+    } cases[] = {
+        {"2, 32, 11, 10", "2, 32, 11, 10", "correlate(%0, %1, %2) before=[1, 1] after=[1, 1]", 0},
+        {"8, 16, 40, 39", "8, 16, 40, 39", "correlate(%0, %1, %2) before=[1, 1] after=[1, 1]", 0},
+        {"2, 32, 13, 12", "2, 32, 11, 10", "correlate(%0, %1, %2)", 2},
+        {"2, 32, 12, 12", "2, 32, 12, 12", "conv_transpose(%2, %1) before=[1, 1] after=[1, 1]", 2},
+        {"2, 32, 14, 14", "1", "conv(%0, %1)", 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        int channels = i == 1 ? 16 : 32;
+        const char *text =
+            string_format(arena,
+                          "%%0 = input \"x\" f32[%s]\n"
+                          "%%1 = input \"w\" f32[%d, %d, 3, 3]\n"
+                          "%%2 = input \"dy\" f32[%s]\n"
+                          "%%3 = %s\n",
+                          cases[i].x, channels, channels, cases[i].dy, cases[i].layer);
+        CompileOptions options = {device_find(arena, NULL, NULL), 1, .trains = true};
+        try_unusual_values(arena, graph_of_text(arena, text), &options, cases[i].input);
+    }
+}
+
+/* Its check is part of the kernel that transforms the results, and its repair copies nothing. */
+TEST(ordinary_values_cost_no_pass_over_the_results) {
+    const Graph *graph = convolution(arena, "8, 64, 56, 56", 64, 64, "before=[1, 1] after=[1, 1]");
+    CompileOptions options = {device_find(arena, NULL, "x86-64-v4"), .threads = 2};
+    const Build *build = build_create(arena, graph, &options);
+    int in_loop = 0;
+    FOR_EACH (step, build->plan->run)
+        in_loop += step->kernel->region->kind == REGION_LOOP;
+    assert_int_equal(in_loop, 3);
+    assert_int_equal(count_rare_launches(build), 1);
+}
+
 TEST(it_is_chosen_where_it_pays_unless_turned_off) {
     const char *padding = "before=[1, 1] after=[1, 1]";
     const Graph *large = convolution(arena, "1, 64, 56, 56", 64, 64, padding);
     const Graph *tiny = convolution(arena, "1, 512, 2, 2", 512, 512, padding);
     CompileOptions options = {device_find(arena, NULL, "x86-64-v4"), .threads = 2};
     int64_t bytes = (int64_t)sizeof(float) * 64 * 64 * 9;
-    assert_in_range(build_create(arena, large, &options)->weight_bytes, 4 * bytes, 4.1 * bytes);
+    assert_in_range(build_create(arena, large, &options)->weight_bytes, 5 * bytes, 5.1 * bytes);
     assert_int_equal(layer_of(build_create(arena, tiny, &options))->knobs.values[KNOB_ALGORITHM],
                      ALGORITHM_DIRECT);
     options.avoids_winograd = true;
@@ -85,6 +175,9 @@ TEST(a_layer_is_tuned_apart_when_its_weight_changes) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(both_tile_sizes_match_the_interpreter),
+        cmocka_unit_test(an_infinity_or_a_huge_value_reaches_only_its_own_outputs),
+        cmocka_unit_test(so_it_does_in_training),
+        cmocka_unit_test(ordinary_values_cost_no_pass_over_the_results),
         cmocka_unit_test(it_is_chosen_where_it_pays_unless_turned_off),
         cmocka_unit_test(a_layer_is_tuned_apart_when_its_weight_changes),
     };
