@@ -8,7 +8,7 @@ python=(scripts/python.sh test)
 pytest=("${python[@]}" -m pytest -q -n "$jobs" --dist worksteal)
 # PoCL's variables are those of tests/python/gpus.py.
 export TAPER_CACHE=$PWD/build/test-cache OMP_NUM_THREADS=1 POCL_CACHE_DIR=$PWD/build/pocl-cache \
-    POCL_WORK_GROUP_SPECIALIZATION=0 POCL_EXTRA_BUILD_FLAGS=${POCL_EXTRA_BUILD_FLAGS--cl-opt-disable}
+    POCL_WORK_GROUP_SPECIALIZATION=0
 
 build/test_stand_in
 build/test_gpu_host

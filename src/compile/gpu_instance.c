@@ -1,10 +1,25 @@
 /* An instance on a GPU. Binding fixes every address and records the launches, so a run is one copy
- * of the inputs, one replay, and one copy of the outputs together with the fault. */
+ * of the inputs, a replay, and one copy of the outputs together with the fault. */
 #include "compile/on_gpu.h"
 
 #include "base/integer.h"
 
 #include <string.h>
+
+/* HIP's runtime walks a graph by recursion, so a long one overflows the stack. */
+enum { MOST_RECORDED_LAUNCHES = 1024 };
+
+typedef struct {
+    int step;
+    int64_t iteration;
+} Turn;
+
+/* Some consecutive launches of a run. */
+typedef struct {
+    GpuInstance *instance;
+    LIST(Turn) turns;
+    Recording *recording; /* or NULL */
+} Stretch;
 
 /* An input or output, and where it lies in the staging memory. */
 typedef struct {
@@ -22,7 +37,7 @@ typedef struct {
     int64_t inputs_offset, ports_bytes; /* the fault comes first, and then the outputs */
     LIST(Resident *) residents;
     ReadyStep *steps;
-    Recording *recording; /* or NULL */
+    LIST(Stretch *) stretches;
 } Binding;
 
 typedef struct {
@@ -94,9 +109,28 @@ static void launch_step(GpuInstance *instance, int step, int64_t iteration) {
     driver->calls->mark(driver, instance->queue, mark->event);
 }
 
+static void launch_stretch(void *argument) {
+    const Stretch *stretch = argument;
+    FOR_EACH (turn, stretch->turns)
+        launch_step(stretch->instance, turn->step, turn->iteration);
+}
+
+static void add_turn(GpuInstance *instance, Turn turn) {
+    Binding *binding = &instance->binding;
+    if (!binding->steps[turn.step].dispatch.blocks)
+        return;
+    int count = binding->stretches.count;
+    Stretch *stretch = count ? binding->stretches.items[count - 1] : NULL;
+    if (!stretch || stretch->turns.count == MOST_RECORDED_LAUNCHES) {
+        stretch = NEW(binding->arena, Stretch);
+        stretch->instance = instance;
+        PUSH(binding->arena, binding->stretches, stretch);
+    }
+    PUSH(binding->arena, stretch->turns, turn);
+}
+
 /* A loop is unrolled, and the kernels of a branch test its flag themselves. */
-static void launch_all(void *argument) {
-    GpuInstance *instance = argument;
+static void list_turns(GpuInstance *instance) {
     const Steps *steps = &instance->plan->run;
     for (int first = 0, end = 0; first < steps->count; first = end) {
         const Region *region = steps->items[first].kernel->region;
@@ -106,7 +140,7 @@ static void launch_all(void *argument) {
             region->kind == REGION_LOOP ? expr_evaluate(region->count, instance->binding.sizes) : 1;
         for (int64_t iteration = 0; iteration < count; iteration++)
             for (int step = first; step < end; step++)
-                launch_step(instance, step, iteration);
+                add_turn(instance, (Turn){step, iteration});
     }
 }
 
@@ -189,16 +223,15 @@ void gpu_instance_bind(GpuInstance *instance, Workspace *workspace, const int64_
     place_ports(instance);
     place_work(instance, workspace, &placing);
     binding->steps = NEW_ARRAY(arena, ReadyStep, steps->count);
-    bool launches = false;
-    for (int i = 0; i < steps->count; i++) {
+    for (int i = 0; i < steps->count; i++)
         binding->steps[i] =
             gpu_ready_step(&placing, steps, i, workspace->scratch.block, instance->ports.block);
-        launches |= binding->steps[i].dispatch.blocks > 0;
-    }
+    list_turns(instance);
     instance->marked = -1;
-    if (launches && driver->calls->record && !instance->is_cautious)
-        binding->recording =
-            driver->calls->record(driver, arena, instance->queue, launch_all, instance);
+    FOR_EACH (stretch, binding->stretches)
+        if (driver->calls->record && !instance->is_cautious)
+            (*stretch)->recording =
+                driver->calls->record(driver, arena, instance->queue, launch_stretch, *stretch);
     binding->moves = workspace->moves;
     binding->workspace = workspace;
 }
@@ -253,10 +286,12 @@ void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor 
     send_inputs(instance, inputs);
     instance->marked = step_seconds ? 0 : -1;
     driver->calls->mark(driver, instance->queue, instance->start);
-    if (binding->recording && !step_seconds)
-        driver->calls->replay(driver, instance->queue, binding->recording);
-    else
-        launch_all(instance);
+    FOR_EACH (stretch, binding->stretches) {
+        if ((*stretch)->recording && !step_seconds)
+            driver->calls->replay(driver, instance->queue, (*stretch)->recording);
+        else
+            launch_stretch(*stretch);
+    }
     driver->calls->mark(driver, instance->queue, instance->end);
     fetch_outputs(instance, outputs);
     for (int i = 0; step_seconds && i < instance->marked; i++) {

@@ -57,6 +57,7 @@ static void describe(Arena *arena, StreamDriver *stream, int ordinal) {
     DO(stream, cuDeviceTotalMem_v2, &bytes, stream->device);
     stream->driver.name = name;
     stream->driver.target = string_format(arena, "sm_%d%d", major, minor);
+    stream->driver.virtual_target = major >= 8 ? "compute_80" : NULL;
     stream->driver.memory_bytes = (int64_t)bytes;
 }
 

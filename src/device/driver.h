@@ -69,8 +69,9 @@ typedef struct {
     void (*launch)(const Driver *, Queue *, const Dispatch *);
     void (*finish)(const Driver *, Queue *);
 
-    /* Captures what launch_all(context) launches on the queue, without running it. Both are NULL
-     * if the driver cannot. */
+    /* Captures what launch_all(context) launches on the queue, without running it. The result is
+     * NULL if another thread of the process broke the capture. Both are NULL if the driver has no
+     * such thing. */
     Recording *(*record)(const Driver *, Arena *, Queue *, void (*launch_all)(void *),
                          void *context);
     void (*replay)(const Driver *, Queue *, Recording *);
@@ -84,10 +85,11 @@ typedef struct {
 /* One GPU, as its driver reports it. */
 struct Driver {
     const DriverCalls *calls;
-    const char *name;    /* "NVIDIA H100 80GB HBM3" */
-    const char *target;  /* which the table may lack */
-    const char *version; /* of the driver */
-    int major_version;   /* of the newest compiler whose code it loads; 0 if it has its own */
+    const char *name;           /* "NVIDIA H100 80GB HBM3" */
+    const char *target;         /* which the table may lack */
+    const char *virtual_target; /* which serves it too; or NULL */
+    const char *version;        /* of the driver */
+    int major_version; /* of the newest compiler whose code it loads; 0 if it has its own */
     int units;
     int64_t memory_bytes;
     int64_t block_threads, shared_bytes; /* its limits; 0 where the target settles them */

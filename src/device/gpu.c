@@ -21,39 +21,55 @@ typedef struct {
     Gpu gpu;
 } GpuTarget;
 
+/* Parameters may take 4 KiB, and in OpenCL, where a buffer needs 16 bytes, 1 KiB. */
+enum { STREAM_BUFFERS = 480, OPENCL_BUFFERS = 56 };
+
 /* As on the CPU, a multiplication and an addition are fused only where the source says so. */
-#define NVIDIA(name, about, units, unit_shared_kib, l2_mib) \
+#define NVIDIA(name, about, units, unit_shared_kib, l2_mib, virtual) \
     { \
         "cuda", name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
             DIALECT_CUDA, 32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, \
-                mma, COUNT_OF(mma), true \
+                mma, COUNT_OF(mma), true, STREAM_BUFFERS, .is_virtual = (virtual) \
         } \
     }
 
-/* hiprtc's own header would take most of a compilation's time. */
-#define AMD_FLAGS(architecture) \
-    { architecture, "-O3", "-ffp-contract=off", "--hiprtc-no-builtin-header", "-w" }
+#define AMD(name, about, l2_mib, ...) \
+    { \
+        "hip", name, about, l2_mib, {"--offload-arch=" name, "-O3", "-ffp-contract=off", "-w"}, { \
+            DIALECT_HIP, __VA_ARGS__, .most_buffers = STREAM_BUFFERS \
+        } \
+    }
+#define CDNA(name, about, units, unit_shared_kib, l2_mib, instructions, clang) \
+    AMD(name, about, l2_mib, 64, 1024, 64 << 10, (unit_shared_kib) << 10, 512, 128 << 10, units, \
+        8, instructions, COUNT_OF(instructions), .oldest_clang = (clang))
+/* Its unit is a pair of what AMD counts as compute units. */
+#define RDNA(name, about, units, register_kib, l2_mib, clang) \
+    AMD(name, about, l2_mib, 32, 1024, 64 << 10, 128 << 10, 256, (register_kib) << 8, units, 16, \
+        .oldest_clang = (clang))
 
 /* An OpenCL device gets what every one of version 1.2 has in practice. */
 // clang-format off
 static const GpuTarget gpu_targets[] = {
-    NVIDIA("sm_80",  "Ampere: A100",            108, 164,  40),
-    NVIDIA("sm_86",  "Ampere: A10, RTX 30",      72, 100,   6),
-    NVIDIA("sm_87",  "Ampere: Orin",             16, 164,   4),
-    NVIDIA("sm_89",  "Ada: L4, L40, RTX 40",    128, 100,  48),
-    NVIDIA("sm_90",  "Hopper: H100, H200",      132, 228,  50),
-    NVIDIA("sm_100", "Blackwell: B200",         148, 228, 126),
-    NVIDIA("sm_103", "Blackwell: B300",         148, 228, 126),
-    NVIDIA("sm_120", "Blackwell: RTX 50",       170, 100,  96),
-    NVIDIA("sm_121", "Blackwell: GB10",          48, 100,  24),
-    {"hip", "gfx90a",  "CDNA 2: MI200",   8, AMD_FLAGS("--offload-arch=gfx90a"),
-     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 104, 8, cdna2, COUNT_OF(cdna2), false}},
-    {"hip", "gfx942",  "CDNA 3: MI300",   4, AMD_FLAGS("--offload-arch=gfx942"),
-     {DIALECT_HIP, 64, 1024, 64 << 10, 64 << 10, 512, 128 << 10, 304, 8, cdna3, COUNT_OF(cdna3), false}},
-    {"hip", "gfx1100", "RDNA 3: RX 7900", 6, AMD_FLAGS("--offload-arch=gfx1100"),
-     {DIALECT_HIP, 32, 1024, 64 << 10, 128 << 10, 256, 192 << 10, 48, 16, NULL, 0, false}},
-    {"opencl", "opencl", "OpenCL 1.2",    2, {"-cl-std=CL1.2", "-w"},
-     {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, 0, NULL, 0, false}},
+    NVIDIA("sm_80",   "Ampere: A100",           108, 164,  40, false),
+    NVIDIA("sm_86",   "Ampere: A10, RTX 30",     72, 100,   6, false),
+    NVIDIA("sm_87",   "Ampere: Orin",            16, 164,   4, false),
+    NVIDIA("sm_89",   "Ada: L4, L40, RTX 40",   128, 100,  48, false),
+    NVIDIA("sm_90",   "Hopper: H100, H200",     132, 228,  50, false),
+    NVIDIA("sm_100",  "Blackwell: B200",        148, 228, 126, false),
+    NVIDIA("sm_103",  "Blackwell: B300",        148, 228, 126, false),
+    NVIDIA("sm_110",  "Blackwell: Thor",         20, 228,  32, false),
+    NVIDIA("sm_120",  "Blackwell: RTX 50",      170, 100,  96, false),
+    NVIDIA("sm_121",  "Blackwell: GB10",         48, 100,  24, false),
+    NVIDIA("compute_80", "Ampere or any later", 108, 100,  24, true),
+    CDNA("gfx90a",  "CDNA 2: MI200",   104,  64, 8, cdna2, 0),
+    CDNA("gfx942",  "CDNA 3: MI300",   304,  64, 4, cdna3, 0),
+    CDNA("gfx950",  "CDNA 4: MI350",   256, 160, 4, cdna3, 20),
+    RDNA("gfx1030", "RDNA 2: RX 6800",  30, 512, 4, 0),
+    RDNA("gfx1100", "RDNA 3: RX 7900",  48, 768, 6, 0),
+    RDNA("gfx1101", "RDNA 3: RX 7800",  30, 768, 4, 0),
+    RDNA("gfx1201", "RDNA 4: RX 9070",  32, 768, 8, 18),
+    {"opencl", "opencl", "OpenCL 1.2", 2, {"-cl-std=CL1.2", "-w"},
+     {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, .most_buffers = OPENCL_BUFFERS}},
 };
 // clang-format on
 
@@ -61,7 +77,7 @@ GpuSuffixes gpu_suffixes(const Gpu *gpu) {
     static const GpuSuffixes suffixes[DIALECT_COUNT] = {[DIALECT_CUDA] = {"cu", "cubin"},
                                                         [DIALECT_HIP] = {"hip", "co"},
                                                         [DIALECT_OPENCL] = {"cl", "bin"}};
-    return suffixes[gpu->dialect];
+    return gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : suffixes[gpu->dialect];
 }
 
 void gpu_add_targets(Arena *arena, DeviceList *list) {

@@ -31,6 +31,9 @@ struct Gpu {
     const MatrixInstruction *matrix_instructions;
     int matrix_instruction_count;
     bool copies_directly; /* from global to shared memory, while its threads go on */
+    int most_buffers;     /* that fit among a kernel's parameters, beside its sizes */
+    bool is_virtual;      /* its binary is PTX, which the driver compiles for the GPU in hand */
+    int oldest_clang;     /* that knows it, if the oldest supported hiprtc's does not; else 0 */
 };
 
 /* The customary endings of files of source and of binaries, such as "cu" and "cubin". */

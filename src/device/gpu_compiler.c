@@ -15,6 +15,7 @@ typedef struct {
     int newest; /* the major version of the first name; that of the second is one less */
     const char *names[VERSIONS + 2];
     const char *home_variable, *home, *remedy;
+    const char *shortcut; /* a flag that only saves time, and that some versions refuse; or NULL */
 } CompilerRow;
 
 static const CompilerRow compilers[DIALECT_COUNT] = {
@@ -24,13 +25,15 @@ static const CompilerRow compilers[DIALECT_COUNT] = {
                       "CUDA_HOME",
                       "/usr/local/cuda",
                       "install the CUDA toolkit, in a version no newer than the driver's, and set "
-                      "CUDA_HOME to its folder"},
+                      "CUDA_HOME to its folder",
+                      NULL},
     [DIALECT_HIP] = {"hiprtc",
                      7,
                      {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
                      "ROCM_PATH",
                      "/opt/rocm",
-                     "install ROCm 6 or later, or set ROCM_PATH to its folder"}};
+                     "install ROCm 6 or later, or set ROCM_PATH to its folder",
+                     "--hiprtc-no-builtin-header"}};
 
 typedef struct {
     const char *what;
@@ -39,6 +42,19 @@ typedef struct {
 #include "device/vendor/rows.h"
     CompilerProgram program;
 } Compiler;
+
+static void check(const Compiler *compiler, CompilerStatus status) {
+    if (status)
+        fail_with(ERROR_TOOLCHAIN, "%s failed: %s", compiler->what, compiler->describe(status));
+}
+
+/* NVRTC opens its second library by bare name, which finds nothing outside the loader's path. */
+static void open_builtins(Arena *arena, const Compiler *compiler) {
+    int major = 0, minor = 0;
+    check(compiler, compiler->version(&major, &minor));
+    vendor_library_open_beside(arena, compiler->library,
+                               string_format(arena, "libnvrtc-builtins.so.%d.%d", major, minor));
+}
 
 static Compiler *open_compiler(Arena *arena, const Device *device) {
     const CompilerRow *row = &compilers[device->gpu->dialect];
@@ -52,17 +68,20 @@ static Compiler *open_compiler(Arena *arena, const Device *device) {
 #define CALL(result, name, nvrtc, hiprtc, parameters) \
     VENDOR_BIND(compiler->name, compiler->library, is_nvrtc ? #nvrtc : #hiprtc);
 #include "device/vendor/rows.h"
+    if (is_nvrtc)
+        open_builtins(arena, compiler);
+    if (device->gpu->is_virtual) {
+        VENDOR_BIND(compiler->binary_size, compiler->library, "nvrtcGetPTXSize");
+        VENDOR_BIND(compiler->binary, compiler->library, "nvrtcGetPTX");
+    }
     return compiler;
-}
-
-static void check(const Compiler *compiler, CompilerStatus status) {
-    if (status)
-        fail_with(ERROR_TOOLCHAIN, "%s failed: %s", compiler->what, compiler->describe(status));
 }
 
 static void destroy_program(void *argument) {
     Compiler *compiler = argument;
-    compiler->destroy(&compiler->program);
+    if (compiler->program)
+        compiler->destroy(&compiler->program);
+    compiler->program = NULL;
 }
 
 static const char *log_of(Arena *arena, const Compiler *compiler) {
@@ -82,19 +101,43 @@ static const Driver *driver_that_compiles(const Device *device) {
     return device->driver;
 }
 
+/* The program replaces the compiler's last one. `extra` may be NULL. */
+static CompilerStatus compile(Arena *arena, Compiler *compiler, const char *source,
+                              const char *const *flags, const char *extra) {
+    LIST(const char *) all = {0};
+    for (; *flags; flags++)
+        PUSH(arena, all, *flags);
+    if (extra)
+        PUSH(arena, all, extra);
+    destroy_program(compiler);
+    check(compiler, compiler->create(&compiler->program, source, "kernels.cu", 0, NULL, NULL));
+    return compiler->compile(compiler->program, all.count, all.items);
+}
+
+/* hiprtc crashes on an architecture that it does not know, and does not tell its version. One that
+ * came with a runtime that has found the GPU knows it. */
+static void require_known_target(Arena *arena, Compiler *compiler, const Device *device) {
+    int oldest = device->gpu->oldest_clang;
+    if (!oldest || device->driver)
+        return;
+    const char *probe = string_format(arena, "#if __clang_major__ < %d\n#error\n#endif\n", oldest);
+    if (compile(arena, compiler, probe, (const char *const[]){NULL}, "--offload-arch=gfx90a"))
+        unsupported("%s (%s) is too old for %s, which needs one with Clang %d or later",
+                    compiler->what, compiler->library.name, device->target, oldest);
+}
+
 Bytes gpu_compile(Arena *arena, const Device *device, const char *source) {
     const Driver *driver = driver_that_compiles(device);
     if (driver)
         return driver->calls->compile(driver, arena, source, device->compiler_flags);
     Arena *scratch = arena_create(arena);
     Compiler *compiler = open_compiler(scratch, device);
-    int flag_count = 0;
-    while (device->compiler_flags[flag_count])
-        flag_count++;
-    check(compiler, compiler->create(&compiler->program, source, "kernels.cu", 0, NULL, NULL));
     arena_defer(scratch, destroy_program, compiler);
-    CompilerStatus status =
-        compiler->compile(compiler->program, flag_count, device->compiler_flags);
+    require_known_target(scratch, compiler, device);
+    const char *shortcut = compilers[device->gpu->dialect].shortcut;
+    CompilerStatus status = compile(scratch, compiler, source, device->compiler_flags, shortcut);
+    if (status && shortcut)
+        status = compile(scratch, compiler, source, device->compiler_flags, NULL);
     if (status)
         fail_with(ERROR_TOOLCHAIN, "%s (%s) cannot compile for %s: %s\n%.*s", compiler->what,
                   compiler->library.name, device->target, compiler->describe(status), SHOWN_BYTES,

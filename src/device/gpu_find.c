@@ -43,6 +43,11 @@ static const char *name_all(const Search *search) {
     return text.chars;
 }
 
+static bool serves(const Device *row, const Driver *driver) {
+    return string_equal(driver->target, row->target) ||
+           (driver->virtual_target && string_equal(driver->virtual_target, row->target));
+}
+
 static void connect_chosen(void *argument) {
     Search *search = argument;
     search->chosen->calls->connect(search->chosen, search->arena);
@@ -54,7 +59,7 @@ static Device *device_for(Search *search, const Device *row) {
     Device *device = arena_copy(arena, row, 1, sizeof *row);
     device->unavailable = search->problem;
     FOR_EACH (driver, search->drivers) {
-        if (!string_equal((*driver)->target, row->target))
+        if (!serves(row, *driver))
             continue;
         search->chosen = *driver;
         Error error;
@@ -76,11 +81,10 @@ static Device *device_for(Search *search, const Device *row) {
     return device;
 }
 
-/* The rows of the first GPUs come first in the search for a default. */
+/* The rows of the first GPUs come first in the search for a default, and of those its own. */
 static int rank_of_row(const Search *search, const Device *row) {
     int rank = 0;
-    while (rank < search->drivers.count &&
-           !string_equal(search->drivers.items[rank]->target, row->target))
+    while (rank < search->drivers.count && !serves(row, search->drivers.items[rank]))
         rank++;
     return rank;
 }

@@ -24,7 +24,7 @@ typedef struct {
     const OpenclApi *api;
     ClDevice device;
     ClContext context;
-    int64_t largest_block;
+    int64_t largest_block, parameter_bytes;
     bool divides_exactly; /* if asked to */
 } Opencl;
 
@@ -208,7 +208,18 @@ static int set_arguments(const OpenclApi *api, const Dispatch *dispatch) {
     return status;
 }
 
+/* No driver need notice that a kernel is past the limit. */
+static void require_room_for_arguments(const Driver *driver, const Dispatch *dispatch) {
+    int64_t bytes = 0, room = opencl_of(driver)->parameter_bytes;
+    FOR_EACH (argument, dispatch->arguments)
+        bytes += argument->kind == ARGUMENT_ADDRESS ? 16 : argument->kind == ARGUMENT_I32 ? 4 : 8;
+    if (bytes > room)
+        unsupported("its kernel's parameters take %d bytes, and %s has room for %d", (int)bytes,
+                    driver->name, (int)room);
+}
+
 static void launch(const Driver *driver, Queue *queue, const Dispatch *dispatch) {
+    require_room_for_arguments(driver, dispatch);
     const OpenclApi *api = opencl_of(driver)->api;
     DeviceFunction *function = dispatch->function;
     size_t local = (size_t)dispatch->threads, global = (size_t)dispatch->blocks * local;
@@ -299,6 +310,7 @@ static void describe(Arena *arena, Opencl *cl) {
     driver->block_threads = number_about(cl, OPENCL_GROUP_SIZE);
     driver->shared_bytes = number_about(cl, OPENCL_LOCAL_BYTES);
     cl->largest_block = number_about(cl, OPENCL_LARGEST_BLOCK);
+    cl->parameter_bytes = number_about(cl, OPENCL_PARAMETER_BYTES);
     cl->divides_exactly = number_about(cl, OPENCL_SINGLE_PRECISION) & OPENCL_EXACT_DIVISION;
     if (!strstr(text_about(arena, cl, OPENCL_EXTENSIONS), "cl_khr_fp64"))
         driver->unusable = "it lacks float64, in which long sums are taken";

@@ -174,6 +174,8 @@ static Recording *record(const Driver *driver, Arena *arena, Queue *queue,
     StreamStatus status = TRY(driver, end_capture, queue, &graph); /* or the queue stays captive */
     if (graph)
         driver_defer(driver, arena, release_by_destroy_graph, graph);
+    if (status == STREAM_CAPTURE_BROKEN) /* as by another thread that waited for the whole GPU */
+        return NULL;
     if (!launched)
         fail_again(&error);
     CHECK(driver, end_capture, status);

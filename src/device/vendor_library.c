@@ -4,6 +4,7 @@
 #include "base/text.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <string.h>
 
 typedef LIST(const char *) Prefixes;
@@ -42,6 +43,13 @@ VendorLibrary vendor_library_open(Arena *arena, const LibraryQuery *query) {
         unsupported("%s (%s) is not in TAPER_GPU_LIBRARIES, %s", query->what, query->names[0],
                     only);
     unsupported("%s (%s) was not found; %s", query->what, query->names[0], query->remedy);
+}
+
+void vendor_library_open_beside(Arena *arena, VendorLibrary library, const char *name) {
+    char folder[PATH_MAX];
+    if (dlinfo(library.handle, RTLD_DI_ORIGIN, folder) != 0 ||
+        !dlopen(string_format(arena, "%s/%s", folder, name), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE))
+        dlerror(); /* the library will seek it elsewhere, and say so if it fails */
 }
 
 void *vendor_symbol(VendorLibrary library, const char *name) {

@@ -20,6 +20,8 @@ typedef struct {
 /* $TAPER_GPU_LIBRARIES, if set, is the only folder that is searched. The library is never
  * unloaded, since drivers leave threads and exit handlers behind. */
 VendorLibrary vendor_library_open(Arena *arena, const LibraryQuery *query);
+/* Loads a file from the library's own folder, if it is there, so that the library finds it. */
+void vendor_library_open_beside(Arena *arena, VendorLibrary library, const char *name);
 /* Fails if the library lacks it. */
 void *vendor_symbol(VendorLibrary library, const char *name);
 

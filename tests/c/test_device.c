@@ -36,7 +36,7 @@ TEST(absent_and_unknown_names_are_told_apart) {
     assert_fails(find, &(Names){arena, "hip", NULL}, ERROR_UNSUPPORTED, "the HIP runtime");
     assert_non_null(strstr(device_find(arena, "opencl", NULL)->unavailable, "libOpenCL.so.1"));
     assert_non_null(strstr(device_find(arena, NULL, "sm_90")->unavailable, "the CUDA driver"));
-    assert_fails(find, &(Names){arena, NULL, "gfx950"}, ERROR_INVALID, "gfx90a, gfx942");
+    assert_fails(find, &(Names){arena, NULL, "gfx9"}, ERROR_INVALID, "gfx90a, gfx942");
     assert_fails(find, &(Names){arena, "cuda", "gfx942"}, ERROR_INVALID, "targets are sm_80");
     assert_fails(find, &(Names){arena, "tpu", NULL}, ERROR_INVALID, "cuda, hip, opencl");
     assert_fails(find, &(Names){arena, "cpu", "avx2"}, ERROR_INVALID, "x86-64-v3, x86-64-v2");

@@ -119,6 +119,54 @@ TEST(a_run_is_one_copy_each_way_and_one_graph) {
     }
 }
 
+static const char long_rnn[] = "%0 = input \"x\" f32[2100, 1, 2]\n"
+                               "%1 = input \"h\" f32[1, 2]\n"
+                               "%2 = weight \"w\" f32[2, 2]\n"
+                               "%3 = rnn(%0, %1, _, %2, %2, _, _, _) cell=tanh\n";
+
+static void assert_output_is_close(const Call *call) {
+    const Tensor *expected = interpreted(call->arena, call->graph, call->inputs);
+    for (int64_t i = 0; i < tensor_count(expected); i++)
+        assert_true(fabs(tensor_get(call->outputs, i) - tensor_get(expected, i)) < 1e-4);
+}
+
+/* The first of its graphs is lost, so those launches are made one by one. */
+TEST(a_long_run_is_several_graphs_and_outlives_a_broken_capture) {
+    FOR_TARGETS (target, STAND_INS) {
+        Call call = {arena, *target, .graph = graph_of_text(arena, long_rnn)};
+        call.inputs = random_inputs(arena, call.graph, NULL, 1);
+        start(&call);
+        StandInControl *control = stand_in_for(arena, *target);
+        control->captures_to_break = 1;
+        run(&call);
+        assert_output_is_close(&call);
+        StandInControl before = *control;
+        run(&call);
+        assert_output_is_close(&call);
+        assert_int_equal(control->direct_launches, before.direct_launches + 1024);
+        assert_true(control->graph_launches >= before.graph_launches + 2);
+        assert_int_equal(control->longest_graph, 1024);
+    }
+}
+
+TEST(a_hiprtc_that_insists_on_its_header_will_do) {
+    Call call = call_for(arena, "gfx90a");
+    call.cache = temporary_folder(arena);
+    set_variable(arena, "STAND_IN_REFUSES", "--hiprtc-no-builtin-header");
+    start_and_run(&call);
+    assert_true(output_is_right(&call, 0));
+}
+
+TEST(a_gpu_that_is_newer_than_the_table_runs_ptx) {
+    set_variable(arena, "TAPER_GPU_LIBRARIES", STAND_IN_FOLDER);
+    assert_string_equal(device_find(arena, "cuda", NULL)->target, "sm_90");
+    set_variable(arena, "STAND_IN_GPUS", "sm_150");
+    Call call = call_for(arena, device_find(arena, "cuda", NULL)->target);
+    assert_string_equal(call.target, "compute_80");
+    start_and_run(&call);
+    assert_true(output_is_right(&call, 0));
+}
+
 TEST(events_time_each_launch_of_a_run) {
     FOR_TARGETS (target, COUNT_OF(targets)) {
         Call call = call_for(arena, *target);
@@ -294,6 +342,9 @@ int main(int count, char **arguments) {
         cmocka_unit_test(sizes_change_and_state_stays_until_a_reset),
         cmocka_unit_test(a_bad_index_names_its_layer_and_leaves_the_state_alone),
         cmocka_unit_test(a_run_is_one_copy_each_way_and_one_graph),
+        cmocka_unit_test(a_long_run_is_several_graphs_and_outlives_a_broken_capture),
+        cmocka_unit_test(a_hiprtc_that_insists_on_its_header_will_do),
+        cmocka_unit_test(a_gpu_that_is_newer_than_the_table_runs_ptx),
         cmocka_unit_test(events_time_each_launch_of_a_run),
         cmocka_unit_test(instances_share_a_workspace_that_grows),
         cmocka_unit_test(live_weights_stay_on_the_device_until_they_are_claimed),

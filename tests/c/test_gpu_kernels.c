@@ -8,6 +8,7 @@
 #include "support/random_graphs.h"
 #include "support/trials.h"
 
+#include <math.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -319,6 +320,43 @@ TEST(every_matrix_instruction_with_either_kpack) {
     }
 }
 
+/* Every element of the first operand is subnormal. */
+TEST(subnormal_halves_count_in_a_product) {
+    const Graph *graph = graph_of_text(arena, "%0 = input \"a\" f16[32, 64]\n"
+                                              "%1 = input \"b\" f16[64, 32]\n"
+                                              "%2 = cast(%0) dtype=f32\n"
+                                              "%3 = cast(%1) dtype=f32\n"
+                                              "%4 = matmul(%2, %3)\n");
+    Tensor *inputs = random_inputs(arena, graph, NULL, 1);
+    for (int64_t i = 0; i < tensor_count(inputs); i++)
+        tensor_set(inputs, i, (double)(i % 500 + 1) * 0x1p-24);
+    const Tensor *expected = interpreted(arena, graph, inputs);
+    CompileOptions options = {gpu_for_tests(arena, "gfx90a"), .threads = 1};
+    const Tensor *y = run_instance(arena, compiled_instance(arena, graph, &options), graph, inputs);
+    assert_non_null(strstr(build_create(arena, graph, &options)->sources.items[0], "matrix_"));
+    for (int64_t i = 0; i < tensor_count(y); i++)
+        assert_true(fabs(tensor_get(y, i) - tensor_get(expected, i)) < 1e-9);
+}
+
+/* A compiler may otherwise keep an element in a register while another thread changes it. */
+TEST(what_a_kernel_writes_is_not_restrict) {
+    DeviceList targets = {0};
+    gpu_add_targets(arena, &targets);
+    FOR_EACH (target, targets) {
+        const char *line = strstr(build_prelude(arena, *target), "#define BUFFER(");
+        assert_null(memmem(line, strcspn(line, "\n"), "restrict", strlen("restrict")));
+    }
+    CompileOptions options = {targets.items[0], .threads = 1};
+    for (int i = 0; i < COUNT_OF(aligned_graphs); i++) {
+        const Build *build = build_create(arena, graph_of_text(arena, aligned_graphs[i]), &options);
+        FOR_EACH (source, build->sources) {
+            assert_null(strstr(*source, "restrict"));
+            for (const char *at = *source; (at = strstr(at, "READ_ONLY(")); at++)
+                assert_true(string_starts_with(at, "READ_ONLY(const "));
+        }
+    }
+}
+
 /* Each field in turn gets values that a damaged file might hold. */
 static void refuse_nonsense(void *context, const Kernel *kernel, GpuSchedule *schedule) {
     static const int values[] = {-1, INT32_MIN, INT32_MAX, 1 << 30, 3 << 20};
@@ -372,7 +410,7 @@ TEST(every_graph_has_default_schedules) {
         uint64_t kind = seed % (COUNT_OF(makers) + 1);
         const Graph *graph = kind < COUNT_OF(makers) ? random_layer(scratch, seed, makers[kind])
                                                      : random_graph(scratch, seed, false);
-        CompileOptions options = {targets.items[targets.count - 1 - seed % 5], .threads = 1};
+        CompileOptions options = {targets.items[seed % (uint64_t)targets.count], .threads = 1};
         Blame blame;
         blame_push(&blame, NULL, graph_text(scratch, graph));
         options.adjust_gpu_schedule = require_no_fault;
@@ -390,6 +428,8 @@ int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_graph_has_default_schedules),
         cmocka_unit_test(senseless_schedules_are_refused),
+        cmocka_unit_test(what_a_kernel_writes_is_not_restrict),
+        cmocka_unit_test(subnormal_halves_count_in_a_product),
         cmocka_unit_test(aligned_shapes),
         cmocka_unit_test(every_matrix_instruction_with_either_kpack),
         cmocka_unit_test(oclgrind_finds_no_race_or_stray_access),

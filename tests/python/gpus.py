@@ -16,12 +16,11 @@ CUDA = _system_cuda if (_system_cuda / "include" / "nvrtc.h").exists() else TOOL
 
 STAND_IN = {"TAPER_GPU_LIBRARIES": str(TAPER.with_name("stand-in"))}
 REAL_COMPILERS = {"TAPER_GPU_LIBRARIES": "", "ROCM_PATH": str(TOOLCHAINS), "CUDA_HOME": str(CUDA)}
-# Left to itself PoCL optimizes each kernel twice, which takes three times as long.
+# Left to itself PoCL builds a kernel once more for the size of its first launch.
 OPENCL = {
     "TAPER_GPU_LIBRARIES": "",
     "POCL_CACHE_DIR": str(ROOT / "build" / "pocl-cache"),
     "POCL_WORK_GROUP_SPECIALIZATION": "0",
-    "POCL_EXTRA_BUILD_FLAGS": os.environ.get("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable"),
 }
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torchvision
 import transformers
 
 from gpus import require_compiler, require_program
-from helpers import TAPER, export, taper, taper_json
+from helpers import TAPER, assert_fails, export, taper, taper_json
 from quantizing import Residual
 
 TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100"]
@@ -141,8 +142,10 @@ def test_inference(name, precision, target, file_of, tmp_path):
         and not (precision == "int8" and "attention" in launch["summary"])
     ]
     assert products
+    widens = (precision, target) == ("fp16", "gfx90a")
+    wanted = r"v_mfma_f32_\w+f32" if widens else MATRIX_INSTRUCTIONS[precision]
     for launch in products:
-        assert re.search(MATRIX_INSTRUCTIONS[precision], kernels[launch["kernel"]]), launch
+        assert re.search(wanted, kernels[launch["kernel"]]), launch
 
 
 @pytest.mark.parametrize(
@@ -173,7 +176,9 @@ def registers_of(binary):
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
 def test_mfma_knobs_reach_the_machine_code(target, tmp_path):
-    for side, shape in ((16, "16x16x16"), (32, "32x32x8")):
+    # gfx90a widens float16, since its own instructions for that flush subnormals.
+    shapes = ("16x16x4", "32x32x2") if target == "gfx90a" else ("16x16x16", "32x32x8")
+    for side, shape in zip((16, 32), shapes, strict=True):
         for kpack, read in ((1, "b64"), (2, "b128")):
             code = tile_code(target, tmp_path / "tile", matrix_instr_nonkdim=side, kpack=kpack)[0]
             assert set(re.findall(r"v_mfma_f32_(\d+x\d+x\d+)", code)) == {shape}
@@ -199,3 +204,38 @@ def test_common_knobs_reach_the_machine_code(tmp_path):
     assert "DEPBAR.LE SB0, 0x0" in usual and "DEPBAR.LE SB0, 0x1" in code(stages=3)[0]
     assert ".128 [" in usual and not re.search(r"LDG\S*\.128", code(vector=2)[0])
     assert len(code(splits=2)) == 2
+
+
+class Ordering(torch.nn.Module):
+    def forward(self, x, w):
+        return (x @ w).float().sort().indices
+
+
+@pytest.fixture(scope="module")
+def ordering(tmp_path_factory):
+    inputs = (torch.randn(32, 64).half(), torch.randn(64, 48).half())
+    return export(Ordering(), inputs, tmp_path_factory.mktemp("ordering") / "model.pt2")
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_110", "sm_120", "compute_80", "gfx1030", "gfx1101", "gfx1201"]
+)
+def test_the_other_targets_compile(target, ordering, tmp_path):
+    flags = ("--target", target, "--stage", "binary", "-o", tmp_path)
+    files = taper_json("inspect", ordering, *flags, env=require_compiler(target))["files"]
+    binary = Path(files[1]["path"]).read_bytes()
+    assert b".target sm_80" in binary if target == "compute_80" else binary.startswith(b"\x7fELF")
+
+
+def test_an_architecture_that_hiprtc_lacks_is_an_error_and_no_crash(ordering):
+    flags = ("--target", "gfx950", "--stage", "binary")
+    assert_fails(("inspect", ordering, *flags), "too old for gfx950", env=require_compiler("gfx950"))
+
+
+def test_nvrtc_works_from_cuda_home_alone(ordering):
+    """Without its cache, the loader knows only the system's own folders."""
+    loader = re.search(r"/\S*/ld-linux\S+", output_of("ldd", TAPER))[0]
+    flags = ("--target", "sm_80", "--stage", "binary")
+    environment = require_compiler("sm_80") | {"LD_LIBRARY_PATH": ""}
+    said = output_of(loader, "--inhibit-cache", TAPER, "inspect", ordering, *flags, env=environment)
+    assert "kernels.cubin" in said

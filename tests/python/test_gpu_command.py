@@ -78,7 +78,7 @@ def test_bench_times_by_the_devices_events(model):
 @pytest.mark.parametrize(
     ("flags", "env", "status", "words"),
     [
-        (["--target", "gfx950"], STAND_IN, 2, ["unknown target 'gfx950'", "gfx942"]),
+        (["--target", "gfx803"], STAND_IN, 2, ["unknown target 'gfx803'", "gfx942"]),
         (["--device", "cuda", "--target", "gfx942"], STAND_IN, 2, ["'cuda' has no target"]),
         (["--target", "sm_86"], STAND_IN, 1, ["sm_86", "only Stand-in sm_90"]),
         (["--device", "cuda"], STAND_IN | {"STAND_IN_GPUS": "sm_75"}, 1, ["no target for", "75"]),

@@ -36,17 +36,20 @@ static Expr scratch_before(const Kernel *kernel, int id) {
     return bytes;
 }
 
+/* Only what no thread writes is `restrict`. A compiler may keep such a pointer's elements in
+ * registers across a barrier, and so miss what another thread has stored. */
 static void add_buffer(Writer *w, GpuLaunch *launch, Text *head, const Buffer *buffer,
                        const char *name) {
-    const char *type = string_format(w->arena, "%s%s", stores_to(w->kernel, buffer) ? "" : "const ",
-                                     memory_type(buffer->dtype));
+    bool is_written = stores_to(w->kernel, buffer);
+    const char *type =
+        string_format(w->arena, "%s%s", is_written ? "" : "const ", memory_type(buffer->dtype));
     if (buffer->id < 0) {
         emit(w->coder, "GLOBAL %s *%s = (GLOBAL %s *)(scratch + (%s));", type, name, type,
              gpu_spell(w, scratch_before(w->kernel, buffer->id)));
         return;
     }
     PUSH(w->arena, launch->buffers, buffer);
-    text_add(head, "BUFFER(%s, %s), ", type, name);
+    text_add(head, "%s(%s, %s), ", is_written ? "BUFFER" : "READ_ONLY", type, name);
     emit(w->coder, "OPEN(%s, %s)", type, name);
 }
 

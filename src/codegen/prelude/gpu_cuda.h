@@ -5,7 +5,8 @@
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__
-#define BUFFER(type, name) type *__restrict__ name
+#define BUFFER(type, name) type *name
+#define READ_ONLY(type, name) type *__restrict__ name
 #define OPEN(type, name)
 #define MATH_f32(name) name##f
 #define MATH_f64(name) name

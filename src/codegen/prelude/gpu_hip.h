@@ -1,19 +1,20 @@
-/* HIP's spelling of what kernels need, without HIP's own header. */
-#ifndef TAPER_EMULATED
+/* HIP's spelling of what kernels need, with or without hiprtc's own header. */
+#ifndef __global__
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
-#define __launch_bounds__(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 #endif
 
-#define KERNEL_HEAD(threads) extern "C" __global__ __launch_bounds__(threads)
+#define KERNEL_HEAD(threads) \
+    extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(1, threads)))
 #define WAVES_PER_EU(waves) __attribute__((amdgpu_waves_per_eu(waves)))
 #define INLINE static __device__ inline __attribute__((always_inline))
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__
-#define BUFFER(type, name) type *__restrict__ name
+#define BUFFER(type, name) type *name
+#define READ_ONLY(type, name) type *__restrict__ name
 #define OPEN(type, name)
 /* An array that is only copied would stay in memory. */
 #define ELEMENTS(type, count) typedef type type##s##count __attribute__((ext_vector_type(count)))
@@ -118,8 +119,24 @@ typedef i16 Shorts __attribute__((ext_vector_type(4)));
         all = __builtin_amdgcn_mfma_##instruction(left, right, all, 0, 0, 0); \
         _Pragma("unroll") for (int i = 0; i < count; i++) d[i] = all[i]; \
     }
+/* CDNA 2's instructions for f16 take subnormal numbers, those below 6e-5, for zeros. Its f32 ones
+ * have the same layout, with one element in a lane where those have four. */
+#define WIDENED_MATRIX(name, count, instruction) \
+    INLINE void matrix_##name(f32 *d, const u32 *a, const u32 *b) { \
+        typedef f32 Sums __attribute__((ext_vector_type(count))); \
+        Sums all; \
+        _Pragma("unroll") for (int i = 0; i < count; i++) all[i] = d[i]; \
+        _Pragma("unroll") for (int i = 0; i < 4; i++) all = __builtin_amdgcn_mfma_##instruction( \
+            from_f16(a[i / 2] >> i % 2 * 16), from_f16(b[i / 2] >> i % 2 * 16), all, 0, 0, 0); \
+        _Pragma("unroll") for (int i = 0; i < count; i++) d[i] = all[i]; \
+    }
+#ifdef __gfx90a__
+WIDENED_MATRIX(16x16x16_f16, 4, f32_16x16x4f32)
+WIDENED_MATRIX(32x32x8_f16, 16, f32_32x32x2f32)
+#else
 MATRIX(16x16x16_f16, f32, 4, Halves, f32_16x16x16f16)
 MATRIX(32x32x8_f16, f32, 16, Halves, f32_32x32x8f16)
+#endif
 MATRIX(16x16x16_bf16, f32, 4, Shorts, f32_16x16x16bf16_1k)
 MATRIX(32x32x8_bf16, f32, 16, Shorts, f32_32x32x8bf16_1k)
 MATRIX(16x16x16_i8, i32, 4, i32, i32_16x16x16i8)

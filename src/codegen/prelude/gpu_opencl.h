@@ -8,6 +8,7 @@
 #define LOCAL __local
 #define SHARED __local
 #define BUFFER(type, name) __global u8 *name##_object, i64 name##_offset
+#define READ_ONLY BUFFER
 #define OPEN(type, name) __global type *name = (__global type *)(name##_object + name##_offset);
 #define MATH_f32(name) name
 #define MATH_f64(name) name

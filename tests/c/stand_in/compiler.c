@@ -40,6 +40,12 @@ static const char *rtc_describe(CompilerStatus status) {
     return status == INVALID_OPTION ? "INVALID_OPTION" : "COMPILATION_FAILED";
 }
 
+static CompilerStatus rtc_version(int *major, int *minor) {
+    *major = VENDOR(13, 9);
+    *minor = 0;
+    return SUCCESS;
+}
+
 static CompilerStatus rtc_create(CompilerProgram *program, const char *source, const char *name,
                                  int header_count, CompilerStrings headers,
                                  CompilerStrings header_names) {
@@ -91,10 +97,11 @@ static char *write_source(const char *source) {
     return path;
 }
 
-/* What a GPU would fault on traps here too. */
+/* It optimizes as the vendors' compilers do, and what a GPU would fault on traps here too. */
 static bool run_clang(const char *target, const char *source, const char *library,
                       const char *log) {
-    const char *level = getenv("STAND_IN_OPTIMIZATION");
+    char macro[TARGET_BYTES + 8];
+    snprintf(macro, sizeof macro, "-D__%s__", target);
     const char *words[] = {"clang",
                            "-x",
                            "c++",
@@ -102,10 +109,9 @@ static bool run_clang(const char *target, const char *source, const char *librar
                            "-w",
                            "-shared",
                            "-fPIC",
-                           level ? level : "-O0",
+                           "-O2",
                            "-fvisibility=hidden",
                            "-fno-exceptions",
-                           "-fno-strict-aliasing",
                            "-fno-math-errno",
                            "-ffp-contract=off",
                            "-fsanitize=alignment,array-bounds",
@@ -115,6 +121,7 @@ static bool run_clang(const char *target, const char *source, const char *librar
 #endif
                            VENDOR("-DEMULATED_CUDA", "-DEMULATED_HIP"),
                            strncmp(target, "gfx11", 5) ? "-U__GFX11__" : "-D__GFX11__",
+                           macro,
                            "-include",
                            EMULATION_HEADER,
                            source,
@@ -138,9 +145,13 @@ static CompilerStatus rtc_compile(CompilerProgram program, int flag_count, Compi
     Compilation *compilation = program;
     ImageHead *head = &compilation->head;
     *head = (ImageHead){.magic = IMAGE_MAGIC};
-    for (int i = 0; i < flag_count; i++)
+    const char *refused = getenv("STAND_IN_REFUSES");
+    for (int i = 0; i < flag_count; i++) {
+        if (refused && strcmp(flags[i], refused) == 0)
+            return COMPILATION_FAILED;
         if (strncmp(flags[i], option, strlen(option)) == 0)
             snprintf(head->target, sizeof head->target, "%s", flags[i] + strlen(option));
+    }
     if (!head->target[0])
         return INVALID_OPTION;
     stand_in_log("compile %s\n%s\nend of source\n", head->target, compilation->source);
@@ -177,3 +188,10 @@ static CompilerStatus rtc_binary(CompilerProgram program, char *binary) {
     memcpy(binary + sizeof(ImageHead), compilation->library.data, compilation->library.bytes);
     return SUCCESS;
 }
+
+#ifndef EMULATED_HIP
+EXPORTED CompilerStatus nvrtcGetPTXSize(CompilerProgram program, size_t *bytes)
+    __attribute__((alias("rtc_binary_size")));
+EXPORTED CompilerStatus nvrtcGetPTX(CompilerProgram program, char *binary)
+    __attribute__((alias("rtc_binary")));
+#endif

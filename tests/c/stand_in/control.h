@@ -5,7 +5,9 @@
 typedef struct {
     int countdown;
     const char *failed_call;
-    int objects; /* that have been made and not released */
+    int captures_to_break; /* as another thread does, by waiting for the whole GPU */
+    int longest_graph;     /* in launches */
+    int objects;           /* that have been made and not released */
     int graph_launches, direct_launches, uploads, downloads;
 } StandInControl;
 

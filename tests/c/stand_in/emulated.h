@@ -2,12 +2,19 @@
 #ifndef TAPER_TESTS_STAND_IN_EMULATED_H
 #define TAPER_TESTS_STAND_IN_EMULATED_H
 
-typedef enum { OPERANDS_F16, OPERANDS_BF16, OPERANDS_I8, OPERANDS_U8_I8 } EmulatedOperands;
+typedef enum {
+    OPERANDS_F32,
+    OPERANDS_F16,
+    OPERANDS_BF16,
+    OPERANDS_I8,
+    OPERANDS_U8_I8
+} EmulatedOperands;
 
 typedef struct {
     int is_mfma; /* else mma.sync */
     EmulatedOperands operands;
     int m, n, k;
+    int flushes; /* takes subnormal operands of 16 bits for zeros */
 } EmulatedMatrix;
 
 /* Each module has one, named `emulated`, which the driver fills in. */

@@ -16,9 +16,11 @@ Emulated emulated;
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define amdgpu_waves_per_eu(waves) unused
+#define amdgpu_flat_work_group_size(least, most) unused
 #define __align__(bytes) __attribute__((aligned(bytes)))
-/* Blocks run in turn. A section for each kernel lets the driver spoil the memory between them. */
-#define __shared__ static __attribute__((section(EMULATED_SECTION(KERNEL))))
+/* Blocks run in turn. A section for each kernel lets the driver spoil the memory between them, and
+ * `used` tells the optimizer that it may. */
+#define __shared__ static __attribute__((used, section(EMULATED_SECTION(KERNEL))))
 #define _Float16 __fp16
 
 /* The sanitizer does not check the copy of a plain structure. This member makes it a call. */
@@ -100,14 +102,21 @@ EMULATED_INLINE int emulated_dot(bool a_is_signed, unsigned a, bool b_is_signed,
 #define __builtin_amdgcn_sudot4(a_is_signed, a, b_is_signed, b, sum, clamps) \
     emulated_dot(a_is_signed, a, b_is_signed, b, sum)
 
+#ifdef __gfx90a__
+#define EMULATED_FLUSHES 1
+#else
+#define EMULATED_FLUSHES 0
+#endif
 #define EMULATED_MFMA(name, operands, side, depth) \
     template <typename Operand, typename Sums> \
     static Sums __builtin_amdgcn_mfma_##name(const Operand &a, const Operand &b, Sums sums, int, \
                                              int, int) { \
         static_assert(sizeof sums == side * side / 64 * 4); \
-        emulated.multiply({1, operands, side, side, depth}, &sums, &a, &b); \
+        emulated.multiply({1, operands, side, side, depth, EMULATED_FLUSHES}, &sums, &a, &b); \
         return sums; \
     }
+EMULATED_MFMA(f32_16x16x4f32, OPERANDS_F32, 16, 4)
+EMULATED_MFMA(f32_32x32x2f32, OPERANDS_F32, 32, 2)
 EMULATED_MFMA(f32_16x16x16f16, OPERANDS_F16, 16, 16)
 EMULATED_MFMA(f32_32x32x8f16, OPERANDS_F16, 32, 8)
 EMULATED_MFMA(f32_16x16x16bf16_1k, OPERANDS_BF16, 16, 16)

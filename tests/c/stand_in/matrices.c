@@ -4,6 +4,8 @@
 
 #include "base/dtype.h"
 
+#include <math.h>
+
 typedef struct {
     int row, column;
 } Element;
@@ -36,12 +38,20 @@ static void give(float (*to)[32], EmulatedMatrix shape, DType dtype, int rows, i
     for (int i = 0; i < rows * shape.k / wave_of(shape); i++) {
         Element at = operand_element(shape, rows, lane, i);
         Scalar value = scalar_load(dtype, from, i);
+        double least_normal = dtype == F16 ? 0x1p-14 : 0x1p-126;
+        if (shape.flushes && is_half(dtype) && fabs(value.real) < least_normal)
+            value.real = 0;
         to[at.row][at.column] = is_integer(shape) ? (float)value.integer : (float)value.real;
     }
 }
 
 void matrix_give(Operands *operands, EmulatedMatrix shape, int lane, const void *a, const void *b) {
-    DType dtype = is_integer(shape) ? I8 : shape.operands == OPERANDS_F16 ? F16 : BF16;
+    static const DType dtypes[] = {[OPERANDS_F32] = F32,
+                                   [OPERANDS_F16] = F16,
+                                   [OPERANDS_BF16] = BF16,
+                                   [OPERANDS_I8] = I8,
+                                   [OPERANDS_U8_I8] = I8};
+    DType dtype = dtypes[shape.operands];
     give(operands->a, shape, shape.operands == OPERANDS_U8_I8 ? U8 : dtype, shape.m, lane, a);
     give(operands->b, shape, dtype, shape.n, lane, b);
 }

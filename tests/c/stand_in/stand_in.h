@@ -2,9 +2,10 @@
  * the very source on the CPU, and is stricter than a GPU: work waits until its stream is
  * synchronized, the host cannot touch device memory, and fresh memory holds NaNs.
  *
- *   STAND_IN_GPUS    the architectures that it offers, with commas between
- *   STAND_IN_MEMORY  the bytes of device memory
- *   STAND_IN_LOG     a file that gets a line for each call and each kernel run, and all source */
+ *   STAND_IN_GPUS     the architectures that it offers, with commas between
+ *   STAND_IN_MEMORY   the bytes of device memory
+ *   STAND_IN_REFUSES  a flag that its compiler does not know
+ *   STAND_IN_LOG      a file that gets a line for each call and kernel run, and all source */
 #ifndef TAPER_TESTS_STAND_IN_H
 #define TAPER_TESTS_STAND_IN_H
 
@@ -31,6 +32,7 @@ enum {
     ILLEGAL_ADDRESS = 700,
     LAUNCH_FAILED = 719,
     CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
     UNKNOWN = 999,
 };
 

@@ -47,6 +47,7 @@ typedef struct {
 
 typedef struct Stream {
     WorkList waiting, *capture;
+    bool capture_is_broken;
     PretendGpu *gpu;
     struct Stream *next;
 } Stream;
@@ -95,6 +96,13 @@ static void clear(WorkList *list) {
 static StreamStatus enqueue(Stream *stream, const Work *work, const long long *arguments) {
     if (stream->gpu != current_gpu())
         return complain(INVALID_CONTEXT, "a stream is used while another GPU is current");
+    if (stream->capture && stream->capture->first && stand_in_control.captures_to_break &&
+        !stream->capture_is_broken) {
+        stand_in_control.captures_to_break--;
+        stream->capture_is_broken = true;
+    }
+    if (stream->capture_is_broken)
+        return CAPTURE_INVALIDATED;
     append(stream->capture ? stream->capture : &stream->waiting, work, arguments);
     return SUCCESS;
 }
@@ -151,7 +159,8 @@ StreamStatus stand_in_load_module(ModuleHandle *handle, const void *image) {
     const ImageHead *head = image;
     if (memcmp(head->magic, IMAGE_MAGIC, sizeof head->magic) != 0)
         return INVALID_IMAGE;
-    if (strcmp(head->target, current_gpu()->target) != 0)
+    bool is_ptx = strncmp(head->target, "compute_", strlen("compute_")) == 0;
+    if (!is_ptx && strcmp(head->target, current_gpu()->target) != 0)
         return NO_BINARY_FOR_GPU;
     char *path = temporary_file(head + 1, head->bytes);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -290,6 +299,13 @@ StreamStatus stand_in_end_capture(StreamHandle handle, GraphHandle *graph) {
     *graph = stream->capture;
     stream->capture = NULL;
     is_capturing = false;
+    if (stream->capture_is_broken) {
+        stream->capture_is_broken = false;
+        clear(*graph);
+        free_object(*graph);
+        *graph = NULL;
+        return CAPTURE_INVALIDATED;
+    }
     return refusal ? refusal : *graph ? SUCCESS : INVALID_VALUE;
 }
 
@@ -304,6 +320,11 @@ StreamStatus stand_in_instantiate(ExecutableHandle *executable, GraphHandle grap
     BEGIN(NEEDS_CONTEXT);
     if (flags)
         return INVALID_VALUE;
+    int length = 0;
+    for (const Work *work = ((WorkList *)graph)->first; work; work = work->next)
+        length++;
+    if (length > stand_in_control.longest_graph)
+        stand_in_control.longest_graph = length;
     append_all(*executable = make_object(sizeof(WorkList)), graph);
     return SUCCESS;
 }

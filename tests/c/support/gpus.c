@@ -12,10 +12,9 @@ const char *__lsan_default_suppressions(void) {
 }
 
 const Device *gpu_for_tests(Arena *arena, const char *target) {
-    /* Left to itself PoCL optimizes each kernel twice, which takes three times as long. */
+    /* Left to itself PoCL builds a kernel once more for the size of its first launch. */
     setenv("POCL_CACHE_DIR", TEST_ROOT "/../build/pocl-cache", 0);
     setenv("POCL_WORK_GROUP_SPECIALIZATION", "0", 0);
-    setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable", 0);
     if (string_equal(target, "opencl"))
         unsetenv("TAPER_GPU_LIBRARIES");
     else
