@@ -2,12 +2,17 @@
 
 #include "base/text.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 static _Noreturn void fail_on(const char *path, const char *verb, int cause) {
@@ -67,6 +72,49 @@ int file_write_and_close(int file, const char *data, size_t size, bool sync) {
     return close(file) != 0 && !cause ? errno : cause;
 }
 
+/* A draft is named TARGET.taper-PID-N.tmp, and its writer holds a lock on it. */
+static bool is_named_as_draft(const char *name) {
+    return fnmatch("?*.taper-+([0-9])-+([0-9]).tmp", name, FNM_EXTMATCH) == 0;
+}
+
+/* Some network file systems keep each host's locks apart. So unless it is of the file in hand or of
+ * one named after that, such as its checkpoint, a draft must also have lain untouched for long. */
+static void remove_if_abandoned(int folder, const char *name, bool is_related) {
+    enum { STALE_SECONDS = 6 * 3600 };
+    int file = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    struct stat status;
+    if (file < 0)
+        return;
+    if (fstat(file, &status) == 0 && status.st_uid == geteuid() &&
+        (is_related || status.st_mtime < time(NULL) - STALE_SECONDS) &&
+        flock(file, LOCK_SH | LOCK_NB) == 0)
+        unlinkat(folder, name, 0);
+    close(file);
+}
+
+void file_sweep_drafts(const char *path) {
+    char folder[PATH_MAX];
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    snprintf(folder, sizeof folder, "%.*s.", (int)(name - path), path);
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (string_ends_with(entry->d_name, ".tmp") && is_named_as_draft(entry->d_name))
+            remove_if_abandoned(dirfd(listing), entry->d_name,
+                                string_starts_with(entry->d_name, name) &&
+                                    entry->d_name[strlen(name)] == '.');
+    closedir(listing);
+}
+
+/* False if a sweep took the file first. Where there are no locks, no sweep takes any. */
+static bool lock_draft(int file) {
+    struct stat status;
+    if (flock(file, LOCK_EX | LOCK_NB) != 0)
+        return errno != EWOULDBLOCK;
+    return fstat(file, &status) != 0 || status.st_nlink;
+}
+
 struct Draft {
     Arena *arena;
     const char *path, *target; /* as given, and with links followed */
@@ -88,15 +136,20 @@ static void open_draft(Draft *draft) {
     char resolved[4096];
     draft->target = string_copy(draft->arena,
                                 exists && realpath(draft->path, resolved) ? resolved : draft->path);
-    for (int serial = 0; draft->file < 0; serial++) {
-        const char *name =
-            string_format(draft->arena, "%s.%ld-%d.tmp", draft->target, (long)getpid(), serial);
+    file_sweep_drafts(draft->target);
+    for (int serial = 0; !draft->temporary; serial++) {
+        const char *name = string_format(draft->arena, "%s.taper-%ld-%d.tmp", draft->target,
+                                         (long)getpid(), serial);
         draft->file = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
                            exists ? status.st_mode & 0777 : 0666);
-        if (draft->file >= 0)
-            draft->temporary = name;
-        else if (errno != EEXIST)
+        if (draft->file < 0 && errno != EEXIST)
             fail_on(draft->path, "write", errno);
+        if (draft->file >= 0 && lock_draft(draft->file)) {
+            draft->temporary = name;
+        } else if (draft->file >= 0) {
+            close(draft->file);
+            draft->file = -1;
+        }
     }
 }
 
@@ -110,8 +163,9 @@ static void write_draft(void *argument) {
     Draft *draft = argument;
     open_draft(draft);
     draft->fill(draft->arena, draft, draft->context);
-    int cause = file_write_and_close(draft->file, NULL, 0, draft->temporary);
-    draft->file = -1;
+    /* Closing a copy reports what a close would, and leaves the lock in place until the rename. */
+    int copy = fcntl(draft->file, F_DUPFD_CLOEXEC, 0);
+    int cause = copy < 0 ? errno : file_write_and_close(copy, NULL, 0, draft->temporary);
     if (!cause && draft->temporary && rename(draft->temporary, draft->target) != 0)
         cause = errno;
     if (cause)
@@ -124,10 +178,10 @@ void file_write_with(Arena *arena, const char *path, void (*fill)(Arena *, Draft
     Draft draft = {arena_create(arena), path, .file = -1, .fill = fill, .context = context};
     Error error;
     bool written = attempt(write_draft, &draft, &error);
-    if (draft.file >= 0)
-        close(draft.file);
     if (draft.temporary)
         unlink(draft.temporary);
+    if (draft.file >= 0)
+        close(draft.file);
     arena_free(draft.arena);
     if (!written)
         fail_again(&error);

@@ -18,6 +18,9 @@ void file_write_with(Arena *arena, const char *path, void (*fill)(Arena *, Draft
                      void *context);
 void draft_add(Draft *draft, const void *data, size_t size);
 
+/* Removes the temporary files that killed processes left beside `path`, as writing it does. */
+void file_sweep_drafts(const char *path);
+
 /* From the root, without following links. */
 char *path_absolute(Arena *arena, const char *path);
 

@@ -1,5 +1,6 @@
 #include "cli/outputs.h"
 
+#include "base/file.h"
 #include "cli/report.h"
 
 #include <errno.h>
@@ -44,7 +45,9 @@ void require_room(Arena *arena, const char *path, int64_t bytes) {
         fail_with(ERROR_IO, "%s: cannot write it: %s", path, strerror(EISDIR));
     if (is_special_file(path))
         return;
-    char *trial = string_format(arena, "%s.XXXXXX", resolve(arena, path));
+    const char *target = resolve(arena, path);
+    file_sweep_drafts(target);
+    char *trial = string_format(arena, "%s.XXXXXX", target);
     int file = mkostemp(trial, O_CLOEXEC);
     if (file < 0)
         fail_with(ERROR_IO, "%s: cannot write it: %s", path, strerror(errno));

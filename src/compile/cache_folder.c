@@ -3,9 +3,9 @@
 #include "base/file.h"
 #include "base/sha256.h"
 #include "base/text.h"
+#include "base/work_folder.h"
 #include "compile/toolchain.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -15,11 +15,9 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
-    STALE_SECONDS = 6 * 3600,    /* no compiler runs this long without touching its folder */
     LEAST_FREE_BYTES = 16 << 20, /* room for a large model's sources and libraries */
     PRIVATE_FOLDER = 0700,
     PRIVATE_FILE = 0600,
@@ -145,57 +143,17 @@ const char *cache_folder_find(const CacheFolder *folder, const char *key) {
     return intact ? path : NULL;
 }
 
-/* A work folder holds only files. A link in its place is not followed. */
-static void remove_work(int parent, const char *name) {
-    int file = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (file < 0)
-        return;
-    DIR *listing = fdopendir(file);
-    if (!listing) {
-        close(file);
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        unlinkat(file, entry->d_name, 0);
-    closedir(listing);
-    unlinkat(parent, name, AT_REMOVEDIR);
-}
-
-static void remove_own_work(void *path) {
-    remove_work(AT_FDCWD, path);
-}
-
-/* Removes the work folders that killed processes left. */
-static void sweep(const char *parent) {
-    DIR *listing = opendir(parent);
-    if (!listing)
-        return;
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        struct stat status;
-        if (string_starts_with(entry->d_name, work_prefix) &&
-            strlen(entry->d_name) == strlen(work_prefix) + strlen("XXXXXX") &&
-            fstatat(dirfd(listing), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
-            !exposure(&status) && status.st_mtime < time(NULL) - STALE_SECONDS)
-            remove_work(dirfd(listing), entry->d_name);
-    }
-    closedir(listing);
-}
-
 /* Returns why it could not be done, or NULL. */
 static const char *start_work_in(CacheFolder *folder, const char *parent) {
     char resolved[PATH_MAX];
     if (!realpath(parent, resolved))
         return strerror(errno);
-    sweep(resolved);
+    work_folders_sweep(folder->arena, resolved, work_prefix);
     const char *fault = file_system_fault(resolved, true);
     if (fault)
         return fault;
-    char *path = string_format(folder->arena, "%s/%sXXXXXX", resolved, work_prefix);
-    if (!mkdtemp(path))
-        return strerror(errno);
-    arena_defer(folder->arena, remove_own_work, path);
-    folder->work = path;
-    return NULL;
+    folder->work = work_folder_create(folder->arena, resolved, work_prefix);
+    return folder->work ? NULL : strerror(errno);
 }
 
 static void end_turn(void *descriptor) {

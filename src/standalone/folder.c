@@ -2,32 +2,22 @@
 #include "standalone/writer.h"
 
 #include "base/file.h"
-#include "compile/cache_folder.h"
+#include "base/work_folder.h"
 #include "compile/manifest.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <ftw.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { OPEN_FOLDERS = 8 };
+static const char work_prefix[] = ".taper-work-";
 
 static _Noreturn void fail_to(const char *verb, const char *path) {
     fail_with(ERROR_IO, "%s: cannot %s it: %s", path, verb, strerror(errno));
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    remove(path);
-    return 0;
-}
-
-static void remove_tree(void *path) {
-    nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
 }
 
 static void remove_if_empty(void *path) {
@@ -47,11 +37,12 @@ static void make_parents(Arena *arena, const char *path) {
 void writer_open(Writer *writer) {
     Arena *arena = writer->arena;
     const char *folder = writer->options->folder;
-    char *work = string_format(arena, "%s/.taper-XXXXXX", folder);
-    make_parents(arena, work);
-    if (!mkdtemp(work))
+    make_parents(arena, string_format(arena, "%s/", folder));
+    work_folders_sweep(arena, folder, work_prefix);
+    writer->work_arena = arena_create(arena);
+    const char *work = work_folder_create(writer->work_arena, folder, work_prefix);
+    if (!work)
         fail_to("write in", folder);
-    arena_defer(arena, remove_tree, work);
     writer->work = path_absolute(arena, work);
 }
 
@@ -62,7 +53,9 @@ const char *writer_path(Writer *writer, const char *path) {
 }
 
 void writer_add(Writer *writer, const char *path, const char *text) {
-    cache_folder_write(writer_path(writer, path), text, strlen(text));
+    int file = open(writer_path(writer, path), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file < 0 || (errno = file_write_and_close(file, text, strlen(text), false)))
+        fail_to("write", string_format(writer->arena, "%s/%s", writer->options->folder, path));
 }
 
 void writer_add_source(Writer *writer, const char *stem, const Device *device, const char *text) {
@@ -149,5 +142,5 @@ void writer_close(Writer *writer) {
     FOR_EACH (file, writer->result.files)
         if (rename(writer_path(writer, *file), final_path(writer, *file)) != 0)
             fail_to("write", final_path(writer, *file));
-    remove_tree((char *)writer->work);
+    arena_free(writer->work_arena);
 }

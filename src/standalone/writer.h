@@ -16,7 +16,8 @@ typedef struct {
     Arena *arena;
     const StandaloneOptions *options;
     Standalone result;
-    const char *work; /* where the folder is put together */
+    const char *work;  /* where the folder is put together */
+    Arena *work_arena; /* with which that goes away */
     LIST(SourceFile) sources;
     Map stored; /* a StoredWeight for each Weight, by its address */
     const char *weights_path, *stamp;

@@ -5,8 +5,11 @@
 #include "base/integer.h"
 #include "base/map.h"
 #include "base/tensor.h"
+#include "base/work_folder.h"
 
+#include <fcntl.h>
 #include <math.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -216,6 +219,57 @@ TEST(files_are_replaced_whole) {
     assert_fails(write_file, &other, ERROR_IO, "absent/b: cannot write it");
 }
 
+static void write_over(Arena *arena, Draft *draft, void *path) {
+    draft_add(draft, "outer", 5);
+    file_write(arena, path, "inner", 5);
+}
+
+static void die_writing(Arena *arena, Draft *draft, void *unused) {
+    (void)arena, (void)unused;
+    draft_add(draft, "half", 4);
+    raise(SIGKILL);
+}
+
+static void start_writing(void *path) {
+    file_write_with(arena_create(NULL), path, die_writing, NULL);
+}
+
+TEST(only_the_drafts_of_dead_writers_are_swept) {
+    const char *folder = temporary_folder(arena);
+    char *path = string_format(arena, "%s/out", folder);
+    await_process(start_process(start_writing, string_format(arena, "%s.checkpoint", path)));
+    await_process(start_process(start_writing, path));
+    assert_int_equal(find_files(arena, folder, "out.taper-*.tmp").count, 1);
+    put_file(arena, folder, "out.2024-01.tmp", "the user's");
+    put_file(arena, folder, "outer.taper-1-0.tmp", "perhaps a live one, on another host");
+    const char *old = put_file(arena, folder, "other.taper-1-0.tmp", "");
+    assert_int_equal(utimensat(AT_FDCWD, old, (struct timespec[]){{1, 0}, {1, 0}}, 0), 0);
+    file_write_with(arena, path, write_over, path);
+    assert_string_equal(file_read(arena, path).data, "outer");
+    Paths left = find_files(arena, folder, "*.tmp");
+    assert_int_equal(left.count, 2);
+    assert_true(strstr(left.items[0], "out.2024") && strstr(left.items[1], "outer."));
+}
+
+static void die_working(void *parent) {
+    Arena *arena = arena_create(NULL);
+    put_file(arena, work_folder_create(arena, parent, "work-"), "deep/file", "");
+    raise(SIGKILL);
+}
+
+TEST(only_the_work_folders_of_dead_processes_are_swept) {
+    char *parent = temporary_folder(arena);
+    await_process(start_process(die_working, parent));
+    Arena *own = arena_create(arena);
+    const char *live = work_folder_create(own, parent, "work-");
+    assert_int_equal(find_files(arena, parent, "*").count, 2);
+    work_folders_sweep(arena, parent, "work-");
+    Paths left = find_files(arena, parent, "*");
+    assert_true(left.count == 1 && string_equal(left.items[0], live));
+    arena_free(own);
+    assert_int_equal(find_files(arena, parent, "*").count, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(allocations_are_zeroed_aligned_and_apart),
@@ -228,6 +282,8 @@ int main(void) {
         cmocka_unit_test(every_half_survives_and_ties_go_to_even),
         cmocka_unit_test(conversions_truncate_and_wrap),
         cmocka_unit_test(files_are_replaced_whole),
+        cmocka_unit_test(only_the_drafts_of_dead_writers_are_swept),
+        cmocka_unit_test(only_the_work_folders_of_dead_processes_are_swept),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

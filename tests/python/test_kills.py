@@ -1,5 +1,5 @@
-"""A kill while tuning or writing leaves each file as it was, or complete. Other tests kill the
-compiler and the trainer."""
+"""A kill while tuning or writing leaves each file as it was, or complete, and the next run clears
+up. Other tests kill the compiler and the trainer."""
 
 import signal
 import subprocess
@@ -45,11 +45,25 @@ def test_while_writing(tmp_path):
     whole = out.read_bytes()
     for _ in range(20):  # the moment is short, and may be missed
         out.write_bytes(b"before")
-        kill_when(lambda: any(tmp_path.glob("out.pt2.[0-9]*.tmp")), *command)
+        kill_when(lambda: any(tmp_path.glob("out.pt2.taper-*.tmp")), *command)
         assert out.read_bytes() in (b"before", whole)
-        if any(tmp_path.glob("out.pt2.[0-9]*.tmp")):
+        if any(tmp_path.glob("out.pt2.taper-*.tmp")):
             break
     assert out.read_bytes() == b"before"
     taper(*command)
     assert out.read_bytes() == whole
+    assert not any(tmp_path.glob("*.tmp"))
     taper("run", out, *save_inputs(x, tmp_path))
+
+
+def test_while_writing_a_library(tmp_path):
+    model = export(nn.Linear(4, 4), torch.randn(2, 4), tmp_path / "model.pt2")
+    folder = tmp_path / "library"
+    command = "compile", model, "-o", folder
+    assert kill_when(lambda: any(folder.glob(".taper-work-*/model.h")), *command)
+    assert any(folder.glob(".taper-work-*"))
+    subprocess.run([TAPER, *command], check=True, umask=0o002, capture_output=True)
+    assert not any(folder.glob(".*"))
+    modes = {path: path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+    assert modes[folder / "model.h"] == 0o664
+    assert {path: mode for path, mode in modes.items() if mode not in (0o664, 0o775)} == {}
