@@ -4,26 +4,44 @@
 #include "base/text.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Slurm's comes last, since mpirun starts its own helpers through srun. SLURM_NTASKS would not do:
- * a batch script has it too. */
-static const char *const count_variables[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                                              "SLURM_STEP_NUM_TASKS"};
+static long number_in(const char *variable) {
+    const char *value = environment_value(variable);
+    long number = value ? strtol(value, NULL, 10) : 0;
+    return number >= 1 && number <= INT_MAX ? number : 0;
+}
 
+static bool has_terminal(void) {
+    int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    return terminal >= 0 && close(terminal) == 0;
+}
+
+/* Under `srun -n 4 --pty bash`, only the first task's shell reads commands. That task leads a
+ * session, and its shell gives each command a process group, as a script's would not. The variable
+ * alone proves nothing, since an srun that is typed there passes it on. */
+static bool was_typed_at_a_task(void) {
+    pid_t task = (pid_t)number_in("SLURM_TASK_PID");
+    return environment_value("SLURM_PTY_PORT") && task && getpgid(task) != getpgrp() &&
+           (getsid(task) == task || has_terminal());
+}
+
+/* Slurm's count comes last, since mpirun starts its own helpers through srun. SLURM_NTASKS would
+ * not do: a batch script has it too. Both srun and MPICH's mpiexec may set PMI_SIZE. */
 int launch_count(void) {
     const char *wanted = environment_value("TAPER_MPI");
     if (wanted && string_equal(wanted, "off"))
         return 1;
-    for (int i = 0; i < COUNT_OF(count_variables); i++) {
-        const char *value = environment_value(count_variables[i]);
-        long count = value ? strtol(value, NULL, 10) : 0;
-        if (count >= 1 && count <= INT_MAX)
-            return (int)count;
-    }
-    return 1;
+    bool is_typed = was_typed_at_a_task();
+    long count = number_in("OMPI_COMM_WORLD_SIZE");
+    if (!count && (!is_typed || number_in("MPI_LOCALNRANKS")))
+        count = number_in("PMI_SIZE");
+    if (!count && !is_typed)
+        count = number_in("SLURM_STEP_NUM_TASKS");
+    return count ? (int)count : 1;
 }
 
 void launch_refuse(const char *reason) {
