@@ -160,7 +160,8 @@ void command_tune(Job *job) {
     if (result.failed)
         job_note(job, "the first candidate that failed: %.300s", result.first_failure);
     if (result.out_of_time)
-        job_note(job, "the time ran out before the search did; --again goes on from here");
+        job_note(job,
+                 "the time ran out before the search did; another 'taper tune' goes on from here");
     KnobRows knobs = device_knobs(job->arena, job->device);
     (options->json ? report_json : report_text)(job, &knobs, &result);
 }

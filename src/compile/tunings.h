@@ -12,7 +12,7 @@ enum { TUNING_GENERATION = 1 };
 typedef struct {
     const char *key;
     Setting setting;
-    bool finished; /* its search ran until it ended, or its time did */
+    bool finished; /* its search has no candidate left */
 } Tuning;
 
 /* The entries for one target and number of threads. */

@@ -11,8 +11,9 @@ typedef struct {
     const TuneRequest *request;
     Tunings known;
     Variant *original, *incumbent;
-    LIST(Search *) searches; /* those from `first_open` on are in play, costliest first */
+    LIST(Search *) searches; /* those from `first_open` on are in play, in order of priority */
     int first_open;
+    Map negligible; /* the keys of tunables that take too little time for a search */
     double start;
     TuneResult result;
 } Tuner;

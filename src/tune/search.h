@@ -9,7 +9,8 @@ typedef struct {
     Arena *arena;
     const char *key;
     Setting first, best;
-    double ms; /* of the first, in a run */
+    double ms;    /* of the first, in a run */
+    bool resumes; /* an earlier run's search */
     LIST(Setting) queue;
     int next;
     Map tried;    /* settings */
@@ -21,6 +22,14 @@ typedef struct {
 Search *search_create(Arena *arena, const Build *build, const Tunable *tunable);
 /* False if nothing is left. */
 bool search_next(Search *search, Setting *setting);
+static inline bool search_has_begun(const Search *search) {
+    return search->next > 0;
+}
+
+static inline bool search_has_ended(const Search *search) {
+    return search->next == search->queue.count;
+}
+
 /* Whether its tunable's code in this build has not been seen yet. */
 bool search_is_new(Search *search, const Build *build);
 /* Goes on from the setting that its tunable has in this build. */

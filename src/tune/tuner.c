@@ -14,25 +14,30 @@ static bool is_open(const Tuner *tuner, const char *key) {
     return tuner->request->again || !map_get(&tuner->known.finished, key);
 }
 
-/* A finished tuning records every tunable, so that none is measured again. */
-static void save(const Tuner *tuner, bool finished) {
+/* A search that has tried nothing gets no entry, and so comes first the next time. Until the last
+ * comparison has confirmed the winners, none is finished. */
+static void save(const Tuner *tuner, bool is_confirmed) {
     Arena *scratch = arena_create(tuner->arena);
     const Build *build = tuner->incumbent->build;
     LIST(Tuning) entries = {0};
-    FOR_EACH (search, tuner->searches)
-        if (!finished || !build_tunable(build, (*search)->key))
-            PUSH(scratch, entries, (Tuning){(*search)->key, (*search)->best, false});
+    FOR_EACH (item, tuner->searches) {
+        const Search *search = *item;
+        bool finished = is_confirmed && search_has_ended(search);
+        if (finished || search_has_begun(search))
+            PUSH(scratch, entries, (Tuning){search->key, search->best, finished});
+    }
     FOR_EACH (tunable, build->tunables)
-        if (finished)
+        if (is_confirmed && map_get(&tuner->negligible, (*tunable)->key))
             PUSH(scratch, entries, (Tuning){(*tunable)->key, (*tunable)->wanted, true});
     TuningPlace place = tuning_place(&build->options);
     tunings_write(scratch, &place, entries.count, entries.items);
     arena_free(scratch);
 }
 
-static int costlier_search(const void *left, const void *right) {
-    double a = (*(Search *const *)left)->ms, b = (*(Search *const *)right)->ms;
-    return (a < b) - (a > b);
+/* Untried ones come first, and then the costlier. */
+static int sooner_search(const void *left, const void *right) {
+    const Search *a = *(Search *const *)left, *b = *(Search *const *)right;
+    return a->resumes != b->resumes ? a->resumes - b->resumes : (a->ms < b->ms) - (a->ms > b->ms);
 }
 
 static void open_searches(Tuner *tuner, bool layers) {
@@ -44,28 +49,35 @@ static void open_searches(Tuner *tuner, bool layers) {
     FOR_EACH (item, build->tunables) {
         const Tunable *tunable = *item;
         double ms = timings_median(scratch, map_get(&times.by_key, tunable->key), 0);
-        if (tunable->is_layer != layers || !is_open(tuner, tunable->key) || ms < least)
+        if (tunable->is_layer != layers || !is_open(tuner, tunable->key))
             continue;
+        if (ms < least) {
+            map_put(&tuner->negligible, tunable->key, tuner);
+            continue;
+        }
         Search *search = search_create(tuner->arena, build, tunable);
         search->ms = ms;
+        search->resumes = map_get(&tuner->known.settings, tunable->key);
         PUSH(tuner->arena, tuner->searches, search);
     }
     arena_free(scratch);
     if (tuner->searches.count > first)
         qsort(tuner->searches.items + first, (size_t)(tuner->searches.count - first),
-              sizeof(Search *), costlier_search);
+              sizeof(Search *), sooner_search);
 }
 
+/* Its first round is played however late it is, so that every run gets further than the last. */
 static void run_phase(Tuner *tuner, bool layers, double last_share) {
     open_searches(tuner, layers);
     bool has_more = true;
-    while (has_more && tuner_goes_on(tuner, last_share)) {
+    for (int round = 0; has_more && tuner_goes_on(tuner, round ? last_share : INFINITY); round++) {
         const Variant *before = tuner->incumbent;
         has_more = play_round(tuner);
         if (tuner->incumbent != before)
             save(tuner, false);
     }
-    tuner->result.out_of_time |= has_more && !tuner->result.interrupted;
+    FOR_EACH (search, tuner->searches)
+        tuner->result.out_of_time |= !search_has_ended(*search) && !tuner->result.interrupted;
 }
 
 static int costlier_row(const void *left, const void *right) {
@@ -116,7 +128,8 @@ static void conclude(Tuner *tuner, double seconds) {
 
 TuneResult tune(Arena *arena, const TuneRequest *request) {
     TuningPlace place = tuning_place(&request->subject.options);
-    Tuner tuner = {arena, request, tunings_read(arena, &place, false), .start = clock_seconds()};
+    Tuner tuner = {arena, request, tunings_read(arena, &place, false),
+                   .negligible = map_start(arena), .start = clock_seconds()};
     tuner.result = (TuneResult){
         .was_tuned = true, .database = tunings_path(arena, &place), .note = tuner.known.note};
     tuner.incumbent = tuner.original = best_variant(&tuner);

@@ -46,6 +46,14 @@ def with_tiles_of_one_row(entry):
     return entry.removesuffix("-") + ("" if entry.endswith("-") else ",") + "tile_rows=1"
 
 
+def finish(path, *flags):
+    """Cuts each search short. Kernels have none yet if a layer's winner was discarded."""
+    for _ in range(10):
+        rewrite_entries(flags[-1], lambda entry: entry.replace(" begun ", " finished "))
+        if taper_json("tune", path, "--seconds", 0.001, *flags)["was_tuned"]:
+            return
+
+
 def compiler_that(folder, command):
     """Variables for a compiler that first runs `command` on its source, "$file"."""
     script = folder / "cc"
@@ -85,6 +93,7 @@ def test_tuning_is_done_once_and_then_used(net, tmp_path):
     assert any("contract" in row["summary"] and row["after_ms"] > 0 for row in first["kernels"])
     assert_all_close(run_model(path, x, *flags), expected)
 
+    finish(path, *flags)
     nothing = {"TAPER_CC": "false", "TAPER_CACHE": tmp_path / "empty"}
     second = taper_json("tune", path, *flags, env=nothing)
     assert second["was_tuned"]
@@ -112,6 +121,32 @@ def test_tuning_is_done_once_and_then_used(net, tmp_path):
     notes = taper("bench", path, "--runs", 1, *flags).stderr
     assert "stale" in notes
     assert "1 damaged line" in notes
+
+
+def test_what_the_time_left_untried_is_tried_next(tmp_path):
+    """A round takes twelve layers, and there is time for no second one."""
+    widths = range(64, 80)
+    layers = [nn.Linear(width, width + 1) for width in widths]
+    path = export(nn.Sequential(*layers), torch.randn(64, 64), tmp_path / "model.pt2")
+    database = tmp_path / "tuning"
+    flags = "--seconds", 0.001, "--threads", 1, "--tuning", database
+
+    def entries():
+        return {line.split()[2]: line.split()[4] for line in database.read_text().splitlines()[1:]}
+
+    assert taper_json("tune", path, *flags)["out_of_time"]
+    first = entries()
+    assert "begun" in first.values()
+    second = taper_json("tune", path, *flags)
+    assert second["measured"] > 0
+    assert len(entries()) >= len(first) + len(widths) - 12
+
+
+def test_a_search_that_ends_is_not_repeated(tmp_path):
+    path = export(nn.ReLU(), torch.randn(64, 64), tmp_path / "model.pt2")
+    flags = "--seconds", 600, "--tuning", tmp_path / "tuning"
+    assert not taper_json("tune", path, *flags)["out_of_time"]
+    assert taper_json("tune", path, *flags)["was_tuned"]
 
 
 def test_a_database_that_is_missing_or_something_else_is_an_error(net, tmp_path):
@@ -159,7 +194,7 @@ def test_ctrl_c_keeps_the_search_open(net, tmp_path):
         process.send_signal(signal.SIGINT)
         assert "what was found is kept" in process.communicate()[1]
     assert process.returncode == 1
-    assert " begun " in database.read_text()
+    assert " finished " not in database.read_text()
     assert not taper_json("tune", net[0], "--seconds", 0.1, "--tuning", database)["was_tuned"]
 
 
@@ -183,6 +218,7 @@ def test_on_opencl(linear, tmp_path):
     result = taper_json("tune", linear, "--seconds", 8, *flags)
     assert result["measured"] > 0
     assert result["failed"] == result["wrong"] == 0
+    finish(linear, *flags)
     assert taper_json("tune", linear, *flags)["was_tuned"]
     taper("verify", linear, *flags)
 
