@@ -125,7 +125,7 @@ void finish(Fuser *fuser, Target target) {
         Kernels *list = kernel->region == fuser->prepare ? &lowered->prepare : &lowered->run;
         PUSH(fuser->arena, *list, kernel);
     }
-    merge_kernels(fuser->arena, lowered->pool, &lowered->run);
+    merge_kernels(fuser->arena, lowered->pool, &lowered->run, fuser->most_buffers);
     update_in_place(fuser->arena, lowered);
     join_all(fuser, &lowered->prepare);
     join_all(fuser, &lowered->run);

@@ -2,6 +2,7 @@
 #include "lower/fuser.h"
 
 #include "base/integer.h"
+#include "device/gpu.h"
 #include "graph/rewrite.h"
 #include "lower/decompose.h"
 #include "lower/lower.h"
@@ -94,12 +95,23 @@ static bool can_reduce_inside(const Node *node, const Request *wanted) {
     return used == kernel->axes || (used && (!kernel->row_axes || kernel->row_axes == used));
 }
 
+/* The most buffers that it can come to need, if each operand that is still open is loaded. */
+static int count_leaves(const Kernel *kernel) {
+    int count = 2 * kernel->stores.count;
+    FOR_EACH (formula, kernel->formulas)
+        count += (*formula)->kind == FORMULA_CONSTANT
+                     ? -1
+                     : (int)max_int((*formula)->operand_count - 1, 0);
+    return count;
+}
+
 static bool can_compute_inside(const Fuser *fuser, const Node *node, const Request *wanted) {
     const Kernel *kernel = wanted->kernel;
     Variables used = used_variables(wanted);
     double elements = (double)expr_hint(shape_count(&node->type.shape));
     if (wanted->must_load || kernel->region != entry_of(fuser, node)->region ||
         (kernel->formulas.count > MOST_FORMULAS && kernel->subject->op != OP_stack) ||
+        (fuser->for_gpu && count_leaves(kernel) + node->input_count > fuser->most_buffers) ||
         kernel_trips(kernel, used) > 1.5 * elements)
         return false;
     if (op_info[node->op].class == CLASS_REDUCTION)
@@ -370,18 +382,19 @@ Lowered *lower(const Graph *original, Target target) {
     LayerSpans spans = {0};
     const Graph *graph = decompose(original, target, &spans);
     Arena *arena = graph->arena, *scratch = arena_create(arena);
-    Fuser fuser = {arena,
-                   scratch,
-                   graph,
-                   facts_create(scratch, graph, graph),
-                   NEW_ARRAY(scratch, Entry, graph->nodes.count),
-                   .lowered = NEW(arena, Lowered),
-                   .for_gpu = target.device->gpu,
-                   .splits_lines = !target.device->gpu &&
-                                   target.device->lanes * sizeof(float) < CACHE_LINE_BYTES,
-                   .cached_elements = target.device->gpu
-                                          ? INT64_MAX
-                                          : target.device->l2_bytes / 4 * target.threads};
+    Fuser fuser = {
+        arena,
+        scratch,
+        graph,
+        facts_create(scratch, graph, graph),
+        NEW_ARRAY(scratch, Entry, graph->nodes.count),
+        .lowered = NEW(arena, Lowered),
+        .for_gpu = target.device->gpu,
+        .most_buffers = target.device->gpu ? target.device->gpu->most_buffers : INT32_MAX,
+        .splits_lines =
+            !target.device->gpu && target.device->lanes * sizeof(float) < CACHE_LINE_BYTES,
+        .cached_elements =
+            target.device->gpu ? INT64_MAX : target.device->l2_bytes / 4 * target.threads};
     fuser.lowered->pool = graph->pool;
     fuser.lowered->layers = spans;
     const int *uses = graph_count_uses(scratch, graph, NULL);

@@ -62,6 +62,7 @@ typedef struct {
     Kernels kernels;
     Lowered *lowered;
     bool for_gpu;            /* where it pays to save a launch by more work at each load */
+    int most_buffers;        /* that a kernel can be given */
     bool splits_lines;       /* a vector is less than a line of the cache */
     int64_t cached_elements; /* of a tensor that stays in the cores' own caches */
 } Fuser;

@@ -140,11 +140,11 @@ static Kernel *find_partner(const Kernels *before, const Kernel *kernel) {
     return NULL;
 }
 
-void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels) {
+void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, int most_buffers) {
     Kernels kept = {0};
     FOR_EACH (kernel, *kernels) {
         Kernel *partner = is_plain(*kernel) ? find_partner(&kept, *kernel) : NULL;
-        if (partner)
+        if (partner && partner->buffers.count + (*kernel)->buffers.count <= most_buffers)
             merge(arena, pool, partner, *kernel);
         else
             PUSH(arena, kept, *kernel);

@@ -20,7 +20,7 @@ bool kernels_conflict(const Kernel *a, const Kernel *b);
 bool is_read_among(const Kernels *kernels, const Buffer *buffer);
 
 /* Makes one kernel of neighbours that go over the same elements, so that those are read once. */
-void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels);
+void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, int most_buffers);
 
 /* Has a live weight's new values stored in it at once, where no later kernel reads the old ones. */
 void update_in_place(Arena *arena, Lowered *lowered);

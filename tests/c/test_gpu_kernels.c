@@ -357,6 +357,19 @@ TEST(what_a_kernel_writes_is_not_restrict) {
     }
 }
 
+/* As in the norm of a model's gradients. PoCL has room for 62 buffers, as some GPUs do. */
+TEST(a_sum_of_many_tensors_fits_opencl) {
+    Text text = text_start(arena);
+    text_add(&text, "%%0 = input \"x\" f32[9]\n");
+    for (int i = 1; i < 2 * 90; i += 2)
+        text_add(&text, "%%%d = input \"x%d\" f32[9]\n%%%d = add(%%%d, %%%d)\n", i, i, i + 1, i - 1,
+                 i);
+    Shaker shaker = {0};
+    Trials *trials = trials_on(arena, "opencl", &shaker);
+    trials_add(trials, graph_of_text(trials_arena(trials), text.chars), 0);
+    trials_finish(trials);
+}
+
 /* Each field in turn gets values that a damaged file might hold. */
 static void refuse_nonsense(void *context, const Kernel *kernel, GpuSchedule *schedule) {
     static const int values[] = {-1, INT32_MIN, INT32_MAX, 1 << 30, 3 << 20};
@@ -430,6 +443,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(senseless_schedules_are_refused),
         cmocka_unit_test(what_a_kernel_writes_is_not_restrict),
         cmocka_unit_test(subnormal_halves_count_in_a_product),
+        cmocka_unit_test(a_sum_of_many_tensors_fits_opencl),
         cmocka_unit_test(aligned_shapes),
         cmocka_unit_test(every_matrix_instruction_with_either_kpack),
         cmocka_unit_test(oclgrind_finds_no_race_or_stray_access),

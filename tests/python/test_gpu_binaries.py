@@ -13,7 +13,7 @@ import torchvision
 import transformers
 
 from gpus import require_compiler, require_program
-from helpers import TAPER, assert_fails, export, taper, taper_json
+from helpers import TAPER, export, taper, taper_json
 from quantizing import Residual
 
 TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100"]
@@ -229,7 +229,8 @@ def test_the_other_targets_compile(target, ordering, tmp_path):
 
 def test_an_architecture_that_hiprtc_lacks_is_an_error_and_no_crash(ordering):
     flags = ("--target", "gfx950", "--stage", "binary")
-    assert_fails(("inspect", ordering, *flags), "too old for gfx950", env=require_compiler("gfx950"))
+    result = taper("inspect", ordering, *flags, env=require_compiler("gfx950"), status=1)
+    assert "too old for gfx950" in result.stderr
 
 
 def test_nvrtc_works_from_cuda_home_alone(ordering):
