@@ -1,5 +1,6 @@
 /* The slow, obvious interpreter: the oracle for generated code, and never a way to run a model.
- * Each node is computed in double or int64 and then rounded to its dtype. */
+ * Each node is computed in double or int64 and then rounded to its dtype. A scatter also rounds
+ * each update to float32, if its dtype is no wider. */
 #ifndef TAPER_GRAPH_INTERPRET_H
 #define TAPER_GRAPH_INTERPRET_H
 

@@ -87,15 +87,19 @@ void interpret_gather(const Step *step) {
                (size_t)length * sizeof(Scalar));
 }
 
+/* Each update is rounded, as in PyTorch: many into one element drift from their exact sum. */
 void interpret_scatter(const Step *step) {
     const Value *x = &step->inputs[0], *updates = &step->inputs[1];
     int64_t length = value_span(x, step->node->input_count - 2, x->rank);
     memcpy(step->result->data, x->data, (size_t)x->count * sizeof(Scalar));
     for (int64_t place = 0; place < step->inputs[2].count; place++) {
         Scalar *row = step->result->data + indexed_row(step, 2, place) * length;
-        for (int64_t i = 0; i < length; i++)
+        for (int64_t i = 0; i < length; i++) {
             row[i] = combine_scalars((Combine)step->at->indexing.combine, x->dtype, row[i],
                                      updates->data[place * length + i]);
+            if (is_float(x->dtype) && x->dtype != F64)
+                row[i].real = (float)row[i].real;
+        }
     }
 }
 
