@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 import torchvision
 import transformers
 
-from gpus import require_compiler, require_program
+from gpus import TOOLCHAINS, require_compiler, require_program
 from helpers import TAPER, export, taper, taper_json
 from quantizing import Residual
 
@@ -240,3 +241,20 @@ def test_nvrtc_works_from_cuda_home_alone(ordering):
     environment = require_compiler("sm_80") | {"LD_LIBRARY_PATH": ""}
     said = output_of(loader, "--inhibit-cache", TAPER, "inspect", ordering, *flags, env=environment)
     assert "kernels.cubin" in said
+
+
+def test_hip_source_agrees_with_hiprtcs_own_header(file_of):
+    """Before 6.3, hiprtc has no flag that leaves the header out."""
+    require_compiler("gfx90a")
+    flags = ("--target", "gfx90a", "--autocast", "fp16", "--stage", "source")
+    source = taper("inspect", file_of("small_bert"), *flags).stdout
+    script = f"""
+import ctypes, sys
+hiprtc, program = ctypes.CDLL("{TOOLCHAINS}/lib/libhiprtc.so.6"), ctypes.c_void_p()
+hiprtc.hiprtcCreateProgram(ctypes.byref(program), sys.stdin.buffer.read(), b"k.cu", 0, None, None)
+flags = (ctypes.c_char_p * 3)(b"--offload-arch=gfx90a", b"-O3", b"-w")
+status, log = hiprtc.hiprtcCompileProgram(program, 3, flags), ctypes.create_string_buffer(1 << 20)
+hiprtc.hiprtcGetProgramLog(program, log)
+sys.exit(log.value.decode()[:3000] if status else 0)
+"""
+    subprocess.run([sys.executable, "-c", script], input=source, text=True, check=True)
