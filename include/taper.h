@@ -51,6 +51,10 @@ typedef struct taper_model taper_model;
  * The path may also be a folder from `taper compile`. Its program needs no compiler, and it cannot
  * be trained or quantized. It is machine code, so load only a folder that you trust. */
 TAPER_API taper_status taper_model_load(const char *path, taper_model **model);
+/* One of the models of an archive that holds several. With NULL, the same as taper_model_load,
+ * whose error then lists their names. */
+TAPER_API taper_status taper_model_load_named(const char *path, const char *name,
+                                              taper_model **model);
 TAPER_API void taper_model_free(taper_model *model);
 
 enum {
@@ -65,16 +69,26 @@ typedef struct taper_port {
     int ndim;
     const int64_t *shape;         /* may hold TAPER_DYNAMIC */
     const int64_t *example_shape; /* as the model was exported */
+    int is_written;               /* an input that the model changes in place, and so does a run */
 } taper_port;
 
-/* Tensors nested in tuples, lists and dictionaries are flattened, in torch.export's order. */
+/* An argument that is no tensor, which the export has fixed. It is not among the inputs. */
+typedef struct taper_constant {
+    const char *name;
+    int position;      /* among the inputs and constants together */
+    const char *value; /* JSON as Python writes it: 2.5, true, "mean", null, Infinity */
+} taper_constant;
+
+/* Tensors nested in tuples, lists and dictionaries are flattened, in torch.export's order. A
+ * Python int n that was exported as dynamic is an input with no elements: an int64[n, 0]. */
 TAPER_API int taper_model_input_count(const taper_model *model);
 TAPER_API int taper_model_output_count(const taper_model *model);
 /* NULL if there is no such index. */
 TAPER_API const taper_port *taper_model_input(const taper_model *model, int index);
 TAPER_API const taper_port *taper_model_output(const taper_model *model, int index);
+TAPER_API const taper_constant *taper_model_constant(const taper_model *model, int index);
 /* 1 if an output depends on earlier runs' inputs, through a buffer that the model writes. The order
- * of its batches then matters. A folder from `taper compile` gives 0. */
+ * of its batches then matters. */
 TAPER_API int taper_model_carries_state(const taper_model *model);
 
 /* ---- Options ---- */

@@ -126,12 +126,12 @@ FUNCTION(check_save_path) {
 }
 
 FUNCTION(model_load) {
-    const char *path;
+    const char *path, *name;
     taper_model *model;
     taper_status status;
-    if (!PyArg_ParseTuple(arguments, "y", &path))
+    if (!PyArg_ParseTuple(arguments, "yz", &path, &name))
         return NULL;
-    WITHOUT_GIL(status = taper_model_load(path, &model));
+    WITHOUT_GIL(status = taper_model_load_named(path, name, &model));
     return wrap_model(status, model);
 }
 
@@ -140,8 +140,9 @@ static PyObject *describe_ports(const taper_model *model,
     PyObject *ports = PyList_New(0);
     const taper_port *port;
     for (int i = 0; ports && (port = port_at(model, i)); i++)
-        append(&ports, Py_BuildValue("NiiN", as_text(port->name), port->dtype.code,
-                                     port->dtype.bits, shape_as_tuple(port->ndim, port->shape)));
+        append(&ports,
+               Py_BuildValue("NiiNi", as_text(port->name), port->dtype.code, port->dtype.bits,
+                             shape_as_tuple(port->ndim, port->shape), port->is_written));
     return ports;
 }
 
@@ -164,6 +165,18 @@ FUNCTION(model_carries_state) {
     if (!PyArg_ParseTuple(arguments, "O&", to_model, &model))
         return NULL;
     return PyBool_FromLong(taper_model_carries_state(model));
+}
+
+FUNCTION(model_constants) {
+    taper_model *model;
+    if (!PyArg_ParseTuple(arguments, "O&", to_model, &model))
+        return NULL;
+    PyObject *constants = PyList_New(0);
+    const taper_constant *constant;
+    for (int i = 0; constants && (constant = taper_model_constant(model, i)); i++)
+        append(&constants, Py_BuildValue("NiN", as_text(constant->name), constant->position,
+                                         as_text(constant->value)));
+    return constants;
 }
 
 FUNCTION(options_create) {
@@ -312,15 +325,20 @@ FUNCTION(quantizer_validate) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),          METHOD(model_inputs),       METHOD(model_outputs),
-    METHOD(model_carries_state), METHOD(options_create),     METHOD(options_set),
-    METHOD(program_create),      METHOD(program_notes),      METHOD(instance_create),
-    METHOD(instance_bind),       METHOD(instance_run),       METHOD(instance_reset),
-    METHOD(trainer_create),      METHOD(trainer_step),       METHOD(trainer_prepare),
-    METHOD(trainer_save),        METHOD(trainer_checkpoint), METHOD(trainer_resume),
-    METHOD(check_save_path),     METHOD(trainer_notes),      METHOD(quantizer_create),
-    METHOD(quantizer_calibrate), METHOD(quantizer_validate), METHOD(quantizer_train),
-    METHOD(quantizer_save),      METHOD(quantizer_notes),    {0},
+    METHOD(model_load),          METHOD(model_inputs),
+    METHOD(model_outputs),       METHOD(model_constants),
+    METHOD(model_carries_state), METHOD(options_create),
+    METHOD(options_set),         METHOD(program_create),
+    METHOD(program_notes),       METHOD(instance_create),
+    METHOD(instance_bind),       METHOD(instance_run),
+    METHOD(instance_reset),      METHOD(trainer_create),
+    METHOD(trainer_step),        METHOD(trainer_prepare),
+    METHOD(trainer_save),        METHOD(trainer_checkpoint),
+    METHOD(trainer_resume),      METHOD(check_save_path),
+    METHOD(trainer_notes),       METHOD(quantizer_create),
+    METHOD(quantizer_calibrate), METHOD(quantizer_validate),
+    METHOD(quantizer_train),     METHOD(quantizer_save),
+    METHOD(quantizer_notes),     {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

@@ -2,7 +2,8 @@
 on the path of every call, and none imports torch: whoever holds a tensor has done so."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,24 @@ def borrow(value: Any) -> object:
     if value.is_neg():  # DLPack cannot say that a view is negated
         value = value.resolve_neg()
     return torch.utils.dlpack.to_dlpack(value.contiguous())
+
+
+@contextmanager
+def writing_to(values: Sequence[Any], written: Sequence[int]) -> Iterator[list[Any]]:
+    """The values, with arrays at those places that `borrow` takes as they are. What is written to
+    such an array reaches the value that it stands for."""
+    given = {index: as_array(values[index]) for index in written}
+    arrays = list(values)
+    for index, array in given.items():
+        if not (is_tensor(array) or array.flags.writeable):
+            raise ValueError(f"the model writes to its input number {index}, which is read-only")
+        arrays[index] = array.resolve_neg().contiguous() if is_tensor(array) else borrow(array)
+    yield arrays
+    for index, array in given.items():
+        if arrays[index] is not array:
+            array[...] = arrays[index]
+        elif is_tensor(array):
+            sys.modules["torch"].autograd.graph.increment_version(array)
 
 
 def new_arrays(shapes: list[tuple[int, ...]], dtypes: list[str]) -> tuple[list[Any], list[object]]:

@@ -84,13 +84,13 @@ def unpack(batch: Any, names: Sequence[str]) -> Batch:
     return Batch(list(map(detached, inputs)), detached(labels[0]) if labels else None)
 
 
-def unused_names(batch: Any, names: Sequence[str]) -> list[str]:
+def unused_values(batch: Any, names: Sequence[str]) -> dict[str, Any]:
     """Of the arrays that a batch holds by name, those that `unpack` passes over."""
     arrays = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if not isinstance(arrays, Mapping):
-        return []
+        return {}
     used = (*input_keys(arrays, names), *label_keys(arrays, names))
-    return [key for key in arrays if key not in used]
+    return {key: arrays[key] for key in arrays if key not in used}
 
 
 def is_table(data: object) -> bool:

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from taper import _native
-from taper._arrays import Allocator, borrow, converted, is_array, is_tensor, new_arrays, new_tensors
+from taper._arrays import (
+    Allocator,
+    borrow,
+    converted,
+    is_array,
+    is_tensor,
+    new_arrays,
+    new_tensors,
+    writing_to,
+)
 from taper._errors import Error, note
+from taper._files import Stored, restored
 from taper._sources import (
     QUANTIZING_OPTIONS,
     TRAINING_OPTIONS,
@@ -29,15 +41,57 @@ if TYPE_CHECKING:
 KEPT_SIZES = 4  # each holds a prepared copy of the weights
 
 
+# A child would wait for ever on a lock that another thread held at the fork, and would find that
+# thread's run half done. So a fork waits for the calls that are under way.
+models: weakref.WeakSet[Model] = weakref.WeakSet()
+enlisting = threading.RLock()
+paused: list[Model] = []
+
+
+def pause_models() -> None:
+    enlisting.acquire()
+    for model in list(models):
+        model._lock.acquire()
+        paused.append(model)
+
+
+def resume_models() -> None:
+    while paused:
+        paused.pop()._lock.release()
+    enlisting.release()
+
+
+os.register_at_fork(
+    before=pause_models, after_in_parent=resume_models, after_in_child=resume_models
+)
+
+
+def as_number(name: str, value: Any) -> Any:
+    """The array with no elements that stands for a dynamic Python int."""
+    if np.ndim(value) == 2:
+        return value
+    if operator.index(value) < 0:
+        raise ValueError(f"the input {name!r} is a dynamic int, which may not be negative")
+    return np.empty((operator.index(value), 0), np.int64)
+
+
 class Model:
     """A compiled model, as `load` returns it. Calls from several threads take turns."""
 
-    def __init__(self, source: Source, program: _native.ProgramHandle) -> None:
-        self._source, self._program = source, program
+    def __init__(
+        self, source: Source, program: _native.ProgramHandle, options: Mapping[str, object]
+    ) -> None:
+        self._source, self._program, self._options = source, program, options
         self._instance = _native.instance_create(program)
         self._lock = threading.Lock()
         self._names = [port.name for port in source.inputs]
         self._dtypes = [port.dtype for port in source.outputs]
+        ports = list(enumerate(source.inputs))
+        self._numbers = [i for i, port in ports if (port.dtype, port.shape) == ("int64", (None, 0))]
+        self._written = [i for i, port in ports if port.is_written]
+        self._has_run = False
+        with enlisting:
+            models.add(self)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -52,6 +106,9 @@ class Model:
         or a tuple if there are several: torch tensors if an input is one, else NumPy arrays."""
         if named or len(inputs) != len(self._names):
             inputs = self._in_order(inputs, named)
+        for index in self._numbers:
+            number = as_number(self._names[index], inputs[index])
+            inputs = (*inputs[:index], number, *inputs[index + 1 :])
         allocate = new_tensors if any(map(is_tensor, inputs)) else new_arrays
         try:
             outputs = self._run(inputs, allocate)
@@ -63,37 +120,62 @@ class Model:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
-        borrowed = list(map(borrow, inputs))
+        if not self._written:
+            return self._run_borrowed(list(map(borrow, inputs)), allocate)
+        with writing_to(inputs, self._written) as arrays:
+            return self._run_borrowed(list(map(borrow, arrays)), allocate)
+
+    def _run_borrowed(self, borrowed: list[object], allocate: Allocator) -> list[Any]:
         with self._lock:
             shapes = _native.instance_bind(self._instance, borrowed, len(self._dtypes))
             outputs, memory = allocate(shapes, self._dtypes)
+            self._has_run = True
             _native.instance_run(self._instance, borrowed, memory)
         return outputs
 
     def _converted(self, inputs: Sequence[Any]) -> list[Any]:
         return [
-            converted(value, port.dtype) if is_array(value) else value
+            converted(value, port.dtype) if is_array(value) and not port.is_written else value
             for value, port in zip(inputs, self.inputs, strict=True)
         ]
 
     def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        rest = self._names[len(inputs) :]
-        if len(inputs) > len(self._names) or named.keys() != set(rest):
+        """Arguments that the export has fixed may be given too, or be left out."""
+        constants = self._source.constants
+        names = list(self._names)
+        if len(inputs) + len(named.keys() - constants.keys()) > len(names):
+            for name, constant in constants.items():
+                names.insert(constant.position, name)
+        given = dict(zip(names, inputs, strict=False)) | named
+        if len(given) < len(inputs) + len(named) or given.keys() - constants.keys() != set(
+            self._names
+        ):
             also = f" and {', '.join(named)} by name" if named else ""
             raise TypeError(
-                f"the model takes ({', '.join(self._names)}), but got {len(inputs)} in order{also}"
+                f"the model takes ({', '.join(names)}), but got {len(inputs)} in order{also}"
             )
-        return (*inputs, *map(named.get, rest))
+        self._source.require_constants(given)
+        return tuple(given[name] for name in self._names)
 
     def reset(self) -> None:
         """Puts the buffers that the model writes, such as a KV cache, back as they were."""
         with self._lock:
             _native.instance_reset(self._instance)
+            self._has_run = False
 
     def clone(self) -> Model:
         """A model that shares this one's code and weights, and can run at the same time. It has
         threads and working memory of its own, and buffers as they are after `reset`."""
-        return Model(self._source, self._program)
+        return type(self)(self._source, self._program, self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the archive and the options, and is compiled when it is loaded."""
+        if self._has_run and self._source.carries_state:
+            raise TypeError(
+                "the model has state from its earlier calls, which a pickle would lose; pickle "
+                "its clone(), or reset() it first"
+            )
+        return load_stored, (self._source.origin.stored(), dict(self._options))
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -109,14 +191,12 @@ class ResizingModel(Model):
     def __init__(
         self, source: Source, program: _native.ProgramHandle, options: Mapping[str, object]
     ) -> None:
-        super().__init__(source, program)
-        self._options = options
+        super().__init__(source, program, options)
         self._for_shapes = functools.lru_cache(KEPT_SIZES)(self._compile)
 
     def _compile(self, shapes: tuple[tuple[int, ...], ...]) -> Model:
-        return Model(
-            self._source, compiled(self._source, {**self._options, "input_shapes": shapes})
-        )
+        options = {**self._options, "input_shapes": shapes}
+        return Model(self._source, compiled(self._source, options), options)
 
     def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
         shapes = tuple(tuple(np.shape(array)) for array in inputs)
@@ -127,9 +207,6 @@ class ResizingModel(Model):
         if all(fixed in (given, None) for pair in pairs for given, fixed in pair):
             return super()._run(inputs, allocate)
         return self._for_shapes(shapes)._run(inputs, allocate)
-
-    def clone(self) -> Model:
-        return ResizingModel(self._source, self._program, self._options)
 
 
 def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:
@@ -150,9 +227,14 @@ def load(model: Path | ExportedProgram, **options: object) -> Model:
     """Compiles a .pt2 file or an ExportedProgram, or opens a folder that `taper compile` wrote.
     The options are those of taper.h, such as `threads=4` or `mode="eval"`."""
     run_options(options)
-    source = Source(model)
+    source = Source(model, options)
     program = compiled(source, options)
     # Each size would have state of its own, so such a model takes one: that of `input_shapes`.
     if options.get("resize") and not (options.get("input_shapes") or source.carries_state):
         return ResizingModel(source, program, options)
-    return Model(source, program)
+    return Model(source, program, options)
+
+
+def load_stored(stored: Stored, options: dict[str, object]) -> Model:
+    with restored(stored) as path:
+        return load(path, **options)

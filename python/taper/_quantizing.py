@@ -152,7 +152,9 @@ def quantize(
     if os.fspath(output).endswith(".safetensors"):
         raise ValueError("a quantized model is a new program, so the output must be a .pt2 file")
     if data is None and options.get("weights_only") and not trains:
-        _native.quantizer_save(start(Source(model), make_options(options)), os.fsencode(output))
+        _native.quantizer_save(
+            start(Source(model, options), make_options(options)), os.fsencode(output)
+        )
         return Report(losses=[])
 
     batches = Data(data, batch, shuffle, seed)

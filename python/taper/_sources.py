@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from taper import _native
+from taper._files import Origin
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -35,11 +37,22 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | None, ...]
+    is_written: bool = False
+    """Whether it is an input that the model changes in place."""
 
 
-def as_port(name: str, code: int, bits: int, shape: tuple[int, ...]) -> Port:
+@dataclass(frozen=True)
+class Constant:
+    """An argument that the export has fixed."""
+
+    position: int  # among the inputs and constants together
+    value: Any
+
+
+def as_port(name: str, code: int, bits: int, shape: tuple[int, ...], is_written: int) -> Port:
     dtype = "bool" if code == DLPACK_BOOL else f"{DLPACK_KINDS[code]}{bits}"
-    return Port(name, dtype, tuple(extent if extent >= 0 else None for extent in shape))
+    extents = tuple(extent if extent >= 0 else None for extent in shape)
+    return Port(name, dtype, extents, bool(is_written))
 
 
 def is_module(model: object) -> bool:
@@ -47,7 +60,11 @@ def is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def open_program(program: object) -> _native.ModelHandle:
+def open_path(path: Path, name: str | None) -> tuple[_native.ModelHandle, Origin]:
+    return _native.model_load(os.fsencode(path), name), Origin(os.fspath(path))
+
+
+def open_program(program: object, name: str | None) -> tuple[_native.ModelHandle, Origin]:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(program, torch.export.ExportedProgram):
         advice = "; export it with torch.export.export" if is_module(program) else ""
@@ -57,20 +74,42 @@ def open_program(program: object) -> _native.ModelHandle:
     with tempfile.TemporaryDirectory(prefix="taper-") as folder:
         path = os.path.join(folder, "exported.pt2")
         torch.export.save(program, path)
-        return _native.model_load(os.fsencode(path))
+        return open_path(path, name)
+
+
+def is_equal(given: Any, wanted: object) -> bool:
+    if wanted is None or isinstance(wanted, str):
+        return isinstance(given, type(wanted)) and given == wanted
+    same = given == wanted if wanted == wanted else given != given  # NaN
+    return bool(same.all() if hasattr(same, "all") else same)
 
 
 class Source:
     """A loaded model, not yet compiled."""
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, options: Mapping[str, object]) -> None:
+        name = None if options.get("model_name") is None else str(options["model_name"])
         if isinstance(model, str | os.PathLike):
-            self.handle = _native.model_load(os.fsencode(model))
+            self.handle, self.origin = open_path(model, name)
         else:
-            self.handle = open_program(model)
+            self.handle, self.origin = open_program(model, name)
         self.inputs = tuple(as_port(*port) for port in _native.model_inputs(self.handle))
         self.outputs = tuple(as_port(*port) for port in _native.model_outputs(self.handle))
         self.carries_state = _native.model_carries_state(self.handle)
+        self.constants = {
+            name: Constant(position, json.loads(value))
+            for name, position, value in _native.model_constants(self.handle)
+        }
+
+    def require_constants(self, given: Mapping[str, Any]) -> None:
+        """Refuses another value than the export's, for those names that are constants'."""
+        for name in self.constants.keys() & given.keys():
+            wanted = self.constants[name].value
+            if not is_equal(given[name], wanted):
+                raise ValueError(
+                    f"the export has fixed the argument {name!r} at {wanted!r}; export the model "
+                    "again with the new value, or with a tensor there"
+                )
 
 
 def option_text(value: Any, nested: bool = False) -> str:
@@ -93,6 +132,7 @@ def make_options(keywords: Mapping[str, object]) -> _native.OptionsHandle:
     """None and an empty list leave the default."""
     options = _native.options_create()
     for name, value in keywords.items():
-        if value is not None and not (isinstance(value, list | tuple) and not value):
+        is_empty = isinstance(value, list | tuple) and not value
+        if value is not None and not is_empty and name != "model_name":  # which is Source's
             _native.options_set(options, name, os.fsencode(option_text(value)))
     return options

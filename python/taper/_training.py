@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from taper import _native
 from taper._arrays import borrow, converted, dtype_name
-from taper._data import DEFAULT_BATCH, Batch, Data, require_counts, unpack, unused_names
+from taper._data import DEFAULT_BATCH, Batch, Data, require_counts, unpack, unused_values
 from taper._errors import Error, note
 from taper._sources import QUANTIZING_OPTIONS, Path, Source, is_module, make_options, refuse_options
 
@@ -103,7 +103,7 @@ class Job:
             if trains and has_frozen_norms(cast("Module", model)):
                 self.defaults["freeze_norms"] = True
             model = export(cast("Module", model), data.first, trains)
-        self.source, self.data = Source(model), data
+        self.source, self.data = Source(model, options), data
         if data.arrays is not None:
             self.cut_arrays(options)
         self.first = self.unpack(data.first)
@@ -112,7 +112,8 @@ class Job:
         if trains and "loss" not in options:
             self.choose_loss()
         self.notes: set[str] = set()
-        if unused := unused_names(data.first, [port.name for port in self.source.inputs]):
+        others = unused_values(data.first, [port.name for port in self.source.inputs])
+        if unused := [name for name in others if name not in self.source.constants]:
             note(f"the model has no input for {unused}, which the data also holds")
 
     def cut_arrays(self, options: Mapping[str, object]) -> None:
@@ -125,7 +126,9 @@ class Job:
             self.defaults["resize"] = True  # the only batch may be short
 
     def unpack(self, batch: Any) -> Batch:
-        return unpack(batch, [port.name for port in self.source.inputs])
+        names = [port.name for port in self.source.inputs]
+        self.source.require_constants(unused_values(batch, names))
+        return unpack(batch, names)
 
     def inputs_of(self, batch: Batch) -> list[object]:
         pairs = zip(batch.inputs, self.source.inputs, strict=True)

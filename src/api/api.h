@@ -20,6 +20,7 @@ struct taper_model {
     const char *path;
     const Model *model;
     const taper_port *inputs, *outputs;
+    const taper_constant *constants;
     bool carries_state;
 };
 

@@ -136,10 +136,23 @@ static void take_output(Use *given, int index) {
     expected->data = output.data;
 }
 
+static void check_written_input(const Use *given, int index) {
+    const Tensor *inputs = given->instance->inputs;
+    const taper_port *ports = given->instance->model->inputs;
+    int next = index + 1;
+    Blame blame;
+    blame_push(&blame, "the model writes to its input", ports[index].name);
+    check_apart(&inputs[index], "input", ports, inputs, index);
+    check_apart(&inputs[index], "input", ports + next, inputs + next, given->input_count - next);
+    blame_pop(&blame);
+}
+
 static void run(void *argument) {
     Use *given = argument;
     taper_instance *instance = given->instance;
     bind_inputs(given, dlpack_view);
+    FOR_EACH (update, instance->model->model->graph->input_updates)
+        check_written_input(given, (int)update->target->at->input.index);
     for (int i = 0; i < given->output_count; i++) {
         Blame blame;
         blame_push(&blame, "output", instance->model->outputs[i].name);

@@ -156,6 +156,8 @@ const Flag flag_table[] = {
      "allow another batch or RNN length than the export fixed"},
     {"--static", 0, WITH_MODEL & ~(TRAIN | QUANTIZE), VALUE_NONE, AT(specialize), "",
      "compile dynamic dimensions for these sizes alone"},
+    {"--model", 0, WITH_MODEL, VALUE_TEXT, AT(model_name), "NAME",
+     "which one, of an archive's several"},
     {"--device", 0, WITH_MODEL, VALUE_TEXT, AT(device), "KIND", "cpu, cuda, hip or opencl (cpu)"},
     {"--target", 0, COMPILE, VALUE_PATTERNS, AT(targets), "NAME",
      "may be repeated; the library picks one (the best here)"},

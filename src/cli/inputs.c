@@ -29,17 +29,27 @@ static _Noreturn void reject_count(const Loader *loader) {
     if (graph->inputs.count)
         text_add(&wanted, "%s)", graph->inputs.count > NAMES_LISTED ? ", ..." : "");
     int given = loader->job->options.inputs.count;
-    reject("it takes %d input%s%s, and %d file%s given", graph->inputs.count,
-           plural(graph->inputs.count), wanted.chars, given, given == 1 ? " was" : "s were");
+    const char *fixed_note =
+        graph->constants.count && given > graph->inputs.count
+            ? string_format(arena, "; the export has fixed the argument '%.100s'",
+                            graph->constants.items[0].name)
+            : "";
+    reject("it takes %d input%s%s, and %d file%s given%s", graph->inputs.count,
+           plural(graph->inputs.count), wanted.chars, given, given == 1 ? " was" : "s were",
+           fixed_note);
 }
 
 static void take_array(Loader *loader, int index, const char *path, const StoredArray *array) {
     Arena *arena = loader->job->arena;
     const Port *input = &loader->graph->inputs.items[index];
+    loader->paths[index] = path;
+    if (input_is_number(input->node)) {
+        loader->inputs.tensors[index] = match_number(arena, input, array);
+        return;
+    }
     const char *note = match_dtype(arena, input, array);
     loader->inputs.tensors[index] =
         note ? array_as(arena, array, dtype_of(input->node)) : array->tensor;
-    loader->paths[index] = path;
     if (note)
         job_note(loader->job, "%s: %s", path, note);
 }
@@ -54,6 +64,12 @@ static void take_by_name(Loader *loader, const char *path, TensorList tensors) {
         const StoredArray *array = match_array(arena, loader->graph, i, arrays);
         take_array(loader, i, path, array);
         used[array - arrays.items] = true;
+    }
+    for (int i = 0; i < arrays.count; i++) {
+        const Constant *constant = match_constant(loader->graph, arrays.items[i].name);
+        if (constant && !used[i])
+            require_constant(arena, constant, &arrays.items[i]);
+        used[i] |= constant != NULL;
     }
     const char *unused = list_arrays_named(arena, arrays, used);
     if (unused[0])
@@ -219,6 +235,7 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
         blame_pop(&blame);
     } else {
         inputs->tensors = inputs_make_up(arena, graph);
+        inputs->graph = graph_without_assertions(arena, graph);
         if (graph->inputs.count)
             job_note(job, "no input was given, so made-up ones of the example's sizes are used");
     }

@@ -80,7 +80,8 @@ const Model *job_load(Job *job, bool to_compile) {
     if (job->device->unavailable && job->options.command != COMMAND_inspect)
         unsupported("this machine cannot run code for %s: %s", job->device->target,
                     job->device->unavailable);
-    const Model *model = job->model = model_load_any(job->arena, job->options.model);
+    const Model *model = job->model =
+        model_load_any(job->arena, job->options.model, job->options.model_name);
     if (to_compile)
         model_require_complete(job->arena, model);
     blame_push(&job->blame, NULL, job->options.model);

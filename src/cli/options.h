@@ -63,7 +63,7 @@ typedef struct {
 /* What was not given is zero, except that `seconds` and `tolerance` are then negative. */
 typedef struct {
     Command command;
-    const char *model;
+    const char *model, *model_name;
     LIST(const char *) inputs;
     const char *output, *labels, *device, *target, *tuning;
     const char *name; /* has its default */

@@ -32,7 +32,7 @@ typedef struct {
 
 static Timed prepare_timing(const Job *job, Arena *arena, const Side *side, const Tensor *inputs,
                             bool shows_notes) {
-    const Graph *graph = side->model->graph;
+    const Graph *graph = graph_without_assertions(arena, side->model->graph);
     graph = pass_relax(arena, graph, graph->inputs.count, inputs);
     const Build *build = job_build(job, arena, graph, NULL);
     const Program *program =

@@ -1,6 +1,7 @@
 #include "cli/overview.h"
 
 #include "base/integer.h"
+#include "graph/signature.h"
 #include "passes/passes.h"
 
 #include <inttypes.h>
@@ -216,6 +217,17 @@ static void report_text(Text *text, const Overview *overview) {
     print_layers(text, overview);
     print_ports(text, "inputs", graph->inputs.count, graph->inputs.items, false);
     print_ports(text, "outputs", graph->outputs.count, graph->outputs.items, true);
+    FOR_EACH (constant, graph->constants)
+        text_add(text, "argument '%s' is fixed at %.100s\n",
+                 string_printable(text->arena, constant->name),
+                 string_printable(text->arena, constant->value));
+    FOR_EACH (input, graph->inputs) {
+        const char *name = string_printable(text->arena, input->name);
+        if (input_is_number(input->node))
+            text_add(text, "input '%s' is a dynamic Python int\n", name);
+        if (graph_writes_input(graph, (int)input->node->at->input.index))
+            text_add(text, "the model writes to its input '%s'\n", name);
+    }
     print_symbols(text, graph);
     print_missing(text, model);
     text_add(text, "%" PRId64 " parameter%s, %s of weights, exported by %s\n", overview->parameters,

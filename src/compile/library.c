@@ -51,9 +51,11 @@ static bool is_library_folder(const char *path) {
     return has_manifest;
 }
 
-Model *model_load_any(Arena *arena, const char *path) {
+Model *model_load_any(Arena *arena, const char *path, const char *name) {
     if (!is_library_folder(path))
-        return pt2_load(arena, path);
+        return pt2_load_named(arena, path, name);
+    if (name)
+        reject("%s: a folder from 'taper compile' holds one model, so it takes no name", path);
     const Manifest *manifest = manifest_read(arena, path);
     Model *model = NEW(arena, Model);
     *model = (Model){string_copy(arena, path), "taper", manifest->graph, .facts = manifest->facts};

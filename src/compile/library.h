@@ -7,7 +7,7 @@
 #include "graph/model.h"
 
 /* A .pt2 file, or such a folder. A folder's graph has only ports, and serves only build_create. */
-Model *model_load_any(Arena *arena, const char *path);
+Model *model_load_any(Arena *arena, const char *path, const char *name);
 
 /* Each does the work of the build_, program_ or instance_ function of its name. */
 typedef struct Library Library;

@@ -69,6 +69,15 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
     text_add(&text, "],\n");
     print_ports_as(&text, "inputs", graph->inputs.items, graph->inputs.count, graph);
     print_ports_as(&text, "outputs", graph->outputs.items, graph->outputs.count, NULL);
+    text_add(&text, "\"constants\": [");
+    FOR_EACH (constant, graph->constants) {
+        text_add(&text, "%s\n  {\"name\": ", constant == graph->constants.items ? "" : ",");
+        text_add_quoted(&text, constant->name);
+        text_add(&text, ", \"position\": %d, \"value\": ", constant->position);
+        text_add_quoted(&text, constant->value);
+        text_add(&text, "}");
+    }
+    text_add(&text, "],\n\"carries_state\": %s,\n", manifest->carries_state ? "true" : "false");
     const char *facts = facts_print(arena, &manifest->facts);
     if (facts)
         text_add(&text, "\"data\": %s,\n", facts);
@@ -140,6 +149,14 @@ static Graph *read_signature(Arena *arena, Json *root) {
         graph_add_output(graph, json_text_at(port, "name"),
                          op_broadcast(op_integer(graph, type.dtype, 0), type.shape));
     }
+    Json *constants = json_find(root, "constants");
+    for (int i = 0; constants && i < json_count(constants); i++) {
+        Json *item = json_item(constants, i);
+        Constant constant = {json_text_at(item, "name"),
+                             (int)json_integer(json_field(item, "position")),
+                             json_text_at(item, "value")};
+        PUSH(arena, graph->constants, constant);
+    }
     return graph;
 }
 
@@ -149,6 +166,8 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     manifest->name = json_text_at(root, "name");
     if (!manifest_is_name(manifest->name))
         reject("'%.100s' is not a library's name", manifest->name);
+    Json *state = json_find(root, "carries_state");
+    manifest->carries_state = !state || json_truth(state); /* where it does not say, it may */
     manifest->weights = weights ? read_file_name(weights) : NULL;
     for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
         if (string_equal(json_text(autocast), autocast_names[i]))

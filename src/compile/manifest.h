@@ -20,7 +20,8 @@ typedef struct Manifest {
     const char *weights; /* their file, or NULL if they are embedded */
     LIST(ManifestTarget) targets;
     Autocast autocast;
-    Graph *graph; /* only its inputs, the types of its outputs and its symbols count */
+    Graph *graph; /* only its inputs, constants and symbols and its outputs' types count */
+    bool carries_state;
     DataFacts facts;
     FileNames files;
 } Manifest;

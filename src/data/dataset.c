@@ -14,10 +14,16 @@ static bool is_used(const Dataset *dataset, const StoredArray *array) {
     return false;
 }
 
-static const char *list_unused(const ArrayFile *file, const Dataset *dataset) {
+static const char *list_unused(ArrayFile *file, const Dataset *dataset, const Graph *graph) {
     bool *used = NEW_ARRAY(file->arena, bool, file->arrays.count);
-    for (int i = 0; i < file->arrays.count; i++)
-        used[i] = is_used(dataset, &file->arrays.items[i]);
+    for (int i = 0; i < file->arrays.count; i++) {
+        const StoredArray *array = &file->arrays.items[i];
+        const Constant *constant =
+            is_used(dataset, array) ? NULL : match_constant(graph, array->name);
+        if (constant)
+            require_constant(file->arena, constant, array_file_take(file, array->name));
+        used[i] = constant || is_used(dataset, array);
+    }
     return list_arrays_named(file->arena, file->arrays, used);
 }
 
@@ -38,6 +44,10 @@ static void add_column(Arena *arena, Dataset *dataset, const StoredArray *array)
 static void add_input(Dataset *dataset, ArrayFile *file, const Graph *graph, int index) {
     Arena *arena = file->arena;
     const Port *input = &graph->inputs.items[index];
+    if (input_is_number(input->node))
+        unsupported("the input '%.300s' is a dynamic Python int, which has no value for each "
+                    "sample; export the model with it fixed",
+                    input->name);
     const StoredArray *array =
         array_file_take(file, match_array(arena, graph, index, file->arrays)->name);
     add_column(arena, dataset, array);
@@ -75,7 +85,7 @@ Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
         dataset->unlabelled = string_format(
             arena, "it has no labels, which are the array 'y', 'labels' or 'target'; it holds %s",
             list_arrays_named(arena, file->arrays, NULL));
-    const char *unused = list_unused(file, dataset);
+    const char *unused = list_unused(file, dataset, graph);
     if (unused[0])
         PUSH(arena, dataset->notes, string_format(arena, "the model has no input for %s", unused));
     blame_pop(&blame);

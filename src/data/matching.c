@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "data/array_file.h"
 
+#include <math.h>
 #include <string.h>
 #include <strings.h>
 
@@ -47,6 +48,42 @@ const char *match_dtype(Arena *arena, const Port *input, const StoredArray *arra
         return NULL;
     return string_format(arena, "%s is %s, and is read as %s", subject, described,
                          dtype_info[dtype].name);
+}
+
+Tensor match_number(Arena *arena, const Port *input, const StoredArray *array) {
+    if (is_float(array->tensor.dtype) || tensor_count(&array->tensor) != 1)
+        reject("the input '%.300s' is a Python int, so it takes one integer, and not %s",
+               input->name, array_describe(arena, array));
+    int64_t value = *(const int64_t *)array_as(arena, array, I64).data;
+    if (value < 0)
+        reject("the input '%.300s' is a dynamic int, which may not be negative", input->name);
+    return tensor_create(arena, I64, 2, (int64_t[]){value, 0});
+}
+
+const Constant *match_constant(const Graph *graph, const char *name) {
+    FOR_EACH (constant, graph->constants)
+        if (string_equal(constant->name, name))
+            return constant;
+    return NULL;
+}
+
+void require_constant(Arena *arena, const Constant *constant, const StoredArray *array) {
+    const char *text = constant->value;
+    bool is_true = string_equal(text, "true");
+    char *end = NULL;
+    double wanted = is_true || string_equal(text, "false") ? is_true : string_to_real(text, &end);
+    bool is_same = !end || !*end;
+    /* An array of float32 can come no closer to 0.1 than this. */
+    if (is_float(array->tensor.dtype))
+        wanted = scalar_convert((Scalar){.real = wanted}, F64, array->tensor.dtype).real;
+    Tensor given = is_same ? array_as(arena, array, array->tensor.dtype) : array->tensor;
+    for (int64_t i = 0, count = tensor_count(&given); is_same && i < count; i++)
+        is_same =
+            tensor_get(&given, i) == wanted || (isnan(tensor_get(&given, i)) && isnan(wanted));
+    if (!is_same)
+        reject("the export has fixed the argument '%.300s' at %.100s, and the array of that name "
+               "differs; export the model again with that value, or with a tensor there",
+               constant->name, string_equal(text, "null") ? "None" : text);
 }
 
 /* The input that the file is named after, or -1. Case counts only between inputs. */

@@ -15,6 +15,13 @@ const char *list_arrays_named(Arena *arena, StoredArrays arrays, const bool *ski
  * that tells of the conversion, or NULL if none is needed. */
 const char *match_dtype(Arena *arena, const Port *input, const StoredArray *array);
 
+/* A dynamic Python int comes as one integer. Gives the tensor that its input takes for that. */
+Tensor match_number(Arena *arena, const Port *input, const StoredArray *array);
+/* The argument of that name which the export has fixed, or NULL. */
+const Constant *match_constant(const Graph *graph, const char *name);
+/* Rejects an array, which has its data, that says anything else than the export did. */
+void require_constant(Arena *arena, const Constant *constant, const StoredArray *array);
+
 /* For each input, the index of its file: one for each. Files that are all named after inputs go by
  * name, and others in order. Rejects an order that a name contradicts. */
 const int *match_files(Arena *arena, const Graph *graph, const char *const *paths);

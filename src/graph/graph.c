@@ -177,6 +177,12 @@ void graph_require_nodes(const Graph *graph) {
         reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
 }
 
+const Graph *graph_without_assertions(Arena *arena, const Graph *graph) {
+    Graph *rest = arena_copy(arena, graph, 1, sizeof *graph);
+    rest->assertions.count = 0;
+    return rest;
+}
+
 bool graph_writes_input(const Graph *graph, int index) {
     FOR_EACH (update, graph->input_updates)
         if (update->target->at->input.index == index)

@@ -26,6 +26,13 @@ typedef struct {
     Node *node;
 } Port;
 
+/* An argument that is no tensor, whose value the export has built into the nodes. */
+typedef struct {
+    const char *name;
+    int position;      /* among the inputs and constants together */
+    const char *value; /* JSON as Python writes it, with NaN and Infinity */
+} Constant;
+
 /* After each run, `target` (a buffer or an input) holds `value`. */
 typedef struct {
     Node *target, *value;
@@ -85,6 +92,7 @@ struct Graph {
     ExprPool *pool;
     LIST(Node *) nodes; /* may hold unused ones */
     LIST(Port) inputs, outputs;
+    LIST(Constant) constants;
     Updates updates;
     Updates input_updates; /* whose targets are inputs, which the caller sees change */
     LIST(Assertion) assertions;
@@ -137,6 +145,8 @@ void graph_limit_sizes(Graph *graph);
 /* Rejects a graph that stands for a compiled folder. */
 void graph_require_nodes(const Graph *graph);
 
+/* For made-up inputs, which need not meet them. It shares all else with the original. */
+const Graph *graph_without_assertions(Arena *arena, const Graph *graph);
 bool graph_writes_input(const Graph *graph, int index);
 
 /* For each node by id, whether an output, an update or an assertion depends on it. */

@@ -61,6 +61,8 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
                guard->reason ? guard->reason : "");
     }
     to->reason = NULL;
+    FOR_EACH (constant, from->constants)
+        PUSH(to->arena, to->constants, *constant);
     FOR_EACH (note, from->notes)
         PUSH(to->arena, to->notes, *note);
     to->layer = "";

@@ -460,15 +460,15 @@ Resized size_change(const Graph *graph, SizeChange change) {
         PUSH(to->arena, to->symbols, *symbol);
     FOR_EACH (guard, graph->guards)
         PUSH(to->arena, to->guards, *guard);
+    FOR_EACH (constant, graph->constants)
+        PUSH(to->arena, to->constants, *constant);
     FOR_EACH (note, graph->notes)
         PUSH(to->arena, to->notes, *note);
 
     Arena *scratch = arena_create(graph->arena);
     Changer changer = {graph, to, scratch, change,
                        .tracks = NEW_ARRAY(scratch, Track, graph->nodes.count)};
-    Graph unchecked = *graph;
-    unchecked.assertions.count = 0;
-    changer.is_computed = graph_live_nodes(scratch, &unchecked);
+    changer.is_computed = graph_live_nodes(scratch, graph_without_assertions(scratch, graph));
     FOR_EACH (shortcut, graph->shortcuts) {
         PUSH(scratch, track_of(&changer, shortcut->to)->arrivals, shortcut);
         track_of(&changer, shortcut->from)->dropped |= shortcut->dropped;

@@ -281,12 +281,15 @@ static void pin_mentioned_sizes(void *context) {
 /* What cannot be read is known to hold only for the example. */
 static void keep_to_example(Importer *importer, const Map *inputs, const char *text) {
     Graph *graph = importer->graph;
+    graph->reason =
+        string_format(importer->arena, "the export assumed %.300s, which taper cannot check", text);
     Error error;
     if (!accepts(pin_mentioned_sizes, &(Reader){importer, inputs, .at = text}, &error)) {
         FOR_EACH (input, graph->inputs)
             for (int axis = 0; axis < rank_of(input->node); axis++)
                 pin(graph, extent_of(input->node, axis));
     }
+    graph->reason = NULL;
 }
 
 void guards_import(Importer *importer, Json *texts, const Map *inputs) {

@@ -119,9 +119,14 @@ static void bind_user_literal(Program *program, Json *argument, const char *name
     Json *value = json_union(argument, &tag);
     if (string_starts_with(tag, "as_sym_"))
         unsupported("input '%.300s' is a dynamic Python float or bool; pass it as a tensor", name);
-    if (!string_equal(tag, "as_none"))
-        graph_note(program->importer.graph, "argument '%.300s' is fixed at %.100s by the export",
-                   name, json_show(value));
+    Graph *graph = program->importer.graph;
+    Text text = text_start(graph->arena);
+    if (string_equal(tag, "as_string"))
+        text_add_quoted(&text, json_text(value));
+    else
+        text_add(&text, "%s", string_equal(tag, "as_none") ? "null" : json_show(value));
+    Constant constant = {name, graph->inputs.count + graph->constants.count, text.chars};
+    PUSH(graph->arena, graph->constants, constant);
 }
 
 static void bind_inputs(Program *program, Json *root) {
@@ -248,15 +253,9 @@ static void record_writes(Program *program) {
         Node *value = alias_read(source->memory);
         if (value == source->original || is_batch_counter(source, value))
             continue;
-        if (source->original->op == OP_input) {
-            graph_note(graph,
-                       "the model writes to its input '%.300s'; the outputs reflect that, but "
-                       "the caller's tensor is left as it is",
-                       source->name);
-        } else {
+        if (source->original->op == OP_weight)
             require_own_memory(program, source->original->at->weight);
-            graph_add_update(graph, source->original, value);
-        }
+        graph_add_update(graph, source->original, value);
     }
 }
 

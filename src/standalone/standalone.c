@@ -1,6 +1,7 @@
 #include "standalone/writer.h"
 
 #include "compile/manifest.h"
+#include "passes/passes.h"
 
 #include <string.h>
 #include <strings.h>
@@ -94,6 +95,8 @@ static void write_manifest(Writer *writer, const Model *model) {
                          .weights = writer->result.embeds ? NULL : writer->weights_path,
                          .autocast = writer->options->compile.autocast,
                          .graph = (Graph *)writer->result.builds.items[0]->graph,
+                         .carries_state =
+                             graph_carries_state(arena, writer->result.builds.items[0]->graph),
                          .facts = model->facts};
     FOR_EACH (build, writer->result.builds)
         PUSH(arena, manifest.targets,

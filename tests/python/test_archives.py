@@ -154,7 +154,7 @@ def test_structured_inputs_and_outputs(tmp_path):
     torch.export.save(torch.export.export(Model(), arguments, {"named": {"bias": bias}}), path)
     names = [port["name"] for port in taper_json("inspect", path)["inputs"]]
     assert names == ["pair.0", "pair.1", "unused", "named.bias"]
-    assert "'factor' is fixed at 2.5" in taper("inspect", path).stderr
+    assert "'factor' is fixed at 2.5" in taper("inspect", path).stdout
     total = a * 2.5 + b - bias
     assert_all_close(run_model(path, (a, b, unused, bias)), [total, a, total, torch.tensor(7)])
 

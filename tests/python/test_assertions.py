@@ -78,6 +78,14 @@ def test_in_a_library_and_in_python(path, tmp_path):
         assert_all_close([model(x)], run_eager(gated(), x))
 
 
+def test_made_up_inputs_are_not_held_to_them(tmp_path):
+    def function(x):
+        torch._assert_async((x > 5).all())
+        return x.log()
+
+    taper("bench", export(function, torch.full((3,), 6.0), tmp_path / "model.pt2"), "--runs", 1)
+
+
 def test_at_another_batch(path):
     x = with_value(1, rows=7)
     assert_all_close(run_model(path, x, "--resize"), run_eager(gated(), x))

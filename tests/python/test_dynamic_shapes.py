@@ -246,7 +246,7 @@ def test_a_guard_that_cannot_be_read_keeps_its_sizes_to_the_example(tmp_path):
     path = export(function, torch.randn(7, 4), tmp_path / "model.pt2", dynamic_shapes=shapes)
     x = torch.randn(7, 6)
     assert_all_close(run_model(path, x), [x + 1])
-    assert "s0 == 7" in refusal(path, torch.randn(3, 4))
+    assert "round(" in refusal(path, torch.randn(3, 4))
 
 
 def test_a_number_taken_from_a_tensor():

@@ -246,7 +246,7 @@ def test_a_written_buffer_must_not_overlap_another(tmp_path):
 
 
 @both_forms
-def test_writing_to_an_input_is_noted(tmp_path, decomposed):
+def test_writing_to_an_input(tmp_path, decomposed):
     def function(x):
         x[1:].mul_(2)
         return x + 1
@@ -254,4 +254,4 @@ def test_writing_to_an_input_is_noted(tmp_path, decomposed):
     x = torch.randn(5)
     path = export(function, x, tmp_path / "model.pt2", decomposed)
     assert_all_close(run_model(path, x), run_eager(function, x))
-    assert "writes to its input" in taper("inspect", path).stderr
+    assert "writes to its input" in taper("inspect", path).stdout

@@ -127,6 +127,23 @@ def test_weights_that_numpy_shares_are_not_frozen(counts):
     assert counts == {"program_create": 1, "instance_run": 2}
 
 
+@pytest.mark.parametrize("scalars", [False, True])
+def test_assertions_are_checked(counts, scalars):
+    def function(x):
+        torch._assert_async((x < 5).all(), "too large")
+        torch._check(x.min().long().item() >= 0)
+        return x * 2
+
+    fast = compiled(function)
+    with torch._dynamo.config.patch(capture_scalar_outputs=scalars):
+        assert_same(function, fast, torch.rand(3))
+        assert counts["instance_run"]
+        with pytest.raises(RuntimeError, match="too large"):
+            fast(torch.full((3,), 6.0))
+        with pytest.raises(RuntimeError):
+            fast(torch.full((3,), -2.0))
+
+
 def test_layouts_are_eagers_in_inference_mode_too(counts):
     def function(x):
         return x.relu(), (x.mT @ x).permute(2, 0, 1)
