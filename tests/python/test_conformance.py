@@ -36,6 +36,7 @@ def test_slice(seed, dtype, form):
 @pytest.mark.parametrize("ties", [False, True])
 def test_backward_slice(ties):
     names = [name for name, op in operators().items() if is_ordinary(name) and op.supports_autograd]
+    names.remove("grid_sampler_3d")  # its samples have millions of elements
     verdicts = [
         verdict
         for name in random.Random(ties).sample(names, OPERATORS_PER_CASE)

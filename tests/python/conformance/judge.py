@@ -14,7 +14,8 @@ from conformance.samples import in_batches, is_uninitialized, read_expected
 from helpers import to_numpy
 
 # An element passes if its error is at most relative * |expected| + absolute * scale, where the
-# scale is the median of the expected magnitudes, and at least 1.
+# scale is the median of the expected magnitudes, and at least 1. Many of a gradient's elements are
+# zeros that no sum went into, so its median leaves zeros out.
 TOLERANCES = {
     "float64": (1e-7, 1e-8),
     "float32": (1e-4, 1e-5),
@@ -52,7 +53,7 @@ def is_ordinary(name):
     return name not in DATA_DEPENDENT and not name.startswith(OTHER_NAMESPACES)
 
 
-def difference(actual, expected, dtype, sample_dtype, compare_values=True):
+def difference(actual, expected, dtype, sample_dtype, compare_values=True, is_gradient=False):
     """What is wrong with one result, or None."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"{actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
@@ -63,7 +64,8 @@ def difference(actual, expected, dtype, sample_dtype, compare_values=True):
         relative, absolute = max(TOLERANCES[dtype], TOLERANCES.get(sample_dtype, (0, 0)))
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(expected)
-        scale = max(1.0, np.median(np.abs(expected[finite]))) if finite.any() else 1.0
+        sizes = np.abs(expected[finite & (expected != 0) if is_gradient else finite])
+        scale = max(1.0, np.median(sizes)) if sizes.size else 1.0
         with np.errstate(invalid="ignore", over="ignore"):
             close = np.abs(actual - expected) <= relative * np.abs(expected) + absolute * scale
         good = good | (finite & close) | (np.isnan(actual) & np.isnan(expected))
@@ -82,8 +84,9 @@ def run_file(suite, folder, flags):
 
 
 def differences(suite, results, outputs):
+    options = not is_uninitialized(suite.name), isinstance(suite, BackwardSuite)
     faults = [
-        difference(output, array, dtype, suite.dtype, not is_uninitialized(suite.name))
+        difference(output, array, dtype, suite.dtype, *options)
         for output, (array, dtype) in zip(outputs, results, strict=True)
     ]
     return "; ".join(f"result {index}: {fault}" for index, fault in enumerate(faults) if fault)
