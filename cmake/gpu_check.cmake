@@ -1,5 +1,5 @@
 # The target gpu_check makes the folder gpu-check, which can be moved to a machine with a GPU. It
-# carries every library but those of C and C++, and its programs find them from their own place.
+# carries every library but the C library, and its programs find them from their own place.
 set(gpu_check_folder ${CMAKE_BINARY_DIR}/gpu-check)
 add_executable(gpu_check_taper EXCLUDE_FROM_ALL $<TARGET_OBJECTS:command_objects>)
 add_executable(check_kernels EXCLUDE_FROM_ALL tests/c/tools/check_kernels.c)

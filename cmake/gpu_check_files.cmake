@@ -1,9 +1,8 @@
 # Copies into FOLDER the Python files in SCRIPTS, and the libraries that its programs need.
-# libtiff brings in the C++ library, and a copy would shadow the newer one that a driver may need.
 file(GET_RUNTIME_DEPENDENCIES
   EXECUTABLES ${FOLDER}/taper ${FOLDER}/check_kernels
   RESOLVED_DEPENDENCIES_VAR libraries
-  PRE_EXCLUDE_REGEXES "^(ld-linux|lib(c|m|dl|rt|pthread|stdc[+][+]|gcc_s)\\.so)")
+  PRE_EXCLUDE_REGEXES "^(ld-linux|lib(c|m|dl|rt|pthread)\\.so)")
 foreach(library ${libraries})
   get_filename_component(name ${library} NAME)
   configure_file(${library} ${FOLDER}/lib/${name} COPYONLY) # no links, which some copies lose

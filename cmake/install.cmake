@@ -46,9 +46,11 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 # Kernels are compiled and linked when a model first runs, and taper.h includes DLPack's header.
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "gcc | clang | c-compiler, libc6-dev | libc-dev, libdlpack-dev")
+# libtiff is opened at run time, so dpkg-shlibdeps does not see it.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS
+    "gcc | clang | c-compiler, libc6-dev | libc-dev, libdlpack-dev, libtiff6")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS
-    "libzip-dev, zlib1g-dev, libjpeg-dev, libpng-dev, libwebp-dev, libtiff-dev, libgif-dev, libstb-dev, libutf8proc-dev")
+    "libzip-dev, zlib1g-dev, libjpeg-dev, libpng-dev, libwebp-dev, libgif-dev, libstb-dev, libutf8proc-dev")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")

@@ -3,9 +3,45 @@
 #include "base/error.h"
 #include "base/integer.h"
 
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <tiffio.h>
+
+/* libtiff is opened for the first TIFF picture. Linked, it would bring the system's C++ library
+ * into every process, ahead of the newer one that a GPU's driver or conda's PyTorch may need. */
+#define LIBRARY "libtiff.so.6"
+#define FUNCTIONS(X) \
+    X(OpenOptionsAlloc) \
+    X(OpenOptionsFree) \
+    X(OpenOptionsSetErrorHandlerExtR) \
+    X(OpenOptionsSetWarningHandlerExtR) \
+    X(ClientOpenExt) \
+    X(Close) \
+    X(GetField) \
+    X(GetFieldDefaulted) \
+    X(SetField) \
+    X(IsTiled) \
+    X(TileSize64) \
+    X(RGBAImageBegin) \
+    X(RGBAImageGet) \
+    X(RGBAImageEnd)
+
+static struct {
+#define X(name) __typeof__(TIFF##name) *name;
+    FUNCTIONS(X)
+#undef X
+    bool is_open;
+} libtiff;
+
+static void open_library(void) {
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    libtiff.is_open = library;
+#define X(name) libtiff.is_open = libtiff.is_open && (libtiff.name = dlsym(library, "TIFF" #name));
+    FUNCTIONS(X)
+#undef X
+}
 
 enum { MESSAGE_BYTES = 1024 }; /* what libtiff's own messages take */
 
@@ -58,9 +94,9 @@ static int on_message(TIFF *tiff, void *kept, const char *module, const char *fo
 static void release_decoder(void *resource) {
     Decoder *decoder = resource;
     if (decoder->has_begun)
-        TIFFRGBAImageEnd(&decoder->image);
+        libtiff.RGBAImageEnd(&decoder->image);
     if (decoder->tiff)
-        TIFFClose(decoder->tiff);
+        libtiff.Close(decoder->tiff);
 }
 
 static _Noreturn void reject_picture(const char *cause) {
@@ -68,15 +104,15 @@ static _Noreturn void reject_picture(const char *cause) {
 }
 
 static TIFF *open_tiff(Decoder *decoder) {
-    TIFFOpenOptions *options = TIFFOpenOptionsAlloc();
+    TIFFOpenOptions *options = libtiff.OpenOptionsAlloc();
     if (!options)
         fail_with(ERROR_MEMORY, "out of memory");
-    TIFFOpenOptionsSetErrorHandlerExtR(options, on_message, decoder->message);
-    TIFFOpenOptionsSetWarningHandlerExtR(options, on_message, NULL);
+    libtiff.OpenOptionsSetErrorHandlerExtR(options, on_message, decoder->message);
+    libtiff.OpenOptionsSetWarningHandlerExtR(options, on_message, NULL);
     /* The function for writing is required, and never called. */
-    decoder->tiff = TIFFClientOpenExt("TIFF", "rm", decoder, on_read, on_read, on_seek, on_close,
-                                      on_size, NULL, NULL, options);
-    TIFFOpenOptionsFree(options);
+    decoder->tiff = libtiff.ClientOpenExt("TIFF", "rm", decoder, on_read, on_read, on_seek,
+                                          on_close, on_size, NULL, NULL, options);
+    libtiff.OpenOptionsFree(options);
     if (!decoder->tiff)
         reject_picture(decoder->message);
     return decoder->tiff;
@@ -86,12 +122,12 @@ static TIFF *open_tiff(Decoder *decoder) {
  * whether the file's really are. */
 static bool keep_colours_as_stored(TIFF *tiff) {
     uint16_t count = 0, *kinds = NULL, associated = EXTRASAMPLE_ASSOCALPHA;
-    TIFFGetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds);
+    libtiff.GetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds);
     if (count > 1)
         reject_picture("it has more channels than colours and alpha");
     bool are_multiplied = count && kinds[0] == associated;
     if (count)
-        TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, 1, &associated);
+        libtiff.SetField(tiff, TIFFTAG_EXTRASAMPLES, 1, &associated);
     return are_multiplied;
 }
 
@@ -102,29 +138,33 @@ static void divide_by_alpha(uint8_t *rgba, int64_t count) {
 }
 
 Decoded decode_tiff(Arena *arena, Bytes bytes) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_library);
+    if (!libtiff.is_open)
+        unsupported("a TIFF picture needs " LIBRARY " (Debian's libtiff6), which cannot be loaded");
     Arena *scratch = arena_create(arena);
     Decoder *decoder = NEW(scratch, Decoder);
     decoder->bytes = bytes;
     arena_defer(scratch, release_decoder, decoder);
     TIFF *tiff = open_tiff(decoder);
     uint16_t format = 0;
-    TIFFGetFieldDefaulted(tiff, TIFFTAG_SAMPLEFORMAT, &format);
+    libtiff.GetFieldDefaulted(tiff, TIFFTAG_SAMPLEFORMAT, &format);
     if (format != SAMPLEFORMAT_UINT)
         reject_picture("its samples are signed or floats; scale them, and give them as arrays");
     bool are_multiplied = keep_colours_as_stored(tiff);
     TIFFRGBAImage *image = &decoder->image;
-    decoder->has_begun = TIFFRGBAImageBegin(image, tiff, true, decoder->message);
+    decoder->has_begun = libtiff.RGBAImageBegin(image, tiff, true, decoder->message);
     if (!decoder->has_begun)
         reject_picture(decoder->message);
-    if (TIFFIsTiled(tiff)) /* libtiff takes a whole tile's memory, even for a small picture */
-        picture_check_size(1, (int64_t)(TIFFTileSize64(tiff) / 8) + 1);
+    if (libtiff.IsTiled(tiff)) /* libtiff takes a whole tile's memory, even for a small picture */
+        picture_check_size(1, (int64_t)(libtiff.TileSize64(tiff) / 8) + 1);
 
     bool grey = image->photometric == PHOTOMETRIC_MINISBLACK ||
                 image->photometric == PHOTOMETRIC_MINISWHITE;
     Picture picture = picture_create(arena, image->width, image->height, grey ? 1 : 3);
     uint32_t *rgba = NEW_ARRAY(scratch, uint32_t, picture.width * picture.height);
     image->req_orientation = image->orientation; /* libtiff would mirror, but never transpose */
-    if (!TIFFRGBAImageGet(image, rgba, image->width, image->height))
+    if (!libtiff.RGBAImageGet(image, rgba, image->width, image->height))
         reject_picture(decoder->message);
     if (are_multiplied)
         divide_by_alpha((uint8_t *)rgba, picture.width * picture.height);
