@@ -58,7 +58,19 @@ def measure(name: str, files: list[Path]) -> tuple[list[list[str]], bool]:
         torch.export.export(model, (calibration[:2].clone(),), dynamic_shapes=shapes), source
     )
     np.savez(data, x=calibration.numpy())
-    run(TAPER, "quantize", source, "--data", data, "-o", target, "--report", folder / "report.html")
+    flags = "--calibration-samples", len(calibration), "--no-check"  # as torchao has it
+    run(
+        TAPER,
+        "quantize",
+        source,
+        "--data",
+        data,
+        "-o",
+        target,
+        "--report",
+        folder / "report.html",
+        *flags,
+    )
 
     exact = cached(folder / "float.npy", lambda: judge(model))
     theirs = cached(

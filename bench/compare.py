@@ -95,7 +95,16 @@ class Taper(Contestant):
     def start(self, cleanup: ExitStack) -> np.ndarray:
         if self.setting == "int8":
             data, model = self.folder / "calibration.npz", self.folder / "model.pt2"
-            run(TAPER, "quantize", model, "--data", data, "-o", self.folder / "int8.pt2")
+            run(
+                TAPER,
+                "quantize",
+                model,
+                "--data",
+                data,
+                "-o",
+                self.folder / "int8.pt2",
+                "--no-check",
+            )
         output = self.folder / "output-taper.npz"
         self.command("run", "-o", output)
         return np.load(output)["out0"]

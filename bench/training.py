@@ -51,7 +51,7 @@ def turn_of_taper(folder: Path, options: argparse.Namespace, quantizes: bool) ->
     log = folder / "log.jsonl"
     count = options.warm_up + options.steps
     if quantizes:  # without the freezes, which make steps cheaper
-        command = ["quantize", "-o", folder / "int8.pt2", "--schedule", "constant"]
+        command = ["quantize", "-o", folder / "int8.pt2", "--schedule", "constant", "--no-check"]
         command += ["--freeze-norms-after", count, "--freeze-observers-after", count]
     else:
         command = ["train", "-o", folder / "trained.safetensors"]

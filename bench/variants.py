@@ -20,7 +20,7 @@ def model_arguments(name: str, threads: int) -> Flags:
     model = folder / "model.pt2"
     if CASES[name].int8:
         data, model, source = folder / "calibration.npz", folder / "int8.pt2", model
-        run(TAPER, "quantize", source, "--data", data, "-o", model)
+        run(TAPER, "quantize", source, "--data", data, "-o", model, "--no-check")
     return (model, *input_files(folder), "--threads", threads, "--json")
 
 

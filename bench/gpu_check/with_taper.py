@@ -136,7 +136,7 @@ class Qat(Case):
         report = run_json(
             *("quantize", self.path, "--data", self.folder / "data.npz", "--log", log),
             *("-o", self.folder / "int8.pt2", "--steps", steps, "--batch", batch, "--no-shuffle"),
-            *("--optimizer", "sgd", "--lr", 0.01, "--schedule", "constant"),
+            *("--optimizer", "sgd", "--lr", 0.01, "--schedule", "constant", "--no-check"),
             *("--freeze-norms-after", steps + 1, "--freeze-observers-after", steps + 1, *flags),
             **variables,
         )

@@ -57,8 +57,8 @@ TEST(each_layer_has_a_record) {
     QuantOptions options = default_quant_options(true);
     options.weight_bits = 4;
     Case given = calibrated(arena, options);
-    LayerRecords records =
-        conversion_records(conversion_create(arena, given.quantizer, copy_of(arena, &given)));
+    LayerRecords records = conversion_records(
+        arena, conversion_create(arena, given.quantizer, copy_of(arena, &given)));
     assert_int_equal(records.count, COUNT_OF(expected));
     for (int i = 0; i < records.count; i++) {
         const LayerRecord *record = &records.items[i];

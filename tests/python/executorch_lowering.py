@@ -26,7 +26,7 @@ def quantized(folder, name, *flags, dynamic_shapes=None):
     x, model, out = torch.randn(16, *shape), folder / "model.pt2", folder / "int8.pt2"
     export(randomize_norms(make()).eval(), x[:2].clone(), model, dynamic_shapes=dynamic_shapes)
     data = save_arrays(folder / "data.npz", x=x.numpy())
-    taper("quantize", model, "--data", data, "-o", out, *flags)
+    taper("quantize", model, "--data", data, "-o", out, "--no-check", *flags)
     return torch.export.load(out), x[:2].clone()
 
 

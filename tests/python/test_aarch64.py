@@ -63,7 +63,7 @@ def test_int8_mobilenet_v2(tmp_path, whole, env):
     module, x = mobilenet(whole)
     model, quantized = export(module, x, tmp_path / "model.pt2"), tmp_path / "int8.pt2"
     np.savez(tmp_path / "data.npz", x=torch.cat([x, -x]))
-    taper("quantize", model, "--data", tmp_path / "data.npz", "-o", quantized)
+    taper("quantize", model, "--data", tmp_path / "data.npz", "-o", quantized, "--no-check")
     folder = cross_compiled(quantized, tmp_path, env)
     assert folder.report["targets"] == ["aarch64-dotprod", "aarch64"]
     listing = run("aarch64-linux-gnu-objdump", "-d", folder.path / "libmodel.so")

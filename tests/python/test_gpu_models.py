@@ -158,7 +158,7 @@ def test_qat_steps_on_a_miopen_file(gpu, tmp_path):
     results = []
     for name, device in (("cpu", ()), ("gpu", gpu)):
         output, log = tmp_path / f"{name}.pt2", tmp_path / f"{name}.log"
-        taper("quantize", path, "-o", output, "--log", log, *flags, *device)
+        taper("quantize", path, "-o", output, "--log", log, "--no-check", *flags, *device)
         results.append((read_log(log), run_model(output, x)))
     (expected_log, expected), (actual_log, actual) = results
     assert_same_log(actual_log, expected_log, 1e-3)

@@ -243,7 +243,7 @@ def test_qat_matches_one_process(count, flags, tmp_path):
     for ranks in (1, count):
         state = tmp_path / f"state{ranks}"
         steps = ("--steps", 6, "--batch", 6, "--sync-bn", "--checkpoint", state)
-        _, out = quantized(ranks, model, data, *SGD, *steps, *flags)
+        _, out = quantized(ranks, model, data, *SGD, *steps, *flags, "--no-check")
         states.append(load_file(state))
         weights = torch.export.load(out).state_dict
         codes.append({name: w for name, w in weights.items() if w.dtype == torch.int8})

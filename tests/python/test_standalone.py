@@ -342,7 +342,17 @@ def test_four_bit_weights_are_stored_packed(small, tmp_path):
     _, model, x = small
     np.savez(tmp_path / "data.npz", x=torch.randn(8, 3, 11, 11))
     quantized = tmp_path / "int4.pt2"
-    taper("quantize", model, "--data", tmp_path / "data.npz", "--weight-bits", 4, "-o", quantized)
+    taper(
+        "quantize",
+        model,
+        "--data",
+        tmp_path / "data.npz",
+        "--weight-bits",
+        4,
+        "-o",
+        quantized,
+        "--no-check",
+    )
     folder = Folder(quantized, tmp_path / "out")
     assert folder.report["weight_bytes"] < 0.55 * 1296 * 64
     np.testing.assert_array_equal(run_model(folder.path, x), run_model(quantized, x))
