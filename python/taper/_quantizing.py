@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
 from taper import _native
@@ -90,13 +91,24 @@ def judging_defaults(job: Job, options: Mapping[str, object]) -> None:
             job.choose_loss()
 
 
-def save_trained(trainer: _native.TrainerHandle, job: Job, output: Path, checkpoint: str) -> None:
+def set_aside(checkpoint: str) -> None:
+    """An earlier run's gets a name that is free."""
+    if os.path.exists(checkpoint):
+        names = (f"{checkpoint}.old{number if number > 1 else ''}" for number in count(1))
+        os.rename(checkpoint, next(name for name in names if not os.path.exists(name)))
+
+
+def save_trained(
+    trainer: _native.TrainerHandle, job: Job, output: Path, checkpoint: str, is_resumed: bool
+) -> None:
     try:
         _native.trainer_save(trainer, os.fsencode(output))
     except Error as error:
         try:
-            _native.trainer_checkpoint(trainer, os.fsencode(checkpoint))
-        except Error:
+            if not is_resumed:
+                set_aside(checkpoint)
+                _native.trainer_checkpoint(trainer, os.fsencode(checkpoint))
+        except (Error, OSError):
             raise error from None
         advice = f"{checkpoint} holds what was trained, and resume=True takes it from there"
         raise type(error)(f"{error}\n{advice}") from None
@@ -185,7 +197,7 @@ def quantize(
         report = Report(losses=[])
     else:
         report = job.train(trainer, plan, default_rate(lr, RATES, options), on_step)
-    save_trained(trainer, job, output, checkpoint)
+    save_trained(trainer, job, output, checkpoint, resume)
     if resume:
         os.unlink(checkpoint)
     return report

@@ -169,7 +169,7 @@ static void report(void *context, int64_t file_bytes) {
         Text page = outcome_page(job->arena, &quantizing->outcome);
         file_write(job->arena, job->options.quantize.report, page.chars, page.length);
     }
-    if (job->options.training.checkpoint) /* which stays, and might fail if it came later */
+    if (quantizing->run.keeps_checkpoint) /* which might fail if it came later */
         loop_checkpoint_finished(quantizing->run.loop);
     add_report(quantizing);
     job_finish(job);
@@ -191,6 +191,12 @@ static void judge_and_write(TrainingRun *run) {
     blame_pop(&blame);
     if (!ranks_leads(job->ranks))
         return;
+    /* A run that was long enough for a checkpoint is not thrown away. */
+    if (result.setback && loop_progress(run->loop)->saved_step >= 0) {
+        run->keeps_checkpoint = true;
+        result.setback = string_format(
+            job->arena, "%s; --resume --no-check writes what was trained", result.setback);
+    }
     measure(quantizing, &result);
     pt2_export_with(job->arena, job->options.output, run->task.model, result.graph,
                     &run->task.facts, (LastStep){report, quantizing});

@@ -312,14 +312,13 @@ static void write_checkpoint(void *loop) {
 static void train_and_save(void *argument) {
     TrainingRun *run = argument;
     train(run);
-    /* One that was asked for by name stays, so that the run can be made longer. */
-    bool keeps = run->job->options.training.checkpoint;
+    run->keeps_checkpoint = run->job->options.training.checkpoint;
     Error error, another;
     if (!attempt(write_model, run, &error)) {
         attempt(write_checkpoint, run->loop, &another);
         fail_again(&error);
     }
-    if (keeps)
+    if (run->keeps_checkpoint)
         loop_checkpoint_finished(run->loop);
     else if (loop_progress(run->loop)->saved_step >= 0 && ranks_leads(run->job->ranks))
         unlink(run->options.checkpoint);

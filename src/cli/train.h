@@ -14,6 +14,9 @@ typedef struct TrainingRun {
     Data data, validation;
     LoopOptions options;
     Loop *loop;
+    /* One that was asked for by name stays, so that the run can be made longer. `save` may set it.
+     */
+    bool keeps_checkpoint;
     double compile_seconds, seconds;
     int notes_shown; /* of the trainer's */
 } TrainingRun;

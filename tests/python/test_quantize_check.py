@@ -13,6 +13,7 @@ from torch import nn
 import taper as package
 from helpers import TAPER, export, relative_error, taper, taper_json
 from quantizing import Converted, Quantizer, TaperError, Trainer, decibels
+from ranks import mpirun, mpirun_json
 from training import ANY_BATCH, assert_says, evaluate, save_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::taper.Note")
@@ -274,7 +275,9 @@ def test_training_that_ends_worse_gives_way_to_its_calibration(tmp_path):
     report = taper_json(*job.command, *flags)
     assert report["kept_calibration"] and "worse than calibration alone" in report["warning"]
     assert job.out.read_bytes() == calibrated
-    unchecked = taper_json(*job.command, *flags, "--no-check")
+    assert not list(tmp_path.glob("*.checkpoint"))
+    assert "--resume --no-check" in taper(*job.command, *flags, "--checkpoint-every", 1).stdout
+    unchecked = taper_json(*job.command, *flags, "--resume", "--no-check")
     assert unchecked["quantized"]["loss"] > report["quantized"]["loss"]
 
     with pytest.warns(package.Note, match="worse than calibration alone"):
@@ -307,14 +310,27 @@ def test_a_refusal_keeps_what_was_trained(tmp_path):
     assert job.out.read_bytes() == resumed
 
     options = {"steps": 2, "lr": 1e-9}
-    with pytest.raises(package.Error, match="resume=True"):
-        package.quantize(job.model, (x, y), job.out, **options)
+    for _ in range(2):
+        with pytest.raises(package.Error, match="resume=True"):
+            package.quantize(job.model, (x, y), job.out, **options)
+    assert (tmp_path / "out.pt2.checkpoint.old").exists()
     assert not package.quantize(
         job.model, (x, y), job.out, resume=True, check=False, **options
     ).losses
     resumed = job.out.read_bytes()
     package.quantize(job.model, (x, y), job.out, check=False, **options)
     assert job.out.read_bytes() == resumed and not list(tmp_path.glob("*.checkpoint"))
+
+
+def test_ranks_reach_the_verdict_of_one_process(tmp_path):
+    module, x, preset, words, layer = detector()
+    job = prepare(tmp_path, module, x[:50])
+    flags = "--preset", preset, "--batch", 16
+    refused = mpirun(2, *job.command, *flags, status=None)
+    assert_says(refused, words)
+    assert costliest(refused.stderr) == layer and not job.out.exists()
+    one, two = (mpirun_json(count, *job.command, *flags, "--skip", layer) for count in (1, 2))
+    assert two["least_snr_db"] == pytest.approx(one["least_snr_db"], abs=1e-3)
 
 
 def test_a_file_means_success(tmp_path):

@@ -175,6 +175,8 @@ def test_failures_leave_no_file(files, tmp_path):
     out, x = tmp_path / "out" / "int8.pt2", files.x.numpy().copy()
     out.parent.mkdir()
     (tmp_path / "pictures").mkdir()
+    linked, bare_out = tmp_path / "linked.html", out.with_suffix("")
+    linked.symlink_to(files.data)
     x[69, 2, 5, 5] = np.nan
     bare = export(lambda x: x.sin(), files.x, tmp_path / "bare.pt2")
     for model, data, flags, words in (
@@ -184,11 +186,12 @@ def test_failures_leave_no_file(files, tmp_path):
         (bare, files.unlabelled, (), ("bare.pt2", "nothing to quantize")),
         (files.model, files.unlabelled, ("--steps", 1), ("no labels",)),
         (files.model, files.data, ("--skip", "absent"), ("'absent'",)),
-        (files.model, files.data, ("--report", files.data), ("--report",)),
-        (files.model, files.data, ("--report", out), ("two of the files",)),
+        (files.model, files.data, ("--report", linked), ("--report",)),
+        (files.model, files.data, ("--report", bare_out, "-o", bare_out), ("two of the files",)),
         (files.model, files.data, ("--report", tmp_path / "no/page.html"), ("cannot write",)),
     ):
-        assert_says(taper("quantize", model, "--data", data, "-o", out, *flags, status=1), *words)
+        output = () if "-o" in flags else ("-o", out)
+        assert_says(taper("quantize", model, "--data", data, *output, *flags, status=1), *words)
         assert not list(out.parent.iterdir())
 
 
@@ -220,5 +223,7 @@ def test_a_residual_model_exported_at_batch_1_takes_other_batches(tmp_path):
     module, x = Shortcut(), torch.randn(4, 5, 8)
     path = export(module, x[:1], tmp_path / "model.pt2")
     np.savez(tmp_path / "data.npz", x=x.numpy())
-    taper("quantize", path, "--data", tmp_path / "data.npz", "-o", tmp_path / "int8.pt2")
-    assert_close(run_model(tmp_path / "int8.pt2", x)[0], module(x), 0.02)
+    taper(
+        "quantize", path, "--data", tmp_path / "data.npz", "-o", tmp_path / "int8.pt2", "--resize"
+    )
+    assert_close(run_model(tmp_path / "int8.pt2", x, "--resize")[0], module(x), 0.02)

@@ -142,7 +142,7 @@ def test_skipped_layers_stay_in_float_with_their_norms_folded(tmp_path):
 
 def test_batches_of_other_sizes(tmp_path):
     path = export(nn.Linear(3, 2), torch.randn(1, 5, 3), tmp_path / "model.pt2")
-    quantizer = Quantizer(path, observer="min-max")
+    quantizer = Quantizer(path, observer="min-max", resize=True)
     quantizer.calibrate(torch.full((1, 5, 3), -1.0), torch.full((3, 5, 3), 254.0))
     assert activation_grids(quantizer.save().module) == [(1, 1)]
 
