@@ -5,6 +5,8 @@
 #include "train/checkpoint.h"
 #include "train/label_kinds.h"
 
+#include <math.h>
+
 struct taper_trainer {
     Handle handle;
     const taper_model *source;
@@ -150,8 +152,8 @@ static void train(void *argument) {
     if (keeps)
         samples_accept(&trainer->trained_on);
     trainer->steps += given->action == UPDATES;
-    if (given->loss)
-        *given->loss = loss;
+    if (given->loss) /* a mean over no labels is NaN, as in PyTorch */
+        *given->loss = loss_count_labels(&trainer->options.loss, &batch.labels) ? loss : NAN;
 }
 
 static taper_status train_on(Training given) {

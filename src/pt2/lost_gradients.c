@@ -109,7 +109,7 @@ static bool is_identity_function(const Call *call, Json *node) {
     if (record_calls(node, "view_as"))
         return json_same(record_argument(node, "self"), record_argument(node, "other"));
     const char *last = last_frame(record_metadata(node, "stack_trace"), NULL);
-    if (was_traced_from(node, ".view_as") && call->results.count &&
+    if (was_traced_from(node, ".view_as") && call->argument_count && call->results.count &&
         call->results.items->node == call->arguments->value.node)
         return line_has(last, ".apply(") || is_in_custom_function(node);
     return record_calls(node, "clone") && !call->importer->was_in_function &&

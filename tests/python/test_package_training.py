@@ -234,3 +234,13 @@ def test_the_example_that_quantizes_a_pretrained_resnet(tmp_path, monkeypatch, c
     printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
     assert 1e-4 < float(printed["relative error of the scores"]) < 0.1
     assert 11e6 < output.stat().st_size < 13e6  # a byte for each of 11.7 million weights
+
+
+def test_a_batch_whose_labels_are_all_ignored_is_as_in_eager(path, xy, tmp_path):
+    x, y = xy
+    y[8:16] = -100
+    module, output = perceptron(), tmp_path / "out.safetensors"
+    report = taper.train(path, loader(x, y), output, optimizer="sgd", lr=0.1)
+    assert report.losses == pytest.approx(train_eagerly(module, loader(x, y)), 1e-5, nan_ok=True)
+    for name, value in safetensors.torch.load_file(output).items():
+        assert_close(value, module.state_dict()[name], 1e-5, name)

@@ -1,6 +1,9 @@
 """Training models that write to their own tensors, and models whose gradient an export has lost."""
 
+import zlib
+
 import pytest
+import safetensors.numpy
 import torch
 from torch import nn
 from torch.nn import functional
@@ -154,6 +157,28 @@ def test_a_written_parameter_of_16_bits_keeps_small_updates(tmp_path):
     assert state["weight"].tolist() == [1.0625, 4.0]  # 2 - 0.999 ** 64, rounded
 
 
+def test_a_checkpoint_may_lack_what_training_once_left_alone(tmp_path):
+    def function(m, h):
+        return m.norm(bounded(m, h).view(-1, 2, 3)).flatten(1)
+
+    norm = nn.InstanceNorm1d(2, track_running_stats=True)
+    parts = {name: nn.Parameter(torch.ones(WIDTH)) for name in ("gain", "idle")}
+    x, stored = torch.randn(BATCH, WIDTH), tmp_path / "state"
+    path = export(Around(function, norm=norm, **parts), x, tmp_path / "model.pt2")
+    flags = ("--batch", BATCH, "--checkpoint", stored)
+    train(tmp_path, path, x, x, *flags)
+    with safetensors.safe_open(stored, "numpy") as file:
+        metadata, names = file.metadata(), file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
+    for name in [name for name in tensors if "moment/gain" in name or "/norm." in name]:
+        part = zlib.crc32(name.encode() + b"\0" + tensors.pop(name).tobytes())
+        metadata["checksum"] = str((int(metadata["checksum"]) - part) % 2**32)
+    assert len(names) - len(tensors) == 5
+    safetensors.numpy.save_file(tensors, stored, metadata)
+    train(tmp_path, path, x, x, *flags, "--epochs", 2, "--resume")
+    assert safetensors.numpy.load_file(stored)["count/updates"] == 2
+
+
 def test_two_results_of_a_region_still_share_memory(tmp_path):
     def function(x):
         with torch.no_grad():
@@ -176,7 +201,10 @@ def test_instance_norm_keeps_running_statistics(training, decomposed, tmp_path):
     data = save_arrays(tmp_path / "test.npz", x=x.numpy(), y=x.numpy())
     expected = functional.mse_loss(model.eval()(x), x).item()
     assert evaluate(path, data, "--batch", BATCH)["loss"] == pytest.approx(expected, rel=1e-4)
-    assert_trains_as_eager(tmp_path, path, model.train(), x)
+    train_command(path, data, tmp_path / "written.pt2", *SGD, "--lr", 0, "--no-shuffle")
+    for batch in x.split(BATCH):
+        model.train()(batch)
+    assert_trains_as_eager(tmp_path, tmp_path / "written.pt2", model, x)
 
 
 def test_an_instance_norm_in_eval_mode_among_layers_that_train_stays_frozen(tmp_path):

@@ -44,8 +44,9 @@ static Node *parameter_or(Call *call, const char *name, const Node *like, double
 static Node *with_running_statistics(Call *call, Attributes at, Node *x, Node *mean,
                                      Node *variance) {
     Node *affine[] = {parameter_or(call, "weight", mean, 1), parameter_or(call, "bias", mean, 0)};
-    for (int i = 0; at.batch_norm.per_sample && i < COUNT_OF(affine); i++) /* it may be tiled */
-        affine[i] = op_slice(affine[i], 0, fixed(0), extent_of(mean, 0), 1);
+    for (int i = 0; i < COUNT_OF(affine); i++) /* decomposition has tiled an instance norm's */
+        if (at.batch_norm.per_sample && rank_of(affine[i]) == 1 && rank_of(mean) == 1)
+            affine[i] = op_slice(affine[i], 0, fixed(0), extent_of(mean, 0), 1);
     at.batch_norm.source_mode = call->source.mode;
     return op_make(OP_batch_norm, at, x, affine[0], affine[1], mean, variance);
 }
