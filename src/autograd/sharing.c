@@ -48,69 +48,43 @@ static bool *find_private(const Graph *graph) {
     return private;
 }
 
-/* How a value depends on a rank's samples. The ranks' means have the whole batch's as their mean.
- */
-typedef enum { ON_NONE, ON_MEANS, ON_MORE } Dependence;
-
-static Dependence dependence_of(const Node *node, const Dependence *known) {
-    Op op = node->op;
-    Dependence most = op == OP_input ? ON_MORE : ON_NONE;
-    int count = op == OP_await ? 0 : op == OP_surrogate ? 1 : node->input_count, dependent = 0;
-    for (int i = 0; i < count; i++) {
-        Dependence input = node->inputs[i] ? known[node->inputs[i]->id] : ON_NONE;
-        most = input > most ? input : most;
-        dependent += input != ON_NONE;
-    }
-    if (most == ON_NONE || op == OP_mean)
-        return most == ON_NONE ? ON_NONE : ON_MEANS;
-    bool is_linear = is_view(op) || op == OP_detach || op == OP_surrogate || op == OP_add ||
-                     op == OP_sub || op == OP_neg || op == OP_sum || op == OP_pad ||
-                     op == OP_concat || op == OP_cast || (op == OP_mul && dependent == 1) ||
-                     (op == OP_div && known[node->inputs[1]->id] == ON_NONE) ||
-                     (op == OP_where && known[node->inputs[0]->id] == ON_NONE);
-    return is_linear && is_float(dtype_of(node)) ? most : ON_MORE;
+/* A float64 holds every other dtype exactly, and an int64 travels as two halves. */
+static int add_first_ranks(const Sharing *sharing, Exchange *sums, Node *value) {
+    if (!sharing->is_first)
+        value = op_broadcast(op_like(value, 0), value->type.shape);
+    if (dtype_of(value) != I64)
+        return exchange_add(sums, value);
+    int high = exchange_add(sums, op_binary(OP_shift_right, value, op_like(value, 32)));
+    exchange_add(sums, op_binary(OP_bit_and, value, op_like(value, UINT32_MAX)));
+    return high;
 }
 
-static void require_shareable(const Graph *graph, const Writes *writes, int first_own) {
-    Dependence *known = NEW_ARRAY(graph->arena, Dependence, graph->nodes.count);
-    FOR_EACH (node, graph->nodes)
-        known[(*node)->id] = dependence_of(*node, known);
-    for (int i = first_own; i < writes->count; i++)
-        if (known[writes->items[i].value->id] == ON_MORE)
-            unsupported("the model writes '%.300s' from its samples, and not as their mean, so the "
-                        "ranks cannot agree on it: train it in one process",
-                        writes->items[i].target->at->weight->name);
+static Node *first_ranks_value(const Exchange *sums, int index) {
+    Node *value = exchange_result(sums, index);
+    if (dtype_of(value) != I64)
+        return value;
+    return op_binary(OP_bit_or, op_binary(OP_shift_left, value, op_like(value, 32)),
+                     exchange_result(sums, index + 1));
 }
 
-ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *writes, int first_own) {
+ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *writes) {
     Graph *graph = loss->graph;
-    require_shareable(graph, writes, first_own);
     const bool *private = find_private(graph);
     ForwardSums sums = {.writes = writes, .indices = NEW_ARRAY(graph->arena, int, writes->count)};
-    exchange_add(&sums.means, loss);
+    exchange_add(&sums.exchange, loss);
     for (int i = 0; i < writes->count; i++) {
         Node *value = writes->items[i].value;
-        bool has_mean = is_float(dtype_of(value));
-        /* In float64, the mean of equal float32 values is that value. */
-        sums.indices[i] =
-            !private[value->id] ? -1
-            : has_mean
-                ? exchange_add(&sums.means, scaled_by(op_cast(value, F64), share_of(sharing)))
-                : exchange_add(&sums.maxima, value);
+        sums.indices[i] = private[value->id] ? add_first_ranks(sharing, &sums.exchange, value) : -1;
     }
-    exchange_start(&sums.means, COMBINE_ADD);
-    exchange_start(&sums.maxima, COMBINE_MAX);
+    exchange_start(&sums.exchange, COMBINE_ADD);
     return sums;
 }
 
 Node *forward_sums_finish(const ForwardSums *sums) {
-    for (int i = 0; i < sums->writes->count; i++) {
-        Node **value = &sums->writes->items[i].value;
-        const Exchange *exchange = is_float(dtype_of(*value)) ? &sums->means : &sums->maxima;
+    for (int i = 0; i < sums->writes->count; i++)
         if (sums->indices[i] >= 0)
-            *value = op_cast(exchange_result(exchange, sums->indices[i]), dtype_of(*value));
-    }
-    return exchange_result(&sums->means, 0);
+            sums->writes->items[i].value = first_ranks_value(&sums->exchange, sums->indices[i]);
+    return exchange_result(&sums->exchange, 0);
 }
 
 void buckets_add(Buckets *buckets, Node *gradient) {

@@ -6,7 +6,7 @@
 
 typedef struct {
     int64_t rows, all_rows;
-    bool syncs_norms;
+    bool is_first, syncs_norms;
     /* The model for all the rows, which shows where the samples lie in each dropout; or NULL. */
     const Graph *whole;
 } Sharing;
@@ -16,15 +16,15 @@ const Graph *share_norms(const Graph *graph, const Sharing *sharing);
 
 typedef LIST(Update) Writes;
 
-/* The sums of the forward pass: of the loss, and of each write that could differ between ranks. */
+/* The sum of the ranks' losses. Each write that could differ between them gets the first rank's
+ * value, as under PyTorch's DistributedDataParallel: the others add zeros. */
 typedef struct {
-    Exchange means, maxima;
+    Exchange exchange;
     Writes *writes;
-    int *indices; /* in one of the two, for each write; or -1 */
+    int *indices; /* in that, for each write; or -1 */
 } ForwardSums;
 
-/* The writes from `first_own` on are the model's own, and not its batch norms'. */
-ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *writes, int first_own);
+ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *writes);
 /* Changes the writes' values, and returns the loss. */
 Node *forward_sums_finish(const ForwardSums *sums);
 

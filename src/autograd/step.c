@@ -20,7 +20,6 @@ typedef struct {
     bool reached;        /* any parameter */
     LIST(Received) held; /* until the norm of them all is known */
     Writes writes;       /* of the forward pass, which must wait for the loss */
-    int first_own_write; /* those before it are the batch norms' */
     Buckets buckets;
     LIST(const Parameter *) sent; /* whose gradients are in them */
 } Stepper;
@@ -221,7 +220,6 @@ static void track_buffers(Stepper *stepper, const bool *live, int count) {
         blame_pop(&blame);
     }
     graph->layer = "";
-    stepper->first_own_write = stepper->writes.count;
     FOR_EACH (update, graph->updates) {
         Node **value = pending_value(stepper, update->target);
         *value = *value == update->target ? update->value : *value;
@@ -260,8 +258,7 @@ static Node *go_backward_with_ranks(Stepper *stepper, const Sharing *sharing, No
                                     Node *seed, const GradientRequest *request) {
     Graph *graph = stepper->graph;
     graph->layer = "";
-    ForwardSums sums =
-        forward_sums_start(sharing, total, &stepper->writes, stepper->first_own_write);
+    ForwardSums sums = forward_sums_start(sharing, total, &stepper->writes);
     gradients_add(total, seed, request);
     buckets_close(&stepper->buckets);
     Node *loss = accept_loss(stepper, forward_sums_finish(&sums));

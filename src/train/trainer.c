@@ -219,7 +219,8 @@ static Graph *make_step(Work *work) {
     method->freezes_norms = compiled->phase & NORMS_FROZEN;
     if (!method->is_shared)
         return step_graph(graph, method, class_axis, NULL);
-    Sharing sharing = {batch->shard.rows, batch->shard.all_rows, work->trainer->syncs_norms,
+    Sharing sharing = {batch->shard.rows, batch->shard.all_rows, !batch->shard.first,
+                       work->trainer->syncs_norms,
                        whole_forward_graph(work->scratch, trainer_source(work->trainer), batch)};
     return step_graph(graph, method, class_axis, &sharing);
 }

@@ -122,8 +122,7 @@ def run_gpu_check(folder, env, *flags):
         for line in libraries.splitlines()
         if " => " in line and str(moved) not in line
     }
-    glibc = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
-    assert outside <= glibc | {"libstdc++.so.6", "libgcc_s.so.1"}  # a copy would shadow ROCm's
+    assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
     command = [sys.executable, moved / "check.py", "--small", "--jobs", "1", *flags]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | env, capture_output=True, text=True

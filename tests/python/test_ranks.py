@@ -115,14 +115,19 @@ class Counting(nn.Module):
         self.norm, self.head = nn.BatchNorm1d(6), nn.Linear(6, 3)
         self.register_buffer("usual", torch.zeros(6))
         self.register_buffer("most", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("queue", torch.zeros(2, 6))
+        self.register_buffer("seen", torch.zeros(6, dtype=torch.bool))
 
     def forward(self, x):
         self.usual.copy_(0.5 * self.usual + 0.5 * x.mean(0))
-        self.most.copy_(torch.maximum(self.most, (100 * x).max().long()))
+        self.most.copy_(torch.maximum(self.most, (100 * x).max().long()) - (2**60 + 1))
+        self.queue.copy_(x[:2])
+        self.seen.copy_(x[0] > 0)
         return self.head(self.norm(x))
 
 
-def test_without_sync_bn_each_shard_has_its_own_statistics(tmp_path):
+def test_written_buffers_and_unshared_statistics_are_the_first_ranks(tmp_path):
+    """As DistributedDataParallel broadcasts them."""
     model = Counting()
     path = export(model, torch.randn(4, 6), tmp_path / "model.pt2", dynamic_shapes=ANY_BATCH)
     x, y = torch.randn(7, 6), torch.randint(3, (7,))
@@ -131,19 +136,16 @@ def test_without_sync_bn_each_shard_has_its_own_statistics(tmp_path):
         tmp_path / "o.safetensors",
     )
     result = mpirun(2, "train", path, "--data", data, "-o", out, "--no-shuffle", *SGD)
-    assert_says(result, "--sync-bn uses the whole batch's", "writes 'usual', which gets the mean")
+    assert_says(result, "--sync-bn uses the whole batch's")
 
-    shards = x.split([4, 3])
-    logits = torch.cat([model(shard) for shard in shards])
-    nn.functional.cross_entropy(logits, y).backward()
+    first, second = x.split([4, 3])
+    logits = model(first)
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    nn.functional.cross_entropy(torch.cat([logits, model(second)]), y).backward()
     torch.optim.SGD(model.parameters(), lr=0.05).step()
-    expected = model.state_dict() | {
-        "usual": 0.5 * x.mean(0),
-        "norm.running_mean": 0.1 * x.mean(0),
-        "norm.running_var": 0.9 + 0.1 * sum(len(shard) / 7 * shard.var(0) for shard in shards),
-        "norm.num_batches_tracked": torch.tensor(1),
-    }
-    assert_same_tensors(load_file(out), expected)
+    written = load_file(out)
+    assert_same_tensors(written, model.state_dict() | buffers)
+    assert written["most"] == buffers["most"]
 
 
 class TimeFirst(nn.Module):
