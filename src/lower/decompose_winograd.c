@@ -17,8 +17,9 @@ enum { TAPS = 3, FEWEST_CHANNELS = 16 };
 /* Tiles in a block: enough to repay reading the weights, or writing a part of their gradient. */
 enum { BLOCK_TILES = 24, CACHED_BLOCK_TILES = 12, GRADIENT_BLOCK_TILES = 192 };
 
-/* Far above a sound network's activations, and below what a mask of -1e9 makes of them. */
-static const double largest_ordinary_output = 0x1p26;
+/* An output's error is up to about 2^-19 of its tile's largest. The first limit is for any layer.
+ * The second is on how far one tile may stand out from the least, or from 1, as a mask's does. */
+static const double largest_ordinary_output = 0x1p26, widest_ordinary_range = 0x1p12;
 
 typedef struct {
     Expr images;
@@ -147,11 +148,19 @@ static Node *corners_magnitude(Node *results, int64_t side) {
     return sum;
 }
 
-/* The last two axes go first, so that threads can share the work. */
-static Node *are_ordinary(Node *magnitudes) {
-    Axes all = AXIS(rank_of(magnitudes)) - 1, outer = all >> 2;
-    Node *largest = op_reduce(OP_max, op_reduce(OP_max, magnitudes, all & ~outer), outer);
-    return op_binary(OP_lt, op_drop_axes(largest, all), op_like(largest, largest_ordinary_output));
+static Node *extreme_of(Op op, Node *x) {
+    Axes all = AXIS(rank_of(x)) - 1;
+    return op_drop_axes(op_reduce(op, x, all), all);
+}
+
+/* Of magnitudes [..., O]. The channels go first, so that threads can share the work. */
+static Node *are_ordinary(Node *magnitudes, bool compares_tiles) {
+    Node *tiles = op_reduce(OP_max, magnitudes, AXIS(rank_of(magnitudes) - 1));
+    Node *limit = op_like(tiles, largest_ordinary_output);
+    if (compares_tiles)
+        limit = op_clamp(op_mul(extreme_of(OP_min, tiles), op_like(tiles, widest_ordinary_range)),
+                         widest_ordinary_range, largest_ordinary_output);
+    return op_binary(OP_lt, extreme_of(OP_max, tiles), limit);
 }
 
 /* For a repair, which takes no part in tuning and whose input is padded already. */
@@ -164,7 +173,7 @@ static Decomposer direct_decomposer(const Decomposer *d) {
 static const Window unpadded = {.stride = {1, 1}, .dilation = {1, 1}};
 
 static Node *repair_convolution(Decomposer *d, Node *memory, Node *magnitudes, Node *x, Node *w) {
-    Node *is_sound = are_ordinary(magnitudes);
+    Node *is_sound = are_ordinary(magnitudes, true);
     Decomposer direct = direct_decomposer(d);
     Loop repair = loop_open_repair(memory);
     Node *y = convolve(&direct, x, w, &(Attributes){.conv = {.window = unpadded, .groups = 1}});
@@ -249,7 +258,7 @@ static Node *first_pixels(Node *x, const int64_t *outputs, int64_t more) {
 /* The first of the parts [blocks, C, taps, O] becomes the whole gradient, and the others zero. */
 static Node *repair_correlation(Decomposer *d, const Node *old, Node *parts, Node *magnitudes,
                                 Node *x, Node *dy) {
-    Node *is_sound = are_ordinary(magnitudes);
+    Node *is_sound = are_ordinary(magnitudes, false);
     Decomposer direct = direct_decomposer(d);
     Loop repair = loop_open_repair(parts);
     Shape one = parts->type.shape;

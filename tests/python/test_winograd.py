@@ -19,7 +19,7 @@ def doors(tmp_path_factory):
     return module, (path, folder / "library")
 
 
-@pytest.mark.parametrize("value", [np.inf, np.nan, 3e38, -1e9])
+@pytest.mark.parametrize("value", [np.inf, np.nan, 3e38, -1e9, -1e6])
 def test_one_unusual_input_reaches_only_its_own_outputs(value, doors):
     module, paths = doors
     x = torch.randn(1, 16, 32, 32)
