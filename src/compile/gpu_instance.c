@@ -259,7 +259,11 @@ static void send_inputs(GpuInstance *instance, const Tensor *inputs) {
             staging + binding->inputs_offset, binding->ports_bytes - binding->inputs_offset);
 }
 
-static void fetch_outputs(GpuInstance *instance, const Tensor *outputs) {
+static bool is_written(const GpuInstance *instance, const Staged *input) {
+    return input->bytes && graph_writes_input(instance->program->build->graph, input->buffer->port);
+}
+
+static void fetch_outputs(GpuInstance *instance, const Tensor *inputs, const Tensor *outputs) {
     const Driver *driver = instance->driver;
     const Binding *binding = &instance->binding;
     char *staging = instance->staging;
@@ -270,12 +274,19 @@ static void fetch_outputs(GpuInstance *instance, const Tensor *outputs) {
         if (instance->is_cautious)
             driver->calls->download(driver, instance->queue, staging + port->offset,
                                     instance->addresses[port->buffer->id], port->bytes);
+    FOR_EACH (port, binding->inputs)
+        if (is_written(instance, port))
+            driver->calls->download(driver, instance->queue, staging + port->offset,
+                                    instance->addresses[port->buffer->id], port->bytes);
     driver->calls->finish(driver, instance->queue);
     gpu_check_fault((const GpuFault *)staging, &instance->plan->run);
     instance->fault_is_clear = true;
     FOR_EACH (port, binding->outputs)
         if (port->bytes)
             memcpy(outputs[port->buffer->port].data, staging + port->offset, (size_t)port->bytes);
+    FOR_EACH (port, binding->inputs)
+        if (is_written(instance, port))
+            memcpy(inputs[port->buffer->port].data, staging + port->offset, (size_t)port->bytes);
 }
 
 void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor *outputs,
@@ -293,7 +304,7 @@ void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor 
             launch_stretch(*stretch);
     }
     driver->calls->mark(driver, instance->queue, instance->end);
-    fetch_outputs(instance, outputs);
+    fetch_outputs(instance, inputs, outputs);
     for (int i = 0; step_seconds && i < instance->marked; i++) {
         const Mark *mark = &instance->marks.items[i];
         step_seconds[mark->step] += driver->calls->seconds_between(

@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import taper as package
+from gpus import environment_for
 from helpers import assert_all_close, assert_close, both_forms, export, rewritten, run_model, taper
 from libraries import Folder
 from training import assert_says, save_arrays, train
@@ -135,3 +136,10 @@ def test_the_caller_sees_what_a_model_writes_to_its_inputs(decomposed, tmp_path)
     cache.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         model(x, cache, place, total)
+
+
+def test_a_gpu_writes_to_inputs_too(tmp_path, monkeypatch):
+    for name, value in environment_for("cuda").items():
+        monkeypatch.setenv(name, value)
+    model = package.load(export_append(tmp_path)[0], device="cuda")
+    assert_all_close(appended(model), appended(append))
