@@ -21,7 +21,8 @@ def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Equal for as long as the tensor's values are."""
     storage = tensor.untyped_storage()
     key = storage._cdata
-    if not (torch._C._is_cow_tensor(tensor) and key in checksums):
+    is_marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    if not (is_marked and key in checksums):
         contents = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         checksums[key] = zlib.crc32(contents)
         if can_watch(tensor):

@@ -52,6 +52,13 @@ static void tile_lanes(Planner *planner, int axis, int vectors) {
         planner->kernel->extents[axis], fixed((int64_t)vectors * planner->device->lanes));
 }
 
+/* The least that a count along a kernel's axes can be when it runs, which it does not if empty. */
+static int64_t least_when_run(Expr count) {
+    if (expr_term_count(count) != 1 || count.constant || expr_low(count))
+        return expr_low(count);
+    return expr_term(count, 0)->coefficient;
+}
+
 /* A second tile height doubles the code, so a little repeated work is preferred to it. */
 static void tile_rows(Planner *planner, Variables axes, int most, double tolerated_waste) {
     enum { FEWEST_DYNAMIC_ROWS = 4 };
@@ -63,7 +70,7 @@ static void tile_rows(Planner *planner, Variables axes, int most, double tolerat
     schedule->rows = (int)max_int(ceil_div(rows, tiles), 1);
     schedule->row_tiles = schedule->tiles_per_block = expr_ceil_div(count, fixed(schedule->rows));
     if (!expr_is_fixed(count))
-        schedule->ending = expr_low(count) >= schedule->rows ? ROWS_SHIFTED : ROWS_CLAMPED;
+        schedule->ending = least_when_run(count) >= schedule->rows ? ROWS_SHIFTED : ROWS_CLAMPED;
     else if ((double)(tiles * schedule->rows - rows) >
              (planner->kernel->overwrites ? 0 : tolerated_waste * (double)rows))
         schedule->ending = ROWS_MIXED;
@@ -287,7 +294,7 @@ static int transposed_axis(const Planner *planner, int lane_axis) {
         for (int axis = 0; axis < kernel->variable_count; axis++) {
             Expr extent = kernel->extents[axis];
             if ((kernel->axes & VARIABLE(axis)) && expr_stride(load->offset, axis, &stride) &&
-                expr_is(stride, 1) && expr_low(extent) >= lanes &&
+                expr_is(stride, 1) && least_when_run(extent) >= lanes &&
                 (!kernel->overwrites || expr_is(expr_mod(extent, fixed(lanes)), 0)))
                 return axis;
         }

@@ -98,12 +98,16 @@ static void spell_atom(Coder *coder, Text *text, const Atom *atom) {
         text_add(text, ")");
         return;
     }
-    if (atom->kind <= ATOM_MOD && expr_low(atom->a) >= 0 && expr_low(atom->b) > 0)
-        text_add(text, "(%s)((%s)(%s) %c (%s))", type,
-                 expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX ? "u32" : "u64",
-                 a, atom->kind == ATOM_DIV ? '/' : '%', b);
-    else
+    if (atom->kind > ATOM_MOD || expr_low(atom->a) < 0 || expr_low(atom->b) < 0) {
         text_add(text, "%s_%s(%s, %s)", functions[atom->kind], type, a, b);
+        return;
+    }
+    bool may_be_zero = expr_low(atom->b) == 0; /* which gives zero */
+    if (may_be_zero)
+        text_add(text, "((%s) == 0 ? 0 : ", b);
+    text_add(text, "(%s)((%s)(%s) %c (%s))%s", type,
+             expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX ? "u32" : "u64", a,
+             atom->kind == ATOM_DIV ? '/' : '%', b, may_be_zero ? ")" : "");
 }
 
 const char *spell(Coder *coder, Expr e) {

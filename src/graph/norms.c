@@ -12,9 +12,13 @@ Expr count_along_axes(const Node *x, Axes axes) {
 }
 
 Node *first_along_axes(Node *x, Axes axes) {
-    for (int axis = 0; axis < rank_of(x); axis++)
-        if ((axes & AXIS(axis)) && expr_low(extent_of(x, axis)) > 0)
-            x = op_slice(x, axis, fixed(0), fixed(1), 1);
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        if (!(axes & AXIS(axis)) || !expr_hint(extent_of(x, axis)))
+            continue;
+        Expr count = expr_min(extent_of(x, axis), fixed(1));
+        x = op_slice(x, axis, fixed(0), count, 1);
+        x = op_pad_axis(x, axis, fixed(0), expr_sub(fixed(1), count));
+    }
     return expr_is(count_along_axes(x, axes), 1) ? x : NULL;
 }
 

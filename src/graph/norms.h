@@ -25,7 +25,7 @@ Axes norm_training_axes(const Node *norm);
 /* How many elements a reduction along the axes takes in. */
 Expr count_along_axes(const Node *x, Axes axes);
 
-/* The first element along the axes; or NULL if there may be none. */
+/* The first element along the axes, or 0 at sizes with none. NULL if the example has none. */
 Node *first_along_axes(Node *x, Axes axes);
 
 #endif

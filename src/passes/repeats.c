@@ -58,7 +58,8 @@ Node *without_repeats(Node *node) {
         node = node->inputs[0];
     Node *result = node;
     for (int axis = 0; axis < rank_of(node); axis++)
-        if (expr_low(extent_of(node, axis)) > 0 && repeats_along(node, axis, extent_of(node, axis)))
+        if (expr_hint(extent_of(node, axis)) > 0 &&
+            repeats_along(node, axis, extent_of(node, axis)))
             result = op_slice(result, axis, fixed(0), fixed(1), 1);
     return result;
 }

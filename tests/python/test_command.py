@@ -151,7 +151,7 @@ def test_inspect(sample):
     )
     assert report["inputs"] == [{"name": "picture", "dtype": "float32", "shape": ["s0", 3, 10, 10]}]
     assert report["outputs"][1] == {"name": "out1", "dtype": "int64", "shape": ["s0"]}
-    assert report["dynamic"] == [{"name": "s0", "min": 1, "max": 32, "example": 2}]
+    assert report["dynamic"] == [{"name": "s0", "min": 0, "max": 32, "example": 2}]
     assert report["parameters"] == sum(each.numel() for each in sample.module.parameters())
     assert_keys(report["layers"][0], "name dtype shape ops")
     assert {"conv", "norm", "fc"} <= {layer["name"] for layer in report["layers"]}

@@ -6,8 +6,10 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+import taper as package
 from archives import Archive
 from helpers import (
+    Function,
     assert_all_close,
     assert_matches_eager,
     both_forms,
@@ -158,6 +160,17 @@ def test_there_is_no_extreme_of_nothing(tmp_path):
     shapes = [{0: Dim("rows")}]
     path = export(torch.max, torch.randn(3), tmp_path / "model.pt2", dynamic_shapes=shapes)
     assert "no elements" in refusal(path, torch.randn(0))
+
+
+def test_a_norm_over_a_size_that_may_be_zero_keeps_its_precision():
+    def function(x):
+        return functional.layer_norm(x, x.shape[1:])
+
+    x = torch.randn(2, 3000, 2) + 3000
+    program = torch.export.export(Function(function), (x,), dynamic_shapes=(({1: Dim("n")},),))
+    model = package.load(program)
+    assert_all_close([model(x)], [function(x.double()).float()], 1e-5)
+    assert model(x[:, :0]).shape == (2, 0, 2)
 
 
 def test_an_empty_batch():

@@ -228,7 +228,6 @@ def test_every_fixed_extent(extents):
 
 
 def test_every_dynamic_extent():
-    """A dynamic size is at least 1."""
     n = torch.export.Dim("n")
     cases = [(torch.randn(n, 5, n), torch.randn(n, 19)) for n in range(1, WIDEST_TILE + 2)]
     assert_matches_eager(

@@ -164,7 +164,7 @@ def test_mistakes_are_errors_and_the_instance_goes_on(everything):
         assert library.c.model_instance_run(instance, pointers(*inputs), pointers(*outputs))
         assert words in library.error()
     assert library.bind(instance, (51, 5), None) == INVALID
-    assert "must be int64[s0, 5] with s0 from 1 to 50, but is int64[51, 5]" in library.error()
+    assert "must be int64[s0, 5] with s0 from 0 to 50, but is int64[51, 5]" in library.error()
     arrays = pointers(tokens.numpy(), gains), pointers(x, ids)
     assert library.c.model_instance_run(instance, *arrays) == INVALID
     assert len(library.call(instance, tokens, gain)) == 2
@@ -195,7 +195,7 @@ def test_taper_opens_the_folder_with_no_compiler(everything, tmp_path):
     assert report["weight_bytes"] > 0
 
     wrong = save_inputs(tokens_and_gain(51, 1.0), tmp_path)
-    assert "s0 from 1 to 50" in taper("run", moved, *wrong, status=1).stderr
+    assert "s0 from 0 to 50" in taper("run", moved, *wrong, status=1).stderr
     for words, *command in (
         ("needs the .pt2", "verify", moved),
         ("needs the .pt2", "compile", moved, "-o", tmp_path / "again"),

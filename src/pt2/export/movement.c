@@ -21,7 +21,7 @@ Item *spell_reshape(Listing *listing, Node *node) {
         dynamic += !expr_is_fixed(shape.dim[axis]);
         last_dynamic = expr_is_fixed(shape.dim[axis]) ? last_dynamic : axis;
     }
-    if (dynamic == 1 && expr_low(shape_count(&shape)) > 0 &&
+    if (dynamic == 1 && expr_hint(shape_count(&shape)) > 0 &&
         expr_same(shape_count(&shape), shape_count(&x->type.shape)))
         shape.dim[last_dynamic] = fixed(-1); /* spares the calls that would compute it */
     return CALL(node->type, "aten.reshape.default", NODE("self", x),
