@@ -144,7 +144,9 @@ class Suite:
 
     @property
     def folder(self):
-        return CACHE / f"{self.dtype}-{self.form}{'-extreme' * self.extreme}" / self.name
+        # Most operators have no longer list.
+        is_longer = self.extreme and operators()[self.name].reference_inputs_func is not None
+        return CACHE / f"{self.dtype}-{self.form}{'-extreme' * is_longer}" / self.name
 
     @property
     def takes_dtype(self):
