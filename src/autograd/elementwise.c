@@ -166,7 +166,9 @@ static Node *binary_gradient(const Turn *turn, int side) {
     case OP_sub: return side ? op_unary(OP_neg, g) : g;
     case OP_mul: return op_mul(g, other);
     case OP_div: return quotient_gradient(side, b, y, g);
-    case OP_fmod: return side ? op_mul(op_unary(OP_neg, g), op_unary(OP_trunc, op_div(a, b))) : g;
+    case OP_fmod:
+        return side ? unless_idle(g, op_mul(op_unary(OP_neg, g), op_unary(OP_trunc, op_div(a, b))))
+                    : g;
     case OP_pow: return unless_idle(g, power_gradient(side, a, b, y, g));
     case OP_maximum:
     case OP_minimum: return extreme_gradient(y->op, own, other, g);

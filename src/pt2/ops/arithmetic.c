@@ -111,9 +111,14 @@ static Node *extreme(Call *call) {
 static Node *clamp(Call *call) {
     DType dtype = RESULT_TYPE(call, arg_at(call, 0), arg(call, "min"), arg(call, "max"));
     Node *x = op_cast(arg_self(call), dtype);
-    if (arg_is_given(call, "min"))
-        x = clamped(OP_maximum, x, arg_as(call, "min", dtype));
-    return arg_is_given(call, "max") ? clamped(OP_minimum, x, arg_as(call, "max", dtype)) : x;
+    Node *low = arg_is_given(call, "min") ? arg_as(call, "min", dtype) : NULL;
+    Node *high = arg_is_given(call, "max") ? arg_as(call, "max", dtype) : NULL;
+    Scalar known;
+    if (low && high && is_float(dtype) &&
+        !node_is_constant(low, &known)) /* it has no slope where the bounds meet */
+        low = op_where(op_binary(OP_eq, low, high), op_detach(low), low);
+    x = low ? clamped(OP_maximum, x, low) : x;
+    return high ? clamped(OP_minimum, x, high) : x;
 }
 
 static Node *float_function(Call *call) {

@@ -53,6 +53,7 @@ static Node *give_view_of_each(Call *call, Handler *view) {
         *part = (Call){.importer = call->importer,
                        .graph = call->graph,
                        .scratch = call->scratch,
+                       .name = call->name,
                        .row = row,
                        .variant = call->variant,
                        .argument_count = call->argument_count + 2};

@@ -16,6 +16,8 @@ from helpers import taper
 RATE = 2.0**30
 # Eager's gradient of its first operand is not the derivative, and op_db expects gradcheck to fail.
 WRONG_IN_EAGER = {"as_strided_scatter"}
+# Which of several equal elements these name, and so give the gradient, PyTorch leaves open.
+OPEN_AT_TIES = {"topk", "kthvalue", "mode"}
 
 
 def coarsened(x):
@@ -63,12 +65,21 @@ class Trainee(torch.nn.Module):
         for number, sample in enumerate(samples):
             for place, x in enumerate(copy.deepcopy(sample.tensors)):
                 kind = torch.nn.Parameter if sample.wanted[place] else torch.nn.Buffer
+                if sample.wanted[place] and not x.isfinite().all():  # as no parameter may be
+                    setattr(
+                        self, f"rest{number}_{place}", torch.nn.Buffer(x.where(~x.isfinite(), 0))
+                    )
+                    x = x.where(x.isfinite(), 0)
                 setattr(self, f"x{number}_{place}", kind(x))
+
+    def tensor(self, number, place):
+        x, rest = getattr(self, f"x{number}_{place}"), getattr(self, f"rest{number}_{place}", None)
+        return x if rest is None else x + rest
 
     def forward(self, x):
         results = []
         for number, sample in enumerate(self.samples):
-            tensors = [getattr(self, f"x{number}_{place}") for place in range(len(sample.tensors))]
+            tensors = [self.tensor(number, place) for place in range(len(sample.tensors))]
             results += [y.reshape(-1) for y in sample.results(tensors)]
         flat = torch.cat(results).where(self.counts, 0)
         # A layer in training mode keeps taper from switching the samples' own layers to it.
@@ -90,7 +101,8 @@ class BackwardSuite(Suite):
     @functools.cached_property
     def samples(self):
         op = operators()[self.name]
-        if not (self.takes_dtype and op.supports_autograd) or self.name in WRONG_IN_EAGER:
+        left_out = WRONG_IN_EAGER | (OPEN_AT_TIES if self.ties else set())
+        if not (self.takes_dtype and op.supports_autograd) or self.name in left_out:
             return []
         torch.manual_seed(0)
         with silence():

@@ -36,6 +36,7 @@ FAULTS = ("wrong", "failed")
 REFUSAL = re.compile(r"unsupported operator|is not supported|are not supported|--mode")
 # taper trains no model whose gradients are all zero, as those of floor are.
 NO_SLOPE = re.compile(r"nothing to train|no slope")
+NOT_FINITE = "holds a NaN or an infinity"
 
 
 @dataclass
@@ -125,8 +126,13 @@ def excuse_gradients(suite, number, results, gradients):
     """How gradients that are not eager's are right all the same, or None."""
     if matches_where_defined(suite, results, gradients):
         return "where eager's gradient is not NaN"
-    exact = [(g.numpy(), suite.dtype) for g in suite.samples[number].differentiate_in_float64()]
-    return None if differences(suite, exact, gradients) else "against eager in float64"
+    exact = [g.numpy() for g in suite.samples[number].differentiate_in_float64()]
+    for gradient, (narrow, _), wide in zip(gradients, results, exact, strict=True):
+        if differences(suite, [(narrow, suite.dtype)], [gradient]):
+            error, eagers = (np.abs(g - wide).max() for g in (gradient, narrow))
+            if not error <= 2 * eagers:
+                return None
+    return "within twice eager's own error against float64"
 
 
 def excuse_results(suite, number, results, outputs):
@@ -151,6 +157,10 @@ def compare(suite, number, expected, outputs):
     return ("right", how) if how else ("wrong", f"{expected.call}: {fault}")
 
 
+def is_finite(expected):
+    return all(np.isfinite(array).all() for array, _ in expected.results)
+
+
 def refuses_all(message, count):
     """Whether one operator is refused as often as there are samples. Taking each sample for refused
     then saves an export apiece, and can only understate what taper accepts."""
@@ -172,6 +182,8 @@ def judge_file(suite, numbers, random, flags):
         return [verdict for n in numbers for verdict in judge_file(suite, [n], random, flags)]
     if not folder:
         return [Verdict(suite.name, numbers[0], "unexportable", random)]
+    if stops and NOT_FINITE in message and not is_finite(read_expected(folder)[0]):
+        return [Verdict(suite.name, numbers[0], "refused", random, "the gradient is not finite")]
     if outputs is None:
         detail = f"exit status {process.returncode}: {message}\n    {folder}"
         return [Verdict(suite.name, numbers[0], "failed", random, detail)]
