@@ -27,6 +27,8 @@ TOLERANCES = {
 HALVES = ("float16", "bfloat16")
 # These do not define which of several equal elements they name: the place of their `dim`.
 AXIS_ARGUMENT = {"topk": 1, "kthvalue": 1, "mode": 0}
+# Casts to integers, whose result for a NaN or a number out of range depends on the processor.
+CASTS = {"byte", "char", "short", "int", "long"}
 
 # What the headline figure leaves out, along with every sample whose result depends on the seed.
 OTHER_NAMESPACES = ("linalg.", "fft.", "special.", "signal.", "sparse.", "masked.")
@@ -106,6 +108,13 @@ def picks_equal_values(suite, number, results, outputs):
     return distinct and np.array_equal(picked, values, equal_nan=True)
 
 
+def casts_what_fits(suite, number, results, outputs):
+    """Whether the elements are right that the result's dtype can hold."""
+    (expected, dtype), x = results[0], suite.samples[number].tensors[0].double().numpy()
+    fits = (x > np.iinfo(dtype).min - 1) & (x < np.iinfo(dtype).max + 1)
+    return not differences(suite, results, [np.where(fits, outputs[0], expected)])
+
+
 def matches_float64(suite, number, results, outputs):
     """Whether the outputs pass against eager's for the same inputs in float64."""
     exact = suite.samples[number].run_in_float64()
@@ -139,6 +148,8 @@ def excuse_results(suite, number, results, outputs):
     """The same for results."""
     if suite.name in AXIS_ARGUMENT and picks_equal_values(suite, number, results, outputs):
         return "by naming another of several equal elements"
+    if suite.name in CASTS and casts_what_fits(suite, number, results, outputs):
+        return "for the numbers that the integer can hold"
     if suite.dtype in HALVES and matches_float64(suite, number, results, outputs):
         return "against eager in float64"
     return None
