@@ -72,6 +72,8 @@ typedef struct {
 static const Tensor *take_inputs(Sample *given) {
     taper_quantizer *quantizer = given->quantizer;
     require_untrained(quantizer);
+    if (!taper_model_input_count(quantizer->model))
+        reject("the model takes no input, so it cannot take data");
     Tensor *inputs =
         NEW_ARRAY(api_scratch(&given->call), Tensor, taper_model_input_count(quantizer->model));
     view_inputs(quantizer->model, given->inputs, given->input_count, inputs);

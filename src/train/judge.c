@@ -10,6 +10,9 @@
 #define USUAL_MIN_SNR 10.0
 #define LEAST_VARYING_SNR 8.0
 #define LEAST_WEIGHT_SNR 20.0
+/* A regression's error may grow by that factor, or else by that share of the output's variance. */
+#define MOST_ERROR_FACTOR 2.0
+#define HARMLESS_ERROR 0.01
 /* How many standard errors of a measurement may be chance. */
 #define CHANCE 2.0
 
@@ -132,6 +135,18 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
     return NULL;
 }
 
+/* A model that fits its targets closely is spoilt by noise that is small beside its output. Targets
+ * that it fits exactly are its own outputs, and tell no more than the SNR. */
+static bool misses_targets(const Trial *trial, const Difference *difference) {
+    double before = difference->reference.loss, after = difference->other.loss;
+    if (!trial->samples.has_labels || trial->loss.kind != LOSS_MSE ||
+        options_of(trial)->min_snr >= 0)
+        return false;
+    const Part *whole = difference->parts.items;
+    return after > MOST_ERROR_FACTOR * before && before > 1e-6 * after &&
+           whole->added_error > HARMLESS_ERROR * whole->varying.signal;
+}
+
 const char *find_fault(Arena *arena, const Trial *trial, const Difference *difference,
                        bool was_trained) {
     const QuantOptions *options = options_of(trial);
@@ -143,6 +158,11 @@ const char *find_fault(Arena *arena, const Trial *trial, const Difference *diffe
                              "points (%s)",
                              100 * difference->reference.accuracy, 100 * difference->other.accuracy,
                              drop_bound(options), spell(trial, "--max-drop", "max_drop"));
+    if (misses_targets(trial, difference))
+        return string_format(
+            arena, "the mean squared error rises from %.4g to %.4g; %s would bound the SNR instead",
+            difference->reference.loss, difference->other.loss,
+            spell(trial, "--min-snr", "min_snr"));
     bool has_signal = false;
     FOR_EACH (part, difference->parts)
         has_signal |= part->fidelity.signal > 0;

@@ -64,7 +64,15 @@ def file_of(tmp_path_factory):
         first = inputs if isinstance(inputs, tuple) else (inputs,)
         names = [row["name"] for row in taper_json("inspect", make(name))["inputs"]]
         np.savez(folder / "data.npz", **{n: x.numpy() for n, x in zip(names, first, strict=True)})
-        taper("quantize", make(name), "--data", folder / "data.npz", "-o", folder / f"{name}-8.pt2")
+        taper(
+            "quantize",
+            make(name),
+            "--data",
+            folder / "data.npz",
+            "-o",
+            folder / f"{name}-8.pt2",
+            "--no-check",
+        )
         return folder / f"{name}-8.pt2"
 
     return make

@@ -215,6 +215,15 @@ def test_a_drop_that_chance_explains_passes(tmp_path):
     assert taper_json(*job.command, "--val", val)["quantized"]["accuracy"] == 0.9
 
 
+def test_a_close_fit_to_real_targets_must_stay_close(tmp_path):
+    """The huge column explains most of the output, but not all."""
+    module, x = nn.Linear(6, 1), torch.randn(64, 6) * torch.tensor([400, 1, 1, 1, 1, 1])
+    module.weight.data = torch.tensor([[0.0094, 0.3, 0.3, -0.3, 0.3, -0.3]])
+    job = prepare(tmp_path, module, x, module(x).detach() + 0.02 * torch.randn(64, 1))
+    assert_says(refusal(job), "mean squared error rises")
+    assert taper_json(*job.command, "--min-snr", 10)["output_snr_db"] < 20
+
+
 def test_without_data_weights_must_be_sound_and_of_8_bits(tmp_path):
     module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
     module[2].weight.data *= 1e-4  # under half of XNNPACK's least scale
