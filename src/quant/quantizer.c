@@ -99,13 +99,27 @@ static void mark_graph(Quantizer *quantizer, const Graph *original) {
     quantizer->graph = marked;
 }
 
+/* What only training computes, such as a spectral norm's iteration, is no layer of the result. */
+static int *count_deployed_uses(Arena *arena, const Graph *graph) {
+    Graph marked = *graph;
+    marked.marks.items = graph->nodes.items;
+    marked.marks.count = graph->nodes.count;
+    const Graph *eval = pass_eval_mode(graph_copy(arena, &marked, NULL, NULL));
+    const bool *live = graph_live_nodes(arena, eval);
+    int *uses = graph_count_uses(arena, graph, NULL);
+    for (int id = 0; id < graph->nodes.count; id++)
+        if (!eval->marks.items[id] || !live[eval->marks.items[id]->id])
+            uses[id] = 0;
+    return uses;
+}
+
 static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
     const Graph *own = quantizer->own;
     Graph rest = without_norm_updates(scratch, own);
     bool *varies = NEW_ARRAY(scratch, bool, own->nodes.count);
     Annotator annotator = {quantizer,
                            own,
-                           graph_count_uses(scratch, &rest, NULL),
+                           count_deployed_uses(scratch, &rest),
                            find_frozen(scratch, &rest),
                            varies,
                            NEW_ARRAY(scratch, const Node *, own->nodes.count),

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from helpers import assert_close, both_forms, export, randomize_norms, run_model, taper_json
+from helpers import assert_close, both_forms, export, randomize_norms, run_model, taper, taper_json
 from test_gradients import train
 from training import assert_says, evaluate, save_arrays
 from training import train as train_command
@@ -138,6 +138,17 @@ def test_spectral_norm_iterates_only_in_train_mode(tmp_path):
     assert_close(torch.export.load(written).module()(x), model.eval()(x))
     assert_close(run_model(written, x)[0], model(x))
     assert_trains_as_eager(tmp_path, written, model.train(), x)
+
+
+def test_quantizing_leaves_out_what_only_training_computes(tmp_path):
+    model, x = (
+        through(parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))),
+        torch.randn(8, WIDTH),
+    )
+    path, output = export(model, x, tmp_path / "model.pt2"), tmp_path / "int8.pt2"
+    data = save_arrays(tmp_path / "data.npz", x=x.numpy(), y=x.numpy())
+    taper("quantize", path, "--data", data, "--steps", 1, "--lr", 0, "--no-check", "-o", output)
+    assert_close(run_model(output, x)[0], model.eval()(x), 0.05)
 
 
 def test_a_written_parameter_of_16_bits_keeps_small_updates(tmp_path):
