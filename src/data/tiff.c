@@ -12,6 +12,20 @@
 /* libtiff is opened for the first TIFF picture. Linked, it would bring the system's C++ library
  * into every process, ahead of the newer one that a GPU's driver or conda's PyTorch may need. */
 #define LIBRARY "libtiff.so.6"
+
+/* These came with that version. Older headers lack them, and must still build taper. */
+// NOLINTBEGIN(readability-redundant-declaration)
+typedef struct TIFFOpenOptions TIFFOpenOptions;
+typedef int MessageHandler(TIFF *, void *, const char *, const char *, va_list);
+TIFFOpenOptions *TIFFOpenOptionsAlloc(void);
+void TIFFOpenOptionsFree(TIFFOpenOptions *);
+void TIFFOpenOptionsSetErrorHandlerExtR(TIFFOpenOptions *, MessageHandler *, void *);
+void TIFFOpenOptionsSetWarningHandlerExtR(TIFFOpenOptions *, MessageHandler *, void *);
+TIFF *TIFFClientOpenExt(const char *, const char *, thandle_t, TIFFReadWriteProc, TIFFReadWriteProc,
+                        TIFFSeekProc, TIFFCloseProc, TIFFSizeProc, TIFFMapFileProc,
+                        TIFFUnmapFileProc, TIFFOpenOptions *);
+// NOLINTEND(readability-redundant-declaration)
+
 #define FUNCTIONS(X) \
     X(OpenOptionsAlloc) \
     X(OpenOptionsFree) \

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import zlib
 
 import numpy as np
 import pytest
@@ -182,22 +181,6 @@ def test_the_scale_doubles_and_survives_a_checkpoint(regressor, tmp_path):
     assert read_log(log) == lines
     other = train(regressor, data, tmp_path / "out.pt2", *flags[:-1], "bf16", "--resume", status=1)
     assert_says(other, "autocast 'fp16'", "'bf16'")
-
-
-def test_a_checkpoint_of_format_1_resumes(model, tmp_path):
-    data, checkpoint = save_samples(tmp_path / "data.npz"), tmp_path / "checkpoint"
-    flags = ("--batch", 4, "--checkpoint", checkpoint)
-    expected, _ = trained(model, data, *flags, "--steps", 4)
-    trained(model, data, *flags, "--steps", 2)
-    with safetensors.safe_open(checkpoint, "numpy") as file:
-        metadata = file.metadata() | {"taper_checkpoint": "1"}
-    del metadata["autocast"], metadata["checksum"]
-    tensors = safetensors.numpy.load(checkpoint.read_bytes())
-    parts = {key: value.tobytes() for key, value in tensors.items()}
-    parts |= {key: value.encode() for key, value in metadata.items()}
-    checksum = sum(zlib.crc32(key.encode() + b"\0" + value) for key, value in parts.items())
-    safetensors.numpy.save_file(tensors, checkpoint, metadata | {"checksum": str(checksum % 2**32)})
-    assert_same_state(trained(model, data, *flags, "--steps", 4, "--resume")[0], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

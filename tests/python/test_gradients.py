@@ -248,7 +248,8 @@ def assert_steps_match(folder, path, model, optimizer, *flags, batch=8, clip=Non
     x, y = model.data(5 * batch - 3)
     make, settings = OPTIMIZERS[optimizer]
     flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in settings.items())
-    state = train(folder, path, x, y, "--epochs", 1, "--batch", 8, "--optimizer", optimizer, *flags)
+    flags += ("--epochs", 1, "--batch", 8, "--resize", "--optimizer", optimizer)
+    state = train(folder, path, x, y, *flags)
     before, stepper = copy.deepcopy(model.state_dict()), make(model.parameters(), **settings)
     for inputs, labels in zip(x.split(batch), y.split(batch), strict=True):
         stepper.zero_grad()
@@ -369,5 +370,5 @@ def test_an_eval_export_says_what_it_has_lost(tmp_path):
     path, _ = exported(Cnn, tmp_path, training=False)
     x, y = Cnn.data(8)
     np.savez(tmp_path / "data.npz", x=x.numpy(), y=y.numpy())
-    flags = ("--data", tmp_path / "data.npz", "-o", tmp_path / "out.pt2", "--batch", 8)
+    flags = ("--data", tmp_path / "data.npz", "-o", tmp_path / "out.pt2")
     assert "stochastic depth" in taper("train", path, *flags).stderr

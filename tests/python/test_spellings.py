@@ -115,7 +115,7 @@ def test_same_kernels_and_results(original, tmp_path, vendor, training):
     assert archive.operators() >= set(VENDORS[vendor])
     storages = {entry["path_name"] for name, entry in archive.weights.items() if "lstm" in name}
     assert len(storages) == 1
-    assert_all_close(run_model(respelled, x), expected)
+    assert_all_close(run_model(respelled, x, "--mode", "eval"), expected)
     for stage in ("kernels", "source"):
         assert listing(respelled, stage) == listing(paths[False], stage) != ""
 

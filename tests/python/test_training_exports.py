@@ -57,8 +57,8 @@ def test_runs_in_eval_mode(tmp_path, make, decomposed):
     model, x = make()
     expected = run_eager(randomize_norms(model).eval(), x)
     path = export(model.train(), x, tmp_path / "model.pt2", decomposed)
-    assert_all_close(run_model(path, x), expected)
-    assert "exported for training" in taper("run", path, *save_inputs(x, tmp_path)).stderr
+    assert_all_close(run_model(path, x, "--mode", "eval"), expected)
+    assert "--mode" in taper("run", path, *save_inputs(x, tmp_path), status=1).stderr
     assert "update" not in taper("inspect", path, "--stage", "graph").stdout
 
 

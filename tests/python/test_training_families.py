@@ -101,7 +101,7 @@ def test_one_step(tmp_path, name, decomposed):
     logits = tensors_in(copy.deepcopy(model)(x))[0]
     y = torch.randint(7, logits.select(-1 if logits.dim() == 3 else 1, 0).shape)
 
-    flags = ("--steps", 1, "--batch", 5, "--optimizer", "sgd", "--lr", RATE)
+    flags = ("--steps", 1, "--batch", 5, "--resize", "--optimizer", "sgd", "--lr", RATE)
     actual, before = train(tmp_path, path, x, y, *flags), model.state_dict()
     expected = stepped(model, x.double() if x.is_floating_point() else x, y)
     assert actual.keys() == expected.keys()
