@@ -46,6 +46,10 @@ def with_tiles_of_one_row(entry):
     return entry.removesuffix("-") + ("" if entry.endswith("-") else ",") + "tile_rows=1"
 
 
+def is_tuned_product(launch):
+    return "contract" in launch and "only for huge values" not in launch
+
+
 def finish(path, *flags):
     """Cuts each search short. Kernels have none yet if a layer's winner was discarded."""
     for _ in range(10):
@@ -101,7 +105,7 @@ def test_tuning_is_done_once_and_then_used(net, tmp_path):
 
     rewrite_entries(flags[1], with_tiles_of_one_row)
     launches = taper("inspect", path, "--stage", "kernels", *flags).stdout.splitlines()
-    assert all("tile 1x" in launch for launch in launches if "contract" in launch)
+    assert all("tile 1x" in launch for launch in launches if is_tuned_product(launch))
     assert "tile 1x" not in next(
         launch
         for launch in taper("inspect", path, "--stage", "kernels").stdout.splitlines()
@@ -204,11 +208,12 @@ def test_train_uses_a_tuned_step(net, tmp_path):
     flags = "--data", data, "--batch", 4, "--tuning", database
     result = taper_json("tune", net[0], "--seconds", 3, *flags)
     assert result["failed"] == result["wrong"] == 0
+    finish(net[0], *flags)
     rewrite_entries(database, with_tiles_of_one_row)
     report = taper_json(
         "train", net[0], "--steps", 2, "--profile", "-o", tmp_path / "o.pt2", *flags
     )
-    products = [launch for launch in report["launches"] if "contract" in launch["summary"]]
+    products = [launch for launch in report["launches"] if is_tuned_product(str(launch))]
     assert len(products) >= 5
     assert all(launch["schedule"].startswith("tile 1x") for launch in products)
 
