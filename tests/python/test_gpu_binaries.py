@@ -222,7 +222,7 @@ class Ordering(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def ordering(tmp_path_factory):
-    inputs = (torch.randn(32, 64).half(), torch.randn(64, 48).half())
+    inputs = (torch.randn(32, 64).half(), torch.randn(64, 64).half())
     return export(Ordering(), inputs, tmp_path_factory.mktemp("ordering") / "model.pt2")
 
 
@@ -266,3 +266,14 @@ hiprtc.hiprtcGetProgramLog(program, log)
 sys.exit(log.value.decode()[:3000] if status else 0)
 """
     subprocess.run([sys.executable, "-c", script], input=source, text=True, check=True)
+
+
+def test_a_sort_reads_both_places_again_after_each_barrier(ordering, tmp_path):
+    """Another thread may have changed either. Told otherwise, NVRTC keeps one in a register."""
+    flags = ("--target", "sm_120", "--stage", "binary", "-o", tmp_path)
+    files = taper_json("inspect", ordering, *flags, env=require_compiler("sm_120"))["files"]
+    source = Path(files[0]["path"]).read_text()
+    number = re.findall(r"#define KERNEL kernel_(\d+)", source[: source.index("idx apart")])[-1]
+    stages = kernels_in(files[1]["path"], "sm_120")[int(number)].split("BAR.SYNC")[1:]
+    assert stages
+    assert all(len(re.findall(r"LDG\.E\.64 ", stage)) >= 2 for stage in stages)
