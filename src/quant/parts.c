@@ -87,6 +87,7 @@ void part_sums_add(PartSums *sums, const Tensor *exact, const Tensor *rounded,
             sums->axes[axis].extent = 0;
     int64_t count = tensor_count(exact), width = last < 0 ? 1 : exact->shape[last];
     Slices *columns = last >= 0 && sums->axes[last].extent ? &sums->axes[last] : NULL;
+    int64_t place[MAX_RANK] = {0}; /* of the row */
     for (int64_t first = 0; first < count; first += width) {
         Sums row = {0};
         Reach reach = {0};
@@ -107,13 +108,14 @@ void part_sums_add(PartSums *sums, const Tensor *exact, const Tensor *rounded,
                 widen(&columns->reach[i], (Reach){value, -value});
             }
         }
-        int64_t rest = first / width;
-        for (int axis = last - 1; axis >= 0; rest /= exact->shape[axis--]) {
+        for (int axis = 0; axis < last; axis++) {
             if (!sums->axes[axis].extent)
                 continue;
-            add_sums(&sums->axes[axis].sums[rest % exact->shape[axis]], &row);
-            widen(&sums->axes[axis].reach[rest % exact->shape[axis]], reach);
+            add_sums(&sums->axes[axis].sums[place[axis]], &row);
+            widen(&sums->axes[axis].reach[place[axis]], reach);
         }
+        for (int axis = last - 1; axis >= 0 && ++place[axis] == exact->shape[axis]; axis--)
+            place[axis] = 0;
     }
 }
 
@@ -203,10 +205,10 @@ static void split_axis(Arena *arena, const PartSums *sums, int axis, Parts *part
         const char *name = end - first == count
                                ? sums->name
                                : name_slices(arena, sums, axis, ranked + first, end - first);
-        if (end - first < count)
+        if (end - first < count && all.count >= LEAST_VALUES) /* or they are small by chance */
             PUSH(arena, *parts, part_of(name, &all, less_mean(&all)));
         /* Quantities in units of their own, as a price or a latitude, may be mostly offset. */
-        if (has_columns && all.signal > all.count)
+        if (has_columns && all.signal > all.count && !isnan(within.signal))
             PUSH(arena, *parts, part_of(name, &all, within));
         first = end;
     }

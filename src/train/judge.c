@@ -228,7 +228,7 @@ void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate, con
     if (!ranks_leads(trial->compile.ranks))
         ranks_meet(trial->compile.ranks); /* rank 0 ends the job, once it has more to say */
     Text text = text_start(arena);
-    text_add(&text, "quantizing would ruin it, so nothing is written\non %" PRId64 " sample%s, %s",
+    text_add(&text, "quantizing loses too much, so nothing is written\non %" PRId64 " sample%s, %s",
              trial->samples.count, trial->samples.count == 1 ? "" : "s", fault);
     Ranking ranking = {arena, trial, candidate, {0}};
     Error error;
@@ -253,7 +253,7 @@ void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords record
     sort_costs(costs);
     Text text = text_start(arena);
     text_add(&text,
-             "quantizing would ruin it, so nothing is written\nthe SNR of the weights is under %g "
+             "quantizing loses too much, so nothing is written\nthe SNR of the weights is under %g "
              "dB (%s) in %d layer%s: ",
              bound, spell(trial, "--min-snr", "min_snr"), costs.count, costs.count == 1 ? "" : "s");
     costs.count = costs.count < LAYERS_NAMED ? costs.count : LAYERS_NAMED;

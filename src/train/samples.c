@@ -44,8 +44,9 @@ void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const T
     arena = samples->offered.arena = arena_create(arena);
     int count = samples->input_count + samples->has_labels;
     Tensor *columns = NEW_ARRAY(arena, Tensor, count);
-    for (int i = 0; i < count; i++)
-        columns[i] = i < samples->input_count ? inputs[i] : *labels;
+    memcpy(columns, inputs, (size_t)samples->input_count * sizeof *inputs);
+    if (labels)
+        columns[samples->input_count] = *labels;
     int64_t rows = rows_of(columns), full = full_rows(samples, columns);
     for (Tensor *column = columns; column < columns + count; column++) {
         int64_t bytes = tensor_bytes(column);

@@ -159,6 +159,12 @@ def test_small_probabilities_and_faint_features_are_no_parts(tmp_path):
     assert report["least_snr_db"] > 20
 
 
+def test_a_score_that_is_small_by_chance_is_no_part(tmp_path):
+    module, x = sound(1, outputs=10)
+    module[2].bias.data[3] -= module(x)[0, 3].item() + 1e-4
+    assert taper_json(*prepare(tmp_path, module, x, rows=1).command)["least_snr_db"] > 30
+
+
 def test_it_is_judged_on_samples_that_calibration_did_not_see(tmp_path):
     module, x = sound(200)
     job = prepare(tmp_path, module, x)

@@ -178,7 +178,7 @@ def stacked_lstm():
 def test_dropout_follows_the_samples_along_any_axis(make, tmp_path):
     model = export(make().train(), torch.randn(3, 4, 6), tmp_path / "model.pt2")
     data = save_arrays(tmp_path / "x.npz", x=torch.randn(10, 4, 6).numpy(), y=np.arange(10) % 3)
-    assert_like_one_process((3,), model, data, *SGD, "--batch", 5)
+    assert_like_one_process((3,), model, data, *SGD, "--batch", 5, "--resize")
 
 
 def test_an_overflow_on_one_rank_skips_the_batch_on_all(tmp_path):
@@ -245,7 +245,7 @@ def test_qat_matches_one_process(count, flags, tmp_path):
     for ranks in (1, count):
         state = tmp_path / f"state{ranks}"
         steps = ("--steps", 6, "--batch", 6, "--sync-bn", "--checkpoint", state)
-        _, out = quantized(ranks, model, data, *SGD, *steps, *flags, "--no-check")
+        _, out = quantized(ranks, model, data, *SGD, *steps, *flags, "--no-check", "--resize")
         states.append(load_file(state))
         weights = torch.export.load(out).state_dict
         codes.append({name: w for name, w in weights.items() if w.dtype == torch.int8})
