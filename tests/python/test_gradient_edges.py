@@ -60,6 +60,7 @@ CASES = {
     "smooth_l1": (each(F.smooth_l1_loss, torch.zeros(10)), KINKS),
     "huber": (each(F.huber_loss, torch.zeros(10), delta=3), KINKS),
     "bounds_that_meet": (lambda x: x.clamp(x.T, x.flip(0)), TIED),
+    "filled_twice": (lambda x: x.index_fill(0, TARGETS, x[3, 0]), TIED),
     "first_of_equals": (lambda x: x.max(1).values + 3 * x.min(0).values, TIED),
     "shared_by_equals": (lambda x: x.amax(1) + 3 * x.amin(0) + 5 * x.max(), TIED),
     "extreme_of_constant": (lambda x: x.maximum(torch.zeros(1)) + torch.ones(10).minimum(x), KINKS),
@@ -91,7 +92,7 @@ CASES = {
 # Decomposition turns these into clamps and minima, which have other slopes at a bound.
 NOT_DECOMPOSED = {"hardsigmoid", "hardswish", "logsigmoid", "logits_loss"}
 # It also drops the gradient formulas that these have of their own.
-NOT_DECOMPOSED |= {"bounds_that_meet", "short_cosine", "xlogy", "nearly_saturated"}
+NOT_DECOMPOSED |= {"filled_twice", "bounds_that_meet", "short_cosine", "xlogy", "nearly_saturated"}
 
 
 class Points(nn.Module):

@@ -52,9 +52,9 @@ static Node *binary_cross_entropy(Call *call) {
     Node *x = operand_at(call, 0), *target = op_reshape(operand_at(call, 1), x->type.shape);
     call_forbid(call, either(is_outside(x, 0, 1), is_outside(target, 0, 1)),
                 "a binary cross-entropy's inputs and targets must be between 0 and 1");
-    Node *yes = at_least(op_unary(OP_log, x), -100);
-    Node *no = at_least(op_unary(OP_log1p, op_unary(OP_neg, x)), -100);
-    Node *losses = op_sub(op_mul(plus(target, -1), no), op_mul(target, yes));
+    Node *yes = op_unary(OP_log, x), *no = op_unary(OP_log1p, op_unary(OP_neg, x));
+    Node *losses =
+        op_sub(op_mul(plus(target, -1), at_least(no, -100)), op_mul(target, at_least(yes, -100)));
     /* PyTorch bounds the slope in another way than the loss. */
     Node *slope = op_div(op_sub(x, target), at_least(op_mul(one_minus(x), x), 1e-12));
     Node *stand_in = op_add(sloped(x, slope), sloped(target, op_sub(no, yes)));

@@ -77,9 +77,15 @@ static Node *index_reduce(Call *call) {
 static Node *index_fill(Call *call) {
     Node *x = with_an_axis(arg_self(call)), *index = flattened(arg_as(call, "index", I64));
     int axis = arg_axis(call, "dim", 0, rank_of(x));
-    Node *y = op_scatter(op_move_axis(x, axis, 0), arg_as(call, "value", dtype_of(x)), 1, &index,
-                         true, COMBINE_REPLACE);
-    return op_reshape(op_move_axis(y, 0, axis), arg_self(call)->type.shape);
+    Node *value = arg_as(call, "value", dtype_of(x));
+    Node *y = op_scatter(op_move_axis(x, axis, 0), value, 1, &index, true, COMBINE_REPLACE);
+    y = op_move_axis(y, 0, axis);
+    if (arg(call, "value")->kind == VALUE_TENSOR) { /* an index that repeats counts once for it */
+        Node *is_filled = filled(call->graph, BOOL, SHAPE(extent_of(x, axis)), 0);
+        is_filled = op_scatter(is_filled, op_like(is_filled, 1), 1, &index, true, COMBINE_REPLACE);
+        y = op_surrogate(y, op_where(op_along(is_filled, axis, rank_of(x)), value, x));
+    }
+    return op_reshape(y, arg_self(call)->type.shape);
 }
 
 static Node *put(Call *call) {
@@ -180,6 +186,11 @@ static Node *segment_reduce(Call *call) {
     bool has_initial = arg_is_given(call, "initial");
     Node *y = has_initial ? arg_as(call, "initial", dtype_of(x)) : identity_of(x, combines[choice]);
     y = scatter_to(op_broadcast(y, shape), &places, x, combines[choice]);
+    if (has_initial && combines[choice] >= COMBINE_MAX) { /* it takes no share of a tie */
+        Node *start = op_broadcast(identity_of(x, combines[choice]), shape);
+        Node *own = scatter_to(start, &places, x, combines[choice]);
+        y = op_surrogate(y, zero_unless(is_equal(own, y), own));
+    }
     if (!choice) {
         Node *count = filled(call->graph, dtype_of(x), shape, 0);
         count = scatter_to(count, &places, op_like(x, 1), COMBINE_ADD);

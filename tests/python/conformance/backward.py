@@ -17,7 +17,7 @@ RATE = 2.0**30
 # Eager's gradient of its first operand is not the derivative, and op_db expects gradcheck to fail.
 WRONG_IN_EAGER = {"as_strided_scatter"}
 # Which of several equal elements these name, and so give the gradient, PyTorch leaves open.
-OPEN_AT_TIES = {"topk", "kthvalue", "mode"}
+OPEN_AT_TIES = {"topk", "kthvalue", "mode", "msort"}
 
 
 def coarsened(x):
