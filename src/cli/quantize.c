@@ -70,6 +70,16 @@ static void show_progress(void *context, const char *doing, int64_t done, int64_
                  doing, done, total);
 }
 
+/* Ranks may have a static export's batch each, and then their batch together is none that it takes.
+ */
+static int64_t whole_batch(const Job *job, const Data *data) {
+    const Graph *graph = job->model->graph;
+    int64_t exported = job->options.resize ? 0 : graph_exported_batch(graph);
+    bool fits = exported ? data->batch <= exported
+                         : batch_fits(job->arena, graph, data->dataset, data->batch);
+    return fits ? data->batch : team_shard_rows(job, data->batch);
+}
+
 /* Settles what the model will be judged on, and returns what to calibrate on. */
 static Samples plan_trial(Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
@@ -81,7 +91,8 @@ static Samples plan_trial(Quantizing *quantizing) {
     Split split = {0};
     if (data->dataset)
         split = split_samples(job->arena, run->quantizer, &trial->compile,
-                              &(SplitRequest){data->dataset, team_shard_rows(job, data->batch),
+                              &(SplitRequest){data->dataset, whole_batch(job, data),
+                                              team_shard_rows(job, data->batch),
                                               job->options.quantize.samples, quantizing->trains,
                                               validation->dataset});
     trial->samples = validation->dataset

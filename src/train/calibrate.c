@@ -39,7 +39,7 @@ Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptio
     count = count ? count : judged.count;
     /* The end of the order is also what a short training has not seen. */
     bool is_all = judged.count == dataset->count;
-    return (Split){samples_of_dataset(dataset, 0, observed, request->rows, !streams),
+    return (Split){samples_of_dataset(dataset, 0, observed, request->batch, !streams),
                    samples_of_dataset(dataset, is_all ? 0 : dataset->count - count, count,
                                       request->rows, !is_all),
                    is_held_out};

@@ -6,8 +6,8 @@
 
 typedef struct {
     const Dataset *dataset;
-    int64_t rows;  /* of a rank's batch */
-    int64_t limit; /* how many samples to calibrate on, or 0 for the default */
+    int64_t batch, rows; /* of one process, which ranks take in turn to calibrate; and of a shard */
+    int64_t limit;       /* how many samples to calibrate on, or 0 for the default */
     bool trains, has_validation;
 } SplitRequest;
 
