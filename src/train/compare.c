@@ -5,6 +5,10 @@
 
 #include <string.h>
 
+/* A model that reads integers and gives so many scores at a time is taken for a language model. Its
+ * softmax costs much, so only some of each batch's tokens are compared. */
+enum { LEAST_VOCABULARY = 8192, TOKENS_A_BATCH = 128 };
+
 /* The float model, or a candidate. */
 typedef struct {
     Runner *runner;
@@ -13,7 +17,7 @@ typedef struct {
     PartSums **parts;
     Guess *guesses; /* for the batch in hand */
     int64_t guess_count;
-    double agreements, disputed;
+    double agreements, disputed, divergence, tokens;
 } Side;
 
 typedef struct {
@@ -109,6 +113,33 @@ static void count_classes(Comparison *comparison, const Feed *feed) {
         comparison->class_counts[min_int(exact->guesses[i].label, comparison->classes - 1)]++;
 }
 
+static double log_sum_exp(const float *scores, int64_t count) {
+    double highest = -INFINITY, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        highest = scores[i] > highest ? scores[i] : highest;
+    for (int64_t i = 0; i < count; i++)
+        sum += exp(scores[i] - highest);
+    return highest + log(sum);
+}
+
+static void compare_predictions(const Feed *feed, Tensor exact, Side *side) {
+    int64_t words = exact.rank > 1 && exact.dtype == F32 ? exact.shape[exact.rank - 1] : 0;
+    if (words < LEAST_VOCABULARY || is_float(feed->columns[0].dtype))
+        return;
+    int64_t tokens = tensor_count(&exact) / words;
+    /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
+     */
+    for (int64_t token = 0; token < tokens; token += tokens / TOKENS_A_BATCH | 1) {
+        const float *p = (float *)exact.data + token * words,
+                    *q = (float *)side->outputs->data + token * words;
+        double normalizer = log_sum_exp(p, words), divergence = log_sum_exp(q, words) - normalizer;
+        for (int64_t i = 0; i < words; i++)
+            divergence += isinf(p[i]) ? 0 : exp(p[i] - normalizer) * (p[i] - q[i]);
+        side->divergence += isnan(divergence) ? 0 : divergence;
+        side->tokens++;
+    }
+}
+
 static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
     const Trial *trial = comparison->trial;
     const Side *exact = comparison->sides;
@@ -117,6 +148,7 @@ static void compare_side(const Comparison *comparison, const Feed *feed, Side *s
         side->agreements += a.class == b.class;
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
+    compare_predictions(feed, feed_trim(feed, exact->outputs[0]), side);
     bool has_targets = trial->samples.has_labels && trial->loss.kind == LOSS_MSE;
     for (int i = 0; i < comparison->output_count; i++) {
         Tensor counted = feed_trim(feed, exact->outputs[i]);
@@ -146,7 +178,9 @@ static void compare_batch(Comparison *comparison, Feed *feed) {
 static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
                                 Ranks *ranks) {
     const Trial *trial = comparison->trial;
-    double sums[] = {side->agreements, side->disputed, comparison->guesses}, commonest = 0;
+    double sums[] = {side->agreements, side->disputed, comparison->guesses, side->divergence,
+                     side->tokens},
+           commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     for (int64_t i = 0; i < comparison->classes; i++)
         commonest = fmax(commonest, comparison->class_counts[i]);
@@ -156,7 +190,8 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
                              sums[0] / sums[2],
                              comparison->classes ? sums[2] : NAN,
                              sums[1],
-                             .commonest = commonest / sums[2]};
+                             .commonest = commonest / sums[2],
+                             .divergence = sums[3] / sums[4]};
     for (int i = 0; i < comparison->output_count; i++) {
         Parts parts = side->parts[i] ? part_sums_finish(arena, side->parts[i], ranks) : (Parts){0};
         FOR_EACH (part, parts) {

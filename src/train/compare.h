@@ -13,6 +13,8 @@ typedef struct {
     /* Where there are classes for labels: how many count, how many only one of the models gets
      * right, and the share of the commonest. */
     double labels, disputed, commonest;
+    /* For a language model: the mean KL divergence of a token's prediction, in nats. */
+    double divergence;
     Parts parts;     /* of every output, in order, */
     int first_parts; /* of which so many are the first output's, if that has floats */
 } Difference;

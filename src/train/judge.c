@@ -13,6 +13,8 @@
 /* A regression's error may grow by that factor, or else by that share of the output's variance. */
 #define MOST_ERROR_FACTOR 2.0
 #define HARMLESS_ERROR 0.01
+/* In nats: a language model's perplexity grows by about that share. */
+#define MOST_DIVERGENCE 0.15
 /* How many standard errors of a measurement may be chance. */
 #define CHANCE 2.0
 
@@ -132,6 +134,12 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
                              flattest.name, describe_snr(arena, decibels(flattest.varying)),
                              LEAST_VARYING_SNR, spell(trial, "--min-snr", "min_snr"),
                              USUAL_MIN_SNR);
+    if (!is_vouched && options->min_snr < 0 && difference->divergence > MOST_DIVERGENCE)
+        return string_format(arena,
+                             "the KL divergence of its predictions is %.2f, and the most allowed "
+                             "is %g; %s would bound the SNR instead",
+                             difference->divergence, MOST_DIVERGENCE,
+                             spell(trial, "--min-snr", "min_snr"));
     return NULL;
 }
 

@@ -230,6 +230,21 @@ def test_a_close_fit_to_real_targets_must_stay_close(tmp_path):
     assert taper_json(*job.command, "--min-snr", 10)["output_snr_db"] < 20
 
 
+def test_a_language_model_is_judged_by_its_predictions(tmp_path):
+    """Its scores keep a fair SNR, but are so sharp that the noise moves the likeliest words."""
+    module = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 8192, bias=False))
+    module[1].weight.data *= 20
+    tokens = torch.randint(50, (8, 5))
+    job = prepare(tmp_path, module, tokens)
+    flags = "--weights-only", "--weight-bits", 4
+    said = re.search(r"KL divergence of its predictions is ([\d.]+)", refusal(job, *flags).stderr)
+    assert taper_json(*job.command, *flags, "--min-snr", 10)["least_snr_db"] > 15
+    exact, rounded = (net(tokens).log_softmax(2) for net in (module, Converted(job.out).module))
+    divergence = (exact.exp() * (exact - rounded)).sum(2).mean().item()
+    assert float(said[1]) == pytest.approx(divergence, abs=0.01)
+    taper(*job.command, "--weights-only")
+
+
 def test_without_data_weights_must_be_sound_and_of_8_bits(tmp_path):
     module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
     module[2].weight.data *= 1e-4  # under half of XNNPACK's least scale
