@@ -111,7 +111,8 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
     draft.keeps_dtype =
         graph->keeps_dtypes && (op_info[op].policy == POLICY_NARROW || op == OP_gather);
     void **slot = map_slot(&graph->known_nodes, &hash, sizeof hash);
-    bool unique = op == OP_dropout || op == OP_reserve; /* two of one tensor differ */
+    /* Two of one tensor differ, or each moves the running statistics. */
+    bool unique = op == OP_dropout || op == OP_reserve || op == OP_batch_norm;
     if (*slot && !unique && is_equal(*slot, &draft, bytes))
         return *slot;
 

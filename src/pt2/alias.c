@@ -57,7 +57,8 @@ static bool returns_argument(const Call *call, int index) {
     return result->op == OP_dropout ||
            (result == call->arguments[0].value.node &&
             call_is(call, "contiguous to type_as flatten positive resolve_conj resolve_neg dropout "
-                          "feature_dropout alpha_dropout feature_alpha_dropout"));
+                          "feature_dropout alpha_dropout feature_alpha_dropout broadcast_tensors "
+                          "atleast_1d atleast_2d atleast_3d real conj"));
 }
 
 Alias *alias_view(const Call *call, int index) {

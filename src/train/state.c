@@ -63,6 +63,23 @@ static void freeze(Map *storages, const Model *model, const char *pattern) {
                pattern, example ? example : "");
 }
 
+/* A call whose result nothing uses is not computed, and so moves no statistics. */
+static void require_norms_used(Arena *arena, const Graph *graph) {
+    const bool *live = graph_live_nodes(arena, graph);
+    FOR_EACH (item, graph->nodes) {
+        const Node *norm = *item;
+        if (norm->op != OP_batch_norm || !norm->at->batch_norm.training || live[norm->id] ||
+            norm->inputs[3]->op != OP_weight)
+            continue;
+        FOR_EACH (other, graph->nodes)
+            if ((*other)->op == OP_batch_norm && live[(*other)->id] &&
+                (*other)->inputs[3] == norm->inputs[3])
+                unsupported("one call of '%.200s' only moves its statistics, which taper cannot "
+                            "train: return that call's result too, or use --freeze-norms",
+                            norm->layer);
+    }
+}
+
 static void mark_written(Map *storages, const Model *model) {
     Map counters = map_start(storages->arena);
     FOR_EACH (update, model->graph->updates)
@@ -222,6 +239,8 @@ TrainState *train_state_create(Arena *arena, const Model *model, const TrainOpti
     for (int i = 0; i < options->freeze_count; i++)
         freeze(&storages, model, options->freeze[i]);
     mark_written(&storages, model);
+    if (!options->freezes_norms)
+        require_norms_used(scratch, model->graph);
     state->all_fixed = true;
     FOR_EACH (weight, model->weights)
         state->all_fixed &= (*weight)->role != WEIGHT_PARAMETER || (*weight)->fixed;

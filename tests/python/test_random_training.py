@@ -18,7 +18,8 @@ from test_gradients import train
 SIDE, STEPS, STATEMENTS = 4, 3, 12
 GROUP = 8  # seeds that share one export and one compilation
 
-# In each, {a} and {b} are square matrices and {v} is a vector. Any may be a view of any other.
+# In each, {a} and {b} are square matrices and {v} is a vector. Any may be a view of any other, so
+# a write takes a copy, `* 1`: PyTorch leaves the result open where they overlap.
 MATRICES = """
 {a}.t()
 {a}.detach()
@@ -27,6 +28,11 @@ MATRICES = """
 {a}.to(torch.float64)
 {a}.flatten().view(4, 4)
 {a}.clone()
+{a}.clone().detach_()
+{a}.reshape(4, 4)
+{a}[:]
+torch.broadcast_tensors({a}, {v})[0]
+functional.dropout({a}, 0.0)
 {a}.flip(0)
 {v}.expand(4, 4) + {a}
 {a} + {b}
@@ -44,8 +50,8 @@ torch.where({a} > {b}, {a}, 2 * {b})
 {a} * {b}[1, 2].item()
 m.layer({a})
 m.twin({a})
-m.norm({a})
-m.instances({a}.reshape(2, 2, 4)).reshape(4, 4)
+use(m.norm({a}))
+use(m.instances({a}.reshape(2, 2, 4))).reshape(4, 4)
 """
 VECTORS = """
 {a}[1]
@@ -53,6 +59,8 @@ VECTORS = """
 {a}.diagonal()
 {a}[2:, 1:3].reshape(4)
 {a}.unbind(1)[3]
+{a}.split(1)[2].squeeze(0)
+{a}.detach().t()[1]
 {v}.detach()
 {a}.mean(0)
 {a}.max(1).values
@@ -60,13 +68,15 @@ VECTORS = """
 {a}.cummax(1).values[:, 2]
 """
 WRITES = """
-{t}.add_({v})
+{t}.add_({v} * 1)
 {t}.sub_(1)
 {t}.mul_(0.5)
 {t}.mul_({v}.tanh())
 {t}.copy_({v} * 1)
 {t}.clamp_(-0.5, 0.5)
 {t}.relu_()
+{t}.detach().add_({v} * 1)
+{t}.fill_({v}[1] * 1)
 {t}.lerp_({v} * 1, 0.25)
 {t}.masked_fill_({t} > 0.25, 1)
 {t}[1:3] = 1
@@ -79,8 +89,10 @@ WRITES = """
 UNTRACKED_WRITES = """
 {t}.round_()
 {t}.zero_()
-torch.add({v}, 1, out={u})
+torch.add({v} * 1, 1, out={u})
 """
+# A norm whose result goes nowhere is not computed, so each is made to count.
+USE = "used = []; use = lambda y: (used.append(y * 1), y)[1]"
 
 
 class Drawn(nn.Module):
@@ -102,7 +114,7 @@ class Drawn(nn.Module):
         self.norm = nn.BatchNorm1d(SIDE, eps=0.1).double()
         self.instances = nn.InstanceNorm1d(2, 0.1, affine=True, track_running_stats=True).double()
         self.source = "def forward(m, x):\n" + textwrap.indent("\n".join(lines), "    ")
-        names = {"torch": torch}
+        names = {"torch": torch, "functional": functional}
         exec(self.source, names)
         self.function = names["forward"]
 
@@ -134,7 +146,7 @@ def draw(seed):
     rng = random.Random(seed)
     matrices = ["h", "g", "h", "m.square", "m.frozen", "m.table", "m.layer.weight"]
     vectors = ["m.row", "m.average"]
-    lines = ["h = x * m.row + m.square", "g = m.layer(x)"]
+    lines = [USE, "h = x * m.row + m.square", "g = m.layer(x)"]
 
     def pick(names):
         return rng.choice(names[-3:] if rng.random() < 0.5 else names)
@@ -142,9 +154,9 @@ def draw(seed):
     def ending(names):
         """Every parameter gets some gradient, so that weight decay treats all alike."""
         terms = " + ".join(f"{name} * {1 + i % 5}" for i, name in enumerate(names))
-        return [f"return ({terms}) / 16 + 0 * sum(p.sum() for p in m.parameters())"]
+        return [f"return ({terms} + sum(used)) / 16 + 0 * sum(p.sum() for p in m.parameters())"]
 
-    while len(lines) < STATEMENTS:
+    while len(lines) <= STATEMENTS:
         added, new_matrices, new_vectors = [], matrices.copy(), vectors.copy()
         untracked = rng.random() < 0.35
         for _ in range(rng.randint(1, 3) if untracked else 1):
@@ -159,6 +171,8 @@ def draw(seed):
                 name = f"t{len(new_matrices) + len(new_vectors)}"
                 (new_matrices if kind is MATRICES else new_vectors).append(name)
                 line = f"{name} = {line}"
+            if untracked and rng.random() < 0.15:
+                line = f"with torch.enable_grad():\n        {line}"
             added.append(f"    {line}" if untracked else line)
         added = ["with torch.no_grad():", *added] if untracked else added
         if is_allowed(seed, lines + added + ending(new_matrices + new_vectors)):

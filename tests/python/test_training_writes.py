@@ -107,6 +107,7 @@ def writers():
             "centered": Around(centered, center=nn.Buffer(torch.zeros(WIDTH))),
             "codebook": Around(vector_quantized, **{k: nn.Buffer(v) for k, v in codebook.items()}),
             "taught": Around(taught, teacher=nn.Linear(WIDTH, WIDTH), norm=nn.BatchNorm1d(WIDTH)),
+            "twice": Around(lambda m, h: m.norm(h) * m.norm(h), norm=nn.BatchNorm1d(WIDTH)),
             "number": Around(lambda m, h: h * h.mean().item()),
         }
     )
@@ -327,6 +328,11 @@ REFUSED = {
         Around(lambda m, h: m.norm(h) + m.norm.running_mean, norm=nn.BatchNorm1d(WIDTH)),
         {},
         ("'norm.running_mean'", "--freeze-norms"),
+    ),
+    "statistics_of_an_unused_call": (
+        Around(lambda m, h: [m.norm(h * 2), m.norm(h)][1], norm=nn.BatchNorm1d(WIDTH)),
+        {},
+        ("'norm'", "only moves its statistics"),
     ),
     "statistics_in_a_view": (statistics(True, lambda s: s[:WIDTH]), {}, ("--freeze-norms",)),
 }
