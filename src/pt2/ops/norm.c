@@ -21,9 +21,9 @@ static Node *affine(Call *call, Node *x, bool by_channel) {
     return x;
 }
 
-/* The mean and the reciprocal standard deviation, which PyTorch returns for its gradients. */
+/* The mean and the reciprocal standard deviation, which PyTorch returns for its gradients. Only a
+ * group norm's have gradients themselves. */
 static void give_statistics(Call *call, Node *x, Axes axes, double epsilon, Axes dropped) {
-    x = op_detach(x);
     Node *variance = op_add(variance_of(x, axes, 0), op_like(x, epsilon));
     give(call, op_drop_axes(op_reduce(OP_mean, x, axes), dropped));
     give(call, op_drop_axes(op_div(op_like(x, 1), op_unary(OP_sqrt, variance)), dropped));
@@ -103,7 +103,7 @@ static Node *batch_norm(Call *call) {
         give(call,
              op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x)));
     if (training) {
-        give_statistics(call, widened(x), axes, epsilon, axes);
+        give_statistics(call, op_detach(widened(x)), axes, epsilon, axes);
     } else {
         give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));
         give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));
@@ -149,7 +149,7 @@ static Node *layer_norm(Call *call) {
     double epsilon = arg_real(call, "eps", 1e-5);
     arg_ignore(call, "cudnn_enable");
     give(call, affine(call, normalize(x, axes, true, epsilon), false));
-    give_statistics(call, x, axes, epsilon, 0);
+    give_statistics(call, op_detach(x), axes, epsilon, 0);
     return NULL;
 }
 

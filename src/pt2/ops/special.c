@@ -58,7 +58,8 @@ static Node *normal_distribution(Call *call) {
 
 static Node *entropy(Call *call) {
     Node *x = operand_at(call, 0), *y = op_unary(OP_neg, times_logarithm(x, OP_log, x));
-    return op_where(is_less(x, op_like(x, 0)), op_like(x, -INFINITY), y);
+    y = op_where(is_less(x, op_like(x, 0)), op_like(x, -INFINITY), y);
+    return op_surrogate(y, sloped(x, op_unary(OP_neg, plus(op_unary(OP_log, x), 1))));
 }
 
 static Node *multivariate_log_gamma(Call *call) {

@@ -37,7 +37,7 @@ DATA_DEPENDENT = {"argwhere", "masked_select", "nonzero", "unique", "unique_cons
 FAULTS = ("wrong", "failed")
 REFUSAL = re.compile(r"unsupported operator|is not supported|are not supported|--mode")
 # taper trains no model whose gradients are all zero, as those of floor are.
-NO_SLOPE = re.compile(r"nothing to train|no slope")
+NO_SLOPE = "nothing to train"
 NOT_FINITE = "holds a NaN or an infinity"
 
 
@@ -138,7 +138,8 @@ def excuse_gradients(suite, number, results, gradients):
     exact = [g.numpy() for g in suite.samples[number].differentiate_in_float64()]
     for gradient, (narrow, _), wide in zip(gradients, results, exact, strict=True):
         if differences(suite, [(narrow, suite.dtype)], [gradient]):
-            error, eagers = (np.abs(g - wide).max() for g in (gradient, narrow))
+            with np.errstate(invalid="ignore"):
+                error, eagers = (np.abs(g - wide).max() for g in (gradient, narrow))
             if not error <= 2 * eagers:
                 return None
     return "within twice eager's own error against float64"
@@ -168,6 +169,10 @@ def compare(suite, number, expected, outputs):
     return ("right", how) if how else ("wrong", f"{expected.call}: {fault}")
 
 
+def is_flat(samples):
+    return not any(array.any() for expected in samples for array, _ in expected.results)
+
+
 def is_finite(expected):
     return all(np.isfinite(array).all() for array, _ in expected.results)
 
@@ -187,7 +192,7 @@ def judge_file(suite, numbers, random, flags):
     message = process.stderr.strip().replace(f"{folder / 'model.pt2'}: ", "") if folder else ""
     stops = folder and process.returncode == 1
     refused = REFUSAL.search(message) and (len(numbers) == 1 or refuses_all(message, len(numbers)))
-    if stops and (refused or NO_SLOPE.search(message)):
+    if stops and (refused or (NO_SLOPE in message and is_flat(read_expected(folder)))):
         return [Verdict(suite.name, number, "refused", random, message) for number in numbers]
     if len(numbers) > 1 and outputs is None:
         return [verdict for n in numbers for verdict in judge_file(suite, [n], random, flags)]
