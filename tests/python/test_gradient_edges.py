@@ -26,6 +26,11 @@ def attend(x):
     return F.scaled_dot_product_attention(*[x[None, None]] * 3, SEEN)
 
 
+def sample_at(points):
+    picture, grid = torch.arange(25.0).sin().view(1, 1, 5, 5), points.view(1, 1, 4, 2)
+    return F.grid_sample(picture, grid, align_corners=True)
+
+
 def each(loss, *others, **options):
     return lambda x: loss(x, *others, reduction="none", **options)
 
@@ -61,6 +66,7 @@ CASES = {
     "huber": (each(F.huber_loss, torch.zeros(10), delta=3), KINKS),
     "bounds_that_meet": (lambda x: x.clamp(x.T, x.flip(0)), TIED),
     "filled_twice": (lambda x: x.index_fill(0, TARGETS, x[3, 0]), TIED),
+    "pixel_centres": (sample_at, [-1.0, -0.5, 0, 0.5, 1, 0, -0.5, 0.5]),
     "first_of_equals": (lambda x: x.max(1).values + 3 * x.min(0).values, TIED),
     "shared_by_equals": (lambda x: x.amax(1) + 3 * x.amin(0) + 5 * x.max(), TIED),
     "extreme_of_constant": (lambda x: x.maximum(torch.zeros(1)) + torch.ones(10).minimum(x), KINKS),
@@ -92,7 +98,14 @@ CASES = {
 # Decomposition turns these into clamps and minima, which have other slopes at a bound.
 NOT_DECOMPOSED = {"hardsigmoid", "hardswish", "logsigmoid", "logits_loss"}
 # It also drops the gradient formulas that these have of their own.
-NOT_DECOMPOSED |= {"filled_twice", "bounds_that_meet", "short_cosine", "xlogy", "nearly_saturated"}
+NOT_DECOMPOSED |= {
+    "pixel_centres",
+    "filled_twice",
+    "bounds_that_meet",
+    "short_cosine",
+    "xlogy",
+    "nearly_saturated",
+}
 
 
 class Points(nn.Module):
@@ -129,6 +142,14 @@ def test_kinks_ties_and_poles(decomposed, tmp_path):
     skipped = NOT_DECOMPOSED if decomposed else ()
     cases = {name: case for name, case in CASES.items() if name not in skipped}
     assert_same_gradients(tmp_path, Points(cases), decomposed)
+
+
+def test_a_bare_root_is_infinitely_steep_at_zero(tmp_path):
+    model, x = Points({"root": (torch.sqrt, [0.0, 1.0])}), torch.zeros(1, 1)
+    assert torch.autograd.grad(model(x).sum(), [*model.parameters()])[0][0].isinf()
+    path = export(model, x, tmp_path / "model.pt2")
+    with pytest.raises(AssertionError, match="of_root' holds a NaN or an infinity"):
+        train(tmp_path, path, x, torch.full((1, 2), 3.0), "--steps=1", "--batch=1")
 
 
 class Rounded(nn.Module):
