@@ -11,18 +11,10 @@
 
 #include <inttypes.h>
 
-/* Without the updates of batch norms' running statistics, which eval mode leaves alone. */
-static Graph *copy_for_inference(Arena *arena, const Graph *graph) {
+/* The op of a batch norm stands for the updates of its statistics, which a file may spell out. */
+static Graph *copy_without_norm_updates(Arena *arena, const Graph *graph) {
     Graph *copy = graph_copy_whole(arena, graph);
-    Arena *scratch = arena_create(arena);
-    const Graph *eval = pass_eval_mode(graph_copy(scratch, graph, NULL, NULL));
-    int count = 0;
-    FOR_EACH (update, copy->updates)
-        FOR_EACH (kept, eval->updates)
-            if (kept->target->at->weight == update->target->at->weight)
-                copy->updates.items[count++] = *update;
-    copy->updates.count = count;
-    arena_free(scratch);
+    copy->updates = without_norm_updates(arena, copy).updates;
     return copy;
 }
 
@@ -106,7 +98,7 @@ static bool only_drops_rows(const Graph *graph, const Tensor *inputs) {
 
 static const Graph *relax(Arena *arena, const Graph *graph, const Tensor *inputs, Mismatch mismatch,
                           Meaning meaning) {
-    const Graph *relaxed = copy_for_inference(arena, graph);
+    const Graph *relaxed = copy_without_norm_updates(arena, graph);
     do {
         const Port *input = &graph->inputs.items[mismatch.input];
         Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch, meaning));

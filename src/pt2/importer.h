@@ -35,6 +35,7 @@ struct Importer {
     bool after_checkpoint;  /* a reentrant one */
     Map rewritten;          /* by address, the nodes that a decomposed file's writes gave */
     bool was_in_function;   /* the last call was part of an autograd.Function */
+    int refinements;        /* of spectral norms' vectors in a decomposed file, so far */
     Node *awaits_bias;      /* the last convolution in a spelling that takes none */
     LIST(Node *) draws;     /* random numbers, which may only end up in a dropout */
 };

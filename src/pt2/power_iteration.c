@@ -1,15 +1,20 @@
 #include "pt2/power_iteration.h"
 
 #include "pt2/generic.h"
+#include "pt2/importer.h"
 #include "pt2/records.h"
 
 #include <string.h>
 
+static bool is_in_builtin_module(Json *node) {
+    const char *class = strrchr(record_metadata(node, "nn_module_stack"), ',');
+    return class && string_starts_with(class, ",torch.nn.");
+}
+
 /* No other module of torch.nn normalizes into a tensor. The older spectral norm is a hook on one.
  */
 static bool normalizes_in_builtin_module(Json *node) {
-    const char *class = strrchr(record_metadata(node, "nn_module_stack"), ',');
-    return class && string_starts_with(class, ",torch.nn.") &&
+    return is_in_builtin_module(node) &&
            string_ends_with(record_metadata(node, "torch_fn"), ".normalize");
 }
 
@@ -18,16 +23,48 @@ static bool refines(Json *node) {
            normalizes_in_builtin_module(node);
 }
 
-void power_iteration_import(Call *call, const Value *out) {
-    bool is_on = out && refines(call->record);
-    if (!is_on && !(call_is(call, "addcdiv_") && normalizes_in_builtin_module(call->record)))
-        return;
-    Node *old = is_on ? out->node : arg_self(call), **result = &call->results.items[0].node;
-    Node *refined =
-        is_on ? *result : op_div(arg_tensor(call, "tensor1"), arg_tensor(call, "tensor2"));
+static Node *refined_in_training(Node *old, Node *refined, bool is_on) {
     Attributes at = {.dropout = {is_on, 1, .source_mode = is_on ? 0 : SOURCE_TRAINING}};
-    Node *is_eval = op_cast(op_make(OP_dropout, at, op_real(call->graph, F32, 1)), BOOL);
-    *result = op_where(is_eval, old, op_detach(op_cast(refined, dtype_of(old))));
+    Node *is_eval = op_cast(op_make(OP_dropout, at, op_real(old->graph, F32, 1)), BOOL);
+    return op_where(is_eval, old, op_detach(op_cast(refined, dtype_of(old))));
+}
+
+bool is_power_iteration_switch(const Node *node) {
+    return node->op == OP_dropout && node->at->dropout.rate == 1 && !rank_of(node);
+}
+
+/* Decomposition leaves a plain quotient of vectors, so the buffer is found by its name. The newer
+ * norm refines u and then v, and the older one v and then u. NULL for any other call. */
+static Node *vector_of_decomposed(Call *call) {
+    static const char *const names[][2] = {{"_u", "_v"}, {"weight_v", "weight_u"}};
+    if (!call_is(call, "div") || !is_in_builtin_module(call->record))
+        return NULL;
+    const Node *divisor = arg_at(call, 1)->node, *quotient = call->results.items[0].node;
+    if (!divisor || rank_of(divisor) != 1 || rank_of(quotient) != 1)
+        return NULL;
+    Importer *importer = call->importer;
+    const char *layer = call->graph->layer;
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        const char *name = string_format(call->scratch, "%s%s%s", layer, layer[0] ? "." : "",
+                                         names[i][importer->refinements % 2]);
+        FOR_EACH (weight, importer->model->weights) {
+            if ((*weight)->role != WEIGHT_BUFFER || !string_equal((*weight)->name, name))
+                continue;
+            importer->refinements++;
+            return op_weight(call->graph, *weight);
+        }
+    }
+    return NULL;
+}
+
+void power_iteration_import(Call *call, const Value *out) {
+    Node *old = !out ? vector_of_decomposed(call) : refines(call->record) ? out->node : NULL;
+    if (old)
+        call->results.items[0].node = refined_in_training(old, call->results.items[0].node, true);
+    else if (call_is(call, "addcdiv_") && normalizes_in_builtin_module(call->record))
+        call->results.items[0].node = refined_in_training(
+            arg_self(call), op_div(arg_tensor(call, "tensor1"), arg_tensor(call, "tensor2")),
+            false);
 }
 
 Json *power_iteration_switched_off(Arena *arena, Json *node) {

@@ -2,6 +2,7 @@
 
 #include "pt2/package.h"
 #include "pt2/portable.h"
+#include "pt2/power_iteration.h"
 
 #include <string.h>
 
@@ -21,11 +22,13 @@ static void check_program(Arena *arena, const Model *model, Json *program) {
                   again->missing.items->name,
                   again->missing.items->reason ? again->missing.items->reason : "it is unknown");
     const bool *live = graph_live_nodes(scratch, again->graph);
-    FOR_EACH (node, again->graph->nodes)
-        if (live[(*node)->id] && is_training(*node))
-            unsupported("layer '%.200s' cannot be put in eval mode; call model.eval() before "
-                        "exporting",
-                        (*node)->layer);
+    FOR_EACH (node, again->graph->nodes) {
+        if (!live[(*node)->id] || !is_training(*node))
+            continue;
+        unsupported("layer '%.200s' cannot be put in eval mode; %s", (*node)->layer,
+                    is_power_iteration_switch(*node) ? "export it without run_decompositions()"
+                                                     : "call model.eval() before exporting");
+    }
     arena_free(scratch);
 }
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+import taper as package
 from helpers import assert_close, both_forms, export, randomize_norms, run_model, taper, taper_json
 from test_gradients import train
 from training import assert_says, evaluate, save_arrays
@@ -120,15 +121,20 @@ def test_writes_without_gradients(accumulate, tmp_path):
     assert_trains_as_eager(tmp_path, path, model, x, accumulate=accumulate, decay=0.1)
 
 
-def test_spectral_norm_iterates_only_in_train_mode(tmp_path):
-    """Also in the file that training writes, and when that is trained again."""
+def spectral_norms():
+    """Of both kinds, with vectors that are far off."""
     layers = [nn.Linear(WIDTH, WIDTH) for _ in range(2)]
     model = nn.Sequential(
         parametrizations.spectral_norm(layers[0]),
         nn.utils.spectral_norm(layers[1], n_power_iterations=2),
     )
-    layers[0].parametrizations.weight.original.data.normal_()  # so that its vectors are far off
-    x = torch.randn(BATCH, WIDTH)
+    layers[0].parametrizations.weight.original.data.normal_()
+    return model
+
+
+def test_spectral_norm_iterates_only_in_train_mode(tmp_path):
+    """Also in the file that training writes, and when that is trained again."""
+    model, x = spectral_norms(), torch.randn(BATCH, WIDTH)
     path, written = export(model, x, tmp_path / "model.pt2"), tmp_path / "out.pt2"
     assert_close(run_model(path, x, "--mode", "eval")[0], model.eval()(x))
     data = save_arrays(tmp_path / "first.npz", x=x.numpy(), y=x.numpy())
@@ -139,6 +145,26 @@ def test_spectral_norm_iterates_only_in_train_mode(tmp_path):
     assert_close(torch.export.load(written).module()(x), model.eval()(x))
     assert_close(run_model(written, x)[0], model(x))
     assert_trains_as_eager(tmp_path, written, model.train(), x)
+
+
+def test_spectral_norm_iterates_at_another_batch_than_the_exports(tmp_path):
+    model, x = spectral_norms(), torch.randn(2 * BATCH + 2, WIDTH)
+    path = export(model, x[:BATCH], tmp_path / "model.pt2")
+    assert_trains_as_eager(tmp_path, path, model, x)
+
+
+def test_a_decomposed_spectral_norm_follows_the_mode(tmp_path):
+    norms, x = spectral_norms(), torch.randn(BATCH, WIDTH)
+    model = Around(lambda m, h: m.norms(m.norms(h)), norms=norms)
+    path = export(model, x[:2], tmp_path / "model.pt2", decomposed=True)
+    with pytest.raises(package.Error, match="--mode eval"):
+        package.load(path)
+    for mode in ("eval", "exported"):
+        loaded = package.load(path, mode=mode, resize=True, input_shapes=[x.shape])
+        for _ in range(2):
+            assert_close(loaded(x), model.train(mode == "exported")(x))
+    data = save_arrays(tmp_path / "data.npz", x=x.numpy(), y=x.numpy())
+    assert_says(train_command(path, data, tmp_path / "out.pt2", status=1), "run_decompositions()")
 
 
 def test_quantizing_leaves_out_what_only_training_computes(tmp_path):
