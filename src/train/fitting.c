@@ -78,9 +78,10 @@ int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *datase
     Arena *scratch = arena_create(arena);
     Fit fit = fit_batch(scratch, graph, dataset, rows);
     bool is_static = graph_exported_batch(fit.graph);
-    const Graph *full = is_static ? fit.graph : graph_copy(scratch, fit.graph, fit.sizes, NULL);
+    Graph full = *(is_static ? fit.graph : graph_copy(scratch, fit.graph, fit.sizes, NULL));
+    full.outputs.count = (int)min_int(full.outputs.count, 1); /* only the first is scored */
     bool fits = (!is_static && batch_fits(scratch, graph, dataset, rest)) ||
-                mode_keeps_rows_apart(scratch, full, mode);
+                mode_keeps_rows_apart(scratch, &full, mode);
     arena_free(scratch);
     return fits ? dataset->count : dataset->count - rest;
 }

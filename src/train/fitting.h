@@ -22,7 +22,7 @@ int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, i
 void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
                    bool resizes);
 /* How many samples inference can take in batches of that many rows: all, less a short last batch
- * that the graph neither takes nor can have filled up without a change to its results. */
+ * that the graph neither takes nor can have filled up without a change to its first output. */
 int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
                          Mode mode);
 /* Rejects a graph that would take a batch's samples for the steps of one sequence. */

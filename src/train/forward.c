@@ -4,10 +4,29 @@
 #include "graph/signature.h"
 #include "passes/passes.h"
 
+#include <string.h>
+
+/* A shallow copy whose later outputs are only the norms, since their statistics must move. A mean
+ * over the batch that is returned beside the scores then pins no size. */
+static const Graph *without_other_outputs(Arena *arena, const Graph *graph) {
+    if (graph->outputs.count < 2)
+        return graph;
+    Graph *rest = arena_copy(arena, graph, 1, sizeof *graph);
+    memset(&rest->outputs, 0, sizeof rest->outputs);
+    PUSH(arena, rest->outputs, graph->outputs.items[0]);
+    const bool *live = graph_live_nodes(arena, graph), *scored = graph_live_nodes(arena, rest);
+    FOR_EACH (node, graph->nodes)
+        if ((*node)->op == OP_batch_norm && live[(*node)->id] && !scored[(*node)->id])
+            PUSH(arena, rest->outputs, (Port){"norm", *node});
+    return rest;
+}
+
 const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
     bool is_whole = batch->shard.rows == batch->shard.all_rows;
-    graph =
-        (is_whole ? pass_first_rows : pass_relax)(arena, graph, batch->input_count, batch->inputs);
+    const Graph *needed = without_other_outputs(arena, graph);
+    const Graph *relaxed =
+        (is_whole ? pass_first_rows : pass_relax)(arena, needed, batch->input_count, batch->inputs);
+    graph = relaxed == needed ? graph : relaxed;
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count),
             *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, batch->input_count, batch->inputs, sizes);

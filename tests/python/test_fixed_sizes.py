@@ -110,6 +110,21 @@ def test_a_short_last_batch_is_trained_and_counted(tmp_path, count):
     assert_has_state(tmp_path / "package.pt2", model)
 
 
+def test_a_later_output_may_sum_up_the_batch(tmp_path):
+    """As an auxiliary loss does. A norm that only it reads still moves."""
+    layers = nn.ModuleList([nn.Linear(6, 3), nn.BatchNorm1d(6)])
+    model = Around(layers, lambda both, x: (both[0](x), both[1](x).square().mean()))
+    path = export(model, torch.randn(4, 6), tmp_path / "m.pt2")
+    x, y, data = labelled(tmp_path, 11)
+    score = evaluate(path, data)
+    assert score["samples"] == 11
+    assert score["loss"] == pytest.approx(F.cross_entropy(model.eval()(x)[0], y).item(), 1e-5)
+    train(path, data, tmp_path / "t.pt2", *SGD)
+    model.function = lambda both, x: (both[0](x), both[1](x))[0]
+    train_in_eager(model.train(), x, y, 4)
+    assert_has_state(tmp_path / "t.pt2", model)
+
+
 def test_copies_fill_a_batch_only_where_they_change_nothing(tmp_path):
     x, y, data = labelled(tmp_path, 10)
     offsets = torch.randn(4, 3)
