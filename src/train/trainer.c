@@ -24,6 +24,7 @@ enum { NORMS_FROZEN = 1, OBSERVERS_FROZEN = 2 };
 typedef struct {
     Arena *arena;
     int phase;
+    bool is_soft;         /* its labels are floats */
     int64_t all_rows;     /* of the ranks together */
     const Graph *forward; /* as imported or relaxed, with the batch size fixed */
     const Build *build;
@@ -255,14 +256,15 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     Work work = {trainer, .batch = batch};
     Error error;
     int at = 0, phase = trainer_phase(trainer);
+    bool is_soft = is_float(batch->labels.dtype);
     for (; at < MOST_PROGRAMS; at++) {
         work.compiled = &recent[at];
-        if (recent[at].arena && recent[at].phase == phase &&
+        if (recent[at].arena && recent[at].phase == phase && recent[at].is_soft == is_soft &&
             recent[at].all_rows == batch->shard.all_rows && accepts(match_inputs, &work, &error))
             break;
     }
     Compiled found = at < MOST_PROGRAMS ? recent[at]
-                                        : (Compiled){arena_create(trainer->arena), phase,
+                                        : (Compiled){arena_create(trainer->arena), phase, is_soft,
                                                      .all_rows = batch->shard.all_rows};
     if (at == MOST_PROGRAMS) {
         work.compiled = &found;

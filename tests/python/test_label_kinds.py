@@ -105,6 +105,18 @@ def test_cross_entropy_takes_them(tmp_path, shape, smoothing):
     assert score["accuracy"] == pytest.approx(right.double().mean().item())
 
 
+def test_soft_labels_and_classes_may_take_turns(tmp_path):
+    """As where only some batches are mixed up."""
+    model, x = perceptron(), torch.randn(4, 6)
+    hard, soft = torch.randint(3, (4,)), torch.randn(4, 3).softmax(1)
+    batches = [(x, hard), (x, soft), (x, hard)]
+    path = export(model, x, tmp_path / "m.pt2")
+    report = package.train(path, batches, tmp_path / "t.pt2", loss="cross-entropy", lr=0)
+    assert report.losses == pytest.approx(
+        [F.cross_entropy(model(x), y).item() for _, y in batches], 1e-5
+    )
+
+
 def test_it_takes_no_other_floats(tmp_path):
     x, y = torch.randn(6, 6), torch.randn(6, 3).softmax(1)
     y[4] *= 2
