@@ -87,8 +87,9 @@ TAPER_API int taper_model_output_count(const taper_model *model);
 TAPER_API const taper_port *taper_model_input(const taper_model *model, int index);
 TAPER_API const taper_port *taper_model_output(const taper_model *model, int index);
 TAPER_API const taper_constant *taper_model_constant(const taper_model *model, int index);
-/* 1 if an output depends on earlier runs' inputs, through a buffer that the model writes. The order
- * of its batches then matters. */
+/* 1 if an output depends on earlier runs, through a buffer that the model writes. */
+TAPER_API int taper_model_has_state(const taper_model *model);
+/* 1 if it depends on their inputs, and not only on their number: the batches' order matters. */
 TAPER_API int taper_model_carries_state(const taper_model *model);
 
 /* ---- Options ---- */
@@ -109,13 +110,14 @@ TAPER_API void taper_options_free(taper_options *options);
  *   tuning        a database from `taper tune`; by default the one in the cache
  *   winograd      "false" convolves directly, which is slower but keeps the weights smaller
  *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input
- *   resize        "true" allows input_shapes, or a trainer's or a quantizer's batches, another
- * batch or RNN length than the export fixed, if no layer pins it. Without it they may only be
- * short, and only after a full one mode          needed for the program of a file that was exported
- * for training: "eval" switches it as model.eval() does, and "exported" leaves dropout on, drawn
- * from `seed`, and normalizes with each batch's statistics state         a trainer's or a
- * quantizer's: the buffers that inference writes "carry" (the default) from batch to batch, or
- * "reset" to the file's values
+ *   resize        "true" allows another batch or RNN length than the export fixed, if no layer
+ *                 pins it: in input_shapes, or in a trainer's or a quantizer's batches. Without
+ *                 it, those may only be short, and only after a full one
+ *   mode          needed for the program of a file that was exported for training. "eval"
+ *                 switches it as model.eval() does. "exported" leaves dropout on, drawn from
+ *                 `seed`, and normalizes with each batch's statistics
+ *   state         for a trainer or a quantizer: the buffers that inference writes "carry" from
+ *                 batch to batch (the default), or "reset" to the file's values
  *
  * A trainer has no use for input_shapes or mode, and reads these. The defaults are PyTorch's.
  *

@@ -160,12 +160,17 @@ FUNCTION(model_outputs) {
     return describe_ports(model, taper_model_output);
 }
 
-FUNCTION(model_carries_state) {
-    taper_model *model;
-    if (!PyArg_ParseTuple(arguments, "O&", to_model, &model))
-        return NULL;
-    return PyBool_FromLong(taper_model_carries_state(model));
-}
+/* Defines model_QUESTION, which gives a bool. */
+#define ASK(question) \
+    FUNCTION(model_##question) { \
+        taper_model *model; \
+        if (!PyArg_ParseTuple(arguments, "O&", to_model, &model)) \
+            return NULL; \
+        return PyBool_FromLong(taper_model_##question(model)); \
+    }
+
+ASK(has_state)
+ASK(carries_state)
 
 FUNCTION(model_constants) {
     taper_model *model;
@@ -325,20 +330,35 @@ FUNCTION(quantizer_validate) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),          METHOD(model_inputs),
-    METHOD(model_outputs),       METHOD(model_constants),
-    METHOD(model_carries_state), METHOD(options_create),
-    METHOD(options_set),         METHOD(program_create),
-    METHOD(program_notes),       METHOD(instance_create),
-    METHOD(instance_bind),       METHOD(instance_run),
-    METHOD(instance_reset),      METHOD(trainer_create),
-    METHOD(trainer_step),        METHOD(trainer_prepare),
-    METHOD(trainer_save),        METHOD(trainer_checkpoint),
-    METHOD(trainer_resume),      METHOD(check_save_path),
-    METHOD(trainer_notes),       METHOD(quantizer_create),
-    METHOD(quantizer_calibrate), METHOD(quantizer_validate),
-    METHOD(quantizer_train),     METHOD(quantizer_save),
-    METHOD(quantizer_notes),     {0},
+    METHOD(model_load),
+    METHOD(model_inputs),
+    METHOD(model_outputs),
+    METHOD(model_constants),
+    METHOD(model_has_state),
+    METHOD(model_carries_state),
+    METHOD(options_create),
+    METHOD(options_set),
+    METHOD(program_create),
+    METHOD(program_notes),
+    METHOD(instance_create),
+    METHOD(instance_bind),
+    METHOD(instance_run),
+    METHOD(instance_reset),
+    METHOD(trainer_create),
+    METHOD(trainer_step),
+    METHOD(trainer_prepare),
+    METHOD(trainer_save),
+    METHOD(trainer_checkpoint),
+    METHOD(trainer_resume),
+    METHOD(check_save_path),
+    METHOD(trainer_notes),
+    METHOD(quantizer_create),
+    METHOD(quantizer_calibrate),
+    METHOD(quantizer_validate),
+    METHOD(quantizer_train),
+    METHOD(quantizer_save),
+    METHOD(quantizer_notes),
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

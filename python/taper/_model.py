@@ -170,7 +170,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the archive and the options, and is compiled when it is loaded."""
-        if self._has_run and self._source.carries_state:
+        if self._has_run and _native.model_has_state(self._source.handle):
             raise TypeError(
                 "the model has state from its earlier calls, which a pickle would lose; pickle "
                 "its clone(), or reset() it first"
@@ -230,7 +230,8 @@ def load(model: Path | ExportedProgram, **options: object) -> Model:
     source = Source(model, options)
     program = compiled(source, options)
     # Each size would have state of its own, so such a model takes one: that of `input_shapes`.
-    if options.get("resize") and not (options.get("input_shapes") or source.carries_state):
+    has_one_size = options.get("input_shapes") or _native.model_has_state(source.handle)
+    if options.get("resize") and not has_one_size:
         return ResizingModel(source, program, options)
     return Model(source, program, options)
 

@@ -21,7 +21,7 @@ struct taper_model {
     const Model *model;
     const taper_port *inputs, *outputs;
     const taper_constant *constants;
-    bool carries_state;
+    bool has_state, carries_state;
 };
 
 struct taper_program {

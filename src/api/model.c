@@ -43,8 +43,9 @@ static void load(void *argument) {
         inputs[update->target->at->input.index].is_written = 1;
     model->inputs = inputs;
     model->outputs = describe_ports(arena, graph->outputs.items, graph->outputs.count);
+    model->has_state = graph->library ? graph->library->has_state : graph_has_state(arena, graph);
     model->carries_state =
-        graph->library ? graph->library->carries_state : graph_carries_state(arena, graph);
+        model->has_state && (graph->library || graph_carries_state(arena, graph));
     taper_constant *constants = NEW_ARRAY(arena, taper_constant, graph->constants.count);
     model->constants = constants;
     FOR_EACH (constant, graph->constants)
@@ -95,6 +96,10 @@ const taper_port *taper_model_output(const taper_model *model, int index) {
 const taper_constant *taper_model_constant(const taper_model *model, int index) {
     bool exists = model && index >= 0 && index < model->model->graph->constants.count;
     return exists ? &model->constants[index] : NULL;
+}
+
+int taper_model_has_state(const taper_model *model) {
+    return model && model->has_state;
 }
 
 int taper_model_carries_state(const taper_model *model) {

@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -87,6 +88,10 @@ Build *library_build(Arena *arena, const Graph *graph, const CompileOptions *opt
     if (options->autocast && options->autocast != manifest->autocast)
         reject("it is compiled already, and not with autocast to %s",
                autocast_names[options->autocast]);
+    if (options->mode && options->mode != manifest->mode)
+        reject("it is compiled already, with --mode %s", mode_names[manifest->mode - MODE_EVAL]);
+    if (manifest->mode == MODE_EXPORTED && options->seed && options->seed != manifest->seed)
+        reject("it is compiled already, with --seed %" PRIu64, manifest->seed);
     if (options->tuning_file || options->avoids_winograd)
         reject("it is compiled already, so its schedules cannot be changed");
     Build *build = NEW(arena, Build);

@@ -51,6 +51,8 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
         text_add(&text, "\"weights\": \"%s\",\n", manifest->weights);
     if (manifest->autocast)
         text_add(&text, "\"autocast\": \"%s\",\n", autocast_names[manifest->autocast]);
+    if (manifest->mode == MODE_EXPORTED)
+        text_add(&text, "\"exported_mode\": {\"seed\": %" PRIu64 "},\n", manifest->seed);
     text_add(&text, "\"targets\": [");
     FOR_EACH (target, manifest->targets)
         text_add(&text,
@@ -77,7 +79,7 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
         text_add_quoted(&text, constant->value);
         text_add(&text, "}");
     }
-    text_add(&text, "],\n\"carries_state\": %s,\n", manifest->carries_state ? "true" : "false");
+    text_add(&text, "],\n\"has_state\": %s,\n", manifest->has_state ? "true" : "false");
     const char *facts = facts_print(arena, &manifest->facts);
     if (facts)
         text_add(&text, "\"data\": %s,\n", facts);
@@ -166,8 +168,10 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     manifest->name = json_text_at(root, "name");
     if (!manifest_is_name(manifest->name))
         reject("'%.100s' is not a library's name", manifest->name);
-    Json *state = json_find(root, "carries_state");
-    manifest->carries_state = !state || json_truth(state); /* where it does not say, it may */
+    Json *state = json_find(root, "has_state"), *exported = json_find(root, "exported_mode");
+    manifest->mode = exported ? MODE_EXPORTED : MODE_EVAL;
+    manifest->seed = exported ? (uint64_t)json_integer(json_field(exported, "seed")) : 0;
+    manifest->has_state = !state || json_truth(state); /* where it does not say, it may */
     manifest->weights = weights ? read_file_name(weights) : NULL;
     for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
         if (string_equal(json_text(autocast), autocast_names[i]))

@@ -20,8 +20,10 @@ typedef struct Manifest {
     const char *weights; /* their file, or NULL if they are embedded */
     LIST(ManifestTarget) targets;
     Autocast autocast;
-    Graph *graph; /* only its inputs, constants and symbols and its outputs' types count */
-    bool carries_state;
+    Mode mode;     /* never unchosen */
+    uint64_t seed; /* of that mode's draws */
+    Graph *graph;  /* only its inputs, constants and symbols and its outputs' types count */
+    bool has_state;
     DataFacts facts;
     FileNames files;
 } Manifest;

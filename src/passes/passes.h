@@ -56,7 +56,9 @@ int64_t graph_exported_batch(const Graph *graph);
  * up a short batch. */
 bool graph_keeps_rows_apart(Arena *arena, const Graph *graph);
 
-/* Whether an output depends on earlier runs' inputs, through a buffer that inference writes. */
+/* Whether an output depends on earlier runs, through a buffer that inference writes. */
+bool graph_has_state(Arena *arena, const Graph *graph);
+/* Whether it depends on their inputs, and not only on their number. */
 bool graph_carries_state(Arena *arena, const Graph *graph);
 /* A shallow copy, only to be rewritten, that writes none of the buffers that inference does. */
 Graph without_inference_writes(Arena *arena, const Graph *graph);

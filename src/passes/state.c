@@ -11,7 +11,7 @@ static void spread(const Graph *graph, bool *marked) {
             marked[(*node)->id] |= (*node)->inputs[i] && marked[(*node)->inputs[i]->id];
 }
 
-bool graph_carries_state(Arena *arena, const Graph *graph) {
+static bool remembers(Arena *arena, const Graph *graph, bool only_inputs) {
     if (graph->library || !graph->updates.count)
         return false;
     Arena *scratch = arena_create(arena);
@@ -26,7 +26,7 @@ bool graph_carries_state(Arena *arena, const Graph *graph) {
         grew = false;
         FOR_EACH (update, graph->updates) {
             int from = update->value->id, to = update->target->id;
-            if (!carried[to] && (fresh[from] || carried[from]))
+            if (!carried[to] && (!only_inputs || fresh[from] || carried[from]))
                 grew = carried[to] = true;
         }
     }
@@ -34,6 +34,14 @@ bool graph_carries_state(Arena *arena, const Graph *graph) {
         found |= carried[output->node->id];
     arena_free(scratch);
     return found;
+}
+
+bool graph_has_state(Arena *arena, const Graph *graph) {
+    return remembers(arena, graph, false);
+}
+
+bool graph_carries_state(Arena *arena, const Graph *graph) {
+    return remembers(arena, graph, true);
 }
 
 Graph without_inference_writes(Arena *arena, const Graph *graph) {

@@ -91,12 +91,15 @@ static void list_files(Writer *writer) {
 
 static void write_manifest(Writer *writer, const Model *model) {
     Arena *arena = writer->arena;
+    const CompileOptions *compile = &writer->options->compile;
+    const Graph *graph = writer->result.builds.items[0]->graph;
     Manifest manifest = {.name = writer->options->name,
                          .weights = writer->result.embeds ? NULL : writer->weights_path,
-                         .autocast = writer->options->compile.autocast,
-                         .graph = (Graph *)writer->result.builds.items[0]->graph,
-                         .carries_state =
-                             graph_carries_state(arena, writer->result.builds.items[0]->graph),
+                         .autocast = compile->autocast,
+                         .mode = compile->mode ? compile->mode : MODE_EVAL,
+                         .seed = compile->seed,
+                         .graph = (Graph *)graph,
+                         .has_state = graph_has_state(arena, graph),
                          .facts = model->facts};
     FOR_EACH (build, writer->result.builds)
         PUSH(arena, manifest.targets,

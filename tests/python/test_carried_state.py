@@ -77,3 +77,22 @@ def test_shuffling_can_be_asked_for(tmp_path):
     heard = torch.export.load(tmp_path / "t.pt2").state_dict["near"]
     assert not torch.equal(heard, x[-2:])
     assert all((x == row).all(1).any() for row in heard)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+def test_a_count_of_the_calls_is_lost_neither_to_another_size_nor_to_a_pickle(tmp_path):
+    x = torch.zeros(3, 6)
+    model = package.load(export(Counting(), x[:2], tmp_path / "m.pt2"), resize=True)
+    assert_close(model(x[:2]), x[:2] + 1)
+    with pytest.raises(package.Error, match="input_shapes"):
+        model(x)
+    with pytest.raises(TypeError, match="pickle would lose"):
+        copy.deepcopy(model)

@@ -73,6 +73,9 @@ def test_monte_carlo_dropout_draws_anew_in_each_run(tmp_path):
     taper("compile", path, "-o", tmp_path / "library", *flags, 7)
     library = package.load(tmp_path / "library")
     assert torch.equal(torch.stack([library(x), library(x)]), draws[:2])
+    for options, kept in (({"mode": "eval"}, "--mode exported"), ({"seed": 8}, "--seed 7")):
+        with pytest.raises(package.Error, match=f"compiled already, with {kept}"):
+            package.load(tmp_path / "library", **options)
 
 
 def test_attention_keeps_its_dropout(tmp_path):
