@@ -31,7 +31,9 @@ Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph) {
 
 static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen) {
     float *low = grid->ends[0].data, *high = grid->ends[1].data;
-    if (quantizer->options.observer == OBSERVER_MOVING_AVERAGE && *low <= *high) {
+    /* A stream's state starts as zeros, from which an average would take hundreds of batches. */
+    bool has_begun = *low <= *high && (*low != 0 || *high != 0);
+    if (quantizer->options.observer == OBSERVER_MOVING_AVERAGE && has_begun) {
         *low += AVERAGING_RATE * (seen.low - *low);
         *high += AVERAGING_RATE * (seen.high - *high);
     } else {

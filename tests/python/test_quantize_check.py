@@ -410,6 +410,19 @@ def test_state_builds_up_through_calibration_and_judging(tmp_path):
     assert costliest(refusal(job, "--calibration-samples", 20).stderr) == "read"
 
 
+def test_training_does_not_start_from_the_range_of_an_empty_state(tmp_path):
+    def forward(net, x):
+        y = net.read(net.last.clone()) + net.step(x)
+        net.last.copy_(x)
+        return y
+
+    module = Net(forward, step=nn.Linear(4, 3), read=nn.Linear(4, 3), last=torch.zeros(8, 4))
+    x = torch.rand(64, 4)
+    job = prepare(tmp_path, module, x, torch.randint(3, (64,)), rows=8)
+    taper(*job.command, "--steps", 2, "--no-check")
+    assert decibels(through(Converted(job.out).module, x, 8), through(module, x, 8)) > 25
+
+
 @pytest.mark.parametrize("state", ["carry", "reset"])
 def test_training_leaves_the_files_own_state(state, tmp_path):
     def forward(net, x):
