@@ -4,8 +4,6 @@
 #include "cli/outputs.h"
 #include "data/arrays.h"
 #include "data/format.h"
-#include "graph/rewrite.h"
-#include "passes/passes.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -37,9 +35,7 @@ static Tensor room_for_pictures(Arena *arena, const Inputs *inputs, Tensor part,
 static void require_exact_filling(const Job *job, const Graph *graph, const Inputs *inputs) {
     if (!inputs->picture_count || inputs->picture_count % inputs->batch == 0)
         return;
-    if (!graph_exported_batch(graph) && !graph->library)
-        graph = graph_copy(job->arena, graph, inputs->sizes, NULL);
-    if (!graph->library && !mode_keeps_rows_apart(job->arena, graph, job_compile_options(job).mode))
+    if (!mode_keeps_rows_apart(job->arena, graph, inputs->sizes, job_compile_options(job).mode))
         reject("it takes %" PRId64 " pictures at a time, and one may bear on another's result, so "
                "copies cannot fill the gap: give a multiple of %" PRId64,
                inputs->batch, inputs->batch);

@@ -51,6 +51,8 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
         text_add(&text, "\"weights\": \"%s\",\n", manifest->weights);
     if (manifest->autocast)
         text_add(&text, "\"autocast\": \"%s\",\n", autocast_names[manifest->autocast]);
+    if (manifest->mixes_rows)
+        text_add(&text, "\"mixes_rows\": true,\n");
     if (manifest->mode == MODE_EXPORTED)
         text_add(&text, "\"exported_mode\": {\"seed\": %" PRIu64 "},\n", manifest->seed);
     text_add(&text, "\"targets\": [");
@@ -172,6 +174,7 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     manifest->mode = exported ? MODE_EXPORTED : MODE_EVAL;
     manifest->seed = exported ? (uint64_t)json_integer(json_field(exported, "seed")) : 0;
     manifest->has_state = !state || json_truth(state); /* where it does not say, it may */
+    manifest->mixes_rows = json_find(root, "mixes_rows");
     manifest->weights = weights ? read_file_name(weights) : NULL;
     for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
         if (string_equal(json_text(autocast), autocast_names[i]))

@@ -24,6 +24,7 @@ typedef struct Manifest {
     uint64_t seed; /* of that mode's draws */
     Graph *graph;  /* only its inputs, constants and symbols and its outputs' types count */
     bool has_state;
+    bool mixes_rows; /* copies that filled up a batch of pictures would change its results */
     DataFacts facts;
     FileNames files;
 } Manifest;

@@ -1,6 +1,7 @@
 #include "compile/mode.h"
 
 #include "autograd/random.h"
+#include "compile/manifest.h"
 #include "graph/norms.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
@@ -78,7 +79,11 @@ Graph *graph_in_mode(const Graph *graph, Mode mode, uint64_t seed) {
     return result;
 }
 
-bool mode_keeps_rows_apart(Arena *arena, const Graph *graph, Mode mode) {
+bool mode_keeps_rows_apart(Arena *arena, const Graph *graph, const int64_t *sizes, Mode mode) {
+    if (graph->library)
+        return !graph->library->mixes_rows;
+    if (!graph_exported_batch(graph))
+        graph = graph_copy(arena, graph, sizes, NULL);
     return graph_keeps_rows_apart(arena, graph) &&
            !(mode == MODE_EXPORTED && find_live(arena, graph, is_training_norm));
 }

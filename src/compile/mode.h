@@ -20,7 +20,7 @@ void require_mode(Arena *arena, const Graph *graph, Mode mode);
  * are buffers, which each run moves on. */
 Graph *graph_in_mode(const Graph *graph, Mode mode, uint64_t seed);
 
-/* As graph_keeps_rows_apart, in that mode. */
-bool mode_keeps_rows_apart(Arena *arena, const Graph *graph, Mode mode);
+/* As graph_keeps_rows_apart, in that mode, and at those sizes if the batch is dynamic. */
+bool mode_keeps_rows_apart(Arena *arena, const Graph *graph, const int64_t *sizes, Mode mode);
 
 #endif

@@ -89,6 +89,17 @@ static void list_files(Writer *writer) {
         PUSH(arena, writer->result.files, others[i]);
 }
 
+/* Only `taper run` fills up a folder's batch, and only with pictures. */
+static bool mixes_pictures(Arena *arena, const Graph *graph, Mode mode) {
+    const Node *input = graph->inputs.count == 1 ? graph->inputs.items[0].node : NULL;
+    if (!input || rank_of(input) != 4 || expr_hint(extent_of(input, 0)) < 2)
+        return false;
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    for (int i = 0; i < graph->symbols.count; i++)
+        sizes[i] = graph->symbols.items[i].hint;
+    return !mode_keeps_rows_apart(arena, graph, sizes, mode);
+}
+
 static void write_manifest(Writer *writer, const Model *model) {
     Arena *arena = writer->arena;
     const CompileOptions *compile = &writer->options->compile;
@@ -100,6 +111,7 @@ static void write_manifest(Writer *writer, const Model *model) {
                          .seed = compile->seed,
                          .graph = (Graph *)graph,
                          .has_state = graph_has_state(arena, graph),
+                         .mixes_rows = mixes_pictures(arena, model->graph, compile->mode),
                          .facts = model->facts};
     FOR_EACH (build, writer->result.builds)
         PUSH(arena, manifest.targets,

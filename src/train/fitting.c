@@ -2,7 +2,6 @@
 
 #include "base/integer.h"
 #include "data/array_file.h"
-#include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 
@@ -77,11 +76,10 @@ int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *datase
         return dataset->count;
     Arena *scratch = arena_create(arena);
     Fit fit = fit_batch(scratch, graph, dataset, rows);
-    bool is_static = graph_exported_batch(fit.graph);
-    Graph full = *(is_static ? fit.graph : graph_copy(scratch, fit.graph, fit.sizes, NULL));
-    full.outputs.count = (int)min_int(full.outputs.count, 1); /* only the first is scored */
-    bool fits = (!is_static && batch_fits(scratch, graph, dataset, rest)) ||
-                mode_keeps_rows_apart(scratch, &full, mode);
+    Graph scored = *fit.graph;
+    scored.outputs.count = (int)min_int(scored.outputs.count, 1);
+    bool fits = (!graph_exported_batch(&scored) && batch_fits(scratch, graph, dataset, rest)) ||
+                mode_keeps_rows_apart(scratch, &scored, fit.sizes, mode);
     arena_free(scratch);
     return fits ? dataset->count : dataset->count - rest;
 }

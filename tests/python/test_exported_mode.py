@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 import taper as package
@@ -76,6 +77,16 @@ def test_monte_carlo_dropout_draws_anew_in_each_run(tmp_path):
     for options, kept in (({"mode": "eval"}, "--mode exported"), ({"seed": 8}, "--seed 7")):
         with pytest.raises(package.Error, match=f"compiled already, with {kept}"):
             package.load(tmp_path / "library", **options)
+
+
+@pytest.mark.parametrize(("mode", "status"), [("eval", 0), ("exported", 1)])
+def test_copies_fill_a_folders_batch_only_where_they_change_nothing(tmp_path, mode, status):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten())
+    path, folder = export(model, torch.randn(2, 3, 4, 4), tmp_path / "m.pt2"), tmp_path / "library"
+    taper("compile", path, "-o", folder, "--mode", mode)
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    result = taper("run", folder, tmp_path / "a.png", "--preprocess", "imagenet", status=status)
+    assert ("give a multiple of 2" in result.stderr) == bool(status)
 
 
 def test_attention_keeps_its_dropout(tmp_path):
