@@ -62,7 +62,8 @@ Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
     if (modes.switches && !restores)
         graph_note(
             result,
-            "the model was exported in eval mode. Its %sdropout layers are switched to "
+            "the model seems to have been exported in eval mode. Any %sdropout layers are switched "
+            "to "
             "training, but such a file keeps no stochastic depth or attention dropout, and no "
             "dropout at all if it was decomposed: call model.train() before exporting to have "
             "those",

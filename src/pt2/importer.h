@@ -30,12 +30,14 @@ struct Importer {
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;
     bool in_unused_call; /* whose refusal is no reason to refuse the model */
+    bool shows_training; /* see modes_show_training */
     Autocasting autocast;
     bool without_gradients; /* in a no_grad region */
     bool after_checkpoint;  /* a reentrant one */
     Map rewritten;          /* by address, the nodes that a decomposed file's writes gave */
     bool was_in_function;   /* the last call was part of an autograd.Function */
     int refinements;        /* of spectral norms' vectors in a decomposed file, so far */
+    const Node *last_step;  /* its result, if that is a step function */
     Node *awaits_bias;      /* the last convolution in a spelling that takes none */
     LIST(Node *) draws;     /* random numbers, which may only end up in a dropout */
 };

@@ -22,19 +22,48 @@ static void add_custom(Arena *arena, Json *node, const char *key, Json *value) {
     json_set(json_field(node, "metadata"), "custom", json_of_text(arena, json_print(custom).data));
 }
 
-void modes_record(Arena *arena, Json *node) {
-    Json *rate = json_find(record_argument(node, "dropout_p"), "as_float");
+/* What the call's operator or arguments say, or 0 if it has no mode. */
+static SourceMode mode_of(Json *node) {
     Json *flag = json_find(record_argument(node, "train training use_input_stats"), "as_bool");
-    bool is_on = record_calls(node, "_native_batch_norm_legit_functional _batch_norm_with_update "
-                                    "_batch_norm_with_update_functional");
-    bool is_off = record_calls(node, "_native_batch_norm_legit_no_training _batch_norm_no_update");
-    if (rate && json_real(rate) > 0)
-        add_custom(arena, node, RATE_KEY, json_of_real(arena, json_real(rate)));
-    else if (flag || is_on || is_off)
-        add_custom(arena, node, MODE_KEY, json_of_bool(arena, flag ? json_truth(flag) : is_on));
+    if (flag)
+        return json_truth(flag) ? SOURCE_TRAINING : SOURCE_EVAL;
+    if (record_calls(node, "_native_batch_norm_legit_functional _batch_norm_with_update "
+                           "_batch_norm_with_update_functional"))
+        return SOURCE_TRAINING;
+    return record_calls(node, "_native_batch_norm_legit_no_training _batch_norm_no_update")
+               ? SOURCE_EVAL
+               : 0;
 }
 
-CallModes modes_read(Arena *arena, Json *node) {
+bool modes_show_training(Arena *arena, Json *graph) {
+    Json *nodes = json_field(graph, "nodes");
+    for (int i = 0; i < json_count(nodes); i++) {
+        Json *node = json_item(nodes, i);
+        /* F.dropout is on by default, so only a layer's call tells of its module's mode. */
+        const char *class = strrchr(record_metadata(node, "nn_module_stack"), ',');
+        if (class &&
+            (string_starts_with(class, ",torch.nn.modules.dropout.") ||
+             string_starts_with(class, ",torch.nn.modules.rnn.")) &&
+            mode_of(node) == SOURCE_TRAINING)
+            return true;
+        Records operands, inner = record_subgraphs(arena, node, &operands);
+        FOR_EACH (subgraph, inner)
+            if (modes_show_training(arena, *subgraph))
+                return true;
+    }
+    return false;
+}
+
+void modes_record(Arena *arena, Json *node) {
+    Json *rate = json_find(record_argument(node, "dropout_p"), "as_float");
+    SourceMode mode = mode_of(node);
+    if (rate && json_real(rate) > 0)
+        add_custom(arena, node, RATE_KEY, json_of_real(arena, json_real(rate)));
+    else if (mode)
+        add_custom(arena, node, MODE_KEY, json_of_bool(arena, mode == SOURCE_TRAINING));
+}
+
+CallModes modes_read(Arena *arena, Json *node, bool shows_training) {
     Json *custom = custom_of(arena, node);
     Json *flag = json_find(custom, MODE_KEY), *rate = json_find(custom, RATE_KEY);
     CallModes modes = {.dropout_rate = rate ? json_real(rate) : 0};
@@ -42,5 +71,7 @@ CallModes modes_read(Arena *arena, Json *node) {
         damaged("a call records a dropout rate that is not from 0 to 1");
     if (flag)
         modes.mode = json_truth(flag) ? SOURCE_TRAINING : SOURCE_EVAL;
+    else if (shows_training && mode_of(node) == SOURCE_EVAL)
+        modes.mode = SOURCE_EVAL;
     return modes;
 }

@@ -237,7 +237,7 @@ static void import_node(Importer *importer, Json *node) {
     if (step.outputs.count && step.outputs.items[0])
         call->first_meta = json_find(importer->scope->tensor_metas, step.outputs.items[0]);
 
-    call->source = modes_read(importer->scratch, node);
+    call->source = modes_read(importer->scratch, node, importer->shows_training);
 
     note_if_unrolled(call, node);
     call->row = operators_find(importer, call->name, &step.in_place);

@@ -318,6 +318,7 @@ static bool relabel(void *context, Json *object) {
 bool program_make_portable(Arena *arena, Json *program, bool is_training) {
     Json *module = json_field(program, "graph_module"),
          *signature = json_field(module, "signature");
+    is_training = is_training || modes_show_training(arena, json_field(module, "graph"));
     Rewriter rewriter = {.arena = arena, .records_modes = is_training};
     json_walk(module, relabel, &rewriter);
     rewriter.strides_moved = rewriter.device;

@@ -284,6 +284,7 @@ static void import_program(Program *program, Json *root) {
     importer->scope = scope_create(importer, program->graph);
     operators_index(importer);
     bind_inputs(program, root);
+    importer->shows_training = modes_show_training(importer->scratch, program->graph);
     import_nodes(importer, program->graph);
     bind_outputs(program);
     record_writes(program);

@@ -178,3 +178,29 @@ def test_a_written_file_trains_as_its_source_does(decomposed, tmp_path):
         for name, value in states[0].items():
             if value.is_floating_point():
                 assert_close(state[name], value, what=name)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(x[:, None])[0][:, 0]
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Dropout(0.0), Recurrent], ids=["dropout", "rnn"])
+def test_a_layer_that_drops_nothing_still_shows_that_the_others_are_frozen(make, tmp_path):
+    frozen = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5)).eval()
+    model, x = randomize_norms(nn.Sequential(nn.Linear(6, 3), frozen, make())), torch.randn(8, 6)
+    y = torch.randint(0, 3, (8,))
+    path, data = export(model, x, tmp_path / "0.pt2"), save_arrays(tmp_path / "d.npz", x=x, y=y)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    for name in ("1.pt2", "2.pt2"):
+        optimizer.zero_grad()
+        functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        assert "eval mode" not in train_command(path, data, tmp_path / name, *ONE_STEP).stderr
+        path = tmp_path / name
+        for key, value in torch.export.load(path).state_dict.items():
+            assert_close(value, model.state_dict()[key], what=key)
