@@ -7,6 +7,8 @@
 
 #include <string.h>
 
+enum { STEP_DEPTH = 6 };
+
 /* The Python function that the node was traced from, as in "add_2;method_descriptor.add". */
 static bool was_traced_from(Json *node, const char *suffix) {
     return string_ends_with(record_metadata(node, "torch_fn"), suffix);
@@ -43,6 +45,19 @@ static bool line_has(const char *frame, const char *words) {
 static bool is_in_custom_function(Json *node) {
     const char *trace = record_metadata(node, "stack_trace"), *last = last_frame(trace, NULL);
     return last && line_has(last_frame(trace, last), ".apply(");
+}
+
+/* After `spike = Spike.apply`, the only sign is a forward in the trace that is no layer's, and was
+ * not called by that name. A module that is made on the spot looks the same. */
+static bool may_be_in_custom_function(Json *node) {
+    const char *trace = record_metadata(node, "stack_trace"), *last = last_frame(trace, NULL);
+    const char *modules = record_metadata(node, "nn_module_stack");
+    int spare = 0;
+    for (const char *at = trace; (at = strstr(at, ", in forward\n")); at++)
+        spare += at == last || !line_has(at, "forward(");
+    for (const char *at = modules; at && *at; at = strchr(at + 1, ';'))
+        spare--;
+    return spare > 0 && string_starts_with(modules, "L__self__,,");
 }
 
 static bool is_reentrant_checkpoint(Json *node) {
@@ -133,11 +148,45 @@ static const char *cause_of(Call *call, Json *node) {
     if (is_identity_function(call, node))
         return "an autograd.Function returns its input here, and the export has dropped its "
                "backward. To multiply a gradient by k, write k * x + ((1 - k) * x).detach()";
-    if (record_calls(node, "round round_ floor floor_ ceil ceil_ trunc trunc_ sign sign_ sgn") &&
-        is_in_custom_function(node))
+    bool rounds = record_calls(node, "round round_ floor floor_ ceil ceil_ trunc trunc_ sign sign_ "
+                                     "sgn floor_divide floor_divide_") ||
+                  (record_calls(node, "div div_") && record_argument(node, "rounding_mode"));
+    if (rounds && is_in_custom_function(node))
         return "an autograd.Function rounds here, and the export has dropped its backward. To pass "
                "the gradient straight through f, write x + (f(x) - x).detach()";
     return NULL;
+}
+
+/* Whether it is simple arithmetic on roundings, comparisons and constants, and so has no slope. */
+static bool is_step(const Node *node, int depth) {
+    Scalar known;
+    Op op = node->op;
+    if (!is_float(dtype_of(node)) || node_is_constant(node, &known) || op == OP_floor ||
+        op == OP_ceil || op == OP_trunc || op == OP_rint)
+        return true;
+    bool is_simple = is_view(op) || op == OP_cast || op == OP_where || op == OP_add ||
+                     op == OP_sub || op == OP_mul || op == OP_div;
+    for (int i = 0; is_simple && i < node->input_count; i++)
+        is_simple = depth > 0 && is_step(node->inputs[i], depth - 1);
+    return is_simple;
+}
+
+/* A Function may use masks on its way, but one that gives a step, as a spiking neuron does, relies
+ * on its backward. Its result is known only once a call outside it follows. */
+static void mark_step_function(Call *call, bool is_in_function) {
+    Importer *importer = call->importer;
+    if (importer->last_step && !is_in_function)
+        importer_cut_gradient(importer, importer->last_step,
+                              "an autograd.Function gives a step here, and the export has dropped "
+                              "its backward. To give f the gradient of g, write "
+                              "g(x) + (f(x) - g(x)).detach()");
+    const Value *result = call->results.count == 1 ? call->results.items : NULL;
+    if (!is_in_function)
+        importer->last_step = NULL;
+    else if (result && result->kind == VALUE_TENSOR)
+        importer->last_step = is_float(dtype_of(result->node)) && is_step(result->node, STEP_DEPTH)
+                                  ? result->node
+                                  : NULL;
 }
 
 void mark_lost_gradients(Call *call, Json *node, int first_new) {
@@ -160,4 +209,5 @@ void mark_lost_gradients(Call *call, Json *node, int first_new) {
         }
     }
     importer->was_in_function = is_in_custom_function(node);
+    mark_step_function(call, importer->was_in_function || may_be_in_custom_function(node));
 }

@@ -298,6 +298,11 @@ class Plain(Apply):
         return self.function(x)
 
 
+class Inheriting(Plain):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
 def through(layer):
     return Around(lambda m, h: m.middle(h), middle=layer)
 
@@ -314,6 +319,12 @@ def detached_before_a_write(h):
 
 STRAIGHT = "x + (f(x) - x).detach()"
 CODES = torch.randn(5, WIDTH)
+STEPS = {
+    "spike": lambda h: (h > 0).float() * 2 - 1,
+    "choice": lambda h: torch.where(h > 0, 1.0, -1.0),
+    "cast": lambda h: (h * 4).int().to(h.dtype),
+    "quotient": lambda h: h // 0.25,
+}
 # Each is a model, how it is exported, and what the message says.
 REFUSED = {
     "rounding": (through(Plain(torch.round)), {}, ("'middle'", "'first.", STRAIGHT, "--freeze")),
@@ -324,6 +335,19 @@ REFUSED = {
         Around(lambda m, h: h + m.middle(h), middle=Apply(ROUND)),
         {},
         ("'middle'", "autograd.Function", STRAIGHT),
+    ),
+    **{
+        f"{name}_beside_a_path": (
+            Around(lambda m, h: h + m.middle(h), middle=Apply(function_of(step, torch.clone))),
+            {},
+            ("'middle'", "autograd.Function", ".detach()"),
+        )
+        for name, step in STEPS.items()
+    },
+    "apply_by_another_name": (
+        Around(lambda m, h: h + m.middle(h), middle=Plain(ROUND.apply)),
+        {},
+        ("'middle'", "autograd.Function"),
     ),
     "reversal": (through(Apply(REVERSE)), {}, ("'middle'", "returns its input")),
     "decomposed_reversal": (through(Apply(REVERSE)), {"decomposed": True}, ("returns its input",)),
@@ -398,6 +422,11 @@ def test_ordinary_flat_paths_are_not_refused(tmp_path):
             "tokenized": Around(tokenized, table=nn.Embedding(WIDTH, WIDTH)),
             "frozen": through(Plain(torch.round)),
             "true_backward": through(Apply(DOUBLE)),
+            "made_on_the_spot": through(Plain(lambda h: Plain(lambda x: x - x.floor())(h))),
+            "inherited": through(Inheriting(lambda h: h - h.floor())),
+            "mask_in_a_function": through(
+                Apply(function_of(lambda h: (h > -1e9).float() * h, torch.clone))
+            ),
             "checkpoint": Around(lambda m, h: checkpoint(torch.tanh, h, use_reentrant=False)),
         }
     )
