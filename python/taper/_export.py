@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from taper._arrays import as_tensor
 from taper._data import LABEL_KEYS, unpack
@@ -55,26 +57,58 @@ def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def export(module: torch.nn.Module, batch: Any, trains: bool) -> torch.export.ExportedProgram:
-    """The batch size is dynamic where the module allows it. For training, each layer stays in the
-    mode that it is in."""
-    arguments = arguments_of(module, batch, labelled=trains)
+def examples_of(
+    module: torch.nn.Module, batch: Any, labelled: bool
+) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
+    """The module's arguments, in order or by name."""
+    arguments = arguments_of(module, batch, labelled)
     names = arguments if isinstance(arguments, list) else [f"x{i}" for i in range(arguments)]
     floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     dtype = next(floats, torch.float32)
     # Copies, since an export takes inputs that share memory for one.
-    examples = [
+    examples = tuple(
         tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
         for tensor in map(as_tensor, unpack(batch, names).inputs)
-    ]
+    )
+    if isinstance(arguments, list):
+        return (), dict(zip(names, examples, strict=True))
+    return examples, {}
+
+
+def export(module: torch.nn.Module, batch: Any, trains: bool) -> torch.export.ExportedProgram:
+    """The batch size is dynamic where the module allows it. For training, each layer stays in the
+    mode that it is in."""
+    ordered, named = examples_of(module, batch, trains)
     shapes: Any = torch.export.ShapesCollection()
-    for example in examples:
+    for example in (*ordered, *named.values()):
         if example.ndim and len(example) > 1:
             shapes[example] = {0: torch.export.Dim.AUTO}
-    named = dict(zip(names, examples, strict=True)) if isinstance(arguments, list) else {}
     with nullcontext() if trains else in_eval_mode(module):
-        program = torch.export.export(
-            module, () if named else tuple(examples), named, dynamic_shapes=shapes
-        )
+        program = torch.export.export(module, ordered, named, dynamic_shapes=shapes)
     program.example_inputs = None  # or the user's data would go into the written file
     return program
+
+
+def depends_on_batch(module: torch.nn.Module, batch: Any, rows: int) -> bool:
+    """Whether the first `rows` of a labelled batch get other results alone than in the batch."""
+
+    def first_output(count: int | None) -> torch.Tensor:
+        examples = examples_of(module, batch, labelled=True)
+        ordered, named = tree_map(lambda x: x[:count] if x.ndim else x, examples)
+        # Copies, since a forward pass may write to them.
+        tensors = chain(module.named_parameters(), module.named_buffers())
+        state = {name: tensor.clone() for name, tensor in tensors}
+        with torch.random.fork_rng(devices=[]):
+            outputs = torch.func.functional_call(module, state, ordered, named)
+        return cast(torch.Tensor, next(filter(torch.is_tensor, tree_leaves(outputs))))
+
+    with torch.no_grad(), in_eval_mode(module):
+        among = first_output(None)[:rows]
+        try:
+            alone = first_output(rows)
+        except RuntimeError:  # it takes no other size, so the file says all
+            return False
+    if alone.numel() != among.numel():
+        return True
+    rounding = max(1e-4, 4 * torch.finfo(among.dtype).eps)
+    return bool((alone.flatten() - among.flatten()).norm() > rounding * among.norm())

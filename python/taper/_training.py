@@ -38,6 +38,7 @@ def check_request(output: Path, options: dict[str, object]) -> dict[str, object]
     _native.check_save_path(os.fsencode(output))
     if "accumulate" in options:
         raise TypeError("each batch is a step of its own, so there is no option 'accumulate'")
+    refuse_options(options, ("mode", "input_shapes"), "taper.load")
     make_options(options)
     return {name: value for name, value in options.items() if value is not None}
 
@@ -97,21 +98,29 @@ class Job:
         options: Mapping[str, object],
     ) -> None:
         self.defaults: dict[str, object] = {}  # for the trainer's options
-        if is_module(model):
+        self.module = cast("Module", model) if is_module(model) else None
+        self.resizes = bool(options.get("resize"))
+        if self.module is not None:
             from taper._export import export, has_frozen_norms
 
-            if trains and has_frozen_norms(cast("Module", model)):
+            if trains and has_frozen_norms(self.module):
                 self.defaults["freeze_norms"] = True
-            model = export(cast("Module", model), data.first, trains)
+            model = export(self.module, data.first, trains)
         self.source, self.data = Source(model, options), data
         if data.arrays is not None:
             self.cut_arrays(options)
         self.first = self.unpack(data.first)
         if trains and self.first.labels is None:
+            if any(port.name == "labels" for port in self.source.inputs):
+                raise ValueError(
+                    "training needs labels, and 'labels' is one of the model's inputs. taper "
+                    "computes the loss itself: export the model without that input"
+                )
             raise ValueError("training needs labels: give (x, y), or batches that are such pairs")
         if trains and "loss" not in options:
             self.choose_loss()
         self.notes: set[str] = set()
+        self.tried_rows: set[int] = set()
         others = unused_values(data.first, [port.name for port in self.source.inputs])
         if unused := [name for name in others if name not in self.source.constants]:
             note(f"the model has no input for {unused}, which the data also holds")
@@ -122,8 +131,17 @@ class Job:
         exported = shapes[0][0] if shapes and not options.get("resize") else None
         in_order = self.source.carries_state and options.get("state") != "reset"
         self.data.cut(exported or DEFAULT_BATCH, shuffle=not in_order)
-        if exported and self.data.batch in (None, exported) and self.data.length() == 1:
-            self.defaults["resize"] = True  # the only batch may be short
+        if exported and self.data.batch in (None, exported) and self.lacks_only_rows(exported):
+            self.defaults["resize"] = True  # the only batch is a short last one
+
+    def lacks_only_rows(self, exported: int) -> bool:
+        """Whether the first batch is short, and has the export's sizes otherwise."""
+        batch = self.unpack(self.data.first)
+        return batch.rows < exported and all(
+            wanted in (None, given)
+            for array, port in zip(batch.inputs, self.source.inputs, strict=True)
+            for given, wanted in zip(array.shape[1:], port.shape[1:], strict=False)
+        )
 
     def unpack(self, batch: Any) -> Batch:
         names = [port.name for port in self.source.inputs]
@@ -160,6 +178,20 @@ class Job:
         labels = converted(batch.labels, self.source.outputs[0].dtype if real else "int64")
         return [*self.inputs_of(batch), borrow(labels)]
 
+    def require_rows(self, rows: int) -> None:
+        """A file cannot show that a number in it was `len(x)`, but the module can."""
+        is_static = all(port.shape[0] is not None for port in self.source.inputs if port.shape)
+        if self.module is None or self.resizes or not is_static or rows in self.tried_rows:
+            return
+        from taper._export import depends_on_batch
+
+        if depends_on_batch(self.module, self.data.first, rows):
+            raise Error(
+                "the module's results depend on the size of the batch, which the export has "
+                "fixed. x.shape[0] stays dynamic, where len(x) does not"
+            )
+        self.tried_rows.add(rows)
+
     def steps(self, trainer: _native.TrainerHandle, plan: Plan, peak: float) -> Iterator[float]:
         """Trains, and yields each step's loss."""
         done = 0
@@ -169,6 +201,7 @@ class Job:
                 try:
                     if batch.rows < self.first.rows:
                         _native.trainer_prepare(trainer, self.tensors_of(batch))
+                        self.require_rows(batch.rows)
                 except Error as error:
                     # As with one sample through a batch norm.
                     if next(batches, None):

@@ -68,6 +68,14 @@ static const StoredArray *take_labels(const Dataset *dataset, ArrayFile *file) {
     return NULL;
 }
 
+/* As a Hugging Face model does that is to return its own loss. */
+static bool takes_labels(const Graph *graph) {
+    FOR_EACH (input, graph->inputs)
+        if (string_equal(input->name, "labels"))
+            return !rank_of(graph->outputs.count ? graph->outputs.items[0].node : input->node);
+    return false;
+}
+
 Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
     if (!graph->inputs.count)
         reject("the model takes no input, so it cannot take data");
@@ -81,6 +89,11 @@ Dataset *dataset_of_arrays(Arena *arena, const char *path, const Graph *graph) {
     const StoredArray *labels = take_labels(dataset, file);
     if (labels)
         add_column(arena, dataset, labels);
+    else if (takes_labels(graph))
+        dataset->unlabelled =
+            "it has no labels, since 'labels' is one of the model's inputs. taper "
+            "computes the loss itself: export the model without that input, so "
+            "that its first output is the scores";
     else
         dataset->unlabelled = string_format(
             arena, "it has no labels, which are the array 'y', 'labels' or 'target'; it holds %s",

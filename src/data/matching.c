@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "data/array_file.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <string.h>
 #include <strings.h>
@@ -86,29 +87,53 @@ void require_constant(Arena *arena, const Constant *constant, const StoredArray 
                constant->name, string_equal(text, "null") ? "None" : text);
 }
 
-/* The input that the file is named after, or -1. Case counts only between inputs. */
-static int input_named_by(const Graph *graph, const char *path) {
+static const char *stem_of(Arena *arena, const char *path) {
     const char *slash = strrchr(path, '/'), *stem = slash ? slash + 1 : path;
     const char *dot = strrchr(stem, '.');
-    size_t length = dot ? (size_t)(dot - stem) : strlen(stem);
+    return string_format(arena, "%.*s", (int)(dot ? (size_t)(dot - stem) : strlen(stem)), stem);
+}
+
+/* The input that the file is named after, or -1. Case counts only between inputs. */
+static int input_named_by(const Graph *graph, const char *stem) {
     int found = -1;
     for (int i = 0; i < graph->inputs.count; i++) {
         const char *name = graph->inputs.items[i].name;
-        if (strlen(name) != length || strncasecmp(name, stem, length) != 0)
-            continue;
-        found = i;
-        if (strncmp(name, stem, length) == 0)
-            break;
+        if (string_equal(name, stem))
+            return i;
+        found = strcasecmp(name, stem) == 0 ? i : found;
     }
     return found;
+}
+
+static bool has_word(const char *stem, const char *word) {
+    size_t length = strlen(word);
+    for (const char *at = stem; *at; at++)
+        if (strncasecmp(at, word, length) == 0 && (at == stem || !isalpha((unsigned char)at[-1])) &&
+            !isalpha((unsigned char)at[length]))
+            return true;
+    return false;
+}
+
+/* The input that a name such as val_mask or mask_3 speaks of: -1 unless it is one alone. */
+static int input_mentioned_by(const Graph *graph, const char *stem) {
+    int found = -1, count = 0;
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (has_word(stem, graph->inputs.items[i].name) && !count++)
+            found = i;
+    return count == 1 ? found : -1;
 }
 
 const int *match_files(Arena *arena, const Graph *graph, const char *const *paths) {
     int count = graph->inputs.count, claimed = 0;
     int *named = NEW_ARRAY(arena, int, count), *claims = NEW_ARRAY(arena, int, count);
-    for (int i = 0; i < count; i++)
-        if ((named[i] = input_named_by(graph, paths[i])) >= 0)
-            claimed += !claims[named[i]]++;
+    for (int i = 0; i < count; i++) {
+        const char *stem = stem_of(arena, paths[i]);
+        int exact = input_named_by(graph, stem);
+        named[i] = exact >= 0 ? exact : input_mentioned_by(graph, stem);
+        /* A mention may be chance, so it can refuse an order but not change one. */
+        if (named[i] >= 0 && !claims[named[i]]++)
+            claimed += exact >= 0;
+    }
     int *files = NEW_ARRAY(arena, int, count);
     for (int i = 0; i < count; i++) {
         int input = claimed == count ? named[i] : i;

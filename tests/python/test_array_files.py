@@ -102,11 +102,13 @@ def test_files_named_after_inputs_go_by_name(masked, tmp_path):
         files(Mask=mask, TOKENS=tokens),
         files(tokens=tokens, mask=mask),
         files(ids=tokens, mask=mask),
+        files(masked=tokens, mask_of_tokens=mask),
         files(**{"a/mask": tokens, "b/mask": mask}),
     ]:
         assert output_of(masked, tmp_path, *paths).tolist() == [41, 50, 61]
-    result = taper("run", masked, *files(mask=mask, ids=tokens), status=1)
-    assert_says(result, "named after the input 'mask'", "in the place of 'tokens'")
+    for name in ("mask", "val_mask", "mask2"):
+        result = taper("run", masked, *files(**{name: mask, "ids": tokens}), status=1)
+        assert_says(result, "named after the input 'mask'", "in the place of 'tokens'")
 
 
 def test_channels_at_the_other_end_are_told_to_transpose(tmp_path):
@@ -179,3 +181,16 @@ def test_the_case_of_an_ending_does_not_count(model, tmp_path):
     out = tmp_path / "WEIGHTS.SAFETENSORS"
     taper("train", model, "--data", save_samples(tmp_path / "data.npz"), "-o", out)
     perceptron().load_state_dict(safetensors.torch.load_file(out))
+
+
+def test_a_model_that_computes_its_own_loss_is_told_so(tmp_path):
+    class Scored(nn.Linear):
+        def forward(self, x, labels):
+            return nn.functional.cross_entropy(super().forward(x), labels)
+
+    arrays = {"x": torch.randn(2, 3), "labels": torch.tensor([0, 1])}
+    path = export(Scored(3, 2), tuple(arrays.values()), tmp_path / "model.pt2")
+    data = save_arrays(tmp_path / "data.npz", **arrays)
+    assert_says(taper("eval", path, "--data", data, status=1), "without that input")
+    with pytest.raises(ValueError, match="without that input"):
+        package.train(path, arrays, tmp_path / "out.pt2")

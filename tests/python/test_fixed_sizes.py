@@ -125,6 +125,26 @@ def test_a_later_output_may_sum_up_the_batch(tmp_path):
     assert_has_state(tmp_path / "t.pt2", model)
 
 
+@pytest.mark.parametrize("count", [3, 4])
+def test_few_samples_allow_no_other_length(tmp_path, count):
+    model = Around(nn.GRU(3, 2, batch_first=True), lambda gru, x: gru(x)[0][:, -1] * x.shape[1])
+    path = export(model, torch.randn(4, 5, 3), tmp_path / "m.pt2")
+    data = torch.randn(count, 9, 3), torch.randn(count, 2)
+    with pytest.raises(package.Error, match="option resize"):
+        package.train(path, data, tmp_path / "t.pt2")
+
+
+@pytest.mark.filterwarnings("ignore::taper.Note")
+def test_a_module_that_counts_its_rows_gets_no_short_batch(tmp_path):
+    x, y, _ = labelled(tmp_path, 7)
+    viewing = Around(nn.Linear(6, 3), lambda layer, x: layer(x.view(len(x), 6)))
+    for model, count in ((counting(), 4), (viewing, 7)):
+        options = {"batch": 4, "optimizer": "sgd", "lr": 0.1, "shuffle": False}
+        package.train(model, (x, y), tmp_path / "t.pt2", **options)
+        train_in_eager(model, x[:count], y[:count], 4)
+        assert_has_state(tmp_path / "t.pt2", model)
+
+
 def test_copies_fill_a_batch_only_where_they_change_nothing(tmp_path):
     x, y, data = labelled(tmp_path, 10)
     offsets = torch.randn(4, 3)

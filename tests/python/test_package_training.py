@@ -164,6 +164,8 @@ def test_wrong_requests_write_nothing(path, xy, tmp_path):
         (taper.train, once(), {"schedule": "cosine"}, ValueError, "needs steps"),
         (taper.quantize, x, {"lr": 0.1}, TypeError, "give epochs or steps"),
         (taper.train, xy, {"weight_bits": 4}, TypeError, "goes with taper.quantize"),
+        (taper.train, xy, {"mode": "eval"}, TypeError, "goes with taper.load"),
+        (taper.quantize, x, {"mode": "exported"}, TypeError, "goes with taper.load"),
         (taper.quantize, None, {}, TypeError, "data is needed"),
         (taper.quantize, x * torch.nan, {"batch": 8}, taper.Error, "NaN"),
         (taper.quantize, once(), {"steps": 2}, ValueError, "no batch left"),
