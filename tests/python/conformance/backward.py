@@ -17,7 +17,7 @@ RATE = 2.0**30
 # Eager's gradient of its first operand is not the derivative, and op_db expects gradcheck to fail.
 WRONG_IN_EAGER = {"as_strided_scatter"}
 # Which of several equal elements these name, and so give the gradient, PyTorch leaves open.
-OPEN_AT_TIES = {"topk", "kthvalue", "mode", "msort"}
+OPEN_AT_TIES = {"topk", "kthvalue", "mode", "msort", "sort"}
 
 
 def coarsened(x):
@@ -101,8 +101,7 @@ class BackwardSuite(Suite):
     @functools.cached_property
     def samples(self):
         op = operators()[self.name]
-        left_out = WRONG_IN_EAGER | (OPEN_AT_TIES if self.ties else set())
-        if not (self.takes_dtype and op.supports_autograd) or self.name in left_out:
+        if not (self.takes_dtype and op.supports_autograd) or self.name in WRONG_IN_EAGER:
             return []
         torch.manual_seed(0)
         with silence():
@@ -112,7 +111,8 @@ class BackwardSuite(Suite):
 
     def kind_of(self, sample):
         """Samples that draw, or that have no gradient in eager, are left out."""
-        if super().kind_of(sample) != "fixed":
+        is_open = self.name in OPEN_AT_TIES and not sample.arguments()[2].get("stable")
+        if (self.ties and is_open) or super().kind_of(sample) != "fixed":
             return None
         try:
             weights, gradients = sample.differentiate()
