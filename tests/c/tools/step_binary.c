@@ -24,7 +24,7 @@ static const Graph *step_of(Arena *arena, const Model *model) {
     input = tensor_create(arena, input.dtype, input.rank, input.shape);
     for (int64_t i = 0; i < tensor_count(&input); i++)
         tensor_set(&input, i, (double)(i % 13) / 6 - 1);
-    calibration_add(calibration_create(arena, options.quantizer, &on_cpu), 1, &input);
+    calibration_add(arena, calibration_create(arena, options.quantizer, &on_cpu), 1, &input);
     Batch batch = {1, &input, .labels = tensor_create(arena, I64, 1, input.shape)};
     return trainer_prepare(trainer_create(arena, model, &options, &on_cpu), &batch)->graph;
 }
