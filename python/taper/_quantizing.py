@@ -51,6 +51,18 @@ def samples_to_observe(job: Job, trains: bool, streams: bool) -> int:
     return min(usual, (total - spare) // rows * rows or usual) if spare >= LEAST_HELD_OUT else usual
 
 
+def observe(quantizer: _native.QuantizerHandle, job: Job, batch: Batch) -> None:
+    """Copies fill up a short batch that a dynamic export refuses, as one with a squeeze() does."""
+    try:
+        _native.quantizer_calibrate(quantizer, job.inputs_of(batch))
+    except Error:
+        if not 0 < batch.rows < job.first.rows:
+            raise
+        rows = [min(row, batch.rows - 1) for row in range(job.first.rows)]
+        filled = [x[rows] if x.shape[:1] == (batch.rows,) else x for x in batch.inputs]
+        _native.quantizer_calibrate(quantizer, job.inputs_of(Batch(filled, None)))
+
+
 def calibrate(
     quantizer: _native.QuantizerHandle, job: Job, samples: int, reads_on: bool, streams: bool
 ) -> list[Batch]:
@@ -59,7 +71,7 @@ def calibrate(
     most = min(MOST_JUDGED, max(LEAST_HELD_OUT, MOST_JUDGED_BYTES // max(sample_bytes, 1)))
     batches, observed, room = map(job.unpack, job.data), [], most
     for batch in first_samples(batches, samples):
-        _native.quantizer_calibrate(quantizer, job.inputs_of(batch))
+        observe(quantizer, job, batch)
         if room > 0 or streams:
             observed.append(batch)
             room -= batch.rows
@@ -73,15 +85,17 @@ def validate(quantizer: _native.QuantizerHandle, job: Job, batches: list[Batch])
     has_labels = job.first.labels is not None
     for batch in batches:
         try:
-            if has_labels:
-                _native.quantizer_validate(quantizer, job.tensors_of(batch), True)
+            tensors = job.tensors_of(batch) if has_labels else job.inputs_of(batch)
+            _native.quantizer_validate(quantizer, tensors, has_labels)
         except Error as error:
-            if batch is not batches[0]:
+            if has_labels and batch is batches[0]:
+                note(f"accuracy is not measured: {error}")
+                has_labels = False
+                _native.quantizer_validate(quantizer, job.inputs_of(batch), False)
+            elif batch is batches[-1] and batch.rows < batches[0].rows:
+                note(f"the last batch, of {batch.rows}, is not judged by: {error}")
+            else:
                 raise
-            note(f"accuracy is not measured: {error}")
-            has_labels = False
-        if not has_labels:
-            _native.quantizer_validate(quantizer, job.inputs_of(batch), False)
 
 
 def judging_defaults(job: Job, options: Mapping[str, object]) -> None:

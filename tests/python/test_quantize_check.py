@@ -372,6 +372,20 @@ def test_a_file_means_success(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "m.pt2"]
 
 
+def test_a_last_batch_that_the_model_refuses_stops_no_door(tmp_path):
+    """Its one sample would lose its axis."""
+    module, x = Net(lambda net, x: net.read(x).squeeze(), read=nn.Linear(4, 1)), torch.randn(33, 4)
+    y = torch.randn(33)
+    job = prepare(tmp_path, module, x, y)
+    taper(*job.command)
+    for data in ((x,), (x, y)):
+        package.quantize(job.model, data, job.out)
+        assert decibels(Converted(job.out).module(x), module(x)) > 30
+    x[-1] = torch.nan
+    with pytest.raises(package.Error, match="NaN"):
+        package.quantize(job.model, (x,), job.out, shuffle=False)
+
+
 def through(module, x, rows):
     with torch.no_grad():
         return torch.cat([module(batch) for batch in x.split(rows)])
