@@ -94,7 +94,9 @@ void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *o
     int faulty = find_extremes(probe, outputs, seen + own * grids);
     if (faulty >= 0) {
         arena_free(scratch);
-        reject("the calibration data brings a NaN or an infinity to layer '%.300s'",
+        reject("the calibration data brings a NaN or an infinity to layer '%.300s'; if the model "
+               "means to, as in padding or a mask, leave that layer in float with --skip (the "
+               "option skip)",
                quantizer->grids.items[probe->grids[faulty]]->layer);
     }
     share_extremes(scratch, ranks, seen, count);

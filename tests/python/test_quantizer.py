@@ -270,3 +270,13 @@ def test_models_and_options_that_are_refused(tmp_path):
         Quantizer(calibrated(module, x, tmp_path).save().path)
     module[0].weight.data[2, 5] = torch.nan
     refused(module, "layer '0' has a NaN", weights_only=True)
+
+
+def test_an_infinity_that_is_meant_is_told_to_skip_its_layer(tmp_path):
+    pad = nn.ConstantPad2d(1, -torch.inf)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), pad, nn.MaxPool2d(3), nn.Conv2d(4, 2, 1)).eval()
+    x = torch.randn(4, 3, 4, 4)
+    path = export(model, x, tmp_path / "model.pt2")
+    with pytest.raises(TaperError, match=r"infinity to layer '2'.*--skip"):
+        Quantizer(path).calibrate(x)
+    Quantizer(path, skip="2").calibrate(x).save()
