@@ -168,7 +168,8 @@ static void track_batch_norm(Stepper *stepper, const Node *node) {
     if (per_sample && !graph_assume_le(graph, fixed(2), count))
         reject("an instance norm cannot train on one value for each channel of a sample");
     if (!has_more && !graph_assume_le(graph, fixed(2), count))
-        reject("a batch norm cannot train on one value for each channel: use a larger batch%s",
+        reject("a batch norm cannot train on one value for each channel: use a larger batch (for a "
+               "static export, with --resize)%s",
                stepper->method->is_shared && !(norm.share > 0) ? ", or --sync-bn" : "");
     if (node->inputs[3]->op != OP_weight || node->inputs[4]->op != OP_weight) {
         if (reaches_buffer(node->inputs[3]) || reaches_buffer(node->inputs[4]))

@@ -218,6 +218,11 @@ static Node *fold_norms_away(Applier *applier, int id, const Node *old, Node **i
 static Graph *run_converter(Converter *converter, const Graph *graph) {
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = pass_eval_mode(apply_annotations(&converter->applier, &rest));
+    bool was_training = false;
+    FOR_EACH (node, graph->nodes)
+        was_training |= node_is_training(*node);
+    if (was_training)
+        graph_note(result, "the model was exported for training, and is quantized in eval mode");
     return graph_rewrite(result, NULL, NULL);
 }
 

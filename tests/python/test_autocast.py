@@ -99,11 +99,11 @@ def long_memory(tmp_path_factory):
 def test_long_memory_lstm(long_memory, name, length):
     model, path, vendors = long_memory
     x = torch.randn(length, 8, 32)
-    actual = run_model(path, x, "--autocast", name)
+    actual = run_model(path, x, "--autocast", name, "--resize")
     error = relative_error(actual[0][-8:], run_eager(model, x.double())[0][-8:])
     assert GATES[name] / 20 < error <= GATES[name]
     for vendor in vendors:
-        assert_all_close(run_model(vendor, x, "--autocast", name), actual, 0)
+        assert_all_close(run_model(vendor, x, "--autocast", name, "--resize"), actual, 0)
 
 
 class NormedCells(nn.Module):
@@ -221,7 +221,8 @@ def test_what_stays_in_float32_is_noted(tmp_path):
     example = torch.randn(2, 3, 5), torch.randint(1000, (2, 7))
     inputs = torch.randn(3, 3, 5), torch.randint(1000, (3, 7))
     path = export(model, example, tmp_path / "model.pt2")
-    actual, expected = run_model(path, inputs, "--autocast", "bf16"), run_eager(model, inputs)
+    actual = run_model(path, inputs, "--autocast", "bf16", "--resize")
+    expected = run_eager(model, inputs)
     assert_all_close(actual[:2], expected[:2])
     assert_close(actual[2], rounded(inputs[0], "bf16") @ rounded(inputs[0], "bf16").mT)
     notes = taper("inspect", path, "--autocast", "bf16").stderr

@@ -170,7 +170,7 @@ def test_training_accumulates_validates_and_resumes(gpu, tmp_path):
     """An epoch has a short batch, so three programs share the weights on the device."""
     path = export(perceptron(), torch.randn(4, 6), tmp_path / "model.pt2")
     data = save_samples(tmp_path / "data.npz")
-    flags = ["--batch", 8, "--accumulate", 2, "--val", data, "--clip", 1, "--lr", 0.05]
+    flags = ["--batch", 8, "--resize", "--accumulate", 2, "--val", data, "--clip", 1, "--lr", 0.05]
 
     def trained(name, *more):
         output = tmp_path / f"{name}.safetensors"

@@ -48,7 +48,7 @@ def write_through_view(x):
 INDEX = torch.tensor([2, 0, 2, 1])
 MATRIX, PICTURE, SEQUENCE = [(3, 5)], [(2, 4, 6, 8)], [(2, 2, 5, 4)] * 3
 UNARY = """abs neg exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid square
-    reciprocal lgamma sinc floor frac"""
+    reciprocal lgamma sinc frac"""
 ACTIVATIONS = """relu relu6 gelu silu mish elu selu celu leaky_relu softplus softsign hardtanh
     hardsigmoid hardswish logsigmoid tanhshrink softshrink hardshrink glu"""
 POSITIVE = "sqrt rsqrt log log2 log10 log1p"
@@ -62,6 +62,7 @@ FAMILIES = {
         **{name: (of_wide(getattr(F, name)), [(3, 6)]) for name in ACTIVATIONS.split()},
         **{name: (of_positive(getattr(torch, name)), MATRIX) for name in POSITIVE.split()},
         **{name: (getattr(torch, name), [(3, 5), (5,)]) for name in BINARY.split()},
+        "floor": (lambda x: x.floor() * x, MATRIX),  # alone it has no slope, and is refused
         "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), MATRIX),
         "inverses": (lambda x: x.tanh().asin() * x.tanh().acos() + (x / 9).atanh(), MATRIX),
         "pow": (lambda x, y: x.exp() ** y + y**3 + 2**x, MATRIX * 2),

@@ -214,7 +214,7 @@ def test_a_damaged_or_later_folder_is_refused(everything, tmp_path):
     for old, new, words in (
         ('"version": 1', '"version": 2', "later release"),
         ('"name": "model"', '"name": "../model"', "not a library's name"),
-        ('"2*s0 - 1"', '"s0"', "does not match"),
+        ('["s0", 5, 8]', '["2*s0", 5, 8]', "does not match"),
         ('"float32"', '"float64"', "does not match"),
         ('"targets"', "", "damaged"),
     ):
