@@ -20,10 +20,14 @@ static bool is_repeated(const Node *node, int axis) {
            (node->op == OP_broadcast && expr_is(extent_of(node->inputs[0], axis), 1));
 }
 
+static bool is_certain(const Node *operand, const Doubt *doubts) {
+    return operand && !doubts[operand->id].source;
+}
+
 static bool needs_extent(const Node *node, int operand, int axis, const Doubt *doubts) {
     switch (node->op) {
     case OP_matmul:
-        return axis == rank_of(node) - 1 - operand && !doubts[node->inputs[!operand]->id].source;
+        return axis == rank_of(node) - 1 - operand && is_certain(node->inputs[!operand], doubts);
     case OP_conv:
     case OP_conv_transpose:
     case OP_batch_norm: return operand == 0 && axis == 1;
@@ -31,7 +35,7 @@ static bool needs_extent(const Node *node, int operand, int axis, const Doubt *d
     default: break;
     }
     for (int i = 0; is_elementwise(node->op) && i < node->input_count; i++)
-        if (!doubts[node->inputs[i]->id].source && !is_repeated(node->inputs[i], axis))
+        if (is_certain(node->inputs[i], doubts) && !is_repeated(node->inputs[i], axis))
             return true;
     return false;
 }
