@@ -165,7 +165,7 @@ def test_qat_steps_on_a_miopen_file(gpu, tmp_path):
     assert_all_close(actual, expected, 1e-2)  # an activation that lands on another code shows
 
 
-@on_gpus("cuda")
+@on_gpus("cuda", "opencl")
 def test_training_accumulates_validates_and_resumes(gpu, tmp_path):
     """An epoch has a short batch, so three programs share the weights on the device."""
     path = export(perceptron(), torch.randn(4, 6), tmp_path / "model.pt2")

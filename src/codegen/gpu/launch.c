@@ -5,6 +5,8 @@
 #include "codegen/gpu/defaults.h"
 #include "codegen/gpu/writer.h"
 
+#include <string.h>
+
 extern const char prelude_gpu_types[], prelude_gpu_cuda[], prelude_gpu_hip[], prelude_gpu_opencl[],
     prelude_gpu_portable[];
 
@@ -53,29 +55,33 @@ static void add_buffer(Writer *w, GpuLaunch *launch, Text *head, const Buffer *b
     emit(w->coder, "OPEN(%s, %s)", type, name);
 }
 
-/* Outermost first, since an inner condition is only computed if the outer one holds. */
-static void test_branches(Writer *w, GpuLaunch *launch, Text *head, const Region *region) {
+/* Outermost first, since an inner condition is only computed if the outer one holds. Returns
+ * whether there is any. */
+static bool test_branches(Writer *w, GpuLaunch *launch, Text *head, const Region *region) {
     if (!region)
-        return;
-    test_branches(w, launch, head, region->parent);
+        return false;
+    bool is_inside = test_branches(w, launch, head, region->parent);
     if (!region->flag)
-        return;
+        return is_inside;
     const char *name = string_format(w->arena, "flag%d", region->depth);
     add_buffer(w, launch, head, region->flag, name);
     emit(w->coder, "if (%s[0] %s 0) return;", name, region->expected ? "==" : "!=");
+    return true;
 }
 
-static void write_entry(Writer *w, GpuLaunch *launch, Text *head) {
+/* Returns whether a block may leave at once. */
+static bool write_entry(Writer *w, GpuLaunch *launch, Text *head) {
     const Kernel *kernel = w->kernel;
     bool changes_state = false;
     FOR_EACH (buffer, kernel->buffers) {
         add_buffer(w, launch, head, *buffer, gpu_buffer_name(w, *buffer));
         changes_state |= (*buffer)->kind == BUFFER_STATE && stores_to(kernel, *buffer);
     }
-    test_branches(w, launch, head, kernel->region);
+    bool is_in_branch = test_branches(w, launch, head, kernel->region);
     /* A kernel's own fault could end only some of a block's threads, which a barrier must not see.
      */
-    if (changes_state && (!kernel->sites.count || kernel->kind == KERNEL_SCATTER))
+    bool heeds_faults = changes_state && (!kernel->sites.count || kernel->kind == KERNEL_SCATTER);
+    if (heeds_faults)
         emit(w->coder, "if (*(GLOBAL const i32 *)fault) return;");
     emit(w->coder, "const u32 thread = thread_id(), block = block_id();");
     int64_t lookups = kernel->stores.items[0]->access.lookup_count;
@@ -83,6 +89,7 @@ static void write_entry(Writer *w, GpuLaunch *launch, Text *head) {
         lookups = max_int(lookups, (*formula)->access.lookup_count);
     for (int i = 0; i < lookups; i++)
         emit(w->coder, "idx i%d;", VARIABLE_LOOKUP + i);
+    return is_in_branch || heeds_faults;
 }
 
 static void write_body(Writer *w) {
@@ -131,8 +138,12 @@ static bool write_launch(Arena *arena, Coder coder, const GpuSchedule *schedule,
     Writer w = {&coder, coder.arena, coder.device->gpu, kernel, .schedule = schedule};
     Text buffers = text_start(coder.arena);
     GpuLaunch draft = {0};
-    write_entry(&w, &draft, &buffers);
+    bool may_leave = write_entry(&w, &draft, &buffers);
     write_body(&w);
+    /* With a way around its barriers, PoCL 3.1 lets all threads take the first one's side of a
+     * branch that leads from the last barrier to the end. */
+    if (may_leave && strstr(body.text.chars, "sync_block()"))
+        emit(&coder, "sync_block();");
     if (w.overflows && coder.narrow_indices)
         return false;
     Expr elements = kernel_count(kernel, kernel->axes);
