@@ -9,6 +9,7 @@ enum { USED_UP = -1 }; /* as an axis: reduced or cut, so that nothing later can 
 typedef struct {
     const Wildcard *source; /* NULL if there is no doubt */
     Place place;
+    int64_t size;
 } Doubt;
 
 static int64_t extent_at(const Wildcard *wildcard) {
@@ -47,12 +48,13 @@ static Doubt follow(const Node *node, int operand, const Doubt *doubts) {
     if (!doubt.source || axis == USED_UP)
         return doubt;
     if (node->op == OP_reshape)
-        return place_reshape(&input->type.shape, &node->type.shape, extent_at(doubt.source),
-                             &doubt.place)
+        return place_reshape(&input->type.shape, &node->type.shape, doubt.size, &doubt.place)
                    ? doubt
                    : (Doubt){0};
     if (needs_extent(node, operand, axis, doubts))
         return (Doubt){0};
+    if (node->op == OP_concat && node->at->axis == axis) /* as when a class token joins patches */
+        return (Doubt){doubt.source, {axis, fixed(1)}, expr_hint(extent_of(node, axis))};
     for (int i = 0; node->op == OP_permute && i < rank_of(node); i++)
         if (node->at->order[i] == axis)
             doubt.place.axis = i;
@@ -67,7 +69,7 @@ const Wildcard *find_open_wildcard(Arena *arena, const Graph *graph, const int *
     FOR_EACH (wildcard, graph->wildcards) {
         int id = wildcard->view->id;
         if (axes[id] >= 0 && axes[id] != wildcard->axis && extent_at(wildcard) > 0)
-            doubts[id] = (Doubt){wildcard, {wildcard->axis, fixed(1)}};
+            doubts[id] = (Doubt){wildcard, {wildcard->axis, fixed(1)}, extent_at(wildcard)};
     }
     FOR_EACH (node, graph->nodes)
         for (int i = 0; i < (*node)->input_count && !doubts[(*node)->id].source; i++)

@@ -188,6 +188,10 @@ VIEWS = {
     "summed": (lambda layer, x, n: x.view(n, -1).softmax(1).sum(1, keepdim=True), False),
     "rows of a linear layer": (lambda layer, x, n: layer(x.view(n, -1, 6)), False),
     "features of one": (lambda layer, x, n: layer(x[:, 0].relu().view(n, -1).tanh()), True),
+    "joined, and then features": (
+        lambda layer, x, n: layer(torch.cat([x[:, 0, :2], x[:, :, :2].reshape(n, -1)], 1)),
+        True,
+    ),
     "the -1 is the batch": (lambda layer, x, n: x.view(-1, 12), True),
     "flattened": (lambda layer, x, n: x.flatten(1), True),
 }

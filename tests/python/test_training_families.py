@@ -94,14 +94,15 @@ def test_one_step(tmp_path, name, decomposed):
         ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.AUTO},) if name in ANY_LENGTH else None
     )
     path = export(model, example, tmp_path / "model.pt2", decomposed, shapes)
+    rows = len(example) if name == "tagger" and decomposed else 5  # an unrolled RNN pins its batch
     if example.is_floating_point():
-        x = torch.randn(5, *example.shape[1:])
+        x = torch.randn(rows, *example.shape[1:])
     else:
-        x = torch.randint(7, (5, 9 if shapes else example.shape[1]))
+        x = torch.randint(7, (rows, 9 if shapes else example.shape[1]))
     logits = tensors_in(copy.deepcopy(model)(x))[0]
     y = torch.randint(7, logits.select(-1 if logits.dim() == 3 else 1, 0).shape)
 
-    flags = ("--steps", 1, "--batch", 5, "--resize", "--optimizer", "sgd", "--lr", RATE)
+    flags = ("--steps", 1, "--batch", rows, "--resize", "--optimizer", "sgd", "--lr", RATE)
     actual, before = train(tmp_path, path, x, y, *flags), model.state_dict()
     expected = stepped(model, x.double() if x.is_floating_point() else x, y)
     assert actual.keys() == expected.keys()
