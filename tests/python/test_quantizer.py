@@ -107,7 +107,7 @@ def test_weights_alone_can_be_trained(tmp_path):
     module, tokens = Language(), torch.randint(50, (2, 6))
     path = export(module, tokens, tmp_path / "model.pt2")
     options = {"weights_only": True, "weight_bits": 4, "freeze_observers_after": 10}
-    trainer = Trainer(Quantizer(path, **options), optimizer="adamw")
+    trainer = Trainer(Quantizer(path, **options), optimizer="adamw", loss="cross-entropy")
     losses = [trainer.step(tokens, tokens) for _ in range(20)]
     assert losses[-1] < losses[0] / 2
     deployed = nn.functional.cross_entropy(trainer.save().module(tokens).mT, tokens)
