@@ -14,8 +14,7 @@ typedef struct {
     LossKind kind;
     int64_t ignore_index; /* a label that counts for nothing */
     double smoothing;
-    bool
-        shifts; /* each position is scored by the next one's label, as in a causal language model */
+    bool shifts;        /* each position is scored by the next one's label */
     bool is_soft;       /* the labels of the step being built are probabilities */
     ClassPlace classes; /* as loss_class_place gives it for the model */
 } Loss;

@@ -11,14 +11,9 @@ static double share_of(const Sharing *sharing) {
     return (double)sharing->rows / (double)sharing->all_rows;
 }
 
-static bool is_training_norm(const Node *node) {
-    return node->op == OP_batch_norm && node->at->batch_norm.training &&
-           !node->at->batch_norm.per_sample;
-}
-
 static Node *share_norm(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Sharing *sharing = rewrite->context;
-    if (!is_training_norm(old))
+    if (!is_training_norm(old) || old->at->batch_norm.per_sample)
         return NULL;
     if (!sharing->syncs_norms) {
         graph_note(rewrite->to, "each rank normalizes with the statistics of its own samples; "

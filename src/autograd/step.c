@@ -211,7 +211,7 @@ static void track_buffers(Stepper *stepper, const bool *live, int count) {
             continue;
         Blame blame;
         blame_push(&blame, "layer", graph->layer = node->layer);
-        if (node->op == OP_batch_norm && node->at->batch_norm.training) {
+        if (is_training_norm(node)) {
             track_batch_norm(stepper, node);
             for (int i = 3; i < 5; i++)
                 is_updated[node->inputs[i]->id] = node->inputs[i]->op == OP_weight;

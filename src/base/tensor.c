@@ -29,7 +29,7 @@ int64_t tensor_bytes(const Tensor *tensor) {
     return checked_mul(tensor_count(tensor), dtype_info[tensor->dtype].bytes);
 }
 
-double tensor_get(const Tensor *tensor, int64_t index) {
+double tensor_get_any(const Tensor *tensor, int64_t index) {
     Scalar value = scalar_load(tensor->dtype, tensor->data, index);
     return is_float(tensor->dtype) ? value.real : (double)value.integer;
 }

@@ -19,8 +19,17 @@ typedef struct {
 Tensor tensor_create(Arena *arena, DType dtype, int rank, const int64_t *shape);
 int64_t tensor_count(const Tensor *tensor);
 int64_t tensor_bytes(const Tensor *tensor);
-/* Element `index` in row-major order, converted from or to double. */
-double tensor_get(const Tensor *tensor, int64_t index);
+double tensor_get_any(const Tensor *tensor, int64_t index);
+/* Element `index` in row-major order, converted from or to double. Loops over outputs call this, so
+ * float32 takes no call. */
+static inline double tensor_get(const Tensor *tensor, int64_t index) {
+    if (tensor->dtype != F32)
+        return tensor_get_any(tensor, index);
+    float value;
+    __builtin_memcpy(&value, (const char *)tensor->data + index * (int64_t)sizeof value,
+                     sizeof value);
+    return value;
+}
 void tensor_set(Tensor *tensor, int64_t index, double value);
 /* The first of `others` that shares memory with it, or -1. */
 int tensor_find_overlap(const Tensor *tensor, const Tensor *others, int count);

@@ -102,7 +102,7 @@ static Summary summarize(const Tensor *tensor) {
     Summary summary = {.min = INFINITY, .max = -INFINITY};
     int64_t count = tensor_count(tensor);
     for (int64_t i = 0; i < count; i++) {
-        double value = tensor->dtype == F32 ? ((float *)tensor->data)[i] : tensor_get(tensor, i);
+        double value = tensor_get(tensor, i);
         if (isfinite(value)) {
             summary.min = value < summary.min ? value : summary.min;
             summary.max = value > summary.max ? value : summary.max;

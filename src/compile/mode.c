@@ -8,10 +8,6 @@
 
 const char *const mode_names[2] = {"eval", "exported"};
 
-static bool is_training_norm(const Node *node) {
-    return node->op == OP_batch_norm && node->at->batch_norm.training;
-}
-
 static const Node *find_live(Arena *arena, const Graph *graph, bool (*is_wanted)(const Node *)) {
     Arena *scratch = arena_create(arena);
     const bool *live = graph_live_nodes(scratch, graph);

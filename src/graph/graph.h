@@ -171,6 +171,15 @@ static inline DType rnn_operand_dtype(const Node *rnn) {
     return rnn->at->rnn.operands ? (DType)rnn->at->rnn.operands : dtype_of(rnn);
 }
 
+static inline bool is_training_norm(const Node *node) {
+    return node->op == OP_batch_norm && node->at->batch_norm.training;
+}
+
+static inline bool is_in_training_mode(const Node *node) {
+    return is_training_norm(node) || (node->op == OP_dropout && node->at->dropout.training) ||
+           (node->op == OP_attention && node->at->attention.dropout_rate > 0);
+}
+
 /* NULL for an optional input that is absent. */
 static inline Node *input_of(const Node *node, int index) {
     return index < node->input_count ? node->inputs[index] : NULL;

@@ -7,9 +7,7 @@
 #include <string.h>
 
 bool node_is_training(const Node *node) {
-    return (node->op == OP_dropout && node->at->dropout.training && node->at->dropout.rate > 0) ||
-           (node->op == OP_batch_norm && node->at->batch_norm.training) ||
-           (node->op == OP_attention && node->at->attention.dropout_rate > 0);
+    return is_in_training_mode(node) && (node->op != OP_dropout || node->at->dropout.rate > 0);
 }
 
 static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
@@ -27,7 +25,7 @@ static Node *switch_to_eval(Rewrite *rewrite, const Node *old, Node **inputs) {
         return op_cast(inputs[0], dtype_of(old));
     if (old->op == OP_where && node_is_constant(inputs[0], &known))
         return inputs[known.integer ? 1 : 2];
-    if (old->op == OP_batch_norm && old->at->batch_norm.training) {
+    if (is_training_norm(old)) {
         at.batch_norm = old->at->batch_norm;
         at.batch_norm.training = false;
     } else if (old->op == OP_attention && old->at->attention.dropout_rate > 0) {
@@ -50,7 +48,7 @@ char *batch_counter_name(Arena *arena, const char *statistic) {
 static Map find_statistics(Arena *arena, const Graph *graph) {
     Map names = map_start(arena);
     FOR_EACH (node, graph->nodes) {
-        if ((*node)->op != OP_batch_norm || !(*node)->at->batch_norm.training)
+        if (!is_training_norm(*node))
             continue;
         for (int i = 3; i < 5; i++) {
             if ((*node)->inputs[i]->op != OP_weight)

@@ -3,12 +3,6 @@
 #include "graph/build.h"
 #include "graph/rewrite.h"
 
-static bool is_training(const Node *node) {
-    return (node->op == OP_dropout && node->at->dropout.training) ||
-           (node->op == OP_batch_norm && node->at->batch_norm.training) ||
-           (node->op == OP_attention && node->at->attention.dropout_rate > 0);
-}
-
 static bool knows_source(const Node *node) {
     return (node->op == OP_dropout && node->at->dropout.source_mode) ||
            (node->op == OP_batch_norm && node->at->batch_norm.source_mode) ||
@@ -54,7 +48,7 @@ Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
     Modes modes = {true, freezes_norms};
     bool restores = false; /* the modes of the training export that the file was written from */
     FOR_EACH (node, graph->nodes) {
-        modes.switches &= !is_training(*node);
+        modes.switches &= !is_in_training_mode(*node);
         restores |= knows_source(*node);
     }
     Graph rest = without_norm_updates(graph->arena, graph);
@@ -63,8 +57,7 @@ Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
         graph_note(
             result,
             "the model seems to have been exported in eval mode. Any %sdropout layers are switched "
-            "to "
-            "training, but such a file keeps no stochastic depth or attention dropout, and no "
+            "to training, but such a file keeps no stochastic depth or attention dropout, and no "
             "dropout at all if it was decomposed: call model.train() before exporting to have "
             "those",
             freezes_norms ? "" : "batch norms and ");

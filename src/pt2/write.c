@@ -6,12 +6,6 @@
 
 #include <string.h>
 
-static bool is_training(const Node *node) {
-    return (node->op == OP_batch_norm && node->at->batch_norm.training) ||
-           (node->op == OP_dropout && node->at->dropout.training) ||
-           (node->op == OP_attention && node->at->attention.dropout_rate > 0);
-}
-
 /* The reader knows every spelling, and checks each recorded type, so it is the judge of whether
  * the rewriting has missed or broken anything. */
 static void check_program(Arena *arena, const Model *model, Json *program) {
@@ -23,7 +17,7 @@ static void check_program(Arena *arena, const Model *model, Json *program) {
                   again->missing.items->reason ? again->missing.items->reason : "it is unknown");
     const bool *live = graph_live_nodes(scratch, again->graph);
     FOR_EACH (node, again->graph->nodes) {
-        if (!live[(*node)->id] || !is_training(*node))
+        if (!live[(*node)->id] || !is_in_training_mode(*node))
             continue;
         unsupported("layer '%.200s' cannot be put in eval mode; %s", (*node)->layer,
                     is_power_iteration_switch(*node) ? "export it without run_decompositions()"
@@ -41,7 +35,7 @@ static Package prepare(Arena *arena, const Model *model) {
     blame_push(&step, NULL, "it cannot be written back");
     bool trains = false;
     FOR_EACH (node, model->graph->nodes)
-        trains |= is_training(*node);
+        trains |= is_in_training_mode(*node);
     bool was_on_cpu = program_make_portable(arena, package.program, trains);
     check_program(arena, model, package.program);
     blame_pop(&step);

@@ -68,10 +68,6 @@ static inline void widen(Reach *reach, Reach other) {
     reach->below = other.below > reach->below ? other.below : reach->below;
 }
 
-static inline double element(const Tensor *tensor, int64_t index) {
-    return tensor->dtype == F32 ? ((const float *)tensor->data)[index] : tensor_get(tensor, index);
-}
-
 /* 0 for all that is under 1, and then n for what is under 2^n. */
 static inline int64_t exponent_of(double value) {
     uint64_t bits;
@@ -92,14 +88,14 @@ void part_sums_add(PartSums *sums, const Tensor *exact, const Tensor *rounded,
         Sums row = {0};
         Reach reach = {0};
         for (int64_t i = 0; i < width; i++) {
-            double value = element(exact, first + i), found = element(rounded, first + i);
+            double value = tensor_get(exact, first + i), found = tensor_get(rounded, first + i);
             if (isnan(value) || (isinf(value) && found == value)) /* masked */
                 continue;
             double error = isfinite(found - value) ? found - value : INFINITY;
             value = isinf(value) ? 0 : value;
             Sums one = {1, value, value * value, error, error * error, 0};
             if (targets)
-                one.added_error = error * (error + 2 * (value - element(targets, first + i)));
+                one.added_error = error * (error + 2 * (value - tensor_get(targets, first + i)));
             add_sums(&sums->by_exponent[exponent_of(value)], &one);
             add_sums(&row, &one);
             widen(&reach, (Reach){value, -value});

@@ -9,11 +9,10 @@
 enum { SNR_SAMPLES = 32, MOST_BATCHES = 256, MOST_RUNS = 64 };
 
 static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *rounded) {
-    const float *floats[] = {exact->data, rounded->data};
     double signal = 0, noise = 0;
     for (int64_t i = 0, count = tensor_count(exact); i < count; i++) {
-        double value = exact->dtype == F32 ? floats[0][i] : tensor_get(exact, i);
-        double error = (exact->dtype == F32 ? floats[1][i] : tensor_get(rounded, i)) - value;
+        double value = tensor_get(exact, i);
+        double error = tensor_get(rounded, i) - value;
         if (!isfinite(value)) /* masked */
             continue;
         signal += value * value;

@@ -257,9 +257,8 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
 }
 
 int64_t find_not_finite(const Tensor *tensor) {
-    const float *floats = tensor->data;
     for (int64_t i = 0, count = is_float(tensor->dtype) ? tensor_count(tensor) : 0; i < count; i++)
-        if (!isfinite(tensor->dtype == F32 ? floats[i] : tensor_get(tensor, i)))
+        if (!isfinite(tensor_get(tensor, i)))
             return i;
     return -1;
 }

@@ -2,15 +2,11 @@
 
 #include <math.h>
 
-static double element(const Tensor *tensor, int64_t index) {
-    return tensor->dtype == F32 ? ((const float *)tensor->data)[index] : tensor_get(tensor, index);
-}
-
 int64_t highest_of(const Tensor *tensor, Line line) {
     int64_t best = 0;
     double highest = -INFINITY;
     for (int64_t c = 0; c < line.classes; c++) {
-        double score = element(tensor, line.first + c * line.stride);
+        double score = tensor_get(tensor, line.first + c * line.stride);
         if (score > highest) {
             highest = score;
             best = c;
@@ -23,15 +19,15 @@ int64_t highest_of(const Tensor *tensor, Line line) {
 static Guess score_label(ScoreSums *sums, const Loss *loss, const Tensor *output, Line line,
                          int64_t label, const Tensor *soft) {
     int64_t best = highest_of(output, line);
-    double highest = element(output, line.first + best * line.stride);
+    double highest = tensor_get(output, line.first + best * line.stride);
     double total = 0, exponentials = 0, shares = soft ? 0 : 1;
-    double expected = soft ? 0 : element(output, line.first + label * line.stride);
+    double expected = soft ? 0 : tensor_get(output, line.first + label * line.stride);
     for (int64_t c = 0, at = line.first; c < line.classes; c++, at += line.stride) {
-        double score = element(output, at);
+        double score = tensor_get(output, at);
         total += score;
         exponentials += exp(score - highest);
-        shares += soft ? element(soft, at) : 0;
-        expected += soft ? element(soft, at) * score : 0;
+        shares += soft ? tensor_get(soft, at) : 0;
+        expected += soft ? tensor_get(soft, at) * score : 0;
     }
     double normalizer = highest + log(exponentials), smoothing = loss->smoothing;
     sums->loss += (1 - smoothing) * (shares * normalizer - expected);
@@ -47,7 +43,7 @@ void score_add(ScoreSums *sums, const Loss *loss, const Tensor *output, const Te
     if (loss->kind == LOSS_MSE) {
         ensure(tensor_count(output) == tensor_count(labels));
         for (int64_t i = 0; i < count; i++)
-            sums->loss += pow(element(output, i) - element(labels, i), 2);
+            sums->loss += pow(tensor_get(output, i) - tensor_get(labels, i), 2);
         sums->labels += count;
         return;
     }

@@ -68,8 +68,7 @@ static void require_norms_used(Arena *arena, const Graph *graph) {
     const bool *live = graph_live_nodes(arena, graph);
     FOR_EACH (item, graph->nodes) {
         const Node *norm = *item;
-        if (norm->op != OP_batch_norm || !norm->at->batch_norm.training || live[norm->id] ||
-            norm->inputs[3]->op != OP_weight)
+        if (!is_training_norm(norm) || live[norm->id] || norm->inputs[3]->op != OP_weight)
             continue;
         FOR_EACH (other, graph->nodes)
             if ((*other)->op == OP_batch_norm && live[(*other)->id] &&
