@@ -43,6 +43,11 @@ struct Arena {
     Arena *parent, *children, *older, *newer;
 };
 
+static _Thread_local struct {
+    bool is_on;
+    Arena *oldest, *newest;
+} postponed;
+
 static _Noreturn void out_of_memory(size_t bytes) {
     fail_with(ERROR_MEMORY, "out of memory (%zu bytes were needed)", bytes);
 }
@@ -85,7 +90,27 @@ void arena_free(Arena *arena) {
         arena->newer->older = arena->older;
     else if (arena->parent)
         arena->parent->children = arena->older;
-    destroy(arena);
+    if (!postponed.is_on) {
+        destroy(arena);
+        return;
+    }
+    arena->newer = NULL;
+    *(postponed.newest ? &postponed.newest->newer : &postponed.oldest) = arena;
+    postponed.newest = arena;
+}
+
+void arena_postpone_frees(void) {
+    postponed.is_on = true;
+}
+
+void arena_resume_frees(bool is_still_used) {
+    Arena *arena = is_still_used ? NULL : postponed.oldest;
+    postponed.is_on = false;
+    postponed.oldest = postponed.newest = NULL;
+    for (Arena *newer; arena; arena = newer) {
+        newer = arena->newer;
+        destroy(arena);
+    }
 }
 
 static char *align_up(char *at, size_t alignment) {

@@ -2,6 +2,7 @@
 #ifndef TAPER_BASE_ARENA_H
 #define TAPER_BASE_ARENA_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -10,6 +11,12 @@ typedef struct Arena Arena;
 /* With a parent, the arena is freed along with it unless it was freed earlier. */
 Arena *arena_create(Arena *parent);
 void arena_free(Arena *arena);
+
+/* For memory that another party uses in the background, and that a failure must not free as it
+ * unwinds. In between these two, this thread's calls of arena_free wait. They then happen in their
+ * order, or never if the memory is still in use. */
+void arena_postpone_frees(void);
+void arena_resume_frees(bool is_still_used);
 
 /* Zeroed and 16-byte aligned; 64-byte aligned from 64 bytes up. Fails rather than return NULL. */
 void *arena_alloc(Arena *arena, size_t count, size_t item_bytes) __attribute__((returns_nonnull));

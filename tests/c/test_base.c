@@ -54,6 +54,21 @@ TEST(resources_go_once_children_and_latest_first) {
     assert_string_equal(log.chars, "decba");
 }
 
+TEST(postponed_frees_happen_in_their_order) {
+    Text log = text_start(arena);
+    Resource resources[] = {{&log, 'a'}, {&log, 'b'}};
+    Arena *parent = arena_create(arena), *child = arena_create(parent);
+    arena_defer(parent, release, &resources[0]);
+    arena_defer(child, release, &resources[1]);
+    arena_postpone_frees();
+    arena_free(child);
+    arena_free(parent);
+    size_t released_early = log.length;
+    arena_resume_frees(false);
+    assert_int_equal(released_early, 0);
+    assert_string_equal(log.chars, "ba");
+}
+
 static void allocate_too_much(void *arena) {
     arena_alloc(arena, SIZE_MAX / 2, 8);
 }
@@ -274,6 +289,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(allocations_are_zeroed_aligned_and_apart),
         cmocka_unit_test(resources_go_once_children_and_latest_first),
+        cmocka_unit_test(postponed_frees_happen_in_their_order),
         cmocka_unit_test(impossible_sizes_are_errors),
         cmocka_unit_test(errors_name_their_blames),
         cmocka_unit_test(maps_keep_their_slots_as_they_grow),
