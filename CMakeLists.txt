@@ -75,7 +75,7 @@ if(TAPER_TESTS)
   target_compile_definitions(test_support PUBLIC TEST_ROOT="${CMAKE_SOURCE_DIR}/tests"
                                                  STAND_IN_FOLDER="${CMAKE_BINARY_DIR}/stand-in")
   target_link_libraries(test_support PUBLIC internal PkgConfig::CMOCKA)
-  foreach(tool rewrite step_binary tile_binary)
+  foreach(tool rank_jobs rewrite step_binary tile_binary)
     add_executable(${tool} tests/c/tools/${tool}.c)
     target_link_libraries(${tool} PRIVATE internal)
   endforeach()

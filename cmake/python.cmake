@@ -17,8 +17,17 @@ foreach(source ${package_sources})
   get_filename_component(name ${source} NAME)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+if(TARGET taper_mpi)
+  file(CREATE_LINK ${CMAKE_BINARY_DIR}/taper-mpi.so ${package}/taper-mpi.so SYMBOLIC)
+endif()
 
 if(SKBUILD)
   install(TARGETS python_package DESTINATION taper COMPONENT wheel)
   install(TARGETS taper DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
+  if(TARGET taper_mpi)
+    # Twice, since the way from the command to the package depends on Python's version.
+    install(TARGETS taper_mpi DESTINATION taper COMPONENT wheel)
+    install(TARGETS taper_mpi DESTINATION ${SKBUILD_DATA_DIR}/${CMAKE_INSTALL_LIBDIR}/taper
+            COMPONENT wheel)
+  endif()
 endif()

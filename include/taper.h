@@ -276,6 +276,25 @@ TAPER_API taper_status taper_quantizer_train(taper_quantizer *quantizer,
 TAPER_API int taper_quantizer_note_count(const taper_quantizer *quantizer);
 TAPER_API const char *taper_quantizer_note(const taper_quantizer *quantizer, int index);
 
+/* ---- Ranks ---- */
+
+/* Which of the copies that mpirun or srun started this process is: 0 of 1 without them, and on
+ * failure. Either pointer may be NULL. Call it at any time, and as often as you like.
+ *
+ * Among several copies the first call starts MPI, which waits for all of them, and MPI is finalized
+ * when the process exits with status 0. If the program has initialized MPI, it finalizes it too. */
+TAPER_API taper_status taper_ranks_join(int *rank, int *count);
+/* How many copies there are. It does not start MPI. */
+TAPER_API int taper_ranks_launched(void);
+/* For a program that is about to exit in failure, with a status from 1 to 255. Of the ranks that
+ * give up first, the lowest calls `tell`, and all return its status once it has. `origin` is "", or
+ * such as "rank 1 on HOST: ". A rank that wants a job meanwhile is refused, and should give up too.
+ *
+ * A process calls `tell` itself if it gets no answer for 20 seconds, or has not joined. Where the
+ * program initialized MPI, only a job counts as joining. */
+TAPER_API int taper_ranks_give_up(int exit_status, void (*tell)(const char *origin, void *context),
+                                  void *context);
+
 #ifdef __cplusplus
 }
 #endif

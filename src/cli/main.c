@@ -1,5 +1,6 @@
 #include "cli/bar.h"
 #include "cli/team.h"
+#include "taper.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -11,6 +12,9 @@ typedef struct {
     Job job;
     int word_count;
     char **words;
+    Error error;
+    const char *origin; /* of the error */
+    bool is_misused, must_keep_arena;
 } Invocation;
 
 static void (*const commands[])(Job *) = {
@@ -33,6 +37,7 @@ static void read_command_line(void *argument) {
 static void carry_out(void *argument) {
     Job *job = argument;
     Options *options = &job->options;
+    team_join(job);
     team_agree(job);
     options->json &= !options->help && !options->version;
     if (options->json)
@@ -45,10 +50,6 @@ static void carry_out(void *argument) {
         commands[options->command](job);
 }
 
-static void join(void *job) {
-    team_join(job);
-}
-
 static void finish(void *argument) {
     Job *job = argument;
     ranks_meet(job->ranks); /* so that no result is printed before another rank's failure */
@@ -57,38 +58,26 @@ static void finish(void *argument) {
 }
 
 /* Later lines are indented, so that none can pass for a message of its own. */
-static void print_message(void *message) {
+static void print_message(void *argument) {
+    Invocation *invocation = argument;
     Arena *arena = arena_create(NULL);
-    const char *opening = "taper: ";
-    for (char *rest = message, *line; (line = strsep(&rest, "\n")); opening = "  ")
+    const char *opening = string_format(arena, "taper: %s", invocation->origin);
+    for (char *rest = invocation->error.message, *line; (line = strsep(&rest, "\n"));
+         opening = "  ")
         if (line[0])
             fprintf(stderr, "%s%s\n", opening, string_printable(arena, line));
     arena_free(arena);
 }
 
-static int report_failure(const Job *job, Error *error, int status) {
-    Error another;
-    ranks_report(job->ranks, error);
-    if (!attempt(print_message, error->message, &another))
-        fputs("taper: out of memory\n", stderr);
-    return status;
-}
-
-static int execute(Invocation *invocation) {
+static void tell_failure(const char *origin, void *argument) {
+    Invocation *invocation = argument;
     Job *job = &invocation->job;
-    Error error, refusal;
-    bool is_understood = attempt(read_command_line, invocation, &error);
-    if (job->arena && !attempt(join, job, &refusal))
-        return report_failure(job, &refusal, STATUS_FAILURE);
-    if (is_understood) {
-        if (attempt(carry_out, job, &error) && attempt(finish, job, &error))
-            return STATUS_SUCCESS;
-        bar_erase(job->bar);
-        return report_failure(job, &error, STATUS_FAILURE);
-    }
-    if (error.kind != ERROR_INVALID)
-        return report_failure(job, &error, STATUS_FAILURE);
-    report_failure(job, &error, STATUS_USAGE);
+    Error another;
+    invocation->origin = origin;
+    if (!attempt(print_message, invocation, &another))
+        fputs("taper: out of memory\n", stderr);
+    if (!invocation->is_misused)
+        return;
     if (job->options.command != COMMAND_NONE) {
         fprintf(stderr, "Try 'taper %s --help'.\n", command_name(job->options.command));
     } else if (invocation->word_count) {
@@ -97,7 +86,23 @@ static int execute(Invocation *invocation) {
         options_help(&job->out, COMMAND_NONE);
         fprintf(stderr, "\n%s", job->out.chars);
     }
-    return STATUS_USAGE;
+}
+
+static int execute(Invocation *invocation) {
+    Job *job = &invocation->job;
+    Error *error = &invocation->error;
+    if (!attempt(read_command_line, invocation, error)) {
+        /* So that one rank can speak for all. */
+        if (job->options.command == COMMAND_NONE || team_shares(job->options.command))
+            taper_ranks_join(NULL, NULL);
+        invocation->is_misused = error->kind == ERROR_INVALID;
+        return invocation->is_misused ? STATUS_USAGE : STATUS_FAILURE;
+    }
+    if (attempt(carry_out, job, error) && attempt(finish, job, error))
+        return STATUS_SUCCESS;
+    bar_erase(job->bar);
+    invocation->must_keep_arena = !ranks_fail(job->ranks, error);
+    return STATUS_FAILURE;
 }
 
 static void do_nothing(int number) {
@@ -112,7 +117,8 @@ int main(int argc, char **argv) {
     Invocation invocation = {.word_count = argc - 1, .words = argv + 1};
     int status = execute(&invocation);
     if (status != STATUS_SUCCESS)
-        ranks_abort(invocation.job.ranks, status);
-    arena_free(invocation.job.arena);
+        status = taper_ranks_give_up(status, tell_failure, &invocation);
+    if (!invocation.must_keep_arena)
+        arena_free(invocation.job.arena);
     return status;
 }

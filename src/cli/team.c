@@ -1,7 +1,7 @@
 #include "cli/team.h"
 
 #include "base/integer.h"
-#include "ranks/launch.h"
+#include "taper.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,9 +9,12 @@
 /* Each host may have its own. */
 static const char *const private_flags[] = {"--threads", "--target", "--tuning", "--quiet"};
 
+bool team_shares(Command command) {
+    return command == COMMAND_train || command == COMMAND_quantize || command == COMMAND_eval;
+}
+
 void team_join(Job *job) {
-    Command command = job->options.command;
-    if (command == COMMAND_train || command == COMMAND_quantize || command == COMMAND_eval)
+    if (team_shares(job->options.command))
         job->ranks = ranks_join(job->arena);
 }
 
@@ -50,9 +53,13 @@ static const char *describe_options(Arena *arena, const Options *options) {
 void team_agree(Job *job) {
     Options *options = &job->options;
     if (!job->ranks) {
-        if (options->output && launch_count() > 1)
-            launch_refuse("only train, quantize and eval share their work, and every copy of this "
-                          "command would write the output");
+        if (options->output && taper_ranks_launched() > 1)
+            unsupported(
+                "this is one of %d copies that mpirun or srun started, but only train, "
+                "quantize and eval share their work, and every copy of this command would "
+                "write the output\n"
+                "start one copy, or set TAPER_MPI=off if each has a job and files of its own",
+                taper_ranks_launched());
         return;
     }
     ranks_require_same(job->ranks, "their options", describe_options(job->arena, options));

@@ -4,8 +4,8 @@
 
 #include "cli/job.h"
 
-/* Sets job->ranks, if there are several and the command can share its work. The other options need
- * not have been understood, so that rank 0 alone can say what is wrong with them. */
+bool team_shares(Command command);
+/* Sets job->ranks, if there are several and the command can share its work. */
 void team_join(Job *job);
 /* Refuses ranks that were told different things, and copies that would write over each other. From
  * here on only rank 0 speaks. */

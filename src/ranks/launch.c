@@ -6,6 +6,8 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <link.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -50,26 +52,51 @@ void launch_refuse(const char *reason) {
                 launch_count(), reason);
 }
 
-static const char *find_module(Arena *arena) {
-    char command[PATH_MAX] = "";
-    if (readlink("/proc/self/exe", command, sizeof command - 1) < 0)
+/* libtaper.so or Python's extension. NULL where this code is part of the program. */
+static const char *own_library(void) {
+    static const char landmark = 0;
+    Dl_info symbol;
+    struct link_map *file = NULL;
+    bool is_found = dladdr1(&landmark, &symbol, (void **)&file, RTLD_DL_LINKMAP) && file;
+    return is_found && file->l_name[0] ? file->l_name : NULL;
+}
+
+void launch_stay_loaded(void) {
+    const char *library = own_library();
+    if (library)
+        dlopen(library, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
+static const char *module_in(Arena *arena, const char *folder, const char *below) {
+    const char *path = string_format(arena, "%s/%staper-mpi.so", folder, below);
+    return access(path, F_OK) == 0 ? path : NULL;
+}
+
+/* A build folder and a Python package have it beside the file, and an installation further off. */
+static const char *module_near(Arena *arena, const char *file, const char *installed) {
+    char folder[PATH_MAX];
+    if (!file || !realpath(file, folder))
         return NULL;
-    int folder = (int)(strrchr(command, '/') - command);
-    const char *places[] = {"", TAPER_MODULE_FOLDER "/"};
-    for (int i = 0; i < COUNT_OF(places); i++) {
-        const char *path = string_format(arena, "%.*s/%staper-mpi.so", folder, command, places[i]);
-        if (access(path, F_OK) == 0)
-            return path;
-    }
-    return NULL;
+    *strrchr(folder, '/') = '\0';
+    const char *beside = module_in(arena, folder, "");
+    return beside ? beside : module_in(arena, folder, installed);
+}
+
+static const char *find_module(Arena *arena) {
+    const char *path = module_near(arena, own_library(), "taper/");
+    path = path ? path : module_near(arena, "/proc/self/exe", TAPER_MODULE_FOLDER "/");
+#ifdef TAPER_INSTALLED_MODULE_FOLDER
+    path = path ? path : module_in(arena, TAPER_INSTALLED_MODULE_FOLDER, "");
+#endif
+    return path;
 }
 
 const MpiModule *launch_module(Arena *arena) {
     const char *path = environment_value("TAPER_MPI");
     path = path ? path : find_module(arena);
     if (!path)
-        launch_refuse("this taper has no MPI support: build it with make where mpicc is found "
-                      "(libopenmpi-dev on Debian)");
+        launch_refuse("this taper has no MPI support: build it where mpicc is found "
+                      "(libopenmpi-dev on Debian), or set TAPER_MPI to its taper-mpi.so");
     /* An MPI's own plug-ins look for its symbols globally. */
     void *library = dlopen(path, RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
     const MpiModule *module = library ? dlsym(library, MPI_MODULE_SYMBOL) : NULL;

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/integer.h"
 #include "base/text.h"
-#include "ranks/launch.h"
+#include "ranks/state.h"
 #include "runtime/cpu.h"
 #include "runtime/pool.h"
 
@@ -11,31 +11,10 @@
 #include <limits.h>
 #include <math.h>
 #include <sched.h>
-#include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
-/* A wait only yields its core at first, and then sleeps between looks. */
-#define YIELDING_SECONDS 0.005
-enum { NAP_MICROSECONDS = 50 };
 /* Where all ranks fail alike, this lets rank 0 come to that failure itself. */
 #define SECONDS_BEFORE_REPORTS 0.25
-/* Rank 0 hears of a failure at its next exchange, and may be compiling until then. */
-#define SECONDS_TO_ANSWER 20.0
-
-typedef struct {
-    const void *result;
-    int request;
-    bool is_done;
-} Pending;
-
-struct Ranks {
-    Arena *arena;
-    const MpiModule *module;
-    int own, count, threads;
-    bool is_idle;
-    LIST(Pending) pending; /* oldest first */
-};
 
 int ranks_own(const Ranks *ranks) {
     return ranks ? ranks->own : 0;
@@ -49,43 +28,53 @@ int ranks_default_threads(const Ranks *ranks) {
     return ranks ? ranks->threads : pool_default_threads();
 }
 
-static void rest(double waited) {
-    if (waited < YIELDING_SECONDS)
-        sched_yield();
-    else
-        usleep(NAP_MICROSECONDS);
+bool ranks_listen(Ranks *ranks) {
+    for (Error error; ranks->module->receive(ranks->communicator, &error, sizeof error);)
+        if (ranks->heard.kind == ERROR_NONE)
+            ranks->heard = error;
+    return ranks->heard.kind != ERROR_NONE;
 }
 
-static void await_request(const Ranks *ranks, int request) {
-    double start = clock_seconds();
-    while (!ranks->module->is_done(request)) {
+/* Code that caught another rank's failure and carried on meets it again. */
+static void require_no_failure(const Ranks *ranks) {
+    ensure(!ranks->has_ended);
+    if (ranks->heard.kind != ERROR_NONE)
+        fail_again(&ranks->heard);
+}
+
+static void start_exchange(Ranks *ranks, AllReduce call) {
+    require_no_failure(ranks);
+    if (!call.count)
+        return;
+    PUSH(ranks->arena, ranks->pending, (Pending){.call = call, .number = ranks->started});
+    ranks->started++;
+    arena_postpone_frees();
+    ranks->pending.items[ranks->pending.count - 1].request =
+        ranks->module->all_reduce(ranks->communicator, &call);
+}
+
+static void await_exchange(Ranks *ranks, Pending *pending) {
+    double start = clock_seconds(), patience = ranks_leads(ranks) ? SECONDS_BEFORE_REPORTS : 0;
+    while (!pending->is_done && !ranks->module->is_done(pending->request)) {
         double waited = clock_seconds() - start;
-        Error error;
-        if (ranks_leads(ranks) && waited > SECONDS_BEFORE_REPORTS &&
-            ranks->module->take_report((char *)&error, sizeof error))
-            fail_again(&error);
-        rest(waited);
+        if (waited > patience && ranks_listen(ranks))
+            fail_again(&ranks->heard);
+        lobby_rest(waited);
     }
+    pending->is_done = true;
 }
 
-/* The copies stay behind after a failure, when MPI may still be using them. */
-static void reduce_among(Ranks *ranks, bool on_host, Reduction reduction, double *values,
-                         int count) {
+/* MPI works on copies, since a failure may unwind the caller's stack while it still uses them. */
+void ranks_reduce(Ranks *ranks, Reduction reduction, double *values, int count) {
+    if (!ranks)
+        return;
     Arena *scratch = arena_create(ranks->arena);
     AllReduce call = {arena_copy(scratch, values, (size_t)count, sizeof *values),
-                      NEW_ARRAY(scratch, double, count),
-                      count,
-                      true,
-                      reduction,
-                      on_host};
-    await_request(ranks, ranks->module->all_reduce(&call));
+                      NEW_ARRAY(scratch, double, count), count, true, reduction};
+    start_exchange(ranks, call);
+    ranks_wait(ranks, call.result);
     memcpy(values, call.result, (size_t)count * sizeof *values);
     arena_free(scratch);
-}
-
-void ranks_reduce(Ranks *ranks, Reduction reduction, double *values, int count) {
-    if (ranks)
-        reduce_among(ranks, false, reduction, values, count);
 }
 
 bool ranks_any(Ranks *ranks, bool value) {
@@ -105,7 +94,7 @@ static int share_of_cores(Ranks *ranks) {
     bool is_known = sched_getaffinity(0, sizeof own, &own) == 0;
     for (int cpu = 0; cpu <= CPU_SETSIZE; cpu++)
         users[cpu] = cpu == CPU_SETSIZE || !is_known || CPU_ISSET(cpu, &own);
-    reduce_among(ranks, true, REDUCE_SUM, users, COUNT_OF(users));
+    ranks->module->sum_on_host(ranks->communicator, users, COUNT_OF(users));
     int on_host = (int)users[CPU_SETSIZE], sharers = 1;
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
         if (!is_known || CPU_ISSET(cpu, &own))
@@ -115,35 +104,51 @@ static int share_of_cores(Ranks *ranks) {
 }
 
 Ranks *ranks_join(Arena *arena) {
-    if (launch_count() == 1)
+    const Lobby *lobby = lobby_open(arena);
+    if (!lobby)
         return NULL;
     Ranks *ranks = NEW(arena, Ranks);
-    *ranks = (Ranks){.arena = arena, .module = launch_module(arena)};
-    ranks->module->start(&ranks->own, &ranks->count);
-    if (ranks->count != launch_count()) {
-        ranks->module->finish();
-        launch_refuse(string_format(arena,
-                                    "MPI finds %d: use the launcher of the MPI that taper was "
-                                    "built with, or srun --mpi=pmix",
-                                    ranks->count));
-    }
+    *ranks = (Ranks){.arena = arena,
+                     .lobby = lobby,
+                     .module = lobby->module,
+                     .own = lobby->own,
+                     .count = lobby->count};
+    lobby_enter();
+    ranks->communicator = ranks->module->copy(lobby->communicator);
     ranks->threads = share_of_cores(ranks);
     return ranks;
 }
 
-void ranks_leave(Ranks *ranks) {
-    ranks_meet(ranks);
-    if (ranks)
-        ranks->module->finish();
+void ranks_end(Ranks *ranks) {
+    ranks->has_ended = true;
+    ranks->module->release(ranks->communicator);
+    lobby_return();
 }
 
-static char *text_of_leader(Ranks *ranks, const char *text) {
-    double length = ranks_leads(ranks) ? (double)strlen(text) : 0;
+void ranks_leave(Ranks *ranks) {
+    if (!ranks)
+        return;
+    ensure(!ranks->pending.count);
+    ranks_meet(ranks);
+    ranks_end(ranks);
+}
+
+const char *ranks_share_text(Ranks *ranks, const char *text) {
+    if (!ranks)
+        return text;
+    bool leads = ranks_leads(ranks);
+    double length = leads ? (double)strlen(text) : 0;
     ranks_reduce(ranks, REDUCE_MAX, &length, 1);
+    ensure(length < INT_MAX);
     char *copy = NEW_ARRAY(ranks->arena, char, length + 1);
-    if (ranks_leads(ranks))
-        memcpy(copy, text, (size_t)length);
-    await_request(ranks, ranks->module->broadcast(copy, (int)length));
+    Arena *scratch = arena_create(ranks->arena);
+    double *bytes = NEW_ARRAY(scratch, double, length);
+    for (int i = 0; leads && i < (int)length; i++)
+        bytes[i] = (unsigned char)text[i];
+    ranks_reduce(ranks, REDUCE_MAX, bytes, (int)length);
+    for (int i = 0; i < (int)length; i++)
+        copy[i] = (char)(unsigned char)bytes[i];
+    arena_free(scratch);
     return copy;
 }
 
@@ -155,7 +160,7 @@ static const char *quoted_line(Arena *arena, const char *line) {
 void ranks_require_same(Ranks *ranks, const char *what, const char *text) {
     if (!ranks)
         return;
-    const char *first = text_of_leader(ranks, text);
+    const char *first = ranks_share_text(ranks, text);
     size_t line = 0;
     for (size_t at = 0; text[at] && text[at] == first[at]; at++)
         line = text[at] == '\n' ? at + 1 : line;
@@ -179,8 +184,8 @@ void ranks_start(Ranks *ranks, Reduction reduction, Tensor *given, void *result)
         memset(given->data, 0, (size_t)tensor_bytes(given));
     for (int64_t i = 0; ranks->is_idle && reduction == REDUCE_MAX && i < count; i++)
         tensor_set(given, i, -INFINITY);
-    AllReduce call = {given->data, result, (int)count, given->dtype == F64, reduction, false};
-    PUSH(ranks->arena, ranks->pending, (Pending){result, ranks->module->all_reduce(&call), false});
+    start_exchange(ranks,
+                   (AllReduce){given->data, result, (int)count, given->dtype == F64, reduction});
 }
 
 void ranks_poll(Ranks *ranks) {
@@ -192,33 +197,15 @@ void ranks_poll(Ranks *ranks) {
 }
 
 void ranks_wait(Ranks *ranks, const void *result) {
+    require_no_failure(ranks);
+    FOR_EACH (pending, ranks->pending)
+        if (pending->call.result == result)
+            await_exchange(ranks, pending);
     int kept = 0;
-    FOR_EACH (pending, ranks->pending) {
-        if (pending->result != result)
+    FOR_EACH (pending, ranks->pending)
+        if (pending->call.result != result)
             ranks->pending.items[kept++] = *pending;
-        else if (!pending->is_done)
-            await_request(ranks, pending->request);
-    }
     ranks->pending.count = kept;
-}
-
-void ranks_report(Ranks *ranks, Error *error) {
-    if (ranks_leads(ranks))
-        return;
-    char host[HOST_NAME_MAX + 1] = "";
-    gethostname(host, sizeof host - 1);
-    const Error own = *error;
-    snprintf(error->message, sizeof error->message, "rank %d on %s: %.3900s", ranks->own, host,
-             own.message);
-    int request = ranks->module->report((const char *)error, sizeof *error);
-    for (double start = clock_seconds(); !ranks->module->is_done(request); rest(INFINITY))
-        if (clock_seconds() - start > SECONDS_TO_ANSWER)
-            return;
-    for (;;) /* rank 0 may write a checkpoint first */
-        pause();
-}
-
-void ranks_abort(Ranks *ranks, int status) {
-    if (ranks)
-        ranks->module->abort(status);
+    if (!kept)
+        arena_resume_frees(false);
 }

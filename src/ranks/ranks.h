@@ -1,7 +1,8 @@
 /* The processes of one data-parallel job. NULL stands for a process that works alone.
  *
  * Every rank must make the same exchanges in the same order, from the thread that joined. A rank
- * that fails reports to rank 0, where the wait in hand then fails with that cause. */
+ * that fails reports to rank 0, where the wait in hand then fails with that cause. Once rank 0 has
+ * unwound, so do the waits of the others. */
 #ifndef TAPER_RANKS_RANKS_H
 #define TAPER_RANKS_RANKS_H
 
@@ -11,9 +12,11 @@
 
 typedef struct Ranks Ranks;
 
-/* NULL unless a launcher started several copies. Refuses if they cannot work together. */
+/* Begins a job, which ends when ranks_leave or ranks_fail returns. A process may run any number,
+ * one at a time. NULL unless a launcher started several copies. Refuses if they cannot work
+ * together, and then there is no job to end. */
 Ranks *ranks_join(Arena *arena);
-/* Waits for all, and shuts MPI down. */
+/* Waits for all. It fails like any exchange, and ranks_fail is then due. */
 void ranks_leave(Ranks *ranks);
 
 int ranks_own(const Ranks *ranks);
@@ -33,11 +36,14 @@ bool ranks_any(Ranks *ranks, bool value);
 void ranks_meet(Ranks *ranks);
 /* Fails with "the ranks differ in <what>", and the first line in which two texts differ. */
 void ranks_require_same(Ranks *ranks, const char *what, const char *text);
+/* Rank 0's text, in the job's arena. The others may give NULL. Without ranks, `text` itself. */
+const char *ranks_share_text(Ranks *ranks, const char *text);
 
 /* ---- Exchanges that go on beside other work ---- */
 
 /* `given` is a vector of f32 or f64, and `result` has room for another. Both are in use until
- * ranks_wait, which is given the same `result`. */
+ * ranks_wait, which is given the same `result`. Until then, or until ranks_fail, this thread's
+ * calls of arena_free are postponed. */
 void ranks_start(Ranks *ranks, Reduction reduction, Tensor *given, void *result);
 /* MPI moves data only while it is being called. */
 void ranks_poll(Ranks *ranks);
@@ -47,10 +53,11 @@ void ranks_set_idle(Ranks *ranks, bool is_idle);
 
 /* ---- Failing ---- */
 
-/* Hands the error to rank 0, and waits for it to end the job. Returns on rank 0 itself, and where
- * rank 0 does not answer; the message then names this rank. */
-void ranks_report(Ranks *ranks, Error *error);
-/* Ends every rank. */
-void ranks_abort(Ranks *ranks, int status);
+/* Ends a job that has unwound with `error`, and leaves there the one that all ranks return with:
+ * rank 0's, which names the rank that it heard it from. It never fails itself.
+ *
+ * False if some rank did not answer in time. The errors may then differ, the process can run no
+ * other job, and the job's arena must never be freed, since MPI still points into it. */
+bool ranks_fail(Ranks *ranks, Error *error);
 
 #endif

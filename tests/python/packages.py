@@ -15,6 +15,7 @@ from PIL import Image
 
 from helpers import ROOT, assert_close, relative_error
 from installing import DEMO, Installation, run
+from ranks import finish, start
 
 QUANTIZE_AND_RUN = """
 import importlib.metadata, importlib.util, sys, numpy, taper
@@ -96,6 +97,10 @@ def check_command(command):
 
 def check_package(environment):
     check_command(environment / "taper")
+    if shutil.which("mpicc"):
+        assert list(environment.parent.glob("lib/*/site-packages/taper/taper-mpi.so"))
+        ranks = start([[environment / "taper", "train", "--help"]] * 2)
+        assert finish(ranks).stdout.count("Usage:") == 1
     run(environment / "python", "-c", QUANTIZE_AND_RUN)
     assert_quantized(np.load("package.npy"))
 

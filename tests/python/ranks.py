@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 from helpers import TAPER
 
@@ -16,6 +18,14 @@ SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+
+
+def module_is_installed():
+    """In the folder that this build takes as its last resort."""
+    cache = TAPER.parent / "CMakeCache.txt"
+    text = cache.read_text() if cache.exists() else ""
+    folders = dict(re.findall(r"^CMAKE_INSTALL_(PREFIX|LIBDIR):\w+=(.*)$", text, re.M))
+    return Path(folders.get("PREFIX", ""), folders.get("LIBDIR", ""), "taper/taper-mpi.so").exists()
 
 
 def start(commands, env=None):

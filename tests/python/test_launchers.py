@@ -3,7 +3,6 @@ plays the task, with the variables, session and process group that slurmstepd gi
 
 import os
 import shlex
-import shutil
 import subprocess
 
 import numpy as np
@@ -21,12 +20,12 @@ PROMPT = f"{TASK} set -m;"
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    """A command line. Its taper has no MPI beside it, and so refuses to be a rank."""
+    """A command line. Its MPI support is missing, and so it refuses to be a rank."""
     folder = tmp_path_factory.mktemp("launchers")
     x = torch.randn(4, 3)
     model = export(nn.Linear(3, 2), x, folder / "model.pt2")
     np.savez(folder / "data.npz", x=x.numpy(), y=np.arange(4) % 2)
-    words = shutil.copy(TAPER, folder), "train", model, "--data", folder / "data.npz"
+    words = TAPER, "train", model, "--data", folder / "data.npz"
     return shlex.join(map(str, (*words, "-o", folder / "out.pt2")))
 
 
@@ -46,7 +45,7 @@ def train(tmp_path_factory):
 def test_copies_are_counted(train, script, copies):
     result = subprocess.run(
         ["bash", "-c", script.replace("TRAIN", train) + "; exit $?"],
-        env=os.environ | STEP,
+        env=os.environ | STEP | {"TAPER_MPI": "./missing.so"},
         start_new_session=True,
         capture_output=True,
         text=True,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 
 import pytest
 import torch
@@ -57,6 +58,37 @@ def test_cmake_finds_both_libraries(installed, tmp_path):
 def test_the_installed_command_finds_its_mpi_module(installed):
     command = [installed.prefix / "bin" / "taper", "train", "--help"]
     assert finish(start([command] * 2)).stdout.count("Usage:") == 1
+
+
+JOIN = """
+#include <stdio.h>
+#include <taper.h>
+int main(void) {
+    int rank, count;
+    taper_status status = taper_ranks_join(&rank, &count);
+    printf("%d of %d%s\\n", rank, count, taper_last_error());
+    return status;
+}
+"""
+
+JOIN_AND_UNLOAD = """
+import _ctypes, ctypes, os, sys
+library, rank, count = ctypes.CDLL(sys.argv[1]), ctypes.c_int(), ctypes.c_int()
+assert library.taper_ranks_join(ctypes.byref(rank), ctypes.byref(count)) == 0
+_ctypes.dlclose(library._handle)
+os.write(1, b"%d of %d\\n" % (rank.value, count.value))
+"""
+
+
+def test_the_libraries_find_their_mpi_module(installed, tmp_path):
+    source = tmp_path / "join.c"
+    source.write_text(JOIN)
+    shared = installed.link(source, tmp_path / "shared")
+    static = installed.link(source, installed.prefix / "bin" / "static", static=True)
+    built = [sys.executable, "-c", JOIN_AND_UNLOAD, TAPER.parent / "libtaper.so"]
+    assert run(shared) == "0 of 1\n"
+    lines = finish(start([[shared], [static], built])).stdout.splitlines()
+    assert sorted(lines) == ["0 of 3", "1 of 3", "2 of 3"]
 
 
 def flags_by_command():

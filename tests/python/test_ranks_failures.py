@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from helpers import TAPER, export, taper, taper_json
-from ranks import each, finish, messages, mpirun, start
+from ranks import each, finish, messages, module_is_installed, mpirun, start
 from training import (
     ANY_BATCH,
     assert_says,
@@ -109,10 +109,17 @@ def test_a_short_batch_that_one_rank_cannot_train_is_left_out_by_all(out, tmp_pa
 
 
 def test_wrong_usage_is_told_once(model, data, out):
-    (message,) = messages(mpirun(2, *training(model, data, out, "--epoks", 1), status=2))
-    assert "did you mean '--epochs'" in message
+    right, wrong = training(model, data, out), training(model, data, out, "--epoks", 1)
+    for commands in ((wrong, wrong), (wrong, right), (right, wrong)):
+        result = each(*commands, status=2)
+        (message,) = messages(result)
+        assert "did you mean '--epochs'" in message and result.stderr.count("Try 'taper") == 1
+        assert message.startswith("taper: rank 1 on ") == (commands[0] is right)
+    (message,) = messages(mpirun(2, "trian", status=2))
+    assert "'trian'" in message
 
 
+@pytest.mark.skipif(module_is_installed(), reason="any copy of the command finds that module")
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_without_mpi_support_copies_are_refused(variable, model, data, out, tmp_path):
     bare = shutil.copy(TAPER, tmp_path)
