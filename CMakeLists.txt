@@ -47,7 +47,7 @@ add_library(objects OBJECT ${library_sources} ${CMAKE_BINARY_DIR}/preludes.c
                            ${CMAKE_BINARY_DIR}/shipped.c)
 target_link_libraries(objects PRIVATE ${dependencies})
 
-# The command and the tests use private headers, so they link every symbol.
+# With every symbol, since the tests use private headers.
 add_library(internal STATIC $<TARGET_OBJECTS:objects>)
 target_link_libraries(internal PUBLIC ${dependencies})
 

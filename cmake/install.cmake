@@ -22,9 +22,9 @@ write_basic_package_version_file(taper-config-version.cmake COMPATIBILITY AnyNew
 install(FILES cmake/taper-config.cmake ${CMAKE_BINARY_DIR}/taper-config-version.cmake
         DESTINATION ${package_folder})
 
-# A program writes these from the command's table of options, so it must be able to run here.
+# A program writes these from the table of options, so it must be able to run here.
 if(NOT CMAKE_CROSSCOMPILING OR CMAKE_CROSSCOMPILING_EMULATOR)
-  add_executable(write_manuals packaging/write_manuals.c src/cli/flags.c src/cli/help.c)
+  add_executable(write_manuals packaging/write_manuals.c src/cli/help.c)
   target_link_libraries(write_manuals PRIVATE internal)
   add_custom_command(
     OUTPUT taper.1 taper.bash taper.zsh

@@ -1,10 +1,11 @@
 /* taper compiles, runs, trains and quantizes the .pt2 files that torch.export.save writes.
  *
- * A model is a loaded file. A program is a model compiled for a device. An instance is a program's
- * working memory, state and threads. A trainer is a model's changing weights and their optimizer.
- * A quantizer is a model on its way to 8 bits. Threads may share models and programs; any other
- * handle, while it is being changed, serves one thread at a time. Handles may be freed in any
- * order.
+ * A workflow does a whole job on files, as the command does: taper_train, taper_quantize and so on.
+ * For finer control there are handles. A model is a loaded file. A program is a model compiled for
+ * a device. An instance is a program's working memory, state and threads. A trainer is a model's
+ * changing weights and their optimizer. A quantizer is a model on its way to 8 bits. Threads may
+ * share models and programs; any other handle, while it is being changed, serves one thread at a
+ * time. Handles may be freed in any order.
  *
  * No function exits or prints. One that returns a status sets its result to NULL on failure. */
 #ifndef TAPER_H
@@ -36,7 +37,8 @@ enum {
     TAPER_ERROR_MEMORY = 4,
     TAPER_ERROR_TOOLCHAIN = 5, /* no compiler, or it failed */
     TAPER_ERROR_INTERNAL = 6,  /* a bug in taper */
-    TAPER_ERROR_DEVICE = 7     /* a GPU or its driver failed */
+    TAPER_ERROR_DEVICE = 7,    /* a GPU or its driver failed */
+    TAPER_ERROR_STOPPED = 8    /* a listener asked for it, or a batch could not be had */
 };
 
 /* What this thread's latest failure was, or "". It is safe to print, and lasts until the next. */
@@ -100,60 +102,140 @@ TAPER_API taper_status taper_options_create(taper_options **options);
 TAPER_API void taper_options_free(taper_options *options);
 
 /* Copies the value; NULL restores the default. A bad name or value fails and changes nothing.
- *
- *   device        "cpu" (the default), "cuda", "hip" or "opencl". Tensors are always the host's
- *   target        "x86-64-v3", "sm_90" and so on; by default the best that this machine runs
- *   threads       for each instance; by default the processors that the process may use
- *   cache         the folder for compiled kernels
- *   autocast      "bf16" or "fp16": products take 16-bit operands. Inputs and outputs keep their
- *                 dtypes, and a trainer its float32 weights
- *   tuning        a database from `taper tune`; by default the one in the cache
- *   winograd      "false" convolves directly, which is slower but keeps the weights smaller
- *   input_shapes  "[1,3,224,224],[1,8]": compiles for these shapes alone, one for each input
- *   resize        "true" allows another batch or RNN length than the export fixed, if no layer
- *                 pins it: in input_shapes, or in a trainer's or a quantizer's batches. Without
- *                 it, those may only be short, and only after a full one
- *   mode          needed for the program of a file that was exported for training. "eval"
- *                 switches it as model.eval() does. "exported" leaves dropout on, drawn from
- *                 `seed`, and normalizes with each batch's statistics
- *   state         for a trainer or a quantizer: the buffers that inference writes "carry" from
- *                 batch to batch (the default), or "reset" to the file's values
- *
- * A trainer has no use for input_shapes or mode, and reads these. The defaults are PyTorch's.
- *
- *   loss             of the first output: "cross-entropy" (the default), "mse", or "next-token",
- *                    which scores each position by the next one's label. Labels that repeat the
- *                    input's tokens are refused until this is set
- *   label_smoothing  of cross-entropy, from 0 to 1
- *   ignore_index     a label that counts for nothing; "-100"
- *   optimizer        "adamw" (the default) or "sgd"
- *   momentum         SGD's, or AdamW's first beta
- *   weight_decay     of every parameter
- *   clip             the greatest L2 norm of all gradients together
- *   accumulate       "true" allows taper_trainer_accumulate, for another copy of the parameters
- *   freeze           "stem,layer1.*.weight": modules, and patterns for parameters, to leave alone
- *   freeze_norms     "true" keeps batch norms in eval mode; their weights and biases still train
- *   classes          start with a fresh last layer of that many outputs
- *   seed             for dropout and that layer; "0"
- *
- * A quantizer alone reads these.
- *
- *   preset                  whose conventions to follow: "x86" (the default) or "xnnpack"
- *   observer                for activations' ranges: "histogram" (the default), whose ranges
- *                           training leaves alone, "moving-average" or "min-max"
- *   weight_bits             "8" or "4"
- *   per_tensor              "true" gives a weight one scale, and not one for each channel
- *   weights_only            "true" leaves activations in float, and needs no calibration
- *   skip                    "stem,head.*": modules, and patterns for layers, to leave in float
- *   freeze_norms_after      how many steps move the batch norms' statistics; by default all
- *   freeze_observers_after  the same for the ranges
- *   like_torchao            "true" trains with torchao's arithmetic, and needs no calibration
- *   max_drop                the points of accuracy that may be lost; by default 2, beyond chance
- *   min_snr                 the least SNR, in decibels, of any output or part of one; "10"
- *   check                   "false" saves the model, whatever it has lost
- */
+ * docs/options.md lists the options, as does taper_option_at. Most are named as the command's
+ * flags: "weight_decay" for --weight-decay. A switch is "true" or "false", and a list has commas
+ * between its items. A workflow or a handle ignores those that it does not read. */
 TAPER_API taper_status taper_options_set(taper_options *options, const char *name,
                                          const char *value);
+/* One more item of a list, such as "freeze" or "inputs", which may have commas of its own. */
+TAPER_API taper_status taper_options_add(taper_options *options, const char *name,
+                                         const char *value);
+
+/* An option, as one reader has it. Later versions may add fields. */
+typedef struct taper_option {
+    const char *name; /* NULL for one that only the command heeds */
+    const char *flag; /* "--weight-decay", or NULL */
+    /* "switch", "choice", "loss", "text", "file", "integer", "real", "reals", "shapes", "data" or
+     * "arrays"; or for a list "texts", "files" or "groups" */
+    const char *kind;
+    const char *default_value; /* or NULL, and `help` then tells of any */
+    const char *placeholder;   /* "N"; "a|b" for a choice; "" if its flag takes no value */
+    const char *help;
+} taper_option;
+
+/* The reader is a workflow's name, "program", "trainer" or "quantizer"; or NULL for the command
+ * before any workflow is named. NULL if there is no such index. An option may come twice, with two
+ * flags. */
+TAPER_API const taper_option *taper_option_at(const char *reader, int index);
+/* Does what that option's flag does on the command line, and messages then speak of flags. `value`
+ * is NULL for a flag that takes none. */
+TAPER_API taper_status taper_options_set_flag(taper_options *options, const taper_option *option,
+                                              const char *value);
+/* Whether the options go together for that reader, which checks this itself too. */
+TAPER_API taper_status taper_options_check(const taper_options *options, const char *reader);
+
+/* ---- Data in memory ---- */
+
+/* The model's inputs and the loss's targets, as a .npz file would hold them. Those without names,
+ * or all if `names` is NULL, go in order: the inputs, and then the targets. Tensors are dense,
+ * row-major, aligned to their elements and in host memory. */
+typedef struct taper_arrays {
+    int count;
+    const DLTensor *tensors;
+    const char *const *names;
+} taper_arrays;
+
+/* Gives "data" or "val" arrays with a row for each sample, or "example" the inputs of one run.
+ * Their data is not copied, and must stay as it is for as long as the options are used. */
+TAPER_API taper_status taper_options_set_arrays(taper_options *options, const char *name,
+                                                const taper_arrays *arrays);
+
+/* Batches that the caller makes, which may differ in their sizes. The functions are called on the
+ * thread that runs the workflow, and return a negative number if they fail. */
+typedef struct taper_batches {
+    void *context;
+    int64_t count; /* in an epoch, by which a schedule is planned; 0 if it is not known */
+    /* Goes to the start of that epoch, counted from 0. NULL if there is only one pass. A resumed
+     * run skips the batches that it has had, so it is exact if the epoch's number settles them. */
+    int (*start)(void *context, int64_t epoch);
+    /* Fills in a batch, which must last until the next call, and returns 1; or 0 at the end. */
+    int (*next)(void *context, taper_arrays *batch);
+} taper_batches;
+
+/* For "data" or "val". The table is copied. */
+TAPER_API taper_status taper_options_set_batches(taper_options *options, const char *name,
+                                                 const taper_batches *batches);
+
+/* ---- Workflows ---- */
+
+/* What came of a workflow, three ways. Later versions may add fields. */
+typedef struct taper_report {
+    const char *text; /* what the command prints, which is safe to print */
+    const char *json; /* an object, as with --json */
+    const char *html; /* a page that needs no other file and no script */
+} taper_report;
+
+TAPER_API void taper_report_free(taper_report *report);
+
+/* Later versions may add kinds, which a listener should ignore. */
+enum {
+    TAPER_EVENT_NOTE = 0,    /* what a user should know, such as a layer that was left alone */
+    TAPER_EVENT_INFO = 1,    /* what is about to be done, such as how many steps */
+    TAPER_EVENT_WARNING = 2, /* a failure that the job outlives, such as a log that is full */
+    TAPER_EVENT_PROGRESS = 3,
+    TAPER_EVENT_STEP = 4,  /* `done` is a training step's number, and `loss` its mean */
+    TAPER_EVENT_EPOCH = 5, /* an epoch or a validation has ended, and `text` says how */
+    /* The report is complete. It also comes when taper_verify finds a difference and fails; and a
+     * quantized model gets its name only after it. */
+    TAPER_EVENT_REPORT = 6
+};
+
+/* It lasts until the listener returns, and later versions may add fields. */
+typedef struct taper_event {
+    int kind;
+    const char *text; /* safe to print. For progress, such as "step 3/10" */
+    /* Of progress: "training", "evaluating", "calibrating", "comparing" or "tuning"; how far that
+     * has come, where `total` is 0 if it is not known; and its samples and its loss so far, or NaN.
+     */
+    const char *phase;
+    int64_t done, total, samples;
+    double loss;
+    int keeps_work; /* TAPER_STOP would keep what is done so far */
+    const taper_report *report;
+} taper_event;
+
+/* A listener's answers. Either of the last two ends the workflow with TAPER_ERROR_STOPPED. */
+enum {
+    TAPER_GO_ON = 0,
+    TAPER_STOP = 1,   /* after the batch in hand, with a checkpoint or the tunings so far */
+    TAPER_ABANDON = 2 /* at once */
+};
+
+/* It is called on the thread that runs the workflow. Under MPI, only rank 0's gets notes. */
+typedef int taper_listener(void *context, const taper_event *event);
+TAPER_API taper_status taper_options_set_listener(taper_options *options, taper_listener *listener,
+                                                  void *context);
+
+/* Each does what the command of its name does, on the model at that path, and writes the same
+ * bytes. `options` and `report` may be NULL. Under mpirun or srun, the first three share their
+ * work. */
+typedef taper_status taper_workflow_function(const char *model, const taper_options *options,
+                                             taper_report **report);
+TAPER_API taper_workflow_function taper_train, taper_evaluate, taper_quantize;
+TAPER_API taper_workflow_function taper_tune, taper_compile, taper_inspect;
+TAPER_API taper_workflow_function taper_run, taper_bench, taper_verify;
+TAPER_API taper_workflow_function taper_devices; /* which reads no model */
+
+/* Later versions may add fields. */
+typedef struct taper_workflow {
+    const char *name, *command; /* "evaluate", "eval" */
+    const char *about;
+    int takes_model, takes_inputs, takes_data;
+    taper_workflow_function *function;
+} taper_workflow;
+
+/* NULL if there is no such index. */
+TAPER_API const taper_workflow *taper_workflow_at(int index);
 
 /* ---- Programs ---- */
 
@@ -206,13 +288,16 @@ TAPER_API taper_status taper_trainer_create(const taper_model *model, const tape
                                             taper_trainer **trainer);
 TAPER_API void taper_trainer_free(taper_trainer *trainer);
 
-/* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. The
+/* How many tensors a step's `labels` are: one for a built-in loss, none for "output", and for a
+ * module its inputs after the model's outputs, but for the teacher's. */
+TAPER_API int taper_trainer_target_count(const taper_trainer *trainer);
+
+/* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. Class
  * labels are int64 and shaped like the first output less its axis of classes; soft labels, and
- * those of mse, are like that output. Unless it is NULL, *loss gets the batch's mean loss. A bad
- * batch, or a loss that is not finite, fails and leaves the parameters as they were. In float16,
- * though, a batch whose loss or gradients overflow is skipped, with a note, and only a long series
- * of them fails.
- */
+ * those of the other built-in losses, are like that output. With a teacher, a built-in loss also
+ * takes NULL. Unless it is NULL, *loss gets the batch's mean loss. A bad batch, or a loss that is
+ * not finite, fails and leaves the parameters as they were. In float16, though, a batch whose loss
+ * or gradients overflow is skipped, with a note, and only a long series of them fails. */
 TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs,
                                           int input_count, const DLTensor *labels,
                                           double learning_rate, double *loss);
@@ -230,10 +315,13 @@ TAPER_API int64_t taper_trainer_step_count(const taper_trainer *trainer);
 /* Writes the model in eval mode for torch.export.load; or, if the path ends in ".safetensors", its
  * weights for load_state_dict. The file is either as it was or complete. */
 TAPER_API taper_status taper_trainer_save(taper_trainer *trainer, const char *path);
+/* The same for the module of the option `loss`, whose parameters are trained too. */
+TAPER_API taper_status taper_trainer_save_loss(taper_trainer *trainer, const char *path);
 /* Saving refuses a path that names another format, such as "weights.pth". This tells beforehand. */
 TAPER_API taper_status taper_check_save_path(const char *path);
 /* Writes all of the trainer's state, in the same manner. A trainer of the same model and options
- * that resumes it continues to the same bits; any other is refused. */
+ * that resumes it continues to the same bits; any other is refused. So do taper_train and
+ * taper_quantize, whose own checkpoints a trainer resumes too. */
 TAPER_API taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path);
 TAPER_API taper_status taper_trainer_resume(taper_trainer *trainer, const char *path);
 

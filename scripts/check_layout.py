@@ -16,6 +16,7 @@ FOLDERS = [
     "data",
     "passes",
     "autograd",
+    "step",
     "quant",
     "device",
     "lower",
@@ -24,6 +25,7 @@ FOLDERS = [
     "tune",
     "train",
     "standalone",
+    "workflow",
     "api",
     "cli",
 ]
@@ -31,7 +33,7 @@ FOLDERS = [
 STRING_OR_COMMENT = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|/\*.*?\*/|//[^\n]*""", re.S
 )
-INCLUDE = re.compile(r'#\s*include\s*"([^"/]+)/')
+INCLUDE = re.compile(r'#\s*include\s*["<]([^">/]+)/')
 OPERATOR = re.compile(r"torch\.ops|\baten(\.|::)|(cudnn|miopen|mkldnn)_(batch_norm|rnn|conv)")
 COMPARISON = re.compile(r"\b(strn?(case)?cmp|strstr|memcmp|\w*(equals?|starts_with|ends_with))\(")
 DEVICE_NAME = re.compile(r'"(cpu|cuda|hip|opencl|x86-64[-\w]*|aarch64|sm_\d*|gfx\w*)"')
@@ -44,12 +46,11 @@ def without_comments(source: str) -> str:
 
 def faults_in(folder: str, line: str) -> Iterator[str]:
     included = INCLUDE.search(line)
-    if (
-        included
-        and included[1] not in FOLDERS[: FOLDERS.index(folder) + 1]
-        and (included[1] in FOLDERS or included[1] == "..")
-    ):
-        yield f"{folder}/ may not include {included[1]}/"
+    if included and (included[1] in FOLDERS or included[1] == ".."):
+        if folder == "cli" and included[1] != folder:
+            yield f"cli/ may not include {included[1]}/: the command uses taper.h alone"
+        elif included[1] not in FOLDERS[: FOLDERS.index(folder) + 1]:
+            yield f"{folder}/ may not include {included[1]}/"
     if folder != "pt2" and OPERATOR.search(line):
         yield "an ATen or vendor operator is named outside src/pt2/"
     # An archive's device labels and Linux's "cpu" controller say nothing of where the model runs.

@@ -6,6 +6,7 @@
 #include "graph/model.h"
 #include "taper.h"
 #include "train/quantize.h"
+#include "workflow/settings.h"
 
 #include <stdatomic.h>
 
@@ -76,77 +77,30 @@ void handle_release(void *handle);
 typedef Model *ModelReader(Arena *arena, const char *path);
 taper_status model_open(ModelReader *read, const char *path, taper_model **model);
 
-typedef enum {
-    DEVICE,
-    TARGET,
-    THREADS,
-    CACHE,
-    INPUT_SHAPES,
-    AUTOCAST,
-    WINOGRAD,
-    TUNING,
-    MODE,
-    RESIZE,
-    STATE,
-    /* Only a trainer reads these. */
-    LOSS,
-    LABEL_SMOOTHING,
-    IGNORE_INDEX,
-    OPTIMIZER,
-    MOMENTUM,
-    WEIGHT_DECAY,
-    CLIP,
-    ACCUMULATE,
-    FREEZE,
-    FREEZE_NORMS,
-    CLASSES,
-    SEED,
-    /* And only a quantizer these. */
-    PRESET,
-    OBSERVER,
-    WEIGHT_BITS,
-    PER_TENSOR,
-    WEIGHTS_ONLY,
-    SKIP,
-    FREEZE_NORMS_AFTER,
-    FREEZE_OBSERVERS_AFTER,
-    LIKE_TORCHAO,
-    CHECK,
-    MAX_DROP,
-    MIN_SNR,
-    OPTION_COUNT
-} Option;
+/* Each takes NULL options, for the defaults. */
+const Given *options_given(const taper_options *options);
+/* They are checked, and all in `arena`. */
+const Options *options_for(Arena *arena, const taper_options *options, int reader);
+CompileOptions options_to_compile(Arena *arena, const Options *options);
 
-extern const char *const option_names[OPTION_COUNT];
-/* By Option, with NULL for a default. `options` may be NULL. */
-const char *const *options_values(const taper_options *options);
-bool option_truth(Arena *arena, const char *const *values, Option option, bool usual);
-/* The value's place among the two names, or `usual`. */
-int option_choice(Arena *arena, const char *const *values, Option option,
-                  const char *const names[2], int usual);
-/* The result is all in `arena`. *classes is 0 if the last layer stays. */
-TrainOptions train_options_parse(Arena *arena, const char *const *values, int64_t *classes);
-QuantOptions quant_options_parse(Arena *arena, const char *const *values);
-
-/* Rejects a batch of other sizes than the export fixed, unless the caller resizes it, or it only
- * has fewer rows than one before. */
-void admit_batch(Call *call, Admission *admission, const Graph *graph, const Tensor *inputs);
+/* A caller's batch, in the call's scratch. `labels` are that many, or NULL. Rejects other sizes
+ * than the export fixed, unless the caller resizes them, or they are only fewer rows than before.
+ */
+Batch view_batch(Call *call, const taper_model *model, Admission *admission, const DLTensor *inputs,
+                 int input_count, const DLTensor *labels, int label_count);
 
 /* Rejects NULL too. */
 void require_untrained(const taper_quantizer *quantizer);
 /* What it would be judged on without training. */
 Trial trial_of(const taper_quantizer *quantizer);
 
-/* NULL options give the defaults. The result is all in `arena`. Replaces the graph if the
- * options ask for another batch or length than it has; without a graph, they are not asked. */
-CompileOptions options_resolve(Arena *arena, const taper_options *options, const Graph **graph);
-
 DLDataType dlpack_dtype(DType dtype);
 /* The dtype and shape, without data. */
 Tensor dlpack_describe(const DLTensor *given);
 /* The same with data, which must be dense, aligned and in host memory. */
 Tensor dlpack_view(const DLTensor *given);
-/* The same for each of the model's inputs, of which there must be `count`. */
-void view_inputs(const taper_model *model, const DLTensor *given, int count, Tensor *inputs);
+/* The same for data. Only the tensors' own data is not in `arena`. */
+StoredArrays view_arrays(Arena *arena, const taper_arrays *given);
+const BatchReader *view_batches(Arena *arena, const taper_batches *given);
 
 #endif

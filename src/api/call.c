@@ -23,6 +23,7 @@ static taper_status status_of(ErrorKind kind) {
     case ERROR_MEMORY: return TAPER_ERROR_MEMORY;
     case ERROR_TOOLCHAIN: return TAPER_ERROR_TOOLCHAIN;
     case ERROR_DEVICE: return TAPER_ERROR_DEVICE;
+    case ERROR_STOPPED: return TAPER_ERROR_STOPPED;
     case ERROR_INTERNAL: break;
     }
     return TAPER_ERROR_INTERNAL;
@@ -36,6 +37,7 @@ typedef struct {
 
 static void run_body(void *argument) {
     Guarded *guarded = argument;
+    blame_forget();
     Blame blame;
     blame_push(&blame, NULL, guarded->call->file);
     guarded->body(guarded->call);

@@ -67,15 +67,3 @@ Tensor dlpack_view(const DLTensor *given) {
     tensor.data = (char *)given->data + given->byte_offset;
     return tensor;
 }
-
-void view_inputs(const taper_model *model, const DLTensor *given, int count, Tensor *inputs) {
-    if (count != taper_model_input_count(model))
-        reject("expected %d inputs, got %d", taper_model_input_count(model), count);
-    for (int i = 0; i < count; i++) {
-        REQUIRE(given, "inputs");
-        Blame blame;
-        blame_push(&blame, "input", model->inputs[i].name);
-        inputs[i] = dlpack_view(&given[i]);
-        blame_pop(&blame);
-    }
-}

@@ -26,7 +26,9 @@ static void compile(void *argument) {
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
     const Graph *graph = given->model->model->graph;
-    CompileOptions options = options_resolve(arena, given->options, &graph);
+    const Options *read = options_for(arena, given->options, PROGRAM);
+    CompileOptions options = options_to_compile(arena, read);
+    options.sizes = wanted_sizes(arena, read, &graph);
     require_mode(arena, graph, options.mode);
     program->is_specialized = options.sizes;
     options.writes_inputs = true;

@@ -1,7 +1,6 @@
 #include "api/api.h"
 
 #include "data/output_name.h"
-#include "graph/signature.h"
 #include "pt2/export.h"
 #include "train/label_kinds.h"
 
@@ -21,18 +20,17 @@ static void create(void *argument) {
     Arena *arena = quantizer->handle.arena;
     handle_depend(&quantizer->handle, &given->model->handle);
     quantizer->model = given->model;
-    QuantOptions options = quant_options_parse(arena, options_values(given->options));
-    quantizer->quantizer = quantizer_create(arena, given->model->model, &options);
-    CompileOptions compile = options_resolve(arena, given->options, NULL);
-    quantizer->admission.resizes =
-        option_truth(arena, options_values(given->options), RESIZE, false);
+    const Model *model = given->model->model;
+    const Options *options = options_for(arena, given->options, QUANTIZER);
+    QuantOptions quant = quant_options(options, options->like_torchao);
+    quantizer->quantizer = quantizer_create(arena, model, &quant);
+    CompileOptions compile = options_to_compile(arena, options);
+    quantizer->admission.resizes = options->resize;
     quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile);
-    quantizer->observed = samples_to_keep(given->model->model->graph);
-    const char *const *values = options_values(given->options);
+    quantizer->observed = samples_to_keep(model->graph);
     quantizer->trial = (Trial){quantizer->quantizer, compile, quantizer->observed,
-                               .loss = train_options_parse(arena, values, &(int64_t){0}).loss};
-    quantizer->trial.loss.classes = loss_class_place(quantizer->model->model->graph);
-    quantizer->loss_is_named = values[LOSS];
+                               .objective = objective_open(arena, options, model, &compile)};
+    quantizer->loss_is_named = options->loss;
     LayerRecords records = quantizer_records(arena, quantizer->quantizer);
     FOR_EACH (record, records)
         if (record->reason)
@@ -69,27 +67,26 @@ typedef struct {
     const DLTensor *labels;
 } Sample;
 
-static const Tensor *take_inputs(Sample *given) {
+static Batch take_batch(Sample *given) {
     taper_quantizer *quantizer = given->quantizer;
     require_untrained(quantizer);
     if (!taper_model_input_count(quantizer->model))
         reject("the model takes no input, so it cannot take data");
-    Tensor *inputs =
-        NEW_ARRAY(api_scratch(&given->call), Tensor, taper_model_input_count(quantizer->model));
-    view_inputs(quantizer->model, given->inputs, given->input_count, inputs);
-    admit_batch(&given->call, &quantizer->admission, quantizer->model->model->graph, inputs);
-    return inputs;
+    return view_batch(&given->call, quantizer->model, &quantizer->admission, given->inputs,
+                      given->input_count, given->labels,
+                      objective_target_count(&quantizer->trial.objective));
 }
 
 static void calibrate(void *argument) {
     Sample *given = argument;
-    const Tensor *inputs = take_inputs(given);
+    Batch batch = take_batch(given);
     taper_quantizer *quantizer = given->quantizer;
     bool keeps =
         quantizer_options(quantizer->quantizer)->checks && !samples_suffice(&quantizer->observed);
     if (keeps)
-        samples_offer(quantizer->handle.arena, &quantizer->observed, inputs, NULL);
-    calibration_add(api_scratch(&given->call), quantizer->calibration, given->input_count, inputs);
+        samples_offer(quantizer->handle.arena, &quantizer->observed, &batch);
+    calibration_add(api_scratch(&given->call), quantizer->calibration, &batch,
+                    quantizer->observed.rows);
     if (keeps)
         samples_accept(&quantizer->observed);
 }
@@ -102,40 +99,31 @@ taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTenso
 }
 
 /* Rejects a batch that the model does not take even filled up, and labels that do not fit. */
-static void check_batch(Arena *scratch, const taper_quantizer *quantizer, const Tensor *inputs,
-                        const Tensor *labels) {
-    Samples one = samples_to_keep(quantizer->model->model->graph);
-    samples_offer(scratch, &one, inputs, labels);
-    samples_accept(&one);
-    Feed *feed = feed_start(scratch, &one, 1, NULL);
-    if (!feed_next(feed))
+static void check_batch(Arena *scratch, const taper_quantizer *quantizer, const Batch *batch) {
+    if (!batch_rows(batch))
         reject("the batch is empty");
-    int count = one.input_count;
-    const Tensor *columns = feed_fill(feed);
-    const Graph *graph = graph_for_inputs(scratch, quantizer->quantizer, count, columns);
-    if (!labels)
+    Samples one = samples_to_keep(quantizer->model->model->graph);
+    samples_offer(scratch, &one, batch);
+    samples_accept(&one);
+    const Tensor *filled = samples_shapes(scratch, &one);
+    const Graph *graph =
+        graph_for_inputs(scratch, quantizer->quantizer, batch->input_count, filled);
+    if (!batch->target_count)
         return;
-    int64_t *sizes = NEW_ARRAY(scratch, int64_t, graph->symbols.count);
-    signature_match(scratch, graph, count, columns, sizes);
-    Tensor output = type_resolve(&graph->outputs.items[0].node->type, sizes);
-    loss_check_labels(scratch, &quantizer->trial.loss, &output, &columns[count]);
+    const Objective *objective = &quantizer->trial.objective;
+    require_objective(scratch, objective, batch, graph, filled->rank ? filled->shape[0] : 1);
     if (!quantizer->loss_is_named && !quantizer->trial.samples.count)
-        require_plain_labels(&quantizer->trial.loss, count, inputs, labels);
+        require_plain_labels(&objective->loss, batch->input_count, batch->inputs, batch->targets);
 }
 
 static void validate(void *argument) {
     Sample *given = argument;
-    const Tensor *inputs = take_inputs(given);
+    Batch batch = take_batch(given);
     taper_quantizer *quantizer = given->quantizer;
-    Blame blame;
-    blame_push(&blame, NULL, "the labels");
-    Tensor view = given->labels ? dlpack_view(given->labels) : (Tensor){0};
-    blame_pop(&blame);
-    const Tensor *labels = given->labels ? &view : NULL;
-    check_batch(api_scratch(&given->call), quantizer, inputs, labels);
+    check_batch(api_scratch(&given->call), quantizer, &batch);
     if (!quantizer_options(quantizer->quantizer)->checks)
         return;
-    samples_offer(quantizer->handle.arena, &quantizer->trial.samples, inputs, labels);
+    samples_offer(quantizer->handle.arena, &quantizer->trial.samples, &batch);
     samples_accept(&quantizer->trial.samples);
 }
 

@@ -4,6 +4,7 @@
 #include "pt2/write.h"
 #include "train/checkpoint.h"
 #include "train/label_kinds.h"
+#include "train/settings.h"
 
 #include <math.h>
 
@@ -17,7 +18,6 @@ struct taper_trainer {
     Admission admission;
     bool loss_is_settled; /* it was chosen, or has met plain labels */
     Trainer *trainer;
-    Tensor *inputs; /* of the call in progress */
     int64_t steps;
     PropertyList settings;        /* empty until a checkpoint needs them */
     const Conversion *calibrated; /* for training to beat, or NULL */
@@ -52,26 +52,26 @@ static void create(void *argument) {
     handle_depend(&trainer->handle, &given->model->handle);
     trainer->source = given->model;
     trainer->model = given->model->model;
-    int64_t classes;
-    trainer->options = train_options_parse(arena, options_values(given->options), &classes);
+    const Options *options = options_for(arena, given->options, TRAINER);
     if (given->quantizer) {
-        if (classes)
+        if (options->classes)
             reject("the option 'classes' does not go with a quantizer: train the new layer first");
         handle_depend(&trainer->handle, &given->quantizer->handle);
         trainer->quantizer = given->quantizer;
-        trainer->options.quantizer = given->quantizer->quantizer;
         trainer->calibrated = convert_before_training(arena, given->quantizer->quantizer);
         trainer->trained_on = samples_to_keep(trainer->model->graph);
     }
-    if (classes)
-        trainer->model = pt2_with_classes(arena, trainer->model, classes, trainer->options.seed);
-    CompileOptions compile = options_resolve(arena, given->options, NULL);
+    if (options->classes)
+        trainer->model =
+            pt2_with_classes(arena, trainer->model, options->classes, (uint64_t)options->seed);
+    CompileOptions compile = options_to_compile(arena, options);
+    Objective objective = objective_open(arena, options, trainer->model, &compile);
+    trainer->options = train_options(arena, options, &objective, false);
+    trainer->options.quantizer = given->quantizer ? given->quantizer->quantizer : NULL;
     trainer->autocast = compile.autocast;
-    trainer->loss_is_settled = options_values(given->options)[LOSS];
-    trainer->options.resets_state = compile.resets_state;
-    trainer->admission.resizes = option_truth(arena, options_values(given->options), RESIZE, false);
+    trainer->loss_is_settled = options->loss;
+    trainer->admission.resizes = options->resize;
     trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &compile);
-    trainer->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(given->model));
     collect_notes(trainer);
 }
 
@@ -86,8 +86,7 @@ static void create_quantizing(void *argument) {
 static bool is_judged_by_its_batches(const taper_trainer *trainer) {
     const Trial *trial = trainer->quantizer ? &trainer->quantizer->trial : NULL;
     return trial && quantizer_options(trial->quantizer)->checks &&
-           !(trial->samples.count && trial->samples.has_labels &&
-             trial->loss.kind == trainer->options.loss.kind);
+           !trial_has_labels(trial, trainer->options.objective.loss.kind);
 }
 
 static taper_status create_with(Creation given, void (*body)(void *)) {
@@ -126,34 +125,31 @@ static void train(void *argument) {
     Training *given = argument;
     taper_trainer *trainer = given->trainer;
     REQUIRE(trainer, "trainer");
-    REQUIRE(given->labels, "labels");
-    view_inputs(trainer->source, given->inputs, given->input_count, trainer->inputs);
-    admit_batch(&given->call, &trainer->admission, trainer->model->graph, trainer->inputs);
+    const Objective *objective = &trainer->options.objective;
+    if (!objective_takes(objective, 0))
+        REQUIRE(given->labels, "labels");
+    Batch batch = view_batch(&given->call, trainer->source, &trainer->admission, given->inputs,
+                             given->input_count, given->labels, objective_target_count(objective));
     if (given->action == ACCUMULATES && !trainer->options.accumulates)
         reject("the trainer was created without the option 'accumulate'");
-    Blame blame;
-    blame_push(&blame, NULL, "the labels");
-    Batch batch = {given->input_count, trainer->inputs, .labels = dlpack_view(given->labels)};
-    blame_pop(&blame);
     trainer_prepare(trainer->trainer, &batch);
     collect_notes(trainer); /* before the step, so that no failure follows an update */
     if (given->action == PREPARES)
         return;
-    if (!trainer->loss_is_settled)
-        require_plain_labels(&trainer->options.loss, batch.input_count, batch.inputs,
-                             &batch.labels);
-    trainer->loss_is_settled = true;
+    if (!trainer->loss_is_settled && batch.target_count)
+        require_plain_labels(&objective->loss, batch.input_count, batch.inputs, batch.targets);
+    trainer->loss_is_settled |= batch.target_count > 0;
     bool keeps = is_judged_by_its_batches(trainer) && !samples_suffice(&trainer->trained_on);
     if (keeps)
-        samples_offer(trainer->handle.arena, &trainer->trained_on, batch.inputs, &batch.labels);
-    double loss = given->action == UPDATES
-                      ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
-                      : trainer_accumulate(trainer->trainer, &batch);
+        samples_offer(trainer->handle.arena, &trainer->trained_on, &batch);
+    BatchLoss result = given->action == UPDATES
+                           ? trainer_step(trainer->trainer, &batch, given->learning_rate, NULL)
+                           : trainer_accumulate(trainer->trainer, &batch);
     if (keeps)
         samples_accept(&trainer->trained_on);
     trainer->steps += given->action == UPDATES;
     if (given->loss) /* a mean over no labels is NaN, as in PyTorch */
-        *given->loss = loss_count_labels(&trainer->options.loss, &batch.labels) ? loss : NAN;
+        *given->loss = result.weight > 0 ? result.loss : NAN;
 }
 
 static taper_status train_on(Training given) {
@@ -177,6 +173,10 @@ taper_status taper_trainer_prepare(taper_trainer *trainer, const DLTensor *input
     return train_on((Training){{0}, trainer, inputs, labels, input_count, PREPARES, 0, NULL});
 }
 
+int taper_trainer_target_count(const taper_trainer *trainer) {
+    return trainer ? objective_target_count(&trainer->options.objective) : 0;
+}
+
 int64_t taper_trainer_step_count(const taper_trainer *trainer) {
     return trainer ? trainer->steps : 0;
 }
@@ -198,8 +198,7 @@ static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *p
     if (trainer->trained_on.count)
         trial.samples = trainer->trained_on;
     if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
-        trial.loss = trainer->options.loss;
-    trial.loss.classes = loss_class_place(trainer->model->graph);
+        trial.objective = trainer->options.objective;
     Quantized result = quantize_finish(scratch, &trial, trainer->trainer, trainer->calibrated);
     Arena *arena = trainer->handle.arena;
     if (result.setback)
@@ -216,8 +215,24 @@ static void save(void *argument) {
     if (trainer->quantizer && !names_weights_file(given->path))
         save_quantized(scratch, trainer, given->path);
     else
-        trainer_save(scratch, trainer->trainer, trainer->model, &trainer->model->facts,
-                     given->path);
+        save_weights(scratch, trainer->model, trainer_weights(trainer->trainer),
+                     &trainer->model->facts, given->path);
+}
+
+static void save_loss(void *argument) {
+    Transfer *given = argument;
+    taper_trainer *trainer = checked(given);
+    const Model *module = trainer->options.objective.module;
+    if (!module)
+        reject("the trainer's loss is no module");
+    output_check_name(given->path, OUTPUT_MODEL);
+    trainer_require_finite(trainer->trainer);
+    save_weights(api_scratch(&given->call), module, trainer_loss_weights(trainer->trainer),
+                 &module->facts, given->path);
+}
+
+taper_status taper_trainer_save_loss(taper_trainer *trainer, const char *path) {
+    return api_call(&(Transfer){{0}, trainer, path}.call, save_loss);
 }
 
 static void check_save_path(void *argument) {
@@ -248,7 +263,7 @@ static void write_checkpoint(void *argument) {
     FOR_EACH (setting, settings)
         PUSH(scratch, all, *setting);
     add_integer(scratch, &all, "steps_done", given->trainer->steps);
-    checkpoint_write(scratch, given->path, given->trainer->trainer, all, NULL);
+    checkpoint_write(scratch, given->path, given->trainer->trainer, all, (TensorList){0});
 }
 
 taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path) {
@@ -263,6 +278,8 @@ static void resume(void *argument) {
     int64_t steps = checkpoint_count(&checkpoint, "steps_done");
     checkpoint_require(&checkpoint, settings_of(trainer));
     checkpoint_restore(scratch, &checkpoint, trainer->trainer);
+    if (checkpoint_has(&checkpoint, "steps")) /* a run's length places its freezes */
+        trainer_plan(trainer->trainer, checkpoint_count(&checkpoint, "steps"));
     trainer->steps = steps;
     trainer->admission.has_begun |= steps > 0;
 }

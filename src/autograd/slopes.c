@@ -4,13 +4,13 @@
 
 /* What is known of one node. */
 typedef struct {
-    const Weight *source; /* some trained weight that it is computed from */
-    bool varies;          /* with the model's inputs */
-    bool is_detached;     /* on purpose, though it holds no floats */
-    bool has_slope;       /* to the first output */
-    bool selects;         /* it is a mask or an index of something that has */
-    bool has_bypass;      /* it is computed from an activation that has */
-    const Node *blocker;  /* a layer without a slope, through which it bears on that output */
+    const char *source;  /* some wanted leaf that it is computed from */
+    bool varies;         /* with the model's inputs */
+    bool is_detached;    /* on purpose, though it holds no floats */
+    bool has_slope;      /* to a root */
+    bool selects;        /* it is a mask or an index of something that has */
+    bool has_bypass;     /* it is computed from an activation that has */
+    const Node *blocker; /* a layer without a slope, through which it bears on a root */
 } Facts;
 
 static bool is_rounding(const Node *node) {
@@ -26,10 +26,12 @@ static const Node *open_input(const Facts *facts, const Node *node, int index) {
     return is_closed ? NULL : node->inputs[index];
 }
 
-static void find_slopes(Facts *facts, const Graph *graph) {
-    const Node *output = graph->outputs.items[0].node;
-    facts[output->id].has_slope = is_float(dtype_of(output));
-    for (int id = output->id; id >= 0; id--) {
+static void find_slopes(Facts *facts, const Graph *graph, const bool *roots) {
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Node *output = graph->outputs.items[i].node;
+        facts[output->id].has_slope |= roots[i] && is_float(dtype_of(output));
+    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
         bool passes = facts[id].has_slope && !is_rounding(node);
         for (int i = 0; (passes || facts[id].selects) && i < node->input_count; i++) {
@@ -76,7 +78,7 @@ static void find_blockers(Facts *facts, const Graph *graph) {
     }
 }
 
-static _Noreturn void refuse_blocker(const Node *blocker, const Weight *weight) {
+static _Noreturn void refuse_blocker(const Node *blocker, const char *weight) {
     Blame blame;
     blame_push(&blame, "layer", blocker->layer);
     reject("%s has no slope, so '%.200s' would never learn; an export drops the backward of an "
@@ -86,21 +88,24 @@ static _Noreturn void refuse_blocker(const Node *blocker, const Weight *weight) 
                ? "its rounding"
            : dtype_of(blocker) == BOOL ? "its comparison"
                                        : "its choice of an index",
-           weight->name);
+           weight);
 }
 
-void require_slopes(Arena *arena, const Model *model,
-                    bool (*is_trained)(void *context, const Weight *weight), void *context) {
+bool *require_slopes(Arena *arena, const Model *model, const bool *roots,
+                     const GradientRequest *request) {
     const Graph *graph = model->graph;
     Facts *facts = NEW_ARRAY(arena, Facts, graph->nodes.count);
     FOR_EACH (node, graph->nodes)
-        if ((*node)->op == OP_weight && is_trained(context, (*node)->at->weight))
-            facts[(*node)->id].source = (*node)->at->weight;
+        if ((*node)->op == OP_weight && request->wanted(request->context, *node))
+            facts[(*node)->id].source = (*node)->at->weight->name;
+    FOR_EACH (input, graph->inputs)
+        if (request->wanted(request->context, input->node))
+            facts[input->node->id].source = input->name;
     FOR_EACH (cut, model->cuts) {
         ensure(cut->node->graph == graph);
         facts[cut->node->id].is_detached |= !cut->cause;
     }
-    find_slopes(facts, graph);
+    find_slopes(facts, graph, roots);
     find_origins(facts, graph);
     find_blockers(facts, graph);
     FOR_EACH (cut, model->cuts) {
@@ -110,11 +115,15 @@ void require_slopes(Arena *arena, const Model *model,
         Blame blame;
         blame_push(&blame, "layer", cut->node->layer);
         unsupported("%s. Or use --freeze on '%.200s' and whatever else comes before it", cut->cause,
-                    own->source->name);
+                    own->source);
     }
     FOR_EACH (node, graph->nodes) {
         const Facts *own = &facts[(*node)->id];
         if ((*node)->op == OP_weight && own->source && own->blocker && !own->has_slope)
             refuse_blocker(own->blocker, own->source);
     }
+    bool *reached = NEW_ARRAY(arena, bool, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        reached[i] = facts[graph->inputs.items[i].node->id].has_slope;
+    return reached;
 }

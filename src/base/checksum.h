@@ -10,4 +10,9 @@ static inline uint32_t checksum_add(uint32_t checksum, const void *bytes, size_t
     return count ? (uint32_t)crc32_z(checksum, bytes, count) : checksum;
 }
 
+/* That of the last `count` bytes, from those of the whole and of what comes before. */
+static inline uint32_t checksum_of_rest(uint32_t whole, uint32_t before, size_t count) {
+    return whole ^ (uint32_t)crc32_combine(before, 0, (z_off_t)count);
+}
+
 #endif

@@ -93,6 +93,10 @@ void blame_pop(Blame *blame) {
     innermost_blame = blame->outer;
 }
 
+void blame_forget(void) {
+    innermost_blame = NULL;
+}
+
 static void fail_blankly(void *unused) {
     (void)unused;
     reject("%s", "");

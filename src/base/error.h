@@ -16,6 +16,7 @@ typedef enum {
     ERROR_TOOLCHAIN, /* no compiler, or it failed */
     ERROR_DEVICE,    /* a GPU or its driver failed */
     ERROR_INTERNAL,  /* a bug of ours */
+    ERROR_STOPPED,   /* the caller asked for it */
 } ErrorKind;
 
 enum { ERROR_MESSAGE_BYTES = 4096 };
@@ -58,5 +59,7 @@ typedef struct Blame {
 
 void blame_push(Blame *blame, const char *noun, const char *name);
 void blame_pop(Blame *blame);
+/* Until the attempt in hand ends: for a call of the library from within one of its callbacks. */
+void blame_forget(void);
 
 #endif

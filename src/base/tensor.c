@@ -57,3 +57,10 @@ char *tensor_describe(Arena *arena, const Tensor *tensor) {
     text_add(&text, "]");
     return text.chars;
 }
+
+bool tensor_is_like(const Tensor *a, const Tensor *b) {
+    bool same = b->dtype == a->dtype && b->rank == a->rank;
+    for (int i = 0; same && i < a->rank; i++)
+        same = b->shape[i] == a->shape[i];
+    return same;
+}

@@ -31,6 +31,8 @@ static inline double tensor_get(const Tensor *tensor, int64_t index) {
     return value;
 }
 void tensor_set(Tensor *tensor, int64_t index, double value);
+/* In dtype and shape. */
+bool tensor_is_like(const Tensor *a, const Tensor *b);
 /* The first of `others` that shares memory with it, or -1. */
 int tensor_find_overlap(const Tensor *tensor, const Tensor *others, int count);
 /* "float32[1, 3, 224, 224]" */

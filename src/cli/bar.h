@@ -2,24 +2,21 @@
 #ifndef TAPER_CLI_BAR_H
 #define TAPER_CLI_BAR_H
 
-#include "cli/job.h"
+#include "taper.h"
 
-typedef struct Bar {
-    const Job *job;
+#include <stdbool.h>
+
+/* Zero is one that has yet to start. */
+typedef struct {
+    char phase[64];
     bool on_terminal, visible;
     double started, drawn; /* times */
-    double first_share;
+    int64_t first_done, first_samples;
 } Bar;
 
-/* `share` of the work, from 0 to 1, was done before. The result is also job->bar. */
-Bar *bar_start(Job *job, double share);
-/* Draws it if it is time to. `samples` are those since the start. A NaN `loss` is left out. */
-void bar_show(Bar *bar, double share, int64_t samples, double loss, const char *format, ...)
-    PRINTF_LIKE(5, 6);
-/* Makes way for other text, until the next bar_show. Takes NULL. */
+/* Draws it if it is time to. Another phase starts it again. */
+void bar_show(Bar *bar, const taper_event *progress);
+/* Makes way for other text, until the next bar_show. */
 void bar_erase(Bar *bar);
-
-/* "1:05" or "2:01:05" */
-const char *describe_duration(Arena *arena, double seconds);
 
 #endif

@@ -1,79 +1,90 @@
-/* --help, and the list of flags for the manual page and the completions. */
-#include "cli/flags.h"
+#include "cli/help.h"
 
+#include <stdbool.h>
 #include <string.h>
 
-static const char *synopsis(Arena *arena, Command command) {
-    return string_format(arena, "%s%s%s", command_table[command].name,
-                         command_table[command].takes_model ? " MODEL" : "",
-                         command_table[command].takes_inputs ? " [INPUT...]"
-                         : WITH_DATA & 1 << command          ? " --data DATA"
-                                                             : "");
+const taper_option *flag_at(const taper_workflow *workflow, int index) {
+    const taper_option *option;
+    for (int i = 0; (option = taper_option_at(workflow ? workflow->name : NULL, i)); i++)
+        if (option->flag && !index--)
+            break;
+    return option;
 }
 
-void options_help(Text *text, Command command) {
-    if (command == COMMAND_NONE) {
-        text_add(text, "Usage: taper COMMAND [OPTION...]\n\n"
-                       "Compiles and runs a .pt2 model from torch.export.save, without Python.\n\n"
-                       "Commands ('taper COMMAND --help' lists the options of each):\n");
-        for (Command listed = 0; listed < COMMAND_NONE; listed++)
-            text_add(text, "  %-28s%s\n", synopsis(text->arena, listed),
-                     command_table[listed].about);
+char flag_letter(const taper_option *option) {
+    static const char *const shortened[] = {"--output", "--quiet", "--help"};
+    for (size_t i = 0; i < sizeof shortened / sizeof *shortened; i++)
+        if (strcmp(option->flag, shortened[i]) == 0)
+            return option->flag[2];
+    return 0;
+}
+
+const char *flag_about(char line[HELP_LINE_BYTES], const taper_option *option) {
+    if (option->default_value && option->placeholder[0])
+        snprintf(line, HELP_LINE_BYTES, "%s (%s)", option->help, option->default_value);
+    else
+        snprintf(line, HELP_LINE_BYTES, "%s", option->help);
+    return line;
+}
+
+const char *help_synopsis(char line[HELP_LINE_BYTES], const taper_workflow *workflow) {
+    snprintf(line, HELP_LINE_BYTES, "%s%s%s", workflow->command,
+             workflow->takes_model ? " MODEL" : "",
+             workflow->takes_inputs ? " [INPUT...]"
+             : workflow->takes_data ? " --data DATA"
+                                    : "");
+    return line;
+}
+
+void help_print_details(FILE *stream, const taper_workflow *workflow) {
+    fprintf(stream, "%s.\n", workflow->about);
+    if (workflow->takes_inputs)
+        fprintf(stream,
+                "\nINPUT is a .npy array or a picture for each input in order, or "
+                "one\n.npz or .safetensors file that holds them by name.\n%s\n",
+                workflow->function == taper_run
+                    ? "A model with one input takes any number of pictures."
+                    : "With none, inputs are made up.");
+    if (workflow->takes_data)
+        fputs("\nDATA is a .npz or .safetensors file with x (or the inputs by name) and "
+              "y (or the\nloss's targets by name), or a folder of class folders of pictures.\n",
+              stream);
+    if (workflow->function == taper_quantize)
+        fputs("\nWithout --epochs or --steps it only calibrates. Neither needs labels: x alone\n"
+              "will do, or a flat folder.\n",
+              stream);
+}
+
+static void print_flag(FILE *stream, const taper_option *option, int width) {
+    char letter[] = {'-', flag_letter(option), ',', '\0'}, usage[HELP_LINE_BYTES],
+         about[HELP_LINE_BYTES];
+    int length = snprintf(usage, sizeof usage, "%s %s", option->flag, option->placeholder);
+    fprintf(stream, "  %-4s", letter[1] ? letter : "");
+    if (length >= width && option->placeholder[0])
+        fprintf(stream, "%s\n%*s", usage, 6 + width, "");
+    else
+        fprintf(stream, "%-*s", width, usage);
+    fprintf(stream, "%s\n", flag_about(about, option));
+}
+
+void help_print(FILE *stream, const taper_workflow *workflow) {
+    char line[HELP_LINE_BYTES];
+    if (workflow) {
+        fprintf(stream, "Usage: taper %s [OPTION...]\n\n", help_synopsis(line, workflow));
+        help_print_details(stream, workflow);
     } else {
-        text_add(text, "Usage: taper %s [OPTION...]\n\n%s.\n", synopsis(text->arena, command),
-                 command_table[command].about);
-        if (command_table[command].takes_inputs)
-            text_add(text,
-                     "\nINPUT is a .npy array or a picture for each input in order, or "
-                     "one\n.npz or .safetensors file that holds them by name.\n%s\n",
-                     command == COMMAND_run ? "A model with one input takes any number of pictures."
-                                            : "With none, inputs are made up.");
-        if (WITH_DATA & 1 << command)
-            text_add(text,
-                     "\nDATA is a .npz or .safetensors file with x (or the inputs by name) and "
-                     "y, or a\nfolder of class folders of pictures.\n");
-        if (command == COMMAND_quantize)
-            text_add(text, "\nWithout --epochs or --steps it only calibrates, which needs no "
-                           "labels: x alone\nwill do, or a flat folder.\n");
+        fputs("Usage: taper COMMAND [OPTION...]\n\n"
+              "Compiles and runs a .pt2 model from torch.export.save, without Python.\n\n"
+              "Commands ('taper COMMAND --help' lists the options of each):\n",
+              stream);
+        const taper_workflow *listed;
+        for (int i = 0; (listed = taper_workflow_at(i)); i++)
+            fprintf(stream, "  %-28s%s\n", help_synopsis(line, listed), listed->about);
     }
-    text_add(text, "\nOptions:\n");
-    for (const Flag *flag = flag_table; flag < flag_table + flag_count; flag++) {
-        if (!flag_applies(flag, command))
-            continue;
-        const char *letter = flag->letter ? string_format(text->arena, "-%c,", flag->letter) : "";
-        const char *usage = string_format(text->arena, "%s %s", flag->name, flag->placeholder);
-        int width = WITH_DATA & 1 << command ? 28 : 22;
-        if ((int)strlen(usage) >= width && flag->value != VALUE_NONE) {
-            text_add(text, "  %-4s%s\n", letter, usage);
-            letter = usage = "";
-        }
-        text_add(text, "  %-4s%-*s%s\n", letter, width, usage, flag->about);
-    }
-}
-
-static const char *choices_of(Arena *arena, const Flag *flag) {
-    if (flag->value != VALUE_STAGE)
-        return flag->value == VALUE_CHOICE ? flag->placeholder : NULL;
-    Text stages = text_start(arena);
-    for (Stage stage = STAGE_GRAPH; stage <= STAGE_BINARY; stage++)
-        text_add(&stages, "%s%s", stages.length ? "|" : "", stage_words[stage]);
-    return stages.chars;
-}
-
-CommandHelp command_help(Arena *arena, Command command) {
-    CommandHelp help = {.synopsis = ""};
-    for (const Flag *flag = flag_table; flag < flag_table + flag_count; flag++)
-        if (flag_applies(flag, command))
-            PUSH(arena, help.flags,
-                 ((FlagHelp){flag->name, flag->letter, flag->placeholder, choices_of(arena, flag),
-                             flag->about}));
-    if (command == COMMAND_NONE)
-        return help;
-    Text whole = text_start(arena);
-    options_help(&whole, command);
-    const char *start = strstr(whole.chars, command_table[command].about);
-    help.synopsis = synopsis(arena, command);
-    help.about = command_table[command].about;
-    help.details = string_format(arena, "%.*s", (int)(strstr(start, "\nOptions:") - start), start);
-    return help;
+    fputs("\nOptions:\n", stream);
+    const taper_option *option;
+    for (int i = 0; (option = flag_at(workflow, i)); i++)
+        print_flag(stream, option,
+                   workflow && (workflow->takes_data || workflow->function == taper_tune) ? 28
+                                                                                          : 22);
 }

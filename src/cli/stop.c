@@ -1,7 +1,5 @@
 #include "cli/stop.h"
 
-#include "base/arena.h"
-
 #include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
@@ -16,10 +14,9 @@ static void request_stop(int number) {
 /* Ctrl-C; kill; a terminal that closes; and the warnings of limits and of batch schedulers. */
 static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGXCPU, SIGUSR1, SIGUSR2};
 
-void stop_defer(bool defers) {
-    struct sigaction action = {.sa_handler = defers ? request_stop : SIG_DFL,
-                               .sa_flags = SA_RESTART};
-    for (int i = 0; i < COUNT_OF(signals); i++) {
+void stop_defer(void) {
+    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
         struct sigaction before;
         sigaction(signals[i], NULL, &before);
         if (signals[i] != SIGHUP || before.sa_handler != SIG_IGN) /* as nohup leaves it */

@@ -4,8 +4,8 @@
 
 #include <stdbool.h>
 
-/* While they are deferred, the signals only make stop_is_requested true. */
-void stop_defer(bool defers);
+/* From here on, the signals only make stop_is_requested true. */
+void stop_defer(void);
 bool stop_is_requested(void);
 
 #endif

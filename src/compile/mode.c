@@ -1,10 +1,10 @@
 #include "compile/mode.h"
 
-#include "autograd/random.h"
 #include "compile/manifest.h"
 #include "graph/norms.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
+#include "step/draws.h"
 
 const char *const mode_names[2] = {"eval", "exported"};
 

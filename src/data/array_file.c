@@ -46,7 +46,21 @@ ArrayFile *array_file_open(Arena *arena, const char *path) {
     return file;
 }
 
+ArrayFile *array_file_of(Arena *arena, StoredArrays arrays) {
+    ArrayFile *file = NEW(arena, ArrayFile);
+    *file = (ArrayFile){.arena = arena, .descriptor = -1};
+    FOR_EACH (array, arrays) {
+        FOR_EACH (earlier, file->arrays)
+            if (string_equal(earlier->name, array->name))
+                reject("two of its arrays are named '%.300s'", array->name);
+        PUSH(arena, file->arrays, *array);
+    }
+    return file;
+}
+
 static uint32_t checksum_in_file(const ArrayFile *file, const StoredArray *array) {
+    if (file->descriptor < 0)
+        return checksum_add(0, array->tensor.data, (size_t)tensor_bytes(&array->tensor));
     Arena *scratch = arena_create(file->arena);
     char *chunk = NEW_ARRAY(scratch, char, STREAM_CHUNK_BYTES);
     uint32_t checksum = 0;
@@ -64,12 +78,15 @@ const StoredArray *array_file_take(ArrayFile *file, const char *name) {
     FOR_EACH (array, file->arrays) {
         if (!string_equal(array->name, name))
             continue;
+        if (array->is_taken || file->is_passing)
+            return array;
         Blame blame;
         blame_push(&blame, "array", name);
         if (file->zip)
             npz_locate(file, (int)(array - file->arrays.items));
         else
-            array->checksum = checksum_in_file(file, array);
+            array->checksum = array->entry_checksum = checksum_in_file(file, array);
+        array->is_taken = true;
         array->file = file->descriptor;
         blame_pop(&blame);
         return array;

@@ -9,7 +9,8 @@
 
 typedef struct {
     Arena *arena;
-    int descriptor;
+    int descriptor;  /* negative for arrays in memory */
+    bool is_passing; /* they are one batch of a caller's, and get no checksums */
     int64_t bytes;
     struct zip *zip; /* NULL for safetensors */
     FILE *stream;    /* what the zip reads */
@@ -19,6 +20,8 @@ typedef struct {
 
 /* The file stays open until the arena is freed. */
 ArrayFile *array_file_open(Arena *arena, const char *path);
+/* The same for arrays whose data is in memory, and outlives it. */
+ArrayFile *array_file_of(Arena *arena, StoredArrays arrays);
 /* Reads the array through once, for its checksum. It is then held in memory only if it is
  * compressed, big-endian or in column-major order. NULL if no array has the name. */
 const StoredArray *array_file_take(ArrayFile *file, const char *name);

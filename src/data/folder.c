@@ -1,6 +1,5 @@
 #include "data/folder.h"
 
-#include "base/checksum.h"
 #include "base/map.h"
 #include "base/text.h"
 #include "data/format.h"
@@ -210,16 +209,14 @@ const int64_t *folder_match(Arena *arena, const Folder *folder, int64_t count,
     return indices;
 }
 
-static void add_labels(Arena *arena, Dataset *dataset, const Folder *folder,
-                       const int64_t *indices) {
-    StoredArray *labels = NEW(arena, StoredArray);
-    *labels = (StoredArray){.name = "y", .tensor = tensor_create(arena, I64, 1, &dataset->count)};
-    int64_t *label = labels->tensor.data;
+static StoredArray labels_of(Arena *arena, const Folder *folder, const int64_t *indices) {
+    StoredArray labels = {
+        "y", .tensor = tensor_create(arena, I64, 1, &(int64_t){folder->pictures.count})};
+    int64_t *label = labels.tensor.data;
     for (int i = 0; i < folder->classes.count; i++)
         for (int64_t n = 0; n < folder->classes.items[i].picture_count; n++)
             *label++ = indices[i];
-    labels->checksum = checksum_add(0, labels->tensor.data, (size_t)tensor_bytes(&labels->tensor));
-    PUSH(arena, dataset->columns, (Column){{I64, 1, {1}, NULL}, labels});
+    return labels;
 }
 
 Dataset *dataset_of_folder(Arena *arena, const Folder *folder, const int64_t *indices,
@@ -230,11 +227,11 @@ Dataset *dataset_of_folder(Arena *arena, const Folder *folder, const int64_t *in
                          .input_count = 1,
                          .pictures = folder->pictures.items,
                          .layout = *layout};
-    PUSH(arena, dataset->columns, (Column){*sample, NULL});
+    PUSH(arena, dataset->columns, (Column){.sample = *sample});
+    StoredArrays arrays = {0};
     if (indices)
-        add_labels(arena, dataset, folder, indices);
-    else
-        dataset->unlabelled = "its pictures have no labels";
+        PUSH(arena, arrays, labels_of(arena, folder, indices));
+    dataset->file = array_file_of(arena, arrays);
     if (folder->other_count)
         PUSH(arena, dataset->notes,
              string_format(arena, "only pictures%s are read, which leaves out %s%s",

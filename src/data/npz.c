@@ -1,6 +1,7 @@
 /* NumPy's .npz: a zip archive of .npy files. */
 #include "data/arrays.h"
 
+#include "base/checksum.h"
 #include "base/limits.h"
 #include "base/map.h"
 #include "base/text.h"
@@ -176,6 +177,7 @@ void npz_locate(ArrayFile *file, int index) {
     chunk.size = read_some(entry, chunk.data, STREAM_CHUNK_BYTES);
     StoredArray array = npy_describe(scratch, chunk);
     stored_check_size(scratch, &array.tensor, status.size - (uint64_t)array.offset);
+    uint32_t header_checksum = checksum_add(0, chunk.data, (size_t)array.offset);
     bool plain = status.comp_method == ZIP_CM_STORE && !array.big_endian && !array.column_major;
     int64_t start = plain ? find_start(scratch, file, chunk) : -1;
     while (start >= 0 && read_some(entry, chunk.data, STREAM_CHUNK_BYTES))
@@ -186,7 +188,10 @@ void npz_locate(ArrayFile *file, int index) {
     else
         npy_attach(file->arena, &array, read_entry(file->arena, file->zip, &status));
     array.name = file->arrays.items[index].name;
-    array.checksum = status.crc;
+    size_t bytes = (size_t)tensor_bytes(&array.tensor);
+    array.checksum = start >= 0 ? checksum_of_rest(status.crc, header_checksum, bytes)
+                                : checksum_add(0, array.tensor.data, bytes);
+    array.entry_checksum = status.crc;
     file->arrays.items[index] = array;
 }
 

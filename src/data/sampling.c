@@ -87,12 +87,14 @@ static void add_pictures(Sha256 *hash, const Sampling *sampling, int64_t end) {
                        sizeof(int64_t));
 }
 
-Digest sampling_digest(Arena *arena, const Sampling *sampling, int64_t number) {
+Digest sampling_digest(Arena *arena, const Sampling *sampling, int64_t number, bool by_entries) {
     Sha256 hash = sha256_start();
     FOR_EACH (column, sampling->dataset->columns) {
         if (column->array) {
             sha256_add_string(&hash, array_describe(arena, column->array));
-            sha256_add(&hash, &column->array->checksum, sizeof column->array->checksum);
+            uint32_t checksum =
+                by_entries ? column->array->entry_checksum : column->array->checksum;
+            sha256_add(&hash, &checksum, sizeof checksum);
         } else {
             add_pictures(&hash, sampling, number);
         }

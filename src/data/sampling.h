@@ -18,6 +18,22 @@ typedef struct {
     bool is_idle;
 } Shard;
 
+/* The model's inputs in order, and then the loss's targets. */
+typedef struct {
+    int input_count, target_count;
+    const Tensor *inputs, *targets;
+    Shard shard; /* with ranks: which rows of the whole batch these are */
+} Batch;
+
+static inline Batch batch_of(const Dataset *dataset, const Tensor *columns, Shard shard) {
+    return (Batch){dataset->input_count, dataset_target_count(dataset), columns,
+                   columns + dataset->input_count, shard};
+}
+
+static inline int64_t batch_rows(const Batch *batch) {
+    return batch->input_count && batch->inputs->rank ? batch->inputs->shape[0] : 1;
+}
+
 typedef struct {
     const Dataset *dataset;
     int64_t batch;
@@ -42,7 +58,8 @@ void sampling_read(Arena *arena, const Sampling *sampling, int64_t number, int64
 
 /* Stands for the data, as far as it bears on the batches before `number`. It covers the arrays'
  * values and all pictures' names, but the sizes only of pictures that those batches hold, so that
- * one that stopped a run can be mended. */
-Digest sampling_digest(Arena *arena, const Sampling *sampling, int64_t number);
+ * one that stopped a run can be mended. `by_entries` covers a .npz file's headers too, as version 2
+ * of the checkpoint format does. */
+Digest sampling_digest(Arena *arena, const Sampling *sampling, int64_t number, bool by_entries);
 
 #endif

@@ -12,9 +12,11 @@ typedef struct {
     Tensor tensor;    /* without data for as long as that stays in the file */
     bool is_unsigned; /* uint16 to uint64, which the tensor takes for signed */
     bool big_endian, column_major;
+    bool is_taken; /* by array_file_take */
     int file;
-    int64_t offset; /* of the data, in bytes */
-    uint32_t checksum;
+    int64_t offset;          /* of the data, in bytes */
+    uint32_t checksum;       /* of the values, whatever holds them */
+    uint32_t entry_checksum; /* of all its entry in a .npz file; otherwise the same */
 } StoredArray;
 
 typedef LIST(StoredArray) StoredArrays;

@@ -1,5 +1,7 @@
 #include "graph/rewrite.h"
 
+#include "graph/signature.h"
+
 #include <string.h>
 
 typedef struct {
@@ -61,8 +63,6 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
                guard->reason ? guard->reason : "");
     }
     to->reason = NULL;
-    FOR_EACH (constant, from->constants)
-        PUSH(to->arena, to->constants, *constant);
     FOR_EACH (note, from->notes)
         PUSH(to->arena, to->notes, *note);
     to->layer = "";
@@ -95,6 +95,18 @@ int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
     return uses;
 }
 
+static void copy_effects(const Rewrite *rewrite) {
+    Graph *to = rewrite->to;
+    Node **mapped = rewrite->mapped;
+    FOR_EACH (update, rewrite->from->updates)
+        graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
+    FOR_EACH (assertion, rewrite->from->assertions) {
+        to->layer = assertion->layer;
+        graph_add_assertion(to, mapped[assertion->violated->id], assertion->message);
+    }
+    to->layer = "";
+}
+
 static Graph *run(Rewriter *rewriter, const Node *only) {
     Rewrite *rewrite = &rewriter->rewrite;
     const Graph *from = rewrite->from;
@@ -104,6 +116,8 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
     rewrite->uses = graph_count_uses(scratch, from, only);
     copy_guards_and_notes(rewriter);
+    FOR_EACH (constant, from->constants)
+        PUSH(to->arena, to->constants, *constant);
     FOR_EACH (input, from->inputs) {
         mapped[input->node->id] = copy_node(rewriter, input->node, NULL);
         PUSH(to->arena, to->inputs, (Port){input->name, mapped[input->node->id]});
@@ -128,15 +142,9 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     } else {
         FOR_EACH (output, from->outputs)
             graph_add_output(to, output->name, mapped[output->node->id]);
-        FOR_EACH (update, from->updates)
-            graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
         FOR_EACH (update, from->input_updates)
             graph_add_update(to, mapped[update->target->id], mapped[update->value->id]);
-        FOR_EACH (assertion, from->assertions) {
-            to->layer = assertion->layer;
-            graph_add_assertion(to, mapped[assertion->violated->id], assertion->message);
-        }
-        to->layer = "";
+        copy_effects(rewrite);
     }
     arena_free(scratch);
     return to;
@@ -170,4 +178,59 @@ Graph *graph_copy_whole(Arena *arena, const Graph *graph) {
     Rewriter rewriter = start_copy(arena, graph, NULL);
     rewriter.whole = true;
     return run(&rewriter, NULL);
+}
+
+static Expr inlined_symbol(Graph *to, const Graph *from, int index, Node *const *inputs,
+                           int64_t size) {
+    Symbol old = from->symbols.items[index];
+    SymbolSource source;
+    if (!signature_source(from, index, &source) || !inputs[source.input])
+        return size >= 0 ? fixed(size) : graph_add_symbol(to, old.low, old.high, old.hint);
+    Expr extent = extent_of(inputs[source.input], source.axis);
+    Expr value = expr_div(expr_plus(extent, -source.shift), fixed(source.scale));
+    if (!graph_assume_le(to, fixed(old.low), value) ||
+        (old.high < INT64_MAX && !graph_assume_le(to, value, fixed(old.high))))
+        reject("the input '%.300s' is out of its range", from->inputs.items[source.input].name);
+    return value;
+}
+
+static Node *inlined_input(Rewriter *rewriter, const Port *port, Node *given) {
+    Graph *to = rewriter->rewrite.to;
+    Type type = port->node->type;
+    for (int axis = 0; axis < type.shape.rank; axis++) {
+        type.shape.dim[axis] = map_expr(rewriter->symbols, type.shape.dim[axis]);
+        if (given && !graph_assume_eq(to, type.shape.dim[axis], extent_of(given, axis)))
+            reject("the input '%.300s' has another size", port->name);
+    }
+    return given ? given : graph_add_input(to, port->name, type);
+}
+
+Node **graph_inline(Graph *to, const Graph *from, Node *const *inputs, const int64_t *sizes) {
+    Arena *scratch = arena_create(to->arena);
+    Rewriter rewriter = {{from, to, NEW_ARRAY(scratch, Node *, from->nodes.count),
+                          .uses = graph_count_uses(scratch, from, NULL)},
+                         .symbols = NEW_ARRAY(scratch, Expr, from->symbols.count)};
+    Node **mapped = rewriter.rewrite.mapped;
+    for (int i = 0; i < from->inputs.count; i++) {
+        const Node *own = from->inputs.items[i].node;
+        ensure(!inputs[i] ||
+               (dtype_of(inputs[i]) == dtype_of(own) && rank_of(inputs[i]) == rank_of(own)));
+    }
+    for (int i = 0; i < from->symbols.count; i++)
+        rewriter.symbols[i] = inlined_symbol(to, from, i, inputs, sizes[i]);
+    for (int i = 0; i < from->inputs.count; i++) {
+        const Port *port = &from->inputs.items[i];
+        mapped[port->node->id] = inlined_input(&rewriter, port, inputs[i]);
+    }
+    copy_guards_and_notes(&rewriter);
+    FOR_EACH (old, from->nodes)
+        if (rewriter.rewrite.uses[(*old)->id] && !mapped[(*old)->id])
+            map_node(&rewriter, scratch, *old);
+    graph_stand_at(to, NULL);
+    copy_effects(&rewriter.rewrite);
+    Node **outputs = NEW_ARRAY(to->arena, Node *, from->outputs.count);
+    for (int i = 0; i < from->outputs.count; i++)
+        outputs[i] = mapped[from->outputs.items[i].node->id];
+    arena_free(scratch);
+    return outputs;
 }

@@ -30,4 +30,10 @@ Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const 
 /* The same with the unused nodes and the shortcuts. */
 Graph *graph_copy_whole(Arena *arena, const Graph *graph);
 
+/* Adds the work of `from` to another graph, with its guards, notes, updates and assertions, and
+ * returns its outputs. `inputs` stand for its own, and each that is NULL becomes a new input of
+ * `to`. A symbol that no given input settles becomes sizes[i], or a new symbol if that is negative.
+ * Rejects inputs that do not fit at the example's sizes. `from` is only read. */
+Node **graph_inline(Graph *to, const Graph *from, Node *const *inputs, const int64_t *sizes);
+
 #endif

@@ -7,9 +7,9 @@
 
 #include <inttypes.h>
 
-void require_same_model(Arena *arena, Ranks *ranks, const Model *model) {
-    if (ranks)
-        ranks_require_same(ranks, "their models",
+void require_same_model(Arena *arena, Ranks *ranks, const char *what, const Model *model) {
+    if (ranks && model)
+        ranks_require_same(ranks, what,
                            string_format(arena, "digest %.16s", model_digest(arena, model).hex));
 }
 
@@ -19,8 +19,11 @@ void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const
     int64_t count = max_int(dataset->count, 1);
     Sampling all = {dataset, count, .per_epoch = count};
     Text text = text_start(arena);
-    text_add(&text, "%" PRId64 " samples\ndigest %.16s\n", dataset->count,
-             sampling_digest(arena, &all, dataset->count > 0).hex);
+    if (dataset->file->is_passing) /* each rank may have batches of its own */
+        text_add(&text, "a caller's batches\n");
+    else
+        text_add(&text, "%" PRId64 " samples\ndigest %.16s\n", dataset->count,
+                 sampling_digest(arena, &all, dataset->count > 0, false).hex);
     for (int i = 0; i < facts->class_count; i++)
         text_add(&text, "class %d = %s\n", i, facts->class_names[i]);
     ranks_require_same(ranks, "their data", text.chars);

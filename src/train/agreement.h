@@ -5,7 +5,8 @@
 #include "data/dataset.h"
 #include "train/trainer.h"
 
-void require_same_model(Arena *arena, Ranks *ranks, const Model *model);
+/* `model` may be NULL. */
+void require_same_model(Arena *arena, Ranks *ranks, const char *what, const Model *model);
 /* By content, wherever each rank has it. */
 void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const DataFacts *facts);
 /* These two compare every bit, and say `what` differs. */

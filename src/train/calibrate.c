@@ -12,13 +12,17 @@ enum { USUAL_SAMPLES = 1024, USUAL_SAMPLES_FOR_TRAINING = 256 };
 enum { HELD_OUT_SHARE = 4, LEAST_HELD_OUT = 32, MOST_JUDGED = 1024 };
 enum { VALUES_AT_ONCE = 1 << 16 };
 
-static int64_t samples_to_observe(const SplitRequest *request, bool streams) {
-    int64_t count = request->dataset->count, spare = count / HELD_OUT_SHARE;
+bool enough_are_held_out(int64_t count) {
+    return count >= LEAST_HELD_OUT;
+}
+
+int64_t samples_to_observe(const SplitRequest *request, int64_t count, bool streams) {
+    int64_t spare = count / HELD_OUT_SHARE;
     if (request->limit)
         return min_int(count, request->limit);
     if (streams) /* whose state may grow to the end */
         return count;
-    if (!request->has_validation && spare >= LEAST_HELD_OUT)
+    if (!request->has_validation && enough_are_held_out(spare))
         count -= spare;
     return min_int(count, request->trains ? USUAL_SAMPLES_FOR_TRAINING : USUAL_SAMPLES);
 }
@@ -27,15 +31,15 @@ Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptio
                     const SplitRequest *request) {
     const Dataset *dataset = request->dataset;
     bool streams = is_stream(arena, quantizer, compile);
-    int64_t observed =
-        quantizer_needs_data(quantizer, request->trains) ? samples_to_observe(request, streams) : 0;
+    int64_t observed = quantizer_needs_data(quantizer, request->trains)
+                           ? samples_to_observe(request, dataset->count, streams)
+                           : 0;
     int64_t rest = dataset->count - observed;
-    bool is_held_out = !observed || (rest >= LEAST_HELD_OUT && !streams);
+    bool is_held_out = !observed || (enough_are_held_out(rest) && !streams);
     Dataset judged = *dataset;
     if (!streams)
         judged.count = min_int(is_held_out ? rest : dataset->count, MOST_JUDGED);
-    int64_t count =
-        samples_that_fit(arena, quantizer_graph(quantizer), &judged, request->rows, MODE_EVAL);
+    int64_t count = samples_that_fit(arena, request->objective, &judged, request->rows, MODE_EVAL);
     count = count ? count : judged.count;
     /* The end of the order is also what a short training has not seen. */
     bool is_all = judged.count == dataset->count;
@@ -89,23 +93,27 @@ static void check_shapes(void *argument) {
 
 /* A short batch is filled up if the model cannot take it, or if another program would lose the
  * state of a stream. */
-void calibration_add(Arena *scratch, Calibration *calibration, int count, const Tensor *inputs) {
+void calibration_add(Arena *scratch, Calibration *calibration, const Batch *batch,
+                     int64_t full_rows) {
     Quantizer *quantizer = calibration->quantizer;
-    Samples one = samples_to_keep(quantizer_graph(quantizer));
+    int count = batch->input_count;
+    const Tensor *inputs = batch->inputs;
+    Samples one = {.rows = full_rows, .input_count = count};
     Error error;
     if (inputs->rank && inputs->shape[0] > 0 && inputs->shape[0] < one.rows &&
         !(calibration->runner && runner_takes(calibration->runner, count, inputs)) &&
         (is_stream(scratch, quantizer, &calibration->compile) ||
          !accepts(check_shapes, &(Addition){scratch, calibration, count, inputs}, &error))) {
-        samples_offer(scratch, &one, inputs, NULL);
+        samples_offer(scratch, &one, &(Batch){count, .inputs = inputs});
         samples_accept(&one);
         Feed *feed = feed_start(scratch, &one, 1, NULL);
         feed_next(feed);
         inputs = feed_fill(feed);
     }
     prepare_probe(calibration, count, inputs);
-    quantizer_observe(quantizer, &calibration->probe, runner_run(calibration->runner, inputs),
-                      NULL);
+    quantizer_observe(quantizer, &calibration->probe,
+                      batch->shard.is_idle ? NULL : runner_run(calibration->runner, inputs),
+                      calibration->compile.ranks);
 }
 
 /* All of them, and not only those that are observed, so that the verdict is not left to chance. */
@@ -153,7 +161,7 @@ bool calibration_advance(Calibration *calibration) {
     Blame blame;
     blame_push(&blame, NULL, calibration->samples.dataset->path);
     quantizer_observe(calibration->quantizer, &calibration->probe,
-                      feed->rows ? feed_run(feed, calibration->runner) : NULL, ranks);
+                      feed->shard.is_idle ? NULL : feed_run(feed, calibration->runner), ranks);
     bool has_more = feed->done < calibration->samples.count;
     if (!has_more) {
         quantizer_gather(calibration->quantizer, ranks);

@@ -5,6 +5,7 @@
 #include "train/trial.h"
 
 typedef struct {
+    const Objective *objective;
     const Dataset *dataset;
     int64_t batch, rows; /* of one process, which ranks take in turn to calibrate; and of a shard */
     int64_t limit;       /* how many samples to calibrate on, or 0 for the default */
@@ -21,12 +22,19 @@ typedef struct {
 Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
                     const SplitRequest *request);
 
+/* How many of so many samples to calibrate on. */
+int64_t samples_to_observe(const SplitRequest *request, int64_t count, bool streams);
+/* Whether so many that were not calibrated on are enough to judge by. */
+bool enough_are_held_out(int64_t count);
+
 typedef struct Calibration Calibration;
 
 /* For a caller that has batches of its own, of any shapes that the model takes. */
 Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile);
-/* Rejects a NaN or an infinity, and the quantizer is then as it was. */
-void calibration_add(Arena *scratch, Calibration *calibration, int count, const Tensor *inputs);
+/* Rejects a NaN or an infinity, and the quantizer is then as it was. A full batch has that many
+ * rows. With compile->ranks each gives its shard, and quantizer_gather must follow the last. */
+void calibration_add(Arena *scratch, Calibration *calibration, const Batch *batch,
+                     int64_t full_rows);
 
 /* For samples of a data set. It needs no labels. With compile->ranks, they take batches in turn,
  * and all end with the ranges that one process would. */

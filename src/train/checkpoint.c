@@ -1,6 +1,7 @@
 #include "train/checkpoint.h"
 
 #include "base/checksum.h"
+#include "base/integer.h"
 #include "base/limits.h"
 #include "data/format.h"
 
@@ -10,14 +11,15 @@
 #include <string.h>
 
 /* Raise it when the state's entries, the order of samples or their augmentation change. */
-enum { VERSION = 2 };
+enum { VERSION = 3, OLDEST_VERSION = 2 };
 
 static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum";
-static const char ROSTER_NAME[] = "data/pictures";
 
-/* What a run had whose checkpoint lacks these, as those of release 0.1.0 do. */
+/* What a run had whose checkpoint, of version 2, lacks these. */
 static const Property optional_settings[] = {
-    {"centre_crop", "1"}, {"state", "carry"}, {"is_finished", "0"}};
+    {"centre_crop", "1"}, {"state", "carry"},    {"is_finished", "0"}, {"loss_module", ""},
+    {"teacher", ""},      {"class_weights", ""}, {"param_groups", ""}, {"decay", "all"},
+    {"drop_last", "0"},   {"keep_best", "0"},    {"best_by", ""}};
 
 static uint32_t checksum_named(const char *name, const void *bytes, size_t count) {
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);
@@ -35,7 +37,7 @@ uint32_t checkpoint_checksum(const Checkpoint *checkpoint) {
 }
 
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
-                      PropertyList properties, const Tensor *roster) {
+                      PropertyList properties, TensorList extras) {
     trainer_require_finite(trainer);
     Arena *scratch = arena_create(arena);
     Checkpoint checkpoint = {.path = path};
@@ -43,8 +45,8 @@ void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
     const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++)
         PUSH(scratch, checkpoint.tensors, (NamedTensor){state[i].name, state[i].tensor});
-    if (roster)
-        PUSH(scratch, checkpoint.tensors, (NamedTensor){ROSTER_NAME, *roster});
+    FOR_EACH (extra, extras)
+        PUSH(scratch, checkpoint.tensors, *extra);
     add_integer(scratch, &checkpoint.properties, VERSION_KEY, VERSION);
     FOR_EACH (property, properties)
         PUSH(scratch, checkpoint.properties, *property);
@@ -60,9 +62,32 @@ static const char *find_text(const Checkpoint *checkpoint, const char *key) {
     return NULL;
 }
 
+bool checkpoint_has(const Checkpoint *checkpoint, const char *key) {
+    return find_text(checkpoint, key);
+}
+
+const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name) {
+    return map_get(&checkpoint->by_name, name);
+}
+
+/* A run's checkpoint of version 2 has its position in batches alone. */
+static void migrate(Arena *arena, Checkpoint *checkpoint) {
+    for (int i = 0; i < COUNT_OF(optional_settings); i++)
+        if (!find_text(checkpoint, optional_settings[i].key))
+            PUSH(arena, checkpoint->properties, optional_settings[i]);
+    if (find_text(checkpoint, "steps_done"))
+        return;
+    int64_t batch = checkpoint_count(checkpoint, "batches_done");
+    int64_t per_epoch = max_int(checkpoint_count(checkpoint, "batches_per_epoch"), 1);
+    int64_t accumulate = max_int(checkpoint_count(checkpoint, "accumulate"), 1);
+    add_integer(arena, &checkpoint->properties, "steps_done",
+                batch / per_epoch * ceil_div(per_epoch, accumulate) +
+                    batch % per_epoch / accumulate);
+}
+
 Checkpoint checkpoint_read(Arena *arena, const char *path) {
     Bytes bytes = file_read(arena, path);
-    Checkpoint checkpoint = {.path = path};
+    Checkpoint checkpoint = {path, .by_name = map_start(arena)};
     Blame blame;
     blame_push(&blame, NULL, path);
     if (format_of(bytes) == FORMAT_SAFETENSORS)
@@ -70,19 +95,20 @@ Checkpoint checkpoint_read(Arena *arena, const char *path) {
     const char *version = find_text(&checkpoint, VERSION_KEY);
     if (!version)
         reject("it is not a checkpoint of taper's");
-    if (!string_equal(version, string_format(arena, "%d", VERSION)))
-        unsupported(
-            "it has version %.20s of the checkpoint format, and this taper reads version %d",
-            version, VERSION);
+    for (int known = OLDEST_VERSION; known <= VERSION; known++)
+        if (string_equal(version, string_format(arena, "%d", known)))
+            checkpoint.version = known;
+    if (!checkpoint.version)
+        unsupported("it has version %.20s of the checkpoint format, and this taper reads versions "
+                    "%d to %d",
+                    version, OLDEST_VERSION, VERSION);
     blame_pop(&blame);
     if (checkpoint_count(&checkpoint, CHECKSUM_KEY) != checkpoint_checksum(&checkpoint))
         reject("%s: the checkpoint is damaged: its checksum is wrong", path);
-    for (int i = 0; i < COUNT_OF(optional_settings); i++)
-        if (!find_text(&checkpoint, optional_settings[i].key))
-            PUSH(arena, checkpoint.properties, optional_settings[i]);
+    if (checkpoint.version < VERSION)
+        migrate(arena, &checkpoint);
     FOR_EACH (named, checkpoint.tensors)
-        if (string_equal(named->name, ROSTER_NAME))
-            checkpoint.roster = &named->tensor;
+        map_put(&checkpoint.by_name, named->name, &named->tensor);
     return checkpoint;
 }
 
@@ -144,6 +170,13 @@ void checkpoint_require(const Checkpoint *checkpoint, PropertyList settings) {
             continue;
         if (string_equal(setting->key, "model"))
             reject("%s: the checkpoint is of another model", checkpoint->path);
+        if (string_equal(setting->key, "loss_module"))
+            reject("%s: the checkpoint was trained with another loss", checkpoint->path);
+        if (string_equal(setting->key, "teacher"))
+            reject("%s: the checkpoint was trained with %s teacher", checkpoint->path,
+                   !stored[0]          ? "no"
+                   : setting->value[0] ? "another"
+                                       : "a");
         if (string_equal(setting->key, "data"))
             reject("%s: the checkpoint was trained on other data", checkpoint->path);
         reject("%s: the checkpoint was trained with %s '%.300s', and this run has '%.300s'",
@@ -153,13 +186,13 @@ void checkpoint_require(const Checkpoint *checkpoint, PropertyList settings) {
 
 void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *trainer) {
     Arena *scratch = arena_create(arena);
-    Map stored = map_start(scratch);
+    int count, absent = 0, extras = 0;
     FOR_EACH (named, checkpoint->tensors)
-        map_put(&stored, named->name, &named->tensor);
-    int count, absent = 0;
+        extras +=
+            string_equal(named->name, ROSTER_NAME) || string_starts_with(named->name, BEST_PREFIX);
     const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++) {
-        const Tensor *tensor = map_get(&stored, state[i].name);
+        const Tensor *tensor = checkpoint_tensor(checkpoint, state[i].name);
         if (!tensor && state[i].is_optional) {
             absent++;
             continue;
@@ -169,11 +202,11 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
             reject("%s: the checkpoint has no %s for '%.300s'", checkpoint->path, wanted,
                    state[i].name);
     }
-    if (checkpoint->tensors.count != count - absent + (checkpoint->roster != NULL))
+    if (checkpoint->tensors.count != count - absent + extras)
         reject("%s: the checkpoint has %d tensors, and this run's state has %d", checkpoint->path,
                checkpoint->tensors.count, count);
     for (int i = 0; i < count; i++) {
-        const Tensor *tensor = map_get(&stored, state[i].name);
+        const Tensor *tensor = checkpoint_tensor(checkpoint, state[i].name);
         if (tensor)
             memcpy(state[i].tensor.data, tensor->data, (size_t)tensor_bytes(tensor));
     }

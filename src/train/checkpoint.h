@@ -5,16 +5,21 @@
 
 #include "train/settings.h"
 
+/* Beside the state, a run may keep these (roster.h and best.h). */
+#define ROSTER_NAME "data/pictures"
+#define BEST_PREFIX "best/"
+
 typedef struct {
     const char *path;
     TensorList tensors;
     PropertyList properties;
-    const Tensor *roster; /* among the tensors, if the run's data is pictures (roster.h) */
+    Map by_name; /* its tensors */
+    int version;
 } Checkpoint;
 
-/* Leaves `path` as it was or complete. `roster` may be NULL. */
+/* Leaves `path` as it was or complete. */
 void checkpoint_write(Arena *arena, const char *path, const Trainer *trainer,
-                      PropertyList properties, const Tensor *roster);
+                      PropertyList properties, TensorList extras);
 /* Rejects another kind of file, another version, and damage. */
 Checkpoint checkpoint_read(Arena *arena, const char *path);
 /* Whether the file is a sound checkpoint of a run that went on to write its result. */
@@ -23,6 +28,9 @@ bool checkpoint_is_finished(Arena *arena, const char *path);
 /* A sum over its tensors and other properties, since a safetensors file keeps no order. */
 uint32_t checkpoint_checksum(const Checkpoint *checkpoint);
 
+bool checkpoint_has(const Checkpoint *checkpoint, const char *key);
+/* NULL if it has none of that name. */
+const Tensor *checkpoint_tensor(const Checkpoint *checkpoint, const char *name);
 /* Each rejects a checkpoint that lacks the key. */
 const char *checkpoint_text(const Checkpoint *checkpoint, const char *key);
 int64_t checkpoint_count(const Checkpoint *checkpoint, const char *key);

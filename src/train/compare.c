@@ -13,10 +13,9 @@ enum { LEAST_VOCABULARY = 8192, TOKENS_A_BATCH = 128 };
 typedef struct {
     Runner *runner;
     const Tensor *outputs;
-    ScoreSums score;
+    Scorer *scorer; /* or NULL */
     PartSums **parts;
-    Guess *guesses; /* for the batch in hand */
-    int64_t guess_count;
+    Guesses guesses; /* for the batch in hand */
     double agreements, disputed, divergence, tokens;
 } Side;
 
@@ -74,43 +73,45 @@ static void prepare(Comparison *comparison, const Tensor *shapes) {
     }
 }
 
-/* Without labels, each sample's likeliest class. */
-static void guess_classes(Side *side, const Tensor *scores) {
-    int64_t classes = scores->shape[1];
-    side->guess_count = scores->shape[0];
-    for (int64_t i = 0; i < side->guess_count; i++)
-        side->guesses[i] = (Guess){-1, highest_of(scores, (Line){i * classes, 1, classes})};
+/* Without labels, each sample's likeliest class: the first of equal ones, as in torch.argmax. */
+static Guesses guess_classes(Arena *arena, const Tensor *scores) {
+    Guesses guesses = {0};
+    for (int64_t row = 0, classes = scores->shape[1]; row < scores->shape[0]; row++) {
+        int64_t best = 0;
+        for (int64_t c = 1; c < classes; c++)
+            if (tensor_get(scores, row * classes + c) > tensor_get(scores, row * classes + best))
+                best = c;
+        PUSH(arena, guesses, (Guess){-1, best});
+    }
+    return guesses;
 }
 
 static void score_side(Arena *scratch, const Trial *trial, const Feed *feed, Side *side) {
-    const Tensor *scores = side->outputs, *labels = &feed->columns[trial->samples.input_count];
-    if (trial->samples.has_labels) {
-        Tensor counted = feed_trim(feed, *labels);
-        int64_t count = tensor_count(&counted), before = side->score.labels;
-        bool classifies = trial->loss.kind == LOSS_CROSS_ENTROPY;
-        side->guesses = classifies ? NEW_ARRAY(scratch, Guess, count) : NULL;
-        score_add(&side->score, &trial->loss, scores, labels, count, side->guesses);
-        side->guess_count = classifies ? side->score.labels - before : 0;
-    } else if (trial->has_classes) {
-        Tensor counted = feed_trim(feed, *scores);
-        side->guesses = NEW_ARRAY(scratch, Guess, counted.shape[0]);
-        guess_classes(side, &counted);
-    }
+    int count = objective_outputs_read(&trial->objective);
+    Tensor *outputs = NEW_ARRAY(scratch, Tensor, count);
+    for (int i = 0; i < count; i++)
+        outputs[i] = feed_trim(feed, side->outputs[i]);
+    Batch batch = feed_batch(scratch, feed);
+    side->guesses = side->scorer ? scorer_add(side->scorer, &batch, outputs) : (Guesses){0};
+    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
+        side->guesses = trial->has_classes && !trial->samples.target_count && !feed->shard.is_idle
+                            ? guess_classes(scratch, outputs)
+                            : (Guesses){0};
 }
 
 static void count_classes(Comparison *comparison, const Feed *feed) {
     const Trial *trial = comparison->trial;
     const Side *exact = comparison->sides;
-    if (!trial->samples.has_labels || trial->loss.kind != LOSS_CROSS_ENTROPY)
+    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
         return;
     if (!comparison->class_counts) {
         const Tensor *labels = &feed->columns[trial->samples.input_count];
         comparison->classes =
-            exact->outputs->shape[loss_class_axis(&trial->loss, exact->outputs, labels)];
+            exact->outputs->shape[loss_class_axis(&trial->objective.loss, exact->outputs, labels)];
         comparison->class_counts = NEW_ARRAY(comparison->arena, double, comparison->classes);
     }
-    for (int64_t i = 0; feed->rows && i < exact->guess_count; i++)
-        comparison->class_counts[min_int(exact->guesses[i].label, comparison->classes - 1)]++;
+    FOR_EACH (guess, exact->guesses)
+        comparison->class_counts[min_int(guess->label, comparison->classes - 1)]++;
 }
 
 static double log_sum_exp(const float *scores, int64_t count) {
@@ -143,13 +144,13 @@ static void compare_predictions(const Feed *feed, Tensor exact, Side *side) {
 static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
     const Trial *trial = comparison->trial;
     const Side *exact = comparison->sides;
-    for (int64_t i = 0; i < exact->guess_count; i++) {
-        Guess a = exact->guesses[i], b = side->guesses[i];
+    for (int i = 0; i < exact->guesses.count; i++) {
+        Guess a = exact->guesses.items[i], b = side->guesses.items[i];
         side->agreements += a.class == b.class;
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
     compare_predictions(feed, feed_trim(feed, exact->outputs[0]), side);
-    bool has_targets = trial->samples.has_labels && trial->loss.kind == LOSS_MSE;
+    bool has_targets = trial_has_labels(trial, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {
         Tensor counted = feed_trim(feed, exact->outputs[i]);
         if (side->parts[i])
@@ -163,16 +164,22 @@ static void compare_batch(Comparison *comparison, Feed *feed) {
     Arena *scratch = arena_create(comparison->arena);
     for (Side *side = comparison->sides; side <= comparison->sides + comparison->count; side++) {
         side->outputs = feed_run(feed, side->runner);
-        if (!feed->rows)
-            continue;
         score_side(scratch, comparison->trial, feed, side);
+        if (feed->shard.is_idle)
+            continue;
         if (side == comparison->sides)
-            comparison->guesses += (double)side->guess_count;
+            comparison->guesses += side->guesses.count;
         else
             compare_side(comparison, feed, side);
     }
     count_classes(comparison, feed);
     arena_free(scratch);
+}
+
+static Score score_of(const Side *side, int64_t samples, Ranks *ranks) {
+    Score score = scorer_score(side->scorer, samples, ranks);
+    score.samples = samples;
+    return score;
 }
 
 static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
@@ -185,8 +192,8 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
     for (int64_t i = 0; i < comparison->classes; i++)
         commonest = fmax(commonest, comparison->class_counts[i]);
     int64_t samples = trial->samples.count;
-    Difference difference = {score_of(&comparison->sides->score, &trial->loss, samples, ranks),
-                             score_of(&side->score, &trial->loss, samples, ranks),
+    Difference difference = {score_of(comparison->sides, samples, ranks),
+                             score_of(side, samples, ranks),
                              sums[0] / sums[2],
                              comparison->classes ? sums[2] : NAN,
                              sums[1],
@@ -199,6 +206,7 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
             PUSH(arena, difference.parts, *part);
         }
         difference.first_parts += i ? 0 : parts.count;
+        difference.read_parts += i < objective_outputs_read(&trial->objective) ? parts.count : 0;
     }
     return difference;
 }
@@ -211,6 +219,10 @@ Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
         is_stream(scratch, trial->quantizer, &trial->compile) ? NULL : trial->compile.ranks;
     Comparison comparison = {scratch, .trial = trial, .candidates = candidates, .count = count,
                              .sides = NEW_ARRAY(scratch, Side, count + 1)};
+    for (int i = 0; i <= count && objective_takes(&trial->objective, samples->target_count); i++)
+        comparison.sides[i].scorer =
+            scorer_create(scratch, &trial->objective, trial->metric,
+                          i ? candidates[i - 1].trainer : NULL, &trial->compile);
     for (Feed *feed = feed_start(scratch, samples, trial->compile.threads, ranks);
          feed_next(feed);) {
         Blame blame;

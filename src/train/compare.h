@@ -17,6 +17,7 @@ typedef struct {
     double divergence;
     Parts parts;     /* of every output, in order, */
     int first_parts; /* of which so many are the first output's, if that has floats */
+    int read_parts;  /* and so many are of the outputs that the objective reads */
 } Difference;
 
 /* One for each candidate, of all the ranks' samples. */

@@ -4,12 +4,20 @@
 #include "data/array_file.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "train/teacher.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 enum { LABELS_AT_ONCE = 1 << 16 };
+
+Tensor *output_shapes(Arena *arena, const Graph *graph, const int64_t *sizes) {
+    Tensor *shapes = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        shapes[i] = type_resolve(&graph->outputs.items[i].node->type, sizes);
+    return shapes;
+}
 
 Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows) {
     if (!graph->outputs.count)
@@ -21,7 +29,7 @@ Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t 
     fit.sizes = NEW_ARRAY(arena, int64_t, fit.graph->symbols.count);
     signature_match(arena, fit.graph, dataset->input_count, inputs, fit.sizes);
     blame_pop(&blame);
-    fit.output = type_resolve(&fit.graph->outputs.items[0].node->type, fit.sizes);
+    fit.outputs = output_shapes(arena, fit.graph, fit.sizes);
     return fit;
 }
 
@@ -69,17 +77,71 @@ void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int
     arena_free(scratch);
 }
 
-int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
-                         Mode mode) {
+void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes) {
+    int count = graph->inputs.count;
+    int64_t exported = graph_exported_batch(graph);
+    Tensor *full = arena_copy(arena, inputs, (size_t)count, sizeof *inputs);
+    for (int i = 0; i < count; i++) {
+        const Node *input = graph->inputs.items[i].node;
+        if (rank_of(input) && expr_is(extent_of(input, 0), exported) && full[i].shape[0] < exported)
+            full[i].shape[0] = exported;
+    }
+    pass_resize(arena, graph, count, full, resizes);
+}
+
+bool batch_can_be_filled(Arena *arena, const Fit *fit, int outputs, Mode mode) {
+    Arena *scratch = arena_create(arena);
+    Graph scored = *fit->graph;
+    scored.outputs.count = outputs;
+    bool can = mode_keeps_rows_apart(scratch, &scored, fit->sizes, mode);
+    arena_free(scratch);
+    return can;
+}
+
+void require_objective(Arena *arena, const Objective *objective, const Batch *batch,
+                       const Graph *graph, int64_t filled) {
+    int64_t rows = batch_rows(batch), *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    Tensor *inputs = arena_copy(arena, batch->inputs, (size_t)batch->input_count, sizeof *inputs);
+    for (int i = 0; i < batch->input_count; i++)
+        inputs[i] = trim_rows(inputs[i], rows, filled);
+    signature_match(arena, graph, batch->input_count, inputs, sizes);
+    if (!objective_takes(objective, batch->target_count))
+        return;
+    Tensor *outputs = output_shapes(arena, graph, sizes);
+    for (int i = 0; i < graph->outputs.count; i++)
+        outputs[i] = trim_rows(outputs[i], filled, rows);
+    const Tensor *taught = teacher_shapes(arena, objective->teacher.runner, batch);
+    objective_weigh(arena, objective, &(Operands){outputs, batch, .taught = taught});
+}
+
+typedef struct {
+    Arena *arena;
+    const Objective *objective;
+    Batch batch;
+    const Graph *graph;
+    int64_t filled;
+} LastBatch;
+
+static void try_last_batch(void *argument) {
+    const LastBatch *last = argument;
+    require_objective(last->arena, last->objective, &last->batch, last->graph, last->filled);
+}
+
+int64_t samples_that_fit(Arena *arena, const Objective *objective, const Dataset *dataset,
+                         int64_t rows, Mode mode) {
     int64_t rest = dataset->count % rows;
     if (!rest)
         return dataset->count;
     Arena *scratch = arena_create(arena);
-    Fit fit = fit_batch(scratch, graph, dataset, rows);
-    Graph scored = *fit.graph;
-    scored.outputs.count = (int)min_int(scored.outputs.count, 1);
-    bool fits = (!graph_exported_batch(&scored) && batch_fits(scratch, graph, dataset, rest)) ||
-                mode_keeps_rows_apart(scratch, &scored, fit.sizes, mode);
+    Fit fit = fit_batch(scratch, objective->model, dataset, rows);
+    LastBatch last = {scratch, objective,
+                      batch_of(dataset, dataset_shapes(scratch, dataset, rest), (Shard){0}),
+                      fit.graph, rest};
+    Error error;
+    bool fits = accepts(try_last_batch, &last, &error);
+    last.filled = rows;
+    fits = fits || (batch_can_be_filled(scratch, &fit, objective_outputs_read(objective), mode) &&
+                    accepts(try_last_batch, &last, &error));
     arena_free(scratch);
     return fits ? dataset->count : dataset->count - rest;
 }
@@ -160,7 +222,7 @@ static bool can_reshape(Tensor from, Tensor to) {
 
 /* The shape that the loss takes for these labels, or rank 0 if there is none. */
 static Tensor wanted_labels(const Loss *loss, const Tensor *output, Tensor labels) {
-    if (loss->kind == LOSS_MSE || is_float(labels.dtype))
+    if (loss->kind != LOSS_CROSS_ENTROPY || is_float(labels.dtype))
         return can_reshape(labels, *output) ? *output : (Tensor){0};
     labels.dtype = I64;
     if (output->rank < 2)
@@ -199,6 +261,7 @@ static void check_range(Arena *arena, const Column *column, const Loss *loss, in
     arena_free(scratch);
 }
 
+/* With a negative axis, each label is a probability by itself. */
 static void check_probabilities(Arena *arena, const Column *column, int axis) {
     Arena *scratch = arena_create(arena);
     Tensor labels = column->sample;
@@ -208,10 +271,14 @@ static void check_probabilities(Arena *arena, const Column *column, int axis) {
     for (int64_t first = 0; first < samples; first += rows) {
         labels.shape[0] = min_int(samples - first, rows);
         array_read(scratch, column->array, first * each, labels.shape[0] * each, F32, labels.data);
-        int64_t wrong = find_improbable(&labels, axis);
+        int64_t wrong = axis < 0 ? find_outside_unit(&labels) : find_improbable(&labels, axis);
+        if (wrong >= 0 && axis < 0)
+            reject("bce takes labels from 0 to 1, and sample %" PRId64 " has %g",
+                   first + wrong / each, tensor_get(&labels, wrong));
         if (wrong >= 0)
             reject("the labels of sample %" PRId64 " are floats, but no probabilities that add up "
-                   "to 1 along dimension %d; the loss for real targets is mse",
+                   "to 1 along dimension %d; the loss for real targets is mse, and for several "
+                   "labels a sample bce",
                    first + wrong / each, axis);
     }
     arena_free(scratch);
@@ -228,29 +295,30 @@ int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tenso
     const char *name = column->array->name, *described = array_describe(arena, column->array);
     bool classifies = loss->kind == LOSS_CROSS_ENTROPY;
     bool is_soft = classifies && is_float(column->array->tensor.dtype);
-    Tensor labels = column->sample;
-    labels.shape[0] = rows;
-    labels = wanted_labels(loss, output, labels);
+    Tensor labels =
+        wanted_labels(loss, output, dataset_shapes(arena, dataset, rows)[dataset->input_count]);
     if (is_soft && labels.rank < 2)
         reject("'%s' is %s, and cross-entropy takes the classes' indices as integers, or "
                "probabilities shaped like the model's %s; the loss for real targets is mse",
                name, described, tensor_describe(arena, output));
     if (!labels.rank)
-        reject("'%s' is %s, and the model gives %s for a batch of %" PRId64 "; %s", name, described,
-               tensor_describe(arena, output), rows,
-               classifies ? "cross-entropy takes labels shaped like that, less its axis of classes"
-                          : "mse takes targets shaped like that");
+        reject("'%s' is %s, and the model gives %s for a batch of %" PRId64 "; %s takes %s", name,
+               described, tensor_describe(arena, output), rows, loss_name(loss),
+               classifies ? "labels shaped like that, less its axis of classes"
+                          : "targets shaped like that");
     column->sample = labels;
-    column->sample.shape[0] = 1;
+    if (!column->is_whole)
+        column->sample.shape[0] = 1;
     int64_t classes = classifies ? output->shape[loss_class_axis(loss, output, &labels)] : 0;
     if (classifies && classes < 2)
         reject("cross-entropy needs two classes or more, and the model gives %s",
                tensor_describe(arena, output));
     labels.data = NULL;
     loss_check_labels(arena, loss, output, &labels);
-    if (is_soft)
-        check_probabilities(arena, column, loss_class_axis(loss, output, &labels));
-    else if (classifies)
+    bool is_all = !dataset->file->is_passing; /* a caller's batches are checked as they come */
+    if (is_all && (is_soft || loss->kind == LOSS_BCE))
+        check_probabilities(arena, column, is_soft ? loss_class_axis(loss, output, &labels) : -1);
+    else if (is_all && classifies)
         check_range(arena, column, loss, classes);
     blame_pop(&blame);
     return classes;

@@ -1,16 +1,25 @@
-/* Checks a data set against a model and a loss, before any time is spent on it. */
+/* Checks a data set against a model and an objective, before any time is spent on it. */
 #ifndef TAPER_TRAIN_FITTING_H
 #define TAPER_TRAIN_FITTING_H
 
-#include "autograd/method.h"
 #include "compile/mode.h"
-#include "data/sampling.h"
+#include "step/objective.h"
 
 typedef struct {
-    const Graph *graph; /* the model's, or one relaxed from it */
-    int64_t *sizes;     /* of its symbols */
-    Tensor output;      /* the first, without data */
+    const Graph *graph;    /* the model's, or one relaxed from it */
+    int64_t *sizes;        /* of its symbols */
+    const Tensor *outputs; /* without data */
 } Fit;
+
+/* Without data. */
+Tensor *output_shapes(Arena *arena, const Graph *graph, const int64_t *sizes);
+
+/* A tensor of a batch that copies filled up, less their rows if those can be told. */
+static inline Tensor trim_rows(Tensor tensor, int64_t filled, int64_t rows) {
+    if (tensor.rank && tensor.shape[0] == filled)
+        tensor.shape[0] = rows;
+    return tensor;
+}
 
 /* For batches of that many rows. Rejects samples that the graph cannot take. */
 Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
@@ -21,10 +30,18 @@ int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, i
 /* Rejects a batch of other sizes than the export fixed, unless the user `resizes` it. */
 void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
                    bool resizes);
+/* The same for inputs that may also have fewer rows than the export's. */
+void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes);
+/* Whether copies can fill up a short batch without a change to the graph's first `outputs`. */
+bool batch_can_be_filled(Arena *arena, const Fit *fit, int outputs, Mode mode);
+/* Rejects a batch that the graph does not take when it is filled up to that many rows, or whose
+ * outputs and targets the objective does not take. */
+void require_objective(Arena *arena, const Objective *objective, const Batch *batch,
+                       const Graph *graph, int64_t filled);
 /* How many samples inference can take in batches of that many rows: all, less a short last batch
- * that the graph neither takes nor can have filled up without a change to its first output. */
-int64_t samples_that_fit(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
-                         Mode mode);
+ * that the graph neither takes nor can have filled up, or that the objective does not take. */
+int64_t samples_that_fit(Arena *arena, const Objective *objective, const Dataset *dataset,
+                         int64_t rows, Mode mode);
 /* Rejects a graph that would take a batch's samples for the steps of one sequence. */
 void require_batch_first(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows);
 

@@ -8,12 +8,13 @@
 
 /* A shallow copy whose later outputs are only the norms, since their statistics must move. A mean
  * over the batch that is returned beside the scores then pins no size. */
-static const Graph *without_other_outputs(Arena *arena, const Graph *graph) {
-    if (graph->outputs.count < 2)
+static const Graph *without_other_outputs(Arena *arena, const Graph *graph, int outputs) {
+    if (graph->outputs.count <= outputs)
         return graph;
     Graph *rest = arena_copy(arena, graph, 1, sizeof *graph);
     memset(&rest->outputs, 0, sizeof rest->outputs);
-    PUSH(arena, rest->outputs, graph->outputs.items[0]);
+    for (int i = 0; i < outputs; i++)
+        PUSH(arena, rest->outputs, graph->outputs.items[i]);
     const bool *live = graph_live_nodes(arena, graph), *scored = graph_live_nodes(arena, rest);
     FOR_EACH (node, graph->nodes)
         if ((*node)->op == OP_batch_norm && live[(*node)->id] && !scored[(*node)->id])
@@ -21,9 +22,9 @@ static const Graph *without_other_outputs(Arena *arena, const Graph *graph) {
     return rest;
 }
 
-const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
+const Graph *forward_graph(Arena *arena, const Graph *graph, int outputs, const Batch *batch) {
     bool is_whole = batch->shard.rows == batch->shard.all_rows;
-    const Graph *needed = without_other_outputs(arena, graph);
+    const Graph *needed = without_other_outputs(arena, graph, outputs);
     const Graph *relaxed =
         (is_whole ? pass_first_rows : pass_relax)(arena, needed, batch->input_count, batch->inputs);
     graph = relaxed == needed ? graph : relaxed;
@@ -44,19 +45,22 @@ const Graph *forward_graph(Arena *arena, const Graph *graph, const Batch *batch)
 typedef struct {
     Arena *arena;
     const Graph *graph;
+    int outputs;
     Batch batch;
 } Whole;
 
 static void make_whole(void *argument) {
     Whole *whole = argument;
-    whole->graph = forward_graph(whole->arena, whole->graph, &whole->batch);
+    whole->graph = forward_graph(whole->arena, whole->graph, whole->outputs, &whole->batch);
 }
 
-const Graph *whole_forward_graph(Arena *arena, const Graph *graph, const Batch *batch) {
+const Graph *whole_forward_graph(Arena *arena, const Graph *graph, int outputs,
+                                 const Batch *batch) {
     Tensor *inputs = arena_copy(arena, batch->inputs, (size_t)batch->input_count, sizeof *inputs);
     for (int i = 0; i < batch->input_count; i++)
-        inputs[i].shape[0] = batch->shard.all_rows;
-    Whole whole = {arena, graph, {batch->input_count, .inputs = inputs}};
+        if (inputs[i].shape[0] == batch->shard.rows)
+            inputs[i].shape[0] = batch->shard.all_rows;
+    Whole whole = {arena, graph, outputs, {batch->input_count, .inputs = inputs}};
     Error error;
     return accepts(make_whole, &whole, &error) ? whole.graph : NULL;
 }

@@ -32,11 +32,6 @@ static const QuantOptions *options_of(const Trial *trial) {
     return quantizer_options(trial->quantizer);
 }
 
-static bool has_class_labels(const Trial *trial) {
-    return trial->samples.count && trial->samples.has_labels &&
-           trial->loss.kind == LOSS_CROSS_ENTROPY;
-}
-
 void require_evidence(const Trial *trial) {
     const QuantOptions *options = options_of(trial);
     if (!options->checks)
@@ -48,7 +43,7 @@ void require_evidence(const Trial *trial) {
         reject("%d-bit weights ruin many models, and only data can tell: give some samples%s, or "
                "write it unjudged with %s",
                options->weight_bits, spell(trial, " with --data", ""), unchecked(trial));
-    if (options->max_drop >= 0 && !has_class_labels(trial))
+    if (options->max_drop >= 0 && !trial_has_labels(trial, LOSS_CROSS_ENTROPY))
         reject("%s bounds the accuracy, which takes samples with classes for labels; %s needs none",
                spell(trial, "--max-drop", "max_drop"), spell(trial, "--min-snr", "min_snr"));
 }
@@ -76,8 +71,6 @@ static bool labels_vouch(const QuantOptions *options, const Difference *differen
                          bool was_trained) {
     if (isnan(difference->labels) || options->min_snr >= 0)
         return false;
-    if (was_trained && difference->other.loss <= difference->reference.loss)
-        return true;
     double lead = 100 * (difference->reference.accuracy - difference->commonest);
     double drop = drop_of(difference);
     double doubt = was_trained || options->max_drop >= 0
@@ -85,6 +78,17 @@ static bool labels_vouch(const QuantOptions *options, const Difference *differen
                        : doubt_of(difference->disputed + 1, difference->labels);
     return lead > doubt_of(difference->labels, difference->labels) && drop <= lead / 2 &&
            drop + doubt <= drop_bound(options);
+}
+
+/* How many of the first parts need no SNR. Training on a loss moves what the loss reads on purpose,
+ * and has done no harm if that has not risen. A mean squared error is weighed part by part. */
+static int parts_vouched_for(const Trial *trial, const Difference *difference, bool was_trained) {
+    const QuantOptions *options = options_of(trial);
+    bool has_learnt = was_trained && options->min_snr < 0 && !trial_has_labels(trial, LOSS_MSE) &&
+                      difference->other.loss <= difference->reference.loss;
+    if (has_learnt)
+        return difference->read_parts;
+    return labels_vouch(options, difference, was_trained) ? difference->first_parts : 0;
 }
 
 static double snr_of(const Part *part) {
@@ -106,10 +110,10 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
                                    bool was_trained) {
     const QuantOptions *options = options_of(trial);
     double bound = options->min_snr >= 0 ? options->min_snr : USUAL_MIN_SNR;
-    bool has_targets = trial->samples.has_labels && trial->loss.kind == LOSS_MSE;
-    bool is_vouched = labels_vouch(options, difference, was_trained);
+    bool has_targets = trial_has_labels(trial, LOSS_MSE);
+    int vouched = parts_vouched_for(trial, difference, was_trained);
     Part weakest = {.fidelity = {1, 0}}, flattest = {.varying = {1, 0}};
-    for (int i = is_vouched ? difference->first_parts : 0; i < difference->parts.count; i++) {
+    for (int i = vouched; i < difference->parts.count; i++) {
         Part part = difference->parts.items[i];
         /* Training may move an output on purpose: then only what it adds to the error is noise. */
         if (was_trained && has_targets && options->min_snr < 0 && i < difference->first_parts &&
@@ -134,7 +138,7 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
                              flattest.name, describe_snr(arena, decibels(flattest.varying)),
                              LEAST_VARYING_SNR, spell(trial, "--min-snr", "min_snr"),
                              USUAL_MIN_SNR);
-    if (!is_vouched && options->min_snr < 0 && difference->divergence > MOST_DIVERGENCE)
+    if (!vouched && options->min_snr < 0 && difference->divergence > MOST_DIVERGENCE)
         return string_format(arena,
                              "the KL divergence of its predictions is %.2f, and the most allowed "
                              "is %g; %s would bound the SNR instead",
@@ -147,8 +151,7 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
  * that it fits exactly are its own outputs, and tell no more than the SNR. */
 static bool misses_targets(const Trial *trial, const Difference *difference) {
     double before = difference->reference.loss, after = difference->other.loss;
-    if (!trial->samples.has_labels || trial->loss.kind != LOSS_MSE ||
-        options_of(trial)->min_snr >= 0)
+    if (!trial_has_labels(trial, LOSS_MSE) || options_of(trial)->min_snr >= 0)
         return false;
     const Part *whole = difference->parts.items;
     return after > MOST_ERROR_FACTOR * before && before > 1e-6 * after &&
@@ -184,7 +187,7 @@ bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *tra
     bool trained_fails = find_fault(arena, trial, trained, true);
     if (trained_fails != (find_fault(arena, trial, calibrated, false) != NULL))
         return trained_fails;
-    if (!trial->samples.has_labels)
+    if (isnan(calibrated->other.loss))
         return trained->parts.count &&
                snr_of(weakest_part(calibrated)) > snr_of(weakest_part(trained));
     double lead = drop_of(trained) - drop_of(calibrated); /* NaN without classes */

@@ -35,7 +35,7 @@ void require_plain_labels(const Loss *loss, int input_count, const Tensor *input
         reject("the labels are floats that add up to 1, as one-hot or soft labels do. Give --loss "
                "cross-entropy (the option loss) if the model gives scores for classes, or --loss "
                "mse to fit its output to them");
-    for (int i = 0; loss->kind != LOSS_MSE && i < input_count; i++)
+    for (int i = 0; loss->kind == LOSS_CROSS_ENTROPY && i < input_count; i++)
         if (repeats_tokens(loss, &inputs[i], labels))
             reject(
                 "the labels are the input's own tokens. Give --loss next-token (the option loss) "

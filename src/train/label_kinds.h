@@ -2,8 +2,8 @@
 #ifndef TAPER_TRAIN_LABEL_KINDS_H
 #define TAPER_TRAIN_LABEL_KINDS_H
 
-#include "autograd/method.h"
 #include "data/dataset.h"
+#include "step/loss.h"
 
 /* For a loss that the user did not choose: rejects labels that repeat an input's tokens, and for
  * mse those that are probabilities. */

@@ -72,16 +72,16 @@ static void append(Log *log, const Text *line) {
     }
 }
 
-void log_write(Log *log, int64_t step, int64_t epoch, const Metric *metrics, int count) {
+void log_write(Log *log, int64_t step, int64_t epoch, const LogValue *values, int count) {
     if (!log)
         return;
     Arena *scratch = arena_create(log->arena);
     Text line = text_start(scratch);
     text_add(&line, "%s%" PRId64 ", \"epoch\": %" PRId64, OPENING, step, epoch);
-    for (const Metric *metric = metrics; metric < metrics + count; metric++) {
-        text_add(&line, ", \"%s\": ", metric->key);
-        if (isfinite(metric->value))
-            text_add_real(&line, metric->value);
+    for (const LogValue *each = values; each < values + count; each++) {
+        text_add(&line, ", \"%s\": ", each->key);
+        if (isfinite(each->value))
+            text_add_real(&line, each->value);
         else
             text_add(&line, "null");
     }

@@ -1,36 +1,43 @@
-/* A training run over a data set. Its caller drives it a batch at a time, and may stop or write a
- * checkpoint between any two. A step is one update, of one batch or of several. */
+/* A training run. Its caller drives it a batch at a time, and may stop or write a checkpoint
+ * between any two. A step is one update, of one batch or of several. */
 #ifndef TAPER_TRAIN_LOOP_H
 #define TAPER_TRAIN_LOOP_H
 
-#include "data/sampling.h"
 #include "train/evaluate.h"
+#include "train/samples.h"
 #include "train/schedule.h"
-#include "train/trainer.h"
 
-/* The data sets have been through fit_labels. With compile.ranks, the batches are those of all
- * ranks together, every rank must advance alike, and only rank 0 writes. */
+/* With compile.ranks, the batches are those of all ranks together, every rank must advance alike,
+ * and only rank 0 writes. */
 typedef struct {
     TrainOptions train;
     CompileOptions compile;
-    Sampling sampling;
+    const Data *data, *validation; /* the second may be NULL */
+    bool shuffles, drops_last;     /* these three are for a data set */
+    Augmentation augmentation;
     RateSchedule schedule;
-    int64_t epochs, steps; /* one of them is 0 */
-    int64_t accumulate;    /* batches a step; an epoch's last step may have fewer */
-    const Dataset *validation;
-    int64_t validation_batch, validation_samples;
+    int64_t epochs, steps;        /* one of them is 0 */
+    int64_t accumulate;           /* batches a step; an epoch's last step may have fewer */
+    int64_t validation_steps;     /* between validations, beside those after each epoch; or 0 */
+    Metric metric;                /* by which one validation is better than another */
+    int64_t patience;             /* how many in a row may be no better before the run ends; or 0 */
+    bool keeps_best;              /* it ends with the weights of the best */
     const char *log, *checkpoint; /* each may be NULL */
     int64_t checkpoint_steps;     /* between checkpoints; 0 to go by the clock */
     bool resume, profile;
+    Samples *witnesses; /* if not NULL, it gets copies of the first batches */
 } LoopOptions;
 
 typedef struct {
-    int64_t steps, epochs;
-    int64_t step, epoch; /* how many steps are done; and the epoch of the latest, from 1 */
-    int64_t batches, batch;
-    int64_t saved_step;      /* that of the checkpoint on disk, or -1 */
-    double loss, epoch_loss; /* means: of the latest step, and of its epoch so far */
-    Score validation;        /* of the latest one, or of the one under way */
+    int64_t steps, epochs, batches; /* as planned; 0 where a caller's batches leave that open */
+    int64_t step, batch;            /* how many are done */
+    int64_t epoch;                  /* of the latest, from 1 */
+    int64_t saved_step;             /* that of the checkpoint on disk, or -1 */
+    double loss, epoch_loss;        /* means: of the latest step, and of its epoch so far */
+    /* Of the latest one, or of the one under way. At the end, of the weights that are kept. */
+    Score validation;
+    int64_t best_step; /* at the end, that of those weights if they are the best; or 0 */
+    bool stopped_early;
     /* Since this process began or resumed the run. */
     int64_t samples;
     int64_t exchanged_bytes; /* that a rank gives to all-reduces, in the first batch */
@@ -42,9 +49,9 @@ typedef struct {
 } Progress;
 
 typedef enum {
-    LOOP_TRAINED,   /* a batch */
+    LOOP_TRAINED,   /* a batch, if there was another */
     LOOP_VALIDATED, /* a batch */
-    LOOP_ENDED_EPOCH,
+    LOOP_REPORTED,  /* the end of an epoch, of a validation or of the run */
     LOOP_FINISHED,
 } LoopEvent;
 

@@ -74,7 +74,7 @@ Quantized quantize_finish(Arena *arena, const Trial *trial, const Trainer *train
     require_evidence(trial);
     const Graph *graph = with_trained_weights(arena, trainer, quantizer_graph(quantizer));
     Quantized result = {.candidate = {trainer, conversion_create(arena, quantizer, graph)},
-                        .difference = {{0, NAN, NAN}, {0, NAN, NAN}, NAN, .labels = NAN}};
+                        .difference = {no_score(), no_score(), NAN, .labels = NAN}};
     if (trial->samples.count)
         try_candidates(arena, trial, calibrated, &result);
     if (result.setback)

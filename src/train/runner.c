@@ -26,6 +26,18 @@ Runner *runner_create(Arena *arena, const Build *build, const Program *program) 
     return runner;
 }
 
+Runner *runner_for(Arena *arena, const Graph *graph, const CompileOptions *compile) {
+    CompileOptions options = *compile;
+    options.sizes = NULL;
+    options.mode = MODE_EVAL;
+    const Build *build = build_create(arena, graph, &options);
+    return runner_create(arena, build, program_create(arena, build));
+}
+
+const Graph *runner_graph(const Runner *runner) {
+    return runner->graph;
+}
+
 typedef struct {
     Arena *scratch;
     const Graph *graph;
@@ -47,11 +59,6 @@ bool runner_takes(Runner *runner, int count, const Tensor *inputs) {
     return takes;
 }
 
-void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows) {
-    if (columns[0].shape[0] != rows && !runner_takes(runner, runner->graph->inputs.count, columns))
-        fill_with_copies(columns, count, rows);
-}
-
 void runner_reset(Runner *runner) {
     instance_reset(runner->instance);
 }
@@ -59,6 +66,8 @@ void runner_reset(Runner *runner) {
 void fill_with_copies(Tensor *columns, int count, int64_t rows) {
     int64_t given = columns[0].shape[0];
     for (Tensor *column = columns; column < columns + count; column++) {
+        if (!column->rank || column->shape[0] != given)
+            continue;
         int64_t bytes = tensor_bytes(column) / given;
         char *data = column->data;
         for (int64_t row = given; row < rows; row++)

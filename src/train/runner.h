@@ -8,10 +8,13 @@
 typedef struct Runner Runner;
 
 Runner *runner_create(Arena *arena, const Build *build, const Program *program);
+/* Compiles the graph for inference in eval mode. */
+Runner *runner_for(Arena *arena, const Graph *graph, const CompileOptions *compile);
+/* After the passes; its notes are for the user. */
+const Graph *runner_graph(const Runner *runner);
 /* Whether it takes inputs of these shapes. */
 bool runner_takes(Runner *runner, int count, const Tensor *inputs);
-/* Unless it takes the loader's batch as it is, copies of the last sample fill it to `rows`. */
-void runner_fill(Runner *runner, Tensor *columns, int count, int64_t rows);
+/* Copies of the last sample fill the columns, which have the room, to that many rows. */
 void fill_with_copies(Tensor *columns, int count, int64_t rows);
 /* Puts the buffers back to the file's values. */
 void runner_reset(Runner *runner);

@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "passes/passes.h"
+#include "train/fitting.h"
 
 #include <string.h>
 
@@ -9,12 +10,16 @@ enum { ENOUGH_SAMPLES = 1024, ENOUGH_BYTES = 128 << 20 };
 
 Samples samples_of_dataset(const Dataset *dataset, int64_t first, int64_t count, int64_t rows,
                            bool shuffle) {
-    return (Samples){count,   rows,  dataset->input_count, !dataset->unlabelled,
+    return (Samples){count,   rows,  dataset->input_count, dataset_target_count(dataset),
                      dataset, first, .shuffle = shuffle};
 }
 
 Samples samples_to_keep(const Graph *graph) {
     return (Samples){.rows = graph_exported_batch(graph), .input_count = graph->inputs.count};
+}
+
+static int column_count(const Samples *samples) {
+    return samples->input_count + samples->target_count;
 }
 
 static int64_t rows_of(const Tensor *columns) {
@@ -23,7 +28,7 @@ static int64_t rows_of(const Tensor *columns) {
 
 /* Whether rows can be added or taken away. */
 static bool is_table(const Samples *samples, const Tensor *columns) {
-    for (int i = 0; i < samples->input_count + samples->has_labels; i++)
+    for (int i = 0; i < column_count(samples); i++)
         if (!columns[i].rank || columns[i].shape[0] != columns[0].shape[0])
             return false;
     return rows_of(columns) > 0;
@@ -33,20 +38,20 @@ static int64_t full_rows(const Samples *samples, const Tensor *columns) {
     return max_int(rows_of(columns), is_table(samples, columns) ? samples->rows : 0);
 }
 
-void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const Tensor *labels) {
-    if (samples->kept.count && samples->has_labels != (labels != NULL))
+void samples_offer(Arena *arena, Samples *samples, const Batch *batch) {
+    if (samples->kept.count && samples->target_count != batch->target_count)
         reject("either every batch has labels, or none");
-    samples->has_labels = labels;
+    samples->target_count = batch->target_count;
     samples->kept.items = arena_make_room(arena, samples->kept.items, samples->kept.count,
                                           &samples->kept.capacity, sizeof(KeptBatch));
     arena_free(samples->offered.arena);
     samples->offered = (KeptBatch){0};
     arena = samples->offered.arena = arena_create(arena);
-    int count = samples->input_count + samples->has_labels;
+    int count = column_count(samples);
     Tensor *columns = NEW_ARRAY(arena, Tensor, count);
-    memcpy(columns, inputs, (size_t)samples->input_count * sizeof *inputs);
-    if (labels)
-        columns[samples->input_count] = *labels;
+    for (int i = 0; i < count; i++)
+        columns[i] =
+            i < batch->input_count ? batch->inputs[i] : batch->targets[i - batch->input_count];
     int64_t rows = rows_of(columns), full = full_rows(samples, columns);
     for (Tensor *column = columns; column < columns + count; column++) {
         int64_t bytes = tensor_bytes(column);
@@ -54,14 +59,15 @@ void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const T
         column->data = bytes ? memcpy(room, column->data, (size_t)bytes) : room;
     }
     samples->offered.columns = columns;
+    samples->offered.shard = batch->shard.all_rows ? batch->shard : (Shard){0, rows, rows, false};
 }
 
 void samples_accept(Samples *samples) {
     const Tensor *columns = samples->offered.columns;
+    samples->count += samples->offered.shard.all_rows;
     samples->kept.items[samples->kept.count++] = samples->offered;
     samples->offered = (KeptBatch){0};
-    samples->count += rows_of(columns);
-    for (int i = 0; i < samples->input_count + samples->has_labels; i++)
+    for (int i = 0; i < column_count(samples); i++)
         samples->bytes += tensor_bytes(&columns[i]);
 }
 
@@ -88,27 +94,37 @@ Tensor *samples_shapes(Arena *arena, const Samples *samples) {
     return shapes;
 }
 
+Samples samples_joined(Arena *arena, const Samples *first, const Samples *second) {
+    Samples all = *first;
+    FOR_EACH (batch, second->kept)
+        PUSH(arena, all.kept, *batch);
+    all.count += second->count;
+    all.bytes += second->bytes;
+    return all;
+}
+
 Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches) {
     if (samples->dataset)
         return samples_of_dataset(samples->dataset, samples->first,
                                   min_int(samples->count, rows * batches), rows, samples->shuffle);
     Samples fewer = {0, min_int(samples->rows, rows), samples->input_count,
-                     .has_labels = samples->has_labels};
-    int count = samples->input_count + samples->has_labels;
+                     .target_count = samples->target_count};
+    int count = column_count(samples);
     for (int i = 0; i < min_int(samples->kept.count, batches); i++) {
         Tensor *columns =
             arena_copy(arena, samples->kept.items[i].columns, (size_t)count, sizeof(Tensor));
         for (int j = 0, cuts = is_table(samples, columns); cuts && j < count; j++)
             columns[j].shape[0] = min_int(columns[j].shape[0], rows);
-        PUSH(arena, fewer.kept, (KeptBatch){NULL, columns});
-        fewer.count += rows_of(columns);
+        int64_t kept = rows_of(columns);
+        PUSH(arena, fewer.kept, (KeptBatch){NULL, columns, {0, kept, kept, false}});
+        fewer.count += kept;
     }
     return fewer;
 }
 
 Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks) {
     Feed *feed = NEW(arena, Feed);
-    *feed = (Feed){samples, .columns = NEW_ARRAY(arena, Tensor, samples->input_count + 1),
+    *feed = (Feed){samples, .columns = NEW_ARRAY(arena, Tensor, column_count(samples)),
                    .shapes = NEW_ARRAY(arena, Tensor, samples->input_count)};
     if (!samples->dataset)
         return feed;
@@ -129,12 +145,10 @@ bool feed_next(Feed *feed) {
         return false;
     const Tensor *columns =
         feed->loader ? loader_next(feed->loader) : samples->kept.items[feed->batches].columns;
-    memcpy(feed->columns, columns,
-           (size_t)(samples->input_count + samples->has_labels) * sizeof(Tensor));
-    Shard shard = feed->loader ? sampling_shard(&feed->sampling, feed->batches)
-                               : (Shard){0, rows_of(columns), rows_of(columns), false};
-    feed->rows = shard.is_idle ? 0 : shard.rows;
-    feed->done += shard.all_rows;
+    memcpy(feed->columns, columns, (size_t)column_count(samples) * sizeof(Tensor));
+    feed->shard = feed->loader ? sampling_shard(&feed->sampling, feed->batches)
+                               : samples->kept.items[feed->batches].shard;
+    feed->done += feed->shard.all_rows;
     feed->batches++;
     fill_shapes(samples, columns, feed->shapes);
     return true;
@@ -143,8 +157,7 @@ bool feed_next(Feed *feed) {
 const Tensor *feed_fill(Feed *feed) {
     const Samples *samples = feed->samples;
     if (rows_of(feed->shapes) > rows_of(feed->columns))
-        fill_with_copies(feed->columns, samples->input_count + samples->has_labels,
-                         rows_of(feed->shapes));
+        fill_with_copies(feed->columns, column_count(samples), rows_of(feed->shapes));
     return feed->columns;
 }
 
@@ -156,7 +169,14 @@ const Tensor *feed_run(Feed *feed, Runner *runner) {
 }
 
 Tensor feed_trim(const Feed *feed, Tensor tensor) {
-    if (tensor.rank && tensor.shape[0] == rows_of(feed->columns))
-        tensor.shape[0] = feed->rows;
-    return tensor;
+    return trim_rows(tensor, rows_of(feed->columns), feed->shard.rows);
+}
+
+Batch feed_batch(Arena *arena, const Feed *feed) {
+    const Samples *samples = feed->samples;
+    Tensor *columns = NEW_ARRAY(arena, Tensor, column_count(samples));
+    for (int i = 0; i < column_count(samples); i++)
+        columns[i] = feed_trim(feed, feed->columns[i]);
+    return (Batch){samples->input_count, samples->target_count, columns,
+                   columns + samples->input_count, feed->shard};
 }

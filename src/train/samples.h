@@ -6,18 +6,18 @@
 #include "data/loader.h"
 #include "train/runner.h"
 
-/* The inputs and then any labels, with room for a full batch. */
+/* The inputs and then any targets, with room for a full batch. */
 typedef struct {
     Arena *arena;
     Tensor *columns;
+    Shard shard;
 } KeptBatch;
 
 /* Zero is none. */
 typedef struct {
     int64_t count;
     int64_t rows; /* of a rank's full batch; 0 if kept batches go as they came */
-    int input_count;
-    bool has_labels;
+    int input_count, target_count;
     const Dataset *dataset; /* or NULL */
     int64_t first;          /* their place in its order, */
     bool shuffle;           /* which is always the same */
@@ -31,15 +31,17 @@ Samples samples_of_dataset(const Dataset *dataset, int64_t first, int64_t count,
 /* None yet, for the batches of this graph. */
 Samples samples_to_keep(const Graph *graph);
 
-/* Copies a batch, whose `labels` may be NULL. It counts only once it is accepted, which cannot
- * fail; until then the next offer replaces it. */
-void samples_offer(Arena *arena, Samples *samples, const Tensor *inputs, const Tensor *labels);
+/* Copies a batch. It counts only once it is accepted, which cannot fail; until then the next offer
+ * replaces it. */
+void samples_offer(Arena *arena, Samples *samples, const Batch *batch);
 void samples_accept(Samples *samples);
 /* Whether they are enough to judge by, or as many as memory should hold unasked. */
 bool samples_suffice(const Samples *samples);
 
 /* The inputs of the first full batch, without data. */
 Tensor *samples_shapes(Arena *arena, const Samples *samples);
+/* Kept batches, one lot after the other. */
+Samples samples_joined(Arena *arena, const Samples *first, const Samples *second);
 /* The first batches, cut down to that many rows. */
 Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches);
 
@@ -49,10 +51,9 @@ typedef struct {
     Sampling sampling;
     Loader *loader;
     int64_t batches, done; /* so far, on all ranks */
-    /* The batch in hand: its columns; how many of their rows count, which on an idle rank is none;
-     * and the inputs' shapes once it is filled up. */
+    /* The batch in hand: its columns, its shard, and the inputs' shapes once it is filled up. */
     Tensor *columns;
-    int64_t rows;
+    Shard shard;
     Tensor *shapes;
 } Feed;
 
@@ -65,5 +66,7 @@ const Tensor *feed_fill(Feed *feed);
 const Tensor *feed_run(Feed *feed, Runner *runner);
 /* A column or an output of that run, less the copies' rows if they can be told. */
 Tensor feed_trim(const Feed *feed, Tensor tensor);
+/* The batch in hand without those rows. */
+Batch feed_batch(Arena *arena, const Feed *feed);
 
 #endif

@@ -20,8 +20,10 @@ static inline double rate_at(const RateSchedule *schedule, int64_t step, int64_t
         return schedule->peak * (double)(step + 1) / (double)schedule->warm_up;
     if (schedule->curve == RATE_CONSTANT)
         return schedule->peak;
-    double share = (double)(step - schedule->warm_up) / (double)(steps - schedule->warm_up);
-    return schedule->peak * (1 + cos(M_PI * share)) / 2;
+    /* A caller's batches may be more than it foretold. */
+    double share =
+        (double)(step - schedule->warm_up) / fmax((double)(steps - schedule->warm_up), 1);
+    return schedule->peak * (1 + cos(M_PI * fmin(share, 1))) / 2;
 }
 
 #endif

@@ -1,76 +1,128 @@
 #include "train/score.h"
 
-#include <math.h>
+#include "graph/build.h"
+#include "graph/signature.h"
+#include "train/runner.h"
+#include "train/teacher.h"
 
-int64_t highest_of(const Tensor *tensor, Line line) {
-    int64_t best = 0;
-    double highest = -INFINITY;
-    for (int64_t c = 0; c < line.classes; c++) {
-        double score = tensor_get(tensor, line.first + c * line.stride);
-        if (score > highest) {
-            highest = score;
-            best = c;
+#include <string.h>
+
+struct Scorer {
+    Arena *arena, *program_arena;
+    Objective objective;
+    Metric asked;
+    const Graph *module;
+    CompileOptions compile;
+    Runner *runner; /* NULL until a program is ready */
+    MetricSums *sums;
+    int output_count;
+    Tensor *inputs; /* the model's outputs, the rows, the objective's feed, and the reference */
+};
+
+Scorer *scorer_create(Arena *arena, const Objective *objective, Metric asked,
+                      const Trainer *trainer, const CompileOptions *compile) {
+    Scorer *scorer = NEW(arena, Scorer);
+    *scorer = (Scorer){arena, NULL, *objective, asked, .compile = *compile};
+    scorer->compile.autocast = AUTOCAST_OFF;
+    scorer->compile.trains = false;
+    const Graph *module = objective->module ? objective->module->graph : NULL;
+    scorer->module = module && trainer ? trainer_graph(arena, trainer, module) : module;
+    scorer->output_count = objective_outputs_read(objective);
+    scorer->inputs =
+        NEW_ARRAY(arena, Tensor, scorer->output_count + objective_feed_room(objective) + 2);
+    return scorer;
+}
+
+/* The rows are dynamic, and so is whatever the model's graph has so. */
+static void add_outputs(const Scorer *scorer, Graph *graph, const Operands *operands, Expr rows) {
+    typedef struct {
+        Expr old, new;
+    } Size;
+    LIST(Size) sizes = {0};
+    for (int i = 0; i < scorer->output_count; i++) {
+        const Tensor *output = &operands->outputs[i];
+        Type type = {output->dtype, 0, {.rank = output->rank}};
+        for (int axis = 0; axis < output->rank; axis++) {
+            Expr old = extent_of(scorer->objective.model->outputs.items[i].node, axis);
+            int64_t extent = output->shape[axis];
+            Expr *dim = &type.shape.dim[axis];
+            *dim = !axis && extent == expr_hint(rows) ? rows : fixed(extent);
+            FOR_EACH (size, sizes)
+                *dim = expr_is_fixed(*dim) && expr_same(size->old, old) ? size->new : *dim;
+            if (expr_is_fixed(*dim) && !expr_is_fixed(old) && extent > 1) {
+                *dim = graph_add_symbol(graph, 2, INT64_MAX, extent);
+                PUSH(graph->arena, sizes, (Size){old, *dim});
+            }
         }
+        graph_add_output(graph, "output", graph_add_input(graph, "output", type));
     }
-    return best;
 }
 
-/* With `soft` labels, `label` is their likeliest class. */
-static Guess score_label(ScoreSums *sums, const Loss *loss, const Tensor *output, Line line,
-                         int64_t label, const Tensor *soft) {
-    int64_t best = highest_of(output, line);
-    double highest = tensor_get(output, line.first + best * line.stride);
-    double total = 0, exponentials = 0, shares = soft ? 0 : 1;
-    double expected = soft ? 0 : tensor_get(output, line.first + label * line.stride);
-    for (int64_t c = 0, at = line.first; c < line.classes; c++, at += line.stride) {
-        double score = tensor_get(output, at);
-        total += score;
-        exponentials += exp(score - highest);
-        shares += soft ? tensor_get(soft, at) : 0;
-        expected += soft ? tensor_get(soft, at) * score : 0;
-    }
-    double normalizer = highest + log(exponentials), smoothing = loss->smoothing;
-    sums->loss += (1 - smoothing) * (shares * normalizer - expected);
-    if (smoothing > 0) /* or a masked class's minus infinity would make a NaN */
-        sums->loss += smoothing * (normalizer - total / (double)line.classes);
-    sums->correct += best == label && !isnan(normalizer);
-    sums->labels++;
-    return (Guess){label, best};
+typedef struct {
+    Scorer *scorer;
+    Operands operands;
+    const MetricPlan *plan;
+    int input_count;
+} Compilation;
+
+static void compile_graph(void *argument) {
+    const Compilation *wanted = argument;
+    Scorer *scorer = wanted->scorer;
+    const Operands *operands = &wanted->operands;
+    scorer->runner = NULL;
+    arena_free(scorer->program_arena);
+    scorer->program_arena = NULL;
+    Arena *arena = scorer->program_arena = arena_create(scorer->arena);
+    Graph *graph = graph_create(arena);
+    int64_t count = batch_rows(operands->batch);
+    Expr rows = count > 1 ? graph_add_symbol(graph, 1, INT64_MAX, count) : fixed(count);
+    add_outputs(scorer, graph, operands, rows);
+    graph_add_input(graph, "rows", (Type){I64, 0, SHAPE(rows, fixed(0))});
+    Node *total = objective_attach(&scorer->objective, graph, scorer->module, operands, rows);
+    int scores = objective_scores(&scorer->objective);
+    Node *output = scores < 0 ? NULL : graph->outputs.items[scores].node;
+    graph->outputs.count = 0;
+    graph_add_output(graph, "total", total);
+    metrics_attach(wanted->plan, &scorer->objective, output);
+    signature_match(arena, graph, wanted->input_count, scorer->inputs,
+                    NEW_ARRAY(arena, int64_t, graph->symbols.count));
+    scorer->runner = runner_for(arena, graph, &scorer->compile);
 }
 
-void score_add(ScoreSums *sums, const Loss *loss, const Tensor *output, const Tensor *labels,
-               int64_t count, Guess *guesses) {
-    if (loss->kind == LOSS_MSE) {
-        ensure(tensor_count(output) == tensor_count(labels));
-        for (int64_t i = 0; i < count; i++)
-            sums->loss += pow(tensor_get(output, i) - tensor_get(labels, i), 2);
-        sums->labels += count;
+/* A size that only a module's target has stays dynamic, if its example's fits the others. */
+static void compile_scorer(Compilation *wanted) {
+    Error error;
+    if (accepts(compile_graph, wanted, &error))
         return;
-    }
-    int axis = loss_class_axis(loss, output, labels);
-    ensure(axis >= 0);
-    int64_t classes = output->shape[axis], stride = 1;
-    while (++axis < output->rank)
-        stride *= output->shape[axis];
-    const Tensor *soft = is_float(labels->dtype) ? labels : NULL;
-    int shift = loss->shifts;
-    for (int64_t i = 0; i < (soft ? count / classes : count); i++) {
-        if (shift && (i + 1) % labels->shape[1] == 0)
-            continue;
-        Line line = {i / stride * classes * stride + i % stride, stride, classes};
-        int64_t label = soft ? highest_of(soft, line) : ((const int64_t *)labels->data)[i + shift];
-        if (!soft && label == loss->ignore_index)
-            continue;
-        if (label < 0 || label >= classes)
-            reject("it has changed while in use");
-        Guess guess = score_label(sums, loss, output, line, label, soft);
-        if (guesses)
-            *guesses++ = guess;
-    }
+    wanted->operands.fixes_sizes = true;
+    compile_graph(wanted);
 }
 
-Score score_of(const ScoreSums *sums, const Loss *loss, int64_t samples, Ranks *ranks) {
-    double all[] = {sums->loss, (double)sums->correct, (double)sums->labels};
-    ranks_reduce(ranks, REDUCE_SUM, all, COUNT_OF(all));
-    return (Score){samples, all[0] / all[2], loss->kind == LOSS_MSE ? NAN : all[1] / all[2]};
+Guesses scorer_add(Scorer *scorer, const Batch *batch, const Tensor *outputs) {
+    Arena *scratch = arena_create(scorer->arena);
+    const Objective *objective = &scorer->objective;
+    Operands operands = {outputs, batch, teacher_run(objective->teacher.runner, batch), false};
+    double weight = objective_weigh(scratch, objective, &operands);
+    MetricPlan plan = metrics_plan(scratch, objective, &operands, scorer->asked);
+    arena_free(scratch);
+    if (!scorer->sums)
+        scorer->sums =
+            metrics_start(scorer->arena, &plan, outputs + (objective_scores(objective) > 0));
+    if (batch->shard.is_idle)
+        return (Guesses){0};
+    int count = scorer->output_count;
+    Tensor *inputs = memcpy(scorer->inputs, outputs, (size_t)count * sizeof *outputs);
+    inputs[count++] = (Tensor){I64, 2, {batch_rows(batch), 0}, NULL};
+    count += objective_feed(objective, &operands, inputs + count);
+    if (plan.form != COMPARES_NOTHING)
+        inputs[count++] = plan.reference;
+    if (!scorer->runner || !runner_takes(scorer->runner, count, inputs))
+        compile_scorer(&(Compilation){scorer, operands, &plan, count});
+    const Tensor *results = runner_run(scorer->runner, inputs);
+    metrics_add_loss(scorer->sums, tensor_get(results, 0), weight);
+    return metrics_add(scorer->sums, results + 1);
+}
+
+Score scorer_score(const Scorer *scorer, int64_t samples, Ranks *ranks) {
+    return scorer && scorer->sums ? metrics_finish(scorer->sums, samples, ranks) : no_score();
 }

@@ -9,20 +9,7 @@
 
 #include <inttypes.h>
 
-enum { NEXT_TOKEN = 2 };
-
-const char *const loss_names[3] = {
-    [LOSS_CROSS_ENTROPY] = "cross-entropy", [LOSS_MSE] = "mse", [NEXT_TOKEN] = "next-token"};
 const char *const optimizer_names[2] = {[OPTIMIZER_SGD] = "sgd", [OPTIMIZER_ADAMW] = "adamw"};
-
-Loss named_loss(int place) {
-    return (Loss){place == LOSS_MSE ? LOSS_MSE : LOSS_CROSS_ENTROPY, DEFAULT_IGNORE_INDEX,
-                  .shifts = place == NEXT_TOKEN};
-}
-
-const char *loss_name(const Loss *loss) {
-    return loss_names[loss->shifts ? NEXT_TOKEN : (int)loss->kind];
-}
 
 Optimizer default_optimizer(OptimizerKind kind) {
     if (kind == OPTIMIZER_SGD)
@@ -75,20 +62,57 @@ static void add_quantization(Arena *arena, PropertyList *settings, const QuantOp
     PUSH(arena, *settings, (Property){"skip", joined(arena, options->skip_count, options->skip)});
 }
 
+static void add_digest(Arena *arena, PropertyList *settings, const char *key, const Model *model) {
+    const char *digest = model ? string_copy(arena, model_digest(arena, model).hex) : "";
+    PUSH(arena, *settings, (Property){key, digest});
+}
+
+static void add_objective(Arena *arena, PropertyList *settings, const Objective *objective) {
+    const Loss *loss = &objective->loss;
+    const Distillation *teacher = &objective->teacher;
+    PUSH(arena, *settings, (Property){"loss", loss_name(loss)});
+    add_digest(arena, settings, "loss_module", objective->module);
+    add_integer(arena, settings, "ignore_index", loss->ignore_index);
+    add_real(arena, settings, "label_smoothing", loss->smoothing);
+    Text weights = text_start(arena);
+    for (int64_t i = 0; loss->class_weights.data && i < loss->class_weights.shape[0]; i++) {
+        text_add(&weights, "%s", i ? "," : "");
+        text_add_real(&weights, tensor_get(&loss->class_weights, i));
+    }
+    PUSH(arena, *settings, (Property){"class_weights", weights.chars});
+    add_digest(arena, settings, "teacher", teacher->model);
+    if (!teacher->model)
+        return;
+    PUSH(arena, *settings, (Property){"teacher_loss", loss_name(&(Loss){.kind = teacher->kind})});
+    add_real(arena, settings, "temperature", teacher->temperature);
+    add_real(arena, settings, "teacher_weight", teacher->weight);
+}
+
+static const char *describe_groups(Arena *arena, const TrainOptions *options) {
+    Text text = text_start(arena);
+    FOR_EACH (rule, options->groups) {
+        text_add(&text, "%s%s at ", text.length ? "," : "", rule->pattern);
+        text_add_real(&text, rule->group.rate_factor);
+        text_add(&text, " of the rate and a decay of ");
+        text_add_real(&text, rule->group.weight_decay);
+    }
+    return text.chars;
+}
+
 PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptions *options,
                               Autocast autocast) {
     PropertyList settings = {0};
     const Optimizer *optimizer = &options->optimizer;
     add_integer(arena, &settings, "seed", (int64_t)options->seed);
-    PUSH(arena, settings, (Property){"model", string_copy(arena, model_digest(arena, model).hex)});
-    PUSH(arena, settings, (Property){"loss", loss_name(&options->loss)});
-    add_integer(arena, &settings, "ignore_index", options->loss.ignore_index);
-    add_real(arena, &settings, "label_smoothing", options->loss.smoothing);
+    add_digest(arena, &settings, "model", model);
+    add_objective(arena, &settings, &options->objective);
     PUSH(arena, settings, (Property){"optimizer", optimizer_names[optimizer->kind]});
     add_real(arena, &settings, "momentum", optimizer->momentum);
     add_real(arena, &settings, "beta2", optimizer->beta2);
     add_real(arena, &settings, "epsilon", optimizer->epsilon);
     add_real(arena, &settings, "weight_decay", optimizer->weight_decay);
+    PUSH(arena, settings, (Property){"param_groups", describe_groups(arena, options)});
+    PUSH(arena, settings, (Property){"decay", options->spares_norms ? "weights" : "all"});
     add_real(arena, &settings, "clip", optimizer->clip);
     PUSH(arena, settings,
          (Property){"freeze", joined(arena, options->freeze_count, options->freeze)});
@@ -104,12 +128,12 @@ bool names_weights_file(const char *path) {
     return name_has_ending(path, "safetensors");
 }
 
-void trainer_save(Arena *arena, const Trainer *trainer, const Model *model, const DataFacts *facts,
-                  const char *path) {
+void save_weights(Arena *arena, const Model *model, const Weight *const *weights,
+                  const DataFacts *facts, const char *path) {
     Arena *scratch = arena_create(arena);
     if (names_weights_file(path))
-        safetensors_write_state(scratch, path, model, trainer_weights(trainer));
+        safetensors_write_state(scratch, path, model, weights);
     else
-        pt2_write(scratch, path, model, trainer_weights(trainer), facts);
+        pt2_write(scratch, path, model, weights, facts);
     arena_free(scratch);
 }

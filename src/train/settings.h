@@ -1,4 +1,4 @@
-/* The defaults of training, and its options as text. The command and the library share both. */
+/* The defaults of training, and its options as a checkpoint's text. */
 #ifndef TAPER_TRAIN_SETTINGS_H
 #define TAPER_TRAIN_SETTINGS_H
 
@@ -6,14 +6,8 @@
 #include "data/arrays.h"
 #include "train/trainer.h"
 
-enum { DEFAULT_IGNORE_INDEX = -100 };
-
-/* By LossKind, and then the shifted cross-entropy; and by OptimizerKind. */
-extern const char *const loss_names[3], *const optimizer_names[2];
-
-/* By its place among those names, with PyTorch's defaults. */
-Loss named_loss(int place);
-const char *loss_name(const Loss *loss);
+/* By OptimizerKind. */
+extern const char *const optimizer_names[2];
 
 /* PyTorch's. */
 Optimizer default_optimizer(OptimizerKind kind);
@@ -30,7 +24,8 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
 
 /* A .safetensors file if the name ends so, and otherwise a .pt2. */
 bool names_weights_file(const char *path);
-void trainer_save(Arena *arena, const Trainer *trainer, const Model *model, const DataFacts *facts,
-                  const char *path);
+/* `weights` has one for each of the model's. */
+void save_weights(Arena *arena, const Model *model, const Weight *const *weights,
+                  const DataFacts *facts, const char *path);
 
 #endif

@@ -10,6 +10,7 @@
 /* The entries of the model's table that are one tensor. */
 typedef struct Tie {
     const Weight *first;
+    const char *prefix; /* of its name in the state */
     bool frozen, written;
     bool is_statistic;      /* of a norm, which no gradient may move */
     bool is_per_sample;     /* of an instance norm */
@@ -47,20 +48,23 @@ static void require_apart(Map *storages, const Tie *tie) {
                         tie->first->name, other->first->name);
 }
 
-static void freeze(Map *storages, const Model *model, const char *pattern) {
-    const char *example = NULL;
+/* Returns whether the pattern matches any parameter. */
+static bool freeze_in(Map *storages, const Model *model, const char *prefix, const char *pattern) {
+    Arena *arena = storages->arena;
     bool found = false;
-    FOR_EACH (weight, model->weights) {
-        if ((*weight)->role != WEIGHT_PARAMETER)
-            continue;
-        example = example ? example : (*weight)->name;
-        if (name_matches(storages->arena, pattern, (*weight)->name))
+    FOR_EACH (weight, model->weights)
+        if ((*weight)->role == WEIGHT_PARAMETER &&
+            name_matches(arena, pattern, string_format(arena, "%s%s", prefix, (*weight)->name)))
             found = tie_of(storages, *weight)->frozen = true;
-    }
+    return found;
+}
+
+static void freeze(Map *storages, const Model *model, const Model *module, const char *pattern) {
+    bool found = freeze_in(storages, model, "", pattern);
+    if (module)
+        found |= freeze_in(storages, module, LOSS_PREFIX, pattern);
     if (!found)
-        reject("no parameter's name matches the pattern '%.200s' to freeze; the first is named "
-               "'%.200s'",
-               pattern, example ? example : "");
+        reject_pattern(model, pattern, "to freeze");
 }
 
 /* A call whose result nothing uses is not computed, and so moves no statistics. */
@@ -127,8 +131,8 @@ static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, cons
     return weight;
 }
 
-static int64_t *add_counter(Arena *arena, TrainState *state, const char *name) {
-    return add_entry(arena, state, "count", &(Weight){.name = name, .dtype = I64})->live;
+static void *add_counter(Arena *arena, TrainState *state, const char *name, DType dtype) {
+    return add_entry(arena, state, "count", &(Weight){.name = name, .dtype = dtype})->live;
 }
 
 static void add_parameter(Arena *arena, TrainState *state, const Weight *value) {
@@ -179,11 +183,13 @@ static const Storage *rounded_storage(Arena *arena, const Weight *master, DType 
 }
 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {
-    const Weight *weight = tie->first;
+    Weight *weight = arena_copy(arena, tie->first, 1, sizeof *weight);
+    weight->name = string_format(arena, "%s%s", tie->prefix, weight->name);
+    bool is_models = !tie->prefix[0]; /* a loss may well hold nothing but a frozen network */
     bool wanted = weight->role == WEIGHT_PARAMETER && is_float(weight->dtype) && !tie->frozen;
     wanted &= !tie->is_statistic;
-    bool trained = wanted && (!weight->fixed || state->all_fixed);
-    state->fixed_count += wanted && weight->fixed;
+    bool trained = wanted && (!weight->fixed || (is_models && state->all_fixed));
+    state->fixed_count += is_models && wanted && weight->fixed;
     if (!trained && !tie->written)
         return;
     require_apart(storages, tie);
@@ -213,48 +219,100 @@ static const Weight *as_entry(Arena *arena, const Tie *tie, const Weight *entry)
     return weight;
 }
 
-static bool is_trained(void *context, const Weight *weight) {
-    const TrainState *state = context;
+Parameter *train_state_parameter(const TrainState *state, const Weight *weight) {
     const Weight *live = map_find(&state->replacements, &weight, sizeof(Weight *));
     return map_find(&state->method.by_value, &live, sizeof(Weight *));
 }
 
+typedef struct {
+    const TrainState *state;
+    int inputs; /* how many of the first want a gradient */
+} Wanted;
+
+static bool is_wanted(void *context, const Node *leaf) {
+    const Wanted *wanted = context;
+    if (leaf->op == OP_input)
+        return leaf->at->input.index < wanted->inputs;
+    return train_state_parameter(wanted->state, leaf->at->weight);
+}
+
+static void check_slopes(Arena *arena, const TrainState *state, const Model *model,
+                         const Objective *objective) {
+    int outputs = model->graph->outputs.count;
+    const Model *module = objective->module;
+    const bool *reached = NULL;
+    if (module) {
+        bool *first = NEW_ARRAY(arena, bool, module->graph->outputs.count);
+        *first = true;
+        Blame blame;
+        blame_push(&blame, "the loss", module->path);
+        reached =
+            require_slopes(arena, module, first,
+                           &(GradientRequest){is_wanted, .context = &(Wanted){state, outputs}});
+        blame_pop(&blame);
+    }
+    bool *roots = NEW_ARRAY(arena, bool, outputs);
+    for (int i = 0; i < objective_outputs_read(objective); i++) {
+        bool is_taught = objective_has_teacher_term(objective) && i == objective_scores(objective);
+        roots[i] = !module || is_taught || (i < module->graph->inputs.count && reached[i]);
+    }
+    require_slopes(arena, model, roots,
+                   &(GradientRequest){is_wanted, .context = &(Wanted){state, 0}});
+}
+
+/* Returns the weights that read its table's values as they then are. */
+static const Weight **add_model(Arena *arena, TrainState *state, Map *storages, const Model *model,
+                                const char *prefix) {
+    const Weight **weights = NEW_ARRAY(arena, const Weight *, model->weights.count);
+    mark_written(storages, model);
+    for (int i = 0; i < model->weights.count; i++) {
+        const Weight *weight = model->weights.items[i];
+        Tie *tie = tie_of(storages, weight);
+        tie->prefix = prefix;
+        if (tie->first == weight)
+            bring_to_life(arena, state, storages, tie);
+        weights[i] = tie->live ? as_entry(arena, tie, weight) : weight;
+        *map_slot(&state->replacements, &weight, sizeof(Weight *)) = (void *)tie->live;
+        *map_slot(&state->snapshots, &weight, sizeof(Weight *)) = (void *)weights[i];
+        if (tie->written)
+            map_put(&state->method.buffers, string_format(arena, "%s%s", prefix, weight->name),
+                    (void *)tie->live);
+    }
+    return weights;
+}
+
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
+    const Model *module = options->objective.module;
     TrainState *state = NEW(arena, TrainState);
     state->workspace = workspace_create(arena);
-    state->method =
-        (Method){options->loss,          options->optimizer,           options->accumulates,
-                 options->freezes_norms, .by_value = map_start(arena), .buffers = map_start(arena)};
-    state->counters.updates = add_counter(arena, state, "updates");
-    state->counters.batches = add_counter(arena, state, "batches");
-    state->counters.labels = add_counter(arena, state, "labels");
-    state->weights = NEW_ARRAY(arena, const Weight *, model->weights.count);
+    state->method = (Method){options->optimizer, options->accumulates, .by_value = map_start(arena),
+                             .buffers = map_start(arena)};
+    state->counters.updates = add_counter(arena, state, "updates", I64);
+    state->counters.batches = add_counter(arena, state, "batches", I64);
+    if (objective_has_fractions(&options->objective))
+        state->counters.weight = add_counter(arena, state, "weight", F64);
+    else
+        state->counters.labels = add_counter(arena, state, "labels", I64);
     state->replacements = map_start(arena);
     state->snapshots = map_start(arena);
     Arena *scratch = arena_create(arena);
     Map storages = map_start(scratch);
     FOR_EACH (weight, model->weights)
         tie_of(&storages, *weight);
+    for (int i = 0; module && i < module->weights.count; i++)
+        tie_of(&storages, module->weights.items[i]);
     for (int i = 0; i < options->freeze_count; i++)
-        freeze(&storages, model, options->freeze[i]);
-    mark_written(&storages, model);
+        freeze(&storages, model, module, options->freeze[i]);
     if (!options->freezes_norms)
         require_norms_used(scratch, model->graph);
     state->all_fixed = true;
     FOR_EACH (weight, model->weights)
         state->all_fixed &= (*weight)->role != WEIGHT_PARAMETER || (*weight)->fixed;
-    for (int i = 0; i < model->weights.count; i++) {
-        const Weight *weight = model->weights.items[i];
-        Tie *tie = tie_of(&storages, weight);
-        if (tie->first == weight)
-            bring_to_life(arena, state, &storages, tie);
-        state->weights[i] = tie->live ? as_entry(arena, tie, weight) : weight;
-        *map_slot(&state->replacements, &weight, sizeof(Weight *)) = (void *)tie->live;
-        *map_slot(&state->snapshots, &weight, sizeof(Weight *)) = (void *)state->weights[i];
-        if (tie->written)
-            map_put(&state->method.buffers, weight->name, (void *)tie->live);
-    }
-    require_slopes(scratch, model, is_trained, state);
+    state->weights = add_model(arena, state, &storages, model, "");
+    if (module)
+        state->loss_weights = add_model(arena, state, &storages, module, LOSS_PREFIX);
+    train_state_group(arena, state, model, options);
+    check_slopes(scratch, state, model, &options->objective);
     arena_free(scratch);
     return state;
 }

@@ -2,12 +2,14 @@
 #ifndef TAPER_TRAIN_STATE_H
 #define TAPER_TRAIN_STATE_H
 
-#include "autograd/step.h"
+#include "step/step.h"
 #include "train/trainer.h"
 
 typedef struct {
     int64_t *updates, *batches; /* so far */
-    int64_t *labels;            /* that count, since the last update */
+    /* The batches' weight since the last update: the second where it may be no whole number. */
+    int64_t *labels;
+    double *weight;
 } Counters;
 
 typedef struct {
@@ -16,7 +18,7 @@ typedef struct {
     Counters counters;
     Scaling scaling;
     LIST(StateEntry) entries;
-    const Weight **weights;      /* as trainer_weights */
+    const Weight **weights, **loss_weights; /* as trainer_weights and trainer_loss_weights */
     Map replacements, snapshots; /* by a model's weight: the live one, and that of `weights` */
     int fixed_count;             /* parameters that were exported with requires_grad off */
     bool all_fixed; /* as in a model made ready for inference, which says nothing about training */
@@ -24,6 +26,14 @@ typedef struct {
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);
 void train_state_add_scaling(Arena *arena, TrainState *state);
+
+/* The parameter that trains one of the model's or the module's weights, or NULL. */
+Parameter *train_state_parameter(const TrainState *state, const Weight *weight);
+/* groups.c */
+_Noreturn void reject_pattern(const Model *model, const char *pattern, const char *purpose);
+/* Gives each parameter its group. Rejects a pattern that matches nothing. */
+void train_state_group(Arena *arena, TrainState *state, const Model *model,
+                       const TrainOptions *options);
 
 /* A graph, in the same arena, that reads the state's weights: where they lie if `live`, and
  * otherwise as they are when its program is made. */

@@ -1,14 +1,15 @@
 /* Keeps a program for each batch size, and runs steps on them. */
 #include "train/trainer.h"
 
-#include "autograd/random.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 #include "quant/quantizer.h"
+#include "step/draws.h"
 #include "train/fitting.h"
 #include "train/forward.h"
 #include "train/state.h"
+#include "train/teacher.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -24,9 +25,10 @@ enum { NORMS_FROZEN = 1, OBSERVERS_FROZEN = 2 };
 typedef struct {
     Arena *arena;
     int phase;
-    bool is_soft;         /* its labels are floats */
     int64_t all_rows;     /* of the ranks together */
+    bool is_first;        /* of their shards */
     const Graph *forward; /* as imported or relaxed, with the batch size fixed */
+    const Graph *whole;   /* with the objective, whose inputs come after the model's */
     const Build *build;
     Instance *instance;
     Tensor *inputs; /* the step's: see step_graph */
@@ -38,6 +40,7 @@ typedef struct {
 struct Trainer {
     Arena *arena;
     const Model *model;
+    Objective objective;
     CompileOptions compile;
     uint64_t seed;
     bool syncs_norms, resets_state;
@@ -47,6 +50,8 @@ struct Trainer {
     Compiled update;
     LIST(Note) notes;
     Map noted;
+    Tensor *operands; /* for the inputs of `whole`, of the batch in hand */
+    double *rates;
     Quantizer *quantizer;
     int first_phase;
     int64_t freeze_norms_after, freeze_observers_after; /* steps */
@@ -70,7 +75,7 @@ static void keep_range(void *argument, const char *name, Tensor tensor) {
 
 /* The last third learns to live with the statistics and the scales that will be deployed. Both
  * freeze together, since each freeze costs a compilation. */
-static int64_t freezing_step(int64_t wanted, int64_t steps) {
+int64_t freezing_step(int64_t wanted, int64_t steps) {
     int64_t step = wanted == FREEZE_BY_DEFAULT ? steps - steps / 3 : wanted;
     return step < steps ? step : INT64_MAX; /* or the end would call for a build with no step */
 }
@@ -102,11 +107,10 @@ static void start_quantizing(Trainer *trainer, Quantizer *quantizer) {
 Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
                         const CompileOptions *compile) {
     model_require_complete(arena, model);
-    if (!model->graph->outputs.count)
-        reject("the model has no output to take a loss of");
     Trainer *trainer = NEW(arena, Trainer);
     *trainer = (Trainer){arena,
                          model,
+                         options->objective,
                          *compile,
                          options->seed,
                          options->syncs_norms,
@@ -116,7 +120,10 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     trainer->state->method.is_shared = compile->ranks;
-    trainer->state->method.loss.classes = loss_class_place(model->graph);
+    trainer->operands = NEW_ARRAY(
+        arena, Tensor, model->graph->inputs.count + objective_feed_room(&options->objective));
+    trainer->rates =
+        NEW_ARRAY(arena, double, optimizer_rate_count(&trainer->state->method.optimizer));
     if (compile->tuning_file)
         trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)
@@ -166,19 +173,34 @@ static void compile_graph(Trainer *trainer, Compiled *compiled, const Graph *gra
 typedef struct {
     Trainer *trainer;
     Compiled *compiled;
-    const Batch *batch;
-    Arena *scratch; /* for the words of a note, or of a refusal of labels */
-    int64_t labels;
+    Operands operands; /* whose outputs are set by weighing */
+    int count;         /* of the trainer's `operands` */
+    Arena *scratch;    /* for the words of a note, or of a refusal */
+    double weight;
 } Work;
 
-static void match_inputs(void *context) {
-    Work *work = context;
-    signature_match(work->trainer->arena, work->compiled->forward, work->batch->input_count,
-                    work->batch->inputs, work->compiled->sizes);
+/* `taught` need have no data, unless the batch is to run. */
+static Work start_work(Trainer *trainer, const Batch *batch, const Tensor *taught) {
+    objective_require_targets(&trainer->objective, batch->target_count);
+    ensure(batch->input_count == trainer->model->graph->inputs.count);
+    Work work = {trainer, .operands = {.batch = batch, .taught = taught}};
+    memcpy(trainer->operands, batch->inputs, (size_t)batch->input_count * sizeof(Tensor));
+    work.count = batch->input_count + objective_feed(&trainer->objective, &work.operands,
+                                                     trainer->operands + batch->input_count);
+    return work;
 }
 
-static Tensor output_for(const Compiled *compiled, const int64_t *sizes) {
-    return type_resolve(&compiled->forward->outputs.items[0].node->type, sizes);
+static void match_operands(void *context) {
+    Work *work = context;
+    signature_match(work->trainer->arena, work->compiled->whole, work->count,
+                    work->trainer->operands, work->compiled->sizes);
+}
+
+static void weigh(void *context) {
+    Work *work = context;
+    work->operands.outputs =
+        output_shapes(work->scratch, work->compiled->forward, work->compiled->sizes);
+    work->weight = objective_weigh(work->scratch, &work->trainer->objective, &work->operands);
 }
 
 static void note_unreached(Trainer *trainer, Arena *arena) {
@@ -189,41 +211,83 @@ static void note_unreached(Trainer *trainer, Arena *arena) {
             first = (*parameter)->value->name;
     if (count)
         add_note(trainer, "",
-                 string_format(
-                     arena, "no gradient reaches %d parameter%s from the first output, %s '%.300s'",
-                     count, count == 1 ? "" : "s", count == 1 ? "namely" : "beginning with",
-                     first));
+                 string_format(arena, "no gradient reaches %d parameter%s from the %s, %s '%.300s'",
+                               count, count == 1 ? "" : "s",
+                               trainer->objective.module ? "loss" : "first output",
+                               count == 1 ? "namely" : "beginning with", first));
+}
+
+/* By the shapes alone, since preparing reads no data. */
+static void check_shapes(Work *work) {
+    const Batch *batch = work->operands.batch;
+    Tensor *targets =
+        arena_copy(work->scratch, batch->targets, (size_t)batch->target_count, sizeof(Tensor));
+    for (int i = 0; i < batch->target_count; i++)
+        targets[i].data = NULL;
+    Batch bare = *batch;
+    bare.targets = targets;
+    work->operands.batch = &bare;
+    weigh(work);
+    work->operands.batch = batch;
+}
+
+/* It runs in the mode that it was exported in. */
+static const Graph *module_graph(const Trainer *trainer, Arena *arena) {
+    const Model *module = trainer->objective.module;
+    if (!module)
+        return NULL;
+    Graph rest = without_norm_updates(arena, graph_copy(arena, module->graph, NULL, NULL));
+    return train_state_attach(trainer->state, &rest, true);
+}
+
+static void attach_objective(void *context) {
+    Work *work = context;
+    const Trainer *trainer = work->trainer;
+    Compiled *compiled = work->compiled;
+    Arena *arena = compiled->arena;
+    Graph forward = trainer->resets_state ? without_inference_writes(arena, compiled->forward)
+                                          : *compiled->forward;
+    const Graph *model = train_state_attach(trainer->state, &forward, true);
+    RangeUse moving = trainer->state->method.is_shared ? RANGES_MOVE_TOGETHER : RANGES_MOVE;
+    if (trainer->quantizer)
+        model = quantizer_fake(trainer->quantizer, model,
+                               compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : moving);
+    Graph *graph = pass_train_mode(model, compiled->phase & NORMS_FROZEN);
+    Node *total = objective_attach(&trainer->objective, graph, module_graph(trainer, arena),
+                                   &work->operands, fixed(batch_rows(work->operands.batch)));
+    graph_add_output(graph, "total", total);
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    signature_match(arena, graph, work->count, trainer->operands, sizes);
+    compiled->whole = graph;
+    compiled->sizes = sizes;
 }
 
 static Graph *make_step(Work *work) {
+    Trainer *trainer = work->trainer;
     Compiled *compiled = work->compiled;
-    Method *method = &work->trainer->state->method;
-    const Batch *batch = work->batch;
+    const Batch *batch = work->operands.batch;
     Arena *arena = compiled->arena;
-    compiled->forward = forward_graph(arena, trainer_source(work->trainer), batch);
+    int outputs = objective_outputs_read(&trainer->objective);
+    compiled->forward = forward_graph(arena, trainer_source(trainer), outputs, batch);
     compiled->sizes = NEW_ARRAY(arena, int64_t, compiled->forward->symbols.count);
-    match_inputs(work);
-    Tensor output = output_for(compiled, compiled->sizes), labels = batch->labels;
-    labels.data = NULL;
-    loss_check_labels(arena, &method->loss, &output, &labels);
-    int class_axis = method->loss.kind == LOSS_CROSS_ENTROPY
-                         ? loss_class_axis(&method->loss, &output, &labels)
-                         : -1;
-    method->loss.is_soft = class_axis >= 0 && is_float(labels.dtype);
-    Graph forward = work->trainer->resets_state ? without_inference_writes(arena, compiled->forward)
-                                                : *compiled->forward;
-    const Graph *graph = train_state_attach(work->trainer->state, &forward, true);
-    RangeUse moving = method->is_shared ? RANGES_MOVE_TOGETHER : RANGES_MOVE;
-    if (work->trainer->quantizer)
-        graph = quantizer_fake(work->trainer->quantizer, graph,
-                               compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : moving);
-    method->freezes_norms = compiled->phase & NORMS_FROZEN;
+    signature_match(arena, compiled->forward, batch->input_count, batch->inputs, compiled->sizes);
+    check_shapes(work);
+    /* A module may fit this batch and not the model's example, as when it fixes a length. */
+    Error error;
+    if (!accepts(attach_objective, work, &error)) {
+        if (!trainer->objective.module)
+            fail_again(&error);
+        compiled->forward = graph_copy(arena, compiled->forward, compiled->sizes, NULL);
+        work->operands.fixes_sizes = true;
+        attach_objective(work);
+    }
+    Method *method = &trainer->state->method;
     if (!method->is_shared)
-        return step_graph(graph, method, class_axis, NULL);
+        return step_graph(compiled->whole, method, NULL);
     Sharing sharing = {batch->shard.rows, batch->shard.all_rows, !batch->shard.first,
-                       work->trainer->syncs_norms,
-                       whole_forward_graph(work->scratch, trainer_source(work->trainer), batch)};
-    return step_graph(graph, method, class_axis, &sharing);
+                       trainer->syncs_norms,
+                       whole_forward_graph(work->scratch, trainer_source(trainer), outputs, batch)};
+    return step_graph(compiled->whole, method, &sharing);
 }
 
 static void compile_step(void *context) {
@@ -231,15 +295,13 @@ static void compile_step(void *context) {
     Compiled *compiled = work->compiled;
     compile_graph(work->trainer, compiled, make_step(work));
     note_unreached(work->trainer, work->scratch);
-    compiled->key_count = compiled->input_count - work->batch->input_count - 2;
+    compiled->key_count = compiled->input_count - work->count - 1;
     compiled->keys = NEW_ARRAY(compiled->arena, int32_t, KEY_WORDS * compiled->key_count);
 }
 
-static void check_labels(void *context) {
-    Work *work = context;
-    Tensor output = output_for(work->compiled, work->compiled->sizes);
-    work->labels = loss_check_labels(work->scratch, &work->trainer->state->method.loss, &output,
-                                     &work->batch->labels);
+/* A batch in which nothing counts has no gradient, and not one of NaN. */
+static double inverse_of(double weight) {
+    return weight > 0 ? 1 / weight : 1;
 }
 
 /* A trainer may be refused any number of times, and must not grow by it. */
@@ -251,24 +313,25 @@ static bool try_work(void (*body)(void *), Work *work, Error *error) {
 }
 
 /* Leaves the batch's sizes in the program, which becomes the first of the recent ones. */
-static Compiled *program_for(Trainer *trainer, const Batch *batch) {
+static void find_program(Work *work) {
+    Trainer *trainer = work->trainer;
     Compiled *recent = trainer->recent;
-    Work work = {trainer, .batch = batch};
     Error error;
     int at = 0, phase = trainer_phase(trainer);
-    bool is_soft = is_float(batch->labels.dtype);
+    int64_t all_rows = work->operands.batch->shard.all_rows;
+    bool is_first = !work->operands.batch->shard.first;
     for (; at < MOST_PROGRAMS; at++) {
-        work.compiled = &recent[at];
-        if (recent[at].arena && recent[at].phase == phase && recent[at].is_soft == is_soft &&
-            recent[at].all_rows == batch->shard.all_rows && accepts(match_inputs, &work, &error))
+        work->compiled = &recent[at];
+        if (recent[at].arena && recent[at].phase == phase && recent[at].all_rows == all_rows &&
+            recent[at].is_first == is_first && accepts(match_operands, work, &error))
             break;
     }
     Compiled found = at < MOST_PROGRAMS ? recent[at]
-                                        : (Compiled){arena_create(trainer->arena), phase, is_soft,
-                                                     .all_rows = batch->shard.all_rows};
+                                        : (Compiled){arena_create(trainer->arena), phase, all_rows,
+                                                     .is_first = is_first};
     if (at == MOST_PROGRAMS) {
-        work.compiled = &found;
-        if (!try_work(compile_step, &work, &error)) {
+        work->compiled = &found;
+        if (!try_work(compile_step, work, &error)) {
             arena_free(found.arena);
             fail_again(&error);
         }
@@ -276,18 +339,32 @@ static Compiled *program_for(Trainer *trainer, const Batch *batch) {
     }
     memmove(recent + 1, recent, (size_t)at * sizeof *recent);
     recent[0] = found;
-    return recent;
+    work->compiled = recent;
+}
+
+static void prepare(void *context) {
+    Work *given = context;
+    Trainer *trainer = given->trainer;
+    const Batch *batch = given->operands.batch;
+    Work work = start_work(
+        trainer, batch, teacher_shapes(given->scratch, trainer->objective.teacher.runner, batch));
+    find_program(&work);
 }
 
 const Build *trainer_prepare(Trainer *trainer, const Batch *batch) {
-    return program_for(trainer, batch)->build;
+    Error error;
+    if (!try_work(prepare, &(Work){trainer, .operands.batch = batch}, &error))
+        fail_again(&error);
+    return trainer->recent->build;
 }
 
 const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batch,
                                Tensor **inputs) {
-    Work work = {trainer, &(Compiled){.arena = arena}, batch, arena, 0};
+    Work work = start_work(trainer, batch, teacher_run(trainer->objective.teacher.runner, batch));
+    work.compiled = &(Compiled){.arena = arena};
+    work.scratch = arena;
     Graph *graph = make_step(&work);
-    check_labels(&work);
+    weigh(&work);
     Map moments = map_start(arena);
     FOR_EACH (parameter, trainer->state->method.parameters)
         *map_slot(&moments, &(*parameter)->moments[0], sizeof(Weight *)) = *parameter;
@@ -301,12 +378,11 @@ const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batc
     Tensor *all = *inputs = NEW_ARRAY(arena, Tensor, count);
     for (int i = 0; i < count; i++) {
         Tensor type = type_resolve(&graph->inputs.items[i].node->type, NULL);
-        all[i] = i < batch->input_count ? batch->inputs[i]
-                 : i == count - 2       ? batch->labels
-                                        : tensor_create(arena, type.dtype, type.rank, type.shape);
+        all[i] = i < work.count ? trainer->operands[i]
+                                : tensor_create(arena, type.dtype, type.rank, type.shape);
     }
     double *rates = all[count - 1].data;
-    rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
+    rates[RATE_MEAN] = inverse_of(work.weight);
     rates[RATE_SCALE] = 1;
     /* Gradients show in the first moments, or else in the weights. */
     const Optimizer *optimizer = &trainer->state->method.optimizer;
@@ -315,7 +391,7 @@ const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batc
 }
 
 typedef struct {
-    double loss;
+    double loss, weight;
     bool taken;
 } Outcome;
 
@@ -352,78 +428,118 @@ static Outcome run_scaled(Trainer *trainer, Compiled *compiled, double *rates, d
     return outcome;
 }
 
-/* Returns the labels of all ranks. Each has compiled its own step, and exchanges that did not pair
+/* Returns the weight of all ranks. Each has compiled its own step, and exchanges that did not pair
  * up would hang or add up the wrong numbers. */
-static int64_t meet_ranks(Ranks *ranks, const Build *build, const Shard *shard, int64_t labels) {
-    double sums[] = {shard->is_idle ? 0 : (double)labels, build->exchanges_checksum};
+static double meet_ranks(Ranks *ranks, const Build *build, const Shard *shard, double weight) {
+    double sums[] = {shard->is_idle ? 0 : weight, build->exchanges_checksum};
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     if (sums[1] != (double)build->exchanges_checksum * ranks_count(ranks))
         unsupported("the model's step is not the same for shards of different sizes: make the "
                     "batch a multiple of the number of ranks");
     ranks_set_idle(ranks, shard->is_idle);
-    return (int64_t)sums[0];
+    return sums[0];
 }
 
-static Outcome run_batch(Trainer *trainer, const Batch *batch, double *rates, double *seconds) {
-    Compiled *compiled = program_for(trainer, batch);
+static double pending_weight(const Counters *counters) {
+    return counters->weight ? *counters->weight : (double)*counters->labels;
+}
+
+static void set_pending_weight(const Counters *counters, double weight) {
+    if (counters->weight)
+        *counters->weight = weight;
+    else
+        *counters->labels = (int64_t)weight;
+}
+
+static const Tensor *run_teacher(Trainer *trainer, const Batch *batch) {
+    Teacher *teacher = trainer->objective.teacher.runner;
+    const Graph *before = teacher_graph(teacher);
+    const Tensor *taught = teacher_run(teacher, batch);
+    if (taught && !before)
+        FOR_EACH (note, teacher_graph(teacher)->notes)
+            add_note(trainer, note->layer,
+                     string_format(trainer->arena, "in the teacher, %s", note->text));
+    return taught;
+}
+
+static Outcome run_batch(Trainer *trainer, const Batch *batch, double *seconds) {
+    Work work = start_work(trainer, batch, run_teacher(trainer, batch));
+    find_program(&work);
+    Compiled *compiled = work.compiled;
     Counters *counters = &trainer->state->counters;
-    Work work = {trainer, compiled, .batch = batch};
     Error error;
-    if (!try_work(check_labels, &work, &error))
+    if (!try_work(weigh, &work, &error))
         fail_again(&error);
-    work.labels = meet_ranks(trainer->compile.ranks, compiled->build, &batch->shard, work.labels);
-    for (int i = 0; i < batch->input_count; i++)
-        compiled->inputs[i] = batch->inputs[i];
+    double weight = meet_ranks(trainer->compile.ranks, compiled->build, &batch->shard, work.weight);
+    memcpy(compiled->inputs, trainer->operands, (size_t)work.count * sizeof(Tensor));
     for (int i = 0; i < compiled->key_count; i++) {
-        int32_t *key = compiled->inputs[batch->input_count + i].data =
+        int32_t *key = compiled->inputs[work.count + i].data =
             compiled->keys + (ptrdiff_t)KEY_WORDS * i;
         draw_key(trainer->seed, (uint64_t)*counters->batches, (uint64_t)i, key);
         key[KEY_WORDS - 1] = (int32_t)batch->shard.first;
     }
-    compiled->inputs[compiled->input_count - 2] = batch->labels;
-    rates[RATE_MEAN] = 1 / fmax((double)work.labels, 1);
+    trainer->rates[RATE_MEAN] = inverse_of(weight);
     bool scales = trainer->state->method.scales_loss;
-    Outcome outcome = scales ? run_scaled(trainer, compiled, rates, seconds)
-                             : run_graph(compiled, rates, seconds);
+    Outcome outcome = scales ? run_scaled(trainer, compiled, trainer->rates, seconds)
+                             : run_graph(compiled, trainer->rates, seconds);
     if (!scales)
         require_taken(outcome);
     ++*counters->batches;
-    *counters->labels += outcome.taken ? work.labels : 0;
+    set_pending_weight(counters, pending_weight(counters) + (outcome.taken ? weight : 0));
+    outcome.weight = weight;
     return outcome;
 }
 
-double trainer_accumulate(Trainer *trainer, const Batch *batch) {
+BatchLoss trainer_accumulate(Trainer *trainer, const Batch *batch) {
     if (!trainer->state->method.accumulates)
         reject("this trainer was not made to accumulate gradients");
-    return run_batch(trainer, batch, (double[RATE_COUNT]){0}, NULL).loss;
+    Outcome outcome = run_batch(trainer, batch, NULL);
+    return (BatchLoss){outcome.loss, outcome.weight};
 }
 
-static void update_from_sums(Trainer *trainer, double *rates) {
+static void set_rates(Trainer *trainer, double learning_rate) {
+    if (!(learning_rate >= 0) || isinf(learning_rate))
+        reject("the learning rate must be finite and not negative");
+    optimizer_rates(&trainer->state->method.optimizer, learning_rate,
+                    *trainer->state->counters.updates + 1, trainer->rates);
+}
+
+static void update_from_sums(Trainer *trainer) {
     Compiled *update = &trainer->update;
     if (!update->inputs) {
         arena_free(update->arena); /* of an attempt that failed */
         update->arena = arena_create(trainer->arena);
         compile_graph(trainer, update, update_graph(update->arena, &trainer->state->method));
     }
-    rates[RATE_MEAN] = 1 / fmax((double)*trainer->state->counters.labels, 1);
-    *trainer->state->counters.labels = 0; /* the sums are cleared even if they are refused */
-    require_taken(run_graph(update, rates, NULL));
+    trainer->rates[RATE_MEAN] = inverse_of(pending_weight(&trainer->state->counters));
+    set_pending_weight(&trainer->state->counters, 0); /* the sums are cleared even if refused */
+    require_taken(run_graph(update, trainer->rates, NULL));
 }
 
-double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds) {
-    TrainState *state = trainer->state;
-    double rates[RATE_COUNT] = {0};
-    if (!(learning_rate >= 0) || isinf(learning_rate))
-        reject("the learning rate must be finite and not negative");
-    optimizer_rates(&state->method.optimizer, learning_rate, *state->counters.updates + 1, rates);
-    Outcome outcome = run_batch(trainer, batch, rates, seconds);
-    if (!outcome.taken && !*state->counters.labels) /* nor did an earlier batch add anything */
-        return outcome.loss;
-    if (state->method.accumulates)
-        update_from_sums(trainer, rates);
-    *state->counters.labels = 0;
-    ++*state->counters.updates;
-    return outcome.loss;
+static void end_step(Trainer *trainer) {
+    if (trainer->state->method.accumulates)
+        update_from_sums(trainer);
+    set_pending_weight(&trainer->state->counters, 0);
+    ++*trainer->state->counters.updates;
+}
+
+BatchLoss trainer_step(Trainer *trainer, const Batch *batch, double learning_rate,
+                       double *seconds) {
+    set_rates(trainer, learning_rate);
+    Outcome outcome = run_batch(trainer, batch, seconds);
+    if (outcome.taken || pending_weight(&trainer->state->counters) > 0)
+        end_step(trainer);
+    return (BatchLoss){outcome.loss, outcome.weight};
+}
+
+void trainer_update(Trainer *trainer, double learning_rate) {
+    set_rates(trainer, learning_rate);
+    if (pending_weight(&trainer->state->counters) > 0)
+        end_step(trainer);
+}
+
+int64_t trainer_batches(const Trainer *trainer) {
+    return *trainer->state->counters.batches;
 }
 
 const Scaling *trainer_scaling(const Trainer *trainer) {
@@ -453,6 +569,10 @@ void trainer_require_finite(const Trainer *trainer) {
 
 const Weight *const *trainer_weights(const Trainer *trainer) {
     return trainer->state->weights;
+}
+
+const Weight *const *trainer_loss_weights(const Trainer *trainer) {
+    return trainer->state->loss_weights;
 }
 
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {

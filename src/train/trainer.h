@@ -3,19 +3,28 @@
 #ifndef TAPER_TRAIN_TRAINER_H
 #define TAPER_TRAIN_TRAINER_H
 
-#include "autograd/method.h"
 #include "compile/program.h"
-#include "data/sampling.h"
-#include "graph/model.h"
+#include "step/objective.h"
+#include "step/optimizer.h"
 #include "train/scaling.h"
 
+/* What the names of a loss's own weights begin with, in patterns and in checkpoints. */
+#define LOSS_PREFIX "loss/"
+
 typedef struct {
-    Loss loss;
-    Optimizer optimizer;
-    bool accumulates;   /* whether an update may span several batches */
-    bool freezes_norms; /* batch norms use their running statistics, and leave them alone */
-    bool syncs_norms;   /* with ranks, they use the statistics of the whole batch */
-    bool resets_state;  /* the buffers that inference writes keep the file's values */
+    const char *pattern; /* as for `freeze` */
+    ParameterGroup group;
+} GroupRule;
+
+typedef struct {
+    Objective objective;    /* settled. Its module and its teacher must outlive the trainer */
+    Optimizer optimizer;    /* without groups */
+    LIST(GroupRule) groups; /* a parameter is in the first that matches it */
+    bool spares_norms;      /* and biases, the weight decay */
+    bool accumulates;       /* whether an update may span several batches */
+    bool freezes_norms;     /* batch norms use their running statistics, and leave them alone */
+    bool syncs_norms;       /* with ranks, they use the statistics of the whole batch */
+    bool resets_state;      /* the buffers that inference writes keep the file's values */
     uint64_t seed;
     /* Patterns, as fnmatch takes them, for the parameters to leave alone. A module's name stands
      * for everything in it. One that matches nothing is rejected. */
@@ -25,14 +34,6 @@ typedef struct {
      * model, and outlive the trainer. */
     struct Quantizer *quantizer;
 } TrainOptions;
-
-/* The model's inputs in order, and labels as loss_check_labels takes them. */
-typedef struct {
-    int input_count;
-    const Tensor *inputs;
-    Tensor labels;
-    Shard shard; /* with ranks: which rows of the whole batch these are */
-} Batch;
 
 typedef struct Trainer Trainer;
 
@@ -51,13 +52,25 @@ int trainer_phase(const Trainer *trainer);
  * next call with another shape. */
 const Build *trainer_prepare(Trainer *trainer, const Batch *batch);
 
-/* Returns the batch's mean loss before the update, which takes in any batches accumulated since
- * the last. A bad batch, or a loss that is not finite, is rejected and changes nothing. But
- * where the loss is scaled, a batch whose loss or gradients are not finite is only skipped. If
- * `seconds` is not NULL, the time of each of the build's launches is added to its entry. */
-double trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds);
-/* Only adds the batch's gradient to the next step's, where each label weighs the same. */
-double trainer_accumulate(Trainer *trainer, const Batch *batch);
+typedef struct {
+    double loss;   /* the batch's mean, before the update */
+    double weight; /* as objective_weigh gives it, of all ranks */
+} BatchLoss;
+
+/* The update takes in any batches accumulated since the last. A bad batch, or a loss that is not
+ * finite, is rejected and changes nothing. But where the loss is scaled, a batch whose loss or
+ * gradients are not finite is only skipped. If `seconds` is not NULL, the time of each of the
+ * build's launches is added to its entry. */
+BatchLoss trainer_step(Trainer *trainer, const Batch *batch, double learning_rate, double *seconds);
+/* Only adds the batch's gradient to the next step's, by the batch's weight. */
+BatchLoss trainer_accumulate(Trainer *trainer, const Batch *batch);
+/* The update alone, for the batches that were accumulated. */
+void trainer_update(Trainer *trainer, double learning_rate);
+
+/* Those so far, skipped ones included. */
+int64_t trainer_batches(const Trainer *trainer);
+/* The step at which a freeze comes in a run of so many, if the option asks for `wanted`. */
+int64_t freezing_step(int64_t wanted, int64_t steps);
 
 /* For the tuner: a step whose new state is more outputs and is not written, and inputs for it. */
 const Graph *trainer_rehearsal(Arena *arena, Trainer *trainer, const Batch *batch, Tensor **inputs);
@@ -83,7 +96,10 @@ void trainer_require_finite(const Trainer *trainer);
 /* One for each of model->weights. Reading one gives its value at that time. Tied entries are
  * views of one storage. */
 const Weight *const *trainer_weights(const Trainer *trainer);
-/* A copy in `arena` of the model's graph, or of one relaxed from it, that reads those weights. */
+/* The same for the objective's module. */
+const Weight *const *trainer_loss_weights(const Trainer *trainer);
+/* A copy in `arena` of the model's graph, of one relaxed from it, or of the module's, that reads
+ * those weights. */
 const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph);
 /* The model's graph as the trainer reads it, which has its quantizer's marks. */
 const Graph *trainer_source(const Trainer *trainer);

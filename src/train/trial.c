@@ -106,11 +106,3 @@ int64_t rows_that_fit(Arena *arena, const Quantizer *quantizer, const CompileOpt
     arena_free(scratch);
     return rows;
 }
-
-Runner *runner_for(Arena *arena, const Graph *graph, const CompileOptions *compile) {
-    CompileOptions options = *compile;
-    options.sizes = NULL;
-    options.mode = MODE_EVAL;
-    const Build *build = build_create(arena, graph, &options);
-    return runner_create(arena, build, program_create(arena, build));
-}

@@ -3,6 +3,7 @@
 #define TAPER_TRAIN_TRIAL_H
 
 #include "quant/quantizer.h"
+#include "train/metrics.h"
 #include "train/samples.h"
 #include "train/trainer.h"
 
@@ -17,14 +18,22 @@ typedef struct {
     Quantizer *quantizer;
     CompileOptions compile;
     Samples samples;
-    Loss loss;        /* if they have labels */
-    bool has_classes; /* if not: whether the first output's second axis holds the scores of some */
+    Objective objective; /* they are scored if they have its targets */
+    Metric metric;       /* to measure beside the usual ones */
+    bool has_classes; /* without labels: whether the first output's second axis holds the scores of
+                         some */
     bool names_flags; /* in messages, and not the options of taper.h */
     /* If not NULL, it is told of the progress, and may fail to stop the work. A total of 0 is
      * unknown. */
     void (*show)(void *context, const char *doing, int64_t done, int64_t total);
     void *context;
 } Trial;
+
+/* Whether the samples have labels for this built-in loss. */
+static inline bool trial_has_labels(const Trial *trial, LossKind kind) {
+    return trial->samples.count && trial->samples.target_count &&
+           trial->objective.loss.kind == kind;
+}
 
 /* Whether each batch's results depend on those before, so that samples must go in their order. */
 bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile);
@@ -43,7 +52,5 @@ Graph *with_trained_weights(Arena *arena, const Trainer *trainer, const Graph *g
  * take little memory. Sets *batches to how many such would still take little. */
 int64_t rows_that_fit(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
                       const Samples *samples, int64_t *batches);
-
-Runner *runner_for(Arena *arena, const Graph *graph, const CompileOptions *compile);
 
 #endif

@@ -252,7 +252,7 @@ TEST(a_fixed_batch_is_resized_only_when_asked) {
 
 TEST(bad_options_are_refused) {
     static const char *const cases[][3] = {
-        {"thread", "1", "unknown option 'thread'; the options are device, target"},
+        {"thread", "1", "unknown option 'thread'; the options are inputs, "},
         {"threads", "0", "from 1 to"},
         {"threads", "2x", "got '2x'"},
         {"cache", "", "empty"},

@@ -30,8 +30,9 @@ static Dataset *numbered(Arena *arena, int64_t count, const char *name) {
         npz_write(arena, path, tensors);
     else
         safetensors_write(arena, path, tensors, (PropertyList){0});
-    Dataset *dataset =
-        dataset_of_arrays(arena, path, graph_of_text(arena, "%x = input \"rows\" f32[2, 3]\n"));
+    Dataset *dataset = dataset_of_arrays(path, array_file_open(arena, path),
+                                         graph_of_text(arena, "%x = input \"rows\" f32[2, 3]\n"));
+    assert_true(dataset_add_labels(dataset));
     dataset_labels(dataset)->sample.dtype = I64;
     return dataset;
 }
@@ -125,9 +126,11 @@ static Dataset *pictures(Arena *arena) {
         file_write(arena, put_file(arena, root, name, ""), bytes.data, bytes.size);
     }
     const Folder *folder = folder_list(arena, root, false);
-    return dataset_of_folder(arena, folder, folder_match(arena, folder, 2, NULL, ""),
-                             &(Tensor){U8, 4, {1, 1, SIDE, SIDE}, NULL},
-                             &(PictureLayout){SIDE, SIDE, .channels = 1});
+    Dataset *dataset = dataset_of_folder(arena, folder, folder_match(arena, folder, 2, NULL, ""),
+                                         &(Tensor){U8, 4, {1, 1, SIDE, SIDE}, NULL},
+                                         &(PictureLayout){SIDE, SIDE, .channels = 1});
+    assert_true(dataset_add_labels(dataset));
+    return dataset;
 }
 
 TEST(a_picture_depends_on_the_seed_the_epoch_and_the_sample_alone) {

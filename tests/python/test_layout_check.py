@@ -22,6 +22,9 @@ faults = runpy.run_path(str(ROOT / "scripts" / "check_layout.py"))["faults"]
         ("device/a.c", 'if (strcmp(name, "hip"))', None),
         ("codegen/a.c", 'if (strcmp(name, "hip"))', "device's name"),
         ("codegen/a.c", "if (!strcmp(device->kind, other))", "device's name"),
+        ("cli/a.c", '#include "taper.h"\n#include "cli/bar.h"\n#include <sys/stat.h>', None),
+        ("cli/a.c", '#include "workflow/job.h"', "uses taper.h alone"),
+        ("cli/a.c", "#include <base/text.h>", "uses taper.h alone"),
         ("cli/a.c", 'printf("%s", device->kind);', None),
     ],
 )

@@ -15,7 +15,7 @@ typedef struct {
 
 static const Graph *step_of(Arena *arena, const Model *model) {
     QuantOptions quant = default_quant_options(true);
-    TrainOptions options = {.loss = {LOSS_CROSS_ENTROPY, .ignore_index = -100},
+    TrainOptions options = {.objective = {loss_named("cross-entropy"), .model = model->graph},
                             .optimizer = default_qat_optimizer(OPTIMIZER_ADAMW),
                             .quantizer = quantizer_create(arena, model, &quant)};
     CompileOptions on_cpu = {.device = device_find(arena, NULL, NULL), .threads = 1};
@@ -24,8 +24,9 @@ static const Graph *step_of(Arena *arena, const Model *model) {
     input = tensor_create(arena, input.dtype, input.rank, input.shape);
     for (int64_t i = 0; i < tensor_count(&input); i++)
         tensor_set(&input, i, (double)(i % 13) / 6 - 1);
-    calibration_add(arena, calibration_create(arena, options.quantizer, &on_cpu), 1, &input);
-    Batch batch = {1, &input, .labels = tensor_create(arena, I64, 1, input.shape)};
+    Tensor labels = tensor_create(arena, I64, 1, input.shape);
+    Batch batch = {1, 1, &input, .targets = &labels};
+    calibration_add(arena, calibration_create(arena, options.quantizer, &on_cpu), &batch, 0);
     return trainer_prepare(trainer_create(arena, model, &options, &on_cpu), &batch)->graph;
 }
 

@@ -1,0 +1,89 @@
+/* taper compile */
+#include "workflow/job.h"
+
+#include "standalone/standalone.h"
+
+#include <sys/stat.h>
+
+/* In the order of the table, which is best first, and each once. */
+static DeviceList choose_targets(const Job *job) {
+    Arena *arena = job->arena;
+    const Options *options = &job->options;
+    DeviceList chosen = {0};
+    if (!options->targets.count)
+        PUSH(arena, chosen, job->device);
+    FOR_EACH (name, options->targets) {
+        const Device *device = device_find(arena, options->device, *name);
+        int at = 0;
+        while (at < chosen.count && chosen.items[at]->place < device->place)
+            at++;
+        if (at < chosen.count && chosen.items[at]->place == device->place && !device->gpu &&
+            !chosen.items[at]->gpu)
+            continue;
+        PUSH(arena, chosen, NULL);
+        for (int i = chosen.count - 1; i > at; i--)
+            chosen.items[i] = chosen.items[i - 1];
+        chosen.items[at] = device;
+    }
+    return chosen;
+}
+
+static void report_json(Job *job, const StandaloneOptions *options, const Standalone *result) {
+    Text *json = &job->json;
+    json_add_string(json, "folder", options->folder);
+    json_add_string(json, "name", options->name);
+    json_open(json, "targets", '[');
+    FOR_EACH (build, result->builds)
+        json_add_string(json, NULL, (*build)->options.device->target);
+    json_close(json, ']');
+    json_add_string(json, "weights", result->embeds ? "embedded" : "file");
+    json_add_integer(json, "weight_bytes", result->weight_bytes);
+    json_open(json, "files", '[');
+    FOR_EACH (file, result->files)
+        json_add_string(json, NULL, *file);
+    json_close(json, ']');
+}
+
+static void report_text(Job *job, const StandaloneOptions *options, const Standalone *result) {
+    Arena *arena = job->arena;
+    Table table = {arena, .alignments = "lr"};
+    FOR_EACH (file, result->files) {
+        const char *path = string_format(arena, "%s/%s", options->folder, *file);
+        struct stat status;
+        bool is_file = lstat(path, &status) == 0 && S_ISREG(status.st_mode);
+        table_add(&table, "%s", path);
+        table_add(&table, "%s", is_file ? describe_bytes(arena, status.st_size) : "");
+    }
+    table_print(&job->text, &table, 0);
+    text_add(&job->text, "\nweights  %s, %s\n", describe_bytes(arena, result->weight_bytes),
+             result->embeds ? "embedded" : "mapped from their file");
+    FOR_EACH (build, result->builds)
+        text_add(&job->text, "target   %s (%s)\n", (*build)->options.device->target,
+                 (*build)->options.device->about);
+}
+
+void workflow_compile(Job *job) {
+    const Options *given = &job->options;
+    StandaloneOptions options = {.folder = given->output,
+                                 .name = given->name,
+                                 .targets = choose_targets(job),
+                                 .compile = job_compile_options(job),
+                                 .fixes_threads = given->threads > 0,
+                                 .weights = (WeightPlace)(given->weights + 1)};
+    const Model *model = job_load(job, true);
+    if (given->static_sizes)
+        options.compile.sizes = example_sizes(job->arena, model->graph);
+    Standalone result = standalone_write(job->arena, model, &options);
+    LIST(Note) all = {0};
+    FOR_EACH (build, result.builds)
+        FOR_EACH (note, (*build)->graph->notes)
+            PUSH(job->arena, all, *note);
+    job_show_note_list(job, all.items, all.count);
+    if (!given->targets.count && !given->target)
+        job_note(job,
+                 "the library needs %s, as this processor has; for older ones too, give "
+                 "--target several times",
+                 job->device->about);
+    report_json(job, &options, &result);
+    report_text(job, &options, &result);
+}

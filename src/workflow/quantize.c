@@ -1,0 +1,129 @@
+/* taper quantize */
+#include "workflow/quantize.h"
+
+#include "base/file.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+#include "pt2/export.h"
+#include "train/costs.h"
+#include "train/judge.h"
+#include "workflow/outputs.h"
+
+#include <math.h>
+
+/* A model that cannot be written is refused before any time is spent on it. */
+static const Model *load_model(Job *job) {
+    const Model *model = job_load(job, true);
+    Arena *scratch = arena_create(job->arena);
+    Blame *blame = &job->blame;
+    blame_pop(blame);
+    pt2_as_exported(scratch, model, pass_eval_mode(graph_copy(scratch, model->graph, NULL, NULL)));
+    blame_push(blame, NULL, job->path);
+    arena_free(scratch);
+    return model;
+}
+
+static void measure(Quantizing *quantizing, const Quantized *result) {
+    const TrainingRun *run = &quantizing->run;
+    Outcome *outcome = &quantizing->outcome;
+    Job *job = run->job;
+    const Difference *difference = &result->difference;
+    outcome->layers = result->layers;
+    if (quantizing->trial.samples.count)
+        outcome->layer_samples =
+            measure_layers(job->arena, &quantizing->trial, result->candidate, result->layers);
+    outcome->steps = run->loop ? loop_progress(run->loop)->step : 0;
+    outcome->warning = result->setback;
+    outcome->keeps_calibration = result->setback;
+    outcome->agreement = difference->agreement;
+    outcome->snr = difference->first_parts ? decibels(difference->parts.items->fidelity) : NAN;
+    outcome->weakest = weakest_part(difference);
+    if (outcome->data && !outcome->options.checks)
+        outcome->warning = find_fault(job->arena, &quantizing->trial, difference, run->loop);
+    outcome->before = (Side){job->model, "float", .score = difference->reference};
+    outcome->after =
+        (Side){pt2_as_exported(job->arena, job->model, result->graph),
+               outcome->options.weight_bits == 4 ? "int4" : "int8", .score = difference->other};
+    const Data *data = outcome->is_validation ? &run->validation : &run->data;
+    outcome_measure(outcome, job, data->dataset ? data : NULL);
+}
+
+static void add_report(const Quantizing *quantizing) {
+    const Outcome *outcome = &quantizing->outcome;
+    Job *job = quantizing->run.job;
+    Text *text = &job->text;
+    const char *page = job->options.report;
+    outcome_add_table(text, outcome);
+    training_report(&quantizing->run, outcome->is_validation ? outcome->after.score : no_score());
+    outcome_add_json(&job->json, outcome);
+    text_add(text, "wrote       %s%s%s\n", string_printable(job->arena, job->options.output),
+             page ? " and " : "", page ? string_printable(job->arena, page) : "");
+    if (!outcome->warning)
+        return;
+    text_add(text, "warning     %s\n", outcome->warning);
+    job_note(job, "%s", outcome->warning);
+}
+
+/* The model gets its name only after this, so that a file means success. */
+static void report(void *context, int64_t file_bytes) {
+    Quantizing *quantizing = context;
+    Job *job = quantizing->run.job;
+    quantizing->outcome.after.file_bytes =
+        is_special_file(job->options.output) ? NAN : (double)file_bytes;
+    job->page = outcome_page(job->arena, &quantizing->outcome);
+    if (job->options.report)
+        file_write(job->arena, job->options.report, job->page.chars, job->page.length);
+    if (quantizing->run.keeps_checkpoint) /* which might fail if it came later */
+        loop_checkpoint_finished(quantizing->run.loop);
+    add_report(quantizing);
+    job_finish(job);
+}
+
+static void judge_and_write(TrainingRun *run) {
+    Quantizing *quantizing = run->context;
+    Job *job = run->job;
+    Blame blame;
+    blame_push(&blame, NULL, job->path);
+    Quantized result =
+        quantize_finish(job->arena, &quantizing->trial, run->loop ? loop_trainer(run->loop) : NULL,
+                        quantizing->calibrated);
+    if (!run->loop) /* whose trainer has shown them */
+        job_show_notes(job, result.graph);
+    ranks_meet(job->ranks);
+    blame_pop(&blame);
+    if (!ranks_leads(job->ranks))
+        return;
+    /* A run that was long enough for a checkpoint is not thrown away. */
+    if (result.setback && loop_progress(run->loop)->saved_step >= 0) {
+        run->keeps_checkpoint = true;
+        result.setback = string_format(job->arena, "%s; %s writes what was trained", result.setback,
+                                       job->options.by_flags ? "--resume --no-check"
+                                                             : "resume=true with check=false");
+    }
+    measure(quantizing, &result);
+    training_save_loss(run);
+    pt2_export_with(job->arena, job->options.output, run->task.model, result.graph,
+                    &run->task.facts, (LastStep){report, quantizing});
+}
+
+void workflow_quantize(Job *job) {
+    Quantizing quantizing = {.trains = job->options.epochs || job->options.steps};
+    TrainingRun *run = &quantizing.run;
+    *run = (TrainingRun){.job = job, .save = judge_and_write, .context = &quantizing};
+    quantizing.outcome =
+        (Outcome){job, run, .options = quant_options(&job->options, quantizing.trains)};
+    training_check_paths(run, quantizing.trains);
+    run->task = task_start(job, load_model(job));
+    run->task.drops_labels |= !quantizing.trains;
+    run->task.teaches_itself = quantizing.trains;
+    run->quantizer = quantizer_create(job->arena, job->model, &quantizing.outcome.options);
+    training_open_data(run);
+    quantizing_calibrate(&quantizing);
+    if (quantizing.trains) {
+        quantizing.calibrated = convert_before_training(job->arena, run->quantizer);
+        training_carry_out(run);
+    } else {
+        blame_pop(&job->blame);
+        judge_and_write(run);
+    }
+}

@@ -1,0 +1,19 @@
+/* What the files of `taper quantize` share. */
+#ifndef TAPER_WORKFLOW_QUANTIZE_H
+#define TAPER_WORKFLOW_QUANTIZE_H
+
+#include "train/quantize.h"
+#include "workflow/outcome.h"
+
+typedef struct {
+    TrainingRun run; /* without a loop, unless it trains */
+    bool trains;
+    Outcome outcome;
+    Trial trial;
+    const Conversion *calibrated; /* for training to beat, or NULL */
+} Quantizing;
+
+/* calibrate.c: observes some of the data, and settles the trial that will judge the model. */
+void quantizing_calibrate(Quantizing *quantizing);
+
+#endif
