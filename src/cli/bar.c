@@ -68,8 +68,10 @@ static void draw(Bar *bar, const taper_event *progress, const char *words) {
 }
 
 void bar_show(Bar *bar, const taper_event *progress) {
-    if (strncmp(bar->phase, progress->phase, sizeof bar->phase - 1) != 0)
+    if (strncmp(bar->phase, progress->phase, sizeof bar->phase - 1) != 0) {
         start(bar, progress);
+        return;
+    }
     double now = seconds_now();
     if (now - bar->drawn < (bar->on_terminal ? TERMINAL_SECONDS : FILE_SECONDS))
         return;

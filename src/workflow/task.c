@@ -254,7 +254,10 @@ static void fit_objective(Opening *opening) {
         dataset->columns.count = dataset->input_count;
     if (!has_labels || !dataset_target_count(dataset))
         task_take_names(job, opening->task, class_count(opening->data.fit.outputs));
+    Blame blame;
+    blame_push(&blame, NULL, dataset->path);
     with_both_sides(opening, check_objective);
+    blame_pop(&blame);
     if (job->ranks && opening->data.objective.loss.kind >= LOSS_OUTPUT && !opening->task->opened)
         job_info(job, "each rank takes the loss of its own samples, as under PyTorch's "
                       "DistributedDataParallel");

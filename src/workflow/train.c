@@ -72,6 +72,9 @@ static void plan(TrainingRun *run) {
     LoopOptions *options = &run->options;
     options->train = train_options(job->arena, given, &run->data.objective, run->quantizer);
     options->train.quantizer = run->quantizer;
+    /* A float model's outputs are those of its running statistics. */
+    options->train.freezes_norms |=
+        run->data.objective.teacher.model == run->task.model && !HAS(given, freeze_norms_after);
     options->compile = job_compile_options(job);
     options->data = &run->data;
     options->validation = given->val.name ? &run->validation : NULL;

@@ -112,7 +112,7 @@ def test_folders_of_pictures(files, tmp_path):
     assert_says(result, "accuracy is not measured", "3 class folders")
     flat = "quantize", files.model, "--data", classes / "a", "-o", out, "--steps", 1
     flat += "--preprocess", "imagenet"
-    assert_says(taper(*flat, status=1), "class folders")
+    assert_says(taper(*flat), "no labels, so the model learns from its float self")
 
 
 def test_weights_alone_with_no_data_and_no_file(tmp_path):
@@ -184,7 +184,7 @@ def test_failures_leave_no_file(files, tmp_path):
         (files.model, save_arrays(tmp_path / "empty.npz", x=x[:0]), (), ("no samples",)),
         (files.model, tmp_path / "pictures", (), ("no pictures",)),
         (bare, files.unlabelled, (), ("bare.pt2", "nothing to quantize")),
-        (files.model, files.unlabelled, ("--steps", 1), ("no labels",)),
+        (files.model, files.data, ("--steps", 1, "--val", files.unlabelled), ("no labels",)),
         (files.model, files.data, ("--skip", "absent"), ("'absent'",)),
         (files.model, files.data, ("--report", linked), ("--report",)),
         (files.model, files.data, ("--report", bare_out, "-o", bare_out), ("two of the files",)),

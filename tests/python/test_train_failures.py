@@ -255,7 +255,7 @@ def test_a_checkpoint_that_is_damaged_or_newer(model, data, out, checkpoint):
         (whole[:-1] + bytes([whole[-1] ^ 1]), "checksum"),
         (whole[:-4], "cut short"),
         (safetensors.numpy.save(tensors, metadata | {"batches_done": "2"}), "checksum"),
-        (safetensors.numpy.save(tensors, metadata | {"taper_checkpoint": "3"}), "version 3"),
+        (safetensors.numpy.save(tensors, metadata | {"taper_checkpoint": "4"}), "version 4"),
         (safetensors.numpy.save(tensors), "not a checkpoint"),
     ]:
         checkpoint.write_bytes(contents)
