@@ -3,7 +3,8 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 set(package ${CMAKE_BINARY_DIR}/python/taper)
 
-add_library(python_package MODULE python/native/module.c python/native/tensors.c)
+add_library(python_package MODULE python/native/calls.c python/native/module.c
+                                  python/native/tensors.c python/native/workflows.c)
 target_compile_definitions(python_package PRIVATE Py_LIMITED_API=0x030B0000) # 3.11 and all later
 target_link_libraries(python_package PRIVATE taper_static Python::Module)
 # It exports no taper_ function, so a libtaper.so of another version may be in the same process.

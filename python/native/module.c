@@ -1,39 +1,12 @@
 /* taper._native: taper.h's functions, with handles as capsules and failures as exceptions.
  * _native.pyi has their signatures. Whatever may take long runs without the GIL, and it is the
  * caller that keeps a handle that changes to one thread. */
+#include "calls.h"
 #include "tensors.h"
-
-#include <string.h>
+#include "workflows.h"
 
 /* Its first argument is the module, which none of them needs. */
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *arguments)
-
-#define WITHOUT_GIL(statement) \
-    do { \
-        PyThreadState *thread = PyEval_SaveThread(); \
-        statement; \
-        PyEval_RestoreThread(thread); \
-    } while (0)
-
-static PyObject *as_text(const char *text) {
-    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
-}
-
-static PyObject *raise_failure(taper_status status) {
-    PyObject *message = as_text(taper_last_error()), *errors = NULL, *kind = NULL;
-    /* Ctrl-C also kills the C compiler, and must not pass for that compiler's failure. */
-    if (message && PyErr_CheckSignals() == 0)
-        errors = PyImport_ImportModule("taper._errors");
-    if (errors)
-        kind = PyObject_GetAttrString(errors, status == TAPER_ERROR_UNSUPPORTED ? "UnsupportedError"
-                                                                                : "Error");
-    if (kind)
-        PyErr_SetObject(kind, message);
-    Py_XDECREF(kind);
-    Py_XDECREF(errors);
-    Py_XDECREF(message);
-    return NULL;
-}
 
 static PyObject *none_or_failure(taper_status status) {
     return status == TAPER_OK ? Py_NewRef(Py_None) : raise_failure(status);
@@ -64,66 +37,10 @@ static void append(PyObject **list, PyObject *item) {
         return *handle != NULL; \
     }
 
-/* Defines KIND_notes. */
-#define NOTES(kind) \
-    FUNCTION(kind##_notes) { \
-        taper_##kind *handle; \
-        if (!PyArg_ParseTuple(arguments, "O&", to_##kind, &handle)) \
-            return NULL; \
-        PyObject *notes = PyList_New(0); \
-        for (int i = 0; notes && i < taper_##kind##_note_count(handle); i++) \
-            append(&notes, as_text(taper_##kind##_note(handle, i))); \
-        return notes; \
-    }
-
-/* Defines a function that makes a handle of one kind from one of another, and options. */
-#define CREATE(name, from, kind) \
-    FUNCTION(name) { \
-        taper_##from *source; \
-        taper_options *options; \
-        taper_##kind *made; \
-        taper_status status; \
-        if (!PyArg_ParseTuple(arguments, "O&O&", to_##from, &source, to_options, &options)) \
-            return NULL; \
-        WITHOUT_GIL(status = taper_##name(source, options, &made)); \
-        return wrap_##kind(status, made); \
-    }
-
-/* Defines KIND_ACTION, which takes a path. */
-#define WITH_PATH(kind, action) \
-    FUNCTION(kind##_##action) { \
-        taper_##kind *handle; \
-        const char *path; \
-        taper_status status; \
-        if (!PyArg_ParseTuple(arguments, "O&y", to_##kind, &handle, &path)) \
-            return NULL; \
-        WITHOUT_GIL(status = taper_##kind##_##action(handle, path)); \
-        return none_or_failure(status); \
-    }
-
 HANDLE(model)
 HANDLE(options)
 HANDLE(program)
 HANDLE(instance)
-HANDLE(trainer)
-HANDLE(quantizer)
-CREATE(program_create, model, program)
-CREATE(trainer_create, model, trainer)
-CREATE(quantizer_create, model, quantizer)
-CREATE(quantizer_train, quantizer, trainer)
-NOTES(program)
-NOTES(trainer)
-NOTES(quantizer)
-WITH_PATH(trainer, save)
-WITH_PATH(trainer, checkpoint)
-WITH_PATH(trainer, resume)
-WITH_PATH(quantizer, save)
-
-FUNCTION(check_save_path) {
-    const char *path;
-    return PyArg_ParseTuple(arguments, "y", &path) ? none_or_failure(taper_check_save_path(path))
-                                                   : NULL;
-}
 
 FUNCTION(model_load) {
     const char *path, *name;
@@ -160,17 +77,12 @@ FUNCTION(model_outputs) {
     return describe_ports(model, taper_model_output);
 }
 
-/* Defines model_QUESTION, which gives a bool. */
-#define ASK(question) \
-    FUNCTION(model_##question) { \
-        taper_model *model; \
-        if (!PyArg_ParseTuple(arguments, "O&", to_model, &model)) \
-            return NULL; \
-        return PyBool_FromLong(taper_model_##question(model)); \
-    }
-
-ASK(has_state)
-ASK(carries_state)
+FUNCTION(model_has_state) {
+    taper_model *model;
+    if (!PyArg_ParseTuple(arguments, "O&", to_model, &model))
+        return NULL;
+    return PyBool_FromLong(taper_model_has_state(model));
+}
 
 FUNCTION(model_constants) {
     taper_model *model;
@@ -195,9 +107,84 @@ FUNCTION(options_create) {
 FUNCTION(options_set) {
     taper_options *options;
     const char *name, *value;
-    if (!PyArg_ParseTuple(arguments, "O&sy", to_options, &options, &name, &value))
+    int adds;
+    if (!PyArg_ParseTuple(arguments, "O&syp", to_options, &options, &name, &value, &adds))
         return NULL;
-    return none_or_failure(taper_options_set(options, name, value));
+    return none_or_failure((adds ? taper_options_add : taper_options_set)(options, name, value));
+}
+
+FUNCTION(options_check) {
+    taper_options *options;
+    const char *reader;
+    if (!PyArg_ParseTuple(arguments, "O&s", to_options, &options, &reader))
+        return NULL;
+    return none_or_failure(taper_options_check(options, reader));
+}
+
+FUNCTION(options_of) {
+    const char *reader;
+    if (!PyArg_ParseTuple(arguments, "s", &reader))
+        return NULL;
+    PyObject *rows = PyList_New(0);
+    const taper_option *row;
+    for (int i = 0; rows && (row = taper_option_at(reader, i)); i++)
+        if (row->name)
+            append(&rows, Py_BuildValue("szszss", row->name, row->flag, row->kind,
+                                        row->default_value, row->placeholder, row->help));
+    return rows;
+}
+
+FUNCTION(workflow_names) {
+    if (!PyArg_ParseTuple(arguments, ""))
+        return NULL;
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && taper_workflow_at(i); i++)
+        append(&names, as_text(taper_workflow_at(i)->name));
+    return names;
+}
+
+FUNCTION(workflow_run) {
+    int index;
+    const char *model;
+    Py_ssize_t length;
+    taper_options *options;
+    PyObject *data, *listener;
+    if (!PyArg_ParseTuple(arguments, "iz#O&O!O", &index, &model, &length, to_options, &options,
+                          &PyList_Type, &data, &listener))
+        return NULL;
+    if (!taper_workflow_at(index) || (model && strlen(model) != (size_t)length))
+        return PyErr_Format(PyExc_ValueError, "no such workflow, or a null byte in the path");
+    return run_workflow(taper_workflow_at(index), model, options, data, listener);
+}
+
+FUNCTION(ranks_join) {
+    int rank, count;
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, ""))
+        return NULL;
+    WITHOUT_GIL(status = taper_ranks_join(&rank, &count));
+    return status == TAPER_OK ? Py_BuildValue("ii", rank, count) : raise_failure(status);
+}
+
+FUNCTION(program_create) {
+    taper_model *model;
+    taper_options *options;
+    taper_program *program;
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, "O&O&", to_model, &model, to_options, &options))
+        return NULL;
+    WITHOUT_GIL(status = taper_program_create(model, options, &program));
+    return wrap_program(status, program);
+}
+
+FUNCTION(program_notes) {
+    taper_program *program;
+    if (!PyArg_ParseTuple(arguments, "O&", to_program, &program))
+        return NULL;
+    PyObject *notes = PyList_New(0);
+    for (int i = 0; notes && i < taper_program_note_count(program); i++)
+        append(&notes, as_text(taper_program_note(program, i)));
+    return notes;
 }
 
 FUNCTION(instance_create) {
@@ -264,69 +251,6 @@ FUNCTION(instance_reset) {
     return none_or_failure(status);
 }
 
-FUNCTION(trainer_step) {
-    taper_trainer *trainer;
-    PyObject *list;
-    double rate, loss = 0;
-    Tensors batch; /* the inputs, then the labels */
-    taper_status status;
-    if (!PyArg_ParseTuple(arguments, "O&Od", to_trainer, &trainer, &list, &rate) ||
-        !tensors_borrow(list, &batch))
-        return NULL;
-    const DLTensor *labels = batch.count ? &batch.items[batch.count - 1] : NULL;
-    WITHOUT_GIL(status =
-                    taper_trainer_step(trainer, batch.items, batch.count - 1, labels, rate, &loss));
-    PyObject *result = status == TAPER_OK ? PyFloat_FromDouble(loss) : raise_failure(status);
-    tensors_release(&batch);
-    return result;
-}
-
-FUNCTION(trainer_prepare) {
-    taper_trainer *trainer;
-    PyObject *list;
-    Tensors batch;
-    taper_status status;
-    if (!PyArg_ParseTuple(arguments, "O&O", to_trainer, &trainer, &list) ||
-        !tensors_borrow(list, &batch))
-        return NULL;
-    const DLTensor *labels = batch.count ? &batch.items[batch.count - 1] : NULL;
-    WITHOUT_GIL(status = taper_trainer_prepare(trainer, batch.items, batch.count - 1, labels));
-    PyObject *result = none_or_failure(status);
-    tensors_release(&batch);
-    return result;
-}
-
-FUNCTION(quantizer_calibrate) {
-    taper_quantizer *quantizer;
-    PyObject *list;
-    Tensors inputs;
-    taper_status status;
-    if (!PyArg_ParseTuple(arguments, "O&O", to_quantizer, &quantizer, &list) ||
-        !tensors_borrow(list, &inputs))
-        return NULL;
-    WITHOUT_GIL(status = taper_quantizer_calibrate(quantizer, inputs.items, inputs.count));
-    PyObject *result = none_or_failure(status);
-    tensors_release(&inputs);
-    return result;
-}
-
-FUNCTION(quantizer_validate) {
-    taper_quantizer *quantizer;
-    PyObject *list;
-    int has_labels;
-    Tensors batch; /* the inputs, then any labels */
-    taper_status status;
-    if (!PyArg_ParseTuple(arguments, "O&Op", to_quantizer, &quantizer, &list, &has_labels) ||
-        !tensors_borrow(list, &batch))
-        return NULL;
-    const DLTensor *labels = has_labels && batch.count ? &batch.items[batch.count - 1] : NULL;
-    WITHOUT_GIL(status = taper_quantizer_validate(quantizer, batch.items, batch.count - has_labels,
-                                                  labels));
-    PyObject *result = none_or_failure(status);
-    tensors_release(&batch);
-    return result;
-}
-
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
@@ -335,29 +259,19 @@ static PyMethodDef methods[] = {
     METHOD(model_outputs),
     METHOD(model_constants),
     METHOD(model_has_state),
-    METHOD(model_carries_state),
     METHOD(options_create),
     METHOD(options_set),
+    METHOD(options_check),
+    METHOD(options_of),
+    METHOD(workflow_names),
+    METHOD(workflow_run),
+    METHOD(ranks_join),
     METHOD(program_create),
     METHOD(program_notes),
     METHOD(instance_create),
     METHOD(instance_bind),
     METHOD(instance_run),
     METHOD(instance_reset),
-    METHOD(trainer_create),
-    METHOD(trainer_step),
-    METHOD(trainer_prepare),
-    METHOD(trainer_save),
-    METHOD(trainer_checkpoint),
-    METHOD(trainer_resume),
-    METHOD(check_save_path),
-    METHOD(trainer_notes),
-    METHOD(quantizer_create),
-    METHOD(quantizer_calibrate),
-    METHOD(quantizer_validate),
-    METHOD(quantizer_train),
-    METHOD(quantizer_save),
-    METHOD(quantizer_notes),
     {0},
 };
 

@@ -3,9 +3,21 @@
 from taper import _native
 from taper._errors import Error, Note, UnsupportedError
 from taper._model import Model, load
-from taper._quantizing import quantize
+from taper._report import Report
 from taper._sources import Port
-from taper._training import Report, train
+from taper._workflows import (
+    bench,
+    compile,
+    devices,
+    evaluate,
+    inspect,
+    quantize,
+    ranks,
+    run,
+    train,
+    tune,
+    verify,
+)
 
 __all__ = [
     "Error",
@@ -14,9 +26,18 @@ __all__ = [
     "Port",
     "Report",
     "UnsupportedError",
+    "bench",
+    "compile",
+    "devices",
+    "evaluate",
+    "inspect",
     "load",
     "quantize",
+    "ranks",
+    "run",
     "train",
+    "tune",
+    "verify",
 ]
 __version__: str = _native.version
 

@@ -1,7 +1,8 @@
 """Exports an nn.Module on the first batch of its data."""
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any, cast
@@ -10,32 +11,43 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from taper._arrays import as_tensor
-from taper._data import LABEL_KEYS, unpack
+from taper._data import by_name, parts_of, rows_of
 from taper._errors import note
 
+Arguments = tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]
 
-def arguments_of(module: torch.nn.Module, batch: Any, labelled: bool) -> list[str] | int:
-    """The names of the inputs that a batch holds by name, or else how many it holds in order."""
-    parameters = inspect.signature(module.forward).parameters
-    nested = (
-        isinstance(batch, list | tuple) and batch and isinstance(batch[0], Mapping | list | tuple)
-    )
-    inputs = batch[0] if nested else batch
-    if isinstance(inputs, Mapping):
-        # A transformers model takes `labels` too, and would then return its own loss first.
-        keys = [key for key in inputs if nested or key != LABEL_KEYS[0]]
-        return [name for name in parameters if name in keys] or 1
-    if not isinstance(inputs, list | tuple):
-        return 1
-    required = [
-        parameter
-        for parameter in parameters.values()
-        if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
-    ]
-    only_inputs = nested or (not labelled and len(inputs) == len(required))
-    if not (only_inputs or labelled) and 1 < len(inputs) <= len(parameters):
-        note("a batch's last array is taken for labels; give ((x1, x2),) if it is an input")
-    return len(inputs) if only_inputs else max(len(inputs) - 1, 1)
+
+def is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+
+
+def input_key(values: Mapping[str, Any], name: str, index: int, is_alone: bool) -> str:
+    """Which of a batch's values is that input, as the library finds it."""
+    own = [] if is_alone and name == "y" else [name]
+    only = list(values) if is_alone and len(values) == 1 else []
+    for key in (*own, *(["x"] if is_alone else []), f"arr_{index}", *only):
+        if key in values:
+            return key
+    raise ValueError(f"the data has {list(values)}, and nothing for the model's input {name!r}")
+
+
+def as_example(array: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A copy, since an export takes inputs that share memory for one."""
+    tensor: torch.Tensor = as_tensor(array)
+    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
+
+
+def export_on(
+    module: torch.nn.Module, arguments: Arguments, axes: Callable[[torch.Tensor], list[int]]
+) -> torch.export.ExportedProgram:
+    """Those axes of each argument are dynamic, where the module allows it."""
+    shapes: Any = torch.export.ShapesCollection()
+    for example in tree_leaves(arguments):
+        if chosen := [axis for axis in axes(example) if example.shape[axis] > 1]:
+            shapes[example] = dict.fromkeys(chosen, torch.export.Dim.AUTO)
+    program = torch.export.export(module, *arguments, dynamic_shapes=shapes)
+    program.example_inputs = None  # or the user's data would go into the written file
+    return program
 
 
 def has_frozen_norms(module: torch.nn.Module) -> bool:
@@ -57,58 +69,85 @@ def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def examples_of(
-    module: torch.nn.Module, batch: Any, labelled: bool
-) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
-    """The module's arguments, in order or by name."""
-    arguments = arguments_of(module, batch, labelled)
-    names = arguments if isinstance(arguments, list) else [f"x{i}" for i in range(arguments)]
-    floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
-    dtype = next(floats, torch.float32)
-    # Copies, since an export takes inputs that share memory for one.
-    examples = tuple(
-        tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
-        for tensor in map(as_tensor, unpack(batch, names).inputs)
-    )
-    if isinstance(arguments, list):
-        return (), dict(zip(names, examples, strict=True))
-    return examples, {}
+class Exporter:
+    """Finds the arguments of the model, or of its teacher, in a batch."""
+
+    def __init__(
+        self, batch: Any, workflow: str, options: Mapping[str, Any], has_data: bool
+    ) -> None:
+        self.batch = batch
+        loss = options.get("loss", "")
+        self.has_targets = has_data and not (isinstance(loss, str) and loss == "output")
+        is_built_in = isinstance(loss, str) and not loss.endswith(".pt2")
+        self.has_any_targets = self.has_targets and not is_built_in
+        self.may_lack_labels = workflow == "quantize" or "teacher" in options
+
+    def inputs_of(self, module: torch.nn.Module) -> list[str] | int:
+        """The names of the inputs that the batch holds by name, or else how many it has."""
+        parameters = inspect.signature(module.forward).parameters
+        parts = parts_of(self.batch)
+        if isinstance(parts[0], Mapping):
+            # A transformers model takes `labels` too, and would then return its own loss first.
+            skipped = "labels" if self.has_targets and len(parts) == 1 else None
+            return [name for name in parameters if name in parts[0] and name != skipped] or 1
+        if isinstance(parts[0], list | tuple):
+            return len(parts[0])
+        arrays = sum(not isinstance(part, Mapping | list | tuple) for part in parts)
+        required = sum(map(is_required, parameters.values()))
+        if not self.has_targets or arrays == required or arrays < len(parts):
+            return arrays
+        if self.has_any_targets:
+            return max(required, 1)
+        if self.may_lack_labels and 1 < arrays <= len(parameters):
+            note("a batch's last array is taken for labels; give ((x1, x2),) if it is an input")
+        return max(arrays - 1, 1)
+
+    def arguments_of(self, module: torch.nn.Module) -> Arguments:
+        inputs = self.inputs_of(module)
+        names = inputs if isinstance(inputs, list) else [""] * inputs
+        values = by_name(self.batch, len(names))
+        floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+        dtype = next(floats, torch.float32)
+        keys = [input_key(values, name, i, len(names) == 1) for i, name in enumerate(names)]
+        examples = tuple(as_example(values[key], dtype) for key in keys)
+        if isinstance(inputs, list):
+            return (), dict(zip(names, examples, strict=True))
+        return examples, {}
+
+    def export(self, module: torch.nn.Module, keeps_mode: bool) -> torch.export.ExportedProgram:
+        with nullcontext() if keeps_mode else in_eval_mode(module):
+            return export_on(module, self.arguments_of(module), lambda x: [0] if x.ndim else [])
+
+    def batch_test(self, module: torch.nn.Module) -> Callable[[int], bool]:
+        """A function that tells whether the batch's first rows get other results alone."""
+        full = rows_of(self.batch)
+        return functools.cache(
+            lambda rows: rows < full and depends_on_batch(module, self.arguments_of(module), rows)
+        )
 
 
-def export(module: torch.nn.Module, batch: Any, trains: bool) -> torch.export.ExportedProgram:
-    """The batch size is dynamic where the module allows it. For training, each layer stays in the
-    mode that it is in."""
-    ordered, named = examples_of(module, batch, trains)
-    shapes: Any = torch.export.ShapesCollection()
-    for example in (*ordered, *named.values()):
-        if example.ndim and len(example) > 1:
-            shapes[example] = {0: torch.export.Dim.AUTO}
-    with nullcontext() if trains else in_eval_mode(module):
-        program = torch.export.export(module, ordered, named, dynamic_shapes=shapes)
-    program.example_inputs = None  # or the user's data would go into the written file
-    return program
-
-
-def depends_on_batch(module: torch.nn.Module, batch: Any, rows: int) -> bool:
-    """Whether the first `rows` of a labelled batch get other results alone than in the batch."""
-
-    def first_output(count: int | None) -> torch.Tensor:
-        examples = examples_of(module, batch, labelled=True)
-        ordered, named = tree_map(lambda x: x[:count] if x.ndim else x, examples)
+def depends_on_batch(module: torch.nn.Module, arguments: Arguments, rows: int) -> bool:
+    def outputs_of(count: int | None) -> list[torch.Tensor]:
         # Copies, since a forward pass may write to them.
+        ordered, named = tree_map(lambda x: (x[:count] if x.ndim else x).clone(), arguments)
         tensors = chain(module.named_parameters(), module.named_buffers())
         state = {name: tensor.clone() for name, tensor in tensors}
         with torch.random.fork_rng(devices=[]):
             outputs = torch.func.functional_call(module, state, ordered, named)
-        return cast(torch.Tensor, next(filter(torch.is_tensor, tree_leaves(outputs))))
+        return cast(list[torch.Tensor], list(filter(torch.is_tensor, tree_leaves(outputs))))
+
+    def differs(alone: torch.Tensor, among: torch.Tensor) -> bool:
+        among = among[:rows] if among.ndim else among
+        if alone.numel() != among.numel():
+            return True
+        rounding = 4 * torch.finfo(among.dtype).eps if among.is_floating_point() else 0
+        error = (alone.flatten().double() - among.flatten().double()).norm()
+        return bool(error > max(1e-4, rounding) * among.double().norm())
 
     with torch.no_grad(), in_eval_mode(module):
-        among = first_output(None)[:rows]
+        among = outputs_of(None)
         try:
-            alone = first_output(rows)
+            alone = outputs_of(rows)
         except RuntimeError:  # it takes no other size, so the file says all
             return False
-    if alone.numel() != among.numel():
-        return True
-    rounding = max(1e-4, 4 * torch.finfo(among.dtype).eps)
-    return bool((alone.flatten() - among.flatten()).norm() > rounding * among.norm())
+    return any(map(differs, alone, among))

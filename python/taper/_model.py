@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -25,18 +25,13 @@ from taper._arrays import (
 )
 from taper._errors import Error, note
 from taper._files import Stored, restored
-from taper._sources import (
-    QUANTIZING_OPTIONS,
-    TRAINING_OPTIONS,
-    Path,
-    Port,
-    Source,
-    make_options,
-    refuse_options,
-)
+from taper._options import make_options
+from taper._sources import Path, Port, Source
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from taper import _keywords as keywords
 
 KEPT_SIZES = 4  # each holds a prepared copy of the weights
 
@@ -210,20 +205,17 @@ class ResizingModel(Model):
 
 
 def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:
-    refuse_options(options, QUANTIZING_OPTIONS, "taper.quantize")
-    refuse_options(options, ("state",), "taper.train or taper.quantize; a model has reset()")
-    refuse_options(options, TRAINING_OPTIONS, "taper.train")
-    return make_options(options)
+    return make_options("program", {**options, "model_name": None})  # which is the Source's
 
 
 def compiled(source: Source, options: Mapping[str, object]) -> _native.ProgramHandle:
-    program = _native.program_create(source.handle, make_options(options))
+    program = _native.program_create(source.handle, run_options(options))
     for text in _native.program_notes(program):
         note(text)
     return program
 
 
-def load(model: Path | ExportedProgram, **options: object) -> Model:
+def load(model: Path | ExportedProgram, **options: Unpack[keywords.Program]) -> Model:
     """Compiles a .pt2 file or an ExportedProgram, or opens a folder that `taper compile` wrote.
     The options are those of taper.h, such as `threads=4` or `mode="eval"`."""
     run_options(options)
@@ -236,6 +228,6 @@ def load(model: Path | ExportedProgram, **options: object) -> Model:
     return Model(source, program, options)
 
 
-def load_stored(stored: Stored, options: dict[str, object]) -> Model:
+def load_stored(stored: Stored, options: dict[str, Any]) -> Model:
     with restored(stored) as path:
         return load(path, **options)

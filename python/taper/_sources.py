@@ -1,4 +1,4 @@
-"""Opens a model, whichever way it is given, and turns keywords into the library's options."""
+"""Opens a model, whichever way it is given."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,17 +17,6 @@ Path: TypeAlias = str | os.PathLike[str]
 
 DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 DLPACK_BOOL = 6
-
-# The library ignores an option that is not for the work at hand, which would hide a slip.
-QAT_OPTIONS = ("freeze_norms_after", "freeze_observers_after", "like_torchao")
-TRAINING_OPTIONS = (
-    *("loss", "label_smoothing", "ignore_index", "optimizer", "momentum", "weight_decay", "clip"),
-    *("freeze", "freeze_norms", "classes", *QAT_OPTIONS),
-)
-QUANTIZING_OPTIONS = (
-    *("preset", "observer", "weight_bits", "per_tensor", "weights_only", "skip", *QAT_OPTIONS),
-    *("check", "max_drop", "min_snr"),
-)
 
 
 @dataclass(frozen=True)
@@ -64,17 +53,20 @@ def open_path(path: Path, name: str | None) -> tuple[_native.ModelHandle, Origin
     return _native.model_load(os.fsencode(path), name), Origin(os.fspath(path))
 
 
-def open_program(program: object, name: str | None) -> tuple[_native.ModelHandle, Origin]:
+def saved(program: object, path: str) -> str:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(program, torch.export.ExportedProgram):
         advice = "; export it with torch.export.export" if is_module(program) else ""
         kind = type(program).__name__
         raise TypeError(f"expected a path or an ExportedProgram, got {kind}{advice}")
+    torch.export.save(program, path)
+    return path
+
+
+def open_program(program: object, name: str | None) -> tuple[_native.ModelHandle, Origin]:
     # The library keeps the file open, so its name can go.
     with tempfile.TemporaryDirectory(prefix="taper-") as folder:
-        path = os.path.join(folder, "exported.pt2")
-        torch.export.save(program, path)
-        return open_path(path, name)
+        return open_path(saved(program, os.path.join(folder, "exported.pt2")), name)
 
 
 def is_equal(given: Any, wanted: object) -> bool:
@@ -95,7 +87,6 @@ class Source:
             self.handle, self.origin = open_program(model, name)
         self.inputs = tuple(as_port(*port) for port in _native.model_inputs(self.handle))
         self.outputs = tuple(as_port(*port) for port in _native.model_outputs(self.handle))
-        self.carries_state = _native.model_carries_state(self.handle)
         self.constants = {
             name: Constant(position, json.loads(value))
             for name, position, value in _native.model_constants(self.handle)
@@ -110,29 +101,3 @@ class Source:
                     f"the export has fixed the argument {name!r} at {wanted!r}; export the model "
                     "again with the new value, or with a tensor there"
                 )
-
-
-def option_text(value: Any, nested: bool = False) -> str:
-    """["a", "b"] reads a,b and [(1, 3), (2,)] reads [1,3],[2]."""
-    if isinstance(value, list | tuple):
-        items = ",".join(option_text(item, nested=True) for item in value)
-        return f"[{items}]" if nested else items
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-
-
-def refuse_options(options: Mapping[str, object], names: Iterable[str], advice: str) -> None:
-    for name in names:
-        if options.get(name) is not None:
-            raise TypeError(f"{name} goes with {advice}")
-
-
-def make_options(keywords: Mapping[str, object]) -> _native.OptionsHandle:
-    """None and an empty list leave the default."""
-    options = _native.options_create()
-    for name, value in keywords.items():
-        is_empty = isinstance(value, list | tuple) and not value
-        if value is not None and not is_empty and name != "model_name":  # which is Source's
-            _native.options_set(options, name, os.fsencode(option_text(value)))
-    return options

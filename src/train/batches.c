@@ -14,10 +14,12 @@ struct Batches {
     BatchesOptions options;
     ArrayFile *first;
     const Dataset *dataset;
-    bool is_same;        /* on every rank, so that each takes a part */
-    int64_t all_rows;    /* of the first */
-    bool first_is_next;  /* it has been read, and not yet handed out */
-    bool has_told;       /* of a batch that was left out */
+    bool is_same;       /* on every rank, so that each takes a part */
+    int64_t all_rows;   /* of the first */
+    bool first_is_next; /* it has been read, and not yet handed out */
+    bool has_told;      /* of a batch that was left out */
+    bool mixes_labels;
+    DType soft;
     Arena *raw, *memory; /* of the caller's latest batch; and of the columns' data */
     Tensor *columns;
     int64_t *room; /* each column's bytes */
@@ -93,6 +95,11 @@ int64_t batches_settle(Batches *batches, const Dataset *first) {
     return batches->all_rows;
 }
 
+void batches_mix_labels(Batches *batches, DType soft) {
+    batches->mixes_labels = true;
+    batches->soft = soft;
+}
+
 int64_t batches_own_rows(const Batches *batches) {
     int ranks = batches->is_same ? ranks_count(batches->options.ranks) : 1;
     return ceil_div(batches->dataset->count, ranks);
@@ -113,16 +120,21 @@ static int64_t rows_of(const Batches *batches, StoredArrays arrays) {
 }
 
 /* Labels that were given another shape keep to it, as a column that serves for a vector does. */
-static Tensor column_for(Arena *arena, const Column *column, const StoredArray *array) {
+static Tensor column_for(Arena *arena, const Batches *batches, int index,
+                         const StoredArray *array) {
+    const Column *column = &batches->dataset->columns.items[index];
     const Tensor *first = &column->array->tensor, *given = &array->tensor;
-    if (is_float(given->dtype) != is_float(first->dtype))
+    bool is_other_kind = is_float(given->dtype) != is_float(first->dtype);
+    if (is_other_kind && !(batches->mixes_labels && index == batches->dataset->input_count))
         reject("'%.300s' is %s, and in the first batch it was %s", array->name,
                array_describe(arena, array), array_describe(arena, column->array));
     bool is_alike = given->rank == first->rank && !column->is_whole;
     for (int axis = 1; is_alike && axis < given->rank; axis++)
         is_alike = given->shape[axis] == first->shape[axis];
     Tensor tensor = is_alike ? column->sample : *given;
-    tensor.dtype = column->sample.dtype;
+    tensor.dtype = !is_other_kind           ? column->sample.dtype
+                   : is_float(given->dtype) ? batches->soft
+                                            : I64;
     tensor.shape[0] = given->shape[0];
     return tensor;
 }
@@ -158,7 +170,7 @@ static void load(Batches *batches, StoredArrays arrays, int64_t first, int64_t r
             *starts = NEW_ARRAY(scratch, int64_t, count);
     for (int i = 0; i < count; i++) {
         const Column *column = &dataset->columns.items[i];
-        Tensor tensor = column_for(scratch, column, array_for(arrays, column));
+        Tensor tensor = column_for(scratch, batches, i, array_for(arrays, column));
         bool has_rows = tensor.rank && tensor.shape[0] == all_rows;
         if (!has_rows && rows < all_rows)
             reject("'%.300s' has no row for each sample, so ranks cannot share its batch",

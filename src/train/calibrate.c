@@ -43,9 +43,10 @@ Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptio
     count = count ? count : judged.count;
     /* The end of the order is also what a short training has not seen. */
     bool is_all = judged.count == dataset->count;
-    return (Split){samples_of_dataset(dataset, 0, observed, request->batch, !streams),
+    bool spreads = !streams && !request->keeps_order;
+    return (Split){samples_of_dataset(dataset, 0, observed, request->batch, spreads),
                    samples_of_dataset(dataset, is_all ? 0 : dataset->count - count, count,
-                                      request->rows, !is_all),
+                                      request->rows, !is_all && spreads),
                    is_held_out};
 }
 

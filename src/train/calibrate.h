@@ -9,7 +9,7 @@ typedef struct {
     const Dataset *dataset;
     int64_t batch, rows; /* of one process, which ranks take in turn to calibrate; and of a shard */
     int64_t limit;       /* how many samples to calibrate on, or 0 for the default */
-    bool trains, has_validation;
+    bool trains, has_validation, keeps_order;
 } SplitRequest;
 
 typedef struct {
@@ -17,8 +17,8 @@ typedef struct {
     bool is_held_out; /* whether no sample is in both */
 } Split;
 
-/* Both are spread over the data set, which may be sorted by class; a stream's begin at its start.
- */
+/* Both are spread over the data set, which may be sorted by class; a stream's begin at its start,
+ * as do those that are to keep their order. */
 Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
                     const SplitRequest *request);
 

@@ -139,6 +139,9 @@ MetricPlan metrics_plan(Arena *arena, const Objective *objective, const Operands
         if ((plan.wanted | others) & 1U << metric)
             text_add(&known, "%s%s", known.length ? ", " : "", metric_info[metric].key);
     const Batch *batch = operands->batch;
+    if (asked == METRIC_AGREEMENT && batch->target_count)
+        reject("the metric %s is for data without labels; those for this data are %s",
+               metric_info[asked].key, known.chars);
     reject("the metric %s cannot be measured of the model's %s and %s; those that can are %s",
            metric_info[asked].key, tensor_describe(arena, operands->outputs),
            batch->target_count

@@ -34,6 +34,8 @@ ArrayFile *batches_first(const Batches *batches);
 /* Once the first has become a data set, which says how to read the others. Returns the rows of a
  * full batch, on all ranks together. Ranks that have the same batches each take a part of them. */
 int64_t batches_settle(Batches *batches, const Dataset *first);
+/* Lets classes and soft labels take turns, as where only some batches are mixed up. */
+void batches_mix_labels(Batches *batches, DType soft);
 /* The rows of this rank's part of the first. */
 int64_t batches_own_rows(const Batches *batches);
 const BatchReader *batches_reader(const Batches *batches);

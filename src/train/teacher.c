@@ -68,6 +68,7 @@ Teacher *teacher_create(Arena *arena, const Model *model, const Graph *student,
                          match_inputs(arena, graph, student),
                          .inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count)};
     teacher->compile.trains = false;
+    teacher->compile.mode = MODE_EVAL;
     blame_pop(&blame);
     return teacher;
 }

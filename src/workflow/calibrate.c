@@ -28,13 +28,15 @@ static int64_t whole_batch(const Job *job, const Data *data) {
 static SplitRequest split_request(const Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
     const Data *data = &run->data;
+    const Options *options = &run->job->options;
     return (SplitRequest){&data->objective,
                           data->dataset,
                           data->batches ? data->batch : whole_batch(run->job, data),
                           data->rows,
-                          run->job->options.calibration_samples,
+                          options->calibration_samples,
                           quantizing->trains,
-                          run->validation.dataset};
+                          run->validation.dataset,
+                          !quantizing->trains && HAS(options, shuffle) && !options->shuffle};
 }
 
 static void start_trial(Quantizing *quantizing) {

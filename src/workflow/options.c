@@ -166,6 +166,12 @@ static const char *spelling_of(const Given *given, Option option, int reader) {
     return option == OPTION_output ? "-o" : row->public.flag;
 }
 
+static bool is_default(const Row *row, const GivenOption *own) {
+    const char *usual = row->public.default_value;
+    usual = usual || infos[row->option].type != TYPE_SWITCH ? usual : "false";
+    return usual && own->texts.count == 1 && string_equal(own->texts.items[0], usual);
+}
+
 Options *options_read(Arena *arena, const Given *given, int reader) {
     static const Given nothing;
     given = given ? given : &nothing;
@@ -190,7 +196,10 @@ Options *options_read(Arena *arena, const Given *given, int reader) {
                        *text); /* it was there when it was given */
         if (own->data.name)
             *(DataOption *)member = own->data;
-        if (row->readers & IF_IT_TRAINS)
+        /* Of what `tune` reads, that is all that a trainer does and a program does not. */
+        bool trains = reader == TUNE ? row->readers & TRAINER && !(row->readers & PROGRAM)
+                                     : row->readers & IF_IT_TRAINS;
+        if (trains && !is_default(row, own))
             options->needs_training = options->spelling[option];
     }
     return options;

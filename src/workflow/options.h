@@ -129,7 +129,7 @@ typedef struct {
     bool has[OPTION_COUNT];             /* it was given, */
     const char *spelling[OPTION_COUNT]; /* and its flag or its name, as the user would write it */
     bool by_flags;
-    const char *needs_training; /* the spelling of one that quantizing heeds only then, or NULL */
+    const char *needs_training; /* the spelling of one that is heeded only then, or NULL */
 } Options;
 
 #undef ALSO

@@ -106,6 +106,18 @@ static void judge_and_write(TrainingRun *run) {
                     &run->task.facts, (LastStep){report, quantizing});
 }
 
+/* The command prints them in its table, which a program may never look at. */
+static void note_float_layers(const Job *job, const Quantizer *quantizer) {
+    LayerRecords records = quantizer_records(job->arena, quantizer);
+    LIST(Note) notes = {0};
+    FOR_EACH (record, records)
+        if (record->reason && !job->options.by_flags)
+            PUSH(job->arena, notes,
+                 (Note){record->name, string_format(job->arena, "this %s stays in float, since %s",
+                                                    record->kind, record->reason)});
+    job_show_note_list(job, notes.items, notes.count);
+}
+
 void workflow_quantize(Job *job) {
     Quantizing quantizing = {.trains = job->options.epochs || job->options.steps};
     TrainingRun *run = &quantizing.run;
@@ -117,6 +129,7 @@ void workflow_quantize(Job *job) {
     run->task.drops_labels |= !quantizing.trains;
     run->task.teaches_itself = quantizing.trains;
     run->quantizer = quantizer_create(job->arena, job->model, &quantizing.outcome.options);
+    note_float_layers(job, run->quantizer);
     training_open_data(run);
     quantizing_calibrate(&quantizing);
     if (quantizing.trains) {

@@ -102,6 +102,9 @@ static bool takes_labels(const Graph *graph) {
 
 static void do_without_labels(const Job *job, Task *task, const Dataset *dataset) {
     Objective *objective = &task->objective;
+    if (!task->drops_labels && !task->opened && HAS(&job->options, teacher_weight))
+        reject("it has no labels to take the share of the loss that %s leaves them",
+               SPELT(&job->options, teacher_weight));
     if (task->drops_labels || objective->teacher.model)
         return;
     if (takes_labels(objective->model))
@@ -229,6 +232,8 @@ static void check_labels(void *argument) {
         require_plain_label_column(job->arena, loss, data->dataset);
     if (!job->options.loss && loss->kind == LOSS_MSE && !opening->task->has_met_labels)
         job_info(job, "%s: the loss is mse, since the labels are floats", data->dataset->path);
+    if (data->batches && loss->kind == LOSS_CROSS_ENTROPY)
+        batches_mix_labels(data->batches, data->fit.outputs->dtype);
     if (!data->dataset->pictures)
         task_take_names(job, opening->task, classes);
     opening->task->has_met_labels = true;

@@ -109,6 +109,8 @@ static void check_tuning(const Options *options) {
     if (options->data.name ? has_inputs : HAS(options, batch))
         reject("give inputs to tune inference, or %s and %s to tune training", SPELT(options, data),
                SPELT(options, batch));
+    if (!options->data.name && options->needs_training)
+        reject("%s goes with training: give %s", options->needs_training, SPELT(options, data));
 }
 
 void options_check(Arena *arena, const Options *options, int reader) {

@@ -68,7 +68,7 @@ def assert_state(path, module, before=None):
 
 
 def assert_trains_as_eager(folder, model, path, arrays, loss_of, *flags, extra=None, batch=BATCH):
-    """`loss_of` takes a batch. `extra` is a module whose parameters train too. Returns the result."""
+    """`loss_of` takes a batch. `extra` is a module whose parameters train too."""
     data, log = save_data(folder / "data.npz", arrays), folder / "log.jsonl"
     sgd = "--optimizer", "sgd", "--lr", 0.1, "--momentum", 0.9
     output = folder / "out.safetensors"

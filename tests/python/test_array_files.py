@@ -192,5 +192,5 @@ def test_a_model_that_computes_its_own_loss_is_told_so(tmp_path):
     path = export(Scored(3, 2), tuple(arrays.values()), tmp_path / "model.pt2")
     data = save_arrays(tmp_path / "data.npz", **arrays)
     assert_says(taper("eval", path, "--data", data, status=1), "without that input")
-    with pytest.raises(ValueError, match="without that input"):
+    with pytest.raises(package.Error, match="without that input"):
         package.train(path, arrays, tmp_path / "out.pt2")

@@ -1,6 +1,7 @@
 """The installed libraries and header, used as a program would; and the examples that use them."""
 
 import importlib.util
+import json
 import re
 import sys
 
@@ -25,9 +26,10 @@ def scores_for_zeros(batch):
 
 
 def test_the_libraries_export_the_headers_functions_and_nothing_else(installed):
-    declared = set(
-        re.findall(r"TAPER_API .*?(taper_\w+)\(", (ROOT / "include/taper.h").read_text())
-    )
+    header = (ROOT / "include/taper.h").read_text()
+    declared = set(re.findall(r"TAPER_API .*?(taper_\w+)\(", header))
+    for names in re.findall(r"TAPER_API taper_workflow_function (.*?);", header):
+        declared |= set(names.split(", "))
     for flag, name in (("-D", "libtaper.so"), ("-g", "libtaper.a")):
         listing = run("nm", flag, "--defined-only", installed.libraries / name)
         assert set(re.findall(r"^\w+ \w (\S+)$", listing, re.M)) == declared
@@ -164,11 +166,17 @@ def test_the_example_that_trains(installed, tmp_path):
     assert scores.softmax(1).diagonal().min() > 0.9 and scores.shape == (2, 2)
 
 
-def test_the_manuals_program(installed, tmp_path):
-    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "c-api.md").read_text(), re.S)
-    (tmp_path / "first.c").write_text(source)
-    program = installed.link(tmp_path / "first.c", tmp_path / "first")
-    assert float(run(program, cwd=ROOT)) == pytest.approx(scores_for_zeros(1)[0], abs=1e-4)
+def test_the_manuals_programs(installed, tmp_path):
+    sources = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "c-api.md").read_text(), re.S)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = []
+    for source in sources:
+        (tmp_path / "manual.c").write_text(source)
+        program = installed.link(tmp_path / "manual.c", tmp_path / "manual")
+        printed.append(run(program, cwd=tmp_path))
+    score, report = printed
+    assert float(score) == pytest.approx(scores_for_zeros(1)[0], abs=1e-4)
+    assert json.loads(report)["steps"] == 6 and (tmp_path / "tuned.pt2").exists()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,16 @@ from helpers import export, taper
 from objectives import linear, save, save_data
 from training import assert_says, evaluate
 
-METRICS = "accuracy top5 perplexity mean_iou teacher_agreement cosine mae rmse".split()
+METRICS = [
+    "accuracy",
+    "top5",
+    "perplexity",
+    "mean_iou",
+    "teacher_agreement",
+    "cosine",
+    "mae",
+    "rmse",
+]
 
 
 def measured(folder, model, x, y, *flags):

@@ -264,5 +264,7 @@ def test_ctrl_c_raises_keyboard_interrupt(path, tmp_path, during):
             errors = child.communicate(timeout=120)[1]
         finally:
             child.kill()
-    assert errors.endswith("KeyboardInterrupt\n") and "taper.Error" not in errors
+    assert "\nKeyboardInterrupt\n" in errors and "taper.Error" not in errors
+    kept = during == "training"
+    assert ("checkpoint holds step" in errors) == (tmp_path / "out.pt2.checkpoint").exists() == kept
     assert not (tmp_path / "out.pt2").exists()

@@ -1,4 +1,4 @@
-"""taper.train and taper.quantize, against PyTorch's loop and against the command."""
+"""taper.train and taper.quantize, against PyTorch's loop."""
 
 import copy
 import runpy
@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import helpers
 import taper
 from helpers import ROOT, assert_close, export, relative_error, run_eager
 from training import ANY_BATCH, convolutional, perceptron
@@ -114,7 +113,7 @@ def test_inputs_by_name_and_real_labels(tmp_path):
 
 def test_what_is_left_out_is_told(path, xy, tmp_path):
     module, (x, y) = nn.Sequential(nn.BatchNorm1d(6)), xy
-    with pytest.warns(taper.Note, match="the last batch, of 1, is left out"):
+    with pytest.warns(taper.Note, match="leaves out its last batch, of 1 sample"):
         assert len(taper.train(module, (x[:9], y[:9]), tmp_path / "o.pt2", batch=8).losses) == 1
     with pytest.warns(taper.Note, match="ran out after 3 steps"):
         taper.train(path, iter(loader(x, y)), tmp_path / "o.pt2", steps=5, optimizer="sgd")
@@ -133,7 +132,7 @@ def test_a_fault_in_the_last_batch_is_no_reason_to_leave_it_out(path, xy, tmp_pa
 
 def test_arrays_that_no_input_takes_are_told(path, xy, tmp_path):
     x, y = xy
-    with pytest.warns(taper.Note, match=r"no input for \['mask'\]"):
+    with pytest.warns(taper.Note, match="no input for 'mask'"):
         taper.train(path, {"x": x, "mask": x, "y": y}, tmp_path / "o.pt2", batch=8)
 
 
@@ -148,54 +147,33 @@ def test_wrong_requests_write_nothing(path, xy, tmp_path):
     x, y = xy
     output, once = tmp_path / "out.pt2", lambda: (batch for batch in loader(x, y))
     for function, data, options, kind, message in (
-        (taper.train, x, {}, ValueError, "needs labels"),
-        (taper.train, (x, y[:5]), {}, ValueError, r"they have \[24, 5\]"),
-        (taper.train, (x, x, y), {}, ValueError, "it has 3 items"),
-        (taper.train, {"z": x, "y": y}, {}, ValueError, r"lacks the model's inputs \['input'\]"),
+        (taper.train, x, {}, taper.Error, "no labels"),
+        (taper.train, (x, y[:5]), {}, taper.Error, "has 24 samples, and 'arr_1' has 5"),
+        (taper.train, (x, x, y), {}, taper.Error, "it has 3 items"),
+        (taper.train, {"z": x, "y": y}, {}, taper.Error, "no array for the input 'input'"),
         (taper.train, [], {}, ValueError, "empty"),
-        (taper.train, "data.npz", {}, TypeError, "not a path"),
+        (taper.train, "data.npz", {}, taper.Error, "data.npz"),
         (taper.train, (x.long(), y), {"batch": 8}, taper.Error, "input 'input'"),
         (taper.train, (x, y + 5), {"batch": 8, "optimizer": "sgd"}, taper.Error, "label"),
-        (taper.train, xy, {"epochs": 1, "steps": 1}, ValueError, "not both"),
-        (taper.train, xy, {"epochs": 0}, ValueError, "above 0"),
+        (taper.train, xy, {"epochs": 1, "steps": 1}, taper.Error, "not both"),
+        (taper.train, xy, {"epochs": 0}, taper.Error, "above 0"),
         (taper.train, xy, {"optimizer": "adam"}, taper.Error, "sgd or adamw"),
-        (taper.train, loader(x, y), {"batch": 4}, TypeError, "go with arrays"),
-        (taper.train, once(), {"epochs": 2}, ValueError, "only once"),
-        (taper.train, once(), {"schedule": "cosine"}, ValueError, "needs steps"),
-        (taper.quantize, x, {"lr": 0.1}, TypeError, "give epochs or steps"),
+        (taper.train, loader(x, y), {"batch": 4}, taper.Error, "go with arrays"),
+        (taper.train, once(), {"epochs": 2}, taper.Error, "only once"),
+        (taper.train, once(), {"schedule": "cosine"}, taper.Error, "needs steps"),
+        (taper.quantize, x, {"lr": 0.1}, taper.Error, "give epochs or steps"),
         (taper.train, xy, {"weight_bits": 4}, TypeError, "goes with taper.quantize"),
         (taper.train, xy, {"mode": "eval"}, TypeError, "goes with taper.load"),
         (taper.quantize, x, {"mode": "exported"}, TypeError, "goes with taper.load"),
-        (taper.quantize, None, {}, TypeError, "data is needed"),
+        (taper.quantize, None, {}, taper.Error, "data is needed"),
         (taper.quantize, x * torch.nan, {"batch": 8}, taper.Error, "NaN"),
-        (taper.quantize, once(), {"steps": 2}, ValueError, "no batch left"),
+        (taper.quantize, once(), {"steps": 2}, taper.Error, "no batch left"),
     ):
         with pytest.raises(kind, match=message):
             function(path, data, output, **options)
-    with pytest.raises(taper.Error, match="no file can be written"):
+    with pytest.raises(taper.Error, match=r"none/out\.pt2"):
         taper.train(path, xy, tmp_path / "none" / "out.pt2")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("command", "options"),
-    [
-        ("train", {"epochs": 2}),
-        ("train", {"steps": 7, "optimizer": "sgd", "schedule": "cosine", "warmup": 2}),
-        ("quantize", {"weight_bits": 4}),
-        ("quantize", {"epochs": 3}),
-        pytest.param("quantize", {"steps": 7, "optimizer": "sgd"}, marks=pytest.mark.full),
-    ],
-)
-def test_the_defaults_are_the_commands(path, xy, tmp_path, command, options):
-    """Every batch is the same, since the two need not calibrate in the same order."""
-    x, y = xy[0][:1].repeat(24, 1), xy[1][:1].repeat(24)
-    np.savez(tmp_path / "data.npz", x=x, y=y)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    theirs, ours = tmp_path / "command.pt2", tmp_path / "package.pt2"
-    helpers.taper(command, path, "--data", tmp_path / "data.npz", "--batch=8", "-o", theirs, *flags)
-    getattr(taper, command)(path, (x, y), ours, batch=8, **options)
-    assert ours.read_bytes() == theirs.read_bytes()
 
 
 def test_a_module_is_calibrated_in_eval_mode_and_left_as_it_was(tmp_path):

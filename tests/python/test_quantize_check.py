@@ -341,7 +341,7 @@ def test_a_refusal_keeps_what_was_trained(tmp_path):
 
     options = {"steps": 2, "lr": 1e-9}
     for _ in range(2):
-        with pytest.raises(package.Error, match="resume=True"):
+        with pytest.raises(package.Error, match="resume=true"):
             package.quantize(job.model, (x, y), job.out, **options)
     assert (tmp_path / "out.pt2.checkpoint.old").exists()
     assert not package.quantize(

@@ -1,0 +1,263 @@
+"""What Python has of the command's workflows, and losses that are modules or functions."""
+
+import copy
+import html
+import runpy
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import helpers
+import taper
+from helpers import ROOT, assert_close
+from objectives import BATCH, SAMPLES, assert_state, batches_of, linear, save, train_eagerly
+from ranks import finish, start
+from test_losses import DiceAndSmoothL1, MasksAndBoxes, masks_and_boxes
+from test_package import WITH_PACKAGE
+from training import convolutional, save_pictures
+
+pytestmark = pytest.mark.filterwarnings("ignore::taper.Note")
+SGD = {"optimizer": "sgd", "lr": 0.1}
+
+
+def assert_trains_as_eager(folder, model, batches, loss_of, extra=(), **options):
+    report = taper.train(model, batches, folder / "out.safetensors", **SGD, **options)
+    before = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD([*model.parameters(), *extra], 0.1)
+    assert report.losses == pytest.approx(train_eagerly(loss_of, batches, optimizer), rel=1e-4)
+    assert_state(folder / "out.safetensors", model, before)
+
+
+def pairs(count=SAMPLES):
+    x = torch.randn(count, 6)
+    return list(zip(x.split(BATCH), x[:, :3].argmax(1).split(BATCH), strict=True))
+
+
+def test_a_module_takes_two_outputs_and_targets_by_name(tmp_path):
+    model, loss, batches = MasksAndBoxes(), DiceAndSmoothL1(), batches_of(masks_and_boxes(22))
+    assert_trains_as_eager(
+        tmp_path, model, batches, lambda b: loss(*model(b["x"]), b["mask"], b["box"]), loss=loss
+    )
+
+
+def focal(scores, classes, gamma=2):
+    surprise = functional.cross_entropy(scores, classes, reduction="none")
+    return ((1 - torch.exp(-surprise)) ** gamma * surprise).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [focal, functional.cross_entropy, nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))],
+    ids=["function", "torch's function", "torch's module"],
+)
+def test_a_loss_takes_targets_in_order(tmp_path, loss):
+    model = linear()
+    assert_trains_as_eager(tmp_path, model, pairs(), lambda b: loss(model(b[0]), b[1]), loss=loss)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower = linear()
+
+    def forward(self, left, right):
+        return self.tower(left), self.tower(right)
+
+
+class Contrastive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, a, b):
+        scores = functional.normalize(a) @ functional.normalize(b).T * self.scale
+        return functional.cross_entropy(scores, torch.arange(a.shape[0]))
+
+
+def test_a_loss_without_targets_trains_its_own_parameter(tmp_path):
+    model, loss = Towers(), Contrastive()
+    batches = [(x, x + torch.randn_like(x) / 3) for x, _ in pairs(22)]
+    options = {"loss": loss, "save_loss": tmp_path / "loss.safetensors"}
+    assert_trains_as_eager(
+        tmp_path, model, batches, lambda b: loss(*model(*b)), loss.parameters(), **options
+    )
+    assert_state(tmp_path / "loss.safetensors", loss)
+
+
+def test_a_function_reads_the_input_and_the_teacher(tmp_path):
+    def loss(rebuilt, *, teacher, x):
+        return (rebuilt - x).square().mean() + (rebuilt - teacher).abs().mean()
+
+    model, teacher = linear(6, 6), nn.Sequential(linear(6, 6), nn.Dropout())
+    batches = [{"x": x} for x, _ in pairs()]
+
+    def loss_of(batch):
+        return loss(model(batch["x"]), teacher=teacher[0](batch["x"]).detach(), **batch)
+
+    assert_trains_as_eager(tmp_path, model, batches, loss_of, loss=loss, teacher=teacher)
+
+
+def test_a_model_that_returns_its_loss_gets_its_labels(tmp_path):
+    class Scored(nn.Linear):
+        def forward(self, x, labels=None):
+            return functional.cross_entropy(super().forward(x), labels)
+
+    model, batches = Scored(6, 3), [{"labels": y, "x": x} for x, y in pairs()]
+    assert_trains_as_eager(tmp_path, model, batches, lambda b: model(**b), loss="output")
+
+
+def test_a_function_follows_lengths_that_vary(tmp_path):
+    def loss(values, wanted):
+        return ((values - wanted).square().sum(1) / values.shape[1]).mean()
+
+    model = linear()
+    batches = [(torch.randn(4, n, 6), torch.randn(4, n, 3)) for n in (5, 3, 8, 2, 5)]
+    path = save(model, [torch.randn(2, 7, 6)], tmp_path / "model.pt2", axes=(0, 1))
+    report = taper.train(path, batches, tmp_path / "out.pt2", loss=loss, **SGD)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    expected = train_eagerly(lambda b: loss(model(b[0]), b[1]), batches, optimizer)
+    assert report.losses == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loss_that_does_not_fit_is_refused_with_both_sides(tmp_path):
+    model, output = linear(), tmp_path / "out.pt2"
+    with pytest.raises(
+        ValueError, match=r"(?s)target 'box'.*takes a, y, box.*\[4, 3\].*arr_1 \[4\]"
+    ):
+        taper.train(model, pairs(), output, loss=lambda a, y, box: a.sum())
+    with pytest.raises(RuntimeError) as failed:
+        taper.train(model, pairs(), output, loss=lambda a, y: (a - y).sum())
+    assert "the model gives out0 [4, 3]" in failed.value.__notes__[-1]
+    with pytest.raises(taper.Error, match="a loss is one float"):
+        taper.train(model, pairs(), output, loss=lambda a, y: a.sum(1) * y)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_gradient_that_would_be_lost_is_refused(tmp_path):
+    model, outside = linear(), nn.Parameter(torch.ones(3))
+    holder = Contrastive()
+    holder.scale = model[2].bias
+    holder.forward = lambda a, y: (a * holder.scale).sum()
+    for loss in (
+        lambda a, y: focal(a, y) + model[0].weight.square().sum(),
+        lambda a, y: focal(a, y) + sum(p.abs().sum() for p in model.parameters()),
+        lambda a, y: focal(a * outside, y),
+        holder,
+    ):
+        with pytest.raises(ValueError, match="not its own"):
+            taper.train(model, pairs(), tmp_path / "out.pt2", loss=loss)
+
+
+def test_validation_groups_and_the_report(tmp_path):
+    model, data, val = linear(), pairs(), pairs(10)
+    groups = {"0.*": {"lr": 0, "weight_decay": 0}}
+    options = {"val": val, "epochs": 3, "keep_best": True, "metric": "accuracy"}
+    report = taper.train(model, data, tmp_path / "<b>.pt2", param_groups=groups, **options)
+    score = taper.evaluate(tmp_path / "<b>.pt2", val)
+    assert score["samples"] == 10 and report["val_accuracy"] == score["accuracy"]
+    assert report["val_loss"] == pytest.approx(score["loss"], rel=1e-5)
+    state = torch.export.load(tmp_path / "<b>.pt2").state_dict
+    assert torch.equal(state["0.weight"], model[0].weight)
+    assert not torch.equal(state["2.weight"], model[2].weight)
+    assert "validation" in repr(report) and "<svg" in report.html and "<b>" not in report.html
+    assert html.escape(report.html) in report._repr_html_()
+
+
+def test_evaluating_a_module_takes_its_eval_mode():
+    model, x, y = convolutional(), torch.randn(9, 3, 8, 8), torch.randint(3, (9,))
+    score = taper.evaluate(model, (x, y), batch=4)
+    assert model.training
+    assert score["loss"] == pytest.approx(functional.cross_entropy(model.eval()(x), y).item(), 1e-5)
+
+
+def test_a_folder_of_pictures(tmp_path):
+    model, folder = convolutional(), save_pictures(tmp_path / "pictures")
+    options = {"mean": 0.5, "std": [0.25] * 3, "batch": 6}
+    with pytest.raises(TypeError, match="give example="):
+        taper.train(model, folder, tmp_path / "out.pt2", **options)
+    example = torch.zeros(2, 3, 8, 8)
+    taper.train(model, folder, tmp_path / "out.pt2", example=example, epochs=20, lr=0.02, **options)
+    score = taper.evaluate(tmp_path / "out.pt2", folder)
+    assert score["accuracy"] == 1 and score["classes"] == sorted(p.name for p in folder.iterdir())
+
+
+def test_an_exception_in_the_data_keeps_the_work(tmp_path):
+    model, batches, output = linear(), pairs(), tmp_path / "out.pt2"
+
+    def broken():
+        yield from batches[:3]
+        raise OSError("the disk has gone")
+
+    with pytest.raises(OSError, match="disk") as failed:
+        taper.train(model, broken(), output)
+    assert "holds step 3" in failed.value.__notes__[0]
+    assert len(taper.train(model, iter(batches), output, resume=True).losses) == 2
+    taper.train(model, iter(batches), tmp_path / "unbroken.pt2")
+    assert output.read_bytes() == (tmp_path / "unbroken.pt2").read_bytes()
+
+
+def test_a_distributed_sampler_hears_of_each_epoch(tmp_path):
+    samples = TensorDataset(*map(torch.cat, zip(*pairs(), strict=True)))
+    loader = DataLoader(samples, BATCH, sampler=DistributedSampler(samples, 1, 0))
+    losses = taper.train(linear(), loader, tmp_path / "out.pt2", epochs=2, lr=0).losses
+    assert losses[:5] != losses[5:] and sum(losses[:5]) == pytest.approx(sum(losses[5:]), 1e-5)
+
+
+def test_nothing_is_printed_but_a_bar_that_was_asked_for(tmp_path, capfd):
+    taper.train(linear(), pairs(), tmp_path / "out.pt2")
+    assert capfd.readouterr() == ("", "")
+    taper.train(linear(), pairs(), tmp_path / "out.pt2", progress=True)
+    printed = capfd.readouterr()
+    assert not printed.out and "0/5" in printed.err and "epoch 1/1" in printed.err
+
+
+def test_the_other_workflows_are_the_commands(tmp_path):
+    model, x = linear(), torch.randn(4, 6)
+    path = save(model, [x], tmp_path / "model.pt2")
+    assert taper.inspect(path).json == helpers.taper_json("inspect", path)
+    assert taper.inspect(model, example=x).text == helpers.taper("inspect", path).stdout
+    assert taper.compile(model, tmp_path / "made", example=x, name="net")["name"] == "net"
+    assert_close(taper.load(tmp_path / "made")(x), model(x))
+    database = tmp_path / "tuning"
+    assert taper.tune(model, example=x, seconds=0.1, tuning=database)["database"] == str(database)
+    assert taper.bench(path, example=x, runs=3)["runs"] == 3
+    assert taper.verify(path, example={"x": x}).json == taper.verify(path, example=(x,)).json
+    assert taper.run(path, example=x)["outputs"][0]["shape"] == [4, 3]
+    assert taper.devices().json == helpers.taper_json("devices") and taper.ranks() == (0, 1)
+    with pytest.raises(taper.Error, match="optimizer goes with training"):
+        taper.tune(path, optimizer="sgd")
+
+
+SHARES = """if True:
+    import sys, numpy, taper
+    x = numpy.random.default_rng(0).normal(size=(24, 6)).astype("f4")
+    y, (rank, count) = x[:, :3].argmax(1), taper.ranks()
+    own = [(a[rank::count], b[rank::count]) for a, b in zip(numpy.split(x, 3), numpy.split(y, 3))]
+    for name, data, options in ("arrays", (x, y), {"batch": 8, "shuffle": False}), ("own", own, {}):
+        output = f"{sys.argv[2]}/{name}{count}.pt2"
+        report = taper.train(sys.argv[1], data, output, optimizer="sgd", lr=0.1, **options)
+        assert report["ranks"] == count and len(report.losses) == 3
+"""
+
+
+def test_copies_under_mpirun_share_their_work(tmp_path):
+    path = save(linear(), [torch.randn(4, 6)], tmp_path / "model.pt2")
+    for count in (1, 2):
+        finish(start([[sys.executable, "-c", SHARES, path, tmp_path]] * count, WITH_PACKAGE))
+    alone = torch.export.load(tmp_path / "arrays1.pt2").state_dict
+    for name in ("arrays2", "own2"):
+        for key, value in torch.export.load(tmp_path / f"{name}.pt2").state_dict.items():
+            assert_close(value, alone[key], 1e-5, key)
+
+
+def test_the_example_that_fine_tunes_on_a_custom_loss(tmp_path, monkeypatch, capsys):
+    script, folder = ROOT / "examples" / "fine_tune.py", save_pictures(tmp_path / "pictures")
+    arguments = script, folder, folder, tmp_path / "tuned.pt2", "--size", 64
+    monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+    runpy.run_path(str(script), run_name="__main__")
+    assert "wrote" in capsys.readouterr().out
+    assert taper.evaluate(tmp_path / "tuned.pt2", folder)["accuracy"] == 1
