@@ -22,8 +22,8 @@ static const Port *module_input(const Objective *objective, int index) {
     return &objective->module->graph->inputs.items[index];
 }
 
-/* Which of the teacher's outputs a module's input takes, or -1. An export names the items of a
- * tuple as `teacher_1`. */
+/* Which of the teacher's outputs a module's input takes, or -1. A tuple's items are named as
+ * `teacher.1`, and parameters of their own as `teacher_1`. */
 static int teacher_output_for(const Objective *objective, int index) {
     static const char stem[] = "teacher";
     const char *name = module_input(objective, index)->name;
@@ -33,7 +33,7 @@ static int teacher_output_for(const Objective *objective, int index) {
     const char *rest = name + strlen(stem);
     if (!rest[0])
         return 0;
-    size_t digits = rest[0] == '_' ? strspn(rest + 1, "0123456789") : 0;
+    size_t digits = strchr("._", rest[0]) ? strspn(rest + 1, "0123456789") : 0;
     return digits && digits < 6 && !rest[digits + 1] ? (int)strtol(rest + 1, NULL, 10) : -1;
 }
 
