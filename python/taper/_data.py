@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from taper._arrays import as_array, borrow, is_array, is_tensor
 
 EXAMPLE_ROWS = 32  # the library's usual batch
+PEEKED_BATCHES, PEEKED_BYTES = 8, 64 << 20
 
 
 def is_numeric(value: object) -> bool:
@@ -75,6 +76,9 @@ class Table:
         self.arrays = dict(arrays) if isinstance(arrays, Mapping) else arrays  # read a .npz once
         self.first = mapped(lambda array: array[: int(batch or EXAMPLE_ROWS)], self.arrays)
 
+    def peek(self) -> list[Any]:
+        return [self.first]
+
 
 class Batches:
     """Passes over an iterable. Its first batch is read at once, and still begins the first."""
@@ -95,6 +99,23 @@ class Batches:
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(number)  # type: ignore[union-attr]
         return iter(self.batches)
+
+    def peek(self) -> list[Any]:
+        """The first few batches, which are still to come. They are copied, since an iterator may
+        fill one array again and again."""
+        arrays: list[Any] = []
+
+        def copy(array: Any) -> Any:
+            arrays.append(array.clone() if is_tensor(array) else array.copy())
+            return arrays[-1]
+
+        peeked = []
+        for batch in islice(self.rest, PEEKED_BATCHES):
+            peeked.append(mapped(copy, batch))
+            if sum(array.nbytes for array in arrays) > PEEKED_BYTES:
+                break
+        self.first, self.rest = peeked[0], chain(peeked, self.rest)
+        return peeked
 
     def length(self) -> int:
         """In batches, or 0 if it is not known."""

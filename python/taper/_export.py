@@ -69,13 +69,27 @@ def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
             layer.training = training
 
 
+@contextmanager
+def without_cache(module: torch.nn.Module) -> Iterator[None]:
+    """A transformers model would return its cache, which torch.export cannot flatten."""
+    configs = [getattr(layer, "config", None) for layer in module.modules()]
+    caching: list[Any] = [each for each in configs if getattr(each, "use_cache", None) is True]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
 class Exporter:
     """Finds the arguments of the model, or of its teacher, in a batch."""
 
     def __init__(
-        self, batch: Any, workflow: str, options: Mapping[str, Any], has_data: bool
+        self, batches: list[Any], workflow: str, options: Mapping[str, Any], has_data: bool
     ) -> None:
-        self.batch = batch
+        self.batches, self.batch = batches, batches[0]
         loss = options.get("loss", "")
         self.has_targets = has_data and not (isinstance(loss, str) and loss == "output")
         is_built_in = isinstance(loss, str) and not loss.endswith(".pt2")
@@ -102,10 +116,11 @@ class Exporter:
             note("a batch's last array is taken for labels; give ((x1, x2),) if it is an input")
         return max(arrays - 1, 1)
 
-    def arguments_of(self, module: torch.nn.Module) -> Arguments:
-        inputs = self.inputs_of(module)
+    def arguments_of(
+        self, module: torch.nn.Module, inputs: list[str] | int, batch: Any
+    ) -> Arguments:
         names = inputs if isinstance(inputs, list) else [""] * inputs
-        values = by_name(self.batch, len(names))
+        values = by_name(batch, len(names))
         floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
         dtype = next(floats, torch.float32)
         keys = [input_key(values, name, i, len(names) == 1) for i, name in enumerate(names)]
@@ -115,15 +130,27 @@ class Exporter:
         return examples, {}
 
     def export(self, module: torch.nn.Module, keeps_mode: bool) -> torch.export.ExportedProgram:
-        with nullcontext() if keeps_mode else in_eval_mode(module):
-            return export_on(module, self.arguments_of(module), lambda x: [0] if x.ndim else [])
+        """The batch's axis is dynamic, and so is any along which the first batches differ."""
+        inputs = self.inputs_of(module)
+        first = self.arguments_of(module, inputs, self.batch)
+        axes = {id(x): {0} if x.ndim else set() for x in tree_leaves(first)}
+        for batch in self.batches[1:]:
+            others = tree_leaves(self.arguments_of(module, inputs, batch))
+            for x, other in zip(tree_leaves(first), others, strict=True):
+                sizes = enumerate(zip(x.shape, other.shape, strict=False))
+                axes[id(x)] |= {axis for axis, (a, b) in sizes if a != b}
+        with nullcontext() if keeps_mode else in_eval_mode(module), without_cache(module):
+            return export_on(module, first, lambda x: sorted(axes[id(x)]))
 
     def batch_test(self, module: torch.nn.Module) -> Callable[[int], bool]:
         """A function that tells whether the batch's first rows get other results alone."""
-        full = rows_of(self.batch)
-        return functools.cache(
-            lambda rows: rows < full and depends_on_batch(module, self.arguments_of(module), rows)
-        )
+
+        @functools.cache
+        def depends(rows: int) -> bool:
+            arguments = self.arguments_of(module, self.inputs_of(module), self.batch)
+            return depends_on_batch(module, arguments, rows)
+
+        return lambda rows: rows < rows_of(self.batch) and depends(rows)
 
 
 def depends_on_batch(module: torch.nn.Module, arguments: Arguments, rows: int) -> bool:
@@ -144,7 +171,7 @@ def depends_on_batch(module: torch.nn.Module, arguments: Arguments, rows: int) -
         error = (alone.flatten().double() - among.flatten().double()).norm()
         return bool(error > max(1e-4, rounding) * among.double().norm())
 
-    with torch.no_grad(), in_eval_mode(module):
+    with torch.no_grad(), in_eval_mode(module), without_cache(module):
         among = outputs_of(None)
         try:
             alone = outputs_of(rows)

@@ -84,7 +84,9 @@ class Job:
         if module is not None or is_module(options.get("teacher")):
             from taper._export import Exporter, has_frozen_norms
 
-            exporter = Exporter(self.first_batch(), self.workflow, options, self.has_data)
+            batches = [batch for data in self.data.values() for batch in data.peek()]
+            batches = [self.first_batch(), *batches]
+            exporter = Exporter(batches, self.workflow, options, self.has_data)
         if module is not None:
             if self.trains and has_frozen_norms(module):
                 options.setdefault("freeze_norms", True)

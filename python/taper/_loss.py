@@ -58,10 +58,11 @@ class Operands:
 
     def outputs_of(self, path: str, source: Source) -> list[torch.Tensor]:
         shapes = [tuple(self.arrays[key].shape) for key in self.inputs.values()]
-        outputs = [
-            torch.zeros(output["shape"], dtype=getattr(torch, output["dtype"]))
-            for output in self.job.outputs_for(path, shapes)
-        ]
+        found = self.job.outputs_for(path, shapes)
+        if path == self.job.path and "classes" in self.job.options:
+            scores = found[0]["shape"]
+            scores[1 if len(scores) > 3 else -1] = self.job.options["classes"]
+        outputs = [torch.zeros(x["shape"], dtype=getattr(torch, x["dtype"])) for x in found]
         for tensor, port in zip(outputs, source.outputs, strict=True):
             axes = enumerate(port.shape)
             self.dynamic[id(tensor)] = [axis for axis, size in axes if size is None or not axis]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -123,6 +124,37 @@ def test_a_function_follows_lengths_that_vary(tmp_path):
     assert report.losses == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_language_model_on_texts_of_any_length(tmp_path):
+    def padded(rows, length):
+        tokens, mask = torch.randint(23, (rows, length)), torch.ones(rows, length, dtype=int)
+        mask[0, -2:] = 0
+        labels = tokens.masked_fill(mask == 0, -100)
+        return {"labels": labels, "input_ids": tokens, "attention_mask": mask, "origin": "web"}
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=23, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    batches = [padded(*shape) for shape in ((3, 7), (3, 7), (3, 5), (3, 7), (3, 5))]
+    assert_trains_as_eager(tmp_path, model, batches, lambda b: model(**b).loss, loss="output")
+    assert model.config.use_cache
+
+
+def test_an_iterator_may_fill_one_array_again(tmp_path):
+    model, batches, x = linear(), pairs(), torch.zeros(BATCH, 6)
+    refilled = ((x.copy_(values), y) for values, y in batches)
+    losses = taper.train(model, refilled, tmp_path / "out.pt2", lr=0).losses
+    again = taper.train(model, batches, tmp_path / "out.pt2", lr=0).losses
+    assert losses == again and len(set(losses)) == len(batches)
+
+
+def test_a_function_takes_a_new_last_layer(tmp_path):
+    def loss(scores, y):
+        return functional.cross_entropy(scores, y, torch.arange(1.0, 6))
+
+    report = taper.train(linear(), pairs(), tmp_path / "out.pt2", classes=5, loss=loss)
+    assert len(report.losses) == 5 and taper.load(tmp_path / "out.pt2").outputs[0].shape[1] == 5
+
+
 def test_a_loss_that_does_not_fit_is_refused_with_both_sides(tmp_path):
     model, output = linear(), tmp_path / "out.pt2"
     with pytest.raises(
@@ -186,7 +218,8 @@ def test_a_folder_of_pictures(tmp_path):
 
 
 def test_an_exception_in_the_data_keeps_the_work(tmp_path):
-    model, batches, output = linear(), pairs(), tmp_path / "out.pt2"
+    model, batches = save(linear(), [torch.zeros(2, 6)], tmp_path / "model.pt2"), pairs()
+    output = tmp_path / "out.pt2"
 
     def broken():
         yield from batches[:3]
