@@ -1,6 +1,7 @@
 #include "step/objective.h"
 
 #include "autograd/rules.h"
+#include "graph/exchange.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 
@@ -319,7 +320,7 @@ static Mean attach_teacher(const Objective *objective, Graph *graph, const Opera
     return sum;
 }
 
-Node *objective_attach(const Objective *objective, Graph *graph, const Graph *module,
+Means objective_attach(const Objective *objective, Graph *graph, const Graph *module,
                        const Operands *operands, Expr rows) {
     Node *first =
         module ? attach_module(objective, graph, module, operands) : graph->outputs.items[0].node;
@@ -333,12 +334,24 @@ Node *objective_attach(const Objective *objective, Graph *graph, const Graph *mo
         own = loss_term(&objective->loss, first, labels, class_axis(objective, operands));
     }
     if (!objective_has_teacher_term(objective))
-        return own.total;
+        return (Means){.main = own};
     Mean taught = attach_teacher(objective, graph, operands,
                                  class_labels(objective, operands->batch) ? labels : NULL);
     if (!own.total)
-        return taught.total;
+        return (Means){.main = taught};
     double share = objective->teacher.weight;
-    Node *total = scaled_by(total_at(taught, own.weight), share);
-    return share < 1 ? op_add(scaled_by(own.total, 1 - share), total) : total;
+    own.total = share < 1 ? scaled_by(own.total, 1 - share) : op_like(own.total, 0);
+    taught.total = scaled_by(taught.total, share);
+    if (objective_has_fractions(objective))
+        return (Means){own, taught};
+    return (Means){.main = {means_total((Means){own, taught}, false), own.weight}};
+}
+
+Node *means_total(Means means, bool is_shared) {
+    if (!means.apart.total)
+        return means.main.total;
+    Node *weights[] = {means.main.weight, means.apart.weight};
+    if (is_shared)
+        exchange_now(COMBINE_ADD, COUNT_OF(weights), weights);
+    return op_add(means.main.total, total_at((Mean){means.apart.total, weights[1]}, weights[0]));
 }

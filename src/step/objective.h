@@ -59,12 +59,19 @@ double objective_weigh(Arena *scratch, const Objective *objective, const Operand
 /* Whether that may be other than a whole number. */
 bool objective_has_fractions(const Objective *objective);
 
-/* Adds it to a graph whose first outputs are the model's, for operands that were weighed, and
- * returns the total. `module`
+/* The objective is the sum of two means. Class weights count in the labels' and not in a teacher's,
+ * whose term is then kept apart, so that parts of a batch add up. Otherwise `apart` is zero. */
+typedef struct {
+    Mean main, apart;
+} Means;
+
+/* Adds it to a graph whose first outputs are the model's, for operands that were weighed. `module`
  * is the module's graph, in the mode and with the weights to use. `rows` are the batch's. Rejects
  * a module that does not fit the graph's example sizes. */
-Node *objective_attach(const Objective *objective, Graph *graph, const Graph *module,
+Means objective_attach(const Objective *objective, Graph *graph, const Graph *module,
                        const Operands *operands, Expr rows);
+/* Both in one, to be divided by objective_weigh's result: that of all ranks, if they share. */
+Node *means_total(Means means, bool is_shared);
 /* Writes the tensors for the inputs that attaching adds, and returns their number. `feed` has room
  * for objective_feed_room. */
 int objective_feed(const Objective *objective, const Operands *operands, Tensor *feed);

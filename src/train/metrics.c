@@ -223,10 +223,13 @@ void metrics_attach(const MetricPlan *plan, const Objective *objective, Node *sc
 
 /* ---- The sums ---- */
 
-/* A metric is a sum over a count. Each class's intersection and union come after. */
+/* A metric is a sum over a count. The loss's second term comes after, and then each class's
+ * intersection and union. */
 typedef struct {
     double sum, count;
 } Ratio;
+
+enum { SECOND_TERM = METRIC_COUNT, FIRST_CLASS };
 
 struct MetricSums {
     Arena *arena;
@@ -241,7 +244,7 @@ MetricSums *metrics_start(Arena *arena, const MetricPlan *plan, const Tensor *sc
     MetricSums *sums = NEW(arena, MetricSums);
     bool has_classes = plan->form == COMPARES_CLASSES || plan->form == COMPARES_FLAGS;
     int64_t classes = has_classes && plan->axis >= 0 ? scores->shape[plan->axis] : 1;
-    int count = METRIC_COUNT + (plan->wanted & BIT(MEAN_IOU) ? (int)classes : 0);
+    int count = FIRST_CLASS + (plan->wanted & BIT(MEAN_IOU) ? (int)classes : 0);
     *sums =
         (MetricSums){arena, *plan, classes, NEW_ARRAY(arena, Ratio, count), .ratio_count = count};
     return sums;
@@ -260,6 +263,10 @@ void metrics_add_loss(MetricSums *sums, double total, double weight) {
         add(sums, METRIC_PERPLEXITY, total, weight);
 }
 
+void metrics_add_term(MetricSums *sums, double total, double weight) {
+    add(sums, SECOND_TERM, total, weight);
+}
+
 static void add_classes(MetricSums *sums, const Tensor *results) {
     for (int64_t i = 0, count = tensor_count(&results[LABEL]); i < count; i++) {
         Guess guess = {((const int32_t *)results[LABEL].data)[i],
@@ -272,8 +279,8 @@ static void add_classes(MetricSums *sums, const Tensor *results) {
         add(sums, METRIC_TOP5, ((const int32_t *)results[PLACE].data)[i] < TOP && !isnan(surprise),
             1);
         add(sums, METRIC_PERPLEXITY, surprise, 1);
-        add(sums, METRIC_COUNT + guess.label, is_right, 1);
-        add(sums, METRIC_COUNT + guess.class, 0, guess.class != guess.label);
+        add(sums, FIRST_CLASS + guess.label, is_right, 1);
+        add(sums, FIRST_CLASS + guess.class, 0, guess.class != guess.label);
         PUSH(sums->arena, sums->guesses, guess);
     }
 }
@@ -282,7 +289,7 @@ static void add_flags(MetricSums *sums, const Tensor *results) {
     double elements = tensor_get(&results[ELEMENTS], 0), wrong = 0;
     for (int64_t i = 0, count = tensor_count(&results[BOTH]); i < count; i++) {
         double both = tensor_get(&results[BOTH], i), either = tensor_get(&results[EITHER], i);
-        add(sums, METRIC_COUNT + i, both, either);
+        add(sums, FIRST_CLASS + i, both, either);
         wrong += either - both;
     }
     add(sums, METRIC_ACCURACY, elements - wrong, elements);
@@ -314,7 +321,7 @@ Score metrics_finish(const MetricSums *sums, int64_t samples, Ranks *ranks) {
     ranks_reduce(ranks, REDUCE_SUM, (double *)all, 2 * sums->ratio_count);
     all[METRIC_AGREEMENT] = all[METRIC_ACCURACY];
     /* A class that is neither there nor guessed has no IoU. */
-    for (const Ratio *class = all + METRIC_COUNT; class < all + sums->ratio_count; class ++) {
+    for (const Ratio *class = all + FIRST_CLASS; class < all + sums->ratio_count; class ++) {
         all[METRIC_MEAN_IOU].sum += class->count > 0 ? class->sum / class->count : 0;
         all[METRIC_MEAN_IOU].count += class->count > 0;
     }
@@ -323,6 +330,8 @@ Score metrics_finish(const MetricSums *sums, int64_t samples, Ranks *ranks) {
     for (Metric metric = 0; metric < METRIC_COUNT; metric++)
         if (sums->plan.wanted & 1U << metric)
             score.values[metric] = all[metric].sum / all[metric].count;
+    if (all[SECOND_TERM].count > 0)
+        score.values[METRIC_LOSS] += all[SECOND_TERM].sum / all[SECOND_TERM].count;
     score.values[METRIC_PERPLEXITY] = exp(score.values[METRIC_PERPLEXITY]);
     score.values[METRIC_RMSE] = sqrt(score.values[METRIC_RMSE]);
     arena_free(scratch);

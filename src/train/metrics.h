@@ -64,6 +64,8 @@ typedef struct MetricSums MetricSums;
 /* `scores` gives the number of classes. */
 MetricSums *metrics_start(Arena *arena, const MetricPlan *plan, const Tensor *scores);
 void metrics_add_loss(MetricSums *sums, double total, double weight);
+/* A second mean, which is added to the loss. */
+void metrics_add_term(MetricSums *sums, double total, double weight);
 /* Returns a guess for each class label that counts, until the next call. */
 Guesses metrics_add(MetricSums *sums, const Tensor *results);
 /* Of all the ranks' sums. */

@@ -7,6 +7,8 @@
 
 #include <string.h>
 
+enum { TOTAL, APART, APART_WEIGHT, FIRST_OF_METRICS }; /* its program's outputs */
+
 struct Scorer {
     Arena *arena, *program_arena;
     Objective objective;
@@ -78,11 +80,14 @@ static void compile_graph(void *argument) {
     Expr rows = count > 1 ? graph_add_symbol(graph, 1, INT64_MAX, count) : fixed(count);
     add_outputs(scorer, graph, operands, rows);
     graph_add_input(graph, "rows", (Type){I64, 0, SHAPE(rows, fixed(0))});
-    Node *total = objective_attach(&scorer->objective, graph, scorer->module, operands, rows);
+    Means means = objective_attach(&scorer->objective, graph, scorer->module, operands, rows);
     int scores = objective_scores(&scorer->objective);
     Node *output = scores < 0 ? NULL : graph->outputs.items[scores].node;
     graph->outputs.count = 0;
-    graph_add_output(graph, "total", total);
+    Node *zero = op_like(means.main.total, 0);
+    graph_add_output(graph, "total", means.main.total);
+    graph_add_output(graph, "apart", means.apart.total ? means.apart.total : zero);
+    graph_add_output(graph, "apart_weight", means.apart.total ? means.apart.weight : zero);
     metrics_attach(wanted->plan, &scorer->objective, output);
     signature_match(arena, graph, wanted->input_count, scorer->inputs,
                     NEW_ARRAY(arena, int64_t, graph->symbols.count));
@@ -119,8 +124,10 @@ Guesses scorer_add(Scorer *scorer, const Batch *batch, const Tensor *outputs) {
     if (!scorer->runner || !runner_takes(scorer->runner, count, inputs))
         compile_scorer(&(Compilation){scorer, operands, &plan, count});
     const Tensor *results = runner_run(scorer->runner, inputs);
-    metrics_add_loss(scorer->sums, tensor_get(results, 0), weight);
-    return metrics_add(scorer->sums, results + 1);
+    metrics_add_loss(scorer->sums, tensor_get(&results[TOTAL], 0), weight);
+    metrics_add_term(scorer->sums, tensor_get(&results[APART], 0),
+                     tensor_get(&results[APART_WEIGHT], 0));
+    return metrics_add(scorer->sums, &results[FIRST_OF_METRICS]);
 }
 
 Score scorer_score(const Scorer *scorer, int64_t samples, Ranks *ranks) {

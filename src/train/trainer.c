@@ -253,9 +253,9 @@ static void attach_objective(void *context) {
         model = quantizer_fake(trainer->quantizer, model,
                                compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : moving);
     Graph *graph = pass_train_mode(model, compiled->phase & NORMS_FROZEN);
-    Node *total = objective_attach(&trainer->objective, graph, module_graph(trainer, arena),
+    Means means = objective_attach(&trainer->objective, graph, module_graph(trainer, arena),
                                    &work->operands, fixed(batch_rows(work->operands.batch)));
-    graph_add_output(graph, "total", total);
+    graph_add_output(graph, "total", means_total(means, trainer->state->method.is_shared));
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     signature_match(arena, graph, work->count, trainer->operands, sizes);
     compiled->whole = graph;

@@ -67,6 +67,8 @@ def test_with_labels_a_temperature_and_a_weight(tmp_path, pair, weights):
 
     flags = "--teacher", taught, "--temperature", 4, "--teacher-weight", 0.7
     flags += ("--class-weights", "0.5,1,4") if weights else ()
+    whole = evaluate(path, save_data(tmp_path / "all.npz", arrays), "--batch", 7, *flags)
+    assert whole["loss"] == pytest.approx(loss_of(arrays).item(), rel=1e-5)
     result = assert_trains_as_eager(tmp_path, model, path, arrays, loss_of, *flags)
     assert_says(result, "0.3 of cross-entropy with 0.7 of KL divergence")
 
