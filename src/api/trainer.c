@@ -19,7 +19,8 @@ struct taper_trainer {
     bool loss_is_settled; /* it was chosen, or has met plain labels */
     Trainer *trainer;
     int64_t steps;
-    PropertyList settings;        /* empty until a checkpoint needs them */
+    int64_t planned_steps; /* of the workflow that it resumed, which place its freezes; or 0 */
+    PropertyList settings; /* empty until a checkpoint needs them */
     const Conversion *calibrated; /* for training to beat, or NULL */
     Samples trained_on;           /* the first, if its quantized model must be judged by them */
     LIST(const char *) notes;
@@ -263,6 +264,8 @@ static void write_checkpoint(void *argument) {
     FOR_EACH (setting, settings)
         PUSH(scratch, all, *setting);
     add_integer(scratch, &all, "steps_done", given->trainer->steps);
+    if (given->trainer->planned_steps)
+        add_integer(scratch, &all, "steps", given->trainer->planned_steps);
     checkpoint_write(scratch, given->path, given->trainer->trainer, all, (TensorList){0});
 }
 
@@ -276,10 +279,12 @@ static void resume(void *argument) {
     Arena *scratch = api_scratch(&given->call);
     Checkpoint checkpoint = checkpoint_read(scratch, given->path);
     int64_t steps = checkpoint_count(&checkpoint, "steps_done");
+    bool has_plan = trainer->quantizer && checkpoint_has(&checkpoint, "steps");
+    int64_t planned_steps = has_plan ? checkpoint_count(&checkpoint, "steps") : 0;
     checkpoint_require(&checkpoint, settings_of(trainer));
     checkpoint_restore(scratch, &checkpoint, trainer->trainer);
-    if (checkpoint_has(&checkpoint, "steps")) /* a run's length places its freezes */
-        trainer_plan(trainer->trainer, checkpoint_count(&checkpoint, "steps"));
+    trainer_plan(trainer->trainer, planned_steps ? planned_steps : INT64_MAX);
+    trainer->planned_steps = planned_steps;
     trainer->steps = steps;
     trainer->admission.has_begun |= steps > 0;
 }

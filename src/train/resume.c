@@ -157,10 +157,21 @@ void loop_checkpoint_finished(Loop *loop) {
 
 /* ---- Resuming ---- */
 
+/* Batches without a count are counted, up to `most`, if they can be read again. */
+static int64_t epoch_length(Source *source, int64_t most) {
+    if (source->batches || !source->repeats)
+        return source->batches ? source->batches : most;
+    source->seek(source, 0, 0);
+    int64_t count = 0;
+    for (Batch batch; count < most && source->next(source, &batch);)
+        count++;
+    return max_int(count, 1);
+}
+
 /* Sets the position to that after so many batches, in epochs of the usual length. */
 static void move_to(Loop *loop, int64_t batch) {
     Progress *progress = &loop->progress;
-    int64_t per_epoch = loop->source->batches ? loop->source->batches : batch + 1;
+    int64_t per_epoch = epoch_length(loop->source, batch + 1);
     int64_t accumulate = loop->options.accumulate;
     progress->batch = batch;
     progress->step =
@@ -250,15 +261,20 @@ static void resume_run(Loop *loop, Arena *arena, const Checkpoint *saved) {
 static void resume_trainer(Loop *loop, Arena *arena, const Checkpoint *saved) {
     PropertyList settings = own_settings(loop, arena);
     int64_t steps = loop->progress.steps;
-    const char *usual = string_format(arena, "%" PRId64, freezing_step(FREEZE_BY_DEFAULT, steps));
+    int64_t usual = freezing_step(FREEZE_BY_DEFAULT, steps);
     FOR_EACH (setting, settings) {
         if (!string_ends_with(setting->key, "_after") || setting->value[0] != '-')
             continue;
         const char *stored = checkpoint_text(saved, setting->key);
-        bool never_comes = stored[0] != '-' && checkpoint_count(saved, setting->key) >= steps &&
-                           freezing_step(FREEZE_BY_DEFAULT, steps) >= steps;
-        setting->value = never_comes || string_equal(stored, usual) ? stored : setting->value;
+        if (stored[0] == '-' || !steps)
+            continue;
+        bool is_usual = freezing_step(checkpoint_count(saved, setting->key), steps) == usual;
+        setting->value =
+            is_usual ? stored : string_format(arena, "%" PRId64, min_int(usual, steps));
     }
+    /* The trainer took over from a run, whose length has placed the freezes. */
+    if (checkpoint_has(saved, "steps") && freezes_by_length(loop->options.train.quantizer))
+        add_integer(arena, &settings, "steps", steps);
     checkpoint_require(saved, settings);
     checkpoint_restore(arena, saved, loop->trainer);
     move_to(loop, trainer_batches(loop->trainer));
