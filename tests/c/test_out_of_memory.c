@@ -117,8 +117,39 @@ typedef struct {
     taper_trainer *trainer, *retrainer;
     taper_quantizer *quantizer;
     DLTensor input, labels, outputs[2];
+    DLTensor columns[2];
+    taper_arrays arrays;
+    taper_batches batches;
+    int batches_left;
     float values[INPUTS], results[SCORES + STATES];
 } Job;
+
+static int start_epoch(void *job, int64_t epoch) {
+    ((Job *)job)->batches_left = epoch ? 0 : 2;
+    return 0;
+}
+
+static int next_batch(void *context, taper_arrays *batch) {
+    Job *job = context;
+    *batch = job->arrays;
+    return job->batches_left-- > 0;
+}
+
+/* The start of its text is the result. */
+static taper_status evaluate(Job *job) {
+    taper_report *report;
+    taper_status status = taper_evaluate(job->source, job->options, &report);
+    if (report)
+        snprintf((char *)job->results, sizeof job->results, "%s", report->text);
+    taper_report_free(report);
+    return status;
+}
+
+/* A run that fails may leave a checkpoint, which would make the next one ask what to do. */
+static taper_status train(const Job *job) {
+    unlink(job->checkpoint);
+    return taper_train(job->source, job->options, NULL);
+}
 
 typedef enum { GIVES_NOTHING, GIVES_RESULTS, GIVES_FILE } Product;
 
@@ -141,7 +172,14 @@ typedef enum { GIVES_NOTHING, GIVES_RESULTS, GIVES_FILE } Product;
     X(FILE, taper_quantizer_save(job->quantizer, job->file)) \
     X(NOTHING, taper_quantizer_train(job->quantizer, job->options, &job->retrainer)) \
     X(NOTHING, taper_trainer_step(job->retrainer, &job->input, 1, &job->labels, 0.01, NULL)) \
-    X(FILE, taper_trainer_save(job->retrainer, job->file))
+    X(FILE, taper_trainer_save(job->retrainer, job->file)) \
+    X(NOTHING, taper_options_set(job->options, "output", job->file)) \
+    X(NOTHING, taper_options_set_arrays(job->options, "val", &job->arrays)) \
+    X(NOTHING, taper_options_set_batches(job->options, "data", &job->batches)) \
+    X(RESULTS, evaluate(job)) \
+    X(FILE, taper_quantize(job->source, job->options, NULL)) \
+    X(NOTHING, taper_options_set(job->options, "keep_best", "true")) \
+    X(FILE, train(job))
 
 static const struct {
     Product product;
@@ -169,6 +207,10 @@ static void start_job(Job *job, const char *source, const char *file) {
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s.checkpoint", file);
     job->input = (DLTensor){job->values, {kDLCPU, 0}, 4, {kDLFloat, 32, 1}, input_shape, NULL, 0};
     job->labels = (DLTensor){job->values, {kDLCPU, 0}, 3, {kDLFloat, 32, 1}, label_shape, NULL, 0};
+    job->columns[0] = job->input;
+    job->columns[1] = job->labels;
+    job->arrays = (taper_arrays){COUNT_OF(job->columns), job->columns, NULL};
+    job->batches = (taper_batches){job, 0, start_epoch, next_batch};
     uint64_t seed = 1;
     for (int i = 0; i < INPUTS; i++)
         job->values[i] = (float)random_real(&seed);

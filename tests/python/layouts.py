@@ -56,11 +56,10 @@ def without_paths(node):
     return node
 
 
-def write_fixture():
+def write_fixture(name, module, inputs):
     saved = io.BytesIO()
-    program = torch.export.export(Model().eval(), (example(3),), strict=False)
-    torch.export.save(program, saved)
-    path = FIXTURES / f"torch-{torch.__version__.rsplit('.', 1)[0]}.pt2"
+    torch.export.save(torch.export.export(module, inputs, strict=False), saved)
+    path = FIXTURES / name
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():
             data, compression = old.read(name), zipfile.ZIP_STORED
@@ -71,4 +70,4 @@ def write_fixture():
 
 
 if __name__ == "__main__":
-    write_fixture()
+    write_fixture(f"torch-{torch.__version__.rsplit('.', 1)[0]}.pt2", Model().eval(), (example(3),))
