@@ -128,6 +128,14 @@ class Trainer(Handle):
         call("trainer_step", self, *arguments, ctypes.byref(loss))
         return loss.value
 
+    def accumulate(self, inputs, labels):
+        views = views_of(inputs)
+        call("trainer_accumulate", self, views, len(views), views_of(labels), None)
+
+    def resume(self, path):
+        call("trainer_resume", self, bytes(path))
+        return self
+
     def write(self, function, name):
         call(function, self, bytes(self.folder / name))
         return self.folder / name
