@@ -85,3 +85,58 @@ def assert_trains_as_eager(folder, model, path, arrays, loss_of, *flags, extra=N
 
 def linear(inputs=6, outputs=3):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+class LearntSpread(nn.Module):
+    """A Gaussian's negative log-likelihood: a mean over the rows, with a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_variance = nn.Parameter(torch.tensor([0.5, 0, -0.5]))
+
+    def forward(self, scores, y):
+        return ((scores - y) ** 2 / self.log_variance.exp() + self.log_variance).mean()
+
+
+def save_job(folder, kind, count):
+    """A model, its data, and the flags of one kind of objective."""
+    x, labels = torch.randn(count, 6), torch.randint(3, (count,))
+    labels[1] = -100
+    model, flags = save(linear(), [x[:BATCH]], folder / "model.pt2"), ()
+    if "module" in kind:
+        labels = torch.randn(count, 3)
+        loss = save(LearntSpread(), [labels[:BATCH], labels[:BATCH]], folder / "loss.pt2")
+        flags += "--loss", loss, "--save-loss", folder / "loss.safetensors"
+    if "teacher" in kind:
+        teacher = linear()
+        teacher[2].weight.data *= 6
+        flags += "--teacher", save(teacher, [x[:BATCH]], folder / "teacher.pt2")
+    if "class weights" in kind:
+        flags += "--class-weights", "0.2,1,3.5"
+    arrays = {"x": x} if "no labels" in kind else {"x": x, "y": labels}
+    return model, save_data(folder / "data.npz", arrays), flags
+
+
+def train_job(run, model, data, *flags):
+    """`run` takes the command's arguments, and gives its report. Returns that, the weights of the
+    model and of a loss, and the log."""
+    out, log = data.with_name("out.safetensors"), data.with_name("log.jsonl")
+    report = run("train", model, "--data", data, "-o", out, "--log", log, *flags)
+    weights = {}
+    for path in list(data.parent.glob("*.safetensors")):
+        weights |= safetensors.torch.load(path.read_bytes())
+        path.unlink()
+    return report, weights, read_log(log)
+
+
+def assert_same_job(actual, expected, tolerance):
+    (_, weights, log), (_, expected_weights, expected_log) = actual, expected
+    assert len(log) == len(expected_log) > 0
+    for line, other in zip(log, expected_log, strict=True):
+        numbers = {key: value for key, value in other.items() if value is not None}
+        assert line == other | {k: pytest.approx(v, rel=tolerance) for k, v in numbers.items()}, (
+            other
+        )
+    assert weights.keys() == expected_weights.keys()
+    for name, tensor in expected_weights.items():
+        assert_close(weights[name], tensor, tolerance, name)

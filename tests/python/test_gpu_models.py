@@ -22,7 +22,9 @@ from helpers import (
     run_eager,
     run_model,
     taper,
+    taper_json,
 )
+from objectives import assert_same_job, save_job, train_job
 from quantizing import Residual, calibrated
 from respell import respell
 from training import ANY_BATCH, Recurrent, perceptron, read_log, save_arrays, save_samples, train
@@ -185,6 +187,21 @@ def test_training_accumulates_validates_and_resumes(gpu, tmp_path):
     for name, tensor in expected.items():
         assert_close(actual[name], tensor, what=name)
         assert torch.equal(resumed[name], actual[name]), name
+
+
+@on_gpus("opencl")
+@pytest.mark.parametrize("kind", ["module", "teacher and class weights"])
+def test_training_on_an_objective_and_keeping_the_best(gpu, kind, tmp_path):
+    """The best weights are not the last, which the device holds."""
+    (tmp_path / "other").mkdir()
+    _, held_out, _ = save_job(tmp_path / "other", kind, 8)
+    model, data, flags = save_job(tmp_path, kind, 16)
+    flags += "--batch", 8, "--epochs", 6, "--optimizer", "sgd", "--lr", 0.2, "--momentum", 0.9
+    flags += "--val", held_out, "--keep-best"
+    expected = train_job(taper_json, model, data, *flags)
+    actual = train_job(taper_json, model, data, *flags, *gpu)
+    assert_same_job(actual, expected, 1e-4)
+    assert actual[0]["best_step"] == expected[0]["best_step"] < 12
 
 
 @on_gpus("hip")
