@@ -26,7 +26,7 @@ static void create(void *argument) {
     quantizer->quantizer = quantizer_create(arena, model, &quant);
     CompileOptions compile = options_to_compile(arena, options);
     quantizer->admission.resizes = options->resize;
-    quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile);
+    quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile, 0);
     quantizer->observed = samples_to_keep(model->graph);
     quantizer->trial = (Trial){quantizer->quantizer, compile, quantizer->observed,
                                .objective = objective_open(arena, options, model, &compile)};

@@ -14,15 +14,16 @@ struct taper_trainer {
     const Model *model;               /* the source's, or that with a new last layer */
     const taper_quantizer *quantizer; /* or NULL */
     TrainOptions options;
-    Autocast autocast;
     Admission admission;
     bool loss_is_settled; /* it was chosen, or has met plain labels */
+    CompileOptions compile;
+    Arena *trainer_arena;
     Trainer *trainer;
     int64_t steps;
     int64_t planned_steps; /* of the workflow that it resumed, which place its freezes; or 0 */
     PropertyList settings; /* empty until a checkpoint needs them */
-    const Conversion *calibrated; /* for training to beat, or NULL */
-    Samples trained_on;           /* the first, if its quantized model must be judged by them */
+    Onset start;           /* if it has a quantizer */
+    Samples trained_on;    /* the first, if its quantized model must be judged by them */
     LIST(const char *) notes;
     int notes_collected; /* of the trainer's */
 };
@@ -59,7 +60,8 @@ static void create(void *argument) {
             reject("the option 'classes' does not go with a quantizer: train the new layer first");
         handle_depend(&trainer->handle, &given->quantizer->handle);
         trainer->quantizer = given->quantizer;
-        trainer->calibrated = convert_before_training(arena, given->quantizer->quantizer);
+        Trial trial = trial_of(given->quantizer);
+        trainer->start = start_of_training(arena, &trial, NULL);
         trainer->trained_on = samples_to_keep(trainer->model->graph);
     }
     if (options->classes)
@@ -68,11 +70,13 @@ static void create(void *argument) {
     CompileOptions compile = options_to_compile(arena, options);
     Objective objective = objective_open(arena, options, trainer->model, &compile);
     trainer->options = train_options(arena, options, &objective, false);
-    trainer->options.quantizer = given->quantizer ? given->quantizer->quantizer : NULL;
-    trainer->autocast = compile.autocast;
+    trainer->options.quantizer = trainer->start.quantizer;
+    trainer->compile = compile;
     trainer->loss_is_settled = options->loss;
     trainer->admission.resizes = options->resize;
-    trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &compile);
+    trainer->trainer_arena = arena_create(arena);
+    trainer->trainer =
+        trainer_create(trainer->trainer_arena, trainer->model, &trainer->options, &compile);
     collect_notes(trainer);
 }
 
@@ -200,7 +204,7 @@ static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *p
         trial.samples = trainer->trained_on;
     if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
         trial.objective = trainer->options.objective;
-    Quantized result = quantize_finish(scratch, &trial, trainer->trainer, trainer->calibrated);
+    Quantized result = quantize_finish(scratch, &trial, trainer->trainer, &trainer->start);
     Arena *arena = trainer->handle.arena;
     if (result.setback)
         PUSH(arena, trainer->notes, api_word_note(arena, "", result.setback));
@@ -253,7 +257,7 @@ taper_status taper_trainer_save(taper_trainer *trainer, const char *path) {
 static PropertyList settings_of(taper_trainer *trainer) {
     if (!trainer->settings.count)
         trainer->settings = trainer_settings(trainer->handle.arena, trainer->model,
-                                             &trainer->options, trainer->autocast);
+                                             &trainer->options, trainer->compile.autocast);
     return trainer->settings;
 }
 
@@ -273,6 +277,46 @@ taper_status taper_trainer_checkpoint(taper_trainer *trainer, const char *path) 
     return api_call(&(Transfer){{0}, trainer, path}.call, write_checkpoint);
 }
 
+typedef struct {
+    taper_trainer trainer;
+    const Checkpoint *checkpoint;
+    const char *plan;
+} Replacement;
+
+static void make_replacement(void *argument) {
+    Replacement *replacement = argument;
+    taper_trainer *trainer = &replacement->trainer;
+    Arena *arena = trainer->trainer_arena;
+    Blame blame;
+    blame_push(&blame, NULL, replacement->checkpoint->path);
+    trainer->options.quantizer = trainer->start.quantizer =
+        quantizer_to_resume(arena, trainer->quantizer->quantizer, replacement->plan);
+    blame_pop(&blame);
+    trainer->settings =
+        trainer_settings(arena, trainer->model, &trainer->options, trainer->compile.autocast);
+    checkpoint_require(replacement->checkpoint, trainer->settings);
+    trainer->trainer = trainer_create(arena, trainer->model, &trainer->options, &trainer->compile);
+    checkpoint_restore(arena, replacement->checkpoint, trainer->trainer);
+}
+
+/* Another calibration has led to another plan, whose state has other tensors. */
+static void resume_with_plan(taper_trainer *trainer, const Checkpoint *checkpoint,
+                             const char *plan) {
+    Replacement replacement = {*trainer, checkpoint, plan};
+    replacement.trainer.trainer_arena = arena_create(trainer->handle.arena);
+    Error error;
+    if (!attempt(make_replacement, &replacement, &error)) {
+        arena_free(replacement.trainer.trainer_arena);
+        fail_again(&error);
+    }
+    arena_free(trainer->trainer_arena);
+    trainer->trainer_arena = replacement.trainer.trainer_arena;
+    trainer->trainer = replacement.trainer.trainer;
+    trainer->options.quantizer = trainer->start.quantizer = replacement.trainer.start.quantizer;
+    trainer->settings = replacement.trainer.settings;
+    trainer->notes_collected = 0;
+}
+
 static void resume(void *argument) {
     Transfer *given = argument;
     taper_trainer *trainer = checked(given);
@@ -281,8 +325,15 @@ static void resume(void *argument) {
     int64_t steps = checkpoint_count(&checkpoint, "steps_done");
     bool has_plan = trainer->quantizer && checkpoint_has(&checkpoint, "steps");
     int64_t planned_steps = has_plan ? checkpoint_count(&checkpoint, "steps") : 0;
-    checkpoint_require(&checkpoint, settings_of(trainer));
-    checkpoint_restore(scratch, &checkpoint, trainer->trainer);
+    const char *plan = trainer->quantizer && checkpoint_has(&checkpoint, "observer")
+                           ? checkpoint_text(&checkpoint, "plan")
+                           : NULL;
+    if (plan && !string_equal(plan, quantizer_plan_text(scratch, trainer->start.quantizer))) {
+        resume_with_plan(trainer, &checkpoint, plan);
+    } else {
+        checkpoint_require(&checkpoint, settings_of(trainer));
+        checkpoint_restore(scratch, &checkpoint, trainer->trainer);
+    }
     trainer_plan(trainer->trainer, planned_steps ? planned_steps : INT64_MAX);
     trainer->planned_steps = planned_steps;
     trainer->steps = steps;

@@ -209,3 +209,13 @@ bool *graph_live_nodes(Arena *arena, const Graph *graph) {
     }
     return live;
 }
+
+double graph_weight_bytes(Arena *arena, const Graph *graph) {
+    const bool *live = graph_live_nodes(arena, graph);
+    double bytes = 0;
+    FOR_EACH (node, graph->nodes)
+        if (live[(*node)->id] && (*node)->op == OP_weight)
+            bytes += (double)expr_hint(shape_count(&(*node)->type.shape)) *
+                     dtype_info[dtype_of(*node)].bytes;
+    return bytes;
+}

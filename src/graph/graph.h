@@ -149,6 +149,8 @@ void graph_require_nodes(const Graph *graph);
 const Graph *graph_without_assertions(Arena *arena, const Graph *graph);
 bool graph_writes_input(const Graph *graph, int index);
 
+/* Of the weights that it reads. */
+double graph_weight_bytes(Arena *arena, const Graph *graph);
 /* For each node by id, whether an output, an update or an assertion depends on it. */
 bool *graph_live_nodes(Arena *arena, const Graph *graph);
 

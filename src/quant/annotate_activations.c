@@ -17,6 +17,7 @@ typedef struct {
     const Node *maker; /* the layer whose kernel could compute it too, or NULL */
     Lineage lineage;   /* of the nearest quantized layer before it */
     bool feeds;        /* some quantized layer after it */
+    bool locates;      /* it becomes indices, with no layer between */
     Grid *grid;        /* on which it is quantized for its readers */
     bool is_rounded;   /* its values lie on that grid */
 } Flow;
@@ -42,7 +43,8 @@ static bool is_product(const Node *node) {
 
 static bool is_integer_layer(const Placer *placer, const Node *node) {
     return is_product(node) && placer->annotations[node->id].operands &&
-           !placer->annotator->quantizer->options.weights_only;
+           !placer->annotator->quantizer->options.weights_only &&
+           !choice_of(placer->annotator->quantizer, node->id).float_input;
 }
 
 static Grid *activation_grid(Placer *placer, const Node *reader, const char *role) {
@@ -53,15 +55,19 @@ static Grid *activation_grid(Placer *placer, const Node *reader, const char *rol
 }
 
 static Grid *quantize_operand(Placer *placer, const Node *node, int operand) {
-    Flow *flow = flow_of(placer, before_broadcast(node->inputs[operand]));
+    const Node *x = before_broadcast(node->inputs[operand]);
+    const Node *owner = placer->annotations[node->id].record ? node : flow_of(placer, node)->maker;
+    Flow *flow = flow_of(placer, x);
     if (!flow->grid)
         flow->grid = activation_grid(placer, node, "input");
-    *operand_point(placer->annotator, node, operand) = (Point){flow->grid, flow->is_rounded};
+    *operand_point(placer->annotator, node, operand) =
+        (Point){flow->grid, flow->is_rounded, x->id, owner->id};
     return flow->grid;
 }
 
-static void round_result(Placer *placer, const Node *node, Grid *grid, bool is_rounded) {
-    placer->annotations[node->id].result = (Point){grid, is_rounded};
+static void round_result(Placer *placer, const Node *owner, const Node *node, Grid *grid,
+                         bool is_rounded) {
+    placer->annotations[node->id].result = (Point){grid, is_rounded, node->id, owner->id};
     flow_of(placer, node)->grid = grid;
     flow_of(placer, node)->is_rounded = true;
 }
@@ -86,10 +92,10 @@ static void round_after_activation(Placer *placer, const Node *node) {
     Grid *grid = activation_grid(placer, node, "output");
     if (placer->annotator->quantizer->options.like_torchao && next[end->id] &&
         is_clamp(next[end->id]))
-        round_result(placer, end, grid, false);
+        round_result(placer, node, end, grid, false);
     while (next[end->id] && (next[end->id]->op == OP_relu || is_clamp(next[end->id])))
         end = next[end->id];
-    round_result(placer, end, grid, false);
+    round_result(placer, node, end, grid, false);
 }
 
 static void start_kernel(Placer *placer, const Node *node, Lineage lineage) {
@@ -145,7 +151,12 @@ static bool decide(Placer *placer, const Node *node, const char *kind) {
     const char *reason = skip_reason(placer->annotator, node->layer);
     if (!reason && !node->layer[0]) /* in the model's own forward(), where it goes by its kind */
         reason = skip_reason(placer->annotator, kind);
-    if (!reason && !all_vary)
+    Choice choice = choice_of(placer->annotator->quantizer, node->id);
+    if (!reason && choice.float_input)
+        reason = choice.why;
+    else if (!reason && flow_of(placer, node)->locates)
+        reason = "its result becomes coordinates or indices";
+    else if (!reason && !all_vary)
         reason = "one of its operands is constant";
     else if (!reason && lineage == FROM_FLOAT)
         reason = "it reads no quantized layer's result";
@@ -194,7 +205,7 @@ static void place_selection(Placer *placer, const Node *node, const char *kind) 
     flow_of(placer, node)->grid = grid;
     flow_of(placer, node)->is_rounded = true;
     if (placer->shares_averages)
-        round_result(placer, node, grid, true);
+        round_result(placer, node, node, grid, true);
 }
 
 /* An average has a narrower range than its input, and so is better off with a grid of its own. */
@@ -203,7 +214,7 @@ static void place_average(Placer *placer, const Node *node) {
     if (!decide(placer, node, "avg_pool"))
         return;
     if (placer->shares_averages) {
-        round_result(placer, node, quantize_operand(placer, node, 0), false);
+        round_result(placer, node, node, quantize_operand(placer, node, 0), false);
     } else if (node->op == OP_avg_pool || placer->annotator->uses[x->id] > 1 ||
                flow_of(placer, x)->is_rounded) {
         quantize_operand(placer, node, 0);
@@ -282,10 +293,17 @@ void annotate_activations(Annotator *annotator) {
                      options->preset == PRESET_XNNPACK || options->like_torchao};
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = placer.flows[id].base = graph->nodes.items[id];
-        for (int i = 0; i < node->input_count; i++)
-            if (node->inputs[i])
-                flow_of(&placer, node->inputs[i])->feeds |=
-                    placer.flows[id].feeds || is_integer_layer(&placer, node);
+        bool makes_indices = node->op == OP_cast && is_float(dtype_of(node->inputs[0])) &&
+                             !is_float(dtype_of(node)) && dtype_of(node) != BOOL;
+        bool locates = options->method != METHOD_PLAIN && !is_product(node) &&
+                       (makes_indices || placer.flows[id].locates);
+        for (int i = 0; i < node->input_count; i++) {
+            if (!node->inputs[i])
+                continue;
+            Flow *flow = flow_of(&placer, node->inputs[i]);
+            flow->feeds |= placer.flows[id].feeds || is_integer_layer(&placer, node);
+            flow->locates |= locates && is_float(dtype_of(node->inputs[i]));
+        }
     }
     FOR_EACH (node, graph->nodes)
         if (annotator->uses[(*node)->id])

@@ -4,8 +4,16 @@
 #include "graph/build.h"
 #include "passes/norm_paths.h"
 
+static bool is_plain(const Annotator *annotator) {
+    return annotator->quantizer->options.method == METHOD_PLAIN;
+}
+
 static Annotation *annotation_of(const Annotator *annotator, const Node *node) {
     return &annotator->quantizer->annotations[node->id];
+}
+
+static bool takes_dtype(const Annotator *annotator, const Node *node) {
+    return dtype_of(node) == F32 || (is_half(dtype_of(node)) && !is_plain(annotator));
 }
 
 /* The matrix behind a matmul's second operand, or NULL. */
@@ -41,7 +49,7 @@ static const char *fold_obstacle(const Annotator *annotator, const Node *norm,
     Scalar value;
     for (int i = 0; i < 5; i++) {
         const Node *operand = norm->inputs[i];
-        if (dtype_of(operand) != F32)
+        if (!takes_dtype(annotator, operand))
             return "it is not in float32";
         if (i && operand->op != OP_weight && !node_is_constant(operand, &value))
             return "its parameters are computed from others";
@@ -57,6 +65,7 @@ static void annotate_norm(Annotator *annotator, const Node *norm) {
         return;
     }
     annotation_of(annotator, path.layer)->norm = norm->id;
+    annotation_of(annotator, path.layer)->has_own_bias = true;
     annotation_of(annotator, norm)->is_folded = true;
     for (const PathStep *step = path.steps; step < path.steps + path.count; step++) {
         annotation_of(annotator, step->node)->is_folded = step->node->op == OP_add;
@@ -88,6 +97,8 @@ static Grid *weight_grid(Annotator *annotator, Map *known, const Node *layer, co
     Quantizer *quantizer = annotator->quantizer;
     const QuantOptions *options = &quantizer->options;
     const Annotation *annotation = annotation_of(annotator, layer);
+    int bits = choice_of(quantizer, layer->id).weight_bits;
+    bits = bits ? bits : options->weight_bits;
     struct {
         int64_t weight, axis, gamma, variance, op, groups;
         double epsilon;
@@ -102,11 +113,18 @@ static Grid *weight_grid(Annotator *annotator, Map *known, const Node *layer, co
         key.groups = layer->op == OP_matmul ? annotation->is_transposed : layer->at->conv.groups;
     }
     Grid **grid = (Grid **)map_slot(known, &key, sizeof key);
-    if (*grid)
+    if (*grid) {
+        (*grid)->reader_count++;
         return *grid;
+    }
     *grid = add_grid(quantizer, weight_name(weight), annotation->record->name);
     (*grid)->dtype = I8;
-    (*grid)->most = (1 << (options->weight_bits - 1)) - 1;
+    (*grid)->bits = bits;
+    (*grid)->most = (1 << (bits - 1)) - 1;
+    if (options->preset == PRESET_X86 && !options->like_torchao)
+        (*grid)->least_scale = LEAST_WEIGHT_SCALE;
+    (*grid)->output_axis = channel_axis(annotation, layer);
+    (*grid)->reader_count = 1;
     (*grid)->least = -(*grid)->most - (options->preset == PRESET_X86);
     (*grid)->axis = (int)key.axis;
     (*grid)->source = weight->id;
@@ -169,9 +187,27 @@ static Candidate candidate_of(const Annotator *annotator, const Node *node) {
         if (weight && !annotator->frozen[weight->id])
             candidate.reason = "its weights are not constant";
     }
-    if (!annotator->quantizer->options.weights_only)
+    const QuantOptions *options = &annotator->quantizer->options;
+    if (!options->weights_only && (is_plain(annotator) || options->preset == PRESET_XNNPACK))
         candidate.reason = "such a layer is quantized only with weights alone";
     return candidate;
+}
+
+static void take_over_bias(const Annotator *annotator, const Node *layer) {
+    Annotation *annotation = annotation_of(annotator, layer);
+    const Node *bias = input_of(layer, 2), *add = annotator->sole_user[layer->id];
+    annotation->has_own_bias |= layer->op == OP_conv && (!bias || annotator->frozen[bias->id]);
+    if (annotation->has_own_bias || layer->op != OP_matmul || !add || add->op != OP_add)
+        return;
+    int onward = add->inputs[1] == layer;
+    bias = before_broadcast(add->inputs[!onward]);
+    if (!annotator->frozen[bias->id] || !rank_of(bias) ||
+        !expr_same(extent_of(bias, -1), extent_of(layer, -1)) ||
+        !expr_same(shape_count(&bias->type.shape), extent_of(layer, -1)))
+        return;
+    annotation->has_own_bias = annotation_of(annotator, add)->is_folded = true;
+    annotation->bias = add->id;
+    annotation_of(annotator, add)->onward = onward;
 }
 
 static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
@@ -183,9 +219,11 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
         record->name = weight_name(candidate.weights[0]);
     const char *skipped = skip_reason(annotator, record->name);
     record->reason = skipped ? skipped : candidate.reason;
+    if (choice_of(annotator->quantizer, node->id).weight_bits == FLOAT_BITS)
+        record->reason = record->widened;
     for (int i = 0; !record->reason && i < candidate.count; i++) {
         const Node *weight = candidate.weights[i];
-        if (dtype_of(weight) != F32)
+        if (!takes_dtype(annotator, weight))
             record->reason = string_format(annotator->quantizer->arena, "it is in %s, not float32",
                                            dtype_info[dtype_of(weight)].name);
         else if (expr_is(shape_count(&weight->type.shape), 0))
@@ -194,6 +232,8 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
     for (int i = 0; !record->reason && i < candidate.count; i++)
         operand_point(annotator, node, candidate.operands[i])->grid =
             weight_grid(annotator, known, node, candidate.weights[i]);
+    if (!record->reason && !is_plain(annotator))
+        take_over_bias(annotator, node);
 }
 
 void annotate_layers(Annotator *annotator) {

@@ -6,12 +6,26 @@
 #include "graph/ranges.h"
 #include "graph/rewrite.h"
 #include "quant/histogram.h"
-#include "quant/quantizer.h"
+#include "quant/plan.h"
 
 /* The weight of one batch in a moving average. */
 #define AVERAGING_RATE 0.01F
 
-enum { NO_NODE = -1, PER_TENSOR = -1 };
+/* torchao's floor keeps XNNPACK's i32 biases in range, and ruins small values. */
+#define TORCHAO_LEAST_SCALE 0x1p-12
+#define LEAST_SCALE 0x1p-20
+#define LEAST_WEIGHT_SCALE 0x1p-30
+
+enum { NO_NODE = -1, PER_TENSOR = -1, NO_AXIS = -1 };
+
+/* A weight as round.c leaves it. */
+typedef struct {
+    Tensor codes, scales;
+    Tensor residuals; /* i8: how far from its code each value lay, in 250ths of a step */
+    Tensor shift;     /* for the layer's bias; without data if it has none to correct */
+    double low, high;
+    Fidelity fidelity;
+} RoundedWeight;
 
 /* The values that some codes stand for: one observer, with its scale and zero point. */
 typedef struct Grid {
@@ -20,19 +34,40 @@ typedef struct Grid {
     int index;
     DType dtype;
     int64_t least, most;
-    bool has_low_floor;  /* on a weight's scales */
+    double least_scale;
     int axis;            /* of a weight that has a scale for each channel, or PER_TENSOR */
     Tensor ends[2];      /* the low and the high, for each channel; infinite until observed */
     struct Grid *joined; /* the grid that stands in for this one */
     Histogram *histogram;
-    /* A weight's grid has these nodes: the weight, and the first layer that reads it. */
-    int source, reader;
+    bool is_unbounded; /* it has met an infinity, and so has no range */
+
+    /* An activation's codes are those of x / balance / (the token's greatest size), where it has
+     * either. Layers take the balance into their weights, and other readers multiply by it. */
+    Tensor balance; /* for each channel; or without data */
+    int channel_axis;
+    bool per_token;
+    int tensor; /* the only node that it rounds, or NO_NODE */
+    int writer; /* the layer whose scales and bias do that division, or NO_NODE */
+
+    /* A weight's grid has these nodes: the weight, and the first of the layers that read it. */
+    int source, reader, reader_count;
+    int bits, output_axis;
+    const struct Grid *input, *output; /* whose balance that layer takes in, or NULL */
+    const RoundedWeight *rounded;      /* or NULL for the nearest codes */
+
+    /* What training has where it starts from calibration's result; else these have no data. */
+    Tensor stretch;       /* the learned factor on the range */
+    Tensor offset, shift; /* added to the weight, and to the layer's result ahead of any norm */
+    Tensor held;          /* the last step's codes, which a weight is slow to leave */
+    const Weight *stretch_parameter;
 } Grid;
 
 /* A place where a tensor is quantized. */
 typedef struct {
     Grid *grid;      /* or NULL */
     bool is_rounded; /* the values lie on that grid already, so they tell its observer nothing */
+    int tensor;      /* the node that is rounded */
+    int owner;       /* the layer that needs this rounding only while its input has 8 bits */
 } Point;
 
 typedef struct {
@@ -41,6 +76,8 @@ typedef struct {
     /* Of a convolution or linear layer whose weight is constant. */
     int weight, norm;   /* nodes; the norm is the one to fold, or NO_NODE */
     bool is_transposed; /* a linear layer's weight has a row for each output */
+    bool has_own_bias;  /* conversion makes its bias anew, and so can change it */
+    int bias;           /* the addition that is then folded into a linear layer, or NO_NODE */
     bool is_folded;     /* a norm or bias that its layer has taken in, leaving operand `onward` */
     int onward;
     LayerRecord *record;
@@ -50,12 +87,16 @@ typedef struct {
 struct Quantizer {
     Arena *arena;
     QuantOptions options;
-    const Graph *graph; /* the model's, in which node i of `own` is marks.items[i] */
-    const Graph *own;   /* a copy whose ids the annotations go by */
+    const Graph *graph;            /* the model's, in which node i of `own` is marks.items[i] */
+    const Graph *own;              /* a copy whose ids the annotations go by */
+    const Choice *plan;            /* by those ids; or NULL, */
+    const Quantizer *observer;     /* and then this is too, since it observes itself */
+    struct Statistics *statistics; /* of an observer whose method is not plain */
     Annotation *annotations;
     LIST(Grid *) grids;
     Map names;
     bool is_settled; /* the ranges reflect the histograms */
+    bool is_given;   /* its ranges, by a plan or a checkpoint, so that it observes nothing */
 };
 
 static inline bool is_weight_grid(const Grid *grid) {
@@ -68,10 +109,27 @@ static inline const char *name_to_skip(const LayerRecord *record) {
     return record->name[0] ? record->name : record->kind;
 }
 
-/* torchao's 2^-12 keeps XNNPACK's i32 biases in range, and ruins small weights. */
-static inline double least_scale_of(const Grid *grid) {
-    return is_weight_grid(grid) && grid->has_low_floor ? 0x1p-30 : 0x1p-12;
+static inline Choice choice_of(const Quantizer *quantizer, int id) {
+    return quantizer->plan ? quantizer->plan[id] : (Choice){0};
 }
+
+static inline const Node *own_node(const Quantizer *quantizer, int id) {
+    return quantizer->own->nodes.items[id];
+}
+
+/* A layer's first weight's, or NULL. */
+Grid *weight_grid_of(const Quantizer *quantizer, int id);
+/* Calls visit() for each place where an activation is quantized: an operand of `reader`, or with
+ * NULL a result. */
+void visit_points(const Quantizer *quantizer,
+                  void (*visit)(void *context, const Point *point, const Node *reader),
+                  void *context);
+/* Whether it multiplies by a weight that is quantized. */
+bool is_product_layer(const Quantizer *quantizer, const Node *node);
+/* The same model by the plain method, for a checkpoint to give it ranges. */
+Quantizer *quantizer_made_plain(Arena *arena, const Quantizer *observer);
+/* The same model under another plan, with empty ranges. It may have no grid at all. */
+Quantizer *quantizer_with_plan(Arena *arena, const Quantizer *observer, const Choice *plan);
 
 /* ---- Deciding: annotate_layers.c and annotate_activations.c ---- */
 
@@ -117,10 +175,7 @@ struct Applier {
     Rewrite *rewrite;
     int *ids; /* of the annotation, by old id */
     Map done;
-    /* If it keeps layers apart, those that share a grid each round for themselves, and `layer` is
-     * the one in hand, by the name that would skip it. */
-    bool keeps_layers_apart;
-    const char *layer;
+    bool keeps_layers_apart; /* so that owners who share a grid each round for themselves */
 };
 
 /* `graph` comes from the quantizer's. An applier may be the first member of a larger struct. */
@@ -131,6 +186,11 @@ Node *as_operand(const Node *layer, Node *weight, bool is_transposed);
 Node *norm_parameter(Graph *graph, const Node *norm, int operand);
 /* A value for each output channel, shaped to multiply the layer's weight. */
 Node *along_weight(const Node *layer, Node *vector, bool is_transposed);
+
+/* The same for each input channel. */
+Node *along_inputs(const Node *layer, Node *vector, bool is_transposed);
+/* The greatest size along the last axis, which is kept, and above zero. */
+Node *token_peaks(Node *x);
 
 /* The dtype and the range of codes. */
 Quantization codes_of(const Grid *grid);

@@ -16,16 +16,35 @@ Node *along_weight(const Node *layer, Node *vector, bool is_transposed) {
                                   : along_filters(layer, vector);
 }
 
+Node *along_inputs(const Node *layer, Node *vector, bool is_transposed) {
+    if (layer->op == OP_matmul)
+        return op_along(vector, is_transposed, 2);
+    Shape shape = layer->inputs[1]->type.shape;
+    Expr groups = fixed(layer->at->conv.groups);
+    if (expr_is(groups, 1))
+        return op_along(vector, 1, shape.rank);
+    vector = op_broadcast(op_reshape(vector, SHAPE(groups, fixed(1), shape.dim[1])),
+                          SHAPE(groups, expr_div(shape.dim[0], groups), shape.dim[1]));
+    for (int axis = 2; axis < shape.rank; axis++)
+        shape.dim[axis] = fixed(1);
+    return op_reshape(vector, shape);
+}
+
+Node *token_peaks(Node *x) {
+    Node *peaks = op_reduce(OP_max, op_unary(OP_abs, x), AXIS(rank_of(x) - 1));
+    return op_binary(OP_maximum, peaks, op_like(x, LEAST_WEIGHT_SCALE));
+}
+
 Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
     const Node *node = norm->inputs[operand];
     Scalar value;
     return node_is_constant(node, &value)
                ? op_broadcast(op_constant(graph, F32, value), node->type.shape)
-               : op_weight(graph, node->at->weight);
+               : widened(op_weight(graph, node->at->weight));
 }
 
-static Node **done_with(Applier *applier, const Grid *grid, const Node *x) {
-    const void *key[] = {grid, x, applier->keeps_layers_apart ? applier->layer : NULL};
+static Node **done_with(Applier *applier, const Grid *grid, const Node *x, int owner) {
+    intptr_t key[] = {(intptr_t)grid, (intptr_t)x, applier->keeps_layers_apart ? owner : 0};
     return (Node **)map_slot(&applier->done, key, sizeof key);
 }
 
@@ -33,17 +52,17 @@ static Node *round_activation(Applier *applier, Point point, Node *x) {
     if (!applier->actions->round)
         return x;
     Node *inner = x->op == OP_broadcast ? x->inputs[0] : x;
-    Node **rounded = done_with(applier, point.grid, inner);
+    Node **rounded = done_with(applier, point.grid, inner, point.owner);
     if (!*rounded) {
         *rounded = applier->actions->round(applier, point, inner);
-        *done_with(applier, point.grid, *rounded) = *rounded;
+        *done_with(applier, point.grid, *rounded, point.owner) = *rounded;
     }
     return op_broadcast(*rounded, x->type.shape);
 }
 
 static Node *round_weight(Applier *applier, const Grid *grid, int id, const Node *old) {
     const Rewrite *rewrite = applier->rewrite;
-    Node **rounded = done_with(applier, grid, NULL);
+    Node **rounded = done_with(applier, grid, NULL, 0);
     if (!*rounded)
         *rounded = applier->actions->weigh(
             applier, grid, id, old, rewrite->mapped[rewrite->from->marks.items[grid->source]->id]);
@@ -60,9 +79,6 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     for (int i = 0; annotation->operands && i < old->input_count; i++) {
         Point point = annotation->operands[i];
-        if (point.grid)
-            applier->layer =
-                annotation->record ? name_to_skip(annotation->record) : point.grid->layer;
         if (point.grid && !is_weight_grid(point.grid))
             inputs[i] = round_activation(applier, point, inputs[i]);
         else if (point.grid && actions->weigh)
@@ -71,11 +87,7 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Node *node = actions->rebuild ? actions->rebuild(applier, id, old, inputs) : NULL;
     if (!node)
         node = graph_make(rewrite->to, old->op, old->input_count, inputs, old->at);
-    if (!annotation->result.grid)
-        return node;
-    applier->layer =
-        annotation->record ? name_to_skip(annotation->record) : annotation->result.grid->layer;
-    return round_activation(applier, annotation->result, node);
+    return annotation->result.grid ? round_activation(applier, annotation->result, node) : node;
 }
 
 Graph *apply_annotations(Applier *applier, const Graph *graph) {

@@ -16,6 +16,8 @@ static const double LEAST_GAMMA = 1e-6;
 typedef struct {
     ValueRange stored, latest; /* the weights that hold it; and what they are to hold */
     ValueRange seen;           /* in this step, at all of its points together */
+    Node *balance;
+    Node *held, *codes; /* the weight that holds those of the last step; and this step's */
 } Observer;
 
 typedef struct {
@@ -28,12 +30,28 @@ static bool ranges_move(const Faker *faker) {
     return faker->use == RANGES_MOVE || faker->use == RANGES_MOVE_TOGETHER;
 }
 
-static Node *range_end(Graph *graph, const Grid *grid, int end, RangeUse use) {
-    const char *name = string_format(graph->arena, "%s.%s", grid->name, end ? "high" : "low");
-    Weight *weight = weight_of_tensor(graph->arena, name, &grid->ends[end]);
+static Node *state_node(const Faker *faker, const Grid *grid, const char *what,
+                        const Tensor *tensor) {
+    Graph *graph = faker->applier.rewrite->to;
+    Weight *weight = weight_of_tensor(
+        graph->arena, string_format(graph->arena, "%s.%s", grid->name, what), tensor);
     weight->role = WEIGHT_BUFFER;
-    weight->live = use == RANGES_COPIED ? NULL : grid->ends[end].data;
+    weight->live = faker->use == RANGES_COPIED ? NULL : tensor->data;
     return op_weight(graph, weight);
+}
+
+static Node *stretch_of(const Faker *faker, const Grid *grid) {
+    if (!grid->stretch.data)
+        return NULL;
+    return faker->use == RANGES_COPIED
+               ? state_node(faker, grid, "stretch", &grid->stretch)
+               : op_weight(faker->applier.rewrite->to, grid->stretch_parameter);
+}
+
+static Node *balance_of(const Faker *faker, const Grid *grid) {
+    Node **balance = &faker->observers[grid->index].balance;
+    *balance = *balance ? *balance : state_node(faker, grid, "balance", &grid->balance);
+    return *balance;
 }
 
 /* An activation's rows go first, which threads can share while the tensor is still in cache. */
@@ -72,17 +90,41 @@ static void unite_with_ranks(int count, ValueRange *const *ranges) {
                                   exchange_result(&exchange, 2 * i + 1)};
 }
 
-static Node *fake_round(Applier *applier, Point point, Node *x) {
+/* A weight near the border of two codes would flip at every step. It keeps the one that it has
+ * until it is well into the other's ground. */
+static Node *held_back(const Faker *faker, const Grid *grid, const Quantization *quantization,
+                       Node *x) {
+    Observer *observer = &faker->observers[grid->index];
+    observer->held = state_node(faker, grid, "held", &grid->held);
+    Node *held = op_cast(observer->held, F32);
+    Node *distance = op_unary(OP_abs, op_sub(round_trip_of(x, quantization).scaled, held));
+    Node *kept = op_mul(held, quantization_spread(quantization, quantization->scale, rank_of(x)));
+    Node *value = op_where(op_binary(OP_lt, distance, op_like(x, HYSTERESIS)), kept, x);
+    observer->codes = op_cast(round_trip_of(value, quantization).clamped, I8);
+    return op_surrogate(value, x);
+}
+
+/* LSQ (Esser et al., 2019): stretching the range moves a clamped value with it, and any other by
+ * its rounding error. */
+static Node *with_learned_range(const Quantization *quantization, Node *x, Node *stretch) {
+    Node *y = op_fake_quantize(x, quantization);
+    RoundTrip trip = round_trip_of(x, quantization);
+    Node *slope = op_sub(y, op_where(op_binary(OP_eq, trip.steps, trip.clamped), x, op_like(x, 0)));
+    Node *factor = quantization_spread(quantization, stretch, rank_of(x));
+    return op_surrogate(y, op_add(y, op_mul(factor, op_detach(slope))));
+}
+
+/* x is in float32, as the grid has it. */
+static Node *round_on_grid(Applier *applier, Point point, Node *x) {
     const Faker *faker = (Faker *)applier;
     const QuantOptions *options = &applier->quantizer->options;
     const Grid *grid = point.grid;
-    if (point.is_rounded && !options->like_torchao)
-        return x;
     Observer *observer = &faker->observers[grid->index];
     if (!observer->stored.low)
-        observer->latest = observer->stored = (ValueRange){
-            range_end(x->graph, grid, 0, faker->use), range_end(x->graph, grid, 1, faker->use)};
-    if (ranges_move(faker)) {
+        observer->latest = observer->stored =
+            (ValueRange){state_node(faker, grid, "low", &grid->ends[0]),
+                         state_node(faker, grid, "high", &grid->ends[1])};
+    if (ranges_move(faker) && !grid->per_token) {
         ValueRange seen = {extreme_of(grid, OP_min, x), extreme_of(grid, OP_max, x)};
         if (options->like_torchao && faker->use == RANGES_MOVE_TOGETHER && !is_weight_grid(grid))
             unite_with_ranks(1, &(ValueRange *){&seen});
@@ -94,19 +136,56 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
             observer->seen = united(observer->seen, seen);
     }
     Quantization quantization = codes_of(grid);
+    Node *stretch = stretch_of(faker, grid);
     if (options->like_torchao)
         fit_codes_as_torchao_trains(&quantization, observer->latest, is_weight_grid(grid));
     else
-        fit_codes(&quantization, observer->latest, is_weight_grid(grid), least_scale_of(grid));
-    return op_fake_quantize(x, &quantization);
+        fit_codes(&quantization, stretched(observer->latest, stretch), is_weight_grid(grid),
+                  grid->least_scale);
+    if (grid->held.data)
+        x = held_back(faker, grid, &quantization, x);
+    return stretch && ranges_move(faker) ? with_learned_range(&quantization, x, stretch)
+                                         : op_fake_quantize(x, &quantization);
+}
+
+/* Rounds x / factor, which may be NULL, and multiplies again. */
+static Node *round_divided(Applier *applier, Point point, Node *x, Node *factor) {
+    if (!factor)
+        return round_on_grid(applier, point, x);
+    Node *inverse = op_div(op_like(factor, 1), factor);
+    return op_mul(round_on_grid(applier, point, op_mul(x, inverse)), factor);
+}
+
+static Node *fake_round(Applier *applier, Point point, Node *x) {
+    const Grid *grid = point.grid;
+    if (point.is_rounded && !applier->quantizer->options.like_torchao)
+        return x;
+    Node *wide = widened(x);
+    Node *factor = grid->balance.data ? op_along(balance_of((Faker *)applier, grid),
+                                                 grid->channel_axis, rank_of(x))
+                                      : NULL;
+    if (!grid->per_token)
+        return op_cast(round_divided(applier, point, wide, factor), dtype_of(x));
+    wide = factor ? op_mul(wide, op_div(op_like(factor, 1), factor)) : wide;
+    wide = round_divided(applier, point, wide, op_detach(token_peaks(wide)));
+    return op_cast(factor ? op_mul(wide, factor) : wide, dtype_of(x));
+}
+
+static Node *round_balanced(Applier *applier, const Grid *grid, const Node *layer, Node *weight) {
+    Point point = {.grid = (Grid *)grid};
+    if (!grid->input)
+        return round_on_grid(applier, point, weight);
+    Node *balance = along_inputs(layer, balance_of((Faker *)applier, grid->input),
+                                 applier->quantizer->annotations[grid->reader].is_transposed);
+    Node *rounded = round_on_grid(applier, point, op_mul(weight, balance));
+    return op_mul(rounded, op_div(op_like(balance, 1), balance));
 }
 
 static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node *layer,
                           Node *weight) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
-    Point point = {(Grid *)grid, false};
     if (annotation->norm == NO_NODE)
-        return fake_round(applier, point, weight);
+        return round_balanced(applier, grid, layer, weight);
     const Node *norm = applier->rewrite->from->marks.items[annotation->norm];
     Node *gamma = norm_parameter(weight->graph, norm, 1);
     Node *variance = norm_parameter(weight->graph, norm, 4);
@@ -117,23 +196,40 @@ static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node
     Node *vanishes = op_binary(OP_lt, op_unary(OP_abs, gamma), op_like(gamma, LEAST_GAMMA));
     Node *inverse = op_div(op_like(k, 1), op_where(vanishes, op_like(k, 1), k));
     bool transposed = annotation->is_transposed;
-    Node *rounded = fake_round(applier, point, op_mul(weight, along_weight(layer, k, transposed)));
+    Node *rounded =
+        round_balanced(applier, grid, layer, op_mul(weight, along_weight(layer, k, transposed)));
     return op_where(along_weight(layer, vanishes, transposed), weight,
                     op_mul(rounded, along_weight(layer, inverse, transposed)));
 }
 
-/* A weight lies within its own range, so then its gradient passes whole, and the update has no mask
- * to compute. */
+/* Unless its range is learned, a weight lies within it, so then its gradient passes whole, and the
+ * update has no mask to compute. */
 static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
                          Node *weight) {
+    const Faker *faker = (Faker *)applier;
+    if (grid->offset.data) {
+        Node *moved = op_add(widened(weight), state_node(faker, grid, "offset", &grid->offset));
+        return op_cast(round_folded(applier, grid, id, layer, moved), dtype_of(weight));
+    }
     Node *rounded = round_folded(applier, grid, id, layer, weight);
-    if (!ranges_move((Faker *)applier) || applier->quantizer->options.like_torchao)
+    if (!ranges_move(faker) || applier->quantizer->options.like_torchao)
         return rounded;
     return op_add(op_detach(rounded), op_sub(weight, op_detach(weight)));
 }
 
+static Node *shift_result(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Grid *grid = weight_grid_of(applier->quantizer, id);
+    if (!grid || !grid->shift.data)
+        return NULL;
+    Node *shift = op_cast(state_node((Faker *)applier, grid, "shift", &grid->shift), dtype_of(old));
+    if (old->op == OP_matmul)
+        return op_add(op_matmul(inputs[0], inputs[1]), shift);
+    Node *bias = input_of(old, 2) ? op_add(inputs[2], shift) : shift;
+    return op_make_from(OP_conv, old->at, 3, (Node *[]){inputs[0], inputs[1], bias});
+}
+
 Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse use) {
-    Faker faker = {{quantizer, .actions = &(Actions){.round = fake_round, .weigh = fake_weight}},
+    Faker faker = {{quantizer, .actions = &(Actions){fake_round, fake_weight, shift_result}},
                    use,
                    NEW_ARRAY(graph->arena, Observer, quantizer->grids.count)};
     Graph *result = apply_annotations(&faker.applier, graph);
@@ -151,6 +247,8 @@ Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse u
             graph_add_update(result, observer->stored.low, observer->latest.low);
             graph_add_update(result, observer->stored.high, observer->latest.high);
         }
+        if (observer->held && use != RANGES_COPIED)
+            graph_add_update(result, observer->held, observer->codes);
     }
     result->layer = "";
     return result;
@@ -161,7 +259,7 @@ void quantizer_start_training(Quantizer *quantizer, const Graph *graph) {
     if (options->like_torchao &&
         (!options->freeze_observers_after || options->observer == OBSERVER_HISTOGRAM))
         reject("training as torchao does starts from empty observers, which must then move");
-    if (options->like_torchao)
+    if (options->like_torchao || quantizer->is_given)
         return;
     quantizer_settle(quantizer);
     FOR_EACH (each, quantizer->grids) {
@@ -178,9 +276,23 @@ void quantizer_start_training(Quantizer *quantizer, const Graph *graph) {
 void quantizer_visit_state(Quantizer *quantizer,
                            void (*visit)(void *context, const char *name, Tensor tensor),
                            void *context) {
+    static const char *const names[] = {"low",    "high",  "balance", "stretch",
+                                        "offset", "shift", "held"};
+    FOR_EACH (each, quantizer->grids) {
+        const Grid *grid = *each;
+        Tensor tensors[] = {grid->ends[0], grid->ends[1], grid->balance, grid->stretch,
+                            grid->offset,  grid->shift,   grid->held};
+        for (int i = 0; i < COUNT_OF(tensors); i++)
+            if (tensors[i].data)
+                visit(context, string_format(quantizer->arena, "%s/%s", names[i], grid->name),
+                      tensors[i]);
+    }
+}
+
+void quantizer_visit_parameters(Quantizer *quantizer,
+                                void (*visit)(void *context, const Weight *parameter),
+                                void *context) {
     FOR_EACH (grid, quantizer->grids)
-        for (int end = 0; end < 2; end++)
-            visit(context,
-                  string_format(quantizer->arena, "%s/%s", end ? "high" : "low", (*grid)->name),
-                  (*grid)->ends[end]);
+        if ((*grid)->stretch_parameter)
+            visit(context, (*grid)->stretch_parameter);
 }

@@ -1,6 +1,8 @@
 /* Calibration: the float model gives up its activations, and the observers take them in. */
 #include "quant/annotation.h"
 
+#include "graph/build.h"
+#include "quant/statistics.h"
 #include "quant/values.h"
 
 #include <math.h>
@@ -9,24 +11,39 @@ typedef struct {
     Applier applier;
     LIST(Port) tensors;
     LIST(int) grids;
+    Readings *readings;
 } Prober;
 
 static Node *collect(Applier *applier, Point point, Node *x) {
     Prober *prober = (Prober *)applier;
     if (!point.is_rounded) {
-        PUSH(x->graph->arena, prober->tensors, (Port){point.grid->name, x});
+        PUSH(x->graph->arena, prober->tensors, (Port){point.grid->name, widened(x)});
         PUSH(x->graph->arena, prober->grids, point.grid->index);
     }
+    const Statistics *statistics = applier->quantizer->statistics;
+    if (statistics)
+        readings_add_spread(prober->readings, statistics->spread_of[point.tensor], x);
     return x;
 }
 
-Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph) {
-    Prober prober = {.applier = {quantizer, .actions = &(Actions){.round = collect}}};
+static Node *collect_moments(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Statistics *statistics = applier->quantizer->statistics;
+    Moments *moments = statistics ? statistics->moments_of[id] : NULL;
+    if (moments && moments->layer == id)
+        readings_add_moments(((Prober *)applier)->readings, moments, old, inputs[0]);
+    return NULL;
+}
+
+Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph, int64_t samples) {
+    Actions actions = {collect, .rebuild = collect_moments};
+    Prober prober = {{quantizer, .actions = &actions},
+                     .readings = readings_start(graph->arena, samples)};
     Graph *probe = apply_annotations(&prober.applier, graph);
     probe->outputs.count = 0;
     FOR_EACH (tensor, prober.tensors)
         graph_add_output(probe, tensor->name, tensor->node);
-    return (Probe){probe, prober.grids.items};
+    readings_expose(prober.readings, probe);
+    return (Probe){probe, prober.tensors.count, prober.grids.items, prober.readings};
 }
 
 static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen) {
@@ -42,10 +59,34 @@ static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen)
     }
 }
 
-/* The first output that is not finite, or -1. */
-static int find_extremes(const Probe *probe, const Tensor *outputs, Extremes *seen) {
-    for (int i = 0; outputs && i < probe->graph->outputs.count; i++)
-        if (!extremes_add(&seen[probe->grids[i]], outputs[i].data, tensor_count(&outputs[i])))
+typedef struct {
+    const Quantizer *quantizer;
+    const Grid *grid;
+    bool is_multiplied;
+} Inquiry;
+
+static void ask_of_point(void *context, const Point *point, const Node *reader) {
+    Inquiry *inquiry = context;
+    inquiry->is_multiplied |= point->grid == inquiry->grid && !point->is_rounded &&
+                              is_product_layer(inquiry->quantizer, reader);
+}
+
+/* An infinity that no layer multiplies is padding or a mask, which a plan leaves in float. */
+static bool is_meant(const Quantizer *quantizer, int grid, const Tensor *values) {
+    Inquiry inquiry = {quantizer, quantizer->grids.items[grid], false};
+    visit_points(quantizer, ask_of_point, &inquiry);
+    bool is_meant = quantizer->statistics && !inquiry.is_multiplied;
+    for (int64_t i = 0, count = tensor_count(values); is_meant && i < count; i++)
+        is_meant = !isnan(tensor_get(values, i));
+    return is_meant;
+}
+
+/* The first output that is not finite by mistake, or -1. */
+static int find_extremes(const Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
+                         Extremes *seen) {
+    for (int i = 0; outputs && i < probe->count; i++)
+        if (!extremes_add(&seen[probe->grids[i]], outputs[i].data, tensor_count(&outputs[i])) &&
+            !is_meant(quantizer, probe->grids[i], &outputs[i]))
             return i;
     return -1;
 }
@@ -69,12 +110,15 @@ static void observe_batch(Quantizer *quantizer, const Probe *probe, const Tensor
     /* A moving average is for training, which is later held against the histograms' ranges. */
     bool counts = options->observer == OBSERVER_HISTOGRAM ||
                   (options->observer == OBSERVER_MOVING_AVERAGE && options->checks);
-    for (int i = 0; counts && i < probe->graph->outputs.count; i++) {
+    for (int i = 0; i < quantizer->grids.count; i++)
+        quantizer->grids.items[i]->is_unbounded |=
+            seen[i].low == -INFINITY || seen[i].high == INFINITY;
+    for (int i = 0; counts && i < probe->count; i++) {
         Grid *grid = quantizer->grids.items[probe->grids[i]];
         Extremes range = seen[grid->index];
         if (!grid->histogram)
             grid->histogram = NEW(quantizer->arena, Histogram);
-        if (range.low <= range.high)
+        if (range.low <= range.high && !grid->is_unbounded)
             histogram_add(grid->histogram, outputs ? outputs[i].data : NULL,
                           outputs ? tensor_count(&outputs[i]) : 0, range.low, range.high);
     }
@@ -91,17 +135,20 @@ void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *o
     Extremes *seen = NEW_ARRAY(scratch, Extremes, count);
     for (int i = 0; i < count; i++)
         seen[i] = NO_EXTREMES;
-    int faulty = find_extremes(probe, outputs, seen + own * grids);
+    int faulty = find_extremes(quantizer, probe, outputs, seen + own * grids);
     if (faulty >= 0) {
         arena_free(scratch);
         reject("the calibration data brings a NaN or an infinity to layer '%.300s'; if the model "
-               "means to, as in padding or a mask, leave that layer in float with --skip (the "
-               "option skip)",
+               "means to, leave that layer in float with --skip (the option skip)",
                quantizer->grids.items[probe->grids[faulty]]->layer);
     }
     share_extremes(scratch, ranks, seen, count);
+    if (quantizer->statistics)
+        statistics_make_room(quantizer->arena, quantizer->statistics);
     for (int rank = 0; rank < ranks_count(ranks); rank++)
         observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * grids);
+    if (outputs)
+        statistics_add(probe->readings, outputs + probe->count);
     quantizer->is_settled = false;
     arena_free(scratch);
 }
@@ -111,13 +158,17 @@ void quantizer_gather(Quantizer *quantizer, Ranks *ranks) {
     FOR_EACH (grid, quantizer->grids)
         if ((*grid)->histogram)
             ranks_reduce(ranks, REDUCE_SUM, (*grid)->histogram->counts, HISTOGRAM_BINS);
+    if (quantizer->statistics && ranks)
+        statistics_gather(quantizer->arena, quantizer->statistics, ranks);
 }
 
 void quantizer_settle(Quantizer *quantizer) {
+    if (quantizer->is_given)
+        return;
     bool is_first = true;
     FOR_EACH (each, quantizer->grids) {
         Grid *grid = *each;
-        if (is_weight_grid(grid))
+        if (is_weight_grid(grid) || grid->is_unbounded)
             continue;
         float *low = grid->ends[0].data, *high = grid->ends[1].data;
         if (!(*low <= *high))

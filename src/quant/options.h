@@ -11,10 +11,15 @@ typedef enum { PRESET_X86, PRESET_XNNPACK } Preset;
 /* What finds an activation's range. In training, a histogram's stays as it was calibrated. */
 typedef enum { OBSERVER_HISTOGRAM, OBSERVER_MIN_MAX, OBSERVER_MOVING_AVERAGE } ObserverKind;
 
+/* The plain one is torchao's: the nearest codes of min-max ranges, and one static scale for each
+ * activation. */
+typedef enum { METHOD_BEST, METHOD_PLAIN } QuantMethod;
+
 enum { FREEZE_BY_DEFAULT = -1 };
 
 typedef struct {
     Preset preset;
+    QuantMethod method;
     ObserverKind observer;
     int weight_bits; /* 8 or 4 */
     bool per_tensor; /* one scale for a whole weight, and not one for each channel */
@@ -30,12 +35,13 @@ typedef struct {
     const char *const *skip;
     /* Whether a model past these bounds is refused. Each is negative for its default. */
     bool checks;
+    bool widens;              /* layers, until it keeps them */
     double max_drop, min_snr; /* in points of accuracy, and in decibels */
 } QuantOptions;
 
-/* By Preset and by ObserverKind. */
-extern const char *const preset_names[2], *const observer_names[3];
+/* By Preset, QuantMethod and ObserverKind. */
+extern const char *const preset_names[2], *const method_names[2], *const observer_names[3];
 
-QuantOptions default_quant_options(bool trains);
+QuantOptions default_quant_options(QuantMethod method, bool trains);
 
 #endif

@@ -2,22 +2,27 @@
 
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
+#include "quant/statistics.h"
 
 #include <math.h>
 #include <string.h>
 
 const char *const preset_names[2] = {[PRESET_X86] = "x86", [PRESET_XNNPACK] = "xnnpack"};
+const char *const method_names[2] = {[METHOD_BEST] = "best", [METHOD_PLAIN] = "plain"};
 const char *const observer_names[3] = {[OBSERVER_HISTOGRAM] = "histogram",
                                        [OBSERVER_MIN_MAX] = "min-max",
                                        [OBSERVER_MOVING_AVERAGE] = "moving-average"};
 
-QuantOptions default_quant_options(bool trains) {
+QuantOptions default_quant_options(QuantMethod method, bool trains) {
+    bool averages = trains && method == METHOD_PLAIN;
     return (QuantOptions){.preset = PRESET_X86,
-                          .observer = trains ? OBSERVER_MOVING_AVERAGE : OBSERVER_HISTOGRAM,
+                          .method = method,
+                          .observer = averages ? OBSERVER_MOVING_AVERAGE : OBSERVER_HISTOGRAM,
                           .weight_bits = 8,
                           .freeze_norms_after = FREEZE_BY_DEFAULT,
                           .freeze_observers_after = FREEZE_BY_DEFAULT,
                           .checks = true,
+                          .widens = true,
                           .max_drop = -1,
                           .min_snr = -1};
 }
@@ -34,14 +39,17 @@ const char *unique_name(Arena *arena, Map *names, const char *wanted) {
 Grid *add_grid(Quantizer *quantizer, const char *name, const char *layer) {
     Arena *arena = quantizer->arena;
     bool is_signed = quantizer->options.preset == PRESET_XNNPACK;
+    bool is_plain = quantizer->options.method == METHOD_PLAIN;
     Grid *grid = NEW(arena, Grid);
     *grid = (Grid){.name = unique_name(arena, &quantizer->names, name),
                    .layer = layer,
                    .dtype = is_signed ? I8 : U8,
                    .least = is_signed ? INT8_MIN : 0,
                    .most = is_signed ? INT8_MAX : UINT8_MAX,
-                   .has_low_floor = !is_signed && !quantizer->options.like_torchao,
+                   .least_scale = is_signed || is_plain ? TORCHAO_LEAST_SCALE : LEAST_SCALE,
                    .axis = PER_TENSOR,
+                   .tensor = NO_NODE,
+                   .writer = NO_NODE,
                    .source = NO_NODE};
     PUSH(arena, quantizer->grids, grid);
     return grid;
@@ -66,6 +74,7 @@ LayerRecord *add_record(Annotator *annotator, const Node *node, const char *kind
     annotation->record = NEW(annotator->quantizer->arena, LayerRecord);
     *annotation->record =
         (LayerRecord){node->layer, kind, .fused = "", .weight_snr = NAN, .result_snr = NAN};
+    annotation->record->widened = choice_of(annotator->quantizer, node->id).why;
     annotation->last = node->id;
     return annotation->record;
 }
@@ -130,7 +139,8 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
         const Node *node = *each;
         if (is_quantization(node->op))
             reject("the model is quantized already, or prepared for it; start from the float one");
-        quantizer->annotations[node->id] = (Annotation){.weight = NO_NODE, .norm = NO_NODE};
+        quantizer->annotations[node->id] =
+            (Annotation){.weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE};
         varies[node->id] |= node->op == OP_input;
         for (int i = 0; annotator.uses[node->id] && i < node->input_count; i++) {
             const Node *input = node->inputs[i];
@@ -190,6 +200,42 @@ static void finish_grids(Quantizer *quantizer) {
     quantizer->grids.count = count;
 }
 
+static void annotate(Quantizer *quantizer) {
+    quantizer->annotations = NEW_ARRAY(quantizer->arena, Annotation, quantizer->own->nodes.count);
+    Arena *scratch = arena_create(quantizer->arena);
+    Annotator annotator = start_annotator(quantizer, scratch);
+    annotate_layers(&annotator);
+    annotate_activations(&annotator);
+    if (!quantizer->plan)
+        require_work(&annotator);
+    finish_grids(quantizer);
+    arena_free(scratch);
+}
+
+Quantizer *quantizer_with_plan(Arena *arena, const Quantizer *observer, const Choice *plan) {
+    Quantizer *quantizer = NEW(arena, Quantizer);
+    *quantizer =
+        (Quantizer){arena,
+                    observer->options,
+                    observer->graph,
+                    observer->own,
+                    arena_copy(arena, plan, (size_t)observer->own->nodes.count, sizeof *plan),
+                    observer,
+                    .names = map_start(arena),
+                    .is_given = true};
+    annotate(quantizer);
+    return quantizer;
+}
+
+Quantizer *quantizer_made_plain(Arena *arena, const Quantizer *observer) {
+    Quantizer *quantizer = NEW(arena, Quantizer);
+    *quantizer = (Quantizer){arena,         observer->options,         observer->graph,
+                             observer->own, .names = map_start(arena), .is_given = true};
+    quantizer->options.method = METHOD_PLAIN;
+    annotate(quantizer);
+    return quantizer;
+}
+
 Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions *options) {
     model_require_complete(arena, model);
     if (options->weight_bits != 8 && options->weight_bits != 4)
@@ -201,16 +247,36 @@ Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions
         skip[i] = string_copy(arena, options->skip[i]);
     quantizer->options.skip = skip;
     mark_graph(quantizer, model->graph);
-    quantizer->annotations = NEW_ARRAY(arena, Annotation, quantizer->own->nodes.count);
-
-    Arena *scratch = arena_create(arena);
-    Annotator annotator = start_annotator(quantizer, scratch);
-    annotate_layers(&annotator);
-    annotate_activations(&annotator);
-    require_work(&annotator);
-    finish_grids(quantizer);
-    arena_free(scratch);
+    annotate(quantizer);
+    if (options->method != METHOD_PLAIN)
+        quantizer->statistics = statistics_create(quantizer);
     return quantizer;
+}
+
+Grid *weight_grid_of(const Quantizer *quantizer, int id) {
+    const Point *operands = quantizer->annotations[id].operands;
+    for (int i = 0; operands && i < own_node(quantizer, id)->input_count; i++)
+        if (operands[i].grid && is_weight_grid(operands[i].grid))
+            return operands[i].grid;
+    return NULL;
+}
+
+bool is_product_layer(const Quantizer *quantizer, const Node *node) {
+    return node && quantizer->annotations[node->id].weight != NO_NODE &&
+           weight_grid_of(quantizer, node->id);
+}
+
+void visit_points(const Quantizer *quantizer,
+                  void (*visit)(void *context, const Point *point, const Node *reader),
+                  void *context) {
+    FOR_EACH (node, quantizer->own->nodes) {
+        const Annotation *annotation = &quantizer->annotations[(*node)->id];
+        for (int i = 0; annotation->operands && i < (*node)->input_count; i++)
+            if (annotation->operands[i].grid && !is_weight_grid(annotation->operands[i].grid))
+                visit(context, &annotation->operands[i], *node);
+        if (annotation->result.grid)
+            visit(context, &annotation->result, NULL);
+    }
 }
 
 const QuantOptions *quantizer_options(const Quantizer *quantizer) {
@@ -231,4 +297,9 @@ LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer) {
 
 bool quantizer_needs_data(const Quantizer *quantizer, bool trains) {
     return !quantizer->options.weights_only && !(trains && quantizer->options.like_torchao);
+}
+
+bool quantizer_uses_data(const Quantizer *quantizer, bool trains) {
+    return quantizer_needs_data(quantizer, trains) ||
+           (quantizer->statistics && quantizer->statistics->moments.count);
 }

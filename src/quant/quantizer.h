@@ -14,8 +14,9 @@ Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions
 const QuantOptions *quantizer_options(const Quantizer *quantizer);
 /* In the order in which they run, and as yet without any numbers. */
 LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer);
-/* Whether a calibration must come first. */
+/* Whether a calibration must come first; and whether one would do any good. */
 bool quantizer_needs_data(const Quantizer *quantizer, bool trains);
+bool quantizer_uses_data(const Quantizer *quantizer, bool trains);
 
 /* The model's graph, with marks. Each function below takes a copy of it, which may have been
  * relaxed or given other weights, and makes its result in that copy's arena. */
@@ -26,15 +27,18 @@ const Graph *quantizer_graph(const Quantizer *quantizer);
 /* The float model, whose outputs are the tensors to observe. */
 typedef struct {
     const Graph *graph;
-    const int *grids; /* for each output */
+    int count;        /* of the first outputs, which are whole activations; statistics follow */
+    const int *grids; /* for each of those */
+    struct Readings *readings;
 } Probe;
 
-Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph);
+/* For a calibration on about so many samples. */
+Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph, int64_t samples);
 /* Takes one batch's outputs. Rejects a NaN or an infinity, and is then as it was. With ranks,
  * each gives a batch or else NULL, and all end as if they had taken every batch in turn. */
 void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
                        Ranks *ranks);
-/* But for the counts in histograms, which this adds up after the last batch. */
+/* But for the histograms' counts and the statistics, which this adds up after the last batch. */
 void quantizer_gather(Quantizer *quantizer, Ranks *ranks);
 /* Brings the ranges up to date with what was observed. Rejects a quantizer that has seen nothing.
  */
@@ -57,24 +61,24 @@ void quantizer_start_training(Quantizer *quantizer, const Graph *graph);
 void quantizer_visit_state(Quantizer *quantizer,
                            void (*visit)(void *context, const char *name, Tensor tensor),
                            void *context);
+/* The same for those of them that are parameters, each of which is live. */
+void quantizer_visit_parameters(Quantizer *quantizer,
+                                void (*visit)(void *context, const Weight *parameter),
+                                void *context);
 
-/* ---- Converting: convert.c ---- */
+/* ---- Converting: convert.c and deploy.c ---- */
 
 typedef struct Conversion Conversion;
 
-/* Folds the norms and rounds the weights of `graph`, keeping the results in `arena`. */
-Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph);
-/* The same as calibration alone would by default, where the quantizer's observers are training's.
- */
-Conversion *conversion_of_calibration(Arena *arena, const Quantizer *quantizer, const Graph *graph);
+/* Folds the norms and rounds the weights of `graph`, keeping the results in `arena`. With
+ * `takes_histograms`, any that there are give the ranges, whatever the observer is. */
+Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                              bool takes_histograms);
 /* In eval mode, with no batch norm. */
 Graph *conversion_apply(const Conversion *conversion, const Graph *graph);
 
-typedef LIST(const char *) LayerNames;
-
-/* The same in float, with one more input for each of `layers`: a bool that says whether that layer
- * is rounded. It adds those inputs to `graph`. */
-Graph *conversion_with_switches(const Conversion *conversion, Graph *graph, LayerNames *layers);
+/* One that a conversion was made with, and whose records it has. */
+const Quantizer *conversion_quantizer(const Conversion *conversion);
 /* They have no result_snr yet. */
 LayerRecords conversion_records(Arena *arena, const Conversion *conversion);
 /* Replaces the outputs of a float or converted graph by the first, and then each record's result.

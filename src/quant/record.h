@@ -23,6 +23,9 @@ typedef struct {
     double scale;       /* the greatest, if there is one for each channel */
     int64_t zero_point; /* 0 for weights */
     int64_t channels;   /* how many scales there are */
+    /* Of an activation: its channels are scaled to like ranges first, and the range is after that;
+     * and each token has a scale of its own, found at run time, so that the range is -1 to 1. */
+    bool is_balanced, per_token;
 } Coding;
 
 typedef struct {
@@ -30,8 +33,9 @@ typedef struct {
     /* "conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention", "add", "mul",
      * "cat", "max_pool", "avg_pool", or "batch_norm" for one that is not folded. */
     const char *kind;
-    const char *fused;  /* what follows it unquantized: "batch_norm+add+relu", or "" */
-    const char *reason; /* why it stays in float, or is not folded; NULL if it is quantized */
+    const char *fused;   /* what follows it unquantized: "batch_norm+add+relu", or "" */
+    const char *reason;  /* why it stays in float, or is not folded; NULL if it is quantized */
+    const char *widened; /* why it has more bits than were asked for, or NULL */
     Coding weight, input;
     /* Signal-to-noise ratios in decibels, or NaN where there is none. The result's is against the
      * unquantized model on sample data, so it includes the noise of the layers before. */

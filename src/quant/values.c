@@ -3,6 +3,7 @@
 #include "graph/build.h"
 #include "graph/interpret.h"
 #include "passes/norm_paths.h"
+#include "quant/products.h"
 
 bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
     enum { LANES = 8 }; /* independent ones, which compilers make a vector of */
@@ -31,16 +32,22 @@ bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
 }
 
 Tensor frozen_value(Arena *arena, const Node *node) {
-    if (node->op == OP_weight)
+    if (node->op == OP_weight && !is_half(dtype_of(node)))
         return weight_read(arena, node->at->weight);
     Arena *scratch = arena_create(arena);
     Graph alone = *node->graph;
     alone.inputs.count = alone.guards.count = alone.notes.count = alone.marks.count = 0;
     int64_t *sizes = NEW_ARRAY(scratch, int64_t, alone.symbols.count);
+    Graph *copy = graph_copy(scratch, &alone, sizes, node);
+    copy->outputs.items->node = widened(copy->outputs.items->node);
     Tensor value;
-    interpret(arena, graph_copy(scratch, &alone, sizes, node), NULL, &value);
+    interpret(arena, copy, NULL, &value);
     arena_free(scratch);
     return value;
+}
+
+Node *tensor_node(Graph *graph, const char *name, const Tensor *tensor) {
+    return op_weight(graph, weight_of_tensor(graph->arena, name, tensor));
 }
 
 static Node *inverse_deviation(Graph *graph, const Node *norm) {
@@ -57,59 +64,106 @@ static int64_t stride_of(const Tensor *tensor, int axis) {
     return stride;
 }
 
-Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
-                     int weight) {
-    const Annotation *annotation = &quantizer->annotations[id];
-    Tensor values = frozen_value(arena, graph->marks.items[weight]);
-    if (annotation->norm == NO_NODE)
-        return values;
-    Arena *scratch = arena_create(arena);
-    Graph *formula = graph_create(scratch);
-    const Node *norm = graph->marks.items[annotation->norm];
-    Node *factor = op_mul(norm_parameter(formula, norm, 1), inverse_deviation(formula, norm));
-    Tensor factors = frozen_value(
-        scratch, along_weight(graph->marks.items[id], factor, annotation->is_transposed));
-    int64_t taps = stride_of(&values, 1);
-    float *next = values.data;
-    for (int64_t row = 0; row < values.shape[0]; row++) {
+/* The factors vary only along the weight's first two axes. */
+static void multiply_weight(Tensor *values, const Node *formula) {
+    Arena *scratch = arena_create(formula->graph->arena);
+    Tensor factors = frozen_value(scratch, formula);
+    int64_t taps = stride_of(values, 1);
+    float *next = values->data;
+    for (int64_t row = 0; row < values->shape[0]; row++) {
         const float *own = (float *)factors.data + row % factors.shape[0] * factors.shape[1];
-        for (int64_t column = 0; column < values.shape[1]; column++)
+        for (int64_t column = 0; column < values->shape[1]; column++)
             for (int64_t tap = 0; tap < taps; tap++)
                 *next++ *= own[factors.shape[1] > 1 ? column : 0];
     }
     arena_free(scratch);
+}
+
+Node *norm_factors(Graph *formula, const Quantizer *quantizer, const Graph *graph, int id) {
+    const Node *norm = graph->marks.items[quantizer->annotations[id].norm];
+    return op_mul(norm_parameter(formula, norm, 1), inverse_deviation(formula, norm));
+}
+
+static void fold(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
+                 Tensor *values) {
+    const Annotation *annotation = &quantizer->annotations[id];
+    if (annotation->norm == NO_NODE)
+        return;
+    Arena *scratch = arena_create(arena);
+    Node *factors = norm_factors(graph_create(scratch), quantizer, graph, id);
+    multiply_weight(values,
+                    along_weight(graph->marks.items[id], factors, annotation->is_transposed));
+    arena_free(scratch);
+}
+
+Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
+                     int weight) {
+    Tensor values = frozen_value(arena, graph->marks.items[weight]);
+    fold(arena, quantizer, graph, id, &values);
+    return values;
+}
+
+void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                      const Grid *grid, Tensor *values) {
+    fold(arena, quantizer, graph, grid->reader, values);
+    if (!grid->input)
+        return;
+    Arena *scratch = arena_create(arena);
+    Node *balance = tensor_node(graph_create(scratch), "balance", &grid->input->balance);
+    multiply_weight(values, along_inputs(graph->marks.items[grid->reader], balance,
+                                         quantizer->annotations[grid->reader].is_transposed));
+    arena_free(scratch);
+}
+
+Tensor weight_to_round(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                       const Grid *grid) {
+    Tensor values = frozen_value(arena, graph->marks.items[grid->source]);
+    if (grid->offset.data)
+        add_scaled(values.data, 1, grid->offset.data, tensor_count(&values));
+    fold_and_balance(arena, quantizer, graph, grid, &values);
     return values;
 }
 
 static Node *plus_bias(Node *sum, const Node *bias) {
-    Arena *arena = sum->graph->arena;
-    Tensor values = frozen_value(arena, before_broadcast(bias));
-    return op_add(sum, op_along(op_weight(sum->graph, weight_of_tensor(arena, "", &values)), 0, 1));
+    Tensor values = frozen_value(sum->graph->arena, before_broadcast(bias));
+    return op_add(sum, op_along(tensor_node(sum->graph, "", &values), 0, 1));
 }
 
 Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id) {
     Arena *scratch = arena_create(arena);
     Graph *formula = graph_create(scratch);
-    const Node *layer = quantizer->own->nodes.items[id];
-    const Node *norm = graph->marks.items[quantizer->annotations[id].norm];
-    Node *bias = op_real(formula, F32, 0);
+    const Annotation *annotations = quantizer->annotations;
+    const Node *layer = own_node(quantizer, id);
+    const Node *norm =
+        annotations[id].norm == NO_NODE ? NULL : own_node(quantizer, annotations[id].norm);
+    Expr channels = extent_of(layer, layer->op == OP_matmul ? -1 : 1);
+    Node *bias = op_broadcast(op_real(formula, F32, 0), SHAPE(fixed(channels.constant)));
     if (input_of(layer, 2))
         bias = plus_bias(bias, graph->marks.items[layer->inputs[2]->id]);
-    const Node *step = quantizer->own->nodes.items[quantizer->annotations[id].norm]->inputs[0];
-    for (; step != layer; step = step->inputs[quantizer->annotations[step->id].onward]) {
-        int side = !quantizer->annotations[step->id].onward;
+    const Node *step = norm                              ? norm->inputs[0]
+                       : annotations[id].bias != NO_NODE ? own_node(quantizer, annotations[id].bias)
+                                                         : layer;
+    for (; step != layer; step = step->inputs[annotations[step->id].onward]) {
+        int side = !annotations[step->id].onward;
         if (step->op == OP_add)
             bias = plus_bias(bias, graph->marks.items[before_broadcast(step->inputs[side])->id]);
     }
-    bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)), inverse_deviation(formula, norm));
-    bias = op_add(op_mul(bias, norm_parameter(formula, norm, 1)), norm_parameter(formula, norm, 2));
+    const Grid *grid = weight_grid_of(quantizer, id);
+    if (grid && grid->shift.data)
+        bias = op_add(bias, tensor_node(formula, "shift", &grid->shift));
+    if (norm) {
+        norm = graph->marks.items[norm->id];
+        bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)),
+                      inverse_deviation(formula, norm));
+        bias = op_add(op_mul(bias, norm_parameter(formula, norm, 1)),
+                      norm_parameter(formula, norm, 2));
+    }
     Tensor values = frozen_value(arena, bias);
     arena_free(scratch);
     return values;
 }
 
-/* How many elements in a row have one scale. */
-static int64_t run_length(const Grid *grid, const Tensor *weight) {
+int64_t run_length(const Grid *grid, const Tensor *weight) {
     return grid->axis == PER_TENSOR ? tensor_count(weight) : stride_of(weight, grid->axis);
 }
 
@@ -128,14 +182,22 @@ void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends) {
     }
 }
 
+ValueRange stretched(ValueRange range, Node *stretch) {
+    static const double LEAST_STRETCH = 0.05;
+    if (!stretch)
+        return range;
+    stretch = op_binary(OP_maximum, op_detach(stretch), op_like(stretch, LEAST_STRETCH));
+    return (ValueRange){op_mul(range.low, stretch), op_mul(range.high, stretch)};
+}
+
 Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point) {
     Arena *scratch = arena_create(arena);
     Graph *formula = graph_create(scratch);
     Quantization quantization = codes_of(grid);
-    fit_codes(&quantization,
-              (ValueRange){op_weight(formula, weight_of_tensor(scratch, "low", &ends[0])),
-                           op_weight(formula, weight_of_tensor(scratch, "high", &ends[1]))},
-              is_weight_grid(grid), least_scale_of(grid));
+    ValueRange range = {tensor_node(formula, "low", &ends[0]),
+                        tensor_node(formula, "high", &ends[1])};
+    Node *stretch = grid->stretch.data ? tensor_node(formula, "stretch", &grid->stretch) : NULL;
+    fit_codes(&quantization, stretched(range, stretch), is_weight_grid(grid), grid->least_scale);
     Tensor zero = frozen_value(scratch, quantization.zero_point);
     *zero_point = (int64_t)tensor_get(&zero, 0);
     Tensor scales = frozen_value(arena, quantization.scale);
@@ -150,12 +212,15 @@ Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const 
     int64_t runs = tensor_count(weight) / run;
     float least = (float)grid->least, most = (float)grid->most;
     const float *value = weight->data;
-    int8_t *code = codes.data;
+    int8_t *first = codes.data, *code = first;
+    const int8_t *held = grid->held.data;
     double signal = 0, noise = 0;
     for (int64_t i = 0; i < runs; i++) {
         float scale = ((const float *)scales->data)[i % channels], inverse = 1 / scale;
         for (const float *end = value + run; value < end; value++) {
             float steps = rintf(*value * inverse);
+            if (held && fabsf(*value * inverse - (float)held[code - first]) < HYSTERESIS)
+                steps = held[code - first];
             steps = steps > most ? most : steps >= least ? steps : least;
             *code++ = (int8_t)steps;
             double error = (double)steps * scale - *value;

@@ -13,20 +13,38 @@ typedef struct {
 /* False if a value is a NaN or an infinity. */
 bool extremes_add(Extremes *extremes, const float *values, int64_t count);
 
-/* The value of a node that is the same in every run. */
+/* The value of a node that is the same in every run; in float32, if it has 16 bits. */
 Tensor frozen_value(Arena *arena, const Node *node);
 
 /* Each is for the layer with annotation `id` in `graph`, and rounds as torchao's fold does. The
- * weight is any that the layer has, and the bias is only for a layer with a norm. */
+ * weight is any that the layer has, and the bias is only for a layer that has its own. */
 Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
                      int weight);
 Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id);
 
+/* What a weight's grid rounds: with training's offset, folded, and times its input's balance. */
+Tensor weight_to_round(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                       const Grid *grid);
+/* Does those two to values that are shaped like the weight. */
+void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                      const Grid *grid, Tensor *values);
+/* For each output channel, what the layer's norm multiplies it by. The node is of `formula`. */
+Node *norm_factors(Graph *formula, const Quantizer *quantizer, const Graph *graph, int id);
+/* A constant of the graph. The tensor must outlive it. */
+Node *tensor_node(Graph *graph, const char *name, const Tensor *tensor);
+/* The range that training has learned: `range` times the grid's stretch, which may be NULL. */
+ValueRange stretched(ValueRange range, Node *stretch);
+
+/* How many elements in a row have one scale. */
+int64_t run_length(const Grid *grid, const Tensor *weight);
 /* Sets the ends, which are shaped like the grid's, to the weight's. Rejects a NaN or an infinity.
  */
 void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends);
 /* The scales, and through *zero_point the one zero point, for a grid with these ends. */
 Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point);
+
+/* A weight keeps its held code until it is this many steps away. */
+#define HYSTERESIS 0.6F
 
 Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const Tensor *scales,
                     Fidelity *fidelity);

@@ -6,8 +6,8 @@
 
 #include <inttypes.h>
 
-/* How many samples a calibration takes by default: alone, and ahead of training. */
-enum { USUAL_SAMPLES = 1024, USUAL_SAMPLES_FOR_TRAINING = 256 };
+/* How many samples a calibration takes by default, and is expected to where it cannot know. */
+enum { USUAL_SAMPLES = 256, EXPECTED_SAMPLES = 128 };
 /* By default one sample in four is kept from it, if that makes enough to judge by. */
 enum { HELD_OUT_SHARE = 4, LEAST_HELD_OUT = 32, MOST_JUDGED = 1024 };
 enum { VALUES_AT_ONCE = 1 << 16 };
@@ -24,14 +24,14 @@ int64_t samples_to_observe(const SplitRequest *request, int64_t count, bool stre
         return count;
     if (!request->has_validation && enough_are_held_out(spare))
         count -= spare;
-    return min_int(count, request->trains ? USUAL_SAMPLES_FOR_TRAINING : USUAL_SAMPLES);
+    return min_int(count, USUAL_SAMPLES);
 }
 
 Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
                     const SplitRequest *request) {
     const Dataset *dataset = request->dataset;
     bool streams = is_stream(arena, quantizer, compile);
-    int64_t observed = quantizer_needs_data(quantizer, request->trains)
+    int64_t observed = quantizer_uses_data(quantizer, request->trains)
                            ? samples_to_observe(request, dataset->count, streams)
                            : 0;
     int64_t rest = dataset->count - observed;
@@ -54,28 +54,32 @@ struct Calibration {
     Arena *arena, *program_arena;
     Quantizer *quantizer;
     CompileOptions compile;
+    int64_t expected; /* samples */
     Probe probe;
     Runner *runner;  /* NULL until a program is ready */
     Samples samples; /* of a data set */
     Feed *feed;
 };
 
-Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile) {
+Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
+                                int64_t expected) {
     Calibration *calibration = NEW(arena, Calibration);
-    *calibration = (Calibration){arena, .quantizer = quantizer, .compile = *compile};
+    *calibration = (Calibration){arena, .quantizer = quantizer, .compile = *compile,
+                                 .expected = expected ? expected : EXPECTED_SAMPLES};
     return calibration;
 }
 
 static void prepare_probe(Calibration *calibration, int count, const Tensor *inputs) {
-    if (!quantizer_needs_data(calibration->quantizer, false))
-        reject("weights alone are quantized without calibration");
+    if (!quantizer_uses_data(calibration->quantizer, false))
+        reject("these weights alone are quantized without calibration");
     if (calibration->runner && runner_takes(calibration->runner, count, inputs))
         return;
     calibration->runner = NULL;
     arena_free(calibration->program_arena);
     Arena *arena = calibration->program_arena = arena_create(calibration->arena);
     calibration->probe = quantizer_probe(
-        calibration->quantizer, graph_for_inputs(arena, calibration->quantizer, count, inputs));
+        calibration->quantizer, graph_for_inputs(arena, calibration->quantizer, count, inputs),
+        calibration->expected);
     calibration->runner = runner_for(arena, calibration->probe.graph, &calibration->compile);
 }
 
@@ -144,7 +148,7 @@ Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const Compile
     if (!dataset->count)
         reject("%s: there is no sample to calibrate on", dataset->path);
     require_finite_samples(arena, dataset);
-    Calibration *calibration = calibration_create(arena, quantizer, compile);
+    Calibration *calibration = calibration_create(arena, quantizer, compile, samples->count);
     calibration->samples = *samples;
     calibration->samples.rows = rows_that_fit(arena, quantizer, compile, samples, &(int64_t){0});
     prepare_probe(calibration, dataset->input_count, samples_shapes(arena, &calibration->samples));

@@ -29,8 +29,10 @@ bool enough_are_held_out(int64_t count);
 
 typedef struct Calibration Calibration;
 
-/* For a caller that has batches of its own, of any shapes that the model takes. */
-Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile);
+/* For a caller that has batches of its own, of any shapes that the model takes; and about so many
+ * samples, or 0 if that is not known. */
+Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
+                                int64_t expected);
 /* Rejects a NaN or an infinity, and the quantizer is then as it was. A full batch has that many
  * rows. With compile->ranks each gives its shard, and quantizer_gather must follow the last. */
 void calibration_add(Arena *scratch, Calibration *calibration, const Batch *batch,

@@ -19,7 +19,8 @@ static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum
 static const Property optional_settings[] = {
     {"centre_crop", "1"}, {"state", "carry"},    {"is_finished", "0"}, {"loss_module", ""},
     {"teacher", ""},      {"class_weights", ""}, {"param_groups", ""}, {"decay", "all"},
-    {"drop_last", "0"},   {"keep_best", "0"},    {"best_by", ""}};
+    {"drop_last", "0"},   {"keep_best", "0"},    {"best_by", ""},      {"method", "plain"},
+    {"plan", ""}};
 
 static uint32_t checksum_named(const char *name, const void *bytes, size_t count) {
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);

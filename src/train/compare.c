@@ -16,7 +16,7 @@ typedef struct {
     Scorer *scorer; /* or NULL */
     PartSums **parts;
     Guesses guesses; /* for the batch in hand */
-    double agreements, disputed, divergence, tokens;
+    double agreements, disputed, divergence, tokens, cosines, vectors;
 } Side;
 
 typedef struct {
@@ -141,6 +141,23 @@ static void compare_predictions(const Feed *feed, Tensor exact, Side *side) {
     }
 }
 
+/* Along the last axis, as of embeddings. */
+static void compare_directions(Tensor exact, Side *side) {
+    int64_t length = exact.rank > 1 && is_float(exact.dtype) ? exact.shape[exact.rank - 1] : 0;
+    for (int64_t at = 0, count = length > 1 ? tensor_count(&exact) : 0; at < count;) {
+        double product = 0, squares[] = {0, 0};
+        for (int64_t end = at + length; at < end; at++) {
+            double a = tensor_get(&exact, at), b = tensor_get(side->outputs, at);
+            product += a * b;
+            squares[0] += a * a;
+            squares[1] += b * b;
+        }
+        bool counts = squares[0] > 0 && isfinite(squares[0]);
+        side->cosines += counts && squares[1] > 0 ? product / sqrt(squares[0] * squares[1]) : 0;
+        side->vectors += counts;
+    }
+}
+
 static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
     const Trial *trial = comparison->trial;
     const Side *exact = comparison->sides;
@@ -150,6 +167,7 @@ static void compare_side(const Comparison *comparison, const Feed *feed, Side *s
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
     compare_predictions(feed, feed_trim(feed, exact->outputs[0]), side);
+    compare_directions(feed_trim(feed, exact->outputs[0]), side);
     bool has_targets = trial_has_labels(trial, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {
         Tensor counted = feed_trim(feed, exact->outputs[i]);
@@ -186,7 +204,7 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
                                 Ranks *ranks) {
     const Trial *trial = comparison->trial;
     double sums[] = {side->agreements, side->disputed, comparison->guesses, side->divergence,
-                     side->tokens},
+                     side->tokens,     side->cosines,  side->vectors},
            commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     for (int64_t i = 0; i < comparison->classes; i++)
@@ -198,7 +216,8 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
                              comparison->classes ? sums[2] : NAN,
                              sums[1],
                              .commonest = commonest / sums[2],
-                             .divergence = sums[3] / sums[4]};
+                             .divergence = sums[3] / sums[4],
+                             .cosine = sums[5] / sums[6]};
     for (int i = 0; i < comparison->output_count; i++) {
         Parts parts = side->parts[i] ? part_sums_finish(arena, side->parts[i], ranks) : (Parts){0};
         FOR_EACH (part, parts) {
@@ -229,8 +248,7 @@ Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
         blame_push(&blame, NULL, samples->dataset ? samples->dataset->path : NULL);
         compare_batch(&comparison, feed);
         blame_pop(&blame);
-        if (trial->show)
-            trial->show(trial->context, "comparing", feed->done, samples->count);
+        watcher_tell(trial->watcher, "comparing", feed->done, samples->count);
     }
     if (comparison.classes)
         ranks_reduce(ranks, REDUCE_SUM, comparison.class_counts, (int)comparison.classes);

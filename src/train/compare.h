@@ -15,6 +15,7 @@ typedef struct {
     double labels, disputed, commonest;
     /* For a language model: the mean KL divergence of a token's prediction, in nats. */
     double divergence;
+    double cosine;   /* the mean, of the first output's vectors along its last axis */
     Parts parts;     /* of every output, in order, */
     int first_parts; /* of which so many are the first output's, if that has floats */
     int read_parts;  /* and so many are of the outputs that the objective reads */

@@ -1,12 +1,18 @@
 #include "train/costs.h"
 
 #include "base/integer.h"
+#include "graph/rewrite.h"
+#include "graph/signature.h"
 #include "train/compare.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-enum { SNR_SAMPLES = 32, MOST_BATCHES = 256, MOST_RUNS = 64 };
+enum { SNR_SAMPLES = 32 };
+/* What a ranking may take, in samples, runs and multiplications. */
+enum { MOST_KEPT_BATCHES = 8, MOST_SAMPLES = 256, LEAST_RUNS = 24, MOST_RUNS = 400 };
+#define MOST_NOISE 1e3
+#define WORK_A_RUN 1e10
+#define WORK_IN_ALL 1.5e12
 
 static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *rounded) {
     double signal = 0, noise = 0;
@@ -25,7 +31,7 @@ static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *
 int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate,
                        LayerRecords records) {
     Arena *scratch = arena_create(arena);
-    const Quantizer *quantizer = trial->quantizer;
+    const Quantizer *quantizer = conversion_quantizer(candidate.conversion);
     int64_t batches,
         rows = rows_that_fit(scratch, quantizer, &trial->compile, &trial->samples, &batches);
     Samples samples = samples_fewer(scratch, &trial->samples, rows, ceil_div(SNR_SAMPLES, rows));
@@ -50,34 +56,24 @@ int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate,
     return samples.count;
 }
 
-static int costlier_first(const void *left, const void *right) {
-    const Cost *a = left, *b = right;
-    return a->snr != b->snr ? (a->snr > b->snr) - (a->snr < b->snr) : strcmp(a->layer, b->layer);
-}
-
-void sort_costs(Costs costs) {
-    if (costs.count)
-        qsort(costs.items, (size_t)costs.count, sizeof *costs.items, costlier_first);
-}
-
-/* The layers from `first` up to, and not including, `end`; and the SNR with them alone rounded. */
+/* The switches from `first` up to, and not including, `end`; and the noise with them alone on. */
 typedef struct {
     int first, end;
-    double snr;
+    double noise;
 } Stretch;
 
 typedef struct {
     Arena *arena;
     const Trial *trial;
     Samples samples;
-    const Graph *graph; /* which has a switch for each layer */
+    const Graph *graph; /* which has the switches */
     const int *origins;
-    LayerNames layers;
+    Switches all;
     Runner *runner;
     Tensor *inputs;
     bool *switches;
     LIST(Tensor *) expected; /* each batch's outputs with nothing rounded */
-    int runs;
+    int runs, most_runs;
 } Search;
 
 static void keep_expected(Search *search, const Tensor *outputs) {
@@ -92,7 +88,7 @@ static void keep_expected(Search *search, const Tensor *outputs) {
 static Stretch try_stretch(Search *search, int first, int end) {
     Arena *scratch = arena_create(search->arena);
     int count = search->samples.input_count, outputs = search->graph->outputs.count;
-    for (int i = 0; i < search->layers.count; i++)
+    for (int i = 0; i < search->all.list.count; i++)
         search->switches[i] = i >= first && i < end;
     PartSums **sums = start_part_sums(scratch, search->graph, search->origins);
     runner_reset(search->runner);
@@ -116,66 +112,88 @@ static Stretch try_stretch(Search *search, int first, int end) {
             snr = fmin(snr, fmin(decibels(part->fidelity), decibels(part->varying)));
     }
     arena_free(scratch);
-    if (search->trial->show)
-        search->trial->show(search->trial->context, "finding the layers that cost most",
-                            search->runs, 0);
-    search->runs++;
-    return (Stretch){first, end, snr};
+    watcher_tell(search->trial->watcher, "ranking", search->runs++,
+                 min_int(search->most_runs + 2, 2 * search->all.list.count + 1));
+    return (Stretch){first, end, fmin(pow(10, -snr / 10), MOST_NOISE)};
 }
 
-static void start_search(Search *search, Candidate candidate) {
+static Graph *graph_for(Search *search, Candidate candidate) {
+    const Trial *trial = search->trial;
+    int *origins;
+    const Graph *graph =
+        graph_to_compare(search->arena, trial->quantizer, search->samples.input_count,
+                         samples_shapes(search->arena, &search->samples), &origins);
+    search->origins = origins;
+    return with_trained_weights(search->arena, candidate.trainer, graph);
+}
+
+/* Of one run, on a full batch of the search's samples. */
+static Switches list_switches(Arena *arena, Search *search, Candidate candidate) {
+    const Graph *graph = graph_for(search, candidate);
+    int64_t *sizes = NEW_ARRAY(search->arena, int64_t, graph->symbols.count);
+    signature_match(search->arena, graph, search->samples.input_count,
+                    samples_shapes(search->arena, &search->samples), sizes);
+    return conversion_switches(arena, candidate.conversion,
+                               graph_copy(search->arena, graph, sizes, NULL));
+}
+
+static void start_search(Arena *keep, Search *search, Candidate candidate) {
     Arena *arena = search->arena;
     const Trial *trial = search->trial;
     int64_t batches,
         rows = rows_that_fit(arena, trial->quantizer, &trial->compile, &trial->samples, &batches);
-    search->samples = samples_fewer(arena, &trial->samples, rows, min_int(batches, MOST_BATCHES));
-    int count = search->samples.input_count, *origins;
-    const Graph *graph = graph_to_compare(arena, trial->quantizer, count,
-                                          samples_shapes(arena, &search->samples), &origins);
-    search->origins = origins;
-    search->graph = conversion_with_switches(candidate.conversion,
-                                             with_trained_weights(arena, candidate.trainer, graph),
-                                             &search->layers);
+    search->samples = samples_fewer(arena, &trial->samples, rows, 1);
+    search->all = list_switches(keep, search, candidate);
+    batches = min_int(MOST_KEPT_BATCHES * batches, ceil_div(MOST_SAMPLES, rows));
+    batches = (int64_t)fmax(fmin((double)batches, round(WORK_A_RUN / search->all.work)), 1);
+    search->samples = samples_fewer(arena, &trial->samples, rows, batches);
+    search->most_runs =
+        (int)fmax(fmin(WORK_IN_ALL / search->all.work / (double)batches, MOST_RUNS), LEAST_RUNS);
+    int count = search->samples.input_count;
+    search->graph =
+        conversion_with_switches(candidate.conversion, graph_for(search, candidate), &search->all);
     CompileOptions compile = trial->compile;
     compile.avoids_winograd = true; /* which would transform the weights in every run */
     search->runner = runner_for(arena, search->graph, &compile);
-    search->switches = NEW_ARRAY(arena, bool, search->layers.count);
-    search->inputs = NEW_ARRAY(arena, Tensor, count + search->layers.count);
-    for (int i = 0; i < search->layers.count; i++)
+    search->switches = NEW_ARRAY(arena, bool, search->all.list.count);
+    search->inputs = NEW_ARRAY(arena, Tensor, count + search->all.list.count);
+    for (int i = 0; i < search->all.list.count; i++)
         search->inputs[count + i] = (Tensor){BOOL, .data = &search->switches[i]};
     try_stretch(search, 0, 0);
 }
 
-/* Noise adds up, so no layer costs more than a stretch that holds it. Halving the costliest stretch
- * therefore finds the layers in order. */
-Costs find_costliest(Arena *arena, const Trial *trial, Candidate candidate, int wanted) {
+/* Noise adds up, so no layer costs more than a stretch that holds it. The costliest stretch is
+ * halved again and again, and the switches of one that stays whole share its noise. */
+Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, double negligible) {
     Search search = {arena_create(arena), .trial = trial};
-    start_search(&search, candidate);
+    start_search(arena, &search, candidate);
+    const Switches *all = &search.all;
+    int inputs = 0;
+    FOR_EACH (each, all->list)
+        inputs += !each->of_weights;
     LIST(Stretch) stretches = {0};
-    PUSH(search.arena, stretches, try_stretch(&search, 0, search.layers.count));
-    Costs costs = {0};
-    while (stretches.count && costs.count < wanted) {
-        /* Where the noise is spread evenly, the runs that are left go to the narrowest stretch. */
-        bool hurries = search.runs > MOST_RUNS / 2;
-        Stretch *next = stretches.items;
-        FOR_EACH (each, stretches) {
-            double spread =
-                10 * log10((each->end - each->first) / (double)(next->end - next->first));
-            next = each->snr + (hurries ? spread : 0) < next->snr ? each : next;
-        }
-        Stretch taken = *next;
-        *next = stretches.items[--stretches.count];
-        if (taken.snr == INFINITY || (costs.count && search.runs >= MOST_RUNS))
+    if (inputs)
+        PUSH(search.arena, stretches, try_stretch(&search, 0, inputs));
+    if (inputs < all->list.count)
+        PUSH(search.arena, stretches, try_stretch(&search, inputs, all->list.count));
+    while (search.runs < search.most_runs) {
+        Stretch *next = NULL;
+        FOR_EACH (each, stretches)
+            if (each->end - each->first > 1 && each->noise > (next ? next->noise : negligible))
+                next = each;
+        if (!next)
             break;
-        int middle = (taken.first + taken.end) / 2;
-        if (middle == taken.first) {
-            PUSH(arena, costs, (Cost){string_copy(arena, search.layers.items[middle]), taken.snr});
-            continue;
-        }
-        PUSH(search.arena, stretches, try_stretch(&search, taken.first, middle));
-        PUSH(search.arena, stretches, try_stretch(&search, middle, taken.end));
+        Stretch whole = *next;
+        int middle = (whole.first + whole.end) / 2;
+        *next = try_stretch(&search, whole.first, middle);
+        PUSH(search.arena, stretches, try_stretch(&search, middle, whole.end));
     }
+    Costs costs = {0};
+    FOR_EACH (each, all->list)
+        PUSH(arena, costs, (Cost){*each, 0});
+    FOR_EACH (stretch, stretches)
+        for (int i = stretch->first; i < stretch->end; i++)
+            costs.items[i].noise = stretch->noise / (stretch->end - stretch->first);
     arena_free(search.arena);
-    sort_costs(costs);
     return costs;
 }

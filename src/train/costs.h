@@ -9,16 +9,14 @@
 int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate, LayerRecords records);
 
 typedef struct {
-    const char *layer; /* a file's text, so escape it */
-    double snr;        /* the least of any output or part, while no other layer is rounded */
+    Switch rounding;
+    double noise; /* over the signal, in the output or part where that is most, with it alone on */
 } Cost;
 
 typedef LIST(Cost) Costs;
 
-/* From the costliest. */
-void sort_costs(Costs costs);
-
-/* The costliest layers, from the first. It takes one compilation and a few dozen runs. */
-Costs find_costliest(Arena *arena, const Trial *trial, Candidate candidate, int wanted);
+/* One for each switch, in their order. It takes one compilation and some dozens of runs. Those of
+ * less noise together than is `negligible` are not told apart. */
+Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, double negligible);
 
 #endif

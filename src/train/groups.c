@@ -34,7 +34,7 @@ static bool is_bias_or_gain(const Map *gains, const Weight *weight) {
            string_equal(weight->name, "bias") || map_get(gains, weight->name);
 }
 
-static int place_of(Arena *arena, Optimizer *optimizer, ParameterGroup wanted) {
+int group_place(Arena *arena, Optimizer *optimizer, ParameterGroup wanted) {
     if (wanted.rate_factor == 1 && wanted.weight_decay == optimizer->weight_decay)
         return 0;
     FOR_EACH (group, optimizer->groups)
@@ -66,7 +66,7 @@ static void add_members(Arena *arena, Members *members, const TrainState *state,
 static void join(Arena *arena, Optimizer *optimizer, const Member *member, ParameterGroup group) {
     group.weight_decay = member->is_spared ? 0 : group.weight_decay;
     if (member->parameter)
-        member->parameter->group = place_of(arena, optimizer, group);
+        member->parameter->group = group_place(arena, optimizer, group);
 }
 
 void train_state_group(Arena *arena, TrainState *state, const Model *model,

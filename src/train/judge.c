@@ -3,6 +3,8 @@
 #include "train/costs.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* The defaults. Less their mean, the scores of pretrained ResNets keep 11 to 16 dB at 8 bits, and
  * those of an EfficientNet that loses ten points keep 5. Sound 8-bit weights keep 30 or more. */
@@ -15,6 +17,13 @@
 #define HARMLESS_ERROR 0.01
 /* In nats: a language model's perplexity grows by about that share. */
 #define MOST_DIVERGENCE 0.15
+/* What widening aims at where no bound is given: each part's SNR, and that less its mean. */
+#define AIM_AT_8_BITS 24.0
+#define VARYING_AIM_AT_8_BITS 19.0
+#define ALLOWANCE_AT_4_BITS 7.0
+/* What is taken to be lacking where a fault has no measure in decibels. */
+#define UNKNOWN_SHORTFALL 2.0
+#define MOST_SHORTFALL 30.0
 /* How many standard errors of a measurement may be chance. */
 #define CHANCE 2.0
 
@@ -182,6 +191,39 @@ const char *find_fault(Arena *arena, const Trial *trial, const Difference *diffe
     return find_noisy_part(arena, trial, difference, was_trained);
 }
 
+bool has_aim(const Trial *trial) {
+    return options_of(trial)->min_snr < 0 && options_of(trial)->max_drop < 0;
+}
+
+double find_shortfall(Arena *arena, const Trial *trial, const Difference *difference, bool aims) {
+    const QuantOptions *options = options_of(trial);
+    double allowance = options->weight_bits < 8 ? ALLOWANCE_AT_4_BITS : 0;
+    double least = aims                    ? AIM_AT_8_BITS - allowance
+                   : options->min_snr >= 0 ? options->min_snr
+                                           : USUAL_MIN_SNR;
+    double least_varying = aims                     ? VARYING_AIM_AT_8_BITS - allowance
+                           : least >= USUAL_MIN_SNR ? LEAST_VARYING_SNR
+                                                    : -INFINITY;
+    int vouched = aims ? 0 : parts_vouched_for(trial, difference, false);
+    double shortfall = 0;
+    for (const Part *part = difference->parts.items + vouched;
+         part < difference->parts.items + difference->parts.count; part++)
+        shortfall =
+            fmax(shortfall, fmax(least - snr_of(part), least_varying - decibels(part->varying)));
+    if (!vouched && options->min_snr < 0)
+        shortfall = fmax(shortfall, 10 * log10(difference->divergence / MOST_DIVERGENCE));
+    if (shortfall <= 0 && find_fault(arena, trial, difference, false))
+        return UNKNOWN_SHORTFALL;
+    return fmin(shortfall, MOST_SHORTFALL);
+}
+
+double least_snr(const Difference *difference) {
+    double least = INFINITY;
+    FOR_EACH (part, difference->parts)
+        least = fmin(least, fmin(snr_of(part), decibels(part->varying)));
+    return least;
+}
+
 bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
                          const Difference *calibrated) {
     bool trained_fails = find_fault(arena, trial, trained, true);
@@ -196,23 +238,52 @@ bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *tra
     return calibrated->other.loss < trained->other.loss && !(lead < 0);
 }
 
+/* A layer, and the SNR that it alone leaves. */
+typedef struct {
+    const char *name;
+    double snr;
+} Culprit;
+
+typedef LIST(Culprit) Culprits;
+
+static int worse_first(const void *left, const void *right) {
+    const Culprit *a = left, *b = right;
+    return a->snr != b->snr ? (a->snr > b->snr) - (a->snr < b->snr) : strcmp(a->name, b->name);
+}
+
+static void add_worst(Text *text, Culprits culprits) {
+    if (culprits.count)
+        qsort(culprits.items, (size_t)culprits.count, sizeof(Culprit), worse_first);
+    for (int i = 0; i < culprits.count && i < LAYERS_NAMED; i++)
+        text_add(text, "%s'%.300s' (%s)", i ? ", " : "",
+                 string_printable(text->arena, culprits.items[i].name),
+                 describe_snr(text->arena, culprits.items[i].snr));
+}
+
 typedef struct {
     Arena *arena;
     const Trial *trial;
     Candidate candidate;
-    Costs costs;
+    Culprits culprits;
 } Ranking;
 
 static void rank_layers(void *argument) {
+    static const double NEGLIGIBLE = 1e-4;
     Ranking *ranking = argument;
-    ranking->costs =
-        find_costliest(ranking->arena, ranking->trial, ranking->candidate, LAYERS_NAMED);
-}
-
-static void add_costs(Text *text, Costs costs) {
+    Arena *arena = ranking->arena;
+    Costs costs = measure_costs(arena, ranking->trial, ranking->candidate, NEGLIGIBLE);
+    Map sums = map_start(arena);
+    FOR_EACH (cost, costs) {
+        Cost *first = map_get(&sums, cost->rounding.name);
+        if (first)
+            first->noise += cost->noise;
+        else
+            map_put(&sums, cost->rounding.name, cost);
+    }
     FOR_EACH (cost, costs)
-        text_add(text, "%s'%.300s' (%s)", cost == costs.items ? "" : ", ",
-                 string_printable(text->arena, cost->layer), describe_snr(text->arena, cost->snr));
+        if (cost == map_get(&sums, cost->rounding.name) && cost->noise > 0)
+            PUSH(arena, ranking->culprits,
+                 (Culprit){cost->rounding.name, -10 * log10(cost->noise)});
 }
 
 static void add_advice(Text *text, const Trial *trial, bool has_trained) {
@@ -245,9 +316,9 @@ void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate, con
     Error error;
     if (!accepts(rank_layers, &ranking, &error))
         text_add(&text, "\nthe layers are not ranked: %.500s", error_cause(&error));
-    if (ranking.costs.count)
+    if (ranking.culprits.count)
         text_add(&text, "\nthese layers cost most (the least SNR with only that one rounded): ");
-    add_costs(&text, ranking.costs);
+    add_worst(&text, ranking.culprits);
     add_advice(&text, trial, has_trained);
     reject("%s", text.chars);
 }
@@ -255,20 +326,18 @@ void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate, con
 void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords records) {
     const QuantOptions *options = options_of(trial);
     double bound = options->min_snr >= 0 ? options->min_snr : LEAST_WEIGHT_SNR;
-    Costs costs = {0};
+    Culprits costs = {0};
     FOR_EACH (record, records)
         if (record->weight_snr < bound)
-            PUSH(arena, costs, (Cost){record->name, record->weight_snr});
+            PUSH(arena, costs, (Culprit){record->name, record->weight_snr});
     if (!costs.count)
         return;
-    sort_costs(costs);
     Text text = text_start(arena);
     text_add(&text,
              "quantizing loses too much, so nothing is written\nthe SNR of the weights is under %g "
              "dB (%s) in %d layer%s: ",
              bound, spell(trial, "--min-snr", "min_snr"), costs.count, costs.count == 1 ? "" : "s");
-    costs.count = costs.count < LAYERS_NAMED ? costs.count : LAYERS_NAMED;
-    add_costs(&text, costs);
+    add_worst(&text, costs);
     add_advice(&text, trial, false);
     reject("%s", text.chars);
 }

@@ -12,6 +12,12 @@ const char *find_fault(Arena *arena, const Trial *trial, const Difference *diffe
                        bool was_trained);
 /* The part of an output with the least SNR, or NULL if nothing was compared. */
 const Part *weakest_part(const Difference *difference);
+/* Whether widening goes on past the bounds, to an aim of its own, since the user has set none. */
+bool has_aim(const Trial *trial);
+/* By how many decibels a calibrated model misses the bounds, or with `aims` that aim too; or 0. */
+double find_shortfall(Arena *arena, const Trial *trial, const Difference *difference, bool aims);
+/* Of any part, with its mean or less it. */
+double least_snr(const Difference *difference);
 /* Whether the calibrated model is to be written in place of the trained one. */
 bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
                          const Difference *calibrated);

@@ -18,13 +18,22 @@ RateSchedule default_qat_schedule(OptimizerKind kind) {
     return (RateSchedule){RATE_COSINE, kind == OPTIMIZER_SGD ? 1e-3 : 1e-4, 0};
 }
 
-const Conversion *convert_before_training(Arena *arena, Quantizer *quantizer) {
-    const QuantOptions *options = quantizer_options(quantizer);
-    if (!options->checks || options->like_torchao)
-        return NULL;
-    quantizer_settle(quantizer);
-    return conversion_of_calibration(arena, quantizer,
-                                     graph_copy(arena, quantizer_graph(quantizer), NULL, NULL));
+Onset start_of_training(Arena *arena, const Trial *trial, const char *plan_text) {
+    Quantizer *observer = trial->quantizer;
+    const QuantOptions *options = quantizer_options(observer);
+    Onset start = {.quantizer = observer};
+    if (options->like_torchao)
+        return start;
+    quantizer_settle(observer);
+    bool is_plain = options->method == METHOD_PLAIN;
+    if (options->checks || !(is_plain || plan_text))
+        start.calibrated = calibrated_model(arena, trial, true);
+    if (!is_plain)
+        start.quantizer = plan_text ? quantizer_to_resume(arena, observer, plan_text)
+                                    : quantizer_to_train(arena, start.calibrated.conversion);
+    if (!options->checks)
+        start.calibrated = (Calibrated){0};
+    return start;
 }
 
 static const char *describe_score(Arena *arena, const Difference *difference) {
@@ -47,12 +56,13 @@ static const char *describe_setback(Arena *arena, const Trial *trial, const Diff
                               describe_score(arena, calibrated)));
 }
 
-/* Leaves in `result` the better of its candidate and the calibrated one. */
+/* Leaves in `result` the better of its candidate and the calibrated one, which may be NULL.
+ * So may the candidate's `known` difference. */
 static void try_candidates(Arena *arena, const Trial *trial, const Conversion *calibrated,
-                           Quantized *result) {
+                           const Difference *known, Quantized *result) {
     Candidate candidates[] = {result->candidate, {NULL, calibrated}};
     const Difference *differences =
-        compare_candidates(arena, trial, calibrated ? 2 : 1, candidates);
+        known ? known : compare_candidates(arena, trial, calibrated ? 2 : 1, candidates);
     int best = calibrated && prefers_calibration(arena, trial, &differences[0], &differences[1]);
     result->candidate = candidates[best];
     result->difference = differences[best];
@@ -66,17 +76,23 @@ static void try_candidates(Arena *arena, const Trial *trial, const Conversion *c
 }
 
 Quantized quantize_finish(Arena *arena, const Trial *trial, const Trainer *trainer,
-                          const Conversion *calibrated) {
+                          const Onset *start) {
     Quantizer *quantizer = trial->quantizer;
     if (trainer)
         trainer_require_finite(trainer);
-    quantizer_settle(quantizer);
+    quantizer_settle(trainer ? start->quantizer : quantizer);
     require_evidence(trial);
+    Calibrated calibrated = trainer ? start->calibrated : calibrated_model(arena, trial, false);
     const Graph *graph = with_trained_weights(arena, trainer, quantizer_graph(quantizer));
-    Quantized result = {.candidate = {trainer, conversion_create(arena, quantizer, graph)},
-                        .difference = {no_score(), no_score(), NAN, .labels = NAN}};
+    Quantized result = {
+        .candidate = {trainer, trainer ? conversion_create(arena, start->quantizer, graph, false)
+                                       : calibrated.conversion},
+        .difference = {no_score(), no_score(), NAN, .labels = NAN, .divergence = NAN,
+                       .cosine = NAN},
+        .attempts = calibrated.attempts};
     if (trial->samples.count)
-        try_candidates(arena, trial, calibrated, &result);
+        try_candidates(arena, trial, trainer ? calibrated.conversion : NULL,
+                       trainer ? NULL : calibrated.difference, &result);
     if (result.setback)
         graph = with_trained_weights(arena, NULL, quantizer_graph(quantizer));
     result.layers = conversion_records(arena, result.candidate.conversion);

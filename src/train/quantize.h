@@ -3,24 +3,29 @@
  *     Quantizer *quantizer = quantizer_create(arena, model, &options);
  *     Split split = split_samples(arena, quantizer, &compile, &wanted);
  *     Calibration *calibration = calibration_start(arena, quantizer, &compile, &split.calibration);
- *     while (calibration_advance(calibration)) ...           unless quantizer_needs_data says no
- *     calibrated = convert_before_training(arena, quantizer);
- *     loop_options.train.quantizer = quantizer;              to train: an ordinary loop or trainer
- *     Quantized result = quantize_finish(arena, &trial, trainer, calibrated);
+ *     while (calibration_advance(calibration)) ...           unless quantizer_uses_data says no
+ *     Onset start = start_of_training(arena, &trial, NULL);
+ *     loop_options.train.quantizer = start.quantizer;        to train: an ordinary loop or trainer
+ *     Quantized result = quantize_finish(arena, &trial, trainer, &start);
  */
 #ifndef TAPER_TRAIN_QUANTIZE_H
 #define TAPER_TRAIN_QUANTIZE_H
 
 #include "train/calibrate.h"
-#include "train/compare.h"
 #include "train/schedule.h"
+#include "train/widen.h"
 
 /* Good defaults for quantization-aware training, which starts from a trained model. */
 Optimizer default_qat_optimizer(OptimizerKind kind);
 RateSchedule default_qat_schedule(OptimizerKind kind);
 
-/* What calibration alone would give, for training to beat; or NULL if there is to be no contest. */
-const Conversion *convert_before_training(Arena *arena, Quantizer *quantizer);
+typedef struct {
+    Calibrated calibrated; /* for training to beat; without a conversion if there is no contest */
+    Quantizer *quantizer;  /* to train with */
+} Onset;
+
+/* `plan_text` is that of a checkpoint that will be resumed, or NULL. */
+Onset start_of_training(Arena *arena, const Trial *trial, const char *plan_text);
 
 typedef struct {
     /* In eval mode, with the model's inputs, outputs and symbols, and no batch norm. Each quantized
@@ -30,13 +35,14 @@ typedef struct {
     Candidate candidate;
     LayerRecords layers;   /* in the order in which they run; they have no result_snr yet */
     Difference difference; /* without samples, all NaN */
-    const char *setback;   /* if training is given up for the calibration: what the user is told */
+    Attempts attempts;
+    const char *setback; /* if training is given up for the calibration: what the user is told */
 } Quantized;
 
-/* `trainer` is the one that trained with the trial's quantizer, or NULL. Unless the options turn
+/* `trainer` is the one that trained from `start`, or both are NULL. Unless the options turn
  * the check off, it rejects a model that is past their bounds. It also rejects a quantizer that
  * needs data and has seen none. */
 Quantized quantize_finish(Arena *arena, const Trial *trial, const Trainer *trainer,
-                          const Conversion *calibrated);
+                          const Onset *start);
 
 #endif

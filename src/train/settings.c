@@ -5,7 +5,7 @@
 #include "data/format.h"
 #include "pt2/origin.h"
 #include "pt2/write.h"
-#include "quant/quantizer.h"
+#include "quant/plan.h"
 
 #include <inttypes.h>
 
@@ -50,7 +50,9 @@ static const char *joined(Arena *arena, int count, const char *const *patterns) 
     return text.chars;
 }
 
-static void add_quantization(Arena *arena, PropertyList *settings, const QuantOptions *options) {
+static void add_quantization(Arena *arena, PropertyList *settings, const Quantizer *quantizer) {
+    const QuantOptions *options = quantizer_options(quantizer);
+    PUSH(arena, *settings, (Property){"method", method_names[options->method]});
     PUSH(arena, *settings, (Property){"preset", preset_names[options->preset]});
     PUSH(arena, *settings, (Property){"observer", observer_names[options->observer]});
     add_integer(arena, settings, "weight_bits", options->weight_bits);
@@ -60,6 +62,7 @@ static void add_quantization(Arena *arena, PropertyList *settings, const QuantOp
     add_integer(arena, settings, "freeze_norms_after", options->freeze_norms_after);
     add_integer(arena, settings, "freeze_observers_after", options->freeze_observers_after);
     PUSH(arena, *settings, (Property){"skip", joined(arena, options->skip_count, options->skip)});
+    PUSH(arena, *settings, (Property){"plan", quantizer_plan_text(arena, quantizer)});
 }
 
 static void add_digest(Arena *arena, PropertyList *settings, const char *key, const Model *model) {
@@ -119,7 +122,7 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
     PUSH(arena, settings, (Property){"freeze_norms", options->freezes_norms ? "true" : "false"});
     PUSH(arena, settings, (Property){"state", options->resets_state ? "reset" : "carry"});
     if (options->quantizer)
-        add_quantization(arena, &settings, quantizer_options(options->quantizer));
+        add_quantization(arena, &settings, options->quantizer);
     PUSH(arena, settings, (Property){"autocast", autocast_names[autocast]});
     return settings;
 }

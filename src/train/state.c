@@ -148,6 +148,14 @@ static void add_parameter(Arena *arena, TrainState *state, const Weight *value) 
     *map_slot(&method->by_value, &value, sizeof(Weight *)) = parameter;
 }
 
+void train_state_add_parameter(Arena *arena, TrainState *state, const Weight *value,
+                               double rate_factor) {
+    Method *method = &state->method;
+    add_parameter(arena, state, value);
+    method->parameters.items[method->parameters.count - 1]->group =
+        group_place(arena, &method->optimizer, (ParameterGroup){rate_factor, 0});
+}
+
 /* Small updates are lost in 16 bits, so such a parameter is trained as a float32 master copy. */
 static const Weight *add_master(Arena *arena, TrainState *state, const Weight *weight) {
     Weight wide = *weight;

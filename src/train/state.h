@@ -25,12 +25,17 @@ typedef struct {
 } TrainState;
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options);
+/* For a live weight that is listed among the entries already. It has no decay. */
+void train_state_add_parameter(Arena *arena, TrainState *state, const Weight *value,
+                               double rate_factor);
 void train_state_add_scaling(Arena *arena, TrainState *state);
 
 /* The parameter that trains one of the model's or the module's weights, or NULL. */
 Parameter *train_state_parameter(const TrainState *state, const Weight *weight);
 /* groups.c */
 _Noreturn void reject_pattern(const Model *model, const char *pattern, const char *purpose);
+/* Its place among the groups, of which it may become one. */
+int group_place(Arena *arena, Optimizer *optimizer, ParameterGroup wanted);
 /* Gives each parameter its group. Rejects a pattern that matches nothing. */
 void train_state_group(Arena *arena, TrainState *state, const Model *model,
                        const TrainOptions *options);

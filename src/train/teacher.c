@@ -1,9 +1,9 @@
 #include "train/teacher.h"
 
+#include "compile/runner.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 #include "train/fitting.h"
-#include "train/runner.h"
 
 /* A static export needs a program for full batches, and one for short ones. */
 enum { MOST_PROGRAMS = 2 };

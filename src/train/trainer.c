@@ -73,6 +73,14 @@ static void keep_range(void *argument, const char *name, Tensor tensor) {
          (StateEntry){string_format(trainer->arena, "observer_%s", name), tensor, false});
 }
 
+/* AdamW moves a value by about its rate, which is far more of a weight than of a stretch of 1. */
+static void learn_range(void *argument, const Weight *stretch) {
+    enum { ADAMW_FACTOR = 10 };
+    Trainer *trainer = argument;
+    bool is_adamw = trainer->state->method.optimizer.kind == OPTIMIZER_ADAMW;
+    train_state_add_parameter(trainer->arena, trainer->state, stretch, is_adamw ? ADAMW_FACTOR : 1);
+}
+
 /* The last third learns to live with the statistics and the scales that will be deployed. Both
  * freeze together, since each freeze costs a compilation. */
 int64_t freezing_step(int64_t wanted, int64_t steps) {
@@ -102,6 +110,7 @@ static void start_quantizing(Trainer *trainer, Quantizer *quantizer) {
     quantizer_start_training(quantizer, graph_copy(scratch, trainer_source(trainer), NULL, NULL));
     arena_free(scratch);
     quantizer_visit_state(quantizer, keep_range, trainer);
+    quantizer_visit_parameters(quantizer, learn_range, trainer);
 }
 
 Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *options,
@@ -122,8 +131,6 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->state->method.is_shared = compile->ranks;
     trainer->operands = NEW_ARRAY(
         arena, Tensor, model->graph->inputs.count + objective_feed_room(&options->objective));
-    trainer->rates =
-        NEW_ARRAY(arena, double, optimizer_rate_count(&trainer->state->method.optimizer));
     if (compile->tuning_file)
         trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)
@@ -131,6 +138,8 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->freeze_norms_after = options->freezes_norms ? 0 : INT64_MAX;
     if (options->quantizer)
         start_quantizing(trainer, options->quantizer);
+    trainer->rates =
+        NEW_ARRAY(arena, double, optimizer_rate_count(&trainer->state->method.optimizer));
     if (scaling_is_needed(model->graph, compile->autocast))
         train_state_add_scaling(arena, trainer->state);
     int fixed_count = trainer->state->fixed_count;

@@ -2,7 +2,7 @@
 #ifndef TAPER_TRAIN_TRIAL_H
 #define TAPER_TRAIN_TRIAL_H
 
-#include "quant/quantizer.h"
+#include "quant/plan.h"
 #include "train/metrics.h"
 #include "train/samples.h"
 #include "train/trainer.h"
@@ -15,7 +15,7 @@ typedef struct {
 
 /* What candidates are tried on. */
 typedef struct {
-    Quantizer *quantizer;
+    Quantizer *quantizer; /* that has observed */
     CompileOptions compile;
     Samples samples;
     Objective objective; /* they are scored if they have its targets */
@@ -23,10 +23,7 @@ typedef struct {
     bool has_classes; /* without labels: whether the first output's second axis holds the scores of
                          some */
     bool names_flags; /* in messages, and not the options of taper.h */
-    /* If not NULL, it is told of the progress, and may fail to stop the work. A total of 0 is
-     * unknown. */
-    void (*show)(void *context, const char *doing, int64_t done, int64_t total);
-    void *context;
+    Watcher watcher;
 } Trial;
 
 /* Whether the samples have labels for this built-in loss. */

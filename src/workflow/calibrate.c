@@ -10,8 +10,6 @@
 
 static void show_progress(void *context, const char *doing, int64_t done, int64_t total) {
     const Job *job = context;
-    if (!total && !done)
-        job_info(job, "%s", doing);
     job_progress(job, doing, done, total, NAN);
 }
 
@@ -49,8 +47,7 @@ static void start_trial(Quantizing *quantizing) {
                      .objective = data->dataset ? data->objective : run->task.objective,
                      .metric = (Metric)job->options.metric,
                      .names_flags = job->options.by_flags,
-                     .show = show_progress,
-                     .context = job};
+                     .watcher = {show_progress, job}};
     if (trial->objective.teacher.model == job->model) /* which the comparison itself measures */
         trial->objective.teacher = (Distillation){0};
     trial->has_classes =
@@ -70,7 +67,7 @@ static void calibrate_on_dataset(Quantizing *quantizing) {
         trial->samples = split.judged;
     quantizing->outcome.held_out |= split.is_held_out;
     require_evidence(trial);
-    if (!quantizer_needs_data(run->quantizer, quantizing->trains))
+    if (!quantizer_uses_data(run->quantizer, quantizing->trains))
         return;
     Arena *scratch = arena_create(job->arena);
     Calibration *calibration =
@@ -124,7 +121,7 @@ static Samples observe_batches(Quantizing *quantizing, Source *source, bool stre
     Samples observed = none_kept(data);
     Arena *scratch = arena_create(job->arena);
     Calibration *calibration =
-        calibration_create(scratch, run->quantizer, &quantizing->trial.compile);
+        calibration_create(scratch, run->quantizer, &quantizing->trial.compile, wanted);
     for (Batch batch; *done < wanted && source->next(source, &batch);) {
         Arena *step = arena_create(scratch);
         calibration_add(step, calibration, &batch, data->rows);
@@ -151,7 +148,7 @@ static void calibrate_on_batches(Quantizing *quantizing) {
         unsupported("the model carries state from batch to batch, so ranks can quantize it only on "
                     "arrays; or give --state reset");
     Source *source = start_batches(job, &run->data);
-    Samples observed = quantizer_needs_data(run->quantizer, quantizing->trains)
+    Samples observed = quantizer_uses_data(run->quantizer, quantizing->trains)
                            ? observe_batches(quantizing, source, streams)
                            : none_kept(&run->data);
     if (run->validation.dataset)

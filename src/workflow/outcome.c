@@ -13,16 +13,6 @@
 enum { TURNS = 5 };
 #define SECONDS_A_TURN 0.06
 
-static void measure_size(Arena *arena, Side *side) {
-    const Graph *graph = side->model->graph;
-    const bool *live = graph_live_nodes(arena, graph);
-    side->weight_bytes = 0;
-    FOR_EACH (node, graph->nodes)
-        if (live[(*node)->id] && (*node)->op == OP_weight)
-            side->weight_bytes += (double)expr_hint(shape_count(&(*node)->type.shape)) *
-                                  dtype_info[dtype_of(*node)].bytes;
-}
-
 typedef struct {
     Instance *instance;
     const Tensor *outputs;
@@ -96,7 +86,7 @@ void outcome_measure(Outcome *outcome, Job *job, const Data *data) {
     Side *sides[] = {&outcome->before, &outcome->after};
     for (int i = 0; i < 2; i++) {
         sides[i]->median_ms = NAN;
-        measure_size(job->arena, sides[i]);
+        sides[i]->weight_bytes = graph_weight_bytes(job->arena, sides[i]->model->graph);
     }
     struct stat status;
     bool is_file = stat(outcome->before.model->path, &status) == 0 && S_ISREG(status.st_mode);

@@ -4,7 +4,7 @@
 
 #include "quant/options.h"
 #include "quant/record.h"
-#include "train/compare.h"
+#include "train/widen.h"
 #include "workflow/train.h"
 
 /* The float model or the quantized one. What was not measured is NaN. */
@@ -28,7 +28,8 @@ typedef struct {
         held_out;           /* whether that is --val; and whether calibration saw none of it */
     bool keeps_calibration; /* since training ended worse */
     const Part *weakest;    /* or NULL */
-    double agreement, snr;
+    double agreement, snr, cosine, divergence;
+    Attempts attempts;
     const char *timed_inputs; /* their types */
     int threads;
     const char *warning; /* or NULL */
@@ -57,6 +58,7 @@ const char *describe_comparison(Arena *arena, const Outcome *outcome);
 const char *describe_timing(Arena *arena, const Outcome *outcome);
 const char *describe_layer(Arena *arena, const LayerRecord *layer);   /* "conv+batch_norm+relu" */
 const char *describe_coding(Arena *arena, const Coding *coding);      /* "int8", "int4", "float" */
+const char *describe_input(Arena *arena, const Coding *coding);       /* "uint8 by token" */
 const char *describe_weights(Arena *arena, const LayerRecord *layer); /* the same, or "" */
 const char *describe_range(Arena *arena, const Coding *coding);
 const char *describe_decibels(Arena *arena, double snr);

@@ -60,6 +60,10 @@ static void add_summary(Text *page, const Outcome *outcome) {
              (outcome->data ? escaped : capitalized)(arena, describe_comparison(arena, outcome)));
     if (!isnan(outcome->agreement))
         text_add(page, " The top class is the float model's for %.2f%%.", 100 * outcome->agreement);
+    if (!isnan(outcome->divergence))
+        text_add(page, " Perplexity grows by about %.1f%%.", 100 * expm1(outcome->divergence));
+    else if (!isnan(outcome->cosine))
+        text_add(page, " The cosine with the float model's output is %.4f.", outcome->cosine);
     if (!isnan(outcome->snr))
         text_add(page, " The output's signal-to-noise ratio is %s.",
                  describe_decibels(arena, outcome->snr));
@@ -142,8 +146,8 @@ static void add_chart(Text *page, const Outcome *outcome) {
     Scales scales = find_scales(&outcome->layers);
     text_add(page,
              "<section><h2>Signal-to-noise ratio</h2>\n<p>Against the same model in float%s. "
-             "Higher is better: 6 dB is one bit. A sharp fall marks a layer to try with "
-             "--skip.</p>\n<div class=scroll><svg viewBox='0 0 %d %d' role=img "
+             "Higher is better: 6 dB is one bit. A sharp fall marks a costly "
+             "layer.</p>\n<div class=scroll><svg viewBox='0 0 %d %d' role=img "
              "aria-label='Signal-to-noise ratio of each layer'>\n",
              outcome->layer_samples
                  ? string_format(page->arena, ", on %" PRId64 " sample%s", outcome->layer_samples,
@@ -161,24 +165,66 @@ static void add_chart(Text *page, const Outcome *outcome) {
     text_add(page, "</svg></div></section>\n");
 }
 
+/* Down is better, and so is left. Both axes begin at zero. */
+static void add_plans(Text *page, Attempts attempts) {
+    enum { LINES = 4, ROOM = 150 }; /* that at the right is for a label */
+    if (attempts.count < 2)
+        return;
+    Arena *arena = page->arena;
+    double most_bytes = 1, most_error = 1e-3;
+    FOR_EACH (attempt, attempts) {
+        most_bytes = fmax(most_bytes, attempt->weight_bytes);
+        most_error = fmax(most_error, fmin(pow(10, -attempt->snr / 20), 1));
+    }
+    double width = CHART_WIDTH - LEFT - ROOM, height = CHART_HEIGHT - TOP - BOTTOM;
+    text_add(page,
+             "<section><h2>Plans tried</h2>\n<p>The error of the weakest part of the outputs, "
+             "against the size of the weights.</p>\n<div class=scroll><svg viewBox='0 0 %d %d' "
+             "role=img aria-label='Error against size'>\n",
+             CHART_WIDTH, CHART_HEIGHT);
+    for (int i = 0; i <= LINES; i++) {
+        double y = TOP + height - height * i / LINES;
+        text_add(
+            page,
+            "<path class=grid d='M%d %.1fH%d' /><text x=%d y=%.1f text-anchor=end>%.3g%%</text>"
+            "<text x=%.1f y=%d text-anchor=middle>%s</text>\n",
+            LEFT, y, CHART_WIDTH - RIGHT, LEFT - 8, y + 4, 100 * most_error * i / LINES,
+            LEFT + width * i / LINES, CHART_HEIGHT - BOTTOM + 17,
+            describe_bytes(arena, (int64_t)(most_bytes * i / LINES)));
+    }
+    FOR_EACH (attempt, attempts) {
+        double x = LEFT + width * attempt->weight_bytes / most_bytes;
+        double y = TOP + height - height * fmin(pow(10, -attempt->snr / 20), 1) / most_error;
+        add_mark(page, !attempt->is_chosen, x, y,
+                 string_format(arena, "%d widened, %.0f%% of the work in integers: %s",
+                               attempt->widened, 100 * attempt->integer_work,
+                               describe_decibels(arena, attempt->snr)));
+        if (attempt->is_chosen || attempt == attempts.items)
+            text_add(page, "<text class=value x=%.1f y=%.1f>%s%d widened</text>\n", x + 9, y + 4,
+                     attempt->is_chosen ? "Chosen: " : "", attempt->widened);
+    }
+    text_add(page, "</svg></div></section>\n");
+}
+
 static void add_left_out(Text *page, const Outcome *outcome) {
     Arena *arena = page->arena;
     Text rows = text_start(arena);
     for (int i = 0; i < outcome->layers.count; i++) {
         const LayerRecord *layer = &outcome->layers.items[i];
-        if (layer->reason)
+        if (layer->reason || layer->widened)
             text_add(&rows, "<tr><td class=number>%d<td class=wraps>%s<td>%s<td class=wraps>%s\n",
                      i + 1, escaped(arena, layer_name(layer)), layer->kind,
-                     capitalized(arena, layer->reason));
+                     capitalized(arena, layer->reason ? layer->reason : layer->widened));
     }
-    text_add(page, "<section><h2>Left out</h2>\n");
+    text_add(page, "<section><h2>Left out or widened</h2>\n");
     if (rows.length)
         text_add(page,
                  "<div class=scroll><table>\n<tr><th class=number>#<th>Layer<th>Kind<th>Reason\n%s"
                  "</table></div>",
                  rows.chars);
     else
-        text_add(page, "<p>Nothing: no layer in the table is left in float or unfolded.</p>");
+        text_add(page,
+                 "<p>Nothing: no layer in the table is left in float, widened or unfolded.</p>");
     text_add(page, "</section>\n");
 }
 
@@ -214,7 +260,7 @@ static void add_layers(Text *page, const Outcome *outcome) {
                  layer->reason ? " class=out" : "", i + 1, escaped(arena, layer_name(layer)),
                  describe_layer(arena, layer), describe_weights(arena, layer),
                  describe_range(arena, &layer->weight), describe_decibels(arena, layer->weight_snr),
-                 describe_coding(arena, &layer->input));
+                 describe_input(arena, &layer->input));
         add_range(page, &layer->input, low, high);
         text_add(page, "<td class=number>%s\n", describe_decibels(arena, layer->result_snr));
     }
@@ -232,6 +278,7 @@ Text outcome_page(Arena *arena, const Outcome *outcome) {
                  capitalized(arena, outcome->warning));
     add_summary(&page, outcome);
     page_add_curves(&page, outcome->training);
+    add_plans(&page, outcome->attempts);
     add_chart(&page, outcome);
     add_left_out(&page, outcome);
     add_layers(&page, outcome);

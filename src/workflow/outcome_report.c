@@ -18,6 +18,12 @@ const char *describe_coding(Arena *arena, const Coding *coding) {
     return string_format(arena, "%sint%d", coding->dtype == U8 ? "u" : "", coding->bits);
 }
 
+const char *describe_input(Arena *arena, const Coding *coding) {
+    return string_format(arena, "%s%s%s", describe_coding(arena, coding),
+                         coding->per_token ? " by token" : "",
+                         coding->is_balanced ? ", balanced" : "");
+}
+
 const char *describe_weights(Arena *arena, const LayerRecord *layer) {
     static const char *const weighted[] = {"conv", "conv_transpose", "linear", "embedding", "rnn"};
     for (int i = 0; i < COUNT_OF(weighted); i++)
@@ -38,12 +44,16 @@ const char *describe_method(Arena *arena, const Outcome *outcome) {
     const QuantOptions *options = &outcome->options;
     Text text = text_start(arena);
     text_add(&text, "%d-bit weights%s with a scale for each %s", options->weight_bits,
-             options->weight_bits < 8 ? " (stored a byte each)" : "",
+             options->weight_bits < 8 && options->preset == PRESET_XNNPACK ? " (stored a byte each)"
+                                                                           : "",
              options->per_tensor ? "tensor" : "channel");
     if (options->weights_only)
         text_add(&text, ", and float activations");
     else
         text_add(&text, ", and 8-bit activations for %s", preset_names[options->preset]);
+    if (options->method != METHOD_PLAIN)
+        text_add(&text,
+                 outcome->calibration_samples ? "; rounded by GPTQ" : "; with searched ranges");
     if (outcome->calibration_samples)
         text_add(&text, "; calibrated on %" PRId64 " sample%s", outcome->calibration_samples,
                  plural(outcome->calibration_samples));
@@ -135,7 +145,7 @@ static void add_layer_table(Text *text, const Outcome *outcome) {
         table_add(&table, "%s", describe_layer(arena, layer));
         table_add(&table, "%s", describe_weights(arena, layer));
         table_add(&table, "%s", describe_decibels(arena, layer->weight_snr));
-        table_add(&table, "%s", describe_coding(arena, &layer->input));
+        table_add(&table, "%s", describe_input(arena, &layer->input));
         table_add(&table, "%s", describe_range(arena, &layer->input));
         table_add(&table, "%s", describe_decibels(arena, layer->result_snr));
     }
@@ -155,10 +165,39 @@ static void add_left_out(Text *text, const Outcome *outcome) {
     table_print(text, &table, 2);
 }
 
+static void add_widened(Text *text, const Outcome *outcome) {
+    Arena *arena = text->arena;
+    Table table = {arena, .alignments = "lll"};
+    FOR_EACH (layer, outcome->layers) {
+        if (layer->reason || !layer->widened)
+            continue;
+        table_add(&table, "%s", layer_name(layer));
+        table_add(&table, "%s weights, %s input", describe_weights(arena, layer),
+                  describe_coding(arena, &layer->input));
+        table_add(&table, "%s", layer->widened);
+    }
+    text_add(text, "%s", table.cells.count ? "\nWidened:\n" : "");
+    table_print(text, &table, 2);
+    if (outcome->attempts.count < 2)
+        return;
+    table = (Table){arena, .alignments = "rrrrl"};
+    table_add_headings(&table, "layers widened|weights|work in integers|least SNR||");
+    FOR_EACH (attempt, outcome->attempts) {
+        table_add(&table, "%d", attempt->widened);
+        table_add(&table, "%s", describe_bytes(arena, (int64_t)attempt->weight_bytes));
+        table_add(&table, "%.0f%%", 100 * attempt->integer_work);
+        table_add(&table, "%s", describe_decibels(arena, attempt->snr));
+        table_add(&table, "%s", attempt->is_chosen ? "chosen" : "");
+    }
+    text_add(text, "\nPlans tried:\n");
+    table_print(text, &table, 2);
+}
+
 void outcome_add_table(Text *text, const Outcome *outcome) {
     Arena *arena = text->arena;
     add_layer_table(text, outcome);
     add_left_out(text, outcome);
+    add_widened(text, outcome);
     text_add(text, "\n");
     Table table = {arena, .alignments = "lrrl"};
     table_add_headings(
@@ -175,8 +214,14 @@ void outcome_add_table(Text *text, const Outcome *outcome) {
     if (!isnan(outcome->agreement))
         text_add(text, "agreement   %.2f%% get the float model's top class\n",
                  100 * outcome->agreement);
+    if (!isnan(outcome->divergence))
+        text_add(text, "divergence  %.3g nats a token, so perplexity grows by about %.1f%%\n",
+                 outcome->divergence, 100 * expm1(outcome->divergence));
+    else if (!isnan(outcome->cosine))
+        text_add(text, "cosine      %.4f with the float model's output\n", outcome->cosine);
     if (!isnan(outcome->snr))
-        text_add(text, "output SNR  %s\n", describe_decibels(arena, outcome->snr));
+        text_add(text, "output SNR  %s, an error of %.2g%%\n",
+                 describe_decibels(arena, outcome->snr), 100 * pow(10, -outcome->snr / 20));
     const Part *weakest = outcome->weakest;
     if (weakest && !(decibels(weakest->fidelity) >= outcome->snr))
         text_add(text, "least SNR   %s, of %s\n",
@@ -216,6 +261,8 @@ static void json_coding(Text *json, const char *key, const Coding *coding) {
     json_add_real(json, "scale", coding->scale);
     json_add_integer(json, "zero_point", coding->zero_point);
     json_add_integer(json, "scales", coding->channels);
+    json_add_bool(json, "balanced", coding->is_balanced);
+    json_add_bool(json, "per_token", coding->per_token);
     json_close(json, '}');
 }
 
@@ -230,6 +277,7 @@ static void json_layers(Text *json, const Outcome *outcome, bool only_left_out) 
         json_add_string(json, "reason", layer->reason);
         if (!only_left_out) {
             json_add_string(json, "fused", layer->fused);
+            json_add_string(json, "widened", layer->widened);
             json_coding(json, "weight", &layer->weight);
             json_coding(json, "input", &layer->input);
             json_add_real(json, "weight_snr_db", layer->weight_snr);
@@ -240,8 +288,24 @@ static void json_layers(Text *json, const Outcome *outcome, bool only_left_out) 
     json_close(json, ']');
 }
 
+static void json_attempts(Text *json, Attempts attempts) {
+    json_open(json, "plans", '[');
+    FOR_EACH (attempt, attempts) {
+        json_open(json, NULL, '{');
+        json_add_integer(json, "widened", attempt->widened);
+        json_bytes(json, "weight_bytes", attempt->weight_bytes);
+        json_add_real(json, "integer_work", attempt->integer_work);
+        json_add_real(json, "least_snr_db", attempt->snr);
+        json_add_integer(json, "samples", attempt->samples);
+        json_add_bool(json, "chosen", attempt->is_chosen);
+        json_close(json, '}');
+    }
+    json_close(json, ']');
+}
+
 void outcome_add_json(Text *json, const Outcome *outcome) {
     json_add_string(json, "preset", preset_names[outcome->options.preset]);
+    json_add_string(json, "method", method_names[outcome->options.method]);
     json_add_integer(json, "weight_bits", outcome->options.weight_bits);
     json_add_bool(json, "weights_only", outcome->options.weights_only);
     json_add_integer(json, "calibration_samples", outcome->calibration_samples);
@@ -250,6 +314,8 @@ void outcome_add_json(Text *json, const Outcome *outcome) {
     json_side(json, "float", &outcome->before);
     json_side(json, "quantized", &outcome->after);
     json_add_real(json, "agreement", outcome->agreement);
+    json_add_real(json, "output_cosine", outcome->cosine);
+    json_add_real(json, "divergence", outcome->divergence);
     json_add_real(json, "output_snr_db", outcome->snr);
     const Part *weakest = outcome->weakest;
     json_add_real(json, "least_snr_db", weakest ? decibels(weakest->fidelity) : NAN);
@@ -257,6 +323,7 @@ void outcome_add_json(Text *json, const Outcome *outcome) {
     json_add_bool(json, "held_out", outcome->held_out);
     json_add_bool(json, "kept_calibration", outcome->keeps_calibration);
     json_add_string(json, "warning", outcome->warning);
+    json_attempts(json, outcome->attempts);
     json_layers(json, outcome, false);
     json_layers(json, outcome, true);
 }

@@ -5,6 +5,7 @@
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "pt2/export.h"
+#include "train/checkpoint.h"
 #include "train/costs.h"
 #include "train/judge.h"
 #include "workflow/outputs.h"
@@ -36,6 +37,9 @@ static void measure(Quantizing *quantizing, const Quantized *result) {
     outcome->warning = result->setback;
     outcome->keeps_calibration = result->setback;
     outcome->agreement = difference->agreement;
+    outcome->cosine = difference->cosine;
+    outcome->divergence = difference->divergence;
+    outcome->attempts = result->attempts;
     outcome->snr = difference->first_parts ? decibels(difference->parts.items->fidelity) : NAN;
     outcome->weakest = weakest_part(difference);
     if (outcome->data && !outcome->options.checks)
@@ -86,7 +90,7 @@ static void judge_and_write(TrainingRun *run) {
     blame_push(&blame, NULL, job->path);
     Quantized result =
         quantize_finish(job->arena, &quantizing->trial, run->loop ? loop_trainer(run->loop) : NULL,
-                        quantizing->calibrated);
+                        run->loop ? &quantizing->start : NULL);
     if (!run->loop) /* whose trainer has shown them */
         job_show_notes(job, result.graph);
     ranks_meet(job->ranks);
@@ -118,13 +122,26 @@ static void note_float_layers(const Job *job, const Quantizer *quantizer) {
     job_show_note_list(job, notes.items, notes.count);
 }
 
+/* Calibration need not come to the same plan again, as on another machine. A run that does not name
+ * its method goes on with the checkpoint's. */
+static const char *plan_to_resume(Job *job, const char *path) {
+    Arena *scratch = arena_create(job->arena);
+    Checkpoint saved = checkpoint_read(scratch, path);
+    const char *plan = string_copy(job->arena, checkpoint_text(&saved, "plan"));
+    if (!plan[0] && !HAS(&job->options, method))
+        job->options.method = METHOD_PLAIN;
+    arena_free(scratch);
+    return plan[0] ? plan : NULL;
+}
+
 void workflow_quantize(Job *job) {
     Quantizing quantizing = {.trains = job->options.epochs || job->options.steps};
     TrainingRun *run = &quantizing.run;
     *run = (TrainingRun){.job = job, .save = judge_and_write, .context = &quantizing};
+    training_check_paths(run, quantizing.trains);
+    const char *plan = job->options.resume ? plan_to_resume(job, run->options.checkpoint) : NULL;
     quantizing.outcome =
         (Outcome){job, run, .options = quant_options(&job->options, quantizing.trains)};
-    training_check_paths(run, quantizing.trains);
     run->task = task_start(job, load_model(job));
     run->task.drops_labels |= !quantizing.trains;
     run->task.teaches_itself = quantizing.trains;
@@ -133,7 +150,8 @@ void workflow_quantize(Job *job) {
     training_open_data(run);
     quantizing_calibrate(&quantizing);
     if (quantizing.trains) {
-        quantizing.calibrated = convert_before_training(job->arena, run->quantizer);
+        quantizing.start = start_of_training(job->arena, &quantizing.trial, plan);
+        run->quantizer = quantizing.start.quantizer;
         training_carry_out(run);
     } else {
         blame_pop(&job->blame);

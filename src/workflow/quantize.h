@@ -10,7 +10,7 @@ typedef struct {
     bool trains;
     Outcome outcome;
     Trial trial;
-    const Conversion *calibrated; /* for training to beat, or NULL */
+    Onset start; /* if it trains */
 } Quantizing;
 
 /* calibrate.c: observes some of the data, and settles the trial that will judge the model. */

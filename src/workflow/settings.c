@@ -97,7 +97,8 @@ Objective objective_open(Arena *arena, const Options *options, const Model *mode
 }
 
 QuantOptions quant_options(const Options *options, bool is_qat) {
-    QuantOptions quant = default_quant_options(is_qat);
+    bool is_plain = options->method == METHOD_PLAIN || options->like_torchao;
+    QuantOptions quant = default_quant_options(is_plain ? METHOD_PLAIN : METHOD_BEST, is_qat);
     quant.preset = (Preset)options->preset;
     if (HAS(options, observer))
         quant.observer = (ObserverKind)options->observer;
@@ -116,6 +117,7 @@ QuantOptions quant_options(const Options *options, bool is_qat) {
     quant.skip_count = options->skip.count;
     quant.skip = options->skip.items;
     quant.checks = options->check;
+    quant.widens = options->mixed_precision;
     return quant;
 }
 

@@ -78,10 +78,10 @@ static void check_quantizing(const Options *options, int reader) {
     if (!options->check && (HAS(options, max_drop) || HAS(options, min_snr)))
         reject("%s and %s are bounds of the check, which %s%s turns off", SPELT(options, max_drop),
                SPELT(options, min_snr), SPELT(options, check), options->by_flags ? "" : "=false");
-    if (options->by_flags && options->weights_only &&
-        (HAS(options, observer) || HAS(options, calibration_samples)))
-        reject("--observer and --calibration-samples are for activations, which --weights-only "
-               "leaves in float");
+    if (options->by_flags && options->weights_only && HAS(options, observer))
+        reject("--observer is for activations, which --weights-only leaves in float");
+    if (options->like_torchao && HAS(options, method) && options->method != METHOD_PLAIN)
+        reject("%s goes with the plain %s", SPELT(options, like_torchao), SPELT(options, method));
 }
 
 static void check_outputs(const Options *options, int reader) {

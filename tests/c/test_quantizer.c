@@ -39,7 +39,7 @@ static Case calibrated(Arena *arena, QuantOptions options) {
     model->graph = graph_of_text(arena, block);
     Case result = {model->graph, quantizer_create(arena, model, &options),
                    random_inputs(arena, model->graph, NULL, 1)};
-    Probe probe = quantizer_probe(result.quantizer, copy_of(arena, &result));
+    Probe probe = quantizer_probe(result.quantizer, copy_of(arena, &result), 1);
     quantizer_observe(result.quantizer, &probe, interpreted(arena, probe.graph, result.inputs),
                       NULL);
     quantizer_settle(result.quantizer);
@@ -54,11 +54,11 @@ TEST(each_layer_has_a_record) {
         "late batch_norm [] 0 0 the output of the layer before it is also used elsewhere",
         "head mul [] 0 0 no quantized layer follows it",
     };
-    QuantOptions options = default_quant_options(true);
+    QuantOptions options = default_quant_options(METHOD_PLAIN, true);
     options.weight_bits = 4;
     Case given = calibrated(arena, options);
     LayerRecords records = conversion_records(
-        arena, conversion_create(arena, given.quantizer, copy_of(arena, &given)));
+        arena, conversion_create(arena, given.quantizer, copy_of(arena, &given), false));
     assert_int_equal(records.count, COUNT_OF(expected));
     for (int i = 0; i < records.count; i++) {
         const LayerRecord *record = &records.items[i];
@@ -82,7 +82,7 @@ static Node *leave_unrounded(Rewrite *rewrite, const Node *old, Node **inputs) {
 
 TEST(without_its_rounding_the_training_graph_is_the_model) {
     for (int like_torchao = 0; like_torchao < 2; like_torchao++) {
-        QuantOptions options = default_quant_options(true);
+        QuantOptions options = default_quant_options(METHOD_PLAIN, true);
         options.like_torchao = like_torchao;
         Case given = calibrated(arena, options);
         Graph *fake = quantizer_fake(given.quantizer, copy_of(arena, &given), RANGES_MOVE);
@@ -95,14 +95,14 @@ TEST(without_its_rounding_the_training_graph_is_the_model) {
 
 TEST(evaluation_moves_nothing_and_gives_what_is_deployed) {
     for (Preset preset = PRESET_X86; preset <= PRESET_XNNPACK; preset++) {
-        QuantOptions options = default_quant_options(true);
+        QuantOptions options = default_quant_options(METHOD_PLAIN, true);
         options.preset = preset;
         Case given = calibrated(arena, options);
         Graph *graph = copy_of(arena, &given);
         quantizer_start_training(given.quantizer, graph);
         const Graph *fake = quantizer_fake(given.quantizer, graph, RANGES_COPIED);
         const Graph *real =
-            conversion_apply(conversion_create(arena, given.quantizer, graph), graph);
+            conversion_apply(conversion_create(arena, given.quantizer, graph, false), graph);
         assert_int_equal(fake->updates.count, 0);
         assert_int_equal(count_op(arena, real, OP_batch_norm), 0);
         assert_int_equal(count_op(arena, real, OP_fake_quantize), 0);

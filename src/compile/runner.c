@@ -1,4 +1,4 @@
-#include "train/runner.h"
+#include "compile/runner.h"
 
 #include "graph/signature.h"
 

@@ -1,0 +1,47 @@
+/* What convert.c makes, and the graphs of deploy.c and switches.c read. */
+#ifndef TAPER_QUANT_CONVERSION_H
+#define TAPER_QUANT_CONVERSION_H
+
+#include "quant/values.h"
+
+typedef struct {
+    Coding coding;
+    Tensor codes, scales;
+    /* As the file has them: the codes perhaps packed, and scales only if there are several. */
+    const Weight *stored_codes, *stored_scales;
+    bool is_packed;
+    Fidelity fidelity;
+    const Weight *balance, *inverse; /* of an activation */
+} Converted;
+
+/* A norm that is not folded has them too, as its factor and its shift. */
+typedef struct {
+    const Weight *weight, *bias;
+} Folded;
+
+struct Conversion {
+    Arena *arena;
+    const Quantizer *quantizer;
+    Converted *converted; /* by grid */
+    Folded *folded;       /* by annotation */
+    Map names, stored;
+};
+
+/* A norm as x * factor + shift. */
+void affine_form(const Node *norm, Node *const *inputs, Node **factor, Node **shift);
+
+/* ---- deploy.c ---- */
+
+typedef struct {
+    Applier applier;
+    const Conversion *conversion;
+    Map parts; /* of the nodes that stand for real values */
+} Converter;
+
+/* What x is after its rounding. */
+Node *real_round(Applier *applier, Point point, Node *x);
+/* The old node without any norm, and a layer with this bias, which may be NULL. */
+Node *rebuild_folded(Applier *applier, int id, const Node *old, Node **inputs, Node *bias);
+Graph *run_converter(Converter *converter, const Graph *graph);
+
+#endif

@@ -1,0 +1,161 @@
+/* The graph that is deployed: integer weights, float biases, and no batch norm or observer. */
+#include "quant/conversion.h"
+
+#include "graph/build.h"
+#include "passes/norm_paths.h"
+#include "passes/passes.h"
+
+/* A real value is `scaled`, times the grid's balance, times any peaks of its tokens. Layers read
+ * the parts, and leave the products unused. */
+typedef struct {
+    Node *scaled, *peaks;
+} Parts;
+
+static const Converted *converted_of(const Applier *applier, const Grid *grid) {
+    return &((const Converter *)applier)->conversion->converted[grid->index];
+}
+
+static Parts *parts_of(Applier *applier, const Node *real) {
+    return map_find(&((Converter *)applier)->parts, &real, sizeof(Node *));
+}
+
+static Node *times_channels(Node *x, const Grid *grid, const Weight *factors) {
+    return op_mul(x, op_along(op_weight(x->graph, factors), grid->channel_axis, rank_of(x)));
+}
+
+static Node *real_value(Applier *applier, const Grid *grid, Parts parts) {
+    const Weight *balance = converted_of(applier, grid)->balance;
+    if (!balance && !parts.peaks)
+        return parts.scaled;
+    Node *real = widened(parts.scaled);
+    real = balance ? times_channels(real, grid, balance) : real;
+    real = op_cast(parts.peaks ? op_mul(real, parts.peaks) : real, dtype_of(parts.scaled));
+    *map_slot(&((Converter *)applier)->parts, &real, sizeof(Node *)) =
+        arena_copy(real->graph->arena, &parts, 1, sizeof parts);
+    return real;
+}
+
+static Quantization quantization_for(const Applier *applier, const Grid *grid) {
+    const Converted *converted = converted_of(applier, grid);
+    Graph *graph = applier->rewrite->to;
+    Quantization quantization = codes_of(grid);
+    quantization.scale = converted->stored_scales ? op_weight(graph, converted->stored_scales)
+                                                  : op_real(graph, F32, converted->coding.scale);
+    quantization.zero_point = op_integer(graph, I32, converted->coding.zero_point);
+    return quantization;
+}
+
+Node *real_round(Applier *applier, Point point, Node *x) {
+    const Grid *grid = point.grid;
+    const Parts *written = grid->writer == NO_NODE ? NULL : parts_of(applier, x);
+    const Weight *inverse = converted_of(applier, grid)->inverse;
+    Node *scaled = written   ? widened(written->scaled)
+                   : inverse ? times_channels(widened(x), grid, inverse)
+                             : widened(x);
+    Node *peaks = grid->per_token ? token_peaks(scaled) : NULL;
+    if (peaks)
+        scaled = op_mul(scaled, op_div(op_like(peaks, 1), peaks));
+    Quantization quantization = quantization_for(applier, grid);
+    scaled = op_dequantize(op_quantize(scaled, &quantization), &quantization, dtype_of(x));
+    return real_value(applier, grid, (Parts){scaled, peaks});
+}
+
+/* Shifting a signed byte down spreads its sign. */
+static Node *unpacked(Node *pairs, const Tensor *like) {
+    Node *half = op_like(pairs, 4);
+    Node *low = op_binary(OP_shift_right, op_binary(OP_shift_left, pairs, half), half);
+    Node *codes = op_concat(2, (Node *[]){low, op_binary(OP_shift_right, pairs, half)}, 1);
+    if (tensor_count(like) % 2)
+        codes = op_slice(op_reshape(codes, SHAPE(shape_count(&codes->type.shape))), 0, fixed(0),
+                         fixed(tensor_count(like)), 1);
+    return op_reshape(codes, shape_fixed(like->rank, like->shape));
+}
+
+static Node *real_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+                         Node *weight) {
+    (void)id, (void)layer;
+    const Converted *converted = converted_of(applier, grid);
+    Node *codes = op_weight(weight->graph, converted->stored_codes);
+    Quantization quantization = quantization_for(applier, grid);
+    return op_dequantize(converted->is_packed ? unpacked(codes, &converted->codes) : codes,
+                         &quantization, dtype_of(weight));
+}
+
+static Node *without_norm(Graph *graph, const Folded *folded, const Node *norm, Node **inputs) {
+    Node *factor, *shift;
+    affine_form(norm, inputs, &factor, &shift);
+    if (folded->weight) {
+        factor = op_weight(graph, folded->weight);
+        shift = op_weight(graph, folded->bias);
+    }
+    Node *y = op_mul(op_cast(inputs[0], dtype_of(factor)), op_along(factor, 1, rank_of(norm)));
+    return op_cast(op_add(y, op_along(shift, 1, rank_of(norm))), dtype_of(norm));
+}
+
+Node *rebuild_folded(Applier *applier, int id, const Node *old, Node **inputs, Node *bias) {
+    const Annotation *annotation = &applier->quantizer->annotations[id];
+    const Folded *folded = &((Converter *)applier)->conversion->folded[id];
+    Graph *graph = applier->rewrite->to;
+    if (annotation->is_folded)
+        return inputs[annotation->onward];
+    if (old->op == OP_batch_norm)
+        return without_norm(graph, folded, old, inputs);
+    if (!bias)
+        return graph_make(graph, old->op, old->input_count, inputs, old->at);
+    Node *weight = inputs[1];
+    if (folded->weight)
+        weight = as_operand(old, op_weight(graph, folded->weight), annotation->is_transposed);
+    return old->op == OP_matmul
+               ? op_add(op_matmul(inputs[0], weight), bias)
+               : op_make_from(old->op, old->at, 3, (Node *[]){inputs[0], weight, bias});
+}
+
+typedef struct {
+    Converter converter;
+    const Grid **written; /* by annotation: the grid whose balance a layer has divided it by */
+} Deployer;
+
+static Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Deployer *deployer = (Deployer *)applier;
+    const Quantizer *quantizer = applier->quantizer;
+    const Annotation *annotation = &quantizer->annotations[id];
+    bool reads_codes =
+        is_product_layer(quantizer, own_node(quantizer, id)) && annotation->operands[0].grid;
+    const Parts *parts = reads_codes ? parts_of(applier, before_broadcast(inputs[0])) : NULL;
+    if (parts)
+        inputs[0] = op_broadcast(parts->scaled, inputs[0]->type.shape);
+    const Weight *stored = deployer->converter.conversion->folded[id].bias;
+    Node *bias = annotation->has_own_bias ? op_weight(applier->rewrite->to, stored) : NULL, *node;
+    if (parts && parts->peaks) {
+        node =
+            op_cast(op_mul(widened(op_matmul(inputs[0], inputs[1])), parts->peaks), dtype_of(old));
+        node = bias ? op_add(node, bias) : node;
+    } else {
+        node = rebuild_folded(applier, id, old, inputs, bias);
+    }
+    const Grid *written = deployer->written[id];
+    return written ? real_value(applier, written, (Parts){node, NULL}) : node;
+}
+
+Graph *run_converter(Converter *converter, const Graph *graph) {
+    converter->parts = map_start(graph->arena);
+    Graph rest = without_norm_updates(graph->arena, graph);
+    Graph *result = pass_eval_mode(apply_annotations(&converter->applier, &rest));
+    bool was_training = false;
+    FOR_EACH (node, graph->nodes)
+        was_training |= node_is_training(*node);
+    if (was_training)
+        graph_note(result, "the model was exported for training, and is quantized in eval mode");
+    return graph_rewrite(result, NULL, NULL);
+}
+
+Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
+    const Quantizer *quantizer = conversion->quantizer;
+    Actions actions = {real_round, real_weight, deploy_node};
+    Deployer deployer = {{{quantizer, .actions = &actions}, .conversion = conversion},
+                         NEW_ARRAY(graph->arena, const Grid *, quantizer->own->nodes.count)};
+    FOR_EACH (grid, quantizer->grids)
+        if ((*grid)->writer != NO_NODE)
+            deployer.written[(*grid)->tensor] = *grid;
+    return run_converter(&deployer.converter, graph);
+}

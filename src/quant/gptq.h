@@ -1,0 +1,21 @@
+/* GPTQ (Frantar et al., 2022): rounds one column of a weight at a time, and lets the columns that
+ * are still to come make up for its error, as far as the layer's inputs are alike in them. */
+#ifndef TAPER_QUANT_GPTQ_H
+#define TAPER_QUANT_GPTQ_H
+
+#include "quant/products.h"
+
+/* Some neighbouring columns of some rows of a weight. */
+typedef struct {
+    int64_t rows, width, stride;
+    const float *values, *scales; /* a scale for each row */
+    float least, most;
+    int8_t *codes, *residuals; /* laid out as the values; see RoundedWeight */
+} Panel;
+
+/* `h` is [width, width]: the mean of x xᵀ, from so many inputs. With NULL, or one that is of no
+ * use, each value gets its nearest code. */
+void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h,
+                double inputs);
+
+#endif

@@ -1,0 +1,233 @@
+#include "quant/round.h"
+
+#include "graph/signature.h"
+#include "quant/gptq.h"
+#include "quant/values.h"
+
+#include <string.h>
+
+/* Ranges are tried from the whole one down, in steps of about a fifth of a code at 4 bits. */
+enum { RANGES_AT_4_BITS = 20, RANGES_AT_8_BITS = 6 };
+#define STEP_AT_4_BITS 0.03F
+#define STEP_AT_8_BITS 0.01F
+
+/* Swaps the first two axes of [outer, middle, inner] bytes. */
+static void swap_axes(char *to, const char *from, int64_t outer, int64_t middle, int64_t inner) {
+    for (int64_t i = 0; i < outer; i++)
+        for (int64_t j = 0; j < middle; j++)
+            memcpy(to + (j * outer + i) * inner, from + (i * middle + j) * inner, (size_t)inner);
+}
+
+static int64_t inner_count(const Tensor *weight) {
+    return tensor_count(weight) / weight->shape[0] / weight->shape[1];
+}
+
+const float *weight_rows(Arena *arena, const Grid *grid, const Tensor *weight) {
+    if (!grid->output_axis)
+        return weight->data;
+    float *rows = NEW_ARRAY(arena, float, tensor_count(weight));
+    swap_axes((char *)rows, weight->data, weight->shape[0], weight->shape[1],
+              inner_count(weight) * (int64_t)sizeof(float));
+    return rows;
+}
+
+RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const Grid *grid,
+                              const Moments *moments) {
+    Tensor like = type_resolve(&own_node(quantizer, grid->source)->type, NULL);
+    RoundedWeight *rounded = NEW(arena, RoundedWeight);
+    rounded->codes = tensor_create(arena, I8, like.rank, like.shape);
+    rounded->residuals = tensor_create(arena, I8, like.rank, like.shape);
+    rounded->scales = tensor_create(arena, F32, grid->ends->rank, grid->ends->shape);
+    if (moments && quantizer->annotations[grid->reader].has_own_bias)
+        rounded->shift = tensor_create(arena, F32, 1, &like.shape[grid->output_axis]);
+    return rounded;
+}
+
+typedef struct {
+    Arena *arena;
+    const Grid *grid;
+    Panel whole; /* with a row for each output */
+    int64_t groups;
+    const Moments *moments;
+    /* For each column of each group: what its input is divided by; then that input's mean, which is
+     * zero if no bias can take it; and how much its error counts. */
+    float *divisors, *means, *sizes;
+} Rounding;
+
+static void describe_inputs(Rounding *rounding, bool centers) {
+    const Moments *moments = rounding->moments;
+    const Grid *input = moments ? rounding->grid->input : NULL;
+    int64_t count = rounding->groups * rounding->whole.width;
+    float **arrays[] = {&rounding->divisors, &rounding->means, &rounding->sizes};
+    for (int i = 0; i < COUNT_OF(arrays); i++)
+        *arrays[i] = NEW_ARRAY(rounding->arena, float, count);
+    double mean_size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double divisor =
+            input ? tensor_get(&input->balance, i / (count / input->balance.shape[0])) : 1;
+        double mean = centers ? moments->sums[i] / moments->rows / divisor : 0;
+        double square = moments ? moments->products[i * moments->width + i % moments->width] /
+                                      moments->rows / divisor / divisor
+                                : 1;
+        rounding->divisors[i] = (float)divisor;
+        rounding->means[i] = isfinite(mean) ? (float)mean : 0;
+        rounding->sizes[i] = (float)fmax(square - mean * mean, 0);
+        mean_size += rounding->sizes[i] / (double)count;
+    }
+    /* An input that calibration found idle need not stay so. */
+    for (int64_t i = 0; i < count; i++)
+        rounding->sizes[i] = mean_size > 0 && mean_size < INFINITY
+                                 ? (float)(rounding->sizes[i] / mean_size) + 0.01F
+                                 : 1;
+}
+
+static int64_t first_input_of(const Rounding *rounding, int64_t row) {
+    return row / (rounding->whole.rows / rounding->groups) * rounding->whole.width;
+}
+
+static float error_of(float steps, float least, float most) {
+    static const float WHOLE = 0x1.8p23F; /* adding it rounds to a whole number */
+    float code = steps < most ? steps : most;
+    code = (code > least ? code : least) + WHOLE - WHOLE;
+    return (steps - code) * (steps - code);
+}
+
+static double row_error(const Rounding *rounding, int64_t row, float scale) {
+    enum { LANES = 8 }; /* independent ones, which compilers make a vector of */
+    const Panel *whole = &rounding->whole;
+    const float *values = whole->values + row * whole->width;
+    const float *sizes = rounding->sizes + first_input_of(rounding, row);
+    float sums[LANES] = {0}, inverse = 1 / scale, least = whole->least, most = whole->most;
+    int64_t i = 0;
+    for (; i + LANES <= whole->width; i += LANES)
+        for (int j = 0; j < LANES; j++)
+            sums[j] += sizes[i + j] * error_of(values[i + j] * inverse, least, most);
+    double sum = 0;
+    for (; i < whole->width; i++)
+        sum += sizes[i] * error_of(values[i] * inverse, least, most);
+    for (int j = 0; j < LANES; j++)
+        sum += sums[j];
+    return sum * scale * scale;
+}
+
+/* For the rows from `first` up to `end`, which share it. */
+static float search_scale(const Rounding *rounding, int64_t first, int64_t end, double peak) {
+    bool is_narrow = rounding->grid->bits < 8;
+    float best = 0, step = is_narrow ? STEP_AT_4_BITS : STEP_AT_8_BITS;
+    double least_error = INFINITY;
+    for (int i = 0; i < (is_narrow ? RANGES_AT_4_BITS : RANGES_AT_8_BITS); i++) {
+        float scale = (float)fmax(peak / rounding->whole.most * (1 - (float)i * step),
+                                  rounding->grid->least_scale);
+        double error = 0;
+        for (int64_t row = first; row < end; row++)
+            error += row_error(rounding, row, scale);
+        if (!i || error < least_error) {
+            least_error = error;
+            best = scale;
+        }
+    }
+    return best;
+}
+
+static float *search_scales(const Rounding *rounding, const Tensor *weight,
+                            RoundedWeight *rounded) {
+    const Tensor *like = &rounded->scales;
+    Tensor ends[] = {tensor_create(rounding->arena, F32, like->rank, like->shape),
+                     tensor_create(rounding->arena, F32, like->rank, like->shape)};
+    measure_weight(rounding->grid, weight, ends);
+    int64_t rows = rounding->whole.rows, sharing = rows / tensor_count(like);
+    float *by_row = NEW_ARRAY(rounding->arena, float, rows);
+    rounded->low = INFINITY;
+    rounded->high = -INFINITY;
+    for (int64_t c = 0; c < tensor_count(like); c++) {
+        double low = tensor_get(&ends[0], c), high = tensor_get(&ends[1], c);
+        rounded->low = fmin(rounded->low, low);
+        rounded->high = fmax(rounded->high, high);
+        float scale = search_scale(rounding, c * sharing, (c + 1) * sharing, fmax(-low, high));
+        tensor_set(&rounded->scales, c, scale);
+        for (int64_t row = c * sharing; row < (c + 1) * sharing; row++)
+            by_row[row] = scale;
+    }
+    return by_row;
+}
+
+/* The covariance of a block's inputs as the layer gets them, where their means go to the bias. */
+static void fill_h(const Rounding *rounding, int64_t block, float *h) {
+    const Moments *moments = rounding->moments;
+    int64_t width = moments->width;
+    const float *products = moments->products + block * width * width;
+    const float *divisors = rounding->divisors + block * width,
+                *means = rounding->means + block * width;
+    for (int64_t i = 0; i < width; i++) {
+        float factor = (float)(1 / moments->rows / divisors[i]);
+        for (int64_t j = 0; j < width; j++)
+            h[i * width + j] = products[i * width + j] * factor / divisors[j] - means[i] * means[j];
+        /* What is left of a large mean is rounding's noise. */
+        h[i * width + i] = fmaxf(h[i * width + i], 0) + 1e-4F * means[i] * means[i];
+    }
+}
+
+static void round_blocks(const Rounding *rounding, Gemm *gemm) {
+    const Moments *moments = rounding->moments;
+    const Panel *whole = &rounding->whole;
+    if (!moments) {
+        gptq_round(rounding->arena, gemm, whole, NULL, 0);
+        return;
+    }
+    int64_t parts = moments->blocks / rounding->groups, rows = whole->rows / rounding->groups;
+    float *h = NEW_ARRAY(rounding->arena, float, moments->width * moments->width);
+    for (int64_t block = 0; block < moments->blocks; block++) {
+        int64_t row = block / parts * rows,
+                at = row * whole->stride + block % parts * moments->width;
+        fill_h(rounding, block, h);
+        gptq_round(rounding->arena, gemm,
+                   &(Panel){rows, moments->width, whole->stride, whole->values + at,
+                            whole->scales + row, whole->least, whole->most, whole->codes + at,
+                            whole->residuals + at},
+                   h, moments->rows);
+    }
+}
+
+static void measure_errors(const Rounding *rounding, RoundedWeight *rounded) {
+    const Panel *whole = &rounding->whole;
+    for (int64_t row = 0; row < whole->rows; row++) {
+        const float *means = rounding->means + first_input_of(rounding, row);
+        double shift = 0, signal = 0, noise = 0;
+        for (int64_t i = 0, at = row * whole->width; i < whole->width; i++, at++) {
+            double value = whole->values[at],
+                   error = value - (double)whole->codes[at] * whole->scales[row];
+            signal += value * value;
+            noise += error * error;
+            shift += error * means[i];
+        }
+        rounded->fidelity.signal += signal;
+        rounded->fidelity.noise += noise;
+        if (rounded->shift.data)
+            tensor_set(&rounded->shift, row, shift);
+    }
+}
+
+void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weight,
+                  const Moments *moments, RoundedWeight *rounded) {
+    Arena *scratch = arena_create(arena);
+    int64_t count = tensor_count(weight), rows = weight->shape[grid->output_axis],
+            width = count / rows;
+    Tensor *results[] = {&rounded->codes, &rounded->residuals};
+    int8_t *by_rows[2];
+    for (int i = 0; i < 2; i++)
+        by_rows[i] = grid->output_axis ? NEW_ARRAY(scratch, int8_t, count) : results[i]->data;
+    Rounding rounding = {scratch,
+                         grid,
+                         {rows, width, width, weight_rows(scratch, grid, weight), NULL,
+                          (float)grid->least, (float)grid->most, by_rows[0], by_rows[1]},
+                         moments ? moments->blocks * moments->width / width : 1,
+                         .moments = moments};
+    describe_inputs(&rounding, rounded->shift.data);
+    rounding.whole.scales = search_scales(&rounding, weight, rounded);
+    round_blocks(&rounding, gemm);
+    measure_errors(&rounding, rounded);
+    for (int i = 0; grid->output_axis && i < 2; i++)
+        swap_axes(results[i]->data, (char *)by_rows[i], rows, weight->shape[0],
+                  inner_count(weight));
+    arena_free(scratch);
+}

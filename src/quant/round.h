@@ -1,0 +1,18 @@
+/* A weight's codes: a searched range, then GPTQ, then a correction for the bias. */
+#ifndef TAPER_QUANT_ROUND_H
+#define TAPER_QUANT_ROUND_H
+
+#include "quant/products.h"
+#include "quant/statistics.h"
+
+/* Zeros of the right shapes. `moments` may be NULL. */
+RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const Grid *grid,
+                              const Moments *moments);
+/* `weight` is as weight_to_round gives it. Rejects a NaN or an infinity. */
+void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weight,
+                  const Moments *moments, RoundedWeight *rounded);
+
+/* The weight with a row for each output, which may be its own data. */
+const float *weight_rows(Arena *arena, const Grid *grid, const Tensor *weight);
+
+#endif

@@ -1,0 +1,192 @@
+/* The quantizer that training works with: one plan, and a state that starts from its result. */
+#include "quant/plan.h"
+
+#include "base/text.h"
+#include "graph/build.h"
+#include "graph/signature.h"
+#include "quant/balance.h"
+#include "quant/values.h"
+
+#include <string.h>
+
+/* A plan's text has one of these for each layer, then a space, and then one for each activation. */
+static const char layer_letters[] = ".8fi9F", activation_letters[] = ".btB";
+static const int letter_bits[] = {0, 8, FLOAT_BITS};
+enum { WIDTHS = COUNT_OF(letter_bits), BALANCED = 1, PER_TOKEN = 2 };
+
+static bool learns_range(const Quantizer *quantizer, const Grid *grid) {
+    return is_weight_grid(grid) ||
+           (quantizer->options.observer == OBSERVER_HISTOGRAM && !grid->per_token);
+}
+
+static void add_state(Quantizer *quantizer, Grid *grid) {
+    Arena *arena = quantizer->arena;
+    if (learns_range(quantizer, grid)) {
+        grid->stretch = tensor_create(arena, F32, grid->ends->rank, grid->ends->shape);
+        for (int64_t i = 0; i < tensor_count(&grid->stretch); i++)
+            tensor_set(&grid->stretch, i, 1);
+        Weight *parameter =
+            weight_of_tensor(arena, string_format(arena, "stretch/%s", grid->name), &grid->stretch);
+        parameter->live = grid->stretch.data;
+        grid->stretch_parameter = parameter;
+    }
+    if (!is_weight_grid(grid))
+        return;
+    Tensor like = type_resolve(&own_node(quantizer, grid->source)->type, NULL);
+    grid->offset = tensor_create(arena, F32, like.rank, like.shape);
+    if (grid->bits < 8)
+        grid->held = tensor_create(arena, I8, like.rank, like.shape);
+    if (quantizer->annotations[grid->reader].has_own_bias && grid->reader_count == 1 &&
+        own_node(quantizer, grid->reader)->op != OP_conv_transpose)
+        grid->shift = tensor_create(arena, F32, 1, &like.shape[grid->output_axis]);
+}
+
+static _Noreturn void reject_plan(void) {
+    reject("its plan for the layers does not fit this model and these options");
+}
+
+/* `letters` are the activations'. */
+static Quantizer *with_state(Arena *arena, const Quantizer *observer, const Choice *plan,
+                             const char *letters) {
+    Quantizer *quantizer = quantizer_with_plan(arena, observer, plan);
+    Arena *scratch = arena_create(arena);
+    const Readers *all = find_readers(scratch, quantizer, observer->statistics);
+    FOR_EACH (each, quantizer->grids) {
+        Grid *grid = *each;
+        if (is_weight_grid(grid))
+            continue;
+        const Readers *readers = &all[grid->index];
+        const char *letter = *letters ? strchr(activation_letters, *letters++) : NULL;
+        ptrdiff_t flags = letter ? letter - activation_letters : 0;
+        if (!letter || (flags & BALANCED && !readers->can_balance) ||
+            (flags & PER_TOKEN && !readers->can_scale_tokens))
+            reject_plan();
+        const Spread *spread = observer->statistics->spread_of[readers->tensors.items[0]];
+        if (flags & BALANCED)
+            set_balance(quantizer, grid, readers, spread,
+                        tensor_create(arena, F32, 1, &spread->channels));
+        grid->per_token = flags & PER_TOKEN;
+    }
+    if (*letters || !quantizer->grids.count)
+        reject_plan();
+    FOR_EACH (grid, quantizer->grids)
+        add_state(quantizer, *grid);
+    arena_free(scratch);
+    return quantizer;
+}
+
+const char *quantizer_plan_text(Arena *arena, const Quantizer *quantizer) {
+    if (!quantizer->plan)
+        return "";
+    Text text = text_start(arena);
+    for (int id = 0; id < quantizer->own->nodes.count; id++) {
+        Choice choice = quantizer->plan[id];
+        int width = (choice.weight_bits > 0) + (choice.weight_bits == FLOAT_BITS);
+        if (quantizer->observer->annotations[id].record)
+            text_add(&text, "%c", layer_letters[width + WIDTHS * choice.float_input]);
+    }
+    text_add(&text, " ");
+    FOR_EACH (grid, quantizer->grids)
+        if (!is_weight_grid(*grid))
+            text_add(&text, "%c",
+                     activation_letters[((*grid)->balance.data ? BALANCED : 0) |
+                                        ((*grid)->per_token ? PER_TOKEN : 0)]);
+    return text.chars;
+}
+
+Quantizer *quantizer_to_resume(Arena *arena, const Quantizer *observer, const char *plan_text) {
+    if (!plan_text[0])
+        return quantizer_made_plain(arena, observer);
+    if (!observer->statistics)
+        reject("it was trained with the method 'best', and this run has 'plain'");
+    Choice *plan = NEW_ARRAY(arena, Choice, observer->own->nodes.count);
+    for (int id = 0; id < observer->own->nodes.count; id++) {
+        if (!observer->annotations[id].record)
+            continue;
+        const char *letter = *plan_text ? strchr(layer_letters, *plan_text++) : NULL;
+        if (!letter)
+            reject_plan();
+        ptrdiff_t index = letter - layer_letters;
+        plan[id] = (Choice){letter_bits[index % WIDTHS], index >= WIDTHS,
+                            index ? "the checkpoint's plan has it so" : NULL};
+    }
+    if (*plan_text != ' ')
+        reject_plan();
+    return with_state(arena, observer, plan, plan_text + 1);
+}
+
+/* What the model's weight is multiplied by before it is rounded. */
+static Tensor factors_of(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                         const Grid *grid) {
+    Tensor factors = tensor_create(arena, F32, grid->offset.rank, grid->offset.shape);
+    for (int64_t i = 0, count = tensor_count(&factors); i < count; i++)
+        ((float *)factors.data)[i] = 1;
+    fold_and_balance(arena, quantizer, graph, grid, &factors);
+    return factors;
+}
+
+/* The weight moves to where GPTQ saw it, once the other columns had had their say. */
+static void start_weight(Quantizer *quantizer, const Graph *graph, Grid *grid,
+                         const RoundedWeight *rounded) {
+    static const float VANISHING = 1e-12F;
+    Arena *scratch = arena_create(quantizer->arena);
+    Tensor weight = weight_to_round(scratch, quantizer, graph, grid);
+    const float *factors = factors_of(scratch, quantizer, graph, grid).data;
+    const int8_t *codes = rounded->codes.data, *residuals = rounded->residuals.data;
+    float *values = weight.data, *offset = grid->offset.data;
+    int64_t run = run_length(grid, &weight), channels = tensor_count(&rounded->scales);
+    for (int64_t i = 0, count = tensor_count(&weight); i < count; i++) {
+        if (fabsf(factors[i]) < VANISHING)
+            continue;
+        float wanted = ((float)codes[i] + (float)residuals[i] / 250) *
+                       ((float *)rounded->scales.data)[i / run % channels];
+        offset[i] = (wanted - values[i]) / factors[i];
+        values[i] = wanted;
+    }
+    measure_weight(grid, &weight, grid->ends);
+    for (int64_t c = 0; c < channels; c++) {
+        double peak = fmax(-tensor_get(&grid->ends[0], c), tensor_get(&grid->ends[1], c));
+        double wanted = tensor_get(&rounded->scales, c) * (double)(grid->most - grid->least) / 2;
+        bool is_floored = tensor_get(&rounded->scales, c) <= grid->least_scale;
+        tensor_set(&grid->stretch, c, peak > 0 && !is_floored ? wanted / peak : 1);
+    }
+    if (grid->held.data)
+        memcpy(grid->held.data, codes, (size_t)tensor_bytes(&grid->held));
+    bool has_norm = quantizer->annotations[grid->reader].norm != NO_NODE;
+    Tensor norm = has_norm ? frozen_value(scratch, norm_factors(graph_create(scratch), quantizer,
+                                                                graph, grid->reader))
+                           : (Tensor){0};
+    for (int64_t c = 0; rounded->shift.data && c < tensor_count(&grid->shift); c++) {
+        double factor = has_norm ? tensor_get(&norm, c) : 1;
+        tensor_set(&grid->shift, c,
+                   fabs(factor) < VANISHING ? 0 : tensor_get(&rounded->shift, c) / factor);
+    }
+    arena_free(scratch);
+}
+
+static void copy_values(const Tensor *to, const Tensor *from) {
+    if (to->data)
+        memcpy(to->data, from->data, (size_t)tensor_bytes(to));
+}
+
+Quantizer *quantizer_to_train(Arena *arena, const Conversion *conversion) {
+    const Quantizer *result = conversion_quantizer(conversion);
+    Choice *plan = arena_copy(arena, result->plan, (size_t)result->own->nodes.count, sizeof *plan);
+    for (Choice *choice = plan; choice < plan + result->own->nodes.count; choice++)
+        choice->why = choice->why ? string_copy(arena, choice->why) : NULL;
+    Arena *scratch = arena_create(arena);
+    const char *letters = strchr(quantizer_plan_text(scratch, result), ' ') + 1;
+    Quantizer *quantizer = with_state(arena, result->observer, plan, letters);
+    FOR_EACH (grid, quantizer->grids) {
+        const Grid *model = result->grids.items[(*grid)->index];
+        copy_values(&(*grid)->balance, &model->balance);
+        for (int end = 0; end < 2; end++)
+            copy_values(&(*grid)->ends[end], &model->ends[end]);
+    }
+    const Graph *graph = graph_copy(scratch, quantizer->graph, NULL, NULL);
+    FOR_EACH (grid, quantizer->grids)
+        if (is_weight_grid(*grid))
+            start_weight(quantizer, graph, *grid, result->grids.items[(*grid)->index]->rounded);
+    arena_free(scratch);
+    return quantizer;
+}

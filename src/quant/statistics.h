@@ -1,0 +1,56 @@
+/* What calibration learns beyond ranges: each channel's spread, and the moments of each layer's
+ * input. The probe's own kernels take them of each batch, and the host adds them up. */
+#ifndef TAPER_QUANT_STATISTICS_H
+#define TAPER_QUANT_STATISTICS_H
+
+#include "quant/annotation.h"
+
+/* Of one tensor, by channel. */
+typedef struct {
+    const Grid *grid; /* the observer's */
+    int axis;         /* or NO_AXIS, and then there is one channel */
+    int64_t channels;
+    double *low, *high, *squares;
+    double count;    /* of values in each channel */
+    bool has_tokens; /* linear layers read it, and each sample gives them many rows */
+    double peaks;    /* then the sum of the squares of each row's greatest size */
+} Spread;
+
+/* The sums of x and of x xᵀ, where x is a row or a window that a layer multiplies by its weight.
+ * Only blocks on the diagonal are kept: one for each group, or several where x is long. */
+typedef struct {
+    int layer; /* the first that reads such rows */
+    int64_t blocks, width;
+    float *products; /* NULL until there is data */
+    double *sums, rows;
+} Moments;
+
+typedef struct Statistics {
+    Spread **spread_of;   /* by node, or NULL */
+    Moments **moments_of; /* by layer, or NULL */
+    LIST(Spread *) spreads;
+    LIST(Moments *) moments;
+} Statistics;
+
+Statistics *statistics_create(const Quantizer *quantizer);
+
+/* ---- Taking them ---- */
+
+typedef struct Readings Readings;
+
+Readings *readings_start(Arena *arena, int64_t samples);
+/* Each says what the probe must compute: of the tensor x, or of the layer's input. */
+void readings_add_spread(Readings *readings, Spread *spread, Node *x);
+void readings_add_moments(Readings *readings, Moments *moments, const Node *layer, Node *x);
+/* Adds them to the probe's outputs. */
+void readings_expose(const Readings *readings, Graph *probe);
+
+/* `outputs` are those. It cannot fail once statistics_make_room has not. */
+void statistics_make_room(Arena *arena, Statistics *statistics);
+void statistics_add(const Readings *readings, const Tensor *outputs);
+void statistics_gather(Arena *arena, Statistics *statistics, Ranks *ranks);
+
+/* Adds up values of any dtype and number over the ranks. */
+void sum_over_ranks(Arena *arena, Ranks *ranks, Tensor *values);
+
+#endif

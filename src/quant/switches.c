@@ -1,0 +1,125 @@
+/* The converted model in float, where each rounding can be switched on alone. */
+#include "quant/conversion.h"
+
+#include "graph/build.h"
+
+/* Moving an element through memory takes about as long as so many multiplications. */
+enum { WORK_AN_ELEMENT = 16 };
+
+typedef struct {
+    Converter converter;
+    const Node **inputs[2]; /* of the old graph, by layer: for its input, and for its weights */
+} Switcher;
+
+static Node *switch_of(Applier *applier, int layer, bool of_weights) {
+    return applier->rewrite->mapped[((Switcher *)applier)->inputs[of_weights][layer]->id];
+}
+
+static Node *switched_round(Applier *applier, Point point, Node *x) {
+    return op_where(switch_of(applier, point.owner, false), real_round(applier, point, x), x);
+}
+
+static Node *switched_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+                             Node *weight) {
+    const Quantizer *quantizer = applier->quantizer;
+    const Converted *converted = &((Converter *)applier)->conversion->converted[grid->index];
+    Graph *graph = weight->graph;
+    Quantization quantization = codes_of(grid);
+    quantization.scale = tensor_node(graph, "scales", &converted->scales);
+    quantization.zero_point = op_integer(graph, I32, 0);
+    Node *rounded = dequantized(tensor_node(graph, "codes", &converted->codes), &quantization, F32);
+    Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, grid);
+    Node *exact = tensor_node(graph, grid->name, &values);
+    if (grid->input) {
+        Node *balance = along_inputs(layer, tensor_node(graph, "balance", &grid->input->balance),
+                                     quantizer->annotations[id].is_transposed);
+        rounded = op_div(rounded, balance);
+        exact = op_div(exact, balance);
+    }
+    return op_where(switch_of(applier, weight_grid_of(quantizer, id)->reader, true),
+                    op_cast(rounded, dtype_of(weight)), op_cast(exact, dtype_of(weight)));
+}
+
+static Node *switched_bias(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Quantizer *quantizer = applier->quantizer;
+    Graph *graph = applier->rewrite->to;
+    if (!quantizer->annotations[id].has_own_bias)
+        return rebuild_folded(applier, id, old, inputs, NULL);
+    Tensor exact = folded_bias(graph->arena, quantizer, applier->rewrite->from, id);
+    Node *bias = tensor_node(graph, "bias", &exact);
+    const Grid *grid = weight_grid_of(quantizer, id);
+    if (grid && grid->rounded && grid->rounded->shift.data)
+        bias = op_where(switch_of(applier, grid->reader, true),
+                        op_add(bias, tensor_node(graph, "shift", &grid->rounded->shift)), bias);
+    return rebuild_folded(applier, id, old, inputs, op_cast(bias, dtype_of(old)));
+}
+
+static double elements_of(const Node *node) {
+    return (double)expr_hint(shape_count(&node->type.shape));
+}
+
+static double layer_work(const Quantizer *quantizer, const Graph *graph, int id) {
+    const Node *node = graph->marks.items[id];
+    if (!node || !quantizer->annotations[id].record)
+        return 0;
+    double depth = 0;
+    if (node->op == OP_matmul)
+        depth = (double)expr_hint(extent_of(node->inputs[0], -1));
+    else if (node->op == OP_conv || node->op == OP_conv_transpose)
+        depth = elements_of(node->inputs[1]) / fmax((double)expr_hint(extent_of(node, 1)), 1);
+    else if (node->op == OP_attention)
+        depth = 2 * (double)expr_hint(extent_of(node->inputs[1], -2));
+    else if (node->op == OP_rnn)
+        depth = (elements_of(node->inputs[3]) + elements_of(node->inputs[4])) /
+                fmax((double)expr_hint(extent_of(node, -1)), 1);
+    double read = node->op == OP_gather ? 0 : elements_of(node->inputs[0]);
+    return elements_of(node) * (depth + WORK_AN_ELEMENT) + read * WORK_AN_ELEMENT;
+}
+
+static void note_owner(void *owns, const Point *point, const Node *reader) {
+    (void)reader;
+    ((bool *)owns)[point->owner] = true;
+}
+
+Switches conversion_switches(Arena *arena, const Conversion *conversion, const Graph *graph) {
+    const Quantizer *quantizer = conversion->quantizer;
+    int count = quantizer->own->nodes.count;
+    bool *owns = NEW_ARRAY(arena, bool, count);
+    double *weights = NEW_ARRAY(arena, double, count), all_weights = 1, all_work = 1;
+    visit_points(quantizer, note_owner, owns);
+    FOR_EACH (grid, quantizer->grids) {
+        if (!is_weight_grid(*grid))
+            continue;
+        double elements = elements_of(own_node(quantizer, (*grid)->source));
+        weights[weight_grid_of(quantizer, (*grid)->reader)->reader] += elements;
+        all_weights += elements;
+    }
+    for (int id = 0; id < count; id++)
+        all_work += layer_work(quantizer, graph, id);
+    Switches switches = {.work = all_work};
+    for (int of_weights = 0; of_weights < 2; of_weights++) {
+        for (int id = 0; id < count; id++) {
+            const Grid *grid = weight_grid_of(quantizer, id);
+            if (of_weights ? weights[id] > 0 : owns[id])
+                PUSH(arena, switches.list,
+                     (Switch){id, of_weights, name_to_skip(quantizer->annotations[id].record),
+                              grid ? grid->bits : 0, layer_work(quantizer, graph, id) / all_work,
+                              weights[id] / all_weights});
+        }
+    }
+    return switches;
+}
+
+Graph *conversion_with_switches(const Conversion *conversion, Graph *graph,
+                                const Switches *switches) {
+    const Quantizer *quantizer = conversion->quantizer;
+    Actions actions = {switched_round, switched_weight, switched_bias};
+    Switcher switcher = {
+        .converter = {{quantizer, .actions = &actions, .keeps_layers_apart = true}, conversion}};
+    for (int i = 0; i < 2; i++)
+        switcher.inputs[i] = NEW_ARRAY(graph->arena, const Node *, quantizer->own->nodes.count);
+    FOR_EACH (each, switches->list)
+        switcher.inputs[each->of_weights][each->layer] =
+            graph_add_input(graph, "switch", (Type){.dtype = BOOL});
+    return run_converter(&switcher.converter, graph);
+}

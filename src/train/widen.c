@@ -1,0 +1,265 @@
+/* Each rounding's noise is measured once, on a few samples. Since noise adds up, that foretells
+ * which of them a model must give up to gain so many decibels. The model is then built and
+ * compared, and if it still falls short, more are given up. */
+#include "train/widen.h"
+
+#include "base/integer.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+#include "train/costs.h"
+#include "train/judge.h"
+
+#include <stdlib.h>
+
+enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3 };
+
+#define MARGIN 0.3 /* in decibels */
+/* The share of the noise that is allowed, under which roundings are not told apart. */
+#define NEGLIGIBLE 0.08
+/* What 8 bits leave of the noise of 4. */
+#define LEFT_AT_8_BITS (1.0 / 256)
+/* What the number of widened layers counts for, beside their shares of the work and of the bytes.
+ */
+#define PRICE_OF_ALL_LAYERS 0.2
+
+/* One way to widen a layer. */
+typedef struct {
+    const Cost *cost;
+    int bits; /* for weights */
+    double noise, price;
+    int place;
+    bool is_taken, is_new;
+} Step;
+
+typedef struct {
+    Arena *arena;
+    const Trial *trial;
+    Planner *planner;
+    LIST(Step) steps; /* the best bargains first */
+    Calibrated result;
+} Search;
+
+/* A plan, converted and compared. */
+typedef struct {
+    Arena *arena;
+    const Conversion *conversion; /* NULL if it leaves nothing to quantize */
+    const Difference *difference;
+    int attempt;
+} Round;
+
+static int better_first(const void *left, const void *right) {
+    const Step *a = left, *b = right;
+    double lead = a->noise * b->price - b->noise * a->price;
+    return lead != 0 ? (lead < 0) - (lead > 0) : a->place - b->place;
+}
+
+static void list_steps(Search *search, Costs costs) {
+    const QuantOptions *options = quantizer_options(search->trial->quantizer);
+    double each = PRICE_OF_ALL_LAYERS / costs.count, growth = 8.0 / options->weight_bits;
+    FOR_EACH (cost, costs) {
+        const Switch *rounding = &cost->rounding;
+        bool is_narrow = rounding->of_weights && rounding->weight_bits < 8;
+        /* Float weights take a float input, and so does XNNPACK the other way round. */
+        double to_float = each + rounding->work + 3 * growth * rounding->bytes;
+        if (is_narrow)
+            PUSH(search->arena, search->steps,
+                 (Step){cost, 8, cost->noise * (1 - LEFT_AT_8_BITS),
+                        .price = each + rounding->bytes});
+        PUSH(search->arena, search->steps,
+             (Step){cost, FLOAT_BITS, cost->noise * (is_narrow ? LEFT_AT_8_BITS : 1),
+                    .price = rounding->of_weights || options->preset == PRESET_XNNPACK
+                                 ? to_float
+                                 : each + rounding->work});
+    }
+    for (int i = 0; i < search->steps.count; i++)
+        search->steps.items[i].place = i;
+    qsort(search->steps.items, (size_t)search->steps.count, sizeof(Step), better_first);
+}
+
+/* Rank 0 measures for all, so that they decide alike. */
+static void rank_steps(Search *search, const Round *first, double shortfall) {
+    const Trial *trial = search->trial;
+    Ranks *ranks = trial->compile.ranks;
+    double allowed = pow(10, -(least_snr(first->difference) + shortfall) / 10);
+    Costs costs = {0};
+    if (ranks_leads(ranks)) {
+        costs = measure_costs(search->arena, trial, (Candidate){NULL, first->conversion},
+                              NEGLIGIBLE * fmin(allowed, 0.1));
+    } else {
+        Switches all = conversion_switches(
+            search->arena, first->conversion,
+            graph_copy(search->arena, quantizer_graph(trial->quantizer), NULL, NULL));
+        FOR_EACH (each, all.list)
+            PUSH(search->arena, costs, (Cost){*each, 0});
+    }
+    FOR_EACH (cost, costs) {
+        double numbers[] = {cost->noise, ranks_leads(ranks) ? cost->rounding.work : 0};
+        ranks_reduce(ranks, REDUCE_SUM, numbers, COUNT_OF(numbers));
+        cost->noise = numbers[0];
+        cost->rounding.work = numbers[1];
+    }
+    list_steps(search, costs);
+}
+
+/* Takes the best bargains until they promise that gain, and then returns those that it can do
+ * without. False if none was left. */
+static bool take_steps(Search *search, double decibels) {
+    double left = 0;
+    FOR_EACH (step, search->steps)
+        left += step->is_taken ? 0 : step->noise;
+    double wanted = left * pow(10, -decibels / 10);
+    int taken = 0;
+    FOR_EACH (step, search->steps) {
+        step->is_new = !step->is_taken && (left > wanted || !taken || wanted == 0);
+        step->is_taken |= step->is_new;
+        left -= step->is_new ? step->noise : 0;
+        taken += step->is_new;
+    }
+    for (int i = search->steps.count - 1; i >= 0 && taken > 1 && wanted > 0; i--) {
+        Step *step = &search->steps.items[i];
+        if (!step->is_new || left + step->noise > wanted)
+            continue;
+        step->is_taken = false;
+        left += step->noise;
+        taken--;
+    }
+    return taken;
+}
+
+static Choice *plan_of(const Search *search, Arena *arena) {
+    Choice *plan = planner_first_plan(arena, search->planner);
+    FOR_EACH (step, search->steps) {
+        if (!step->is_taken)
+            continue;
+        const Switch *rounding = &step->cost->rounding;
+        const char *what = !rounding->of_weights ? "its input in 8 bits"
+                           : step->bits == 8     ? "its weights in 4 bits"
+                                                 : "its weights in 8 bits";
+        const char *why = step->noise > 0
+                              ? string_format(arena, "%s would alone leave an SNR of about %.0f dB",
+                                              what, -10 * log10(step->noise))
+                              : string_format(arena, "%s would not keep the bounds", what);
+        planner_widen(search->planner, plan, rounding, step->bits, why);
+    }
+    return plan;
+}
+
+static Attempt describe(const Search *search, const Round *round) {
+    Arena *scratch = arena_create(search->arena);
+    const Graph *graph = graph_copy(scratch, quantizer_graph(search->trial->quantizer), NULL, NULL);
+    Attempt attempt = {.weight_bytes =
+                           graph_weight_bytes(scratch, conversion_apply(round->conversion, graph)),
+                       .snr = least_snr(round->difference),
+                       .samples = round->difference->other.samples};
+    LayerRecords records = conversion_records(scratch, round->conversion);
+    FOR_EACH (record, records)
+        attempt.widened += record->widened != NULL;
+    Switches switches = conversion_switches(scratch, round->conversion, graph);
+    FOR_EACH (each, switches.list)
+        attempt.integer_work += each->of_weights ? 0 : each->work;
+    arena_free(scratch);
+    return attempt;
+}
+
+static void compare(Search *search, Round *round, const Trial *trial) {
+    round->difference =
+        compare_candidates(round->arena, trial, 1, &(Candidate){NULL, round->conversion});
+    search->result.attempts.items[round->attempt] = describe(search, round);
+}
+
+/* Ranks that each ran a whole stream may differ in the last bits. */
+static double agreed(const Search *search, double shortfall) {
+    ranks_reduce(search->trial->compile.ranks, REDUCE_MAX, &shortfall, 1);
+    return shortfall;
+}
+
+/* Returns its shortfall. A model that fails on a few samples is spared the rest. */
+static double try_plan(Search *search, Round *round, bool aims) {
+    const Trial *trial = search->trial;
+    *round =
+        (Round){.arena = arena_create(search->arena), .attempt = search->result.attempts.count};
+    round->conversion =
+        planner_convert(round->arena, search->planner, plan_of(search, round->arena));
+    if (!round->conversion)
+        return INFINITY;
+    PUSH(search->arena, search->result.attempts, (Attempt){0});
+    bool bounds_accuracy = quantizer_options(trial->quantizer)->max_drop >= 0;
+    if (trial->samples.count > 2 * QUICK_SAMPLES && trial->samples.dataset && !bounds_accuracy) {
+        Trial quick = *trial;
+        int64_t rows = trial->samples.rows;
+        quick.samples =
+            samples_fewer(round->arena, &trial->samples, rows, ceil_div(QUICK_SAMPLES, rows));
+        compare(search, round, &quick);
+        double shortfall = aims ? find_shortfall(round->arena, &quick, round->difference, true) : 0;
+        if (ranks_any(trial->compile.ranks, shortfall > MARGIN))
+            return agreed(search, shortfall);
+    }
+    compare(search, round, trial);
+    return agreed(search, find_shortfall(round->arena, trial, round->difference, aims));
+}
+
+/* From the first plan, whose shortfall is that. The round has no conversion if nothing helped. */
+static Round widen(Search *search, double shortfall, bool aims) {
+    FOR_EACH (step, search->steps)
+        step->is_taken = false;
+    Round round = {0};
+    for (int count = 0; shortfall > 0; count++) {
+        double haste = count < PATIENT_ROUNDS ? MARGIN : 1 << min_int(count - PATIENT_ROUNDS, 16);
+        arena_free(round.arena);
+        if (isinf(shortfall) || !take_steps(search, shortfall + haste))
+            return (Round){0};
+        shortfall = try_plan(search, &round, aims);
+    }
+    return round;
+}
+
+static void choose(Search *search, const Round *round) {
+    search->result.conversion = round->conversion;
+    bool is_whole = round->difference->other.samples == search->trial->samples.count;
+    search->result.difference = is_whole ? round->difference : NULL;
+    search->result.attempts.items[round->attempt].is_chosen = true;
+}
+
+static _Noreturn void reject_all_float(void) {
+    reject("there is nothing to quantize: every layer meets a mask or an infinity");
+}
+
+static void search_plans(Search *search) {
+    const Trial *trial = search->trial;
+    bool aims = has_aim(trial);
+    Round first, round = {0};
+    double shortfall = try_plan(search, &first, aims);
+    if (!first.conversion)
+        reject_all_float();
+    if (shortfall > 0) {
+        rank_steps(search, &first, shortfall);
+        round = widen(search, shortfall, aims);
+    }
+    /* An aim that only the float model meets is given up for the bounds. */
+    if (shortfall > 0 && !round.conversion && aims) {
+        compare(search, &first, trial);
+        round = widen(search,
+                      agreed(search, find_shortfall(search->arena, trial, first.difference, false)),
+                      false);
+    }
+    choose(search, round.conversion ? &round : &first);
+}
+
+Calibrated calibrated_model(Arena *arena, const Trial *trial, bool takes_histograms) {
+    const Quantizer *quantizer = trial->quantizer;
+    const QuantOptions *options = quantizer_options(quantizer);
+    if (options->method == METHOD_PLAIN)
+        return (Calibrated){.conversion = conversion_create(
+                                arena, quantizer,
+                                graph_copy(arena, quantizer_graph(quantizer), NULL, NULL),
+                                takes_histograms)};
+    Search search = {arena, trial,
+                     .planner = planner_create(arena, quantizer, &trial->compile, trial->watcher)};
+    if (options->checks && options->widens && trial->samples.count)
+        search_plans(&search);
+    else
+        search.result.conversion = planner_convert(arena, search.planner, plan_of(&search, arena));
+    if (!search.result.conversion)
+        reject_all_float();
+    return search.result;
+}
