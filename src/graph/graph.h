@@ -108,6 +108,7 @@ struct Graph {
     const char *reason; /* given to new guards, likewise; or NULL */
     bool keeps_dtypes;  /* given to new nodes */
     bool in_idle_loop;  /* new nodes are those of a lowered loop that the example never enters */
+    bool is_modeless;   /* its source shows no sign of a layer that train mode would change */
     Map known_nodes, known_guards;
     /* If not NULL, a compiled folder does the work, and the nodes say only what the ports are. */
     const struct Manifest *library;

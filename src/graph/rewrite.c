@@ -116,6 +116,7 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
     rewrite->uses = graph_count_uses(scratch, from, only);
     copy_guards_and_notes(rewriter);
+    to->is_modeless = from->is_modeless;
     FOR_EACH (constant, from->constants)
         PUSH(to->arena, to->constants, *constant);
     FOR_EACH (input, from->inputs) {

@@ -455,6 +455,7 @@ static bool finish_wildcards(Changer *changer) {
 
 Resized size_change(const Graph *graph, SizeChange change) {
     Graph *to = graph_create(graph->arena);
+    to->is_modeless = graph->is_modeless;
     to->pool = graph->pool;
     FOR_EACH (symbol, graph->symbols)
         PUSH(to->arena, to->symbols, *symbol);

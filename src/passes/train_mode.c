@@ -53,7 +53,7 @@ Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
     }
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = graph_rewrite(&rest, set_mode, &modes);
-    if (modes.switches && !restores)
+    if (modes.switches && !restores && !graph->is_modeless)
         graph_note(
             result,
             "the model seems to have been exported in eval mode. Any %sdropout layers are switched "

@@ -35,23 +35,43 @@ static SourceMode mode_of(Json *node) {
                : 0;
 }
 
-bool modes_show_training(Arena *arena, Json *graph) {
+static bool any_call(Arena *arena, Json *graph, bool (*test)(Json *node)) {
     Json *nodes = json_field(graph, "nodes");
     for (int i = 0; i < json_count(nodes); i++) {
         Json *node = json_item(nodes, i);
-        /* F.dropout is on by default, so only a layer's call tells of its module's mode. */
-        const char *class = strrchr(record_metadata(node, "nn_module_stack"), ',');
-        if (class &&
-            (string_starts_with(class, ",torch.nn.modules.dropout.") ||
-             string_starts_with(class, ",torch.nn.modules.rnn.")) &&
-            mode_of(node) == SOURCE_TRAINING)
+        if (test(node))
             return true;
         Records operands, inner = record_subgraphs(arena, node, &operands);
         FOR_EACH (subgraph, inner)
-            if (modes_show_training(arena, *subgraph))
+            if (any_call(arena, *subgraph, test))
                 return true;
     }
     return false;
+}
+
+/* F.dropout is on by default, so only a layer's call tells of its module's mode. */
+static bool is_training_layer(Json *node) {
+    const char *class = strrchr(record_metadata(node, "nn_module_stack"), ',');
+    return class &&
+           (string_starts_with(class, ",torch.nn.modules.dropout.") ||
+            string_starts_with(class, ",torch.nn.modules.rnn.")) &&
+           mode_of(node) == SOURCE_TRAINING;
+}
+
+bool modes_show_training(Arena *arena, Json *graph) {
+    return any_call(arena, graph, is_training_layer);
+}
+
+/* In eval mode, stochastic depth leaves only its residual sum, and attention's dropout only the
+ * attention. Decomposition, which makes the last three, may leave nothing of any dropout. */
+static bool may_matter(Json *node) {
+    const char *target = json_text_at(node, "target");
+    return mode_of(node) || strstr(target, "attention") || strstr(target, "transformer") ||
+           record_calls(node, "add add_ addcmul bmm baddbmm matmul einsum addmm mm convolution");
+}
+
+bool modes_may_matter(Arena *arena, Json *graph) {
+    return any_call(arena, graph, may_matter);
 }
 
 void modes_record(Arena *arena, Json *node) {

@@ -17,6 +17,8 @@ void modes_record(Arena *arena, Json *node);
 /* Whether a dropout layer or an RNN is in training mode. At a rate of 0 the imported graph keeps no
  * sign of that, though it shows that the layers in eval mode were put there on purpose. */
 bool modes_show_training(Arena *arena, Json *graph);
+/* Whether a call has a mode, or the export may have dropped one that has. */
+bool modes_may_matter(Arena *arena, Json *graph);
 /* Zeros where nothing is recorded, unless the call is off in a file that `shows_training`. */
 CallModes modes_read(Arena *arena, Json *node, bool shows_training);
 

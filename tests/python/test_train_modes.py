@@ -204,3 +204,42 @@ def test_a_layer_that_drops_nothing_still_shows_that_the_others_are_frozen(make,
         path = tmp_path / name
         for key, value in torch.export.load(path).state_dict.items():
             assert_close(value, model.state_dict()[key], what=key)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Linear(3, 3), StochasticDepth(0.5, "row"))
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, need_weights):
+        super().__init__()
+        self.layer, self.need_weights = nn.MultiheadAttention(3, 1, 0.5), need_weights
+
+    def forward(self, x):
+        return self.layer(x[None], x[None], x[None], need_weights=self.need_weights)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("make", "decomposed", "is_noted"),
+    [
+        (lambda: nn.Sequential(nn.LayerNorm(3), nn.ReLU()), False, False),
+        (nn.Dropout, False, True),
+        (nn.AlphaDropout, True, True),
+        (lambda: nn.BatchNorm1d(3), False, True),
+        (Residual, False, True),
+        (lambda: SelfAttention(False), False, True),
+        (lambda: SelfAttention(True), False, True),
+    ],
+    ids=["plain", "dropout", "decomposed", "norm", "depth", "attention", "attention's weights"],
+)
+def test_eval_mode_is_noted_only_where_it_may_matter(make, decomposed, is_noted, tmp_path):
+    model = nn.Sequential(nn.Linear(6, 3), make()).eval()
+    path = export(model, torch.randn(4, 6), tmp_path / "model.pt2", decomposed)
+    data = save_samples(tmp_path / "data.npz", 7)  # so that the last batch is resized
+    result = train_command(path, data, tmp_path / "out.pt2")
+    assert ("exported in eval mode" in result.stderr) == is_noted
