@@ -1,7 +1,10 @@
 """The forms that data may take in Python, as the library's arrays or batches."""
 
+import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -26,16 +29,76 @@ def parts_of(batch: Any) -> list[Any]:
     return list(batch) if isinstance(batch, list | tuple) else [batch]
 
 
-def by_name(batch: Any, input_count: int) -> dict[str, Any]:
+def holds_only(value: Any, kind: Any) -> bool:
+    """Whether it is a list of that kind, or of such lists."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(isinstance(item, kind) or holds_only(item, kind) for item in value)
+    )
+
+
+def is_text(value: Any) -> bool:
+    is_array_of_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU"
+    return is_array_of_text or holds_only(value, str | bytes | os.PathLike)
+
+
+def with_arrays(value: Any) -> Any:
+    """A list of numbers becomes an array, unless it is ragged."""
+    if isinstance(value, Mapping):
+        return {key: with_arrays(item) for key, item in value.items()}
+    if holds_only(value, int | float | np.number | np.bool_):
+        with suppress(ValueError):
+            return np.array(value)
+    return value
+
+
+class Items(tuple[Any, ...]):
+    """A batch's values in order, each with its name in a named tuple or else None."""
+
+    _fields: list[str | None]
+
+    def __new__(cls, pairs: list[tuple[str | None, Any]]) -> "Items":
+        items = super().__new__(cls, (value for _, value in pairs))
+        items._fields = [field for field, _ in pairs]
+        return items
+
+
+def with_fields(values: Any) -> list[tuple[str | None, Any]]:
+    parts = parts_of(values)
+    return list(zip(getattr(values, "_fields", [None] * len(parts)), parts, strict=True))
+
+
+def tidied(batch: Any, tell: Callable[[str], None]) -> Any:
+    """The batch with arrays for its lists of numbers, and without the text that it has in order."""
+    if batch is None:
+        raise TypeError("a batch is None: leave it out of the data")
+    if not isinstance(batch, list | tuple):
+        return with_arrays(batch)
+    pairs = with_fields(batch)
+    kept = [(field, with_arrays(part)) for field, part in pairs if not is_text(part)]
+    if not kept or is_text(batch):
+        raise TypeError("a batch has no arrays")
+    if len(kept) < len(pairs):
+        tell("the lists of text in the data are passed over")
+    return Items(kept)
+
+
+def by_name(batch: Any, input_count: int, targets: Collection[str] = ()) -> dict[str, Any]:
     """As a .npz file would name its values. Those that follow a dictionary of the inputs are
-    numbered from `input_count`."""
+    numbered from `input_count`. After the inputs, a field among `targets` keeps its name."""
     values: dict[str, Any] = {}
     place = 0
-    for index, part in enumerate(parts_of(batch)):
+    for index, (name, part) in enumerate(with_fields(batch)):
         if not isinstance(part, Mapping):
-            for value in parts_of(part):
-                values[f"arr_{place}"] = detached(value)
-                place += 1
+            for field, value in (
+                with_fields(part) if isinstance(part, list | tuple) else [(name, part)]
+            ):
+                if field and field in targets and place >= input_count:
+                    values[field] = detached(value)
+                else:
+                    values[f"arr_{place}"] = detached(value)
+                    place += 1
             continue
         if twice := values.keys() & part.keys():
             raise ValueError(f"a batch has {sorted(twice)} twice")
@@ -53,7 +116,7 @@ def mapped(function: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: mapped(function, value) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
-        return tuple(mapped(function, value) for value in batch)
+        return Items([(field, mapped(function, value)) for field, value in with_fields(batch)])
     return function(detached(batch)) if is_numeric(batch) and detached(batch).ndim else batch
 
 
@@ -63,17 +126,39 @@ def rows_of(batch: Any) -> int:
     return lengths[0] if lengths else 1
 
 
+def count_ones(batch: Any) -> int:
+    """An export fixes each extent that is 1 in its example."""
+    extents: list[int] = []
+    mapped(lambda array: extents.extend(array.shape), batch)
+    return extents.count(1)
+
+
 def is_table(data: object) -> bool:
     """Whether it is arrays with a row for each sample, and not an iterable of batches."""
     columns = data if isinstance(data, tuple) else (data,)
-    return isinstance(data, Mapping) or all(map(is_array, columns))
+    return isinstance(data, Mapping) or any(map(is_array, columns))
+
+
+def is_torch_dataset(data: object) -> bool:
+    """One that a DataLoader would index, whose items are samples as a rule."""
+    module = sys.modules.get("torch.utils.data")
+    is_dataset = module is not None and isinstance(data, module.Dataset)
+    return is_dataset and not hasattr(data, "__iter__")
+
+
+def read_apart(batches: Any) -> Any:
+    """A DataLoader with persistent workers has one iterator, which two passes cannot share."""
+    if getattr(batches, "persistent_workers", False):
+        batches = copy.copy(batches)
+        batches._iterator = None
+    return batches
 
 
 class Table:
     """Arrays with a row for each sample, which the library cuts into batches."""
 
     def __init__(self, arrays: Any, batch: int | None) -> None:
-        self.arrays = dict(arrays) if isinstance(arrays, Mapping) else arrays  # read a .npz once
+        self.arrays = arrays
         self.first = mapped(lambda array: array[: int(batch or EXAMPLE_ROWS)], self.arrays)
 
     def peek(self) -> list[Any]:
@@ -83,8 +168,8 @@ class Table:
 class Batches:
     """Passes over an iterable. Its first batch is read at once, and still begins the first."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self.batches = batches
+    def __init__(self, batches: Iterable[Any], tidy: Callable[[Any], Any]) -> None:
+        self.batches, self.tidy = batches, tidy
         self.repeats = not isinstance(batches, Iterator)
         rest = self.epoch(0)
         self.first = next(rest, None)
@@ -95,23 +180,26 @@ class Batches:
 
     def epoch(self, number: int) -> Iterator[Any]:
         # A DistributedSampler would repeat its order, and the user has no loop to tell it in.
-        sampler = getattr(getattr(self.batches, "batch_sampler", None), "sampler", None)
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(number)  # type: ignore[union-attr]
-        return iter(self.batches)
+        outer = [getattr(self.batches, name, None) for name in ("batch_sampler", "sampler")]
+        samplers: list[Any] = [*outer, *(getattr(each, "sampler", None) for each in outer)]
+        for sampler in samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(number)
+                break
+        return map(self.tidy, self.batches)
 
     def peek(self) -> list[Any]:
         """The first few batches, which are still to come. They are copied, since an iterator may
         fill one array again and again."""
         arrays: list[Any] = []
 
-        def copy(array: Any) -> Any:
+        def kept(array: Any) -> Any:
             arrays.append(array.clone() if is_tensor(array) else array.copy())
             return arrays[-1]
 
         peeked = []
         for batch in islice(self.rest, PEEKED_BATCHES):
-            peeked.append(mapped(copy, batch))
+            peeked.append(mapped(kept, batch))
             if sum(array.nbytes for array in arrays) > PEEKED_BYTES:
                 break
         self.first, self.rest = peeked[0], chain(peeked, self.rest)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain
@@ -15,6 +16,9 @@ from taper._data import by_name, parts_of, rows_of
 from taper._errors import note
 
 Arguments = tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]
+
+# PyTorch's tracing has global state, and a module's mode and state are changed for the while.
+EXPORTING = threading.RLock()
 
 
 def is_required(parameter: inspect.Parameter) -> bool:
@@ -35,6 +39,11 @@ def as_example(array: Any, dtype: torch.dtype) -> torch.Tensor:
     """A copy, since an export takes inputs that share memory for one."""
     tensor: torch.Tensor = as_tensor(array)
     return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
+
+
+def axes_that_differ(array: Any, other: Any) -> set[int]:
+    sizes = enumerate(zip(array.shape, other.shape, strict=False))
+    return {axis for axis, (a, b) in sizes if a != b}
 
 
 def export_on(
@@ -108,13 +117,18 @@ class Exporter:
             return len(parts[0])
         arrays = sum(not isinstance(part, Mapping | list | tuple) for part in parts)
         required = sum(map(is_required, parameters.values()))
-        if not self.has_targets or arrays == required or arrays < len(parts):
+        kinds = [each.kind for each in parameters.values()]
+        ordered = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+        most = arrays if inspect.Parameter.VAR_POSITIONAL in kinds else ordered
+        if not self.has_targets or arrays == required:
             return arrays
+        if arrays < len(parts):
+            return min(arrays, most)
         if self.has_any_targets:
             return max(required, 1)
         if self.may_lack_labels and 1 < arrays <= len(parameters):
             note("a batch's last array is taken for labels; give ((x1, x2),) if it is an input")
-        return max(arrays - 1, 1)
+        return max(min(arrays - 1, most), 1)
 
     def arguments_of(
         self, module: torch.nn.Module, inputs: list[str] | int, batch: Any
@@ -137,9 +151,9 @@ class Exporter:
         for batch in self.batches[1:]:
             others = tree_leaves(self.arguments_of(module, inputs, batch))
             for x, other in zip(tree_leaves(first), others, strict=True):
-                sizes = enumerate(zip(x.shape, other.shape, strict=False))
-                axes[id(x)] |= {axis for axis, (a, b) in sizes if a != b}
-        with nullcontext() if keeps_mode else in_eval_mode(module), without_cache(module):
+                axes[id(x)] |= axes_that_differ(x, other)
+        mode = nullcontext() if keeps_mode else in_eval_mode(module)
+        with EXPORTING, mode, without_cache(module):
             return export_on(module, first, lambda x: sorted(axes[id(x)]))
 
     def batch_test(self, module: torch.nn.Module) -> Callable[[int], bool]:
@@ -171,7 +185,7 @@ def depends_on_batch(module: torch.nn.Module, arguments: Arguments, rows: int) -
         error = (alone.flatten().double() - among.flatten().double()).norm()
         return bool(error > max(1e-4, rounding) * among.double().norm())
 
-    with torch.no_grad(), in_eval_mode(module), without_cache(module):
+    with EXPORTING, torch.no_grad(), in_eval_mode(module), without_cache(module):
         among = outputs_of(None)
         try:
             alone = outputs_of(rows)

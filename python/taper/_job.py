@@ -1,13 +1,28 @@
 """Hands a workflow what Python has in memory: modules as files, and data as arrays or batches."""
 
+import inspect
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from taper import _native
-from taper._data import Batches, Table, borrowed, by_name, is_numeric, is_table, mapped, rows_of
+from taper._data import (
+    Batches,
+    Table,
+    borrowed,
+    by_name,
+    count_ones,
+    is_numeric,
+    is_table,
+    is_torch_dataset,
+    mapped,
+    read_apart,
+    rows_of,
+    tidied,
+)
 from taper._errors import Error, note
 from taper._options import kinds_of, make_options
 from taper._report import Listener, Report
@@ -32,9 +47,28 @@ def call(
         text, values, page = _native.workflow_run(
             index, path or None, make_options(workflow, options), data, listener
         )
+    except Error as error:
+        error.args = (listener.reworded(str(error)),)
+        raise
     finally:
         listener.close()
     return Report(losses=listener.losses, text=text, json=json.loads(values), html=page)
+
+
+def is_exported_here(loss: Any) -> bool:
+    return callable(loss) and not hasattr(loss, "graph_signature")
+
+
+def arguments_of(loss: Any) -> list[str]:
+    """The names of a loss's arguments after its first, which is an output."""
+    if isinstance(loss, type):
+        raise TypeError(f"the loss is a class: give {loss.__name__}()")
+    if is_exported_here(loss):
+        return list(inspect.signature(loss.forward if is_module(loss) else loss).parameters)[1:]
+    if hasattr(loss, "graph_signature"):
+        return list(loss.graph_signature.user_inputs)[1:]
+    is_file = is_path(loss) and os.fspath(loss).endswith(".pt2")
+    return [port.name for port in Source(loss, {}).inputs[1:]] if is_file else []
 
 
 class Reader:
@@ -56,24 +90,36 @@ class Job:
 
     def __init__(self, workflow: str, options: dict[str, Any], folder: str) -> None:
         self.workflow, self.options, self.folder = workflow, options, folder
-        self.example = options.pop("example", None)
+        self.told: set[str] = set()
+        self.targets = arguments_of(options.get("loss"))
+        self.tidy = partial(tidied, tell=self.tell)
+        self.example = self.tidy(options.pop("example")) if "example" in options else None
         given = {name: options[name] for name in DATA_OPTIONS if name in options}
+        if "val" in given and given["val"] is given.get("data"):
+            options["val"] = read_apart(given["val"])
         self.data = {name: self.open(name) for name, data in given.items() if not is_path(data)}
         self.trains = workflow == "train" or bool(
             options.keys() & {"epochs", "steps"} or (workflow == "tune" and given)
         )
         self.has_data = bool(given)
         self.tied: Callable[[int], bool] | None = None
-        self.told: set[str] = set()
 
     def open(self, name: str) -> Table | Batches:
         data = self.options.pop(name)
-        return Table(data, self.options.get("batch")) if is_table(data) else Batches(data)
+        if is_table(data):
+            return Table(self.tidy(data), self.options.get("batch"))
+        if is_torch_dataset(data):
+            self.tell("each of a Dataset's items is taken for a batch; a DataLoader makes batches")
+        return Batches(data, self.tidy)
 
-    def first_batch(self) -> Any:
-        if self.example is None and not self.data:
+    @cached_property
+    def examples(self) -> list[Any]:
+        """The batch to export on, and then others that show which sizes vary."""
+        peeked = [data.peek() for data in self.data.values()]
+        if self.example is None and not peeked:
             raise TypeError("a module or a function is exported on a batch: give example=")
-        return next(iter(self.data.values())).first if self.example is None else self.example
+        first = min(peeked[0], key=count_ones) if self.example is None else self.example
+        return [first, *(batch for batches in peeked for batch in batches)]
 
     def file_of(self, model: Any, name: str) -> str:
         return os.fspath(model) if is_path(model) else saved(model, f"{self.folder}/{name}.pt2")
@@ -84,9 +130,7 @@ class Job:
         if module is not None or is_module(options.get("teacher")):
             from taper._export import Exporter, has_frozen_norms
 
-            batches = [batch for data in self.data.values() for batch in data.peek()]
-            batches = [self.first_batch(), *batches]
-            exporter = Exporter(batches, self.workflow, options, self.has_data)
+            exporter = Exporter(self.examples, self.workflow, options, self.has_data)
         if module is not None:
             if self.trains and has_frozen_norms(module):
                 options.setdefault("freeze_norms", True)
@@ -99,8 +143,8 @@ class Job:
             teacher = options["teacher"]
             teacher = exporter.export(teacher, keeps_mode=False) if is_module(teacher) else teacher
             options["teacher"] = self.file_of(teacher, "teacher")
-        loss = options.get("loss")
-        if callable(loss) and not hasattr(loss, "graph_signature"):
+        loss: Any = options.get("loss")
+        if is_exported_here(loss):
             from taper._loss import export_loss
 
             loss = export_loss(loss, self, module)
@@ -111,7 +155,7 @@ class Job:
         """The dtype and shape of each of a model's outputs, as `inspect` lists them."""
         name = self.options.get("model_name") if path == self.path else None
         options = {"input_shapes": shapes, "resize": True, "model_name": name}
-        quiet = Listener(progress=False, on_step=None, warns=False)
+        quiet = Listener(progress=False, on_step=None, warns=False, folder=self.folder)
         outputs: list[dict[str, Any]] = call("inspect", path, options, [], quiet)["outputs"]
         return outputs
 
@@ -141,7 +185,7 @@ class Job:
     def arrays_of(self, batch: Any) -> dict[str, Any]:
         """The library checks the arguments that an export has fixed, if they are arrays."""
         self.source = self.source or Source(self.path, self.options)
-        values = by_name(batch, len(self.source.inputs))
+        values = by_name(batch, len(self.source.inputs), self.targets)
         others = {name: value for name, value in values.items() if not is_numeric(value)}
         self.source.require_constants(others)
         if unused := [name for name in others if name not in self.source.constants]:
@@ -149,7 +193,9 @@ class Job:
         return {name: value for name, value in values.items() if name not in others}
 
     def whole_batches(self, name: str, table: Table) -> Any:
-        count, batch = rows_of(table.arrays), rows_of(self.first_batch())
+        if self.tied is None:
+            return table.arrays
+        count, batch = rows_of(table.arrays), rows_of(self.examples[0])
         if not (count % batch and self.is_tied(count % batch)):
             return table.arrays
         self.leave_out(count % batch, is_last=count > batch)
@@ -193,12 +239,12 @@ def carry_out(
 ) -> Report:
     options = {name: value for name, value in keywords.items() if value is not None}
     check_early(workflow, options)
-    listener = Listener(progress, on_step)
     if model is None:
-        return call(workflow, None, options, [], listener)
+        return call(workflow, None, options, [], Listener(progress, on_step))
     with tempfile.TemporaryDirectory(prefix="taper-") as folder:
         job = Job(workflow, options, folder)
         job.load(model)
         if job.trains and workflow != "tune" and not options.get("resume"):
             options.setdefault("restart", True)  # a cell or a script is often run again
+        listener = Listener(progress, on_step, folder=folder)
         return call(workflow, job.path, options, list(job.feeds()), listener)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from taper._export import as_example, export_on, input_key, is_required
+from taper._export import EXPORTING, as_example, axes_that_differ, export_on, input_key, is_required
 from taper._sources import Source
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ class Operands:
     """Examples of what the library will give each of a loss's parameters."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.arrays = job, job.arrays_of(job.first_batch())
+        self.job, self.arrays = job, job.arrays_of(job.examples[0])
+        self.others = list(map(job.arrays_of, job.examples[1:]))
         source = Source(job.path, job.options)
         self.inputs = self.inputs_of(source)
         self.spare = [key for key in self.arrays if key not in self.inputs.values()]
@@ -85,7 +86,10 @@ class Operands:
     def target(self, key: str) -> torch.Tensor:
         tensor = as_example(self.arrays[key], self.dtype)
         # An array that has no row for each sample, as a list of boxes, varies with them.
-        self.dynamic[id(tensor)] = list(range(tensor.ndim))[: None if self.sizes_vary else 1]
+        axes = set(range(tensor.ndim)[: None if self.sizes_vary else 1])
+        for arrays in self.others:
+            axes |= axes_that_differ(tensor, arrays.get(key, tensor))
+        self.dynamic[id(tensor)] = sorted(axes)
         return tensor
 
     def refuse(self, cause: str, parameters: list[inspect.Parameter]) -> ValueError:
@@ -150,10 +154,11 @@ def export_loss(
     bound = operands.bind(parameters)
     in_order = sum(each.kind == each.POSITIONAL_ONLY and each.name in bound for each in parameters)
     module = loss if isinstance(loss, torch.nn.Module) else as_module(loss, list(bound), in_order)
-    try:
-        program = export_on(module, ((), bound), lambda tensor: operands.dynamic[id(tensor)])
-    except Exception as error:
-        error.add_note(str(operands.refuse("taper was exporting the loss", parameters)))
-        raise
-    refuse_lost_gradients(module, bound, model)
+    with EXPORTING:
+        try:
+            program = export_on(module, ((), bound), lambda tensor: operands.dynamic[id(tensor)])
+        except Exception as error:
+            error.add_note(str(operands.refuse("taper was exporting the loss", parameters)))
+            raise
+        refuse_lost_gradients(module, bound, model)
     return program

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ class Report:
     def __getitem__(self, key: str) -> Any:
         return self.json[key]
 
+    def __contains__(self, key: str) -> bool:
+        return key in self.json
+
     def __repr__(self) -> str:
         return self.text.rstrip()
 
@@ -43,8 +47,13 @@ class Listener:
     """Turns the library's events into warnings, calls of `on_step` and a progress bar."""
 
     def __init__(
-        self, progress: bool, on_step: Callable[[int, float], object] | None, warns: bool = True
+        self,
+        progress: bool,
+        on_step: Callable[[int, float], object] | None,
+        warns: bool = True,
+        folder: str = "",
     ) -> None:
+        self.folder = folder
         self.progress, self.on_step, self.warns = progress, on_step, warns
         self.losses: list[float] = []
         self.bar: Any = None
@@ -54,7 +63,7 @@ class Listener:
         self, kind: int, text: str, phase: str | None, done: int, total: int, loss: float
     ) -> None:
         if kind in (NOTE, WARNING) and self.warns:
-            note(text)
+            note(self.reworded(text))
         elif kind == STEP:
             self.losses.append(loss)
             if self.on_step:
@@ -73,6 +82,14 @@ class Listener:
                 self.bar.set_postfix(loss=loss, refresh=False)
             self.bar.total = total or None
             self.bar.update(done - self.bar.n)
+
+    def reworded(self, text: str) -> str:
+        """Without the temporary files in `folder`, which the user has never heard of."""
+        if not self.folder:
+            return text
+        folder = re.escape(self.folder)
+        text = re.sub(rf"{folder}/model\.pt2: |(?<=the loss) '{folder}/loss\.pt2'", "", text)
+        return re.sub(rf"(?:the teacher )?('?){folder}/(\w+)\.pt2\1", r"the \2", text)
 
     def close(self) -> None:
         if self.bar is not None:

@@ -1,9 +1,12 @@
 """What Python has of the command's workflows, and losses that are modules or functions."""
 
+import collections
 import copy
 import html
 import runpy
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,6 +150,119 @@ def test_an_iterator_may_fill_one_array_again(tmp_path):
     assert losses == again and len(set(losses)) == len(batches)
 
 
+def assert_trains_on(folder, data, batches, **options):
+    """`data` is another form of the pairs `batches`."""
+    model = linear()
+    report = taper.train(model, data, folder / "out.pt2", **SGD, **options)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    losses = train_eagerly(
+        lambda b: functional.cross_entropy(model(b[0]), b[1]), batches, optimizer
+    )
+    assert report.losses == pytest.approx(losses, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: (x, y, ["a.png"] * len(x)),
+        lambda x, y: [x, ("a.png",) * len(x), y],
+        lambda x, y: (x, y, {"path": ["a.png"] * len(x)}),
+        lambda x, y: (x, y.tolist()),
+        lambda x, y: {"x": x, "y": y.tolist(), "words": [[1], [2, 3]]},
+    ],
+    ids=["text last", "text between", "text by name", "numbers", "numbers by name"],
+)
+def test_lists_in_batches_and_in_tables(tmp_path, form):
+    batches = pairs()
+    assert_trains_on(tmp_path, [form(*batch) for batch in batches], batches)
+    table = form(*map(torch.cat, zip(*batches, strict=True)))
+    table = tuple(table) if isinstance(table, list) else table
+    assert_trains_on(tmp_path, table, batches, batch=BATCH, shuffle=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": functional.cross_entropy}])
+def test_a_first_batch_of_one(tmp_path, options):
+    batches = pairs(9)[::-1]
+    assert_trains_on(tmp_path, batches, batches, **options)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_named_tuples_targets_go_by_name(tmp_path, is_nested):
+    def loss(values, wanted, gain):
+        return ((values - wanted).square() * gain).mean()
+
+    model, rows = linear(), [(x, torch.rand(BATCH, 3), x[:, :3]) for x, _ in pairs()]
+    whole = collections.namedtuple("Batch", "x gain wanted")
+    targets = collections.namedtuple("Targets", "gain wanted")
+    batches = [(row[0], targets(*row[1:])) if is_nested else whole(*row) for row in rows]
+
+    def loss_of(batch):
+        named = batch[1] if is_nested else batch
+        return loss(model(batch[0]), named.wanted, named.gain)
+
+    assert_trains_as_eager(tmp_path, model, batches, loss_of, loss=loss)
+
+
+def test_a_named_tuples_input_may_be_a_target_too(tmp_path):
+    def loss(a, b, right, gain):
+        return ((a - b + right[:, :3]).square() * gain).mean()
+
+    model, pair = Towers(), collections.namedtuple("Pair", "left right gain")
+    batches = [pair(x, torch.randn_like(x), torch.rand(BATCH, 3)) for x, _ in pairs()]
+    assert_trains_as_eager(
+        tmp_path, model, batches, lambda b: loss(*model(*b[:2]), *b[1:]), loss=loss
+    )
+
+
+def test_a_target_may_vary_where_the_inputs_do_not(tmp_path):
+    def loss(scores, tags):
+        return -scores.log_softmax(1).gather(1, tags).mean()
+
+    model = linear()
+    batches = [(torch.randn(4, 6), torch.randint(3, (4, n))) for n in (1, 3, 4, 2, 5)]
+    assert_trains_as_eager(tmp_path, model, batches, lambda b: loss(model(b[0]), b[1]), loss=loss)
+
+
+def test_one_loader_with_persistent_workers_trains_and_validates(tmp_path):
+    x, y = map(torch.cat, zip(*pairs(48), strict=True))
+    loader = DataLoader(TensorDataset(x, y), BATCH, num_workers=1, persistent_workers=True)
+    report = taper.train(linear(), loader, tmp_path / "out.pt2", val=loader)
+    scores = torch.export.load(tmp_path / "out.pt2").module()(x)
+    assert len(report.losses) == 12
+    assert report["val_loss"] == pytest.approx(functional.cross_entropy(scores, y).item(), 1e-5)
+
+
+def test_threads_export_at_once(tmp_path):
+    model, batches = linear(), pairs()
+
+    def losses(number):
+        return taper.train(model, batches, tmp_path / f"{number}.pt2", loss=focal).losses
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(losses, range(3))) == [losses(3)] * 3
+
+
+def test_slips_are_named_and_temporary_files_are_not(tmp_path):
+    model, batches, output = linear(), pairs(), tmp_path / "out.pt2"
+    with pytest.raises(TypeError, match="a batch is None"):
+        taper.train(model, [*batches, *batches, None, *batches], output)
+    with pytest.raises(TypeError, match=r"give CrossEntropyLoss\(\)"):
+        taper.train(model, batches, output, loss=nn.CrossEntropyLoss)
+    with pytest.raises(taper.Error, match=r"^the data: it has 3 items"):
+        taper.train(model, [(x, y, y) for x, y in batches], output)
+    with pytest.warns(taper.Note, match="left out: the loss: input"):
+        taper.train(model, pairs(9), output, loss=lambda a, y: focal(a, y) / len(y))
+    with pytest.warns(taper.Note, match="DataLoader"), pytest.raises(taper.Error):
+        taper.train(model, TensorDataset(*batches[0]), output)
+
+
+def test_a_plain_model_trains_without_a_note(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", taper.Note)
+        report = taper.train(linear(), pairs(), tmp_path / "out.pt2")
+    assert "steps" in report and "nothing" not in report
+
+
 def test_a_function_takes_a_new_last_layer(tmp_path):
     def loss(scores, y):
         return functional.cross_entropy(scores, y, torch.arange(1.0, 6))
@@ -233,9 +349,12 @@ def test_an_exception_in_the_data_keeps_the_work(tmp_path):
     assert output.read_bytes() == (tmp_path / "unbroken.pt2").read_bytes()
 
 
-def test_a_distributed_sampler_hears_of_each_epoch(tmp_path):
+@pytest.mark.parametrize("batches_itself", [False, True])
+def test_a_distributed_sampler_hears_of_each_epoch(tmp_path, batches_itself):
     samples = TensorDataset(*map(torch.cat, zip(*pairs(), strict=True)))
     loader = DataLoader(samples, BATCH, sampler=DistributedSampler(samples, 1, 0))
+    if batches_itself:
+        loader = DataLoader(samples, None, sampler=loader.batch_sampler)
     losses = taper.train(linear(), loader, tmp_path / "out.pt2", epochs=2, lr=0).losses
     assert losses[:5] != losses[5:] and sum(losses[:5]) == pytest.approx(sum(losses[5:]), 1e-5)
 
