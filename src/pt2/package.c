@@ -13,8 +13,15 @@ typedef struct {
 } Writing;
 
 static void add_bytes(const Writing *writing, const char *name, Bytes bytes) {
-    packer_add(writing->packer, string_format(writing->arena, "model/%s", name), bytes.data,
-               bytes.size);
+    packer_add(writing->packer, string_format(writing->arena, "model/%s", name), bytes);
+}
+
+/* A deep network's text would be a large part of its quantized file. */
+static void add_json(const Writing *writing, const char *name, Json *json) {
+    enum { LEAST_DEFLATED = 64 << 10 };
+    Bytes bytes = json_print(json);
+    (bytes.size < LEAST_DEFLATED ? packer_add : packer_add_deflated)(
+        writing->packer, string_format(writing->arena, "model/%s", name), bytes);
 }
 
 static void add_text(const Writing *writing, const char *name, const char *text) {
@@ -59,8 +66,8 @@ static void add_table(const Writing *writing, const Package *package, bool unlis
         }
         json_set(table, weight->name, table_entry(arena, weight, *payload));
     }
-    add_bytes(writing, string_format(arena, "data/%s/model_%s_config.json", kind, kind),
-              json_print(json_pair(arena, "config", table)));
+    add_json(writing, string_format(arena, "data/%s/model_%s_config.json", kind, kind),
+             json_pair(arena, "config", table));
 }
 
 static void write_members(Arena *arena, Draft *draft, void *context) {
@@ -70,7 +77,7 @@ static void write_members(Arena *arena, Draft *draft, void *context) {
     add_text(&writing, "archive_version", "0");
     add_text(&writing, "byteorder", "little");
     add_text(&writing, ".data/version", "6\n");
-    add_bytes(&writing, "models/model.json", json_print(package->program));
+    add_json(&writing, "models/model.json", package->program);
     add_table(&writing, package, false);
     add_table(&writing, package, true);
     add_storage(&writing, "data/sample_inputs/model.pt", package->samples);

@@ -13,6 +13,8 @@ enum {
     WIDE_END_LOCATOR = 0x07064b50,
     END = 0x06054b50,
     WIDE_FIELD = 1,
+    STORED = 0,
+    DEFLATED = 8,
     PADDING_FIELD = 'F' | 'B' << 8, /* torch's own */
     VERSION = 45,                   /* the first with zip64 */
     NAME_IS_UTF8 = 1 << 11,
@@ -43,10 +45,12 @@ static void emit(Packer *packer, const void *data, size_t size) {
 }
 
 /* The fields that a member's header and its directory entry share. */
-static void put_description(Text *text, const char *name, uint64_t checksum, size_t extra_bytes) {
+static void put_description(Text *text, const char *name, int method, uint64_t checksum,
+                            size_t extra_bytes) {
     put(text, 2, VERSION);
     put(text, 2, NAME_IS_UTF8);
-    put(text, 4, 0); /* no compression, and midnight */
+    put(text, 2, (uint64_t)method);
+    put(text, 2, 0); /* midnight */
     put(text, 2, FIXED_DATE);
     put(text, 4, checksum);
     put(text, 8, SEE_WIDE); /* both sizes */
@@ -66,15 +70,16 @@ Packer *packer_start(Arena *arena, Draft *draft) {
     return packer;
 }
 
-void packer_add(Packer *packer, const char *name, const void *data, size_t size) {
+static void add_member(Packer *packer, const char *name, Bytes contents, int method, Bytes stored) {
     if (strlen(name) > UINT16_MAX)
         reject("the name '%.100s...' is too long for an archive's member", name);
-    uint64_t checksum = crc32_z(0, data, size), wide[] = {size, size, packer->written};
+    uint64_t checksum = crc32_z(0, (const Bytef *)contents.data, contents.size),
+             wide[] = {contents.size, stored.size, packer->written};
 
     Text *entry = &packer->directory;
     put(entry, 4, DIRECTORY_ENTRY);
     put(entry, 2, VERSION);
-    put_description(entry, name, checksum, FIELD_HEADER_BYTES + sizeof wide);
+    put_description(entry, name, method, checksum, FIELD_HEADER_BYTES + sizeof wide);
     put(entry, 4, 0);        /* no comment, and the first disk */
     put(entry, 6, 0);        /* no attributes */
     put(entry, 4, SEE_WIDE); /* the header's offset */
@@ -88,12 +93,27 @@ void packer_add(Packer *packer, const char *name, const void *data, size_t size)
         -(packer->written + LOCAL_HEADER_BYTES + strlen(name) + extra_bytes) % ALIGNMENT;
     Text header = text_start(packer->arena);
     put(&header, 4, LOCAL_HEADER);
-    put_description(&header, name, checksum, extra_bytes + padding);
+    put_description(&header, name, method, checksum, extra_bytes + padding);
     text_add_bytes(&header, name, strlen(name));
     put_field(&header, WIDE_FIELD, wide, sizes_bytes);
     put_field(&header, PADDING_FIELD, zeros, padding);
     emit(packer, header.chars, header.length);
-    emit(packer, data, size);
+    emit(packer, stored.data, stored.size);
+}
+
+void packer_add(Packer *packer, const char *name, Bytes contents) {
+    add_member(packer, name, contents, STORED, contents);
+}
+
+/* A zip has deflate's stream without the header and the checksum that zlib puts around it. */
+void packer_add_deflated(Packer *packer, const char *name, Bytes contents) {
+    enum { HEADER_BYTES = 2, CHECKSUM_BYTES = 4 };
+    uLongf size = compressBound(contents.size);
+    char *stream = arena_alloc(packer->arena, size, 1);
+    if (compress((Bytef *)stream, &size, (const Bytef *)contents.data, contents.size) != Z_OK)
+        fail_with(ERROR_MEMORY, "out of memory");
+    add_member(packer, name, contents, DEFLATED,
+               (Bytes){stream + HEADER_BYTES, size - HEADER_BYTES - CHECKSUM_BYTES});
 }
 
 int64_t packer_finish(Packer *packer) {

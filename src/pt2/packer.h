@@ -1,5 +1,5 @@
 /* Writes a zip in one pass, so that no more than a member need be in memory and a pipe will do.
- * As in torch's own archives, members are stored as they are and begin at multiples of 64 bytes. */
+ * As in torch's own archives, members begin at multiples of 64 bytes. */
 #ifndef TAPER_PT2_PACKER_H
 #define TAPER_PT2_PACKER_H
 
@@ -8,7 +8,8 @@
 typedef struct Packer Packer;
 
 Packer *packer_start(Arena *arena, Draft *draft);
-void packer_add(Packer *packer, const char *name, const void *data, size_t size);
+void packer_add(Packer *packer, const char *name, Bytes contents);
+void packer_add_deflated(Packer *packer, const char *name, Bytes contents);
 /* Returns the archive's size. */
 int64_t packer_finish(Packer *packer);
 

@@ -12,10 +12,14 @@
 #define WIDEST_SPAN 1024.0
 /* What GPTQ leaves of the noise of nearest codes, about. */
 #define WEIGHT_NOISE_LEFT 0.4
-/* A channel that has shown fewer values than this will go beyond them, by about so much of its
- * range for each factor of e that it lacks. */
-#define ENOUGH_VALUES 1e5
-#define TAIL 0.15
+/* Clamping costs more than its squared error says, as it takes the values that say most. With so
+ * many values seen, it costs about as much as a wider range would. */
+#define ENOUGH_VALUES 1e6
+/* The tail where a single batch tells nothing of it, and the heaviest that is believed. */
+#define USUAL_TAIL 0.15
+#define HEAVIEST_TAIL 0.3
+/* How lopsided a balanced range may be made. */
+#define MOST_SKEW 6.0
 
 /* ---- Where it can be done ---- */
 
@@ -115,28 +119,43 @@ void set_per_token(Grid *grid) {
 
 /* ---- What it gains ---- */
 
-static double peak_of(const Spread *spread, int64_t channel) {
-    return fmax(-spread->low[channel], spread->high[channel]);
+/* Hill's estimate, from each channel's two greatest values: with n times the values, a peak grows
+ * by n to this power. */
+static double tail_of(const Spread *spread) {
+    double sum = 0, weights = 0;
+    for (int64_t c = 0; c < spread->channels; c++) {
+        if (!(spread->second[c] > 0))
+            continue;
+        sum += log(spread_peak(spread, c) / spread->second[c]);
+        weights++;
+    }
+    return fmin((sum + 2 * USUAL_TAIL) / (weights + 2), HEAVIEST_TAIL);
 }
 
-void balanced_range(const Spread *spread, const Tensor *balance, double *low, double *high) {
-    double lowest = 0, highest = 0;
+void observed_range(const Spread *spread, double *low, double *high) {
+    *low = *high = 0;
     for (int64_t c = 0; c < spread->channels; c++) {
-        lowest = fmin(lowest, spread->low[c]);
-        highest = fmax(highest, spread->high[c]);
+        *low = fmin(*low, spread->low[c]);
+        *high = fmax(*high, spread->high[c]);
     }
-    *low = balance->data ? 0 : lowest;
-    *high = balance->data ? 0 : highest;
-    double headroom = 1 + TAIL * fmax(log(ENOUGH_VALUES / fmax(spread->count, 1)), 0);
-    for (int64_t c = 0; balance->data && c < spread->channels; c++) {
-        *low = fmin(*low, fmax(spread->low[c] * headroom, lowest) / tensor_get(balance, c));
-        *high = fmax(*high, fmin(spread->high[c] * headroom, highest) / tensor_get(balance, c));
+}
+
+/* Each channel gets room for what other samples will bring, but no more than all of them have used.
+ */
+void balanced_range(const Spread *spread, const Tensor *balance, double *low, double *high) {
+    double lowest, highest, tail = tail_of(spread);
+    observed_range(spread, &lowest, &highest);
+    double room = pow(fmax(ENOUGH_VALUES / spread->count, 1), tail);
+    *low = *high = 0;
+    for (int64_t c = 0; c < spread->channels; c++) {
+        *low = fmin(*low, fmax(spread->low[c] * room, lowest) / tensor_get(balance, c));
+        *high = fmax(*high, fmin(spread->high[c] * room, highest) / tensor_get(balance, c));
     }
 }
 
 double gain_of_tokens(const Spread *spread) {
     double low, high;
-    balanced_range(spread, &(Tensor){0}, &low, &high);
+    observed_range(spread, &low, &high);
     return (high - low) / (2 * sqrt(spread->peaks / spread->count));
 }
 
@@ -227,11 +246,11 @@ static double reader_noise(const Reader *reader, const double *powers, const flo
 }
 
 /* Rounding adds a twelfth of the square of its step, to the input and to the weights alike. */
-static double noise_with(const Forecast *forecast, const Tensor *balance, bool is_none) {
+static double noise_with(const Forecast *forecast, const Tensor *balance) {
     const Spread *spread = forecast->spread;
     const float *factors = balance->data;
     double low, high, noise = 0;
-    balanced_range(spread, is_none ? &(Tensor){0} : balance, &low, &high);
+    balanced_range(spread, balance, &low, &high);
     double step = (high - low) / UINT8_MAX / forecast->gain;
     FOR_EACH (reader, forecast->readers)
         noise += reader_noise(reader, forecast->powers, factors, step);
@@ -259,6 +278,20 @@ static void normalize(Arena *arena, double *sizes, int64_t count) {
         sizes[i] = sizes[i] > 0 ? fmax(sizes[i], floor) / median : 1;
 }
 
+/* Where the values are lopsided, as after a SiLU, a channel that lies on the short side would make
+ * that as long as the other for all. With `skews` it counts as larger, and the range stays
+ * lopsided.
+ */
+static void measure_channels(Arena *arena, const Spread *spread, bool skews, double *sizes) {
+    double low, high;
+    observed_range(spread, &low, &high);
+    double skew =
+        skews && low < 0 && high > 0 ? fmax(fmin(high / -low, MOST_SKEW), 1 / MOST_SKEW) : 1;
+    for (int64_t c = 0; c < spread->channels; c++)
+        sizes[c] = fmax(-spread->low[c] * skew, spread->high[c]);
+    normalize(arena, sizes, spread->channels);
+}
+
 Tensor choose_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
                       const Readers *readers, const Spread *spread, double gain) {
     /* The exponents of a channel's range, and of its weights'. */
@@ -268,10 +301,9 @@ Tensor choose_balance(Arena *arena, const Quantizer *quantizer, const Graph *gra
     int64_t channels = spread->channels;
     Forecast forecast = {spread, gain, readers->others,
                          .powers = NEW_ARRAY(scratch, double, channels)};
-    double *ranges = NEW_ARRAY(scratch, double, channels),
+    double *ranges = NEW_ARRAY(scratch, double, 2 * channels),
            *weights = NEW_ARRAY(scratch, double, channels);
     for (int64_t c = 0; c < channels; c++) {
-        ranges[c] = peak_of(spread, c);
         forecast.powers[c] = spread->squares[c] / spread->count;
         forecast.mean_power += forecast.powers[c] / (double)channels;
     }
@@ -288,16 +320,17 @@ Tensor choose_balance(Arena *arena, const Quantizer *quantizer, const Graph *gra
             }
         }
     }
-    normalize(scratch, ranges, channels);
+    for (int skews = 0; skews < 2; skews++)
+        measure_channels(scratch, spread, skews, ranges + skews * channels);
     normalize(scratch, weights, channels);
     Tensor best = {0};
     double least = 0;
-    for (int i = 0; i < COUNT_OF(exponents); i++) {
+    for (int i = 0; i < 2 * COUNT_OF(exponents); i++) {
+        const double *powers = exponents[i / 2], *sizes = ranges + i % 2 * channels;
         Tensor balance = tensor_create(scratch, F32, 1, &channels);
         for (int64_t c = 0; c < channels; c++)
-            tensor_set(&balance, c,
-                       pow(ranges[c], exponents[i][0]) / pow(weights[c], exponents[i][1]));
-        double noise = noise_with(&forecast, &balance, !i) / (i ? 1 : LEAST_GAIN);
+            tensor_set(&balance, c, pow(sizes[c], powers[0]) / pow(weights[c], powers[1]));
+        double noise = noise_with(&forecast, &balance) / (i ? 1 : LEAST_GAIN);
         best = i && noise < least ? balance : best;
         least = !i || noise < least ? noise : least;
     }

@@ -23,7 +23,8 @@ double gain_of_tokens(const Spread *spread);
  * is none. `gain` is that of the tokens' scales, or 1. */
 Tensor choose_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
                       const Readers *readers, const Spread *spread, double gain);
-/* The range of the channels, divided by the balance if it has data. */
+void observed_range(const Spread *spread, double *low, double *high);
+/* That which the channels will need, once they are divided by the balance. */
 void balanced_range(const Spread *spread, const Tensor *balance, double *low, double *high);
 
 /* Tells the grid, and those of the weights around it. The balance's data may come later. */

@@ -64,8 +64,8 @@ static bool factor(Arena *arena, Gemm *gemm, float *r, int64_t width) {
 }
 
 /* R for the columns in that order, over a diagonal of 1; or NULL. */
-static float *feedback(Arena *arena, Gemm *gemm, const float *h, const Ranked *order,
-                       int64_t width, double inputs) {
+static float *feedback(Arena *arena, Gemm *gemm, const float *h, const Ranked *order, int64_t width,
+                       double inputs) {
     double mean = 0;
     for (int64_t j = 0; j < width; j++)
         mean += order[j].size / (double)width;
@@ -101,8 +101,8 @@ static float settle(const Panel *panel, int64_t at, float steps) {
     return code;
 }
 
-static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel,
-                                const float *r, const Ranked *order) {
+static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel, const float *r,
+                                const Ranked *order) {
     int64_t rows = panel->rows, width = panel->width;
     float *errors = NEW_ARRAY(arena, float, width *rows),
           *a = NEW_ARRAY(arena, float, BLOCK *width);
@@ -127,8 +127,7 @@ static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel,
     }
 }
 
-void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h,
-                double inputs) {
+void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h, double inputs) {
     Arena *scratch = arena_create(arena);
     int64_t width = panel->width;
     Ranked *order = NEW_ARRAY(scratch, Ranked, h ? width : 0);

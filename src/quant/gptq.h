@@ -15,7 +15,6 @@ typedef struct {
 
 /* `h` is [width, width]: the mean of x xᵀ, from so many inputs. With NULL, or one that is of no
  * use, each value gets its nearest code. */
-void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h,
-                double inputs);
+void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h, double inputs);
 
 #endif

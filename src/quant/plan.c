@@ -78,8 +78,7 @@ static void keep_in_float(const Screening *screening, int layer, const char *why
 static void screen_point(void *context, const Point *point, const Node *reader) {
     const Screening *screening = context;
     double low, high;
-    balanced_range(screening->planner->statistics->spread_of[point->tensor], &(Tensor){0}, &low,
-                   &high);
+    observed_range(screening->planner->statistics->spread_of[point->tensor], &low, &high);
     if (isinf(high - low))
         keep_in_float(screening, point->owner, "it meets infinities, as in padding or a mask");
     else if (low < -MASK_DEPTH && low < -MASK_FACTOR * high)
@@ -110,7 +109,10 @@ static void take_range(const Planner *planner, Grid *grid, const Readers *reader
     FOR_EACH (tensor, readers->tensors) {
         const Spread *spread = planner->statistics->spread_of[*tensor];
         double low, high;
-        balanced_range(spread, &grid->balance, &low, &high);
+        if (grid->balance.data)
+            balanced_range(spread, &grid->balance, &low, &high);
+        else
+            observed_range(spread, &low, &high);
         if (!grid->balance.data && !spread->grid->is_unbounded) {
             low = fmax(low, tensor_get(&spread->grid->ends[0], 0));
             high = fmin(high, tensor_get(&spread->grid->ends[1], 0));

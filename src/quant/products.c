@@ -28,8 +28,8 @@ static Graph *product_graph(Arena *arena) {
     return graph;
 }
 
-const float *gemm_run(Gemm *gemm, int64_t rows, int64_t depth, int64_t columns,
-                      const float *a, const float *b) {
+const float *gemm_run(Gemm *gemm, int64_t rows, int64_t depth, int64_t columns, const float *a,
+                      const float *b) {
     Arena *arena = gemm->arena;
     if (!gemm->runner)
         gemm->runner = runner_for(arena, product_graph(arena), &gemm->compile);

@@ -9,8 +9,8 @@ typedef struct Gemm Gemm;
 /* It compiles at its first use. */
 Gemm *gemm_create(Arena *arena, const CompileOptions *compile);
 /* a [rows, depth] times b [depth, columns]. The result lasts until the next call. */
-const float *gemm_run(Gemm *gemm, int64_t rows, int64_t depth, int64_t columns,
-                      const float *a, const float *b);
+const float *gemm_run(Gemm *gemm, int64_t rows, int64_t depth, int64_t columns, const float *a,
+                      const float *b);
 
 /* to += factor * from */
 void add_scaled(float *to, float factor, const float *from, int64_t count);

@@ -81,7 +81,7 @@ Graph *conversion_apply(const Conversion *conversion, const Graph *graph);
 const Quantizer *conversion_quantizer(const Conversion *conversion);
 /* They have no result_snr yet. */
 LayerRecords conversion_records(Arena *arena, const Conversion *conversion);
-/* Replaces the outputs of a float or converted graph by the first, and then each record's result.
+/* Replaces the outputs of a float graph by the first, and then each record's result.
  */
 void quantizer_expose_results(const Quantizer *quantizer, Graph *graph);
 

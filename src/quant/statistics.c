@@ -91,6 +91,7 @@ Statistics *statistics_create(const Quantizer *quantizer) {
         Spread *spread = *each;
         spread->low = NEW_ARRAY(arena, double, spread->channels);
         spread->high = NEW_ARRAY(arena, double, spread->channels);
+        spread->second = NEW_ARRAY(arena, double, spread->channels);
         spread->squares = NEW_ARRAY(arena, double, spread->channels);
     }
     Map known = map_start(scratch);
@@ -210,8 +211,10 @@ void statistics_make_room(Arena *arena, Statistics *statistics) {
 /* Every range holds zero, so that is where they start. */
 static void add_spread(Spread *spread, const Tensor *outputs) {
     for (int64_t c = 0; c < spread->channels; c++) {
-        spread->low[c] = fmin(spread->low[c], tensor_get(&outputs[LOW], c));
-        spread->high[c] = fmax(spread->high[c], tensor_get(&outputs[HIGH], c));
+        double low = tensor_get(&outputs[LOW], c), high = tensor_get(&outputs[HIGH], c);
+        spread->second[c] = fmax(spread->second[c], fmin(spread_peak(spread, c), fmax(-low, high)));
+        spread->low[c] = fmin(spread->low[c], low);
+        spread->high[c] = fmax(spread->high[c], high);
         spread->squares[c] += tensor_get(&outputs[SQUARES], c);
     }
     spread->count += tensor_get(&outputs[VALUES], 0) / (double)max_int(spread->channels, 1);
@@ -256,14 +259,32 @@ static void negate(double *values, int64_t count) {
         values[i] = -values[i];
 }
 
+static void gather_extremes(Arena *arena, Spread *spread, Ranks *ranks) {
+    Arena *scratch = arena_create(arena);
+    int channels = (int)spread->channels;
+    double *own = NEW_ARRAY(scratch, double, channels),
+           *ties = NEW_ARRAY(scratch, double, channels);
+    for (int c = 0; c < channels; c++)
+        own[c] = spread_peak(spread, c);
+    negate(spread->low, channels);
+    ranks_reduce(ranks, REDUCE_MAX, spread->low, channels);
+    negate(spread->low, channels);
+    ranks_reduce(ranks, REDUCE_MAX, spread->high, channels);
+    for (int c = 0; c < channels; c++)
+        ties[c] = own[c] == spread_peak(spread, c);
+    ranks_reduce(ranks, REDUCE_SUM, ties, channels);
+    for (int c = 0; c < channels; c++)
+        if (own[c] < spread_peak(spread, c) || ties[c] > 1)
+            spread->second[c] = own[c];
+    ranks_reduce(ranks, REDUCE_MAX, spread->second, channels);
+    arena_free(scratch);
+}
+
 void statistics_gather(Arena *arena, Statistics *statistics, Ranks *ranks) {
     FOR_EACH (each, statistics->spreads) {
         Spread *spread = *each;
         int channels = (int)spread->channels;
-        negate(spread->low, channels);
-        ranks_reduce(ranks, REDUCE_MAX, spread->low, channels);
-        negate(spread->low, channels);
-        ranks_reduce(ranks, REDUCE_MAX, spread->high, channels);
+        gather_extremes(arena, spread, ranks);
         ranks_reduce(ranks, REDUCE_SUM, spread->squares, channels);
         ranks_reduce(ranks, REDUCE_SUM, &spread->count, 1);
         ranks_reduce(ranks, REDUCE_SUM, &spread->peaks, 1);

@@ -11,10 +11,15 @@ typedef struct {
     int axis;         /* or NO_AXIS, and then there is one channel */
     int64_t channels;
     double *low, *high, *squares;
+    double *second;  /* the greatest size in any batch but the one that had the very greatest */
     double count;    /* of values in each channel */
     bool has_tokens; /* linear layers read it, and each sample gives them many rows */
     double peaks;    /* then the sum of the squares of each row's greatest size */
 } Spread;
+
+static inline double spread_peak(const Spread *spread, int64_t channel) {
+    return fmax(-spread->low[channel], spread->high[channel]);
+}
 
 /* The sums of x and of x xᵀ, where x is a row or a window that a layer multiplies by its weight.
  * Only blocks on the diagonal are kept: one for each group, or several where x is long. */

@@ -38,9 +38,8 @@ int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate,
     Graph *exact = with_trained_weights(scratch, candidate.trainer,
                                         graph_for_inputs(scratch, quantizer, samples.input_count,
                                                          samples_shapes(scratch, &samples)));
-    Graph *rounded = conversion_apply(candidate.conversion, exact);
     quantizer_expose_results(quantizer, exact);
-    quantizer_expose_results(quantizer, rounded);
+    Graph *rounded = conversion_apply(candidate.conversion, exact);
     Runner *runners[] = {runner_for(scratch, exact, &trial->compile),
                          runner_for(scratch, rounded, &trial->compile)};
     Fidelity *fidelities = NEW_ARRAY(scratch, Fidelity, records.count);
