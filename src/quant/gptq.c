@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BLOCK = 64, TRIES = 3 };
+enum { BLOCK = GEMM_ROWS, TRIES = 3 };
 
 /* The shares of the mean diagonal, and of each element of it for each column to an input, that are
  * added to it. The second keeps few inputs from being fitted too closely. */

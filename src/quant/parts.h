@@ -19,6 +19,10 @@ typedef struct {
 
 typedef LIST(Part) Parts;
 
+static inline double part_snr(const Part *part) {
+    return part->fidelity.noise == 0 ? INFINITY : decibels(part->fidelity);
+}
+
 typedef struct PartSums PartSums;
 
 /* For outputs of this shape, in which an extent of 0 marks an axis whose indices mean nothing by

@@ -100,6 +100,10 @@ Choice *planner_first_plan(Arena *arena, const Planner *planner) {
     return screening.plan;
 }
 
+Choice *planner_copy_plan(Arena *arena, const Planner *planner, const Choice *plan) {
+    return arena_copy(arena, plan, (size_t)planner->observer->own->nodes.count, sizeof *plan);
+}
+
 /* ---- Activations ---- */
 
 /* That of its own tensors, within what the observer has chosen for those that they were joined to.

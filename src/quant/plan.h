@@ -55,6 +55,7 @@ Planner *planner_create(Arena *arena, const Quantizer *quantizer, const CompileO
                         Watcher watcher);
 /* All that the options ask for, but for what 8 bits cannot hold, such as a mask. */
 Choice *planner_first_plan(Arena *arena, const Planner *planner);
+Choice *planner_copy_plan(Arena *arena, const Planner *planner, const Choice *plan);
 /* `bits` is for a switch of weights: 8 or FLOAT_BITS. */
 void planner_widen(const Planner *planner, Choice *plan, const Switch *which, int bits,
                    const char *why);

@@ -6,7 +6,9 @@
 
 typedef struct Gemm Gemm;
 
-/* It compiles at its first use. */
+enum { GEMM_ROWS = 64 }; /* at most */
+
+/* It compiles for its first large product. */
 Gemm *gemm_create(Arena *arena, const CompileOptions *compile);
 /* a [rows, depth] times b [depth, columns]. The result lasts until the next call. */
 const float *gemm_run(Gemm *gemm, int64_t rows, int64_t depth, int64_t columns, const float *a,

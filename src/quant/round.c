@@ -1,5 +1,6 @@
 #include "quant/round.h"
 
+#include "base/integer.h"
 #include "graph/signature.h"
 #include "quant/gptq.h"
 #include "quant/values.h"
@@ -8,6 +9,7 @@
 
 /* Ranges are tried from the whole one down, in steps of about a fifth of a code at 4 bits. */
 enum { RANGES_AT_4_BITS = 20, RANGES_AT_8_BITS = 6 };
+#define MOST_GAIN_CORRECTION 0.2
 #define STEP_AT_4_BITS 0.03F
 #define STEP_AT_8_BITS 0.01F
 
@@ -144,7 +146,6 @@ static float *search_scales(const Rounding *rounding, const Tensor *weight,
         rounded->low = fmin(rounded->low, low);
         rounded->high = fmax(rounded->high, high);
         float scale = search_scale(rounding, c * sharing, (c + 1) * sharing, fmax(-low, high));
-        tensor_set(&rounded->scales, c, scale);
         for (int64_t row = c * sharing; row < (c + 1) * sharing; row++)
             by_row[row] = scale;
     }
@@ -167,24 +168,53 @@ static void fill_h(const Rounding *rounding, int64_t block, float *h) {
     }
 }
 
-static void round_blocks(const Rounding *rounding, Gemm *gemm) {
+/* Adds to each row's sums w H w and w H q, where q is what its codes stand for. */
+static void add_gains(Gemm *gemm, const Panel *panel, const float *h, float *room,
+                      double (*sums)[2]) {
+    int64_t width = panel->width;
+    for (int64_t first = 0; first < panel->rows; first += GEMM_ROWS) {
+        int64_t count = min_int(panel->rows - first, GEMM_ROWS);
+        for (int64_t row = 0; row < count; row++)
+            memcpy(room + row * width, panel->values + (first + row) * panel->stride,
+                   (size_t)width * sizeof(float));
+        const float *next = gemm_run(gemm, count, width, width, room, h);
+        for (int64_t row = first; row < first + count; row++) {
+            for (int64_t at = row * panel->stride, end = at + width; at < end; at++, next++) {
+                sums[row][0] += (double)*next * panel->values[at];
+                sums[row][1] += (double)*next * panel->codes[at] * panel->scales[row];
+            }
+        }
+    }
+}
+
+/* Codes of the least error make a layer's results a little small, and layer upon layer that adds up
+ * where noise does not. So each scale then takes the gain back to 1. */
+static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     const Moments *moments = rounding->moments;
     const Panel *whole = &rounding->whole;
+    Arena *arena = rounding->arena;
     if (!moments) {
-        gptq_round(rounding->arena, gemm, whole, NULL, 0);
+        gptq_round(arena, gemm, whole, NULL, 0);
         return;
     }
     int64_t parts = moments->blocks / rounding->groups, rows = whole->rows / rounding->groups;
-    float *h = NEW_ARRAY(rounding->arena, float, moments->width * moments->width);
+    float *h = NEW_ARRAY(arena, float, moments->width * moments->width);
+    float *room = NEW_ARRAY(arena, float, GEMM_ROWS * moments->width);
+    double(*sums)[2] = arena_alloc(arena, (size_t)whole->rows, sizeof *sums);
     for (int64_t block = 0; block < moments->blocks; block++) {
         int64_t row = block / parts * rows,
                 at = row * whole->stride + block % parts * moments->width;
+        Panel panel = {
+            rows,         moments->width, whole->stride,     whole->values + at,   scales + row,
+            whole->least, whole->most,    whole->codes + at, whole->residuals + at};
         fill_h(rounding, block, h);
-        gptq_round(rounding->arena, gemm,
-                   &(Panel){rows, moments->width, whole->stride, whole->values + at,
-                            whole->scales + row, whole->least, whole->most, whole->codes + at,
-                            whole->residuals + at},
-                   h, moments->rows);
+        gptq_round(arena, gemm, &panel, h, moments->rows);
+        add_gains(gemm, &panel, h, room, sums + row);
+    }
+    for (int64_t row = 0; rounding->grid->axis != PER_TENSOR && row < whole->rows; row++) {
+        double factor = sums[row][0] / sums[row][1];
+        if (fabs(factor - 1) < MOST_GAIN_CORRECTION)
+            scales[row] = (float)fmax(scales[row] * factor, rounding->grid->least_scale);
     }
 }
 
@@ -223,8 +253,10 @@ void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weig
                          moments ? moments->blocks * moments->width / width : 1,
                          .moments = moments};
     describe_inputs(&rounding, rounded->shift.data);
-    rounding.whole.scales = search_scales(&rounding, weight, rounded);
-    round_blocks(&rounding, gemm);
+    float *scales = search_scales(&rounding, weight, rounded);
+    rounding.whole.scales = scales;
+    round_blocks(&rounding, gemm, scales);
+    memcpy(rounded->scales.data, scales, (size_t)tensor_bytes(&rounded->scales));
     measure_errors(&rounding, rounded);
     for (int i = 0; grid->output_axis && i < 2; i++)
         swap_axes(results[i]->data, (char *)by_rows[i], rows, weight->shape[0],

@@ -17,6 +17,7 @@ typedef struct {
     PartSums **parts;
     Guesses guesses; /* for the batch in hand */
     double agreements, disputed, divergence, tokens, cosines, vectors;
+    double *errors;
 } Side;
 
 typedef struct {
@@ -158,6 +159,20 @@ static void compare_directions(Tensor exact, Side *side) {
     }
 }
 
+static void add_sample_errors(const Feed *feed, Tensor exact, const Tensor *found, double *errors) {
+    if (!exact.rank || exact.shape[0] != feed->shard.rows || !tensor_count(&exact))
+        return;
+    int64_t length = tensor_count(&exact) / exact.shape[0];
+    for (int64_t row = 0, at = 0; row < exact.shape[0]; row++) {
+        double sum = 0;
+        for (int64_t end = at + length; at < end; at++) {
+            double error = tensor_get(found, at) - tensor_get(&exact, at);
+            sum += isfinite(error) ? error * error : 0;
+        }
+        errors[feed_place(feed, row)] += sum;
+    }
+}
+
 static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
     const Trial *trial = comparison->trial;
     const Side *exact = comparison->sides;
@@ -171,9 +186,11 @@ static void compare_side(const Comparison *comparison, const Feed *feed, Side *s
     bool has_targets = trial_has_labels(trial, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {
         Tensor counted = feed_trim(feed, exact->outputs[i]);
-        if (side->parts[i])
-            part_sums_add(side->parts[i], &counted, &side->outputs[i],
-                          has_targets && !i ? &feed->columns[trial->samples.input_count] : NULL);
+        if (!side->parts[i])
+            continue;
+        part_sums_add(side->parts[i], &counted, &side->outputs[i],
+                      has_targets && !i ? &feed->columns[trial->samples.input_count] : NULL);
+        add_sample_errors(feed, counted, &side->outputs[i], side->errors);
     }
 }
 
@@ -217,7 +234,9 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
                              sums[1],
                              .commonest = commonest / sums[2],
                              .divergence = sums[3] / sums[4],
-                             .cosine = sums[5] / sums[6]};
+                             .cosine = sums[5] / sums[6],
+                             .errors = side->errors};
+    ranks_reduce(ranks, REDUCE_SUM, side->errors, (int)samples);
     for (int i = 0; i < comparison->output_count; i++) {
         Parts parts = side->parts[i] ? part_sums_finish(arena, side->parts[i], ranks) : (Parts){0};
         FOR_EACH (part, parts) {
@@ -242,6 +261,8 @@ Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
         comparison.sides[i].scorer =
             scorer_create(scratch, &trial->objective, trial->metric,
                           i ? candidates[i - 1].trainer : NULL, &trial->compile);
+    for (int i = 1; i <= count; i++)
+        comparison.sides[i].errors = NEW_ARRAY(arena, double, samples->count);
     for (Feed *feed = feed_start(scratch, samples, trial->compile.threads, ranks);
          feed_next(feed);) {
         Blame blame;
@@ -257,4 +278,11 @@ Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
         differences[i] = difference_of(arena, &comparison, &comparison.sides[i + 1], ranks);
     arena_free(scratch);
     return differences;
+}
+
+double least_snr(const Difference *difference) {
+    double least = INFINITY;
+    FOR_EACH (part, difference->parts)
+        least = fmin(least, fmin(part_snr(part), decibels(part->varying)));
+    return least;
 }

@@ -15,15 +15,19 @@ typedef struct {
     double labels, disputed, commonest;
     /* For a language model: the mean KL divergence of a token's prediction, in nats. */
     double divergence;
-    double cosine;   /* the mean, of the first output's vectors along its last axis */
-    Parts parts;     /* of every output, in order, */
-    int first_parts; /* of which so many are the first output's, if that has floats */
-    int read_parts;  /* and so many are of the outputs that the objective reads */
+    double cosine;        /* the mean, of the first output's vectors along its last axis */
+    const double *errors; /* for each sample, its squared error where its rows can be told */
+    Parts parts;          /* of every output, in order, */
+    int first_parts;      /* of which so many are the first output's, if that has floats */
+    int read_parts;       /* and so many are of the outputs that the objective reads */
 } Difference;
 
 /* One for each candidate, of all the ranks' samples. */
 Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
                                const Candidate *candidates);
+
+/* Of any part, with its mean or less it. */
+double least_snr(const Difference *difference);
 
 /* For each float output of a graph from graph_to_compare; NULL for the others. */
 PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins);

@@ -11,7 +11,7 @@ enum { SNR_SAMPLES = 32 };
 /* What a ranking may take, in samples, runs and multiplications. */
 enum { MOST_KEPT_BATCHES = 8, MOST_SAMPLES = 256, LEAST_RUNS = 24, MOST_RUNS = 400 };
 #define MOST_NOISE 1e3
-#define WORK_A_RUN 1e10
+#define WORK_A_RUN 2e10
 #define WORK_IN_ALL 1.5e12
 
 static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *rounded) {
@@ -136,7 +136,7 @@ static Switches list_switches(Arena *arena, Search *search, Candidate candidate)
                                graph_copy(search->arena, graph, sizes, NULL));
 }
 
-static void start_search(Arena *keep, Search *search, Candidate candidate) {
+static void start_search(Arena *keep, Search *search, Candidate candidate, const double *errors) {
     Arena *arena = search->arena;
     const Trial *trial = search->trial;
     int64_t batches,
@@ -145,7 +145,10 @@ static void start_search(Arena *keep, Search *search, Candidate candidate) {
     search->all = list_switches(keep, search, candidate);
     batches = min_int(MOST_KEPT_BATCHES * batches, ceil_div(MOST_SAMPLES, rows));
     batches = (int64_t)fmax(fmin((double)batches, round(WORK_A_RUN / search->all.work)), 1);
-    search->samples = samples_fewer(arena, &trial->samples, rows, batches);
+    bool must_begin = is_stream(arena, trial->quantizer, &trial->compile);
+    search->samples = must_begin ? samples_fewer(arena, &trial->samples, rows, batches)
+                                 : samples_hardest(arena, &trial->samples, errors, rows, batches,
+                                                   trial->compile.threads);
     search->most_runs =
         (int)fmax(fmin(WORK_IN_ALL / search->all.work / (double)batches, MOST_RUNS), LEAST_RUNS);
     int count = search->samples.input_count;
@@ -163,9 +166,10 @@ static void start_search(Arena *keep, Search *search, Candidate candidate) {
 
 /* Noise adds up, so no layer costs more than a stretch that holds it. The costliest stretch is
  * halved again and again, and the switches of one that stays whole share its noise. */
-Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, double negligible) {
+Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate,
+                    const Difference *difference, double negligible) {
     Search search = {arena_create(arena), .trial = trial};
-    start_search(arena, &search, candidate);
+    start_search(arena, &search, candidate, difference->errors);
     const Switches *all = &search.all;
     int inputs = 0;
     FOR_EACH (each, all->list)
@@ -175,10 +179,16 @@ Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, doubl
         PUSH(search.arena, stretches, try_stretch(&search, 0, inputs));
     if (inputs < all->list.count)
         PUSH(search.arena, stretches, try_stretch(&search, inputs, all->list.count));
+    /* The hardest samples have more noise than all of them. */
+    double total = 0;
+    FOR_EACH (each, stretches)
+        total += each->noise;
+    double factor = fmin(pow(10, -least_snr(difference) / 10) / total, 1);
     while (search.runs < search.most_runs) {
         Stretch *next = NULL;
         FOR_EACH (each, stretches)
-            if (each->end - each->first > 1 && each->noise > (next ? next->noise : negligible))
+            if (each->end - each->first > 1 &&
+                each->noise > (next ? next->noise : negligible / factor))
                 next = each;
         if (!next)
             break;
@@ -192,7 +202,7 @@ Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, doubl
         PUSH(arena, costs, (Cost){*each, 0});
     FOR_EACH (stretch, stretches)
         for (int i = stretch->first; i < stretch->end; i++)
-            costs.items[i].noise = stretch->noise / (stretch->end - stretch->first);
+            costs.items[i].noise = factor * stretch->noise / (stretch->end - stretch->first);
     arena_free(search.arena);
     return costs;
 }

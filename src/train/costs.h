@@ -3,7 +3,7 @@
 #ifndef TAPER_TRAIN_COSTS_H
 #define TAPER_TRAIN_COSTS_H
 
-#include "train/trial.h"
+#include "train/compare.h"
 
 /* Fills in each record's result_snr, and returns the number of samples behind it. */
 int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate, LayerRecords records);
@@ -15,8 +15,10 @@ typedef struct {
 
 typedef LIST(Cost) Costs;
 
-/* One for each switch, in their order. It takes one compilation and some dozens of runs. Those of
+/* One for each switch, in their order. It takes one compilation and some dozens of runs, on
+ * samples that show the candidate's `difference`. Those of
  * less noise together than is `negligible` are not told apart. */
-Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate, double negligible);
+Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate,
+                    const Difference *difference, double negligible);
 
 #endif

@@ -18,7 +18,7 @@
 /* In nats: a language model's perplexity grows by about that share. */
 #define MOST_DIVERGENCE 0.15
 /* What widening aims at where no bound is given: each part's SNR, and that less its mean. */
-#define AIM_AT_8_BITS 24.0
+#define AIM_AT_8_BITS 22.0
 #define VARYING_AIM_AT_8_BITS 19.0
 #define ALLOWANCE_AT_4_BITS 7.0
 /* What is taken to be lacking where a fault has no measure in decibels. */
@@ -100,14 +100,10 @@ static int parts_vouched_for(const Trial *trial, const Difference *difference, b
     return labels_vouch(options, difference, was_trained) ? difference->first_parts : 0;
 }
 
-static double snr_of(const Part *part) {
-    return part->fidelity.noise == 0 ? INFINITY : decibels(part->fidelity);
-}
-
 const Part *weakest_part(const Difference *difference) {
     const Part *weakest = difference->parts.items;
     FOR_EACH (part, difference->parts)
-        weakest = snr_of(part) < snr_of(weakest) ? part : weakest;
+        weakest = part_snr(part) < part_snr(weakest) ? part : weakest;
     return weakest;
 }
 
@@ -130,15 +126,15 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
             part.fidelity.noise = fmin(part.fidelity.noise, fmax(part.added_error, 0));
             part.varying.noise = fmin(part.varying.noise, part.fidelity.noise);
         }
-        weakest = snr_of(&part) < snr_of(&weakest) ? part : weakest;
+        weakest = part_snr(&part) < part_snr(&weakest) ? part : weakest;
         flattest = decibels(part.varying) < decibels(flattest.varying) ? part : flattest;
     }
     if (isinf(weakest.fidelity.noise))
         return string_format(arena, "%s differs from the float model's in a NaN or an infinity",
                              weakest.name);
-    if (snr_of(&weakest) < bound)
+    if (part_snr(&weakest) < bound)
         return string_format(arena, "the SNR of %s is %s, and the least allowed is %g (%s)",
-                             weakest.name, describe_snr(arena, snr_of(&weakest)), bound,
+                             weakest.name, describe_snr(arena, part_snr(&weakest)), bound,
                              spell(trial, "--min-snr", "min_snr"));
     if (bound >= USUAL_MIN_SNR && decibels(flattest.varying) < LEAST_VARYING_SNR)
         return string_format(arena,
@@ -209,19 +205,12 @@ double find_shortfall(Arena *arena, const Trial *trial, const Difference *differ
     for (const Part *part = difference->parts.items + vouched;
          part < difference->parts.items + difference->parts.count; part++)
         shortfall =
-            fmax(shortfall, fmax(least - snr_of(part), least_varying - decibels(part->varying)));
+            fmax(shortfall, fmax(least - part_snr(part), least_varying - decibels(part->varying)));
     if (!vouched && options->min_snr < 0)
         shortfall = fmax(shortfall, 10 * log10(difference->divergence / MOST_DIVERGENCE));
     if (shortfall <= 0 && find_fault(arena, trial, difference, false))
         return UNKNOWN_SHORTFALL;
     return fmin(shortfall, MOST_SHORTFALL);
-}
-
-double least_snr(const Difference *difference) {
-    double least = INFINITY;
-    FOR_EACH (part, difference->parts)
-        least = fmin(least, fmin(snr_of(part), decibels(part->varying)));
-    return least;
 }
 
 bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
@@ -231,7 +220,7 @@ bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *tra
         return trained_fails;
     if (isnan(calibrated->other.loss))
         return trained->parts.count &&
-               snr_of(weakest_part(calibrated)) > snr_of(weakest_part(trained));
+               part_snr(weakest_part(calibrated)) > part_snr(weakest_part(trained));
     double lead = drop_of(trained) - drop_of(calibrated); /* NaN without classes */
     if (lead > doubt_of(trained->disputed + calibrated->disputed, trained->labels))
         return true;
@@ -264,6 +253,7 @@ typedef struct {
     Arena *arena;
     const Trial *trial;
     Candidate candidate;
+    const Difference *difference;
     Culprits culprits;
 } Ranking;
 
@@ -271,7 +261,8 @@ static void rank_layers(void *argument) {
     static const double NEGLIGIBLE = 1e-4;
     Ranking *ranking = argument;
     Arena *arena = ranking->arena;
-    Costs costs = measure_costs(arena, ranking->trial, ranking->candidate, NEGLIGIBLE);
+    Costs costs =
+        measure_costs(arena, ranking->trial, ranking->candidate, ranking->difference, NEGLIGIBLE);
     Map sums = map_start(arena);
     FOR_EACH (cost, costs) {
         Cost *first = map_get(&sums, cost->rounding.name);
@@ -305,14 +296,14 @@ static void add_advice(Text *text, const Trial *trial, bool has_trained) {
     text_add(text, "; %s writes it as it is", unchecked(trial));
 }
 
-void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate, const char *fault,
-                      bool has_trained) {
+void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate,
+                      const Difference *difference, const char *fault, bool has_trained) {
     if (!ranks_leads(trial->compile.ranks))
         ranks_meet(trial->compile.ranks); /* rank 0 ends the job, once it has more to say */
     Text text = text_start(arena);
     text_add(&text, "quantizing loses too much, so nothing is written\non %" PRId64 " sample%s, %s",
              trial->samples.count, trial->samples.count == 1 ? "" : "s", fault);
-    Ranking ranking = {arena, trial, candidate, {0}};
+    Ranking ranking = {arena, trial, candidate, difference, {0}};
     Error error;
     if (!accepts(rank_layers, &ranking, &error))
         text_add(&text, "\nthe layers are not ranked: %.500s", error_cause(&error));

@@ -16,15 +16,13 @@ const Part *weakest_part(const Difference *difference);
 bool has_aim(const Trial *trial);
 /* By how many decibels a calibrated model misses the bounds, or with `aims` that aim too; or 0. */
 double find_shortfall(Arena *arena, const Trial *trial, const Difference *difference, bool aims);
-/* Of any part, with its mean or less it. */
-double least_snr(const Difference *difference);
 /* Whether the calibrated model is to be written in place of the trained one. */
 bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
                          const Difference *calibrated);
 
 /* Fails with the fault, the layers that cost most, and what to try. */
 _Noreturn void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate,
-                                const char *fault, bool has_trained);
+                                const Difference *difference, const char *fault, bool has_trained);
 /* For a trial without samples: rejects weights that their rounding has ruined. */
 void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords records);
 

@@ -70,7 +70,8 @@ static void try_candidates(Arena *arena, const Trial *trial, const Conversion *c
         return;
     const char *fault = find_fault(arena, trial, &differences[best], candidates[best].trainer);
     if (fault)
-        refuse_candidate(arena, trial, candidates[best], fault, candidates[0].trainer);
+        refuse_candidate(arena, trial, candidates[best], &differences[best], fault,
+                         candidates[0].trainer);
     if (best)
         result->setback = describe_setback(arena, trial, &differences[0], &differences[1]);
 }

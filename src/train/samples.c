@@ -122,6 +122,67 @@ Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_
     return fewer;
 }
 
+/* Those on which evenly spaced marks fall, when the errors are laid end to end. */
+static bool *choose_by_error(Arena *arena, const double *errors, int64_t count, int64_t wanted) {
+    bool *chosen = NEW_ARRAY(arena, bool, count);
+    double total = 0, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        total += errors[i];
+    for (int64_t i = 0, marks = 0; i < count && marks < wanted && total > 0; i++) {
+        sum += errors[i];
+        int64_t passed = (int64_t)(sum / total * (double)wanted + 0.5);
+        chosen[i] = passed > marks;
+        marks = passed;
+    }
+    return chosen;
+}
+
+/* Adds a row of `columns` to those of `stack`, if it is like them. The first gives them room. */
+static void stack_row(Arena *arena, Tensor *stack, const Tensor *columns, int count, int64_t row,
+                      int64_t room) {
+    for (int i = 0; i < count; i++) {
+        Tensor like = columns[i];
+        like.shape[0] = stack[i].data ? stack[i].shape[0] : room;
+        if (!stack[i].data) {
+            stack[i] = tensor_create(arena, like.dtype, like.rank, like.shape);
+            stack[i].shape[0] = 0;
+        } else if (!tensor_is_like(&stack[i], &like)) {
+            return;
+        }
+    }
+    for (int i = 0; i < count; i++) {
+        int64_t bytes = tensor_bytes(&columns[i]) / columns[i].shape[0];
+        memcpy((char *)stack[i].data + stack[i].shape[0]++ * bytes,
+               (char *)columns[i].data + row * bytes, (size_t)bytes);
+    }
+}
+
+Samples samples_hardest(Arena *arena, const Samples *samples, const double *errors, int64_t rows,
+                        int64_t batches, int threads) {
+    int64_t wanted = rows * batches;
+    if (wanted >= samples->count)
+        return samples_fewer(arena, samples, rows, batches);
+    Arena *scratch = arena_create(arena);
+    const bool *chosen = choose_by_error(scratch, errors, samples->count, wanted);
+    int count = samples->input_count;
+    Samples hardest = {.rows = rows, .input_count = count};
+    Tensor *stack = NEW_ARRAY(scratch, Tensor, count);
+    for (Feed *feed = feed_start(scratch, samples, threads, NULL); feed_next(feed);)
+        for (int64_t row = 0; row < feed->shard.rows && is_table(&hardest, feed->columns); row++)
+            if (!feed->shard.is_idle && chosen[feed_place(feed, row)])
+                stack_row(scratch, stack, feed->columns, count, row, wanted);
+    for (int64_t left = stack->shape[0]; left > 0; left -= rows) {
+        for (int i = 0; i < count; i++)
+            stack[i].shape[0] = min_int(left, rows);
+        samples_offer(arena, &hardest, &(Batch){count, .inputs = stack});
+        samples_accept(&hardest);
+        for (int i = 0; i < count; i++)
+            stack[i].data = (char *)stack[i].data + tensor_bytes(&stack[i]);
+    }
+    arena_free(scratch);
+    return hardest.count ? hardest : samples_fewer(arena, samples, rows, batches);
+}
+
 Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks) {
     Feed *feed = NEW(arena, Feed);
     *feed = (Feed){samples, .columns = NEW_ARRAY(arena, Tensor, column_count(samples)),

@@ -45,6 +45,11 @@ Samples samples_joined(Arena *arena, const Samples *first, const Samples *second
 /* The first batches, cut down to that many rows. */
 Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches);
 
+/* Copies of inputs, each as likely as its share of `errors`, which has one for each sample; in at
+ * most so many batches of that many rows. Samples that cannot be stacked give the first instead. */
+Samples samples_hardest(Arena *arena, const Samples *samples, const double *errors, int64_t rows,
+                        int64_t batches, int threads);
+
 /* One pass over samples. Ranks take a data set's batches in turn. */
 typedef struct {
     const Samples *samples;
@@ -60,6 +65,11 @@ typedef struct {
 Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks);
 /* False after the last. */
 bool feed_next(Feed *feed);
+/* Among all the samples, of a row of the batch in hand. */
+static inline int64_t feed_place(const Feed *feed, int64_t row) {
+    return feed->done - feed->shard.all_rows + feed->shard.first + row;
+}
+
 /* Fills up the batch in hand with copies of its last sample, and returns its columns. */
 const Tensor *feed_fill(Feed *feed);
 /* Runs it, filled up if the runner does not take it as it is. */

@@ -11,7 +11,7 @@
 
 #include <stdlib.h>
 
-enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3 };
+enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3, MOST_RANKINGS = 3 };
 
 #define MARGIN 0.3 /* in decibels */
 /* The share of the noise that is allowed, under which roundings are not told apart. */
@@ -43,7 +43,10 @@ typedef struct {
 typedef struct {
     Arena *arena;
     const Conversion *conversion; /* NULL if it leaves nothing to quantize */
+    Choice *plan;
+    Trial trial; /* with the samples that it was compared on */
     const Difference *difference;
+    double shortfall;
     int attempt;
 } Round;
 
@@ -55,6 +58,7 @@ static int better_first(const void *left, const void *right) {
 
 static void list_steps(Search *search, Costs costs) {
     const QuantOptions *options = quantizer_options(search->trial->quantizer);
+    search->steps.count = 0;
     double each = PRICE_OF_ALL_LAYERS / costs.count, growth = 8.0 / options->weight_bits;
     FOR_EACH (cost, costs) {
         const Switch *rounding = &cost->rounding;
@@ -77,17 +81,17 @@ static void list_steps(Search *search, Costs costs) {
 }
 
 /* Rank 0 measures for all, so that they decide alike. */
-static void rank_steps(Search *search, const Round *first, double shortfall) {
-    const Trial *trial = search->trial;
+static void rank_steps(Search *search, const Round *round) {
+    const Trial *trial = &round->trial;
     Ranks *ranks = trial->compile.ranks;
-    double allowed = pow(10, -(least_snr(first->difference) + shortfall) / 10);
+    double allowed = pow(10, -(least_snr(round->difference) + round->shortfall) / 10);
     Costs costs = {0};
     if (ranks_leads(ranks)) {
-        costs = measure_costs(search->arena, trial, (Candidate){NULL, first->conversion},
-                              NEGLIGIBLE * fmin(allowed, 0.1));
+        costs = measure_costs(search->arena, trial, (Candidate){NULL, round->conversion},
+                              round->difference, NEGLIGIBLE * fmin(allowed, 0.1));
     } else {
         Switches all = conversion_switches(
-            search->arena, first->conversion,
+            search->arena, round->conversion,
             graph_copy(search->arena, quantizer_graph(trial->quantizer), NULL, NULL));
         FOR_EACH (each, all.list)
             PUSH(search->arena, costs, (Cost){*each, 0});
@@ -126,10 +130,10 @@ static bool take_steps(Search *search, double decibels) {
     return taken;
 }
 
-static Choice *plan_of(const Search *search, Arena *arena) {
-    Choice *plan = planner_first_plan(arena, search->planner);
+static void apply_new_steps(const Search *search, Choice *plan) {
+    Arena *arena = search->arena;
     FOR_EACH (step, search->steps) {
-        if (!step->is_taken)
+        if (!step->is_taken || !step->is_new)
             continue;
         const Switch *rounding = &step->cost->rounding;
         const char *what = !rounding->of_weights ? "its input in 8 bits"
@@ -141,7 +145,6 @@ static Choice *plan_of(const Search *search, Arena *arena) {
                               : string_format(arena, "%s would not keep the bounds", what);
         planner_widen(search->planner, plan, rounding, step->bits, why);
     }
-    return plan;
 }
 
 static Attempt describe(const Search *search, const Round *round) {
@@ -161,62 +164,62 @@ static Attempt describe(const Search *search, const Round *round) {
     return attempt;
 }
 
-static void compare(Search *search, Round *round, const Trial *trial) {
+static void compare(Search *search, Round *round, const Trial *trial, bool aims) {
+    round->trial = *trial;
     round->difference =
         compare_candidates(round->arena, trial, 1, &(Candidate){NULL, round->conversion});
     search->result.attempts.items[round->attempt] = describe(search, round);
+    round->shortfall = find_shortfall(round->arena, trial, round->difference, aims);
+    /* Ranks that each ran a whole stream may differ in the last bits. */
+    ranks_reduce(trial->compile.ranks, REDUCE_MAX, &round->shortfall, 1);
 }
 
-/* Ranks that each ran a whole stream may differ in the last bits. */
-static double agreed(const Search *search, double shortfall) {
-    ranks_reduce(search->trial->compile.ranks, REDUCE_MAX, &shortfall, 1);
-    return shortfall;
-}
-
-/* Returns its shortfall. A model that fails on a few samples is spared the rest. */
-static double try_plan(Search *search, Round *round, bool aims) {
+/* A model that misses its aim on a few samples is spared the rest. */
+static Round try_plan(Search *search, Choice *plan, bool aims) {
     const Trial *trial = search->trial;
-    *round =
-        (Round){.arena = arena_create(search->arena), .attempt = search->result.attempts.count};
-    round->conversion =
-        planner_convert(round->arena, search->planner, plan_of(search, round->arena));
-    if (!round->conversion)
-        return INFINITY;
+    Round round = {arena_create(search->arena), .plan = plan,
+                   .attempt = search->result.attempts.count};
+    round.conversion = planner_convert(round.arena, search->planner, plan);
+    if (!round.conversion)
+        return round;
     PUSH(search->arena, search->result.attempts, (Attempt){0});
-    bool bounds_accuracy = quantizer_options(trial->quantizer)->max_drop >= 0;
-    if (trial->samples.count > 2 * QUICK_SAMPLES && trial->samples.dataset && !bounds_accuracy) {
+    if (aims && trial->samples.dataset && trial->samples.count > 2 * QUICK_SAMPLES) {
         Trial quick = *trial;
-        int64_t rows = trial->samples.rows;
         quick.samples =
-            samples_fewer(round->arena, &trial->samples, rows, ceil_div(QUICK_SAMPLES, rows));
-        compare(search, round, &quick);
-        double shortfall = aims ? find_shortfall(round->arena, &quick, round->difference, true) : 0;
-        if (ranks_any(trial->compile.ranks, shortfall > MARGIN))
-            return agreed(search, shortfall);
+            samples_of_dataset(trial->samples.dataset, trial->samples.first, QUICK_SAMPLES,
+                               trial->samples.rows, trial->samples.shuffle);
+        compare(search, &round, &quick, aims);
     }
-    compare(search, round, trial);
-    return agreed(search, find_shortfall(round->arena, trial, round->difference, aims));
+    if (round.shortfall <= MARGIN)
+        compare(search, &round, trial, aims);
+    return round;
 }
 
-/* From the first plan, whose shortfall is that. The round has no conversion if nothing helped. */
-static Round widen(Search *search, double shortfall, bool aims) {
-    FOR_EACH (step, search->steps)
-        step->is_taken = false;
-    Round round = {0};
-    for (int count = 0; shortfall > 0; count++) {
+/* The result has no conversion if nothing helped. */
+static Round widen(Search *search, const Round *first, bool aims) {
+    Round round = *first;
+    bool is_surprised = true;
+    for (int count = 0, rankings = 0; round.conversion && round.shortfall > 0; count++) {
+        if (is_surprised && rankings++ < MOST_RANKINGS)
+            rank_steps(search, &round);
+        double before = round.shortfall;
         double haste = count < PATIENT_ROUNDS ? MARGIN : 1 << min_int(count - PATIENT_ROUNDS, 16);
-        arena_free(round.arena);
-        if (isinf(shortfall) || !take_steps(search, shortfall + haste))
+        if (!take_steps(search, before + haste))
             return (Round){0};
-        shortfall = try_plan(search, &round, aims);
+        Choice *plan = planner_copy_plan(search->arena, search->planner, round.plan);
+        apply_new_steps(search, plan);
+        if (count)
+            arena_free(round.arena);
+        round = try_plan(search, plan, aims);
+        /* Then other samples are now the hardest, or noise had drowned out the differences. */
+        is_surprised = round.shortfall > fmax(before / 2, 1);
     }
     return round;
 }
 
 static void choose(Search *search, const Round *round) {
     search->result.conversion = round->conversion;
-    bool is_whole = round->difference->other.samples == search->trial->samples.count;
-    search->result.difference = is_whole ? round->difference : NULL;
+    search->result.difference = round->difference;
     search->result.attempts.items[round->attempt].is_chosen = true;
 }
 
@@ -225,22 +228,14 @@ static _Noreturn void reject_all_float(void) {
 }
 
 static void search_plans(Search *search) {
-    const Trial *trial = search->trial;
-    bool aims = has_aim(trial);
-    Round first, round = {0};
-    double shortfall = try_plan(search, &first, aims);
+    bool aims = has_aim(search->trial);
+    Round first = try_plan(search, planner_first_plan(search->arena, search->planner), aims);
     if (!first.conversion)
         reject_all_float();
-    if (shortfall > 0) {
-        rank_steps(search, &first, shortfall);
-        round = widen(search, shortfall, aims);
-    }
-    /* An aim that only the float model meets is given up for the bounds. */
-    if (shortfall > 0 && !round.conversion && aims) {
-        compare(search, &first, trial);
-        round = widen(search,
-                      agreed(search, find_shortfall(search->arena, trial, first.difference, false)),
-                      false);
+    Round round = widen(search, &first, aims);
+    if (!round.conversion && aims) { /* An aim that only the float model meets is given up. */
+        compare(search, &first, search->trial, false);
+        round = widen(search, &first, false);
     }
     choose(search, round.conversion ? &round : &first);
 }
@@ -258,7 +253,8 @@ Calibrated calibrated_model(Arena *arena, const Trial *trial, bool takes_histogr
     if (options->checks && options->widens && trial->samples.count)
         search_plans(&search);
     else
-        search.result.conversion = planner_convert(arena, search.planner, plan_of(&search, arena));
+        search.result.conversion =
+            planner_convert(arena, search.planner, planner_first_plan(arena, search.planner));
     if (!search.result.conversion)
         reject_all_float();
     return search.result;

@@ -14,7 +14,7 @@ typedef struct {
 } Job;
 
 static const Graph *step_of(Arena *arena, const Model *model) {
-    QuantOptions quant = default_quant_options(true);
+    QuantOptions quant = default_quant_options(METHOD_PLAIN, true);
     TrainOptions options = {.objective = {loss_named("cross-entropy"), .model = model->graph},
                             .optimizer = default_qat_optimizer(OPTIMIZER_ADAMW),
                             .quantizer = quantizer_create(arena, model, &quant)};
@@ -26,7 +26,7 @@ static const Graph *step_of(Arena *arena, const Model *model) {
         tensor_set(&input, i, (double)(i % 13) / 6 - 1);
     Tensor labels = tensor_create(arena, I64, 1, input.shape);
     Batch batch = {1, 1, &input, .targets = &labels};
-    calibration_add(arena, calibration_create(arena, options.quantizer, &on_cpu), &batch, 0);
+    calibration_add(arena, calibration_create(arena, options.quantizer, &on_cpu, 0), &batch, 0);
     return trainer_prepare(trainer_create(arena, model, &options, &on_cpu), &batch)->graph;
 }
 
