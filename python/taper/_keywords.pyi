@@ -120,6 +120,8 @@ class _Shared21(TypedDict, total=False):
 
 class _Shared22(TypedDict, total=False):
     weight_bits: Literal[8, 4] | None
+    method: Literal["best", "plain"] | None
+    mixed_precision: bool | None
     weights_only: bool | None
     per_tensor: bool | None
     skip: Sequence[str] | None

@@ -21,8 +21,7 @@ enum { NO_NODE = -1, PER_TENSOR = -1, NO_AXIS = -1 };
 /* A weight as round.c leaves it. */
 typedef struct {
     Tensor codes, scales;
-    Tensor residuals; /* i8: how far from its code each value lay, in 250ths of a step */
-    Tensor shift;     /* for the layer's bias; without data if it has none to correct */
+    Tensor shift; /* for the layer's bias; without data if it has none to correct */
     double low, high;
     Fidelity fidelity;
 } RoundedWeight;

@@ -99,7 +99,9 @@ static Node *held_back(const Faker *faker, const Grid *grid, const Quantization 
     Node *held = op_cast(observer->held, F32);
     Node *distance = op_unary(OP_abs, op_sub(round_trip_of(x, quantization).scaled, held));
     Node *kept = op_mul(held, quantization_spread(quantization, quantization->scale, rank_of(x)));
-    Node *value = op_where(op_binary(OP_lt, distance, op_like(x, HYSTERESIS)), kept, x);
+    Node *value = op_where(
+        op_binary(OP_lt, distance, op_like(x, ranges_move(faker) ? EARLY_HYSTERESIS : HYSTERESIS)),
+        kept, x);
     observer->codes = op_cast(round_trip_of(value, quantization).clamped, I8);
     return op_surrogate(value, x);
 }

@@ -92,12 +92,8 @@ static float *feedback(Arena *arena, Gemm *gemm, const float *h, const Ranked *o
 
 /* `steps` is where the value lies among the codes. Returns its code. */
 static float settle(const Panel *panel, int64_t at, float steps) {
-    static const float WHOLE = 0x1.8p23F; /* adding it rounds to a whole number */
-    steps = steps > panel->most + 0.49F ? panel->most + 0.49F : steps;
-    steps = steps > panel->least - 0.49F ? steps : panel->least - 0.49F;
-    float code = steps + WHOLE - WHOLE;
+    float code = nearest_code(steps, panel->least, panel->most);
     panel->codes[at] = (int8_t)code;
-    panel->residuals[at] = (int8_t)((steps - code) * 250);
     return code;
 }
 

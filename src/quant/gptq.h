@@ -5,12 +5,18 @@
 
 #include "quant/products.h"
 
+static inline float nearest_code(float steps, float least, float most) {
+    static const float WHOLE = 0x1.8p23F; /* adding it rounds to a whole number */
+    float code = steps < most ? steps : most;
+    return (code > least ? code : least) + WHOLE - WHOLE;
+}
+
 /* Some neighbouring columns of some rows of a weight. */
 typedef struct {
     int64_t rows, width, stride;
     const float *values, *scales; /* a scale for each row */
     float least, most;
-    int8_t *codes, *residuals; /* laid out as the values; see RoundedWeight */
+    int8_t *codes; /* laid out as the values */
 } Panel;
 
 /* `h` is [width, width]: the mean of x xᵀ, from so many inputs. With NULL, or one that is of no

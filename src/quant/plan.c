@@ -162,7 +162,7 @@ static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
     rounded->low = numbers[0];
     rounded->high = numbers[1];
     rounded->fidelity = (Fidelity){numbers[2], numbers[3]};
-    Tensor *tensors[] = {&rounded->codes, &rounded->residuals, &rounded->scales, &rounded->shift};
+    Tensor *tensors[] = {&rounded->codes, &rounded->scales, &rounded->shift};
     for (int i = 0; i < COUNT_OF(tensors); i++)
         if (tensors[i]->data)
             sum_over_ranks(planner->arena, planner->ranks, tensors[i]);

@@ -38,7 +38,6 @@ RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const Gr
     Tensor like = type_resolve(&own_node(quantizer, grid->source)->type, NULL);
     RoundedWeight *rounded = NEW(arena, RoundedWeight);
     rounded->codes = tensor_create(arena, I8, like.rank, like.shape);
-    rounded->residuals = tensor_create(arena, I8, like.rank, like.shape);
     rounded->scales = tensor_create(arena, F32, grid->ends->rank, grid->ends->shape);
     if (moments && quantizer->annotations[grid->reader].has_own_bias)
         rounded->shift = tensor_create(arena, F32, 1, &like.shape[grid->output_axis]);
@@ -88,10 +87,8 @@ static int64_t first_input_of(const Rounding *rounding, int64_t row) {
 }
 
 static float error_of(float steps, float least, float most) {
-    static const float WHOLE = 0x1.8p23F; /* adding it rounds to a whole number */
-    float code = steps < most ? steps : most;
-    code = (code > least ? code : least) + WHOLE - WHOLE;
-    return (steps - code) * (steps - code);
+    float error = steps - nearest_code(steps, least, most);
+    return error * error;
 }
 
 static double row_error(const Rounding *rounding, int64_t row, float scale) {
@@ -204,9 +201,8 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     for (int64_t block = 0; block < moments->blocks; block++) {
         int64_t row = block / parts * rows,
                 at = row * whole->stride + block % parts * moments->width;
-        Panel panel = {
-            rows,         moments->width, whole->stride,     whole->values + at,   scales + row,
-            whole->least, whole->most,    whole->codes + at, whole->residuals + at};
+        Panel panel = {rows,         moments->width, whole->stride, whole->values + at,
+                       scales + row, whole->least,   whole->most,   whole->codes + at};
         fill_h(rounding, block, h);
         gptq_round(arena, gemm, &panel, h, moments->rows);
         add_gains(gemm, &panel, h, room, sums + row);
@@ -242,14 +238,11 @@ void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weig
     Arena *scratch = arena_create(arena);
     int64_t count = tensor_count(weight), rows = weight->shape[grid->output_axis],
             width = count / rows;
-    Tensor *results[] = {&rounded->codes, &rounded->residuals};
-    int8_t *by_rows[2];
-    for (int i = 0; i < 2; i++)
-        by_rows[i] = grid->output_axis ? NEW_ARRAY(scratch, int8_t, count) : results[i]->data;
+    int8_t *codes = grid->output_axis ? NEW_ARRAY(scratch, int8_t, count) : rounded->codes.data;
     Rounding rounding = {scratch,
                          grid,
                          {rows, width, width, weight_rows(scratch, grid, weight), NULL,
-                          (float)grid->least, (float)grid->most, by_rows[0], by_rows[1]},
+                          (float)grid->least, (float)grid->most, codes},
                          moments ? moments->blocks * moments->width / width : 1,
                          .moments = moments};
     describe_inputs(&rounding, rounded->shift.data);
@@ -258,8 +251,7 @@ void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weig
     round_blocks(&rounding, gemm, scales);
     memcpy(rounded->scales.data, scales, (size_t)tensor_bytes(&rounded->scales));
     measure_errors(&rounding, rounded);
-    for (int i = 0; grid->output_axis && i < 2; i++)
-        swap_axes(results[i]->data, (char *)by_rows[i], rows, weight->shape[0],
-                  inner_count(weight));
+    if (grid->output_axis)
+        swap_axes(rounded->codes.data, (char *)codes, rows, weight->shape[0], inner_count(weight));
     arena_free(scratch);
 }

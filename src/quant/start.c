@@ -125,21 +125,23 @@ static Tensor factors_of(Arena *arena, const Quantizer *quantizer, const Graph *
     return factors;
 }
 
-/* The weight moves to where GPTQ saw it, once the other columns had had their say. */
+/* Each value moves to within a quarter of a step of its code, so that only a steady gradient undoes
+ * what GPTQ has chosen. */
 static void start_weight(Quantizer *quantizer, const Graph *graph, Grid *grid,
                          const RoundedWeight *rounded) {
-    static const float VANISHING = 1e-12F;
+    static const float VANISHING = 1e-12F, NEAR = 0.25F;
     Arena *scratch = arena_create(quantizer->arena);
     Tensor weight = weight_to_round(scratch, quantizer, graph, grid);
     const float *factors = factors_of(scratch, quantizer, graph, grid).data;
-    const int8_t *codes = rounded->codes.data, *residuals = rounded->residuals.data;
+    const int8_t *codes = rounded->codes.data;
     float *values = weight.data, *offset = grid->offset.data;
     int64_t run = run_length(grid, &weight), channels = tensor_count(&rounded->scales);
     for (int64_t i = 0, count = tensor_count(&weight); i < count; i++) {
         if (fabsf(factors[i]) < VANISHING)
             continue;
-        float wanted = ((float)codes[i] + (float)residuals[i] / 250) *
-                       ((float *)rounded->scales.data)[i / run % channels];
+        float scale = ((float *)rounded->scales.data)[i / run % channels];
+        float wanted = fminf(fmaxf(values[i], ((float)codes[i] - NEAR) * scale),
+                             ((float)codes[i] + NEAR) * scale);
         offset[i] = (wanted - values[i]) / factors[i];
         values[i] = wanted;
     }

@@ -43,8 +43,9 @@ void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends);
 /* The scales, and through *zero_point the one zero point, for a grid with these ends. */
 Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point);
 
-/* A weight keeps its held code until it is this many steps away. */
-#define HYSTERESIS 0.6F
+/* A weight keeps its held code until it is this many steps away: while ranges move, and after. */
+#define EARLY_HYSTERESIS 0.55F
+#define HYSTERESIS 0.9F
 
 Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const Tensor *scales,
                     Fidelity *fidelity);

@@ -65,7 +65,8 @@ typedef struct {
     Arena *arena;
     const Trial *trial;
     Samples samples;
-    const Graph *graph; /* which has the switches */
+    const double *weights; /* of their errors, or NULL */
+    const Graph *graph;    /* which has the switches */
     const int *origins;
     Switches all;
     Runner *runner;
@@ -81,6 +82,24 @@ static void keep_expected(Search *search, const Tensor *outputs) {
     for (Tensor *copy = copies; copy < copies + count; copy++)
         copy->data = arena_copy(search->arena, copy->data, (size_t)tensor_bytes(copy), 1);
     PUSH(search->arena, search->expected, copies);
+}
+
+/* Moves each row of an output as far from `exact` as its sample's weight says. */
+static Tensor weighted(Arena *arena, const Search *search, const Feed *feed, const Tensor *exact,
+                       Tensor found) {
+    if (!search->weights || !found.rank || found.shape[0] != feed->columns->shape[0])
+        return found;
+    Tensor result = tensor_create(arena, F32, found.rank, found.shape);
+    int64_t length = tensor_count(&found) / found.shape[0];
+    for (int64_t row = 0, at = 0; row < found.shape[0]; row++) {
+        double factor = row < feed->shard.rows ? sqrt(search->weights[feed_place(feed, row)]) : 0;
+        for (int64_t end = at + length; at < end; at++) {
+            double value = tensor_get(exact, at), other = tensor_get(&found, at);
+            ((float *)result.data)[at] =
+                (float)(isfinite(other - value) ? value + factor * (other - value) : other);
+        }
+    }
+    return result;
 }
 
 /* With an empty stretch, the first time. */
@@ -99,10 +118,13 @@ static Stretch try_stretch(Search *search, int first, int end) {
         const Tensor *found = runner_run(search->runner, search->inputs);
         if (first == end)
             keep_expected(search, found);
-        for (int i = 0; i < outputs; i++)
-            if (sums[i])
-                part_sums_add(sums[i], &search->expected.items[feed->batches - 1][i], &found[i],
-                              NULL);
+        for (int i = 0; i < outputs; i++) {
+            if (!sums[i])
+                continue;
+            const Tensor *exact = &search->expected.items[feed->batches - 1][i];
+            Tensor moved = weighted(scratch, search, feed, exact, found[i]);
+            part_sums_add(sums[i], exact, &moved, NULL);
+        }
     }
     double snr = INFINITY;
     for (int i = 0; i < outputs; i++) {
@@ -148,7 +170,7 @@ static void start_search(Arena *keep, Search *search, Candidate candidate, const
     bool must_begin = is_stream(arena, trial->quantizer, &trial->compile);
     search->samples = must_begin ? samples_fewer(arena, &trial->samples, rows, batches)
                                  : samples_hardest(arena, &trial->samples, errors, rows, batches,
-                                                   trial->compile.threads);
+                                                   trial->compile.threads, &search->weights);
     search->most_runs =
         (int)fmax(fmin(WORK_IN_ALL / search->all.work / (double)batches, MOST_RUNS), LEAST_RUNS);
     int count = search->samples.input_count;
@@ -179,11 +201,11 @@ Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate,
         PUSH(search.arena, stretches, try_stretch(&search, 0, inputs));
     if (inputs < all->list.count)
         PUSH(search.arena, stretches, try_stretch(&search, inputs, all->list.count));
-    /* The hardest samples have more noise than all of them. */
+    /* A few samples tell the shares better than the sum. */
     double total = 0;
     FOR_EACH (each, stretches)
         total += each->noise;
-    double factor = fmin(pow(10, -least_snr(difference) / 10) / total, 1);
+    double factor = total > 0 ? fmin(pow(10, -least_snr(difference) / 10), MOST_NOISE) / total : 1;
     while (search.runs < search.most_runs) {
         Stretch *next = NULL;
         FOR_EACH (each, stretches)

@@ -4,6 +4,7 @@
 #include "passes/passes.h"
 #include "train/fitting.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { ENOUGH_SAMPLES = 1024, ENOUGH_BYTES = 128 << 20 };
@@ -122,23 +123,24 @@ Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_
     return fewer;
 }
 
-/* Those on which evenly spaced marks fall, when the errors are laid end to end. */
-static bool *choose_by_error(Arena *arena, const double *errors, int64_t count, int64_t wanted) {
-    bool *chosen = NEW_ARRAY(arena, bool, count);
-    double total = 0, sum = 0;
+/* Those on which evenly spaced marks fall, when the errors are laid end to end, get a weight that
+ * makes each mark stand for a sample of the mean error. The others get 0. */
+static double *weigh_by_error(Arena *arena, const double *errors, int64_t count, int64_t wanted) {
+    double *weights = NEW_ARRAY(arena, double, count), total = 0, sum = 0;
     for (int64_t i = 0; i < count; i++)
         total += errors[i];
     for (int64_t i = 0, marks = 0; i < count && marks < wanted && total > 0; i++) {
         sum += errors[i];
-        int64_t passed = (int64_t)(sum / total * (double)wanted + 0.5);
-        chosen[i] = passed > marks;
+        int64_t passed = min_int(llround(sum / total * (double)wanted), wanted);
+        weights[i] =
+            passed > marks ? (double)(passed - marks) * total / (double)count / errors[i] : 0;
         marks = passed;
     }
-    return chosen;
+    return weights;
 }
 
 /* Adds a row of `columns` to those of `stack`, if it is like them. The first gives them room. */
-static void stack_row(Arena *arena, Tensor *stack, const Tensor *columns, int count, int64_t row,
+static bool stack_row(Arena *arena, Tensor *stack, const Tensor *columns, int count, int64_t row,
                       int64_t room) {
     for (int i = 0; i < count; i++) {
         Tensor like = columns[i];
@@ -147,7 +149,7 @@ static void stack_row(Arena *arena, Tensor *stack, const Tensor *columns, int co
             stack[i] = tensor_create(arena, like.dtype, like.rank, like.shape);
             stack[i].shape[0] = 0;
         } else if (!tensor_is_like(&stack[i], &like)) {
-            return;
+            return false;
         }
     }
     for (int i = 0; i < count; i++) {
@@ -155,22 +157,26 @@ static void stack_row(Arena *arena, Tensor *stack, const Tensor *columns, int co
         memcpy((char *)stack[i].data + stack[i].shape[0]++ * bytes,
                (char *)columns[i].data + row * bytes, (size_t)bytes);
     }
+    return true;
 }
 
 Samples samples_hardest(Arena *arena, const Samples *samples, const double *errors, int64_t rows,
-                        int64_t batches, int threads) {
+                        int64_t batches, int threads, const double **weights) {
     int64_t wanted = rows * batches;
+    *weights = NULL;
     if (wanted >= samples->count)
         return samples_fewer(arena, samples, rows, batches);
     Arena *scratch = arena_create(arena);
-    const bool *chosen = choose_by_error(scratch, errors, samples->count, wanted);
+    const double *all = weigh_by_error(scratch, errors, samples->count, wanted);
     int count = samples->input_count;
     Samples hardest = {.rows = rows, .input_count = count};
+    double *own = NEW_ARRAY(arena, double, wanted);
     Tensor *stack = NEW_ARRAY(scratch, Tensor, count);
     for (Feed *feed = feed_start(scratch, samples, threads, NULL); feed_next(feed);)
         for (int64_t row = 0; row < feed->shard.rows && is_table(&hardest, feed->columns); row++)
-            if (!feed->shard.is_idle && chosen[feed_place(feed, row)])
-                stack_row(scratch, stack, feed->columns, count, row, wanted);
+            if (!feed->shard.is_idle && all[feed_place(feed, row)] > 0 &&
+                stack_row(scratch, stack, feed->columns, count, row, wanted))
+                own[stack->shape[0] - 1] = all[feed_place(feed, row)];
     for (int64_t left = stack->shape[0]; left > 0; left -= rows) {
         for (int i = 0; i < count; i++)
             stack[i].shape[0] = min_int(left, rows);
@@ -180,6 +186,7 @@ Samples samples_hardest(Arena *arena, const Samples *samples, const double *erro
             stack[i].data = (char *)stack[i].data + tensor_bytes(&stack[i]);
     }
     arena_free(scratch);
+    *weights = hardest.count ? own : NULL;
     return hardest.count ? hardest : samples_fewer(arena, samples, rows, batches);
 }
 

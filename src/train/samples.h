@@ -46,9 +46,10 @@ Samples samples_joined(Arena *arena, const Samples *first, const Samples *second
 Samples samples_fewer(Arena *arena, const Samples *samples, int64_t rows, int64_t batches);
 
 /* Copies of inputs, each as likely as its share of `errors`, which has one for each sample; in at
- * most so many batches of that many rows. Samples that cannot be stacked give the first instead. */
+ * most so many batches of that many rows. Samples that cannot be stacked give the first instead.
+ * *weights gets what each one's error should count for, or NULL if they count alike. */
 Samples samples_hardest(Arena *arena, const Samples *samples, const double *errors, int64_t rows,
-                        int64_t batches, int threads);
+                        int64_t batches, int threads, const double **weights);
 
 /* One pass over samples. Ranks take a data set's batches in turn. */
 typedef struct {
