@@ -8,7 +8,7 @@ PREFIX ?= /usr/local
 FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
-.PHONY: test-rewritten test-executorch accuracy-fashion accuracy-imagenet
+.PHONY: test-rewritten test-executorch accuracy accuracy-fashion
 .PHONY: install deb python-build test-packages test-aarch64
 .PHONY: test-gpu gpu-check bench-mpi fuzz
 .NOTPARALLEL:
@@ -93,8 +93,9 @@ accuracy-fashion: all
 	@scripts/install.sh fashion
 	$(PYTHON) test bench/accuracy_fashion.py
 
-accuracy-imagenet: all
-	$(PYTHON) test bench/accuracy_imagenet.py $(PICTURES)
+accuracy: all
+	@scripts/install.sh bench
+	$(PYTHON) bench bench/accuracy.py $(PICTURES) $(BENCH_FLAGS)
 
 # On another kind of machine, under QEMU. The conformance slice and these files cover the operators.
 AARCH64_TESTS = test_functions test_integers test_layers test_lowering test_random_graphs test_runtime

@@ -1,10 +1,13 @@
 """300 steps of quantization-aware training on the demo's depthwise net, by taper and by torchao,
-judged by PyTorch on Fashion-MNIST's test set. Fails if taper ends over 0.3 points below float."""
+judged by PyTorch on Fashion-MNIST's test set. taper also trains 4 bits with no labels, with and
+without mixed precision. Fails if taper ends over 0.3 points below float."""
 
 import argparse
+import json
 import runpy
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,21 +37,15 @@ def accuracy(model: nn.Module, test: Split) -> float:
     return 100 * float((logits.argmax(1) == test[1]).double().mean())
 
 
-def by_taper(bits: int, seed: int, test: Split) -> float:
-    target = FOLDER / f"int{bits}-{seed}.pt2"
-    flags: tuple[object, ...] = (
-        "--steps",
-        STEPS,
-        "--batch",
-        BATCH,
-        "--weight-bits",
-        bits,
-        "--seed",
-        seed,
+def by_taper(data: str, seed: int, test: Split, *flags: object) -> tuple[float, int]:
+    """The accuracy, and how many layers were widened."""
+    target = FOLDER / "taper.pt2"
+    flags += ("--steps", STEPS, "--batch", BATCH, "--seed", seed, "--json")
+    report = json.loads(
+        run(TAPER, "quantize", MODEL, "--data", FOLDER / data, "-o", target, *flags)
     )
-    flags += ("--no-check",)  # so that it is training that is measured, however it ends
-    run(TAPER, "quantize", MODEL, "--data", FOLDER / "train.npz", "-o", target, *flags)
-    return accuracy(torch.export.load(target).module(), test)
+    widened = sum(layer["widened"] is not None for layer in report["layers"])
+    return accuracy(torch.export.load(target).module(), test), widened
 
 
 def by_torchao(bits: int, seed: int, train: Split, test: Split) -> float:
@@ -72,22 +69,35 @@ def main() -> None:
     train, test = read_split(options.data, "train"), read_split(options.data, "t10k")
     with writing(FOLDER / "train.npz") as partial:
         np.savez(partial, x=train[0].numpy(), y=train[1].numpy())
+    with writing(FOLDER / "unlabelled.npz") as partial:
+        np.savez(partial, x=train[0].numpy())
 
     exact = accuracy(torch.export.load(MODEL).module(), test)
-    rows = [["Weights", "By", *(f"Seed {seed}" for seed in SEEDS), "Mean", "Against float"]]
+    seeds = [f"Seed {seed}" for seed in SEEDS]
+    rows = [["Weights", "By", *seeds, "Mean", "Against float", "Layers widened"]]
     missed = []
+
+    def add_row(bits: int, who: str, scores: Sequence[float], widened: str = "") -> None:
+        mean = statistics.mean(scores)
+        cells = [f"{score:.2f}" for score in (*scores, mean)]
+        rows.append([f"{bits} bits", who, *cells, f"{mean - exact:+.2f}", widened])
+
+    def add_taper(bits: int, who: str, data: str, *flags: str) -> None:
+        runs = [by_taper(data, seed, test, "--weight-bits", bits, *flags) for seed in SEEDS]
+        scores = [score for score, _ in runs]
+        add_row(bits, who, scores, ", ".join(str(widened) for _, widened in runs))
+        if statistics.mean(scores) < exact - MOST_POINTS_LOST:
+            missed.append(f"{bits} bits by {who}")
+
     for bits in (8, 4):
-        ours = [by_taper(bits, seed, test) for seed in SEEDS]
-        theirs = [by_torchao(bits, seed, train, test) for seed in SEEDS]
-        for who, scores in (("taper", ours), ("torchao", theirs)):
-            mean = statistics.mean(scores)
-            cells = [f"{score:.2f}" for score in (*scores, mean)]
-            rows.append([f"{bits} bits", who, *cells, f"{mean - exact:+.2f}"])
-        if statistics.mean(ours) < exact - MOST_POINTS_LOST:
-            missed.append(f"{bits} bits")
+        # Unchecked, so that it is training that is measured, however it ends.
+        add_taper(bits, "taper", "train.npz", "--no-check")
+        add_row(bits, "torchao", [by_torchao(bits, seed, train, test) for seed in SEEDS])
+    add_taper(4, "taper, no labels", "unlabelled.npz")
+    add_taper(4, "taper, no labels, --no-mixed-precision", "unlabelled.npz", "--no-mixed-precision")
     print(f"float: {exact:.2f}%")
     print_table(rows)
-    sys.exit(f"missed the target at {' and '.join(missed)}" if missed else 0)
+    sys.exit(f"missed the target at {'; '.join(missed)}" if missed else 0)
 
 
 if __name__ == "__main__":

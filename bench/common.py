@@ -52,14 +52,18 @@ def seconds_of(*command: object, **options: Path) -> float:
     return time.perf_counter() - start
 
 
-def peak_bytes(*command: object) -> int:
+def output_and_peak_bytes(*command: object, **options: Path) -> tuple[str, int]:
     """Peak resident memory. GNU time starts it: a child of ours would inherit our own peak."""
     report = CACHE / f"peak-{os.getpid()}"
     try:
-        run("/usr/bin/time", "-f", "%M", "-o", report, *command)
-        return int(report.read_text()) * 1024
+        output = run("/usr/bin/time", "-f", "%M", "-o", report, *command, **options)
+        return output, int(report.read_text()) * 1024
     finally:
         report.unlink(missing_ok=True)
+
+
+def peak_bytes(*command: object) -> int:
+    return output_and_peak_bytes(*command)[1]
 
 
 @contextmanager

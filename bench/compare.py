@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
@@ -69,7 +69,7 @@ class Contestant(ABC):
     def take_turn(self, seconds: float) -> None:
         self.times_ms.append(self.median_ms(seconds))
 
-    def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
+    def attempt(self, step: Callable[..., object], *arguments: Any) -> None:
         if self.failure is None:
             try:
                 step(*arguments)
@@ -85,7 +85,7 @@ class Contestant(ABC):
 
 
 class Taper(Contestant):
-    """Its setting names the file: model, or int8."""
+    """Its setting names the file, such as model or int8."""
 
     def command(self, verb: str, *flags: object) -> str:
         files = (self.folder / f"{self.setting}.pt2", *input_files(self.folder))
@@ -147,6 +147,14 @@ class Peer(Contestant):
         return self.answer()["median_ms"]
 
 
+def take_turns(name: str, contestants: Sequence[Contestant], options: argparse.Namespace) -> None:
+    for turn in range(options.rounds):
+        print(f"{name}: round {turn + 1} of {options.rounds}", file=sys.stderr)
+        first = turn % len(contestants)
+        for contestant in (*contestants[first:], *contestants[:first]):
+            contestant.attempt(contestant.take_turn, options.seconds)
+
+
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     case = CASES[name]
     batch = options.batch or case.batch
@@ -161,11 +169,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         for contestant in contestants:
             print(f"{name}: loading {contestant.name} ({contestant.setting})", file=sys.stderr)
             contestant.attempt(contestant.check, cleanup, tolerance)
-        for turn in range(options.rounds):
-            print(f"{name}: round {turn + 1} of {options.rounds}", file=sys.stderr)
-            first = turn % len(contestants)
-            for contestant in contestants[first:] + contestants[:first]:
-                contestant.attempt(contestant.take_turn, options.seconds)
+        take_turns(name, contestants, options)
 
     runs = [contestant.result() for contestant in contestants]
     best_ms: dict[str, float] = {}

@@ -2,6 +2,7 @@
 
 Usage: peers.py PEER SETTING FOLDER THREADS. It saves its output and answers with a line of JSON;
 after that, it answers each line of input, a number of seconds, with its median time over that long.
+The SETTING of ONNX Runtime or OpenVINO may also name a model in FOLDER, to be run as it is.
 """
 
 import json
@@ -104,7 +105,7 @@ def inductor(folder: Path, threads: int, setting: str) -> Runner:
     return lambda: loader.run(list(inputs))[0]
 
 
-def onnxruntime(folder: Path, threads: int, setting: str) -> Runner:
+def onnxruntime_session(path: Path, threads: int) -> Any:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
@@ -112,21 +113,41 @@ def onnxruntime(folder: Path, threads: int, setting: str) -> Runner:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    if setting.startswith("opset"):
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(folder: Path, threads: int, setting: str) -> Runner:
+    if setting.endswith(".onnx"):
+        path = folder / setting
+    elif setting.startswith("opset"):
         path = onnx_file(folder, threads, int(setting.removeprefix("opset")))
     else:
         path = quantized_onnx_file(folder, threads, setting)
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(path, threads)
     names = [entry.name for entry in session.get_inputs()]
     feed = dict(zip(names, load_arrays(folder), strict=True))
     return lambda: session.run(None, feed)[0]
+
+
+def openvino_request(path: Path, threads: int) -> Any:
+    import openvino as ov
+
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others get
+        "INFERENCE_PRECISION_HINT": "f32",  # it takes bf16 where the processor has it
+    }
+    return ov.Core().compile_model(path, "CPU", options).create_infer_request()
 
 
 def openvino(folder: Path, threads: int, setting: str) -> Runner:
     import openvino as ov
 
     arrays = load_arrays(folder)
-    if setting == "from-onnx":
+    if setting.endswith(".xml"):
+        path = folder / setting
+    elif setting == "from-onnx":
         path = onnx_file(folder, threads, 20)
     elif setting == "from-qdq":
         path = quantized_onnx_file(folder, threads, "qdq")
@@ -142,13 +163,7 @@ def openvino(folder: Path, threads: int, setting: str) -> Runner:
                 model = nncf.quantize(model, nncf.Dataset(calibration_batches(folder)))
             with writing(path.parent) as partial:
                 ov.save_model(model, partial / path.name, compress_to_fp16=False)
-    options = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others get
-        "INFERENCE_PRECISION_HINT": "f32",  # it takes bf16 where the processor has it
-    }
-    request = ov.Core().compile_model(path, "CPU", options).create_infer_request()
+    request = openvino_request(path, threads)
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
@@ -180,11 +195,15 @@ def median_ms(runner: Runner, seconds: float) -> float:
     return statistics.median(times) * 1e3
 
 
-def serve(peer: str, setting: str, folder: Path, threads: int) -> None:
+def turn_telemetry_off() -> None:
     # These would report usage to their makers. OpenVINO falls back to a stub if this import fails.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["NNCF_CI"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+
+def serve(peer: str, setting: str, folder: Path, threads: int) -> None:
+    turn_telemetry_off()
 
     # The libraries print, so the answers get standard output to themselves.
     answers = os.fdopen(os.dup(1), "w", buffering=1)

@@ -1,7 +1,7 @@
 """torchao's PT2E flow with its x86 quantizer, whose conventions are taper's default."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,10 @@ from torchao.quantization.pt2e import quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 
-def quantizer(trains: bool, weight_bits: int = 8) -> x86.X86InductorQuantizer:
-    config = x86.get_default_x86_inductor_quantization_config(is_qat=trains)
+def quantizer(
+    trains: bool, weight_bits: int = 8, dynamic: bool = False
+) -> x86.X86InductorQuantizer:
+    config = x86.get_default_x86_inductor_quantization_config(is_qat=trains, is_dynamic=dynamic)
     if weight_bits == 4:
         weight = dataclasses.replace(config.weight, quant_min=-7, quant_max=7)
         config = dataclasses.replace(config, weight=weight)
@@ -23,11 +25,13 @@ def exported(model: nn.Module, example: Tensor) -> nn.Module:
     return torch.export.export(model, (example,), dynamic_shapes=shapes).module()
 
 
-def calibrated(model: nn.Module, batches: list[Tensor]) -> nn.Module:
-    prepared = quantize_pt2e.prepare_pt2e(exported(model.eval(), batches[0]), quantizer(False))
+def calibrated(
+    exported_module: nn.Module, batches: Iterable[Sequence[Tensor]], weight_bits: int, dynamic: bool
+) -> torch.fx.GraphModule:
+    prepared = quantize_pt2e.prepare_pt2e(exported_module, quantizer(False, weight_bits, dynamic))
     with torch.no_grad():
-        for batch in batches:
-            prepared(batch)
+        for inputs in batches:
+            prepared(*inputs)
     return quantize_pt2e.convert_pt2e(prepared)
 
 
