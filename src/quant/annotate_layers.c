@@ -232,8 +232,6 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
     for (int i = 0; !record->reason && i < candidate.count; i++)
         operand_point(annotator, node, candidate.operands[i])->grid =
             weight_grid(annotator, known, node, candidate.weights[i]);
-    if (!record->reason && !is_plain(annotator))
-        take_over_bias(annotator, node);
 }
 
 void annotate_layers(Annotator *annotator) {
@@ -249,5 +247,9 @@ void annotate_layers(Annotator *annotator) {
     FOR_EACH (node, annotator->graph->nodes)
         if (annotator->uses[(*node)->id])
             annotate_layer(annotator, &known, *node);
+    FOR_EACH (node, annotator->graph->nodes)
+        if (!is_plain(annotator) && is_product_layer(annotator->quantizer, *node) &&
+            weight_grid_of(annotator->quantizer, (*node)->id)->reader_count == 1)
+            take_over_bias(annotator, *node);
     arena_free(scratch);
 }

@@ -37,6 +37,7 @@ Node *token_peaks(Node *x) {
 
 Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
     const Node *node = norm->inputs[operand];
+    node = node->op == OP_cast ? node->inputs[0] : node; /* of training's float32 copy */
     Scalar value;
     return node_is_constant(node, &value)
                ? op_broadcast(op_constant(graph, F32, value), node->type.shape)

@@ -140,6 +140,18 @@ static Tensor in_dtype(Arena *arena, Tensor values, DType dtype) {
     return result;
 }
 
+/* The parameter whose name a corrected bias keeps, or NULL. */
+static const Weight *own_bias(const Quantizer *quantizer, int id) {
+    const Annotation *annotation = &quantizer->annotations[id];
+    const Node *bias = input_of(own_node(quantizer, id), 2);
+    if (annotation->bias != NO_NODE)
+        bias = own_node(quantizer, annotation->bias)
+                   ->inputs[!quantizer->annotations[annotation->bias].onward];
+    while (bias && is_view(bias->op))
+        bias = bias->inputs[0];
+    return annotation->norm == NO_NODE && bias && bias->op == OP_weight ? bias->at->weight : NULL;
+}
+
 static void fold_layer(Conversion *conversion, const Graph *graph, int id) {
     Arena *arena = conversion->arena;
     const Quantizer *quantizer = conversion->quantizer;
@@ -151,8 +163,10 @@ static void fold_layer(Conversion *conversion, const Graph *graph, int id) {
     const float *shift = grid && grid->rounded ? grid->rounded->shift.data : NULL;
     for (int64_t i = 0; shift && i < tensor_count(&bias); i++)
         ((float *)bias.data)[i] += shift[i];
-    folded->bias = store(conversion, name_in(arena, node->layer, "folded_bias"),
-                         in_dtype(arena, for_next_layer(arena, grid, &bias), dtype_of(node)));
+    bias = in_dtype(arena, for_next_layer(arena, grid, &bias), dtype_of(node));
+    const Weight *own = own_bias(quantizer, id);
+    folded->bias = own ? weight_of_tensor(arena, own->name, &bias)
+                       : store(conversion, name_in(arena, node->layer, "folded_bias"), bias);
     if (!grid)
         folded->weight =
             store(conversion, name_in(arena, node->layer, "folded_weight"),

@@ -102,6 +102,22 @@ static Tensor weighted(Arena *arena, const Search *search, const Feed *feed, con
     return result;
 }
 
+/* Accuracy turns on the gap between the two likeliest classes, however clear the scores are. */
+static void add_margins(Fidelity *fidelity, const Tensor *exact, const Tensor *found) {
+    for (int64_t at = 0, classes = exact->shape[1]; at < tensor_count(exact); at += classes) {
+        int64_t best = at, second = at + 1;
+        for (int64_t i = at + 1; i < at + classes; i++) {
+            bool leads = tensor_get(exact, i) > tensor_get(exact, best);
+            second = leads ? best : tensor_get(exact, i) > tensor_get(exact, second) ? i : second;
+            best = leads ? i : best;
+        }
+        double gap = tensor_get(exact, best) - tensor_get(exact, second);
+        double error = tensor_get(found, best) - tensor_get(found, second) - gap;
+        fidelity->signal += isfinite(error) ? gap * gap : 0;
+        fidelity->noise += isfinite(error) ? error * error : 0;
+    }
+}
+
 /* With an empty stretch, the first time. */
 static Stretch try_stretch(Search *search, int first, int end) {
     Arena *scratch = arena_create(search->arena);
@@ -109,6 +125,7 @@ static Stretch try_stretch(Search *search, int first, int end) {
     for (int i = 0; i < search->all.list.count; i++)
         search->switches[i] = i >= first && i < end;
     PartSums **sums = start_part_sums(scratch, search->graph, search->origins);
+    Fidelity margins = {0};
     runner_reset(search->runner);
     Feed *feed = feed_start(scratch, &search->samples, search->trial->compile.threads, NULL);
     while (feed_next(feed)) {
@@ -124,9 +141,11 @@ static Stretch try_stretch(Search *search, int first, int end) {
             const Tensor *exact = &search->expected.items[feed->batches - 1][i];
             Tensor moved = weighted(scratch, search, feed, exact, found[i]);
             part_sums_add(sums[i], exact, &moved, NULL);
+            if (!i && exact->rank == 2 && trial_has_labels(search->trial, LOSS_CROSS_ENTROPY))
+                add_margins(&margins, exact, &moved);
         }
     }
-    double snr = INFINITY;
+    double snr = fmin(decibels(margins), INFINITY);
     for (int i = 0; i < outputs; i++) {
         Parts parts = sums[i] ? part_sums_finish(scratch, sums[i], NULL) : (Parts){0};
         FOR_EACH (part, parts)

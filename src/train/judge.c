@@ -279,6 +279,14 @@ static void rank_layers(void *argument) {
 
 static void add_advice(Text *text, const Trial *trial, bool has_trained) {
     const QuantOptions *options = options_of(trial);
+    if (options->method != METHOD_PLAIN && options->widens && trial->samples.count) {
+        text_add(text,
+                 "\nno widening of layers keeps the bounds, short of leaving them all in float; %s "
+                 "writes "
+                 "it as it is",
+                 unchecked(trial));
+        return;
+    }
     text_add(text, "\nleave such layers in float with %s", spell(trial, "--skip", "skip"));
     if (options->weight_bits < 8)
         text_add(text, ", or take 8 bits");

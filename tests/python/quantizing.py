@@ -160,7 +160,18 @@ class Converted:
         self.operators = Counter(map(operator_of, self.program.graph.nodes))
 
     def codes(self):
-        return {name: value for name, value in self.tensors.items() if value.dtype == torch.int8}
+        """By the names that they are stored under, and no longer packed."""
+        found, interpreter = {}, torch.fx.Interpreter(self.module, garbage_collect_values=False)
+        for node in self.module.graph.nodes:
+            is_frozen = all(source in interpreter.env for source in node.all_input_nodes)
+            if node.op == "get_attr" or (node.op == "call_function" and is_frozen):
+                interpreter.env[node] = interpreter.run_node(node)
+            if is_frozen and operator_of(node).startswith("dequantize"):
+                stored = node
+                while stored.op != "get_attr":
+                    stored = stored.all_input_nodes[0]
+                found[stored.target] = interpreter.env[node.args[0]]
+        return found
 
     def has_norm(self):
         return any("batch_norm" in name for name in self.operators) or any(

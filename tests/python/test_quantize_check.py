@@ -17,6 +17,7 @@ from ranks import mpirun, mpirun_json
 from training import ANY_BATCH, assert_says, evaluate, save_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::taper.Note")
+PLAIN = {"method": "plain"}
 
 
 class Net(nn.Module):
@@ -45,6 +46,13 @@ def prepare(folder, module, x, y=None, rows=None):
     return SimpleNamespace(model=model, data=data, out=out, command=command)
 
 
+def prepare_plainly(*arguments, **options):
+    """The default method would mend these models, and leave nothing to refuse."""
+    job = prepare(*arguments, **options)
+    job.command += "--method", "plain"
+    return job
+
+
 def refusal(job, *flags):
     result = taper(*job.command, *flags, status=1)
     assert not job.out.exists() and not list(job.out.parent.glob("*.tmp")) and not result.stdout
@@ -70,7 +78,7 @@ def sound(rows=64, outputs=3):
 
 def test_a_table_with_a_huge_column_is_refused_and_the_advice_mends_it(tmp_path):
     module, x = table()
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     assert costliest(refusal(job).stderr) == "0"
     job.out.write_text("an older file")
     taper(*job.command, "--report", tmp_path / "page.html", status=1)
@@ -130,7 +138,7 @@ def masked():
 @pytest.mark.parametrize("case", [detector, second_head, choice, offsets, masked])
 def test_every_output_and_every_part_is_judged(case, tmp_path):
     module, x, preset, words, layer = case()
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     result = refusal(job, "--preset", preset)
     assert_says(result, words)
     assert costliest(result.stderr) == layer
@@ -145,7 +153,7 @@ def test_the_costliest_layers_are_found_among_many(tmp_path):
     for index, factor in ((4, 400), (10, 40)):
         module[index - 1].weight.data[0] *= factor
         module[index].weight.data[:, 0] /= factor
-    result = refusal(prepare(tmp_path, module, torch.randn(64, 8)))
+    result = refusal(prepare_plainly(tmp_path, module, torch.randn(64, 8)))
     assert re.findall(r"'(\d+)' \(", result.stderr)[:2] == ["4", "10"]
 
 
@@ -167,7 +175,7 @@ def test_a_score_that_is_small_by_chance_is_no_part(tmp_path):
 
 def test_it_is_judged_on_samples_that_calibration_did_not_see(tmp_path):
     module, x = sound(200)
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     report = taper_json(*job.command)
     keys = "calibration_samples", "compared_samples", "held_out"
     assert [report[key] for key in keys] == [150, 50, True]
@@ -179,8 +187,10 @@ def test_it_is_judged_on_samples_that_calibration_did_not_see(tmp_path):
     save_arrays(job.data, x=x)
     assert_says(refusal(job, "--calibration-samples", 1), "on 199 samples")
     with pytest.raises(package.Error, match="nothing is written"):
-        package.quantize(job.model, x[1:], job.out, calibration_samples=4, batch=4, shuffle=False)
-    quantizer = Quantizer(job.model, check=True).calibrate(x[1:5])
+        package.quantize(
+            job.model, x[1:], job.out, calibration_samples=4, batch=4, shuffle=False, **PLAIN
+        )
+    quantizer = Quantizer(job.model, check=True, **PLAIN).calibrate(x[1:5])
     quantizer.save()
     with pytest.raises(TaperError, match="on 195 samples"):
         quantizer.validate(x[5:]).save()
@@ -196,7 +206,7 @@ def narrow_choices(rows):
 
 
 def test_the_bounds(tmp_path):
-    job = prepare(tmp_path, *narrow_choices(120))
+    job = prepare_plainly(tmp_path, *narrow_choices(120))
     report = taper_json(*job.command, "--no-check")
     drop = 100 * (report["float"]["accuracy"] - report["quantized"]["accuracy"])
     assert drop > 10 and report["least_snr_db"] > 30
@@ -213,7 +223,7 @@ def test_the_bounds(tmp_path):
 
 def test_a_drop_that_chance_explains_passes(tmp_path):
     module, x, y = narrow_choices(120)
-    job = prepare(tmp_path, module, x, y)
+    job = prepare_plainly(tmp_path, module, x, y)
     taper(*job.command, "--no-check")
     is_right = Converted(job.out).module(x).argmax(1) == y
     few = torch.cat([is_right.nonzero()[:18, 0], (~is_right).nonzero()[:2, 0]])
@@ -225,7 +235,7 @@ def test_a_close_fit_to_real_targets_must_stay_close(tmp_path):
     """The huge column explains most of the output, but not all."""
     module, x = nn.Linear(6, 1), torch.randn(64, 6) * torch.tensor([400, 1, 1, 1, 1, 1])
     module.weight.data = torch.tensor([[0.0094, 0.3, 0.3, -0.3, 0.3, -0.3]])
-    job = prepare(tmp_path, module, x, module(x).detach() + 0.02 * torch.randn(64, 1))
+    job = prepare_plainly(tmp_path, module, x, module(x).detach() + 0.02 * torch.randn(64, 1))
     assert_says(refusal(job), "mean squared error rises")
     assert taper_json(*job.command, "--min-snr", 10)["output_snr_db"] < 20
 
@@ -235,7 +245,7 @@ def test_a_language_model_is_judged_by_its_predictions(tmp_path):
     module = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 8192, bias=False))
     module[1].weight.data *= 20
     tokens = torch.randint(50, (8, 5))
-    job = prepare(tmp_path, module, tokens)
+    job = prepare_plainly(tmp_path, module, tokens)
     flags = "--weights-only", "--weight-bits", 4
     said = re.search(r"KL divergence of its predictions is ([\d.]+)", refusal(job, *flags).stderr)
     assert taper_json(*job.command, *flags, "--min-snr", 10)["least_snr_db"] > 15
@@ -262,37 +272,37 @@ def test_without_data_weights_must_be_sound_and_of_8_bits(tmp_path):
 
 def test_4_bit_weights_are_judged_by_data(tmp_path):
     module, x = sound()
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     flags = "--weights-only", "--weight-bits", 4
     taper(*job.command, *flags)
     module[0].weight.data[:, 0] *= 50  # which takes all the codes
     x[:, 0] /= 50
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     job.out.unlink()
     assert costliest(refusal(job, *flags).stderr) == "0"
     with pytest.raises(package.Error, match="'0'"):
-        package.quantize(job.model, x, job.out, weights_only=True, weight_bits=4)
+        package.quantize(job.model, x, job.out, weights_only=True, weight_bits=4, **PLAIN)
 
 
 def test_the_library_and_the_package_have_the_same_judge(tmp_path):
     module, x = table()
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     with pytest.raises(TaperError, match="check=false") as refused:
-        Quantizer(job.model, check=True).calibrate(x).save()
+        Quantizer(job.model, check=True, **PLAIN).calibrate(x).save()
     assert costliest(str(refused.value)) == "0"
     with pytest.raises(package.Error, match="min_snr"):
-        package.quantize(module, iter(x.split(16)), job.out)
+        package.quantize(module, iter(x.split(16)), job.out, **PLAIN)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "m.pt2"]
-    package.quantize(job.model, x, job.out, check=False)
-    package.quantize(job.model, x, job.out, min_snr=0)
+    package.quantize(job.model, x, job.out, check=False, **PLAIN)
+    package.quantize(job.model, x, job.out, min_snr=0, **PLAIN)
 
     module, x, y = narrow_choices(120)
-    job = prepare(tmp_path, module, x)
+    job = prepare_plainly(tmp_path, module, x)
     with pytest.raises(package.Error, match="accuracy falls"):
-        package.quantize(job.model, (x, y), job.out)
-    package.quantize(job.model, (x, y), job.out, max_drop=60)
+        package.quantize(job.model, (x, y), job.out, **PLAIN)
+    package.quantize(job.model, (x, y), job.out, max_drop=60, **PLAIN)
     with pytest.raises(TaperError, match="out of range"):
-        Quantizer(job.model, check=True).validate(x, y + 3)
+        Quantizer(job.model, check=True, **PLAIN).validate(x, y + 3)
 
 
 def test_training_that_ends_worse_gives_way_to_its_calibration(tmp_path):
@@ -331,7 +341,7 @@ def test_training_may_move_an_output_towards_its_labels(regresses, tmp_path):
 def test_a_refusal_keeps_what_was_trained(tmp_path):
     module, x = table()
     y = module(x).detach()
-    job = prepare(tmp_path, module, x, y)
+    job = prepare_plainly(tmp_path, module, x, y)
     flags = "--steps", 2, "--lr", 1e-9
     assert_says(refusal(job, *flags), "out.pt2.checkpoint holds step 2")
     taper(*job.command, *flags, "--resume", "--no-check")
@@ -339,7 +349,7 @@ def test_a_refusal_keeps_what_was_trained(tmp_path):
     taper(*job.command, *flags, "--no-check")
     assert job.out.read_bytes() == resumed
 
-    options = {"steps": 2, "lr": 1e-9}
+    options = {"steps": 2, "lr": 1e-9, **PLAIN}
     for _ in range(2):
         with pytest.raises(package.Error, match="resume=true"):
             package.quantize(job.model, (x, y), job.out, **options)
@@ -354,7 +364,7 @@ def test_a_refusal_keeps_what_was_trained(tmp_path):
 
 def test_ranks_reach_the_verdict_of_one_process(tmp_path):
     module, x, preset, words, layer = detector()
-    job = prepare(tmp_path, module, x[:50])
+    job = prepare_plainly(tmp_path, module, x[:50])
     flags = "--preset", preset, "--batch", 16
     refused = mpirun(2, *job.command, *flags, status=None)
     assert_says(refused, words)
@@ -421,7 +431,10 @@ def test_state_builds_up_through_calibration_and_judging(tmp_path):
     package.quantize(job.model, x[:-1], job.out, state="reset")
     assert snr_of(job.out) < 3
     job.out.unlink()
-    assert costliest(refusal(job, "--calibration-samples", 20).stderr) == "read"
+    assert (
+        costliest(refusal(job, "--calibration-samples", 20, "--no-mixed-precision").stderr)
+        == "read"
+    )
 
 
 def test_training_does_not_start_from_the_range_of_an_empty_state(tmp_path):

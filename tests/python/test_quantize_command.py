@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from helpers import assert_close, export, run_model, taper, taper_json
-from quantizing import Residual, decibels, operator_of
+from quantizing import Converted, Residual, decibels, operator_of
 from training import ANY_BATCH, assert_says, evaluate, save_arrays, save_pictures
 
 Files = collections.namedtuple("Files", "module model x labels data unlabelled")
@@ -76,7 +76,8 @@ def test_training_has_trains_flags_and_keys(files, tmp_path):
     flags = "--data", files.data, "--val", val, "--epochs", 2, "--batch", 35, "--log", log
     flags += "--optimizer", "sgd", "--lr", 0.01, "--schedule", "constant", "--seed", 3
     trained = taper_json("train", files.model, "-o", out, *flags)
-    report = taper_json("quantize", files.model, "-o", out, "--weight-bits", 4, *flags)
+    narrow = "--weight-bits", 4, "--no-mixed-precision"
+    report = taper_json("quantize", files.model, "-o", out, *narrow, *flags)
     assert report.keys() > trained.keys()
     assert (report["steps"], report["epochs"], report["batch"]) == (4, 2, 35)
     assert report["step_ms"] > 0
@@ -88,7 +89,7 @@ def test_training_has_trains_flags_and_keys(files, tmp_path):
             scores["loss"],
         ]
     assert report["val_accuracy"] == report["quantized"]["accuracy"]
-    codes = [x for x in torch.export.load(out).state_dict.values() if x.dtype == torch.int8]
+    codes = Converted(out).codes().values()
     assert codes and all(x.min() >= -8 and x.max() <= 7 for x in codes)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["int4.pt2", "log.jsonl", "val.npz"]
 
@@ -204,7 +205,7 @@ def test_failures_leave_no_file(files, tmp_path):
         ("--data d.npz -o a.safetensors", "must be a .pt2"),
         ("--data d.npz -o a.pt2 --lr 0.1", "--lr goes with training"),
         ("--data d.npz -o a.pt2 --weight-bits 5", "takes 8|4"),
-        ("-o a.pt2 --weights-only --observer min-max", "are for activations"),
+        ("-o a.pt2 --weights-only --observer min-max", "is for activations"),
     ],
 )
 def test_wrong_usage(flags, words):

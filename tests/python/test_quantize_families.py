@@ -1,14 +1,14 @@
 """Whole architectures, calibrated and then judged by PyTorch from the file."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from helpers import export, in_both_forms, run_model, tensors_in
 from quantizing import Quantizer, calibrated, decibels
-from test_torchao_parity import prepared
 from test_vision import make_model, make_picture
 
 NETWORKS = [
@@ -25,6 +25,27 @@ NETWORKS = [
 ]
 
 
+@torch.no_grad()
+def with_noise_alone(module, x):
+    """The least SNR of the float network, if its layers' inputs have noise like 8 bits' rounding.
+
+    A random network with batch norms is chaotic: a norm takes away the mean that a ReLU has made,
+    which is signal, and scales up what is left, with the noise. That costs 1.7 dB a time, and
+    ShuffleNet has no residual sums to dilute it, so its 40 dB end as 9."""
+
+    def disturb(_, inputs):
+        (x,) = inputs
+        step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 255
+        return x + step * (torch.rand_like(x) - 0.5) * (x != 0)
+
+    noisy = copy.deepcopy(module)
+    for layer in noisy.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_pre_hook(disturb)
+    exact = tensors_in(module(x))[0]
+    return min(decibels(tensors_in(noisy(x))[0], exact) for _ in range(8))
+
+
 @in_both_forms(NETWORKS, quick=[("squeezenet1_1", "plain")])
 def test_every_layer_of_a_network_is_quantized(tmp_path, name, decomposed):
     x = make_picture(64)
@@ -36,10 +57,7 @@ def test_every_layer_of_a_network_is_quantized(tmp_path, name, decomposed):
     expected = tensors_in(module(x))[0]
     theirs, ours = tensors_in(converted.module(x))[0], torch.tensor(run_model(converted.path, x)[0])
     worst = min(decibels(theirs, expected), decibels(ours, expected))
-    if not worst > 15:  # Some random networks amplify rounding, torchao's too. 6 dB is one bit.
-        peer = prepared(module, x, "x86", trains=False)
-        peer(x)
-        assert worst > decibels(tensors_in(convert_pt2e(peer)(x))[0], expected) - 6
+    assert worst > 15 or worst > with_noise_alone(module, x) - 3
 
 
 SMALL = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

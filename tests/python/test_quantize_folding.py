@@ -247,7 +247,7 @@ def test_ties_round_to_even_in_training_and_after(tmp_path):
     module, x = nn.Linear(1, 1, bias=False), torch.tensor([[0.25], [0.75], [1.25], [-0.25]])
     module.weight.data[:] = 127.5
     path = export(module, x, tmp_path / "model.pt2")
-    quantizer = Quantizer(path, observer="min-max").calibrate(
+    quantizer = Quantizer(path, observer="min-max", method="plain").calibrate(
         torch.tensor([[-1.5], [126], [0], [0]])
     )
     expected = (torch.tensor([[3], [5], [5], [3]]) - 3) * 0.5 * 127

@@ -99,7 +99,7 @@ def test_weights_alone_need_no_data(tmp_path, bits, least):
     assert (
         decibels(torch.tensor(run_model(converted.path, tokens)[0]), converted.module(tokens)) > 80
     )
-    assert sum("weights alone" in note for note in Quantizer(path).notes()) == 4
+    assert sum("weights alone" in note for note in Quantizer(path, method="plain").notes()) == 4
 
 
 @pytest.mark.full
@@ -211,6 +211,7 @@ def test_validating_moves_no_observer(tmp_path):
             tmp_path / "int8.pt2",
             "--checkpoint",
             kept,
+            "--no-mixed-precision",
             *steps,
             *flags,
         )
@@ -272,11 +273,12 @@ def test_models_and_options_that_are_refused(tmp_path):
     refused(module, "layer '0' has a NaN", weights_only=True)
 
 
-def test_an_infinity_that_is_meant_is_told_to_skip_its_layer(tmp_path):
+def test_an_infinity_that_is_meant_stays_in_float(tmp_path):
     pad = nn.ConstantPad2d(1, -torch.inf)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), pad, nn.MaxPool2d(3), nn.Conv2d(4, 2, 1)).eval()
     x = torch.randn(4, 3, 4, 4)
     path = export(model, x, tmp_path / "model.pt2")
     with pytest.raises(TaperError, match=r"infinity to layer '2'.*--skip"):
-        Quantizer(path).calibrate(x)
-    Quantizer(path, skip="2").calibrate(x).save()
+        Quantizer(path, method="plain").calibrate(x)
+    Quantizer(path, skip="2", method="plain").calibrate(x).save()
+    assert decibels(Quantizer(path).calibrate(x).save().module(x), model(x)) > 30

@@ -1,5 +1,5 @@
-"""Quantization against torchao's. One flipped rounding sets off many more, so only the primitives
-can agree to the bit, and a step's gradient only on the best of many batches."""
+"""The plain method against torchao's. One flipped rounding sets off many more, so only the
+primitives can agree to the bit, and a step's gradient only where no value lies on a tie."""
 
 import copy
 
@@ -61,7 +61,7 @@ def test_calibration_folds_and_rounds_to_the_same_bits(tmp_path, preset):
         theirs(x)
     theirs = convert_pt2e(theirs)
     path = export(module, data[0], tmp_path / "model.pt2")
-    ours = Quantizer(path, preset=preset).calibrate(*data).save().module
+    ours = Quantizer(path, preset=preset, method="plain").calibrate(*data).save().module
     assert len(layers_of(ours)) == 4
     torch.testing.assert_close(layers_of(ours), layers_of(theirs), rtol=0, atol=0)
 
@@ -78,7 +78,8 @@ def observed(path, name, data):
     observer = OBSERVERS[name](eps=EPSILON, dtype=torch.uint8)
     for x in data:
         observer(x)
-    (ours,) = activation_grids(Quantizer(path, observer=name).calibrate(*data).save().module)
+    quantizer = Quantizer(path, observer=name, method="plain")
+    (ours,) = activation_grids(quantizer.calibrate(*data).save().module)
     return ours, tuple(value.item() for value in observer.calculate_qparams())
 
 
@@ -102,23 +103,43 @@ def test_the_histogram_chooses_the_same_range(tmp_path):
     assert same >= 5
 
 
+def watch_ties(module):
+    """A list that gets, for each tensor that is rounded, how near it comes to a tie, in steps."""
+    margins = []
+
+    def hook(rounder, inputs, _):
+        x, scale = inputs[0].detach().double(), rounder.scale.double()
+        steps = x / scale.view(-1, *[1] * (x.ndim - 1))
+        margins.append(((steps - steps.floor()) - 0.5).abs().min().item())
+
+    for part in module.modules():
+        if isinstance(part, pt2e.FakeQuantizeBase):
+            part.register_forward_hook(hook)
+    return margins
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_one_step_from_equal_state(tmp_path, preset):
-    module, data = Residual().train(), batches(20)
+    """Every batch must agree, but for those in which torchao itself finds a value so near a tie
+    that the order of a float32 sum would decide its code."""
+    module, data = Residual().train(), batches(30, rows=2)
     path = export(module, data[0][0], tmp_path / "model.pt2")
     theirs = prepared(module, data[0][0], preset, trains=True)
     start, names = copy.deepcopy(theirs.state_dict()), dict(module.named_parameters())
-    errors = []
+    margins, errors = watch_ties(theirs), []
     for x, y in data:
         theirs.load_state_dict(start)
+        margins.clear()
         step(theirs, torch.optim.SGD(theirs.parameters(), lr=0), x, y)
+        if min(margins) < 1e-4:
+            continue
         gradient = joined({name: p.grad for name, p in theirs.named_parameters()}, names)
         ours = Trainer(Quantizer(path, preset=preset, like_torchao=True))
         ours.step(x, y, rate=1)
         errors.append(
             relative_error(joined(names, names) - joined(ours.weights(), names), gradient)
         )
-    assert min(errors) < 1e-3, errors
+    assert len(errors) >= 8 and max(errors) < 1e-3, errors
 
 
 def test_five_steps_without_rounding(tmp_path):
