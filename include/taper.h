@@ -194,7 +194,8 @@ enum {
 typedef struct taper_event {
     int kind;
     const char *text; /* safe to print. For progress, such as "step 3/10" */
-    /* Of progress: "training", "evaluating", "calibrating", "comparing" or "tuning"; how far that
+    /* Of progress: "training", "evaluating", "calibrating", "rounding", "comparing", "ranking"
+     * or "tuning"; how far that
      * has come, where `total` is 0 if it is not known; and its samples and its loss so far, or NaN.
      */
     const char *phase;
@@ -341,7 +342,8 @@ TAPER_API taper_status taper_quantizer_create(const taper_model *model,
 TAPER_API void taper_quantizer_free(taper_quantizer *quantizer);
 
 /* Runs the float model on a batch, and observes its activations. Tensors are as for
- * taper_instance_run. A NaN or an infinity fails, and leaves the quantizer as it was. */
+ * taper_instance_run. A NaN, or an infinity that a layer would multiply, fails and leaves the
+ * quantizer as it was. */
 TAPER_API taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTensor *inputs,
                                                  int input_count);
 /* Keeps a copy of a batch to judge the quantized model by; best one that it is not calibrated on.
@@ -349,12 +351,13 @@ TAPER_API taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, con
  * Without this call, the first batches of calibration serve, or of training. */
 TAPER_API taper_status taper_quantizer_validate(taper_quantizer *quantizer, const DLTensor *inputs,
                                                 int input_count, const DLTensor *labels);
-/* Writes the quantized model for torch.export.load, unless it is past max_drop or min_snr: the
- * error then names the layers that cost most. The file is either as it was or complete. */
+/* Writes the quantized model for torch.export.load, with layers widened until it keeps max_drop and
+ * min_snr. If it cannot, the error names the layers that cost most. The file is either as it was or
+ * complete. */
 TAPER_API taper_status taper_quantizer_save(taper_quantizer *quantizer, const char *path);
 
-/* As taper_trainer_create, for quantization-aware training from the calibrated ranges. That
- * trainer's checkpoints hold the ranges, and the .pt2 that it saves is quantized and judged. If the
+/* As taper_trainer_create, for quantization-aware training from the calibrated model. That
+ * trainer's checkpoints hold the plan, and the .pt2 that it saves is quantized and judged. If the
  * calibrated model is the better, it saves that, with a note. The quantizer takes no more batches,
  * and cannot save or train after this. */
 TAPER_API taper_status taper_quantizer_train(taper_quantizer *quantizer,

@@ -55,7 +55,8 @@ def quantize(
     """Writes the model in 8 bits to `output`, a .pt2 file. It calibrates on `data`, which needs no
     labels, and may be None for `weights_only=True`. Given `epochs` or `steps`, it then trains.
 
-    A model that is past `max_drop` or `min_snr` raises Error, unless `check=False`.
+    Layers are widened until the model keeps `max_drop` and `min_snr`. If it cannot, that is an
+    Error, unless `check=False`.
     """
     keywords = {**options, "data": data, "output": output}
     return carry_out("quantize", model, keywords, progress, on_step)

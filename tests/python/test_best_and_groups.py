@@ -82,7 +82,9 @@ def test_a_checkpoint_has_both_the_best_weights_and_the_latest(overfits, tmp_pat
 
 def test_the_best_quantized_model_is_written(overfits):
     arguments, _, _, log = overfits
-    report = taper_json("quantize", *arguments, "--epochs", 20, "--keep-best")
+    report = taper_json(
+        "quantize", *arguments, "--epochs", 20, "--keep-best", "--schedule", "constant"
+    )
     best = min(validations(log), key=lambda line: line["val_loss"])
     assert report["best_step"] == best["step"] < 80
     assert report["quantized"]["loss"] == pytest.approx(best["val_loss"], rel=0.02)

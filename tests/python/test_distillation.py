@@ -143,7 +143,8 @@ def test_a_flat_folder_of_pictures_learns_a_teachers_classes(tmp_path):
     assert evaluate(out, folder)["accuracy"] == 1
 
 
-def test_quantizing_without_labels_learns_from_the_float_model(tmp_path):
+@pytest.mark.parametrize(("method", "gain"), [("plain", 2), ("best", 1)])
+def test_quantizing_without_labels_learns_from_the_float_model(tmp_path, method, gain):
     model = nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
     x = torch.randn(512, 6) + 1
     path, data = (
@@ -151,8 +152,9 @@ def test_quantizing_without_labels_learns_from_the_float_model(tmp_path):
         save_data(tmp_path / "x.npz", {"x": x}),
     )
     command = "quantize", path, "--data", data, "-o", tmp_path / "int4.pt2", "--weight-bits", 4
+    command += "--method", method
     calibrated, trained = taper_json(*command), taper_json(*command, "--epochs", 20, "--lr", 0.001)
-    assert trained["output_snr_db"] > calibrated["output_snr_db"] + 2
+    assert trained["output_snr_db"] > calibrated["output_snr_db"] + gain
 
 
 def test_a_teacher_that_does_not_fit_is_refused(tmp_path, pair):

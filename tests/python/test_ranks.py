@@ -229,6 +229,7 @@ def test_calibration_writes_the_same_file(observer, tmp_path):
     ("count", "flags"),
     [
         (2, ()),
+        pytest.param(3, ("--method", "plain"), marks=full),
         pytest.param(3, (), marks=full),
         pytest.param(3, ("--scale-formula", "torchao"), marks=full),
         pytest.param(2, ("--observer", "min-max", "--weight-bits", 4), marks=full),
@@ -250,6 +251,9 @@ def test_qat_matches_one_process(count, flags, tmp_path):
         weights = torch.export.load(out).state_dict
         codes.append({name: w for name, w in weights.items() if w.dtype == torch.int8})
     assert any(name.startswith("observer_") for name in states[0])
+    # A range's gradient is a sum of rounding errors, which nearly cancel.
+    sums = [{name: s.pop(name) for name in list(s) if "/stretch/" in name} for s in states]
+    assert_same_tensors(sums[1], sums[0], 1e-3)
     assert_same_tensors(states[1], states[0])
     assert len(codes[0]) == 2
     assert_same_tensors(codes[1], codes[0], 0)
