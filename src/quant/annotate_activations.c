@@ -59,7 +59,7 @@ static Grid *quantize_operand(Placer *placer, const Node *node, int operand) {
     const Node *owner = placer->annotations[node->id].record ? node : flow_of(placer, node)->maker;
     Flow *flow = flow_of(placer, x);
     if (!flow->grid)
-        flow->grid = activation_grid(placer, node, "input");
+        flow->grid = activation_grid(placer, owner, "input");
     *operand_point(placer->annotator, node, operand) =
         (Point){flow->grid, flow->is_rounded, x->id, owner->id};
     return flow->grid;

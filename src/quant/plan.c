@@ -171,7 +171,8 @@ static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
 /* Ranks take the weights in turn, and leave zeros for the others' until all are added up. */
 static void round_weights(Planner *planner, Quantizer *quantizer) {
     Arena *scratch = arena_create(planner->arena);
-    LIST(Grid *) new = {0};
+    Grid **new = NEW_ARRAY(scratch, Grid *, quantizer->grids.count);
+    int count = 0;
     FOR_EACH (each, quantizer->grids) {
         Grid *grid = *each;
         if (!is_weight_grid(grid))
@@ -180,21 +181,21 @@ static void round_weights(Planner *planner, Quantizer *quantizer) {
         void **known = map_slot(&planner->rounded, key, sizeof key);
         if (!*known) {
             *known = rounded_create(planner->arena, quantizer, grid, moments_for(planner, grid));
-            PUSH(scratch, new, grid);
+            new[count++] = grid;
         }
         grid->rounded = *known;
     }
-    for (int i = ranks_own(planner->ranks); i < new.count; i += ranks_count(planner->ranks)) {
-        watcher_tell(planner->watcher, "rounding", i, new.count);
+    for (int i = ranks_own(planner->ranks); i < count; i += ranks_count(planner->ranks)) {
+        watcher_tell(planner->watcher, "rounding", i, count);
         Arena *step = arena_create(scratch);
-        const Grid *grid = new.items[i];
+        const Grid *grid = new[i];
         Tensor weight = weight_to_round(step, quantizer, planner->graph, grid);
         round_weight(step, planner->gemm, grid, &weight, moments_for(planner, grid),
                      (RoundedWeight *)grid->rounded);
         arena_free(step);
     }
-    for (int i = 0; planner->ranks && i < new.count; i++)
-        share_rounded(planner, (RoundedWeight *)new.items[i]->rounded);
+    for (int i = 0; planner->ranks && i < count; i++)
+        share_rounded(planner, (RoundedWeight *)new[i]->rounded);
     arena_free(scratch);
 }
 

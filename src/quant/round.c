@@ -66,7 +66,7 @@ static void describe_inputs(Rounding *rounding, bool centers) {
     for (int64_t i = 0; i < count; i++) {
         double divisor =
             input ? tensor_get(&input->balance, i / (count / input->balance.shape[0])) : 1;
-        double mean = centers ? moments->sums[i] / moments->rows / divisor : 0;
+        double mean = moments && centers ? moments->sums[i] / moments->rows / divisor : 0;
         double square = moments ? moments->products[i * moments->width + i % moments->width] /
                                       moments->rows / divisor / divisor
                                 : 1;

@@ -180,7 +180,7 @@ Samples samples_hardest(Arena *arena, const Samples *samples, const double *erro
     for (int64_t left = stack->shape[0]; left > 0; left -= rows) {
         for (int i = 0; i < count; i++)
             stack[i].shape[0] = min_int(left, rows);
-        samples_offer(arena, &hardest, &(Batch){count, .inputs = stack});
+        samples_offer(arena, &hardest, &(Batch){count, .inputs = stack, .targets = stack + count});
         samples_accept(&hardest);
         for (int i = 0; i < count; i++)
             stack[i].data = (char *)stack[i].data + tensor_bytes(&stack[i]);

@@ -346,7 +346,7 @@ def test_the_gradient_of_a_range_is_lsqs(tmp_path):
 
 
 def test_a_weight_between_two_codes_does_not_flip_at_every_step(tmp_path):
-    """The target lies between the codes 3 and 4, so the gradient always points across the border."""
+    """The target lies between codes 3 and 4, so the gradient always points across the border."""
     module = nn.Linear(2, 1, bias=False)
     module.weight.data = torch.tensor([[7.0, 3]])
     x, y = torch.tensor([[0.0, 1]]), torch.tensor([[3.5]])
