@@ -141,7 +141,8 @@ static Stretch try_stretch(Search *search, int first, int end) {
             const Tensor *exact = &search->expected.items[feed->batches - 1][i];
             Tensor moved = weighted(scratch, search, feed, exact, found[i]);
             part_sums_add(sums[i], exact, &moved, NULL);
-            if (!i && exact->rank == 2 && trial_has_labels(search->trial, LOSS_CROSS_ENTROPY))
+            if (!i && exact->rank == 2 && exact->shape[1] > 1 &&
+                trial_has_labels(search->trial, LOSS_CROSS_ENTROPY))
                 add_margins(&margins, exact, &moved);
         }
     }
