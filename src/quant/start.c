@@ -42,7 +42,7 @@ static void add_state(Quantizer *quantizer, Grid *grid) {
 }
 
 static _Noreturn void reject_plan(void) {
-    reject("its plan for the layers does not fit this model and these options");
+    reject("the checkpoint's plan for the layers does not fit this model and these options");
 }
 
 /* `letters` are the activations'. */
@@ -98,7 +98,7 @@ Quantizer *quantizer_to_resume(Arena *arena, const Quantizer *observer, const ch
     if (!plan_text[0])
         return quantizer_made_plain(arena, observer);
     if (!observer->statistics)
-        reject("it was trained with the method 'best', and this run has 'plain'");
+        reject("the checkpoint was trained with the method 'best', and this run has 'plain'");
     Choice *plan = NEW_ARRAY(arena, Choice, observer->own->nodes.count);
     for (int id = 0; id < observer->own->nodes.count; id++) {
         if (!observer->annotations[id].record)
