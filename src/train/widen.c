@@ -130,10 +130,54 @@ static bool take_steps(Search *search, double decibels) {
     return taken;
 }
 
-static void apply_new_steps(const Search *search, Choice *plan) {
-    Arena *arena = search->arena;
+static bool is_pending(const Step *step) {
+    return step->is_taken && step->is_new;
+}
+
+/* For XNNPACK a layer's weights keep their codes only if its input does. NULL for any other. */
+static Step *step_tied_to(const Search *search, const Step *weights) {
+    if (quantizer_options(search->trial->quantizer)->preset != PRESET_XNNPACK)
+        return NULL;
+    FOR_EACH (step, search->steps)
+        if (!step->cost->rounding.of_weights &&
+            step->cost->rounding.layer == weights->cost->rounding.layer)
+            return step;
+    return NULL;
+}
+
+static bool was_taken(const Step *step) {
+    return step && step->is_taken && !step->is_new;
+}
+
+/* Returns those new steps that would leave the quietest layer's weights in float. False if no
+ * others are left. */
+static bool spare_quietest(Search *search) {
+    Step *spared[2] = {0};
+    double least = INFINITY;
     FOR_EACH (step, search->steps) {
-        if (!step->is_taken || !step->is_new)
+        if (!step->cost->rounding.of_weights || step->bits != FLOAT_BITS)
+            continue;
+        Step *tied = step_tied_to(search, step);
+        double noise = step->noise + (tied ? tied->noise : 0);
+        if (noise < least && !was_taken(step) && !was_taken(tied)) {
+            least = noise;
+            spared[0] = step;
+            spared[1] = tied;
+        }
+    }
+    for (int i = 0; i < COUNT_OF(spared) && spared[i]; i++)
+        spared[i]->is_taken = false;
+    bool has_others = false;
+    FOR_EACH (step, search->steps)
+        has_others |= is_pending(step);
+    return spared[0] && has_others;
+}
+
+static Choice *with_new_steps(const Search *search, const Choice *old) {
+    Arena *arena = search->arena;
+    Choice *plan = planner_copy_plan(arena, search->planner, old);
+    FOR_EACH (step, search->steps) {
+        if (!is_pending(step))
             continue;
         const Switch *rounding = &step->cost->rounding;
         const char *what = !rounding->of_weights ? "its input in 8 bits"
@@ -145,6 +189,7 @@ static void apply_new_steps(const Search *search, Choice *plan) {
                               : string_format(arena, "%s would not keep the bounds", what);
         planner_widen(search->planner, plan, rounding, step->bits, why);
     }
+    return plan;
 }
 
 static Attempt describe(const Search *search, const Round *round) {
@@ -206,11 +251,13 @@ static Round widen(Search *search, const Round *first, bool aims) {
         double haste = count < PATIENT_ROUNDS ? MARGIN : 1 << min_int(count - PATIENT_ROUNDS, 16);
         if (!take_steps(search, before + haste))
             return (Round){0};
-        Choice *plan = planner_copy_plan(search->arena, search->planner, round.plan);
-        apply_new_steps(search, plan);
+        const Choice *old = round.plan;
         if (count)
             arena_free(round.arena);
-        round = try_plan(search, plan, aims);
+        round = try_plan(search, with_new_steps(search, old), aims);
+        /* Estimates and haste overshoot, which is no ground for a refusal. */
+        if (!round.conversion && !aims && spare_quietest(search))
+            round = try_plan(search, with_new_steps(search, old), aims);
         /* Then other samples are now the hardest, or noise had drowned out the differences. */
         is_surprised = round.shortfall > fmax(before / 2, 1);
     }
