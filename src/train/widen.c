@@ -22,6 +22,11 @@ enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3, MOST_RANKINGS = 3 };
  */
 #define PRICE_OF_ALL_LAYERS 0.2
 
+/* The share of the weights that may go to float for an aim; and where that is too little, how many
+ * times the noise that must stay is good enough. */
+#define MOST_FLOAT_BYTES 0.25
+#define NEAR_ENOUGH 1.5
+
 /* One way to widen a layer. */
 typedef struct {
     const Cost *cost;
@@ -35,7 +40,9 @@ typedef struct {
     Arena *arena;
     const Trial *trial;
     Planner *planner;
-    LIST(Step) steps; /* the best bargains first */
+    LIST(Step) steps;   /* the best bargains first */
+    double float_bytes; /* of the steps that are taken */
+    bool has_settled;   /* for less than the aim */
     Calibrated result;
 } Search;
 
@@ -105,20 +112,39 @@ static void rank_steps(Search *search, const Round *round) {
     list_steps(search, costs);
 }
 
+static bool is_pending(const Step *step) {
+    return step->is_taken && step->is_new;
+}
+
+/* The share of the weights that it leaves in float. */
+static double float_bytes(const Search *search, const Step *step) {
+    const Switch *rounding = &step->cost->rounding;
+    bool is_tied = quantizer_options(search->trial->quantizer)->preset == PRESET_XNNPACK;
+    return step->bits == FLOAT_BITS && (rounding->of_weights || is_tied) ? rounding->bytes : 0;
+}
+
 /* Takes the best bargains until they promise that gain, and then returns those that it can do
- * without. False if none was left. */
-static bool take_steps(Search *search, double decibels) {
-    double left = 0;
+ * without. False if none was left. For an aim it takes only what it can afford, and if that falls
+ * short it settles for coming near the noise that must stay. */
+static bool take_steps(Search *search, double decibels, bool aims) {
+    double left = 0, stuck = 0, spent = search->float_bytes;
     FOR_EACH (step, search->steps)
         left += step->is_taken ? 0 : step->noise;
     double wanted = left * pow(10, -decibels / 10);
     int taken = 0;
     FOR_EACH (step, search->steps) {
         step->is_new = !step->is_taken && (left > wanted || !taken || wanted == 0);
+        if (step->is_new && aims && spent + float_bytes(search, step) > MOST_FLOAT_BYTES) {
+            step->is_new = false;
+            stuck += step->noise;
+        }
         step->is_taken |= step->is_new;
         left -= step->is_new ? step->noise : 0;
+        spent += step->is_new ? float_bytes(search, step) : 0;
         taken += step->is_new;
     }
+    search->has_settled = left > wanted;
+    wanted = search->has_settled ? fmax(left, NEAR_ENOUGH * stuck) : wanted;
     for (int i = search->steps.count - 1; i >= 0 && taken > 1 && wanted > 0; i--) {
         Step *step = &search->steps.items[i];
         if (!step->is_new || left + step->noise > wanted)
@@ -127,11 +153,9 @@ static bool take_steps(Search *search, double decibels) {
         left += step->noise;
         taken--;
     }
+    FOR_EACH (step, search->steps)
+        search->float_bytes += is_pending(step) ? float_bytes(search, step) : 0;
     return taken;
-}
-
-static bool is_pending(const Step *step) {
-    return step->is_taken && step->is_new;
 }
 
 /* For XNNPACK a layer's weights keep their codes only if its input does. NULL for any other. */
@@ -249,8 +273,8 @@ static Round widen(Search *search, const Round *first, bool aims) {
             rank_steps(search, &round);
         double before = round.shortfall;
         double haste = count < PATIENT_ROUNDS ? MARGIN : 1 << min_int(count - PATIENT_ROUNDS, 16);
-        if (!take_steps(search, before + haste))
-            return (Round){0};
+        if (!take_steps(search, before + haste, aims))
+            return aims ? round : (Round){0};
         const Choice *old = round.plan;
         if (count)
             arena_free(round.arena);
@@ -258,6 +282,8 @@ static Round widen(Search *search, const Round *first, bool aims) {
         /* Estimates and haste overshoot, which is no ground for a refusal. */
         if (!round.conversion && !aims && spare_quietest(search))
             round = try_plan(search, with_new_steps(search, old), aims);
+        if (aims && search->has_settled)
+            break;
         /* Then other samples are now the hardest, or noise had drowned out the differences. */
         is_surprised = round.shortfall > fmax(before / 2, 1);
     }
@@ -280,7 +306,8 @@ static void search_plans(Search *search) {
     if (!first.conversion)
         reject_all_float();
     Round round = widen(search, &first, aims);
-    if (!round.conversion && aims) { /* An aim that only the float model meets is given up. */
+    if (aims && (!round.conversion || round.shortfall > 0)) { /* The bounds must still hold. */
+        first = round.conversion ? round : first;
         compare(search, &first, search->trial, false);
         round = widen(search, &first, false);
     }

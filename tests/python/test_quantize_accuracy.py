@@ -268,6 +268,20 @@ def test_a_tighter_bound_widens_more_until_nothing_is_left(tmp_path):
     assert not job.out.exists()
 
 
+def test_the_aim_does_not_cost_the_size(tmp_path):
+    """Only float weights would meet it, since the output is a small difference of two layers'."""
+
+    def forward(net, x):
+        return net.left(x) - net.right(x)
+
+    module = Net(forward, left=nn.Linear(64, 64), right=nn.Linear(64, 64))
+    module.right.load_state_dict(module.left.state_dict())
+    module.right.weight.data += 0.003 * torch.randn(64, 64)
+    report = taper_json(*prepare(tmp_path, module, torch.randn(200, 64)).command)
+    assert 10 < report["least_snr_db"] < 22
+    assert all(layer["weight"] for layer in report["layers"] if layer["kind"] == "linear")
+
+
 def test_accuracy_is_widened_to_its_bound(tmp_path):
     module, x, y = narrow_choices(120)
     job = prepare(tmp_path, module, x, y)
