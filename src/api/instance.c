@@ -88,9 +88,11 @@ static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
     Error error;
     if (attempt(bind_converted, given, &error))
         return;
-    if (error.kind == ERROR_INVALID && !instance->is_specialized) /* it says what would help */
-        pass_resize(api_scratch(&given->call), instance->model->model->graph, given->input_count,
-                    instance->inputs, false);
+    const Model *model = instance->model->model;
+    if (error.kind == ERROR_INVALID && !instance->is_specialized && !model->manifest)
+        /* It says what would help. */
+        pass_resize(api_scratch(&given->call), model->graph, given->input_count, instance->inputs,
+                    false);
     fail_again(&error);
 }
 

@@ -43,9 +43,9 @@ static void load(void *argument) {
         inputs[update->target->at->input.index].is_written = 1;
     model->inputs = inputs;
     model->outputs = describe_ports(arena, graph->outputs.items, graph->outputs.count);
-    model->has_state = graph->library ? graph->library->has_state : graph_has_state(arena, graph);
-    model->carries_state =
-        model->has_state && (graph->library || graph_carries_state(arena, graph));
+    const Manifest *manifest = model->model->manifest;
+    model->has_state = manifest ? manifest->has_state : graph_has_state(arena, graph);
+    model->carries_state = model->has_state && (manifest || graph_carries_state(arena, graph));
     taper_constant *constants = NEW_ARRAY(arena, taper_constant, graph->constants.count);
     model->constants = constants;
     FOR_EACH (constant, graph->constants)

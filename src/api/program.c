@@ -1,5 +1,7 @@
 #include "api/api.h"
 
+#include "compile/library.h"
+
 const char *api_word_note(Arena *arena, const char *layer, const char *text) {
     const char *note = layer[0] ? string_format(arena, "layer '%s': %s", layer, text) : text;
     return string_printable(arena, note);
@@ -25,14 +27,15 @@ static void compile(void *argument) {
     Arena *arena = program->handle.arena;
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
-    const Graph *graph = given->model->model->graph;
+    const Model *model = given->model->model;
+    const Graph *graph = model->graph;
     const Options *read = options_for(arena, given->options, PROGRAM);
     CompileOptions options = options_to_compile(arena, read);
-    options.sizes = wanted_sizes(arena, read, &graph);
+    options.sizes = wanted_sizes(arena, read, model, &graph);
     require_mode(arena, graph, options.mode);
     program->is_specialized = options.sizes;
     options.writes_inputs = true;
-    const Build *build = build_create(arena, graph, &options);
+    const Build *build = model_build(arena, model, graph, &options);
     program->program = program_create(arena, build);
     FOR_EACH (note, build->graph->notes)
         add_note(program, note->layer, note->text);

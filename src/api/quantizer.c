@@ -15,7 +15,7 @@ static void create(void *argument) {
     Creation *given = argument;
     REQUIRE(given->model, "model");
     REQUIRE(given->result, "quantizer");
-    graph_require_nodes(given->model->model->graph);
+    model_require_nodes(given->model->model);
     taper_quantizer *quantizer = api_create_handle(&given->call, sizeof *quantizer);
     Arena *arena = quantizer->handle.arena;
     handle_depend(&quantizer->handle, &given->model->handle);

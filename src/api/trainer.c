@@ -48,7 +48,7 @@ static void create(void *argument) {
     Creation *given = argument;
     REQUIRE(given->model, "model");
     REQUIRE(given->result, "trainer");
-    graph_require_nodes(given->model->model->graph);
+    model_require_nodes(given->model->model);
     taper_trainer *trainer = api_create_handle(&given->call, sizeof *trainer);
     Arena *arena = trainer->handle.arena;
     handle_depend(&trainer->handle, &given->model->handle);

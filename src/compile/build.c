@@ -5,7 +5,6 @@
 #include "base/environment.h"
 #include "base/integer.h"
 #include "codegen/gpu/knobs.h"
-#include "compile/library.h"
 #include "compile/tunables.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
@@ -210,8 +209,6 @@ char *build_prelude(Arena *arena, const Device *device) {
 }
 
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
-    if (original->library)
-        return library_build(arena, original, options);
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
@@ -224,7 +221,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     if (options->autocast)
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
     graph_limit_sizes(graph);
-    *build = (Build){*options, graph, build_prelude(arena, options->device), .plan = plan};
+    *build =
+        (Build){*options, graph, .prelude = build_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
     build->options.is_cautious |= environment_value("TAPER_GPU_CAUTIOUS") != NULL;
     if (options->cache_directory)

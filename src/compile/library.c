@@ -21,7 +21,7 @@ typedef struct {
 } LibraryPort;
 
 struct Library {
-    const Graph *graph;
+    const Manifest *manifest;
     void *handle, *program;
     const char *(*last_error)(void);
     const LibraryPort *(*input)(int), *(*output)(int);
@@ -59,7 +59,8 @@ Model *model_load_any(Arena *arena, const char *path, const char *name) {
         reject("%s: a folder from 'taper compile' holds one model, so it takes no name", path);
     const Manifest *manifest = manifest_read(arena, path);
     Model *model = NEW(arena, Model);
-    *model = (Model){string_copy(arena, path), "taper", manifest->graph, .facts = manifest->facts};
+    *model = (Model){string_copy(arena, path), "taper", manifest->graph, .facts = manifest->facts,
+                     .manifest = manifest};
     return model;
 }
 
@@ -81,8 +82,11 @@ static const ManifestTarget *choose_target(Arena *arena, const Manifest *manifes
     unsupported("it was compiled for %s, and not for %s", names.chars, (*device)->target);
 }
 
-Build *library_build(Arena *arena, const Graph *graph, const CompileOptions *options) {
-    const Manifest *manifest = graph->library;
+Build *model_build(Arena *arena, const Model *model, const Graph *graph,
+                   const CompileOptions *options) {
+    const Manifest *manifest = model->manifest;
+    if (!manifest)
+        return build_create(arena, graph, options);
     if (options->sizes && graph->symbols.count)
         reject("it is compiled already, and cannot be specialized to other sizes");
     if (options->autocast && options->autocast != manifest->autocast)
@@ -96,7 +100,8 @@ Build *library_build(Arena *arena, const Graph *graph, const CompileOptions *opt
         reject("it is compiled already, so its schedules cannot be changed");
     Build *build = NEW(arena, Build);
     *build = (Build){{options->device, options->threads, .autocast = manifest->autocast},
-                     .graph = graph};
+                     .graph = graph,
+                     .manifest = manifest};
     const ManifestTarget *target = choose_target(arena, manifest, &build->options.device);
     build->weight_bytes = target->weight_bytes;
     build->arena_bytes = target->arena_bytes;
@@ -133,7 +138,7 @@ static void *open_library(Arena *arena, const Manifest *manifest) {
 }
 
 static void *find_function(Arena *arena, const Library *library, const char *suffix) {
-    const char *name = string_format(arena, "%s_%s", library->graph->library->name, suffix);
+    const char *name = string_format(arena, "%s_%s", library->manifest->name, suffix);
     void *function = dlsym(library->handle, name);
     if (!function)
         reject("its library has no function %s", name);
@@ -165,9 +170,9 @@ static void check_ports(const LibraryPort *(*find)(int), const Port *ports, int 
 
 Library *library_load(Arena *arena, const Build *build) {
     const Graph *graph = build->graph;
-    const Manifest *manifest = graph->library;
+    const Manifest *manifest = build->manifest;
     Library *library = NEW(arena, Library);
-    *library = (Library){.graph = graph, .handle = open_library(arena, manifest)};
+    *library = (Library){.manifest = manifest, .handle = open_library(arena, manifest)};
 #define FIND(name) library->name = (__typeof__(library->name))find_function(arena, library, #name)
     FIND(last_error);
     FIND(input);
@@ -197,7 +202,7 @@ Library *library_load(Arena *arena, const Build *build) {
 }
 
 LibraryInstance *library_instance_create(Arena *arena, const Library *library) {
-    const Graph *graph = library->graph;
+    const Graph *graph = library->manifest->graph;
     LibraryInstance *instance = NEW(arena, LibraryInstance);
     *instance = (LibraryInstance){.library = library,
                                   .shapes = NEW_ARRAY(arena, const int64_t *, graph->inputs.count),
@@ -210,7 +215,7 @@ LibraryInstance *library_instance_create(Arena *arena, const Library *library) {
 
 void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t *sizes) {
     const Library *library = instance->library;
-    const Graph *graph = library->graph;
+    const Graph *graph = library->manifest->graph;
     for (int i = 0; i < graph->inputs.count; i++)
         instance->shapes[i] = inputs[i].shape;
     check_status(library, library->instance_bind(instance->handle, instance->shapes));
@@ -224,9 +229,9 @@ void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t
 
 void library_run(LibraryInstance *instance, const Tensor *inputs, const Tensor *outputs) {
     const Library *library = instance->library;
-    for (int i = 0; i < library->graph->inputs.count; i++)
+    for (int i = 0; i < library->manifest->graph->inputs.count; i++)
         instance->inputs[i] = inputs[i].data;
-    for (int i = 0; i < library->graph->outputs.count; i++)
+    for (int i = 0; i < library->manifest->graph->outputs.count; i++)
         instance->outputs[i] = outputs[i].data;
     check_status(library,
                  library->instance_run(instance->handle, instance->inputs, instance->outputs));

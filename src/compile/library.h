@@ -6,14 +6,16 @@
 #include "compile/program.h"
 #include "graph/model.h"
 
-/* A .pt2 file, or such a folder. A folder's graph has only ports, and serves only build_create. */
+/* A .pt2 file, or such a folder. */
 Model *model_load_any(Arena *arena, const char *path, const char *name);
+/* As build_create, for either. `graph` is the model's, or one made from it. */
+Build *model_build(Arena *arena, const Model *model, const Graph *graph,
+                   const CompileOptions *options);
 
-/* Each does the work of the build_, program_ or instance_ function of its name. */
+/* Each does the work of the program_ or instance_ function of its name. */
 typedef struct Library Library;
 typedef struct LibraryInstance LibraryInstance;
 
-Build *library_build(Arena *arena, const Graph *graph, const CompileOptions *options);
 Library *library_load(Arena *arena, const Build *build);
 LibraryInstance *library_instance_create(Arena *arena, const Library *library);
 /* The inputs have given these sizes. */

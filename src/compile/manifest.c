@@ -207,7 +207,6 @@ Manifest *manifest_read(Arena *arena, const char *folder) {
     Manifest *manifest = NEW(arena, Manifest);
     manifest->folder = path_absolute(arena, folder);
     manifest->graph = read_signature(arena, root);
-    manifest->graph->library = manifest;
     read_settings(arena, root, manifest);
     blame_pop(&blame);
     return manifest;

@@ -1,6 +1,5 @@
 #include "compile/mode.h"
 
-#include "compile/manifest.h"
 #include "graph/norms.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
@@ -76,8 +75,6 @@ Graph *graph_in_mode(const Graph *graph, Mode mode, uint64_t seed) {
 }
 
 bool mode_keeps_rows_apart(Arena *arena, const Graph *graph, const int64_t *sizes, Mode mode) {
-    if (graph->library)
-        return !graph->library->mixes_rows;
     if (!graph_exported_batch(graph))
         graph = graph_copy(arena, graph, sizes, NULL);
     return graph_keeps_rows_apart(arena, graph) &&

@@ -26,7 +26,7 @@ static char *read_weight(const void *context, Arena *scratch, const Buffer *buff
 Program *program_create(Arena *arena, const Build *build) {
     Program *program = NEW(arena, Program);
     program->build = build;
-    if (build->graph->library) {
+    if (build->manifest) {
         program->library = library_load(arena, build);
         return program;
     }

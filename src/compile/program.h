@@ -59,7 +59,8 @@ typedef struct Tunable Tunable;
 
 typedef struct {
     CompileOptions options;
-    const Graph *graph; /* after the passes; its notes are for the user */
+    const Graph *graph;              /* after the passes; its notes are for the user */
+    const struct Manifest *manifest; /* of a compiled folder, which has no source; or NULL */
     const char *prelude;
     LIST(const char *) sources; /* each distinct kernel once, as in CachedKernel */
     LIST(Launch) launches;

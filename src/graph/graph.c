@@ -173,11 +173,6 @@ void graph_limit_sizes(Graph *graph) {
     graph->layer = layer;
 }
 
-void graph_require_nodes(const Graph *graph) {
-    if (graph->library)
-        reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
-}
-
 const Graph *graph_without_assertions(Arena *arena, const Graph *graph) {
     Graph *rest = arena_copy(arena, graph, 1, sizeof *graph);
     rest->assertions.count = 0;

@@ -110,8 +110,6 @@ struct Graph {
     bool in_idle_loop;  /* new nodes are those of a lowered loop that the example never enters */
     bool is_modeless;   /* its source shows no sign of a layer that train mode would change */
     Map known_nodes, known_guards;
-    /* If not NULL, a compiled folder does the work, and the nodes say only what the ports are. */
-    const struct Manifest *library;
 };
 
 Graph *graph_create(Arena *arena);
@@ -142,9 +140,6 @@ bool graph_decide_le(Graph *graph, Expr a, Expr b);
 /* Adds the guards that hold each tensor to MAX_ELEMENTS at every size, so that no index into it can
  * overflow. Memory sets no such bound on a tensor that is never stored. */
 void graph_limit_sizes(Graph *graph);
-
-/* Rejects a graph that stands for a compiled folder. */
-void graph_require_nodes(const Graph *graph);
 
 /* For made-up inputs, which need not meet them. It shares all else with the original. */
 const Graph *graph_without_assertions(Arena *arena, const Graph *graph);

@@ -31,3 +31,8 @@ void model_require_complete(Arena *arena, const Model *model) {
     unsupported("%.500s: %d unsupported operator%s: %s", model->path, model->missing.count,
                 model->missing.count == 1 ? "" : "s", list.chars);
 }
+
+void model_require_nodes(const Model *model) {
+    if (model->manifest)
+        reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
+}

@@ -42,9 +42,13 @@ typedef struct {
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
     DataFacts facts;
     const struct Origin *origin; /* the program that it was read from, for writing it back */
+    /* If not NULL, a folder from `taper compile` does the work, and the graph has only ports. */
+    const struct Manifest *manifest;
 } Model;
 
 /* Fails with one message that lists every missing operator, if there is any. */
 void model_require_complete(Arena *arena, const Model *model);
+/* Rejects a compiled folder. */
+void model_require_nodes(const Model *model);
 
 #endif

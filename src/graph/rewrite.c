@@ -111,7 +111,6 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     Rewrite *rewrite = &rewriter->rewrite;
     const Graph *from = rewrite->from;
     Graph *to = rewrite->to;
-    graph_require_nodes(from);
     Arena *scratch = arena_create(to->arena);
     Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
     rewrite->uses = graph_count_uses(scratch, from, only);

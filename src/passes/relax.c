@@ -120,8 +120,7 @@ static const Graph *relax(Arena *arena, const Graph *graph, const Tensor *inputs
 }
 
 static bool is_at_odds(const Graph *graph, int count, const Tensor *inputs, Mismatch *mismatch) {
-    return !graph->library && count == graph->inputs.count &&
-           find_mismatch(graph, inputs, mismatch);
+    return count == graph->inputs.count && find_mismatch(graph, inputs, mismatch);
 }
 
 const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
@@ -160,7 +159,7 @@ const Graph *pass_first_rows(Arena *arena, const Graph *graph, int count, const 
 bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
     int *axes = NEW_ARRAY(arena, int, graph->inputs.count);
     int64_t rows = graph_exported_batch(graph);
-    if (graph->library || rows < 2)
+    if (rows < 2)
         return rows == 1;
     for (int i = 0; i < graph->inputs.count; i++) {
         const Node *input = graph->inputs.items[i].node;

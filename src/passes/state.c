@@ -12,7 +12,7 @@ static void spread(const Graph *graph, bool *marked) {
 }
 
 static bool remembers(Arena *arena, const Graph *graph, bool only_inputs) {
-    if (graph->library || !graph->updates.count)
+    if (!graph->updates.count)
         return false;
     Arena *scratch = arena_create(arena);
     graph = pass_eval_mode(graph_copy(scratch, graph, NULL, NULL));

@@ -241,8 +241,9 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
         load_files(&loader);
         Blame blame;
         blame_push(&blame, NULL, suspect_files(&loader));
-        inputs->graph =
-            pass_resize(arena, graph, graph->inputs.count, inputs->tensors, job->options.resize);
+        if (!job->model->manifest)
+            inputs->graph = pass_resize(arena, graph, graph->inputs.count, inputs->tensors,
+                                        job->options.resize);
         signature_match(arena, inputs->graph, graph->inputs.count, inputs->tensors, inputs->sizes);
         blame_pop(&blame);
     } else {

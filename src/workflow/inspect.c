@@ -90,7 +90,7 @@ static const Build *build_noted(const Job *job, const Graph *graph) {
 
 static const Model *with_wanted_shapes(const Job *job, const Model *model) {
     const Graph *graph = model->graph;
-    const int64_t *sizes = wanted_sizes(job->arena, &job->options, &graph);
+    const int64_t *sizes = wanted_sizes(job->arena, &job->options, model, &graph);
     if (!sizes)
         return model;
     Model *copy = arena_copy(job->arena, model, 1, sizeof *model);

@@ -151,7 +151,7 @@ const Model *job_load(Job *job, bool to_compile) {
     blame_push(&job->blame, NULL, job->path);
     Workflow workflow = job->workflow;
     if (workflow != WORKFLOW_run && (workflow != WORKFLOW_bench || job->options.profile))
-        graph_require_nodes(model->graph);
+        model_require_nodes(model);
     if (workflow == WORKFLOW_run || workflow == WORKFLOW_compile)
         require_mode(job->arena, model->graph, job_compile_options(job).mode);
     require_same_model(job->arena, job->ranks, "their models", model);
@@ -166,7 +166,7 @@ Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t
     CompileOptions *options = NEW(arena, CompileOptions);
     *options = job_compile_options(job);
     options->sizes = job->options.static_sizes ? sizes : NULL;
-    return build_create(arena, graph, options);
+    return model_build(arena, job->model, graph, options);
 }
 
 Program *job_program(const Job *job, Arena *arena, const Build *build) {

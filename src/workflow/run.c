@@ -1,5 +1,6 @@
 /* taper run */
 #include "base/integer.h"
+#include "compile/manifest.h"
 #include "data/arrays.h"
 #include "data/format.h"
 #include "workflow/classes.h"
@@ -35,7 +36,10 @@ static Tensor room_for_pictures(Arena *arena, const Inputs *inputs, Tensor part,
 static void require_exact_filling(const Job *job, const Graph *graph, const Inputs *inputs) {
     if (!inputs->picture_count || inputs->picture_count % inputs->batch == 0)
         return;
-    if (!mode_keeps_rows_apart(job->arena, graph, inputs->sizes, job_compile_options(job).mode))
+    const Manifest *manifest = job->model->manifest;
+    Mode mode = job_compile_options(job).mode;
+    if (manifest ? manifest->mixes_rows
+                 : !mode_keeps_rows_apart(job->arena, graph, inputs->sizes, mode))
         reject("it takes %" PRId64 " pictures at a time, and one may bear on another's result, so "
                "copies cannot fill the gap: give a multiple of %" PRId64,
                inputs->batch, inputs->batch);

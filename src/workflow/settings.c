@@ -23,7 +23,8 @@ CompileOptions compile_options(const Options *options, const Device *device, Ran
                             .tuning_file = options->tuning};
 }
 
-const int64_t *wanted_sizes(Arena *arena, const Options *options, const Graph **graph) {
+const int64_t *wanted_sizes(Arena *arena, const Options *options, const Model *model,
+                            const Graph **graph) {
     Shapes shapes = options->input_shapes;
     if (!shapes.count)
         return NULL;
@@ -31,7 +32,8 @@ const int64_t *wanted_sizes(Arena *arena, const Options *options, const Graph **
     blame_push(&blame, "option", SPELT(options, input_shapes));
     for (int i = 0; i < shapes.count && i < (*graph)->inputs.count; i++)
         shapes.items[i].dtype = dtype_of((*graph)->inputs.items[i].node);
-    *graph = pass_resize(arena, *graph, shapes.count, shapes.items, options->resize);
+    if (!model->manifest)
+        *graph = pass_resize(arena, *graph, shapes.count, shapes.items, options->resize);
     int64_t *sizes = NEW_ARRAY(arena, int64_t, (*graph)->symbols.count);
     signature_match(arena, *graph, shapes.count, shapes.items, sizes);
     blame_pop(&blame);
@@ -48,7 +50,7 @@ static const Model *load_helper(Arena *arena, const char *role, const char *path
     blame_push(&blame, NULL, role);
     const Model *model = model_load_any(arena, path, NULL);
     model_require_complete(arena, model);
-    graph_require_nodes(model->graph);
+    model_require_nodes(model);
     blame_pop(&blame);
     return model;
 }

@@ -14,7 +14,8 @@ enum { STAGE_NONE = -1, STAGE_GRAPH, STAGE_KERNELS, STAGE_SOURCE, STAGE_BINARY }
 CompileOptions compile_options(const Options *options, const Device *device, Ranks *ranks);
 /* The sizes of `input_shapes`, or NULL without them. Replaces the graph if they have another batch
  * or length than it has. */
-const int64_t *wanted_sizes(Arena *arena, const Options *options, const Graph **graph);
+const int64_t *wanted_sizes(Arena *arena, const Options *options, const Model *model,
+                            const Graph **graph);
 Preprocessing preprocessing(const Options *options);
 
 /* Loads the loss's module and the teacher, and settles it. */
