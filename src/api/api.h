@@ -2,8 +2,8 @@
 #ifndef TAPER_API_API_H
 #define TAPER_API_API_H
 
-#include "compile/program.h"
 #include "graph/model.h"
+#include "program/program.h"
 #include "taper.h"
 #include "train/quantize.h"
 #include "workflow/settings.h"

@@ -1,8 +1,8 @@
 #include "api/api.h"
-#include "compile/library.h"
-#include "compile/manifest.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "program/library.h"
+#include "program/manifest.h"
 
 static taper_port *describe_ports(Arena *arena, const Port *ports, int count) {
     taper_port *described = NEW_ARRAY(arena, taper_port, count);

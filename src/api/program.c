@@ -1,6 +1,6 @@
 #include "api/api.h"
 
-#include "compile/library.h"
+#include "program/library.h"
 
 const char *api_word_note(Arena *arena, const char *layer, const char *text) {
     const char *note = layer[0] ? string_format(arena, "layer '%s': %s", layer, text) : text;

@@ -2,9 +2,10 @@
 #ifndef TAPER_COMPILE_PLAN_H
 #define TAPER_COMPILE_PLAN_H
 
+#include "cache/cache.h"
 #include "codegen/codegen.h"
 #include "codegen/gpu/launch.h"
-#include "compile/program.h"
+#include "compile/build.h"
 #include "execute/routine.h"
 
 typedef struct {
@@ -23,17 +24,6 @@ struct Plan {
     Buffers kept, transient, state, working;
     Buffers live; /* whose weights outlive the program */
     int most_arguments;
-};
-
-struct Program {
-    const Build *build;
-    CachedKernel *kernels;
-    CacheReport report;
-    const struct Library *library; /* if not NULL, it has all that follows */
-    const Routine *routine;
-    /* By buffer id: the kept buffers, and the first values of the state. */
-    char *const *addresses;
-    DeviceAddress *on_device;
 };
 
 /* State that lies in its weight's own memory. */

@@ -33,14 +33,6 @@ double tunable_cost(const Build *build, const Tunable *tunable, const Setting *s
     return tunable->is_layer ? 1 : kernel_cost(build, tunable->kernel, setting);
 }
 
-int program_spills(const Program *program, const char *key) {
-    const Build *build = program->build;
-    int64_t most = 0;
-    FOR_EACH (launch, build_tunable(build, key)->launches)
-        most = max_int(most, program->kernels[build->launches.items[*launch].kernel].spilled_bytes);
-    return (int)most;
-}
-
 Chooser *chooser_create(Arena *arena, Arena *scratch, Build *build, Graph *graph) {
     Chooser *chooser = NEW(scratch, Chooser);
     *chooser = (Chooser){arena, build, graph, .settings = build->options.settings};

@@ -2,7 +2,7 @@
 #ifndef TAPER_COMPILE_TUNABLES_H
 #define TAPER_COMPILE_TUNABLES_H
 
-#include "compile/program.h"
+#include "compile/build.h"
 #include "compile/tunings.h"
 
 /* A layer, whose setting decides what kernels it becomes; or a kernel. Equal ones are one. */
@@ -22,8 +22,6 @@ TuningPlace tuning_place(const CompileOptions *options);
 const Tunable *build_tunable(const Build *build, const char *key);
 /* A rough cost, to rank settings. Infinite for one that does not fit the device. */
 double tunable_cost(const Build *build, const Tunable *tunable, const Setting *setting);
-/* The most bytes that one of the tunable's kernels keeps outside its registers. */
-int program_spills(const Program *program, const char *key);
 
 /* Serves the making of one build. */
 typedef struct {

@@ -2,7 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/file.h"
-#include "compile/cache_folder.h"
+#include "cache/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -3,7 +3,7 @@
 #ifndef TAPER_QUANT_PLAN_H
 #define TAPER_QUANT_PLAN_H
 
-#include "compile/program.h"
+#include "program/program.h"
 #include "quant/quantizer.h"
 
 enum { FLOAT_BITS = 32 };

@@ -1,7 +1,7 @@
 #include "quant/products.h"
 
-#include "compile/runner.h"
 #include "graph/build.h"
+#include "program/runner.h"
 
 #include <string.h>
 

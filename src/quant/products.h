@@ -2,7 +2,7 @@
 #ifndef TAPER_QUANT_PRODUCTS_H
 #define TAPER_QUANT_PRODUCTS_H
 
-#include "compile/program.h"
+#include "program/program.h"
 
 typedef struct Gemm Gemm;
 

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "base/work_folder.h"
-#include "compile/manifest.h"
+#include "program/manifest.h"
 
 #include <dirent.h>
 #include <errno.h>

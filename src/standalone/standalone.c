@@ -1,7 +1,7 @@
 #include "standalone/writer.h"
 
-#include "compile/manifest.h"
 #include "passes/passes.h"
+#include "program/manifest.h"
 
 #include <string.h>
 #include <strings.h>

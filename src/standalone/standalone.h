@@ -3,7 +3,7 @@
 #ifndef TAPER_STANDALONE_STANDALONE_H
 #define TAPER_STANDALONE_STANDALONE_H
 
-#include "compile/program.h"
+#include "compile/build.h"
 #include "graph/model.h"
 
 typedef enum { WEIGHTS_EITHER, WEIGHTS_EMBEDDED, WEIGHTS_FILE } WeightPlace;

@@ -2,8 +2,8 @@
 #ifndef TAPER_STANDALONE_WRITER_H
 #define TAPER_STANDALONE_WRITER_H
 
+#include "cache/toolchain.h"
 #include "compile/plan.h"
-#include "compile/toolchain.h"
 #include "standalone/shipped/bundle.h"
 #include "standalone/standalone.h"
 

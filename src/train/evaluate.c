@@ -1,8 +1,8 @@
 #include "train/evaluate.h"
 
 #include "base/integer.h"
-#include "compile/runner.h"
 #include "passes/passes.h"
+#include "program/runner.h"
 
 #include <string.h>
 

@@ -3,8 +3,8 @@
 #ifndef TAPER_TRAIN_SAMPLES_H
 #define TAPER_TRAIN_SAMPLES_H
 
-#include "compile/runner.h"
 #include "data/loader.h"
+#include "program/runner.h"
 
 /* The inputs and then any targets, with room for a full batch. */
 typedef struct {

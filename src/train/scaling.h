@@ -3,7 +3,7 @@
 #ifndef TAPER_TRAIN_SCALING_H
 #define TAPER_TRAIN_SCALING_H
 
-#include "compile/program.h"
+#include "program/program.h"
 
 enum { FIRST_LOSS_SCALE = 65536 };
 

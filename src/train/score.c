@@ -1,8 +1,8 @@
 #include "train/score.h"
 
-#include "compile/runner.h"
 #include "graph/build.h"
 #include "graph/signature.h"
+#include "program/runner.h"
 #include "train/teacher.h"
 
 #include <string.h>

@@ -1,8 +1,8 @@
 #include "train/teacher.h"
 
-#include "compile/runner.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "program/runner.h"
 #include "train/fitting.h"
 
 /* A static export needs a program for full batches, and one for short ones. */

@@ -3,9 +3,9 @@
 #ifndef TAPER_TRAIN_TEACHER_H
 #define TAPER_TRAIN_TEACHER_H
 
-#include "compile/program.h"
 #include "data/sampling.h"
 #include "graph/model.h"
+#include "program/program.h"
 
 typedef struct Teacher Teacher;
 

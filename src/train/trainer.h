@@ -3,7 +3,7 @@
 #ifndef TAPER_TRAIN_TRAINER_H
 #define TAPER_TRAIN_TRAINER_H
 
-#include "compile/program.h"
+#include "program/program.h"
 #include "step/objective.h"
 #include "step/optimizer.h"
 #include "train/scaling.h"

@@ -2,7 +2,7 @@
 #ifndef TAPER_TUNE_LIMITS_H
 #define TAPER_TUNE_LIMITS_H
 
-#include "compile/program.h"
+#include "program/program.h"
 
 /* A second, on all the threads. */
 typedef struct {

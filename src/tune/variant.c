@@ -1,7 +1,7 @@
 #include "tune/variant.h"
 
 #include "base/clock.h"
-#include "compile/timing.h"
+#include "program/timing.h"
 
 #include <math.h>
 

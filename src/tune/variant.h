@@ -4,6 +4,7 @@
 #define TAPER_TUNE_VARIANT_H
 
 #include "compile/tunables.h"
+#include "program/program.h"
 
 /* What is being tuned. */
 typedef struct {

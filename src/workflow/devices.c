@@ -1,8 +1,8 @@
 /* taper devices */
 #include "workflow/job.h"
 
-#include "compile/cache_folder.h"
-#include "compile/toolchain.h"
+#include "cache/folder.h"
+#include "cache/toolchain.h"
 #include "runtime/pool.h"
 
 typedef struct {

@@ -1,8 +1,8 @@
 /* taper inspect */
 #include "workflow/overview.h"
 
-#include "compile/cache_folder.h"
-#include "compile/toolchain.h"
+#include "cache/folder.h"
+#include "cache/toolchain.h"
 #include "graph/print.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"

@@ -1,6 +1,6 @@
 #include "workflow/job.h"
 
-#include "compile/library.h"
+#include "program/library.h"
 #include "train/agreement.h"
 #include "workflow/page.h"
 

@@ -3,7 +3,7 @@
 #ifndef TAPER_WORKFLOW_JOB_H
 #define TAPER_WORKFLOW_JOB_H
 
-#include "compile/timing.h"
+#include "program/timing.h"
 #include "workflow/report.h"
 #include "workflow/settings.h"
 

@@ -1,8 +1,8 @@
 /* taper run */
 #include "base/integer.h"
-#include "compile/manifest.h"
 #include "data/arrays.h"
 #include "data/format.h"
+#include "program/manifest.h"
 #include "workflow/classes.h"
 #include "workflow/outputs.h"
 

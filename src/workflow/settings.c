@@ -1,8 +1,8 @@
 #include "workflow/settings.h"
 
-#include "compile/library.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "program/library.h"
 #include "train/quantize.h"
 #include "train/settings.h"
 #include "train/teacher.h"

@@ -1,5 +1,5 @@
 #include "base/file.h"
-#include "compile/cache.h"
+#include "cache/cache.h"
 #include "support/files.h"
 
 #include <fcntl.h>

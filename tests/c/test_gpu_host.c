@@ -4,7 +4,7 @@
 #include "support/trials.h"
 
 #include "base/file.h"
-#include "compile/plan.h"
+#include "program/internal.h"
 
 #include <math.h>
 #include <pthread.h>

@@ -1,11 +1,11 @@
 /* Each rule against finite differences in the interpreter, and its compiled code against that. */
 #include "support/graphs.h"
 
-#include "compile/program.h"
 #include "graph/build.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
+#include "program/program.h"
 #include "step/draws.h"
 
 #include <math.h>

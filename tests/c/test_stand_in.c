@@ -2,7 +2,7 @@
 #include "support/gpus.h"
 #include "support/support.h"
 
-#include "compile/program.h"
+#include "program/program.h"
 
 #include <errno.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef TAPER_TESTS_RIG_H
 #define TAPER_TESTS_RIG_H
 
-#include "compile/plan.h"
+#include "program/internal.h"
 
 /* Bytes of 0xff that end where an unreadable page starts, or else start where one ends. */
 void *guarded_bytes(Arena *arena, int64_t bytes, bool guard_end);

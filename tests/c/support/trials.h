@@ -2,7 +2,7 @@
 #ifndef TAPER_TESTS_TRIALS_H
 #define TAPER_TESTS_TRIALS_H
 
-#include "compile/program.h"
+#include "program/program.h"
 #include "support/graphs.h"
 
 /* The targets that this machine runs, best first. */

@@ -1,9 +1,9 @@
 /* tile_binary TARGET FILE FIELD=VALUE... compiles a large float16 matrix product with a schedule
  * that the arguments alter, so that a test can find each field's mark in the machine code. */
 #include "base/file.h"
-#include "compile/program.h"
 #include "device/driver.h"
 #include "graph/parse.h"
+#include "program/program.h"
 
 #include <stdio.h>
 #include <stdlib.h>

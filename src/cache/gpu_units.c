@@ -1,8 +1,9 @@
-#include "compile/gpu_units.h"
+#include "cache/gpu_units.h"
 
 #include "base/file.h"
-#include "compile/cache_folder.h"
-#include "compile/plan.h"
+#include "cache/folder.h"
+#include "device/driver.h"
+#include "execute/memory.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* An instance on a GPU. Binding fixes every address and records the launches, so a run is one copy
  * of the inputs, a replay, and one copy of the outputs together with the fault. */
-#include "compile/on_gpu.h"
+#include "program/internal.h"
 
 #include "base/integer.h"
 

@@ -1,4 +1,4 @@
-#include "compile/workspace.h"
+#include "program/workspace.h"
 
 #include "compile/plan.h"
 

@@ -1,15 +1,15 @@
 /* Kernels are compiled several to a library, called a unit, and each kernel's key names its unit.
  * A kernel's symbol holds its key too, so no mix-up of files can yield the wrong code. */
-#include "compile/cache.h"
+#include "cache/cache.h"
 
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/integer.h"
 #include "base/sha256.h"
 #include "base/text.h"
-#include "compile/cache_folder.h"
-#include "compile/gpu_units.h"
-#include "compile/toolchain.h"
+#include "cache/folder.h"
+#include "cache/gpu_units.h"
+#include "cache/toolchain.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>

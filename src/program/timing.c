@@ -1,4 +1,4 @@
-#include "compile/timing.h"
+#include "program/timing.h"
 
 #include "base/clock.h"
 

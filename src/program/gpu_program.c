@@ -1,5 +1,5 @@
 /* Takes the weights to a GPU, and runs the kernels that prepare them there. */
-#include "compile/on_gpu.h"
+#include "program/internal.h"
 
 typedef struct {
     Placing placing;

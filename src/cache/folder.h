@@ -1,7 +1,7 @@
 /* The kernel cache's files: where they are, whether to trust them, and how they get there whole.
  * docs/cache.md describes the layout. */
-#ifndef TAPER_COMPILE_CACHE_FOLDER_H
-#define TAPER_COMPILE_CACHE_FOLDER_H
+#ifndef TAPER_CACHE_FOLDER_H
+#define TAPER_CACHE_FOLDER_H
 
 #include "base/arena.h"
 

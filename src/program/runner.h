@@ -1,9 +1,9 @@
 /* Runs a model on batch after batch, and keeps the outputs. Buffers carry over, unless the build's
  * options say otherwise. */
-#ifndef TAPER_TRAIN_RUNNER_H
-#define TAPER_TRAIN_RUNNER_H
+#ifndef TAPER_PROGRAM_RUNNER_H
+#define TAPER_PROGRAM_RUNNER_H
 
-#include "compile/program.h"
+#include "program/program.h"
 
 typedef struct Runner Runner;
 

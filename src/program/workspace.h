@@ -1,7 +1,7 @@
 /* The memory that instances work in. Those that never run at once may share it, and on a GPU they
  * then share their live weights too, which stay there from one run to the next. */
-#ifndef TAPER_COMPILE_WORKSPACE_H
-#define TAPER_COMPILE_WORKSPACE_H
+#ifndef TAPER_PROGRAM_WORKSPACE_H
+#define TAPER_PROGRAM_WORKSPACE_H
 
 #include "base/map.h"
 #include "device/driver.h"

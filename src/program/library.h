@@ -1,10 +1,10 @@
 /* A folder from `taper compile`, as a model. Its library is called only through its header's
  * functions, which never change, so a folder outlasts the release that wrote it. */
-#ifndef TAPER_COMPILE_LIBRARY_H
-#define TAPER_COMPILE_LIBRARY_H
+#ifndef TAPER_PROGRAM_LIBRARY_H
+#define TAPER_PROGRAM_LIBRARY_H
 
-#include "compile/program.h"
 #include "graph/model.h"
+#include "program/program.h"
 
 /* A .pt2 file, or such a folder. */
 Model *model_load_any(Arena *arena, const char *path, const char *name);

@@ -1,6 +1,6 @@
 /* Turns kernel source into loaded code, through a cache on disk that is keyed by content. */
-#ifndef TAPER_COMPILE_CACHE_H
-#define TAPER_COMPILE_CACHE_H
+#ifndef TAPER_CACHE_CACHE_H
+#define TAPER_CACHE_CACHE_H
 
 #include "device/driver.h"
 

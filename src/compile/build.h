@@ -1,13 +1,9 @@
-/* From a graph to running code. A build is the generated source; a program is that source loaded,
- * with its weights prepared; an instance is a program's working memory, state and threads. */
-#ifndef TAPER_COMPILE_PROGRAM_H
-#define TAPER_COMPILE_PROGRAM_H
+/* From a graph to generated source, which is called a build. */
+#ifndef TAPER_COMPILE_BUILD_H
+#define TAPER_COMPILE_BUILD_H
 
 #include "codegen/gpu/schedule.h"
-#include "compile/cache.h"
 #include "compile/mode.h"
-#include "compile/workspace.h"
-#include "graph/graph.h"
 #include "ranks/ranks.h"
 
 typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16 } Autocast;
@@ -73,9 +69,6 @@ typedef struct {
     Map tunables_by_key;
 } Build;
 
-typedef struct Program Program;
-typedef struct Instance Instance;
-
 /* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight but
  * zero points. The graph is not touched, and its weights must stay readable until program_create
  * returns. */
@@ -85,24 +78,5 @@ char *build_prelude(Arena *arena, const Device *device);
 
 /* The prelude and all the kernels as one file, in which source i defines kernel_i. */
 Text build_whole_source(Arena *arena, const Build *build);
-
-/* Immutable, and independent of the model from here on. The build must outlive it. */
-Program *program_create(Arena *arena, const Build *build);
-CacheReport program_cache_report(const Program *program);
-
-/* Serves one thread at a time. The program must outlive it. */
-Instance *instance_create(Arena *arena, const Program *program);
-/* Without this, live weights come back from a GPU after every run. */
-void instance_share_memory(Instance *instance, Workspace *workspace);
-/* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
- * and shape, leaving its data pointer alone. Cheap if the shapes are those of the last call. */
-void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
-/* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
- * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
-void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
-/* The time that a GPU's kernels took in the last run, without the copies to and from it. */
-double instance_device_seconds(const Instance *instance);
-/* Puts the buffers that the model writes back to their values in the file. */
-void instance_reset(Instance *instance);
 
 #endif

@@ -1,10 +1,10 @@
-#include "compile/cache_folder.h"
+#include "cache/folder.h"
 
 #include "base/file.h"
 #include "base/sha256.h"
 #include "base/text.h"
 #include "base/work_folder.h"
-#include "compile/toolchain.h"
+#include "cache/toolchain.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 /* Gives buffers their addresses on a GPU, and steps their arguments. */
-#include "compile/on_gpu.h"
+#include "program/internal.h"
 
 #include "base/integer.h"
 

@@ -1,11 +1,11 @@
 /* A GPU's unit of the cache: a line of its kernels' keys, a line with a size, and then a binary of
  * that size. A driver cannot be asked for a kernel that may be missing without an error. */
-#ifndef TAPER_COMPILE_GPU_UNITS_H
-#define TAPER_COMPILE_GPU_UNITS_H
+#ifndef TAPER_CACHE_GPU_UNITS_H
+#define TAPER_CACHE_GPU_UNITS_H
 
 #include "base/bytes.h"
 #include "base/text.h"
-#include "compile/toolchain.h"
+#include "cache/toolchain.h"
 
 typedef struct {
     Text source;

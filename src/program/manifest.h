@@ -1,8 +1,8 @@
 /* The file that says what a folder from `taper compile` holds; docs/standalone.md describes it. */
-#ifndef TAPER_COMPILE_MANIFEST_H
-#define TAPER_COMPILE_MANIFEST_H
+#ifndef TAPER_PROGRAM_MANIFEST_H
+#define TAPER_PROGRAM_MANIFEST_H
 
-#include "compile/program.h"
+#include "compile/build.h"
 #include "graph/model.h"
 
 #define MANIFEST_FILE "model.json"

@@ -1,4 +1,4 @@
-#include "compile/runner.h"
+#include "program/runner.h"
 
 #include "graph/signature.h"
 

@@ -1,4 +1,4 @@
-#include "compile/manifest.h"
+#include "program/manifest.h"
 
 #include "base/json.h"
 #include "graph/build.h"

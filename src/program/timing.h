@@ -1,8 +1,8 @@
 /* What all that time a model share. */
-#ifndef TAPER_COMPILE_TIMING_H
-#define TAPER_COMPILE_TIMING_H
+#ifndef TAPER_PROGRAM_TIMING_H
+#define TAPER_PROGRAM_TIMING_H
 
-#include "compile/program.h"
+#include "program/program.h"
 
 /* Binds the instance, and makes room in `arena` for its outputs. */
 Tensor *bind_outputs(Arena *arena, Instance *instance, const Graph *graph, const Tensor *inputs);

@@ -1,9 +1,20 @@
-/* The parts of a program and an instance that differ on a GPU. */
-#ifndef TAPER_COMPILE_ON_GPU_H
-#define TAPER_COMPILE_ON_GPU_H
+/* A program's insides, and the parts of it and of an instance that differ on a GPU. */
+#ifndef TAPER_PROGRAM_INTERNAL_H
+#define TAPER_PROGRAM_INTERNAL_H
 
 #include "compile/plan.h"
-#include "compile/workspace.h"
+#include "program/program.h"
+
+struct Program {
+    const Build *build;
+    CachedKernel *kernels;
+    CacheReport report;
+    const struct Library *library; /* if not NULL, it has all that follows */
+    const Routine *routine;
+    /* By buffer id: the kept buffers, and the first values of the state. */
+    char *const *addresses;
+    DeviceAddress *on_device;
+};
 
 /* Places the kept buffers and the state's first values on the device, and prepares them there. */
 void gpu_program_prepare(Arena *arena, Program *program);

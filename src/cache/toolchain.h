@@ -1,6 +1,6 @@
 /* Runs the system's C compiler: $TAPER_CC, else $CC, else cc, gcc or clang. No shell is used. */
-#ifndef TAPER_COMPILE_TOOLCHAIN_H
-#define TAPER_COMPILE_TOOLCHAIN_H
+#ifndef TAPER_CACHE_TOOLCHAIN_H
+#define TAPER_CACHE_TOOLCHAIN_H
 
 #include "base/environment.h"
 #include "device/device.h"

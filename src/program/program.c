@@ -1,7 +1,9 @@
 /* Loads a build's kernels, and runs those that prepare the weights. */
-#include "compile/on_gpu.h"
+#include "program/internal.h"
 
-#include "compile/library.h"
+#include "base/integer.h"
+#include "compile/tunables.h"
+#include "program/library.h"
 
 static void load_kernels(Arena *arena, Program *program) {
     const Build *build = program->build;
@@ -43,4 +45,12 @@ Program *program_create(Arena *arena, const Build *build) {
 
 CacheReport program_cache_report(const Program *program) {
     return program->report;
+}
+
+int program_spills(const Program *program, const char *key) {
+    const Build *build = program->build;
+    int64_t most = 0;
+    FOR_EACH (launch, build_tunable(build, key)->launches)
+        most = max_int(most, program->kernels[build->launches.items[*launch].kernel].spilled_bytes);
+    return (int)most;
 }

@@ -1,4 +1,4 @@
-#include "compile/toolchain.h"
+#include "cache/toolchain.h"
 
 #include "base/file.h"
 #include "base/text.h"

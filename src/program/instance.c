@@ -1,8 +1,8 @@
 /* Matches inputs with a program, and hands the work to a CPU's executor, a GPU or a library. */
-#include "compile/on_gpu.h"
+#include "program/internal.h"
 
-#include "compile/library.h"
 #include "graph/signature.h"
+#include "program/library.h"
 
 struct Instance {
     Arena *arena;

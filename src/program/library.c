@@ -1,8 +1,8 @@
-#include "compile/library.h"
+#include "program/library.h"
 
-#include "compile/manifest.h"
-#include "compile/toolchain.h"
+#include "cache/toolchain.h"
 #include "graph/signature.h"
+#include "program/manifest.h"
 #include "pt2/pt2.h"
 
 #include <dlfcn.h>

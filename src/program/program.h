@@ -1,0 +1,34 @@
+/* From a build to running code. A program is its source loaded, with the weights prepared (folded
+ * and prepacked); an instance is a program's working memory, state and threads. */
+#ifndef TAPER_PROGRAM_PROGRAM_H
+#define TAPER_PROGRAM_PROGRAM_H
+
+#include "cache/cache.h"
+#include "compile/build.h"
+#include "program/workspace.h"
+
+typedef struct Program Program;
+typedef struct Instance Instance;
+
+/* Immutable, and independent of the model from here on. The build must outlive it. */
+Program *program_create(Arena *arena, const Build *build);
+CacheReport program_cache_report(const Program *program);
+/* The most bytes that one of that tunable's kernels keeps outside its registers. */
+int program_spills(const Program *program, const char *key);
+
+/* Serves one thread at a time. The program must outlive it. */
+Instance *instance_create(Arena *arena, const Program *program);
+/* Without this, live weights come back from a GPU after every run. */
+void instance_share_memory(Instance *instance, Workspace *workspace);
+/* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
+ * and shape, leaving its data pointer alone. Cheap if the shapes are those of the last call. */
+void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
+/* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
+ * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
+void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
+/* The time that a GPU's kernels took in the last run, without the copies to and from it. */
+double instance_device_seconds(const Instance *instance);
+/* Puts the buffers that the model writes back to their values in the file. */
+void instance_reset(Instance *instance);
+
+#endif
