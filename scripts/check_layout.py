@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# A folder includes only itself and those before it.
+# A folder includes only itself and those before it. A sub-folder that is not listed counts as part
+# of its parent.
 FOLDERS = [
     "runtime",
     "base",
@@ -24,7 +25,9 @@ FOLDERS = [
     "compile",
     "program",
     "tune",
+    "evaluate",
     "quant",
+    "quant/ptq",
     "train",
     "standalone",
     "workflow",
@@ -35,7 +38,7 @@ FOLDERS = [
 STRING_OR_COMMENT = re.compile(
     r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|/\*.*?\*/|//[^\n]*""", re.S
 )
-INCLUDE = re.compile(r'#\s*include\s*["<]([^">/]+)/')
+INCLUDE = re.compile(r'#\s*include\s*["<]([^">]+)/')
 OPERATOR = re.compile(r"torch\.ops|\baten(\.|::)|(cudnn|miopen|mkldnn)_(batch_norm|rnn|conv)")
 COMPARISON = re.compile(r"\b(strn?(case)?cmp|strstr|memcmp|\w*(equals?|starts_with|ends_with))\(")
 DEVICE_NAME = re.compile(r'"(cpu|cuda|hip|opencl|x86-64[-\w]*|aarch64|sm_\d*|gfx\w*)"')
@@ -46,13 +49,20 @@ def without_comments(source: str) -> str:
     return STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), source)
 
 
+def listed_folder(path: str) -> str:
+    """The innermost listed folder that holds the path, or else its first part."""
+    holders = [folder for folder in FOLDERS if f"{path}/".startswith(f"{folder}/")]
+    return max(holders, key=len, default=path.split("/")[0])
+
+
 def faults_in(folder: str, line: str) -> Iterator[str]:
-    included = INCLUDE.search(line)
-    if included and (included[1] in FOLDERS or included[1] == ".."):
-        if folder == "cli" and included[1] != folder:
-            yield f"cli/ may not include {included[1]}/: the command uses taper.h alone"
-        elif included[1] not in FOLDERS[: FOLDERS.index(folder) + 1]:
-            yield f"{folder}/ may not include {included[1]}/"
+    match = INCLUDE.search(line)
+    included = match and listed_folder(match[1])
+    if included in FOLDERS or included == "..":
+        if folder == "cli" and included != folder:
+            yield f"cli/ may not include {included}/: the command uses taper.h alone"
+        elif included not in FOLDERS[: FOLDERS.index(folder) + 1]:
+            yield f"{folder}/ may not include {included}/"
     if folder != "pt2" and OPERATOR.search(line):
         yield "an ATen or vendor operator is named outside src/pt2/"
     # An archive's device labels and Linux's "cpu" controller say nothing of where the model runs.
@@ -66,7 +76,7 @@ def faults(root: Path) -> Iterator[str]:
     for path in sorted(root.rglob("*")):
         if path.suffix not in (".c", ".h", ".def"):
             continue
-        folder = path.relative_to(root).parts[0]
+        folder = listed_folder(path.relative_to(root).as_posix())
         if folder not in FOLDERS:
             yield f"{path}: its folder has no place in the order of folders"
             continue

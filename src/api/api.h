@@ -4,8 +4,8 @@
 
 #include "graph/model.h"
 #include "program/program.h"
+#include "quant/ptq/ptq.h"
 #include "taper.h"
-#include "train/quantize.h"
 #include "workflow/settings.h"
 
 #include <stdatomic.h>

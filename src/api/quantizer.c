@@ -1,8 +1,8 @@
 #include "api/api.h"
 
 #include "data/output_name.h"
+#include "evaluate/label_kinds.h"
 #include "pt2/export.h"
-#include "train/label_kinds.h"
 
 typedef struct {
     Call call;

@@ -1,9 +1,9 @@
 #include "api/api.h"
 #include "data/output_name.h"
+#include "evaluate/label_kinds.h"
 #include "pt2/export.h"
 #include "pt2/write.h"
 #include "train/checkpoint.h"
-#include "train/label_kinds.h"
 #include "train/settings.h"
 
 #include <math.h>
@@ -204,7 +204,9 @@ static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *p
         trial.samples = trainer->trained_on;
     if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
         trial.objective = trainer->options.objective;
-    Quantized result = quantize_finish(scratch, &trial, trainer->trainer, &trainer->start);
+    trainer_require_finite(trainer->trainer);
+    const Map *trained = trainer_snapshots(trainer->trainer);
+    Quantized result = quantize_finish(scratch, &trial, trained, &trainer->start);
     Arena *arena = trainer->handle.arena;
     if (result.setback)
         PUSH(arena, trainer->notes, api_word_note(arena, "", result.setback));

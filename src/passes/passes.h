@@ -20,6 +20,10 @@ Graph without_norm_updates(Arena *arena, const Graph *graph);
 /* The name of the batch counter that goes with a batch norm's running mean or variance. */
 char *batch_counter_name(Arena *arena, const char *statistic);
 
+/* Reads and writes other weights: the map has one for each `const Weight *` to replace. A 16-bit
+ * weight's may be a float32 master copy. */
+Graph *pass_replace_weights(const Graph *graph, const Map *replacements);
+
 /* Writes out normalize and batch_norm, as norms.h spells them. */
 Graph *pass_expand_norms(const Graph *graph);
 

@@ -10,7 +10,7 @@
 /* A frozen model that runs on the same inputs. */
 typedef struct {
     const Model *model;     /* NULL for none */
-    struct Teacher *runner; /* see train/teacher.h */
+    struct Teacher *runner; /* see evaluate/teacher.h */
     LossKind kind;          /* of its term */
     double temperature;
     double weight;    /* of its term, beside the labels' */

@@ -9,8 +9,7 @@
 void require_same_model(Arena *arena, Ranks *ranks, const char *what, const Model *model);
 /* By content, wherever each rank has it. */
 void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const DataFacts *facts);
-/* These two compare every bit, and say `what` differs. */
+/* It compares every bit, and says `what` differs. */
 void require_same_state(Arena *arena, Ranks *ranks, const char *what, const Trainer *trainer);
-void require_same_weights(Arena *arena, Ranks *ranks, const char *what, const Graph *graph);
 
 #endif

@@ -2,8 +2,8 @@
 #ifndef TAPER_TRAIN_BEST_H
 #define TAPER_TRAIN_BEST_H
 
+#include "evaluate/metrics.h"
 #include "train/checkpoint.h"
-#include "train/metrics.h"
 
 typedef struct {
     Metric metric;

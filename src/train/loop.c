@@ -2,9 +2,11 @@
 
 #include "base/clock.h"
 #include "base/integer.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
 #include "quant/quantizer.h"
 #include "train/agreement.h"
-#include "train/roster.h"
+#include "train/picture_list.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -106,7 +108,8 @@ static void plan_validation(Loop *loop) {
     const LoopOptions *options = &loop->options;
     const Data *data = options->validation;
     Fit fit = fit_batch(loop->arena, trainer_source(loop->trainer), data->dataset, data->rows);
-    const Graph *graph = trainer_graph(loop->arena, loop->trainer, fit.graph);
+    const Graph *graph = pass_replace_weights(graph_copy(loop->arena, fit.graph, NULL, NULL),
+                                              trainer_snapshots(loop->trainer));
     if (options->train.quantizer)
         graph = quantizer_fake(options->train.quantizer, graph, RANGES_COPIED);
     loop->validation_build = build_create(loop->arena, graph, &options->compile);
@@ -296,10 +299,10 @@ static void validate_batch(void *argument) {
     Loop *loop = argument;
     if (!loop->validation) {
         Arena *arena = loop->validation_arena = arena_create(loop->arena);
-        trainer_fetch(loop->trainer);
+        const Map *trained = trainer_snapshots(loop->trainer);
         loop->validation = evaluation_start(
             arena, loop->validation_build, program_create(arena, loop->validation_build),
-            loop->options.validation, loop->options.metric, loop->trainer);
+            loop->options.validation, loop->options.metric, trained);
     }
     bool more = evaluation_advance(loop->validation);
     loop->progress.validation = evaluation_score(loop->validation);

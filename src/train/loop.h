@@ -3,9 +3,10 @@
 #ifndef TAPER_TRAIN_LOOP_H
 #define TAPER_TRAIN_LOOP_H
 
-#include "train/evaluate.h"
-#include "train/samples.h"
+#include "evaluate/evaluate.h"
+#include "evaluate/samples.h"
 #include "train/schedule.h"
+#include "train/trainer.h"
 
 /* With compile.ranks, the batches are those of all ranks together, every rank must advance alike,
  * and only rank 0 writes. */

@@ -5,7 +5,7 @@
 #include "base/integer.h"
 #include "quant/quantizer.h"
 #include "train/agreement.h"
-#include "train/roster.h"
+#include "train/picture_list.h"
 
 #include <inttypes.h>
 

@@ -18,6 +18,19 @@ Optimizer default_optimizer(OptimizerKind kind) {
         .kind = kind, .momentum = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .weight_decay = 0.01};
 }
 
+Optimizer default_qat_optimizer(OptimizerKind kind) {
+    Optimizer optimizer = default_optimizer(kind);
+    optimizer.momentum = 0.9;
+    optimizer.weight_decay = 0;
+    return optimizer;
+}
+
+/* A tenth of the rates of float training. They fall to zero, so that weights stop flipping between
+ * two codes before the end. */
+RateSchedule default_qat_schedule(OptimizerKind kind) {
+    return (RateSchedule){RATE_COSINE, kind == OPTIMIZER_SGD ? 1e-3 : 1e-4, 0};
+}
+
 void add_integer(Arena *arena, PropertyList *properties, const char *key, int64_t value) {
     PUSH(arena, *properties, (Property){key, string_format(arena, "%" PRId64, value)});
 }

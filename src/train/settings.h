@@ -4,6 +4,7 @@
 
 #include "base/sha256.h"
 #include "data/arrays.h"
+#include "train/schedule.h"
 #include "train/trainer.h"
 
 /* By OptimizerKind. */
@@ -11,6 +12,9 @@ extern const char *const optimizer_names[2];
 
 /* PyTorch's. */
 Optimizer default_optimizer(OptimizerKind kind);
+/* Good defaults for quantization-aware training (QAT), which starts from a trained model. */
+Optimizer default_qat_optimizer(OptimizerKind kind);
+RateSchedule default_qat_schedule(OptimizerKind kind);
 
 /* Of its graph and its weights. */
 Digest model_digest(Arena *arena, const Model *model);

@@ -40,8 +40,4 @@ int group_place(Arena *arena, Optimizer *optimizer, ParameterGroup wanted);
 void train_state_group(Arena *arena, TrainState *state, const Model *model,
                        const TrainOptions *options);
 
-/* A graph, in the same arena, that reads the state's weights: where they lie if `live`, and
- * otherwise as they are when its program is made. */
-Graph *train_state_attach(const TrainState *state, const Graph *graph, bool live);
-
 #endif

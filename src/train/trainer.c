@@ -1,15 +1,15 @@
 /* Keeps a program for each batch size, and runs steps on them. */
 #include "train/trainer.h"
 
+#include "evaluate/data_checks.h"
+#include "evaluate/teacher.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 #include "quant/quantizer.h"
 #include "step/draws.h"
-#include "train/fitting.h"
 #include "train/forward.h"
 #include "train/state.h"
-#include "train/teacher.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -246,7 +246,7 @@ static const Graph *module_graph(const Trainer *trainer, Arena *arena) {
     if (!module)
         return NULL;
     Graph rest = without_norm_updates(arena, graph_copy(arena, module->graph, NULL, NULL));
-    return train_state_attach(trainer->state, &rest, true);
+    return pass_replace_weights(&rest, &trainer->state->replacements);
 }
 
 static void attach_objective(void *context) {
@@ -256,7 +256,7 @@ static void attach_objective(void *context) {
     Arena *arena = compiled->arena;
     Graph forward = trainer->resets_state ? without_inference_writes(arena, compiled->forward)
                                           : *compiled->forward;
-    const Graph *model = train_state_attach(trainer->state, &forward, true);
+    const Graph *model = pass_replace_weights(&forward, &trainer->state->replacements);
     RangeUse moving = trainer->state->method.is_shared ? RANGES_MOVE_TOGETHER : RANGES_MOVE;
     if (trainer->quantizer)
         model = quantizer_fake(trainer->quantizer, model,
@@ -584,9 +584,9 @@ const Weight *const *trainer_loss_weights(const Trainer *trainer) {
     return trainer->state->loss_weights;
 }
 
-const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph) {
+const Map *trainer_snapshots(const Trainer *trainer) {
     trainer_fetch(trainer);
-    return train_state_attach(trainer->state, graph_copy(arena, graph, NULL, NULL), false);
+    return &trainer->state->snapshots;
 }
 
 const Graph *trainer_source(const Trainer *trainer) {

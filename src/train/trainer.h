@@ -98,9 +98,8 @@ void trainer_require_finite(const Trainer *trainer);
 const Weight *const *trainer_weights(const Trainer *trainer);
 /* The same for the objective's module. */
 const Weight *const *trainer_loss_weights(const Trainer *trainer);
-/* A copy in `arena` of the model's graph, of one relaxed from it, or of the module's, that reads
- * those weights. */
-const Graph *trainer_graph(Arena *arena, const Trainer *trainer, const Graph *graph);
+/* Both of those, for pass_replace_weights. */
+const Map *trainer_snapshots(const Trainer *trainer);
 /* The model's graph as the trainer reads it, which has its quantizer's marks. */
 const Graph *trainer_source(const Trainer *trainer);
 

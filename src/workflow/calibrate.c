@@ -3,7 +3,7 @@
 
 #include "base/integer.h"
 #include "passes/passes.h"
-#include "train/judge.h"
+#include "quant/ptq/judge.h"
 #include "workflow/classes.h"
 
 #include <math.h>

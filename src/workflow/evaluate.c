@@ -1,5 +1,5 @@
 /* taper eval */
-#include "train/evaluate.h"
+#include "evaluate/evaluate.h"
 #include "base/clock.h"
 #include "workflow/task.h"
 

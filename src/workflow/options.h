@@ -3,8 +3,8 @@
 #define TAPER_WORKFLOW_OPTIONS_H
 
 #include "data/preprocess.h"
+#include "evaluate/source.h"
 #include "taper.h"
-#include "train/source.h"
 
 /* X(name, the command's, takes inputs, what it does) */
 #define WORKFLOW_ROWS(X) \

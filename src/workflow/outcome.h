@@ -3,8 +3,8 @@
 #define TAPER_WORKFLOW_OUTCOME_H
 
 #include "quant/options.h"
+#include "quant/ptq/widen.h"
 #include "quant/record.h"
-#include "train/widen.h"
 #include "workflow/train.h"
 
 /* The float model or the quantized one. What was not measured is NaN. */

@@ -5,9 +5,9 @@
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "pt2/export.h"
+#include "quant/ptq/costs.h"
+#include "quant/ptq/judge.h"
 #include "train/checkpoint.h"
-#include "train/costs.h"
-#include "train/judge.h"
 #include "workflow/outputs.h"
 
 #include <math.h>
@@ -88,9 +88,12 @@ static void judge_and_write(TrainingRun *run) {
     Job *job = run->job;
     Blame blame;
     blame_push(&blame, NULL, job->path);
+    const Trainer *trainer = run->loop ? loop_trainer(run->loop) : NULL;
+    if (trainer)
+        trainer_require_finite(trainer);
     Quantized result =
-        quantize_finish(job->arena, &quantizing->trial, run->loop ? loop_trainer(run->loop) : NULL,
-                        run->loop ? &quantizing->start : NULL);
+        quantize_finish(job->arena, &quantizing->trial, trainer ? trainer_snapshots(trainer) : NULL,
+                        trainer ? &quantizing->start : NULL);
     if (!run->loop) /* whose trainer has shown them */
         job_show_notes(job, result.graph);
     ranks_meet(job->ranks);

@@ -2,7 +2,7 @@
 #ifndef TAPER_WORKFLOW_QUANTIZE_H
 #define TAPER_WORKFLOW_QUANTIZE_H
 
-#include "train/quantize.h"
+#include "quant/ptq/ptq.h"
 #include "workflow/outcome.h"
 
 typedef struct {

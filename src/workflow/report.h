@@ -4,7 +4,7 @@
 
 #include "base/tensor.h"
 #include "base/text.h"
-#include "train/metrics.h"
+#include "evaluate/metrics.h"
 
 /* Each adds a member to the open object, or an item to the open array if `key` is NULL. */
 void json_open(Text *json, const char *key, char bracket);

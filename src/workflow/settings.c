@@ -1,11 +1,10 @@
 #include "workflow/settings.h"
 
+#include "evaluate/teacher.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 #include "program/library.h"
-#include "train/quantize.h"
 #include "train/settings.h"
-#include "train/teacher.h"
 
 static const double usual_rates[] = {[OPTIMIZER_SGD] = 0.01, [OPTIMIZER_ADAMW] = 0.001};
 

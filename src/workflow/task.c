@@ -2,10 +2,10 @@
 
 #include "base/integer.h"
 #include "data/matching.h"
+#include "evaluate/label_kinds.h"
+#include "evaluate/teacher.h"
 #include "passes/passes.h"
 #include "train/agreement.h"
-#include "train/label_kinds.h"
-#include "train/teacher.h"
 #include "workflow/classes.h"
 
 #include <inttypes.h>

@@ -15,6 +15,9 @@ faults = runpy.run_path(str(ROOT / "scripts" / "check_layout.py"))["faults"]
         ("graph/a.c", '#include "base/arena.h"', None),
         ("graph/a.c", '#include "lower/lower.h"', "may not include lower/"),
         ("graph/a.c", '#include "../lower/lower.h"', "may not include ../"),
+        ("quant/ptq/a.c", '#include "quant/plan.h"', None),
+        ("quant/a.c", '#include "quant/ptq/judge.h"', "may not include quant/ptq/"),
+        ("graph/inner/a.c", '#include "pt2/inner/a.h"', "graph/ may not include pt2/"),
         ("misc/a.c", "", "no place"),
         ("pt2/a.c", 'find("aten.add.Tensor");', None),
         ("lower/a.c", "/* like\n aten.add */ flatten.x = 1;", None),
@@ -29,7 +32,7 @@ faults = runpy.run_path(str(ROOT / "scripts" / "check_layout.py"))["faults"]
     ],
 )
 def test_layout(tmp_path, path, source, fault):
-    (tmp_path / path).parent.mkdir()
+    (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(source)
     found = list(faults(tmp_path))
     assert [fault in line for line in found] == ([True] if fault else [])

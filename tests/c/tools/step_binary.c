@@ -4,7 +4,8 @@
 #include "device/driver.h"
 #include "graph/signature.h"
 #include "pt2/pt2.h"
-#include "train/quantize.h"
+#include "quant/ptq/calibrate.h"
+#include "train/settings.h"
 
 #include <stdio.h>
 

@@ -1,0 +1,288 @@
+#include "quant/ptq/compare.h"
+
+#include "base/integer.h"
+#include "graph/signature.h"
+
+#include <string.h>
+
+/* A model that reads integers and gives so many scores at a time is taken for a language model. Its
+ * softmax costs much, so only some of each batch's tokens are compared. */
+enum { LEAST_VOCABULARY = 8192, TOKENS_A_BATCH = 128 };
+
+/* The float model, or a candidate. */
+typedef struct {
+    Runner *runner;
+    const Tensor *outputs;
+    Scorer *scorer; /* or NULL */
+    PartSums **parts;
+    Guesses guesses; /* for the batch in hand */
+    double agreements, disputed, divergence, tokens, cosines, vectors;
+    double *errors;
+} Side;
+
+typedef struct {
+    Arena *arena, *programs;
+    const Trial *trial;
+    const Candidate *candidates;
+    int count, output_count;
+    Side *sides; /* the float model's is first */
+    double guesses;
+    double *class_counts; /* of the labels */
+    int64_t classes;
+} Comparison;
+
+PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins) {
+    PartSums **sums = NEW_ARRAY(arena, PartSums *, graph->outputs.count);
+    const Node *input = graph->inputs.items[0].node;
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Node *node = graph->outputs.items[i].node;
+        if (!is_float(dtype_of(node)))
+            continue;
+        Tensor like = type_resolve(&node->type, NULL);
+        for (int axis = 0; axis < like.rank; axis++)
+            if (!expr_is_fixed(extent_of(node, axis)) ||
+                (!axis && rank_of(input) && expr_same(extent_of(node, 0), extent_of(input, 0))))
+                like.shape[axis] = 0;
+        const char *name = string_format(arena, "%soutput %d",
+                                         origins[i] == i ? "" : "what is behind ", origins[i]);
+        sums[i] = part_sums_create(arena, name, &like);
+    }
+    return sums;
+}
+
+static void prepare(Comparison *comparison, const Tensor *shapes) {
+    const Trial *trial = comparison->trial;
+    int count = trial->samples.input_count, *origins;
+    if (comparison->programs && runner_takes(comparison->sides[0].runner, count, shapes))
+        return;
+    arena_free(comparison->programs);
+    Arena *arena = comparison->programs = arena_create(comparison->arena);
+    const Graph *graph = graph_to_compare(arena, trial->quantizer, count, shapes, &origins);
+    comparison->sides[0].runner = runner_for(arena, graph, &trial->compile);
+    ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
+    comparison->output_count = graph->outputs.count;
+    for (int i = 0; i < comparison->count; i++) {
+        Candidate candidate = comparison->candidates[i];
+        Side *side = &comparison->sides[i + 1];
+        side->runner =
+            runner_for(arena,
+                       conversion_apply(candidate.conversion,
+                                        with_trained_weights(arena, candidate.trained, graph)),
+                       &trial->compile);
+        if (!side->parts)
+            side->parts = start_part_sums(comparison->arena, graph, origins);
+    }
+}
+
+/* Without labels, each sample's likeliest class: the first of equal ones, as in torch.argmax. */
+static Guesses guess_classes(Arena *arena, const Tensor *scores) {
+    Guesses guesses = {0};
+    for (int64_t row = 0, classes = scores->shape[1]; row < scores->shape[0]; row++) {
+        int64_t best = 0;
+        for (int64_t c = 1; c < classes; c++)
+            if (tensor_get(scores, row * classes + c) > tensor_get(scores, row * classes + best))
+                best = c;
+        PUSH(arena, guesses, (Guess){-1, best});
+    }
+    return guesses;
+}
+
+static void score_side(Arena *scratch, const Trial *trial, const Feed *feed, Side *side) {
+    int count = objective_outputs_read(&trial->objective);
+    Tensor *outputs = NEW_ARRAY(scratch, Tensor, count);
+    for (int i = 0; i < count; i++)
+        outputs[i] = feed_trim(feed, side->outputs[i]);
+    Batch batch = feed_batch(scratch, feed);
+    side->guesses = side->scorer ? scorer_add(side->scorer, &batch, outputs) : (Guesses){0};
+    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
+        side->guesses = trial->has_classes && !trial->samples.target_count && !feed->shard.is_idle
+                            ? guess_classes(scratch, outputs)
+                            : (Guesses){0};
+}
+
+static void count_classes(Comparison *comparison, const Feed *feed) {
+    const Trial *trial = comparison->trial;
+    const Side *exact = comparison->sides;
+    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
+        return;
+    if (!comparison->class_counts) {
+        const Tensor *labels = &feed->columns[trial->samples.input_count];
+        comparison->classes =
+            exact->outputs->shape[loss_class_axis(&trial->objective.loss, exact->outputs, labels)];
+        comparison->class_counts = NEW_ARRAY(comparison->arena, double, comparison->classes);
+    }
+    FOR_EACH (guess, exact->guesses)
+        comparison->class_counts[min_int(guess->label, comparison->classes - 1)]++;
+}
+
+static double log_sum_exp(const float *scores, int64_t count) {
+    double highest = -INFINITY, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        highest = scores[i] > highest ? scores[i] : highest;
+    for (int64_t i = 0; i < count; i++)
+        sum += exp(scores[i] - highest);
+    return highest + log(sum);
+}
+
+static void compare_predictions(const Feed *feed, Tensor exact, Side *side) {
+    int64_t words = exact.rank > 1 && exact.dtype == F32 ? exact.shape[exact.rank - 1] : 0;
+    if (words < LEAST_VOCABULARY || is_float(feed->columns[0].dtype))
+        return;
+    int64_t tokens = tensor_count(&exact) / words;
+    /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
+     */
+    for (int64_t token = 0; token < tokens; token += tokens / TOKENS_A_BATCH | 1) {
+        const float *p = (float *)exact.data + token * words,
+                    *q = (float *)side->outputs->data + token * words;
+        double normalizer = log_sum_exp(p, words), divergence = log_sum_exp(q, words) - normalizer;
+        for (int64_t i = 0; i < words; i++)
+            divergence += isinf(p[i]) ? 0 : exp(p[i] - normalizer) * (p[i] - q[i]);
+        side->divergence += isnan(divergence) ? 0 : divergence;
+        side->tokens++;
+    }
+}
+
+/* Along the last axis, as of embeddings. */
+static void compare_directions(Tensor exact, Side *side) {
+    int64_t length = exact.rank > 1 && is_float(exact.dtype) ? exact.shape[exact.rank - 1] : 0;
+    for (int64_t at = 0, count = length > 1 ? tensor_count(&exact) : 0; at < count;) {
+        double product = 0, squares[] = {0, 0};
+        for (int64_t end = at + length; at < end; at++) {
+            double a = tensor_get(&exact, at), b = tensor_get(side->outputs, at);
+            product += a * b;
+            squares[0] += a * a;
+            squares[1] += b * b;
+        }
+        bool counts = squares[0] > 0 && isfinite(squares[0]);
+        side->cosines += counts && squares[1] > 0 ? product / sqrt(squares[0] * squares[1]) : 0;
+        side->vectors += counts;
+    }
+}
+
+static void add_sample_errors(const Feed *feed, Tensor exact, const Tensor *found, double *errors) {
+    if (!exact.rank || exact.shape[0] != feed->shard.rows || !tensor_count(&exact))
+        return;
+    int64_t length = tensor_count(&exact) / exact.shape[0];
+    for (int64_t row = 0, at = 0; row < exact.shape[0]; row++) {
+        double sum = 0;
+        for (int64_t end = at + length; at < end; at++) {
+            double error = tensor_get(found, at) - tensor_get(&exact, at);
+            sum += isfinite(error) ? error * error : 0;
+        }
+        errors[feed_place(feed, row)] += sum;
+    }
+}
+
+static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
+    const Trial *trial = comparison->trial;
+    const Side *exact = comparison->sides;
+    for (int i = 0; i < exact->guesses.count; i++) {
+        Guess a = exact->guesses.items[i], b = side->guesses.items[i];
+        side->agreements += a.class == b.class;
+        side->disputed += (a.class == a.label) != (b.class == b.label);
+    }
+    compare_predictions(feed, feed_trim(feed, exact->outputs[0]), side);
+    compare_directions(feed_trim(feed, exact->outputs[0]), side);
+    bool has_targets = trial_has_labels(trial, LOSS_MSE);
+    for (int i = 0; i < comparison->output_count; i++) {
+        Tensor counted = feed_trim(feed, exact->outputs[i]);
+        if (!side->parts[i])
+            continue;
+        part_sums_add(side->parts[i], &counted, &side->outputs[i],
+                      has_targets && !i ? &feed->columns[trial->samples.input_count] : NULL);
+        add_sample_errors(feed, counted, &side->outputs[i], side->errors);
+    }
+}
+
+static void compare_batch(Comparison *comparison, Feed *feed) {
+    prepare(comparison, feed->shapes);
+    Arena *scratch = arena_create(comparison->arena);
+    for (Side *side = comparison->sides; side <= comparison->sides + comparison->count; side++) {
+        side->outputs = feed_run(feed, side->runner);
+        score_side(scratch, comparison->trial, feed, side);
+        if (feed->shard.is_idle)
+            continue;
+        if (side == comparison->sides)
+            comparison->guesses += side->guesses.count;
+        else
+            compare_side(comparison, feed, side);
+    }
+    count_classes(comparison, feed);
+    arena_free(scratch);
+}
+
+static Score score_of(const Side *side, int64_t samples, Ranks *ranks) {
+    Score score = scorer_score(side->scorer, samples, ranks);
+    score.samples = samples;
+    return score;
+}
+
+static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
+                                Ranks *ranks) {
+    const Trial *trial = comparison->trial;
+    double sums[] = {side->agreements, side->disputed, comparison->guesses, side->divergence,
+                     side->tokens,     side->cosines,  side->vectors},
+           commonest = 0;
+    ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
+    for (int64_t i = 0; i < comparison->classes; i++)
+        commonest = fmax(commonest, comparison->class_counts[i]);
+    int64_t samples = trial->samples.count;
+    Difference difference = {score_of(comparison->sides, samples, ranks),
+                             score_of(side, samples, ranks),
+                             sums[0] / sums[2],
+                             comparison->classes ? sums[2] : NAN,
+                             sums[1],
+                             .commonest = commonest / sums[2],
+                             .divergence = sums[3] / sums[4],
+                             .cosine = sums[5] / sums[6],
+                             .errors = side->errors};
+    ranks_reduce(ranks, REDUCE_SUM, side->errors, (int)samples);
+    for (int i = 0; i < comparison->output_count; i++) {
+        Parts parts = side->parts[i] ? part_sums_finish(arena, side->parts[i], ranks) : (Parts){0};
+        FOR_EACH (part, parts) {
+            part->name = string_copy(arena, part->name);
+            PUSH(arena, difference.parts, *part);
+        }
+        difference.first_parts += i ? 0 : parts.count;
+        difference.read_parts += i < objective_outputs_read(&trial->objective) ? parts.count : 0;
+    }
+    return difference;
+}
+
+Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
+                               const Candidate *candidates) {
+    Arena *scratch = arena_create(arena);
+    const Samples *samples = &trial->samples;
+    Ranks *ranks =
+        is_stream(scratch, trial->quantizer, &trial->compile) ? NULL : trial->compile.ranks;
+    Comparison comparison = {scratch, .trial = trial, .candidates = candidates, .count = count,
+                             .sides = NEW_ARRAY(scratch, Side, count + 1)};
+    for (int i = 0; i <= count && objective_takes(&trial->objective, samples->target_count); i++)
+        comparison.sides[i].scorer =
+            scorer_create(scratch, &trial->objective, trial->metric,
+                          i ? candidates[i - 1].trained : NULL, &trial->compile);
+    for (int i = 1; i <= count; i++)
+        comparison.sides[i].errors = NEW_ARRAY(arena, double, samples->count);
+    for (Feed *feed = feed_start(scratch, samples, trial->compile.threads, ranks);
+         feed_next(feed);) {
+        Blame blame;
+        blame_push(&blame, NULL, samples->dataset ? samples->dataset->path : NULL);
+        compare_batch(&comparison, feed);
+        blame_pop(&blame);
+        watcher_tell(trial->watcher, "comparing", feed->done, samples->count);
+    }
+    if (comparison.classes)
+        ranks_reduce(ranks, REDUCE_SUM, comparison.class_counts, (int)comparison.classes);
+    Difference *differences = NEW_ARRAY(arena, Difference, count);
+    for (int i = 0; i < count; i++)
+        differences[i] = difference_of(arena, &comparison, &comparison.sides[i + 1], ranks);
+    arena_free(scratch);
+    return differences;
+}
+
+double least_snr(const Difference *difference) {
+    double least = INFINITY;
+    FOR_EACH (part, difference->parts)
+        least = fmin(least, fmin(part_snr(part), decibels(part->varying)));
+    return least;
+}

@@ -1,0 +1,250 @@
+#include "quant/ptq/costs.h"
+
+#include "base/integer.h"
+#include "graph/rewrite.h"
+#include "graph/signature.h"
+#include "quant/ptq/compare.h"
+
+#include <string.h>
+
+enum { SNR_SAMPLES = 32 };
+/* What a ranking may take, in samples, runs and multiplications. */
+enum { MOST_KEPT_BATCHES = 8, MOST_SAMPLES = 256, LEAST_RUNS = 24, MOST_RUNS = 400 };
+#define MOST_NOISE 1e3
+#define WORK_A_RUN 2e10
+#define WORK_IN_ALL 1.5e12
+
+static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *rounded) {
+    double signal = 0, noise = 0;
+    for (int64_t i = 0, count = tensor_count(exact); i < count; i++) {
+        double value = tensor_get(exact, i);
+        double error = tensor_get(rounded, i) - value;
+        if (!isfinite(value)) /* masked */
+            continue;
+        signal += value * value;
+        noise += error * error;
+    }
+    fidelity->signal += signal;
+    fidelity->noise += noise;
+}
+
+int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate,
+                       LayerRecords records) {
+    Arena *scratch = arena_create(arena);
+    const Quantizer *quantizer = conversion_quantizer(candidate.conversion);
+    int64_t batches,
+        rows = rows_that_fit(scratch, quantizer, &trial->compile, &trial->samples, &batches);
+    Samples samples = samples_fewer(scratch, &trial->samples, rows, ceil_div(SNR_SAMPLES, rows));
+    Graph *exact = with_trained_weights(scratch, candidate.trained,
+                                        graph_for_inputs(scratch, quantizer, samples.input_count,
+                                                         samples_shapes(scratch, &samples)));
+    quantizer_expose_results(quantizer, exact);
+    Graph *rounded = conversion_apply(candidate.conversion, exact);
+    Runner *runners[] = {runner_for(scratch, exact, &trial->compile),
+                         runner_for(scratch, rounded, &trial->compile)};
+    Fidelity *fidelities = NEW_ARRAY(scratch, Fidelity, records.count);
+    for (Feed *feed = feed_start(scratch, &samples, trial->compile.threads, NULL);
+         feed_next(feed);) {
+        const Tensor *expected = feed_run(feed, runners[0]), *found = feed_run(feed, runners[1]);
+        for (int i = 0; i < records.count; i++)
+            add_fidelity(&fidelities[i], &expected[i + 1], &found[i + 1]);
+    }
+    for (int i = 0; i < records.count; i++)
+        records.items[i].result_snr = decibels(fidelities[i]);
+    arena_free(scratch);
+    return samples.count;
+}
+
+/* The switches from `first` up to, and not including, `end`; and the noise with them alone on. */
+typedef struct {
+    int first, end;
+    double noise;
+} Stretch;
+
+typedef struct {
+    Arena *arena;
+    const Trial *trial;
+    Samples samples;
+    const double *weights; /* of their errors, or NULL */
+    const Graph *graph;    /* which has the switches */
+    const int *origins;
+    Switches all;
+    Runner *runner;
+    Tensor *inputs;
+    bool *switches;
+    LIST(Tensor *) expected; /* each batch's outputs with nothing rounded */
+    int runs, most_runs;
+} Search;
+
+static void keep_expected(Search *search, const Tensor *outputs) {
+    int count = search->graph->outputs.count;
+    Tensor *copies = arena_copy(search->arena, outputs, (size_t)count, sizeof *outputs);
+    for (Tensor *copy = copies; copy < copies + count; copy++)
+        copy->data = arena_copy(search->arena, copy->data, (size_t)tensor_bytes(copy), 1);
+    PUSH(search->arena, search->expected, copies);
+}
+
+/* Moves each row of an output as far from `exact` as its sample's weight says. */
+static Tensor weighted(Arena *arena, const Search *search, const Feed *feed, const Tensor *exact,
+                       Tensor found) {
+    if (!search->weights || !found.rank || found.shape[0] != feed->columns->shape[0])
+        return found;
+    Tensor result = tensor_create(arena, F32, found.rank, found.shape);
+    int64_t length = tensor_count(&found) / found.shape[0];
+    for (int64_t row = 0, at = 0; row < found.shape[0]; row++) {
+        double factor = row < feed->shard.rows ? sqrt(search->weights[feed_place(feed, row)]) : 0;
+        for (int64_t end = at + length; at < end; at++) {
+            double value = tensor_get(exact, at), other = tensor_get(&found, at);
+            ((float *)result.data)[at] =
+                (float)(isfinite(other - value) ? value + factor * (other - value) : other);
+        }
+    }
+    return result;
+}
+
+/* Accuracy turns on the gap between the two likeliest classes, however clear the scores are. */
+static void add_margins(Fidelity *fidelity, const Tensor *exact, const Tensor *found) {
+    for (int64_t at = 0, classes = exact->shape[1]; at < tensor_count(exact); at += classes) {
+        int64_t best = at, second = at + 1;
+        for (int64_t i = at + 1; i < at + classes; i++) {
+            bool leads = tensor_get(exact, i) > tensor_get(exact, best);
+            second = leads ? best : tensor_get(exact, i) > tensor_get(exact, second) ? i : second;
+            best = leads ? i : best;
+        }
+        double gap = tensor_get(exact, best) - tensor_get(exact, second);
+        double error = tensor_get(found, best) - tensor_get(found, second) - gap;
+        fidelity->signal += isfinite(error) ? gap * gap : 0;
+        fidelity->noise += isfinite(error) ? error * error : 0;
+    }
+}
+
+/* With an empty stretch, the first time. */
+static Stretch try_stretch(Search *search, int first, int end) {
+    Arena *scratch = arena_create(search->arena);
+    int count = search->samples.input_count, outputs = search->graph->outputs.count;
+    for (int i = 0; i < search->all.list.count; i++)
+        search->switches[i] = i >= first && i < end;
+    PartSums **sums = start_part_sums(scratch, search->graph, search->origins);
+    Fidelity margins = {0};
+    runner_reset(search->runner);
+    Feed *feed = feed_start(scratch, &search->samples, search->trial->compile.threads, NULL);
+    while (feed_next(feed)) {
+        memcpy(search->inputs, feed_fill(feed), (size_t)count * sizeof(Tensor));
+        if (!runner_takes(search->runner, search->graph->inputs.count, search->inputs))
+            break;
+        const Tensor *found = runner_run(search->runner, search->inputs);
+        if (first == end)
+            keep_expected(search, found);
+        for (int i = 0; i < outputs; i++) {
+            if (!sums[i])
+                continue;
+            const Tensor *exact = &search->expected.items[feed->batches - 1][i];
+            Tensor moved = weighted(scratch, search, feed, exact, found[i]);
+            part_sums_add(sums[i], exact, &moved, NULL);
+            if (!i && exact->rank == 2 && exact->shape[1] > 1 &&
+                trial_has_labels(search->trial, LOSS_CROSS_ENTROPY))
+                add_margins(&margins, exact, &moved);
+        }
+    }
+    double snr = fmin(decibels(margins), INFINITY);
+    for (int i = 0; i < outputs; i++) {
+        Parts parts = sums[i] ? part_sums_finish(scratch, sums[i], NULL) : (Parts){0};
+        FOR_EACH (part, parts)
+            snr = fmin(snr, fmin(decibels(part->fidelity), decibels(part->varying)));
+    }
+    arena_free(scratch);
+    watcher_tell(search->trial->watcher, "ranking", search->runs++,
+                 min_int(search->most_runs + 2, 2 * search->all.list.count + 1));
+    return (Stretch){first, end, fmin(pow(10, -snr / 10), MOST_NOISE)};
+}
+
+static Graph *graph_for(Search *search, Candidate candidate) {
+    const Trial *trial = search->trial;
+    int *origins;
+    const Graph *graph =
+        graph_to_compare(search->arena, trial->quantizer, search->samples.input_count,
+                         samples_shapes(search->arena, &search->samples), &origins);
+    search->origins = origins;
+    return with_trained_weights(search->arena, candidate.trained, graph);
+}
+
+/* Of one run, on a full batch of the search's samples. */
+static Switches list_switches(Arena *arena, Search *search, Candidate candidate) {
+    const Graph *graph = graph_for(search, candidate);
+    int64_t *sizes = NEW_ARRAY(search->arena, int64_t, graph->symbols.count);
+    signature_match(search->arena, graph, search->samples.input_count,
+                    samples_shapes(search->arena, &search->samples), sizes);
+    return conversion_switches(arena, candidate.conversion,
+                               graph_copy(search->arena, graph, sizes, NULL));
+}
+
+static void start_search(Arena *keep, Search *search, Candidate candidate, const double *errors) {
+    Arena *arena = search->arena;
+    const Trial *trial = search->trial;
+    int64_t batches,
+        rows = rows_that_fit(arena, trial->quantizer, &trial->compile, &trial->samples, &batches);
+    search->samples = samples_fewer(arena, &trial->samples, rows, 1);
+    search->all = list_switches(keep, search, candidate);
+    batches = min_int(MOST_KEPT_BATCHES * batches, ceil_div(MOST_SAMPLES, rows));
+    batches = (int64_t)fmax(fmin((double)batches, round(WORK_A_RUN / search->all.work)), 1);
+    bool must_begin = is_stream(arena, trial->quantizer, &trial->compile);
+    search->samples = must_begin ? samples_fewer(arena, &trial->samples, rows, batches)
+                                 : samples_hardest(arena, &trial->samples, errors, rows, batches,
+                                                   trial->compile.threads, &search->weights);
+    search->most_runs =
+        (int)fmax(fmin(WORK_IN_ALL / search->all.work / (double)batches, MOST_RUNS), LEAST_RUNS);
+    int count = search->samples.input_count;
+    search->graph =
+        conversion_with_switches(candidate.conversion, graph_for(search, candidate), &search->all);
+    CompileOptions compile = trial->compile;
+    compile.avoids_winograd = true; /* which would transform the weights in every run */
+    search->runner = runner_for(arena, search->graph, &compile);
+    search->switches = NEW_ARRAY(arena, bool, search->all.list.count);
+    search->inputs = NEW_ARRAY(arena, Tensor, count + search->all.list.count);
+    for (int i = 0; i < search->all.list.count; i++)
+        search->inputs[count + i] = (Tensor){BOOL, .data = &search->switches[i]};
+    try_stretch(search, 0, 0);
+}
+
+/* Noise adds up, so no layer costs more than a stretch that holds it. The costliest stretch is
+ * halved again and again, and the switches of one that stays whole share its noise. */
+Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate,
+                    const Difference *difference, double negligible) {
+    Search search = {arena_create(arena), .trial = trial};
+    start_search(arena, &search, candidate, difference->errors);
+    const Switches *all = &search.all;
+    int inputs = 0;
+    FOR_EACH (each, all->list)
+        inputs += !each->of_weights;
+    LIST(Stretch) stretches = {0};
+    if (inputs)
+        PUSH(search.arena, stretches, try_stretch(&search, 0, inputs));
+    if (inputs < all->list.count)
+        PUSH(search.arena, stretches, try_stretch(&search, inputs, all->list.count));
+    /* A few samples tell the shares better than the sum. */
+    double total = 0;
+    FOR_EACH (each, stretches)
+        total += each->noise;
+    double factor = total > 0 ? fmin(pow(10, -least_snr(difference) / 10), MOST_NOISE) / total : 1;
+    while (search.runs < search.most_runs) {
+        Stretch *next = NULL;
+        FOR_EACH (each, stretches)
+            if (each->end - each->first > 1 &&
+                each->noise > (next ? next->noise : negligible / factor))
+                next = each;
+        if (!next)
+            break;
+        Stretch whole = *next;
+        int middle = (whole.first + whole.end) / 2;
+        *next = try_stretch(&search, whole.first, middle);
+        PUSH(search.arena, stretches, try_stretch(&search, middle, whole.end));
+    }
+    Costs costs = {0};
+    FOR_EACH (each, all->list)
+        PUSH(arena, costs, (Cost){*each, 0});
+    FOR_EACH (stretch, stretches)
+        for (int i = stretch->first; i < stretch->end; i++)
+            costs.items[i].noise = factor * stretch->noise / (stretch->end - stretch->first);
+    arena_free(search.arena);
+    return costs;
+}

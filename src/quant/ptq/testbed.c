@@ -1,0 +1,109 @@
+#include "quant/ptq/testbed.h"
+
+#include "base/integer.h"
+#include "graph/build.h"
+#include "graph/rewrite.h"
+#include "graph/signature.h"
+#include "passes/passes.h"
+
+enum { MOST_OUTPUT_BYTES = 64 << 20 };
+
+bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile) {
+    return !compile->resets_state && graph_carries_state(arena, quantizer_graph(quantizer));
+}
+
+static const Graph *relaxed(Arena *arena, const Quantizer *quantizer, int count,
+                            const Tensor *inputs, int64_t **sizes) {
+    const Graph *graph = pass_relax(arena, quantizer_graph(quantizer), count, inputs);
+    *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    signature_match(arena, graph, count, inputs, *sizes);
+    return graph;
+}
+
+Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs) {
+    int64_t *sizes;
+    return graph_copy(arena, relaxed(arena, quantizer, count, inputs, &sizes), NULL, NULL);
+}
+
+Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
+                        int **origins) {
+    Graph *graph = graph_for_inputs(arena, quantizer, count, inputs);
+    int outputs = graph->outputs.count;
+    *origins = NEW_ARRAY(arena, int, outputs + graph->nodes.count);
+    int *reached = NEW_ARRAY(arena, int, graph->nodes.count); /* from which output, plus one */
+    for (int i = outputs - 1; i >= 0; i--) {
+        const Node *node = graph->outputs.items[i].node;
+        (*origins)[i] = i;
+        reached[node->id] = is_float(dtype_of(node)) ? 0 : i + 1;
+    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        Node *node = graph->nodes.items[id];
+        if (reached[id] && is_float(dtype_of(node)) && node->input_count) {
+            (*origins)[graph->outputs.count] = reached[id] - 1;
+            graph_add_output(graph, "source", node);
+        }
+        for (int i = 0; reached[id] && !is_float(dtype_of(node)) && i < node->input_count; i++)
+            if (node->inputs[i])
+                reached[node->inputs[i]->id] = reached[id];
+    }
+    return graph;
+}
+
+static Node *restore_state(Rewrite *rewrite, const Node *old, Node **inputs) {
+    (void)inputs;
+    const Weight *own =
+        old->op == OP_weight ? map_get(rewrite->context, old->at->weight->name) : NULL;
+    return own ? op_weight(rewrite->to, own) : NULL;
+}
+
+/* What the last batch of training left in a stream's buffers is no state to start from. */
+Graph *with_trained_weights(Arena *arena, const Map *trained, const Graph *graph) {
+    Graph *copy = graph_copy(arena, graph, NULL, NULL);
+    if (!trained)
+        return copy;
+    Map state = map_start(arena);
+    FOR_EACH (update, graph->updates)
+        map_put(&state, update->target->at->weight->name, (void *)update->target->at->weight);
+    Graph rest = without_inference_writes(arena, graph);
+    FOR_EACH (update, rest.updates)
+        map_put(&state, update->target->at->weight->name, NULL);
+    return graph_rewrite(pass_replace_weights(copy, trained), restore_state, &state);
+}
+
+typedef struct {
+    Arena *arena;
+    const Quantizer *quantizer;
+    const Samples *samples;
+    int64_t bytes;
+} Sizing;
+
+static void size_results(void *argument) {
+    Sizing *sizing = argument;
+    int64_t *sizes;
+    const Graph *graph = relaxed(sizing->arena, sizing->quantizer, sizing->samples->input_count,
+                                 samples_shapes(sizing->arena, sizing->samples), &sizes);
+    Graph *copy = graph_copy(sizing->arena, graph, sizes, NULL);
+    quantizer_expose_results(sizing->quantizer, copy);
+    FOR_EACH (output, copy->outputs) {
+        Tensor tensor = type_resolve(&output->node->type, NULL);
+        sizing->bytes = checked_add(sizing->bytes, tensor_bytes(&tensor));
+    }
+}
+
+int64_t rows_that_fit(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
+                      const Samples *samples, int64_t *batches) {
+    Arena *scratch = arena_create(arena);
+    Sizing full = {scratch, quantizer, samples, 1};
+    size_results(&full);
+    const Tensor *first = samples_shapes(scratch, samples);
+    int64_t rows = first->rank ? max_int(first->shape[0], 1) : 1;
+    int64_t fewer = max_int(rows / ceil_div(full.bytes, MOST_OUTPUT_BYTES), 1);
+    Samples cut = samples_fewer(scratch, samples, fewer, 1);
+    Error error;
+    if (fewer < rows && !is_stream(scratch, quantizer, compile) &&
+        accepts(size_results, &(Sizing){scratch, quantizer, &cut, 0}, &error))
+        rows = fewer;
+    *batches = max_int(MOST_OUTPUT_BYTES / full.bytes, 1);
+    arena_free(scratch);
+    return rows;
+}

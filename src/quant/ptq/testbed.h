@@ -1,0 +1,52 @@
+/* The float model and a quantized one, made ready to run side by side. */
+#ifndef TAPER_QUANT_PTQ_TESTBED_H
+#define TAPER_QUANT_PTQ_TESTBED_H
+
+#include "evaluate/metrics.h"
+#include "evaluate/samples.h"
+#include "quant/plan.h"
+
+/* A quantized model that could be written. */
+typedef struct {
+    const Map *trained; /* its weights, for pass_replace_weights; NULL for the model's own */
+    const Conversion *conversion;
+} Candidate;
+
+/* What candidates are tried on. */
+typedef struct {
+    Quantizer *quantizer; /* that has observed */
+    CompileOptions compile;
+    Samples samples;
+    Objective objective; /* they are scored if they have its targets */
+    Metric metric;       /* to measure beside the usual ones */
+    bool has_classes; /* without labels: whether the first output's second axis holds the scores of
+                         some */
+    bool names_flags; /* in messages, and not the options of taper.h */
+    Watcher watcher;
+} Trial;
+
+/* Whether the samples have labels for this built-in loss. */
+static inline bool trial_has_labels(const Trial *trial, LossKind kind) {
+    return trial->samples.count && trial->samples.target_count &&
+           trial->objective.loss.kind == kind;
+}
+
+/* Whether each batch's results depend on those before, so that samples must go in their order. */
+bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile);
+
+/* A copy of the quantizer's graph for inputs of these shapes, which the caller may change. */
+Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs);
+/* The same with a float output for each of those that integers are made from, as the scores behind
+ * an argmax. Those come last, and *origins gives for every output the model's that it stands for.
+ */
+Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
+                        int **origins);
+/* A copy with a candidate's weights. Its state is still the file's. */
+Graph *with_trained_weights(Arena *arena, const Map *trained, const Graph *graph);
+
+/* The rows of a batch, at most as many as the samples have, for which the results of all layers
+ * take little memory. Sets *batches to how many such would still take little. */
+int64_t rows_that_fit(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
+                      const Samples *samples, int64_t *batches);
+
+#endif
