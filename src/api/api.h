@@ -44,7 +44,7 @@ struct taper_quantizer {
     const taper_model *model;
     Quantizer *quantizer;
     Calibration *calibration;
-    Trial trial;        /* whose samples are those of taper_quantizer_validate */
+    Testbed testbed;    /* whose samples are those of taper_quantizer_validate */
     Samples observed;   /* the first that it calibrated on */
     bool loss_is_named; /* in its options */
     bool has_trainer;
@@ -92,7 +92,7 @@ Batch view_batch(Call *call, const taper_model *model, Admission *admission, con
 /* Rejects NULL too. */
 void require_untrained(const taper_quantizer *quantizer);
 /* What it would be judged on without training. */
-Trial trial_of(const taper_quantizer *quantizer);
+Testbed testbed_of(const taper_quantizer *quantizer);
 
 DLDataType dlpack_dtype(DType dtype);
 /* The dtype and shape, without data. */

@@ -28,8 +28,8 @@ static void create(void *argument) {
     quantizer->admission.resizes = options->resize;
     quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile, 0);
     quantizer->observed = samples_to_keep(model->graph);
-    quantizer->trial = (Trial){quantizer->quantizer, compile, quantizer->observed,
-                               .objective = objective_open(arena, options, model, &compile)};
+    quantizer->testbed = (Testbed){quantizer->quantizer, compile, quantizer->observed,
+                                   .objective = objective_open(arena, options, model, &compile)};
     quantizer->loss_is_named = options->loss;
     LayerRecords records = quantizer_records(arena, quantizer->quantizer);
     FOR_EACH (record, records)
@@ -74,7 +74,7 @@ static Batch take_batch(Sample *given) {
         reject("the model takes no input, so it cannot take data");
     return view_batch(&given->call, quantizer->model, &quantizer->admission, given->inputs,
                       given->input_count, given->labels,
-                      objective_target_count(&quantizer->trial.objective));
+                      objective_target_count(&quantizer->testbed.objective));
 }
 
 static void calibrate(void *argument) {
@@ -110,9 +110,9 @@ static void check_batch(Arena *scratch, const taper_quantizer *quantizer, const 
         graph_for_inputs(scratch, quantizer->quantizer, batch->input_count, filled);
     if (!batch->target_count)
         return;
-    const Objective *objective = &quantizer->trial.objective;
+    const Objective *objective = &quantizer->testbed.objective;
     require_objective(scratch, objective, batch, graph, filled->rank ? filled->shape[0] : 1);
-    if (!quantizer->loss_is_named && !quantizer->trial.samples.count)
+    if (!quantizer->loss_is_named && !quantizer->testbed.samples.count)
         require_plain_labels(&objective->loss, batch->input_count, batch->inputs, batch->targets);
 }
 
@@ -123,8 +123,8 @@ static void validate(void *argument) {
     check_batch(api_scratch(&given->call), quantizer, &batch);
     if (!quantizer_options(quantizer->quantizer)->checks)
         return;
-    samples_offer(quantizer->handle.arena, &quantizer->trial.samples, &batch);
-    samples_accept(&quantizer->trial.samples);
+    samples_offer(quantizer->handle.arena, &quantizer->testbed.samples, &batch);
+    samples_accept(&quantizer->testbed.samples);
 }
 
 taper_status taper_quantizer_validate(taper_quantizer *quantizer, const DLTensor *inputs,
@@ -137,11 +137,11 @@ taper_status taper_quantizer_validate(taper_quantizer *quantizer, const DLTensor
     return api_call(&given.call, validate);
 }
 
-Trial trial_of(const taper_quantizer *quantizer) {
-    Trial trial = quantizer->trial;
-    if (!trial.samples.count)
-        trial.samples = quantizer->observed;
-    return trial;
+Testbed testbed_of(const taper_quantizer *quantizer) {
+    Testbed testbed = quantizer->testbed;
+    if (!testbed.samples.count)
+        testbed.samples = quantizer->observed;
+    return testbed;
 }
 
 typedef struct {
@@ -157,8 +157,8 @@ static void save(void *argument) {
     output_check_name(given->path, OUTPUT_QUANTIZED);
     Arena *scratch = api_scratch(&given->call);
     const Model *model = given->quantizer->model->model;
-    Trial trial = trial_of(given->quantizer);
-    pt2_export(scratch, given->path, model, quantize_finish(scratch, &trial, NULL, NULL).graph,
+    Testbed testbed = testbed_of(given->quantizer);
+    pt2_export(scratch, given->path, model, quantize_finish(scratch, &testbed, NULL, NULL).graph,
                &model->facts);
 }
 

@@ -22,7 +22,7 @@ struct taper_trainer {
     int64_t steps;
     int64_t planned_steps; /* of the workflow that it resumed, which place its freezes; or 0 */
     PropertyList settings; /* empty until a checkpoint needs them */
-    Onset start;           /* if it has a quantizer */
+    QatStart start;        /* if it has a quantizer */
     Samples trained_on;    /* the first, if its quantized model must be judged by them */
     LIST(const char *) notes;
     int notes_collected; /* of the trainer's */
@@ -60,8 +60,8 @@ static void create(void *argument) {
             reject("the option 'classes' does not go with a quantizer: train the new layer first");
         handle_depend(&trainer->handle, &given->quantizer->handle);
         trainer->quantizer = given->quantizer;
-        Trial trial = trial_of(given->quantizer);
-        trainer->start = start_of_training(arena, &trial, NULL);
+        Testbed testbed = testbed_of(given->quantizer);
+        trainer->start = qat_start(arena, &testbed, NULL);
         trainer->trained_on = samples_to_keep(trainer->model->graph);
     }
     if (options->classes)
@@ -89,9 +89,9 @@ static void create_quantizing(void *argument) {
 
 /* Labels tell best whether training has helped. */
 static bool is_judged_by_its_batches(const taper_trainer *trainer) {
-    const Trial *trial = trainer->quantizer ? &trainer->quantizer->trial : NULL;
-    return trial && quantizer_options(trial->quantizer)->checks &&
-           !trial_has_labels(trial, trainer->options.objective.loss.kind);
+    const Testbed *testbed = trainer->quantizer ? &trainer->quantizer->testbed : NULL;
+    return testbed && quantizer_options(testbed->quantizer)->checks &&
+           !testbed_has_labels(testbed, trainer->options.objective.loss.kind);
 }
 
 static taper_status create_with(Creation given, void (*body)(void *)) {
@@ -199,14 +199,14 @@ static taper_trainer *checked(const Transfer *given) {
 }
 
 static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *path) {
-    Trial trial = trial_of(trainer->quantizer);
+    Testbed testbed = testbed_of(trainer->quantizer);
     if (trainer->trained_on.count)
-        trial.samples = trainer->trained_on;
+        testbed.samples = trainer->trained_on;
     if (trainer->trained_on.count || !is_judged_by_its_batches(trainer))
-        trial.objective = trainer->options.objective;
+        testbed.objective = trainer->options.objective;
     trainer_require_finite(trainer->trainer);
     const Map *trained = trainer_snapshots(trainer->trainer);
-    Quantized result = quantize_finish(scratch, &trial, trained, &trainer->start);
+    Quantized result = quantize_finish(scratch, &testbed, trained, &trainer->start);
     Arena *arena = trainer->handle.arena;
     if (result.setback)
         PUSH(arena, trainer->notes, api_word_note(arena, "", result.setback));

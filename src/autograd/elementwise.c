@@ -158,9 +158,9 @@ static Node *quotient_gradient(int side, Node *divisor, Node *y, Node *g) {
     return node_is_constant(divisor, &known) && known.real != 0 ? share : unless_idle(g, share);
 }
 
-static Node *binary_gradient(const Turn *turn, int side) {
-    Node *a = turn->in[0], *b = turn->in[1], *own = turn->in[side], *other = turn->in[!side];
-    Node *y = turn->node, *g = turn->gradient;
+static Node *binary_gradient(const Backward *step, int side) {
+    Node *a = step->in[0], *b = step->in[1], *own = step->in[side], *other = step->in[!side];
+    Node *y = step->node, *g = step->gradient;
     switch (y->op) {
     case OP_add: return g;
     case OP_sub: return side ? op_unary(OP_neg, g) : g;
@@ -185,15 +185,15 @@ static Node *binary_gradient(const Turn *turn, int side) {
     }
 }
 
-void elementwise_rule(const Turn *turn) {
-    Node **in = turn->in, *g = turn->gradient;
-    if (turn->node->op == OP_where) {
-        GIVE(turn, in[1], only_where(in[0], g));
-        GIVE(turn, in[2], op_where(in[0], op_like(g, 0), g));
-    } else if (turn->node->input_count == 1) {
-        GIVE(turn, in[0], unary_gradient(turn->node->op, in[0], turn->node, g));
+void elementwise_rule(const Backward *step) {
+    Node **in = step->in, *g = step->gradient;
+    if (step->node->op == OP_where) {
+        GIVE(step, in[1], only_where(in[0], g));
+        GIVE(step, in[2], op_where(in[0], op_like(g, 0), g));
+    } else if (step->node->input_count == 1) {
+        GIVE(step, in[0], unary_gradient(step->node->op, in[0], step->node, g));
     } else {
         for (int side = 0; side < 2; side++)
-            GIVE(turn, in[side], binary_gradient(turn, side));
+            GIVE(step, in[side], binary_gradient(step, side));
     }
 }

@@ -17,14 +17,14 @@ typedef struct Branch {
 typedef struct {
     Node *sum;
     const Branch *branch;
-    int uses; /* of a leaf: those that have not had their turn */
+    int uses; /* of a leaf: those that have not had their step */
 } Pending;
 
 struct Tape {
     Arena *arena;
     const bool *needed;
     Pending *pending;     /* by node id */
-    const Branch *branch; /* of the turn in hand */
+    const Branch *branch; /* of the step in hand */
     Map branches;
 };
 
@@ -51,13 +51,13 @@ static void leave_branch(Pending *pending) {
     pending->branch = branch->parent;
 }
 
-bool wants(const Turn *turn, const Node *x) {
-    return x && turn->tape->needed[x->id];
+bool wants(const Backward *step, const Node *x) {
+    return x && step->tape->needed[x->id];
 }
 
-void contribute(const Turn *turn, const Node *x, Node *gradient) {
-    Pending *pending = &turn->tape->pending[x->id];
-    Pending share = {op_reshape(op_cast(gradient, dtype_of(x)), x->type.shape), turn->tape->branch,
+void contribute(const Backward *step, const Node *x, Node *gradient) {
+    Pending *pending = &step->tape->pending[x->id];
+    Pending share = {op_reshape(op_cast(gradient, dtype_of(x)), x->type.shape), step->tape->branch,
                      pending->uses};
     if (pending->sum) {
         while (share.branch != pending->branch)
@@ -67,11 +67,11 @@ void contribute(const Turn *turn, const Node *x, Node *gradient) {
     *pending = share;
 }
 
-static void choose_rule(const Turn *turn) {
-    const Branch *outer = turn->tape->branch;
+static void choose_rule(const Backward *step) {
+    const Branch *outer = step->tape->branch;
     for (int side = 1; side <= 2; side++) {
-        turn->tape->branch = enter_branch(turn->tape, outer, turn->in[0], side == 1);
-        GIVE(turn, turn->in[side], turn->gradient);
+        step->tape->branch = enter_branch(step->tape, outer, step->in[0], side == 1);
+        GIVE(step, step->in[side], step->gradient);
     }
 }
 
@@ -85,36 +85,36 @@ static Node *last_rounding_to(Node *end, double half) {
 
 /* Straight through to each element that is not clamped. The scale gets none. Comparing before
  * rounding is cheap enough to repeat, so that the forward pass stores nothing for it. */
-static void fake_quantize_rule(const Turn *turn) {
-    Quantization quantization = quantization_of(turn->node, turn->in);
-    RoundTrip trip = round_trip_of(turn->in[0], &quantization);
+static void fake_quantize_rule(const Backward *step) {
+    Quantization quantization = quantization_of(step->node, step->in);
+    RoundTrip trip = round_trip_of(step->in[0], &quantization);
     Node *above = op_binary(OP_le, last_rounding_to(trip.low, -0.5), trip.scaled);
     Node *below = op_binary(OP_le, trip.scaled, last_rounding_to(trip.high, 0.5));
-    GIVE(turn, turn->in[0], only_where(above, only_where(below, turn->gradient)));
+    GIVE(step, step->in[0], only_where(above, only_where(below, step->gradient)));
 }
 
-static void apply_rule(const Turn *turn) {
-    switch (turn->node->op) {
-    case OP_surrogate: GIVE(turn, turn->in[1], turn->gradient); break;
-    case OP_choose: choose_rule(turn); break;
-    case OP_fake_quantize: fake_quantize_rule(turn); break;
-    case OP_matmul: matmul_rule(turn); break;
+static void apply_rule(const Backward *step) {
+    switch (step->node->op) {
+    case OP_surrogate: GIVE(step, step->in[1], step->gradient); break;
+    case OP_choose: choose_rule(step); break;
+    case OP_fake_quantize: fake_quantize_rule(step); break;
+    case OP_matmul: matmul_rule(step); break;
     case OP_conv:
-    case OP_conv_transpose: conv_rule(turn); break;
+    case OP_conv_transpose: conv_rule(step); break;
     case OP_max_pool:
-    case OP_avg_pool: pool_rule(turn); break;
-    case OP_rnn: rnn_rule(turn); break;
+    case OP_avg_pool: pool_rule(step); break;
+    case OP_rnn: rnn_rule(step); break;
     case OP_pad:
     case OP_concat:
     case OP_gather:
-    case OP_scatter: movement_rule(turn); break;
+    case OP_scatter: movement_rule(step); break;
     default:
-        if (is_elementwise(turn->node->op))
-            elementwise_rule(turn);
-        else if (is_view(turn->node->op))
-            movement_rule(turn);
+        if (is_elementwise(step->node->op))
+            elementwise_rule(step);
+        else if (is_view(step->node->op))
+            movement_rule(step);
         else
-            rows_rule(turn);
+            rows_rule(step);
     }
 }
 
@@ -162,7 +162,7 @@ void gradients_add(Node *loss, Node *seed, const GradientRequest *request) {
         graph_stand_at(graph, node);
         tape.branch = tape.pending[id].branch;
         if (tape.pending[id].sum && !expr_is(shape_count(&node->type.shape), 0))
-            apply_rule(&(Turn){&tape, node, tape.pending[id].sum, node->inputs, node->at});
+            apply_rule(&(Backward){&tape, node, tape.pending[id].sum, node->inputs, node->at});
         release_leaves(&tape, node, request);
         blame_pop(&blame);
     }

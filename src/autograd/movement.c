@@ -34,77 +34,77 @@ static Node *undo_view(const Node *view, Node *g) {
     }
 }
 
-static Node *picked(const Turn *turn, Node *x) {
-    return op_gather(x, turn->node->input_count - 2, turn->in + 2, turn->at->indexing.wraps);
+static Node *picked(const Backward *step, Node *x) {
+    return op_gather(x, step->node->input_count - 2, step->in + 2, step->at->indexing.wraps);
 }
 
-static Node *scattered(const Turn *turn, Node *x, Node *updates, Combine combine) {
-    return op_scatter(x, updates, turn->node->input_count - 2, turn->in + 2,
-                      turn->at->indexing.wraps, combine);
+static Node *scattered(const Backward *step, Node *x, Node *updates, Combine combine) {
+    return op_scatter(x, updates, step->node->input_count - 2, step->in + 2,
+                      step->at->indexing.wraps, combine);
 }
 
 /* Those that equal the result share its gradient. */
-static void extreme_scatter_rule(const Turn *turn) {
-    DType dtype = dtype_of(turn->node);
-    Node *kept = op_cast(op_binary(OP_eq, turn->in[0], turn->node), dtype);
-    Node *won = op_cast(op_binary(OP_eq, turn->in[1], picked(turn, turn->node)), dtype);
-    Node *share = op_div(turn->gradient, scattered(turn, kept, won, COMBINE_ADD));
-    GIVE(turn, turn->in[0], op_mul(kept, share));
-    GIVE(turn, turn->in[1], op_mul(won, picked(turn, share)));
+static void extreme_scatter_rule(const Backward *step) {
+    DType dtype = dtype_of(step->node);
+    Node *kept = op_cast(op_binary(OP_eq, step->in[0], step->node), dtype);
+    Node *won = op_cast(op_binary(OP_eq, step->in[1], picked(step, step->node)), dtype);
+    Node *share = op_div(step->gradient, scattered(step, kept, won, COMBINE_ADD));
+    GIVE(step, step->in[0], op_mul(kept, share));
+    GIVE(step, step->in[1], op_mul(won, picked(step, share)));
 }
 
 /* Each factor's slope is the product of the others, found without dividing by a zero. */
-static void product_scatter_rule(const Turn *turn) {
+static void product_scatter_rule(const Backward *step) {
     Node *zero[2], *factor[2];
     for (int i = 0; i < 2; i++) {
-        Node *vanishes = compare_with(OP_eq, turn->in[i], 0);
-        zero[i] = op_cast(vanishes, dtype_of(turn->node));
-        factor[i] = op_where(vanishes, op_like(turn->node, 1), turn->in[i]);
+        Node *vanishes = compare_with(OP_eq, step->in[i], 0);
+        zero[i] = op_cast(vanishes, dtype_of(step->node));
+        factor[i] = op_where(vanishes, op_like(step->node, 1), step->in[i]);
     }
-    Node *zeros = scattered(turn, zero[0], zero[1], COMBINE_ADD);
-    Node *whole = op_mul(turn->gradient, scattered(turn, factor[0], factor[1], COMBINE_MUL));
+    Node *zeros = scattered(step, zero[0], zero[1], COMBINE_ADD);
+    Node *whole = op_mul(step->gradient, scattered(step, factor[0], factor[1], COMBINE_MUL));
     for (int i = 0; i < 2; i++)
-        GIVE(turn, turn->in[i],
-             only_where(op_binary(OP_eq, i ? picked(turn, zeros) : zeros, zero[i]),
-                        op_div(i ? picked(turn, whole) : whole, factor[i])));
+        GIVE(step, step->in[i],
+             only_where(op_binary(OP_eq, i ? picked(step, zeros) : zeros, zero[i]),
+                        op_div(i ? picked(step, whole) : whole, factor[i])));
 }
 
-static void scatter_rule(const Turn *turn) {
-    Node *g = turn->gradient;
-    int64_t combine = turn->at->indexing.combine;
+static void scatter_rule(const Backward *step) {
+    Node *g = step->gradient;
+    int64_t combine = step->at->indexing.combine;
     if (combine == COMBINE_MUL) {
-        product_scatter_rule(turn);
+        product_scatter_rule(step);
     } else if (combine == COMBINE_MAX || combine == COMBINE_MIN) {
-        extreme_scatter_rule(turn);
+        extreme_scatter_rule(step);
     } else {
-        GIVE(turn, turn->in[1], picked(turn, g));
-        GIVE(turn, turn->in[0],
-             combine == COMBINE_ADD ? g : scattered(turn, g, op_like(g, 0), COMBINE_REPLACE));
+        GIVE(step, step->in[1], picked(step, g));
+        GIVE(step, step->in[0],
+             combine == COMBINE_ADD ? g : scattered(step, g, op_like(g, 0), COMBINE_REPLACE));
     }
 }
 
-void movement_rule(const Turn *turn) {
-    const Node *node = turn->node;
-    Node *g = turn->gradient, *x = turn->in[0];
+void movement_rule(const Backward *step) {
+    const Node *node = step->node;
+    Node *g = step->gradient, *x = step->in[0];
     Expr start = fixed(0);
     switch (node->op) {
     case OP_pad:
         for (int axis = 0; axis < rank_of(x); axis++)
-            g = op_slice(g, axis, turn->at->pad.before[axis], extent_of(x, axis), 1);
-        GIVE(turn, x, g);
+            g = op_slice(g, axis, step->at->pad.before[axis], extent_of(x, axis), 1);
+        GIVE(step, x, g);
         break;
     case OP_concat:
-        for (int i = 0, axis = (int)turn->at->axis; i < node->input_count; i++) {
-            GIVE(turn, turn->in[i], op_slice(g, axis, start, extent_of(turn->in[i], axis), 1));
-            start = expr_add(start, extent_of(turn->in[i], axis));
+        for (int i = 0, axis = (int)step->at->axis; i < node->input_count; i++) {
+            GIVE(step, step->in[i], op_slice(g, axis, start, extent_of(step->in[i], axis), 1));
+            start = expr_add(start, extent_of(step->in[i], axis));
         }
         break;
     case OP_gather:
-        GIVE(turn, x,
-             op_scatter(zeros_like(x), g, node->input_count - 1, turn->in + 1,
-                        turn->at->indexing.wraps, COMBINE_ADD));
+        GIVE(step, x,
+             op_scatter(zeros_like(x), g, node->input_count - 1, step->in + 1,
+                        step->at->indexing.wraps, COMBINE_ADD));
         break;
-    case OP_scatter: scatter_rule(turn); break;
-    default: GIVE(turn, x, undo_view(node, g));
+    case OP_scatter: scatter_rule(step); break;
+    default: GIVE(step, x, undo_view(node, g));
     }
 }

@@ -81,8 +81,8 @@ static Node *reaches(const Node *pool, Node *winners) {
     return winners ? op_binary(OP_eq, covering_windows(pool, winners), number) : is_tap;
 }
 
-void pool_rule(const Turn *turn) {
-    Node *pool = turn->node, *x = turn->in[0], *g = turn->gradient;
+void pool_rule(const Backward *step) {
+    Node *pool = step->node, *x = step->in[0], *g = step->gradient;
     bool averages = pool->op == OP_avg_pool;
     int spatial = rank_of(pool) - 2;
     Node *reached = reaches(pool, averages ? NULL : find_winners(pool));
@@ -93,6 +93,6 @@ void pool_rule(const Turn *turn) {
         padded.dim[2 + i] = expr_mul(extent_of(g, 2 + 2 * i), extent_of(g, 3 + 2 * i));
     g = op_reshape(g, padded);
     for (int i = 0; i < spatial; i++)
-        g = op_slice(g, 2 + i, fixed(turn->at->pool.window.before[i]), extent_of(x, 2 + i), 1);
-    GIVE(turn, x, g);
+        g = op_slice(g, 2 + i, fixed(step->at->pool.window.before[i]), extent_of(x, 2 + i), 1);
+    GIVE(step, x, g);
 }

@@ -24,40 +24,40 @@ static bool is_stored_transposed(const Node *x) {
     return x->op == OP_permute && x->at->order[rank_of(x) - 1] != rank_of(x) - 1;
 }
 
-void matmul_rule(const Turn *turn) {
-    Node *a = turn->in[0], *b = turn->in[1], *g = turn->gradient, *shared = shared_matrix(b);
-    GIVE(turn, a, op_matmul(g, transposed(shared ? shared : b)));
+void matmul_rule(const Backward *step) {
+    Node *a = step->in[0], *b = step->in[1], *g = step->gradient, *shared = shared_matrix(b);
+    GIVE(step, a, op_matmul(g, transposed(shared ? shared : b)));
     if (shared) { /* the batch joins the sum, so no gradient is stored for each of its members */
         a = as_matrix(a);
         g = as_matrix(g);
         b = shared;
     }
     /* A gradient is best laid out as the value that it belongs to. */
-    GIVE(turn, b,
+    GIVE(step, b,
          is_stored_transposed(b) ? transposed(op_matmul(transposed(g), a))
                                  : op_matmul(transposed(a), g));
 }
 
 /* The last window may stop short of the padded input's end, by up to a stride less one. */
-static Node *spread_back(const Turn *turn) {
-    const Node *x = turn->in[0];
-    Attributes at = {.conv = turn->at->conv};
+static Node *spread_back(const Backward *step) {
+    const Node *x = step->in[0];
+    Attributes at = {.conv = step->at->conv};
     Window *window = &at.conv.window;
     for (int i = 0; i < rank_of(x) - 2; i++) {
-        Expr span = expr_times(expr_plus(extent_of(turn->in[1], 2 + i), -1), window->dilation[i]);
+        Expr span = expr_times(expr_plus(extent_of(step->in[1], 2 + i), -1), window->dilation[i]);
         Expr room = expr_plus(expr_sub(extent_of(x, 2 + i), span),
                               window->before[i] + window->after[i] - 1);
         window->after[i] -= expr_high(expr_mod(room, fixed(window->stride[i])));
     }
-    Node *dx = op_make(OP_conv_transpose, at, turn->gradient, turn->in[1]);
+    Node *dx = op_make(OP_conv_transpose, at, step->gradient, step->in[1]);
     for (int axis = 2; axis < rank_of(x); axis++)
         dx = op_slice(dx, axis, fixed(0), extent_of(x, axis), 1);
     return dx;
 }
 
-static void transposed_conv_rule(const Turn *turn) {
-    Attributes at = {.conv = turn->at->conv};
-    Node *g = turn->gradient;
+static void transposed_conv_rule(const Backward *step) {
+    Attributes at = {.conv = step->at->conv};
+    Node *g = step->gradient;
     for (int i = 0; i < rank_of(g) - 2; i++) {
         int64_t *after = &at.conv.window.after[i];
         if (*after < 0) { /* no tap reaches that part of the output */
@@ -65,18 +65,18 @@ static void transposed_conv_rule(const Turn *turn) {
             *after = 0;
         }
     }
-    GIVE(turn, turn->in[0], op_make(OP_conv, at, g, turn->in[1]));
-    GIVE(turn, turn->in[1], op_make(OP_correlate, at, g, turn->in[1], turn->in[0]));
+    GIVE(step, step->in[0], op_make(OP_conv, at, g, step->in[1]));
+    GIVE(step, step->in[1], op_make(OP_correlate, at, g, step->in[1], step->in[0]));
 }
 
-void conv_rule(const Turn *turn) {
-    Node *g = turn->gradient;
-    GIVE(turn, input_of(turn->node, 2), op_reduce(OP_sum, g, (AXIS(rank_of(g)) - 1) & ~AXIS(1)));
-    if (turn->node->op == OP_conv_transpose) {
-        transposed_conv_rule(turn);
+void conv_rule(const Backward *step) {
+    Node *g = step->gradient;
+    GIVE(step, input_of(step->node, 2), op_reduce(OP_sum, g, (AXIS(rank_of(g)) - 1) & ~AXIS(1)));
+    if (step->node->op == OP_conv_transpose) {
+        transposed_conv_rule(step);
         return;
     }
-    GIVE(turn, turn->in[0], spread_back(turn));
-    GIVE(turn, turn->in[1],
-         op_make(OP_correlate, (Attributes){.conv = turn->at->conv}, turn->in[0], turn->in[1], g));
+    GIVE(step, step->in[0], spread_back(step));
+    GIVE(step, step->in[1],
+         op_make(OP_correlate, (Attributes){.conv = step->at->conv}, step->in[0], step->in[1], g));
 }

@@ -5,7 +5,7 @@
 enum { X, H0, C0, W_IH, W_HH, B_IH, B_HH, W_HR };
 
 typedef struct {
-    const Turn *turn;
+    const Backward *step;
     Node *given[8], *y; /* the RNN's inputs and result, in float32 at least */
     DType multiplies;   /* the dtype of the products' operands */
     int gates;
@@ -30,8 +30,8 @@ static Node *gate_sum(const Unrolled *rnn, int gate) {
     return op_add(gate_of(rnn, rnn->in, gate), gate_of(rnn, rnn->back, gate));
 }
 
-static Node *states_before(const Turn *turn, Node *initial, Node *states) {
-    bool reverse = turn->at->rnn.reverse;
+static Node *states_before(const Backward *step, Node *initial, Node *states) {
+    bool reverse = step->at->rnn.reverse;
     Expr steps = extent_of(states, 0);
     Node *pieces[2];
     pieces[reverse] = op_unsqueeze(initial, 0);
@@ -86,22 +86,22 @@ static void gru_factors(Unrolled *rnn) {
     add_factor(rnn, keep);
 }
 
-static Unrolled unroll(const Turn *turn) {
-    Node **in = turn->in, *y = widened(turn->node);
-    Cell cell = (Cell)turn->at->rnn.cell;
-    Unrolled rnn = {.turn = turn,
+static Unrolled unroll(const Backward *step) {
+    Node **in = step->in, *y = widened(step->node);
+    Cell cell = (Cell)step->at->rnn.cell;
+    Unrolled rnn = {.step = step,
                     .y = y,
-                    .multiplies = rnn_operand_dtype(turn->node),
+                    .multiplies = rnn_operand_dtype(step->node),
                     .gates = cell_gates(cell),
                     .hidden = expr_div(extent_of(in[W_HH], 0), fixed(cell_gates(cell))),
                     .shown = extent_of(in[H0], 1),
-                    .operands = {widened(turn->gradient), widened(in[W_HH]), widened(in[W_HR])},
+                    .operands = {widened(step->gradient), widened(in[W_HH]), widened(in[W_HR])},
                     .operand_count = 3};
     for (int i = 0; i < COUNT_OF(rnn.given); i++)
         rnn.given[i] = widened(in[i]);
     in = rnn.given;
-    rnn.h = states_before(turn, in[H0], columns(y, fixed(0), rnn.shown));
-    rnn.c = in[C0] ? states_before(turn, in[C0], columns(y, rnn.shown, rnn.hidden)) : NULL;
+    rnn.h = states_before(step, in[H0], columns(y, fixed(0), rnn.shown));
+    rnn.c = in[C0] ? states_before(step, in[C0], columns(y, rnn.shown, rnn.hidden)) : NULL;
     rnn.in = linear(&rnn, in[X], in[W_IH], in[B_IH]);
     rnn.back = linear(&rnn, rnn.h, in[W_HH], in[B_HH]);
     if (cell == CELL_LSTM)
@@ -121,11 +121,11 @@ static Node *weight_gradient(const Unrolled *rnn, Node *output_gradient, Node *i
     return product(rnn, op_transpose(all_rows(output_gradient), 0, 1), all_rows(input));
 }
 
-void rnn_rule(const Turn *turn) {
-    Unrolled rnn = unroll(turn);
-    Attributes at = {.rnn = turn->at->rnn};
+void rnn_rule(const Backward *step) {
+    Unrolled rnn = unroll(step);
+    Attributes at = {.rnn = step->at->rnn};
     at.rnn.operands = is_half(rnn.multiplies) ? rnn.multiplies : 0;
-    Node **in = turn->in,
+    Node **in = step->in,
          *adjoint = op_make_from(OP_rnn_adjoint, &at, rnn.operand_count, rnn.operands);
     Expr width = expr_times(rnn.hidden, rnn.gates);
     Node *back = columns(adjoint, fixed(0), width), *dh = columns(adjoint, width, rnn.shown),
@@ -136,15 +136,15 @@ void rnn_rule(const Turn *turn) {
                                      op_mul(dh, rnn.candidate_rate)},
                           2);
     Node *first = op_select(
-        adjoint, 0, turn->at->rnn.reverse ? expr_plus(extent_of(adjoint, 0), -1) : fixed(0));
+        adjoint, 0, step->at->rnn.reverse ? expr_plus(extent_of(adjoint, 0), -1) : fixed(0));
     Node *kept = rnn.gates > 1 ? columns(first, expr_add(width, rnn.shown), rnn.hidden) : NULL;
     Node *dh0 = product(&rnn, columns(first, fixed(0), width), rnn.given[W_HH]);
-    GIVE(turn, in[H0], rnn.candidate_rate ? op_add(dh0, kept) : dh0);
-    GIVE(turn, in[C0], kept);
-    GIVE(turn, in[X], product(&rnn, front, rnn.given[W_IH]));
-    GIVE(turn, in[W_IH], weight_gradient(&rnn, front, rnn.given[X]));
-    GIVE(turn, in[W_HH], weight_gradient(&rnn, back, rnn.h));
-    GIVE(turn, in[B_IH], op_reduce(OP_sum, front, AXIS(0) | AXIS(1)));
-    GIVE(turn, in[B_HH], op_reduce(OP_sum, back, AXIS(0) | AXIS(1)));
-    GIVE(turn, in[W_HR], weight_gradient(&rnn, dh, rnn.unprojected));
+    GIVE(step, in[H0], rnn.candidate_rate ? op_add(dh0, kept) : dh0);
+    GIVE(step, in[C0], kept);
+    GIVE(step, in[X], product(&rnn, front, rnn.given[W_IH]));
+    GIVE(step, in[W_IH], weight_gradient(&rnn, front, rnn.given[X]));
+    GIVE(step, in[W_HH], weight_gradient(&rnn, back, rnn.h));
+    GIVE(step, in[B_IH], op_reduce(OP_sum, front, AXIS(0) | AXIS(1)));
+    GIVE(step, in[B_HH], op_reduce(OP_sum, back, AXIS(0) | AXIS(1)));
+    GIVE(step, in[W_HR], weight_gradient(&rnn, dh, rnn.unprojected));
 }

@@ -20,19 +20,19 @@ static Node *first_of(Node *mask, Axes axes) {
     return op_binary(OP_eq, place, op_reduce(OP_min, op_where(mask, place, never), axes));
 }
 
-static Node *reduction_gradient(const Turn *turn) {
-    Node *x = turn->in[0], *g = turn->gradient;
-    Axes axes = turn->at->axes;
-    if (turn->node->op == OP_sum || turn->node->op == OP_mean)
-        return op_broadcast(turn->node->op == OP_sum ? g : per_element(g, x, axes), x->type.shape);
-    if (turn->node->op == OP_product) { /* of the other factors, found without dividing by a zero */
+static Node *reduction_gradient(const Backward *step) {
+    Node *x = step->in[0], *g = step->gradient;
+    Axes axes = step->at->axes;
+    if (step->node->op == OP_sum || step->node->op == OP_mean)
+        return op_broadcast(step->node->op == OP_sum ? g : per_element(g, x, axes), x->type.shape);
+    if (step->node->op == OP_product) { /* of the other factors, found without dividing by a zero */
         Node *vanishes = compare_with(OP_eq, x, 0), *zero = op_cast(vanishes, dtype_of(x));
         Node *factor = op_where(vanishes, op_like(x, 1), x);
         return only_where(op_binary(OP_eq, op_reduce(OP_sum, zero, axes), zero),
                           op_div(op_mul(g, op_reduce(OP_product, factor, axes)), factor));
     }
-    Node *won = op_binary(OP_bit_or, op_binary(OP_eq, x, turn->node), op_binary(OP_ne, x, x));
-    if (turn->at->to_first)
+    Node *won = op_binary(OP_bit_or, op_binary(OP_eq, x, step->node), op_binary(OP_ne, x, x));
+    if (step->at->to_first)
         return only_where(first_of(won, axes), g);
     return only_where(won, op_div(g, op_reduce(OP_sum, op_cast(won, dtype_of(x)), axes)));
 }
@@ -62,19 +62,19 @@ static Node *running_extreme_gradient(Node *x, Node *y, Node *g, int axis) {
     return op_scatter(zeros_like(x), g, rank_of(x), places, false, COMBINE_ADD);
 }
 
-static Node *scan_gradient(const Turn *turn) {
-    int axis = (int)turn->at->scan.axis;
-    switch (turn->at->scan.combine) {
-    case COMBINE_ADD: return sums_from_end(turn->gradient, axis);
+static Node *scan_gradient(const Backward *step) {
+    int axis = (int)step->at->scan.axis;
+    switch (step->at->scan.combine) {
+    case COMBINE_ADD: return sums_from_end(step->gradient, axis);
     case COMBINE_MUL:
-        return running_product_gradient(turn->in[0], turn->node, turn->gradient, axis);
-    default: return running_extreme_gradient(turn->in[0], turn->node, turn->gradient, axis);
+        return running_product_gradient(step->in[0], step->node, step->gradient, axis);
+    default: return running_extreme_gradient(step->in[0], step->node, step->gradient, axis);
     }
 }
 
-static Node *softmax_gradient(const Turn *turn) {
-    Node *y = turn->node, *g = turn->gradient;
-    Axes axes = AXIS(turn->at->axis);
+static Node *softmax_gradient(const Backward *step) {
+    Node *y = step->node, *g = step->gradient;
+    Axes axes = AXIS(step->at->axis);
     if (y->op == OP_softmax) /* a row of NaN that the loss survives was masked out whole */
         return only_where(op_binary(OP_eq, y, y),
                           op_mul(op_sub(g, op_reduce(OP_sum, op_mul(g, y), axes)), y));
@@ -83,42 +83,42 @@ static Node *softmax_gradient(const Turn *turn) {
 }
 
 /* A batch norm's two sums serve its input's gradient and are its parameters' gradients too. */
-static void norm_rule(const Turn *turn) {
-    Norm norm = norm_of(turn->node, turn->in);
-    Node *x = turn->in[0], *g = op_cast(turn->gradient, dtype_of(norm.centered));
+static void norm_rule(const Backward *step) {
+    Norm norm = norm_of(step->node, step->in);
+    Node *x = step->in[0], *g = op_cast(step->gradient, dtype_of(norm.centered));
     Node *total = op_reduce(OP_sum, g, norm.axes);
     Node *aligned = op_mul(op_reduce(OP_sum, op_mul(g, norm.centered), norm.axes), norm.scale);
-    bool by_channel = turn->node->op == OP_batch_norm;
+    bool by_channel = step->node->op == OP_batch_norm;
     if (by_channel) {
-        GIVE(turn, turn->in[1], op_reduce(OP_sum, aligned, AXIS(0)));
-        GIVE(turn, turn->in[2], op_reduce(OP_sum, total, AXIS(0)));
-        if (wants(turn, turn->in[3]) || wants(turn, turn->in[4]))
+        GIVE(step, step->in[1], op_reduce(OP_sum, aligned, AXIS(0)));
+        GIVE(step, step->in[2], op_reduce(OP_sum, total, AXIS(0)));
+        if (wants(step, step->in[3]) || wants(step, step->in[4]))
             unsupported("a batch norm's running statistics have no gradient");
     }
-    if (norm.share > 0 && wants(turn, x)) {
+    if (norm.share > 0 && wants(step, x)) {
         Node *sums[] = {total, aligned};
         exchange_now(COMBINE_ADD, COUNT_OF(sums), sums);
         total = scaled_by(sums[0], norm.share);
         aligned = scaled_by(sums[1], norm.share);
     }
-    if (!by_channel || turn->at->batch_norm.training) {
+    if (!by_channel || step->at->batch_norm.training) {
         Node *mean = per_element(total, x, norm.axes), *slope = per_element(aligned, x, norm.axes);
         g = op_sub(norm.mean ? op_sub(g, mean) : g,
                    op_mul(norm.centered, op_mul(slope, norm.scale)));
     }
-    GIVE(turn, x, op_mul(g, norm.gain));
+    GIVE(step, x, op_mul(g, norm.gain));
 }
 
-void rows_rule(const Turn *turn) {
-    Op op = turn->node->op;
+void rows_rule(const Backward *step) {
+    Op op = step->node->op;
     if (op_info[op].class == CLASS_REDUCTION)
-        GIVE(turn, turn->in[0], reduction_gradient(turn));
+        GIVE(step, step->in[0], reduction_gradient(step));
     else if (op == OP_scan)
-        GIVE(turn, turn->in[0], scan_gradient(turn));
+        GIVE(step, step->in[0], scan_gradient(step));
     else if (op == OP_softmax || op == OP_log_softmax)
-        GIVE(turn, turn->in[0], softmax_gradient(turn));
+        GIVE(step, step->in[0], softmax_gradient(step));
     else if (op == OP_normalize || op == OP_batch_norm)
-        norm_rule(turn);
+        norm_rule(step);
     else
         unsupported("%s has no gradient", op_info[op].name);
 }

@@ -6,27 +6,28 @@
 
 typedef struct Tape Tape;
 
-/* One node's turn. Its rule gives each input that wants one a share of `gradient`. */
+/* One node's step of backpropagation. Its rule gives each input that wants one a share of
+ * `gradient`. */
 typedef struct {
     Tape *tape;
     Node *node, *gradient;
     Node **in;
     const Attributes *at;
-} Turn;
+} Backward;
 
-bool wants(const Turn *turn, const Node *x);
+bool wants(const Backward *step, const Node *x);
 /* `x` is an input, or what an input is a view of. */
-void contribute(const Turn *turn, const Node *x, Node *gradient);
+void contribute(const Backward *step, const Node *x, Node *gradient);
 /* The gradient is worked out only if it is wanted. */
-#define GIVE(turn, x, gradient) (wants(turn, x) ? contribute(turn, x, gradient) : (void)0)
+#define GIVE(step, x, gradient) (wants(step, x) ? contribute(step, x, gradient) : (void)0)
 
-void elementwise_rule(const Turn *turn);
-void movement_rule(const Turn *turn);
-void rows_rule(const Turn *turn);
-void matmul_rule(const Turn *turn);
-void conv_rule(const Turn *turn);
-void pool_rule(const Turn *turn);
-void rnn_rule(const Turn *turn);
+void elementwise_rule(const Backward *step);
+void movement_rule(const Backward *step);
+void rows_rule(const Backward *step);
+void matmul_rule(const Backward *step);
+void conv_rule(const Backward *step);
+void pool_rule(const Backward *step);
+void rnn_rule(const Backward *step);
 
 static inline Node *zeros_like(const Node *x) {
     return op_broadcast(op_integer(x->graph, dtype_of(x), 0), x->type.shape);

@@ -2,7 +2,7 @@
 
 #include "graph/quantize.h"
 
-/* What is known of one node. */
+/* How gradients pass through one node. */
 typedef struct {
     const char *source;  /* some wanted leaf that it is computed from */
     bool varies;         /* with the model's inputs */
@@ -11,7 +11,7 @@ typedef struct {
     bool selects;        /* it is a mask or an index of something that has */
     bool has_bypass;     /* it is computed from an activation that has */
     const Node *blocker; /* a layer without a slope, through which it bears on a root */
-} Facts;
+} GradientFlow;
 
 static bool is_rounding(const Node *node) {
     Op op = node->op;
@@ -19,40 +19,40 @@ static bool is_rounding(const Node *node) {
 }
 
 /* The input, unless the model or the op's definition keeps gradients from it. */
-static const Node *open_input(const Facts *facts, const Node *node, int index) {
-    bool is_closed = node->op == OP_detach || facts[node->id].is_detached ||
+static const Node *open_input(const GradientFlow *flows, const Node *node, int index) {
+    bool is_closed = node->op == OP_detach || flows[node->id].is_detached ||
                      (node->op == OP_surrogate && index == 0) ||
                      (is_quantization(node->op) && index > 0);
     return is_closed ? NULL : node->inputs[index];
 }
 
-static void find_slopes(Facts *facts, const Graph *graph, const bool *roots) {
+static void find_slopes(GradientFlow *flows, const Graph *graph, const bool *roots) {
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *output = graph->outputs.items[i].node;
-        facts[output->id].has_slope |= roots[i] && is_float(dtype_of(output));
+        flows[output->id].has_slope |= roots[i] && is_float(dtype_of(output));
     }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
-        bool passes = facts[id].has_slope && !is_rounding(node);
-        for (int i = 0; (passes || facts[id].selects) && i < node->input_count; i++) {
-            const Node *input = open_input(facts, node, i);
+        bool passes = flows[id].has_slope && !is_rounding(node);
+        for (int i = 0; (passes || flows[id].selects) && i < node->input_count; i++) {
+            const Node *input = open_input(flows, node, i);
             if (input && is_float(dtype_of(input)))
-                facts[input->id].has_slope |= passes;
+                flows[input->id].has_slope |= passes;
             else if (input)
-                facts[input->id].selects = true;
+                flows[input->id].selects = true;
         }
     }
 }
 
-static void find_origins(Facts *facts, const Graph *graph) {
+static void find_origins(GradientFlow *flows, const Graph *graph) {
     FOR_EACH (item, graph->nodes) {
         const Node *node = *item;
-        Facts *own = &facts[node->id];
+        GradientFlow *own = &flows[node->id];
         own->varies = node->op == OP_input;
         for (int i = 0; i < node->input_count; i++) {
             if (!node->inputs[i])
                 continue;
-            const Facts *input = &facts[node->inputs[i]->id];
+            const GradientFlow *input = &flows[node->inputs[i]->id];
             own->source = own->source ? own->source : input->source;
             own->varies |= input->varies;
             own->has_bypass |= input->has_bypass || (input->varies && input->has_slope);
@@ -62,18 +62,18 @@ static void find_origins(Facts *facts, const Graph *graph) {
 
 /* A mask or an index beside a real path, as a router's is, blocks nothing that was meant to pass.
  */
-static void find_blockers(Facts *facts, const Graph *graph) {
+static void find_blockers(GradientFlow *flows, const Graph *graph) {
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
-        const Facts *own = &facts[id];
+        const GradientFlow *own = &flows[id];
         for (int i = 0; i < node->input_count; i++) {
-            const Node *input = open_input(facts, node, i);
+            const Node *input = open_input(flows, node, i);
             if (!input)
                 continue;
             bool blocks = (own->has_slope && is_rounding(node)) ||
                           (own->selects && !own->has_bypass && is_float(dtype_of(input)));
             if (blocks || own->blocker)
-                facts[input->id].blocker = blocks ? node : own->blocker;
+                flows[input->id].blocker = blocks ? node : own->blocker;
         }
     }
 }
@@ -94,22 +94,22 @@ static _Noreturn void refuse_blocker(const Node *blocker, const char *weight) {
 bool *require_slopes(Arena *arena, const Model *model, const bool *roots,
                      const GradientRequest *request) {
     const Graph *graph = model->graph;
-    Facts *facts = NEW_ARRAY(arena, Facts, graph->nodes.count);
+    GradientFlow *flows = NEW_ARRAY(arena, GradientFlow, graph->nodes.count);
     FOR_EACH (node, graph->nodes)
         if ((*node)->op == OP_weight && request->wanted(request->context, *node))
-            facts[(*node)->id].source = (*node)->at->weight->name;
+            flows[(*node)->id].source = (*node)->at->weight->name;
     FOR_EACH (input, graph->inputs)
         if (request->wanted(request->context, input->node))
-            facts[input->node->id].source = input->name;
+            flows[input->node->id].source = input->name;
     FOR_EACH (cut, model->cuts) {
         ensure(cut->node->graph == graph);
-        facts[cut->node->id].is_detached |= !cut->cause;
+        flows[cut->node->id].is_detached |= !cut->cause;
     }
-    find_slopes(facts, graph, roots);
-    find_origins(facts, graph);
-    find_blockers(facts, graph);
+    find_slopes(flows, graph, roots);
+    find_origins(flows, graph);
+    find_blockers(flows, graph);
     FOR_EACH (cut, model->cuts) {
-        const Facts *own = &facts[cut->node->id];
+        const GradientFlow *own = &flows[cut->node->id];
         if (!cut->cause || !own->has_slope || !own->source)
             continue;
         Blame blame;
@@ -118,12 +118,12 @@ bool *require_slopes(Arena *arena, const Model *model, const bool *roots,
                     own->source);
     }
     FOR_EACH (node, graph->nodes) {
-        const Facts *own = &facts[(*node)->id];
+        const GradientFlow *own = &flows[(*node)->id];
         if ((*node)->op == OP_weight && own->source && own->blocker && !own->has_slope)
             refuse_blocker(own->blocker, own->source);
     }
     bool *reached = NEW_ARRAY(arena, bool, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++)
-        reached[i] = facts[graph->inputs.items[i].node->id].has_slope;
+        reached[i] = flows[graph->inputs.items[i].node->id].has_slope;
     return reached;
 }

@@ -148,9 +148,10 @@ static void add_host_call(Builder *builder, const Kernel *kernel, Steps *steps) 
     if (kernel->kind == KERNEL_AWAIT)
         return;
     Tensor given = type_resolve(&kernel->subject->type, NULL);
-    int64_t facts[] = {given.dtype, given.shape[0], kernel->subject->at->exchange};
+    int64_t described[] = {given.dtype, given.shape[0], kernel->subject->at->exchange};
     build->exchanged_bytes += tensor_bytes(&given);
-    build->exchanges_checksum = checksum_add(build->exchanges_checksum, facts, sizeof facts);
+    build->exchanges_checksum =
+        checksum_add(build->exchanges_checksum, described, sizeof described);
 }
 
 static void add_steps(Builder *builder, const Kernels *kernels, Steps *steps) {

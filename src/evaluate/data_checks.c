@@ -38,18 +38,18 @@ typedef struct {
     const Graph *graph;
     const Dataset *dataset;
     int64_t rows;
-} Trial;
+} BatchSize;
 
 static void try_batch(void *argument) {
-    const Trial *trial = argument;
-    fit_batch(trial->arena, trial->graph, trial->dataset, trial->rows);
+    const BatchSize *size = argument;
+    fit_batch(size->arena, size->graph, size->dataset, size->rows);
 }
 
 bool batch_fits(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows) {
-    Trial trial = {arena_create(arena), graph, dataset, rows};
+    BatchSize size = {arena_create(arena), graph, dataset, rows};
     Error error;
-    bool fits = attempt(try_batch, &trial, &error);
-    arena_free(trial.arena);
+    bool fits = attempt(try_batch, &size, &error);
+    arena_free(size.arena);
     if (!fits && error.kind != ERROR_INVALID)
         fail_again(&error);
     return fits;

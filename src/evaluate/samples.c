@@ -172,11 +172,13 @@ Samples samples_hardest(Arena *arena, const Samples *samples, const double *erro
     Samples hardest = {.rows = rows, .input_count = count};
     double *own = NEW_ARRAY(arena, double, wanted);
     Tensor *stack = NEW_ARRAY(scratch, Tensor, count);
-    for (Feed *feed = feed_start(scratch, samples, threads, NULL); feed_next(feed);)
-        for (int64_t row = 0; row < feed->shard.rows && is_table(&hardest, feed->columns); row++)
-            if (!feed->shard.is_idle && all[feed_place(feed, row)] > 0 &&
-                stack_row(scratch, stack, feed->columns, count, row, wanted))
-                own[stack->shape[0] - 1] = all[feed_place(feed, row)];
+    for (BatchIterator *iterator = iterator_start(scratch, samples, threads, NULL);
+         iterator_next(iterator);)
+        for (int64_t row = 0; row < iterator->shard.rows && is_table(&hardest, iterator->columns);
+             row++)
+            if (!iterator->shard.is_idle && all[iterator_place(iterator, row)] > 0 &&
+                stack_row(scratch, stack, iterator->columns, count, row, wanted))
+                own[stack->shape[0] - 1] = all[iterator_place(iterator, row)];
     for (int64_t left = stack->shape[0]; left > 0; left -= rows) {
         for (int i = 0; i < count; i++)
             stack[i].shape[0] = min_int(left, rows);
@@ -190,61 +192,62 @@ Samples samples_hardest(Arena *arena, const Samples *samples, const double *erro
     return hardest.count ? hardest : samples_fewer(arena, samples, rows, batches);
 }
 
-Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks) {
-    Feed *feed = NEW(arena, Feed);
-    *feed = (Feed){samples, .columns = NEW_ARRAY(arena, Tensor, column_count(samples)),
-                   .shapes = NEW_ARRAY(arena, Tensor, samples->input_count)};
+BatchIterator *iterator_start(Arena *arena, const Samples *samples, int threads,
+                              const Ranks *ranks) {
+    BatchIterator *iterator = NEW(arena, BatchIterator);
+    *iterator = (BatchIterator){samples, .columns = NEW_ARRAY(arena, Tensor, column_count(samples)),
+                                .shapes = NEW_ARRAY(arena, Tensor, samples->input_count)};
     if (!samples->dataset)
-        return feed;
-    feed->sampling = (Sampling){samples->dataset,
-                                samples->rows * ranks_count(ranks),
-                                samples->count,
-                                .shuffle = samples->shuffle,
-                                .dealing = {ranks_own(ranks), ranks_count(ranks), true},
-                                .skipped = samples->first};
-    feed->loader = loader_start(arena, &feed->sampling, 0,
-                                sampling_batches_per_epoch(&feed->sampling), threads);
-    return feed;
+        return iterator;
+    iterator->sampling = (Sampling){samples->dataset,
+                                    samples->rows * ranks_count(ranks),
+                                    samples->count,
+                                    .shuffle = samples->shuffle,
+                                    .dealing = {ranks_own(ranks), ranks_count(ranks), true},
+                                    .skipped = samples->first};
+    iterator->loader = loader_start(arena, &iterator->sampling, 0,
+                                    sampling_batches_per_epoch(&iterator->sampling), threads);
+    return iterator;
 }
 
-bool feed_next(Feed *feed) {
-    const Samples *samples = feed->samples;
-    if (feed->done == samples->count)
+bool iterator_next(BatchIterator *iterator) {
+    const Samples *samples = iterator->samples;
+    if (iterator->done == samples->count)
         return false;
-    const Tensor *columns =
-        feed->loader ? loader_next(feed->loader) : samples->kept.items[feed->batches].columns;
-    memcpy(feed->columns, columns, (size_t)column_count(samples) * sizeof(Tensor));
-    feed->shard = feed->loader ? sampling_shard(&feed->sampling, feed->batches)
-                               : samples->kept.items[feed->batches].shard;
-    feed->done += feed->shard.all_rows;
-    feed->batches++;
-    fill_shapes(samples, columns, feed->shapes);
+    const Tensor *columns = iterator->loader ? loader_next(iterator->loader)
+                                             : samples->kept.items[iterator->batches].columns;
+    memcpy(iterator->columns, columns, (size_t)column_count(samples) * sizeof(Tensor));
+    iterator->shard = iterator->loader ? sampling_shard(&iterator->sampling, iterator->batches)
+                                       : samples->kept.items[iterator->batches].shard;
+    iterator->done += iterator->shard.all_rows;
+    iterator->batches++;
+    fill_shapes(samples, columns, iterator->shapes);
     return true;
 }
 
-const Tensor *feed_fill(Feed *feed) {
-    const Samples *samples = feed->samples;
-    if (rows_of(feed->shapes) > rows_of(feed->columns))
-        fill_with_copies(feed->columns, column_count(samples), rows_of(feed->shapes));
-    return feed->columns;
+const Tensor *iterator_fill(BatchIterator *iterator) {
+    const Samples *samples = iterator->samples;
+    if (rows_of(iterator->shapes) > rows_of(iterator->columns))
+        fill_with_copies(iterator->columns, column_count(samples), rows_of(iterator->shapes));
+    return iterator->columns;
 }
 
-const Tensor *feed_run(Feed *feed, Runner *runner) {
-    bool is_short = rows_of(feed->shapes) > rows_of(feed->columns);
-    if (is_short && !runner_takes(runner, feed->samples->input_count, feed->columns))
-        feed_fill(feed);
-    return runner_run(runner, feed->columns);
+const Tensor *iterator_run(BatchIterator *iterator, Runner *runner) {
+    bool is_short = rows_of(iterator->shapes) > rows_of(iterator->columns);
+    if (is_short && !runner_takes(runner, iterator->samples->input_count, iterator->columns))
+        iterator_fill(iterator);
+    return runner_run(runner, iterator->columns);
 }
 
-Tensor feed_trim(const Feed *feed, Tensor tensor) {
-    return trim_rows(tensor, rows_of(feed->columns), feed->shard.rows);
+Tensor iterator_trim(const BatchIterator *iterator, Tensor tensor) {
+    return trim_rows(tensor, rows_of(iterator->columns), iterator->shard.rows);
 }
 
-Batch feed_batch(Arena *arena, const Feed *feed) {
-    const Samples *samples = feed->samples;
+Batch iterator_batch(Arena *arena, const BatchIterator *iterator) {
+    const Samples *samples = iterator->samples;
     Tensor *columns = NEW_ARRAY(arena, Tensor, column_count(samples));
     for (int i = 0; i < column_count(samples); i++)
-        columns[i] = feed_trim(feed, feed->columns[i]);
+        columns[i] = iterator_trim(iterator, iterator->columns[i]);
     return (Batch){samples->input_count, samples->target_count, columns,
-                   columns + samples->input_count, feed->shard};
+                   columns + samples->input_count, iterator->shard};
 }

@@ -61,23 +61,24 @@ typedef struct {
     Tensor *columns;
     Shard shard;
     Tensor *shapes;
-} Feed;
+} BatchIterator;
 
-Feed *feed_start(Arena *arena, const Samples *samples, int threads, const Ranks *ranks);
+BatchIterator *iterator_start(Arena *arena, const Samples *samples, int threads,
+                              const Ranks *ranks);
 /* False after the last. */
-bool feed_next(Feed *feed);
+bool iterator_next(BatchIterator *iterator);
 /* Among all the samples, of a row of the batch in hand. */
-static inline int64_t feed_place(const Feed *feed, int64_t row) {
-    return feed->done - feed->shard.all_rows + feed->shard.first + row;
+static inline int64_t iterator_place(const BatchIterator *iterator, int64_t row) {
+    return iterator->done - iterator->shard.all_rows + iterator->shard.first + row;
 }
 
 /* Fills up the batch in hand with copies of its last sample, and returns its columns. */
-const Tensor *feed_fill(Feed *feed);
+const Tensor *iterator_fill(BatchIterator *iterator);
 /* Runs it, filled up if the runner does not take it as it is. */
-const Tensor *feed_run(Feed *feed, Runner *runner);
+const Tensor *iterator_run(BatchIterator *iterator, Runner *runner);
 /* A column or an output of that run, less the copies' rows if they can be told. */
-Tensor feed_trim(const Feed *feed, Tensor tensor);
+Tensor iterator_trim(const BatchIterator *iterator, Tensor tensor);
 /* The batch in hand without those rows. */
-Batch feed_batch(Arena *arena, const Feed *feed);
+Batch iterator_batch(Arena *arena, const BatchIterator *iterator);
 
 #endif

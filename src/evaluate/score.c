@@ -20,7 +20,7 @@ struct Scorer {
     Runner *runner; /* NULL until a program is ready */
     MetricSums *sums;
     int output_count;
-    Tensor *inputs; /* the model's outputs, the rows, the objective's feed, and the reference */
+    Tensor *inputs; /* the model's outputs, the rows, the objective's inputs, and the reference */
 };
 
 Scorer *scorer_create(Arena *arena, const Objective *objective, Metric asked, const Map *trained,
@@ -35,7 +35,7 @@ Scorer *scorer_create(Arena *arena, const Objective *objective, Metric asked, co
                          : module;
     scorer->output_count = objective_outputs_read(objective);
     scorer->inputs =
-        NEW_ARRAY(arena, Tensor, scorer->output_count + objective_feed_room(objective) + 2);
+        NEW_ARRAY(arena, Tensor, scorer->output_count + objective_most_inputs(objective) + 2);
     return scorer;
 }
 
@@ -122,7 +122,7 @@ Guesses scorer_add(Scorer *scorer, const Batch *batch, const Tensor *outputs) {
     int count = scorer->output_count;
     Tensor *inputs = memcpy(scorer->inputs, outputs, (size_t)count * sizeof *outputs);
     inputs[count++] = (Tensor){I64, 2, {batch_rows(batch), 0}, NULL};
-    count += objective_feed(objective, &operands, inputs + count);
+    count += objective_inputs(objective, &operands, inputs + count);
     if (plan.form != COMPARES_NOTHING)
         inputs[count++] = plan.reference;
     if (!scorer->runner || !runner_takes(scorer->runner, count, inputs))

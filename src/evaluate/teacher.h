@@ -1,5 +1,5 @@
-/* Runs a teacher on a student's batches, as a program of its own: so its norms are folded, and it
- * may be quantized. */
+/* Knowledge distillation: runs a teacher on a student's batches, as a program of its own: so its
+ * norms are folded, and it may be quantized. */
 #ifndef TAPER_EVALUATE_TEACHER_H
 #define TAPER_EVALUATE_TEACHER_H
 

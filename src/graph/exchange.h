@@ -1,6 +1,5 @@
-/* Combines values with those of the other ranks, several in one exchange. Nodes run in the order in
- * which they are made, so whatever is made between the start and the first result runs meanwhile.
- */
+/* An exchange is one all-reduce of several values among the ranks. Nodes run in the order in which
+ * they are made, so what is made between the start and the first result runs meanwhile. */
 #ifndef TAPER_GRAPH_EXCHANGE_H
 #define TAPER_GRAPH_EXCHANGE_H
 

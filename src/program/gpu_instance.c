@@ -1,5 +1,6 @@
-/* An instance on a GPU. Binding fixes every address and records the launches, so a run is one copy
- * of the inputs, a replay, and one copy of the outputs together with the fault. */
+/* An instance on a GPU. Binding fixes every address and records the launches as CUDA graphs or
+ * their like, so a run is one copy of the inputs, a replay, and one copy of the outputs together
+ * with the fault. */
 #include "program/internal.h"
 
 #include "base/integer.h"
@@ -12,14 +13,14 @@ enum { MOST_RECORDED_LAUNCHES = 1024 };
 typedef struct {
     int step;
     int64_t iteration;
-} Turn;
+} StepLaunch;
 
-/* Some consecutive launches of a run. */
+/* Some consecutive launches of a run, which are recorded together. */
 typedef struct {
     GpuInstance *instance;
-    LIST(Turn) turns;
+    LIST(StepLaunch) launches;
     Recording *recording; /* or NULL */
-} Stretch;
+} Segment;
 
 /* An input or output, and where it lies in the staging memory. */
 typedef struct {
@@ -37,7 +38,7 @@ typedef struct {
     int64_t inputs_offset, ports_bytes; /* the fault comes first, and then the outputs */
     LIST(Resident *) residents;
     ReadyStep *steps;
-    LIST(Stretch *) stretches;
+    LIST(Segment *) segments;
 } Binding;
 
 typedef struct {
@@ -109,28 +110,28 @@ static void launch_step(GpuInstance *instance, int step, int64_t iteration) {
     driver->calls->mark(driver, instance->queue, mark->event);
 }
 
-static void launch_stretch(void *argument) {
-    const Stretch *stretch = argument;
-    FOR_EACH (turn, stretch->turns)
-        launch_step(stretch->instance, turn->step, turn->iteration);
+static void launch_segment(void *argument) {
+    const Segment *segment = argument;
+    FOR_EACH (launch, segment->launches)
+        launch_step(segment->instance, launch->step, launch->iteration);
 }
 
-static void add_turn(GpuInstance *instance, Turn turn) {
+static void add_launch(GpuInstance *instance, StepLaunch launch) {
     Binding *binding = &instance->binding;
-    if (!binding->steps[turn.step].dispatch.blocks)
+    if (!binding->steps[launch.step].dispatch.blocks)
         return;
-    int count = binding->stretches.count;
-    Stretch *stretch = count ? binding->stretches.items[count - 1] : NULL;
-    if (!stretch || stretch->turns.count == MOST_RECORDED_LAUNCHES) {
-        stretch = NEW(binding->arena, Stretch);
-        stretch->instance = instance;
-        PUSH(binding->arena, binding->stretches, stretch);
+    int count = binding->segments.count;
+    Segment *segment = count ? binding->segments.items[count - 1] : NULL;
+    if (!segment || segment->launches.count == MOST_RECORDED_LAUNCHES) {
+        segment = NEW(binding->arena, Segment);
+        segment->instance = instance;
+        PUSH(binding->arena, binding->segments, segment);
     }
-    PUSH(binding->arena, stretch->turns, turn);
+    PUSH(binding->arena, segment->launches, launch);
 }
 
 /* A loop is unrolled, and the kernels of a branch test its flag themselves. */
-static void list_turns(GpuInstance *instance) {
+static void list_launches(GpuInstance *instance) {
     const Steps *steps = &instance->plan->run;
     for (int first = 0, end = 0; first < steps->count; first = end) {
         const Region *region = steps->items[first].kernel->region;
@@ -140,7 +141,7 @@ static void list_turns(GpuInstance *instance) {
             region->kind == REGION_LOOP ? expr_evaluate(region->count, instance->binding.sizes) : 1;
         for (int64_t iteration = 0; iteration < count; iteration++)
             for (int step = first; step < end; step++)
-                add_turn(instance, (Turn){step, iteration});
+                add_launch(instance, (StepLaunch){step, iteration});
     }
 }
 
@@ -226,12 +227,12 @@ void gpu_instance_bind(GpuInstance *instance, Workspace *workspace, const int64_
     for (int i = 0; i < steps->count; i++)
         binding->steps[i] =
             gpu_ready_step(&placing, steps, i, workspace->scratch.block, instance->ports.block);
-    list_turns(instance);
+    list_launches(instance);
     instance->marked = -1;
-    FOR_EACH (stretch, binding->stretches)
+    FOR_EACH (segment, binding->segments)
         if (driver->calls->record && !instance->is_cautious)
-            (*stretch)->recording =
-                driver->calls->record(driver, arena, instance->queue, launch_stretch, *stretch);
+            (*segment)->recording =
+                driver->calls->record(driver, arena, instance->queue, launch_segment, *segment);
     binding->moves = workspace->moves;
     binding->workspace = workspace;
 }
@@ -297,11 +298,11 @@ void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor 
     send_inputs(instance, inputs);
     instance->marked = step_seconds ? 0 : -1;
     driver->calls->mark(driver, instance->queue, instance->start);
-    FOR_EACH (stretch, binding->stretches) {
-        if ((*stretch)->recording && !step_seconds)
-            driver->calls->replay(driver, instance->queue, (*stretch)->recording);
+    FOR_EACH (segment, binding->segments) {
+        if ((*segment)->recording && !step_seconds)
+            driver->calls->replay(driver, instance->queue, (*segment)->recording);
         else
-            launch_stretch(*stretch);
+            launch_segment(*segment);
     }
     driver->calls->mark(driver, instance->queue, instance->end);
     fetch_outputs(instance, inputs, outputs);

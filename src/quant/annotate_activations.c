@@ -1,4 +1,4 @@
-/* Decides where activations are quantized, and which places share a grid.
+/* Decides where activations are quantized, and which places share qparams.
  *
  * For x86 a tensor is quantized for those who read it as codes. Nothing is rounded between a layer
  * and its norm, residual add and activation, which make one kernel, and the model's outputs stay
@@ -18,8 +18,8 @@ typedef struct {
     Lineage lineage;   /* of the nearest quantized layer before it */
     bool feeds;        /* some quantized layer after it */
     bool locates;      /* it becomes indices, with no layer between */
-    Grid *grid;        /* on which it is quantized for its readers */
-    bool is_rounded;   /* its values lie on that grid */
+    QParams *qparams;  /* with which it is quantized for its readers */
+    bool is_rounded;   /* its values are rounded with those */
 } Flow;
 
 typedef struct {
@@ -47,28 +47,28 @@ static bool is_integer_layer(const Placer *placer, const Node *node) {
            !choice_of(placer->annotator->quantizer, node->id).float_input;
 }
 
-static Grid *activation_grid(Placer *placer, const Node *reader, const char *role) {
+static QParams *activation_qparams(Placer *placer, const Node *reader, const char *role) {
     Quantizer *quantizer = placer->annotator->quantizer;
     const LayerRecord *record = placer->annotations[reader->id].record;
-    return add_grid(quantizer, string_format(quantizer->arena, "%s.%s", record->name, role),
-                    name_to_skip(record));
+    return add_qparams(quantizer, string_format(quantizer->arena, "%s.%s", record->name, role),
+                       name_to_skip(record));
 }
 
-static Grid *quantize_operand(Placer *placer, const Node *node, int operand) {
+static QParams *quantize_operand(Placer *placer, const Node *node, int operand) {
     const Node *x = before_broadcast(node->inputs[operand]);
     const Node *owner = placer->annotations[node->id].record ? node : flow_of(placer, node)->maker;
     Flow *flow = flow_of(placer, x);
-    if (!flow->grid)
-        flow->grid = activation_grid(placer, owner, "input");
+    if (!flow->qparams)
+        flow->qparams = activation_qparams(placer, owner, "input");
     *operand_point(placer->annotator, node, operand) =
-        (Point){flow->grid, flow->is_rounded, x->id, owner->id};
-    return flow->grid;
+        (Point){flow->qparams, flow->is_rounded, x->id, owner->id};
+    return flow->qparams;
 }
 
-static void round_result(Placer *placer, const Node *owner, const Node *node, Grid *grid,
+static void round_result(Placer *placer, const Node *owner, const Node *node, QParams *qparams,
                          bool is_rounded) {
-    placer->annotations[node->id].result = (Point){grid, is_rounded, node->id, owner->id};
-    flow_of(placer, node)->grid = grid;
+    placer->annotations[node->id].result = (Point){qparams, is_rounded, node->id, owner->id};
+    flow_of(placer, node)->qparams = qparams;
     flow_of(placer, node)->is_rounded = true;
 }
 
@@ -89,13 +89,13 @@ static void round_after_activation(Placer *placer, const Node *node) {
         end = next[end->id];
     if (node->op == OP_matmul && next[end->id] && next[end->id]->op == OP_reshape)
         end = next[end->id];
-    Grid *grid = activation_grid(placer, node, "output");
+    QParams *qparams = activation_qparams(placer, node, "output");
     if (placer->annotator->quantizer->options.like_torchao && next[end->id] &&
         is_clamp(next[end->id]))
-        round_result(placer, node, end, grid, false);
+        round_result(placer, node, end, qparams, false);
     while (next[end->id] && (next[end->id]->op == OP_relu || is_clamp(next[end->id])))
         end = next[end->id];
-    round_result(placer, node, end, grid, false);
+    round_result(placer, node, end, qparams, false);
 }
 
 static void start_kernel(Placer *placer, const Node *node, Lineage lineage) {
@@ -112,7 +112,7 @@ static void extend_kernel(Placer *placer, const Node *node, const Node *operand)
     Annotation *annotation = maker ? &placer->annotations[maker->id] : NULL;
     if (!annotation || annotation->last != operand->id || node->op == OP_broadcast ||
         placer->annotator->sole_user[operand->id] != node ||
-        (placer->annotations[operand->id].result.grid && !is_clamp(node)))
+        (placer->annotations[operand->id].result.qparams && !is_clamp(node)))
         return;
     annotation->last = node->id;
     bool is_residual = node->op == OP_add && flow_of(placer, node)->base == node;
@@ -177,8 +177,9 @@ static void place_arithmetic(Placer *placer, const Node *node) {
         Flow *residual = flow_of(placer, before_broadcast(node->inputs[!fused]));
         if (flow_of(placer, node)->lineage != FROM_CONV || !flow_of(placer, node)->feeds)
             return;
-        if (!residual->grid)
-            residual->grid = activation_grid(placer, flow_of(placer, node)->maker, "residual");
+        if (!residual->qparams)
+            residual->qparams =
+                activation_qparams(placer, flow_of(placer, node)->maker, "residual");
         quantize_operand(placer, node, !fused);
     } else if (decide(placer, node, op_info[node->op].name)) {
         quantize_operand(placer, node, 0);
@@ -187,28 +188,28 @@ static void place_arithmetic(Placer *placer, const Node *node) {
     }
 }
 
-static Grid *standing_for(Grid *grid) {
-    while (grid->joined)
-        grid = grid->joined;
-    return grid;
+static QParams *standing_for(QParams *qparams) {
+    while (qparams->joined)
+        qparams = qparams->joined;
+    return qparams;
 }
 
 /* Its result holds only values of its operands, so it can work on their codes. */
 static void place_selection(Placer *placer, const Node *node, const char *kind) {
     if (!decide(placer, node, kind))
         return;
-    Grid *grid = standing_for(quantize_operand(placer, node, 0));
+    QParams *qparams = standing_for(quantize_operand(placer, node, 0));
     for (int i = 1; i < node->input_count; i++) {
-        Grid *other = standing_for(quantize_operand(placer, node, i));
-        other->joined = other == grid ? NULL : grid;
+        QParams *other = standing_for(quantize_operand(placer, node, i));
+        other->joined = other == qparams ? NULL : qparams;
     }
-    flow_of(placer, node)->grid = grid;
+    flow_of(placer, node)->qparams = qparams;
     flow_of(placer, node)->is_rounded = true;
     if (placer->shares_averages)
-        round_result(placer, node, node, grid, true);
+        round_result(placer, node, node, qparams, true);
 }
 
-/* An average has a narrower range than its input, and so is better off with a grid of its own. */
+/* An average has a narrower range than its input, and so is better off with its own qparams. */
 static void place_average(Placer *placer, const Node *node) {
     const Node *x = node->inputs[0];
     if (!decide(placer, node, "avg_pool"))
@@ -254,8 +255,8 @@ static void pass_through(Placer *placer, const Node *node) {
     else
         extend_kernel(placer, node, source);
     bool keeps_values = is_view(node->op) || node->op == OP_dropout || node->op == OP_detach;
-    if (keeps_values && flow_of(placer, source)->is_rounded && !flow->grid) {
-        flow->grid = flow_of(placer, source)->grid;
+    if (keeps_values && flow_of(placer, source)->is_rounded && !flow->qparams) {
+        flow->qparams = flow_of(placer, source)->qparams;
         flow->is_rounded = true;
     }
 }

@@ -93,7 +93,8 @@ static int channel_axis(const Annotation *annotation, const Node *layer) {
 }
 
 /* Layers that read one weight, with one norm if any, share its codes. */
-static Grid *weight_grid(Annotator *annotator, Map *known, const Node *layer, const Node *weight) {
+static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *layer,
+                               const Node *weight) {
     Quantizer *quantizer = annotator->quantizer;
     const QuantOptions *options = &quantizer->options;
     const Annotation *annotation = annotation_of(annotator, layer);
@@ -112,24 +113,24 @@ static Grid *weight_grid(Annotator *annotator, Map *known, const Node *layer, co
         key.op = layer->op;
         key.groups = layer->op == OP_matmul ? annotation->is_transposed : layer->at->conv.groups;
     }
-    Grid **grid = (Grid **)map_slot(known, &key, sizeof key);
-    if (*grid) {
-        (*grid)->reader_count++;
-        return *grid;
+    QParams **qparams = (QParams **)map_slot(known, &key, sizeof key);
+    if (*qparams) {
+        (*qparams)->reader_count++;
+        return *qparams;
     }
-    *grid = add_grid(quantizer, weight_name(weight), annotation->record->name);
-    (*grid)->dtype = I8;
-    (*grid)->bits = bits;
-    (*grid)->most = (1 << (bits - 1)) - 1;
+    *qparams = add_qparams(quantizer, weight_name(weight), annotation->record->name);
+    (*qparams)->dtype = I8;
+    (*qparams)->bits = bits;
+    (*qparams)->most = (1 << (bits - 1)) - 1;
     if (options->preset == PRESET_X86 && !options->like_torchao)
-        (*grid)->least_scale = LEAST_WEIGHT_SCALE;
-    (*grid)->output_axis = channel_axis(annotation, layer);
-    (*grid)->reader_count = 1;
-    (*grid)->least = -(*grid)->most - (options->preset == PRESET_X86);
-    (*grid)->axis = (int)key.axis;
-    (*grid)->source = weight->id;
-    (*grid)->reader = layer->id;
-    return *grid;
+        (*qparams)->least_scale = LEAST_WEIGHT_SCALE;
+    (*qparams)->output_axis = channel_axis(annotation, layer);
+    (*qparams)->reader_count = 1;
+    (*qparams)->least = -(*qparams)->most - (options->preset == PRESET_X86);
+    (*qparams)->axis = (int)key.axis;
+    (*qparams)->source = weight->id;
+    (*qparams)->reader = layer->id;
+    return *qparams;
 }
 
 typedef struct {
@@ -230,8 +231,8 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
             record->reason = "its weight is empty";
     }
     for (int i = 0; !record->reason && i < candidate.count; i++)
-        operand_point(annotator, node, candidate.operands[i])->grid =
-            weight_grid(annotator, known, node, candidate.weights[i]);
+        operand_point(annotator, node, candidate.operands[i])->qparams =
+            weight_qparams(annotator, known, node, candidate.weights[i]);
 }
 
 void annotate_layers(Annotator *annotator) {
@@ -249,7 +250,7 @@ void annotate_layers(Annotator *annotator) {
             annotate_layer(annotator, &known, *node);
     FOR_EACH (node, annotator->graph->nodes)
         if (!is_plain(annotator) && is_product_layer(annotator->quantizer, *node) &&
-            weight_grid_of(annotator->quantizer, (*node)->id)->reader_count == 1)
+            weight_qparams_of(annotator->quantizer, (*node)->id)->reader_count == 1)
             take_over_bias(annotator, *node);
     arena_free(scratch);
 }

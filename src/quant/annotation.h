@@ -26,47 +26,48 @@ typedef struct {
     Fidelity fidelity;
 } RoundedWeight;
 
-/* The values that some codes stand for: one observer, with its scale and zero point. */
-typedef struct Grid {
+/* Quantization parameters: one observer, with the scale and zero point that follow from it. */
+typedef struct QParams {
     const char *name;  /* unique */
     const char *layer; /* the first that reads it */
     int index;
     DType dtype;
     int64_t least, most;
     double least_scale;
-    int axis;            /* of a weight that has a scale for each channel, or PER_TENSOR */
-    Tensor ends[2];      /* the low and the high, for each channel; infinite until observed */
-    struct Grid *joined; /* the grid that stands in for this one */
+    int axis;               /* of a weight that has a scale for each channel, or PER_TENSOR */
+    Tensor ends[2];         /* the low and the high, for each channel; infinite until observed */
+    struct QParams *joined; /* those that stand in for these */
     Histogram *histogram;
     bool is_unbounded; /* it has met an infinity, and so has no range */
 
     /* An activation's codes are those of x / balance / (the token's greatest size), where it has
-     * either. Layers take the balance into their weights, and other readers multiply by it. */
+     * either: SmoothQuant's factors, and dynamic per-token quantization. Layers take the balance
+     * into their weights, and other readers multiply by it. */
     Tensor balance; /* for each channel; or without data */
     int channel_axis;
     bool per_token;
     int tensor; /* the only node that it rounds, or NO_NODE */
     int writer; /* the layer whose scales and bias do that division, or NO_NODE */
 
-    /* A weight's grid has these nodes: the weight, and the first of the layers that read it. */
+    /* A weight's qparams have these nodes: the weight, and the first of the layers that read it. */
     int source, reader, reader_count;
     int bits, output_axis;
-    const struct Grid *input, *output; /* whose balance that layer takes in, or NULL */
-    const RoundedWeight *rounded;      /* or NULL for the nearest codes */
+    const struct QParams *input, *output; /* whose balance that layer takes in, or NULL */
+    const RoundedWeight *rounded;         /* or NULL for the nearest codes */
 
     /* What training has where it starts from calibration's result; else these have no data. */
-    Tensor stretch;       /* the learned factor on the range */
+    Tensor stretch;       /* the learned factor on the range, as in LSQ */
     Tensor offset, shift; /* added to the weight, and to the layer's result ahead of any norm */
     Tensor held;          /* the last step's codes, which a weight is slow to leave */
     const Weight *stretch_parameter;
-} Grid;
+} QParams;
 
 /* A place where a tensor is quantized. */
 typedef struct {
-    Grid *grid;      /* or NULL */
-    bool is_rounded; /* the values lie on that grid already, so they tell its observer nothing */
-    int tensor;      /* the node that is rounded */
-    int owner;       /* the layer that needs this rounding only while its input has 8 bits */
+    QParams *qparams; /* or NULL */
+    bool is_rounded;  /* with those already, so the values tell their observer nothing */
+    int tensor;       /* the node that is rounded */
+    int owner;        /* the layer that needs this rounding only while its input has 8 bits */
 } Point;
 
 typedef struct {
@@ -92,14 +93,14 @@ struct Quantizer {
     const Quantizer *observer;     /* and then this is too, since it observes itself */
     struct Statistics *statistics; /* of an observer whose method is not plain */
     Annotation *annotations;
-    LIST(Grid *) grids;
+    LIST(QParams *) qparams;
     Map names;
     bool is_settled; /* the ranges reflect the histograms */
     bool is_given;   /* its ranges, by a plan or a checkpoint, so that it observes nothing */
 };
 
-static inline bool is_weight_grid(const Grid *grid) {
-    return grid->source != NO_NODE;
+static inline bool is_for_weight(const QParams *qparams) {
+    return qparams->source != NO_NODE;
 }
 
 /* The name by which it can be skipped: an operator in the model's own forward() goes by its kind.
@@ -117,7 +118,7 @@ static inline const Node *own_node(const Quantizer *quantizer, int id) {
 }
 
 /* A layer's first weight's, or NULL. */
-Grid *weight_grid_of(const Quantizer *quantizer, int id);
+QParams *weight_qparams_of(const Quantizer *quantizer, int id);
 /* Calls visit() for each place where an activation is quantized: an operand of `reader`, or with
  * NULL a result. */
 void visit_points(const Quantizer *quantizer,
@@ -127,7 +128,7 @@ void visit_points(const Quantizer *quantizer,
 bool is_product_layer(const Quantizer *quantizer, const Node *node);
 /* The same model by the plain method, for a checkpoint to give it ranges. */
 Quantizer *quantizer_made_plain(Arena *arena, const Quantizer *observer);
-/* The same model under another plan, with empty ranges. It may have no grid at all. */
+/* The same model under another plan, with empty ranges. It may have no qparams at all. */
 Quantizer *quantizer_with_plan(Arena *arena, const Quantizer *observer, const Choice *plan);
 
 /* ---- Deciding: annotate_layers.c and annotate_activations.c ---- */
@@ -150,7 +151,7 @@ LayerRecord *add_record(Annotator *annotator, const Node *node, const char *kind
 const char *skip_reason(Annotator *annotator, const char *name);
 Point *operand_point(Annotator *annotator, const Node *node, int operand);
 /* For an activation. */
-Grid *add_grid(Quantizer *quantizer, const char *name, const char *layer);
+QParams *add_qparams(Quantizer *quantizer, const char *name, const char *layer);
 /* `wanted`, with a number after it if that is taken. */
 const char *unique_name(Arena *arena, Map *names, const char *wanted);
 
@@ -160,10 +161,11 @@ typedef struct Applier Applier;
 
 /* Each takes and gives nodes of the new graph, and may be NULL. */
 typedef struct {
-    /* What readers get for the activation x, once for each tensor and grid. */
+    /* What readers get for the activation x, once for each tensor and qparams. */
     Node *(*round)(Applier *applier, Point point, Node *x);
-    /* What `layer`, an old node, gets for the weight, once for each grid. */
-    Node *(*weigh)(Applier *applier, const Grid *grid, int id, const Node *layer, Node *weight);
+    /* What `layer`, an old node, gets for the weight, once for each qparams. */
+    Node *(*weigh)(Applier *applier, const QParams *qparams, int id, const Node *layer,
+                   Node *weight);
     /* As a Rule, after those two have changed the inputs. */
     Node *(*rebuild)(Applier *applier, int id, const Node *old, Node **inputs);
 } Actions;
@@ -174,7 +176,7 @@ struct Applier {
     Rewrite *rewrite;
     int *ids; /* of the annotation, by old id */
     Map done;
-    bool keeps_layers_apart; /* so that owners who share a grid each round for themselves */
+    bool keeps_layers_apart; /* so that owners who share qparams each round for themselves */
 };
 
 /* `graph` comes from the quantizer's. An applier may be the first member of a larger struct. */
@@ -192,6 +194,6 @@ Node *along_inputs(const Node *layer, Node *vector, bool is_transposed);
 Node *token_peaks(Node *x);
 
 /* The dtype and the range of codes. */
-Quantization codes_of(const Grid *grid);
+Quantization codes_of(const QParams *qparams);
 
 #endif

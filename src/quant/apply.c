@@ -44,8 +44,8 @@ Node *norm_parameter(Graph *graph, const Node *norm, int operand) {
                : widened(op_weight(graph, node->at->weight));
 }
 
-static Node **done_with(Applier *applier, const Grid *grid, const Node *x, int owner) {
-    intptr_t key[] = {(intptr_t)grid, (intptr_t)x, applier->keeps_layers_apart ? owner : 0};
+static Node **done_with(Applier *applier, const QParams *qparams, const Node *x, int owner) {
+    intptr_t key[] = {(intptr_t)qparams, (intptr_t)x, applier->keeps_layers_apart ? owner : 0};
     return (Node **)map_slot(&applier->done, key, sizeof key);
 }
 
@@ -53,20 +53,21 @@ static Node *round_activation(Applier *applier, Point point, Node *x) {
     if (!applier->actions->round)
         return x;
     Node *inner = x->op == OP_broadcast ? x->inputs[0] : x;
-    Node **rounded = done_with(applier, point.grid, inner, point.owner);
+    Node **rounded = done_with(applier, point.qparams, inner, point.owner);
     if (!*rounded) {
         *rounded = applier->actions->round(applier, point, inner);
-        *done_with(applier, point.grid, *rounded, point.owner) = *rounded;
+        *done_with(applier, point.qparams, *rounded, point.owner) = *rounded;
     }
     return op_broadcast(*rounded, x->type.shape);
 }
 
-static Node *round_weight(Applier *applier, const Grid *grid, int id, const Node *old) {
+static Node *round_weight(Applier *applier, const QParams *qparams, int id, const Node *old) {
     const Rewrite *rewrite = applier->rewrite;
-    Node **rounded = done_with(applier, grid, NULL, 0);
+    Node **rounded = done_with(applier, qparams, NULL, 0);
     if (!*rounded)
         *rounded = applier->actions->weigh(
-            applier, grid, id, old, rewrite->mapped[rewrite->from->marks.items[grid->source]->id]);
+            applier, qparams, id, old,
+            rewrite->mapped[rewrite->from->marks.items[qparams->source]->id]);
     return as_operand(old, *rounded, applier->quantizer->annotations[id].is_transposed);
 }
 
@@ -80,15 +81,15 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     for (int i = 0; annotation->operands && i < old->input_count; i++) {
         Point point = annotation->operands[i];
-        if (point.grid && !is_weight_grid(point.grid))
+        if (point.qparams && !is_for_weight(point.qparams))
             inputs[i] = round_activation(applier, point, inputs[i]);
-        else if (point.grid && actions->weigh)
-            inputs[i] = round_weight(applier, point.grid, id, old);
+        else if (point.qparams && actions->weigh)
+            inputs[i] = round_weight(applier, point.qparams, id, old);
     }
     Node *node = actions->rebuild ? actions->rebuild(applier, id, old, inputs) : NULL;
     if (!node)
         node = graph_make(rewrite->to, old->op, old->input_count, inputs, old->at);
-    return annotation->result.grid ? round_activation(applier, annotation->result, node) : node;
+    return annotation->result.qparams ? round_activation(applier, annotation->result, node) : node;
 }
 
 Graph *apply_annotations(Applier *applier, const Graph *graph) {

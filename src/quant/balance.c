@@ -32,7 +32,7 @@ typedef struct {
 
 static void list_reader(void *context, const Point *point, const Node *reader) {
     Listing *listing = context;
-    Readers *readers = &listing->readers[point->grid->index];
+    Readers *readers = &listing->readers[point->qparams->index];
     if (!listing->is_listed[point->tensor])
         PUSH(listing->arena, readers->tensors, point->tensor);
     listing->is_listed[point->tensor] = true;
@@ -50,14 +50,15 @@ static int input_axis(const Node *layer) {
 static int find_writer(const Quantizer *quantizer, const int *uses, const Node *x, int axis) {
     while (x->op == OP_relu || quantizer->annotations[x->id].is_folded) {
         x = x->inputs[quantizer->annotations[x->id].onward];
-        if (uses[x->id] > 1 || quantizer->annotations[x->id].result.grid)
+        if (uses[x->id] > 1 || quantizer->annotations[x->id].result.qparams)
             return NO_NODE;
     }
     if (!is_product_layer(quantizer, x) || x->op == OP_conv_transpose || input_axis(x) != axis)
         return NO_NODE;
-    const Grid *grid = weight_grid_of(quantizer, x->id);
+    const QParams *qparams = weight_qparams_of(quantizer, x->id);
     bool has_bias = input_of(x, 2) && !quantizer->annotations[x->id].has_own_bias;
-    return grid->reader_count > 1 || grid->axis == PER_TENSOR || has_bias || dtype_of(x) != F32
+    return qparams->reader_count > 1 || qparams->axis == PER_TENSOR || has_bias ||
+                   dtype_of(x) != F32
                ? NO_NODE
                : x->id;
 }
@@ -73,7 +74,7 @@ static void examine(const Quantizer *quantizer, const int *uses, const Spread *s
         readers->can_balance &= (*layer)->op != OP_conv_transpose &&
                                 input_axis(*layer) == spread->axis &&
                                 expr_is(extent_of(operand, spread->axis), spread->channels) &&
-                                weight_grid_of(quantizer, (*layer)->id)->reader_count == 1;
+                                weight_qparams_of(quantizer, (*layer)->id)->reader_count == 1;
     }
     readers->writer = find_writer(quantizer, uses, x, spread->axis);
     if (quantizer->options.preset != PRESET_XNNPACK)
@@ -86,10 +87,10 @@ static void examine(const Quantizer *quantizer, const int *uses, const Spread *s
 Readers *find_readers(Arena *arena, const Quantizer *quantizer, const Statistics *statistics) {
     Graph rest = without_norm_updates(arena, quantizer->own);
     const int *uses = graph_count_uses(arena, &rest, NULL);
-    Listing listing = {arena, quantizer, NEW_ARRAY(arena, Readers, quantizer->grids.count),
+    Listing listing = {arena, quantizer, NEW_ARRAY(arena, Readers, quantizer->qparams.count),
                        NEW_ARRAY(arena, bool, quantizer->own->nodes.count)};
     visit_points(quantizer, list_reader, &listing);
-    for (Readers *readers = listing.readers; readers < listing.readers + quantizer->grids.count;
+    for (Readers *readers = listing.readers; readers < listing.readers + quantizer->qparams.count;
          readers++) {
         const Spread *spread =
             readers->tensors.count == 1 ? statistics->spread_of[readers->tensors.items[0]] : NULL;
@@ -99,22 +100,22 @@ Readers *find_readers(Arena *arena, const Quantizer *quantizer, const Statistics
     return listing.readers;
 }
 
-void set_balance(Quantizer *quantizer, Grid *grid, const Readers *readers, const Spread *spread,
-                 Tensor balance) {
-    grid->balance = balance;
-    grid->channel_axis = spread->axis;
-    grid->tensor = readers->tensors.items[0];
-    grid->writer = readers->writer;
+void set_balance(Quantizer *quantizer, QParams *qparams, const Readers *readers,
+                 const Spread *spread, Tensor balance) {
+    qparams->balance = balance;
+    qparams->channel_axis = spread->axis;
+    qparams->tensor = readers->tensors.items[0];
+    qparams->writer = readers->writer;
     FOR_EACH (layer, readers->layers)
-        weight_grid_of(quantizer, (*layer)->id)->input = grid;
-    if (grid->writer != NO_NODE)
-        weight_grid_of(quantizer, grid->writer)->output = grid;
+        weight_qparams_of(quantizer, (*layer)->id)->input = qparams;
+    if (qparams->writer != NO_NODE)
+        weight_qparams_of(quantizer, qparams->writer)->output = qparams;
 }
 
-void set_per_token(Grid *grid) {
-    grid->per_token = true;
-    tensor_set(&grid->ends[0], 0, -128.0 / 127);
-    tensor_set(&grid->ends[1], 0, 1);
+void set_per_token(QParams *qparams) {
+    qparams->per_token = true;
+    tensor_set(&qparams->ends[0], 0, -128.0 / 127);
+    tensor_set(&qparams->ends[1], 0, 1);
 }
 
 /* ---- What it gains ---- */
@@ -196,12 +197,12 @@ static void weigh_rows(Reader *reader, const double *powers) {
 
 static Reader describe_reader(Arena *arena, const Quantizer *quantizer, const Graph *graph,
                               const Node *layer, const double *powers, int64_t channels) {
-    const Grid *grid = weight_grid_of(quantizer, layer->id);
+    const QParams *qparams = weight_qparams_of(quantizer, layer->id);
     Arena *scratch = arena_create(arena);
-    Tensor weight = folded_weight(scratch, quantizer, graph, layer->id, grid->source);
-    const float *next = weight_rows(scratch, grid, &weight);
-    Reader reader = {weight.shape[grid->output_axis], weight.shape[!grid->output_axis],
-                     .levels = (double)grid->most, .per_tensor = grid->axis == PER_TENSOR};
+    Tensor weight = folded_weight(scratch, quantizer, graph, layer->id, qparams->source);
+    const float *next = weight_rows(scratch, qparams, &weight);
+    Reader reader = {weight.shape[qparams->output_axis], weight.shape[!qparams->output_axis],
+                     .levels = (double)qparams->most, .per_tensor = qparams->axis == PER_TENSOR};
     int64_t count = reader.rows * reader.columns;
     reader.groups = channels / reader.columns;
     reader.taps = tensor_count(&weight) / count;

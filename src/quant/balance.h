@@ -5,7 +5,7 @@
 
 #include "quant/statistics.h"
 
-/* Who reads an activation's grid. */
+/* Who reads what an activation's qparams round. */
 typedef struct {
     LIST(const Node *) layers;
     int others;        /* points that are no layer's operand, and no result */
@@ -14,7 +14,7 @@ typedef struct {
     int writer; /* the layer that could divide by a balance, or NO_NODE */
 } Readers;
 
-/* By grid, for a quantizer that has a plan. */
+/* By qparams, for a quantizer that has a plan. */
 Readers *find_readers(Arena *arena, const Quantizer *quantizer, const Statistics *statistics);
 
 /* How many times finer the steps would be with a scale for each token. */
@@ -27,9 +27,9 @@ void observed_range(const Spread *spread, double *low, double *high);
 /* That which the channels will need, once they are divided by the balance. */
 void balanced_range(const Spread *spread, const Tensor *balance, double *low, double *high);
 
-/* Tells the grid, and those of the weights around it. The balance's data may come later. */
-void set_balance(Quantizer *quantizer, Grid *grid, const Readers *readers, const Spread *spread,
-                 Tensor balance);
-void set_per_token(Grid *grid);
+/* Tells the qparams, and those of the weights around it. The balance's data may come later. */
+void set_balance(Quantizer *quantizer, QParams *qparams, const Readers *readers,
+                 const Spread *spread, Tensor balance);
+void set_per_token(QParams *qparams);
 
 #endif

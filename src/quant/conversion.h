@@ -22,7 +22,7 @@ typedef struct {
 struct Conversion {
     Arena *arena;
     const Quantizer *quantizer;
-    Converted *converted; /* by grid */
+    Converted *converted; /* by qparams */
     Folded *folded;       /* by annotation */
     Map names, stored;
 };

@@ -40,11 +40,11 @@ static Tensor packed(Arena *arena, const Tensor *codes) {
 }
 
 /* A layer that divides its result by the next one's balance does so in its scales and its bias. */
-static Tensor for_next_layer(Arena *arena, const Grid *grid, const Tensor *values) {
+static Tensor for_next_layer(Arena *arena, const QParams *qparams, const Tensor *values) {
     Tensor result = *values;
     result.data = arena_copy(arena, values->data, (size_t)tensor_bytes(values), 1);
-    for (int64_t i = 0; grid && grid->output && i < tensor_count(values); i++)
-        ((float *)result.data)[i] /= ((const float *)grid->output->balance.data)[i];
+    for (int64_t i = 0; qparams && qparams->output && i < tensor_count(values); i++)
+        ((float *)result.data)[i] /= ((const float *)qparams->output->balance.data)[i];
     return result;
 }
 
@@ -53,78 +53,85 @@ static void describe_range(Coding *coding, const Tensor *ends) {
     coding->high = extreme_of(&ends[1], fmax);
 }
 
-static void round_to_nearest(Conversion *conversion, const Graph *graph, const Grid *grid) {
+static void round_to_nearest(Conversion *conversion, const Graph *graph, const QParams *qparams) {
     Arena *arena = conversion->arena, *scratch = arena_create(arena);
-    Converted *converted = &conversion->converted[grid->index];
-    Tensor weight = weight_to_round(scratch, conversion->quantizer, graph, grid);
-    Tensor own[] = {tensor_create(scratch, F32, grid->ends->rank, grid->ends->shape),
-                    tensor_create(scratch, F32, grid->ends->rank, grid->ends->shape)};
-    measure_weight(grid, &weight, own);
+    Converted *converted = &conversion->converted[qparams->index];
+    Tensor weight = weight_to_round(scratch, conversion->quantizer, graph, qparams);
+    Tensor own[] = {tensor_create(scratch, F32, qparams->ends->rank, qparams->ends->shape),
+                    tensor_create(scratch, F32, qparams->ends->rank, qparams->ends->shape)};
+    measure_weight(qparams, &weight, own);
     const Tensor *ends =
-        isinf(tensor_get(grid->ends, 0)) ? own : grid->ends; /* if it was trained */
+        isinf(tensor_get(qparams->ends, 0)) ? own : qparams->ends; /* if it was trained */
     describe_range(&converted->coding, ends);
-    converted->scales = scales_for(arena, grid, ends, &converted->coding.zero_point);
-    converted->codes = weight_codes(arena, grid, &weight, &converted->scales, &converted->fidelity);
+    converted->scales = scales_for(arena, qparams, ends, &converted->coding.zero_point);
+    converted->codes =
+        weight_codes(arena, qparams, &weight, &converted->scales, &converted->fidelity);
     arena_free(scratch);
 }
 
-static void convert_weight(Conversion *conversion, const Graph *graph, const Grid *grid) {
+static void convert_weight(Conversion *conversion, const Graph *graph, const QParams *qparams) {
     Arena *arena = conversion->arena;
-    Converted *converted = &conversion->converted[grid->index];
-    const RoundedWeight *given = grid->rounded;
+    Converted *converted = &conversion->converted[qparams->index];
+    const RoundedWeight *given = qparams->rounded;
     if (given)
         *converted = (Converted){{.low = given->low, .high = given->high},
                                  given->codes,
                                  given->scales,
                                  .fidelity = given->fidelity};
     else
-        round_to_nearest(conversion, graph, grid);
-    converted->coding.bits = grid->bits;
+        round_to_nearest(conversion, graph, qparams);
+    converted->coding.bits = qparams->bits;
     /* XNNPACK's lowering looks for a weight right behind its dequantize. */
-    converted->is_packed = grid->bits == 4 && conversion->quantizer->options.preset == PRESET_X86;
+    converted->is_packed =
+        qparams->bits == 4 && conversion->quantizer->options.preset == PRESET_X86;
     converted->stored_codes =
-        store(conversion, string_format(arena, "%s_codes", grid->name),
+        store(conversion, string_format(arena, "%s_codes", qparams->name),
               converted->is_packed ? packed(arena, &converted->codes) : converted->codes);
     if (converted->scales.rank)
-        converted->stored_scales = store(conversion, string_format(arena, "%s_scales", grid->name),
-                                         for_next_layer(arena, grid, &converted->scales));
+        converted->stored_scales =
+            store(conversion, string_format(arena, "%s_scales", qparams->name),
+                  for_next_layer(arena, qparams, &converted->scales));
 }
 
-static void convert_activation(Conversion *conversion, const Grid *grid, bool takes_histogram) {
+static void convert_activation(Conversion *conversion, const QParams *qparams,
+                               bool takes_histogram) {
     Arena *arena = conversion->arena;
-    Converted *converted = &conversion->converted[grid->index];
-    Tensor ends[] = {grid->ends[0], grid->ends[1]};
-    if (grid->histogram && takes_histogram) {
+    Converted *converted = &conversion->converted[qparams->index];
+    Tensor ends[] = {qparams->ends[0], qparams->ends[1]};
+    if (qparams->histogram && takes_histogram) {
         for (int end = 0; end < 2; end++)
             ends[end] = tensor_create(arena, F32, 0, NULL);
-        histogram_choose(grid->histogram, grid->most - grid->least + 1, ends[0].data, ends[1].data);
+        histogram_choose(qparams->histogram, qparams->most - qparams->least + 1, ends[0].data,
+                         ends[1].data);
     }
     Coding *coding = &converted->coding;
-    *coding = (Coding){8, .is_balanced = grid->balance.data, .per_token = grid->per_token};
+    *coding = (Coding){8, .is_balanced = qparams->balance.data, .per_token = qparams->per_token};
     describe_range(coding, ends);
-    converted->scales = scales_for(arena, grid, ends, &coding->zero_point);
-    if (!grid->balance.data)
+    converted->scales = scales_for(arena, qparams, ends, &coding->zero_point);
+    if (!qparams->balance.data)
         return;
-    Tensor balance = for_next_layer(arena, NULL, &grid->balance);
-    Tensor inverse = for_next_layer(arena, NULL, &grid->balance);
+    Tensor balance = for_next_layer(arena, NULL, &qparams->balance);
+    Tensor inverse = for_next_layer(arena, NULL, &qparams->balance);
     for (int64_t i = 0; i < tensor_count(&inverse); i++)
         tensor_set(&inverse, i, 1 / tensor_get(&inverse, i));
-    converted->balance = store(conversion, string_format(arena, "%s_balance", grid->name), balance);
-    converted->inverse = store(conversion, string_format(arena, "%s_factors", grid->name), inverse);
+    converted->balance =
+        store(conversion, string_format(arena, "%s_balance", qparams->name), balance);
+    converted->inverse =
+        store(conversion, string_format(arena, "%s_factors", qparams->name), inverse);
 }
 
-static void convert_grid(Conversion *conversion, const Graph *graph, const Grid *grid,
-                         bool takes_histogram) {
-    Converted *converted = &conversion->converted[grid->index];
-    if (is_weight_grid(grid))
-        convert_weight(conversion, graph, grid);
+static void convert_qparams(Conversion *conversion, const Graph *graph, const QParams *qparams,
+                            bool takes_histogram) {
+    Converted *converted = &conversion->converted[qparams->index];
+    if (is_for_weight(qparams))
+        convert_weight(conversion, graph, qparams);
     else
-        convert_activation(conversion, grid, takes_histogram);
-    converted->coding.dtype = grid->dtype;
+        convert_activation(conversion, qparams, takes_histogram);
+    converted->coding.dtype = qparams->dtype;
     converted->coding.scale = extreme_of(&converted->scales, fmax);
     converted->coding.channels = tensor_count(&converted->scales);
     if (!isfinite(converted->coding.scale))
-        reject("layer '%.300s' has values too large for a float32 scale", grid->layer);
+        reject("layer '%.300s' has values too large for a float32 scale", qparams->layer);
 }
 
 static const char *name_in(Arena *arena, const char *layer, const char *name) {
@@ -157,17 +164,17 @@ static void fold_layer(Conversion *conversion, const Graph *graph, int id) {
     const Quantizer *quantizer = conversion->quantizer;
     const Annotation *annotation = &quantizer->annotations[id];
     const Node *node = graph->marks.items[id];
-    const Grid *grid = weight_grid_of(quantizer, id);
+    const QParams *qparams = weight_qparams_of(quantizer, id);
     Folded *folded = &conversion->folded[id];
     Tensor bias = folded_bias(arena, quantizer, graph, id);
-    const float *shift = grid && grid->rounded ? grid->rounded->shift.data : NULL;
+    const float *shift = qparams && qparams->rounded ? qparams->rounded->shift.data : NULL;
     for (int64_t i = 0; shift && i < tensor_count(&bias); i++)
         ((float *)bias.data)[i] += shift[i];
-    bias = in_dtype(arena, for_next_layer(arena, grid, &bias), dtype_of(node));
+    bias = in_dtype(arena, for_next_layer(arena, qparams, &bias), dtype_of(node));
     const Weight *own = own_bias(quantizer, id);
     folded->bias = own ? weight_of_tensor(arena, own->name, &bias)
                        : store(conversion, name_in(arena, node->layer, "folded_bias"), bias);
-    if (!grid)
+    if (!qparams)
         folded->weight =
             store(conversion, name_in(arena, node->layer, "folded_weight"),
                   in_dtype(arena, folded_weight(arena, quantizer, graph, id, annotation->weight),
@@ -199,15 +206,15 @@ Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Gr
     Conversion *conversion = NEW(arena, Conversion);
     *conversion = (Conversion){arena,
                                quantizer,
-                               NEW_ARRAY(arena, Converted, quantizer->grids.count),
+                               NEW_ARRAY(arena, Converted, quantizer->qparams.count),
                                NEW_ARRAY(arena, Folded, graph->marks.count),
                                map_start(arena),
                                map_start(arena)};
     FOR_EACH (node, graph->nodes)
         if ((*node)->op == OP_weight)
             unique_name(arena, &conversion->names, (*node)->at->weight->name);
-    FOR_EACH (grid, quantizer->grids)
-        convert_grid(conversion, graph, *grid, takes_histograms);
+    FOR_EACH (qparams, quantizer->qparams)
+        convert_qparams(conversion, graph, *qparams, takes_histograms);
     Graph rest = without_norm_updates(arena, graph);
     const bool *frozen = find_frozen(arena, &rest);
     for (int id = 0; id < graph->marks.count; id++) {
@@ -228,16 +235,16 @@ static void describe_operands(const Conversion *conversion, int id, LayerRecord 
     const Point *operands = conversion->quantizer->annotations[id].operands;
     Fidelity fidelity = {0};
     for (int i = 0; operands && i < conversion->quantizer->own->nodes.items[id]->input_count; i++) {
-        const Grid *grid = operands[i].grid;
-        if (!grid)
+        const QParams *qparams = operands[i].qparams;
+        if (!qparams)
             continue;
-        const Converted *rounded = &conversion->converted[grid->index];
-        Coding *coding = is_weight_grid(grid) ? &record->weight : &record->input;
+        const Converted *rounded = &conversion->converted[qparams->index];
+        Coding *coding = is_for_weight(qparams) ? &record->weight : &record->input;
         fidelity.signal += rounded->fidelity.signal;
         fidelity.noise += rounded->fidelity.noise;
         if (!coding->bits) {
             *coding = rounded->coding;
-        } else if (is_weight_grid(grid)) {
+        } else if (is_for_weight(qparams)) {
             coding->low = fmin(coding->low, rounded->coding.low);
             coding->high = fmax(coding->high, rounded->coding.high);
             coding->scale = fmax(coding->scale, rounded->coding.scale);

@@ -5,40 +5,40 @@
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
 
-/* A real value is `scaled`, times the grid's balance, times any peaks of its tokens. Layers read
+/* A real value is `scaled`, times its qparams' balance, times any peaks of its tokens. Layers read
  * the parts, and leave the products unused. */
 typedef struct {
     Node *scaled, *peaks;
 } Parts;
 
-static const Converted *converted_of(const Applier *applier, const Grid *grid) {
-    return &((const Converter *)applier)->conversion->converted[grid->index];
+static const Converted *converted_of(const Applier *applier, const QParams *qparams) {
+    return &((const Converter *)applier)->conversion->converted[qparams->index];
 }
 
 static Parts *parts_of(Applier *applier, const Node *real) {
     return map_find(&((Converter *)applier)->parts, &real, sizeof(Node *));
 }
 
-static Node *times_channels(Node *x, const Grid *grid, const Weight *factors) {
-    return op_mul(x, op_along(op_weight(x->graph, factors), grid->channel_axis, rank_of(x)));
+static Node *times_channels(Node *x, const QParams *qparams, const Weight *factors) {
+    return op_mul(x, op_along(op_weight(x->graph, factors), qparams->channel_axis, rank_of(x)));
 }
 
-static Node *real_value(Applier *applier, const Grid *grid, Parts parts) {
-    const Weight *balance = converted_of(applier, grid)->balance;
+static Node *real_value(Applier *applier, const QParams *qparams, Parts parts) {
+    const Weight *balance = converted_of(applier, qparams)->balance;
     if (!balance && !parts.peaks)
         return parts.scaled;
     Node *real = widened(parts.scaled);
-    real = balance ? times_channels(real, grid, balance) : real;
+    real = balance ? times_channels(real, qparams, balance) : real;
     real = op_cast(parts.peaks ? op_mul(real, parts.peaks) : real, dtype_of(parts.scaled));
     *map_slot(&((Converter *)applier)->parts, &real, sizeof(Node *)) =
         arena_copy(real->graph->arena, &parts, 1, sizeof parts);
     return real;
 }
 
-static Quantization quantization_for(const Applier *applier, const Grid *grid) {
-    const Converted *converted = converted_of(applier, grid);
+static Quantization quantization_for(const Applier *applier, const QParams *qparams) {
+    const Converted *converted = converted_of(applier, qparams);
     Graph *graph = applier->rewrite->to;
-    Quantization quantization = codes_of(grid);
+    Quantization quantization = codes_of(qparams);
     quantization.scale = converted->stored_scales ? op_weight(graph, converted->stored_scales)
                                                   : op_real(graph, F32, converted->coding.scale);
     quantization.zero_point = op_integer(graph, I32, converted->coding.zero_point);
@@ -46,18 +46,18 @@ static Quantization quantization_for(const Applier *applier, const Grid *grid) {
 }
 
 Node *real_round(Applier *applier, Point point, Node *x) {
-    const Grid *grid = point.grid;
-    const Parts *written = grid->writer == NO_NODE ? NULL : parts_of(applier, x);
-    const Weight *inverse = converted_of(applier, grid)->inverse;
+    const QParams *qparams = point.qparams;
+    const Parts *written = qparams->writer == NO_NODE ? NULL : parts_of(applier, x);
+    const Weight *inverse = converted_of(applier, qparams)->inverse;
     Node *scaled = written   ? widened(written->scaled)
-                   : inverse ? times_channels(widened(x), grid, inverse)
+                   : inverse ? times_channels(widened(x), qparams, inverse)
                              : widened(x);
-    Node *peaks = grid->per_token ? token_peaks(scaled) : NULL;
+    Node *peaks = qparams->per_token ? token_peaks(scaled) : NULL;
     if (peaks)
         scaled = op_mul(scaled, op_div(op_like(peaks, 1), peaks));
-    Quantization quantization = quantization_for(applier, grid);
+    Quantization quantization = quantization_for(applier, qparams);
     scaled = op_dequantize(op_quantize(scaled, &quantization), &quantization, dtype_of(x));
-    return real_value(applier, grid, (Parts){scaled, peaks});
+    return real_value(applier, qparams, (Parts){scaled, peaks});
 }
 
 /* Shifting a signed byte down spreads its sign. */
@@ -71,12 +71,12 @@ static Node *unpacked(Node *pairs, const Tensor *like) {
     return op_reshape(codes, shape_fixed(like->rank, like->shape));
 }
 
-static Node *real_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+static Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
                          Node *weight) {
     (void)id, (void)layer;
-    const Converted *converted = converted_of(applier, grid);
+    const Converted *converted = converted_of(applier, qparams);
     Node *codes = op_weight(weight->graph, converted->stored_codes);
-    Quantization quantization = quantization_for(applier, grid);
+    Quantization quantization = quantization_for(applier, qparams);
     return op_dequantize(converted->is_packed ? unpacked(codes, &converted->codes) : codes,
                          &quantization, dtype_of(weight));
 }
@@ -112,7 +112,7 @@ Node *rebuild_folded(Applier *applier, int id, const Node *old, Node **inputs, N
 
 typedef struct {
     Converter converter;
-    const Grid **written; /* by annotation: the grid whose balance a layer has divided it by */
+    const QParams **written; /* by annotation: those whose balance a layer has divided it by */
 } Deployer;
 
 static Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs) {
@@ -120,7 +120,7 @@ static Node *deploy_node(Applier *applier, int id, const Node *old, Node **input
     const Quantizer *quantizer = applier->quantizer;
     const Annotation *annotation = &quantizer->annotations[id];
     bool reads_codes =
-        is_product_layer(quantizer, own_node(quantizer, id)) && annotation->operands[0].grid;
+        is_product_layer(quantizer, own_node(quantizer, id)) && annotation->operands[0].qparams;
     const Parts *parts = reads_codes ? parts_of(applier, before_broadcast(inputs[0])) : NULL;
     if (parts)
         inputs[0] = op_broadcast(parts->scaled, inputs[0]->type.shape);
@@ -133,7 +133,7 @@ static Node *deploy_node(Applier *applier, int id, const Node *old, Node **input
     } else {
         node = rebuild_folded(applier, id, old, inputs, bias);
     }
-    const Grid *written = deployer->written[id];
+    const QParams *written = deployer->written[id];
     return written ? real_value(applier, written, (Parts){node, NULL}) : node;
 }
 
@@ -153,9 +153,9 @@ Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
     const Quantizer *quantizer = conversion->quantizer;
     Actions actions = {real_round, real_weight, deploy_node};
     Deployer deployer = {{{quantizer, .actions = &actions}, .conversion = conversion},
-                         NEW_ARRAY(graph->arena, const Grid *, quantizer->own->nodes.count)};
-    FOR_EACH (grid, quantizer->grids)
-        if ((*grid)->writer != NO_NODE)
-            deployer.written[(*grid)->tensor] = *grid;
+                         NEW_ARRAY(graph->arena, const QParams *, quantizer->own->nodes.count)};
+    FOR_EACH (qparams, quantizer->qparams)
+        if ((*qparams)->writer != NO_NODE)
+            deployer.written[(*qparams)->tensor] = *qparams;
     return run_converter(&deployer.converter, graph);
 }

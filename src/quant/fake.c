@@ -1,4 +1,4 @@
-/* The graph of quantization-aware training.
+/* Fake quantization: the graph of quantization-aware training (QAT).
  *
  * A layer with a batch norm reads round(W * k) / k, where k = gamma / sqrt(running variance + eps)
  * is what convert will fold in. The norm itself stays, so activations cost what they do in float.
@@ -23,43 +23,43 @@ typedef struct {
 typedef struct {
     Applier applier;
     RangeUse use;
-    Observer *observers; /* by grid */
+    Observer *observers; /* by qparams */
 } Faker;
 
 static bool ranges_move(const Faker *faker) {
     return faker->use == RANGES_MOVE || faker->use == RANGES_MOVE_TOGETHER;
 }
 
-static Node *state_node(const Faker *faker, const Grid *grid, const char *what,
+static Node *state_node(const Faker *faker, const QParams *qparams, const char *what,
                         const Tensor *tensor) {
     Graph *graph = faker->applier.rewrite->to;
     Weight *weight = weight_of_tensor(
-        graph->arena, string_format(graph->arena, "%s.%s", grid->name, what), tensor);
+        graph->arena, string_format(graph->arena, "%s.%s", qparams->name, what), tensor);
     weight->role = WEIGHT_BUFFER;
     weight->live = faker->use == RANGES_COPIED ? NULL : tensor->data;
     return op_weight(graph, weight);
 }
 
-static Node *stretch_of(const Faker *faker, const Grid *grid) {
-    if (!grid->stretch.data)
+static Node *stretch_of(const Faker *faker, const QParams *qparams) {
+    if (!qparams->stretch.data)
         return NULL;
     return faker->use == RANGES_COPIED
-               ? state_node(faker, grid, "stretch", &grid->stretch)
-               : op_weight(faker->applier.rewrite->to, grid->stretch_parameter);
+               ? state_node(faker, qparams, "stretch", &qparams->stretch)
+               : op_weight(faker->applier.rewrite->to, qparams->stretch_parameter);
 }
 
-static Node *balance_of(const Faker *faker, const Grid *grid) {
-    Node **balance = &faker->observers[grid->index].balance;
-    *balance = *balance ? *balance : state_node(faker, grid, "balance", &grid->balance);
+static Node *balance_of(const Faker *faker, const QParams *qparams) {
+    Node **balance = &faker->observers[qparams->index].balance;
+    *balance = *balance ? *balance : state_node(faker, qparams, "balance", &qparams->balance);
     return *balance;
 }
 
 /* An activation's rows go first, which threads can share while the tensor is still in cache. */
-static Node *extreme_of(const Grid *grid, Op op, Node *x) {
-    Axes axes = (AXIS(rank_of(x)) - 1) & ~(grid->axis == PER_TENSOR ? 0 : AXIS(grid->axis));
-    if (grid->axis == PER_TENSOR && rank_of(x) > 1)
-        x = op_reduce(op, x, is_weight_grid(grid) ? axes & ~AXIS(0) : AXIS(rank_of(x) - 1));
-    const Tensor *end = &grid->ends[0];
+static Node *extreme_of(const QParams *qparams, Op op, Node *x) {
+    Axes axes = (AXIS(rank_of(x)) - 1) & ~(qparams->axis == PER_TENSOR ? 0 : AXIS(qparams->axis));
+    if (qparams->axis == PER_TENSOR && rank_of(x) > 1)
+        x = op_reduce(op, x, is_for_weight(qparams) ? axes & ~AXIS(0) : AXIS(rank_of(x) - 1));
+    const Tensor *end = &qparams->ends[0];
     return op_detach(op_reshape(op_reduce(op, x, axes), shape_fixed(end->rank, end->shape)));
 }
 
@@ -92,10 +92,10 @@ static void unite_with_ranks(int count, ValueRange *const *ranges) {
 
 /* A weight near the border of two codes would flip at every step. It keeps the one that it has
  * until it is well into the other's ground. */
-static Node *held_back(const Faker *faker, const Grid *grid, const Quantization *quantization,
+static Node *held_back(const Faker *faker, const QParams *qparams, const Quantization *quantization,
                        Node *x) {
-    Observer *observer = &faker->observers[grid->index];
-    observer->held = state_node(faker, grid, "held", &grid->held);
+    Observer *observer = &faker->observers[qparams->index];
+    observer->held = state_node(faker, qparams, "held", &qparams->held);
     Node *held = op_cast(observer->held, F32);
     Node *distance = op_unary(OP_abs, op_sub(round_trip_of(x, quantization).scaled, held));
     Node *kept = op_mul(held, quantization_spread(quantization, quantization->scale, rank_of(x)));
@@ -116,36 +116,36 @@ static Node *with_learned_range(const Quantization *quantization, Node *x, Node 
     return op_surrogate(y, op_add(y, op_mul(factor, op_detach(slope))));
 }
 
-/* x is in float32, as the grid has it. */
-static Node *round_on_grid(Applier *applier, Point point, Node *x) {
+/* x is in float32, as the qparams have it. */
+static Node *round_with(Applier *applier, Point point, Node *x) {
     const Faker *faker = (Faker *)applier;
     const QuantOptions *options = &applier->quantizer->options;
-    const Grid *grid = point.grid;
-    Observer *observer = &faker->observers[grid->index];
+    const QParams *qparams = point.qparams;
+    Observer *observer = &faker->observers[qparams->index];
     if (!observer->stored.low)
         observer->latest = observer->stored =
-            (ValueRange){state_node(faker, grid, "low", &grid->ends[0]),
-                         state_node(faker, grid, "high", &grid->ends[1])};
-    if (ranges_move(faker) && !grid->per_token) {
-        ValueRange seen = {extreme_of(grid, OP_min, x), extreme_of(grid, OP_max, x)};
-        if (options->like_torchao && faker->use == RANGES_MOVE_TOGETHER && !is_weight_grid(grid))
+            (ValueRange){state_node(faker, qparams, "low", &qparams->ends[0]),
+                         state_node(faker, qparams, "high", &qparams->ends[1])};
+    if (ranges_move(faker) && !qparams->per_token) {
+        ValueRange seen = {extreme_of(qparams, OP_min, x), extreme_of(qparams, OP_max, x)};
+        if (options->like_torchao && faker->use == RANGES_MOVE_TOGETHER && !is_for_weight(qparams))
             unite_with_ranks(1, &(ValueRange *){&seen});
         if (options->like_torchao)
             observer->latest = moved(options, observer->latest, seen);
-        else if (is_weight_grid(grid))
+        else if (is_for_weight(qparams))
             observer->latest = seen;
         else if (options->observer != OBSERVER_HISTOGRAM)
             observer->seen = united(observer->seen, seen);
     }
-    Quantization quantization = codes_of(grid);
-    Node *stretch = stretch_of(faker, grid);
+    Quantization quantization = codes_of(qparams);
+    Node *stretch = stretch_of(faker, qparams);
     if (options->like_torchao)
-        fit_codes_as_torchao_trains(&quantization, observer->latest, is_weight_grid(grid));
+        fit_codes_as_torchao_trains(&quantization, observer->latest, is_for_weight(qparams));
     else
-        fit_codes(&quantization, stretched(observer->latest, stretch), is_weight_grid(grid),
-                  grid->least_scale);
-    if (grid->held.data)
-        x = held_back(faker, grid, &quantization, x);
+        fit_codes(&quantization, stretched(observer->latest, stretch), is_for_weight(qparams),
+                  qparams->least_scale);
+    if (qparams->held.data)
+        x = held_back(faker, qparams, &quantization, x);
     return stretch && ranges_move(faker) ? with_learned_range(&quantization, x, stretch)
                                          : op_fake_quantize(x, &quantization);
 }
@@ -153,41 +153,42 @@ static Node *round_on_grid(Applier *applier, Point point, Node *x) {
 /* Rounds x / factor, which may be NULL, and multiplies again. */
 static Node *round_divided(Applier *applier, Point point, Node *x, Node *factor) {
     if (!factor)
-        return round_on_grid(applier, point, x);
+        return round_with(applier, point, x);
     Node *inverse = op_div(op_like(factor, 1), factor);
-    return op_mul(round_on_grid(applier, point, op_mul(x, inverse)), factor);
+    return op_mul(round_with(applier, point, op_mul(x, inverse)), factor);
 }
 
 static Node *fake_round(Applier *applier, Point point, Node *x) {
-    const Grid *grid = point.grid;
+    const QParams *qparams = point.qparams;
     if (point.is_rounded && !applier->quantizer->options.like_torchao)
         return x;
     Node *wide = widened(x);
-    Node *factor = grid->balance.data ? op_along(balance_of((Faker *)applier, grid),
-                                                 grid->channel_axis, rank_of(x))
-                                      : NULL;
-    if (!grid->per_token)
+    Node *factor = qparams->balance.data ? op_along(balance_of((Faker *)applier, qparams),
+                                                    qparams->channel_axis, rank_of(x))
+                                         : NULL;
+    if (!qparams->per_token)
         return op_cast(round_divided(applier, point, wide, factor), dtype_of(x));
     wide = factor ? op_mul(wide, op_div(op_like(factor, 1), factor)) : wide;
     wide = round_divided(applier, point, wide, op_detach(token_peaks(wide)));
     return op_cast(factor ? op_mul(wide, factor) : wide, dtype_of(x));
 }
 
-static Node *round_balanced(Applier *applier, const Grid *grid, const Node *layer, Node *weight) {
-    Point point = {.grid = (Grid *)grid};
-    if (!grid->input)
-        return round_on_grid(applier, point, weight);
-    Node *balance = along_inputs(layer, balance_of((Faker *)applier, grid->input),
-                                 applier->quantizer->annotations[grid->reader].is_transposed);
-    Node *rounded = round_on_grid(applier, point, op_mul(weight, balance));
+static Node *round_balanced(Applier *applier, const QParams *qparams, const Node *layer,
+                            Node *weight) {
+    Point point = {.qparams = (QParams *)qparams};
+    if (!qparams->input)
+        return round_with(applier, point, weight);
+    Node *balance = along_inputs(layer, balance_of((Faker *)applier, qparams->input),
+                                 applier->quantizer->annotations[qparams->reader].is_transposed);
+    Node *rounded = round_with(applier, point, op_mul(weight, balance));
     return op_mul(rounded, op_div(op_like(balance, 1), balance));
 }
 
-static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node *layer,
+static Node *round_folded(Applier *applier, const QParams *qparams, int id, const Node *layer,
                           Node *weight) {
     const Annotation *annotation = &applier->quantizer->annotations[id];
     if (annotation->norm == NO_NODE)
-        return round_balanced(applier, grid, layer, weight);
+        return round_balanced(applier, qparams, layer, weight);
     const Node *norm = applier->rewrite->from->marks.items[annotation->norm];
     Node *gamma = norm_parameter(weight->graph, norm, 1);
     Node *variance = norm_parameter(weight->graph, norm, 4);
@@ -199,31 +200,33 @@ static Node *round_folded(Applier *applier, const Grid *grid, int id, const Node
     Node *inverse = op_div(op_like(k, 1), op_where(vanishes, op_like(k, 1), k));
     bool transposed = annotation->is_transposed;
     Node *rounded =
-        round_balanced(applier, grid, layer, op_mul(weight, along_weight(layer, k, transposed)));
+        round_balanced(applier, qparams, layer, op_mul(weight, along_weight(layer, k, transposed)));
     return op_where(along_weight(layer, vanishes, transposed), weight,
                     op_mul(rounded, along_weight(layer, inverse, transposed)));
 }
 
 /* Unless its range is learned, a weight lies within it, so then its gradient passes whole, and the
  * update has no mask to compute. */
-static Node *fake_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+static Node *fake_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
                          Node *weight) {
     const Faker *faker = (Faker *)applier;
-    if (grid->offset.data) {
-        Node *moved = op_add(widened(weight), state_node(faker, grid, "offset", &grid->offset));
-        return op_cast(round_folded(applier, grid, id, layer, moved), dtype_of(weight));
+    if (qparams->offset.data) {
+        Node *moved =
+            op_add(widened(weight), state_node(faker, qparams, "offset", &qparams->offset));
+        return op_cast(round_folded(applier, qparams, id, layer, moved), dtype_of(weight));
     }
-    Node *rounded = round_folded(applier, grid, id, layer, weight);
+    Node *rounded = round_folded(applier, qparams, id, layer, weight);
     if (!ranges_move(faker) || applier->quantizer->options.like_torchao)
         return rounded;
     return op_add(op_detach(rounded), op_sub(weight, op_detach(weight)));
 }
 
 static Node *shift_result(Applier *applier, int id, const Node *old, Node **inputs) {
-    const Grid *grid = weight_grid_of(applier->quantizer, id);
-    if (!grid || !grid->shift.data)
+    const QParams *qparams = weight_qparams_of(applier->quantizer, id);
+    if (!qparams || !qparams->shift.data)
         return NULL;
-    Node *shift = op_cast(state_node((Faker *)applier, grid, "shift", &grid->shift), dtype_of(old));
+    Node *shift =
+        op_cast(state_node((Faker *)applier, qparams, "shift", &qparams->shift), dtype_of(old));
     if (old->op == OP_matmul)
         return op_add(op_matmul(inputs[0], inputs[1]), shift);
     Node *bias = input_of(old, 2) ? op_add(inputs[2], shift) : shift;
@@ -233,16 +236,16 @@ static Node *shift_result(Applier *applier, int id, const Node *old, Node **inpu
 Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse use) {
     Faker faker = {{quantizer, .actions = &(Actions){fake_round, fake_weight, shift_result}},
                    use,
-                   NEW_ARRAY(graph->arena, Observer, quantizer->grids.count)};
+                   NEW_ARRAY(graph->arena, Observer, quantizer->qparams.count)};
     Graph *result = apply_annotations(&faker.applier, graph);
     LIST(ValueRange *) seen = {0};
-    for (int i = 0; use == RANGES_MOVE_TOGETHER && i < quantizer->grids.count; i++)
+    for (int i = 0; use == RANGES_MOVE_TOGETHER && i < quantizer->qparams.count; i++)
         if (faker.observers[i].seen.low)
             PUSH(graph->arena, seen, &faker.observers[i].seen);
     unite_with_ranks(seen.count, seen.items);
-    for (int i = 0; i < quantizer->grids.count; i++) {
+    for (int i = 0; i < quantizer->qparams.count; i++) {
         Observer *observer = &faker.observers[i];
-        result->layer = quantizer->grids.items[i]->layer;
+        result->layer = quantizer->qparams.items[i]->layer;
         if (observer->seen.low)
             observer->latest = moved(&quantizer->options, observer->stored, observer->seen);
         if (observer->stored.low) {
@@ -264,13 +267,13 @@ void quantizer_start_training(Quantizer *quantizer, const Graph *graph) {
     if (options->like_torchao || quantizer->is_given)
         return;
     quantizer_settle(quantizer);
-    FOR_EACH (each, quantizer->grids) {
-        Grid *grid = *each;
-        if (!is_weight_grid(grid))
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (!is_for_weight(qparams))
             continue;
         Arena *scratch = arena_create(graph->arena);
-        Tensor weight = folded_weight(scratch, quantizer, graph, grid->reader, grid->source);
-        measure_weight(grid, &weight, grid->ends);
+        Tensor weight = folded_weight(scratch, quantizer, graph, qparams->reader, qparams->source);
+        measure_weight(qparams, &weight, qparams->ends);
         arena_free(scratch);
     }
 }
@@ -280,13 +283,13 @@ void quantizer_visit_state(Quantizer *quantizer,
                            void *context) {
     static const char *const names[] = {"low",    "high",  "balance", "stretch",
                                         "offset", "shift", "held"};
-    FOR_EACH (each, quantizer->grids) {
-        const Grid *grid = *each;
-        Tensor tensors[] = {grid->ends[0], grid->ends[1], grid->balance, grid->stretch,
-                            grid->offset,  grid->shift,   grid->held};
+    FOR_EACH (each, quantizer->qparams) {
+        const QParams *qparams = *each;
+        Tensor tensors[] = {qparams->ends[0], qparams->ends[1], qparams->balance, qparams->stretch,
+                            qparams->offset,  qparams->shift,   qparams->held};
         for (int i = 0; i < COUNT_OF(tensors); i++)
             if (tensors[i].data)
-                visit(context, string_format(quantizer->arena, "%s/%s", names[i], grid->name),
+                visit(context, string_format(quantizer->arena, "%s/%s", names[i], qparams->name),
                       tensors[i]);
     }
 }
@@ -294,7 +297,7 @@ void quantizer_visit_state(Quantizer *quantizer,
 void quantizer_visit_parameters(Quantizer *quantizer,
                                 void (*visit)(void *context, const Weight *parameter),
                                 void *context) {
-    FOR_EACH (grid, quantizer->grids)
-        if ((*grid)->stretch_parameter)
-            visit(context, (*grid)->stretch_parameter);
+    FOR_EACH (qparams, quantizer->qparams)
+        if ((*qparams)->stretch_parameter)
+            visit(context, (*qparams)->stretch_parameter);
 }

@@ -57,7 +57,7 @@ static double error_up_to(double x, double cell, int64_t levels) {
     return (whole + 0.5) * cell * cell * cell / 12 + rest * rest * rest / 3;
 }
 
-/* Of a grid over these bins, if the density is flat within each. */
+/* Of that many levels over these bins, if the density is flat within each. */
 static double squared_error(const Histogram *histogram, int64_t levels, int first, int last) {
     double cell = (last - first + 1) / (double)levels, total = 0;
     double before = error_up_to(-first, cell, levels);

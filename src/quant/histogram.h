@@ -16,7 +16,7 @@ typedef struct {
 
 /* The values are finite, and lie from `low` to `high`. With none, it only widens. */
 void histogram_add(Histogram *histogram, const float *values, int64_t count, float low, float high);
-/* For a grid of that many levels. */
+/* For that many quantization levels. */
 void histogram_choose(const Histogram *histogram, int64_t levels, float *low, float *high);
 
 #endif

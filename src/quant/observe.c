@@ -10,15 +10,15 @@
 typedef struct {
     Applier applier;
     LIST(Port) tensors;
-    LIST(int) grids;
+    LIST(int) qparams;
     Readings *readings;
 } Prober;
 
 static Node *collect(Applier *applier, Point point, Node *x) {
     Prober *prober = (Prober *)applier;
     if (!point.is_rounded) {
-        PUSH(x->graph->arena, prober->tensors, (Port){point.grid->name, widened(x)});
-        PUSH(x->graph->arena, prober->grids, point.grid->index);
+        PUSH(x->graph->arena, prober->tensors, (Port){point.qparams->name, widened(x)});
+        PUSH(x->graph->arena, prober->qparams, point.qparams->index);
     }
     const Statistics *statistics = applier->quantizer->statistics;
     if (statistics)
@@ -43,11 +43,11 @@ Probe quantizer_probe(const Quantizer *quantizer, const Graph *graph, int64_t sa
     FOR_EACH (tensor, prober.tensors)
         graph_add_output(probe, tensor->name, tensor->node);
     readings_expose(prober.readings, probe);
-    return (Probe){probe, prober.tensors.count, prober.grids.items, prober.readings};
+    return (Probe){probe, prober.tensors.count, prober.qparams.items, prober.readings};
 }
 
-static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen) {
-    float *low = grid->ends[0].data, *high = grid->ends[1].data;
+static void observe_range(const Quantizer *quantizer, QParams *qparams, Extremes seen) {
+    float *low = qparams->ends[0].data, *high = qparams->ends[1].data;
     /* A stream's state starts as zeros, from which an average would take hundreds of batches. */
     bool has_begun = *low <= *high && (*low != 0 || *high != 0);
     if (quantizer->options.observer == OBSERVER_MOVING_AVERAGE && has_begun) {
@@ -61,19 +61,19 @@ static void observe_range(const Quantizer *quantizer, Grid *grid, Extremes seen)
 
 typedef struct {
     const Quantizer *quantizer;
-    const Grid *grid;
+    const QParams *qparams;
     bool is_multiplied;
 } Inquiry;
 
 static void ask_of_point(void *context, const Point *point, const Node *reader) {
     Inquiry *inquiry = context;
-    inquiry->is_multiplied |= point->grid == inquiry->grid && !point->is_rounded &&
+    inquiry->is_multiplied |= point->qparams == inquiry->qparams && !point->is_rounded &&
                               is_product_layer(inquiry->quantizer, reader);
 }
 
 /* An infinity that no layer multiplies is padding or a mask, which a plan leaves in float. */
-static bool is_meant(const Quantizer *quantizer, int grid, const Tensor *values) {
-    Inquiry inquiry = {quantizer, quantizer->grids.items[grid], false};
+static bool is_meant(const Quantizer *quantizer, int qparams, const Tensor *values) {
+    Inquiry inquiry = {quantizer, quantizer->qparams.items[qparams], false};
     visit_points(quantizer, ask_of_point, &inquiry);
     bool is_meant = quantizer->statistics && !inquiry.is_multiplied;
     for (int64_t i = 0, count = tensor_count(values); is_meant && i < count; i++)
@@ -85,8 +85,8 @@ static bool is_meant(const Quantizer *quantizer, int grid, const Tensor *values)
 static int find_extremes(const Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
                          Extremes *seen) {
     for (int i = 0; outputs && i < probe->count; i++)
-        if (!extremes_add(&seen[probe->grids[i]], outputs[i].data, tensor_count(&outputs[i])) &&
-            !is_meant(quantizer, probe->grids[i], &outputs[i]))
+        if (!extremes_add(&seen[probe->qparams[i]], outputs[i].data, tensor_count(&outputs[i])) &&
+            !is_meant(quantizer, probe->qparams[i], &outputs[i]))
             return i;
     return -1;
 }
@@ -110,43 +110,43 @@ static void observe_batch(Quantizer *quantizer, const Probe *probe, const Tensor
     /* A moving average is for training, which is later held against the histograms' ranges. */
     bool counts = options->observer == OBSERVER_HISTOGRAM ||
                   (options->observer == OBSERVER_MOVING_AVERAGE && options->checks);
-    for (int i = 0; i < quantizer->grids.count; i++)
-        quantizer->grids.items[i]->is_unbounded |=
+    for (int i = 0; i < quantizer->qparams.count; i++)
+        quantizer->qparams.items[i]->is_unbounded |=
             seen[i].low == -INFINITY || seen[i].high == INFINITY;
     for (int i = 0; counts && i < probe->count; i++) {
-        Grid *grid = quantizer->grids.items[probe->grids[i]];
-        Extremes range = seen[grid->index];
-        if (!grid->histogram)
-            grid->histogram = NEW(quantizer->arena, Histogram);
-        if (range.low <= range.high && !grid->is_unbounded)
-            histogram_add(grid->histogram, outputs ? outputs[i].data : NULL,
+        QParams *qparams = quantizer->qparams.items[probe->qparams[i]];
+        Extremes range = seen[qparams->index];
+        if (!qparams->histogram)
+            qparams->histogram = NEW(quantizer->arena, Histogram);
+        if (range.low <= range.high && !qparams->is_unbounded)
+            histogram_add(qparams->histogram, outputs ? outputs[i].data : NULL,
                           outputs ? tensor_count(&outputs[i]) : 0, range.low, range.high);
     }
-    for (int i = 0; i < quantizer->grids.count; i++)
+    for (int i = 0; i < quantizer->qparams.count; i++)
         if (seen[i].low <= seen[i].high)
-            observe_range(quantizer, quantizer->grids.items[i], seen[i]);
+            observe_range(quantizer, quantizer->qparams.items[i], seen[i]);
 }
 
 void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *outputs,
                        Ranks *ranks) {
     Arena *scratch = arena_create(quantizer->arena);
-    ptrdiff_t grids = quantizer->grids.count;
-    int own = ranks_own(ranks), count = ranks_count(ranks) * (int)grids;
+    ptrdiff_t each = quantizer->qparams.count;
+    int own = ranks_own(ranks), count = ranks_count(ranks) * (int)each;
     Extremes *seen = NEW_ARRAY(scratch, Extremes, count);
     for (int i = 0; i < count; i++)
         seen[i] = NO_EXTREMES;
-    int faulty = find_extremes(quantizer, probe, outputs, seen + own * grids);
+    int faulty = find_extremes(quantizer, probe, outputs, seen + own * each);
     if (faulty >= 0) {
         arena_free(scratch);
         reject("the calibration data brings a NaN or an infinity to layer '%.300s'; if the model "
                "means to, leave that layer in float with --skip (the option skip)",
-               quantizer->grids.items[probe->grids[faulty]]->layer);
+               quantizer->qparams.items[probe->qparams[faulty]]->layer);
     }
     share_extremes(scratch, ranks, seen, count);
     if (quantizer->statistics)
         statistics_make_room(quantizer->arena, quantizer->statistics);
     for (int rank = 0; rank < ranks_count(ranks); rank++)
-        observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * grids);
+        observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * each);
     if (outputs)
         statistics_add(probe->readings, outputs + probe->count);
     quantizer->is_settled = false;
@@ -155,9 +155,9 @@ void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *o
 
 /* Widening is linear in the counts, so the order of widening and adding makes no difference. */
 void quantizer_gather(Quantizer *quantizer, Ranks *ranks) {
-    FOR_EACH (grid, quantizer->grids)
-        if ((*grid)->histogram)
-            ranks_reduce(ranks, REDUCE_SUM, (*grid)->histogram->counts, HISTOGRAM_BINS);
+    FOR_EACH (qparams, quantizer->qparams)
+        if ((*qparams)->histogram)
+            ranks_reduce(ranks, REDUCE_SUM, (*qparams)->histogram->counts, HISTOGRAM_BINS);
     if (quantizer->statistics && ranks)
         statistics_gather(quantizer->arena, quantizer->statistics, ranks);
 }
@@ -166,18 +166,18 @@ void quantizer_settle(Quantizer *quantizer) {
     if (quantizer->is_given)
         return;
     bool is_first = true;
-    FOR_EACH (each, quantizer->grids) {
-        Grid *grid = *each;
-        if (is_weight_grid(grid) || grid->is_unbounded)
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (is_for_weight(qparams) || qparams->is_unbounded)
             continue;
-        float *low = grid->ends[0].data, *high = grid->ends[1].data;
+        float *low = qparams->ends[0].data, *high = qparams->ends[1].data;
         if (!(*low <= *high))
             reject("no data has reached layer '%.300s': calibrate on some samples first",
-                   grid->layer);
+                   qparams->layer);
         if (quantizer->options.observer == OBSERVER_HISTOGRAM && !quantizer->is_settled)
-            histogram_choose(grid->histogram, grid->most - grid->least + 1, low, high);
+            histogram_choose(qparams->histogram, qparams->most - qparams->least + 1, low, high);
         if (is_first && *low == 0 && *high == 0)
-            reject("the calibration data brings only zeros to layer '%.300s'", grid->layer);
+            reject("the calibration data brings only zeros to layer '%.300s'", qparams->layer);
         is_first = false;
     }
     quantizer->is_settled = true;

@@ -8,11 +8,12 @@
 /* Whose conventions to follow: the codes' dtypes, and where tensors are quantized. */
 typedef enum { PRESET_X86, PRESET_XNNPACK } Preset;
 
-/* What finds an activation's range. In training, a histogram's stays as it was calibrated. */
+/* The observer, which finds an activation's range. In training, a histogram's stays as it was
+ * calibrated. */
 typedef enum { OBSERVER_HISTOGRAM, OBSERVER_MIN_MAX, OBSERVER_MOVING_AVERAGE } ObserverKind;
 
-/* The plain one is torchao's: the nearest codes of min-max ranges, and one static scale for each
- * activation. */
+/* The plain one is torchao's: round-to-nearest (RTN) in min-max ranges, and one static scale for
+ * each activation. */
 typedef enum { METHOD_BEST, METHOD_PLAIN } QuantMethod;
 
 enum { FREEZE_BY_DEFAULT = -1 };
@@ -21,9 +22,9 @@ typedef struct {
     Preset preset;
     QuantMethod method;
     ObserverKind observer;
-    int weight_bits; /* 8 or 4 */
-    bool per_tensor; /* one scale for a whole weight, and not one for each channel */
-    bool weights_only;
+    int weight_bits;   /* 8 or 4 */
+    bool per_tensor;   /* one scale for a whole weight, and not one for each channel */
+    bool weights_only; /* weight-only quantization: activations stay in float */
     /* Trains as torchao does, for comparison with it: from empty observers, and with a scale
      * formula that is not the one that is deployed. */
     bool like_torchao;

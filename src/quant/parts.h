@@ -1,6 +1,6 @@
-/* How far an output is from the float model's, as a whole and in each part. Large values would hide
- * the loss of small ones, as a detector's boxes do its scores, so a part is a set of values of one
- * size. */
+/* How far an output is from the float model's (its SQNR), as a whole and in each part. Large values
+ * would hide the loss of small ones, as a detector's boxes do its scores, so a part is a set of
+ * values of one size. */
 #ifndef TAPER_QUANT_PARTS_H
 #define TAPER_QUANT_PARTS_H
 

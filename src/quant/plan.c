@@ -44,25 +44,25 @@ Planner *planner_create(Arena *arena, const Quantizer *quantizer, const CompileO
 static void widen_weights(const Planner *planner, Choice *plan, int first, int bits,
                           const char *why) {
     for (int id = first; id < planner->observer->own->nodes.count; id++) {
-        const Grid *grid = weight_grid_of(planner->observer, id);
-        if (grid && grid->reader == first && plan[id].weight_bits < bits)
+        const QParams *qparams = weight_qparams_of(planner->observer, id);
+        if (qparams && qparams->reader == first && plan[id].weight_bits < bits)
             plan[id] = (Choice){bits, plan[id].float_input, why};
     }
 }
 
 void planner_widen(const Planner *planner, Choice *plan, const Switch *which, int bits,
                    const char *why) {
-    const Grid *grid = weight_grid_of(planner->observer, which->layer);
+    const QParams *qparams = weight_qparams_of(planner->observer, which->layer);
     if (which->of_weights) {
-        widen_weights(planner, plan, grid->reader, bits, why);
+        widen_weights(planner, plan, qparams->reader, bits, why);
         return;
     }
     plan[which->layer].float_input = true;
     plan[which->layer].why =
         plan[which->layer].weight_bits == FLOAT_BITS ? plan[which->layer].why : why;
     /* XNNPACK has no operator for codes of weights alone. */
-    if (grid && planner->observer->options.preset == PRESET_XNNPACK)
-        widen_weights(planner, plan, grid->reader, FLOAT_BITS, why);
+    if (qparams && planner->observer->options.preset == PRESET_XNNPACK)
+        widen_weights(planner, plan, qparams->reader, FLOAT_BITS, why);
 }
 
 typedef struct {
@@ -108,27 +108,27 @@ Choice *planner_copy_plan(Arena *arena, const Planner *planner, const Choice *pl
 
 /* That of its own tensors, within what the observer has chosen for those that they were joined to.
  */
-static void take_range(const Planner *planner, Grid *grid, const Readers *readers) {
+static void take_range(const Planner *planner, QParams *qparams, const Readers *readers) {
     double ends[] = {0, 0};
     FOR_EACH (tensor, readers->tensors) {
         const Spread *spread = planner->statistics->spread_of[*tensor];
         double low, high;
-        if (grid->balance.data)
-            balanced_range(spread, &grid->balance, &low, &high);
+        if (qparams->balance.data)
+            balanced_range(spread, &qparams->balance, &low, &high);
         else
             observed_range(spread, &low, &high);
-        if (!grid->balance.data && !spread->grid->is_unbounded) {
-            low = fmax(low, tensor_get(&spread->grid->ends[0], 0));
-            high = fmin(high, tensor_get(&spread->grid->ends[1], 0));
+        if (!qparams->balance.data && !spread->qparams->is_unbounded) {
+            low = fmax(low, tensor_get(&spread->qparams->ends[0], 0));
+            high = fmin(high, tensor_get(&spread->qparams->ends[1], 0));
         }
         ends[0] = fmin(ends[0], low);
         ends[1] = fmax(ends[1], high);
     }
     for (int end = 0; end < 2; end++)
-        tensor_set(&grid->ends[end], 0, ends[end]);
+        tensor_set(&qparams->ends[end], 0, ends[end]);
 }
 
-static void settle_activation(Planner *planner, Quantizer *quantizer, Grid *grid,
+static void settle_activation(Planner *planner, Quantizer *quantizer, QParams *qparams,
                               const Readers *readers) {
     int tensor = readers->tensors.items[0];
     const Spread *spread = planner->statistics->spread_of[tensor];
@@ -141,17 +141,17 @@ static void settle_activation(Planner *planner, Quantizer *quantizer, Grid *grid
         *balance = arena_copy(planner->arena, &chosen, 1, sizeof chosen);
     }
     if (readers->can_balance && (*balance)->data)
-        set_balance(quantizer, grid, readers, spread, **balance);
+        set_balance(quantizer, qparams, readers, spread, **balance);
     if (per_token)
-        set_per_token(grid);
+        set_per_token(qparams);
     else
-        take_range(planner, grid, readers);
+        take_range(planner, qparams, readers);
 }
 
 /* ---- Weights ---- */
 
-static const Moments *moments_for(const Planner *planner, const Grid *grid) {
-    const Moments *moments = planner->statistics->moments_of[grid->reader];
+static const Moments *moments_for(const Planner *planner, const QParams *qparams) {
+    const Moments *moments = planner->statistics->moments_of[qparams->reader];
     return moments && moments->rows > 0 ? moments : NULL;
 }
 
@@ -171,27 +171,28 @@ static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
 /* Ranks take the weights in turn, and leave zeros for the others' until all are added up. */
 static void round_weights(Planner *planner, Quantizer *quantizer) {
     Arena *scratch = arena_create(planner->arena);
-    Grid **new = NEW_ARRAY(scratch, Grid *, quantizer->grids.count);
+    QParams **new = NEW_ARRAY(scratch, QParams *, quantizer->qparams.count);
     int count = 0;
-    FOR_EACH (each, quantizer->grids) {
-        Grid *grid = *each;
-        if (!is_weight_grid(grid))
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (!is_for_weight(qparams))
             continue;
-        int key[] = {grid->source, grid->reader, grid->bits, grid->input != NULL};
+        int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL};
         void **known = map_slot(&planner->rounded, key, sizeof key);
         if (!*known) {
-            *known = rounded_create(planner->arena, quantizer, grid, moments_for(planner, grid));
-            new[count++] = grid;
+            *known =
+                rounded_create(planner->arena, quantizer, qparams, moments_for(planner, qparams));
+            new[count++] = qparams;
         }
-        grid->rounded = *known;
+        qparams->rounded = *known;
     }
     for (int i = ranks_own(planner->ranks); i < count; i += ranks_count(planner->ranks)) {
         watcher_tell(planner->watcher, "rounding", i, count);
         Arena *step = arena_create(scratch);
-        const Grid *grid = new[i];
-        Tensor weight = weight_to_round(step, quantizer, planner->graph, grid);
-        round_weight(step, planner->gemm, grid, &weight, moments_for(planner, grid),
-                     (RoundedWeight *)grid->rounded);
+        const QParams *qparams = new[i];
+        Tensor weight = weight_to_round(step, quantizer, planner->graph, qparams);
+        round_weight(step, planner->gemm, qparams, &weight, moments_for(planner, qparams),
+                     (RoundedWeight *)qparams->rounded);
         arena_free(step);
     }
     for (int i = 0; planner->ranks && i < count; i++)
@@ -201,13 +202,13 @@ static void round_weights(Planner *planner, Quantizer *quantizer) {
 
 const Conversion *planner_convert(Arena *arena, Planner *planner, const Choice *plan) {
     Quantizer *quantizer = quantizer_with_plan(arena, planner->observer, plan);
-    if (!quantizer->grids.count)
+    if (!quantizer->qparams.count)
         return NULL;
     Arena *scratch = arena_create(arena);
     const Readers *readers = find_readers(scratch, quantizer, planner->statistics);
-    FOR_EACH (grid, quantizer->grids)
-        if (!is_weight_grid(*grid))
-            settle_activation(planner, quantizer, *grid, &readers[(*grid)->index]);
+    FOR_EACH (qparams, quantizer->qparams)
+        if (!is_for_weight(*qparams))
+            settle_activation(planner, quantizer, *qparams, &readers[(*qparams)->index]);
     arena_free(scratch);
     round_weights(planner, quantizer);
     return conversion_create(arena, quantizer, planner->graph, false);

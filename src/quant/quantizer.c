@@ -36,30 +36,30 @@ const char *unique_name(Arena *arena, Map *names, const char *wanted) {
     return unique_name(arena, names, string_format(arena, "%s_%d", wanted, ++**last));
 }
 
-Grid *add_grid(Quantizer *quantizer, const char *name, const char *layer) {
+QParams *add_qparams(Quantizer *quantizer, const char *name, const char *layer) {
     Arena *arena = quantizer->arena;
     bool is_signed = quantizer->options.preset == PRESET_XNNPACK;
     bool is_plain = quantizer->options.method == METHOD_PLAIN;
-    Grid *grid = NEW(arena, Grid);
-    *grid = (Grid){.name = unique_name(arena, &quantizer->names, name),
-                   .layer = layer,
-                   .dtype = is_signed ? I8 : U8,
-                   .least = is_signed ? INT8_MIN : 0,
-                   .most = is_signed ? INT8_MAX : UINT8_MAX,
-                   .least_scale = is_signed || is_plain ? TORCHAO_LEAST_SCALE : LEAST_SCALE,
-                   .axis = PER_TENSOR,
-                   .tensor = NO_NODE,
-                   .writer = NO_NODE,
-                   .source = NO_NODE};
-    PUSH(arena, quantizer->grids, grid);
-    return grid;
+    QParams *qparams = NEW(arena, QParams);
+    *qparams = (QParams){.name = unique_name(arena, &quantizer->names, name),
+                         .layer = layer,
+                         .dtype = is_signed ? I8 : U8,
+                         .least = is_signed ? INT8_MIN : 0,
+                         .most = is_signed ? INT8_MAX : UINT8_MAX,
+                         .least_scale = is_signed || is_plain ? TORCHAO_LEAST_SCALE : LEAST_SCALE,
+                         .axis = PER_TENSOR,
+                         .tensor = NO_NODE,
+                         .writer = NO_NODE,
+                         .source = NO_NODE};
+    PUSH(arena, quantizer->qparams, qparams);
+    return qparams;
 }
 
-Quantization codes_of(const Grid *grid) {
-    return (Quantization){.axis = grid->axis == PER_TENSOR ? 0 : grid->axis,
-                          .dtype = grid->dtype,
-                          .least = grid->least,
-                          .most = grid->most};
+Quantization codes_of(const QParams *qparams) {
+    return (Quantization){.axis = qparams->axis == PER_TENSOR ? 0 : qparams->axis,
+                          .dtype = qparams->dtype,
+                          .least = qparams->least,
+                          .most = qparams->most};
 }
 
 Point *operand_point(Annotator *annotator, const Node *node, int operand) {
@@ -158,7 +158,7 @@ static void require_work(const Annotator *annotator) {
     if (!first)
         reject("there is nothing to quantize: the model has no convolution, linear, embedding or "
                "recurrent layer");
-    if (!quantizer->grids.count)
+    if (!quantizer->qparams.count)
         reject("there is nothing to quantize: every layer stays in float, as the first, '%.300s', "
                "does since %s",
                first->name, first->reason);
@@ -170,12 +170,12 @@ static void require_work(const Annotator *annotator) {
 }
 
 static void resolve(Point *point) {
-    while (point->grid && point->grid->joined)
-        point->grid = point->grid->joined;
+    while (point->qparams && point->qparams->joined)
+        point->qparams = point->qparams->joined;
 }
 
-/* Leaves only the grids that stand for themselves, with empty ranges. */
-static void finish_grids(Quantizer *quantizer) {
+/* Leaves only the qparams that stand for themselves, with empty ranges. */
+static void finish_qparams(Quantizer *quantizer) {
     FOR_EACH (node, quantizer->own->nodes) {
         Annotation *annotation = &quantizer->annotations[(*node)->id];
         resolve(&annotation->result);
@@ -183,21 +183,22 @@ static void finish_grids(Quantizer *quantizer) {
             resolve(&annotation->operands[i]);
     }
     int count = 0;
-    FOR_EACH (each, quantizer->grids) {
-        Grid *grid = *each;
-        if (grid->joined)
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (qparams->joined)
             continue;
-        quantizer->grids.items[grid->index = count++] = grid;
-        int rank = grid->axis != PER_TENSOR;
+        quantizer->qparams.items[qparams->index = count++] = qparams;
+        int rank = qparams->axis != PER_TENSOR;
         int64_t channels =
-            rank ? extent_of(quantizer->own->nodes.items[grid->source], grid->axis).constant : 1;
+            rank ? extent_of(quantizer->own->nodes.items[qparams->source], qparams->axis).constant
+                 : 1;
         for (int end = 0; end < 2; end++) {
-            grid->ends[end] = tensor_create(quantizer->arena, F32, rank, &channels);
+            qparams->ends[end] = tensor_create(quantizer->arena, F32, rank, &channels);
             for (int64_t c = 0; c < channels; c++)
-                tensor_set(&grid->ends[end], c, end ? -INFINITY : INFINITY);
+                tensor_set(&qparams->ends[end], c, end ? -INFINITY : INFINITY);
         }
     }
-    quantizer->grids.count = count;
+    quantizer->qparams.count = count;
 }
 
 static void annotate(Quantizer *quantizer) {
@@ -208,7 +209,7 @@ static void annotate(Quantizer *quantizer) {
     annotate_activations(&annotator);
     if (!quantizer->plan)
         require_work(&annotator);
-    finish_grids(quantizer);
+    finish_qparams(quantizer);
     arena_free(scratch);
 }
 
@@ -253,17 +254,17 @@ Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions
     return quantizer;
 }
 
-Grid *weight_grid_of(const Quantizer *quantizer, int id) {
+QParams *weight_qparams_of(const Quantizer *quantizer, int id) {
     const Point *operands = quantizer->annotations[id].operands;
     for (int i = 0; operands && i < own_node(quantizer, id)->input_count; i++)
-        if (operands[i].grid && is_weight_grid(operands[i].grid))
-            return operands[i].grid;
+        if (operands[i].qparams && is_for_weight(operands[i].qparams))
+            return operands[i].qparams;
     return NULL;
 }
 
 bool is_product_layer(const Quantizer *quantizer, const Node *node) {
     return node && quantizer->annotations[node->id].weight != NO_NODE &&
-           weight_grid_of(quantizer, node->id);
+           weight_qparams_of(quantizer, node->id);
 }
 
 void visit_points(const Quantizer *quantizer,
@@ -272,9 +273,9 @@ void visit_points(const Quantizer *quantizer,
     FOR_EACH (node, quantizer->own->nodes) {
         const Annotation *annotation = &quantizer->annotations[(*node)->id];
         for (int i = 0; annotation->operands && i < (*node)->input_count; i++)
-            if (annotation->operands[i].grid && !is_weight_grid(annotation->operands[i].grid))
+            if (annotation->operands[i].qparams && !is_for_weight(annotation->operands[i].qparams))
                 visit(context, &annotation->operands[i], *node);
-        if (annotation->result.grid)
+        if (annotation->result.qparams)
             visit(context, &annotation->result, NULL);
     }
 }

@@ -27,8 +27,8 @@ const Graph *quantizer_graph(const Quantizer *quantizer);
 /* The float model, whose outputs are the tensors to observe. */
 typedef struct {
     const Graph *graph;
-    int count;        /* of the first outputs, which are whole activations; statistics follow */
-    const int *grids; /* for each of those */
+    int count;          /* of the first outputs, which are whole activations; statistics follow */
+    const int *qparams; /* for each of those */
     struct Readings *readings;
 } Probe;
 
@@ -44,7 +44,7 @@ void quantizer_gather(Quantizer *quantizer, Ranks *ranks);
  */
 void quantizer_settle(Quantizer *quantizer);
 
-/* ---- Training: fake.c ---- */
+/* ---- Quantization-aware training: fake.c ---- */
 
 typedef enum {
     RANGES_MOVE,          /* read and written where they lie */
@@ -53,7 +53,8 @@ typedef enum {
     RANGES_COPIED,        /* as they are when a program is made */
 } RangeUse;
 
-/* The model with its rounding, in float. Its batch norms keep their mode and their constants. */
+/* The model with fake quantization, in float. Its batch norms keep their mode and their constants.
+ */
 Graph *quantizer_fake(const Quantizer *quantizer, const Graph *graph, RangeUse use);
 /* Gives every observer its first range. `graph` has the weights that training starts from. */
 void quantizer_start_training(Quantizer *quantizer, const Graph *graph);

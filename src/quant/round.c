@@ -24,8 +24,8 @@ static int64_t inner_count(const Tensor *weight) {
     return tensor_count(weight) / weight->shape[0] / weight->shape[1];
 }
 
-const float *weight_rows(Arena *arena, const Grid *grid, const Tensor *weight) {
-    if (!grid->output_axis)
+const float *weight_rows(Arena *arena, const QParams *qparams, const Tensor *weight) {
+    if (!qparams->output_axis)
         return weight->data;
     float *rows = NEW_ARRAY(arena, float, tensor_count(weight));
     swap_axes((char *)rows, weight->data, weight->shape[0], weight->shape[1],
@@ -33,20 +33,20 @@ const float *weight_rows(Arena *arena, const Grid *grid, const Tensor *weight) {
     return rows;
 }
 
-RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const Grid *grid,
+RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const QParams *qparams,
                               const Moments *moments) {
-    Tensor like = type_resolve(&own_node(quantizer, grid->source)->type, NULL);
+    Tensor like = type_resolve(&own_node(quantizer, qparams->source)->type, NULL);
     RoundedWeight *rounded = NEW(arena, RoundedWeight);
     rounded->codes = tensor_create(arena, I8, like.rank, like.shape);
-    rounded->scales = tensor_create(arena, F32, grid->ends->rank, grid->ends->shape);
-    if (moments && quantizer->annotations[grid->reader].has_own_bias)
-        rounded->shift = tensor_create(arena, F32, 1, &like.shape[grid->output_axis]);
+    rounded->scales = tensor_create(arena, F32, qparams->ends->rank, qparams->ends->shape);
+    if (moments && quantizer->annotations[qparams->reader].has_own_bias)
+        rounded->shift = tensor_create(arena, F32, 1, &like.shape[qparams->output_axis]);
     return rounded;
 }
 
 typedef struct {
     Arena *arena;
-    const Grid *grid;
+    const QParams *qparams;
     Panel whole; /* with a row for each output */
     int64_t groups;
     const Moments *moments;
@@ -57,7 +57,7 @@ typedef struct {
 
 static void describe_inputs(Rounding *rounding, bool centers) {
     const Moments *moments = rounding->moments;
-    const Grid *input = moments ? rounding->grid->input : NULL;
+    const QParams *input = moments ? rounding->qparams->input : NULL;
     int64_t count = rounding->groups * rounding->whole.width;
     float **arrays[] = {&rounding->divisors, &rounding->means, &rounding->sizes};
     for (int i = 0; i < COUNT_OF(arrays); i++)
@@ -111,12 +111,12 @@ static double row_error(const Rounding *rounding, int64_t row, float scale) {
 
 /* For the rows from `first` up to `end`, which share it. */
 static float search_scale(const Rounding *rounding, int64_t first, int64_t end, double peak) {
-    bool is_narrow = rounding->grid->bits < 8;
+    bool is_narrow = rounding->qparams->bits < 8;
     float best = 0, step = is_narrow ? STEP_AT_4_BITS : STEP_AT_8_BITS;
     double least_error = INFINITY;
     for (int i = 0; i < (is_narrow ? RANGES_AT_4_BITS : RANGES_AT_8_BITS); i++) {
         float scale = (float)fmax(peak / rounding->whole.most * (1 - (float)i * step),
-                                  rounding->grid->least_scale);
+                                  rounding->qparams->least_scale);
         double error = 0;
         for (int64_t row = first; row < end; row++)
             error += row_error(rounding, row, scale);
@@ -133,7 +133,7 @@ static float *search_scales(const Rounding *rounding, const Tensor *weight,
     const Tensor *like = &rounded->scales;
     Tensor ends[] = {tensor_create(rounding->arena, F32, like->rank, like->shape),
                      tensor_create(rounding->arena, F32, like->rank, like->shape)};
-    measure_weight(rounding->grid, weight, ends);
+    measure_weight(rounding->qparams, weight, ends);
     int64_t rows = rounding->whole.rows, sharing = rows / tensor_count(like);
     float *by_row = NEW_ARRAY(rounding->arena, float, rows);
     rounded->low = INFINITY;
@@ -207,10 +207,10 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
         gptq_round(arena, gemm, &panel, h, moments->rows);
         add_gains(gemm, &panel, h, room, sums + row);
     }
-    for (int64_t row = 0; rounding->grid->axis != PER_TENSOR && row < whole->rows; row++) {
+    for (int64_t row = 0; rounding->qparams->axis != PER_TENSOR && row < whole->rows; row++) {
         double factor = sums[row][0] / sums[row][1];
         if (fabs(factor - 1) < MOST_GAIN_CORRECTION)
-            scales[row] = (float)fmax(scales[row] * factor, rounding->grid->least_scale);
+            scales[row] = (float)fmax(scales[row] * factor, rounding->qparams->least_scale);
     }
 }
 
@@ -233,16 +233,16 @@ static void measure_errors(const Rounding *rounding, RoundedWeight *rounded) {
     }
 }
 
-void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weight,
+void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor *weight,
                   const Moments *moments, RoundedWeight *rounded) {
     Arena *scratch = arena_create(arena);
-    int64_t count = tensor_count(weight), rows = weight->shape[grid->output_axis],
+    int64_t count = tensor_count(weight), rows = weight->shape[qparams->output_axis],
             width = count / rows;
-    int8_t *codes = grid->output_axis ? NEW_ARRAY(scratch, int8_t, count) : rounded->codes.data;
+    int8_t *codes = qparams->output_axis ? NEW_ARRAY(scratch, int8_t, count) : rounded->codes.data;
     Rounding rounding = {scratch,
-                         grid,
-                         {rows, width, width, weight_rows(scratch, grid, weight), NULL,
-                          (float)grid->least, (float)grid->most, codes},
+                         qparams,
+                         {rows, width, width, weight_rows(scratch, qparams, weight), NULL,
+                          (float)qparams->least, (float)qparams->most, codes},
                          moments ? moments->blocks * moments->width / width : 1,
                          .moments = moments};
     describe_inputs(&rounding, rounded->shift.data);
@@ -251,7 +251,7 @@ void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weig
     round_blocks(&rounding, gemm, scales);
     memcpy(rounded->scales.data, scales, (size_t)tensor_bytes(&rounded->scales));
     measure_errors(&rounding, rounded);
-    if (grid->output_axis)
+    if (qparams->output_axis)
         swap_axes(rounded->codes.data, (char *)codes, rows, weight->shape[0], inner_count(weight));
     arena_free(scratch);
 }

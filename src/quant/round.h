@@ -6,13 +6,13 @@
 #include "quant/statistics.h"
 
 /* Zeros of the right shapes. `moments` may be NULL. */
-RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const Grid *grid,
+RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const QParams *qparams,
                               const Moments *moments);
 /* `weight` is as weight_to_round gives it. Rejects a NaN or an infinity. */
-void round_weight(Arena *arena, Gemm *gemm, const Grid *grid, const Tensor *weight,
+void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor *weight,
                   const Moments *moments, RoundedWeight *rounded);
 
 /* The weight with a row for each output, which may be its own data. */
-const float *weight_rows(Arena *arena, const Grid *grid, const Tensor *weight);
+const float *weight_rows(Arena *arena, const QParams *qparams, const Tensor *weight);
 
 #endif

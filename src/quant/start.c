@@ -1,4 +1,4 @@
-/* The quantizer that training works with: one plan, and a state that starts from its result. */
+/* The quantizer that QAT works with: one plan, and a state that starts from its result. */
 #include "quant/plan.h"
 
 #include "base/text.h"
@@ -14,31 +14,31 @@ static const char layer_letters[] = ".8fi9F", activation_letters[] = ".btB";
 static const int letter_bits[] = {0, 8, FLOAT_BITS};
 enum { WIDTHS = COUNT_OF(letter_bits), BALANCED = 1, PER_TOKEN = 2 };
 
-static bool learns_range(const Quantizer *quantizer, const Grid *grid) {
-    return is_weight_grid(grid) ||
-           (quantizer->options.observer == OBSERVER_HISTOGRAM && !grid->per_token);
+static bool learns_range(const Quantizer *quantizer, const QParams *qparams) {
+    return is_for_weight(qparams) ||
+           (quantizer->options.observer == OBSERVER_HISTOGRAM && !qparams->per_token);
 }
 
-static void add_state(Quantizer *quantizer, Grid *grid) {
+static void add_state(Quantizer *quantizer, QParams *qparams) {
     Arena *arena = quantizer->arena;
-    if (learns_range(quantizer, grid)) {
-        grid->stretch = tensor_create(arena, F32, grid->ends->rank, grid->ends->shape);
-        for (int64_t i = 0; i < tensor_count(&grid->stretch); i++)
-            tensor_set(&grid->stretch, i, 1);
-        Weight *parameter =
-            weight_of_tensor(arena, string_format(arena, "stretch/%s", grid->name), &grid->stretch);
-        parameter->live = grid->stretch.data;
-        grid->stretch_parameter = parameter;
+    if (learns_range(quantizer, qparams)) {
+        qparams->stretch = tensor_create(arena, F32, qparams->ends->rank, qparams->ends->shape);
+        for (int64_t i = 0; i < tensor_count(&qparams->stretch); i++)
+            tensor_set(&qparams->stretch, i, 1);
+        Weight *parameter = weight_of_tensor(
+            arena, string_format(arena, "stretch/%s", qparams->name), &qparams->stretch);
+        parameter->live = qparams->stretch.data;
+        qparams->stretch_parameter = parameter;
     }
-    if (!is_weight_grid(grid))
+    if (!is_for_weight(qparams))
         return;
-    Tensor like = type_resolve(&own_node(quantizer, grid->source)->type, NULL);
-    grid->offset = tensor_create(arena, F32, like.rank, like.shape);
-    if (grid->bits < 8)
-        grid->held = tensor_create(arena, I8, like.rank, like.shape);
-    if (quantizer->annotations[grid->reader].has_own_bias && grid->reader_count == 1 &&
-        own_node(quantizer, grid->reader)->op != OP_conv_transpose)
-        grid->shift = tensor_create(arena, F32, 1, &like.shape[grid->output_axis]);
+    Tensor like = type_resolve(&own_node(quantizer, qparams->source)->type, NULL);
+    qparams->offset = tensor_create(arena, F32, like.rank, like.shape);
+    if (qparams->bits < 8)
+        qparams->held = tensor_create(arena, I8, like.rank, like.shape);
+    if (quantizer->annotations[qparams->reader].has_own_bias && qparams->reader_count == 1 &&
+        own_node(quantizer, qparams->reader)->op != OP_conv_transpose)
+        qparams->shift = tensor_create(arena, F32, 1, &like.shape[qparams->output_axis]);
 }
 
 static _Noreturn void reject_plan(void) {
@@ -51,11 +51,11 @@ static Quantizer *with_state(Arena *arena, const Quantizer *observer, const Choi
     Quantizer *quantizer = quantizer_with_plan(arena, observer, plan);
     Arena *scratch = arena_create(arena);
     const Readers *all = find_readers(scratch, quantizer, observer->statistics);
-    FOR_EACH (each, quantizer->grids) {
-        Grid *grid = *each;
-        if (is_weight_grid(grid))
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (is_for_weight(qparams))
             continue;
-        const Readers *readers = &all[grid->index];
+        const Readers *readers = &all[qparams->index];
         const char *letter = *letters ? strchr(activation_letters, *letters++) : NULL;
         ptrdiff_t flags = letter ? letter - activation_letters : 0;
         if (!letter || (flags & BALANCED && !readers->can_balance) ||
@@ -63,14 +63,14 @@ static Quantizer *with_state(Arena *arena, const Quantizer *observer, const Choi
             reject_plan();
         const Spread *spread = observer->statistics->spread_of[readers->tensors.items[0]];
         if (flags & BALANCED)
-            set_balance(quantizer, grid, readers, spread,
+            set_balance(quantizer, qparams, readers, spread,
                         tensor_create(arena, F32, 1, &spread->channels));
-        grid->per_token = flags & PER_TOKEN;
+        qparams->per_token = flags & PER_TOKEN;
     }
-    if (*letters || !quantizer->grids.count)
+    if (*letters || !quantizer->qparams.count)
         reject_plan();
-    FOR_EACH (grid, quantizer->grids)
-        add_state(quantizer, *grid);
+    FOR_EACH (qparams, quantizer->qparams)
+        add_state(quantizer, *qparams);
     arena_free(scratch);
     return quantizer;
 }
@@ -86,11 +86,11 @@ const char *quantizer_plan_text(Arena *arena, const Quantizer *quantizer) {
             text_add(&text, "%c", layer_letters[width + WIDTHS * choice.float_input]);
     }
     text_add(&text, " ");
-    FOR_EACH (grid, quantizer->grids)
-        if (!is_weight_grid(*grid))
+    FOR_EACH (qparams, quantizer->qparams)
+        if (!is_for_weight(*qparams))
             text_add(&text, "%c",
-                     activation_letters[((*grid)->balance.data ? BALANCED : 0) |
-                                        ((*grid)->per_token ? PER_TOKEN : 0)]);
+                     activation_letters[((*qparams)->balance.data ? BALANCED : 0) |
+                                        ((*qparams)->per_token ? PER_TOKEN : 0)]);
     return text.chars;
 }
 
@@ -117,25 +117,25 @@ Quantizer *quantizer_to_resume(Arena *arena, const Quantizer *observer, const ch
 
 /* What the model's weight is multiplied by before it is rounded. */
 static Tensor factors_of(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                         const Grid *grid) {
-    Tensor factors = tensor_create(arena, F32, grid->offset.rank, grid->offset.shape);
+                         const QParams *qparams) {
+    Tensor factors = tensor_create(arena, F32, qparams->offset.rank, qparams->offset.shape);
     for (int64_t i = 0, count = tensor_count(&factors); i < count; i++)
         ((float *)factors.data)[i] = 1;
-    fold_and_balance(arena, quantizer, graph, grid, &factors);
+    fold_and_balance(arena, quantizer, graph, qparams, &factors);
     return factors;
 }
 
 /* Each value moves to within a quarter of a step of its code, so that only a steady gradient undoes
  * what GPTQ has chosen. */
-static void start_weight(Quantizer *quantizer, const Graph *graph, Grid *grid,
+static void start_weight(Quantizer *quantizer, const Graph *graph, QParams *qparams,
                          const RoundedWeight *rounded) {
     static const float VANISHING = 1e-12F, NEAR = 0.25F;
     Arena *scratch = arena_create(quantizer->arena);
-    Tensor weight = weight_to_round(scratch, quantizer, graph, grid);
-    const float *factors = factors_of(scratch, quantizer, graph, grid).data;
+    Tensor weight = weight_to_round(scratch, quantizer, graph, qparams);
+    const float *factors = factors_of(scratch, quantizer, graph, qparams).data;
     const int8_t *codes = rounded->codes.data;
-    float *values = weight.data, *offset = grid->offset.data;
-    int64_t run = run_length(grid, &weight), channels = tensor_count(&rounded->scales);
+    float *values = weight.data, *offset = qparams->offset.data;
+    int64_t run = run_length(qparams, &weight), channels = tensor_count(&rounded->scales);
     for (int64_t i = 0, count = tensor_count(&weight); i < count; i++) {
         if (fabsf(factors[i]) < VANISHING)
             continue;
@@ -145,22 +145,23 @@ static void start_weight(Quantizer *quantizer, const Graph *graph, Grid *grid,
         offset[i] = (wanted - values[i]) / factors[i];
         values[i] = wanted;
     }
-    measure_weight(grid, &weight, grid->ends);
+    measure_weight(qparams, &weight, qparams->ends);
     for (int64_t c = 0; c < channels; c++) {
-        double peak = fmax(-tensor_get(&grid->ends[0], c), tensor_get(&grid->ends[1], c));
-        double wanted = tensor_get(&rounded->scales, c) * (double)(grid->most - grid->least) / 2;
-        bool is_floored = tensor_get(&rounded->scales, c) <= grid->least_scale;
-        tensor_set(&grid->stretch, c, peak > 0 && !is_floored ? wanted / peak : 1);
+        double peak = fmax(-tensor_get(&qparams->ends[0], c), tensor_get(&qparams->ends[1], c));
+        double wanted =
+            tensor_get(&rounded->scales, c) * (double)(qparams->most - qparams->least) / 2;
+        bool is_floored = tensor_get(&rounded->scales, c) <= qparams->least_scale;
+        tensor_set(&qparams->stretch, c, peak > 0 && !is_floored ? wanted / peak : 1);
     }
-    if (grid->held.data)
-        memcpy(grid->held.data, codes, (size_t)tensor_bytes(&grid->held));
-    bool has_norm = quantizer->annotations[grid->reader].norm != NO_NODE;
+    if (qparams->held.data)
+        memcpy(qparams->held.data, codes, (size_t)tensor_bytes(&qparams->held));
+    bool has_norm = quantizer->annotations[qparams->reader].norm != NO_NODE;
     Tensor norm = has_norm ? frozen_value(scratch, norm_factors(graph_create(scratch), quantizer,
-                                                                graph, grid->reader))
+                                                                graph, qparams->reader))
                            : (Tensor){0};
-    for (int64_t c = 0; rounded->shift.data && c < tensor_count(&grid->shift); c++) {
+    for (int64_t c = 0; rounded->shift.data && c < tensor_count(&qparams->shift); c++) {
         double factor = has_norm ? tensor_get(&norm, c) : 1;
-        tensor_set(&grid->shift, c,
+        tensor_set(&qparams->shift, c,
                    fabs(factor) < VANISHING ? 0 : tensor_get(&rounded->shift, c) / factor);
     }
     arena_free(scratch);
@@ -179,16 +180,17 @@ Quantizer *quantizer_to_train(Arena *arena, const Conversion *conversion) {
     Arena *scratch = arena_create(arena);
     const char *letters = strchr(quantizer_plan_text(scratch, result), ' ') + 1;
     Quantizer *quantizer = with_state(arena, result->observer, plan, letters);
-    FOR_EACH (grid, quantizer->grids) {
-        const Grid *model = result->grids.items[(*grid)->index];
-        copy_values(&(*grid)->balance, &model->balance);
+    FOR_EACH (qparams, quantizer->qparams) {
+        const QParams *model = result->qparams.items[(*qparams)->index];
+        copy_values(&(*qparams)->balance, &model->balance);
         for (int end = 0; end < 2; end++)
-            copy_values(&(*grid)->ends[end], &model->ends[end]);
+            copy_values(&(*qparams)->ends[end], &model->ends[end]);
     }
     const Graph *graph = graph_copy(scratch, quantizer->graph, NULL, NULL);
-    FOR_EACH (grid, quantizer->grids)
-        if (is_weight_grid(*grid))
-            start_weight(quantizer, graph, *grid, result->grids.items[(*grid)->index]->rounded);
+    FOR_EACH (qparams, quantizer->qparams)
+        if (is_for_weight(*qparams))
+            start_weight(quantizer, graph, *qparams,
+                         result->qparams.items[(*qparams)->index]->rounded);
     arena_free(scratch);
     return quantizer;
 }

@@ -36,8 +36,8 @@ static void list_spread(void *context, const Point *point, const Node *reader) {
     }
     int axis = channel_axis_for(quantizer, x, reader);
     axis = axis != NO_AXIS && expr_is_fixed(extent_of(x, axis)) ? axis : NO_AXIS;
-    **spread =
-        (Spread){point->grid, axis, .channels = axis == NO_AXIS ? 1 : extent_of(x, axis).constant};
+    **spread = (Spread){point->qparams, axis,
+                        .channels = axis == NO_AXIS ? 1 : extent_of(x, axis).constant};
     const Node *whole = x->op == OP_reshape ? x->inputs[0] : x;
     (*spread)->has_tokens = is_product_layer(quantizer, reader) && reader->op == OP_matmul &&
                             (rank_of(x) > 2 || rank_of(whole) > 2) && axis != NO_AXIS &&
@@ -97,7 +97,7 @@ Statistics *statistics_create(const Quantizer *quantizer) {
     Map known = map_start(scratch);
     FOR_EACH (node, quantizer->own->nodes)
         if (is_product_layer(quantizer, *node) && (*node)->op != OP_conv_transpose &&
-            weight_grid_of(quantizer, (*node)->id)->reader_count == 1)
+            weight_qparams_of(quantizer, (*node)->id)->reader_count == 1)
             list_moments(quantizer, statistics, &known, *node);
     int64_t bytes = INT64_MAX;
     for (int64_t widest = WIDEST_BLOCK; widest && bytes > MOST_MOMENT_BYTES; widest /= 2) {

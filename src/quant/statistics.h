@@ -7,8 +7,8 @@
 
 /* Of one tensor, by channel. */
 typedef struct {
-    const Grid *grid; /* the observer's */
-    int axis;         /* or NO_AXIS, and then there is one channel */
+    const QParams *qparams; /* the observer's */
+    int axis;               /* or NO_AXIS, and then there is one channel */
     int64_t channels;
     double *low, *high, *squares;
     double *second;  /* the greatest size in any batch but the one that had the very greatest */

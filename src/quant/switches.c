@@ -19,24 +19,24 @@ static Node *switched_round(Applier *applier, Point point, Node *x) {
     return op_where(switch_of(applier, point.owner, false), real_round(applier, point, x), x);
 }
 
-static Node *switched_weight(Applier *applier, const Grid *grid, int id, const Node *layer,
+static Node *switched_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
                              Node *weight) {
     const Quantizer *quantizer = applier->quantizer;
-    const Converted *converted = &((Converter *)applier)->conversion->converted[grid->index];
+    const Converted *converted = &((Converter *)applier)->conversion->converted[qparams->index];
     Graph *graph = weight->graph;
-    Quantization quantization = codes_of(grid);
+    Quantization quantization = codes_of(qparams);
     quantization.scale = tensor_node(graph, "scales", &converted->scales);
     quantization.zero_point = op_integer(graph, I32, 0);
     Node *rounded = dequantized(tensor_node(graph, "codes", &converted->codes), &quantization, F32);
-    Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, grid);
-    Node *exact = tensor_node(graph, grid->name, &values);
-    if (grid->input) {
-        Node *balance = along_inputs(layer, tensor_node(graph, "balance", &grid->input->balance),
+    Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, qparams);
+    Node *exact = tensor_node(graph, qparams->name, &values);
+    if (qparams->input) {
+        Node *balance = along_inputs(layer, tensor_node(graph, "balance", &qparams->input->balance),
                                      quantizer->annotations[id].is_transposed);
         rounded = op_div(rounded, balance);
         exact = op_div(exact, balance);
     }
-    return op_where(switch_of(applier, weight_grid_of(quantizer, id)->reader, true),
+    return op_where(switch_of(applier, weight_qparams_of(quantizer, id)->reader, true),
                     op_cast(rounded, dtype_of(weight)), op_cast(exact, dtype_of(weight)));
 }
 
@@ -47,10 +47,10 @@ static Node *switched_bias(Applier *applier, int id, const Node *old, Node **inp
         return rebuild_folded(applier, id, old, inputs, NULL);
     Tensor exact = folded_bias(graph->arena, quantizer, applier->rewrite->from, id);
     Node *bias = tensor_node(graph, "bias", &exact);
-    const Grid *grid = weight_grid_of(quantizer, id);
-    if (grid && grid->rounded && grid->rounded->shift.data)
-        bias = op_where(switch_of(applier, grid->reader, true),
-                        op_add(bias, tensor_node(graph, "shift", &grid->rounded->shift)), bias);
+    const QParams *qparams = weight_qparams_of(quantizer, id);
+    if (qparams && qparams->rounded && qparams->rounded->shift.data)
+        bias = op_where(switch_of(applier, qparams->reader, true),
+                        op_add(bias, tensor_node(graph, "shift", &qparams->rounded->shift)), bias);
     return rebuild_folded(applier, id, old, inputs, op_cast(bias, dtype_of(old)));
 }
 
@@ -87,11 +87,11 @@ Switches conversion_switches(Arena *arena, const Conversion *conversion, const G
     bool *owns = NEW_ARRAY(arena, bool, count);
     double *weights = NEW_ARRAY(arena, double, count), all_weights = 1, all_work = 1;
     visit_points(quantizer, note_owner, owns);
-    FOR_EACH (grid, quantizer->grids) {
-        if (!is_weight_grid(*grid))
+    FOR_EACH (qparams, quantizer->qparams) {
+        if (!is_for_weight(*qparams))
             continue;
-        double elements = elements_of(own_node(quantizer, (*grid)->source));
-        weights[weight_grid_of(quantizer, (*grid)->reader)->reader] += elements;
+        double elements = elements_of(own_node(quantizer, (*qparams)->source));
+        weights[weight_qparams_of(quantizer, (*qparams)->reader)->reader] += elements;
         all_weights += elements;
     }
     for (int id = 0; id < count; id++)
@@ -99,11 +99,12 @@ Switches conversion_switches(Arena *arena, const Conversion *conversion, const G
     Switches switches = {.work = all_work};
     for (int of_weights = 0; of_weights < 2; of_weights++) {
         for (int id = 0; id < count; id++) {
-            const Grid *grid = weight_grid_of(quantizer, id);
+            const QParams *qparams = weight_qparams_of(quantizer, id);
             if (of_weights ? weights[id] > 0 : owns[id])
                 PUSH(arena, switches.list,
                      (Switch){id, of_weights, name_to_skip(quantizer->annotations[id].record),
-                              grid ? grid->bits : 0, layer_work(quantizer, graph, id) / all_work,
+                              qparams ? qparams->bits : 0,
+                              layer_work(quantizer, graph, id) / all_work,
                               weights[id] / all_weights});
         }
     }

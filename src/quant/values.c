@@ -104,23 +104,23 @@ Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *grap
 }
 
 void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                      const Grid *grid, Tensor *values) {
-    fold(arena, quantizer, graph, grid->reader, values);
-    if (!grid->input)
+                      const QParams *qparams, Tensor *values) {
+    fold(arena, quantizer, graph, qparams->reader, values);
+    if (!qparams->input)
         return;
     Arena *scratch = arena_create(arena);
-    Node *balance = tensor_node(graph_create(scratch), "balance", &grid->input->balance);
-    multiply_weight(values, along_inputs(graph->marks.items[grid->reader], balance,
-                                         quantizer->annotations[grid->reader].is_transposed));
+    Node *balance = tensor_node(graph_create(scratch), "balance", &qparams->input->balance);
+    multiply_weight(values, along_inputs(graph->marks.items[qparams->reader], balance,
+                                         quantizer->annotations[qparams->reader].is_transposed));
     arena_free(scratch);
 }
 
 Tensor weight_to_round(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                       const Grid *grid) {
-    Tensor values = frozen_value(arena, graph->marks.items[grid->source]);
-    if (grid->offset.data)
-        add_scaled(values.data, 1, grid->offset.data, tensor_count(&values));
-    fold_and_balance(arena, quantizer, graph, grid, &values);
+                       const QParams *qparams) {
+    Tensor values = frozen_value(arena, graph->marks.items[qparams->source]);
+    if (qparams->offset.data)
+        add_scaled(values.data, 1, qparams->offset.data, tensor_count(&values));
+    fold_and_balance(arena, quantizer, graph, qparams, &values);
     return values;
 }
 
@@ -148,9 +148,9 @@ Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph,
         if (step->op == OP_add)
             bias = plus_bias(bias, graph->marks.items[before_broadcast(step->inputs[side])->id]);
     }
-    const Grid *grid = weight_grid_of(quantizer, id);
-    if (grid && grid->shift.data)
-        bias = op_add(bias, tensor_node(formula, "shift", &grid->shift));
+    const QParams *qparams = weight_qparams_of(quantizer, id);
+    if (qparams && qparams->shift.data)
+        bias = op_add(bias, tensor_node(formula, "shift", &qparams->shift));
     if (norm) {
         norm = graph->marks.items[norm->id];
         bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)),
@@ -163,12 +163,12 @@ Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph,
     return values;
 }
 
-int64_t run_length(const Grid *grid, const Tensor *weight) {
-    return grid->axis == PER_TENSOR ? tensor_count(weight) : stride_of(weight, grid->axis);
+int64_t run_length(const QParams *qparams, const Tensor *weight) {
+    return qparams->axis == PER_TENSOR ? tensor_count(weight) : stride_of(weight, qparams->axis);
 }
 
-void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends) {
-    int64_t channels = tensor_count(&ends[0]), run = run_length(grid, weight);
+void measure_weight(const QParams *qparams, const Tensor *weight, Tensor *ends) {
+    int64_t channels = tensor_count(&ends[0]), run = run_length(qparams, weight);
     int64_t runs = tensor_count(weight) / run;
     float *low = ends[0].data, *high = ends[1].data;
     for (int64_t i = 0; i < runs; i++) {
@@ -176,7 +176,7 @@ void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends) {
         Extremes seen = i < channels ? NO_EXTREMES : (Extremes){low[c], high[c]};
         if (!extremes_add(&seen, (float *)weight->data + i * run, run))
             reject("layer '%.300s' has a NaN or an infinity in its weight or its batch norm",
-                   grid->layer);
+                   qparams->layer);
         low[c] = seen.low;
         high[c] = seen.high;
     }
@@ -190,14 +190,16 @@ ValueRange stretched(ValueRange range, Node *stretch) {
     return (ValueRange){op_mul(range.low, stretch), op_mul(range.high, stretch)};
 }
 
-Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point) {
+Tensor scales_for(Arena *arena, const QParams *qparams, const Tensor *ends, int64_t *zero_point) {
     Arena *scratch = arena_create(arena);
     Graph *formula = graph_create(scratch);
-    Quantization quantization = codes_of(grid);
+    Quantization quantization = codes_of(qparams);
     ValueRange range = {tensor_node(formula, "low", &ends[0]),
                         tensor_node(formula, "high", &ends[1])};
-    Node *stretch = grid->stretch.data ? tensor_node(formula, "stretch", &grid->stretch) : NULL;
-    fit_codes(&quantization, stretched(range, stretch), is_weight_grid(grid), grid->least_scale);
+    Node *stretch =
+        qparams->stretch.data ? tensor_node(formula, "stretch", &qparams->stretch) : NULL;
+    fit_codes(&quantization, stretched(range, stretch), is_for_weight(qparams),
+              qparams->least_scale);
     Tensor zero = frozen_value(scratch, quantization.zero_point);
     *zero_point = (int64_t)tensor_get(&zero, 0);
     Tensor scales = frozen_value(arena, quantization.scale);
@@ -205,15 +207,15 @@ Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *z
     return scales;
 }
 
-Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const Tensor *scales,
-                    Fidelity *fidelity) {
+Tensor weight_codes(Arena *arena, const QParams *qparams, const Tensor *weight,
+                    const Tensor *scales, Fidelity *fidelity) {
     Tensor codes = tensor_create(arena, I8, weight->rank, weight->shape);
-    int64_t channels = tensor_count(scales), run = run_length(grid, weight);
+    int64_t channels = tensor_count(scales), run = run_length(qparams, weight);
     int64_t runs = tensor_count(weight) / run;
-    float least = (float)grid->least, most = (float)grid->most;
+    float least = (float)qparams->least, most = (float)qparams->most;
     const float *value = weight->data;
     int8_t *first = codes.data, *code = first;
-    const int8_t *held = grid->held.data;
+    const int8_t *held = qparams->held.data;
     double signal = 0, noise = 0;
     for (int64_t i = 0; i < runs; i++) {
         float scale = ((const float *)scales->data)[i % channels], inverse = 1 / scale;

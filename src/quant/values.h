@@ -22,32 +22,31 @@ Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *grap
                      int weight);
 Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id);
 
-/* What a weight's grid rounds: with training's offset, folded, and times its input's balance. */
+/* What a weight's qparams round: with training's offset, folded, and times its input's balance. */
 Tensor weight_to_round(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                       const Grid *grid);
+                       const QParams *qparams);
 /* Does those two to values that are shaped like the weight. */
 void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                      const Grid *grid, Tensor *values);
+                      const QParams *qparams, Tensor *values);
 /* For each output channel, what the layer's norm multiplies it by. The node is of `formula`. */
 Node *norm_factors(Graph *formula, const Quantizer *quantizer, const Graph *graph, int id);
 /* A constant of the graph. The tensor must outlive it. */
 Node *tensor_node(Graph *graph, const char *name, const Tensor *tensor);
-/* The range that training has learned: `range` times the grid's stretch, which may be NULL. */
+/* The range that training has learned: `range` times the qparams' stretch, which may be NULL. */
 ValueRange stretched(ValueRange range, Node *stretch);
 
 /* How many elements in a row have one scale. */
-int64_t run_length(const Grid *grid, const Tensor *weight);
-/* Sets the ends, which are shaped like the grid's, to the weight's. Rejects a NaN or an infinity.
- */
-void measure_weight(const Grid *grid, const Tensor *weight, Tensor *ends);
-/* The scales, and through *zero_point the one zero point, for a grid with these ends. */
-Tensor scales_for(Arena *arena, const Grid *grid, const Tensor *ends, int64_t *zero_point);
+int64_t run_length(const QParams *qparams, const Tensor *weight);
+/* Sets the ends, shaped like the qparams', to the weight's. Rejects a NaN or an infinity. */
+void measure_weight(const QParams *qparams, const Tensor *weight, Tensor *ends);
+/* The scales, and through *zero_point the one zero point, for qparams with these ends. */
+Tensor scales_for(Arena *arena, const QParams *qparams, const Tensor *ends, int64_t *zero_point);
 
 /* A weight keeps its held code until it is this many steps away: while ranges move, and after. */
 #define EARLY_HYSTERESIS 0.55F
 #define HYSTERESIS 0.9F
 
-Tensor weight_codes(Arena *arena, const Grid *grid, const Tensor *weight, const Tensor *scales,
-                    Fidelity *fidelity);
+Tensor weight_codes(Arena *arena, const QParams *qparams, const Tensor *weight,
+                    const Tensor *scales, Fidelity *fidelity);
 
 #endif

@@ -245,22 +245,23 @@ static int teacher_of_output(const Objective *objective, int output) {
     return objective->teacher.matches_all ? output : objective_teacher_scores(objective);
 }
 
-int objective_feed_room(const Objective *objective) {
+int objective_most_inputs(const Objective *objective) {
     return 1 + module_input_count(objective) + objective->model->outputs.count;
 }
 
-int objective_feed(const Objective *objective, const Operands *operands, Tensor *feed) {
+int objective_inputs(const Objective *objective, const Operands *operands, Tensor *inputs) {
     int count = 0, target = 0;
     if (is_built_in(objective) && operands->batch->target_count)
-        feed[count++] = operands->batch->targets[0];
+        inputs[count++] = operands->batch->targets[0];
     for (int i = objective->model->outputs.count; i < module_input_count(objective); i++) {
         int taught = teacher_output_for(objective, i);
-        feed[count++] = taught >= 0 ? operands->taught[taught] : operands->batch->targets[target++];
+        inputs[count++] =
+            taught >= 0 ? operands->taught[taught] : operands->batch->targets[target++];
     }
     for (int i = 0; objective_has_teacher_term(objective) && i < objective_outputs_read(objective);
          i++)
         if (is_taught(objective, i))
-            feed[count++] = operands->taught[teacher_of_output(objective, i)];
+            inputs[count++] = operands->taught[teacher_of_output(objective, i)];
     return count;
 }
 

@@ -72,9 +72,9 @@ Means objective_attach(const Objective *objective, Graph *graph, const Graph *mo
                        const Operands *operands, Expr rows);
 /* Both in one, to be divided by objective_weigh's result: that of all ranks, if they share. */
 Node *means_total(Means means, bool is_shared);
-/* Writes the tensors for the inputs that attaching adds, and returns their number. `feed` has room
- * for objective_feed_room. */
-int objective_feed(const Objective *objective, const Operands *operands, Tensor *feed);
-int objective_feed_room(const Objective *objective);
+/* Writes the tensors for the inputs that attaching adds, and returns their number. `inputs` has
+ * room for objective_most_inputs. */
+int objective_inputs(const Objective *objective, const Operands *operands, Tensor *inputs);
+int objective_most_inputs(const Objective *objective);
 
 #endif

@@ -1,4 +1,4 @@
-/* What makes one rank's step on its shard into the step of the whole batch. */
+/* Data-parallel training (DDP): makes one rank's step on its shard into the whole batch's. */
 #ifndef TAPER_STEP_SHARING_H
 #define TAPER_STEP_SHARING_H
 
@@ -11,7 +11,8 @@ typedef struct {
     const Graph *whole;
 } Sharing;
 
-/* Gives the batch norms that train the statistics of the whole batch, or notes that they do not. */
+/* Gives the batch norms that train the statistics of the whole batch, as SyncBatchNorm does, or
+ * notes that they do not. */
 const Graph *share_norms(const Graph *graph, const Sharing *sharing);
 
 typedef LIST(Update) Writes;
@@ -28,7 +29,7 @@ ForwardSums forward_sums_start(const Sharing *sharing, Node *loss, Writes *write
 /* Changes the writes' values, and returns the loss. */
 Node *forward_sums_finish(const ForwardSums *sums);
 
-/* Gradients, whose sums start a bucket at a time while the backward pass goes on. */
+/* Gradients, whose all-reduces start a bucket at a time while the backward pass goes on. */
 typedef LIST(Exchange) Buckets;
 
 void buckets_add(Buckets *buckets, Node *gradient);

@@ -1,4 +1,4 @@
-/* A training step as one graph: forward, objective, backward, exchange and update. */
+/* A training step as one graph: forward, objective, backward, all-reduce and update. */
 #ifndef TAPER_STEP_STEP_H
 #define TAPER_STEP_STEP_H
 

@@ -189,8 +189,8 @@ void checkpoint_restore(Arena *arena, const Checkpoint *checkpoint, Trainer *tra
     Arena *scratch = arena_create(arena);
     int count, absent = 0, extras = 0;
     FOR_EACH (named, checkpoint->tensors)
-        extras +=
-            string_equal(named->name, ROSTER_NAME) || string_starts_with(named->name, BEST_PREFIX);
+        extras += string_equal(named->name, PICTURE_LIST_NAME) ||
+                  string_starts_with(named->name, BEST_PREFIX);
     const StateEntry *state = trainer_state(trainer, &count);
     for (int i = 0; i < count; i++) {
         const Tensor *tensor = checkpoint_tensor(checkpoint, state[i].name);

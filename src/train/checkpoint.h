@@ -5,8 +5,8 @@
 
 #include "train/settings.h"
 
-/* Beside the state, a run may keep these (roster.h and best.h). */
-#define ROSTER_NAME "data/pictures"
+/* Beside the state, a run may keep these (picture_list.h and best.h). */
+#define PICTURE_LIST_NAME "data/pictures"
 #define BEST_PREFIX "best/"
 
 typedef struct {

@@ -142,10 +142,11 @@ Loop *loop_create(Arena *arena, const Model *model, const LoopOptions *options) 
         plan_validation(loop);
     if (options->resume)
         loop_resume(loop);
-    roster_check(arena, &loop->sampling, progress->batch, progress->batches);
+    picture_list_check(arena, &loop->sampling, progress->batch, progress->batches);
     if (validation) {
         int64_t count = validation->samples;
-        roster_check(arena, &(Sampling){validation->dataset, count, .per_epoch = count}, 0, 1);
+        picture_list_check(arena, &(Sampling){validation->dataset, count, .per_epoch = count}, 0,
+                           1);
     }
     if (options->log && ranks_leads(ranks))
         loop->log = log_open(arena, options->log, progress->step);
@@ -257,10 +258,10 @@ static void count_batch(Loop *loop, int64_t place, BatchLoss result) {
     progress->epoch += loop->epoch_is_over;
     loop->place = place + 1;
     loop->is_unreported = true;
-    Samples *witnesses = loop->options.witnesses;
-    if (witnesses && !samples_suffice(witnesses)) {
-        samples_offer(loop->arena, witnesses, &loop->batch);
-        samples_accept(witnesses);
+    Samples *first_batches = loop->options.first_batches;
+    if (first_batches && !samples_suffice(first_batches)) {
+        samples_offer(loop->arena, first_batches, &loop->batch);
+        samples_accept(first_batches);
     }
 }
 

@@ -26,7 +26,7 @@ typedef struct {
     const char *log, *checkpoint; /* each may be NULL */
     int64_t checkpoint_steps;     /* between checkpoints; 0 to go by the clock */
     bool resume, profile;
-    Samples *witnesses; /* if not NULL, it gets copies of the first batches */
+    Samples *first_batches; /* if not NULL, it gets copies of the first batches */
 } LoopOptions;
 
 typedef struct {

@@ -34,26 +34,26 @@ static bool *samples_in(Arena *arena, const Sampling *sampling, int64_t first, i
     return marks;
 }
 
-Tensor roster_make(Arena *arena, const Sampling *sampling, int64_t batches) {
+Tensor picture_list_make(Arena *arena, const Sampling *sampling, int64_t batches) {
     const Dataset *dataset = sampling->dataset;
     if (!dataset->pictures)
         return (Tensor){0};
     const bool *seen =
         samples_in(arena, sampling, 0, min_int(batches, sampling_batches_per_epoch(sampling)));
-    Tensor roster = tensor_create(arena, I32, 2, (int64_t[]){dataset->count, 2});
-    Entry *entries = roster.data;
+    Tensor picture_list = tensor_create(arena, I32, 2, (int64_t[]){dataset->count, 2});
+    Entry *entries = picture_list.data;
     for (int64_t i = 0; i < dataset->count; i++)
         entries[i] =
             (Entry){identity_of(dataset, i), seen[i] ? (uint32_t)dataset->pictures[i].bytes : 0};
-    return roster;
+    return picture_list;
 }
 
-int64_t roster_count_deleted(const Tensor *roster, const Dataset *dataset) {
-    if (!roster || !dataset->pictures || roster->dtype != I32 || roster->rank != 2 ||
-        roster->shape[1] != 2)
+int64_t picture_list_count_deleted(const Tensor *picture_list, const Dataset *dataset) {
+    if (!picture_list || !dataset->pictures || picture_list->dtype != I32 ||
+        picture_list->rank != 2 || picture_list->shape[1] != 2)
         return 0;
-    const Entry *entries = roster->data;
-    int64_t listed = roster->shape[0], kept = 0;
+    const Entry *entries = picture_list->data;
+    int64_t listed = picture_list->shape[0], kept = 0;
     for (const Entry *entry = entries; entry < entries + listed && kept < dataset->count; entry++)
         kept += entry->identity == identity_of(dataset, kept) &&
                 (!entry->bytes || entry->bytes == (uint32_t)dataset->pictures[kept].bytes);
@@ -71,7 +71,7 @@ static void check_picture(void *argument) {
     picture_file_check(check->arena, check->path);
 }
 
-void roster_check(Arena *arena, const Sampling *sampling, int64_t first, int64_t end) {
+void picture_list_check(Arena *arena, const Sampling *sampling, int64_t first, int64_t end) {
     const Dataset *dataset = sampling->dataset;
     if (!dataset->pictures)
         return;

@@ -6,13 +6,13 @@
 #include "data/sampling.h"
 
 /* For a run that has done so many batches. It has no data unless the run's is pictures. */
-Tensor roster_make(Arena *arena, const Sampling *sampling, int64_t batches);
+Tensor picture_list_make(Arena *arena, const Sampling *sampling, int64_t batches);
 /* How many of its pictures the data set lacks. 0 if it differs in any other way or by too many, and
- * if `roster` is NULL. */
-int64_t roster_count_deleted(const Tensor *roster, const Dataset *dataset);
+ * if `picture_list` is NULL. */
+int64_t picture_list_count_deleted(const Tensor *picture_list, const Dataset *dataset);
 
 /* Fails now, and not hours later, on a picture that is plainly damaged and that the batches from
  * `first` up to `end` would read. The message names several. */
-void roster_check(Arena *arena, const Sampling *sampling, int64_t first, int64_t end);
+void picture_list_check(Arena *arena, const Sampling *sampling, int64_t first, int64_t end);
 
 #endif

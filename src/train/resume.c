@@ -122,9 +122,9 @@ static void write_checkpoint(void *argument) {
     PUSH(scratch, all, (Property){"machine", describe_machine(scratch, &loop->options.compile)});
     add_position(scratch, loop, &all);
     TensorList extras = {0};
-    Tensor roster = roster_make(scratch, &loop->sampling, loop->progress.batch);
-    if (roster.data)
-        PUSH(scratch, extras, (NamedTensor){ROSTER_NAME, roster});
+    Tensor picture_list = picture_list_make(scratch, &loop->sampling, loop->progress.batch);
+    if (picture_list.data)
+        PUSH(scratch, extras, (NamedTensor){PICTURE_LIST_NAME, picture_list});
     if (tracks_best(&loop->options))
         best_record(scratch, &loop->best, &all, &extras);
     checkpoint_write(scratch, loop->options.checkpoint, loop->trainer, all, extras);
@@ -201,8 +201,8 @@ static int64_t find_batch(Loop *loop, Arena *arena, const Checkpoint *saved,
     const LoopOptions *options = &loop->options;
     int64_t batch = checkpoint_count(saved, "batches_done");
     int64_t per_epoch = checkpoint_count(saved, "batches_per_epoch");
-    int64_t deleted =
-        roster_count_deleted(checkpoint_tensor(saved, ROSTER_NAME), loop->sampling.dataset);
+    int64_t deleted = picture_list_count_deleted(checkpoint_tensor(saved, PICTURE_LIST_NAME),
+                                                 loop->sampling.dataset);
     if (deleted)
         settle_deletions(loop, arena, saved, settings);
     checkpoint_require(saved, settings);

@@ -45,8 +45,8 @@ static Work start_work(Trainer *trainer, const Batch *batch, const Tensor *taugh
     ensure(batch->input_count == trainer->model->graph->inputs.count);
     Work work = {trainer, .operands = {.batch = batch, .taught = taught}};
     memcpy(trainer->operands, batch->inputs, (size_t)batch->input_count * sizeof(Tensor));
-    work.count = batch->input_count + objective_feed(&trainer->objective, &work.operands,
-                                                     trainer->operands + batch->input_count);
+    work.count = batch->input_count + objective_inputs(&trainer->objective, &work.operands,
+                                                       trainer->operands + batch->input_count);
     return work;
 }
 

@@ -82,7 +82,7 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->compile.trains = true;
     trainer->state->method.is_shared = compile->ranks;
     trainer->operands = NEW_ARRAY(
-        arena, Tensor, model->graph->inputs.count + objective_feed_room(&options->objective));
+        arena, Tensor, model->graph->inputs.count + objective_most_inputs(&options->objective));
     if (compile->tuning_file)
         trainer->compile.tuning_file = string_copy(arena, compile->tuning_file);
     if (compile->cache_directory)

@@ -30,8 +30,8 @@ typedef struct {
      * for everything in it. One that matches nothing is rejected. */
     int freeze_count;
     const char *const *freeze;
-    /* If not NULL, training is quantization-aware and moves its ranges. It must be of the same
-     * model, and outlive the trainer. */
+    /* If not NULL, training is quantization-aware (QAT) and moves its ranges. It must be of the
+     * same model, and outlive the trainer. */
     struct Quantizer *quantizer;
 } TrainOptions;
 

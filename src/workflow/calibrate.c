@@ -37,47 +37,47 @@ static SplitRequest split_request(const Quantizing *quantizing) {
                           !quantizing->trains && HAS(options, shuffle) && !options->shuffle};
 }
 
-static void start_trial(Quantizing *quantizing) {
+static void start_testbed(Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
     Job *job = run->job;
     const Data *data = run->validation.dataset ? &run->validation : &run->data;
-    Trial *trial = &quantizing->trial;
-    *trial = (Trial){run->quantizer,
-                     job_compile_options(job),
-                     .objective = data->dataset ? data->objective : run->task.objective,
-                     .metric = (Metric)job->options.metric,
-                     .names_flags = job->options.by_flags,
-                     .watcher = {show_progress, job}};
-    if (trial->objective.teacher.model == job->model) /* which the comparison itself measures */
-        trial->objective.teacher = (Distillation){0};
-    trial->has_classes =
+    Testbed *testbed = &quantizing->testbed;
+    *testbed = (Testbed){run->quantizer,
+                         job_compile_options(job),
+                         .objective = data->dataset ? data->objective : run->task.objective,
+                         .metric = (Metric)job->options.metric,
+                         .names_flags = job->options.by_flags,
+                         .watcher = {show_progress, job}};
+    if (testbed->objective.teacher.model == job->model) /* which the comparison itself measures */
+        testbed->objective.teacher = (Distillation){0};
+    testbed->has_classes =
         data->dataset && data->fit.outputs->rank > 1 && class_count(data->fit.outputs) > 1;
-    Outcome *outcome = &quantizing->outcome;
-    outcome->data = data->dataset ? data->dataset->path : NULL;
-    outcome->held_out = outcome->is_validation = run->validation.dataset;
+    QuantSummary *summary = &quantizing->summary;
+    summary->data = data->dataset ? data->dataset->path : NULL;
+    summary->held_out = summary->is_validation = run->validation.dataset;
 }
 
 static void calibrate_on_dataset(Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
     Job *job = run->job;
-    Trial *trial = &quantizing->trial;
+    Testbed *testbed = &quantizing->testbed;
     SplitRequest request = split_request(quantizing);
-    Split split = split_samples(job->arena, run->quantizer, &trial->compile, &request);
+    Split split = split_samples(job->arena, run->quantizer, &testbed->compile, &request);
     if (!run->validation.dataset)
-        trial->samples = split.judged;
-    quantizing->outcome.held_out |= split.is_held_out;
-    require_evidence(trial);
+        testbed->samples = split.judged;
+    quantizing->summary.held_out |= split.is_held_out;
+    require_evidence(testbed);
     if (!quantizer_uses_data(run->quantizer, quantizing->trains))
         return;
     Arena *scratch = arena_create(job->arena);
     Calibration *calibration =
-        calibration_start(scratch, run->quantizer, &trial->compile, &split.calibration);
+        calibration_start(scratch, run->quantizer, &testbed->compile, &split.calibration);
     for (bool more = true; more;) {
         more = calibration_advance(calibration);
         show_progress(job, "calibrating", calibration_progress(calibration),
                       split.calibration.count);
     }
-    quantizing->outcome.calibration_samples = split.calibration.count;
+    quantizing->summary.calibration_samples = split.calibration.count;
     arena_free(scratch);
 }
 
@@ -114,14 +114,14 @@ static Samples observe_batches(Quantizing *quantizing, Source *source, bool stre
     Job *job = run->job;
     const Data *data = &run->data;
     SplitRequest request = split_request(quantizing);
-    int64_t known = evaluation_length(data), *done = &quantizing->outcome.calibration_samples;
+    int64_t known = evaluation_length(data), *done = &quantizing->summary.calibration_samples;
     int64_t wanted = samples_to_observe(&request, known ? known : INT64_MAX, streams && known);
     if (!request.limit && wanted < known) /* so that whole batches are held out */
         wanted = max_int(wanted / data->batch, 1) * data->batch;
     Samples observed = none_kept(data);
     Arena *scratch = arena_create(job->arena);
     Calibration *calibration =
-        calibration_create(scratch, run->quantizer, &quantizing->trial.compile, wanted);
+        calibration_create(scratch, run->quantizer, &quantizing->testbed.compile, wanted);
     for (Batch batch; *done < wanted && source->next(source, &batch);) {
         Arena *step = arena_create(scratch);
         calibration_add(step, calibration, &batch, data->rows);
@@ -142,8 +142,8 @@ static Samples observe_batches(Quantizing *quantizing, Source *source, bool stre
 static void calibrate_on_batches(Quantizing *quantizing) {
     TrainingRun *run = &quantizing->run;
     const Job *job = run->job;
-    Trial *trial = &quantizing->trial;
-    bool streams = is_stream(job->arena, run->quantizer, &trial->compile);
+    Testbed *testbed = &quantizing->testbed;
+    bool streams = is_stream(job->arena, run->quantizer, &testbed->compile);
     if (streams && job->ranks)
         unsupported("the model carries state from batch to batch, so ranks can quantize it only on "
                     "arrays; or give --state reset");
@@ -153,34 +153,34 @@ static void calibrate_on_batches(Quantizing *quantizing) {
                            : none_kept(&run->data);
     if (run->validation.dataset)
         return;
-    trial->samples = none_kept(&run->data);
+    testbed->samples = none_kept(&run->data);
     if (quantizing->trains && !source->repeats) {
-        trial->samples = job->options.resume ? observed : trial->samples;
-        run->options.witnesses = &trial->samples;
+        testbed->samples = job->options.resume ? observed : testbed->samples;
+        run->options.first_batches = &testbed->samples;
         return;
     }
-    keep_next_batches(job, source, &trial->samples);
-    Samples rest = trial->samples;
-    quantizing->outcome.held_out = !observed.count || (enough_are_held_out(rest.count) && !streams);
-    if (!quantizing->outcome.held_out)
-        trial->samples = samples_joined(job->arena, &observed, &rest);
-    require_evidence(trial);
+    keep_next_batches(job, source, &testbed->samples);
+    Samples rest = testbed->samples;
+    quantizing->summary.held_out = !observed.count || (enough_are_held_out(rest.count) && !streams);
+    if (!quantizing->summary.held_out)
+        testbed->samples = samples_joined(job->arena, &observed, &rest);
+    require_evidence(testbed);
 }
 
 void quantizing_calibrate(Quantizing *quantizing) {
     const TrainingRun *run = &quantizing->run;
     const Data *validation = &run->validation;
-    Trial *trial = &quantizing->trial;
-    start_trial(quantizing);
+    Testbed *testbed = &quantizing->testbed;
+    start_testbed(quantizing);
     if (validation->batches) {
-        trial->samples = none_kept(validation);
-        keep_next_batches(run->job, start_batches(run->job, validation), &trial->samples);
+        testbed->samples = none_kept(validation);
+        keep_next_batches(run->job, start_batches(run->job, validation), &testbed->samples);
     } else if (validation->dataset) {
-        trial->samples = samples_of_dataset(validation->dataset, 0, validation->samples,
-                                            validation->rows, false);
+        testbed->samples = samples_of_dataset(validation->dataset, 0, validation->samples,
+                                              validation->rows, false);
     }
     if (run->data.dataset)
         (run->data.batches ? calibrate_on_batches : calibrate_on_dataset)(quantizing);
     else
-        require_evidence(trial);
+        require_evidence(testbed);
 }

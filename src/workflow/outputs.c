@@ -47,11 +47,11 @@ void require_room(Arena *arena, const char *path, int64_t bytes) {
         return;
     const char *target = resolve(arena, path);
     file_sweep_drafts(target);
-    char *trial = string_format(arena, "%s.XXXXXX", target);
-    int file = mkostemp(trial, O_CLOEXEC);
+    char *testbed = string_format(arena, "%s.XXXXXX", target);
+    int file = mkostemp(testbed, O_CLOEXEC);
     if (file < 0)
         fail_with(ERROR_IO, "%s: cannot write it: %s", path, strerror(errno));
-    unlink(trial);
+    unlink(testbed);
     int cause = bytes && fallocate(file, 0, 0, bytes) != 0 ? errno : 0;
     close(file);
     /* Any other failure only means that this file system cannot tell. */

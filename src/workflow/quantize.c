@@ -26,55 +26,55 @@ static const Model *load_model(Job *job) {
 
 static void measure(Quantizing *quantizing, const Quantized *result) {
     const TrainingRun *run = &quantizing->run;
-    Outcome *outcome = &quantizing->outcome;
+    QuantSummary *summary = &quantizing->summary;
     Job *job = run->job;
     const Difference *difference = &result->difference;
-    outcome->layers = result->layers;
-    if (quantizing->trial.samples.count)
-        outcome->layer_samples =
-            measure_layers(job->arena, &quantizing->trial, result->candidate, result->layers);
-    outcome->steps = run->loop ? loop_progress(run->loop)->step : 0;
-    outcome->warning = result->setback;
-    outcome->keeps_calibration = result->setback;
-    outcome->agreement = difference->agreement;
-    outcome->cosine = difference->cosine;
-    outcome->divergence = difference->divergence;
-    outcome->attempts = result->attempts;
-    outcome->snr = difference->first_parts ? decibels(difference->parts.items->fidelity) : NAN;
-    outcome->weakest = weakest_part(difference);
-    if (outcome->data && !outcome->options.checks)
-        outcome->warning = find_fault(job->arena, &quantizing->trial, difference, run->loop);
-    outcome->before = (Side){job->model, "float", .score = difference->reference};
-    outcome->after =
+    summary->layers = result->layers;
+    if (quantizing->testbed.samples.count)
+        summary->layer_samples =
+            measure_layers(job->arena, &quantizing->testbed, result->candidate, result->layers);
+    summary->steps = run->loop ? loop_progress(run->loop)->step : 0;
+    summary->warning = result->setback;
+    summary->keeps_calibration = result->setback;
+    summary->agreement = difference->agreement;
+    summary->cosine = difference->cosine;
+    summary->divergence = difference->divergence;
+    summary->attempts = result->attempts;
+    summary->snr = difference->first_parts ? decibels(difference->parts.items->fidelity) : NAN;
+    summary->weakest = weakest_part(difference);
+    if (summary->data && !summary->options.checks)
+        summary->warning = find_fault(job->arena, &quantizing->testbed, difference, run->loop);
+    summary->before = (Side){job->model, "float", .score = difference->reference};
+    summary->after =
         (Side){pt2_as_exported(job->arena, job->model, result->graph),
-               outcome->options.weight_bits == 4 ? "int4" : "int8", .score = difference->other};
-    const Data *data = outcome->is_validation ? &run->validation : &run->data;
-    outcome_measure(outcome, job, data->dataset ? data : NULL);
+               summary->options.weight_bits == 4 ? "int4" : "int8", .score = difference->other};
+    const Data *data = summary->is_validation ? &run->validation : &run->data;
+    summary_measure(summary, job, data->dataset ? data : NULL);
 }
 
 static void add_report(const Quantizing *quantizing) {
-    const Outcome *outcome = &quantizing->outcome;
+    const QuantSummary *summary = &quantizing->summary;
     Job *job = quantizing->run.job;
     Text *text = &job->text;
     const char *page = job->options.report;
-    outcome_add_table(text, outcome);
-    training_report(&quantizing->run, outcome->is_validation ? outcome->after.score : no_score());
-    outcome_add_json(&job->json, outcome);
+    summary_add_table(text, summary);
+    training_report(&quantizing->run, summary->is_validation ? summary->after.score : no_score());
+    summary_add_json(&job->json, summary);
     text_add(text, "wrote       %s%s%s\n", string_printable(job->arena, job->options.output),
              page ? " and " : "", page ? string_printable(job->arena, page) : "");
-    if (!outcome->warning)
+    if (!summary->warning)
         return;
-    text_add(text, "warning     %s\n", outcome->warning);
-    job_note(job, "%s", outcome->warning);
+    text_add(text, "warning     %s\n", summary->warning);
+    job_note(job, "%s", summary->warning);
 }
 
 /* The model gets its name only after this, so that a file means success. */
 static void report(void *context, int64_t file_bytes) {
     Quantizing *quantizing = context;
     Job *job = quantizing->run.job;
-    quantizing->outcome.after.file_bytes =
+    quantizing->summary.after.file_bytes =
         is_special_file(job->options.output) ? NAN : (double)file_bytes;
-    job->page = outcome_page(job->arena, &quantizing->outcome);
+    job->page = summary_page(job->arena, &quantizing->summary);
     if (job->options.report)
         file_write(job->arena, job->options.report, job->page.chars, job->page.length);
     if (quantizing->run.keeps_checkpoint) /* which might fail if it came later */
@@ -91,9 +91,9 @@ static void judge_and_write(TrainingRun *run) {
     const Trainer *trainer = run->loop ? loop_trainer(run->loop) : NULL;
     if (trainer)
         trainer_require_finite(trainer);
-    Quantized result =
-        quantize_finish(job->arena, &quantizing->trial, trainer ? trainer_snapshots(trainer) : NULL,
-                        trainer ? &quantizing->start : NULL);
+    Quantized result = quantize_finish(job->arena, &quantizing->testbed,
+                                       trainer ? trainer_snapshots(trainer) : NULL,
+                                       trainer ? &quantizing->start : NULL);
     if (!run->loop) /* whose trainer has shown them */
         job_show_notes(job, result.graph);
     ranks_meet(job->ranks);
@@ -143,17 +143,17 @@ void workflow_quantize(Job *job) {
     *run = (TrainingRun){.job = job, .save = judge_and_write, .context = &quantizing};
     training_check_paths(run, quantizing.trains);
     const char *plan = job->options.resume ? plan_to_resume(job, run->options.checkpoint) : NULL;
-    quantizing.outcome =
-        (Outcome){job, run, .options = quant_options(&job->options, quantizing.trains)};
+    quantizing.summary =
+        (QuantSummary){job, run, .options = quant_options(&job->options, quantizing.trains)};
     run->task = task_start(job, load_model(job));
     run->task.drops_labels |= !quantizing.trains;
     run->task.teaches_itself = quantizing.trains;
-    run->quantizer = quantizer_create(job->arena, job->model, &quantizing.outcome.options);
+    run->quantizer = quantizer_create(job->arena, job->model, &quantizing.summary.options);
     note_float_layers(job, run->quantizer);
     training_open_data(run);
     quantizing_calibrate(&quantizing);
     if (quantizing.trains) {
-        quantizing.start = start_of_training(job->arena, &quantizing.trial, plan);
+        quantizing.start = qat_start(job->arena, &quantizing.testbed, plan);
         run->quantizer = quantizing.start.quantizer;
         training_carry_out(run);
     } else {

@@ -3,17 +3,17 @@
 #define TAPER_WORKFLOW_QUANTIZE_H
 
 #include "quant/ptq/ptq.h"
-#include "workflow/outcome.h"
+#include "workflow/quant_summary.h"
 
 typedef struct {
     TrainingRun run; /* without a loop, unless it trains */
     bool trains;
-    Outcome outcome;
-    Trial trial;
-    Onset start; /* if it trains */
+    QuantSummary summary;
+    Testbed testbed;
+    QatStart start; /* if it trains */
 } Quantizing;
 
-/* calibrate.c: observes some of the data, and settles the trial that will judge the model. */
+/* calibrate.c: observes some of the data, and settles the testbed that will judge the model. */
 void quantizing_calibrate(Quantizing *quantizing);
 
 #endif

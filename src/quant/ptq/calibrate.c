@@ -58,7 +58,7 @@ struct Calibration {
     Probe probe;
     Runner *runner;  /* NULL until a program is ready */
     Samples samples; /* of a data set */
-    Feed *feed;
+    BatchIterator *iterator;
 };
 
 Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
@@ -111,9 +111,9 @@ void calibration_add(Arena *scratch, Calibration *calibration, const Batch *batc
          !accepts(check_shapes, &(Addition){scratch, calibration, count, inputs}, &error))) {
         samples_offer(scratch, &one, &(Batch){count, .inputs = inputs});
         samples_accept(&one);
-        Feed *feed = feed_start(scratch, &one, 1, NULL);
-        feed_next(feed);
-        inputs = feed_fill(feed);
+        BatchIterator *iterator = iterator_start(scratch, &one, 1, NULL);
+        iterator_next(iterator);
+        inputs = iterator_fill(iterator);
     }
     prepare_probe(calibration, count, inputs);
     quantizer_observe(quantizer, &calibration->probe,
@@ -154,20 +154,21 @@ Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const Compile
     prepare_probe(calibration, dataset->input_count, samples_shapes(arena, &calibration->samples));
     if (is_stream(arena, quantizer, compile)) /* so each rank runs every batch */
         calibration->compile.ranks = NULL;
-    calibration->feed =
-        feed_start(arena, &calibration->samples, compile->threads, calibration->compile.ranks);
+    calibration->iterator =
+        iterator_start(arena, &calibration->samples, compile->threads, calibration->compile.ranks);
     return calibration;
 }
 
 bool calibration_advance(Calibration *calibration) {
-    Feed *feed = calibration->feed;
+    BatchIterator *iterator = calibration->iterator;
     Ranks *ranks = calibration->compile.ranks;
-    feed_next(feed);
+    iterator_next(iterator);
     Blame blame;
     blame_push(&blame, NULL, calibration->samples.dataset->path);
     quantizer_observe(calibration->quantizer, &calibration->probe,
-                      feed->shard.is_idle ? NULL : feed_run(feed, calibration->runner), ranks);
-    bool has_more = feed->done < calibration->samples.count;
+                      iterator->shard.is_idle ? NULL : iterator_run(iterator, calibration->runner),
+                      ranks);
+    bool has_more = iterator->done < calibration->samples.count;
     if (!has_more) {
         quantizer_gather(calibration->quantizer, ranks);
         quantizer_settle(calibration->quantizer);
@@ -180,5 +181,5 @@ bool calibration_advance(Calibration *calibration) {
 }
 
 int64_t calibration_progress(const Calibration *calibration) {
-    return calibration->feed->done;
+    return calibration->iterator->done;
 }

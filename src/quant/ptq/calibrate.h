@@ -1,4 +1,4 @@
-/* Runs the float model on samples, for a quantizer to observe. */
+/* Calibration: runs the float model on samples, for a quantizer's observers. */
 #ifndef TAPER_QUANT_PTQ_CALIBRATE_H
 #define TAPER_QUANT_PTQ_CALIBRATE_H
 

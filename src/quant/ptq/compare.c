@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena, *programs;
-    const Trial *trial;
+    const Testbed *testbed;
     const Candidate *candidates;
     int count, output_count;
     Side *sides; /* the float model's is first */
@@ -51,14 +51,14 @@ PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins)
 }
 
 static void prepare(Comparison *comparison, const Tensor *shapes) {
-    const Trial *trial = comparison->trial;
-    int count = trial->samples.input_count, *origins;
+    const Testbed *testbed = comparison->testbed;
+    int count = testbed->samples.input_count, *origins;
     if (comparison->programs && runner_takes(comparison->sides[0].runner, count, shapes))
         return;
     arena_free(comparison->programs);
     Arena *arena = comparison->programs = arena_create(comparison->arena);
-    const Graph *graph = graph_to_compare(arena, trial->quantizer, count, shapes, &origins);
-    comparison->sides[0].runner = runner_for(arena, graph, &trial->compile);
+    const Graph *graph = graph_to_compare(arena, testbed->quantizer, count, shapes, &origins);
+    comparison->sides[0].runner = runner_for(arena, graph, &testbed->compile);
     ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
     comparison->output_count = graph->outputs.count;
     for (int i = 0; i < comparison->count; i++) {
@@ -68,7 +68,7 @@ static void prepare(Comparison *comparison, const Tensor *shapes) {
             runner_for(arena,
                        conversion_apply(candidate.conversion,
                                         with_trained_weights(arena, candidate.trained, graph)),
-                       &trial->compile);
+                       &testbed->compile);
         if (!side->parts)
             side->parts = start_part_sums(comparison->arena, graph, origins);
     }
@@ -87,28 +87,31 @@ static Guesses guess_classes(Arena *arena, const Tensor *scores) {
     return guesses;
 }
 
-static void score_side(Arena *scratch, const Trial *trial, const Feed *feed, Side *side) {
-    int count = objective_outputs_read(&trial->objective);
+static void score_side(Arena *scratch, const Testbed *testbed, const BatchIterator *iterator,
+                       Side *side) {
+    int count = objective_outputs_read(&testbed->objective);
     Tensor *outputs = NEW_ARRAY(scratch, Tensor, count);
     for (int i = 0; i < count; i++)
-        outputs[i] = feed_trim(feed, side->outputs[i]);
-    Batch batch = feed_batch(scratch, feed);
+        outputs[i] = iterator_trim(iterator, side->outputs[i]);
+    Batch batch = iterator_batch(scratch, iterator);
     side->guesses = side->scorer ? scorer_add(side->scorer, &batch, outputs) : (Guesses){0};
-    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
-        side->guesses = trial->has_classes && !trial->samples.target_count && !feed->shard.is_idle
-                            ? guess_classes(scratch, outputs)
-                            : (Guesses){0};
+    if (!testbed_has_labels(testbed, LOSS_CROSS_ENTROPY))
+        side->guesses =
+            testbed->has_classes && !testbed->samples.target_count && !iterator->shard.is_idle
+                ? guess_classes(scratch, outputs)
+                : (Guesses){0};
 }
 
-static void count_classes(Comparison *comparison, const Feed *feed) {
-    const Trial *trial = comparison->trial;
+static void count_classes(Comparison *comparison, const BatchIterator *iterator) {
+    const Testbed *testbed = comparison->testbed;
     const Side *exact = comparison->sides;
-    if (!trial_has_labels(trial, LOSS_CROSS_ENTROPY))
+    if (!testbed_has_labels(testbed, LOSS_CROSS_ENTROPY))
         return;
     if (!comparison->class_counts) {
-        const Tensor *labels = &feed->columns[trial->samples.input_count];
+        const Tensor *labels = &iterator->columns[testbed->samples.input_count];
         comparison->classes =
-            exact->outputs->shape[loss_class_axis(&trial->objective.loss, exact->outputs, labels)];
+            exact->outputs
+                ->shape[loss_class_axis(&testbed->objective.loss, exact->outputs, labels)];
         comparison->class_counts = NEW_ARRAY(comparison->arena, double, comparison->classes);
     }
     FOR_EACH (guess, exact->guesses)
@@ -124,9 +127,9 @@ static double log_sum_exp(const float *scores, int64_t count) {
     return highest + log(sum);
 }
 
-static void compare_predictions(const Feed *feed, Tensor exact, Side *side) {
+static void compare_predictions(const BatchIterator *iterator, Tensor exact, Side *side) {
     int64_t words = exact.rank > 1 && exact.dtype == F32 ? exact.shape[exact.rank - 1] : 0;
-    if (words < LEAST_VOCABULARY || is_float(feed->columns[0].dtype))
+    if (words < LEAST_VOCABULARY || is_float(iterator->columns[0].dtype))
         return;
     int64_t tokens = tensor_count(&exact) / words;
     /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
@@ -159,8 +162,9 @@ static void compare_directions(Tensor exact, Side *side) {
     }
 }
 
-static void add_sample_errors(const Feed *feed, Tensor exact, const Tensor *found, double *errors) {
-    if (!exact.rank || exact.shape[0] != feed->shard.rows || !tensor_count(&exact))
+static void add_sample_errors(const BatchIterator *iterator, Tensor exact, const Tensor *found,
+                              double *errors) {
+    if (!exact.rank || exact.shape[0] != iterator->shard.rows || !tensor_count(&exact))
         return;
     int64_t length = tensor_count(&exact) / exact.shape[0];
     for (int64_t row = 0, at = 0; row < exact.shape[0]; row++) {
@@ -169,45 +173,45 @@ static void add_sample_errors(const Feed *feed, Tensor exact, const Tensor *foun
             double error = tensor_get(found, at) - tensor_get(&exact, at);
             sum += isfinite(error) ? error * error : 0;
         }
-        errors[feed_place(feed, row)] += sum;
+        errors[iterator_place(iterator, row)] += sum;
     }
 }
 
-static void compare_side(const Comparison *comparison, const Feed *feed, Side *side) {
-    const Trial *trial = comparison->trial;
+static void compare_side(const Comparison *comparison, const BatchIterator *iterator, Side *side) {
+    const Testbed *testbed = comparison->testbed;
     const Side *exact = comparison->sides;
     for (int i = 0; i < exact->guesses.count; i++) {
         Guess a = exact->guesses.items[i], b = side->guesses.items[i];
         side->agreements += a.class == b.class;
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
-    compare_predictions(feed, feed_trim(feed, exact->outputs[0]), side);
-    compare_directions(feed_trim(feed, exact->outputs[0]), side);
-    bool has_targets = trial_has_labels(trial, LOSS_MSE);
+    compare_predictions(iterator, iterator_trim(iterator, exact->outputs[0]), side);
+    compare_directions(iterator_trim(iterator, exact->outputs[0]), side);
+    bool has_targets = testbed_has_labels(testbed, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {
-        Tensor counted = feed_trim(feed, exact->outputs[i]);
+        Tensor counted = iterator_trim(iterator, exact->outputs[i]);
         if (!side->parts[i])
             continue;
         part_sums_add(side->parts[i], &counted, &side->outputs[i],
-                      has_targets && !i ? &feed->columns[trial->samples.input_count] : NULL);
-        add_sample_errors(feed, counted, &side->outputs[i], side->errors);
+                      has_targets && !i ? &iterator->columns[testbed->samples.input_count] : NULL);
+        add_sample_errors(iterator, counted, &side->outputs[i], side->errors);
     }
 }
 
-static void compare_batch(Comparison *comparison, Feed *feed) {
-    prepare(comparison, feed->shapes);
+static void compare_batch(Comparison *comparison, BatchIterator *iterator) {
+    prepare(comparison, iterator->shapes);
     Arena *scratch = arena_create(comparison->arena);
     for (Side *side = comparison->sides; side <= comparison->sides + comparison->count; side++) {
-        side->outputs = feed_run(feed, side->runner);
-        score_side(scratch, comparison->trial, feed, side);
-        if (feed->shard.is_idle)
+        side->outputs = iterator_run(iterator, side->runner);
+        score_side(scratch, comparison->testbed, iterator, side);
+        if (iterator->shard.is_idle)
             continue;
         if (side == comparison->sides)
             comparison->guesses += side->guesses.count;
         else
-            compare_side(comparison, feed, side);
+            compare_side(comparison, iterator, side);
     }
-    count_classes(comparison, feed);
+    count_classes(comparison, iterator);
     arena_free(scratch);
 }
 
@@ -219,14 +223,14 @@ static Score score_of(const Side *side, int64_t samples, Ranks *ranks) {
 
 static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
                                 Ranks *ranks) {
-    const Trial *trial = comparison->trial;
+    const Testbed *testbed = comparison->testbed;
     double sums[] = {side->agreements, side->disputed, comparison->guesses, side->divergence,
                      side->tokens,     side->cosines,  side->vectors},
            commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     for (int64_t i = 0; i < comparison->classes; i++)
         commonest = fmax(commonest, comparison->class_counts[i]);
-    int64_t samples = trial->samples.count;
+    int64_t samples = testbed->samples.count;
     Difference difference = {score_of(comparison->sides, samples, ranks),
                              score_of(side, samples, ranks),
                              sums[0] / sums[2],
@@ -244,32 +248,33 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
             PUSH(arena, difference.parts, *part);
         }
         difference.first_parts += i ? 0 : parts.count;
-        difference.read_parts += i < objective_outputs_read(&trial->objective) ? parts.count : 0;
+        difference.read_parts += i < objective_outputs_read(&testbed->objective) ? parts.count : 0;
     }
     return difference;
 }
 
-Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
+Difference *compare_candidates(Arena *arena, const Testbed *testbed, int count,
                                const Candidate *candidates) {
     Arena *scratch = arena_create(arena);
-    const Samples *samples = &trial->samples;
+    const Samples *samples = &testbed->samples;
     Ranks *ranks =
-        is_stream(scratch, trial->quantizer, &trial->compile) ? NULL : trial->compile.ranks;
-    Comparison comparison = {scratch, .trial = trial, .candidates = candidates, .count = count,
+        is_stream(scratch, testbed->quantizer, &testbed->compile) ? NULL : testbed->compile.ranks;
+    Comparison comparison = {scratch, .testbed = testbed, .candidates = candidates, .count = count,
                              .sides = NEW_ARRAY(scratch, Side, count + 1)};
-    for (int i = 0; i <= count && objective_takes(&trial->objective, samples->target_count); i++)
+    for (int i = 0; i <= count && objective_takes(&testbed->objective, samples->target_count); i++)
         comparison.sides[i].scorer =
-            scorer_create(scratch, &trial->objective, trial->metric,
-                          i ? candidates[i - 1].trained : NULL, &trial->compile);
+            scorer_create(scratch, &testbed->objective, testbed->metric,
+                          i ? candidates[i - 1].trained : NULL, &testbed->compile);
     for (int i = 1; i <= count; i++)
         comparison.sides[i].errors = NEW_ARRAY(arena, double, samples->count);
-    for (Feed *feed = feed_start(scratch, samples, trial->compile.threads, ranks);
-         feed_next(feed);) {
+    for (BatchIterator *iterator =
+             iterator_start(scratch, samples, testbed->compile.threads, ranks);
+         iterator_next(iterator);) {
         Blame blame;
         blame_push(&blame, NULL, samples->dataset ? samples->dataset->path : NULL);
-        compare_batch(&comparison, feed);
+        compare_batch(&comparison, iterator);
         blame_pop(&blame);
-        watcher_tell(trial->watcher, "comparing", feed->done, samples->count);
+        watcher_tell(testbed->watcher, "comparing", iterator->done, samples->count);
     }
     if (comparison.classes)
         ranks_reduce(ranks, REDUCE_SUM, comparison.class_counts, (int)comparison.classes);

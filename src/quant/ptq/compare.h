@@ -23,7 +23,7 @@ typedef struct {
 } Difference;
 
 /* One for each candidate, of all the ranks' samples. */
-Difference *compare_candidates(Arena *arena, const Trial *trial, int count,
+Difference *compare_candidates(Arena *arena, const Testbed *testbed, int count,
                                const Candidate *candidates);
 
 /* Of any part, with its mean or less it. */

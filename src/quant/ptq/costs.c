@@ -28,24 +28,26 @@ static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *
     fidelity->noise += noise;
 }
 
-int64_t measure_layers(Arena *arena, const Trial *trial, Candidate candidate,
+int64_t measure_layers(Arena *arena, const Testbed *testbed, Candidate candidate,
                        LayerRecords records) {
     Arena *scratch = arena_create(arena);
     const Quantizer *quantizer = conversion_quantizer(candidate.conversion);
     int64_t batches,
-        rows = rows_that_fit(scratch, quantizer, &trial->compile, &trial->samples, &batches);
-    Samples samples = samples_fewer(scratch, &trial->samples, rows, ceil_div(SNR_SAMPLES, rows));
+        rows = rows_that_fit(scratch, quantizer, &testbed->compile, &testbed->samples, &batches);
+    Samples samples = samples_fewer(scratch, &testbed->samples, rows, ceil_div(SNR_SAMPLES, rows));
     Graph *exact = with_trained_weights(scratch, candidate.trained,
                                         graph_for_inputs(scratch, quantizer, samples.input_count,
                                                          samples_shapes(scratch, &samples)));
     quantizer_expose_results(quantizer, exact);
     Graph *rounded = conversion_apply(candidate.conversion, exact);
-    Runner *runners[] = {runner_for(scratch, exact, &trial->compile),
-                         runner_for(scratch, rounded, &trial->compile)};
+    Runner *runners[] = {runner_for(scratch, exact, &testbed->compile),
+                         runner_for(scratch, rounded, &testbed->compile)};
     Fidelity *fidelities = NEW_ARRAY(scratch, Fidelity, records.count);
-    for (Feed *feed = feed_start(scratch, &samples, trial->compile.threads, NULL);
-         feed_next(feed);) {
-        const Tensor *expected = feed_run(feed, runners[0]), *found = feed_run(feed, runners[1]);
+    for (BatchIterator *iterator =
+             iterator_start(scratch, &samples, testbed->compile.threads, NULL);
+         iterator_next(iterator);) {
+        const Tensor *expected = iterator_run(iterator, runners[0]),
+                     *found = iterator_run(iterator, runners[1]);
         for (int i = 0; i < records.count; i++)
             add_fidelity(&fidelities[i], &expected[i + 1], &found[i + 1]);
     }
@@ -63,7 +65,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena;
-    const Trial *trial;
+    const Testbed *testbed;
     Samples samples;
     const double *weights; /* of their errors, or NULL */
     const Graph *graph;    /* which has the switches */
@@ -85,14 +87,15 @@ static void keep_expected(Search *search, const Tensor *outputs) {
 }
 
 /* Moves each row of an output as far from `exact` as its sample's weight says. */
-static Tensor weighted(Arena *arena, const Search *search, const Feed *feed, const Tensor *exact,
-                       Tensor found) {
-    if (!search->weights || !found.rank || found.shape[0] != feed->columns->shape[0])
+static Tensor weighted(Arena *arena, const Search *search, const BatchIterator *iterator,
+                       const Tensor *exact, Tensor found) {
+    if (!search->weights || !found.rank || found.shape[0] != iterator->columns->shape[0])
         return found;
     Tensor result = tensor_create(arena, F32, found.rank, found.shape);
     int64_t length = tensor_count(&found) / found.shape[0];
     for (int64_t row = 0, at = 0; row < found.shape[0]; row++) {
-        double factor = row < feed->shard.rows ? sqrt(search->weights[feed_place(feed, row)]) : 0;
+        double factor =
+            row < iterator->shard.rows ? sqrt(search->weights[iterator_place(iterator, row)]) : 0;
         for (int64_t end = at + length; at < end; at++) {
             double value = tensor_get(exact, at), other = tensor_get(&found, at);
             ((float *)result.data)[at] =
@@ -127,9 +130,10 @@ static Stretch try_stretch(Search *search, int first, int end) {
     PartSums **sums = start_part_sums(scratch, search->graph, search->origins);
     Fidelity margins = {0};
     runner_reset(search->runner);
-    Feed *feed = feed_start(scratch, &search->samples, search->trial->compile.threads, NULL);
-    while (feed_next(feed)) {
-        memcpy(search->inputs, feed_fill(feed), (size_t)count * sizeof(Tensor));
+    BatchIterator *iterator =
+        iterator_start(scratch, &search->samples, search->testbed->compile.threads, NULL);
+    while (iterator_next(iterator)) {
+        memcpy(search->inputs, iterator_fill(iterator), (size_t)count * sizeof(Tensor));
         if (!runner_takes(search->runner, search->graph->inputs.count, search->inputs))
             break;
         const Tensor *found = runner_run(search->runner, search->inputs);
@@ -138,11 +142,11 @@ static Stretch try_stretch(Search *search, int first, int end) {
         for (int i = 0; i < outputs; i++) {
             if (!sums[i])
                 continue;
-            const Tensor *exact = &search->expected.items[feed->batches - 1][i];
-            Tensor moved = weighted(scratch, search, feed, exact, found[i]);
+            const Tensor *exact = &search->expected.items[iterator->batches - 1][i];
+            Tensor moved = weighted(scratch, search, iterator, exact, found[i]);
             part_sums_add(sums[i], exact, &moved, NULL);
             if (!i && exact->rank == 2 && exact->shape[1] > 1 &&
-                trial_has_labels(search->trial, LOSS_CROSS_ENTROPY))
+                testbed_has_labels(search->testbed, LOSS_CROSS_ENTROPY))
                 add_margins(&margins, exact, &moved);
         }
     }
@@ -153,16 +157,16 @@ static Stretch try_stretch(Search *search, int first, int end) {
             snr = fmin(snr, fmin(decibels(part->fidelity), decibels(part->varying)));
     }
     arena_free(scratch);
-    watcher_tell(search->trial->watcher, "ranking", search->runs++,
+    watcher_tell(search->testbed->watcher, "ranking", search->runs++,
                  min_int(search->most_runs + 2, 2 * search->all.list.count + 1));
     return (Stretch){first, end, fmin(pow(10, -snr / 10), MOST_NOISE)};
 }
 
 static Graph *graph_for(Search *search, Candidate candidate) {
-    const Trial *trial = search->trial;
+    const Testbed *testbed = search->testbed;
     int *origins;
     const Graph *graph =
-        graph_to_compare(search->arena, trial->quantizer, search->samples.input_count,
+        graph_to_compare(search->arena, testbed->quantizer, search->samples.input_count,
                          samples_shapes(search->arena, &search->samples), &origins);
     search->origins = origins;
     return with_trained_weights(search->arena, candidate.trained, graph);
@@ -180,23 +184,23 @@ static Switches list_switches(Arena *arena, Search *search, Candidate candidate)
 
 static void start_search(Arena *keep, Search *search, Candidate candidate, const double *errors) {
     Arena *arena = search->arena;
-    const Trial *trial = search->trial;
-    int64_t batches,
-        rows = rows_that_fit(arena, trial->quantizer, &trial->compile, &trial->samples, &batches);
-    search->samples = samples_fewer(arena, &trial->samples, rows, 1);
+    const Testbed *testbed = search->testbed;
+    int64_t batches, rows = rows_that_fit(arena, testbed->quantizer, &testbed->compile,
+                                          &testbed->samples, &batches);
+    search->samples = samples_fewer(arena, &testbed->samples, rows, 1);
     search->all = list_switches(keep, search, candidate);
     batches = min_int(MOST_KEPT_BATCHES * batches, ceil_div(MOST_SAMPLES, rows));
     batches = (int64_t)fmax(fmin((double)batches, round(WORK_A_RUN / search->all.work)), 1);
-    bool must_begin = is_stream(arena, trial->quantizer, &trial->compile);
-    search->samples = must_begin ? samples_fewer(arena, &trial->samples, rows, batches)
-                                 : samples_hardest(arena, &trial->samples, errors, rows, batches,
-                                                   trial->compile.threads, &search->weights);
+    bool must_begin = is_stream(arena, testbed->quantizer, &testbed->compile);
+    search->samples = must_begin ? samples_fewer(arena, &testbed->samples, rows, batches)
+                                 : samples_hardest(arena, &testbed->samples, errors, rows, batches,
+                                                   testbed->compile.threads, &search->weights);
     search->most_runs =
         (int)fmax(fmin(WORK_IN_ALL / search->all.work / (double)batches, MOST_RUNS), LEAST_RUNS);
     int count = search->samples.input_count;
     search->graph =
         conversion_with_switches(candidate.conversion, graph_for(search, candidate), &search->all);
-    CompileOptions compile = trial->compile;
+    CompileOptions compile = testbed->compile;
     compile.avoids_winograd = true; /* which would transform the weights in every run */
     search->runner = runner_for(arena, search->graph, &compile);
     search->switches = NEW_ARRAY(arena, bool, search->all.list.count);
@@ -208,9 +212,9 @@ static void start_search(Arena *keep, Search *search, Candidate candidate, const
 
 /* Noise adds up, so no layer costs more than a stretch that holds it. The costliest stretch is
  * halved again and again, and the switches of one that stays whole share its noise. */
-Costs measure_costs(Arena *arena, const Trial *trial, Candidate candidate,
+Costs measure_costs(Arena *arena, const Testbed *testbed, Candidate candidate,
                     const Difference *difference, double negligible) {
-    Search search = {arena_create(arena), .trial = trial};
+    Search search = {arena_create(arena), .testbed = testbed};
     start_search(arena, &search, candidate, difference->errors);
     const Switches *all = &search.all;
     int inputs = 0;

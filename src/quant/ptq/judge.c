@@ -29,32 +29,32 @@
 
 enum { LAYERS_NAMED = 3 };
 
-static const char *spell(const Trial *trial, const char *flag, const char *option) {
-    return trial->names_flags ? flag : option;
+static const char *spell(const Testbed *testbed, const char *flag, const char *option) {
+    return testbed->names_flags ? flag : option;
 }
 
-static const char *unchecked(const Trial *trial) {
-    return spell(trial, "--no-check", "check=false");
+static const char *unchecked(const Testbed *testbed) {
+    return spell(testbed, "--no-check", "check=false");
 }
 
-static const QuantOptions *options_of(const Trial *trial) {
-    return quantizer_options(trial->quantizer);
+static const QuantOptions *options_of(const Testbed *testbed) {
+    return quantizer_options(testbed->quantizer);
 }
 
-void require_evidence(const Trial *trial) {
-    const QuantOptions *options = options_of(trial);
+void require_evidence(const Testbed *testbed) {
+    const QuantOptions *options = options_of(testbed);
     if (!options->checks)
         return;
-    if (!trial->samples.count && !options->weights_only)
+    if (!testbed->samples.count && !options->weights_only)
         reject("there are no samples to judge the quantized model by; %s writes it unjudged",
-               unchecked(trial));
-    if (!trial->samples.count && options->weight_bits < 8)
+               unchecked(testbed));
+    if (!testbed->samples.count && options->weight_bits < 8)
         reject("%d-bit weights ruin many models, and only data can tell: give some samples%s, or "
                "write it unjudged with %s",
-               options->weight_bits, spell(trial, " with --data", ""), unchecked(trial));
-    if (options->max_drop >= 0 && !trial_has_labels(trial, LOSS_CROSS_ENTROPY))
+               options->weight_bits, spell(testbed, " with --data", ""), unchecked(testbed));
+    if (options->max_drop >= 0 && !testbed_has_labels(testbed, LOSS_CROSS_ENTROPY))
         reject("%s bounds the accuracy, which takes samples with classes for labels; %s needs none",
-               spell(trial, "--max-drop", "max_drop"), spell(trial, "--min-snr", "min_snr"));
+               spell(testbed, "--max-drop", "max_drop"), spell(testbed, "--min-snr", "min_snr"));
 }
 
 /* In points, as are the two below. */
@@ -91,9 +91,11 @@ static bool labels_vouch(const QuantOptions *options, const Difference *differen
 
 /* How many of the first parts need no SNR. Training on a loss moves what the loss reads on purpose,
  * and has done no harm if that has not risen. A mean squared error is weighed part by part. */
-static int parts_vouched_for(const Trial *trial, const Difference *difference, bool was_trained) {
-    const QuantOptions *options = options_of(trial);
-    bool has_learnt = was_trained && options->min_snr < 0 && !trial_has_labels(trial, LOSS_MSE) &&
+static int parts_vouched_for(const Testbed *testbed, const Difference *difference,
+                             bool was_trained) {
+    const QuantOptions *options = options_of(testbed);
+    bool has_learnt = was_trained && options->min_snr < 0 &&
+                      !testbed_has_labels(testbed, LOSS_MSE) &&
                       difference->other.loss <= difference->reference.loss;
     if (has_learnt)
         return difference->read_parts;
@@ -111,12 +113,12 @@ static const char *describe_snr(Arena *arena, double snr) {
     return snr > -INFINITY ? string_format(arena, "%.1f dB", snr) : "minus infinity";
 }
 
-static const char *find_noisy_part(Arena *arena, const Trial *trial, const Difference *difference,
-                                   bool was_trained) {
-    const QuantOptions *options = options_of(trial);
+static const char *find_noisy_part(Arena *arena, const Testbed *testbed,
+                                   const Difference *difference, bool was_trained) {
+    const QuantOptions *options = options_of(testbed);
     double bound = options->min_snr >= 0 ? options->min_snr : USUAL_MIN_SNR;
-    bool has_targets = trial_has_labels(trial, LOSS_MSE);
-    int vouched = parts_vouched_for(trial, difference, was_trained);
+    bool has_targets = testbed_has_labels(testbed, LOSS_MSE);
+    int vouched = parts_vouched_for(testbed, difference, was_trained);
     Part weakest = {.fidelity = {1, 0}}, flattest = {.varying = {1, 0}};
     for (int i = vouched; i < difference->parts.count; i++) {
         Part part = difference->parts.items[i];
@@ -135,37 +137,37 @@ static const char *find_noisy_part(Arena *arena, const Trial *trial, const Diffe
     if (part_snr(&weakest) < bound)
         return string_format(arena, "the SNR of %s is %s, and the least allowed is %g (%s)",
                              weakest.name, describe_snr(arena, part_snr(&weakest)), bound,
-                             spell(trial, "--min-snr", "min_snr"));
+                             spell(testbed, "--min-snr", "min_snr"));
     if (bound >= USUAL_MIN_SNR && decibels(flattest.varying) < LEAST_VARYING_SNR)
         return string_format(arena,
                              "less its mean, the SNR of %s is %s, and the least allowed is %g "
                              "(unless %s is under %g)",
                              flattest.name, describe_snr(arena, decibels(flattest.varying)),
-                             LEAST_VARYING_SNR, spell(trial, "--min-snr", "min_snr"),
+                             LEAST_VARYING_SNR, spell(testbed, "--min-snr", "min_snr"),
                              USUAL_MIN_SNR);
     if (!vouched && options->min_snr < 0 && difference->divergence > MOST_DIVERGENCE)
         return string_format(arena,
                              "the KL divergence of its predictions is %.2f, and the most allowed "
                              "is %g; %s would bound the SNR instead",
                              difference->divergence, MOST_DIVERGENCE,
-                             spell(trial, "--min-snr", "min_snr"));
+                             spell(testbed, "--min-snr", "min_snr"));
     return NULL;
 }
 
 /* A model that fits its targets closely is spoilt by noise that is small beside its output. Targets
  * that it fits exactly are its own outputs, and tell no more than the SNR. */
-static bool misses_targets(const Trial *trial, const Difference *difference) {
+static bool misses_targets(const Testbed *testbed, const Difference *difference) {
     double before = difference->reference.loss, after = difference->other.loss;
-    if (!trial_has_labels(trial, LOSS_MSE) || options_of(trial)->min_snr >= 0)
+    if (!testbed_has_labels(testbed, LOSS_MSE) || options_of(testbed)->min_snr >= 0)
         return false;
     const Part *whole = difference->parts.items;
     return after > MOST_ERROR_FACTOR * before && before > 1e-6 * after &&
            whole->added_error > HARMLESS_ERROR * whole->varying.signal;
 }
 
-const char *find_fault(Arena *arena, const Trial *trial, const Difference *difference,
+const char *find_fault(Arena *arena, const Testbed *testbed, const Difference *difference,
                        bool was_trained) {
-    const QuantOptions *options = options_of(trial);
+    const QuantOptions *options = options_of(testbed);
     /* A bound that the user set is kept to the letter. */
     double doubt = options->max_drop >= 0 ? 0 : doubt_of(difference->disputed, difference->labels);
     if (drop_of(difference) - doubt > drop_bound(options))
@@ -173,26 +175,27 @@ const char *find_fault(Arena *arena, const Trial *trial, const Difference *diffe
                              "accuracy falls from %.2f%% to %.2f%%, and the most allowed is %g "
                              "points (%s)",
                              100 * difference->reference.accuracy, 100 * difference->other.accuracy,
-                             drop_bound(options), spell(trial, "--max-drop", "max_drop"));
-    if (misses_targets(trial, difference))
+                             drop_bound(options), spell(testbed, "--max-drop", "max_drop"));
+    if (misses_targets(testbed, difference))
         return string_format(
             arena, "the mean squared error rises from %.4g to %.4g; %s would bound the SNR instead",
             difference->reference.loss, difference->other.loss,
-            spell(trial, "--min-snr", "min_snr"));
+            spell(testbed, "--min-snr", "min_snr"));
     bool has_signal = false;
     FOR_EACH (part, difference->parts)
         has_signal |= part->fidelity.signal > 0;
     if (!has_signal)
         return "the float model's outputs hold no number but zero, so nothing can be compared";
-    return find_noisy_part(arena, trial, difference, was_trained);
+    return find_noisy_part(arena, testbed, difference, was_trained);
 }
 
-bool has_aim(const Trial *trial) {
-    return options_of(trial)->min_snr < 0 && options_of(trial)->max_drop < 0;
+bool has_aim(const Testbed *testbed) {
+    return options_of(testbed)->min_snr < 0 && options_of(testbed)->max_drop < 0;
 }
 
-double find_shortfall(Arena *arena, const Trial *trial, const Difference *difference, bool aims) {
-    const QuantOptions *options = options_of(trial);
+double find_shortfall(Arena *arena, const Testbed *testbed, const Difference *difference,
+                      bool aims) {
+    const QuantOptions *options = options_of(testbed);
     double allowance = options->weight_bits < 8 ? ALLOWANCE_AT_4_BITS : 0;
     double least = aims                    ? AIM_AT_8_BITS - allowance
                    : options->min_snr >= 0 ? options->min_snr
@@ -200,7 +203,7 @@ double find_shortfall(Arena *arena, const Trial *trial, const Difference *differ
     double least_varying = aims                     ? VARYING_AIM_AT_8_BITS - allowance
                            : least >= USUAL_MIN_SNR ? LEAST_VARYING_SNR
                                                     : -INFINITY;
-    int vouched = aims ? 0 : parts_vouched_for(trial, difference, false);
+    int vouched = aims ? 0 : parts_vouched_for(testbed, difference, false);
     double shortfall = 0;
     for (const Part *part = difference->parts.items + vouched;
          part < difference->parts.items + difference->parts.count; part++)
@@ -208,15 +211,15 @@ double find_shortfall(Arena *arena, const Trial *trial, const Difference *differ
             fmax(shortfall, fmax(least - part_snr(part), least_varying - decibels(part->varying)));
     if (!vouched && options->min_snr < 0)
         shortfall = fmax(shortfall, 10 * log10(difference->divergence / MOST_DIVERGENCE));
-    if (shortfall <= 0 && find_fault(arena, trial, difference, false))
+    if (shortfall <= 0 && find_fault(arena, testbed, difference, false))
         return UNKNOWN_SHORTFALL;
     return fmin(shortfall, MOST_SHORTFALL);
 }
 
-bool prefers_calibration(Arena *arena, const Trial *trial, const Difference *trained,
+bool prefers_calibration(Arena *arena, const Testbed *testbed, const Difference *trained,
                          const Difference *calibrated) {
-    bool trained_fails = find_fault(arena, trial, trained, true);
-    if (trained_fails != (find_fault(arena, trial, calibrated, false) != NULL))
+    bool trained_fails = find_fault(arena, testbed, trained, true);
+    if (trained_fails != (find_fault(arena, testbed, calibrated, false) != NULL))
         return trained_fails;
     if (isnan(calibrated->other.loss))
         return trained->parts.count &&
@@ -251,7 +254,7 @@ static void add_worst(Text *text, Culprits culprits) {
 
 typedef struct {
     Arena *arena;
-    const Trial *trial;
+    const Testbed *testbed;
     Candidate candidate;
     const Difference *difference;
     Culprits culprits;
@@ -262,7 +265,7 @@ static void rank_layers(void *argument) {
     Ranking *ranking = argument;
     Arena *arena = ranking->arena;
     Costs costs =
-        measure_costs(arena, ranking->trial, ranking->candidate, ranking->difference, NEGLIGIBLE);
+        measure_costs(arena, ranking->testbed, ranking->candidate, ranking->difference, NEGLIGIBLE);
     Map sums = map_start(arena);
     FOR_EACH (cost, costs) {
         Cost *first = map_get(&sums, cost->rounding.name);
@@ -277,53 +280,53 @@ static void rank_layers(void *argument) {
                  (Culprit){cost->rounding.name, -10 * log10(cost->noise)});
 }
 
-static void add_advice(Text *text, const Trial *trial, bool has_trained) {
-    const QuantOptions *options = options_of(trial);
-    if (options->method != METHOD_PLAIN && options->widens && trial->samples.count) {
+static void add_advice(Text *text, const Testbed *testbed, bool has_trained) {
+    const QuantOptions *options = options_of(testbed);
+    if (options->method != METHOD_PLAIN && options->widens && testbed->samples.count) {
         text_add(text,
                  "\nno widening of layers keeps the bounds, short of leaving them all in float; %s "
                  "writes "
                  "it as it is",
-                 unchecked(trial));
+                 unchecked(testbed));
         return;
     }
-    text_add(text, "\nleave such layers in float with %s", spell(trial, "--skip", "skip"));
+    text_add(text, "\nleave such layers in float with %s", spell(testbed, "--skip", "skip"));
     if (options->weight_bits < 8)
         text_add(text, ", or take 8 bits");
     else if (options->per_tensor)
-        text_add(text, ", or leave out %s", spell(trial, "--per-tensor", "per_tensor"));
+        text_add(text, ", or leave out %s", spell(testbed, "--per-tensor", "per_tensor"));
     else if (!options->weights_only)
         text_add(text, ", or all activations with %s",
-                 spell(trial, "--weights-only", "weights_only"));
+                 spell(testbed, "--weights-only", "weights_only"));
     if (has_trained)
         text_add(text, ", or train for longer or at another rate");
-    else if (trial->samples.count)
-        text_add(text, ", or train%s", spell(trial, " with --epochs", ""));
+    else if (testbed->samples.count)
+        text_add(text, ", or train%s", spell(testbed, " with --epochs", ""));
     else
-        text_add(text, ", or give samples to judge by%s", spell(trial, " with --data", ""));
-    text_add(text, "; %s writes it as it is", unchecked(trial));
+        text_add(text, ", or give samples to judge by%s", spell(testbed, " with --data", ""));
+    text_add(text, "; %s writes it as it is", unchecked(testbed));
 }
 
-void refuse_candidate(Arena *arena, const Trial *trial, Candidate candidate,
+void refuse_candidate(Arena *arena, const Testbed *testbed, Candidate candidate,
                       const Difference *difference, const char *fault, bool has_trained) {
-    if (!ranks_leads(trial->compile.ranks))
-        ranks_meet(trial->compile.ranks); /* rank 0 ends the job, once it has more to say */
+    if (!ranks_leads(testbed->compile.ranks))
+        ranks_meet(testbed->compile.ranks); /* rank 0 ends the job, once it has more to say */
     Text text = text_start(arena);
     text_add(&text, "quantizing loses too much, so nothing is written\non %" PRId64 " sample%s, %s",
-             trial->samples.count, trial->samples.count == 1 ? "" : "s", fault);
-    Ranking ranking = {arena, trial, candidate, difference, {0}};
+             testbed->samples.count, testbed->samples.count == 1 ? "" : "s", fault);
+    Ranking ranking = {arena, testbed, candidate, difference, {0}};
     Error error;
     if (!accepts(rank_layers, &ranking, &error))
         text_add(&text, "\nthe layers are not ranked: %.500s", error_cause(&error));
     if (ranking.culprits.count)
         text_add(&text, "\nthese layers cost most (the least SNR with only that one rounded): ");
     add_worst(&text, ranking.culprits);
-    add_advice(&text, trial, has_trained);
+    add_advice(&text, testbed, has_trained);
     reject("%s", text.chars);
 }
 
-void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords records) {
-    const QuantOptions *options = options_of(trial);
+void require_sound_weights(Arena *arena, const Testbed *testbed, LayerRecords records) {
+    const QuantOptions *options = options_of(testbed);
     double bound = options->min_snr >= 0 ? options->min_snr : LEAST_WEIGHT_SNR;
     Culprits costs = {0};
     FOR_EACH (record, records)
@@ -335,8 +338,9 @@ void require_sound_weights(Arena *arena, const Trial *trial, LayerRecords record
     text_add(&text,
              "quantizing loses too much, so nothing is written\nthe SNR of the weights is under %g "
              "dB (%s) in %d layer%s: ",
-             bound, spell(trial, "--min-snr", "min_snr"), costs.count, costs.count == 1 ? "" : "s");
+             bound, spell(testbed, "--min-snr", "min_snr"), costs.count,
+             costs.count == 1 ? "" : "s");
     add_worst(&text, costs);
-    add_advice(&text, trial, false);
+    add_advice(&text, testbed, false);
     reject("%s", text.chars);
 }

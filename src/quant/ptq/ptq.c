@@ -6,16 +6,16 @@
 
 #include <inttypes.h>
 
-Onset start_of_training(Arena *arena, const Trial *trial, const char *plan_text) {
-    Quantizer *observer = trial->quantizer;
+QatStart qat_start(Arena *arena, const Testbed *testbed, const char *plan_text) {
+    Quantizer *observer = testbed->quantizer;
     const QuantOptions *options = quantizer_options(observer);
-    Onset start = {.quantizer = observer};
+    QatStart start = {.quantizer = observer};
     if (options->like_torchao)
         return start;
     quantizer_settle(observer);
     bool is_plain = options->method == METHOD_PLAIN;
     if (options->checks || !(is_plain || plan_text))
-        start.calibrated = calibrated_model(arena, trial, true);
+        start.calibrated = calibrated_model(arena, testbed, true);
     if (!is_plain)
         start.quantizer = plan_text ? quantizer_to_resume(arena, observer, plan_text)
                                     : quantizer_to_train(arena, start.calibrated.conversion);
@@ -34,9 +34,9 @@ static const char *describe_score(Arena *arena, const Difference *difference) {
                                                   score->loss, 100 * score->accuracy);
 }
 
-static const char *describe_setback(Arena *arena, const Trial *trial, const Difference *trained,
+static const char *describe_setback(Arena *arena, const Testbed *testbed, const Difference *trained,
                                     const Difference *calibrated) {
-    const char *fault = find_fault(arena, trial, trained, true);
+    const char *fault = find_fault(arena, testbed, trained, true);
     return string_format(
         arena, "training ended worse than calibration alone, which is written in its place: %s",
         fault ? string_format(arena, "after it, %s", fault)
@@ -46,22 +46,22 @@ static const char *describe_setback(Arena *arena, const Trial *trial, const Diff
 
 /* Leaves in `result` the better of its candidate and the calibrated one, which may be NULL.
  * So may the candidate's `known` difference. */
-static void try_candidates(Arena *arena, const Trial *trial, const Conversion *calibrated,
+static void try_candidates(Arena *arena, const Testbed *testbed, const Conversion *calibrated,
                            const Difference *known, Quantized *result) {
     Candidate candidates[] = {result->candidate, {NULL, calibrated}};
     const Difference *differences =
-        known ? known : compare_candidates(arena, trial, calibrated ? 2 : 1, candidates);
-    int best = calibrated && prefers_calibration(arena, trial, &differences[0], &differences[1]);
+        known ? known : compare_candidates(arena, testbed, calibrated ? 2 : 1, candidates);
+    int best = calibrated && prefers_calibration(arena, testbed, &differences[0], &differences[1]);
     result->candidate = candidates[best];
     result->difference = differences[best];
-    if (!quantizer_options(trial->quantizer)->checks)
+    if (!quantizer_options(testbed->quantizer)->checks)
         return;
-    const char *fault = find_fault(arena, trial, &differences[best], candidates[best].trained);
+    const char *fault = find_fault(arena, testbed, &differences[best], candidates[best].trained);
     if (fault)
-        refuse_candidate(arena, trial, candidates[best], &differences[best], fault,
+        refuse_candidate(arena, testbed, candidates[best], &differences[best], fault,
                          candidates[0].trained);
     if (best)
-        result->setback = describe_setback(arena, trial, &differences[0], &differences[1]);
+        result->setback = describe_setback(arena, testbed, &differences[0], &differences[1]);
 }
 
 static void require_same_weights(Arena *arena, Ranks *ranks, const Graph *graph) {
@@ -85,12 +85,12 @@ static void require_same_weights(Arena *arena, Ranks *ranks, const Graph *graph)
     ranks_require_same(ranks, "their quantized models", text.chars);
 }
 
-Quantized quantize_finish(Arena *arena, const Trial *trial, const Map *trained,
-                          const Onset *start) {
-    Quantizer *quantizer = trial->quantizer;
+Quantized quantize_finish(Arena *arena, const Testbed *testbed, const Map *trained,
+                          const QatStart *start) {
+    Quantizer *quantizer = testbed->quantizer;
     quantizer_settle(trained ? start->quantizer : quantizer);
-    require_evidence(trial);
-    Calibrated calibrated = trained ? start->calibrated : calibrated_model(arena, trial, false);
+    require_evidence(testbed);
+    Calibrated calibrated = trained ? start->calibrated : calibrated_model(arena, testbed, false);
     const Graph *graph = with_trained_weights(arena, trained, quantizer_graph(quantizer));
     Quantized result = {
         .candidate = {trained, trained ? conversion_create(arena, start->quantizer, graph, false)
@@ -98,15 +98,15 @@ Quantized quantize_finish(Arena *arena, const Trial *trial, const Map *trained,
         .difference = {no_score(), no_score(), NAN, .labels = NAN, .divergence = NAN,
                        .cosine = NAN},
         .attempts = calibrated.attempts};
-    if (trial->samples.count)
-        try_candidates(arena, trial, trained ? calibrated.conversion : NULL,
+    if (testbed->samples.count)
+        try_candidates(arena, testbed, trained ? calibrated.conversion : NULL,
                        trained ? NULL : calibrated.difference, &result);
     if (result.setback)
         graph = with_trained_weights(arena, NULL, quantizer_graph(quantizer));
     result.layers = conversion_records(arena, result.candidate.conversion);
-    if (!trial->samples.count && quantizer_options(quantizer)->checks)
-        require_sound_weights(arena, trial, result.layers);
+    if (!testbed->samples.count && quantizer_options(quantizer)->checks)
+        require_sound_weights(arena, testbed, result.layers);
     result.graph = conversion_apply(result.candidate.conversion, graph);
-    require_same_weights(arena, trial->compile.ranks, result.graph);
+    require_same_weights(arena, testbed->compile.ranks, result.graph);
     return result;
 }

@@ -5,9 +5,9 @@
  *     Split split = split_samples(arena, quantizer, &compile, &wanted);
  *     Calibration *calibration = calibration_start(arena, quantizer, &compile, &split.calibration);
  *     while (calibration_advance(calibration)) ...           unless quantizer_uses_data says no
- *     Onset start = start_of_training(arena, &trial, NULL);
+ *     QatStart start = qat_start(arena, &testbed, NULL);
  *     loop_options.train.quantizer = start.quantizer;        to train: an ordinary loop or trainer
- *     Quantized result = quantize_finish(arena, &trial, trained, &start);
+ *     Quantized result = quantize_finish(arena, &testbed, trained, &start);
  */
 #ifndef TAPER_QUANT_PTQ_PTQ_H
 #define TAPER_QUANT_PTQ_PTQ_H
@@ -18,10 +18,10 @@
 typedef struct {
     Calibrated calibrated; /* for training to beat; without a conversion if there is no contest */
     Quantizer *quantizer;  /* to train with */
-} Onset;
+} QatStart;
 
 /* `plan_text` is that of a checkpoint that will be resumed, or NULL. */
-Onset start_of_training(Arena *arena, const Trial *trial, const char *plan_text);
+QatStart qat_start(Arena *arena, const Testbed *testbed, const char *plan_text);
 
 typedef struct {
     /* In eval mode, with the model's inputs, outputs and symbols, and no batch norm. Each quantized
@@ -38,6 +38,7 @@ typedef struct {
 /* `trained` has the weights that training from `start` gave, or both are NULL. Unless the options
  * turn the check off, it rejects a model that is past their bounds. It also rejects a quantizer
  * that needs data and has seen none. */
-Quantized quantize_finish(Arena *arena, const Trial *trial, const Map *trained, const Onset *start);
+Quantized quantize_finish(Arena *arena, const Testbed *testbed, const Map *trained,
+                          const QatStart *start);
 
 #endif

@@ -1,4 +1,4 @@
-/* The float model and a quantized one, made ready to run side by side. */
+/* The samples and the objective on which a float model and quantized ones are compared. */
 #ifndef TAPER_QUANT_PTQ_TESTBED_H
 #define TAPER_QUANT_PTQ_TESTBED_H
 
@@ -23,12 +23,12 @@ typedef struct {
                          some */
     bool names_flags; /* in messages, and not the options of taper.h */
     Watcher watcher;
-} Trial;
+} Testbed;
 
 /* Whether the samples have labels for this built-in loss. */
-static inline bool trial_has_labels(const Trial *trial, LossKind kind) {
-    return trial->samples.count && trial->samples.target_count &&
-           trial->objective.loss.kind == kind;
+static inline bool testbed_has_labels(const Testbed *testbed, LossKind kind) {
+    return testbed->samples.count && testbed->samples.target_count &&
+           testbed->objective.loss.kind == kind;
 }
 
 /* Whether each batch's results depend on those before, so that samples must go in their order. */

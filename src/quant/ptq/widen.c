@@ -38,7 +38,7 @@ typedef struct {
 
 typedef struct {
     Arena *arena;
-    const Trial *trial;
+    const Testbed *testbed;
     Planner *planner;
     LIST(Step) steps;   /* the best bargains first */
     double float_bytes; /* of the steps that are taken */
@@ -51,7 +51,7 @@ typedef struct {
     Arena *arena;
     const Conversion *conversion; /* NULL if it leaves nothing to quantize */
     Choice *plan;
-    Trial trial; /* with the samples that it was compared on */
+    Testbed testbed; /* with the samples that it was compared on */
     const Difference *difference;
     double shortfall;
     int attempt;
@@ -64,7 +64,7 @@ static int better_first(const void *left, const void *right) {
 }
 
 static void list_steps(Search *search, Costs costs) {
-    const QuantOptions *options = quantizer_options(search->trial->quantizer);
+    const QuantOptions *options = quantizer_options(search->testbed->quantizer);
     search->steps.count = 0;
     double each = PRICE_OF_ALL_LAYERS / costs.count, growth = 8.0 / options->weight_bits;
     FOR_EACH (cost, costs) {
@@ -89,17 +89,17 @@ static void list_steps(Search *search, Costs costs) {
 
 /* Rank 0 measures for all, so that they decide alike. */
 static void rank_steps(Search *search, const Round *round) {
-    const Trial *trial = &round->trial;
-    Ranks *ranks = trial->compile.ranks;
+    const Testbed *testbed = &round->testbed;
+    Ranks *ranks = testbed->compile.ranks;
     double allowed = pow(10, -(least_snr(round->difference) + round->shortfall) / 10);
     Costs costs = {0};
     if (ranks_leads(ranks)) {
-        costs = measure_costs(search->arena, trial, (Candidate){NULL, round->conversion},
+        costs = measure_costs(search->arena, testbed, (Candidate){NULL, round->conversion},
                               round->difference, NEGLIGIBLE * fmin(allowed, 0.1));
     } else {
         Switches all = conversion_switches(
             search->arena, round->conversion,
-            graph_copy(search->arena, quantizer_graph(trial->quantizer), NULL, NULL));
+            graph_copy(search->arena, quantizer_graph(testbed->quantizer), NULL, NULL));
         FOR_EACH (each, all.list)
             PUSH(search->arena, costs, (Cost){*each, 0});
     }
@@ -119,7 +119,7 @@ static bool is_pending(const Step *step) {
 /* The share of the weights that it leaves in float. */
 static double float_bytes(const Search *search, const Step *step) {
     const Switch *rounding = &step->cost->rounding;
-    bool is_tied = quantizer_options(search->trial->quantizer)->preset == PRESET_XNNPACK;
+    bool is_tied = quantizer_options(search->testbed->quantizer)->preset == PRESET_XNNPACK;
     return step->bits == FLOAT_BITS && (rounding->of_weights || is_tied) ? rounding->bytes : 0;
 }
 
@@ -160,7 +160,7 @@ static bool take_steps(Search *search, double decibels, bool aims) {
 
 /* For XNNPACK a layer's weights keep their codes only if its input does. NULL for any other. */
 static Step *step_tied_to(const Search *search, const Step *weights) {
-    if (quantizer_options(search->trial->quantizer)->preset != PRESET_XNNPACK)
+    if (quantizer_options(search->testbed->quantizer)->preset != PRESET_XNNPACK)
         return NULL;
     FOR_EACH (step, search->steps)
         if (!step->cost->rounding.of_weights &&
@@ -218,7 +218,8 @@ static Choice *with_new_steps(const Search *search, const Choice *old) {
 
 static Attempt describe(const Search *search, const Round *round) {
     Arena *scratch = arena_create(search->arena);
-    const Graph *graph = graph_copy(scratch, quantizer_graph(search->trial->quantizer), NULL, NULL);
+    const Graph *graph =
+        graph_copy(scratch, quantizer_graph(search->testbed->quantizer), NULL, NULL);
     Attempt attempt = {.weight_bytes =
                            graph_weight_bytes(scratch, conversion_apply(round->conversion, graph)),
                        .snr = least_snr(round->difference),
@@ -233,34 +234,34 @@ static Attempt describe(const Search *search, const Round *round) {
     return attempt;
 }
 
-static void compare(Search *search, Round *round, const Trial *trial, bool aims) {
-    round->trial = *trial;
+static void compare(Search *search, Round *round, const Testbed *testbed, bool aims) {
+    round->testbed = *testbed;
     round->difference =
-        compare_candidates(round->arena, trial, 1, &(Candidate){NULL, round->conversion});
+        compare_candidates(round->arena, testbed, 1, &(Candidate){NULL, round->conversion});
     search->result.attempts.items[round->attempt] = describe(search, round);
-    round->shortfall = find_shortfall(round->arena, trial, round->difference, aims);
+    round->shortfall = find_shortfall(round->arena, testbed, round->difference, aims);
     /* Ranks that each ran a whole stream may differ in the last bits. */
-    ranks_reduce(trial->compile.ranks, REDUCE_MAX, &round->shortfall, 1);
+    ranks_reduce(testbed->compile.ranks, REDUCE_MAX, &round->shortfall, 1);
 }
 
 /* A model that misses its aim on a few samples is spared the rest. */
 static Round try_plan(Search *search, Choice *plan, bool aims) {
-    const Trial *trial = search->trial;
+    const Testbed *testbed = search->testbed;
     Round round = {arena_create(search->arena), .plan = plan,
                    .attempt = search->result.attempts.count};
     round.conversion = planner_convert(round.arena, search->planner, plan);
     if (!round.conversion)
         return round;
     PUSH(search->arena, search->result.attempts, (Attempt){0});
-    if (aims && trial->samples.dataset && trial->samples.count > 2 * QUICK_SAMPLES) {
-        Trial quick = *trial;
+    if (aims && testbed->samples.dataset && testbed->samples.count > 2 * QUICK_SAMPLES) {
+        Testbed quick = *testbed;
         quick.samples =
-            samples_of_dataset(trial->samples.dataset, trial->samples.first, QUICK_SAMPLES,
-                               trial->samples.rows, trial->samples.shuffle);
+            samples_of_dataset(testbed->samples.dataset, testbed->samples.first, QUICK_SAMPLES,
+                               testbed->samples.rows, testbed->samples.shuffle);
         compare(search, &round, &quick, aims);
     }
     if (round.shortfall <= MARGIN)
-        compare(search, &round, trial, aims);
+        compare(search, &round, testbed, aims);
     return round;
 }
 
@@ -301,30 +302,31 @@ static _Noreturn void reject_all_float(void) {
 }
 
 static void search_plans(Search *search) {
-    bool aims = has_aim(search->trial);
+    bool aims = has_aim(search->testbed);
     Round first = try_plan(search, planner_first_plan(search->arena, search->planner), aims);
     if (!first.conversion)
         reject_all_float();
     Round round = widen(search, &first, aims);
     if (aims && (!round.conversion || round.shortfall > 0)) { /* The bounds must still hold. */
         first = round.conversion ? round : first;
-        compare(search, &first, search->trial, false);
+        compare(search, &first, search->testbed, false);
         round = widen(search, &first, false);
     }
     choose(search, round.conversion ? &round : &first);
 }
 
-Calibrated calibrated_model(Arena *arena, const Trial *trial, bool takes_histograms) {
-    const Quantizer *quantizer = trial->quantizer;
+Calibrated calibrated_model(Arena *arena, const Testbed *testbed, bool takes_histograms) {
+    const Quantizer *quantizer = testbed->quantizer;
     const QuantOptions *options = quantizer_options(quantizer);
     if (options->method == METHOD_PLAIN)
         return (Calibrated){.conversion = conversion_create(
                                 arena, quantizer,
                                 graph_copy(arena, quantizer_graph(quantizer), NULL, NULL),
                                 takes_histograms)};
-    Search search = {arena, trial,
-                     .planner = planner_create(arena, quantizer, &trial->compile, trial->watcher)};
-    if (options->checks && options->widens && trial->samples.count)
+    Search search = {arena, testbed,
+                     .planner =
+                         planner_create(arena, quantizer, &testbed->compile, testbed->watcher)};
+    if (options->checks && options->widens && testbed->samples.count)
         search_plans(&search);
     else
         search.result.conversion =

@@ -19,12 +19,12 @@ typedef LIST(Attempt) Attempts;
 /* What calibration alone gives. */
 typedef struct {
     const Conversion *conversion;
-    const Difference *difference; /* on all the trial's samples, or NULL if it was not compared */
+    const Difference *difference; /* on all the testbed's samples, or NULL if it was not compared */
     Attempts attempts;
 } Calibrated;
 
 /* For a settled quantizer. If no plan keeps the bounds, it gives the first. The plain method has
  * only that, and with `takes_histograms` its ranges are theirs, whatever the observer is. */
-Calibrated calibrated_model(Arena *arena, const Trial *trial, bool takes_histograms);
+Calibrated calibrated_model(Arena *arena, const Testbed *testbed, bool takes_histograms);
 
 #endif

@@ -1,5 +1,5 @@
 /* The report of `taper quantize` as a page. */
-#include "workflow/outcome.h"
+#include "workflow/quant_summary.h"
 
 #include "workflow/page.h"
 
@@ -29,9 +29,9 @@ static void add_bar(Text *page, int row, const char *label, double share, const 
 }
 
 /* Bars begin at zero. */
-static void add_card(Text *page, const Outcome *outcome, const Measure *measure) {
+static void add_card(Text *page, const QuantSummary *summary, const Measure *measure) {
     Arena *arena = page->arena;
-    const char *labels[] = {outcome->before.label, outcome->after.label};
+    const char *labels[] = {summary->before.label, summary->after.label};
     const char *name = capitalized(arena, measure->name);
     text_add(page,
              "<div class=card><h3>%s</h3><b>%s</b><svg viewBox='0 0 236 48' role=img "
@@ -44,30 +44,30 @@ static void add_card(Text *page, const Outcome *outcome, const Measure *measure)
     text_add(page, "</svg></div>\n");
 }
 
-static void add_summary(Text *page, const Outcome *outcome) {
+static void add_summary(Text *page, const QuantSummary *summary) {
     Arena *arena = page->arena;
     text_add(page, "<div class=cards>\n");
-    if (isnan(outcome->after.score.accuracy) && !isnan(outcome->agreement)) {
-        const char *share = string_format(arena, "%.2f%%", 100 * outcome->agreement);
+    if (isnan(summary->after.score.accuracy) && !isnan(summary->agreement)) {
+        const char *share = string_format(arena, "%.2f%%", 100 * summary->agreement);
         add_card(
-            page, outcome,
-            &(Measure){"top class as in float", {1, outcome->agreement}, {"100%", share}, share});
+            page, summary,
+            &(Measure){"top class as in float", {1, summary->agreement}, {"100%", share}, share});
     }
-    Measures measures = outcome_measures(arena, outcome);
+    Measures measures = summary_measures(arena, summary);
     FOR_EACH (measure, measures)
-        add_card(page, outcome, measure);
-    text_add(page, "</div>\n<p class=small>%s%s.", outcome->data ? "Judged on " : "",
-             (outcome->data ? escaped : capitalized)(arena, describe_comparison(arena, outcome)));
-    if (!isnan(outcome->agreement))
-        text_add(page, " The top class is the float model's for %.2f%%.", 100 * outcome->agreement);
-    if (!isnan(outcome->divergence))
-        text_add(page, " Perplexity grows by about %.1f%%.", 100 * expm1(outcome->divergence));
-    else if (!isnan(outcome->cosine))
-        text_add(page, " The cosine with the float model's output is %.4f.", outcome->cosine);
-    if (!isnan(outcome->snr))
+        add_card(page, summary, measure);
+    text_add(page, "</div>\n<p class=small>%s%s.", summary->data ? "Judged on " : "",
+             (summary->data ? escaped : capitalized)(arena, describe_comparison(arena, summary)));
+    if (!isnan(summary->agreement))
+        text_add(page, " The top class is the float model's for %.2f%%.", 100 * summary->agreement);
+    if (!isnan(summary->divergence))
+        text_add(page, " Perplexity grows by about %.1f%%.", 100 * expm1(summary->divergence));
+    else if (!isnan(summary->cosine))
+        text_add(page, " The cosine with the float model's output is %.4f.", summary->cosine);
+    if (!isnan(summary->snr))
         text_add(page, " The output's signal-to-noise ratio is %s.",
-                 describe_decibels(arena, outcome->snr));
-    text_add(page, "<br>Time: %s.</p>\n", escaped(arena, describe_timing(arena, outcome)));
+                 describe_decibels(arena, summary->snr));
+    text_add(page, "<br>Time: %s.</p>\n", escaped(arena, describe_timing(arena, summary)));
 }
 
 typedef struct {
@@ -122,12 +122,13 @@ static void add_mark(Text *page, bool of_weights, double x, double y, const char
 }
 
 /* Returns how many marks it made. */
-static int add_series(Text *page, const Outcome *outcome, const Scales *scales, bool of_weights) {
+static int add_series(Text *page, const QuantSummary *summary, const Scales *scales,
+                      bool of_weights) {
     Arena *arena = page->arena;
     Text line = text_start(arena);
     int marks = 0;
     for (int i = 0; i < scales->count; i++) {
-        const LayerRecord *layer = &outcome->layers.items[i];
+        const LayerRecord *layer = &summary->layers.items[i];
         double snr = of_weights ? layer->weight_snr : layer->result_snr;
         if (!isfinite(snr))
             continue;
@@ -141,22 +142,22 @@ static int add_series(Text *page, const Outcome *outcome, const Scales *scales, 
     return marks;
 }
 
-static void add_chart(Text *page, const Outcome *outcome) {
+static void add_chart(Text *page, const QuantSummary *summary) {
     static const char *const names[] = {"Output, with the noise of earlier layers", "Weights"};
-    Scales scales = find_scales(&outcome->layers);
+    Scales scales = find_scales(&summary->layers);
     text_add(page,
              "<section><h2>Signal-to-noise ratio</h2>\n<p>Against the same model in float%s. "
              "Higher is better: 6 dB is one bit. A sharp fall marks a costly "
              "layer.</p>\n<div class=scroll><svg viewBox='0 0 %d %d' role=img "
              "aria-label='Signal-to-noise ratio of each layer'>\n",
-             outcome->layer_samples
-                 ? string_format(page->arena, ", on %" PRId64 " sample%s", outcome->layer_samples,
-                                 plural(outcome->layer_samples))
+             summary->layer_samples
+                 ? string_format(page->arena, ", on %" PRId64 " sample%s", summary->layer_samples,
+                                 plural(summary->layer_samples))
                  : "",
              CHART_WIDTH, CHART_HEIGHT);
     add_axes(page, &scales);
     for (int of_weights = 1, key = LEFT + 4; of_weights >= 0; of_weights--) {
-        if (!add_series(page, outcome, &scales, of_weights))
+        if (!add_series(page, summary, &scales, of_weights))
             continue;
         add_mark(page, of_weights, key, 10, names[of_weights]);
         text_add(page, "<text class=value x=%d y=14>%s</text>\n", key + 10, names[of_weights]);
@@ -206,11 +207,11 @@ static void add_plans(Text *page, Attempts attempts) {
     text_add(page, "</svg></div></section>\n");
 }
 
-static void add_left_out(Text *page, const Outcome *outcome) {
+static void add_left_out(Text *page, const QuantSummary *summary) {
     Arena *arena = page->arena;
     Text rows = text_start(arena);
-    for (int i = 0; i < outcome->layers.count; i++) {
-        const LayerRecord *layer = &outcome->layers.items[i];
+    for (int i = 0; i < summary->layers.count; i++) {
+        const LayerRecord *layer = &summary->layers.items[i];
         if (layer->reason || layer->widened)
             text_add(&rows, "<tr><td class=number>%d<td class=wraps>%s<td>%s<td class=wraps>%s\n",
                      i + 1, escaped(arena, layer_name(layer)), layer->kind,
@@ -242,18 +243,18 @@ static void add_range(Text *page, const Coding *coding, double low, double high)
              fmin(-low * unit, 89));
 }
 
-static void add_layers(Text *page, const Outcome *outcome) {
+static void add_layers(Text *page, const QuantSummary *summary) {
     Arena *arena = page->arena;
     double low = 0, high = 0;
-    FOR_EACH (layer, outcome->layers) {
+    FOR_EACH (layer, summary->layers) {
         low = layer->input.bits ? fmin(low, layer->input.low) : low;
         high = layer->input.bits ? fmax(high, layer->input.high) : high;
     }
     text_add(page, "<section><h2>Layers</h2>\n<div class=scroll><table>\n<tr><th class=number>#"
                    "<th>Layer<th>Computes<th>Weights<th>Their range<th class=number>Their SNR"
                    "<th>Input<th colspan=2>Its range<th class=number>Output SNR\n");
-    for (int i = 0; i < outcome->layers.count; i++) {
-        const LayerRecord *layer = &outcome->layers.items[i];
+    for (int i = 0; i < summary->layers.count; i++) {
+        const LayerRecord *layer = &summary->layers.items[i];
         text_add(page,
                  "<tr%s><td class=number>%d<td class=wraps>%s<td>%s<td>%s<td>%s"
                  "<td class=number>%s<td>%s",
@@ -267,21 +268,21 @@ static void add_layers(Text *page, const Outcome *outcome) {
     text_add(page, "</table></div></section>\n");
 }
 
-Text outcome_page(Arena *arena, const Outcome *outcome) {
-    const Job *job = outcome->job;
+Text summary_page(Arena *arena, const QuantSummary *summary) {
+    const Job *job = summary->job;
     Text page =
         page_start(arena, string_format(arena, "%s in %s", escaped(arena, file_name(job->path)),
-                                        outcome->after.label));
-    text_add(&page, "<p>%s.</p>\n", capitalized(arena, describe_method(arena, outcome)));
-    if (outcome->warning)
+                                        summary->after.label));
+    text_add(&page, "<p>%s.</p>\n", capitalized(arena, describe_method(arena, summary)));
+    if (summary->warning)
         text_add(&page, "<section class=warning>%s.</section>\n",
-                 capitalized(arena, outcome->warning));
-    add_summary(&page, outcome);
-    page_add_curves(&page, outcome->training);
-    add_plans(&page, outcome->attempts);
-    add_chart(&page, outcome);
-    add_left_out(&page, outcome);
-    add_layers(&page, outcome);
+                 capitalized(arena, summary->warning));
+    add_summary(&page, summary);
+    page_add_curves(&page, summary->training);
+    add_plans(&page, summary->attempts);
+    add_chart(&page, summary);
+    add_left_out(&page, summary);
+    add_layers(&page, summary);
     page_end(&page, job->options.output);
     return page;
 }

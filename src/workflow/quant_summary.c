@@ -1,5 +1,5 @@
 /* Measures the quantized model's size and speed against the float one's. */
-#include "workflow/outcome.h"
+#include "workflow/quant_summary.h"
 
 #include "base/clock.h"
 #include "passes/passes.h"
@@ -50,21 +50,21 @@ static Tensor *first_batch(Arena *arena, const Dataset *dataset, int64_t rows) {
 }
 
 typedef struct {
-    Outcome *outcome;
+    QuantSummary *summary;
     const Data *data; /* or NULL */
 } Timing;
 
 /* At the size of --batch, and without it as `taper bench` does when it is given no inputs. */
 static void measure_speed(void *argument) {
     const Timing *timing = argument;
-    Outcome *outcome = timing->outcome;
-    const Job *job = outcome->job;
-    const Graph *graph = outcome->before.model->graph;
+    QuantSummary *summary = timing->summary;
+    const Job *job = summary->job;
+    const Graph *graph = summary->before.model->graph;
     Arena *scratch = arena_create(job->arena);
     const Tensor *inputs = timing->data && !timing->data->batches && job->options.batch
                                ? first_batch(scratch, timing->data->dataset, timing->data->rows)
                                : inputs_make_up(scratch, graph);
-    Side *sides[] = {&outcome->before, &outcome->after};
+    Side *sides[] = {&summary->before, &summary->after};
     Timed timed[2];
     for (int i = 0; i < 2; i++)
         timed[i] = prepare_timing(job, scratch, sides[i], inputs, i == 1);
@@ -77,22 +77,22 @@ static void measure_speed(void *argument) {
     Text types = text_start(job->arena);
     for (int i = 0; i < graph->inputs.count; i++)
         text_add(&types, "%s%s", i ? ", " : "", tensor_describe(scratch, &inputs[i]));
-    outcome->timed_inputs = types.chars;
-    outcome->threads = job_compile_options(job).threads;
+    summary->timed_inputs = types.chars;
+    summary->threads = job_compile_options(job).threads;
     arena_free(scratch);
 }
 
-void outcome_measure(Outcome *outcome, Job *job, const Data *data) {
-    Side *sides[] = {&outcome->before, &outcome->after};
+void summary_measure(QuantSummary *summary, Job *job, const Data *data) {
+    Side *sides[] = {&summary->before, &summary->after};
     for (int i = 0; i < 2; i++) {
         sides[i]->median_ms = NAN;
         sides[i]->weight_bytes = graph_weight_bytes(job->arena, sides[i]->model->graph);
     }
     struct stat status;
-    bool is_file = stat(outcome->before.model->path, &status) == 0 && S_ISREG(status.st_mode);
-    outcome->before.file_bytes = is_file ? (double)status.st_size : NAN;
+    bool is_file = stat(summary->before.model->path, &status) == 0 && S_ISREG(status.st_mode);
+    summary->before.file_bytes = is_file ? (double)status.st_size : NAN;
     Error error;
-    if (attempt(measure_speed, &(Timing){outcome, data}, &error))
+    if (attempt(measure_speed, &(Timing){summary, data}, &error))
         return;
     if (error.kind != ERROR_INVALID)
         fail_again(&error);

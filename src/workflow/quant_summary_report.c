@@ -1,5 +1,5 @@
 /* The report of `taper quantize` as a table and as JSON. */
-#include "workflow/outcome.h"
+#include "workflow/quant_summary.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -40,8 +40,8 @@ const char *describe_decibels(Arena *arena, double snr) {
     return isnan(snr) ? "" : snr == INFINITY ? "exact" : string_format(arena, "%.1f dB", snr);
 }
 
-const char *describe_method(Arena *arena, const Outcome *outcome) {
-    const QuantOptions *options = &outcome->options;
+const char *describe_method(Arena *arena, const QuantSummary *summary) {
+    const QuantOptions *options = &summary->options;
     Text text = text_start(arena);
     text_add(&text, "%d-bit weights%s with a scale for each %s", options->weight_bits,
              options->weight_bits < 8 && options->preset == PRESET_XNNPACK ? " (stored a byte each)"
@@ -53,33 +53,33 @@ const char *describe_method(Arena *arena, const Outcome *outcome) {
         text_add(&text, ", and 8-bit activations for %s", preset_names[options->preset]);
     if (options->method != METHOD_PLAIN)
         text_add(&text,
-                 outcome->calibration_samples ? "; rounded by GPTQ" : "; with searched ranges");
-    if (outcome->calibration_samples)
-        text_add(&text, "; calibrated on %" PRId64 " sample%s", outcome->calibration_samples,
-                 plural(outcome->calibration_samples));
-    if (outcome->steps && !outcome->keeps_calibration)
-        text_add(&text, "; trained for %" PRId64 " step%s", outcome->steps, plural(outcome->steps));
+                 summary->calibration_samples ? "; rounded by GPTQ" : "; with searched ranges");
+    if (summary->calibration_samples)
+        text_add(&text, "; calibrated on %" PRId64 " sample%s", summary->calibration_samples,
+                 plural(summary->calibration_samples));
+    if (summary->steps && !summary->keeps_calibration)
+        text_add(&text, "; trained for %" PRId64 " step%s", summary->steps, plural(summary->steps));
     return text.chars;
 }
 
-const char *describe_comparison(Arena *arena, const Outcome *outcome) {
-    int64_t samples = outcome->after.score.samples;
-    if (!outcome->data)
+const char *describe_comparison(Arena *arena, const QuantSummary *summary) {
+    int64_t samples = summary->after.score.samples;
+    if (!summary->data)
         return "no data was given, so accuracy is not measured";
-    const char *use = outcome->is_validation          ? ""
-                      : outcome->steps                ? ", which it was trained on"
-                      : !outcome->calibration_samples ? ""
-                      : outcome->held_out             ? ", which it was not calibrated on"
+    const char *use = summary->is_validation          ? ""
+                      : summary->steps                ? ", which it was trained on"
+                      : !summary->calibration_samples ? ""
+                      : summary->held_out             ? ", which it was not calibrated on"
                                                       : ", which it was calibrated on";
     return string_format(arena, "%" PRId64 " sample%s of %s%s", samples, plural(samples),
-                         outcome->data, use);
+                         summary->data, use);
 }
 
-const char *describe_timing(Arena *arena, const Outcome *outcome) {
-    if (!outcome->timed_inputs)
+const char *describe_timing(Arena *arena, const QuantSummary *summary) {
+    if (!summary->timed_inputs)
         return "not measured";
-    return string_format(arena, "median run on %s, with %d thread%s for %s", outcome->timed_inputs,
-                         outcome->threads, plural(outcome->threads), outcome->job->device->target);
+    return string_format(arena, "median run on %s, with %d thread%s for %s", summary->timed_inputs,
+                         summary->threads, plural(summary->threads), summary->job->device->target);
 }
 
 static const char *describe_ratio(Arena *arena, double before, double after, const char *less,
@@ -114,8 +114,8 @@ static void add_numbers(Arena *arena, Measures *measures, const char *name, doub
     PUSH(arena, *measures, measure);
 }
 
-Measures outcome_measures(Arena *arena, const Outcome *outcome) {
-    const Side *a = &outcome->before, *b = &outcome->after;
+Measures summary_measures(Arena *arena, const QuantSummary *summary) {
+    const Side *a = &summary->before, *b = &summary->after;
     Measures measures = {0};
     double gain = 100 * (b->score.accuracy - a->score.accuracy);
     add_numbers(arena, &measures, "accuracy", 100 * a->score.accuracy, 100 * b->score.accuracy, "%",
@@ -136,11 +136,11 @@ Measures outcome_measures(Arena *arena, const Outcome *outcome) {
     return measures;
 }
 
-static void add_layer_table(Text *text, const Outcome *outcome) {
+static void add_layer_table(Text *text, const QuantSummary *summary) {
     Arena *arena = text->arena;
     Table table = {arena, .alignments = "lllrllr"};
     table_add_headings(&table, "layer|computes|weights|their SNR|input|its range|output SNR");
-    FOR_EACH (layer, outcome->layers) {
+    FOR_EACH (layer, summary->layers) {
         table_add(&table, "%s", layer_name(layer));
         table_add(&table, "%s", describe_layer(arena, layer));
         table_add(&table, "%s", describe_weights(arena, layer));
@@ -152,9 +152,9 @@ static void add_layer_table(Text *text, const Outcome *outcome) {
     table_print(text, &table, 0);
 }
 
-static void add_left_out(Text *text, const Outcome *outcome) {
+static void add_left_out(Text *text, const QuantSummary *summary) {
     Table table = {text->arena, .alignments = "lll"};
-    FOR_EACH (layer, outcome->layers) {
+    FOR_EACH (layer, summary->layers) {
         if (!layer->reason)
             continue;
         table_add(&table, "%s", layer_name(layer));
@@ -165,10 +165,10 @@ static void add_left_out(Text *text, const Outcome *outcome) {
     table_print(text, &table, 2);
 }
 
-static void add_widened(Text *text, const Outcome *outcome) {
+static void add_widened(Text *text, const QuantSummary *summary) {
     Arena *arena = text->arena;
     Table table = {arena, .alignments = "lll"};
-    FOR_EACH (layer, outcome->layers) {
+    FOR_EACH (layer, summary->layers) {
         if (layer->reason || !layer->widened)
             continue;
         table_add(&table, "%s", layer_name(layer));
@@ -178,11 +178,11 @@ static void add_widened(Text *text, const Outcome *outcome) {
     }
     text_add(text, "%s", table.cells.count ? "\nWidened:\n" : "");
     table_print(text, &table, 2);
-    if (outcome->attempts.count < 2)
+    if (summary->attempts.count < 2)
         return;
     table = (Table){arena, .alignments = "rrrrl"};
     table_add_headings(&table, "layers widened|weights|work in integers|least SNR||");
-    FOR_EACH (attempt, outcome->attempts) {
+    FOR_EACH (attempt, summary->attempts) {
         table_add(&table, "%d", attempt->widened);
         table_add(&table, "%s", describe_bytes(arena, (int64_t)attempt->weight_bytes));
         table_add(&table, "%.0f%%", 100 * attempt->integer_work);
@@ -193,16 +193,16 @@ static void add_widened(Text *text, const Outcome *outcome) {
     table_print(text, &table, 2);
 }
 
-void outcome_add_table(Text *text, const Outcome *outcome) {
+void summary_add_table(Text *text, const QuantSummary *summary) {
     Arena *arena = text->arena;
-    add_layer_table(text, outcome);
-    add_left_out(text, outcome);
-    add_widened(text, outcome);
+    add_layer_table(text, summary);
+    add_left_out(text, summary);
+    add_widened(text, summary);
     text_add(text, "\n");
     Table table = {arena, .alignments = "lrrl"};
     table_add_headings(
-        &table, string_format(arena, "|%s|%s||", outcome->before.label, outcome->after.label));
-    Measures measures = outcome_measures(arena, outcome);
+        &table, string_format(arena, "|%s|%s||", summary->before.label, summary->after.label));
+    Measures measures = summary_measures(arena, summary);
     FOR_EACH (measure, measures) {
         table_add(&table, "%-10s", measure->name);
         table_add(&table, "%s", measure->texts[0]);
@@ -211,25 +211,25 @@ void outcome_add_table(Text *text, const Outcome *outcome) {
     }
     table_print(text, &table, 0);
     text_add(text, "\n");
-    if (!isnan(outcome->agreement))
+    if (!isnan(summary->agreement))
         text_add(text, "agreement   %.2f%% get the float model's top class\n",
-                 100 * outcome->agreement);
-    if (!isnan(outcome->divergence))
+                 100 * summary->agreement);
+    if (!isnan(summary->divergence))
         text_add(text, "divergence  %.3g nats a token, so perplexity grows by about %.1f%%\n",
-                 outcome->divergence, 100 * expm1(outcome->divergence));
-    else if (!isnan(outcome->cosine))
-        text_add(text, "cosine      %.4f with the float model's output\n", outcome->cosine);
-    if (!isnan(outcome->snr))
+                 summary->divergence, 100 * expm1(summary->divergence));
+    else if (!isnan(summary->cosine))
+        text_add(text, "cosine      %.4f with the float model's output\n", summary->cosine);
+    if (!isnan(summary->snr))
         text_add(text, "output SNR  %s, an error of %.2g%%\n",
-                 describe_decibels(arena, outcome->snr), 100 * pow(10, -outcome->snr / 20));
-    const Part *weakest = outcome->weakest;
-    if (weakest && !(decibels(weakest->fidelity) >= outcome->snr))
+                 describe_decibels(arena, summary->snr), 100 * pow(10, -summary->snr / 20));
+    const Part *weakest = summary->weakest;
+    if (weakest && !(decibels(weakest->fidelity) >= summary->snr))
         text_add(text, "least SNR   %s, of %s\n",
                  describe_decibels(arena, decibels(weakest->fidelity)), weakest->name);
     text_add(text, "judged on   %s\n",
-             string_printable(arena, describe_comparison(arena, outcome)));
-    text_add(text, "timed as    %s\n", describe_timing(arena, outcome));
-    text_add(text, "method      %s\n", describe_method(arena, outcome));
+             string_printable(arena, describe_comparison(arena, summary)));
+    text_add(text, "timed as    %s\n", describe_timing(arena, summary));
+    text_add(text, "method      %s\n", describe_method(arena, summary));
 }
 
 static void json_bytes(Text *json, const char *key, double bytes) {
@@ -266,9 +266,9 @@ static void json_coding(Text *json, const char *key, const Coding *coding) {
     json_close(json, '}');
 }
 
-static void json_layers(Text *json, const Outcome *outcome, bool only_left_out) {
+static void json_layers(Text *json, const QuantSummary *summary, bool only_left_out) {
     json_open(json, only_left_out ? "left_out" : "layers", '[');
-    FOR_EACH (layer, outcome->layers) {
+    FOR_EACH (layer, summary->layers) {
         if (only_left_out && !layer->reason)
             continue;
         json_open(json, NULL, '{');
@@ -303,27 +303,27 @@ static void json_attempts(Text *json, Attempts attempts) {
     json_close(json, ']');
 }
 
-void outcome_add_json(Text *json, const Outcome *outcome) {
-    json_add_string(json, "preset", preset_names[outcome->options.preset]);
-    json_add_string(json, "method", method_names[outcome->options.method]);
-    json_add_integer(json, "weight_bits", outcome->options.weight_bits);
-    json_add_bool(json, "weights_only", outcome->options.weights_only);
-    json_add_integer(json, "calibration_samples", outcome->calibration_samples);
-    json_add_string(json, "compared_on", outcome->data);
-    json_add_integer(json, "compared_samples", outcome->after.score.samples);
-    json_side(json, "float", &outcome->before);
-    json_side(json, "quantized", &outcome->after);
-    json_add_real(json, "agreement", outcome->agreement);
-    json_add_real(json, "output_cosine", outcome->cosine);
-    json_add_real(json, "divergence", outcome->divergence);
-    json_add_real(json, "output_snr_db", outcome->snr);
-    const Part *weakest = outcome->weakest;
+void summary_add_json(Text *json, const QuantSummary *summary) {
+    json_add_string(json, "preset", preset_names[summary->options.preset]);
+    json_add_string(json, "method", method_names[summary->options.method]);
+    json_add_integer(json, "weight_bits", summary->options.weight_bits);
+    json_add_bool(json, "weights_only", summary->options.weights_only);
+    json_add_integer(json, "calibration_samples", summary->calibration_samples);
+    json_add_string(json, "compared_on", summary->data);
+    json_add_integer(json, "compared_samples", summary->after.score.samples);
+    json_side(json, "float", &summary->before);
+    json_side(json, "quantized", &summary->after);
+    json_add_real(json, "agreement", summary->agreement);
+    json_add_real(json, "output_cosine", summary->cosine);
+    json_add_real(json, "divergence", summary->divergence);
+    json_add_real(json, "output_snr_db", summary->snr);
+    const Part *weakest = summary->weakest;
     json_add_real(json, "least_snr_db", weakest ? decibels(weakest->fidelity) : NAN);
     json_add_string(json, "least_snr_of", weakest ? weakest->name : NULL);
-    json_add_bool(json, "held_out", outcome->held_out);
-    json_add_bool(json, "kept_calibration", outcome->keeps_calibration);
-    json_add_string(json, "warning", outcome->warning);
-    json_attempts(json, outcome->attempts);
-    json_layers(json, outcome, false);
-    json_layers(json, outcome, true);
+    json_add_bool(json, "held_out", summary->held_out);
+    json_add_bool(json, "kept_calibration", summary->keeps_calibration);
+    json_add_string(json, "warning", summary->warning);
+    json_attempts(json, summary->attempts);
+    json_layers(json, summary, false);
+    json_layers(json, summary, true);
 }

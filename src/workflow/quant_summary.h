@@ -1,6 +1,6 @@
 /* What came of quantizing a model, and its report in each form. */
-#ifndef TAPER_WORKFLOW_OUTCOME_H
-#define TAPER_WORKFLOW_OUTCOME_H
+#ifndef TAPER_WORKFLOW_QUANT_SUMMARY_H
+#define TAPER_WORKFLOW_QUANT_SUMMARY_H
 
 #include "quant/options.h"
 #include "quant/ptq/widen.h"
@@ -33,15 +33,15 @@ typedef struct {
     const char *timed_inputs; /* their types */
     int threads;
     const char *warning; /* or NULL */
-} Outcome;
+} QuantSummary;
 
-/* outcome.c */
+/* quant_summary.c */
 /* Fills in the speed and the sizes, but for the new file's. `data` may be NULL. */
-void outcome_measure(Outcome *outcome, Job *job, const Data *data);
+void summary_measure(QuantSummary *summary, Job *job, const Data *data);
 
-/* outcome_report.c */
-void outcome_add_table(Text *text, const Outcome *outcome);
-void outcome_add_json(Text *json, const Outcome *outcome);
+/* quant_summary_report.c */
+void summary_add_table(Text *text, const QuantSummary *summary);
+void summary_add_json(Text *json, const QuantSummary *summary);
 
 /* One thing that was measured of both sides. */
 typedef struct {
@@ -52,10 +52,10 @@ typedef struct {
 typedef LIST(Measure) Measures;
 
 /* The wording that the table and the page share. */
-Measures outcome_measures(Arena *arena, const Outcome *outcome);
-const char *describe_method(Arena *arena, const Outcome *outcome);
-const char *describe_comparison(Arena *arena, const Outcome *outcome);
-const char *describe_timing(Arena *arena, const Outcome *outcome);
+Measures summary_measures(Arena *arena, const QuantSummary *summary);
+const char *describe_method(Arena *arena, const QuantSummary *summary);
+const char *describe_comparison(Arena *arena, const QuantSummary *summary);
+const char *describe_timing(Arena *arena, const QuantSummary *summary);
 const char *describe_layer(Arena *arena, const LayerRecord *layer);   /* "conv+batch_norm+relu" */
 const char *describe_coding(Arena *arena, const Coding *coding);      /* "int8", "int4", "float" */
 const char *describe_input(Arena *arena, const Coding *coding);       /* "uint8 by token" */
@@ -64,8 +64,8 @@ const char *describe_range(Arena *arena, const Coding *coding);
 const char *describe_decibels(Arena *arena, double snr);
 const char *layer_name(const LayerRecord *layer);
 
-/* outcome_page.c */
+/* quant_summary_page.c */
 /* One HTML page that needs no other file, no script and no network. */
-Text outcome_page(Arena *arena, const Outcome *outcome);
+Text summary_page(Arena *arena, const QuantSummary *summary);
 
 #endif
