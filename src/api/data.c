@@ -1,6 +1,6 @@
 /* A caller's arrays and batches, as workflows, trainers and quantizers read them. */
 #include "api/api.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 
 /* Unsigned integers beyond a byte are read as the signed ones of their width, as in a file. */
 static StoredArray view_array(const char *name, DLTensor given) {
@@ -77,7 +77,7 @@ Batch view_batch(Call *call, const taper_model *model, Admission *admission, con
     }
     /* Batches come one by one, so a short one is known by its coming after a full one. */
     if (!admission->has_begun)
-        pass_resize(scratch, graph, input_count, columns, admission->resizes);
+        require_sizes(scratch, graph, input_count, columns, admission->resizes);
     else if (!admission->resizes)
         require_exported_sizes(scratch, graph, columns, false);
     admission->has_begun = true;

@@ -1,5 +1,5 @@
 #include "api/api.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 
 #include <string.h>
 
@@ -91,8 +91,8 @@ static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
     const Model *model = instance->model->model;
     if (error.kind == ERROR_INVALID && !instance->is_specialized && !model->manifest)
         /* It says what would help. */
-        pass_resize(api_scratch(&given->call), model->graph, given->input_count, instance->inputs,
-                    false);
+        require_sizes(api_scratch(&given->call), model->graph, given->input_count, instance->inputs,
+                      false);
     fail_again(&error);
 }
 

@@ -28,14 +28,14 @@ static void compile(void *argument) {
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
     const Model *model = given->model->model;
-    const Graph *graph = model->graph;
     const Options *read = options_for(arena, given->options, PROGRAM);
     CompileOptions options = options_to_compile(arena, read);
-    options.sizes = wanted_sizes(arena, read, model, &graph);
-    require_mode(arena, graph, options.mode);
+    Fit fit = fit_wanted_shapes(arena, read, model);
+    options.sizes = fit.sizes;
+    require_mode(arena, fit.graph, options.mode);
     program->is_specialized = options.sizes;
     options.writes_inputs = true;
-    const Build *build = model_build(arena, model, graph, &options);
+    const Build *build = model_build(arena, model, fit.graph, &options);
     program->program = program_create(arena, build);
     FOR_EACH (note, build->graph->notes)
         add_note(program, note->layer, note->text);

@@ -2,6 +2,7 @@
 
 #include "graph/norms.h"
 #include "graph/rewrite.h"
+#include "passes/fit.h"
 #include "passes/passes.h"
 #include "step/draws.h"
 

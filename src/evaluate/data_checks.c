@@ -4,7 +4,6 @@
 #include "data/array_file.h"
 #include "evaluate/teacher.h"
 #include "graph/signature.h"
-#include "passes/passes.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -25,11 +24,8 @@ Fit fit_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t 
     const Tensor *inputs = dataset_shapes(arena, dataset, rows);
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
-    Fit fit = {.graph = pass_relax(arena, graph, dataset->input_count, inputs)};
-    fit.sizes = NEW_ARRAY(arena, int64_t, fit.graph->symbols.count);
-    signature_match(arena, fit.graph, dataset->input_count, inputs, fit.sizes);
+    Fit fit = fit_rows(arena, graph, dataset->input_count, inputs, false);
     blame_pop(&blame);
-    fit.outputs = output_shapes(arena, fit.graph, fit.sizes);
     return fit;
 }
 
@@ -71,22 +67,10 @@ void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int
     Arena *scratch = arena_create(arena);
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
-    pass_resize(scratch, graph, dataset->input_count, dataset_shapes(scratch, dataset, rows),
-                resizes);
+    require_sizes(scratch, graph, dataset->input_count, dataset_shapes(scratch, dataset, rows),
+                  resizes);
     blame_pop(&blame);
     arena_free(scratch);
-}
-
-void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes) {
-    int count = graph->inputs.count;
-    int64_t exported = graph_exported_batch(graph);
-    Tensor *full = arena_copy(arena, inputs, (size_t)count, sizeof *inputs);
-    for (int i = 0; i < count; i++) {
-        const Node *input = graph->inputs.items[i].node;
-        if (rank_of(input) && expr_is(extent_of(input, 0), exported) && full[i].shape[0] < exported)
-            full[i].shape[0] = exported;
-    }
-    pass_resize(arena, graph, count, full, resizes);
 }
 
 bool batch_can_be_filled(Arena *arena, const Fit *fit, int outputs, Mode mode) {

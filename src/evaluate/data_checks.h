@@ -3,13 +3,8 @@
 #define TAPER_EVALUATE_DATA_CHECKS_H
 
 #include "compile/mode.h"
+#include "passes/fit.h"
 #include "step/objective.h"
-
-typedef struct {
-    const Graph *graph;    /* the model's, or one relaxed from it */
-    int64_t *sizes;        /* of its symbols */
-    const Tensor *outputs; /* without data */
-} Fit;
 
 /* Without data. */
 Tensor *output_shapes(Arena *arena, const Graph *graph, const int64_t *sizes);
@@ -30,8 +25,6 @@ int64_t choose_batch(Arena *arena, const Graph *graph, const Dataset *dataset, i
 /* Rejects a batch of other sizes than the export fixed, unless the user `resizes` it. */
 void require_batch(Arena *arena, const Graph *graph, const Dataset *dataset, int64_t rows,
                    bool resizes);
-/* The same for inputs that may also have fewer rows than the export's. */
-void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes);
 /* Whether copies can fill up a short batch without a change to the graph's first `outputs`. */
 bool batch_can_be_filled(Arena *arena, const Fit *fit, int outputs, Mode mode);
 /* Rejects a batch that the graph does not take when it is filled up to that many rows, or whose

@@ -2,7 +2,6 @@
 
 #include "base/integer.h"
 #include "evaluate/data_checks.h"
-#include "passes/passes.h"
 
 #include <math.h>
 #include <string.h>

@@ -49,7 +49,8 @@ typedef struct {
     int64_t rows;     /* of one rank's part of that */
     int64_t samples;  /* that inference can take (see samples_that_fit); 0 if it is not known */
     Fit fit;          /* for `rows` */
-    bool fills;       /* copies can fill up a caller's short batch */
+    const Tensor *outputs; /* of that, without data */
+    bool fills;            /* copies can fill up a caller's short batch */
     Objective objective;
 } Data;
 

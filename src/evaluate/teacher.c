@@ -78,25 +78,22 @@ static void take_inputs(const Teacher *teacher, const Batch *batch) {
         teacher->inputs[i] = batch->inputs[teacher->sources[i]];
 }
 
-static const Graph *graph_for_batch(Arena *arena, const Teacher *teacher, int64_t **sizes) {
+static Fit fit_teacher(Arena *arena, const Teacher *teacher) {
     const Graph *graph = teacher->model->graph;
     Blame blame;
     blame_push(&blame, "the teacher", teacher->model->path);
     require_exported_sizes(arena, graph, teacher->inputs, teacher->resizes);
-    graph = pass_relax(arena, graph, graph->inputs.count, teacher->inputs);
-    *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    signature_match(arena, graph, graph->inputs.count, teacher->inputs, *sizes);
+    Fit fit = fit_rows(arena, graph, graph->inputs.count, teacher->inputs, false);
     blame_pop(&blame);
-    return graph;
+    return fit;
 }
 
 const Tensor *teacher_shapes(Arena *arena, const Teacher *teacher, const Batch *batch) {
     if (!teacher)
         return NULL;
     take_inputs(teacher, batch);
-    int64_t *sizes;
-    const Graph *graph = graph_for_batch(arena, teacher, &sizes);
-    return output_shapes(arena, graph, sizes);
+    Fit fit = fit_teacher(arena, teacher);
+    return output_shapes(arena, fit.graph, fit.sizes);
 }
 
 static void find_program(Teacher *teacher) {
@@ -113,8 +110,7 @@ static void find_program(Teacher *teacher) {
     recent[1] = recent[0];
     recent[0] = (Compiled){0};
     Arena *arena = recent->arena = arena_create(teacher->arena);
-    int64_t *sizes;
-    recent->runner = runner_for(arena, graph_for_batch(arena, teacher, &sizes), &teacher->compile);
+    recent->runner = runner_for(arena, fit_teacher(arena, teacher).graph, &teacher->compile);
 }
 
 const Tensor *teacher_run(Teacher *teacher, const Batch *batch) {

@@ -72,7 +72,7 @@ typedef struct {
 
 /* What a constructor knew of axes and its node does not show: `to` is `from` with the `dropped`
  * axes used up and the `added` ones new. A sum over an axis of extent 1 makes no node at all, so
- * without these pass_relax would take such an axis for untouched. Rewriting and copying leave them
+ * without these pass_resize would take such an axis for untouched. Rewriting and copying leave them
  * behind. */
 typedef struct {
     const Node *from, *to;
@@ -101,8 +101,8 @@ struct Graph {
     LIST(Note) notes;
     LIST(Shortcut) shortcuts;
     LIST(Wildcard) wildcards;
-    /* Nodes that a later pass must find again. Rewriting, copying and pass_relax keep each entry in
-     * its place, with what the node has become, or NULL if it is gone. */
+    /* Nodes that a later pass must find again. Rewriting, copying and pass_resize keep each entry
+     * in its place, with what the node has become, or NULL if it is gone. */
     LIST(Node *) marks;
     const char *layer;  /* given to new nodes, guards and notes; must outlive the graph */
     const char *reason; /* given to new guards, likewise; or NULL */

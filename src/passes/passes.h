@@ -42,24 +42,6 @@ Graph *pass_autocast(const Graph *graph, DType dtype);
 /* For each node by id, the narrowest dtype that the pass lets it or its products have. */
 DType *autocast_dtypes(Arena *arena, const Graph *graph, DType dtype);
 
-/* For inputs whose batch or RNN length is not the one that the export fixed. Gives a graph in
- * `arena` for their sizes, with a note; or `graph` itself, if no fixed extent is at odds with them
- * or something else is. Rejects a size that a layer pins or works across, naming the layer, and any
- * other size unless the user has `allowed` it. `graph` must be as the importer built it, with its
- * shortcuts, and is only read. */
-const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
-                         bool allowed);
-/* The same once a full batch has been through pass_resize. Fewer rows than were exported stand for
- * part of such a batch, which takes no guess and gets no note. */
-const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
-/* The same where they are its first rows, so that the model may also know each row's place. */
-const Graph *pass_first_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
-/* The first axis of the inputs, or 0 unless the export fixed it. */
-int64_t graph_exported_batch(const Graph *graph);
-/* Whether, in eval mode, no row of a fixed batch bears on another's outputs. Then anything may fill
- * up a short batch. */
-bool graph_keeps_rows_apart(Arena *arena, const Graph *graph);
-
 /* Whether an output depends on earlier runs, through a buffer that inference writes. */
 bool graph_has_state(Arena *arena, const Graph *graph);
 /* Whether it depends on their inputs, and not only on their number. */

@@ -19,7 +19,7 @@ bool quantizer_needs_data(const Quantizer *quantizer, bool trains);
 bool quantizer_uses_data(const Quantizer *quantizer, bool trains);
 
 /* The model's graph, with marks. Each function below takes a copy of it, which may have been
- * relaxed or given other weights, and makes its result in that copy's arena. */
+ * resized or given other weights, and makes its result in that copy's arena. */
 const Graph *quantizer_graph(const Quantizer *quantizer);
 
 /* ---- Calibration: observe.c ---- */

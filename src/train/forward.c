@@ -1,8 +1,7 @@
 #include "train/forward.h"
 
 #include "graph/rewrite.h"
-#include "graph/signature.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 
 #include <string.h>
 
@@ -25,19 +24,16 @@ static const Graph *without_other_outputs(Arena *arena, const Graph *graph, int 
 const Graph *forward_graph(Arena *arena, const Graph *graph, int outputs, const Batch *batch) {
     bool is_whole = batch->shard.rows == batch->shard.all_rows;
     const Graph *needed = without_other_outputs(arena, graph, outputs);
-    const Graph *relaxed =
-        (is_whole ? pass_first_rows : pass_relax)(arena, needed, batch->input_count, batch->inputs);
-    graph = relaxed == needed ? graph : relaxed;
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count),
-            *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    signature_match(arena, graph, batch->input_count, batch->inputs, sizes);
+    Fit fit = fit_rows(arena, needed, batch->input_count, batch->inputs, is_whole);
+    graph = fit.graph == needed ? graph : fit.graph;
+    int64_t *kept = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++)
         kept[i] = -1;
     FOR_EACH (input, graph->inputs) {
         Expr first = rank_of(input->node) ? extent_of(input->node, 0) : fixed(0);
         const Atom *atom = expr_term_count(first) == 1 ? expr_term(first, 0)->factors[0] : NULL;
         if (atom && atom->kind == ATOM_SYMBOL)
-            kept[atom->id] = sizes[atom->id];
+            kept[atom->id] = fit.sizes[atom->id];
     }
     return graph_copy(arena, graph, kept, NULL);
 }

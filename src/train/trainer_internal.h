@@ -17,7 +17,7 @@ typedef struct {
     int phase;
     int64_t all_rows;     /* of the ranks together */
     bool is_first;        /* of their shards */
-    const Graph *forward; /* as imported or relaxed, with the batch size fixed */
+    const Graph *forward; /* as imported or resized, with the batch size fixed */
     const Graph *whole;   /* with the objective, whose inputs come after the model's */
     const Build *build;
     Instance *instance;

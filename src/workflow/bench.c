@@ -30,10 +30,10 @@ static double ms_since(double start) {
 static void set_up(Bench *bench) {
     Job *job = bench->job;
     double start = clock_seconds();
-    const Graph *graph = job_load(job, true)->graph;
+    job_load(job, true);
     bench->load_ms = ms_since(start);
-    Inputs inputs = inputs_load(job, graph);
-    graph = inputs.graph;
+    Inputs inputs = inputs_load(job);
+    const Graph *graph = inputs.graph;
     bench->inputs = inputs.tensors;
 
     start = clock_seconds();

@@ -5,7 +5,7 @@
 #include "data/format.h"
 #include "data/matching.h"
 #include "graph/signature.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 #include "workflow/pictures.h"
 
 enum { NAMES_LISTED = 12 };
@@ -230,7 +230,8 @@ Tensor *inputs_make_up(Arena *arena, const Graph *graph) {
     return tensors;
 }
 
-Inputs inputs_load(const Job *job, const Graph *graph) {
+Inputs inputs_load(const Job *job) {
+    const Graph *graph = job->model->graph;
     Arena *arena = job->arena;
     Loader loader = {job, graph, .paths = NEW_ARRAY(arena, const char *, graph->inputs.count + 1)};
     Inputs *inputs = &loader.inputs;
@@ -241,11 +242,11 @@ Inputs inputs_load(const Job *job, const Graph *graph) {
         load_files(&loader);
         Blame blame;
         blame_push(&blame, NULL, suspect_files(&loader));
-        if (!job->model->manifest)
-            inputs->graph = pass_resize(arena, graph, graph->inputs.count, inputs->tensors,
-                                        job->options.resize);
-        signature_match(arena, inputs->graph, graph->inputs.count, inputs->tensors, inputs->sizes);
+        Fit fit =
+            fit_model(arena, job->model, graph->inputs.count, inputs->tensors, job->options.resize);
         blame_pop(&blame);
+        inputs->graph = fit.graph;
+        inputs->sizes = fit.sizes;
     } else {
         inputs->tensors = inputs_make_up(arena, graph);
         inputs->graph = graph_without_assertions(arena, graph);

@@ -5,7 +5,7 @@
 #include "workflow/job.h"
 
 typedef struct {
-    const Graph *graph; /* the model's, or one relaxed to the inputs' batch or length */
+    const Graph *graph; /* the model's, or one resized to the inputs' batch or length */
     Tensor *tensors;    /* one for each input, checked against that graph */
     int64_t *sizes;     /* of the graph's symbols */
     /* If the graph's one input is made of pictures: how many files there are, and how many fit in
@@ -15,8 +15,9 @@ typedef struct {
     PictureLayout layout;
 } Inputs;
 
-/* If there are none, any workflow but `run` gets made-up inputs, the same ones every time. */
-Inputs inputs_load(const Job *job, const Graph *graph);
+/* For the job's model. If there are none, any workflow but `run` gets made-up inputs, the same ones
+ * every time. */
+Inputs inputs_load(const Job *job);
 
 /* Of the example's sizes. */
 Tensor *inputs_make_up(Arena *arena, const Graph *graph);

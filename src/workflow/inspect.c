@@ -89,12 +89,11 @@ static const Build *build_noted(const Job *job, const Graph *graph) {
 }
 
 static const Model *with_wanted_shapes(const Job *job, const Model *model) {
-    const Graph *graph = model->graph;
-    const int64_t *sizes = wanted_sizes(job->arena, &job->options, model, &graph);
-    if (!sizes)
+    Fit fit = fit_wanted_shapes(job->arena, &job->options, model);
+    if (!fit.sizes)
         return model;
     Model *copy = arena_copy(job->arena, model, 1, sizeof *model);
-    copy->graph = graph_copy(job->arena, graph, sizes, NULL);
+    copy->graph = graph_copy(job->arena, fit.graph, fit.sizes, NULL);
     return copy;
 }
 

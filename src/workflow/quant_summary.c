@@ -2,7 +2,7 @@
 #include "workflow/quant_summary.h"
 
 #include "base/clock.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 #include "workflow/inputs.h"
 #include "workflow/timing.h"
 
@@ -22,7 +22,7 @@ typedef struct {
 static Timed prepare_timing(const Job *job, Arena *arena, const Side *side, const Tensor *inputs,
                             bool shows_notes) {
     const Graph *graph = graph_without_assertions(arena, side->model->graph);
-    graph = pass_relax(arena, graph, graph->inputs.count, inputs);
+    graph = fit_rows(arena, graph, graph->inputs.count, inputs, false).graph;
     const Build *build = job_build(job, arena, graph, NULL);
     const Program *program =
         shows_notes ? job_program(job, arena, build) : program_create(arena, build);

@@ -160,7 +160,8 @@ void workflow_run(Job *job) {
     if (options->output)
         require_room(job->arena, options->output, 0);
 
-    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
+    job_load(job, true);
+    Inputs inputs = inputs_load(job);
     const Graph *graph = inputs.graph;
     if (options->output && name_has_ending(options->output, "npy") && graph->outputs.count != 1)
         reject("it has %d outputs, and %s can hold one array; write a .npz or .safetensors file",

@@ -1,8 +1,6 @@
 #include "workflow/settings.h"
 
 #include "evaluate/teacher.h"
-#include "graph/signature.h"
-#include "passes/passes.h"
 #include "program/library.h"
 #include "train/settings.h"
 
@@ -22,21 +20,18 @@ CompileOptions compile_options(const Options *options, const Device *device, Ran
                             .tuning_file = options->tuning};
 }
 
-const int64_t *wanted_sizes(Arena *arena, const Options *options, const Model *model,
-                            const Graph **graph) {
+Fit fit_wanted_shapes(Arena *arena, const Options *options, const Model *model) {
+    const Graph *graph = model->graph;
     Shapes shapes = options->input_shapes;
     if (!shapes.count)
-        return NULL;
+        return (Fit){graph, NULL};
     Blame blame;
     blame_push(&blame, "option", SPELT(options, input_shapes));
-    for (int i = 0; i < shapes.count && i < (*graph)->inputs.count; i++)
-        shapes.items[i].dtype = dtype_of((*graph)->inputs.items[i].node);
-    if (!model->manifest)
-        *graph = pass_resize(arena, *graph, shapes.count, shapes.items, options->resize);
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, (*graph)->symbols.count);
-    signature_match(arena, *graph, shapes.count, shapes.items, sizes);
+    for (int i = 0; i < shapes.count && i < graph->inputs.count; i++)
+        shapes.items[i].dtype = dtype_of(graph->inputs.items[i].node);
+    Fit fit = fit_model(arena, model, shapes.count, shapes.items, options->resize);
     blame_pop(&blame);
-    return sizes;
+    return fit;
 }
 
 Preprocessing preprocessing(const Options *options) {

@@ -2,6 +2,7 @@
 #ifndef TAPER_WORKFLOW_SETTINGS_H
 #define TAPER_WORKFLOW_SETTINGS_H
 
+#include "passes/fit.h"
 #include "quant/options.h"
 #include "train/schedule.h"
 #include "train/trainer.h"
@@ -12,10 +13,8 @@ enum { STAGE_NONE = -1, STAGE_GRAPH, STAGE_KERNELS, STAGE_SOURCE, STAGE_BINARY }
 
 /* For dynamic sizes. Each result may point into the options. */
 CompileOptions compile_options(const Options *options, const Device *device, Ranks *ranks);
-/* The sizes of `input_shapes`, or NULL without them. Replaces the graph if they have another batch
- * or length than it has. */
-const int64_t *wanted_sizes(Arena *arena, const Options *options, const Model *model,
-                            const Graph **graph);
+/* To `input_shapes`. Without them, its sizes are NULL. */
+Fit fit_wanted_shapes(Arena *arena, const Options *options, const Model *model);
 Preprocessing preprocessing(const Options *options);
 
 /* Loads the loss's module and the teacher, and settles it. */

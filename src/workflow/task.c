@@ -4,7 +4,6 @@
 #include "data/matching.h"
 #include "evaluate/label_kinds.h"
 #include "evaluate/teacher.h"
-#include "passes/passes.h"
 #include "train/agreement.h"
 #include "workflow/classes.h"
 
@@ -191,6 +190,7 @@ static void settle_dataset(const Job *job, Data *data) {
     data->batch = shrinks ? dataset->count : batch;
     data->rows = job_shard_rows(job, data->batch);
     data->fit = fit_batch(arena, graph, dataset, data->rows);
+    data->outputs = output_shapes(arena, data->fit.graph, data->fit.sizes);
     require_batch_first(arena, graph, dataset, data->rows);
     /* Ranks may share the exported batch, or take one each. */
     bool is_whole =
@@ -210,6 +210,7 @@ static void settle_batches(const Job *job, Data *data) {
                   data->batch == graph_exported_batch(graph) ? data->batch : data->rows,
                   job->options.resize);
     data->fit = fit_batch(job->arena, graph, data->dataset, data->rows);
+    data->outputs = output_shapes(job->arena, data->fit.graph, data->fit.sizes);
     data->fills =
         batch_can_be_filled(job->arena, &data->fit, objective_outputs_read(&data->objective),
                             job_compile_options(job).mode);
@@ -227,13 +228,13 @@ static void check_labels(void *argument) {
     const Job *job = opening->job;
     const Data *data = &opening->data;
     const Loss *loss = &data->objective.loss;
-    int64_t classes = fit_labels(job->arena, data->dataset, loss, data->fit.outputs, data->rows);
+    int64_t classes = fit_labels(job->arena, data->dataset, loss, data->outputs, data->rows);
     if (!job->options.loss)
         require_plain_label_column(job->arena, loss, data->dataset);
     if (!job->options.loss && loss->kind == LOSS_MSE && !opening->task->has_met_labels)
         job_info(job, "%s: the loss is mse, since the labels are floats", data->dataset->path);
     if (data->batches && loss->kind == LOSS_CROSS_ENTROPY)
-        batches_mix_labels(data->batches, data->fit.outputs->dtype);
+        batches_mix_labels(data->batches, data->outputs->dtype);
     if (!data->dataset->pictures)
         task_take_names(job, opening->task, classes);
     opening->task->has_met_labels = true;
@@ -258,7 +259,7 @@ static void fit_objective(Opening *opening) {
     if (has_labels && !task_try_labels(job, opening->task, check_labels, opening))
         dataset->columns.count = dataset->input_count;
     if (!has_labels || !dataset_target_count(dataset))
-        task_take_names(job, opening->task, class_count(opening->data.fit.outputs));
+        task_take_names(job, opening->task, class_count(opening->data.outputs));
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
     with_both_sides(opening, check_objective);
@@ -299,7 +300,7 @@ void task_plan_evaluation(const Job *job, const Data *data) {
     if (HAS(&job->options, metric))
         metrics_plan(
             job->arena, objective,
-            &(Operands){data->fit.outputs, &batch,
+            &(Operands){data->outputs, &batch,
                         .taught = teacher_shapes(job->arena, objective->teacher.runner, &batch)},
             (Metric)job->options.metric);
     if (data->batches)

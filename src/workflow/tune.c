@@ -114,8 +114,8 @@ static bool goes_on(void *context, double share, int measured) {
     return !*job->is_stopping;
 }
 
-static Subject inference_subject(Job *job, const Model *model) {
-    Inputs inputs = inputs_load(job, model->graph);
+static Subject inference_subject(Job *job) {
+    Inputs inputs = inputs_load(job);
     Subject subject = {inputs.graph, job_compile_options(job), inputs.tensors};
     subject.options.sizes = job->options.static_sizes ? inputs.sizes : NULL;
     return subject;
@@ -146,9 +146,9 @@ void workflow_tune(Job *job) {
         return;
     }
     const Model *model = job_load(job, true);
-    TuneRequest request = {(options->data.name ? training_subject : inference_subject)(job, model),
-                           HAS(options, seconds) ? options->seconds : DEFAULT_SECONDS,
-                           options->again, goes_on, job};
+    TuneRequest request = {
+        options->data.name ? training_subject(job, model) : inference_subject(job),
+        HAS(options, seconds) ? options->seconds : DEFAULT_SECONDS, options->again, goes_on, job};
     goes_on(job, 0, 0);
     TuneResult result = tune(job->arena, &request);
     if (result.note)

@@ -173,7 +173,8 @@ static void report_text(Text *text, int count, const Difference *differences) {
 }
 
 void workflow_verify(Job *job) {
-    Inputs inputs = inputs_load(job, job_load(job, true)->graph);
+    job_load(job, true);
+    Inputs inputs = inputs_load(job);
     CompileOptions options = job_compile_options(job);
     Verifier verifier = {job, graph_in_mode(inputs.graph, options.mode, options.seed), inputs};
     const Graph *graph = verifier.graph;

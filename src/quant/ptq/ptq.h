@@ -26,7 +26,7 @@ QatStart qat_start(Arena *arena, const Testbed *testbed, const char *plan_text);
 typedef struct {
     /* In eval mode, with the model's inputs, outputs and symbols, and no batch norm. Each quantized
      * operand is a dequantize node. It reads the model's weights and the trainer's, so both must
-     * outlive it. pass_relax cannot take it. */
+     * outlive it. It cannot be resized. */
     const Graph *graph;
     Candidate candidate;
     LayerRecords layers;   /* in the order in which they run; they have no result_snr yet */

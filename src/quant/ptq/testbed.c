@@ -4,6 +4,7 @@
 #include "graph/build.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
+#include "passes/fit.h"
 #include "passes/passes.h"
 
 enum { MOST_OUTPUT_BYTES = 64 << 20 };
@@ -12,17 +13,9 @@ bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *c
     return !compile->resets_state && graph_carries_state(arena, quantizer_graph(quantizer));
 }
 
-static const Graph *relaxed(Arena *arena, const Quantizer *quantizer, int count,
-                            const Tensor *inputs, int64_t **sizes) {
-    const Graph *graph = pass_relax(arena, quantizer_graph(quantizer), count, inputs);
-    *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    signature_match(arena, graph, count, inputs, *sizes);
-    return graph;
-}
-
 Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs) {
-    int64_t *sizes;
-    return graph_copy(arena, relaxed(arena, quantizer, count, inputs, &sizes), NULL, NULL);
+    Fit fit = fit_rows(arena, quantizer_graph(quantizer), count, inputs, false);
+    return graph_copy(arena, fit.graph, NULL, NULL);
 }
 
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
@@ -79,10 +72,10 @@ typedef struct {
 
 static void size_results(void *argument) {
     Sizing *sizing = argument;
-    int64_t *sizes;
-    const Graph *graph = relaxed(sizing->arena, sizing->quantizer, sizing->samples->input_count,
-                                 samples_shapes(sizing->arena, sizing->samples), &sizes);
-    Graph *copy = graph_copy(sizing->arena, graph, sizes, NULL);
+    Fit fit =
+        fit_rows(sizing->arena, quantizer_graph(sizing->quantizer), sizing->samples->input_count,
+                 samples_shapes(sizing->arena, sizing->samples), false);
+    Graph *copy = graph_copy(sizing->arena, fit.graph, fit.sizes, NULL);
     quantizer_expose_results(sizing->quantizer, copy);
     FOR_EACH (output, copy->outputs) {
         Tensor tensor = type_resolve(&output->node->type, NULL);

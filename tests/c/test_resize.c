@@ -1,4 +1,4 @@
-/* Each model is a function of its inputs' sizes, as a module is. Built at one size and relaxed to
+/* Each model is a function of its inputs' sizes, as a module is. Built at one size and resized to
  * another, it must be refused or give what it gives when built at the other. */
 #include "support/support.h"
 
@@ -6,7 +6,7 @@
 #include "graph/interpret.h"
 #include "graph/signature.h"
 #include "graph/verify.h"
-#include "passes/passes.h"
+#include "passes/fit.h"
 
 #include <string.h>
 
@@ -50,10 +50,11 @@ typedef struct {
     Tensor inputs[2];
 } Trial;
 
-static void relax(void *argument) {
+static void resize(void *argument) {
     Trial *trial = argument;
+    Model model = {.graph = (Graph *)trial->graph};
     trial->graph =
-        pass_resize(trial->arena, trial->graph, trial->graph->inputs.count, trial->inputs, true);
+        fit_model(trial->arena, &model, model.graph->inputs.count, trial->inputs, true).graph;
 }
 
 static void assert_same_results(const Trial *trial, const Graph *direct) {
@@ -73,10 +74,10 @@ static Trial trial_of(Arena *arena, Module *module, const int64_t *from, const i
         arena, end_graph(module(start_graph(arena, from))), {random_tensor(arena, 3, to)}};
 }
 
-static const Graph *assert_relaxes(Arena *arena, Module *module, const int64_t *from,
+static const Graph *assert_resizes(Arena *arena, Module *module, const int64_t *from,
                                    const int64_t *to) {
     Trial trial = trial_of(arena, module, from, to);
-    relax(&trial);
+    resize(&trial);
     assert_same_results(&trial, end_graph(module(start_graph(arena, to))));
     return trial.graph;
 }
@@ -84,8 +85,8 @@ static const Graph *assert_relaxes(Arena *arena, Module *module, const int64_t *
 static void assert_pinned(Arena *arena, Module *module, const int64_t *from, const int64_t *to,
                           const char *words) {
     Trial trial = trial_of(arena, module, from, to);
-    assert_fails(relax, &trial, ERROR_INVALID, words);
-    assert_fails(relax, &trial, ERROR_INVALID, "torch.export.Dim.DYNAMIC");
+    assert_fails(resize, &trial, ERROR_INVALID, words);
+    assert_fails(resize, &trial, ERROR_INVALID, "torch.export.Dim.DYNAMIC");
 }
 
 #define SIZES(...) ((const int64_t[]){__VA_ARGS__})
@@ -152,7 +153,7 @@ TEST(batches_change) {
         for (int64_t from = 1; from <= 5; from++)
             for (int64_t to = 1; to <= 4; to++) {
                 const Graph *graph =
-                    assert_relaxes(arena, modules[i], SIZES(from, 5, 4), SIZES(to, 5, 4));
+                    assert_resizes(arena, modules[i], SIZES(from, 5, 4), SIZES(to, 5, 4));
                 assert_int_equal(graph->notes.count, from != to);
             }
 }
@@ -163,8 +164,8 @@ TEST(lengths_change_alone_and_with_the_batch) {
         for (int64_t from = 1; from <= 5; from += 2)
             for (int64_t batch = 1; batch <= 7; batch += 3)
                 for (int64_t length = 1; length <= 7; length += 3)
-                    assert_relaxes(arena, modules[i], SIZES(from, 5, 4), SIZES(batch, length, 4));
-    const Graph *graph = assert_relaxes(arena, steps, SIZES(1, 5, 4), SIZES(2, 8, 4));
+                    assert_resizes(arena, modules[i], SIZES(from, 5, 4), SIZES(batch, length, 4));
+    const Graph *graph = assert_resizes(arena, steps, SIZES(1, 5, 4), SIZES(2, 8, 4));
     assert_int_equal(graph->notes.count, 2);
     assert_non_null(strstr(graph->notes.items[0].text,
                            "batch (dimension 0 of input 'x') was exported as 1 and runs as 2"));
@@ -235,8 +236,8 @@ static Node *scores_over_two(Node *x) {
 
 TEST(a_division_by_the_size_pins_it) {
     assert_pinned(arena, over_two, SIZES(2, 5, 4), SIZES(3, 5, 4), "divides by a number");
-    assert_relaxes(arena, over_two, SIZES(3, 5, 4), SIZES(2, 5, 4));
-    assert_relaxes(arena, scores_over_two, SIZES(2, 5, 4), SIZES(3, 5, 4));
+    assert_resizes(arena, over_two, SIZES(3, 5, 4), SIZES(2, 5, 4));
+    assert_resizes(arena, scores_over_two, SIZES(2, 5, 4), SIZES(3, 5, 4));
 }
 
 static Node *middle_step(Node *x) {
@@ -272,10 +273,12 @@ TEST(what_counts_the_steps_pins_the_length) {
 
 TEST(other_mismatches_are_left_to_the_signature) {
     Trial trial = trial_of(arena, linear, SIZES(2, 5, 4), SIZES(0, 5, 4));
-    assert_ptr_equal(pass_relax(arena, trial.graph, 1, trial.inputs), trial.graph);
+    require_sizes(arena, trial.graph, 1, trial.inputs, false);
+    assert_fails(resize, &trial, ERROR_INVALID, "but is float32[0, 5, 4]");
     trial.inputs[0] = (Tensor){F64, 3, {3, 5, 4}, NULL};
-    assert_ptr_equal(pass_relax(arena, trial.graph, 1, trial.inputs), trial.graph);
-    assert_ptr_equal(pass_relax(arena, trial.graph, 0, NULL), trial.graph);
+    require_sizes(arena, trial.graph, 1, trial.inputs, false);
+    assert_fails(resize, &trial, ERROR_INVALID, "but is float64[3, 5, 4]");
+    require_sizes(arena, trial.graph, 0, NULL, false);
 }
 
 static Graph *with_dynamic_length(Arena *arena, int64_t batch) {
@@ -288,7 +291,7 @@ TEST(dynamic_sizes_stay_dynamic) {
     for (int64_t from = 1; from <= 2; from++) {
         Trial trial = {
             arena, with_dynamic_length(arena, from), {random_tensor(arena, 3, SIZES(3, 7, 4))}};
-        relax(&trial);
+        resize(&trial);
         assert_same_results(&trial, with_dynamic_length(arena, 3));
         assert_false(shape_is_fixed(&trial.graph->outputs.items[0].node->type.shape));
     }
@@ -304,9 +307,9 @@ TEST(inputs_change_together) {
         Tensor changed = random_tensor(arena, 3, SIZES(3, 5, 4));
         Trial trial = {
             arena, joined(arena, from), {changed, random_tensor(arena, 3, SIZES(from, 5, 4))}};
-        assert_fails(relax, &trial, ERROR_INVALID, "layer 'body' pins dimension 0");
+        assert_fails(resize, &trial, ERROR_INVALID, "layer 'body' pins dimension 0");
         trial.inputs[1] = changed;
-        relax(&trial);
+        resize(&trial);
         assert_same_results(&trial, joined(arena, 3));
     }
 }
@@ -359,12 +362,12 @@ TEST(random_models_are_refused_or_right) {
         if (attempt(walk, &exported, &error) && attempt(walk, &direct, &error)) {
             Trial trial = {
                 scratch, end_graph(exported.values[RANDOM_STEPS]), {random_tensor(scratch, 3, to)}};
-            bool relaxed = attempt(relax, &trial, &error);
-            if (relaxed)
+            bool resized = attempt(resize, &trial, &error);
+            if (resized)
                 assert_same_results(&trial, end_graph(direct.values[RANDOM_STEPS]));
             else
                 assert_non_null(strstr(error.message, "pins dimension 0"));
-            ++*(relaxed ? &taken : &refused);
+            ++*(resized ? &taken : &refused);
         }
         arena_free(scratch);
     }

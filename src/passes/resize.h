@@ -1,6 +1,10 @@
-/* Changes one fixed size of a graph's inputs, and every extent that follows from it. */
-#ifndef TAPER_PASSES_RELAX_SIZE_H
-#define TAPER_PASSES_RELAX_SIZE_H
+/* Changes one fixed size of a graph's inputs, and every extent that follows from it.
+ *
+ * For a batch, each row of the result is what the exported graph gives for that row: any operator
+ * that works across the rows, or pairs them with values of a fixed count, refuses. What no graph
+ * shows is a number that Python computed from the size, as in x * x.shape[0]. So users must ask. */
+#ifndef TAPER_PASSES_RESIZE_H
+#define TAPER_PASSES_RESIZE_H
 
 #include "graph/graph.h"
 
@@ -30,6 +34,6 @@ typedef struct {
 } Resized;
 
 /* The new graph shares the old one's arena and expressions, and has its shortcuts. */
-Resized size_change(const Graph *graph, SizeChange change);
+Resized pass_resize(const Graph *graph, SizeChange change);
 
 #endif

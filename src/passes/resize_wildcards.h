@@ -1,7 +1,7 @@
 /* A file has only numbers, so x.view(1, -1) and x.view(len(x), -1) are one file at a batch of 1.
  * At another batch, the first gives its -1 the rows. */
-#ifndef TAPER_PASSES_RELAX_WILDCARDS_H
-#define TAPER_PASSES_RELAX_WILDCARDS_H
+#ifndef TAPER_PASSES_RESIZE_WILDCARDS_H
+#define TAPER_PASSES_RESIZE_WILDCARDS_H
 
 #include "graph/graph.h"
 

@@ -1,4 +1,4 @@
-#include "passes/relax_axes.h"
+#include "passes/resize_axes.h"
 
 static bool divide_exactly(Expr a, Expr b, Expr *quotient) {
     if (expr_hint(b) <= 0)

@@ -1,8 +1,8 @@
 /* Follows each -1's axis forward. A layer that needs its exact extent, as a linear layer does of
  * its features, shows that it does not grow. */
-#include "passes/relax_wildcards.h"
+#include "passes/resize_wildcards.h"
 
-#include "passes/relax_axes.h"
+#include "passes/resize_axes.h"
 
 enum { USED_UP = -1 }; /* as an axis: reduced or cut, so that nothing later can tell */
 

@@ -1,13 +1,10 @@
-/* Gives a graph another batch or RNN length than its export fixed.
- *
- * For a batch, each row of the result is what the exported graph gives for that row: any operator
- * that works across the rows, or pairs them with values of a fixed count, refuses. What no graph
- * shows is a number that Python computed from the size, as in x * x.shape[0]. So users must ask. */
-#include "passes/passes.h"
+#include "passes/fit.h"
 
 #include "graph/channels.h"
 #include "graph/rewrite.h"
-#include "passes/relax_size.h"
+#include "graph/signature.h"
+#include "passes/passes.h"
+#include "passes/resize.h"
 
 #include <inttypes.h>
 
@@ -96,12 +93,18 @@ static bool only_drops_rows(const Graph *graph, const Tensor *inputs) {
     return true;
 }
 
-static const Graph *relax(Arena *arena, const Graph *graph, const Tensor *inputs, Mismatch mismatch,
-                          Meaning meaning) {
-    const Graph *relaxed = copy_without_norm_updates(arena, graph);
+/* Gives `graph` itself if no fixed extent is at odds with the inputs, or something else is. */
+static const Graph *resize(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                           Meaning meaning) {
+    Mismatch mismatch;
+    if (count != graph->inputs.count || !find_mismatch(graph, inputs, &mismatch))
+        return graph;
+    if (!only_drops_rows(graph, inputs))
+        meaning = AS_THE_MODULE;
+    const Graph *result = copy_without_norm_updates(arena, graph);
     do {
         const Port *input = &graph->inputs.items[mismatch.input];
-        Resized resized = size_change(relaxed, plan_change(relaxed, inputs, mismatch, meaning));
+        Resized resized = pass_resize(result, plan_change(result, inputs, mismatch, meaning));
         if (resized.graph && resized.is_length && meaning != AS_THE_MODULE)
             resized = (Resized){.pin = {"", "runs an RNN along it"}};
         if (!resized.graph || !(resized.is_batch || resized.is_length))
@@ -114,23 +117,17 @@ static const Graph *relax(Arena *arena, const Graph *graph, const Tensor *inputs
                        "; any number that Python computed from it is unchanged",
                        resized.is_length ? "RNN's length" : "batch", mismatch.axis, input->name,
                        mismatch.from, mismatch.to);
-        relaxed = resized.graph;
-    } while (find_mismatch(relaxed, inputs, &mismatch));
-    return relaxed;
+        result = resized.graph;
+    } while (find_mismatch(result, inputs, &mismatch));
+    return result;
 }
 
-static bool is_at_odds(const Graph *graph, int count, const Tensor *inputs, Mismatch *mismatch) {
-    return count == graph->inputs.count && find_mismatch(graph, inputs, mismatch);
-}
-
-const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
-                         bool allowed) {
-    Mismatch mismatch;
-    if (!is_at_odds(graph, count, inputs, &mismatch))
-        return graph;
+static const Graph *resize_if_asked(Arena *arena, const Graph *graph, int count,
+                                    const Tensor *inputs, bool resizes) {
     /* First, so that nobody is sent to a flag that will not help. */
-    const Graph *resized = relax(arena, graph, inputs, mismatch, AS_THE_MODULE);
-    if (!allowed)
+    const Graph *resized = resize(arena, graph, count, inputs, AS_THE_MODULE);
+    Mismatch mismatch;
+    if (resized != graph && !resizes && find_mismatch(graph, inputs, &mismatch))
         reject_size(arena, &graph->inputs.items[mismatch.input], &inputs[mismatch.input],
                     mismatch.axis,
                     "the export fixed that size, and any number that Python computed from it, such "
@@ -139,21 +136,39 @@ const Graph *pass_resize(Arena *arena, const Graph *graph, int count, const Tens
     return resized;
 }
 
-static const Graph *fit_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
-                             Meaning of_fewer) {
-    Mismatch mismatch;
-    if (!is_at_odds(graph, count, inputs, &mismatch))
-        return graph;
-    return relax(arena, graph, inputs, mismatch,
-                 only_drops_rows(graph, inputs) ? of_fewer : AS_THE_MODULE);
+static Fit bind_symbols(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    Fit fit = {graph, NEW_ARRAY(arena, int64_t, graph->symbols.count)};
+    signature_match(arena, graph, count, inputs, fit.sizes);
+    return fit;
 }
 
-const Graph *pass_relax(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
-    return fit_rows(arena, graph, count, inputs, ANY_ROWS);
+Fit fit_model(Arena *arena, const Model *model, int count, const Tensor *inputs, bool resizes) {
+    const Graph *graph = model->graph;
+    if (!model->manifest)
+        graph = resize_if_asked(arena, graph, count, inputs, resizes);
+    return bind_symbols(arena, graph, count, inputs);
 }
 
-const Graph *pass_first_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
-    return fit_rows(arena, graph, count, inputs, FIRST_ROWS);
+void require_sizes(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                   bool resizes) {
+    resize_if_asked(arena, graph, count, inputs, resizes);
+}
+
+void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes) {
+    int count = graph->inputs.count;
+    int64_t exported = graph_exported_batch(graph);
+    Tensor *full = arena_copy(arena, inputs, (size_t)count, sizeof *inputs);
+    for (int i = 0; i < count; i++) {
+        const Node *input = graph->inputs.items[i].node;
+        if (rank_of(input) && expr_is(extent_of(input, 0), exported) && full[i].shape[0] < exported)
+            full[i].shape[0] = exported;
+    }
+    require_sizes(arena, graph, count, full, resizes);
+}
+
+Fit fit_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs, bool are_first) {
+    graph = resize(arena, graph, count, inputs, are_first ? FIRST_ROWS : ANY_ROWS);
+    return bind_symbols(arena, graph, count, inputs);
 }
 
 bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
@@ -168,7 +183,7 @@ bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {
     Arena *scratch = arena_create(arena);
     Graph *copy = graph_copy_whole(scratch, graph);
     copy->updates.count = 0;
-    Resized resized = size_change(copy, (SizeChange){FIRST_ROWS, rows, 1, axes});
+    Resized resized = pass_resize(copy, (SizeChange){FIRST_ROWS, rows, 1, axes});
     arena_free(scratch);
     return resized.graph && !resized.is_length;
 }

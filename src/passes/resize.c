@@ -2,11 +2,11 @@
  * have the size but does not get it from an input, such as an RNN's zero state, is rebuilt backward
  * as far as the broadcast that made it. Dead nodes are followed too, since shortcuts name them, and
  * so a pin is passed along like a value and counts only if it reaches a result. */
-#include "passes/relax_size.h"
+#include "passes/resize.h"
 
 #include "graph/build.h"
-#include "passes/relax_axes.h"
-#include "passes/relax_wildcards.h"
+#include "passes/resize_axes.h"
+#include "passes/resize_wildcards.h"
 
 #include <string.h>
 
@@ -453,7 +453,7 @@ static bool finish_wildcards(Changer *changer) {
     return !open || refuse(changer, (Pin){open->layer, "has a view whose -1 may take that size"});
 }
 
-Resized size_change(const Graph *graph, SizeChange change) {
+Resized pass_resize(const Graph *graph, SizeChange change) {
     Graph *to = graph_create(graph->arena);
     to->is_modeless = graph->is_modeless;
     to->pool = graph->pool;

@@ -1,6 +1,6 @@
 /* Which axes of a node's operands run along an axis of its result. */
-#ifndef TAPER_PASSES_RELAX_AXES_H
-#define TAPER_PASSES_RELAX_AXES_H
+#ifndef TAPER_PASSES_RESIZE_AXES_H
+#define TAPER_PASSES_RESIZE_AXES_H
 
 #include "graph/graph.h"
 
