@@ -148,7 +148,7 @@ Node *op_clamp(Node *x, double low, double high) {
 
 static Node *reduce(Op op, Node *x, Axes axes, bool to_first) {
     Node *node = op_make(op, ((Attributes){.axes = axes, .to_first = to_first}), x);
-    return shape_same(&node->type.shape, &x->type.shape) ? graph_shortcut(x, x, axes, axes) : node;
+    return shape_same(&node->type.shape, &x->type.shape) ? graph_note_axes(x, x, axes, axes) : node;
 }
 
 Node *op_reduce(Op op, Node *x, Axes axes) {

@@ -37,7 +37,7 @@ Node *op_broadcast(Node *x, Shape shape) {
     for (int i = 0; i < from.rank && i < shape.rank; i++)
         if (expr_hint(shape.dim[i]) != 1 && graph_assume_eq(x->graph, from.dim[i], fixed(1)))
             from.dim[i] = fixed(1);
-    x = graph_shortcut(x, op_reshape(x, from), 0, AXIS(from.rank - rank_of(x)) - 1);
+    x = graph_note_axes(x, op_reshape(x, from), 0, AXIS(from.rank - rank_of(x)) - 1);
     if (shape_same(&from, &shape))
         return x;
     Node *node = op_make(OP_broadcast, (Attributes){.shape = shape}, x);
@@ -62,13 +62,13 @@ Node *op_drop_axes(Node *x, Axes axes) {
     for (int i = 0; i < rank_of(x); i++)
         if (!(axes & AXIS(i)))
             shape_push(&shape, extent_of(x, i));
-    return graph_shortcut(x, op_reshape(x, shape), axes, 0);
+    return graph_note_axes(x, op_reshape(x, shape), axes, 0);
 }
 
 Node *op_unsqueeze(Node *x, int axis) {
     require_axis_below(x, axis, rank_of(x) + 1);
-    return graph_shortcut(x, op_reshape(x, shape_with(&x->type.shape, axis, fixed(1))), 0,
-                          AXIS(axis));
+    return graph_note_axes(x, op_reshape(x, shape_with(&x->type.shape, axis, fixed(1))), 0,
+                           AXIS(axis));
 }
 
 Node *op_along(Node *vector, int axis, int rank) {
@@ -127,13 +127,13 @@ Node *op_slice(Node *x, int axis, Expr start, Expr count, int64_t step) {
     if (expr_is(count, 1) && step)
         step = 1;
     if (step == 1 && expr_is(start, 0) && expr_same(count, extent_of(x, axis)))
-        return graph_shortcut(x, x, AXIS(axis), AXIS(axis));
+        return graph_note_axes(x, x, AXIS(axis), AXIS(axis));
     Node *piece = step == 1 ? whole_piece(x, axis, start, count) : NULL;
     if (piece)
-        return graph_shortcut(x, piece, AXIS(axis), AXIS(axis));
+        return graph_note_axes(x, piece, AXIS(axis), AXIS(axis));
     Node *slice = op_make(OP_slice, ((Attributes){.slice = {axis, step, start, count}}), x);
     bool looks_last = expr_is(count, 1) && expr_same(expr_plus(start, 1), extent_of(x, axis));
-    return looks_last ? graph_shortcut(x, slice, AXIS(axis), AXIS(axis)) : slice;
+    return looks_last ? graph_note_axes(x, slice, AXIS(axis), AXIS(axis)) : slice;
 }
 
 Node *op_last(Node *x, int axis) {

@@ -80,10 +80,11 @@ void graph_stand_at(Graph *graph, const Node *old) {
     graph->keeps_dtypes = old && old->keeps_dtype;
 }
 
-Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added) {
+Node *graph_note_axes(const Node *from, Node *to, Axes dropped, Axes added) {
     Graph *graph = to->graph;
     if (dropped || added)
-        PUSH(graph->arena, graph->shortcuts, (Shortcut){from, to, dropped, added, graph->layer});
+        PUSH(graph->arena, graph->axis_notes,
+             (AxisNote){from, to, dropped, added, .layer = graph->layer});
     return to;
 }
 

@@ -70,22 +70,16 @@ typedef struct {
     const char *text;
 } Note;
 
-/* What a constructor knew of axes and its node does not show: `to` is `from` with the `dropped`
- * axes used up and the `added` ones new. A sum over an axis of extent 1 makes no node at all, so
- * without these pass_resize would take such an axis for untouched. Rewriting and copying leave them
- * behind. */
+/* What guards are to symbols, these are to fixed sizes: what was known of some axes and no node
+ * shows. `to` is `from` with the `dropped` axes used up and the `added` ones new. A sum over an
+ * axis of extent 1 makes no node at all, so without these pass_resize would take such an axis for
+ * untouched. Rewriting and copying leave them behind. */
 typedef struct {
     const Node *from, *to;
     Axes dropped, added;
+    Axes inferred; /* of a view, the one whose size was given as -1 */
     const char *layer;
-} Shortcut;
-
-/* A view that the file gives -1 for one size. It is kept and left behind as shortcuts are. */
-typedef struct {
-    const Node *view;
-    int axis;
-    const char *layer;
-} Wildcard;
+} AxisNote;
 
 struct Graph {
     Arena *arena;
@@ -99,16 +93,16 @@ struct Graph {
     LIST(Symbol) symbols;
     LIST(Guard) guards;
     LIST(Note) notes;
-    LIST(Shortcut) shortcuts;
-    LIST(Wildcard) wildcards;
-    /* Nodes that a later pass must find again. Rewriting, copying and pass_resize keep each entry
-     * in its place, with what the node has become, or NULL if it is gone. */
+    LIST(AxisNote) axis_notes;
+    /* Like outputs that keep nothing alive. Rewriting, copying and resizing keep each entry in its
+     * place, with what the node has become, or NULL if it is gone. */
     LIST(Node *) marks;
+
+    /* The builder's position */
     const char *layer;  /* given to new nodes, guards and notes; must outlive the graph */
     const char *reason; /* given to new guards, likewise; or NULL */
     bool keeps_dtypes;  /* given to new nodes */
-    bool in_idle_loop;  /* new nodes are those of a lowered loop that the example never enters */
-    bool is_modeless;   /* its source shows no sign of a layer that train mode would change */
+    bool in_idle_loop;  /* the example never reaches new nodes, so its sizes need not fit them */
     Map known_nodes, known_guards;
 };
 
@@ -123,7 +117,7 @@ void graph_note(Graph *graph, const char *format, ...) PRINTF_LIKE(2, 3);
 /* New nodes come from where `old` does, which may be in another graph; with NULL, from nowhere. */
 void graph_stand_at(Graph *graph, const Node *old);
 /* Returns `to`. */
-Node *graph_shortcut(const Node *from, Node *to, Axes dropped, Axes added);
+Node *graph_note_axes(const Node *from, Node *to, Axes dropped, Axes added);
 
 /* Checks the operands, infers the type, and returns an equal node if there is one. Rejects what
  * does not fit. It does not simplify: the constructors in build.h do. */

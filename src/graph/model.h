@@ -39,6 +39,7 @@ typedef struct {
     Graph *graph;
     LIST(Missing) missing;
     LIST(Cut) cuts;
+    bool is_modeless; /* its source shows no sign of a layer that train mode would change */
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
     DataFacts facts;
     const struct Origin *origin; /* the program that it was read from, for writing it back */

@@ -8,7 +8,7 @@ typedef struct {
     Rewrite rewrite;
     Rule *rule;
     Expr *symbols; /* each old symbol in the new graph's terms; NULL if the graphs share a pool */
-    bool whole;    /* unused nodes and shortcuts are kept */
+    bool whole;    /* unused nodes and axis notes are kept */
 } Rewriter;
 
 static Expr new_symbol(void *symbols, const Atom *symbol) {
@@ -115,7 +115,6 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     Node **mapped = rewrite->mapped = NEW_ARRAY(scratch, Node *, from->nodes.count);
     rewrite->uses = graph_count_uses(scratch, from, only);
     copy_guards_and_notes(rewriter);
-    to->is_modeless = from->is_modeless;
     FOR_EACH (constant, from->constants)
         PUSH(to->arena, to->constants, *constant);
     FOR_EACH (input, from->inputs) {
@@ -125,14 +124,11 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     FOR_EACH (old, from->nodes)
         if ((rewriter->whole || rewrite->uses[(*old)->id]) && !mapped[(*old)->id])
             map_node(rewriter, scratch, *old);
-    for (int i = 0; rewriter->whole && i < from->shortcuts.count; i++) {
-        Shortcut old = from->shortcuts.items[i];
-        to->layer = old.layer;
-        graph_shortcut(mapped[old.from->id], mapped[old.to->id], old.dropped, old.added);
-    }
-    for (int i = 0; rewriter->whole && i < from->wildcards.count; i++) {
-        Wildcard old = from->wildcards.items[i];
-        PUSH(to->arena, to->wildcards, (Wildcard){mapped[old.view->id], old.axis, old.layer});
+    for (int i = 0; rewriter->whole && i < from->axis_notes.count; i++) {
+        AxisNote note = from->axis_notes.items[i];
+        note.from = mapped[note.from->id];
+        note.to = mapped[note.to->id];
+        PUSH(to->arena, to->axis_notes, note);
     }
     graph_stand_at(to, NULL);
     FOR_EACH (mark, from->marks)

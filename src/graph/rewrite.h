@@ -27,7 +27,7 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
  * With `only`, that node of the original is the one output, and there are no updates or
  * assertions. */
 Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only);
-/* The same with the unused nodes and the shortcuts. */
+/* The same with the unused nodes and the axis notes. */
 Graph *graph_copy_whole(Arena *arena, const Graph *graph);
 
 /* Adds the work of `from` to another graph, with its guards, notes, updates and assertions, and

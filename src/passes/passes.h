@@ -10,9 +10,9 @@ Graph *pass_eval_mode(const Graph *graph);
 bool node_is_training(const Node *node);
 
 /* What model.train() does. If any layer was exported in training mode, those in eval mode were
- * meant to be, and stay so. Otherwise a note says what the export has lost. The updates of the
- * batch norms' buffers are left to the caller. */
-Graph *pass_train_mode(const Graph *graph, bool freezes_norms);
+ * meant to be, and stay so. Otherwise a note says what the export has lost, unless its model
+ * `is_modeless`. The updates of the batch norms' buffers are left to the caller. */
+Graph *pass_train_mode(const Graph *graph, bool freezes_norms, bool is_modeless);
 
 /* A shallow copy, only to be rewritten, that writes none of the training batch norms' buffers. */
 Graph without_norm_updates(Arena *arena, const Graph *graph);

@@ -1,7 +1,7 @@
 /* Follows the size forward from the inputs and rebuilds each node on the way. An operand that must
  * have the size but does not get it from an input, such as an RNN's zero state, is rebuilt backward
- * as far as the broadcast that made it. Dead nodes are followed too, since shortcuts name them, and
- * so a pin is passed along like a value and counts only if it reaches a result. */
+ * as far as the broadcast that made it. Dead nodes are followed too, since axis notes name them,
+ * and so a pin is passed along like a value and counts only if it reaches a result. */
 #include "passes/resize.h"
 
 #include "graph/build.h"
@@ -27,8 +27,8 @@ typedef struct {
     Place place; /* if it carries the size */
     int depends;
     bool is_mask; /* made of a dropout of ones, as in stochastic depth: each row draws its own */
-    LIST(const Shortcut *) arrivals;
-    Axes dropped;     /* by some shortcut */
+    LIST(const AxisNote *) arrivals;
+    Axes dropped;     /* by some axis note */
     Node *stretched;  /* the latest result of stretch(), */
     Place stretch_at; /* and its argument */
 } Track;
@@ -201,10 +201,10 @@ static void follow_reshape(Changer *changer, const Node *old, Place place) {
     Track *track = track_of(changer, old);
     track->carries =
         place_reshape(&old->inputs[0]->type.shape, &old->type.shape, changer->change.from, &place);
-    FOR_EACH (shortcut, track->arrivals) {
-        const Track *source = track_of(changer, (*shortcut)->from);
+    FOR_EACH (note, track->arrivals) {
+        const Track *source = track_of(changer, (*note)->from);
         Place known = source->place;
-        if (source->carries && (*shortcut)->from != old && place_follow(*shortcut, &known))
+        if (source->carries && (*note)->from != old && place_follow(*note, &known))
             place = known;
     }
     track->place = place;
@@ -413,49 +413,36 @@ static bool finish_results(Changer *changer) {
     return true;
 }
 
-/* They tell what the module might do at another size, and change nothing that the file computes. */
-static bool finish_shortcuts(Changer *changer) {
-    if (changer->change.meaning != AS_THE_MODULE)
-        return true;
+static bool finish_axis_notes(Changer *changer) {
     const bool *live = graph_live_nodes(changer->scratch, changer->from);
-    FOR_EACH (shortcut, changer->from->shortcuts) {
-        const Track *from = track_of(changer, shortcut->from),
-                    *to = track_of(changer, shortcut->to);
+    FOR_EACH (note, changer->from->axis_notes) {
+        const Track *from = track_of(changer, note->from), *to = track_of(changer, note->to);
         Place place = from->place;
-        if (!from->node && live[shortcut->to->id])
+        if (!from->node && live[note->to->id])
             return refuse(changer, from->pin);
-        if (from->carries && !place_follow(shortcut, &place))
-            return refuse(changer,
-                          (Pin){shortcut->layer, "reduces, slices or drops that dimension"});
+        if (from->carries && !place_follow(note, &place))
+            return refuse(changer, (Pin){note->layer, "reduces, slices or drops that dimension"});
         if (from->carries && to->carries && !place_same(place, to->place))
-            return refuse(changer, (Pin){shortcut->layer, "uses that dimension in two places"});
-        changer->to->layer = shortcut->layer;
+            return refuse(changer, (Pin){note->layer, "uses that dimension in two places"});
         if (from->node && to->node)
-            graph_shortcut(from->node, to->node, shortcut->dropped, shortcut->added);
+            PUSH(changer->to->arena, changer->to->axis_notes,
+                 (AxisNote){from->node, to->node, note->dropped, note->added, note->inferred,
+                            note->layer});
     }
     return true;
 }
 
 static bool finish_wildcards(Changer *changer) {
     const Graph *from = changer->from;
-    FOR_EACH (wildcard, from->wildcards) {
-        const Node *view = track_of(changer, wildcard->view)->node;
-        if (view)
-            PUSH(changer->to->arena, changer->to->wildcards,
-                 (Wildcard){view, wildcard->axis, wildcard->layer});
-    }
-    if (changer->change.meaning != AS_THE_MODULE)
-        return true;
     int *axes = NEW_ARRAY(changer->scratch, int, from->nodes.count);
     for (int id = 0; id < from->nodes.count; id++)
         axes[id] = changer->tracks[id].carries ? changer->tracks[id].place.axis : -1;
-    const Wildcard *open = find_open_wildcard(changer->scratch, from, axes);
+    const AxisNote *open = find_open_wildcard(changer->scratch, from, axes);
     return !open || refuse(changer, (Pin){open->layer, "has a view whose -1 may take that size"});
 }
 
 Resized pass_resize(const Graph *graph, SizeChange change) {
     Graph *to = graph_create(graph->arena);
-    to->is_modeless = graph->is_modeless;
     to->pool = graph->pool;
     FOR_EACH (symbol, graph->symbols)
         PUSH(to->arena, to->symbols, *symbol);
@@ -470,9 +457,9 @@ Resized pass_resize(const Graph *graph, SizeChange change) {
     Changer changer = {graph, to, scratch, change,
                        .tracks = NEW_ARRAY(scratch, Track, graph->nodes.count)};
     changer.is_computed = graph_live_nodes(scratch, graph_without_assertions(scratch, graph));
-    FOR_EACH (shortcut, graph->shortcuts) {
-        PUSH(scratch, track_of(&changer, shortcut->to)->arrivals, shortcut);
-        track_of(&changer, shortcut->from)->dropped |= shortcut->dropped;
+    FOR_EACH (note, graph->axis_notes) {
+        PUSH(scratch, track_of(&changer, note->to)->arrivals, note);
+        track_of(&changer, note->from)->dropped |= note->dropped;
     }
     follow_inputs(&changer);
     FOR_EACH (node, graph->nodes)
@@ -480,7 +467,9 @@ Resized pass_resize(const Graph *graph, SizeChange change) {
             follow_node(&changer, *node);
     FOR_EACH (mark, graph->marks)
         PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
-    if (finish_results(&changer) && finish_shortcuts(&changer) && finish_wildcards(&changer))
+    /* Axis notes tell what the module might do, and change nothing that the file computes. */
+    if (finish_results(&changer) && (change.meaning != AS_THE_MODULE ||
+                                     (finish_axis_notes(&changer) && finish_wildcards(&changer))))
         changer.result.graph = to;
     graph_stand_at(to, NULL);
     arena_free(scratch);

@@ -33,7 +33,7 @@ typedef struct {
     bool is_batch;  /* an input's first axis, or the batch of an RNN or of attention */
 } Resized;
 
-/* The new graph shares the old one's arena and expressions, and has its shortcuts. */
+/* The new graph shares the old one's arena and expressions, and has its axis notes. */
 Resized pass_resize(const Graph *graph, SizeChange change);
 
 #endif

@@ -46,11 +46,11 @@ bool place_reshape(const Shape *from, const Shape *to, int64_t size, Place *plac
     return best >= 0;
 }
 
-bool place_follow(const Shortcut *shortcut, Place *place) {
-    if (shortcut->dropped & AXIS(place->axis))
+bool place_follow(const AxisNote *note, Place *place) {
+    if (note->dropped & AXIS(place->axis))
         return false;
-    int kept_ahead = __builtin_popcountll(~shortcut->dropped & (AXIS(place->axis) - 1));
-    for (place->axis = 0; (shortcut->added & AXIS(place->axis)) || kept_ahead--;)
+    int kept_ahead = __builtin_popcountll(~note->dropped & (AXIS(place->axis) - 1));
+    for (place->axis = 0; (note->added & AXIS(place->axis)) || kept_ahead--;)
         place->axis++;
     return true;
 }

@@ -24,7 +24,7 @@ bool axes_link(const Node *node, int axis, int first_axis, int *links);
 /* Moves the place of `size` across a reshape. False if the reshape cuts it in two. */
 bool place_reshape(const Shape *from, const Shape *to, int64_t size, Place *place);
 
-/* Moves the place across a shortcut. False if its axis is used up. */
-bool place_follow(const Shortcut *shortcut, Place *place);
+/* Moves the place from one node of the note to the other. False if its axis is used up. */
+bool place_follow(const AxisNote *note, Place *place);
 
 #endif

@@ -7,14 +7,10 @@
 enum { USED_UP = -1 }; /* as an axis: reduced or cut, so that nothing later can tell */
 
 typedef struct {
-    const Wildcard *source; /* NULL if there is no doubt */
+    const AxisNote *source; /* NULL if there is no doubt */
     Place place;
     int64_t size;
 } Doubt;
-
-static int64_t extent_at(const Wildcard *wildcard) {
-    return expr_hint(extent_of(wildcard->view, wildcard->axis));
-}
 
 static bool is_repeated(const Node *node, int axis) {
     return expr_is(extent_of(node, axis), 1) ||
@@ -64,12 +60,15 @@ static Doubt follow(const Node *node, int operand, const Doubt *doubts) {
     return doubt;
 }
 
-const Wildcard *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes) {
+const AxisNote *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes) {
     Doubt *doubts = NEW_ARRAY(arena, Doubt, graph->nodes.count);
-    FOR_EACH (wildcard, graph->wildcards) {
-        int id = wildcard->view->id;
-        if (axes[id] >= 0 && axes[id] != wildcard->axis && extent_at(wildcard) > 0)
-            doubts[id] = (Doubt){wildcard, {wildcard->axis, fixed(1)}, extent_at(wildcard)};
+    FOR_EACH (note, graph->axis_notes) {
+        if (!note->inferred)
+            continue;
+        int id = note->to->id, axis = __builtin_ctzll(note->inferred);
+        int64_t extent = expr_hint(extent_of(note->to, axis));
+        if (axes[id] >= 0 && axes[id] != axis && extent > 0)
+            doubts[id] = (Doubt){note, {axis, fixed(1)}, extent};
     }
     FOR_EACH (node, graph->nodes)
         for (int i = 0; i < (*node)->input_count && !doubts[(*node)->id].source; i++)

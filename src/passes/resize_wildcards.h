@@ -7,6 +7,6 @@
 
 /* A view whose -1 might take the size that changes, with no later layer to rule that out; or NULL.
  * By node id, `axes` has the axis that the size was taken to have, or -1. */
-const Wildcard *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes);
+const AxisNote *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes);
 
 #endif

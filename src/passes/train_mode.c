@@ -44,7 +44,7 @@ static Node *set_mode(Rewrite *rewrite, const Node *old, Node **inputs) {
     return op_make_from(old->op, &at, old->input_count, inputs);
 }
 
-Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
+Graph *pass_train_mode(const Graph *graph, bool freezes_norms, bool is_modeless) {
     Modes modes = {true, freezes_norms};
     bool restores = false; /* the modes of the training export that the file was written from */
     FOR_EACH (node, graph->nodes) {
@@ -53,7 +53,7 @@ Graph *pass_train_mode(const Graph *graph, bool freezes_norms) {
     }
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = graph_rewrite(&rest, set_mode, &modes);
-    if (modes.switches && !restores && !graph->is_modeless)
+    if (modes.switches && !restores && !is_modeless)
         graph_note(
             result,
             "the model seems to have been exported in eval mode. Any %sdropout layers are switched "

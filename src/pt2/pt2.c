@@ -285,7 +285,7 @@ static void import_program(Program *program, Json *root) {
     operators_index(importer);
     bind_inputs(program, root);
     importer->shows_training = modes_show_training(importer->scratch, program->graph);
-    importer->graph->is_modeless = !modes_may_matter(importer->scratch, program->graph);
+    importer->model->is_modeless = !modes_may_matter(importer->scratch, program->graph);
     import_nodes(importer, program->graph);
     bind_outputs(program);
     record_writes(program);

@@ -113,7 +113,8 @@ static void attach_objective(void *context) {
     if (trainer->quantizer)
         model = quantizer_fake(trainer->quantizer, model,
                                compiled->phase & OBSERVERS_FROZEN ? RANGES_STAY : moving);
-    Graph *graph = pass_train_mode(model, compiled->phase & NORMS_FROZEN);
+    Graph *graph =
+        pass_train_mode(model, compiled->phase & NORMS_FROZEN, trainer->model->is_modeless);
     Means means = objective_attach(&trainer->objective, graph, module_graph(trainer, arena),
                                    &work->operands, fixed(batch_rows(work->operands.batch)));
     graph_add_output(graph, "total", means_total(means, trainer->state->method.is_shared));

@@ -28,7 +28,8 @@ static Node *reshape(Call *call) {
     Node *view = op_reshape(x, inferred(call, given, shape_count(&x->type.shape)));
     for (int axis = 0; axis < given.rank; axis++)
         if (expr_is(given.dim[axis], -1))
-            PUSH(graph->arena, graph->wildcards, (Wildcard){view, axis, graph->layer});
+            PUSH(graph->arena, graph->axis_notes,
+                 (AxisNote){view, view, .inferred = AXIS(axis), .layer = graph->layer});
     return view;
 }
 
