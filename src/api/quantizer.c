@@ -159,7 +159,7 @@ static void save(void *argument) {
     const Model *model = given->quantizer->model->model;
     Testbed testbed = testbed_of(given->quantizer);
     pt2_export(scratch, given->path, model, quantize_finish(scratch, &testbed, NULL, NULL).graph,
-               &model->facts);
+               &model->metadata);
 }
 
 taper_status taper_quantizer_save(taper_quantizer *quantizer, const char *path) {

@@ -210,7 +210,7 @@ static void save_quantized(Arena *scratch, taper_trainer *trainer, const char *p
     Arena *arena = trainer->handle.arena;
     if (result.setback)
         PUSH(arena, trainer->notes, api_word_note(arena, "", result.setback));
-    pt2_export(scratch, path, trainer->model, result.graph, &trainer->model->facts);
+    pt2_export(scratch, path, trainer->model, result.graph, &trainer->model->metadata);
 }
 
 static void save(void *argument) {
@@ -223,7 +223,7 @@ static void save(void *argument) {
         save_quantized(scratch, trainer, given->path);
     else
         save_weights(scratch, trainer->model, trainer_weights(trainer->trainer),
-                     &trainer->model->facts, given->path);
+                     &trainer->model->metadata, given->path);
 }
 
 static void save_loss(void *argument) {
@@ -235,7 +235,7 @@ static void save_loss(void *argument) {
     output_check_name(given->path, OUTPUT_MODEL);
     trainer_require_finite(trainer->trainer);
     save_weights(api_scratch(&given->call), module, trainer_loss_weights(trainer->trainer),
-                 &module->facts, given->path);
+                 &module->metadata, given->path);
 }
 
 taper_status taper_trainer_save_loss(taper_trainer *trainer, const char *path) {

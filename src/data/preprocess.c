@@ -5,11 +5,11 @@
 #include <string.h>
 
 /* torchvision's Resize(256), CenterCrop(224) and Normalize. Grey takes the channels' mean. */
-static const DataFacts imagenet_colour = {.channels = 3,
-                                          .mean = {0.485, 0.456, 0.406},
-                                          .std = {0.229, 0.224, 0.225},
-                                          .crop = 224.0 / 256};
-static const DataFacts imagenet_grey = {
+static const ModelMetadata imagenet_colour = {.channels = 3,
+                                              .mean = {0.485, 0.456, 0.406},
+                                              .std = {0.229, 0.224, 0.225},
+                                              .crop = 224.0 / 256};
+static const ModelMetadata imagenet_grey = {
     .channels = 1, .mean = {0.449}, .std = {0.226}, .crop = 224.0 / 256};
 
 const char *preprocess_flag(const Preprocessing *given) {
@@ -29,10 +29,10 @@ static void choose_values(const char *flag, const Channels *given, const double 
 }
 
 void preprocess_choose(PictureLayout *layout, DType dtype, const Preprocessing *given,
-                       const DataFacts *stored) {
-    const DataFacts *known = given->recipe == PREPROCESS_UNNAMED ? stored
-                             : layout->channels == 1             ? &imagenet_grey
-                                                                 : &imagenet_colour;
+                       const ModelMetadata *stored) {
+    const ModelMetadata *known = given->recipe == PREPROCESS_UNNAMED ? stored
+                                 : layout->channels == 1             ? &imagenet_grey
+                                                                     : &imagenet_colour;
     bool applies = known->channels == layout->channels;
     double crop = given->crop >= 0 ? given->crop : applies ? known->crop : 0;
     layout->crop = crop < 1 ? crop : 0;
@@ -52,11 +52,11 @@ void preprocess_choose(PictureLayout *layout, DType dtype, const Preprocessing *
             reject("the std that the model's file gives is not above zero; give --mean and --std");
 }
 
-void preprocess_record(const PictureLayout *layout, DataFacts *facts) {
-    facts->channels = layout->channels;
-    facts->width = layout->width;
-    facts->height = layout->height;
-    facts->crop = layout->crop;
-    memcpy(facts->mean, layout->mean, sizeof facts->mean);
-    memcpy(facts->std, layout->std, sizeof facts->std);
+void preprocess_record(const PictureLayout *layout, ModelMetadata *metadata) {
+    metadata->channels = layout->channels;
+    metadata->width = layout->width;
+    metadata->height = layout->height;
+    metadata->crop = layout->crop;
+    memcpy(metadata->mean, layout->mean, sizeof metadata->mean);
+    memcpy(metadata->std, layout->std, sizeof metadata->std);
 }

@@ -26,8 +26,8 @@ const char *preprocess_flag(const Preprocessing *given);
 /* Gives the layout its crop and, for floats, its mean and std: those given, or else those that the
  * model stores. Rejects floats for which neither says. */
 void preprocess_choose(PictureLayout *layout, DType dtype, const Preprocessing *given,
-                       const DataFacts *stored);
-/* Puts the layout among the facts that a written model stores. */
-void preprocess_record(const PictureLayout *layout, DataFacts *facts);
+                       const ModelMetadata *stored);
+/* Puts the layout in the metadata that a written model stores. */
+void preprocess_record(const PictureLayout *layout, ModelMetadata *metadata);
 
 #endif

@@ -28,7 +28,7 @@ typedef struct {
     int64_t width, height;  /* what they were fitted to */
     double mean[3], std[3]; /* for each channel, of pixels from 0 to 1; unused for uint8 */
     double crop;            /* the share of each side that was kept; 0 stands for all of it */
-} DataFacts;
+} ModelMetadata;
 
 #define LEAST_CROP 0.01
 
@@ -41,7 +41,7 @@ typedef struct {
     LIST(Cut) cuts;
     bool is_modeless; /* its source shows no sign of a layer that train mode would change */
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
-    DataFacts facts;
+    ModelMetadata metadata;
     const struct Origin *origin; /* the program that it was read from, for writing it back */
     /* If not NULL, a folder from `taper compile` does the work, and the graph has only ports. */
     const struct Manifest *manifest;

@@ -59,8 +59,8 @@ Model *model_load_any(Arena *arena, const char *path, const char *name) {
         reject("%s: a folder from 'taper compile' holds one model, so it takes no name", path);
     const Manifest *manifest = manifest_read(arena, path);
     Model *model = NEW(arena, Model);
-    *model = (Model){string_copy(arena, path), "taper", manifest->graph, .facts = manifest->facts,
-                     .manifest = manifest};
+    *model = (Model){string_copy(arena, path), "taper", manifest->graph,
+                     .metadata = manifest->metadata, .manifest = manifest};
     return model;
 }
 

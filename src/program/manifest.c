@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "graph/build.h"
 #include "graph/parse.h"
-#include "pt2/facts.h"
+#include "pt2/metadata.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -82,9 +82,9 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
         text_add(&text, "}");
     }
     text_add(&text, "],\n\"has_state\": %s,\n", manifest->has_state ? "true" : "false");
-    const char *facts = facts_print(arena, &manifest->facts);
-    if (facts)
-        text_add(&text, "\"data\": %s,\n", facts);
+    const char *metadata = metadata_print(arena, &manifest->metadata);
+    if (metadata)
+        text_add(&text, "\"data\": %s,\n", metadata);
     text_add(&text, "\"files\": [");
     FOR_EACH (file, manifest->files)
         text_add(&text, "%s\"%s\"", file == manifest->files.items ? "" : ", ", *file);
@@ -166,7 +166,7 @@ static Graph *read_signature(Arena *arena, Json *root) {
 
 static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     Json *targets = json_field(root, "targets"), *autocast = json_find(root, "autocast");
-    Json *weights = json_find(root, "weights"), *facts = json_find(root, "data");
+    Json *weights = json_find(root, "weights"), *metadata = json_find(root, "data");
     manifest->name = json_text_at(root, "name");
     if (!manifest_is_name(manifest->name))
         reject("'%.100s' is not a library's name", manifest->name);
@@ -186,9 +186,9 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
                               json_integer(json_field(target, "weight_bytes")),
                               json_integer(json_field(target, "arena_bytes"))});
     }
-    if (facts) {
-        char *text = string_copy(arena, json_show(facts));
-        manifest->facts = facts_parse(arena, (Bytes){text, strlen(text)});
+    if (metadata) {
+        char *text = string_copy(arena, json_show(metadata));
+        manifest->metadata = metadata_parse(arena, (Bytes){text, strlen(text)});
     }
 }
 

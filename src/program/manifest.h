@@ -25,7 +25,7 @@ typedef struct Manifest {
     Graph *graph;  /* only its inputs, constants and symbols and its outputs' types count */
     bool has_state;
     bool mixes_rows; /* copies that filled up a batch of pictures would change its results */
-    DataFacts facts;
+    ModelMetadata metadata;
     FileNames files;
 } Manifest;
 

@@ -9,8 +9,8 @@
 #define TAPER_PT2_CALL_H
 
 #include "graph/build.h"
-#include "pt2/meta.h"
 #include "pt2/modes.h"
+#include "pt2/tensor_meta.h"
 
 typedef struct Importer Importer;
 typedef struct Alias Alias;

@@ -129,8 +129,8 @@ static void make_change(void *argument) {
     Json *program = origin_program(scratch, change->model);
     program_resize_axis(scratch, program, axes.count, axes.items, change->before, change->after);
     changed.origin = origin_with(arena, changed.origin, program);
-    changed.facts.class_count = 0;
-    changed.facts.class_names = NULL;
+    changed.metadata.class_count = 0;
+    changed.metadata.class_names = NULL;
     change->result = origin_reimport(arena, &changed, program);
     arena_free(scratch);
     const Missing *missing = change->result->missing.items;

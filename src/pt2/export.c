@@ -305,16 +305,16 @@ static Package prepare(Arena *arena, const Model *model, const Graph *graph, Mod
 }
 
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                const DataFacts *facts) {
-    pt2_export_with(arena, path, model, graph, facts, (LastStep){0});
+                const ModelMetadata *metadata) {
+    pt2_export_with(arena, path, model, graph, metadata, (LastStep){0});
 }
 
 void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                     const DataFacts *facts, LastStep last_step) {
+                     const ModelMetadata *metadata, LastStep last_step) {
     Arena *scratch = arena_create(arena);
     Model *written;
     Package package = prepare(scratch, model, graph, &written);
-    package.facts = facts;
+    package.metadata = metadata;
     package.last_step = last_step;
     package_write(scratch, path, &package);
     arena_free(scratch);

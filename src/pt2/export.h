@@ -6,9 +6,10 @@
 
 /* `graph` is in eval mode, and has the inputs and outputs of `model`, which lends it their nesting,
  * the classes of its modules and its extra files. Only the weights that the graph reads are
- * written. `facts` may be NULL. Leaves `path`, which may be the model's, as it was or complete. */
+ * written. `metadata` may be NULL. Leaves `path`, which may be the model's, as it was or complete.
+ */
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                const DataFacts *facts);
+                const ModelMetadata *metadata);
 
 /* What must succeed too, once the file's size is known, before `path` changes. */
 typedef struct {
@@ -17,7 +18,7 @@ typedef struct {
 } LastStep;
 
 void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                     const DataFacts *facts, LastStep last_step);
+                     const ModelMetadata *metadata, LastStep last_step);
 
 /* The model as a reader of that file would find it, but with no origin. It fails as pt2_export
  * would for any reason but the disk. */

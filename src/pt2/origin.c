@@ -2,7 +2,7 @@
 
 #include "base/json_edit.h"
 #include "base/text.h"
-#include "pt2/facts.h"
+#include "pt2/metadata.h"
 
 #include <string.h>
 
@@ -15,8 +15,8 @@ void origin_attach(Arena *arena, const Layout *layout, Model *model) {
     MemberNames members = archive_list(arena, archive, layout->extras);
     FOR_EACH (member, members) {
         const char *name = *member + strlen(layout->extras);
-        if (string_equal(name, FACTS_FILE))
-            model->facts = facts_parse(arena, archive_read(arena, archive, *member));
+        if (string_equal(name, METADATA_FILE))
+            model->metadata = metadata_parse(arena, archive_read(arena, archive, *member));
         else if (strstr(string_format(arena, "/%s/", name), "/../") || strstr(name, "..\\"))
             graph_note(model->graph,
                        "the extra file '%.200s' would unpack outside its folder, and is left out",
@@ -58,7 +58,7 @@ Model *origin_reimport(Arena *arena, const Model *model, Json *program) {
     Model *copy = NEW(arena, Model);
     *copy = (Model){.path = model->path,
                     .producer = model->producer,
-                    .facts = model->facts,
+                    .metadata = model->metadata,
                     .origin = model->origin};
     FOR_EACH (weight, model->weights)
         PUSH(arena, copy->weights, arena_copy(arena, *weight, 1, sizeof **weight));

@@ -5,7 +5,7 @@
 #include "base/sha256.h"
 #include "graph/model.h"
 #include "pt2/layout.h"
-#include "pt2/meta.h"
+#include "pt2/tensor_meta.h"
 
 typedef struct {
     const char *name;
@@ -19,7 +19,7 @@ typedef struct Origin {
     ExtraFiles extras;      /* the user's, and not taper's own */
 } Origin;
 
-/* Sets the model's origin and facts. */
+/* Sets the model's origin and metadata. */
 void origin_attach(Arena *arena, const Layout *layout, Model *model);
 /* A tree that the caller may change. */
 Json *origin_program(Arena *arena, const Model *model);

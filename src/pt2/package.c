@@ -1,7 +1,7 @@
 #include "pt2/package.h"
 
 #include "base/text.h"
-#include "pt2/facts.h"
+#include "pt2/metadata.h"
 #include "pt2/packer.h"
 #include "pt2/records.h"
 
@@ -83,9 +83,9 @@ static void write_members(Arena *arena, Draft *draft, void *context) {
     add_storage(&writing, "data/sample_inputs/model.pt", package->samples);
     FOR_EACH (extra, package->extras)
         add_storage(&writing, string_format(arena, "extra/%s", extra->name), extra->contents);
-    const char *facts = package->facts ? facts_print(arena, package->facts) : NULL;
-    if (facts)
-        add_text(&writing, "extra/" FACTS_FILE, facts);
+    const char *metadata = package->metadata ? metadata_print(arena, package->metadata) : NULL;
+    if (metadata)
+        add_text(&writing, "extra/" METADATA_FILE, metadata);
     int64_t bytes = packer_finish(writing.packer);
     if (package->last_step.take)
         package->last_step.take(package->last_step.context, bytes);

@@ -11,8 +11,8 @@ typedef struct {
     LIST(const Weight *) weights;
     const Storage *samples; /* the pickled example inputs, or NULL */
     ExtraFiles extras;
-    const DataFacts *facts; /* or NULL */
-    LastStep last_step;     /* or zero */
+    const ModelMetadata *metadata; /* or NULL */
+    LastStep last_step;            /* or zero */
 } Package;
 
 /* Leaves `path` as it was or complete. */

@@ -4,7 +4,7 @@
 #define TAPER_PT2_PICKLE_H
 
 #include "base/file.h"
-#include "pt2/meta.h"
+#include "pt2/tensor_meta.h"
 
 typedef struct {
     const char *name;

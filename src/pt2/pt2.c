@@ -4,7 +4,7 @@
 #include "pt2/importer.h"
 #include "pt2/origin.h"
 #include "pt2/records.h"
-#include "pt2/state.h"
+#include "pt2/state_dict.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -333,7 +333,7 @@ Model *pt2_load_named(Arena *arena, const char *path, const char *name) {
     Model *model = NEW(arena, Model);
     model->path = string_copy(arena, path);
     model->producer = version ? string_format(arena, "torch %.100s", json_text(version)) : "torch";
-    state_load(arena, scratch, &layout, model);
+    state_dict_load(arena, scratch, &layout, model);
     program_import(arena, model, root);
     origin_attach(arena, &layout, model);
     arena_free(scratch);

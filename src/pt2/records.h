@@ -5,7 +5,7 @@
 
 #include "base/json_edit.h"
 #include "pt2/damaged.h"
-#include "pt2/meta.h"
+#include "pt2/tensor_meta.h"
 
 typedef LIST(Json *) Records;
 

@@ -75,10 +75,10 @@ static const Weight *with_values(Arena *arena, Map *storages, const Weight *old,
 }
 
 void pt2_write(Arena *arena, const char *path, const Model *model, const Weight *const *weights,
-               const DataFacts *facts) {
+               const ModelMetadata *metadata) {
     Arena *scratch = arena_create(arena);
     Package package = prepare(scratch, model);
-    package.facts = facts;
+    package.metadata = metadata;
     Map storages = map_start(scratch);
     for (int i = 0; i < model->weights.count; i++)
         PUSH(scratch, package.weights,

@@ -112,7 +112,7 @@ static void write_manifest(Writer *writer, const Model *model) {
                          .graph = (Graph *)graph,
                          .has_state = graph_has_state(arena, graph),
                          .mixes_rows = mixes_pictures(arena, model->graph, compile->mode),
-                         .facts = model->facts};
+                         .metadata = model->metadata};
     FOR_EACH (build, writer->result.builds)
         PUSH(arena, manifest.targets,
              (ManifestTarget){(*build)->options.device->target, (*build)->weight_bytes,

@@ -13,7 +13,8 @@ void require_same_model(Arena *arena, Ranks *ranks, const char *what, const Mode
                            string_format(arena, "digest %.16s", model_digest(arena, model).hex));
 }
 
-void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const DataFacts *facts) {
+void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset,
+                       const ModelMetadata *metadata) {
     if (!ranks)
         return;
     int64_t count = max_int(dataset->count, 1);
@@ -24,8 +25,8 @@ void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const
     else
         text_add(&text, "%" PRId64 " samples\ndigest %.16s\n", dataset->count,
                  sampling_digest(arena, &all, dataset->count > 0, false).hex);
-    for (int i = 0; i < facts->class_count; i++)
-        text_add(&text, "class %d = %s\n", i, facts->class_names[i]);
+    for (int i = 0; i < metadata->class_count; i++)
+        text_add(&text, "class %d = %s\n", i, metadata->class_names[i]);
     ranks_require_same(ranks, "their data", text.chars);
 }
 

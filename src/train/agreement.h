@@ -8,7 +8,8 @@
 /* `model` may be NULL. */
 void require_same_model(Arena *arena, Ranks *ranks, const char *what, const Model *model);
 /* By content, wherever each rank has it. */
-void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset, const DataFacts *facts);
+void require_same_data(Arena *arena, Ranks *ranks, const Dataset *dataset,
+                       const ModelMetadata *metadata);
 /* It compares every bit, and says `what` differs. */
 void require_same_state(Arena *arena, Ranks *ranks, const char *what, const Trainer *trainer);
 

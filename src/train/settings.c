@@ -145,11 +145,11 @@ bool names_weights_file(const char *path) {
 }
 
 void save_weights(Arena *arena, const Model *model, const Weight *const *weights,
-                  const DataFacts *facts, const char *path) {
+                  const ModelMetadata *metadata, const char *path) {
     Arena *scratch = arena_create(arena);
     if (names_weights_file(path))
         safetensors_write_state(scratch, path, model, weights);
     else
-        pt2_write(scratch, path, model, weights, facts);
+        pt2_write(scratch, path, model, weights, metadata);
     arena_free(scratch);
 }

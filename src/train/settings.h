@@ -30,6 +30,6 @@ PropertyList trainer_settings(Arena *arena, const Model *model, const TrainOptio
 bool names_weights_file(const char *path);
 /* `weights` has one for each of the model's. */
 void save_weights(Arena *arena, const Model *model, const Weight *const *weights,
-                  const DataFacts *facts, const char *path);
+                  const ModelMetadata *metadata, const char *path);
 
 #endif

@@ -19,8 +19,8 @@ void task_take_names(const Job *job, Task *task, int64_t classes) {
                    ? "the model's first output has none"
                    : string_format(job->arena, "the loss is %s, which has none",
                                    loss_name(&task->objective.loss)));
-    task->facts.class_names = classes_read_labels(job, classes);
-    task->facts.class_count = (int)classes;
+    task->metadata.class_names = classes_read_labels(job, classes);
+    task->metadata.class_count = (int)classes;
 }
 
 static void plan_pictures(const Job *job, Task *task) {
@@ -31,7 +31,7 @@ static void plan_pictures(const Job *job, Task *task) {
     task->picture = type_resolve(&graph->inputs.items[0].node->type, NULL);
     task->picture.shape[0] = 1;
     task->layout = pictures_layout(job, graph->inputs.items);
-    preprocess_record(&task->layout, &task->facts);
+    preprocess_record(&task->layout, &task->metadata);
 }
 
 static void show_classes(const Job *job, const Folder *folder, const int64_t *indices) {
@@ -50,7 +50,7 @@ static void show_classes(const Job *job, const Folder *folder, const int64_t *in
 }
 
 static const char *advise(const Job *job, const Task *task, const Folder *folder) {
-    if (task->opened && task->facts.class_count)
+    if (task->opened && task->metadata.class_count)
         return "its folders must be named as the training data's classes are";
     if (job->options.labels)
         return "each folder must have the name of a line in the file of --labels";
@@ -78,20 +78,22 @@ typedef struct {
     const int64_t *indices; /* of its classes */
 } Matching;
 
-static const int64_t *match_names(const Matching *matching, DataFacts *facts, int64_t classes) {
+static const int64_t *match_names(const Matching *matching, ModelMetadata *metadata,
+                                  int64_t classes) {
     Arena *arena = matching->job->arena;
     const Folder *folder = matching->folder;
-    bool named = facts->class_count == classes;
-    const int64_t *indices = folder_match(arena, folder, classes, named ? facts->class_names : NULL,
-                                          advise(matching->job, matching->task, folder));
+    bool named = metadata->class_count == classes;
+    const int64_t *indices =
+        folder_match(arena, folder, classes, named ? metadata->class_names : NULL,
+                     advise(matching->job, matching->task, folder));
     show_classes(matching->job, folder, indices);
     if (named)
         return indices;
     const char **names = NEW_ARRAY(arena, const char *, classes);
     for (int64_t i = 0; i < classes; i++)
         names[i] = folder->classes.items[i].name;
-    facts->class_names = names;
-    facts->class_count = (int)classes;
+    metadata->class_names = names;
+    metadata->class_count = (int)classes;
     return indices;
 }
 
@@ -100,7 +102,7 @@ static bool has_own_classes(const Matching *matching, int64_t classes) {
     const Task *task = matching->task;
     if (!task->objective.module || task->opened)
         return task->folders.class_count;
-    return !matching->job->options.labels && task->facts.class_count != classes &&
+    return !matching->job->options.labels && task->metadata.class_count != classes &&
            matching->folder->classes.count != classes;
 }
 
@@ -120,7 +122,7 @@ static void match_classes(void *argument) {
     if (!classes || (task->objective.loss.kind != LOSS_CROSS_ENTROPY && !task->objective.module))
         reject("class folders need cross-entropy, and a first output of floats in [N, classes]");
     task_take_names(matching->job, task, classes);
-    matching->indices = match_names(matching, &task->facts, classes);
+    matching->indices = match_names(matching, &task->metadata, classes);
 }
 
 /* A module's target may be the picture itself, and a teacher of values has no use for classes. */

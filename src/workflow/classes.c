@@ -50,8 +50,8 @@ Ranking classes_plan(const Job *job, const Graph *graph, const Inputs *inputs) {
     ranking.top = (int)min_int(options->top ? options->top : DEFAULT_TOP, ranking.classes);
     if (options->labels)
         ranking.labels = classes_read_labels(job, ranking.classes);
-    else if (job->model->facts.class_count == ranking.classes)
-        ranking.labels = job->model->facts.class_names;
+    else if (job->model->metadata.class_count == ranking.classes)
+        ranking.labels = job->model->metadata.class_names;
     return ranking;
 }
 

@@ -10,7 +10,7 @@ static void report(Job *job, const Task *task, Score score, double seconds) {
     json_add_score(&job->json, "", &score);
     json_add_integer(&job->json, "samples", score.samples);
     json_add_real(&job->json, "samples_per_s", (double)score.samples / seconds);
-    json_classes(&job->json, &task->facts);
+    json_classes(&job->json, &task->metadata);
     Table table = {job->arena, .alignments = "ll"};
     table_add(&table, "%-8s", "samples");
     table_add(&table, "%" PRId64, score.samples);

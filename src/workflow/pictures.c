@@ -50,7 +50,7 @@ PictureLayout pictures_layout(const Job *job, const Port *input) {
     PictureLayout layout = {axes[last ? 1 : 2], axes[last ? 0 : 1], (int)axes[last ? 2 : 0],
                             .channels_last = last};
     Preprocessing given = preprocessing(&job->options);
-    preprocess_choose(&layout, wanted.dtype, &given, &job->model->facts);
+    preprocess_choose(&layout, wanted.dtype, &given, &job->model->metadata);
     blame_pop(&blame);
     note_layout(job, wanted.dtype, &layout);
     return layout;

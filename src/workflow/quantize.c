@@ -110,7 +110,7 @@ static void judge_and_write(TrainingRun *run) {
     measure(quantizing, &result);
     training_save_loss(run);
     pt2_export_with(job->arena, job->options.output, run->task.model, result.graph,
-                    &run->task.facts, (LastStep){report, quantizing});
+                    &run->task.metadata, (LastStep){report, quantizing});
 }
 
 /* The command prints them in its table, which a program may never look at. */

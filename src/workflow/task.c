@@ -15,7 +15,7 @@ enum { DEFAULT_BATCH = 32 };
 Task task_start(const Job *job, const Model *model) {
     CompileOptions compile = job_compile_options(job);
     Task task = {model, objective_open(job->arena, &job->options, model, &compile),
-                 .facts = model->facts};
+                 .metadata = model->metadata};
     require_same_model(job->arena, job->ranks, "their losses", task.objective.module);
     require_same_model(job->arena, job->ranks, "their teachers", task.objective.teacher.model);
     /* Labels that have no share of the loss serve only to measure. */
@@ -287,7 +287,7 @@ Data task_open(const Job *job, Task *task, const DataOption *given) {
     if (!data->batches)
         data->samples = samples_that_fit(job->arena, &data->objective, data->dataset, data->rows,
                                          job_compile_options(job).mode);
-    require_same_data(job->arena, job->ranks, data->dataset, &task->facts);
+    require_same_data(job->arena, job->ranks, data->dataset, &task->metadata);
     task->opened++;
     return *data;
 }
@@ -318,13 +318,13 @@ void task_plan_evaluation(const Job *job, const Data *data) {
                  rest, why);
 }
 
-void json_classes(Text *json, const DataFacts *facts) {
-    if (!facts->class_count) {
+void json_classes(Text *json, const ModelMetadata *metadata) {
+    if (!metadata->class_count) {
         json_add_string(json, "classes", NULL);
         return;
     }
     json_open(json, "classes", '[');
-    for (int i = 0; i < facts->class_count; i++)
-        json_add_string(json, NULL, facts->class_names[i]);
+    for (int i = 0; i < metadata->class_count; i++)
+        json_add_string(json, NULL, metadata->class_names[i]);
     json_close(json, ']');
 }

@@ -8,14 +8,14 @@
 typedef struct {
     const Model *model;
     Objective objective;
-    DataFacts facts;
+    ModelMetadata metadata;
     bool drops_labels; /* there need be none, and those that do not fit are left out with a note */
     bool teaches_itself; /* without labels, the model as it is becomes its own teacher */
     int opened;          /* how many data sets */
     bool has_met_labels;
     PictureLayout layout;
-    Tensor picture;    /* the input for one; of rank 0 until there is a folder */
-    DataFacts folders; /* the classes of a module, where they are not the first output's */
+    Tensor picture;        /* the input for one; of rank 0 until there is a folder */
+    ModelMetadata folders; /* the classes of a module, where they are not the first output's */
 } Task;
 
 Task task_start(const Job *job, const Model *model);
@@ -25,7 +25,7 @@ Data task_open(const Job *job, Task *task, const DataOption *given);
  * batch will be left out, and fails if it is the only one. */
 void task_plan_evaluation(const Job *job, const Data *data);
 /* The member "classes": their names, or null. */
-void json_classes(Text *json, const DataFacts *facts);
+void json_classes(Text *json, const ModelMetadata *metadata);
 
 /* ---- class_folders.c ---- */
 

@@ -248,7 +248,7 @@ void training_save_loss(const TrainingRun *run) {
     const Model *module = run->task.objective.module;
     if (job->options.save_loss)
         save_weights(job->arena, module, trainer_loss_weights(loop_trainer(run->loop)),
-                     &module->facts, job->options.save_loss);
+                     &module->metadata, job->options.save_loss);
 }
 
 static void write_model(void *argument) {
@@ -319,7 +319,7 @@ static void save_trained(TrainingRun *run) {
         return;
     training_save_loss(run);
     save_weights(run->job->arena, run->task.model, trainer_weights(loop_trainer(run->loop)),
-                 &run->task.facts, run->job->options.output);
+                 &run->task.metadata, run->job->options.output);
 }
 
 void workflow_train(Job *job) {

@@ -40,7 +40,7 @@ static void report_json(const TrainingRun *run, const Progress *progress, const 
     else
         json_add_string(json, "best_step", NULL);
     json_add_bool(json, "stopped_early", progress->stopped_early);
-    json_classes(json, &run->task.facts);
+    json_classes(json, &run->task.metadata);
     json_add_real(json, "loss_scale", scaling->scale ? *scaling->scale : NAN);
     json_add_integer(json, "skipped_batches", scaling->scale ? *scaling->skipped : 0);
     json_add_real(json, "step_ms", median_step_ms(job->arena, progress));

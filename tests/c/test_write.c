@@ -30,7 +30,7 @@ static Job start_job(Arena *arena) {
 
 static void write_archive(void *argument) {
     const Job *job = argument;
-    pt2_write(job->arena, job->path, job->model, job->weights, &job->model->facts);
+    pt2_write(job->arena, job->path, job->model, job->weights, &job->model->metadata);
 }
 
 static void write_safetensors(void *argument) {
@@ -67,18 +67,18 @@ TEST(a_model_can_replace_its_own_file_again_and_again) {
 
 TEST(writing_what_was_written_gives_the_same_bytes) {
     Job job = start_job(arena);
-    DataFacts facts = {
+    ModelMetadata metadata = {
         2, (const char *[]){"a \"cat\"", "é"}, 3, 20, 10, {0.1, 0, -2}, {1e-7, 1, 3}, 0.875};
-    pt2_write(arena, job.path, job.model, job.weights, &facts);
+    pt2_write(arena, job.path, job.model, job.weights, &metadata);
     Bytes first = file_read(arena, job.path);
     job.model = pt2_load(arena, job.path);
     job.weights = job.model->weights.items;
-    const DataFacts *found = &job.model->facts;
+    const ModelMetadata *found = &job.model->metadata;
     assert_true(found->class_count == 2 && found->channels == 3 && found->width == 20 &&
                 found->height == 10 && found->crop == 0.875);
-    assert_string_equal(found->class_names[0], facts.class_names[0]);
-    assert_memory_equal(found->mean, facts.mean, sizeof facts.mean);
-    assert_memory_equal(found->std, facts.std, sizeof facts.std);
+    assert_string_equal(found->class_names[0], metadata.class_names[0]);
+    assert_memory_equal(found->mean, metadata.mean, sizeof metadata.mean);
+    assert_memory_equal(found->std, metadata.std, sizeof metadata.std);
     write_archive(&job);
     assert_same_bytes(file_read(arena, job.path), first);
 }

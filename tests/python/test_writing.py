@@ -357,7 +357,7 @@ def test_an_archive_over_4_gb(tmp_path):
     assert torch.equal(program.constants["beyond"], model.beyond)
 
 
-FACTS = {
+METADATA = {
     "version": 1,
     "pictures": {"width": 30, "height": 10, "mean": [0.25], "std": [0.1]},
     "classes": ['"quoted"', "é"],
@@ -365,8 +365,8 @@ FACTS = {
 
 
 def test_class_names_and_preprocessing_are_kept(tmp_path):
-    source, model, x = small(tmp_path, **{"taper.json": json.dumps(FACTS | {"later": 1})})
-    assert json.loads(extra_files_of(round_trip(source, model, x))["taper.json"]) == FACTS
+    source, model, x = small(tmp_path, **{"taper.json": json.dumps(METADATA | {"later": 1})})
+    assert json.loads(extra_files_of(round_trip(source, model, x))["taper.json"]) == METADATA
 
 
 @pytest.mark.parametrize(
@@ -374,11 +374,11 @@ def test_class_names_and_preprocessing_are_kept(tmp_path):
     [
         ('{"version": 99, "classes": 0}', 1, "come from a later release of taper"),
         ("{", 1, "model.pt2: extra file 'taper.json': the archive is damaged"),
-        (json.dumps(FACTS).replace("[0.1]", "[1, 2]"), 1, "must both have 1 value, or both 3"),
+        (json.dumps(METADATA).replace("[0.1]", "[1, 2]"), 1, "must both have 1 value, or both 3"),
     ],
     ids=["later", "cut", "wrong"],
 )
-def test_facts_that_cannot_be_read(tmp_path, text, status, words):
+def test_metadata_that_cannot_be_read(tmp_path, text, status, words):
     source = small(tmp_path, **{"taper.json": text})[0]
     result = taper("inspect", source, status=status)
     assert words in result.stdout + result.stderr

@@ -44,8 +44,8 @@ def export_convolutional(folder, classes=3):
     path, example = folder / f"convolutional{classes}.pt2", (torch.randn(4, 3, 8, 8),)
     program = torch.export.export(convolutional(classes), example, dynamic_shapes=ANY_BATCH)
     pictures = {"width": 8, "height": 8, "mean": IMAGENET[0], "std": IMAGENET[1]}
-    facts = json.dumps({"version": 1, "pictures": pictures})
-    torch.export.save(program, path, extra_files={"taper.json": facts})
+    metadata = json.dumps({"version": 1, "pictures": pictures})
+    torch.export.save(program, path, extra_files={"taper.json": metadata})
     return path
 
 

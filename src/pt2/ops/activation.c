@@ -1,6 +1,6 @@
 /* Activations. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 static Node *named(Call *call) {
     return op_unary((Op)call->variant, as_float(call, arg_self(call)));

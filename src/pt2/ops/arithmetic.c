@@ -1,7 +1,7 @@
 /* Arithmetic on two operands, either of which may be a Python number. */
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

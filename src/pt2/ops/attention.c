@@ -1,6 +1,6 @@
 /* Scaled dot-product attention, under each of its kernels' names. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

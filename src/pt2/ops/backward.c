@@ -1,7 +1,7 @@
 /* Gradients that a model may compute in its forward pass. Each takes the output's gradient first.
  */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 static Node *softmax_backward(Call *call) {
     Node *gradient = operand_at(call, 0), *y = operand_at(call, 1);

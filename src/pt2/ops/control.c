@@ -1,8 +1,8 @@
 /* Subgraphs and assertions. */
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 static Json *graph_at(Call *call, int position) {
     if (arg_at(call, position)->kind != VALUE_GRAPH)

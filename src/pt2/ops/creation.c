@@ -1,6 +1,6 @@
 /* New tensors, copies and casts. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* Diagonals and the matrices built from them. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 static Expr positive_part(Expr size) {
     return expr_max(size, fixed(0));

@@ -1,6 +1,6 @@
 /* Norms and distances. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* Dropout, and the same written out as x * (bernoulli(p) / p), as stochastic depth is. */
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* Einsum, and the products that are special cases of it. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Short formulas, element by element. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <float.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 /* Functions of one tensor, element by element. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 static Node *real_function(Call *call) {
     return op_unary((Op)call->variant, as_float(call, arg_self(call)));

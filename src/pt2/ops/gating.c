@@ -1,6 +1,6 @@
 /* Gates, thresholds and shrinkage. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 static Node *glu(Call *call) {
     Node *x = with_an_axis(arg_self(call));

@@ -1,6 +1,6 @@
 /* Reading and writing through tensors of indices. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 static Node *embedding(Call *call) {
     Node *weight = arg_tensor(call, "weight"), *index = arg_as(call, "indices", I64);

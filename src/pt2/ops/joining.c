@@ -1,6 +1,6 @@
 /* Joining, splitting, repeating and padding. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <inttypes.h>
 

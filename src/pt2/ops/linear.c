@@ -1,6 +1,6 @@
 /* Matrix products. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 static Node *linear(Call *call) {
     return linear_layer(arg_self(call), arg_tensor(call, "weight"),

@@ -1,7 +1,7 @@
 /* Losses. */
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* Batch, instance, group, layer and RMS norm. */
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <float.h>
 

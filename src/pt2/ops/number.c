@@ -1,8 +1,8 @@
 /* Python's own arithmetic: on sizes, where it gives expressions, and on floats and the results of
  * item(), where it gives scalar nodes. */
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* Pooling. A row's variant is the number of spatial axes. */
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 /* Where the pooled axes begin. */
 static int first_spatial(Call *call) {

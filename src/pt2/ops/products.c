@@ -1,6 +1,6 @@
 /* Other products of vectors and matrices. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 /* A beta of zero hides NaNs in the first argument. */
 static Node *add_to_first(Call *call, Node *product) {

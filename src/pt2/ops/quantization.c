@@ -1,8 +1,8 @@
 /* The operators of models that torchao has converted or prepared for quantization-aware training.
  */
 #include "graph/ranges.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 /* One value for the whole tensor, or one for each index along the axis. */
 static Node *scalar_or_vector(Node *values) {

@@ -1,6 +1,6 @@
 /* Evenly spaced values and window functions. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <math.h>
 

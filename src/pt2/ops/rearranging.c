@@ -1,7 +1,7 @@
 /* NumPy's ways to rearrange, stack and split, and the shuffles of pictures. */
 #include "pt2/importer.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* LSTM, GRU and plain RNN. Every spelling has the same gate order and the same order of weights:
  * by layer, then direction, then w_ih, w_hh, [b_ih, b_hh], [w_hr]. */
 #include "pt2/importer.h"
-#include "pt2/ops/compose.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 typedef struct {
     Node *input, *hidden, *input_bias, *hidden_bias, *projection;

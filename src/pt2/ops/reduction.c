@@ -1,7 +1,7 @@
 /* Reductions and running sums. */
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 /* The input in the result's dtype, which for integers is i64 unless another is asked for. */
 static Node *accumulated(Call *call) {

@@ -1,7 +1,7 @@
 /* Interpolation, one spatial axis at a time. Positions are computed in the precision that PyTorch
  * uses, since which element is nearest depends on the rounding. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC, SMOOTH_LINEAR, SMOOTH_CUBIC };
 

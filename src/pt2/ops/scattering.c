@@ -1,7 +1,7 @@
 /* Scatters, with and without reduction, and their kin among the gathers. */
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 typedef struct {
     int count;

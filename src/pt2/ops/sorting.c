@@ -1,8 +1,8 @@
 /* Sorting, order statistics and searching. Sorts are stable, so among equal values the first wins
  * wherever PyTorch leaves that open. */
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <math.h>
 

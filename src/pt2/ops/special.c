@@ -1,6 +1,6 @@
 /* Special functions. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/idioms.h"
 
 #include <math.h>
 

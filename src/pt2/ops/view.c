@@ -1,7 +1,7 @@
 /* Views, their copying twins, and the writes through them that decomposition spells out. */
-#include "pt2/checks.h"
-#include "pt2/ops/compose.h"
+#include "pt2/assertions.h"
 #include "pt2/ops/families.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include "base/integer.h"
 

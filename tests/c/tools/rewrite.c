@@ -15,7 +15,7 @@ static void rewrite(void *argument) {
     Job *job = argument;
     job->arena = arena_create(NULL);
     const Model *model = pt2_load(job->arena, job->source);
-    pt2_export(job->arena, job->target, model, pass_eval_mode(model->graph), &model->facts);
+    pt2_export(job->arena, job->target, model, pass_eval_mode(model->graph), &model->metadata);
 }
 
 int main(int argc, char **argv) {

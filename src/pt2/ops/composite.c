@@ -1,7 +1,7 @@
-#include "pt2/ops/idioms.h"
+#include "pt2/ops/composite.h"
 
 #include "base/integer.h"
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
 
 #include <math.h>
 

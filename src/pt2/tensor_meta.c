@@ -1,4 +1,4 @@
-#include "pt2/meta.h"
+#include "pt2/tensor_meta.h"
 
 #include <inttypes.h>
 

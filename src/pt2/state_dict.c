@@ -1,4 +1,4 @@
-#include "pt2/state.h"
+#include "pt2/state_dict.h"
 
 #include "pt2/importer.h"
 #include "pt2/pickle.h"
@@ -91,7 +91,7 @@ static void add_table(State *state, const char *member, WeightRole role) {
     json_each(json_field(table, "config"), add_raw, state);
 }
 
-void state_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model) {
+void state_dict_load(Arena *arena, Arena *scratch, const Layout *layout, Model *model) {
     State state = {.arena = arena, .scratch = scratch, .archive = layout->archive, .model = model};
     add_table(&state, layout->weights, WEIGHT_BUFFER);
     add_table(&state, layout->constants, WEIGHT_CONSTANT);

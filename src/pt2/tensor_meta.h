@@ -1,6 +1,6 @@
 /* What an archive records of a tensor: its dtype, sizes and strides. */
-#ifndef TAPER_PT2_META_H
-#define TAPER_PT2_META_H
+#ifndef TAPER_PT2_TENSOR_META_H
+#define TAPER_PT2_TENSOR_META_H
 
 #include "base/json.h"
 #include "base/tensor.h"

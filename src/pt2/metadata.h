@@ -1,15 +1,15 @@
 /* The extra file in which an archive holds a model's class names and preprocessing. */
-#ifndef TAPER_PT2_FACTS_H
-#define TAPER_PT2_FACTS_H
+#ifndef TAPER_PT2_METADATA_H
+#define TAPER_PT2_METADATA_H
 
 #include "base/file.h"
 #include "graph/model.h"
 
-#define FACTS_FILE "taper.json"
+#define METADATA_FILE "taper.json"
 
 /* NULL if there is nothing to say. */
-const char *facts_print(Arena *arena, const DataFacts *facts);
+const char *metadata_print(Arena *arena, const ModelMetadata *metadata);
 /* Refuses a file of a later version. */
-DataFacts facts_parse(Arena *arena, Bytes text);
+ModelMetadata metadata_parse(Arena *arena, Bytes text);
 
 #endif

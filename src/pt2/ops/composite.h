@@ -1,8 +1,8 @@
-/* What the families of composite operators share, beyond compose.h. */
-#ifndef TAPER_PT2_OPS_IDIOMS_H
-#define TAPER_PT2_OPS_IDIOMS_H
+/* The pieces that composite operators are decomposed into, beyond tensor_ops.h. */
+#ifndef TAPER_PT2_OPS_COMPOSITE_H
+#define TAPER_PT2_OPS_COMPOSITE_H
 
-#include "pt2/ops/compose.h"
+#include "pt2/ops/tensor_ops.h"
 
 /* The first result's dtype, or f32 for f16 and bf16: what an IN_FLOAT handler computes in. */
 DType working_dtype(const Call *call);

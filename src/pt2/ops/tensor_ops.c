@@ -1,4 +1,4 @@
-#include "pt2/ops/compose.h"
+#include "pt2/ops/tensor_ops.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "pt2/checks.h"
+#include "pt2/assertions.h"
 
 void call_forbid(Call *call, Node *violated, const char *message) {
     Node *any = op_reduce(OP_max, violated, all_axes(rank_of(violated)));

@@ -1,6 +1,6 @@
 /* For a handler to refuse, at run time, the values and sizes that PyTorch would. */
-#ifndef TAPER_PT2_CHECKS_H
-#define TAPER_PT2_CHECKS_H
+#ifndef TAPER_PT2_ASSERTIONS_H
+#define TAPER_PT2_ASSERTIONS_H
 
 #include "pt2/call.h"
 

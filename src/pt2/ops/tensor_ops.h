@@ -1,6 +1,6 @@
 /* Short compositions that several families need, with PyTorch's meaning. */
-#ifndef TAPER_PT2_OPS_COMPOSE_H
-#define TAPER_PT2_OPS_COMPOSE_H
+#ifndef TAPER_PT2_OPS_TENSOR_OPS_H
+#define TAPER_PT2_OPS_TENSOR_OPS_H
 
 #include "graph/norms.h"
 #include "pt2/call.h"
