@@ -40,6 +40,8 @@ typedef struct {
     LIST(Missing) missing;
     LIST(Cut) cuts;
     bool is_modeless; /* its source shows no sign of a layer that train mode would change */
+    /* A batch norm whose saved mean or deviation is read, which only training gives; or NULL. */
+    const char *training_only_layer;
     LIST(const Weight *) weights; /* the archive's whole table, unused and tied entries too */
     ModelMetadata metadata;
     const struct Origin *origin; /* the program that it was read from, for writing it back */

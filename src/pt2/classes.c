@@ -1,11 +1,9 @@
-/* Gives a model new last layers, by changing its program and importing that again. */
+/* Gives a model new last layers, by building its graph again around new weights. */
 #include "pt2/write.h"
 
-#include "base/json_edit.h"
 #include "base/text.h"
 #include "pt2/heads.h"
 #include "pt2/origin.h"
-#include "pt2/resize_axis.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -60,26 +58,21 @@ static Weight *fresh_weight(Arena *arena, const Weight *old, const int64_t *shap
     return weight_of_tensor(arena, old->name, &tensor);
 }
 
-typedef LIST(WeightAxis) WeightAxes;
-
 /* Under each of the old weight's names. */
-static void replace_weight(Arena *arena, Model *model, const Weight *old, const Weight *fresh,
-                           int axis, WeightAxes *axes) {
+static void replace_weight(Arena *arena, Model *model, const Weight *old, const Weight *fresh) {
     FOR_EACH (entry, model->weights) {
         if (!weights_are_tied(*entry, old))
             continue;
         Weight *named = arena_copy(arena, fresh, 1, sizeof *fresh);
         named->name = (*entry)->name;
         *entry = named;
-        PUSH(arena, *axes, (WeightAxis){named->name, axis});
     }
 }
 
-static WeightAxes replace_heads(const Change *change, Model *model) {
+static void replace_heads(const Change *change, Model *model) {
     Arena *arena = change->arena;
     Twister twister;
     twister_seed(&twister, change->seed);
-    WeightAxes axes = {0};
     FOR_EACH (head, change->heads) {
         const Weight *old = head->weight;
         int64_t shape[MAX_RANK], fan_in = 1;
@@ -88,22 +81,11 @@ static WeightAxes replace_heads(const Change *change, Model *model) {
         /* PyTorch leaves out the first axis even of a transposed convolution's weight. */
         for (int i = 0; i < old->rank; i++)
             fan_in *= i == (old->rank == 2 ? head->axis : 0) ? 1 : shape[i];
-        replace_weight(arena, model, old, fresh_weight(arena, old, shape, fan_in, &twister),
-                       head->axis, &axes);
+        replace_weight(arena, model, old, fresh_weight(arena, old, shape, fan_in, &twister));
         if (head->bias)
             replace_weight(arena, model, head->bias,
-                           fresh_weight(arena, head->bias, &change->after, fan_in, &twister), 0,
-                           &axes);
+                           fresh_weight(arena, head->bias, &change->after, fan_in, &twister));
     }
-    return axes;
-}
-
-static const Origin *origin_with(Arena *arena, const Origin *old, Json *program) {
-    Bytes text = json_print(program);
-    Tensor copy = {U8, 1, {(int64_t)text.size}, arena_copy(arena, text.data, text.size, 1)};
-    Origin *origin = arena_copy(arena, old, 1, sizeof *old);
-    origin->program = weight_of_tensor(arena, "", &copy)->storage;
-    return origin;
 }
 
 static void require_one_axis_changed(const Change *change) {
@@ -125,13 +107,15 @@ static void make_change(void *argument) {
     Model changed = *change->model;
     changed.weights.items = arena_copy(scratch, changed.weights.items,
                                        (size_t)changed.weights.count, sizeof(const Weight *));
-    WeightAxes axes = replace_heads(change, &changed);
-    Json *program = origin_program(scratch, change->model);
-    program_resize_axis(scratch, program, axes.count, axes.items, change->before, change->after);
-    changed.origin = origin_with(arena, changed.origin, program);
+    replace_heads(change, &changed);
+    Origin *origin = arena_copy(arena, changed.origin, 1, sizeof *origin);
+    origin->classes = (ClassChange){change->before, change->after};
+    changed.origin = origin;
     changed.metadata.class_count = 0;
     changed.metadata.class_names = NULL;
+    Json *program = origin_program(scratch, change->model);
     change->result = origin_reimport(arena, &changed, program);
+    origin->calls = origin_calls(arena, program);
     arena_free(scratch);
     const Missing *missing = change->result->missing.items;
     if (missing)

@@ -2,7 +2,7 @@
 #include "pt2/export.h"
 
 #include "graph/rewrite.h"
-#include "pt2/export/spell.h"
+#include "pt2/export/trainable.h"
 #include "pt2/package.h"
 
 #include <string.h>
@@ -16,23 +16,22 @@ typedef struct {
 } Slot;
 typedef LIST(Slot) Slots;
 
+/* The new value of a weight that is no buffer, and so is written in place, after all else. */
+typedef struct {
+    Item *target, *value;
+} Write;
+
 typedef struct {
     Arena *arena;
     Listing listing;
     Json *source, *source_module; /* the model's own program */
     Slots inputs, outputs;
+    LIST(Write) writes;
     int *places; /* of each of the graph's inputs in `inputs` */
     bool was_on_cpu;
+    const Weight *const *state; /* if not NULL, what to write for each of the model's weights */
+    int state_items;            /* the first items are those, and stay even if nothing reads them */
 } Export;
-
-static bool keep_stack(void *context, Json *object) {
-    Listing *listing = context;
-    Json *stack = json_find(json_find(object, "metadata"), "nn_module_stack");
-    const char *layer = stack ? record_layer(listing->arena, object) : "";
-    if (layer[0] && !map_get(&listing->stacks, layer))
-        map_put(&listing->stacks, layer, (void *)json_text(stack));
-    return true;
-}
 
 static Json *source_specs(const Export *export, const char *key) {
     return json_field(json_field(export->source_module, "signature"), key);
@@ -40,6 +39,25 @@ static Json *source_specs(const Export *export, const char *key) {
 
 static Json *spec_of(Arena *arena, const char *kind, Json *argument) {
     return json_pair(arena, kind, json_pair(arena, "arg", argument));
+}
+
+/* In the source's order, which is that of the loaded module's parameters(). */
+static void list_state(Export *export, const Model *model) {
+    Listing *listing = &export->listing;
+    Map by_name = map_start(export->arena);
+    FOR_EACH (weight, model->weights)
+        map_put(&by_name, (*weight)->name, (void *)weight);
+    Json *specs = source_specs(export, "input_specs");
+    for (int i = 0; i < json_count(specs); i++) {
+        const char *kind;
+        Json *spec = json_union(json_item(specs, i), &kind);
+        Json *name = json_find(spec, string_format(export->arena, "%s_name", kind));
+        const Weight *const *weight = name ? map_get(&by_name, json_text(name)) : NULL;
+        if (weight)
+            spell_weight_as(listing, op_weight(listing->graph, *weight),
+                            export->state[weight - model->weights.items]);
+    }
+    export->state_items = listing->items.count;
 }
 
 static void list_inputs(Export *export) {
@@ -89,7 +107,8 @@ static void list_nodes(Export *export) {
 /* PyTorch writes new state over the old after the run, which a view of the old would show. */
 static Item *result_of(Listing *listing, Node *node) {
     const Node *base = node;
-    while (is_view(base->op) || base->op == OP_detach || base->op == OP_dropout)
+    while (is_view(base->op) || base->op == OP_detach || base->op == OP_surrogate ||
+           base->op == OP_dropout)
         base = base->inputs[0];
     bool is_written = base->op == OP_input
                           ? graph_writes_input(listing->graph, (int)base->at->input.index)
@@ -108,6 +127,10 @@ static void list_updates(Export *export, Updates updates, Items *results) {
     Listing *listing = &export->listing;
     FOR_EACH (update, updates) {
         Item *target = spelled(listing, update->target), *value = result_of(listing, update->value);
+        if (target->weight && target->weight->role != WEIGHT_BUFFER) {
+            PUSH(export->arena, export->writes, (Write){target, value});
+            continue;
+        }
         if (!value->call) /* PyTorch tells updates apart by the calls that give them */
             value = spelled_copy(listing, update->value);
         FOR_EACH (earlier, export->outputs)
@@ -193,10 +216,12 @@ static Json *add_ports(Export *export, Json *body, const bool *used, Package *pa
     for (WeightRole role = WEIGHT_PARAMETER; role <= WEIGHT_CONSTANT; role++) {
         FOR_EACH (each, export->listing.items) {
             Item *item = *each;
-            if (!item->weight || item->weight->role != role || !used[item->id])
+            bool is_state = item->id < export->state_items;
+            if (!item->weight || item->weight->role != role || !(is_state || used[item->id]))
                 continue;
             PUSH(arena, inputs, (Slot){item, NULL, weight_spec(arena, item)});
-            PUSH(arena, package->weights, item->weight);
+            if (!is_state)
+                PUSH(arena, package->weights, item->weight);
         }
     }
     FOR_EACH (slot, export->inputs)
@@ -269,39 +294,57 @@ static Model *read_back(Arena *arena, const Model *model, const Package *package
     return again;
 }
 
-static Package prepare(Arena *arena, const Model *model, const Graph *graph, Model **written) {
-    model_require_complete(arena, model);
-    Export export = {.arena = arena,
-                     .listing = listing_start(arena, graph_copy(arena, graph, NULL, NULL)),
-                     .source = origin_program(arena, model),
-                     .was_on_cpu = true};
+/* The export has its arena, listing and source, and perhaps its state. */
+static Package assemble(Export *export, const Model *model, Model **written) {
+    Arena *arena = export->arena;
+    Listing *listing = &export->listing;
     Blame file, step;
     blame_push(&file, NULL, model->path);
     blame_push(&step, NULL, "it cannot be written");
-    export.source_module = json_field(export.source, "graph_module");
-    json_walk(json_field(json_field(export.source_module, "graph"), "nodes"), keep_stack,
-              &export.listing);
+    export->was_on_cpu = true;
+    export->source_module = json_field(export->source, "graph_module");
+    listing->modules = modules_read(arena, json_field(export->source_module, "graph"));
+    if (export->state)
+        list_state(export, model);
     Items results = {0};
-    list_inputs(&export);
-    list_nodes(&export);
-    list_assertions(&export.listing, &results);
-    list_updates(&export, export.listing.graph->updates, &results);
-    list_updates(&export, export.listing.graph->input_updates, &results);
-    list_outputs(&export);
-    FOR_EACH (slot, export.outputs)
+    list_inputs(export);
+    list_nodes(export);
+    list_assertions(listing, &results);
+    list_updates(export, listing->graph->updates, &results);
+    list_updates(export, listing->graph->input_updates, &results);
+    list_outputs(export);
+    FOR_EACH (write, export->writes)
+        PUSH(arena, results, spell_untracked_write(listing, write->target, write->value));
+    FOR_EACH (slot, export->outputs)
         if (slot->item)
             PUSH(arena, results, slot->item);
 
     /* The example's pickle names its device, and PyTorch would go looking for that. */
-    Package package = {.samples = export.was_on_cpu ? model->origin->samples : NULL,
+    Package package = {.samples = export->was_on_cpu ? model->origin->samples : NULL,
                        .extras = model->origin->extras};
-    bool *used = NEW_ARRAY(arena, bool, export.listing.items.count);
-    Json *body = listing_body(&export.listing, results, used);
-    package.program = program_of(&export, body, add_ports(&export, body, used, &package));
+    for (int i = 0; export->state && i < model->weights.count; i++)
+        PUSH(arena, package.weights, export->state[i]);
+    bool *used = NEW_ARRAY(arena, bool, listing->items.count);
+    Json *body = listing_body(listing, results, used);
+    package.program = program_of(export, body, add_ports(export, body, used, &package));
     *written = read_back(arena, model, &package);
     blame_pop(&step);
     blame_pop(&file);
     return package;
+}
+
+static Package prepare(Arena *arena, const Model *model, const Graph *graph, Model **written) {
+    model_require_complete(arena, model);
+    Export export = {arena, listing_start(arena, graph_copy(arena, graph, NULL, NULL)),
+                     .source = origin_program(arena, model)};
+    return assemble(&export, model, written);
+}
+
+Package export_trainable(Arena *arena, const Model *model, Json *source,
+                         const Weight *const *state) {
+    Export export = {arena, listing_start_trainable(arena, model), source, .state = state};
+    Model *written;
+    return assemble(&export, model, &written);
 }
 
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,

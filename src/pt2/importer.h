@@ -4,6 +4,7 @@
 
 #include "graph/model.h"
 #include "pt2/call.h"
+#include "pt2/origin.h"
 
 /* The names of one graph or subgraph. */
 typedef struct {
@@ -32,14 +33,16 @@ struct Importer {
     bool in_unused_call; /* whose refusal is no reason to refuse the model */
     bool shows_training; /* see modes_show_training */
     Autocasting autocast;
-    bool without_gradients; /* in a no_grad region */
-    bool after_checkpoint;  /* a reentrant one */
-    Map rewritten;          /* by address, the nodes that a decomposed file's writes gave */
-    bool was_in_function;   /* the last call was part of an autograd.Function */
-    int refinements;        /* of spectral norms' vectors in a decomposed file, so far */
-    const Node *last_step;  /* its result, if that is a step function */
-    Node *awaits_bias;      /* the last convolution in a spelling that takes none */
-    LIST(Node *) draws;     /* random numbers, which may only end up in a dropout */
+    bool without_gradients;        /* in a no_grad region */
+    bool after_checkpoint;         /* a reentrant one */
+    Map rewritten;                 /* by address, the nodes that a decomposed file's writes gave */
+    bool was_in_function;          /* the last call was part of an autograd.Function */
+    int refinements;               /* of spectral norms' vectors in a decomposed file, so far */
+    const Node *last_step;         /* its result, if that is a step function */
+    Node *awaits_bias;             /* the last convolution in a spelling that takes none */
+    LIST(Node *) saved_statistics; /* of batch norms that eval mode would switch */
+    ClassChange classes;
+    LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
 };
 
 /* operators.c */
@@ -92,6 +95,12 @@ Node *alias_leave_untracked(Importer *importer, Alias *alias);
 Value alias_whole(const Value *tensor);
 /* Whether PyTorch's result, recorded as `meta`, shares memory with the call's first argument. */
 bool call_gives_view(const Call *call, Json *meta);
+
+/* class_axis.c */
+/* Whether the extent is the new number of classes, and the file records the old one for it. */
+bool is_class_axis(const Importer *importer, Expr extent, int64_t recorded);
+/* If the call spells out the shape of a view of a new head's scores, gives that the new number. */
+void class_axis_follow(Call *call);
 
 /* lost_gradients.c */
 void importer_cut_gradient(Importer *importer, const Node *node, const char *cause);

@@ -132,6 +132,8 @@ static bool is_identity_function(const Call *call, Json *node) {
 }
 
 static const char *cause_of(Call *call, Json *node) {
+    if (call->source.lost_gradient)
+        return string_format(call->importer->arena, "%.400s", call->source.lost_gradient);
     if (string_ends_with(call->name, ".wrap_with_set_grad_enabled"))
         return value_int(call, arg_at(call, 0))
                    ? NULL

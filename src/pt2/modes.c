@@ -5,21 +5,13 @@
 #include <string.h>
 
 static const char MODE_KEY[] = "taper_training", RATE_KEY[] = "taper_dropout_p";
+static const char GRADIENT_KEY[] = "taper_lost_gradient";
 
 /* The metadata's values are strings, and this one holds JSON. NULL unless that is an object. */
 static Json *custom_of(Arena *arena, Json *node) {
     Json *text = json_find(json_find(node, "metadata"), "custom");
     Json *custom = text ? json_try_parse(arena, json_text(text), strlen(json_text(text))) : NULL;
     return custom && json_is_object(custom) ? custom : NULL;
-}
-
-static void add_custom(Arena *arena, Json *node, const char *key, Json *value) {
-    Json *custom = custom_of(arena, node);
-    custom = custom ? custom : json_empty_object(arena);
-    json_set(custom, key, value);
-    if (!json_find(node, "metadata"))
-        json_set(node, "metadata", json_empty_object(arena));
-    json_set(json_field(node, "metadata"), "custom", json_of_text(arena, json_print(custom).data));
 }
 
 /* What the call's operator or arguments say, or 0 if it has no mode. */
@@ -41,7 +33,7 @@ static bool any_call(Arena *arena, Json *graph, bool (*test)(Json *node)) {
         Json *node = json_item(nodes, i);
         if (test(node))
             return true;
-        Records operands, inner = record_subgraphs(arena, node, &operands);
+        Records inner = record_subgraphs(arena, node);
         FOR_EACH (subgraph, inner)
             if (any_call(arena, *subgraph, test))
                 return true;
@@ -74,19 +66,25 @@ bool modes_may_matter(Arena *arena, Json *graph) {
     return any_call(arena, graph, may_matter);
 }
 
-void modes_record(Arena *arena, Json *node) {
-    Json *rate = json_find(record_argument(node, "dropout_p"), "as_float");
-    SourceMode mode = mode_of(node);
-    if (rate && json_real(rate) > 0)
-        add_custom(arena, node, RATE_KEY, json_of_real(arena, json_real(rate)));
-    else if (mode)
-        add_custom(arena, node, MODE_KEY, json_of_bool(arena, mode == SOURCE_TRAINING));
+void modes_record(Arena *arena, Json *node, CallModes modes) {
+    Json *custom = json_empty_object(arena);
+    if (modes.mode)
+        json_set(custom, MODE_KEY, json_of_bool(arena, modes.mode == SOURCE_TRAINING));
+    else if (modes.dropout_rate > 0)
+        json_set(custom, RATE_KEY, json_of_real(arena, modes.dropout_rate));
+    else if (modes.lost_gradient)
+        json_set(custom, GRADIENT_KEY, json_of_text(arena, modes.lost_gradient));
+    else
+        return;
+    json_set(json_field(node, "metadata"), "custom", json_of_text(arena, json_print(custom).data));
 }
 
 CallModes modes_read(Arena *arena, Json *node, bool shows_training) {
     Json *custom = custom_of(arena, node);
     Json *flag = json_find(custom, MODE_KEY), *rate = json_find(custom, RATE_KEY);
-    CallModes modes = {.dropout_rate = rate ? json_real(rate) : 0};
+    Json *cause = json_find(custom, GRADIENT_KEY);
+    CallModes modes = {.dropout_rate = rate ? json_real(rate) : 0,
+                       .lost_gradient = cause ? json_text(cause) : NULL};
     if (!(modes.dropout_rate >= 0 && modes.dropout_rate <= 1))
         damaged("a call records a dropout rate that is not from 0 to 1");
     if (flag)

@@ -1,6 +1,6 @@
-/* A written file is in eval mode. So that it can be trained again as its source was, each call that
- * has a mode records the source's in its custom metadata, which PyTorch loads and saves untouched:
- * {"taper_training": false} or {"taper_dropout_p": 0.1}. */
+/* A written file is in eval mode. So that it can be trained again as its source was, a call records
+ * what its arguments do not show in its custom metadata, which PyTorch loads and saves untouched:
+ * {"taper_training": false}, {"taper_dropout_p": 0.1} or {"taper_lost_gradient": "why"}. */
 #ifndef TAPER_PT2_MODES_H
 #define TAPER_PT2_MODES_H
 
@@ -9,11 +9,12 @@
 
 typedef struct {
     SourceMode mode;
-    double dropout_rate; /* attention's */
+    double dropout_rate;       /* attention's */
+    const char *lost_gradient; /* why the gradient of its result is not known, or NULL */
 } CallModes;
 
-/* Records what the arguments of a call in a training export say, before they are changed. */
-void modes_record(Arena *arena, Json *node);
+/* Records the one that is not zero, if any, in a call that is being written. */
+void modes_record(Arena *arena, Json *node, CallModes modes);
 /* Whether a dropout layer or an RNN is in training mode. At a rate of 0 the imported graph keeps no
  * sign of that, though it shows that the layers in eval mode were put there on purpose. */
 bool modes_show_training(Arena *arena, Json *graph);

@@ -129,9 +129,11 @@ static void require_arguments_read(Call *call) {
 static const char *compare_types(const Call *call, const Node *node, Json *meta) {
     Geometry geometry = meta_geometry(meta);
     bool same = geometry.rank == rank_of(node);
-    for (int i = 0; same && i < geometry.rank; i++)
-        same =
-            geometry.sizes[i] == UNKNOWN_SIZE || geometry.sizes[i] == expr_hint(extent_of(node, i));
+    for (int i = 0, class_axes = 0; same && i < geometry.rank; i++) {
+        int64_t size = geometry.sizes[i];
+        same = size == UNKNOWN_SIZE || size == expr_hint(extent_of(node, i)) ||
+               (is_class_axis(call->importer, extent_of(node, i), size) && !class_axes++);
+    }
     Type recorded = {.dtype = meta_dtype(meta),
                      .shape = shape_fixed(geometry.rank, geometry.sizes)};
     if ((same || call->importer->doubts_shapes) && recorded.dtype == dtype_of(node))
@@ -176,6 +178,7 @@ static void run_step(void *context) {
     Call *call = step->call;
     bind_arguments(call, json_field(step->node, "inputs"));
     step->out = take_out_argument(call);
+    class_axis_follow(call);
     int first_new = call->graph->nodes.count;
     call_run(call, call->row->handler);
     require_arguments_read(call);

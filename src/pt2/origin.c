@@ -45,12 +45,16 @@ static bool drop_metadata(void *context, Json *object) {
     return true;
 }
 
+const char *origin_calls(Arena *arena, Json *program) {
+    Json *nodes = json_field(json_field(json_field(program, "graph_module"), "graph"), "nodes");
+    json_walk(nodes, drop_metadata, NULL);
+    return string_copy(arena, json_print(nodes).data);
+}
+
 void origin_hash_calls(Arena *arena, const Model *model, Sha256 *hash) {
     Arena *scratch = arena_create(arena);
-    Json *module = json_field(origin_program(scratch, model), "graph_module");
-    Json *nodes = json_field(json_field(module, "graph"), "nodes");
-    json_walk(nodes, drop_metadata, NULL);
-    sha256_add_string(hash, json_print(nodes).data);
+    const char *calls = model->origin->calls;
+    sha256_add_string(hash, calls ? calls : origin_calls(scratch, origin_program(scratch, model)));
     arena_free(scratch);
 }
 

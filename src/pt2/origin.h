@@ -13,18 +13,27 @@ typedef struct {
 } ExtraFile;
 typedef LIST(ExtraFile) ExtraFiles;
 
+/* The number of classes that a program records, and that of the heads which have replaced its own.
+ */
+typedef struct {
+    int64_t before, after;
+} ClassChange;
+
 typedef struct Origin {
     const Storage *program; /* its JSON */
     const Storage *samples; /* the pickled example inputs, or NULL */
     ExtraFiles extras;      /* the user's, and not taper's own */
+    ClassChange classes;    /* or zeros */
+    const char *calls;      /* with new heads, as origin_calls gave them; otherwise NULL */
 } Origin;
 
 /* Sets the model's origin and metadata. */
 void origin_attach(Arena *arena, const Layout *layout, Model *model);
 /* A tree that the caller may change. */
 Json *origin_program(Arena *arena, const Model *model);
-/* Adds the file's operators and their arguments. Unlike the graph's text, they stay the same in
- * every version of taper. */
+/* The program's operators and their arguments. Unlike the graph's text, they stay the same in every
+ * version of taper. This drops the nodes' metadata from `program`. */
+const char *origin_calls(Arena *arena, Json *program);
 void origin_hash_calls(Arena *arena, const Model *model, Sha256 *hash);
 /* A copy of the model, with copies of its weights, whose graph is imported from `program`. */
 Model *origin_reimport(Arena *arena, const Model *model, Json *program);

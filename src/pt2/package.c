@@ -34,14 +34,17 @@ static void add_storage(const Writing *writing, const char *name, const Storage 
     arena_free(scratch);
 }
 
-static Json *table_entry(Arena *arena, const Weight *weight, const char *payload) {
-    bool is_parameter = weight->role == WEIGHT_PARAMETER;
-    bool requires_grad = is_parameter && !weight->fixed && is_float(weight->dtype);
+Json *weight_meta(Arena *arena, const Weight *weight) {
+    bool learns = weight->role == WEIGHT_PARAMETER && !weight->fixed && is_float(weight->dtype);
     Geometry geometry = geometry_of(weight);
+    return record_meta(arena, weight->dtype, &geometry, learns);
+}
+
+static Json *table_entry(Arena *arena, const Weight *weight, const char *payload) {
     Json *entry = json_pair(arena, "path_name", json_of_text(arena, payload));
-    json_set(entry, "is_param", json_of_bool(arena, is_parameter));
+    json_set(entry, "is_param", json_of_bool(arena, weight->role == WEIGHT_PARAMETER));
     json_set(entry, "use_pickle", json_of_bool(arena, false));
-    json_set(entry, "tensor_meta", record_meta(arena, weight->dtype, &geometry, requires_grad));
+    json_set(entry, "tensor_meta", weight_meta(arena, weight));
     return entry;
 }
 

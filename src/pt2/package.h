@@ -15,6 +15,13 @@ typedef struct {
     LastStep last_step;            /* or zero */
 } Package;
 
+Json *weight_meta(Arena *arena, const Weight *weight);
+
+/* export.c: the model's graph in eval mode, in a form that trains as `source`, its own program,
+ * does. `state` has a weight for each of the model's, and all of them are written. */
+Package export_trainable(Arena *arena, const Model *model, Json *source,
+                         const Weight *const *state);
+
 /* Leaves `path` as it was or complete. */
 void package_write(Arena *arena, const char *path, const Package *package);
 

@@ -1,6 +1,5 @@
 #include "pt2/power_iteration.h"
 
-#include "pt2/generic.h"
 #include "pt2/importer.h"
 #include "pt2/records.h"
 
@@ -29,15 +28,12 @@ static Node *refined_in_training(Node *old, Node *refined, bool is_on) {
     return op_where(is_eval, old, op_detach(op_cast(refined, dtype_of(old))));
 }
 
-bool is_power_iteration_switch(const Node *node) {
-    return node->op == OP_dropout && node->at->dropout.rate == 1 && !rank_of(node);
-}
-
 /* Decomposition leaves a plain quotient of vectors, so the buffer is found by its name. The newer
  * norm refines u and then v, and the older one v and then u. NULL for any other call. */
 static Node *vector_of_decomposed(Call *call) {
     static const char *const names[][2] = {{"_u", "_v"}, {"weight_v", "weight_u"}};
-    if (!call_is(call, "div") || !is_in_builtin_module(call->record))
+    bool was_traced = record_metadata(call->record, "torch_fn")[0]; /* and not written by taper */
+    if (!call_is(call, "div") || !was_traced || !is_in_builtin_module(call->record))
         return NULL;
     const Node *divisor = arg_at(call, 1)->node, *quotient = call->results.items[0].node;
     if (!divisor || rank_of(divisor) != 1 || rank_of(quotient) != 1)
@@ -59,23 +55,13 @@ static Node *vector_of_decomposed(Call *call) {
 
 void power_iteration_import(Call *call, const Value *out) {
     Node *old = !out ? vector_of_decomposed(call) : refines(call->record) ? out->node : NULL;
+    /* The addcdiv_ adds nothing. It is a refinement that is off, in a file that 0.1.0 trained. */
     if (old)
         call->results.items[0].node = refined_in_training(old, call->results.items[0].node, true);
     else if (call_is(call, "addcdiv_") && normalizes_in_builtin_module(call->record))
         call->results.items[0].node = refined_in_training(
             arg_self(call), op_div(arg_tensor(call, "tensor1"), arg_tensor(call, "tensor2")),
             false);
-}
-
-Json *power_iteration_switched_off(Arena *arena, Json *node) {
-    if (!refines(node))
-        return NULL;
-    Json *call = call_in_place_of(arena, node, "aten.addcdiv_.default", 1);
-    record_pass(arena, call, "self", record_argument(node, "out"));
-    record_pass(arena, call, "tensor1", record_argument(node, "self"));
-    record_pass(arena, call, "tensor2", record_argument(node, "other"));
-    record_pass_keyword(arena, call, "value", record_int(arena, 0));
-    return call;
 }
 
 bool power_iteration_is_missing(const Call *call) {

@@ -259,7 +259,7 @@ static void record_writes(Program *program) {
     }
 }
 
-static void refuse_live_draws(Importer *importer) {
+static void check_live_nodes(Importer *importer) {
     Graph *graph = importer->graph;
     const bool *live = graph_live_nodes(importer->scratch, graph);
     FOR_EACH (draw, importer->draws) {
@@ -269,6 +269,9 @@ static void refuse_live_draws(Importer *importer) {
                                  "random numbers are supported only as dropout");
     }
     graph->layer = "";
+    FOR_EACH (statistic, importer->saved_statistics)
+        if (live[(*statistic)->id])
+            importer->model->training_only_layer = (*statistic)->layer;
 }
 
 static void import_program(Program *program, Json *root) {
@@ -289,7 +292,7 @@ static void import_program(Program *program, Json *root) {
     import_nodes(importer, program->graph);
     bind_outputs(program);
     record_writes(program);
-    refuse_live_draws(importer);
+    check_live_nodes(importer);
 }
 
 void program_import(Arena *arena, Model *model, Json *root) {
@@ -308,6 +311,8 @@ void program_import(Arena *arena, Model *model, Json *root) {
                        .sources_by_name = map_start(scratch),
                        .tied = map_start(scratch),
                        .user_sources = map_start(scratch)};
+    if (model->origin)
+        program.importer.classes = model->origin->classes;
     FOR_EACH (weight, model->weights)
         map_put(&program.weights, (*weight)->name, (Weight *)*weight);
     import_program(&program, root);

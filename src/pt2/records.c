@@ -64,27 +64,23 @@ Records record_tensors(Arena *arena, Json *json) {
     return search.found;
 }
 
-Records record_subgraphs(Arena *arena, Json *node, Records *operands) {
+Records record_subgraphs(Arena *arena, Json *node) {
     Records graphs = {0};
-    Search search = {.arena = arena};
     Json *inputs = json_field(node, "inputs");
     for (int i = 0; i < json_count(inputs); i++) {
-        Json *argument = json_field(json_item(inputs, i), "arg");
-        if (json_find(argument, "as_graph"))
-            PUSH(arena, graphs, json_field(record_value(argument), "graph"));
-        else if (graphs.count)
-            json_walk(argument, collect_tensors, &search);
+        Json *subgraph = json_find(json_field(json_item(inputs, i), "arg"), "as_graph");
+        if (subgraph)
+            PUSH(arena, graphs, json_field(subgraph, "graph"));
     }
-    *operands = search.found;
     return graphs;
 }
 
-/* The module's name in the last of the items "key,name,class", which semicolons separate. */
 const char *record_metadata(Json *node, const char *key) {
     Json *text = json_find(json_find(node, "metadata"), key);
     return text ? json_text(text) : "";
 }
 
+/* The module's name in the last of the items "key,name,class", which semicolons separate. */
 const char *record_layer(Arena *arena, Json *node) {
     const char *text = record_metadata(node, "nn_module_stack"), *last = strrchr(text, ';');
     const char *comma = strchr(last ? last : text, ',');
@@ -152,12 +148,12 @@ Json *record_meta(Arena *arena, DType dtype, const Geometry *geometry, bool requ
     return meta;
 }
 
-Json *record_node(Arena *arena, const char *target, Json *metadata) {
+Json *record_node(Arena *arena, const char *target) {
     Json *name = json_of_text(arena, string_format(arena, "torch.ops.%s", target));
     Json *node = json_pair(arena, "target", name);
     json_set(node, "inputs", json_empty_array(arena));
     json_set(node, "outputs", json_empty_array(arena));
-    json_set(node, "metadata", metadata ? metadata : json_empty_object(arena));
+    json_set(node, "metadata", json_empty_object(arena));
     return node;
 }
 
@@ -174,10 +170,4 @@ void record_pass(Arena *arena, Json *node, const char *name, Json *argument) {
 
 void record_pass_keyword(Arena *arena, Json *node, const char *name, Json *argument) {
     pass(arena, node, name, argument, RECORD_KEYWORD);
-}
-
-void record_replace(Json *node, const char *name, Json *argument) {
-    Json *input = find_input(node, name);
-    if (input)
-        json_set(input, "arg", argument);
 }

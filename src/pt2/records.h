@@ -1,5 +1,4 @@
-/* The export schema's nodes, arguments and metas as JSON: for code that edits or writes programs.
- */
+/* The export schema's nodes, arguments and metas as JSON: to read them, and to write them. */
 #ifndef TAPER_PT2_RECORDS_H
 #define TAPER_PT2_RECORDS_H
 
@@ -24,8 +23,7 @@ const char *record_tensor_name(Json *argument);
 const char *record_result_name(Json *node, int index);
 /* Each {"name": ...} that stands for a tensor in `json`, in order, but none within a subgraph. */
 Records record_tensors(Arena *arena, Json *json);
-/* A node's subgraphs, and in *operands the tensors that their inputs are bound to. */
-Records record_subgraphs(Arena *arena, Json *node, Records *operands);
+Records record_subgraphs(Arena *arena, Json *node);
 /* A text of the node's metadata, or "". */
 const char *record_metadata(Json *node, const char *key);
 /* The module that a node came from, or "". */
@@ -44,12 +42,10 @@ Json *record_cpu(Arena *arena);
 Json *record_meta(Arena *arena, DType dtype, const Geometry *geometry, bool requires_grad);
 
 /* A node with no arguments or results yet. `target` is as in "aten.add.Tensor". */
-Json *record_node(Arena *arena, const char *target, Json *metadata);
+Json *record_node(Arena *arena, const char *target);
 /* Adds the next argument, which is None if NULL. PyTorch places positional ones by their order, so
  * none may be skipped. */
 void record_pass(Arena *arena, Json *node, const char *name, Json *argument);
 void record_pass_keyword(Arena *arena, Json *node, const char *name, Json *argument);
-/* Changes an argument, if the node has it. */
-void record_replace(Json *node, const char *name, Json *argument);
 
 #endif

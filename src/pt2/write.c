@@ -1,47 +1,61 @@
 #include "pt2/write.h"
 
+#include "pt2/export/trainable.h"
 #include "pt2/package.h"
-#include "pt2/portable.h"
-#include "pt2/power_iteration.h"
+#include "pt2/records.h"
 
 #include <string.h>
 
-/* The reader knows every spelling, and checks each recorded type, so it is the judge of whether
- * the rewriting has missed or broken anything. */
-static void check_program(Arena *arena, const Model *model, Json *program) {
-    Arena *scratch = arena_create(arena);
-    const Model *again = origin_reimport(scratch, model, program);
-    if (again->missing.count)
-        fail_with(ERROR_INTERNAL, "%.200s could not be rewritten: %.400s",
-                  again->missing.items->name,
-                  again->missing.items->reason ? again->missing.items->reason : "it is unknown");
-    const bool *live = graph_live_nodes(scratch, again->graph);
-    FOR_EACH (node, again->graph->nodes) {
-        if (!live[(*node)->id] || !is_in_training_mode(*node))
-            continue;
-        unsupported("layer '%.200s' cannot be put in eval mode; %s", (*node)->layer,
-                    is_power_iteration_switch(*node) ? "export it without run_decompositions()"
-                                                     : "call model.eval() before exporting");
-    }
-    arena_free(scratch);
+/* Sets *found if the object is a GPU, or a call of one vendor's kernel. */
+static bool find_vendor(void *found, Json *object) {
+    static const char *const marks[] = {"cudnn_",
+                                        "miopen_",
+                                        "mkldnn_convolution",
+                                        "_overrideable",
+                                        "_flash_attention.",
+                                        "_efficient_attention.",
+                                        "_batch_norm_impl_index"};
+    Json *device = json_find(object, json_find(object, "strides") ? "device" : "as_device");
+    const char *type = json_find(device, "type") ? json_text_at(device, "type") : "cpu";
+    *(bool *)found |= !string_equal(type, "cpu") && !string_equal(type, "meta");
+    bool is_call = json_find(object, "target") && json_find(object, "metadata");
+    for (int i = 0; is_call && i < COUNT_OF(marks); i++)
+        *(bool *)found |= strstr(json_text_at(object, "target"), marks[i]) != NULL;
+    return true;
 }
 
-/* All but the weights. */
-static Package prepare(Arena *arena, const Model *model) {
+/* Whether the model's own program is in eval mode, runs on any CPU, and fits its weights. */
+static bool needs_only_state(const Model *model, Json *program) {
+    bool has_vendor = false;
+    json_walk(program, find_vendor, &has_vendor);
+    return !has_vendor && !was_exported_for_training(model) &&
+           model->origin->classes.before == model->origin->classes.after;
+}
+
+/* torch 2.6 writes a bare Infinity or NaN, which is no JSON. */
+static bool quote_reals(void *arena, Json *object) {
+    Json *real = json_find(object, "as_float"), *reals = json_find(object, "as_floats");
+    if (real)
+        json_set(object, "as_float", json_of_real(arena, json_real(real)));
+    for (int i = 0; reals && i < json_count(reals); i++)
+        json_set_item(reals, i, json_of_real(arena, json_real(json_item(reals, i))));
+    return true;
+}
+
+/* `state` has the weights to write, one for each of the model's. */
+static Package prepare(Arena *arena, const Model *model, const Weight *const *state) {
     model_require_complete(arena, model);
-    Package package = {.program = origin_program(arena, model), .extras = model->origin->extras};
-    Blame file, step;
-    blame_push(&file, NULL, model->path);
-    blame_push(&step, NULL, "it cannot be written back");
-    bool trains = false;
-    FOR_EACH (node, model->graph->nodes)
-        trains |= is_in_training_mode(*node);
-    bool was_on_cpu = program_make_portable(arena, package.program, trains);
-    check_program(arena, model, package.program);
-    blame_pop(&step);
-    blame_pop(&file);
-    /* The example's pickle names its device too, and PyTorch would go looking for that. */
-    package.samples = was_on_cpu ? model->origin->samples : NULL;
+    if (model->training_only_layer)
+        unsupported("%.500s: it cannot be written back: the model uses a result of layer '%.200s' "
+                    "that eval mode does not give",
+                    model->path, model->training_only_layer);
+    Json *program = origin_program(arena, model);
+    if (!needs_only_state(model, program))
+        return export_trainable(arena, model, program, state);
+    json_walk(program, quote_reals, arena);
+    Package package = {program, .samples = model->origin->samples, .extras = model->origin->extras};
+    for (int i = 0; i < model->weights.count; i++)
+        PUSH(arena, package.weights, state[i]);
     return package;
 }
 
@@ -77,18 +91,18 @@ static const Weight *with_values(Arena *arena, Map *storages, const Weight *old,
 void pt2_write(Arena *arena, const char *path, const Model *model, const Weight *const *weights,
                const ModelMetadata *metadata) {
     Arena *scratch = arena_create(arena);
-    Package package = prepare(scratch, model);
-    package.metadata = metadata;
     Map storages = map_start(scratch);
+    const Weight **state = NEW_ARRAY(scratch, const Weight *, model->weights.count);
     for (int i = 0; i < model->weights.count; i++)
-        PUSH(scratch, package.weights,
-             with_values(scratch, &storages, model->weights.items[i], weights[i]));
+        state[i] = with_values(scratch, &storages, model->weights.items[i], weights[i]);
+    Package package = prepare(scratch, model, state);
+    package.metadata = metadata;
     package_write(scratch, path, &package);
     arena_free(scratch);
 }
 
 void pt2_require_writable(Arena *arena, const Model *model) {
     Arena *scratch = arena_create(arena);
-    prepare(scratch, model);
+    prepare(scratch, model, model->weights.items);
     arena_free(scratch);
 }

@@ -4,8 +4,9 @@
 
 #include "graph/model.h"
 
-/* Writes the model's own program in eval mode, for the CPU, with the values of `weights`: one for
- * each of model->weights. Leaves `path`, which may be the model's, as it was or complete. */
+/* Writes the model in eval mode, for the CPU, with the values of `weights`: one for each of
+ * model->weights. The program is the source's where that needs no change, and otherwise the
+ * graph's. Leaves `path`, which may be the model's, as it was or complete. */
 void pt2_write(Arena *arena, const char *path, const Model *model, const Weight *const *weights,
                const ModelMetadata *metadata);
 /* Fails as pt2_write would for any reason but the disk, so that no training is spent in vain. */

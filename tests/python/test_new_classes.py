@@ -74,6 +74,8 @@ MODELS = {
     "autocast": lambda n: Ending(InSubgraph(4, n), as_is),
     "summed": lambda n: Ending(nn.Linear(4, n), lambda m, y, x: y + m.b(x), b=nn.Linear(4, n)),
     "more_outputs": lambda n: Ending(nn.Linear(4, n), with_more, task=nn.Linear(4, 4)),
+    "standardized": lambda n: Ending(nn.Linear(4, n), lambda _, y, __: y / y.std(-1, keepdim=True)),
+    "viewed": lambda n: Ending(nn.Linear(4, n), lambda _, y, __: y.view(-1, 2, 2, y.shape[-1])),
     "auxiliary": lambda n: Ending(
         nn.Linear(4, n), with_auxiliary, aux_head=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, n))
     ),

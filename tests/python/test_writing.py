@@ -1,4 +1,4 @@
-"""What `taper train` writes is the source program in eval mode, for a CPU, with the new state."""
+"""What `taper train` writes is the model in eval mode, for a CPU, with the new state."""
 
 import io
 import json
@@ -27,6 +27,7 @@ from helpers import (
 from respell import VENDORS, Call, respell
 from round_trips import round_trip, train_a_step
 from test_spellings import EVAL_SPELLINGS, TRAINING_SPELLINGS, CallsNorm, Everything
+from training import save_arrays
 
 FREEZE_NARROW = ("--freeze", "narrow")  # the fixtures' one bfloat16 parameter
 
@@ -121,11 +122,9 @@ def test_constants_survive_for_more_training(tmp_path, decomposed):
     source = export(model, x, tmp_path / "model.pt2", decomposed)
     written = tmp_path / "written.pt2"
     train_a_step(source, written, model, x, "--lr", 0)
-    norm = "_native_batch_norm_legit_no_training" if decomposed else "batch_norm"
-    assert arguments_of(written, norm, "eps") == [0.02]
-    assert arguments_of(written, norm, "momentum") == [0.3]
-    rates = arguments_of(written, "native_dropout", "p") + arguments_of(written, "dropout", "p")
-    assert rates == [0.25, 0.125]
+    assert arguments_of(written, "batch_norm", "eps") == [0.02]
+    assert arguments_of(written, "batch_norm", "momentum") == [0.3]
+    assert arguments_of(written, "dropout", "p") == [0.25, 0.125]
 
     # The same seed takes the same step from either file.
     parameters = []
@@ -158,7 +157,8 @@ def slow(*values):
 def test_vendor_spellings(everything, tmp_path, spelling, trains):
     paths, model, x = everything
     written = round_trip(respell(paths[trains], tmp_path / "model.pt2", spelling), model, x)
-    assert arguments_of(written, "lstm", "dropout") == [0.1, 0]
+    rates = arguments_of(written, "lstm", "dropout") + arguments_of(written, "dropout", "p")
+    assert [rate for rate in rates if rate] == [0.1]
     assert "cuda" not in json.dumps([Archive(written).program, Archive(written).weights])
 
 
@@ -280,19 +280,29 @@ def structured_inputs(batch, length):
     return torch.randint(11, (batch, length)), {"shift": torch.randn(batch, 6)}
 
 
+def ranges_of_inputs(program):
+    """For each dynamic dimension, its range and the first dimension that has the same symbol."""
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    symbols = [s.node.expr for x in inputs for s in x.shape if isinstance(s, torch.SymInt)]
+    return [(str(program.range_constraints[s]), symbols.index(s)) for s in symbols]
+
+
 @pytest.mark.parametrize("form", ["plain", "decomposed", "miopen"])
 def test_structure_and_dynamic_dimensions(tmp_path, form):
     model, inputs = randomize_norms(Structured()), structured_inputs(3, 5)
     batch, length = torch.export.Dim("batch", max=64), torch.export.Dim("length", max=20)
     shapes = ({0: batch, 1: length}, {"shift": {0: batch}})
     source = export(model, inputs, tmp_path / "model.pt2", form == "decomposed", shapes)
-    ranges = str(torch.export.load(source).range_constraints)
+    before = torch.export.load(source)
     if form in VENDORS:
         respell(source, source, form)
     written = round_trip(source, model, inputs, other_inputs=[structured_inputs(7, 2)])
     program = torch.export.load(written)
     state = program.state_dict
-    assert str(program.range_constraints) == ranges
+    assert ranges_of_inputs(program) == ranges_of_inputs(before)
+    assert list(state) == list(before.state_dict)
+    assert program.graph_signature.input_specs == before.graph_signature.input_specs
+    assert program.call_spec == before.call_spec
     assert state["head.weight"].data_ptr() == state["embedding.weight"].data_ptr()
     assert torch.equal(state["gain"], model.gain)
     assert [name for name, _ in model.named_parameters() if not state[name].requires_grad] == [
@@ -311,6 +321,47 @@ def test_it_is_an_ordinary_program_to_the_rest_of_pytorch(tmp_path, decomposed):
     assert_all_close([torch.export.unflatten(program)(x)], expected)
     torch.export.save(program, tmp_path / "saved.pt2")
     assert_all_close([torch.export.load(tmp_path / "saved.pt2").module()(x)], expected)
+
+
+def test_a_program_that_needs_no_change_is_kept(tmp_path):
+    model, x = training.convolutional()
+    source = export(model.eval(), x, tmp_path / "model.pt2")
+    assert Archive(round_trip(source, model, x)).program == Archive(source).program
+
+
+class Keywords(nn.Module):
+    """A module is called twice, with another between, and a weight is channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Dropout2d())
+        self.middle = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last)
+        self.offset = nn.Buffer(torch.randn(3, 1, 1), persistent=False)
+        self.table, self.idle = torch.randn(4), nn.Buffer(torch.arange(3))
+
+    def forward(self, x, *, shift, factor=2):
+        y = self.block(self.middle(self.block(x) + self.offset)) * self.table
+        return y * factor + shift, None
+
+
+def test_a_changed_program_keeps_its_modules_and_keywords(tmp_path):
+    model, x, shift = randomize_norms(Keywords()), torch.randn(2, 3, 4, 4), torch.randn(2, 1, 1, 1)
+    source, written = tmp_path / "model.pt2", tmp_path / "written.pt2"
+    keywords = {"shift": shift, "factor": 3}
+    before = torch.export.export(model, (x,), keywords)
+    torch.export.save(before, source, extra_files={"licence": "free"})
+    data = save_arrays(tmp_path / "data.npz", x=x, shift=shift, y=x)
+    taper("train", source, "--data", data, "-o", written, "--loss", "mse")
+    program = torch.export.load(written)
+    model.eval().load_state_dict(program.state_dict)
+    assert list(program.state_dict) == list(torch.export.load(source).state_dict)
+    assert program.constants.keys() == before.constants.keys()
+    assert program.state_dict["middle.weight"].stride() == model.middle.weight.stride()
+    assert extra_files_of(written) == {"licence": "free"}
+    nested = torch.export.unflatten(program)
+    assert nested.state_dict().keys() == model.state_dict().keys()
+    for module in (program.module(), nested):
+        torch.testing.assert_close(module(x, **keywords), model(x, **keywords))
 
 
 def small(folder, **extra_files):

@@ -1,6 +1,7 @@
 /* Turns the calls that some results need into the schema's Graph, with a subgraph for each side of
- * a branch. */
+ * a branch and for each autocast region. */
 #include "pt2/export/listing.h"
+#include "pt2/package.h"
 
 /* Which items a graph computes itself, and which tensors it must be given. */
 typedef struct {
@@ -9,8 +10,9 @@ typedef struct {
 
 static Json *meta_of(Arena *arena, const Item *item) {
     const Shape *shape = &item->type.shape;
-    bool learns = item->weight && item->weight->role == WEIGHT_PARAMETER && !item->weight->fixed;
-    Json *meta = record_meta(arena, item->type.dtype, &(Geometry){0}, learns);
+    if (item->weight)
+        return weight_meta(arena, item->weight);
+    Json *meta = record_meta(arena, item->type.dtype, &(Geometry){0}, false);
     for (int axis = 0; axis < shape->rank; axis++) {
         Shape inner = shape_part(shape, axis + 1, shape->rank);
         json_append(json_field(meta, "sizes"), size_record(arena, shape->dim[axis]));
@@ -65,6 +67,47 @@ static Json *empty_body(Arena *arena) {
     return body;
 }
 
+static void pass_subgraph(Arena *arena, Json *call, const char *kind, int id, Json *body) {
+    const char *name = string_format(arena, "%s_graph_%d", kind, id);
+    Json *graph = json_pair(arena, "name", json_of_text(arena, name));
+    json_set(graph, "graph", body);
+    record_pass(arena, call, "", json_pair(arena, "as_graph", graph));
+    json_set(call, "is_hop_single_tensor_return", json_of_bool(arena, false));
+}
+
+static void add_call(Listing *listing, Json *body, const Item *item, Json *call, bool is_inner) {
+    modules_assign(listing->modules, call, item->layer, is_inner);
+    json_append(json_field(body, "nodes"), call);
+    body_describe(listing->arena, body, item);
+    FOR_EACH (spare, item->spares)
+        body_describe(listing->arena, body, *spare);
+}
+
+/* The item's call, alone in a region. */
+static Json *autocast_call(Listing *listing, const Item *item) {
+    Arena *arena = listing->arena;
+    bool is_on = item->autocast != AUTOCAST_OFF;
+    Json *call = record_node(arena, "higher_order.wrap_with_autocast"), *body = empty_body(arena);
+    record_pass(arena, call, "", record_string(arena, "cpu"));
+    record_pass(arena, call, "", is_on ? record_dtype(arena, (DType)item->autocast) : NULL);
+    record_pass(arena, call, "", record_bool(arena, is_on));
+    record_pass(arena, call, "", NULL); /* whether casts are cached */
+    pass_subgraph(arena, call, "autocast", item->id, body);
+    Map passed = map_start(arena);
+    FOR_EACH (read, item->reads) {
+        if (map_get(&passed, (*read)->name))
+            continue;
+        map_put(&passed, (*read)->name, *read);
+        record_pass(arena, call, "", item_record(arena, *read));
+        json_append(json_field(body, "inputs"), item_record(arena, *read));
+        body_describe(arena, body, *read);
+    }
+    add_call(listing, body, item, item->call, true);
+    json_set(body, "outputs", json_field(item->call, "outputs"));
+    json_set(call, "outputs", json_field(item->call, "outputs"));
+    return call;
+}
+
 static Json *make_body(Listing *listing, Items results, const bool *outer, bool *takes);
 
 /* Both sides take every tensor that either needs, under its outer name. */
@@ -76,10 +119,7 @@ static Json *branch_call(Listing *listing, const Item *item, const bool *known, 
         Item *result = item->branches[side];
         sides[side] = make_body(listing, (Items){&result, 1, 1}, known, operand);
         json_append(json_field(sides[side], "outputs"), item_record(arena, result));
-        const char *name = string_format(arena, "%s_graph_%d", side ? "false" : "true", item->id);
-        Json *graph = json_pair(arena, "name", json_of_text(arena, name));
-        json_set(graph, "graph", sides[side]);
-        record_pass(arena, call, "", json_pair(arena, "as_graph", graph));
+        pass_subgraph(arena, call, side ? "false" : "true", item->id, sides[side]);
     }
     FOR_EACH (each, listing->items) {
         if (!operand[(*each)->id])
@@ -92,7 +132,6 @@ static Json *branch_call(Listing *listing, const Item *item, const bool *known, 
         }
     }
     record_pass(arena, call, "", json_pair(arena, "as_tensors", operands));
-    json_set(call, "is_hop_single_tensor_return", json_of_bool(arena, false));
     return call;
 }
 
@@ -116,12 +155,10 @@ static Json *make_body(Listing *listing, Items results, const bool *outer, bool 
         }
         if (!needs.computes[id] || !item->call)
             continue;
-        json_append(json_field(body, "nodes"), item->branches[0]
-                                                   ? branch_call(listing, item, known, needs.takes)
-                                                   : item->call);
-        body_describe(arena, body, item);
-        FOR_EACH (spare, item->spares)
-            body_describe(arena, body, *spare);
+        Json *call = item->branches[0] ? branch_call(listing, item, known, needs.takes)
+                     : item->autocast && !item->is_size ? autocast_call(listing, item)
+                                                        : json_copy(arena, item->call);
+        add_call(listing, body, item, call, outer);
     }
     for (int id = 0; id < listing->items.count; id++)
         takes[id] |= needs.takes[id] && !needs.computes[id];

@@ -35,6 +35,7 @@ static Item *spell_linear(Listing *listing, Node *node) {
             return NULL;
         x = x->inputs[0];
     }
+    listing->graph->keeps_dtypes = product->keeps_dtype;
     return CALL(node->type, "aten.linear.default", NODE("input", x),
                 NODE("weight", product->inputs[1]->inputs[0]), NODE("bias", bias));
 }
@@ -92,11 +93,14 @@ Item *spell_normalize(Listing *listing, Node *node) {
     return spelled(listing, op_permute(op_make(OP_normalize, at, op_permute(x, order)), back));
 }
 
-Item *spell_batch_norm(Listing *listing, Node *node) {
+Item *spell_batch_norm(Listing *listing, Node *node, bool as_instance_norm) {
     Node *const *in = node->inputs;
-    return CALL(node->type, "aten.batch_norm.default", NODE("input", in[0]), NODE("weight", in[1]),
-                NODE("bias", in[2]), NODE("running_mean", in[3]), NODE("running_var", in[4]),
-                FLAG("training", false), REAL("momentum", node->at->batch_norm.momentum),
+    return CALL(node->type,
+                as_instance_norm ? "aten.instance_norm.default" : "aten.batch_norm.default",
+                NODE("input", in[0]), NODE("weight", in[1]), NODE("bias", in[2]),
+                NODE("running_mean", in[3]), NODE("running_var", in[4]),
+                FLAG(as_instance_norm ? "use_input_stats" : "training", false),
+                REAL("momentum", node->at->batch_norm.momentum),
                 REAL("eps", node->at->batch_norm.epsilon), FLAG("cudnn_enabled", false));
 }
 

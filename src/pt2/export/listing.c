@@ -11,7 +11,6 @@ Listing listing_start(Arena *arena, Graph *graph) {
                      .weight_names = map_start(arena),
                      .module_names = map_start(arena),
                      .made_weights = map_start(arena),
-                     .stacks = map_start(arena),
                      .of_nodes = map_start(arena)};
 }
 
@@ -91,17 +90,6 @@ static Json *argument_of(Listing *listing, const Given *given, Items *reads) {
     return item_record(arena, item);
 }
 
-static Json *metadata_of_layer(Listing *listing) {
-    Arena *arena = listing->arena;
-    const char *layer = listing->graph->layer, *stack = map_get(&listing->stacks, layer);
-    if (!stack) {
-        stack = "L__self__,,torch.nn.Module";
-        if (layer[0])
-            stack = string_format(arena, "%s;L__self__%s,%s,torch.nn.Module", stack, layer, layer);
-    }
-    return json_pair(arena, "nn_module_stack", json_of_text(arena, stack));
-}
-
 /* The operator's own name within a target, as in aten.NAME.default and _operator.NAME. */
 static const char *stem_of(Arena *arena, const char *target) {
     const char *name = strchr(target, '.') + 1;
@@ -111,7 +99,7 @@ static const char *stem_of(Arena *arena, const char *target) {
 
 static Item *add_call(Listing *listing, const char *target, int count, const Given *given) {
     Arena *arena = listing->arena;
-    Json *call = record_node(arena, target, metadata_of_layer(listing));
+    Json *call = record_node(arena, target);
     Items reads = {0};
     for (int i = 0; i < count; i++) {
         Json *argument = argument_of(listing, &given[i], &reads);
@@ -123,6 +111,8 @@ static Item *add_call(Listing *listing, const char *target, int count, const Giv
     Item *item = add_item(listing, stem_of(arena, target), true);
     item->call = call;
     item->reads = reads;
+    if (listing->trainable && listing->graph->keeps_dtypes)
+        item->autocast = AUTOCAST_OFF;
     return item;
 }
 

@@ -4,7 +4,7 @@
 #define TAPER_PT2_EXPORT_LISTING_H
 
 #include "graph/graph.h"
-#include "pt2/records.h"
+#include "pt2/export/modules.h"
 
 typedef struct Item Item;
 typedef LIST(Item *) Items;
@@ -25,7 +25,10 @@ struct Item {
     Item *branches[2];    /* of a cond: its result if true and if false */
     const char *refusal;  /* if not NULL, why nothing may use this item */
     const char *layer;
+    int64_t autocast; /* of the region that its call needs: a 16-bit DType, AUTOCAST_OFF, or 0 */
 };
+
+enum { AUTOCAST_OFF = -1 };
 
 typedef struct {
     Arena *arena;
@@ -33,10 +36,12 @@ typedef struct {
     Items items;
     Map names, sizes;
     Map weight_names, module_names;
-    Map stacks;       /* each layer's nn_module_stack in the source file */
+    Modules *modules;
     Map of_nodes;     /* Item * by node id */
     Map made_weights; /* Node * by the id of the node that needs it, and its dtype */
     Items inputs;     /* the item of each of the graph's inputs */
+    /* If not NULL, the program is to train as its source does (trainable.h). */
+    const struct Trainable *trainable;
 } Listing;
 
 typedef enum {

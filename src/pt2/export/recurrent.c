@@ -9,6 +9,14 @@ static Item *in_time_order(Listing *listing, const Node *rnn, Item *steps) {
                 INTS("dims", 1, (int64_t[]){0}));
 }
 
+/* In an autocast region, PyTorch may give 16 bits where a program records float32. */
+static Item *in_own_dtype(Listing *listing, const Item *call, Item *result) {
+    if (call->autocast <= 0)
+        return result;
+    return CALL(result->type, "aten._to_copy.default", TENSOR("self", result),
+                DTYPE("*dtype", result->type.dtype));
+}
+
 static int list_parameters(Listing *listing, const Node *rnn, Item **parameters) {
     Node *const *in = rnn->inputs;
     Node *some_bias = in[5] ? in[5] : in[6];
@@ -41,10 +49,13 @@ Item *spell_rnn(Listing *listing, Node *node) {
                        INT("num_layers", 1), REAL("dropout", 0), FLAG("train", false),
                        FLAG("bidirectional", false), FLAG("batch_first", false));
     listing_next_result(listing, steps, states[0]->type);
+    if (listing->trainable && node->at->rnn.operands)
+        steps->autocast = node->at->rnn.operands;
+    Item *hidden = in_time_order(listing, node, in_own_dtype(listing, steps, steps));
     if (!in[2])
-        return in_time_order(listing, node, steps);
-    Item *last_cell = listing_next_result(listing, steps, states[1]->type);
-    Item *hidden = in_time_order(listing, node, steps);
+        return hidden;
+    Item *last_cell =
+        in_own_dtype(listing, steps, listing_next_result(listing, steps, states[1]->type));
     /* The two parts wait here for the slices that take them. */
     Item *whole = listing_refusal(listing, node->type, "it reads an LSTM's earlier cell states");
     PUSH(listing->arena, whole->spares, hidden);

@@ -1,4 +1,4 @@
-#include "pt2/export/spell.h"
+#include "pt2/export/trainable.h"
 
 static void **slot_of(Listing *listing, const Node *node) {
     return map_slot(&listing->of_nodes, &node->id, sizeof node->id);
@@ -43,6 +43,9 @@ static Item *spell(Listing *listing, Node *node) {
     Scalar value;
     if (node_is_constant(node, &value))
         return spell_filled(listing, node, value);
+    Item *trainable = listing->trainable ? spell_trainable(listing, node) : NULL;
+    if (trainable)
+        return trainable;
     if (node->op == OP_surrogate)
         return spelled(listing, x);
     Item *whole = spell_whole_layer(listing, node);
@@ -94,7 +97,7 @@ static Item *spell(Listing *listing, Node *node) {
     case OP_avg_pool: return spell_pool(listing, node);
     case OP_batch_norm:
         return node->at->batch_norm.training ? refuse(listing, node, in_training)
-                                             : spell_batch_norm(listing, node);
+                                             : spell_batch_norm(listing, node, false);
     case OP_normalize: return spell_normalize(listing, node);
     case OP_dropout:
         return node->at->dropout.training ? refuse(listing, node, in_training)
@@ -114,9 +117,11 @@ Item *spelled(Listing *listing, Node *node) {
     if (*slot)
         return *slot;
     const char *outer_layer = listing->graph->layer;
-    listing->graph->layer = node->layer;
+    bool outer_keeps_dtypes = listing->graph->keeps_dtypes;
+    graph_stand_at(listing->graph, node);
     Item *item = spell(listing, node);
     listing->graph->layer = outer_layer;
+    listing->graph->keeps_dtypes = outer_keeps_dtypes;
     if (node->op != OP_dequantize) /* each reader has its own, which a back end fuses with it */
         *slot = item;
     return item;

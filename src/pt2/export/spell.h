@@ -22,6 +22,8 @@ Node *left_to_broadcast(Node *node);
 
 /* weights.c */
 Item *spell_weight(Listing *listing, Node *node);
+/* Gives a weight's node an item that is `written`, with the name, role and strides that it has. */
+void spell_weight_as(Listing *listing, Node *node, const Weight *written);
 bool is_updated(const Node *node);
 
 /* quantized.c */
@@ -50,7 +52,8 @@ Item *spell_along_axis(Listing *listing, Node *node);
 Item *spell_whole_layer(Listing *listing, Node *node);
 Item *spell_conv(Listing *listing, Node *node);
 Item *spell_pool(Listing *listing, Node *node);
-Item *spell_batch_norm(Listing *listing, Node *node);
+/* In eval mode, where an instance norm that has running statistics computes the same. */
+Item *spell_batch_norm(Listing *listing, Node *node, bool as_instance_norm);
 Item *spell_normalize(Listing *listing, Node *node);
 Item *spell_attention(Listing *listing, Node *node);
 

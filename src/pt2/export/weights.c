@@ -26,18 +26,28 @@ bool is_updated(const Node *node) {
     return false;
 }
 
-/* Each gets a storage of its own, so that nothing comes along with it from a larger one. */
-Item *spell_weight(Listing *listing, Node *node) {
+static Item *list_weight(Listing *listing, const Node *node, const Weight *weight) {
     static const char prefixes[] = {
         [WEIGHT_PARAMETER] = 'p', [WEIGHT_BUFFER] = 'b', [WEIGHT_CONSTANT] = 'c'};
+    const char *name = string_format(listing->arena, "%c_%s", prefixes[weight->role], weight->name);
+    Item *item = listing_input(listing, name, node->type);
+    item->weight = weight;
+    return item;
+}
+
+void spell_weight_as(Listing *listing, Node *node, const Weight *written) {
+    free_name(listing, written->name); /* so that no other takes it */
+    spell_as(listing, node, list_weight(listing, node, written));
+}
+
+/* Each gets a storage of its own, so that nothing comes along with it from a larger one. */
+Item *spell_weight(Listing *listing, Node *node) {
     Weight *weight = weight_made_dense(listing->arena, node->at->weight);
     weight->name = free_name(listing, weight->name);
     if (is_updated(node) || (weight->role == WEIGHT_PARAMETER && !is_float(weight->dtype)))
         weight->role = WEIGHT_BUFFER;
     if (weight->role != WEIGHT_BUFFER)
         weight->unlisted = weight->role == WEIGHT_CONSTANT;
-    const char *name = string_format(listing->arena, "%c_%s", prefixes[weight->role], weight->name);
-    Item *item = listing_input(listing, name, node->type);
-    item->weight = weight;
-    return item;
+    weight->unlisted |= listing->trainable != NULL; /* whose state_dict() is its source's */
+    return list_weight(listing, node, weight);
 }

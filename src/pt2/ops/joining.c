@@ -110,7 +110,8 @@ static Node *flip(Call *call) {
     Node *x = arg_self(call);
     Axes axes = arg(call, "dims")->count ? arg_axes(call, "dims", rank_of(x)) : 0;
     for (int i = 0; i < rank_of(x); i++)
-        x = axes & AXIS(i) ? op_flip(x, i) : x;
+        if (axes & AXIS(i))
+            x = unflipped(x, i) ? unflipped(x, i) : op_flip(x, i);
     return x;
 }
 

@@ -104,6 +104,8 @@ static Node *batch_norm(Call *call) {
              op_cast(affine(call, normalize(widened(x), axes, true, epsilon), true), dtype_of(x)));
     if (training) {
         give_statistics(call, op_detach(widened(x)), axes, epsilon, axes);
+        for (int i = 1; i < 3 && i < call->result_count && arg_is_given(call, "running_mean"); i++)
+            PUSH(call->scratch, call->importer->saved_statistics, call->results.items[i].node);
     } else {
         give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));
         give(call, filled(call->graph, dtype_of(x), SHAPE(fixed(0)), 0));

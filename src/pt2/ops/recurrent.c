@@ -16,6 +16,11 @@ typedef struct {
 /* In an autocast region the file may record a float32 result, though the products are 16-bit. */
 static States run_layer(const Call *call, Cell cell, bool reverse, Node *x, Node *h, Node *c,
                         const Weights *w) {
+    if (!reverse && unflipped(x, 0)) { /* as a written file has a layer's second direction */
+        States states = run_layer(call, cell, true, unflipped(x, 0), h, c, w);
+        states.all = op_flip(states.all, 0);
+        return states;
+    }
     int64_t operands = dtype_of(x) == F32 ? call->importer->autocast.dtype : 0;
     Node *steps = op_make(OP_rnn, ((Attributes){.rnn = {cell, reverse, operands}}), x, h, c,
                           w->input, w->hidden, w->input_bias, w->hidden_bias, w->projection);

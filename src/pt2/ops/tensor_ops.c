@@ -99,6 +99,12 @@ Node *python_slice(Node *x, int axis, Expr start, Expr end, int64_t step) {
     return op_slice(x, axis, start, count, step);
 }
 
+Node *unflipped(Node *x, int axis) {
+    bool flips = x->op == OP_slice && x->at->slice.axis == axis && x->at->slice.step == -1 &&
+                 expr_same(extent_of(x, axis), extent_of(x->inputs[0], axis));
+    return flips ? x->inputs[0] : NULL;
+}
+
 Node *matrix_product(Node *a, Node *b) {
     if (!rank_of(a) || !rank_of(b))
         reject("a matrix product takes no scalars");

@@ -26,6 +26,8 @@ Node *with_an_axis(Node *x);
 Expr wrap_index(Graph *graph, Expr index, Expr extent);
 /* x[start:end:step] along one axis, as in Python. */
 Node *python_slice(Node *x, int axis, Expr start, Expr end, int64_t step);
+/* What x reverses along the axis, or NULL if it is no flip. */
+Node *unflipped(Node *x, int axis);
 /* As torch.matmul, vectors included. */
 Node *matrix_product(Node *a, Node *b);
 /* x * weight' + bias over x's last axis; the bias may be NULL. */
