@@ -26,7 +26,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET libzip zlib libjpeg libpng libwebpdemux
-                  libwebp libgif stb libutf8proc)
+                  libwebp libgif stb libutf8proc libmd)
 pkg_check_modules(TIFF REQUIRED libtiff-4) # only its headers: src/data/tiff.c opens it
 include_directories(SYSTEM ${TIFF_INCLUDE_DIRS})
 set(dependencies PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})

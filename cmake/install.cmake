@@ -50,7 +50,7 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS
     "gcc | clang | c-compiler, libc6-dev | libc-dev, libdlpack-dev, libtiff6")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS
-    "libzip-dev, zlib1g-dev, libjpeg-dev, libpng-dev, libwebp-dev, libgif-dev, libstb-dev, libutf8proc-dev")
+    "libzip-dev, zlib1g-dev, libjpeg-dev, libpng-dev, libwebp-dev, libgif-dev, libstb-dev, libutf8proc-dev, libmd-dev")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")

@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 scripts/install.sh build aarch64
 
 packages=(libzip-dev zlib1g-dev libjpeg-dev libpng-dev libwebp-dev libtiff-dev libgif-dev libstb-dev
-    libutf8proc-dev libcmocka-dev)
+    libutf8proc-dev libmd-dev libcmocka-dev)
 root=${XDG_CACHE_HOME:-$HOME/.cache}/taper-aarch64
 libraries=$root/usr/lib/aarch64-linux-gnu:$root/lib/aarch64-linux-gnu
 

@@ -34,6 +34,7 @@ for group in "$@"; do
         need libgif-dev pkg-config --exists libgif
         need libstb-dev pkg-config --exists stb
         need libutf8proc-dev pkg-config --exists libutf8proc
+        need libmd-dev pkg-config --exists libmd
         need libdlpack-dev has_header dlpack/dlpack.h
         ;;
     test)
