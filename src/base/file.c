@@ -120,6 +120,7 @@ struct Draft {
     const char *path, *target; /* as given, and with links followed */
     const char *temporary;     /* NULL unless there is one on the disk */
     int file;
+    FILE *spool; /* or NULL: holds a pipe's contents until they are complete */
     void (*fill)(Arena *, Draft *, void *);
     void *context;
 };
@@ -159,10 +160,33 @@ void draft_add(Draft *draft, const void *data, size_t size) {
         fail_on(draft->path, "write", cause);
 }
 
+void draft_put(Draft *draft, int64_t offset, const void *data, size_t size) {
+    if (!draft->spool && lseek(draft->file, offset, SEEK_SET) >= 0) {
+        draft_add(draft, data, size);
+        return;
+    }
+    if (!draft->spool && errno == ESPIPE && (draft->spool = tmpfile()))
+        arena_defer(draft->arena, close_stream, draft->spool);
+    if (!draft->spool || fseeko(draft->spool, offset, SEEK_SET) != 0 ||
+        fwrite(data, 1, size, draft->spool) != size)
+        fail_on(draft->path, "write", errno);
+}
+
+static void empty_spool(Draft *draft) {
+    char chunk[1 << 14];
+    bool is_rewound = fseeko(draft->spool, 0, SEEK_SET) == 0;
+    for (size_t count; is_rewound && (count = fread(chunk, 1, sizeof chunk, draft->spool));)
+        draft_add(draft, chunk, count);
+    if (!is_rewound || ferror(draft->spool))
+        fail_on(draft->path, "write", errno);
+}
+
 static void write_draft(void *argument) {
     Draft *draft = argument;
     open_draft(draft);
     draft->fill(draft->arena, draft, draft->context);
+    if (draft->spool)
+        empty_spool(draft);
     /* Closing a copy reports what a close would, and leaves the lock in place until the rename. */
     int copy = fcntl(draft->file, F_DUPFD_CLOEXEC, 0);
     int cause = copy < 0 ? errno : file_write_and_close(copy, NULL, 0, draft->temporary);

@@ -17,6 +17,8 @@ typedef struct Draft Draft;
 void file_write_with(Arena *arena, const char *path, void (*fill)(Arena *, Draft *, void *),
                      void *context);
 void draft_add(Draft *draft, const void *data, size_t size);
+/* In place of draft_add, for a writer that goes back. A pipe gets the contents at the end. */
+void draft_put(Draft *draft, int64_t offset, const void *data, size_t size);
 
 /* Removes the temporary files that killed processes left beside `path`, as writing it does. */
 void file_sweep_drafts(const char *path);

@@ -6,6 +6,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "base/zip_error.h"
+#include "base/zip_writer.h"
 #include "data/array_file.h"
 
 #include <errno.h>
@@ -14,41 +15,28 @@
 #include <unistd.h>
 #include <zip.h>
 
-enum { FIXED_DATE = 1 << 5 | 1 }; /* 1980-01-01, so that equal tensors give equal files */
-
-/* Both members are NULL until opened. */
-typedef struct {
-    zip_source_t *source;
-    zip_t *zip;
-} Archive;
-
-static void release_archive(void *resource) {
-    Archive *archive = resource;
-    if (archive->zip)
-        zip_discard(archive->zip);
-    zip_source_free(archive->source);
+static void close_zip(void *zip) {
+    zip_discard(zip);
 }
 
 /* With a stream, that is read in place of `bytes`, and belongs to the archive. */
-static Archive *open_archive(Arena *arena, Bytes bytes, FILE *stream, int flags) {
-    Archive *archive = NEW(arena, Archive);
-    arena_defer(arena, release_archive, archive);
+static zip_t *open_archive(Arena *arena, Bytes bytes, FILE *stream) {
     zip_error_t error;
     zip_error_init(&error);
     errno = 0;
-    archive->source = stream ? zip_source_filep_create(stream, 0, -1, &error)
-                             : zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
-    if (stream && !archive->source)
+    zip_source_t *source = stream ? zip_source_filep_create(stream, 0, -1, &error)
+                                  : zip_source_buffer_create(bytes.data, bytes.size, 0, &error);
+    if (stream && !source)
         fclose(stream);
-    if (archive->source)
-        archive->zip = zip_open_from_source(archive->source, flags, &error);
-    if (!archive->zip) {
+    zip_t *zip = source ? zip_open_from_source(source, ZIP_RDONLY, &error) : NULL;
+    if (!zip) {
         ZipCause cause = zip_cause(&error);
         zip_error_fini(&error);
+        zip_source_free(source);
         reject("the archive is damaged or cut short (%s)", zip_cause_text(&cause));
     }
-    zip_source_keep(archive->source); /* the zip holds one reference, and we hold another */
-    return archive;
+    arena_defer(arena, close_zip, zip);
+    return zip;
 }
 
 static _Noreturn void reject_for(const char *fault, zip_error_t *error) {
@@ -130,7 +118,7 @@ static StoredArrays list_arrays(Arena *arena, zip_t *zip, uint64_t archive_bytes
 
 TensorList npz_parse(Arena *arena, Bytes bytes) {
     Arena *scratch = arena_create(arena);
-    zip_t *zip = open_archive(scratch, bytes, NULL, ZIP_RDONLY)->zip;
+    zip_t *zip = open_archive(scratch, bytes, NULL);
     StoredArrays arrays = list_arrays(arena, zip, bytes.size);
     TensorList tensors = {0};
     for (int i = 0; i < arrays.count; i++) {
@@ -154,7 +142,7 @@ void npz_list(ArrayFile *file) {
             close(copy);
         fail_with(ERROR_IO, "cannot open it: %s", strerror(cause));
     }
-    file->zip = open_archive(file->arena, (Bytes){0}, file->stream, ZIP_RDONLY)->zip;
+    file->zip = open_archive(file->arena, (Bytes){0}, file->stream);
     file->arrays = list_arrays(file->arena, file->zip, (uint64_t)file->bytes);
 }
 
@@ -195,49 +183,25 @@ void npz_locate(ArrayFile *file, int index) {
     file->arrays.items[index] = array;
 }
 
-static bool add_entry(Arena *arena, zip_t *zip, const NamedTensor *named) {
-    Tensor tensor = npy_storable(arena, &named->tensor);
-    Bytes header = npy_header(arena, &tensor);
-    const char *name = string_format(arena, "%s.npy", named->name);
-    zip_buffer_fragment_t parts[] = {{(zip_uint8_t *)header.data, header.size},
-                                     {tensor.data, (zip_uint64_t)tensor_bytes(&tensor)}};
-    zip_source_t *source = zip_source_buffer_fragment(zip, parts, parts[1].length ? 2 : 1, 0);
-    zip_int64_t index = source ? zip_file_add(zip, name, source, ZIP_FL_ENC_UTF_8) : -1;
-    if (index < 0) {
-        zip_source_free(source);
-        return false;
-    }
-    return zip_set_file_compression(zip, (zip_uint64_t)index, ZIP_CM_STORE, 0) == 0 &&
-           zip_file_set_dostime(zip, (zip_uint64_t)index, 0, FIXED_DATE, 0) == 0;
+static const void *read_values(Arena *scratch, const void *values) {
+    (void)scratch;
+    return values;
 }
 
-static Bytes pack_archive(Arena *arena, TensorList tensors) {
-    if (!tensors.count) { /* libzip deletes an empty archive: write its closing record alone */
-        static const char record[22] = "PK\5\6";
-        return (Bytes){arena_copy(arena, record, sizeof record, 1), sizeof record};
+static void write_arrays(Arena *arena, Draft *draft, void *tensors) {
+    ZipMembers members = {0};
+    FOR_EACH (named, *(TensorList *)tensors) {
+        Tensor tensor = npy_storable(arena, &named->tensor);
+        PUSH(arena, members,
+             (ZipMember){.name = string_format(arena, "%s.npy", named->name),
+                         .head = npy_header(arena, &tensor),
+                         .body_bytes = (size_t)tensor_bytes(&tensor),
+                         .read_body = read_values,
+                         .source = tensor.data});
     }
-    Archive *archive = open_archive(arena, (Bytes){0}, NULL, ZIP_TRUNCATE);
-    bool added = true;
-    FOR_EACH (named, tensors)
-        added = added && add_entry(arena, archive->zip, named);
-    if (!added || zip_close(archive->zip) != 0)
-        fail_with(ERROR_IO, "cannot make the archive (%s)", zip_strerror(archive->zip));
-    archive->zip = NULL;
-
-    zip_stat_t status;
-    ensure(zip_source_stat(archive->source, &status) == 0);
-    Bytes bytes = {arena_alloc(arena, status.size + 1, 1), status.size};
-    ensure(zip_source_open(archive->source) == 0);
-    ensure(zip_source_read(archive->source, bytes.data, bytes.size) == (zip_int64_t)bytes.size);
-    return bytes;
+    draft_add_zip(arena, draft, members);
 }
 
 void npz_write(Arena *arena, const char *path, TensorList tensors) {
-    Arena *scratch = arena_create(arena);
-    Blame blame;
-    blame_push(&blame, NULL, path);
-    Bytes bytes = pack_archive(scratch, tensors);
-    blame_pop(&blame);
-    file_write(scratch, path, bytes.data, bytes.size);
-    arena_free(scratch);
+    file_write_with(arena, path, write_arrays, &tensors);
 }

@@ -166,7 +166,8 @@ MemberNames archive_list(Arena *arena, const Archive *archive, const char *prefi
     const char *start = string_format(arena, "%s%s", archive->folder, prefix);
     for (zip_int64_t i = 0; i < zip_get_num_entries(archive->zip, 0); i++) {
         const char *name = zip_get_name(archive->zip, (zip_uint64_t)i, 0);
-        if (name && string_starts_with(name, start) && !string_ends_with(name, "/"))
+        if (name && string_starts_with(name, start) && !string_ends_with(name, "/") &&
+            zip_name_locate(archive->zip, name, 0) == i) /* a name may be there twice */
             PUSH(arena, names, string_copy(arena, name + strlen(archive->folder)));
     }
     return names;

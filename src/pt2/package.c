@@ -1,37 +1,43 @@
 #include "pt2/package.h"
 
 #include "base/text.h"
+#include "base/zip_writer.h"
 #include "pt2/metadata.h"
-#include "pt2/packer.h"
 #include "pt2/records.h"
 
 #include <string.h>
 
 typedef struct {
     Arena *arena;
-    Packer *packer;
+    ZipMembers members;
 } Writing;
 
-static void add_bytes(const Writing *writing, const char *name, Bytes bytes) {
-    packer_add(writing->packer, string_format(writing->arena, "model/%s", name), bytes);
+static void add_member(Writing *writing, const char *name, ZipMember member) {
+    member.name = string_format(writing->arena, "model/%s", name);
+    PUSH(writing->arena, writing->members, member);
 }
 
 /* A deep network's text would be a large part of its quantized file. */
-static void add_json(const Writing *writing, const char *name, Json *json) {
+static void add_json(Writing *writing, const char *name, Json *json) {
     enum { LEAST_DEFLATED = 64 << 10 };
-    Bytes bytes = json_print(json);
-    (bytes.size < LEAST_DEFLATED ? packer_add : packer_add_deflated)(
-        writing->packer, string_format(writing->arena, "model/%s", name), bytes);
+    Bytes text = json_print(json);
+    add_member(writing, name,
+               (ZipMember){.head = text, .is_deflated = text.size >= LEAST_DEFLATED});
 }
 
-static void add_text(const Writing *writing, const char *name, const char *text) {
-    add_bytes(writing, name, (Bytes){(char *)text, strlen(text)});
+static void add_text(Writing *writing, const char *name, const char *text) {
+    add_member(writing, name, (ZipMember){.head = {(char *)text, strlen(text)}});
 }
 
-static void add_storage(const Writing *writing, const char *name, const Storage *storage) {
-    Arena *scratch = arena_create(writing->arena);
-    add_bytes(writing, name, storage ? storage_read(scratch, storage) : (Bytes){0});
-    arena_free(scratch);
+static const void *read_storage(Arena *scratch, const void *storage) {
+    return storage_read(scratch, storage).data;
+}
+
+static void add_storage(Writing *writing, const char *name, const Storage *storage) {
+    add_member(writing, name,
+               (ZipMember){.body_bytes = storage ? (size_t)storage->bytes : 0,
+                           .read_body = storage ? read_storage : NULL,
+                           .source = storage});
 }
 
 Json *weight_meta(Arena *arena, const Weight *weight) {
@@ -49,7 +55,7 @@ static Json *table_entry(Arena *arena, const Weight *weight, const char *payload
 }
 
 /* Whatever state_dict() leaves out goes among the constants. */
-static void add_table(const Writing *writing, const Package *package, bool unlisted) {
+static void add_table(Writing *writing, const Package *package, bool unlisted) {
     Arena *arena = writing->arena;
     const char *kind = unlisted ? "constants" : "weights";
     Json *table = json_empty_object(arena);
@@ -75,7 +81,7 @@ static void add_table(const Writing *writing, const Package *package, bool unlis
 
 static void write_members(Arena *arena, Draft *draft, void *context) {
     const Package *package = context;
-    Writing writing = {arena, packer_start(arena, draft)};
+    Writing writing = {.arena = arena};
     add_text(&writing, "archive_format", "pt2");
     add_text(&writing, "archive_version", "0");
     add_text(&writing, "byteorder", "little");
@@ -89,7 +95,7 @@ static void write_members(Arena *arena, Draft *draft, void *context) {
     const char *metadata = package->metadata ? metadata_print(arena, package->metadata) : NULL;
     if (metadata)
         add_text(&writing, "extra/" METADATA_FILE, metadata);
-    int64_t bytes = packer_finish(writing.packer);
+    int64_t bytes = draft_add_zip(arena, draft, writing.members);
     if (package->last_step.take)
         package->last_step.take(package->last_step.context, bytes);
 }

@@ -1,6 +1,7 @@
 /* What the command cannot show of the writers. tests/python/test_writing.py has the rest. */
 #include "support/files.h"
 
+#include "base/zip_writer.h"
 #include "data/arrays.h"
 #include "pt2/pt2.h"
 #include "pt2/write.h"
@@ -124,11 +125,27 @@ TEST(a_failure_halfway_leaves_the_old_file_and_no_other) {
     assert_same_bytes(file_read(arena, job.path), before);
 }
 
+static void add_ambiguous_member(Arena *arena, Draft *draft, void *context) {
+    ZipMember member = {.name = context, .body_bytes = UINT32_MAX};
+    draft_add_zip(arena, draft, (ZipMembers){&member, 1, 1});
+}
+
+static void write_ambiguous_member(void *argument) {
+    const Job *job = argument;
+    file_write_with(job->arena, job->path, add_ambiguous_member, "bulk");
+}
+
+TEST(a_size_that_libzip_would_garble_is_refused) {
+    Job job = start_job(arena);
+    assert_fails(write_ambiguous_member, &job, ERROR_UNSUPPORTED, "'bulk' has exactly 2^32 - 1");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_model_can_replace_its_own_file_again_and_again),
         cmocka_unit_test(writing_what_was_written_gives_the_same_bytes),
         cmocka_unit_test(a_failure_halfway_leaves_the_old_file_and_no_other),
+        cmocka_unit_test(a_size_that_libzip_would_garble_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import shutil
+import struct
+import subprocess
 import zipfile
 
 import pytest
@@ -16,6 +19,7 @@ import layouts
 import test_training_exports as training
 from archives import Archive
 from helpers import (
+    TAPER,
     assert_all_close,
     both_forms,
     export,
@@ -382,6 +386,35 @@ def test_extra_files_are_kept(tmp_path):
     assert extra_files_of(round_trip(source, model, x)) == {"licence": "Ünïcode", "a/b.json": "[]"}
 
 
+def test_an_extra_file_that_is_there_twice_is_written_once(tmp_path):
+    source, model, x = small(tmp_path, licence="text")
+    with zipfile.ZipFile(source, "a") as file, pytest.warns(match="Duplicate name"):
+        file.writestr("model/extra/licence", "text")
+    assert extra_files_of(round_trip(source, model, x)) == {"licence": "text"}
+
+
+def assert_stored_members_are_aligned(path):
+    with zipfile.ZipFile(path) as archive, open(path, "rb") as file:
+        stored = [one for one in archive.infolist() if one.compress_type == zipfile.ZIP_STORED]
+        assert stored
+        for member in stored:
+            file.seek(member.header_offset + 26)  # to the lengths of its name and its extra fields
+            rest = sum(struct.unpack("<HH", file.read(4)))
+            assert (file.tell() + rest) % 64 == 0, member.filename
+
+
+def test_weights_are_aligned_and_a_pipe_gets_the_same_bytes(tmp_path):
+    model = nn.Sequential(*(nn.Linear(width, width + 1) for width in range(3, 50)))
+    source, written = export(model, torch.randn(2, 3), tmp_path / "model.pt2"), tmp_path / "8.pt2"
+    command = [TAPER, "quantize", source, "--weights-only", "--no-check", "--quiet", "-o"]
+    subprocess.run([*command, written], check=True, env=os.environ | {"TZ": "NZST-12"})
+    with zipfile.ZipFile(written) as file:
+        assert file.getinfo("model/models/model.json").compress_type == zipfile.ZIP_DEFLATED
+    assert_stored_members_are_aligned(written)
+    piped = subprocess.run([*command, "/dev/stderr"], check=True, capture_output=True)
+    assert piped.stderr == written.read_bytes()
+
+
 @pytest.mark.full
 def test_an_archive_over_4_gb(tmp_path):
     class Large(nn.Module):
@@ -401,6 +434,7 @@ def test_an_archive_over_4_gb(tmp_path):
     written = tmp_path / "written.pt2"
     train_a_step(source, written, model, x)
     source.unlink()
+    assert_stored_members_are_aligned(written)
     program, found = torch.export.load(written), run_model(written, x)
     written.unlink()
     assert_all_close(found, [program.module()(x)])
