@@ -1,6 +1,5 @@
 /* A caller's arrays and batches, as workflows, trainers and quantizers read them. */
 #include "api/api.h"
-#include "passes/fit.h"
 
 /* Unsigned integers beyond a byte are read as the signed ones of their width, as in a file. */
 static StoredArray view_array(const char *name, DLTensor given) {

@@ -1,5 +1,4 @@
 #include "api/api.h"
-#include "passes/fit.h"
 
 #include <string.h>
 

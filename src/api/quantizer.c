@@ -1,7 +1,6 @@
 #include "api/api.h"
 
 #include "data/output_name.h"
-#include "evaluate/label_kinds.h"
 #include "pt2/export.h"
 
 typedef struct {

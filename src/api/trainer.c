@@ -1,6 +1,5 @@
 #include "api/api.h"
 #include "data/output_name.h"
-#include "evaluate/label_kinds.h"
 #include "pt2/export.h"
 #include "pt2/write.h"
 #include "train/checkpoint.h"

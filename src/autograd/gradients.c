@@ -3,7 +3,6 @@
 
 #include "autograd/rules.h"
 #include "graph/quantize.h"
-#include "graph/rewrite.h"
 
 /* A gradient that counts only if a choose took one side. Keeping it apart from the condition for as
  * long as possible leaves the other side's values uncomputed, as they were going forward. */

@@ -1,6 +1,5 @@
 #include "compile/tunables.h"
 
-#include "base/integer.h"
 #include "codegen/gpu/knobs.h"
 #include "compile/plan.h"
 

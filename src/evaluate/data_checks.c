@@ -84,11 +84,11 @@ bool batch_can_be_filled(Arena *arena, const Fit *fit, int outputs, Mode mode) {
 
 void require_objective(Arena *arena, const Objective *objective, const Batch *batch,
                        const Graph *graph, int64_t filled) {
-    int64_t rows = batch_rows(batch), *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    int64_t rows = batch_rows(batch);
     Tensor *inputs = arena_copy(arena, batch->inputs, (size_t)batch->input_count, sizeof *inputs);
     for (int i = 0; i < batch->input_count; i++)
         inputs[i] = trim_rows(inputs[i], rows, filled);
-    signature_match(arena, graph, batch->input_count, inputs, sizes);
+    const int64_t *sizes = sizes_of_inputs(arena, graph, batch->input_count, inputs);
     if (!objective_takes(objective, batch->target_count))
         return;
     Tensor *outputs = output_shapes(arena, graph, sizes);

@@ -43,6 +43,13 @@ void require_batch_first(Arena *arena, const Graph *graph, const Dataset *datase
 int64_t fit_labels(Arena *arena, Dataset *dataset, const Loss *loss, const Tensor *output,
                    int64_t rows);
 
+/* label_kinds.c. For a loss that the user did not choose: rejects labels that repeat an input's
+ * tokens, and for mse those that are probabilities. */
+void require_plain_labels(const Loss *loss, int input_count, const Tensor *inputs,
+                          const Tensor *labels);
+/* The same for a data set, by its first samples. It has been through fit_labels. */
+void require_plain_label_column(Arena *arena, const Loss *loss, const Dataset *dataset);
+
 /* The first element that is a NaN or an infinity, or -1. */
 int64_t find_not_finite(const Tensor *tensor);
 /* Names a sample of a batch, on any rank, whose arrays hold such a value. NULL if none does. */

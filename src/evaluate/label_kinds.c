@@ -1,4 +1,5 @@
-#include "evaluate/label_kinds.h"
+/* Labels on which the default loss would run, and teach the model something else than was meant. */
+#include "evaluate/data_checks.h"
 
 #include "base/integer.h"
 

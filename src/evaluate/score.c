@@ -3,7 +3,7 @@
 #include "evaluate/teacher.h"
 #include "graph/build.h"
 #include "graph/rewrite.h"
-#include "graph/signature.h"
+#include "passes/fit.h"
 #include "passes/passes.h"
 #include "program/runner.h"
 
@@ -93,8 +93,7 @@ static void compile_graph(void *argument) {
     graph_add_output(graph, "apart", means.apart.total ? means.apart.total : zero);
     graph_add_output(graph, "apart_weight", means.apart.total ? means.apart.weight : zero);
     metrics_attach(wanted->plan, &scorer->objective, output);
-    signature_match(arena, graph, wanted->input_count, scorer->inputs,
-                    NEW_ARRAY(arena, int64_t, graph->symbols.count));
+    sizes_of_inputs(arena, graph, wanted->input_count, scorer->inputs); /* or it rejects them */
     scorer->runner = runner_for(arena, graph, &scorer->compile);
 }
 

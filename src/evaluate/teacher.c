@@ -1,7 +1,6 @@
 #include "evaluate/teacher.h"
 
 #include "evaluate/data_checks.h"
-#include "graph/signature.h"
 #include "passes/passes.h"
 #include "program/runner.h"
 

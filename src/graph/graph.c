@@ -187,22 +187,38 @@ bool graph_writes_input(const Graph *graph, int index) {
     return false;
 }
 
-bool *graph_live_nodes(Arena *arena, const Graph *graph) {
-    bool *live = NEW_ARRAY(arena, bool, graph->nodes.count);
-    FOR_EACH (output, graph->outputs)
-        live[output->node->id] = true;
-    FOR_EACH (update, graph->updates)
-        live[update->target->id] = live[update->value->id] = true;
-    FOR_EACH (update, graph->input_updates)
-        live[update->target->id] = live[update->value->id] = true;
-    FOR_EACH (assertion, graph->assertions)
-        live[assertion->violated->id] = true;
+int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
+    int *uses = NEW_ARRAY(arena, int, graph->nodes.count);
+    if (only) {
+        uses[only->id]++;
+    } else {
+        FOR_EACH (output, graph->outputs)
+            uses[output->node->id]++;
+        FOR_EACH (update, graph->updates) {
+            uses[update->target->id]++;
+            uses[update->value->id]++;
+        }
+        FOR_EACH (update, graph->input_updates) {
+            uses[update->target->id]++;
+            uses[update->value->id]++;
+        }
+        FOR_EACH (assertion, graph->assertions)
+            uses[assertion->violated->id]++;
+    }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
-        for (int i = 0; live[id] && i < node->input_count; i++)
+        for (int i = 0; uses[id] && i < node->input_count; i++)
             if (node->inputs[i])
-                live[node->inputs[i]->id] = true;
+                uses[node->inputs[i]->id]++;
     }
+    return uses;
+}
+
+bool *graph_live_nodes(Arena *arena, const Graph *graph) {
+    const int *uses = graph_count_uses(arena, graph, NULL);
+    bool *live = NEW_ARRAY(arena, bool, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++)
+        live[id] = uses[id];
     return live;
 }
 

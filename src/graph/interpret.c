@@ -1,7 +1,6 @@
 /* Decides which nodes to compute and when to free them. Their meanings are in interpret_*.c. */
 #include "graph/interpret_ops.h"
 
-#include "graph/rewrite.h"
 #include "graph/signature.h"
 
 #include <string.h>

@@ -68,33 +68,6 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
     to->layer = "";
 }
 
-int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
-    int *uses = NEW_ARRAY(arena, int, graph->nodes.count);
-    if (only) {
-        uses[only->id]++;
-    } else {
-        FOR_EACH (output, graph->outputs)
-            uses[output->node->id]++;
-        FOR_EACH (update, graph->updates) {
-            uses[update->target->id]++;
-            uses[update->value->id]++;
-        }
-        FOR_EACH (update, graph->input_updates) {
-            uses[update->target->id]++;
-            uses[update->value->id]++;
-        }
-        FOR_EACH (assertion, graph->assertions)
-            uses[assertion->violated->id]++;
-    }
-    for (int id = graph->nodes.count - 1; id >= 0; id--) {
-        const Node *node = graph->nodes.items[id];
-        for (int i = 0; uses[id] && i < node->input_count; i++)
-            if (node->inputs[i])
-                uses[node->inputs[i]->id]++;
-    }
-    return uses;
-}
-
 static void copy_effects(const Rewrite *rewrite) {
     Graph *to = rewrite->to;
     Node **mapped = rewrite->mapped;

@@ -8,15 +8,12 @@ typedef struct {
     const Graph *from;
     Graph *to;
     Node **mapped; /* by old id */
-    int *uses;     /* by old id: how many live nodes, outputs, updates and assertions read it */
+    int *uses;     /* by old id, as graph_count_uses gives them */
     void *context;
 } Rewrite;
 
 /* Gives the new node for `old`, with the same type, or NULL to copy it. `inputs` are new nodes. */
 typedef Node *Rule(Rewrite *rewrite, const Node *old, Node **inputs);
-
-/* As Rewrite's `uses`. With `only`, that node is the one output, and there are no effects. */
-int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only);
 
 /* The new graph shares the old one's arena and expressions. */
 Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);

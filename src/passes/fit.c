@@ -122,8 +122,8 @@ static const Graph *resize(Arena *arena, const Graph *graph, int count, const Te
     return result;
 }
 
-static const Graph *resize_if_asked(Arena *arena, const Graph *graph, int count,
-                                    const Tensor *inputs, bool resizes) {
+const Graph *require_sizes(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                           bool resizes) {
     /* First, so that nobody is sent to a flag that will not help. */
     const Graph *resized = resize(arena, graph, count, inputs, AS_THE_MODULE);
     Mismatch mismatch;
@@ -136,22 +136,24 @@ static const Graph *resize_if_asked(Arena *arena, const Graph *graph, int count,
     return resized;
 }
 
-static Fit bind_symbols(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
-    Fit fit = {graph, NEW_ARRAY(arena, int64_t, graph->symbols.count)};
-    signature_match(arena, graph, count, inputs, fit.sizes);
-    return fit;
+int64_t *sizes_of_inputs(Arena *arena, const Graph *graph, int count, const Tensor *inputs) {
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    signature_match(arena, graph, count, inputs, sizes);
+    return sizes;
+}
+
+int64_t *example_sizes(Arena *arena, const Graph *graph) {
+    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
+    for (int i = 0; i < graph->symbols.count; i++)
+        sizes[i] = graph->symbols.items[i].hint;
+    return sizes;
 }
 
 Fit fit_model(Arena *arena, const Model *model, int count, const Tensor *inputs, bool resizes) {
     const Graph *graph = model->graph;
     if (!model->manifest)
-        graph = resize_if_asked(arena, graph, count, inputs, resizes);
-    return bind_symbols(arena, graph, count, inputs);
-}
-
-void require_sizes(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
-                   bool resizes) {
-    resize_if_asked(arena, graph, count, inputs, resizes);
+        graph = require_sizes(arena, graph, count, inputs, resizes);
+    return (Fit){graph, sizes_of_inputs(arena, graph, count, inputs)};
 }
 
 void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes) {
@@ -168,7 +170,7 @@ void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inpu
 
 Fit fit_rows(Arena *arena, const Graph *graph, int count, const Tensor *inputs, bool are_first) {
     graph = resize(arena, graph, count, inputs, are_first ? FIRST_ROWS : ANY_ROWS);
-    return bind_symbols(arena, graph, count, inputs);
+    return (Fit){graph, sizes_of_inputs(arena, graph, count, inputs)};
 }
 
 bool graph_keeps_rows_apart(Arena *arena, const Graph *graph) {

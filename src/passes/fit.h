@@ -6,6 +6,10 @@
 
 #include "graph/model.h"
 
+/* Of the graph's symbols, for inputs that it takes as it is, and for its example. */
+int64_t *sizes_of_inputs(Arena *arena, const Graph *graph, int count, const Tensor *inputs);
+int64_t *example_sizes(Arena *arena, const Graph *graph);
+
 typedef struct {
     const Graph *graph; /* the given one, or a resized one in the arena */
     int64_t *sizes;     /* of its symbols */
@@ -14,9 +18,10 @@ typedef struct {
 /* A resized graph has a note. Rejects inputs that do not fit: a size that a layer pins or works
  * across, naming the layer, and any other fixed size unless the user `resizes`. */
 Fit fit_model(Arena *arena, const Model *model, int count, const Tensor *inputs, bool resizes);
-/* Only rejects those two kinds of size. */
-void require_sizes(Arena *arena, const Graph *graph, int count, const Tensor *inputs, bool resizes);
-/* The same for inputs that may also have fewer rows than the export's. */
+/* Rejects only those two kinds of size, and returns that graph. */
+const Graph *require_sizes(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
+                           bool resizes);
+/* The same check of inputs that may also have fewer rows than the export's. */
 void require_exported_sizes(Arena *arena, const Graph *graph, const Tensor *inputs, bool resizes);
 
 /* For sizes that one of those has let through. Fewer rows than were exported stand for part of a

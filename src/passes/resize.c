@@ -6,7 +6,6 @@
 
 #include "graph/build.h"
 #include "passes/resize_axes.h"
-#include "passes/resize_wildcards.h"
 
 #include <string.h>
 
@@ -429,15 +428,10 @@ static bool finish_axis_notes(Changer *changer) {
                  (AxisNote){from->node, to->node, note->dropped, note->added, note->inferred,
                             note->layer});
     }
-    return true;
-}
-
-static bool finish_wildcards(Changer *changer) {
-    const Graph *from = changer->from;
-    int *axes = NEW_ARRAY(changer->scratch, int, from->nodes.count);
-    for (int id = 0; id < from->nodes.count; id++)
+    int *axes = NEW_ARRAY(changer->scratch, int, changer->from->nodes.count);
+    for (int id = 0; id < changer->from->nodes.count; id++)
         axes[id] = changer->tracks[id].carries ? changer->tracks[id].place.axis : -1;
-    const AxisNote *open = find_open_wildcard(changer->scratch, from, axes);
+    const AxisNote *open = find_open_wildcard(changer->scratch, changer->from, axes);
     return !open || refuse(changer, (Pin){open->layer, "has a view whose -1 may take that size"});
 }
 
@@ -468,8 +462,8 @@ Resized pass_resize(const Graph *graph, SizeChange change) {
     FOR_EACH (mark, graph->marks)
         PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
     /* Axis notes tell what the module might do, and change nothing that the file computes. */
-    if (finish_results(&changer) && (change.meaning != AS_THE_MODULE ||
-                                     (finish_axis_notes(&changer) && finish_wildcards(&changer))))
+    if (finish_results(&changer) &&
+        (change.meaning != AS_THE_MODULE || finish_axis_notes(&changer)))
         changer.result.graph = to;
     graph_stand_at(to, NULL);
     arena_free(scratch);

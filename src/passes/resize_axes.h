@@ -27,4 +27,8 @@ bool place_reshape(const Shape *from, const Shape *to, int64_t size, Place *plac
 /* Moves the place from one node of the note to the other. False if its axis is used up. */
 bool place_follow(const AxisNote *note, Place *place);
 
+/* resize_wildcards.c. A view whose -1 might take the size that changes, with no later layer to rule
+ * that out; or NULL. By node id, `axes` has the axis that the size was taken to have, or -1. */
+const AxisNote *find_open_wildcard(Arena *arena, const Graph *graph, const int *axes);
+
 #endif

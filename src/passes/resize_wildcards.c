@@ -1,7 +1,6 @@
-/* Follows each -1's axis forward. A layer that needs its exact extent, as a linear layer does of
- * its features, shows that it does not grow. */
-#include "passes/resize_wildcards.h"
-
+/* A file has only numbers, so x.view(1, -1) and x.view(len(x), -1) are one file at a batch of 1.
+ * At another batch, the first gives its -1 the rows. So each -1's axis is followed forward, to a
+ * layer that needs its exact extent, as a linear layer does of its features. */
 #include "passes/resize_axes.h"
 
 enum { USED_UP = -1 }; /* as an axis: reduced or cut, so that nothing later can tell */

@@ -1,6 +1,6 @@
 #include "program/runner.h"
 
-#include "graph/signature.h"
+#include "passes/fit.h"
 
 #include <string.h>
 
@@ -47,8 +47,7 @@ typedef struct {
 
 static void match_inputs(void *argument) {
     const Match *match = argument;
-    signature_match(match->scratch, match->graph, match->count, match->inputs,
-                    NEW_ARRAY(match->scratch, int64_t, match->graph->symbols.count));
+    sizes_of_inputs(match->scratch, match->graph, match->count, match->inputs);
 }
 
 bool runner_takes(Runner *runner, int count, const Tensor *inputs) {

@@ -296,11 +296,7 @@ LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer) {
     return records;
 }
 
-bool quantizer_needs_data(const Quantizer *quantizer, bool trains) {
-    return !quantizer->options.weights_only && !(trains && quantizer->options.like_torchao);
-}
-
 bool quantizer_uses_data(const Quantizer *quantizer, bool trains) {
-    return quantizer_needs_data(quantizer, trains) ||
+    return (!quantizer->options.weights_only && !(trains && quantizer->options.like_torchao)) ||
            (quantizer->statistics && quantizer->statistics->moments.count);
 }

@@ -14,8 +14,7 @@ Quantizer *quantizer_create(Arena *arena, const Model *model, const QuantOptions
 const QuantOptions *quantizer_options(const Quantizer *quantizer);
 /* In the order in which they run, and as yet without any numbers. */
 LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer);
-/* Whether a calibration must come first; and whether one would do any good. */
-bool quantizer_needs_data(const Quantizer *quantizer, bool trains);
+/* Whether a calibration would do any good. */
 bool quantizer_uses_data(const Quantizer *quantizer, bool trains);
 
 /* The model's graph, with marks. Each function below takes a copy of it, which may have been

@@ -1,5 +1,6 @@
 #include "standalone/writer.h"
 
+#include "passes/fit.h"
 #include "passes/passes.h"
 #include "program/manifest.h"
 
@@ -94,10 +95,7 @@ static bool mixes_pictures(Arena *arena, const Graph *graph, Mode mode) {
     const Node *input = graph->inputs.count == 1 ? graph->inputs.items[0].node : NULL;
     if (!input || rank_of(input) != 4 || expr_hint(extent_of(input, 0)) < 2)
         return false;
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    for (int i = 0; i < graph->symbols.count; i++)
-        sizes[i] = graph->symbols.items[i].hint;
-    return !mode_keeps_rows_apart(arena, graph, sizes, mode);
+    return !mode_keeps_rows_apart(arena, graph, example_sizes(arena, graph), mode);
 }
 
 static void write_manifest(Writer *writer, const Model *model) {

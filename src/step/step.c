@@ -2,7 +2,6 @@
 
 #include "autograd/rules.h"
 #include "graph/norms.h"
-#include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "step/draws.h"
 

@@ -1,4 +1,5 @@
-#include "train/forward.h"
+/* The model's graph for one batch size, from which a step is made. */
+#include "train/trainer_internal.h"
 
 #include "graph/rewrite.h"
 #include "passes/fit.h"

@@ -6,7 +6,6 @@
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
-#include "train/forward.h"
 
 #include <string.h>
 
@@ -118,10 +117,8 @@ static void attach_objective(void *context) {
     Means means = objective_attach(&trainer->objective, graph, module_graph(trainer, arena),
                                    &work->operands, fixed(batch_rows(work->operands.batch)));
     graph_add_output(graph, "total", means_total(means, trainer->state->method.is_shared));
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    signature_match(arena, graph, work->count, trainer->operands, sizes);
+    compiled->sizes = sizes_of_inputs(arena, graph, work->count, trainer->operands);
     compiled->whole = graph;
-    compiled->sizes = sizes;
 }
 
 static Graph *make_step(Work *work) {
@@ -131,8 +128,7 @@ static Graph *make_step(Work *work) {
     Arena *arena = compiled->arena;
     int outputs = objective_outputs_read(&trainer->objective);
     compiled->forward = forward_graph(arena, trainer_source(trainer), outputs, batch);
-    compiled->sizes = NEW_ARRAY(arena, int64_t, compiled->forward->symbols.count);
-    signature_match(arena, compiled->forward, batch->input_count, batch->inputs, compiled->sizes);
+    compiled->sizes = sizes_of_inputs(arena, compiled->forward, batch->input_count, batch->inputs);
     check_shapes(work);
     /* A module may fit this batch and not the model's example, as when it fixes a length. */
     Error error;

@@ -265,12 +265,8 @@ const Scaling *trainer_scaling(const Trainer *trainer) {
     return &trainer->state->scaling;
 }
 
-void trainer_fetch(const Trainer *trainer) {
-    workspace_claim(trainer->state->workspace, NULL);
-}
-
 const StateEntry *trainer_state(const Trainer *trainer, int *count) {
-    trainer_fetch(trainer);
+    workspace_claim(trainer->state->workspace, NULL);
     *count = trainer->state->entries.count;
     return trainer->state->entries.items;
 }
@@ -278,7 +274,7 @@ const StateEntry *trainer_state(const Trainer *trainer, int *count) {
 /* An infinity that the model came with, as in a mask, is no sign of trouble. */
 void trainer_require_finite(const Trainer *trainer) {
     const TrainState *state = trainer->state;
-    trainer_fetch(trainer);
+    workspace_claim(trainer->state->workspace, NULL);
     for (int i = 0; i < state->entries.count; i++)
         if (trainer->was_finite[i] && find_not_finite(&state->entries.items[i].tensor) >= 0)
             reject("after step %" PRId64 ", '%.300s' holds a NaN or an infinity; a lower learning "
@@ -295,7 +291,7 @@ const Weight *const *trainer_loss_weights(const Trainer *trainer) {
 }
 
 const Map *trainer_snapshots(const Trainer *trainer) {
-    trainer_fetch(trainer);
+    workspace_claim(trainer->state->workspace, NULL);
     return &trainer->state->snapshots;
 }
 

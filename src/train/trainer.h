@@ -83,9 +83,6 @@ typedef struct {
     bool is_optional; /* a checkpoint may lack it, and it then keeps its first value */
 } StateEntry;
 
-/* Brings all that steps change back from a GPU. The functions below do so themselves, but a
- * quantizer's ranges cannot be read after a step without it. */
-void trainer_fetch(const Trainer *trainer);
 /* All that steps change, under distinct names, in the trainer's own memory until the next step.
  * Writing back what was read, into a trainer of the same model and options, continues to the same
  * bits. */
@@ -98,7 +95,8 @@ void trainer_require_finite(const Trainer *trainer);
 const Weight *const *trainer_weights(const Trainer *trainer);
 /* The same for the objective's module. */
 const Weight *const *trainer_loss_weights(const Trainer *trainer);
-/* Both of those, for pass_replace_weights. */
+/* Both of those, for pass_replace_weights. This and trainer_state bring all that steps change back
+ * from a GPU; a quantizer's ranges cannot be read after a step until one has. */
 const Map *trainer_snapshots(const Trainer *trainer);
 /* The model's graph as the trainer reads it, which has its quantizer's marks. */
 const Graph *trainer_source(const Trainer *trainer);

@@ -1,4 +1,4 @@
-/* What trainer.c and step_programs.c share. */
+/* What trainer.c, step_programs.c and forward.c share. */
 #ifndef TAPER_TRAIN_TRAINER_INTERNAL_H
 #define TAPER_TRAIN_TRAINER_INTERNAL_H
 
@@ -49,6 +49,13 @@ struct Trainer {
 
 /* Unless it has that one already. */
 void trainer_add_note(Trainer *trainer, const char *layer, const char *text);
+
+/* The batch size is fixed, since long sums are cut up by it. Other dynamic sizes stay dynamic, and
+ * are scheduled for the file's example, so that the bits never depend on which batch came first.
+ * Only the first `outputs` are sure to stay. */
+const Graph *forward_graph(Arena *arena, const Graph *graph, int outputs, const Batch *batch);
+/* The same for the whole batch that this one is a shard of; NULL if the model cannot take that. */
+const Graph *whole_forward_graph(Arena *arena, const Graph *graph, int outputs, const Batch *batch);
 
 void step_program_compile(Trainer *trainer, StepProgram *compiled, const Graph *graph);
 /* Finds or compiles the program for this batch, and gives it all inputs but its keys and rates.

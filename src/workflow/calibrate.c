@@ -2,7 +2,6 @@
 #include "workflow/quantize.h"
 
 #include "base/integer.h"
-#include "passes/passes.h"
 #include "quant/ptq/judge.h"
 #include "workflow/classes.h"
 

@@ -5,7 +5,6 @@
 #include "data/format.h"
 #include "data/matching.h"
 #include "graph/signature.h"
-#include "passes/fit.h"
 #include "workflow/pictures.h"
 
 enum { NAMES_LISTED = 12 };

@@ -178,13 +178,6 @@ Program *job_program(const Job *job, Arena *arena, const Build *build) {
     return program;
 }
 
-int64_t *example_sizes(Arena *arena, const Graph *graph) {
-    int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
-    for (int i = 0; i < graph->symbols.count; i++)
-        sizes[i] = graph->symbols.items[i].hint;
-    return sizes;
-}
-
 const char *output_name(Arena *arena, int index) {
     return string_format(arena, "out%d", index);
 }

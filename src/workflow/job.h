@@ -67,8 +67,6 @@ Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t
 /* Shows the notes of the build and of the cache. */
 Program *job_program(const Job *job, Arena *arena, const Build *build);
 
-/* Each symbol's value in the exported example. */
-int64_t *example_sizes(Arena *arena, const Graph *graph);
 /* "out0", "out1", ... */
 const char *output_name(Arena *arena, int index);
 /* What bench and inspect both say of a launch: JSON members, or four cells. */

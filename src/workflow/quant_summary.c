@@ -2,9 +2,7 @@
 #include "workflow/quant_summary.h"
 
 #include "base/clock.h"
-#include "passes/fit.h"
 #include "workflow/inputs.h"
-#include "workflow/timing.h"
 
 #include <math.h>
 #include <sys/stat.h>

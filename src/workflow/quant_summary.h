@@ -57,7 +57,6 @@ const char *describe_method(Arena *arena, const QuantSummary *summary);
 const char *describe_comparison(Arena *arena, const QuantSummary *summary);
 const char *describe_timing(Arena *arena, const QuantSummary *summary);
 const char *describe_layer(Arena *arena, const LayerRecord *layer);   /* "conv+batch_norm+relu" */
-const char *describe_coding(Arena *arena, const Coding *coding);      /* "int8", "int4", "float" */
 const char *describe_input(Arena *arena, const Coding *coding);       /* "uint8 by token" */
 const char *describe_weights(Arena *arena, const LayerRecord *layer); /* the same, or "" */
 const char *describe_range(Arena *arena, const Coding *coding);

@@ -12,7 +12,7 @@ const char *describe_layer(Arena *arena, const LayerRecord *layer) {
     return string_format(arena, "%s%s%s", layer->kind, layer->fused[0] ? "+" : "", layer->fused);
 }
 
-const char *describe_coding(Arena *arena, const Coding *coding) {
+static const char *describe_coding(Arena *arena, const Coding *coding) {
     if (!coding->bits)
         return "float";
     return string_format(arena, "%sint%d", coding->dtype == U8 ? "u" : "", coding->bits);

@@ -2,7 +2,6 @@
 
 #include "base/integer.h"
 #include "data/matching.h"
-#include "evaluate/label_kinds.h"
 #include "evaluate/teacher.h"
 #include "train/agreement.h"
 #include "workflow/classes.h"

@@ -2,7 +2,7 @@
 
 #include "base/integer.h"
 #include "graph/rewrite.h"
-#include "graph/signature.h"
+#include "passes/fit.h"
 #include "quant/ptq/compare.h"
 
 #include <string.h>
@@ -175,9 +175,8 @@ static Graph *graph_for(Search *search, Candidate candidate) {
 /* Of one run, on a full batch of the search's samples. */
 static Switches list_switches(Arena *arena, Search *search, Candidate candidate) {
     const Graph *graph = graph_for(search, candidate);
-    int64_t *sizes = NEW_ARRAY(search->arena, int64_t, graph->symbols.count);
-    signature_match(search->arena, graph, search->samples.input_count,
-                    samples_shapes(search->arena, &search->samples), sizes);
+    const int64_t *sizes = sizes_of_inputs(search->arena, graph, search->samples.input_count,
+                                           samples_shapes(search->arena, &search->samples));
     return conversion_switches(arena, candidate.conversion,
                                graph_copy(search->arena, graph, sizes, NULL));
 }

@@ -1,7 +1,6 @@
 #include "quant/ptq/ptq.h"
 
 #include "base/checksum.h"
-#include "graph/rewrite.h"
 #include "quant/ptq/judge.h"
 
 #include <inttypes.h>

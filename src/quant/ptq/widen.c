@@ -5,7 +5,6 @@
 
 #include "base/integer.h"
 #include "graph/rewrite.h"
-#include "passes/passes.h"
 #include "quant/ptq/costs.h"
 #include "quant/ptq/judge.h"
 
