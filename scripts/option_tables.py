@@ -3,11 +3,13 @@
 make python-build; PYTHONPATH=build/python scripts/python.sh test scripts/option_tables.py
 """
 
+import re
 from pathlib import Path
 
 from taper import _native
 
 ROOT = Path(__file__).resolve().parents[1]
+TABLE = ROOT / "src" / "workflow" / "options.def"
 PAGE = ROOT / "docs" / "options.md"
 STUBS = ROOT / "python" / "taper" / "_keywords.pyi"
 HANDLES = ("program", "trainer", "quantizer")
@@ -16,10 +18,13 @@ INTRODUCTION = """# Options
 
 <!-- scripts/option_tables.py writes this page from src/workflow/options.def. -->
 
-Each option has one name, for `taper_options_set` and as a Python keyword, and most have a flag.
-A switch is `true` or `false`, and a list has commas between its items. A default stands in
-brackets. The workflows come first, and then
-[the C API's handles](c-api.md); `taper.load` takes those of `program`.
+An option's name is its keyword in Python and its key for `taper_options_set` in C, where a switch
+is `true` or `false` and a list has commas between its items. Defaults are in parentheses. The last
+column names the commands and [C handles](c-api.md#handles) that read the option, where "all" leaves
+out `devices`. `taper.load` takes the options of `program`, and `evaluate` is `taper eval`.
+
+`taper COMMAND --help` lists one command's flags. Every command also takes `--json`, `--quiet`
+(`-q`), `--help` (`-h`) and `--version`, and `-o` is short for `--output`.
 """
 
 PREAMBLE = """# scripts/option_tables.py writes this file from src/workflow/options.def.
@@ -94,29 +99,42 @@ def stubs() -> str:
     return "\n".join(lines) + "\n"
 
 
-def table_row(row: Row) -> str:
+def topics() -> dict[str, list[str]]:
+    """The options' names under each heading of options.def."""
+    parts = re.split(r"/\* ---- (.*) ---- \*/", TABLE.read_text())[1:]
+    return {
+        title: re.findall(r"^OPTION\((\w+),", rows, re.M)
+        for title, rows in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def readers_text(readers: list[str], everyone: list[str]) -> str:
+    others = [reader for reader in everyone if reader not in readers and reader != "devices"]
+    if len(others) + 2 >= len(readers):
+        return ", ".join(readers)
+    text = f"all but {', '.join(others)}" if others else "all"
+    return f"{text}, and devices" if "devices" in readers else text
+
+
+def table_row(row: Row, readers: str) -> str:
     name, flag, _, default, placeholder, about = row
     spelt = f"`{f'{flag} {placeholder}'.strip()}`" if flag else ""
-    cells = (f"`{name}`", spelt, f"{about} ({default})" if default and placeholder else about)
+    meaning = f"{about} ({default})" if default and placeholder else about
+    cells = (f"`{name}`", spelt, meaning, readers)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def page() -> str:
-    tables = {reader: _native.options_of(reader) for reader in _native.workflow_names()}
-    tables |= {reader: _native.options_of(reader) for reader in HANDLES}
-    common = [
-        row
-        for row in tables["train"]
-        if all(row in rows for reader, rows in tables.items() if reader != "devices")
-    ]
-    sections = {"Wherever a model is compiled": common} | {
-        reader: [row for row in rows if reader == "devices" or row not in common]
-        for reader, rows in tables.items()
-    }
+    everyone = [*_native.workflow_names(), *HANDLES]
+    readers: dict[Row, list[str]] = {}
+    for reader in everyone:
+        for row in _native.options_of(reader):
+            readers.setdefault(row, []).append(reader)
     lines = [INTRODUCTION]
-    for title, rows in sections.items():
-        lines += [f"## {title}\n", "| Name | Flag | Meaning |", "|---|---|---|"]
-        lines += [*map(table_row, rows), ""]
+    for title, names in topics().items():
+        lines += [f"## {title}\n", "| Name | Flag | Meaning | Read by |", "|---|---|---|---|"]
+        rows = [row for name in names for row in readers if row[0] == name]
+        lines += [*(table_row(row, readers_text(readers[row], everyone)) for row in rows), ""]
     return "\n".join(lines)
 
 

@@ -23,7 +23,7 @@ from helpers import (
     taper_json,
 )
 
-MANUAL = (ROOT / "docs" / "cli.md").read_text()
+MANUAL = "".join((ROOT / "docs" / page).read_text() for page in ("cli.md", "options.md"))
 COMMANDS = ["run", "bench", "inspect", "verify", "devices"]
 LAUNCH_KEYS = {"kernel", "layer", "summary", "schedule", "flops", "bytes"}
 
