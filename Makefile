@@ -8,7 +8,7 @@ PREFIX ?= /usr/local
 FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
-.PHONY: test-rewritten test-executorch accuracy accuracy-fashion
+.PHONY: test-rewritten test-executorch accuracy accuracy-fashion figures
 .PHONY: install deb python-build test-packages test-aarch64
 .PHONY: test-gpu gpu-check bench-mpi fuzz
 .NOTPARALLEL:
@@ -131,6 +131,10 @@ format:
 bench: all
 	@scripts/install.sh bench
 	$(PYTHON) bench bench/compare.py $(BENCH_FLAGS)
+
+figures: all
+	@scripts/install.sh bench fashion
+	$(PYTHON) bench bench/figures.py $(if $(PICTURES),--pictures "$(PICTURES)") $(BENCH_FLAGS)
 
 bench-mpi:
 	@scripts/install.sh mpi

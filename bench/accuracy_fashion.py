@@ -4,18 +4,20 @@ without mixed precision. Fails if taper ends over 0.3 points below float."""
 
 import argparse
 import json
+import os
 import runpy
 import statistics
 import sys
-from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import torchao_peer
-from common import CACHE, ROOT, TAPER, print_table, run, writing
+from common import CACHE, ROOT, TAPER, Table, print_report, run, save_results, writing
 
 MODEL = ROOT / "examples" / "fashion" / "model.pt2"
 RECIPE = runpy.run_path(str(MODEL.with_name("train.py")))
@@ -62,9 +64,32 @@ def by_torchao(bits: int, seed: int, train: Split, test: Split) -> float:
     return float(path.read_text())
 
 
+def misses(record: dict[str, Any]) -> list[str]:
+    return [
+        f"{row['bits']} bits by {row['by']}"
+        for row in record["rows"]
+        if row["by"] != "torchao"
+        and statistics.mean(row["scores"]) < record["float"] - MOST_POINTS_LOST
+    ]
+
+
+def report(record: dict[str, Any]) -> list[Table | str]:
+    exact = record["float"]
+    rows = [["Weights", "By", "Top-1 of each seed, %", "Mean against float", "Layers widened"]]
+    for row in record["rows"]:
+        scores = ", ".join(f"{score:.2f}" for score in row["scores"])
+        change = f"{statistics.mean(row['scores']) - exact:+.2f}"
+        widened = ", ".join(map(str, row["widened"]))
+        rows.append([f"{row['bits']} bits", row["by"], scores, change, widened])
+    missed = "; ".join(misses(record))
+    verdict = f"**The target is missed** at {missed}." if missed else "taper meets the target."
+    return [rows, f"The float model's top-1 is {exact:.2f}%. {verdict}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.set_defaults(output=CACHE, threads=len(os.sched_getaffinity(0)), rounds=len(SEEDS))
     options = parser.parse_args()
     train, test = read_split(options.data, "train"), read_split(options.data, "t10k")
     with writing(FOLDER / "train.npz") as partial:
@@ -72,32 +97,26 @@ def main() -> None:
     with writing(FOLDER / "unlabelled.npz") as partial:
         np.savez(partial, x=train[0].numpy())
 
-    exact = accuracy(torch.export.load(MODEL).module(), test)
-    seeds = [f"Seed {seed}" for seed in SEEDS]
-    rows = [["Weights", "By", *seeds, "Mean", "Against float", "Layers widened"]]
-    missed = []
-
-    def add_row(bits: int, who: str, scores: Sequence[float], widened: str = "") -> None:
-        mean = statistics.mean(scores)
-        cells = [f"{score:.2f}" for score in (*scores, mean)]
-        rows.append([f"{bits} bits", who, *cells, f"{mean - exact:+.2f}", widened])
+    rows = []
 
     def add_taper(bits: int, who: str, data: str, *flags: str) -> None:
         runs = [by_taper(data, seed, test, "--weight-bits", bits, *flags) for seed in SEEDS]
-        scores = [score for score, _ in runs]
-        add_row(bits, who, scores, ", ".join(str(widened) for _, widened in runs))
-        if statistics.mean(scores) < exact - MOST_POINTS_LOST:
-            missed.append(f"{bits} bits by {who}")
+        scores, widened = zip(*runs, strict=True)
+        rows.append({"bits": bits, "by": who, "scores": scores, "widened": widened})
 
     for bits in (8, 4):
         # Unchecked, so that it is training that is measured, however it ends.
         add_taper(bits, "taper", "train.npz", "--no-check")
-        add_row(bits, "torchao", [by_torchao(bits, seed, train, test) for seed in SEEDS])
+        scores = [by_torchao(bits, seed, train, test) for seed in SEEDS]
+        rows.append({"bits": bits, "by": "torchao", "scores": scores, "widened": []})
     add_taper(4, "taper, no labels", "unlabelled.npz")
-    add_taper(4, "taper, no labels, --no-mixed-precision", "unlabelled.npz", "--no-mixed-precision")
-    print(f"float: {exact:.2f}%")
-    print_table(rows)
-    sys.exit(f"missed the target at {'; '.join(missed)}" if missed else 0)
+    add_taper(4, "taper, no labels or widening", "unlabelled.npz", "--no-mixed-precision")
+    versions = {package: metadata.version(package) for package in ("torch", "torchao")}
+    exact = accuracy(torch.export.load(MODEL).module(), test)
+    record = {"versions": versions, "float": exact, "rows": rows}
+    print_report(report(record))
+    save_results(options, "accuracy_fashion", record)
+    sys.exit(bool(misses(record)))
 
 
 if __name__ == "__main__":

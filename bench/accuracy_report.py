@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from accuracy_models import SUBJECTS
-from common import print_table
+from common import Table, print_table
 
 Row = dict[str, Any]  # one contestant's figures, or its failure
 Rows = dict[str, Row]  # by contestant: float, taper, then the peers
@@ -28,6 +28,20 @@ COST_COLUMNS = [
     ("quantize_seconds", "Quantized in", "{:.0f} s"),
     ("quantize_gb", "Peak memory", "{:.2f} GB"),
 ]
+SUMMARY_SCORES = {
+    "classifier": "{top1:.1%} ({agreement:.1%})",
+    "embedder": "{cosine:.4f}",
+    "detector": "{found:.1%} ({mean_iou:.2f})",
+}
+TARGET_WORDS = {
+    "top1": "the top-1",
+    "agreement": "the agreement",
+    "cosine": "the cosine",
+    "found": "the share of boxes found",
+    "file_share": "the file's share of the float one",
+    "quantize_seconds": "the time to quantize, in seconds,",
+    "quantize_gb": "the memory to quantize, in GB,",
+}
 
 # By the weights' bits: the points of top-1 that may be lost, the least agreement, the largest file.
 CLASSIFIER_TARGETS = {8: (1, 0.93, 0.36), 4: (2, 0.90, 0.17)}
@@ -53,6 +67,39 @@ def print_tables(results: dict[str, Rows]) -> None:
         for who, row in rows.items():
             if "failure" in row:
                 print(f"{SUBJECTS[name].title}, {who} failed: {row['failure']}")
+
+
+def score_cell(kind: str, row: Row) -> str:
+    if "failure" in row:
+        return "failed"
+    return SUMMARY_SCORES[kind].format(**row) if row else ""
+
+
+def report(record: dict[str, Any]) -> list[Table | str]:
+    """The manual's summary, with a row for each model."""
+    models = {name: record["models"][name] for name in SUBJECTS if name in record["models"]}
+    tools = sorted({who for rows in models.values() for who in rows} - {"float", "taper"})
+    timed = [who for who in tools if any("median_ms" in r.get(who, {}) for r in models.values())]
+    costs = [column for column in COST_COLUMNS if column[0] not in ("median_ms", "speed")]
+    scores = [["Accuracy", "Float", "taper", *tools]]
+    times = [["Median ms", "taper, float", "taper", *timed]]
+    prices = [["taper's result", *(heading for _, heading, _ in costs)]]
+
+    def cell(row: Row, key: str, form: str) -> str:
+        return form.format(row[key]) if key in row else ""
+
+    for name, rows in models.items():
+        title, kind = SUBJECTS[name].title, SUBJECTS[name].kind
+        judged = [rows.get(who, {}) for who in ("float", "taper", *tools)]
+        clocked = [rows.get(who, {}) for who in ("float", "taper", *timed)]
+        scores.append([title, *(score_cell(kind, row) for row in judged)])
+        times.append([title, *(cell(row, "median_ms", "{:.2f}") for row in clocked)])
+        prices.append([title, *(cell(rows["taper"], key, form) for key, _, form in costs)])
+    missed = "\n".join(f"- {miss}." for miss in record["missed"])
+    for key, words in TARGET_WORDS.items():
+        missed = missed.replace(f": {key} is", f": {words} is")
+    verdict = f"**These targets are missed:**\n\n{missed}" if missed else "Every target is met."
+    return [scores, times, prices, verdict]
 
 
 def better_peers(rows: Rows) -> Iterator[str]:

@@ -19,6 +19,8 @@ CACHE = Path(os.environ.get("TAPER_BENCH_CACHE", ROOT / "build" / "bench")).reso
 TOLERANCE = 1e-4
 INT8_TOLERANCE = 0.25  # only to catch a broken model; the results give each one's error
 
+Table = list[list[str]]  # the first row is the heading
+
 
 class RunError(Exception):
     """A runtime could not do what was asked of it."""
@@ -97,13 +99,24 @@ def processor() -> str:
     return platform.machine()
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """As Markdown, the first row being the heading."""
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print()
-    for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
-    print()
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{markdown(rows)}\n")
+
+
+def print_report(parts: Sequence[Table | str]) -> None:
+    print(f"\n{report_text(parts)}\n")
+
+
+def report_text(parts: Sequence[Table | str]) -> str:
+    """Tables and paragraphs, as Markdown."""
+    return "\n\n".join(part if isinstance(part, str) else markdown(part) for part in parts)
 
 
 def save_results(options: argparse.Namespace, name: str, results: dict[str, Any]) -> None:

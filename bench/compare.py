@@ -23,9 +23,10 @@ from common import (
     TAPER,
     TOLERANCE,
     RunError,
+    Table,
     input_files,
     make_parser,
-    print_table,
+    print_report,
     require_agreement,
     run,
     save_results,
@@ -43,6 +44,12 @@ AVX2_ONLY = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 AVX2_PEERS = ("eager", "openvino")
+TITLES = {
+    "eager": "Eager",
+    "inductor": "Inductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 
 
 class Contestant(ABC):
@@ -179,25 +186,28 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return {"case": name, "title": case.title, "batch": batch, "best_ms": best_ms, "runs": runs}
 
 
-def report(results: list[dict[str, Any]], peers: list[str]) -> None:
-    rows = [["Median ms (taper's speed-up)", "batch", "taper", *peers, "over the fastest"]]
+def report(record: dict[str, Any]) -> list[Table | str]:
+    tried = {entry["runtime"] for result in record["cases"] for entry in result["runs"]}
+    peers = [peer for peer in PEERS if peer in tried]
+    rows = [["Median ms", "Batch", "taper", *map(TITLES.__getitem__, peers), "Speed-up"]]
     ratios = []
-    for result in results:
+    for result in record["cases"]:
         times = result["best_ms"]
+        cells = {entry["runtime"]: "failed" for entry in result["runs"]}
+        cells |= {runtime: f"{ms:.2f}" for runtime, ms in times.items()}
+        row = [result["title"], str(result["batch"])]
+        row += [cells.get(runtime, "") for runtime in ("taper", *peers)]
         ours = times.get("taper")
-        row = [result["title"], str(result["batch"]), f"{ours:.2f}" if ours else "failed"]
-        for peer in peers:
-            if peer not in times:
-                tried = any(entry["runtime"] == peer for entry in result["runs"])
-                row.append("cannot run" if tried else "")
-            else:
-                row.append(f"{times[peer]:.2f}" + (f" ({times[peer] / ours:.2f}x)" if ours else ""))
         fastest = min((times[peer] for peer in peers if peer in times), default=None)
-        rows.append([*row, f"{fastest / ours:.2f}x" if ours and fastest else ""])
+        rows.append([*row, f"{fastest / ours:.2f}" if ours and fastest else ""])
         ratios += [fastest / ours] if ours and fastest else []
-    print_table(rows)
-    if ratios:
-        print(f"Geometric mean over the fastest: {statistics.geometric_mean(ratios):.2f}x")
+    if not ratios:
+        return [rows]
+    mean = statistics.geometric_mean(ratios)
+    return [rows, f"The speed-up is over the fastest peer, and its geometric mean is {mean:.2f}."]
+
+
+def print_failures(results: list[dict[str, Any]]) -> None:
     for result in results:
         for entry in result["runs"]:
             if "failure" in entry:
@@ -216,7 +226,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwind, to leave no stopped process
 
     results = [measure(name, options) for name in options.cases]
-    report(results, options.peers)
+    print_report(report({"cases": results}))
+    print_failures(results)
     packages = {"torch", *options.peers} - {"eager", "inductor"}
     versions = {package: metadata.version(package) for package in sorted(packages)}
     save_results(options, "compare", {"versions": versions, "cases": results})

@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from cases import prepare
 from common import (
     TAPER,
     RunError,
+    Table,
     input_files,
     make_parser,
-    print_table,
+    print_report,
     require_agreement,
     run,
     save_results,
@@ -31,11 +33,11 @@ def build(case: Path, place: str, threads: int) -> tuple[Path, int]:
     """The folder, with the caller in it; and the stripped library's bytes beyond the weights."""
     folder = case / f"standalone-{place}"
     flags = ("--weights", place, "--threads", threads, "--json")
-    report = json.loads(run(TAPER, "compile", case / "model.pt2", "-o", folder, *flags))
+    written = json.loads(run(TAPER, "compile", case / "model.pt2", "-o", folder, *flags))
     library = folder / "libmodel.so"
     run("strip", library)
     run("cc", "-O2", "-I", folder, CALLER, library, f"-Wl,-rpath,{folder}", "-o", folder / "caller")
-    embedded = report["weight_bytes"] if place == "embedded" else 0
+    embedded = written["weight_bytes"] if place == "embedded" else 0
     return folder, library.stat().st_size - embedded
 
 
@@ -47,6 +49,23 @@ def call(case: Path, folder: Path, seconds: float) -> tuple[float, float]:
     ).split()
     require_agreement(np.fromfile(folder / "output", np.float32)[None], case)
     return float(first) - start, float(median_ms)
+
+
+def report(record: dict[str, Any]) -> list[Table | str]:
+    medians = {name: statistics.median(times) for name, times in record["run_ms"].items()}
+    starts = ["First result, s", "After idling, s"]
+    rows = [["ResNet-50", "KB beyond the weights", *starts, "Time over `taper bench`'s"]]
+    rows += [
+        [
+            f"`--weights {place}`",
+            f"{record['bytes'][place] / 1e3:.0f}",
+            f"{statistics.median(record['first_s'][place]):.3f}",
+            f"{statistics.median(record['first_after_idling_s'][place]):.3f}",
+            f"{medians[place] / medians['bench']:.2f}",
+        ]
+        for place in PLACES
+    ]
+    return [rows]
 
 
 def main() -> None:
@@ -63,8 +82,8 @@ def main() -> None:
     idle_s: dict[str, list[float]] = {place: [] for place in PLACES}
     run_ms: dict[str, list[float]] = {name: [] for name in ("bench", *PLACES)}
     for _ in range(options.rounds):
-        report = json.loads(run(TAPER, "bench", case / "model.pt2", source, *flags))
-        run_ms["bench"].append(report["median_ms"])
+        timed = json.loads(run(TAPER, "bench", case / "model.pt2", source, *flags))
+        run_ms["bench"].append(timed["median_ms"])
         for place, (folder, _) in built.items():
             time.sleep(IDLE_SECONDS)
             idle_s[place].append(call(case, folder, 0)[0])
@@ -72,33 +91,10 @@ def main() -> None:
             first_s[place].append(first)
             run_ms[place].append(median_ms)
 
-    medians = {name: statistics.median(times) for name, times in run_ms.items()}
     sizes = {place: size for place, (_, size) in built.items()}
-    rows = [
-        [
-            "ResNet-50",
-            "KB beyond the weights",
-            "first result, s",
-            "after idling",
-            "median ms",
-            "of bench's",
-        ]
-    ]
-    rows.append(["taper bench", "", "", "", f"{medians['bench']:.2f}", ""])
-    rows += [
-        [
-            f"library, weights {place}",
-            f"{sizes[place] / 1e3:.0f}",
-            f"{statistics.median(first_s[place]):.3f}",
-            f"{statistics.median(idle_s[place]):.3f}",
-            f"{medians[place]:.2f}",
-            f"{medians[place] / medians['bench']:.3f}",
-        ]
-        for place in PLACES
-    ]
-    print_table(rows)
-    results = {"bytes": sizes, "first_s": first_s, "first_after_idling_s": idle_s, "run_ms": run_ms}
-    save_results(options, "standalone", results)
+    record = {"bytes": sizes, "first_s": first_s, "first_after_idling_s": idle_s, "run_ms": run_ms}
+    print_report(report(record))
+    save_results(options, "standalone", record)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from cases import prepare
 from common import (
     TAPER,
     RunError,
+    Table,
     make_parser,
     peak_bytes,
-    print_table,
+    print_report,
     run,
     save_results,
     seconds_of,
@@ -41,6 +43,21 @@ def make_picture(path: Path) -> Path:
     noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
     Image.fromarray(noise).resize((640, 480)).save(path)
     return path
+
+
+def report(record: dict[str, Any]) -> list[Table | str]:
+    titles = {
+        "eager": "Python and eager PyTorch",
+        "cold": "taper, empty cache",
+        "warm": "taper, filled cache",
+        "direct": "The same with `--no-winograd`",
+    }
+    rows = [["ResNet-50", "Median s", "Peak MB", "Peak over the weights"]]
+    for name, seconds in record["median_s"].items():
+        peak = record["peak_bytes"].get(name)
+        memory = [f"{peak / 1e6:.0f}", f"{peak / record['weight_bytes']:.2f}"] if peak else ["", ""]
+        rows.append([titles[name], f"{seconds:.2f}", *memory])
+    return [rows]
 
 
 def main() -> None:
@@ -79,16 +96,10 @@ def main() -> None:
 
     weight_bytes = sum(tensor.nbytes for tensor in torch.export.load(model).state_dict.values())
     medians = {name: statistics.median(times) for name, times in rounds.items()}
-    titles = {"eager": "Python, eager", "cold": "taper, empty cache", "warm": "taper, filled cache"}
-    titles["direct"] = "the same with --no-winograd"
-    rows = [["ResNet-50", "median s", "of eager's", "peak MB", "of the weights"]]
-    for name, seconds in medians.items():
-        peak = peaks.get(name)
-        memory = [f"{peak / 1e6:.0f}", f"{peak / weight_bytes:.2f}"] if peak else ["", ""]
-        rows.append([titles[name], f"{seconds:.3f}", f"{seconds / medians['eager']:.3f}", *memory])
-    print_table(rows)
-    results = {"median_s": medians, "rounds_s": rounds, "peak_bytes": peaks}
-    save_results(options, "startup", results | {"weight_bytes": weight_bytes})
+    record: dict[str, Any] = {"median_s": medians, "rounds_s": rounds, "peak_bytes": peaks}
+    record |= {"weight_bytes": weight_bytes, "versions": {"torch": torch.__version__}}
+    print_report(report(record))
+    save_results(options, "startup", record)
 
 
 if __name__ == "__main__":

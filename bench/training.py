@@ -5,6 +5,7 @@ import argparse
 import json
 import statistics
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,20 @@ import numpy as np
 import torch
 
 from cases import CASES, SequenceClassifier
-from common import CACHE, TAPER, RunError, make_parser, print_table, run, save_results, writing
+from common import (
+    CACHE,
+    TAPER,
+    RunError,
+    Table,
+    make_parser,
+    print_report,
+    run,
+    save_results,
+    writing,
+)
 
 NAMES = ["resnet18", "mobilenet_v2", "minilm", "lstm", "resnet18_qat", "mobilenet_v2_qat"]
-PEERS = ["eager", "compile", "torchao"]
+PEERS = {"eager": "Eager", "compile": "`torch.compile`", "torchao": "torchao"}
 BATCHES = 2
 RATE, MOMENTUM, WEIGHT_DECAY = 0.001, 0.9, 0.0001
 # Where no dropout makes it random, the first loss must be this near eager's.
@@ -120,36 +131,41 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return {"case": name, "title": title, "runs": runs, "failures": failures}
 
 
-def report(results: list[dict[str, Any]], options: argparse.Namespace) -> None:
-    runtimes = ["taper", *options.peers]
-    rows = [[f"A step at batch {options.batch}: ms (peak MiB)", *runtimes, "over the fastest"]]
-    for result in results:
+def report(record: dict[str, Any]) -> list[Table | str]:
+    tried = {name for result in record["cases"] for name in (*result["runs"], *result["failures"])}
+    peers = [peer for peer in PEERS if peer in tried]
+    heading = f"Batch {record['batch']}: median ms (peak MiB)"
+    rows = [[heading, "taper", *(PEERS[peer] for peer in peers), "Speed-up"]]
+    for result in record["cases"]:
         runs, row = result["runs"], [result["title"]]
-        for runtime, entry in zip(runtimes, map(runs.get, runtimes), strict=True):
+        for runtime in ("taper", *peers):
+            entry = runs.get(runtime)
             absent = "failed" if runtime in result["failures"] else ""
             row.append(f"{entry['step_ms']:.0f} ({entry['peak_bytes'] >> 20})" if entry else absent)
-        fastest = min((runs[peer]["step_ms"] for peer in options.peers if peer in runs), default=0)
+        fastest = min((runs[peer]["step_ms"] for peer in peers if peer in runs), default=0)
         ours = runs.get("taper")
-        rows.append([*row, f"{fastest / ours['step_ms']:.2f}x" if ours and fastest else ""])
-    print_table(rows)
-    for result in results:
-        for runtime, failure in result["failures"].items():
-            print(f"{result['case']}: {runtime}: {failure}")
+        rows.append([*row, f"{fastest / ours['step_ms']:.2f}" if ours and fastest else ""])
+    return [rows]
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.set_defaults(rounds=3)
     parser.add_argument("--cases", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=5, help="timed steps in a turn")
     parser.add_argument("--warm-up", type=int, default=2, help="steps before those")
     options = parser.parse_args()
     results = [measure(name, options) for name in options.cases]
-    report(results, options)
-    setting = {"versions": {"torch": torch.__version__}, "batch": options.batch}
-    save_results(options, "training", setting | {"cases": results})
+    packages = ["torch", "torchao"] if "torchao" in options.peers else ["torch"]
+    versions = {package: metadata.version(package) for package in packages}
+    record = {"versions": versions, "batch": options.batch, "cases": results}
+    print_report(report(record))
+    for result in results:
+        for runtime, failure in result["failures"].items():
+            print(f"{result['case']}: {runtime}: {failure}")
+    save_results(options, "training", record)
     sys.exit(any("taper" not in result["runs"] for result in results))
 
 
