@@ -110,6 +110,16 @@ def test_the_layer_is_the_one_that_pytorch_makes_from_the_seed(tmp_path, name, b
         torch.testing.assert_close(state[f"head.{key}"], value, rtol=0, atol=1e-7)
 
 
+def test_a_checkpoint_takes_it_for_the_module_that_has_those_classes(tmp_path):
+    """A release's checkpoints know a model by its weights and calls, with the new size in views."""
+    x, new, written = torch.randn(4, 4, 4), MODELS["viewed"](6), tmp_path / "new.pt2"
+    flags = ("--lr", 0, "--checkpoint", tmp_path / "state")
+    source = export(MODELS["viewed"](4), x, tmp_path / "model.pt2")
+    train_a_step(source, written, new, x, "--classes", 6, *flags)
+    new.load_state_dict(torch.export.load(written).state_dict)
+    train_a_step(export(new, x, source), written, new, x, *flags, "--resume")
+
+
 def tied():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
     model[1].weight = model[0].weight

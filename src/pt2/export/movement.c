@@ -48,7 +48,8 @@ Item *spell_slice(Listing *listing, Node *node) {
         return spelled(listing,
                        op_broadcast(op_slice(x, axis, start, fixed(1), 1), node->type.shape));
     Expr end = expr_add(start, expr_times(count, step));
-    if (expr_is(count, 1) && expr_same(end, all)) /* it stays the last under --resize */
+    if (expr_is(count, 1) && expr_is_fixed(all) &&
+        expr_same(end, all)) /* the last, if resized too */
         start = fixed(-1);
     return CALL(node->type, "aten.slice.Tensor", NODE("self", x), INT("dim", axis),
                 SIZE("start", start), SIZE("end", expr_same(end, all) ? fixed(INT64_MAX) : end),
