@@ -5,10 +5,11 @@
 #include "base/environment.h"
 #include "base/integer.h"
 #include "codegen/gpu/knobs.h"
+#include "codegen/print.h"
 #include "compile/tunables.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
-#include "lower/integers.h"
+#include "lower/int8/integers.h"
 #include "lower/keys.h"
 #include "lower/lower.h"
 #include "passes/passes.h"
@@ -107,8 +108,8 @@ static Setting add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kern
     ExprPool *pool = plan->lowered->pool;
     Schedule schedule = schedule_create(
         pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, wanted);
-    int source =
-        add_source(builder, codegen_kernel(scratch, pool, options->device, kernel, &schedule));
+    const Function *function = cpu_function(scratch, pool, options->device, kernel, &schedule);
+    int source = add_source(builder, print_function(scratch, function, options->device->dialect));
     add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, .source = source},
              schedule_describe(builder->arena, options->device, &schedule));
     plan->most_arguments = (int)max_int(plan->most_arguments, kernel->buffers.count);
@@ -205,10 +206,6 @@ static int64_t example_bytes(Arena *scratch, const Buffers *buffers, int threads
     return plan_layout(buffers, NULL, threads, NEW_ARRAY(scratch, Block, buffers->count));
 }
 
-char *build_prelude(Arena *arena, const Device *device) {
-    return (device->gpu ? gpu_prelude : codegen_prelude)(arena, device);
-}
-
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
@@ -223,7 +220,7 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
     graph_limit_sizes(graph);
     *build =
-        (Build){*options, graph, .prelude = build_prelude(arena, options->device), .plan = plan};
+        (Build){*options, graph, .prelude = print_prelude(arena, options->device), .plan = plan};
     build->options.sizes = NULL;
     build->options.is_cautious |= environment_value("TAPER_GPU_CAUTIOUS") != NULL;
     if (options->cache_directory)

@@ -74,8 +74,6 @@ typedef struct {
  * returns. */
 Build *build_create(Arena *arena, const Graph *graph, const CompileOptions *options);
 
-char *build_prelude(Arena *arena, const Device *device);
-
 /* The prelude and all the kernels as one file, in which source i defines kernel_i. */
 Text build_whole_source(Arena *arena, const Build *build);
 

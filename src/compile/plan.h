@@ -3,7 +3,7 @@
 #define TAPER_COMPILE_PLAN_H
 
 #include "cache/cache.h"
-#include "codegen/codegen.h"
+#include "codegen/cpu/function.h"
 #include "codegen/gpu/launch.h"
 #include "compile/build.h"
 #include "execute/routine.h"

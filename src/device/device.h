@@ -9,6 +9,10 @@
 
 enum { CACHE_LINE_BYTES = 64 };
 
+/* What its kernels are written in. The last is the loop IR's text form, which nothing compiles. */
+typedef enum { DIALECT_C, DIALECT_CUDA, DIALECT_HIP, DIALECT_OPENCL, DIALECT_LOOPS } Dialect;
+enum { DIALECT_COUNT = DIALECT_LOOPS + 1 };
+
 typedef struct Gpu Gpu;
 typedef struct Driver Driver;
 
@@ -28,9 +32,17 @@ typedef struct {
     /* How many neighbours along the depth one instruction multiplies and sums into a 32-bit lane,
      * for 8-bit codes (4, or 2 if they must be widened to 16 bits first) and for bf16; else 1. */
     int int8_depth, bf16_depth;
-    bool
-        has_signed_dots; /* it multiplies signed codes by signed ones, and not unsigned by signed */
-    int64_t l1_bytes, l2_bytes;        /* data cache of one core */
+    bool has_signed_dots;       /* of signed codes by signed ones, and not unsigned by signed */
+    int64_t l1_bytes, l2_bytes; /* data cache of one core */
+    /* What lowering asks. */
+    bool has_core_caches;   /* in which a thread's tensors last from one kernel to the next */
+    bool prepacks;          /* a GEMM's second operand into panels; or else kernels stage it */
+    bool suits_winograd;    /* the multiplications saved repay the transforms */
+    bool fuses_attention;   /* it has one kernel for all of it */
+    bool splits_sums;       /* its schedules share out a long sum, so the graph need not */
+    bool has_slow_launches; /* to save one is worth more work at each load */
+    int most_buffers;       /* that fit among a kernel's parameters; 0 for any number */
+    Dialect dialect;
     const char *const *compiler_flags; /* NULL-terminated */
     bool is_default;                   /* the best CPU target that this machine runs */
     const char *unavailable;           /* why this machine cannot run its code, or NULL */

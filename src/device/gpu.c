@@ -16,7 +16,8 @@ static const MatrixInstruction cdna3[] = {
 
 typedef struct {
     const char *kind, *name, *about;
-    int l2_mib;
+    Dialect dialect;
+    int most_buffers, l2_mib;
     const char *flags[6];
     Gpu gpu;
 } GpuTarget;
@@ -27,16 +28,18 @@ enum { STREAM_BUFFERS = 480, OPENCL_BUFFERS = 56 };
 /* As on the CPU, a multiplication and an addition are fused only where the source says so. */
 #define NVIDIA(name, about, units, unit_shared_kib, l2_mib, virtual) \
     { \
-        "cuda", name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
-            DIALECT_CUDA, 32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, \
-                mma, COUNT_OF(mma), true, STREAM_BUFFERS, .is_virtual = (virtual) \
+        "cuda", name, about, DIALECT_CUDA, STREAM_BUFFERS, l2_mib, \
+            {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
+            32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, mma, \
+                COUNT_OF(mma), true, .is_virtual = (virtual) \
         } \
     }
 
 #define AMD(name, about, l2_mib, ...) \
     { \
-        "hip", name, about, l2_mib, {"--offload-arch=" name, "-O3", "-ffp-contract=off", "-w"}, { \
-            DIALECT_HIP, __VA_ARGS__, .most_buffers = STREAM_BUFFERS \
+        "hip", name, about, DIALECT_HIP, STREAM_BUFFERS, l2_mib, \
+            {"--offload-arch=" name, "-O3", "-ffp-contract=off", "-w"}, { \
+            __VA_ARGS__ \
         } \
     }
 #define CDNA(name, about, units, unit_shared_kib, l2_mib, instructions, clang) \
@@ -68,16 +71,16 @@ static const GpuTarget gpu_targets[] = {
     RDNA("gfx1100", "RDNA 3: RX 7900",  48, 768, 6, 0),
     RDNA("gfx1101", "RDNA 3: RX 7800",  30, 768, 4, 0),
     RDNA("gfx1201", "RDNA 4: RX 9070",  32, 768, 8, 18),
-    {"opencl", "opencl", "OpenCL 1.2", 2, {"-cl-std=CL1.2", "-w"},
-     {DIALECT_OPENCL, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, 16, .most_buffers = OPENCL_BUFFERS}},
+    {"opencl", "opencl", "OpenCL 1.2", DIALECT_OPENCL, OPENCL_BUFFERS, 2, {"-cl-std=CL1.2", "-w"},
+     {1, 256, 32 << 10, 32 << 10, 128, 64 << 10, .units = 16}},
 };
 // clang-format on
 
-GpuSuffixes gpu_suffixes(const Gpu *gpu) {
+GpuSuffixes gpu_suffixes(const Device *device) {
     static const GpuSuffixes suffixes[DIALECT_COUNT] = {[DIALECT_CUDA] = {"cu", "cubin"},
                                                         [DIALECT_HIP] = {"hip", "co"},
                                                         [DIALECT_OPENCL] = {"cl", "bin"}};
-    return gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : suffixes[gpu->dialect];
+    return device->gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : suffixes[device->dialect];
 }
 
 void gpu_add_targets(Arena *arena, DeviceList *list) {
@@ -94,6 +97,11 @@ void gpu_add_targets(Arena *arena, DeviceList *list) {
                            .bf16_depth = 1,
                            .l1_bytes = row->gpu.unit_shared_bytes,
                            .l2_bytes = (int64_t)row->l2_mib << 20,
+                           .fuses_attention = true,
+                           .splits_sums = true,
+                           .has_slow_launches = true,
+                           .most_buffers = row->most_buffers,
+                           .dialect = row->dialect,
                            .compiler_flags = row->flags,
                            .unavailable = "no driver was asked",
                            .gpu = &row->gpu};

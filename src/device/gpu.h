@@ -5,12 +5,11 @@
 #include "base/dtype.h"
 #include "device/device.h"
 
-typedef enum { DIALECT_CUDA, DIALECT_HIP, DIALECT_OPENCL, DIALECT_COUNT } Dialect;
-
 /* How the operands' elements are spread over a wave's lanes. */
 typedef enum { MATRIX_MMA, MATRIX_MFMA } MatrixLayout;
 
-/* One wave computes D[m, n] += A[m, k] * B[k, n], in f32 or, for integers, in i32. */
+/* A tensor core's, or AMD's matrix core's. One wave computes D[m, n] += A[m, k] * B[k, n], in f32
+ * or, for integers, in i32. */
 typedef struct {
     MatrixLayout layout;
     DType operand; /* F16, BF16 or I8 */
@@ -18,8 +17,7 @@ typedef struct {
 } MatrixInstruction;
 
 struct Gpu {
-    Dialect dialect;
-    int wave_width;        /* 1 where lanes cannot exchange values but through shared memory */
+    int wave_width;        /* a warp's; 1 where lanes exchange values only in shared memory */
     int block_threads;     /* the most in a block */
     int shared_bytes;      /* the most that a kernel may declare */
     int unit_shared_bytes; /* of a compute unit, which its blocks share */
@@ -31,7 +29,6 @@ struct Gpu {
     const MatrixInstruction *matrix_instructions;
     int matrix_instruction_count;
     bool copies_directly; /* from global to shared memory, while its threads go on */
-    int most_buffers;     /* that fit among a kernel's parameters, beside its sizes */
     bool is_virtual;      /* its binary is PTX, which the driver compiles for the GPU in hand */
     int oldest_clang;     /* that knows it, if the oldest supported hiprtc's does not; else 0 */
 };
@@ -41,7 +38,7 @@ typedef struct {
     const char *source, *binary;
 } GpuSuffixes;
 
-GpuSuffixes gpu_suffixes(const Gpu *gpu);
+GpuSuffixes gpu_suffixes(const Device *device);
 
 /* Every GPU target, available or not. It starts each driver that is installed. */
 DeviceList gpu_list(Arena *arena);

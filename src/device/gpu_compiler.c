@@ -57,14 +57,14 @@ static void open_builtins(Arena *arena, const Compiler *compiler) {
 }
 
 static Compiler *open_compiler(Arena *arena, const Device *device) {
-    const CompilerRow *row = &compilers[device->gpu->dialect];
+    const CompilerRow *row = &compilers[device->dialect];
     bool driver_is_older = device->driver && device->driver->major_version < row->newest;
     Compiler *compiler = NEW(arena, Compiler);
     compiler->what = row->what;
     compiler->library =
         vendor_library_open(arena, &(LibraryQuery){row->what, row->names + driver_is_older,
                                                    row->home_variable, row->home, row->remedy});
-    bool is_nvrtc = device->gpu->dialect == DIALECT_CUDA;
+    bool is_nvrtc = device->dialect == DIALECT_CUDA;
 #define CALL(result, name, nvrtc, hiprtc, parameters) \
     VENDOR_BIND(compiler->name, compiler->library, is_nvrtc ? #nvrtc : #hiprtc);
 #include "device/vendor/rows.h"
@@ -94,7 +94,7 @@ static const char *log_of(Arena *arena, const Compiler *compiler) {
 }
 
 static const Driver *driver_that_compiles(const Device *device) {
-    if (compilers[device->gpu->dialect].what)
+    if (compilers[device->dialect].what)
         return NULL;
     if (!device->driver)
         unsupported("only its driver compiles for %s: %s", device->target, device->unavailable);
@@ -134,7 +134,7 @@ Bytes gpu_compile(Arena *arena, const Device *device, const char *source) {
     Compiler *compiler = open_compiler(scratch, device);
     arena_defer(scratch, destroy_program, compiler);
     require_known_target(scratch, compiler, device);
-    const char *shortcut = compilers[device->gpu->dialect].shortcut;
+    const char *shortcut = compilers[device->dialect].shortcut;
     CompilerStatus status = compile(scratch, compiler, source, device->compiler_flags, shortcut);
     if (status && shortcut)
         status = compile(scratch, compiler, source, device->compiler_flags, NULL);

@@ -17,7 +17,7 @@ typedef struct {
 static void ask_drivers(void *argument) {
     Search *search = argument;
     drivers_require_own_process();
-    search->drivers = find_drivers[search->row->gpu->dialect](search->arena);
+    search->drivers = find_drivers[search->row->dialect](search->arena);
 }
 
 static Search search_for(Arena *arena, const Device *row) {
@@ -132,7 +132,7 @@ DeviceList gpu_list(Arena *arena) {
     gpu_add_targets(arena, &rows);
     Search search = {0};
     FOR_EACH (row, rows) {
-        if (!search.row || search.row->gpu->dialect != (*row)->gpu->dialect)
+        if (!search.row || search.row->dialect != (*row)->dialect)
             search = search_for(arena, *row);
         const Device *device = device_for(&search, *row);
         PUSH(arena, list, device);

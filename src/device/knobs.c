@@ -71,7 +71,7 @@ static const struct {
               AMOUNTS(1, 2, 4, 8, 16)}},
     {is_gpu, {KNOB_SPLIT_K, "split_k", "blocks that share each sum",
               AMOUNTS(1, 2, 3, 4, 6, 8, 16, 32, 64)}},
-    {is_gpu, {KNOB_TEAM, "team", "threads that share a row's reduction",
+    {is_gpu, {KNOB_GROUP_SIZE, "team", "threads that share a row's reduction",
               AMOUNTS(1, 2, 4, 8, 16, 32, 64, 128, 256)}},
 };
 // clang-format on

@@ -27,7 +27,7 @@ typedef enum {
     KNOB_STAGES,
     KNOB_VECTOR_WIDTH,
     KNOB_SPLIT_K,
-    KNOB_TEAM,
+    KNOB_GROUP_SIZE,
     KNOB_COUNT
 } Knob;
 

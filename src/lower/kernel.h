@@ -3,15 +3,15 @@
 #define TAPER_LOWER_KERNEL_H
 
 #include "execute/buffer.h"
-#include "lower/decompose.h"
+#include "lower/decompose/decompose.h"
 
 /* The ids of expression variables. A kernel's own come first: its axes, outermost first, and then
- * those of its reductions. Ids between the lookups and the iteration are the code generator's. */
+ * those of its reductions. Ids between the lane and the iteration are a back end's. */
 enum {
     KERNEL_VARIABLES = 40,
-    VARIABLE_LOOKUP = KERNEL_VARIABLES, /* and the next MAX_RANK - 1 */
-    VARIABLE_FREE = VARIABLE_LOOKUP + MAX_RANK,
-    VARIABLE_ITERATION = MAX_VARIABLES - 1, /* of the enclosing loop */
+    VARIABLE_LOOKUP = KERNEL_VARIABLES,         /* and the next MAX_RANK - 1 */
+    VARIABLE_LANE = VARIABLE_LOOKUP + MAX_RANK, /* of a SIMD vector */
+    VARIABLE_ITERATION = MAX_VARIABLES - 1,     /* of the enclosing loop */
 };
 #define VARIABLE(id) ((Variables)1 << (id))
 #define ALL_KERNEL_VARIABLES (VARIABLE(KERNEL_VARIABLES) - 1)

@@ -1,6 +1,7 @@
 #include "tune/limits.h"
 
 #include "base/clock.h"
+#include "codegen/print.h"
 #include "compile/plan.h"
 
 #include <math.h>
@@ -59,7 +60,7 @@ Limits limits_measure(Arena *arena, const CompileOptions *options) {
         products_source(scratch, device->int8_depth > 1 ? "dot_i8" : "vfma_i32", "vi32", "vi32");
     bool has_bf16 = device->bf16_depth > 1;
     kernels[3].source = products_source(scratch, "dot_bf16", "vi32", "vf32");
-    CacheRequest request = {device, build_prelude(scratch, device), options->cache_directory,
+    CacheRequest request = {device, print_prelude(scratch, device), options->cache_directory,
                             .jobs = 1};
     cache_load(scratch, &request, 3 + has_bf16, kernels);
 

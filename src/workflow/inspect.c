@@ -68,7 +68,7 @@ static void report_binary(Job *job, Text source) {
     const Device *device = job->device;
     Bytes binary =
         device->gpu ? gpu_compile(arena, device, source.chars) : compile_for_cpu(job, source);
-    GpuSuffixes suffixes = device->gpu ? gpu_suffixes(device->gpu) : (GpuSuffixes){"c", "so"};
+    GpuSuffixes suffixes = device->gpu ? gpu_suffixes(device) : (GpuSuffixes){"c", "so"};
     blame_pop(&job->blame);
     const char *folder = job->options.output;
     if (!folder)
@@ -86,6 +86,17 @@ static const Build *build_noted(const Job *job, const Graph *graph) {
     const Build *build = job_build(job, job->arena, graph, example_sizes(job->arena, graph));
     job_show_notes(job, build->graph);
     return build;
+}
+
+static void report_loops(Job *job, const Graph *graph) {
+    Device *device = arena_copy(job->arena, job->device, 1, sizeof *device);
+    device->dialect = DIALECT_LOOPS;
+    job->device = device;
+    const Build *build = build_noted(job, graph);
+    Text listing = text_start(job->arena);
+    for (int i = 0; i < build->sources.count; i++)
+        text_add(&listing, "%skernel_%d: %s", i ? "\n" : "", i, build->sources.items[i]);
+    report_listing(job, "loops", listing);
 }
 
 static const Model *with_wanted_shapes(const Job *job, const Model *model) {
@@ -117,6 +128,7 @@ void workflow_inspect(Job *job) {
         break;
     }
     case STAGE_KERNELS: report_kernels(job, build_noted(job, graph)); break;
+    case STAGE_LOOPS: report_loops(job, graph); break;
     case STAGE_SOURCE:
         report_listing(job, "source", build_whole_source(job->arena, build_noted(job, graph)));
         break;

@@ -9,7 +9,7 @@
 #include "workflow/options.h"
 
 /* The choices of the option `stage`. */
-enum { STAGE_NONE = -1, STAGE_GRAPH, STAGE_KERNELS, STAGE_SOURCE, STAGE_BINARY };
+enum { STAGE_NONE = -1, STAGE_GRAPH, STAGE_KERNELS, STAGE_LOOPS, STAGE_SOURCE, STAGE_BINARY };
 
 /* For dynamic sizes. Each result may point into the options. */
 CompileOptions compile_options(const Options *options, const Device *device, Ranks *ranks);

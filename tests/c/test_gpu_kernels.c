@@ -32,7 +32,7 @@ static void change_a_knob(uint64_t *random, GpuSchedule *s) {
     case 0: s->threads = random_power(random, 16, 256); break;
     case 1: s->vector = random_power(random, 1, 16); break;
     case 2: s->splits = (int)random_int(random, 1, 3); break;
-    case 3: s->team = random_power(random, 1, 256); break;
+    case 3: s->group_size = random_power(random, 1, 256); break;
     case 4: s->interleaved = !s->interleaved; break;
     case 5: s->rows = random_power(random, 2, 128); break;
     case 6: s->columns = random_power(random, 2, 128); break;
@@ -40,7 +40,7 @@ static void change_a_knob(uint64_t *random, GpuSchedule *s) {
     case 8: s->stages = (int)random_int(random, 1, 4); break;
     case 9: s->matrix_instr_nonkdim = 16 * (int)random_int(random, 0, 2); break;
     case 10: s->kpack = (int)random_int(random, 1, 2); break;
-    default: s->form = random_int(random, 0, 15) ? s->form : GPU_TEAMS;
+    default: s->form = random_int(random, 0, 15) ? s->form : GPU_GROUPS;
     }
 }
 
@@ -52,8 +52,8 @@ static void shake(void *context, const Kernel *kernel, GpuSchedule *schedule) {
     for (int step = 0; step < STEPS && shaker->shakes; step++) {
         GpuSchedule next = *schedule;
         change_a_knob(&shaker->random, &next);
-        bool crowded = next.form == GPU_TEAMS && next.team > 1 &&
-                       kernel_trips(kernel, kernel->axes) * next.team > MOST_THREADS;
+        bool crowded = next.form == GPU_GROUPS && next.group_size > 1 &&
+                       kernel_trips(kernel, kernel->axes) * next.group_size > MOST_THREADS;
         if (!crowded &&
             !gpu_schedule_fault(kernel->subject->graph->pool, shaker->device, kernel, &next))
             *schedule = next;
@@ -300,8 +300,8 @@ TEST(every_matrix_instruction_with_either_kpack) {
     for (int i = 0; i < COUNT_OF(emulated); i++) {
         Arena *own = arena_create(arena);
         const Device *device = gpu_for_tests(own, emulated[i]);
-        GpuSchedule wanted = {GPU_TILES,   .threads = 128, .vector = 16,
-                              .splits = 1, .team = 1,      .depth = 64};
+        GpuSchedule wanted = {GPU_TILES,   .threads = 128,  .vector = 16,
+                              .splits = 1, .group_size = 1, .depth = 64};
         Trials *trials =
             trials_create_on_gpu(own, &(CompileOptions){.device = device,
                                                         .threads = 1,
@@ -342,19 +342,21 @@ TEST(subnormal_halves_count_in_a_product) {
 TEST(what_a_kernel_writes_is_not_restrict) {
     DeviceList targets = {0};
     gpu_add_targets(arena, &targets);
-    FOR_EACH (target, targets) {
-        const char *line = strstr(build_prelude(arena, *target), "#define BUFFER(");
-        assert_null(memmem(line, strcspn(line, "\n"), "restrict", strlen("restrict")));
-    }
-    CompileOptions options = {targets.items[0], .threads = 1};
-    for (int i = 0; i < COUNT_OF(aligned_graphs); i++) {
-        const Build *build = build_create(arena, graph_of_text(arena, aligned_graphs[i]), &options);
+    int restricted = 0;
+    for (int i = 0; i < targets.count * COUNT_OF(aligned_graphs); i++) {
+        const Device *target = targets.items[i / COUNT_OF(aligned_graphs)];
+        const Graph *graph = graph_of_text(arena, aligned_graphs[i % COUNT_OF(aligned_graphs)]);
+        const Build *build = build_create(arena, graph, &(CompileOptions){target, .threads = 1});
         FOR_EACH (source, build->sources) {
-            assert_null(strstr(*source, "restrict"));
-            for (const char *at = *source; (at = strstr(at, "READ_ONLY(")); at++)
-                assert_true(string_starts_with(at, "READ_ONLY(const "));
+            for (const char *at = *source; (at = strstr(at, "restrict")); at++, restricted++) {
+                const char *start = at;
+                while (start[-1] != '(' && start[-2] != ',')
+                    start--;
+                assert_true(string_starts_with(start, "const "));
+            }
         }
     }
+    assert_true(restricted > 0);
 }
 
 /* As in the norm of a model's gradients. PoCL has room for 62 buffers, as some GPUs do. */
@@ -379,7 +381,7 @@ static void refuse_nonsense(void *context, const Kernel *kernel, GpuSchedule *sc
                      &wrong.vector,
                      &wrong.splits,
                      &wrong.waves_per_eu,
-                     &wrong.team,
+                     &wrong.group_size,
                      &wrong.rows,
                      &wrong.columns,
                      &wrong.depth,
@@ -388,7 +390,7 @@ static void refuse_nonsense(void *context, const Kernel *kernel, GpuSchedule *sc
                      &wrong.matrix_instr_nonkdim};
     assert_true(gpu_schedule_cycles(pool, context, kernel, schedule) > 0);
     for (int i = 0; i < COUNT_OF(fields); i++) {
-        bool is_read = i < 4 || (fields[i] == &wrong.team) == (schedule->form == GPU_TEAMS);
+        bool is_read = i < 4 || (fields[i] == &wrong.group_size) == (schedule->form == GPU_GROUPS);
         for (int j = 0; j < COUNT_OF(values) && is_read; j++) {
             wrong = *schedule;
             *fields[i] = values[j];

@@ -3,7 +3,7 @@
 #include "compile/tunables.h"
 #include "graph/build.h"
 #include "graph/quantize.h"
-#include "lower/integers.h"
+#include "lower/int8/integers.h"
 #include "support/trials.h"
 
 #include <math.h>

@@ -1,4 +1,6 @@
 /* The emulator must find the faults that are planted here, or its passes would mean nothing. */
+#include "codegen/dialects.h"
+#include "codegen/print.h"
 #include "support/gpus.h"
 #include "support/support.h"
 
@@ -26,17 +28,17 @@ typedef enum {
 } Plant;
 
 static const char *const bodies[PLANT_COUNT] = {
-    [SOUND] = "tile[t] = shuffle_xor(t ^ 5, 5); sync_block(); out[t] = tile[127 - t];",
+    [SOUND] = "tile[t] = shuffle_xor(t ^ 5, 5); BARRIER; out[t] = tile[127 - t];",
     [NO_BARRIER] = "tile[t] = t; out[t] = tile[127 - t];",
     [OVERRUN] = "out[t] = out[t + 4] + out[t - 4];",
     [MISALIGNED] = "*(u32x4 *)(out + 1) = *(u32x4 *)tile;",
     [MISALIGNED_LOAD] = "const u32x2 pair = *(u32x2 *)(tile + 1); out[t] = pair.e[0];",
     [SHARED_OVERRUN] = "tile[t + 1] = t;",
-    [DIVERGENT] = "if (t % 2) shuffle_xor(t, 1); sync_block();",
-    [COPIES] = "out[t] = t; sync_block(); if (t < 32) copy_start(tile + 4 * t, out + 4 * t, 1);"
-               "copy_commit(); COPY_WAIT(0); sync_block(); out[t] = tile[127 - t];",
-    [NO_WAIT] = "out[t] = t; sync_block(); if (t < 32) copy_start(tile + 4 * t, out + 4 * t, 1);"
-                "copy_commit(); COPY_WAIT(1); sync_block(); out[t] = tile[127 - t];",
+    [DIVERGENT] = "if (t % 2) shuffle_xor(t, 1); BARRIER;",
+    [COPIES] = "out[t] = t; BARRIER; if (t < 32) copy_start(tile + 4 * t, out + 4 * t, 1);"
+               "copy_commit(); COPY_WAIT(0); BARRIER; out[t] = tile[127 - t];",
+    [NO_WAIT] = "out[t] = t; BARRIER; if (t < 32) copy_start(tile + 4 * t, out + 4 * t, 1);"
+                "copy_commit(); COPY_WAIT(1); BARRIER; out[t] = tile[127 - t];",
 };
 
 typedef struct {
@@ -53,10 +55,10 @@ static Bench bench_for(Arena *arena, const char *target, int count) {
     for (int i = 0; i < count; i++)
         bench.kernels[i].source =
             string_format(arena,
-                          "KERNEL_HEAD(128) void KERNEL(u32 *out) {\n"
-                          "SHARED ALIGNED(16) u32 tile[128]; i32 t = thread_id(); %s\n}",
-                          bodies[i]);
-    CacheRequest request = {device, build_prelude(arena, device), .jobs = 1};
+                          "extern \"C\" __global__ void KERNEL(u32 *out) {\n"
+                          "__shared__ ALIGNED(16) u32 tile[128]; i32 t = %s; %s\n}",
+                          dialects[device->dialect].thread, bodies[i]);
+    CacheRequest request = {device, print_prelude(arena, device), .jobs = 1};
     cache_load(arena, &request, count, bench.kernels);
     return bench;
 }

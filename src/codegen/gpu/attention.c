@@ -1,7 +1,7 @@
-/* Builds attention as one kernel, in which no score leaves the block. A block has a tile of queries
- * and goes through the keys a tile at a time. It keeps each row's greatest score so far, and
- * rescales what it has summed when that grows. */
-#include "codegen/gpu/tiles.h"
+/* Builds attention as one kernel in which no score leaves the block, as FlashAttention does. A
+ * block has a tile of queries and goes through the keys a tile at a time. Its online softmax keeps
+ * each row's greatest score so far, and rescales what it has summed when that grows. */
+#include "codegen/gpu/gemm.h"
 
 #include <math.h>
 
@@ -10,126 +10,150 @@ typedef struct {
     AttentionTiling tiling;
     Tile scores, result;
     DType dtype;
-    const char *type, *never;
-    int team, share; /* threads for a row of scores, and the scores that each has */
+    int group_size, share; /* threads for a row of scores, and the scores that each has */
     Expr keys;
-} Attender;
+    Value never, row, member;
+    Value factors;       /* for each row, in shared memory */
+    Value before, total; /* the row's greatest score so far, and the thread's sum of weights */
+} Softmax;
 
-/* Leaves the thread's scores in `found`, and their maximum in `greatest`. */
-static void score(Writer *w, const Attender *a) {
-    Coder *coder = w->coder;
-    const Contraction *c = &a->work.scores;
-    Expr queries = kernel_count(w->kernel, c->rows);
-    emit(coder, "%s found[%d], greatest = before;", a->type, a->share);
-    gpu_open_unrolled(w, "turn", a->share);
-    emit(coder, "const int column = turn * %d + member;", a->team);
-    emit(coder, "found[turn] = %s;", a->never);
-    Expr query = gpu_define_index(w, GPU_ROW, queries, "first_row + row");
-    Expr key = gpu_define_index(w, GPU_COLUMN, a->keys, "first_key + column");
-    emit(coder, "if (i%d >= %s || i%d >= %s) continue;", GPU_ROW, gpu_spell(w, queries), GPU_COLUMN,
-         gpu_spell(w, a->keys));
-    coder->scope->defines |= VARIABLE(GPU_ITEM) | ALL_KERNEL_VARIABLES;
-    Strand at = gpu_place(w, gpu_place(w, a->scores.batch, c->rows, query, 1), c->columns, key, 1);
-    const char *product;
-    gpu_gather_results(w, &a->tiling.scores, 0, 1, &product);
-    gpu_set_value(w, c->products[0], at.points, product);
-    emit(coder, "found[turn] = %s;", gpu_value(w, a->work.result.products[0]->operands[0], at, 0));
-    emit(coder, "greatest = maximum_%s(greatest, found[turn]);", a->type);
-    scope_close(coder);
-    gpu_fold(w, &(Total){"greatest", OP_maximum, a->dtype}, 1, a->team, 1);
+static Value evaluate(const Softmax *s, Op op, int count, const Value *operands) {
+    return ir_apply(op, s->dtype, s->never->type, count, operands);
 }
 
-static void put_weight(Writer *w, const Attender *a, int offset, const char *weight) {
-    const Tiling *t = &a->tiling.result;
-    emit(w->coder, "((LOCAL %s *)(shared + %d + row * %d))[turn * %d + member] = %s;",
-         memory_type(t->held[0]), offset, t->pitch, a->team, weight);
+static Value exp_of_difference(const Softmax *s, Value x, Value shift) {
+    return evaluate(s, OP_exp, 1, (Value[]){ir_operate(x, IR_SUB, shift)});
+}
+
+/* Leaves the thread's scores in `found`, and returns the row's greatest. */
+static Value score(Builder *b, const Softmax *s, Value found) {
+    const Contraction *c = &s->work.scores;
+    Expr queries = kernel_count(b->kernel, c->rows);
+    Value greatest = let(b, s->never->type, "greatest", s->before);
+    Value trip = gpu_open_unrolled(b, "trip", s->share), own = ir_element(found, trip);
+    Value column = gpu_let(b, "column", ir_scale_add(trip, s->group_size, s->member));
+    assign(b, own, s->never);
+    Expr query = gpu_define_index(b, GPU_ROW, queries, ir_add(s->scores.first_row, s->row));
+    Expr key = gpu_define_index(b, GPU_COLUMN, s->keys, ir_add(s->scores.first_column, column));
+    leave_if(b, STATEMENT_CONTINUE,
+             ir_operate(ir_operate(index_variable(b, GPU_ROW), IR_GE, index_of(b, queries)), IR_OR,
+                        ir_operate(index_variable(b, GPU_COLUMN), IR_GE, index_of(b, s->keys))));
+    b->scope->defines |= VARIABLE(GPU_ITEM) | ALL_KERNEL_VARIABLES;
+    const Point *at =
+        gpu_place(b, gpu_place(b, s->scores.batch, c->rows, query, 1), c->columns, key, 1);
+    Value product;
+    gpu_gather_results(b, &s->tiling.scores, s->row, column, 1, &product);
+    remember_formula(b, c->products[0], at, product);
+    assign(b, own, value_of(b, s->work.result.products[0]->operands[0], at));
+    Total maximum = {greatest, OP_maximum, s->dtype};
+    gpu_add_to(b, maximum, own);
+    close_scopes(b, 1);
+    gpu_fold(b, &maximum, 1, s->group_size, 1);
+    return greatest;
+}
+
+static void put_weight(Builder *b, const Softmax *s, int offset, Value trip, Value weight) {
+    Value row = ir_add(gpu_shared(b, offset), ir_times(s->row, s->tiling.result.pitch));
+    assign(b,
+           ir_element(ir_cast(pointer_to(weight->type, SPACE_SHARED), row),
+                      ir_scale_add(trip, s->group_size, s->member)),
+           weight);
+}
+
+static void put_factor(Builder *b, const Softmax *s, Value factor) {
+    open_if(b, 0, ir_operate_with(s->member, IR_EQ, 0));
+    assign(b, ir_element(s->factors, s->row), factor);
+    close_scopes(b, 1);
 }
 
 /* Puts the weights in shared memory, and each row's factor for the older sums. A matrix instruction
  * takes a weight as the sum of two 16-bit numbers, since the graph does not round it. */
-static void weigh(Writer *w, const Attender *a) {
-    Coder *coder = w->coder;
-    const Tiling *t = &a->tiling.result;
-    emit(coder, "const %s shift = greatest == %s ? 0 : greatest;", a->type, a->never);
-    emit(coder, "const %s factor = MATH_%s(exp)(before - shift);", a->type, a->type);
-    emit(coder, "before = greatest, total *= factor;");
-    emit(coder, "if (member == 0) factors[row] = factor;");
-    gpu_open_unrolled(w, "turn", a->share);
-    emit(coder, "const %s weight = MATH_%s(exp)(found[turn] - shift);", a->type, a->type);
-    emit(coder, "total += weight;");
-    emit(coder, "const %s rounded = %s;", memory_type(t->held[0]),
-         gpu_narrow(w, t->held[0], "weight"));
-    put_weight(w, a, a->tiling.weights_at, "rounded");
-    if (a->tiling.remainders_at) {
-        emit(coder, "const f32 rest = weight - %s;", gpu_widen(w, t->held[0], "rounded"));
-        put_weight(w, a, a->tiling.remainders_at, gpu_narrow(w, t->held[0], "rest"));
+static void weigh(Builder *b, const Softmax *s) {
+    ValueType type = s->never->type;
+    DType held = s->tiling.result.held[0];
+    Value found = let(b, array_of(type, s->share), "found", NULL), greatest = score(b, s, found);
+    Value shift = let(b, type, "shift",
+                      ir_select(ir_operate(greatest, IR_EQ, s->never), number(b, 0), greatest));
+    Value factor = let(b, type, "factor", exp_of_difference(s, s->before, shift));
+    assign(b, s->before, greatest);
+    assign(b, s->total, ir_operate(s->total, IR_MUL, factor));
+    put_factor(b, s, factor);
+    Value trip = gpu_open_unrolled(b, "trip", s->share);
+    Value weight = let(b, type, "weight", exp_of_difference(s, ir_element(found, trip), shift));
+    assign(b, s->total, ir_add(s->total, weight));
+    Value rounded = let(b, memory_type(held, 1), "rounded", gpu_narrow(b, held, weight));
+    put_weight(b, s, s->tiling.weights_at, trip, rounded);
+    if (s->tiling.remainders_at) {
+        Value rest = let(b, type, "rest", ir_operate(weight, IR_SUB, gpu_widen(b, held, rounded)));
+        put_weight(b, s, s->tiling.remainders_at, trip, gpu_narrow(b, held, rest));
     }
-    scope_close(coder);
+    close_scopes(b, 1);
 }
 
 /* If the mask is causal and the rows are the queries, the block stops after its last one's key. */
-static const char *count_seen_keys(Writer *w, const Attender *a) {
-    const Contraction *c = &a->work.scores;
-    const char *all = gpu_spell(w, a->keys);
-    if (!w->kernel->subject->at->attention.causal || c->rows != VARIABLE(ATTENTION_QUERY))
+static Value count_seen_keys(Builder *b, const Softmax *s) {
+    Value all = index_of(b, s->keys);
+    if (!b->kernel->subject->at->attention.causal ||
+        s->work.scores.rows != VARIABLE(ATTENTION_QUERY))
         return all;
-    return string_format(w->arena, "minimum_i64(%s, first_row + %d)", all, a->tiling.scores.rows);
+    return ir_operate(all, IR_MIN, ir_plus(s->scores.first_row, s->tiling.scores.rows));
 }
 
-static void attend_to_keys(Writer *w, const Attender *a) {
-    Coder *coder = w->coder;
-    int keys = a->tiling.scores.columns;
-    const char *stage = string_format(w->arena, "%d", a->tiling.weights_at);
-    Feed values = gpu_feed(w, &a->result, 1);
-    emit(coder, "const idx seen = %s;", count_seen_keys(w, a));
-    scope_open(coder, 0, "ROLLED for (idx first_key = 0; first_key < seen; first_key += %d) {",
-               keys);
-    gpu_feed_declare(w, &values);
-    gpu_feed_fetch(w, &values, string_format(w->arena, "first_key / %d", keys),
-                   expr_is(expr_mod(a->keys, fixed(keys)), 0), stage);
-    gpu_run_depth(w, &a->scores);
-    gpu_feed_deposit(w, &values, stage);
-    gpu_spill_sums(w, &a->scores, "0");
-    if (values.direct)
-        emit(coder, "copy_commit(); COPY_WAIT(0);");
-    emit(coder, "sync_block();");
-    score(w, a);
-    weigh(w, a);
-    emit(coder, "sync_block();");
-    gpu_open_sums(w, &a->result);
-    emit(coder, "sums[i][j][e] *= factors[row];");
-    gpu_close(w, 3);
-    gpu_multiply(w, &a->result, stage, 0);
-    if (a->tiling.remainders_at)
-        gpu_multiply(w, &a->result, stage, a->tiling.remainders_at - a->tiling.weights_at);
-    emit(coder, "sync_block();");
-    scope_close(coder);
+static void attend_to_keys(Builder *b, Softmax *s, Value seen) {
+    int keys = s->tiling.scores.columns;
+    Value stage = number(b, s->tiling.weights_at), first_key = s->scores.first_column;
+    Loader values = gpu_loader(b, &s->result, 1);
+    open_loop(b, first_key, number(b, 0), seen, keys, UNROLL_NEVER);
+    gpu_loader_declare(b, &values);
+    gpu_loader_fetch(b, &values, ir_div(first_key, keys),
+                     expr_is(expr_mod(s->keys, fixed(keys)), 0), stage);
+    gpu_run_depth(b, &s->scores, "scores");
+    gpu_loader_deposit(b, &values, stage);
+    gpu_spill_sums(b, &s->scores, number(b, 0));
+    if (values.direct) {
+        gpu_commit_copies(b);
+        gpu_await_copies(b, 0);
+    }
+    gpu_barrier(b);
+    weigh(b, s);
+    gpu_barrier(b);
+    OneSum at = gpu_open_sums(b, &s->result);
+    assign(b, at.sum, ir_operate(at.sum, IR_MUL, ir_element(s->factors, at.row)));
+    close_scopes(b, 3);
+    gpu_multiply(b, &s->result, stage, 0);
+    if (s->tiling.remainders_at)
+        gpu_multiply(b, &s->result, stage, s->tiling.remainders_at - s->tiling.weights_at);
+    gpu_barrier(b);
+    close_scopes(b, 1);
 }
 
-void gpu_write_attention(Writer *w) {
-    Coder *coder = w->coder;
-    Attender a = {.work = gpu_find_attention(w->kernel)};
-    bool suits = !gpu_tile_attention(w->gpu, w->kernel, w->schedule, &a.tiling);
+void gpu_build_attention(Builder *b) {
+    const GpuSchedule *schedule = b->gpu->schedule;
+    Softmax s = {.work = gpu_find_attention(b->kernel)};
+    bool suits = !gpu_tile_attention(b->device->gpu, b->kernel, schedule, &s.tiling);
     ensure(suits);
-    gpu_take_shared(w, a.tiling.bytes);
-    a.dtype = a.tiling.result.sum;
-    a.type = register_type(a.dtype);
-    a.never = gpu_constant(w, a.dtype, (Scalar){.real = -INFINITY});
-    a.team = w->schedule->threads / w->schedule->rows;
-    a.share = w->schedule->columns / a.team;
-    a.keys = kernel_count(w->kernel, a.work.scores.columns);
-    a.result = gpu_start_tile(w, &a.work.result, &a.tiling.result);
-    a.scores = (Tile){&a.work.scores, &a.tiling.scores, a.result.batch,
-                      "first_row",    "first_key",      "scores"};
-    emit(coder, "const int row = thread / %d, member = thread %% %d;", a.team, a.team);
-    emit(coder, "LOCAL %s *factors = (LOCAL %s *)(shared + %d);", a.type, a.type,
-         a.tiling.factors_at);
-    emit(coder, "%s before = %s, total = 0;", a.type, a.never);
-    gpu_start_sums(w, &a.result);
-    attend_to_keys(w, &a);
-    gpu_fold(w, &(Total){"total", OP_add, a.dtype}, 1, a.team, 1);
+    gpu_take_shared(b, s.tiling.bytes);
+    s.dtype = s.tiling.result.sum;
+    s.never = constant(b, s.dtype, (Scalar){.real = -INFINITY});
+    s.group_size = schedule->threads / schedule->rows;
+    s.share = schedule->columns / s.group_size;
+    s.keys = kernel_count(b->kernel, s.work.scores.columns);
+    s.result = gpu_start_tile(b, &s.work.result, &s.tiling.result);
+    s.scores = (Tile){&s.work.scores, &s.tiling.scores, s.result.batch, s.result.first_row,
+                      .first_column = variable(b, IR_TYPE(INDEX), "first_key")};
+    s.row = gpu_let(b, "row", ir_div(b->gpu->thread, s.group_size));
+    s.member = gpu_let(b, "member", ir_mod(b->gpu->thread, s.group_size));
+    s.factors = gpu_shared_array(b, "factors", s.dtype, s.tiling.factors_at);
+    s.before = let(b, s.never->type, "before", s.never);
+    s.total = let(b, s.never->type, "total", number(b, 0));
+    gpu_start_sums(b, &s.result, "sums");
+    Value seen = let(b, IR_TYPE(INDEX), "seen", count_seen_keys(b, &s));
+    attend_to_keys(b, &s, seen);
+    gpu_fold(b, &(Total){s.total, OP_add, s.dtype}, 1, s.group_size, 1);
     /* A row that sees no key has sums of 0, which an infinite factor makes NaN. */
-    emit(coder, "if (member == 0) factors[row] = total == 0 && (%d || seen == 0) ? 1 : 1 / total;",
-         w->kernel->subject->at->attention.zero_empty != 0);
-    gpu_finish_tile(w, &a.result, "factors");
+    Value stays_zero = ir_operate_with(s.total, IR_EQ, 0), one = number(b, 1);
+    if (!b->kernel->subject->at->attention.zero_empty)
+        stays_zero = ir_operate(stays_zero, IR_AND, ir_operate_with(seen, IR_EQ, 0));
+    put_factor(b, &s, ir_select(stays_zero, one, ir_operate(one, IR_DIV, s.total)));
+    gpu_finish_tile(b, &s.result, s.factors);
 }

@@ -26,7 +26,7 @@ static inline int power_for(double count, int most) {
     return power;
 }
 
-GpuSchedule gpu_schedule_of_teams(const Device *device, const Kernel *kernel, bool may_split);
+GpuSchedule gpu_schedule_of_groups(const Device *device, const Kernel *kernel, bool may_split);
 /* Returns false if the kernel is no contraction, or too thin for tiles. */
 bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *schedule);
 double gpu_cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule);

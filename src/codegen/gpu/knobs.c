@@ -5,7 +5,7 @@ enum { THREADS_WITHOUT_WAVES = 32 };
 GpuSchedule gpu_schedule_with(ExprPool *pool, const Device *device, const Kernel *kernel,
                               const Setting *wanted, Setting *used) {
     GpuSchedule schedule = gpu_schedule_default(pool, device, kernel);
-    bool has_tiles = schedule.form != GPU_TEAMS, has_matrices = schedule.matrix_instr_nonkdim;
+    bool has_tiles = schedule.form != GPU_GROUPS, has_matrices = schedule.matrix_instr_nonkdim;
     const struct {
         int *field;
         Knob knob;
@@ -14,7 +14,7 @@ GpuSchedule gpu_schedule_with(ExprPool *pool, const Device *device, const Kernel
         {&schedule.vector, KNOB_VECTOR_WIDTH, true},
         {&schedule.splits, KNOB_SPLIT_K, true},
         {&schedule.waves_per_eu, KNOB_WAVES_PER_EU, true},
-        {&schedule.team, KNOB_TEAM, !has_tiles},
+        {&schedule.group_size, KNOB_GROUP_SIZE, !has_tiles},
         {&schedule.rows, KNOB_BLOCK_ROWS, has_tiles},
         {&schedule.columns, KNOB_BLOCK_COLUMNS, has_tiles},
         {&schedule.depth, KNOB_BLOCK_DEPTH, has_tiles},

@@ -5,8 +5,8 @@
 #ifndef TAPER_CODEGEN_GPU_LAUNCH_H
 #define TAPER_CODEGEN_GPU_LAUNCH_H
 
-#include "codegen/codegen.h"
 #include "codegen/gpu/schedule.h"
+#include "execute/routine.h"
 
 /* The host zeroes it before a run and reads it after. The first fault stays, the kernels go on
  * without touching memory that is not theirs, and later ones leave the model's state alone. */
@@ -40,11 +40,7 @@ typedef struct {
 
 typedef LIST(GpuLaunch) GpuLaunches;
 
-/* The text that must come before any kernel's. */
-char *gpu_prelude(Arena *arena, const Device *device);
-
-/* One launch, or two if the schedule splits the sums. No name or weight of the model's enters
- * their text, which does not depend on the dialect. */
+/* One launch, or two if the schedule splits the sums. Their loop IR stays in `arena` too. */
 GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, const Kernel *kernel,
                          const GpuSchedule *schedule);
 

@@ -1,99 +1,91 @@
 /* The kernels in which order matters: scatters, scans and sorts. None uses atomic operations, so
  * each gives the same bits in every run. */
-#include "codegen/gpu/writer.h"
+#include "codegen/gpu/backend.h"
 
 /* Each split reads all the indices in order, and makes the updates whose place falls to it. */
-void gpu_write_scatter(Writer *w) {
-    const Kernel *kernel = w->kernel;
+void gpu_build_scatter(Builder *b) {
+    const Kernel *kernel = b->kernel;
+    const GpuSchedule *schedule = b->gpu->schedule;
     const Access *target = &kernel->stores.items[0]->access;
     Variables items = gpu_items(kernel);
-    Strand item = gpu_deal(w, items, gpu_run_width(kernel, items, w->schedule->vector));
-    gpu_open_active(w, NULL);
-    Strand update = gpu_open_runs(w, item, kernel->axes & ~items, 1, "0", 1);
-    bool splits = w->schedule->splits > 1, by_lane = false;
+    const Point *item = gpu_deal(b, items, gpu_run_width(kernel, items, schedule->vector));
+    gpu_open_active(b, NULL);
+    const Point *update = gpu_open_runs(b, item, kernel->axes & ~items, 1, number(b, 0), 1);
+    bool splits = schedule->splits > 1, one_by_one = false;
     for (int i = 0; i < target->lookup_count && splits && items; i++)
-        by_lane |= (target->lookups[i]->variables & VARIABLE(innermost_of(items))) != 0;
-    int width = by_lane ? 1 : update.width;
-    for (int lane = 0; lane < update.width; lane += width) {
-        const char *place = "0";
+        one_by_one |= (target->lookups[i]->variables & VARIABLE(innermost_of(items))) != 0;
+    for (int place = 0; place < (one_by_one ? update->width : 1); place++) {
+        Value hash = ir_cast(IR_TYPE(U32), number(b, 0));
         for (int i = 0; i < target->lookup_count; i++)
-            place = string_format(w->arena, "(%s) * 31u + (u32)%s", place,
-                                  gpu_value(w, target->lookups[i], update, lane));
+            hash = ir_scale_add(
+                hash, 31, ir_cast(IR_TYPE(U32), value_of(b, target->lookups[i], &update[place])));
         if (splits)
-            scope_open(w->coder, 0, "if ((%s) %% %du == i%d) {", place, w->schedule->splits,
-                       GPU_SPLIT);
-        gpu_store(w, (Strand){&update.points[lane], width});
-        gpu_close(w, splits);
+            open_if(
+                b, 0,
+                ir_operate(ir_mod(hash, schedule->splits), IR_EQ, index_variable(b, GPU_SPLIT)));
+        gpu_store(b, one_by_one ? gpu_alone(b, &update[place]) : update);
+        close_scopes(b, splits);
     }
-    gpu_close(w, 2);
+    close_scopes(b, 2);
 }
 
-/* Each of a team's threads has one stretch of the row. */
-static void scan_stretch(Writer *w, Strand row, Total total, bool stores) {
-    const Formula *running = w->kernel->stores.items[0]->value;
-    Expr length = kernel_count(w->kernel, running->over);
-    Expr stretch = expr_ceil_div(length, fixed(w->schedule->team));
-    gpu_open_active(w, NULL);
-    gpu_open_loop(w, "step", "0", 1, stretch, w->kernel->formulas.count);
-    w->coder->scope->defines |= running->over;
-    Expr at = gpu_define_index(w, GPU_DEPTH, length, "member * (%s) + step", gpu_spell(w, stretch));
-    emit(w->coder, "if (i%d >= %s) continue;", GPU_DEPTH, gpu_spell(w, length));
-    Strand element = gpu_place(w, row, running->over, at, 1);
-    gpu_accumulate(w, running, total, element, 0);
+/* Each of a group's threads has one stretch of the row. */
+static void scan_stretch(Builder *b, const Point *row, Value total, bool stores) {
+    const Formula *running = b->kernel->stores.items[0]->value;
+    Expr length = kernel_count(b->kernel, running->over);
+    Expr stretch = expr_ceil_div(length, fixed(b->gpu->schedule->group_size));
+    gpu_open_active(b, NULL);
+    Value step = gpu_open_loop(b, variable(b, IR_TYPE(INDEX), "step"), number(b, 0), 1, stretch,
+                               b->kernel->formulas.count);
+    b->scope->defines |= running->over;
+    Expr at =
+        gpu_define_index(b, GPU_DEPTH, length,
+                         ir_add(ir_operate(b->gpu->member, IR_MUL, index_of(b, stretch)), step));
+    skip_from(b, index_variable(b, GPU_DEPTH), index_of(b, length));
+    const Point *element = gpu_place(b, row, running->over, at, 1);
+    accumulate(b, running, element, total, false);
     if (stores) {
-        gpu_set_value(w, running, element.points, total.name);
-        gpu_store(w, element);
+        remember_formula(b, running, element, total);
+        gpu_store(b, element);
     }
-    gpu_close(w, 2);
+    close_scopes(b, 2);
 }
 
-void gpu_write_scan(Writer *w) {
-    const GpuSchedule *schedule = w->schedule;
-    const Formula *running = w->kernel->stores.items[0]->value;
-    Strand row = gpu_deal(w, w->kernel->axes, 1);
-    Total total = gpu_start_total(w, running);
-    if (schedule->team > 1) {
-        const char *type = register_type(total.dtype);
-        Total own = gpu_start_total(w, running);
-        scan_stretch(w, row, own, false);
-        emit(w->coder, "LOCAL %s *stretches = (LOCAL %s *)(shared + %d) + team * %d;", type, type,
-             gpu_take_shared(w, schedule->threads * dtype_info[total.dtype].bytes), schedule->team);
-        emit(w->coder, "stretches[member] = %s;", own.name);
-        emit(w->coder, "sync_block();");
-        scope_open(w->coder, 0, "for (int other = 0; other < member; other++) {");
-        emit(w->coder, "%s = %s;", total.name,
-             gpu_combine(w, total.op, total.dtype, total.name, "stretches[other]"));
-        scope_close(w->coder);
+void gpu_build_scan(Builder *b) {
+    const GpuBuilder *gpu = b->gpu;
+    const Formula *running = b->kernel->stores.items[0]->value;
+    const Point *row = gpu_deal(b, b->kernel->axes, 1);
+    Total total = gpu_start_total(b, running);
+    if (gpu->schedule->group_size > 1) {
+        DType dtype = register_dtype(total.dtype);
+        Value own = start_total(b, running, false);
+        scan_stretch(b, row, own, false);
+        int offset = gpu_take_shared(b, gpu->schedule->threads * dtype_info[dtype].bytes);
+        Value stretches = gpu_shared_array(b, "stretches", dtype, offset);
+        assign(b, stretches, ir_add(stretches, ir_times(gpu->group, gpu->schedule->group_size)));
+        assign(b, ir_element(stretches, gpu->member), own);
+        gpu_barrier(b);
+        Value other = open_loop(b, variable(b, IR_TYPE(I32), "other"), number(b, 0), gpu->member, 1,
+                                UNROLL_DEFAULT);
+        gpu_add_to(b, total, ir_element(stretches, other));
+        close_scopes(b, 1);
     }
-    scan_stretch(w, row, total, true);
+    scan_stretch(b, row, total.variable, true);
 }
 
-/* A bitonic network in which every comparison has the same direction, so the row may have any
- * length. Ties go by position, which makes it stable. */
-void gpu_write_sort(Writer *w) {
-    Coder *coder = w->coder;
-    const Store *store = w->kernel->stores.items[0];
+static Value row_start(Builder *b, const Access *access, const Point *row) {
+    return ir_add(buffer_pointer(b, access->buffer),
+                  ir_select(b->gpu->active, index_of(b, offset_at(access, row)), number(b, 0)));
+}
+
+void gpu_build_sort(Builder *b) {
+    const Kernel *kernel = b->kernel;
+    const Store *store = kernel->stores.items[0];
     const Access *keys = &store->value->access;
-    const char *type = register_type(keys->buffer->dtype);
-    const Point *row = gpu_deal(w, w->kernel->axes, 1).points;
-    int team = w->schedule->team;
-    emit(coder, "const idx length = %s, own = active ? length : 0;",
-         gpu_spell(w, w->kernel->length));
-    emit(coder, "GLOBAL const %s *keys = %s + (active ? %s : 0);", type,
-         gpu_buffer_name(w, keys->buffer), gpu_spell(w, gpu_offset(keys, row)));
-    emit(coder, "GLOBAL i64 *order = %s + (active ? %s : 0);",
-         gpu_buffer_name(w, store->access.buffer), gpu_spell(w, gpu_offset(&store->access, row)));
-    emit(coder, "for (idx i = member; i < own; i += %d) order[i] = i;", team);
-    scope_open(coder, 0, "for (idx sorted = 1; sorted < length; sorted *= 2) {");
-    scope_open(coder, 0, "for (idx apart = sorted; apart > 0; apart /= 2) {");
-    emit(coder, "sync_block();");
-    scope_open(coder, 0, "for (idx i = member; i < own; i += %d) {", team);
-    emit(coder, "const idx j = i ^ (apart == sorted ? 2 * sorted - 1 : apart);");
-    emit(coder, "if (j < i || j >= own) continue;");
-    emit(coder, "const i64 early = order[i], late = order[j];");
-    emit(coder, "const %s %s = keys[early], %s = keys[late];", type,
-         w->kernel->descending ? "b" : "a", w->kernel->descending ? "a" : "b");
-    emit(coder, "const int ties = a == b || (a != a && b != b);");
-    emit(coder, "if (ties ? late < early : b < a || a != a) order[i] = late, order[j] = early;");
-    gpu_close(w, 3);
+    const Point *row = gpu_deal(b, kernel->axes, 1);
+    b->gpu->has_barrier = true;
+    PERFORM(b, expr_high(kernel->length) <= INT32_MAX / 2 ? "sort_i32" : "sort_i64",
+            keys->buffer->dtype, row_start(b, &store->access, row), row_start(b, keys, row),
+            index_of(b, kernel->length), number(b, kernel->descending), b->gpu->active,
+            b->gpu->member, number(b, b->gpu->schedule->group_size));
 }

@@ -7,8 +7,8 @@
 
 enum {
     BUSY_THREADS = 1024, /* of a compute unit, with which it keeps its memory busy */
-    SHORT_SUM = 16,      /* which one thread does sooner than a team could fold it */
-    FEWEST_TURNS = 4,    /* loads that a thread has in flight along a sum */
+    SHORT_SUM = 16,      /* which one thread does sooner than a group could fold it */
+    FEWEST_TRIPS = 4,    /* loads that a thread has in flight along a sum */
     WIDEST_RUN = 8,      /* wider ones take more registers than they save instructions */
     SHORT_SCATTER = 32,
     MOST_SPLITS = 1024,
@@ -36,7 +36,7 @@ static bool reads_columns(const Kernel *kernel, Variables items, Variables over)
     return largest && gpu_stride(&largest->access, items) < gpu_stride(&largest->access, over);
 }
 
-static Variables longest_turns(const Kernel *kernel) {
+static Variables longest_loop(const Kernel *kernel) {
     Variables longest = kernel->axes & ~gpu_items(kernel);
     FOR_EACH (formula, kernel->formulas)
         if (gpu_is_shared(kernel, *formula) &&
@@ -45,10 +45,10 @@ static Variables longest_turns(const Kernel *kernel) {
     return longest;
 }
 
-/* A team is as large as the device needs to be busy. Along a row it is at least a wave, whose loads
- * then adjoin; across columns it leaves enough teams side by side for theirs to. */
-static void choose_team(const Gpu *gpu, const Kernel *kernel, bool may_split, GpuSchedule *s) {
-    Variables items = gpu_items(kernel), over = longest_turns(kernel);
+/* A group is as large as the device needs to be busy. Along a row it is at least a wave, whose
+ * loads then adjoin; across columns it leaves enough groups side by side for theirs to. */
+static void choose_group(const Gpu *gpu, const Kernel *kernel, bool may_split, GpuSchedule *s) {
+    Variables items = gpu_items(kernel), over = longest_loop(kernel);
     double count = kernel_trips(kernel, items), length = kernel_trips(kernel, over);
     double wanted = (double)gpu->units * BUSY_THREADS;
     if (length <= SHORT_SUM && !kernel->row_axes)
@@ -56,41 +56,43 @@ static void choose_team(const Gpu *gpu, const Kernel *kernel, bool may_split, Gp
     s->interleaved = !kernel->row_axes && reads_columns(kernel, items, over);
     if (s->interleaved) {
         count /= gpu_run_width(kernel, items, s->vector);
-        s->team = power_for(fmin(wanted / count / 2, length / FEWEST_TURNS),
-                            s->threads / power_for(count, 8));
+        s->group_size = power_for(fmin(wanted / count / 2, length / FEWEST_TRIPS),
+                                  s->threads / power_for(count, 8));
     } else {
         length /= gpu_run_width(kernel, over, s->vector);
-        double least = fmax(fmax(gpu->wave_width, 32), length / FEWEST_TURNS / 2);
-        s->team = power_for(fmin(length, fmax(least, wanted / count)), s->threads);
+        double least = fmax(fmax(gpu->wave_width, 32), length / FEWEST_TRIPS / 2);
+        s->group_size = power_for(fmin(length, fmax(least, wanted / count)), s->threads);
     }
-    double turns = length / s->team;
-    if (may_split && turns >= 8 * FEWEST_TURNS && count * s->team <= wanted / 4)
+    double trips = length / s->group_size;
+    if (may_split && trips >= 8 * FEWEST_TRIPS && count * s->group_size <= wanted / 4)
         s->splits =
-            power_for(fmin(wanted / count / s->team, turns / 2 / FEWEST_TURNS), MOST_SPLITS);
+            power_for(fmin(wanted / count / s->group_size, trips / 2 / FEWEST_TRIPS), MOST_SPLITS);
 }
 
-GpuSchedule gpu_schedule_of_teams(const Device *device, const Kernel *kernel, bool may_split) {
+GpuSchedule gpu_schedule_of_groups(const Device *device, const Kernel *kernel, bool may_split) {
     const Gpu *gpu = device->gpu;
-    GpuSchedule s = {GPU_TEAMS, power_for(USUAL_THREADS, gpu->block_threads), run_for(kernel),
-                     .splits = 1, .team = 1};
+    GpuSchedule s = {GPU_GROUPS, power_for(USUAL_THREADS, gpu->block_threads), run_for(kernel),
+                     .splits = 1, .group_size = 1};
     Variables items = gpu_items(kernel);
     double count = kernel_trips(kernel, items), wanted = (double)gpu->units * BUSY_THREADS;
     /* Runs save instructions, but a small kernel gains more from threads. */
-    if (!longest_turns(kernel))
+    if (!longest_loop(kernel))
         s.vector = power_for(count / gpu->units / s.threads, s.vector);
     if (kernel->kind == KERNEL_MAP) {
-        choose_team(gpu, kernel, may_split, &s);
+        choose_group(gpu, kernel, may_split, &s);
     } else if (kernel->kind == KERNEL_SCATTER) {
         double updates = kernel_trips(kernel, kernel->axes & ~items);
         s.splits = power_for(fmin(wanted / count, updates / SHORT_SCATTER), MOST_SPLITS);
     } else if (kernel->kind == KERNEL_SCAN) {
         double length = kernel_trips(kernel, kernel->stores.items[0]->value->over);
-        s.team = power_for(fmin(wanted / count / 8, length / SHORT_SUM), s.threads);
+        s.group_size = power_for(fmin(wanted / count / 8, length / SHORT_SUM), s.threads);
     } else {
-        s.team = power_for((double)expr_hint(kernel->length), s.threads);
+        s.group_size = power_for((double)expr_hint(kernel->length), s.threads);
     }
-    double threads = count * s.team * s.splits / (s.team == 1 || s.interleaved ? s.vector : 1);
-    while (s.threads > max_int(s.team, 64) && !s.interleaved && threads < s.threads * gpu->units)
+    double threads =
+        count * s.group_size * s.splits / (s.group_size == 1 || s.interleaved ? s.vector : 1);
+    while (s.threads > max_int(s.group_size, 64) && !s.interleaved &&
+           threads < s.threads * gpu->units)
         s.threads /= 2;
     return s;
 }
@@ -100,7 +102,7 @@ GpuSchedule gpu_schedule_default(ExprPool *pool, const Device *device, const Ker
     GpuSchedule tiles;
     if (gpu_schedule_of_tiles(device->gpu, kernel, &tiles))
         return tiles;
-    return gpu_schedule_of_teams(device, kernel, gpu_can_split(kernel));
+    return gpu_schedule_of_groups(device, kernel, gpu_can_split(kernel));
 }
 
 static bool is_power_up_to(int value, int most) {
@@ -136,26 +138,26 @@ const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kerne
         return "the device cannot hold so many waves";
     if (s->form == GPU_TILES)
         return fault_of_tiles(gpu, kernel, s);
-    if (s->form != GPU_TEAMS || kernel->kind == KERNEL_ATTENTION ||
-        !is_power_up_to(s->team, kernel->kind == KERNEL_SCATTER ? 1 : s->threads) ||
+    if (s->form != GPU_GROUPS || kernel->kind == KERNEL_ATTENTION ||
+        !is_power_up_to(s->group_size, kernel->kind == KERNEL_SCATTER ? 1 : s->threads) ||
         (kernel->kind != KERNEL_MAP && s->interleaved))
-        return "the kernel cannot have such teams";
+        return "the kernel cannot have such groups";
     return NULL;
 }
 
 /* The longer of moving the bytes and of waiting for each thread's loads in turn. */
-static double cycles_of_teams(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *s) {
-    Variables items = gpu_items(kernel), over = longest_turns(kernel);
-    bool runs_of_items = !kernel->row_axes && (s->team == 1 || s->interleaved);
+static double cycles_of_groups(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *s) {
+    Variables items = gpu_items(kernel), over = longest_loop(kernel);
+    bool runs_of_items = !kernel->row_axes && (s->group_size == 1 || s->interleaved);
     int width = gpu_run_width(kernel, runs_of_items ? items : over, s->vector);
     double threads =
-        kernel_trips(kernel, items) / (runs_of_items ? width : 1) * s->team * s->splits;
-    double turns =
-        ceil(kernel_trips(kernel, over) / (runs_of_items ? 1 : width) / s->team / s->splits);
+        kernel_trips(kernel, items) / (runs_of_items ? width : 1) * s->group_size * s->splits;
+    double trips =
+        ceil(kernel_trips(kernel, over) / (runs_of_items ? 1 : width) / s->group_size / s->splits);
     double busy = fmax(fmin(ceil(threads / s->threads), gpu->units), 1);
     double moving = kernel_bytes(kernel) / GLOBAL_BYTES / busy * (1 + 0.25 / width);
     double waiting = ceil(threads / busy / BUSY_THREADS) *
-                     (ceil(turns / FEWEST_TURNS) * LATENCY + log2(s->team) * STEP_CYCLES / 4);
+                     (ceil(trips / FEWEST_TRIPS) * LATENCY + log2(s->group_size) * STEP_CYCLES / 4);
     return fmax(moving, waiting) + (s->splits > 1 ? LAUNCH_CYCLES : 0);
 }
 
@@ -163,15 +165,15 @@ double gpu_schedule_cycles(ExprPool *pool, const Device *device, const Kernel *k
                            const GpuSchedule *schedule) {
     (void)pool;
     return schedule->form == GPU_TILES ? gpu_cycles_of_tiles(device->gpu, kernel, schedule)
-                                       : cycles_of_teams(device->gpu, kernel, schedule);
+                                       : cycles_of_groups(device->gpu, kernel, schedule);
 }
 
 char *gpu_schedule_describe(Arena *arena, const GpuSchedule *s) {
     Text text = text_start(arena);
     if (s->form == GPU_TILES)
         text_add(&text, "tile %dx%dx%d, stages %d, ", s->rows, s->columns, s->depth, s->stages);
-    else if (s->team > 1)
-        text_add(&text, "%s of %d, ", s->interleaved ? "columns" : "teams", s->team);
+    else if (s->group_size > 1)
+        text_add(&text, "%s of %d, ", s->interleaved ? "columns" : "groups", s->group_size);
     text_add(&text, "threads %d, vector %d", s->threads, s->vector);
     if (s->splits > 1)
         text_add(&text, ", splits %d", s->splits);

@@ -6,8 +6,8 @@
 #include "lower/kernel.h"
 
 typedef enum {
-    GPU_TEAMS, /* each result, or row of results, goes to a team of one or more threads */
-    GPU_TILES, /* a block multiplies tiles of a contraction's operands in shared memory */
+    GPU_GROUPS, /* each result, or row of results, goes to a group of one or more threads */
+    GPU_TILES,  /* a block multiplies tiles of a contraction's operands in shared memory */
 } GpuForm;
 
 typedef struct {
@@ -16,9 +16,9 @@ typedef struct {
     int vector;  /* the most elements in one access to global memory */
     int splits;  /* blocks that share each sum, or a scatter's places. A second launch adds sums */
     int waves_per_eu; /* the fewest waves that must fit on an AMD SIMD unit; 0 for no limit */
-    /* Teams */
-    int team;         /* threads, a power of two */
-    bool interleaved; /* neighbouring threads are in neighbouring teams, as for sums of columns */
+    /* Thread groups */
+    int group_size;   /* threads, a power of two */
+    bool interleaved; /* neighbouring threads are in neighbouring groups, as for sums of columns */
     /* Tiles */
     int rows, columns, depth;
     int stages;               /* steps along the depth that are in shared memory at once */

@@ -2,7 +2,7 @@
  * of each sum. The second adds the parts in a fixed order, and does the rest. */
 #include "codegen/gpu/work.h"
 
-#include "lower/survey.h"
+#include "lower/uses.h"
 
 typedef struct {
     Arena *arena;
@@ -90,7 +90,7 @@ SplitKernel gpu_split(Arena *arena, ExprPool *pool, const Kernel *kernel, int sp
         copy->value = copy_formula(&s, copy->value);
         PUSH(arena, s.kernels.whole->stores, copy);
     }
-    survey_kernel(arena, arena, s.kernels.parts);
-    survey_kernel(arena, arena, s.kernels.whole);
+    kernel_find_uses(arena, arena, s.kernels.parts);
+    kernel_find_uses(arena, arena, s.kernels.whole);
     return s.kernels;
 }

@@ -8,7 +8,7 @@
 enum {
     MOST_DEFAULT_SUMS = 64,  /* registers; more would leave a unit a single block */
     MOST_WAITING = 56,       /* registers for the runs on their way to shared memory */
-    FEWEST_LINES = 4,        /* of a side; for less, teams do better */
+    FEWEST_LINES = 4,        /* of a side; for less, groups do better */
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
     MOST_LINES = 128,
     DEEPEST = 512,
@@ -29,7 +29,7 @@ typedef struct {
     double best_cycles;
 } Search;
 
-static void survey_operands(Search *s) {
+static void measure_operands(Search *s) {
     const Contraction *c = &s->contraction;
     s->batch = fmax(kernel_trips(s->kernel, c->batch), 1);
     s->rows = fmax(kernel_trips(s->kernel, c->rows), 1);
@@ -59,10 +59,10 @@ static double multiply_cycles(const Tiling *t) {
 typedef struct {
     double cycles, instructions, registers;
     bool direct;
-} Feeding;
+} Loading;
 
-static Feeding estimate_feeding(const Search *s, const Tiling *t, int threads) {
-    Feeding all = {.direct = true};
+static Loading estimate_loading(const Search *s, const Tiling *t, int threads) {
+    Loading all = {.direct = true};
     for (int i = 0; i < 2; i++) {
         const Formula *load = unrounded(s->contraction.products[0]->operands[i]);
         int run_bytes = s->widths[i] * dtype_info[load->dtype].bytes;
@@ -91,21 +91,21 @@ static double count_resident(const Gpu *gpu, const Tiling *t, int threads, doubl
 }
 
 static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
-    Feeding feeding = estimate_feeding(s, t, schedule->threads);
+    Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
     double results = (double)t->rows * t->columns * t->parts;
     double blocks =
         s->batch * ceil(s->rows / t->rows) * ceil(s->columns / t->columns) * schedule->splits;
     double rounds = ceil(blocks / s->gpu->units);
-    double resident = count_resident(s->gpu, t, schedule->threads, feeding.registers);
-    double multiplying = multiply_cycles(t) + feeding.instructions / MULTIPLIES;
+    double resident = count_resident(s->gpu, t, schedule->threads, loading.registers);
+    double multiplying = multiply_cycles(t) + loading.instructions / MULTIPLIES;
     /* Fewer than eight waves of 32 leave the unit idle between dependent instructions. */
     double stalls = fmax(sqrt(256 / (schedule->threads * fmin(resident, rounds))), 1);
     double step =
-        (fmax(multiplying, feeding.cycles) + fmin(multiplying, feeding.cycles) / 4) * stalls +
+        (fmax(multiplying, loading.cycles) + fmin(multiplying, loading.cycles) / 4) * stalls +
         STEP_CYCLES / fmin(resident, rounds);
     double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES);
-    double waiting = steps * LATENCY / (feeding.direct ? fmax(t->stages - 1, 1) : 1);
+    double waiting = steps * LATENCY / (loading.direct ? fmax(t->stages - 1, 1) : 1);
     step += t->stages == 1 ? LATENCY / fmin(resident, rounds) : 0;
     double cycles = fmax(rounds * steps * step, ceil(rounds / resident) * waiting) +
                     rounds * ending + ceil(rounds / resident) * LATENCY;
@@ -117,11 +117,11 @@ static double estimate(const Search *s, const GpuSchedule *schedule, const Tilin
 /* It must not spill, and each stage must hide some latency. Only direct copies can be more than one
  * step ahead. */
 static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
-    Feeding feeding = estimate_feeding(s, t, schedule->threads);
+    Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
     return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <= MOST_DEFAULT_SUMS &&
-           feeding.registers <= MOST_WAITING && t->stages <= steps &&
-           (t->stages > 1 || steps == 1) && (t->stages <= 2 || feeding.direct);
+           loading.registers <= MOST_WAITING && t->stages <= steps &&
+           (t->stages > 1 || steps == 1) && (t->stages <= 2 || loading.direct);
 }
 
 static void try_stages_and_splits(Search *s, GpuSchedule schedule) {
@@ -196,7 +196,8 @@ static GpuSchedule schedule_attention(const Gpu *gpu, const Kernel *kernel, GpuS
 }
 
 bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *schedule) {
-    GpuSchedule start = {GPU_TILES, .vector = ACCESS_BYTES, .splits = 1, .team = 1, .kpack = 2};
+    GpuSchedule start = {GPU_TILES, .vector = ACCESS_BYTES, .splits = 1, .group_size = 1,
+                         .kpack = 2};
     if (kernel->kind == KERNEL_ATTENTION) {
         *schedule = schedule_attention(gpu, kernel, start);
         return true;
@@ -205,7 +206,7 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
                 .best_cycles = INFINITY};
     if (!gpu_find_contraction(kernel, &s.contraction))
         return false;
-    survey_operands(&s);
+    measure_operands(&s);
     const MatrixInstruction *instruction = gpu_instruction(gpu, s.contraction.products[0], 0);
     /* A matrix instruction is quick enough to waste on a lone row, but not on a batch of them. */
     bool lone = instruction && s.batch == 1 && fmax(s.rows, s.columns) >= FEWEST_MATRIX_LINES;
@@ -227,14 +228,14 @@ double gpu_cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const GpuSchedu
     if (kernel->kind != KERNEL_ATTENTION) {
         gpu_find_contraction(kernel, &s.contraction);
         gpu_tile(gpu, &s.contraction, schedule, &tiling.result);
-        survey_operands(&s);
+        measure_operands(&s);
         return estimate(&s, schedule, &tiling.result);
     }
     /* Each tile of keys costs about as much again for its weights and values as for its scores. */
     s.contraction = gpu_find_attention(kernel).scores;
     gpu_tile_attention(gpu, kernel, schedule, &tiling);
-    survey_operands(&s);
-    double turns = ceil(s.columns / schedule->columns);
+    measure_operands(&s);
+    double trips = ceil(s.columns / schedule->columns);
     s.columns = schedule->columns;
-    return 2 * turns * estimate(&s, schedule, &tiling.scores);
+    return 2 * trips * estimate(&s, schedule, &tiling.scores);
 }

@@ -117,8 +117,8 @@ const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSc
     while (second.columns < VALUE_BYTES / dtype_info[attention.result.products[0]->dtype].bytes &&
            second.columns < kernel_trips(kernel, attention.result.columns))
         second.columns *= 2;
-    int team = schedule->threads / schedule->rows; /* that has a row of scores */
-    if (!team || team > schedule->columns)
+    int group_size = schedule->threads / schedule->rows; /* that has a row of scores */
+    if (!group_size || group_size > schedule->columns)
         return "the block's threads cannot share the scores evenly";
     const char *fault = gpu_tile(gpu, &attention.scores, schedule, &t->scores);
     if (fault || (fault = gpu_tile(gpu, &attention.result, &second, &t->result)))
@@ -130,6 +130,6 @@ const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSc
         tiling_bytes(&t->scores) + (t->remainders_at ? t->result.rows * t->result.pitch : 0);
     t->factors_at = (int)max_int(t->weights_at + t->result.stage_bytes, t->result.result_bytes);
     t->bytes = t->factors_at + (int)max_int(schedule->rows * sum_bytes, ACCESS_BYTES);
-    int folded = team > gpu->wave_width ? schedule->threads * sum_bytes : 0;
+    int folded = group_size > gpu->wave_width ? schedule->threads * sum_bytes : 0;
     return t->bytes + folded <= gpu->shared_bytes ? NULL : too_large;
 }

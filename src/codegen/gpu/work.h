@@ -4,9 +4,8 @@
 
 #include "codegen/gpu/schedule.h"
 
-/* The first free id is the CPU's lane, which the shared code treats apart. */
 enum {
-    GPU_ITEM = VARIABLE_FREE + 1,
+    GPU_ITEM = VARIABLE_LANE + 1,
     GPU_SPLIT,
     GPU_ROW,
     GPU_COLUMN,
@@ -46,12 +45,12 @@ static inline const Formula *unrounded(const Formula *value) {
 /* work.c */
 bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction);
 Attention gpu_find_attention(const Kernel *kernel);
-/* The axes of which each value goes to one team. */
+/* The axes of which each value goes to one group. */
 Variables gpu_items(const Kernel *kernel);
 /* If a map without reductions has a load that goes far at each step along its innermost axis, the
  * axis along which that load adjoins; or else -1. */
 int gpu_transposed_axis(const Kernel *kernel);
-/* Whether a team computes the reduction together, and not each thread where it needs it. */
+/* Whether a group computes the reduction together, and not each thread where it needs it. */
 bool gpu_is_shared(const Kernel *kernel, const Formula *formula);
 bool gpu_can_split(const Kernel *kernel);
 /* How many shared reductions lie on the longest way to the formula, itself included. */

@@ -1,27 +1,6 @@
-/* CUDA's spelling of what kernels need. */
-#define KERNEL_HEAD(threads) extern "C" __global__ __launch_bounds__(threads, 1)
+/* CUDA's own instructions and wrappers. */
 #define INLINE static __device__ __forceinline__
 #define ALIGNED(bytes) __align__(bytes)
-#define GLOBAL
-#define LOCAL
-#define SHARED __shared__
-#define BUFFER(type, name) type *name
-#define READ_ONLY(type, name) type *__restrict__ name
-#define OPEN(type, name)
-#define MATH_f32(name) name##f
-#define MATH_f64(name) name
-
-INLINE i32 thread_id(void) {
-    return threadIdx.x;
-}
-
-INLINE i32 block_id(void) {
-    return blockIdx.x;
-}
-
-INLINE void sync_block(void) {
-    __syncthreads();
-}
 
 INLINE u32 shuffle_xor(u32 x, i32 mask) {
     return __shfl_xor_sync(0xffffffff, x, mask);

@@ -1,25 +1,14 @@
-/* HIP's spelling of what kernels need, with or without hiprtc's own header. */
+/* HIP's own instructions and wrappers, with or without hiprtc's own header. */
 #ifndef __global__
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
 #endif
 
-#define KERNEL_HEAD(threads) \
-    extern "C" __global__ __attribute__((amdgpu_flat_work_group_size(1, threads)))
-#define WAVES_PER_EU(waves) __attribute__((amdgpu_waves_per_eu(waves)))
 #define INLINE static __device__ inline __attribute__((always_inline))
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
-#define GLOBAL
-#define LOCAL
-#define SHARED __shared__
-#define BUFFER(type, name) type *name
-#define READ_ONLY(type, name) type *__restrict__ name
-#define OPEN(type, name)
 /* An array that is only copied would stay in memory. */
 #define ELEMENTS(type, count) typedef type type##s##count __attribute__((ext_vector_type(count)))
-#define MATH_f32(name) __ocml_##name##_f32
-#define MATH_f64(name) __ocml_##name##_f64
 
 #ifndef TAPER_EMULATED
 #define UNARY(type, name) type MATH_##type(name)(type)
@@ -64,14 +53,6 @@ DECLARE(BINARY, pow);
 DECLARE(TERNARY, fma);
 #endif
 
-INLINE i32 thread_id(void) {
-    return __builtin_amdgcn_workitem_id_x();
-}
-
-INLINE i32 block_id(void) {
-    return __builtin_amdgcn_workgroup_id_x();
-}
-
 INLINE void sync_block(void) {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
@@ -79,7 +60,8 @@ INLINE void sync_block(void) {
 }
 
 INLINE u32 shuffle_xor(u32 x, i32 mask) {
-    return __builtin_amdgcn_ds_bpermute(((thread_id() & (WAVE - 1)) ^ mask) * 4, x);
+    i32 lane = __builtin_amdgcn_workitem_id_x() & (WAVE - 1);
+    return __builtin_amdgcn_ds_bpermute((lane ^ mask) * 4, x);
 }
 
 INLINE i32 claim(i32 *word, i32 value) {

@@ -1,21 +1,8 @@
-/* OpenCL's spelling of what kernels need. Version 1.2 has no waves, and no pointer arguments. */
+/* OpenCL's own instructions and wrappers. Version 1.2 has no waves. */
 #pragma OPENCL FP_CONTRACT OFF
 
-#define KERNEL_HEAD(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
-#define GLOBAL __global
-#define LOCAL __local
-#define SHARED __local
-#define BUFFER(type, name) __global u8 *name##_object, i64 name##_offset
-#define READ_ONLY BUFFER
-#define OPEN(type, name) __global type *name = (__global type *)(name##_object + name##_offset);
-#define MATH_f32(name) name
-#define MATH_f64(name) name
-
-#define thread_id() ((i32)get_local_id(0))
-#define block_id() ((i32)get_group_id(0))
-#define sync_block() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 INLINE i32 claim(__global i32 *word, i32 value) {
     return atomic_cmpxchg(word, 0, value) == 0;

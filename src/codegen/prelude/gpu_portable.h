@@ -51,6 +51,13 @@ INLINE u16 to_bf16(f32 x) {
 #define from_bool(x) (-((x) != 0))
 #define to_bool(x) ((u8)((x)&1))
 
+/* Casts, from register to register. */
+#define round_to_f16(x) from_f16(to_f16(x))
+#define round_to_bf16(x) from_bf16(to_bf16(x))
+#define round_to_u8(x) ((u8)(x))
+#define round_to_i8(x) ((i8)(x))
+#define round_to_i16(x) ((i16)(x))
+
 #define EXTREMES(type) \
     INLINE type maximum_##type(type a, type b) { \
         return a != a || a > b ? a : b; \
@@ -67,7 +74,7 @@ INLINE u16 to_bf16(f32 x) {
     }
 FLOATS(f32)
 
-INLINE i32 round_within(f32 x, f32 low, f32 high) {
+INLINE i32 round_within_f32(f32 x, f32 low, f32 high) {
     x = x > low ? x : low;
     return (i32)MATH_f32(rint)(x < high ? x : high);
 }
@@ -145,6 +152,38 @@ INLINE f32 exchange_f32(f32 x, i32 mask) {
 INLINE f64 exchange_f64(f64 x, i32 mask) {
     return f64_of_u64(exchange_i64(u64_of_f64(x), mask));
 }
+#endif
+
+/* A bitonic network in which every comparison has the same direction, so the row may have any
+ * length. Ties go by position, which makes it stable. A group's threads sort one row together, and
+ * those of an idle group only keep the barriers. */
+#define SORT(idx, type) \
+    INLINE void sort_##idx##_##type(GLOBAL i64 *order, GLOBAL const type *keys, idx length, \
+                                    i32 descending, i32 active, i32 member, i32 threads) { \
+        const idx own = active ? length : 0; \
+        for (idx i = member; i < own; i += threads) \
+            order[i] = i; \
+        for (idx sorted = 1; sorted < length; sorted *= 2) { \
+            for (idx apart = sorted; apart > 0; apart /= 2) { \
+                BARRIER; \
+                for (idx i = member; i < own; i += threads) { \
+                    const idx j = i ^ (apart == sorted ? 2 * sorted - 1 : apart); \
+                    if (j < i || j >= own) \
+                        continue; \
+                    const i64 early = order[i], late = order[j]; \
+                    const type a = keys[descending ? late : early]; \
+                    const type b = keys[descending ? early : late]; \
+                    if (a == b || (a != a && b != b) ? late < early : b < a || a != a) \
+                        order[i] = late, order[j] = early; \
+                } \
+            } \
+        } \
+    }
+SORT(i32, i64)
+SORT(i64, i64)
+#ifdef HAS_F64
+SORT(i32, f64)
+SORT(i64, f64)
 #endif
 
 /* Fills a GpuFault, unless another thread was first. */

@@ -21,3 +21,8 @@ typedef unsigned long long u64;
 #endif
 typedef double f64;
 #endif
+
+#define PASTE(a, b, c) a##b##c
+#define JOIN(a, b, c) PASTE(a, b, c)
+#define MATH_f32(name) JOIN(MATH_PREFIX, name, F32_SUFFIX)
+#define MATH_f64(name) JOIN(MATH_PREFIX, name, F64_SUFFIX)

@@ -116,24 +116,24 @@ INLINE vu16 to_bf16(vf32 x) {
 }
 
 /* Casts, from register to register. The processor's own rounding to bf16 would lose subnormals. */
-INLINE vf32 as_bf16(vf32 x) {
+INLINE vf32 vround_to_bf16(vf32 x) {
     vu32 bits = (vu32)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     return (vf32)(select_i32(x != x, splat_i32(0x7fc00000), (vi32)rounded) & ~0xffff);
 }
 
-INLINE vf32 as_f16(vf32 x) {
+INLINE vf32 vround_to_f16(vf32 x) {
     return from_f16(to_f16(x));
 }
 
-INLINE vi32 as_u8(vi32 x) {
+INLINE vi32 vround_to_u8(vi32 x) {
     return x & 0xff;
 }
 
-INLINE vi32 as_i8(vi32 x) {
+INLINE vi32 vround_to_i8(vi32 x) {
     return (vi32)((vu32)x << 24) >> 24;
 }
 
-INLINE vi32 as_i16(vi32 x) {
+INLINE vi32 vround_to_i16(vi32 x) {
     return (vi32)((vu32)x << 16) >> 16;
 }
 

@@ -1,6 +1,7 @@
 #include "support/trials.h"
 #include "compile/tunables.h"
 
+#include "codegen/print.h"
 #include "graph/signature.h"
 #include "support/oracle.h"
 #include "support/rig.h"
@@ -254,7 +255,7 @@ static void compile_together(void *argument) {
             PUSH(arena, kernels, (CachedKernel){.source = *source});
         }
     }
-    CacheRequest request = {target->device, build_prelude(arena, target->device),
+    CacheRequest request = {target->device, print_prelude(arena, target->device),
                             .jobs = pool_default_threads()};
     cache_load(arena, &request, kernels.count, kernels.items);
 }

@@ -1,0 +1,68 @@
+/* One step of a tile whose panel holds neighbours along the depth side by side in each lane. */
+#include "codegen/cpu/backend.h"
+
+#include "lower/int8/integers.h"
+
+/* The address of the group that the load starts at this point; or NULL if its elements do not
+ * adjoin, or its lanes are not `lane_stride` apart. */
+static Value group_address(Builder *b, const Formula *load, Point point, int id,
+                           int64_t lane_stride) {
+    Expr stride;
+    if (load->access.lookup_count || !expr_stride(load->access.offset, id, &stride) ||
+        !expr_is(stride, 1))
+        return NULL;
+    point.values[id] = fixed(0);
+    Expr offset = offset_at(&load->access, &point);
+    if (!expr_stride(offset, VARIABLE_LANE, &stride) || !expr_is(stride, lane_stride))
+        return NULL;
+    return address_of(b, load->access.buffer, expr_sub(offset, expr_mul(stride, lane_variable(b))));
+}
+
+static Value load_part(Builder *b, DType dtype, const char *function, Value address, int part) {
+    return define_once(
+        b, CALL_FOR(b, register_type(dtype, true), function, ANY_DTYPE, address, number(b, part)));
+}
+
+/* How many of a group one instruction takes, or 0 if none serves. */
+static int instruction_depth(Builder *b, const Accumulator *sum, int id) {
+    const Formula *left = sum->reduction->operands[0], *right = sum->reduction->operands[1];
+    if (!group_address(b, right, sum->point, id, b->cpu->schedule->depth_group))
+        return 0;
+    if (left->dtype == F32 && right->dtype == BF16)
+        return 1;
+    DType codes = activation_codes(b->device);
+    int depth =
+        left->dtype == codes && (right->dtype == I8 || (right->dtype == I16 && codes == I16))
+            ? b->device->int8_depth
+        : left->dtype == BF16 && right->dtype == BF16 ? b->device->bf16_depth
+                                                      : 0;
+    return depth > 1 && group_address(b, left, sum->point, id, 0) ? depth : 0;
+}
+
+static void add_part(Builder *b, const Accumulator *sum, int id, int part) {
+    const Formula *left = sum->reduction->operands[0], *right = sum->reduction->operands[1];
+    Value total = sum->total;
+    Value panel = group_address(b, right, sum->point, id, b->cpu->schedule->depth_group);
+    if (left->dtype == F32) {
+        Point tap = sum->point;
+        tap.values[id] = fixed(part);
+        Value y = load_part(b, F32, "one_of_pairs", panel, part);
+        assign(b, total, multiply_add(F32, as_vector(b, F32, value_of(b, left, &tap)), y, total));
+        return;
+    }
+    Value row = group_address(b, left, sum->point, id, 0);
+    Value y = load_part(b, I32, right->dtype == I16 ? "panel_pairs" : "panel_groups", panel, part);
+    Value x = load_part(b, I32, "row_group", row, part);
+    assign(b, total,
+           CALL_FOR(b, total->type, "dot", right->dtype == BF16 ? BF16 : I8, x, y, total));
+}
+
+bool dot_groups(Builder *b, const Accumulator *sums, int count, int id) {
+    int depth = instruction_depth(b, &sums[0], id);
+    for (int i = 1; i < count; i++)
+        depth = instruction_depth(b, &sums[i], id) == depth ? depth : 0;
+    for (int part = 0; depth && part < b->cpu->schedule->depth_group / depth; part++)
+        for (int i = 0; i < count; i++)
+            add_part(b, &sums[i], id, part);
+    return depth;
+}

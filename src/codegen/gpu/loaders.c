@@ -1,0 +1,188 @@
+/* Brings a step of an operand into shared memory. Lines past the end repeat the last. */
+#include "codegen/gpu/gemm.h"
+
+#include "base/integer.h"
+
+/* Of global memory, the least that a wave reads without waste. */
+enum { SECTOR_BYTES = 32 };
+
+/* One of a thread's runs. Of `line` and `k`, the one that the run goes along counts runs. */
+typedef struct {
+    Value waiting, line, k;
+} Run;
+
+static int count_runs(const Loader *loader) {
+    return loader->lines * loader->tile->tiling->depth / loader->width;
+}
+
+/* Narrow elements wait in whole words, or each would take a register. Returns how many share one.
+ */
+static int packing_of(const Loader *loader) {
+    int bytes = dtype_info[loader->load->dtype].bytes;
+    return bytes < 4 && loader->width * bytes >= 4 ? 4 / bytes : 1;
+}
+
+Loader gpu_loader(Builder *b, const Tile *tile, int which) {
+    const Contraction *c = tile->contraction;
+    const Tiling *t = tile->tiling;
+    const GpuSchedule *schedule = b->gpu->schedule;
+    const Formula *operand = c->products[which ? which - 1 : 0]->operands[which > 0];
+    Loader loader = {tile,
+                     unrounded(operand),
+                     which ? c->columns : c->rows,
+                     which ? tile->first_column : tile->first_row,
+                     which ? t->columns : t->rows,
+                     which ? (t->rows + (which - 1) * t->columns) * t->pitch : 0,
+                     operand->dtype,
+                     .held = t->held[which > 0]};
+    const Access *access = &loader.load->access;
+    bool along_depth = gpu_stride(access, c->depth) <= gpu_stride(access, loader.side);
+    int most = (int)min_int(schedule->vector, along_depth ? t->depth : loader.lines);
+    loader.along_depth = along_depth;
+    loader.width = gpu_access_width(b->kernel, access, along_depth ? c->depth : loader.side, most);
+    loader.direct = along_depth && operand == loader.load &&
+                    gpu_copies_directly(b->device->gpu, loader.load, loader.held, loader.width);
+    int packing = packing_of(&loader);
+    ValueType run = memory_type(packing > 1 ? I32 : loader.load->dtype, loader.width / packing);
+    loader.runs = fresh_variable(
+        b, array_of(run, (int)ceil_div(count_runs(&loader), schedule->threads)), "q");
+    return loader;
+}
+
+static Value waiting_element(const Loader *loader, Value run, int place) {
+    int packing = packing_of(loader);
+    Value word = gpu_element(run, place / packing);
+    if (packing == 1)
+        return word;
+    return ir_cast(memory_type(loader->load->dtype, 1),
+                   ir_operate_with(word, IR_SHIFT_RIGHT, place % packing * 32 / packing));
+}
+
+static void fill_with_border(Builder *b, const Loader *loader, Value run, Value exists) {
+    Value outside = gpu_border_element(b, loader->load);
+    int packing = packing_of(loader);
+    if (!outside)
+        return;
+    if (packing > 1)
+        outside = ir_times(
+            ir_cast(IR_TYPE(U32), ir_cast(packing == 2 ? IR_TYPE(U16) : IR_TYPE(U8), outside)),
+            packing == 2 ? 0x10001 : 0x1010101);
+    open_if(b, 0, exists);
+    for (int i = 0; i < loader->width / packing; i++)
+        assign(b, gpu_element(run, i), outside);
+    close_scopes(b, 1);
+}
+
+void gpu_loader_declare(Builder *b, const Loader *loader) {
+    if (!loader->direct)
+        declare(b, loader->runs, NULL);
+}
+
+/* Opens a loop over the thread's runs. Runs along the side are dealt a sector at a time and then
+ * along the depth, so that their elements go to different banks. */
+static Run open_runs(Builder *b, const Loader *loader) {
+    int depth = loader->tile->tiling->depth, threads = b->gpu->schedule->threads;
+    Value trip = gpu_open_unrolled(b, "trip", loader->runs->type.extents[0]);
+    Value at =
+        let(b, IR_TYPE(U32), "at", ir_scale_add(trip, threads, ir_mod(b->gpu->thread, threads)));
+    if (count_runs(loader) % threads)
+        skip_from(b, at, number(b, count_runs(loader)));
+    Value line = ir_div(at, depth / loader->width), k = ir_mod(at, depth / loader->width);
+    if (!loader->along_depth) {
+        int near =
+            (int)min_int(SECTOR_BYTES / (loader->width * dtype_info[loader->load->dtype].bytes),
+                         loader->lines / loader->width);
+        line = ir_add(ir_mod(at, near), ir_times(ir_div(at, (int64_t)near * depth), near));
+        k = ir_mod(ir_div(at, near), depth);
+    }
+    line = gpu_let(b, "line", line);
+    return (Run){ir_element(loader->runs, trip), line, gpu_let(b, "k", k)};
+}
+
+static Value place_in_stage(Builder *b, const Loader *loader, Run run, Value stage, int element) {
+    int pitch = loader->tile->tiling->pitch, bytes = dtype_info[loader->held].bytes;
+    bool along_depth = loader->along_depth;
+    Value place = ir_add(gpu_shared(b, 0), stage);
+    place = ir_add(place, ir_times(run.line, along_depth ? pitch : pitch * loader->width));
+    place = ir_add(place, ir_times(run.k, along_depth ? bytes * loader->width : bytes));
+    return ir_plus(place, loader->offset + element * (along_depth ? bytes : pitch));
+}
+
+/* Returns the run's first point, and whether it exists. */
+static const Point *find_run(Builder *b, const Loader *loader, Run run, Value step, bool whole,
+                             Value *exists) {
+    const Contraction *c = loader->tile->contraction;
+    int along_side = loader->along_depth ? 1 : loader->width;
+    int along_depth = loader->width / along_side;
+    Expr lines = expr_div(kernel_count(b->kernel, loader->side), fixed(along_side));
+    Value own = ir_add(ir_div(loader->first, along_side), run.line);
+    if (!expr_is(expr_mod(lines, fixed(loader->lines / along_side)), 0))
+        own = ir_operate(own, IR_MIN, index_of(b, expr_plus(lines, -1)));
+    Expr line = gpu_define_index(b, GPU_ROW, lines, own);
+    Expr depth_runs = expr_div(kernel_count(b->kernel, c->depth), fixed(along_depth));
+    Expr k = gpu_define_index(b, GPU_DEPTH, depth_runs,
+                              ir_scale_add(step, loader->tile->tiling->depth / along_depth, run.k));
+    *exists = gpu_let(b, "exists", whole ? number(b, 1) : gpu_is_below(b, GPU_DEPTH, depth_runs));
+    const Point *first = gpu_place(b, loader->tile->batch, loader->side, line, along_side);
+    return gpu_place(b, gpu_alone(b, first), c->depth, k, along_depth);
+}
+
+void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, Value stage) {
+    const Access *access = &loader->load->access;
+    Value buffer = buffer_pointer(b, access->buffer), exists;
+    Run run = open_runs(b, loader);
+    const Point *point = find_run(b, loader, run, step, whole, &exists);
+    /* What does not change from step to step stands apart, for the compiler to hoist. */
+    Expr all = offset_at(access, point), moving = expr_part(all, VARIABLE(GPU_DEPTH));
+    Value offset = ir_add(index_of(b, expr_sub(all, moving)), index_of(b, moving));
+    Value reads = gpu_let(b, "reads", gpu_inside_border(b, access, point, exists));
+    if (loader->direct) {
+        PERFORM(b, "copy_start", ANY_DTYPE, place_in_stage(b, loader, run, stage, 0),
+                ir_add(buffer, ir_select(reads, offset, number(b, 0))), reads);
+    } else {
+        Value fetched = let(b, run.waiting->type, "run", list_of(b, 0, NULL));
+        fill_with_border(b, loader, fetched, exists);
+        open_if(b, 0, reads);
+        assign(b, fetched, ir_dereference(fetched->type, ir_add(buffer, offset)));
+        close_scopes(b, 1);
+        assign(b, run.waiting, fetched);
+    }
+    close_scopes(b, 1);
+}
+
+/* `width` of the run's elements, in the dtype that the tile holds. */
+static Value converted_piece(Builder *b, const Loader *loader, Value run, int first, int width) {
+    DType dtype = loader->operand;
+    Value piece = declare(b, fresh_variable(b, memory_type(loader->held, width), "r"), NULL);
+    for (int i = 0; i < width; i++) {
+        Value element = waiting_element(loader, run, first + i);
+        element = dtype == loader->load->dtype ? element : gpu_narrow(b, dtype, element);
+        assign(b, gpu_element(piece, i),
+               dtype == loader->held ? element : gpu_widen(b, dtype, element));
+    }
+    return piece;
+}
+
+void gpu_loader_deposit(Builder *b, const Loader *loader, Value stage) {
+    if (loader->direct)
+        return;
+    int width = (int)min_int(loader->along_depth ? loader->width : 1,
+                             ACCESS_BYTES / dtype_info[loader->held].bytes);
+    bool is_ready = width == loader->width && loader->load->dtype == loader->held &&
+                    loader->operand == loader->held;
+    Run run = open_runs(b, loader);
+    Value fetched = let(b, run.waiting->type, "run", run.waiting);
+    for (int first = 0; first < loader->width; first += width) {
+        Value piece = is_ready ? fetched : converted_piece(b, loader, fetched, first, width);
+        assign(b, ir_dereference(piece->type, place_in_stage(b, loader, run, stage, first)), piece);
+    }
+    close_scopes(b, 1);
+}
+
+void gpu_commit_copies(Builder *b) {
+    PERFORM(b, "copy_commit", ANY_DTYPE, NULL);
+}
+
+void gpu_await_copies(Builder *b, int groups) {
+    PERFORM(b, "COPY_WAIT", ANY_DTYPE, number(b, groups));
+}

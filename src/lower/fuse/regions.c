@@ -1,0 +1,99 @@
+/* Finds when each node must be computed: once, in every run, in a branch or in a loop. */
+#include "lower/fuse/fuser.h"
+
+static Region *region_create(Fuser *fuser, RegionKind kind, Region *parent) {
+    Region *region = NEW(fuser->arena, Region);
+    *region = (Region){.kind = kind, .parent = parent, .depth = parent ? parent->depth + 1 : 0};
+    return region;
+}
+
+/* The results of one `cond` are several choose nodes, and share its two branches. */
+static Region *branch_of(Fuser *fuser, Map *known, const Node *choose, bool expected) {
+    Region *parent = entry_of(fuser, choose)->region;
+    struct {
+        const void *parent, *condition;
+        int64_t expected;
+    } key = {parent, choose->inputs[0], expected};
+    void **slot = map_slot(known, &key, sizeof key);
+    if (!*slot) {
+        Region *branch = *slot = region_create(fuser, REGION_BRANCH, parent);
+        branch->condition = choose->inputs[0];
+        branch->expected = expected;
+        branch->is_rare = !expected && is_repair(choose);
+        entry_of(fuser, branch->condition)->is_condition = true;
+        PUSH(fuser->scratch, fuser->branches, branch);
+    }
+    return *slot;
+}
+
+static void need_in(Fuser *fuser, const Node *node, Region *region) {
+    Entry *entry = entry_of(fuser, node);
+    Region *other = entry->region ? entry->region : region;
+    while (other != region) {
+        ensure(other && region);
+        if (other->depth > region->depth)
+            other = other->parent;
+        else
+            region = region->parent;
+    }
+    entry->region = region;
+}
+
+/* Kernels run in the order of their nodes, so a branch holds none that precedes its condition. */
+static Region *outside_later_conditions(const Node *node, Region *region) {
+    Region *result = region;
+    for (; region; region = region->parent)
+        if (region->kind == REGION_BRANCH && region->condition->id >= node->id)
+            result = region->parent;
+    return result;
+}
+
+void assign_regions(Fuser *fuser) {
+    const Graph *graph = fuser->graph;
+    fuser->run = region_create(fuser, REGION_RUN, NULL);
+    fuser->prepare = region_create(fuser, REGION_PREPARE, NULL);
+    FOR_EACH (output, graph->outputs)
+        need_in(fuser, output->node, fuser->run);
+    FOR_EACH (update, graph->updates) {
+        need_in(fuser, update->target, fuser->run);
+        need_in(fuser, update->value, fuser->run);
+    }
+    FOR_EACH (update, graph->input_updates) {
+        need_in(fuser, update->target, fuser->run);
+        need_in(fuser, update->value, fuser->run);
+    }
+    FOR_EACH (assertion, graph->assertions)
+        need_in(fuser, assertion->violated, fuser->run);
+    Map branches = map_start(fuser->scratch);
+    Region *loop = NULL;
+    int64_t loop_start = graph->nodes.count;
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        Entry *entry = entry_of(fuser, node);
+        if (!entry->uses)
+            continue;
+        if (traits_of(fuser->analysis, node)->frozen) {
+            entry->region = fuser->prepare;
+            continue;
+        }
+        if (node->op == OP_await) /* every rank takes part, whichever branch it is in */
+            entry->region = fuser->run;
+        Region *outer = outside_later_conditions(node, entry->region);
+        bool is_inside = loop && id >= loop_start; /* or, as a repeat, beside */
+        entry->region = is_inside && node->op != OP_repeat ? loop : outer;
+        if (node->op == OP_repeat)
+            entry->inner[0] = is_inside ? loop : outer;
+        if (node->op == OP_repeat && !is_inside && !expr_is(node->at->repeat.count, 1)) {
+            loop = entry->inner[0] = region_create(fuser, REGION_LOOP, outer);
+            loop->count = node->at->repeat.count;
+            loop->parallel = node->at->repeat.parallel;
+            loop_start = node->at->repeat.first;
+        }
+        for (int i = 0; i < node->input_count; i++) {
+            if (node->op == OP_choose && i > 0)
+                entry->inner[i - 1] = branch_of(fuser, &branches, node, i == 1);
+            need_in(fuser, node->inputs[i],
+                    node->op == OP_choose && i ? entry->inner[i - 1] : outer);
+        }
+    }
+}

@@ -1,0 +1,27 @@
+/* What the two halves of lower_integers share. */
+#ifndef TAPER_LOWER_INT8_INTEGERS_INTERNAL_H
+#define TAPER_LOWER_INT8_INTEGERS_INTERNAL_H
+
+#include "graph/build.h"
+#include "graph/quantize.h"
+#include "lower/analysis.h"
+
+/* All of the new graph. */
+typedef struct {
+    DType codes; /* of activations */
+    Analysis *analysis;
+    Map scales;  /* the weight that stands for a constant, by the constant */
+    Map shared;  /* the nodes with several users */
+    Map origins; /* the device's codes, by the model's that were made of them and the shift */
+} Integers;
+
+/* Frozen, but perhaps for a broadcast to a dynamic shape. */
+bool views_frozen(Integers *pass, const Node *x);
+/* A constant scale as a weight, so that no kernel's source depends on a calibration. */
+Node *stored_scale(Integers *pass, Node *scale);
+
+/* requantize.c */
+/* quantize(x), with its arithmetic folded into that of an integer layer before it. */
+Node *requantize(Integers *pass, Node *x, Quantization q);
+
+#endif
