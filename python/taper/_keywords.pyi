@@ -59,7 +59,7 @@ class _Shared13(TypedDict, total=False):
     profile: bool | None
 
 class _Shared14(TypedDict, total=False):
-    stage: Literal["graph", "kernels", "source", "binary"] | None
+    stage: Literal["graph", "kernels", "loops", "source", "binary"] | None
 
 class _Shared15(TypedDict, total=False):
     input_shapes: Sequence[Sequence[int]] | None

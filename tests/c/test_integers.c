@@ -332,6 +332,23 @@ TEST(a_layer_that_must_run_in_float_says_why) {
     assert_non_null(strstr(built->notes.items[0].text, "runs in float"));
 }
 
+TEST(a_weight_only_layer_that_cannot_keep_its_codes_says_why) {
+    for (int zero_point = 0; zero_point <= 3; zero_point += 3) {
+        Graph *graph = graph_create(arena);
+        Quantization q = grid(graph, I8, 0.1, zero_point);
+        Node *x = graph_add_input(graph, "x", (Type){F32, .shape = SHAPE(fixed(2), fixed(16))});
+        Node *codes = weight_between(graph, I8, shape_fixed(2, (int64_t[]){16, 8}), -9, 9);
+        graph->layer = "head";
+        graph_add_output(graph, "y", op_matmul(x, op_dequantize(codes, &q, F32)));
+        const Graph *built = build_for(arena, graph, "x86-64-v3")->graph;
+        assert_int_equal(built->notes.count, zero_point != 0);
+        FOR_EACH (note, built->notes) {
+            assert_string_equal(note->layer, "head");
+            assert_non_null(strstr(note->text, "floats in memory, because they are not signed"));
+        }
+    }
+}
+
 TEST(a_zero_point_that_is_no_code_sends_a_layer_to_float) {
     Graph *graph = graph_create(arena);
     Node *x = on_grid(picture(graph, 64, 4), U8, 0.1, 30000);
@@ -372,6 +389,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(weights_alone_stay_codes_in_memory),
         cmocka_unit_test(an_rnn_keeps_its_weights_as_codes),
         cmocka_unit_test(a_layer_that_must_run_in_float_says_why),
+        cmocka_unit_test(a_weight_only_layer_that_cannot_keep_its_codes_says_why),
         cmocka_unit_test(a_zero_point_that_is_no_code_sends_a_layer_to_float),
         cmocka_unit_test(autocast_changes_no_code),
     };

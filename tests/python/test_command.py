@@ -164,7 +164,7 @@ def test_inspect_stages_need_no_compiler_and_no_such_processor(sample):
         arguments = ("inspect", sample.model, "--stage", name, "--target", "aarch64", *flags)
         return taper(*arguments, env={"TAPER_CC": "/no/compiler"}).stdout
 
-    for name, words in (("graph", "conv("), ("source", "KERNEL")):
+    for name, words in (("graph", "conv("), ("loops", "for task in"), ("source", "KERNEL")):
         assert words in stage(name)
         assert json.loads(stage(name, "--json")) == {name: stage(name)}
     launches = json.loads(stage("kernels", "--json"))["launches"]
