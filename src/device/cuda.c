@@ -61,7 +61,7 @@ static void describe(Arena *arena, StreamDriver *stream, int ordinal) {
     stream->driver.memory_bytes = (int64_t)bytes;
 }
 
-Drivers cuda_drivers(Arena *arena) {
+static Drivers find_drivers(Arena *arena) {
     StreamDriver common = {{.calls = &stream_calls}, &nvidia, .api = load_api(arena)};
     int version = 0, count = stream_start(&common, "the CUDA driver", &version);
     common.driver.major_version = version / 1000;
@@ -77,3 +77,17 @@ Drivers cuda_drivers(Arena *arena) {
     }
     return drivers;
 }
+
+static const RuntimeCompiler nvrtc = {
+    .what = "NVRTC",
+    .is_nvrtc = true,
+    .newest = 13,
+    .names = {"libnvrtc.so.13", "libnvrtc.so.12"},
+    .home_variable = "CUDA_HOME",
+    .home = "/usr/local/cuda",
+    .remedy = "install the CUDA toolkit, in a version no newer than the driver's, and set "
+              "CUDA_HOME to its folder",
+};
+
+const Platform cuda_platform = {"cuda",          DIALECT_CUDA, STREAM_BUFFERS,
+                                {"cu", "cubin"}, find_drivers, &nvrtc};

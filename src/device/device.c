@@ -30,6 +30,13 @@ typedef struct {
     const char *companion;
 } Target;
 
+/* Bits of CpuNeeds, by number, since older compilers and C libraries have no names for them. */
+#define AVX512_VNNI (1ULL << 11)
+#define AVX_VNNI (1ULL << (32 + 4))
+#define AVX512_BF16 (1ULL << (32 + 5))
+#define NEON (1ULL << 1)
+#define NEON_DOTS (1ULL << 20)
+
 /* Left to themselves, compilers split 512-bit vectors in two. */
 #define WIDE "-mprefer-vector-width=512"
 /* GCC would move a tile's loads ahead of its arithmetic, and then spill the sums. */
@@ -40,20 +47,20 @@ typedef struct {
 // clang-format off
 static const Target targets[] = {
     {"x86-64-v4-bf16", "AVX-512 with VNNI and BF16", 16, 32, true, 4, 2,
-     {"-march=cooperlake", WIDE}, {4, CPU_AVX512_VNNI | CPU_AVX512_BF16}, NULL},
+     {"-march=cooperlake", WIDE}, {4, AVX512_VNNI | AVX512_BF16, 0}, NULL},
     {"x86-64-v4-vnni", "AVX-512 with VNNI", 16, 32, true, 4, 1,
-     {"-march=cascadelake", WIDE}, {4, CPU_AVX512_VNNI}, NULL},
-    {"x86-64-v4", "AVX-512", 16, 32, true, 2, 1, {"-march=skylake-avx512", WIDE}, {4, 0}, NULL},
+     {"-march=cascadelake", WIDE}, {4, AVX512_VNNI, 0}, NULL},
+    {"x86-64-v4", "AVX-512", 16, 32, true, 2, 1, {"-march=skylake-avx512", WIDE}, {4, 0, 0}, NULL},
     {"x86-64-v3-vnni", "AVX2 with VNNI", 8, 16, true, 4, 1,
-     {"-march=haswell", "-mavxvnni"}, {3, CPU_AVX_VNNI}, NULL},
-    {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, {3, 0}, NULL},
-    {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, {2, 0}, NULL},
-    {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"}, {1, 0}, NULL},
+     {"-march=haswell", "-mavxvnni"}, {3, AVX_VNNI, 0}, NULL},
+    {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, {3, 0, 0}, NULL},
+    {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, {2, 0, 0}, NULL},
+    {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"}, {1, 0, 0}, NULL},
     {"aarch64-dotprod", "NEON with dot products", 4, 32, true, 4, 1,
-     {"-march=armv8.2-a+dotprod", IN_ORDER}, {0, CPU_NEON | CPU_NEON_DOTS}, NULL},
+     {"-march=armv8.2-a+dotprod", IN_ORDER}, {0, 0, NEON | NEON_DOTS}, NULL},
     {"aarch64",   "NEON",         4, 32, true,  2, 1,
-     {"-march=armv8-a", IN_ORDER}, {0, CPU_NEON}, "aarch64-dotprod"},
-    {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, {0, 0}, NULL},
+     {"-march=armv8-a", IN_ORDER}, {0, 0, NEON}, "aarch64-dotprod"},
+    {"generic",   "portable 128-bit vectors", 4, 16, false, 1, 1, {NULL}, {0, 0, 0}, NULL},
 };
 // clang-format on
 
@@ -63,7 +70,7 @@ DeviceList device_list(Arena *arena) {
     DeviceList list = {0};
     bool has_default = false;
     for (const Target *target = targets; target < targets + COUNT_OF(targets); target++) {
-        bool is_arm = target->needs.extensions & CPU_NEON;
+        bool is_arm = target->needs.arm_features;
         const Architecture *architecture = target->needs.x86_level ? &x86_64
                                            : is_arm                ? &aarch64
                                                                    : &HOST;

@@ -99,10 +99,26 @@ struct Driver {
 
 typedef LIST(Driver *) Drivers;
 
-/* Each lists the GPUs in the order of preference, and fails if it has none. */
-Drivers cuda_drivers(Arena *arena);
-Drivers hip_drivers(Arena *arena);
-Drivers opencl_drivers(Arena *arena);
+/* NVRTC or hiprtc. */
+typedef struct {
+    const char *what;
+    bool is_nvrtc;
+    int newest; /* the major version of the first name; that of the second is one less */
+    const char *names[4];
+    const char *home_variable, *home, *remedy;
+    const char *shortcut; /* a flag that only saves time, and that some versions refuse; or NULL */
+} RuntimeCompiler;
+
+/* All that a kind of GPU has in common. Its driver's file defines it. */
+struct Platform {
+    const char *kind;
+    Dialect dialect;
+    int most_buffers; /* that fit among a kernel's parameters, beside its sizes */
+    GpuSuffixes suffixes;
+    /* Lists the GPUs in the order of preference, and fails if it has none. */
+    Drivers (*find_drivers)(Arena *arena);
+    const RuntimeCompiler *compiler; /* NULL if the driver compiles */
+};
 
 /* For device_find: a row of the table as this machine has it, and the default of a kind. */
 const Device *gpu_of_target(Arena *arena, const Device *row);

@@ -1,7 +1,9 @@
 /* The table of GPU targets. */
 #include "device/gpu.h"
 
-#include "base/text.h"
+#include "device/driver.h"
+
+extern const Platform cuda_platform, hip_platform, opencl_platform;
 
 static const MatrixInstruction mma[] = {
     {MATRIX_MMA, F16, 16, 8, 16}, {MATRIX_MMA, BF16, 16, 8, 16}, {MATRIX_MMA, I8, 16, 8, 32}};
@@ -15,31 +17,25 @@ static const MatrixInstruction cdna3[] = {
     {MATRIX_MFMA, BF16, 32, 32, 8}, {MATRIX_MFMA, I8, 16, 16, 32}, {MATRIX_MFMA, I8, 32, 32, 16}};
 
 typedef struct {
-    const char *kind, *name, *about;
-    Dialect dialect;
-    int most_buffers, l2_mib;
+    const char *name, *about;
+    int l2_mib;
     const char *flags[6];
     Gpu gpu;
 } GpuTarget;
 
-/* Parameters may take 4 KiB, and in OpenCL, where a buffer needs 16 bytes, 1 KiB. */
-enum { STREAM_BUFFERS = 480, OPENCL_BUFFERS = 56 };
-
 /* As on the CPU, a multiplication and an addition are fused only where the source says so. */
 #define NVIDIA(name, about, units, unit_shared_kib, l2_mib, virtual) \
     { \
-        "cuda", name, about, DIALECT_CUDA, STREAM_BUFFERS, l2_mib, \
-            {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
-            32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, mma, \
-                COUNT_OF(mma), true, .is_virtual = (virtual) \
+        name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
+            &cuda_platform, 32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, \
+                mma, COUNT_OF(mma), true, .is_virtual = (virtual) \
         } \
     }
 
 #define AMD(name, about, l2_mib, ...) \
     { \
-        "hip", name, about, DIALECT_HIP, STREAM_BUFFERS, l2_mib, \
-            {"--offload-arch=" name, "-O3", "-ffp-contract=off", "-w"}, { \
-            __VA_ARGS__ \
+        name, about, l2_mib, {"--offload-arch=" name, "-O3", "-ffp-contract=off", "-w"}, { \
+            &hip_platform, __VA_ARGS__ \
         } \
     }
 #define CDNA(name, about, units, unit_shared_kib, l2_mib, instructions, clang) \
@@ -71,23 +67,20 @@ static const GpuTarget gpu_targets[] = {
     RDNA("gfx1100", "RDNA 3: RX 7900",  48, 768, 6, 0),
     RDNA("gfx1101", "RDNA 3: RX 7800",  30, 768, 4, 0),
     RDNA("gfx1201", "RDNA 4: RX 9070",  32, 768, 8, 18),
-    {"opencl", "opencl", "OpenCL 1.2", DIALECT_OPENCL, OPENCL_BUFFERS, 2, {"-cl-std=CL1.2", "-w"},
-     {1, 256, 32 << 10, 32 << 10, 128, 64 << 10, .units = 16}},
+    {"opencl", "OpenCL 1.2", 2, {"-cl-std=CL1.2", "-w"},
+     {&opencl_platform, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, .units = 16}},
 };
 // clang-format on
 
 GpuSuffixes gpu_suffixes(const Device *device) {
-    static const GpuSuffixes suffixes[DIALECT_COUNT] = {[DIALECT_CUDA] = {"cu", "cubin"},
-                                                        [DIALECT_HIP] = {"hip", "co"},
-                                                        [DIALECT_OPENCL] = {"cl", "bin"}};
-    return device->gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : suffixes[device->dialect];
+    return device->gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : device->gpu->platform->suffixes;
 }
 
 void gpu_add_targets(Arena *arena, DeviceList *list) {
     for (const GpuTarget *row = gpu_targets; row < gpu_targets + COUNT_OF(gpu_targets); row++) {
         Device *device = NEW(arena, Device);
         /* A thread is a processor of 128-bit loads, with 128 registers to keep a tile in. */
-        *device = (Device){.kind = row->kind,
+        *device = (Device){.kind = row->gpu.platform->kind,
                            .target = row->name,
                            .about = row->about,
                            .lanes = 4,
@@ -100,8 +93,8 @@ void gpu_add_targets(Arena *arena, DeviceList *list) {
                            .fuses_attention = true,
                            .splits_sums = true,
                            .has_slow_launches = true,
-                           .most_buffers = row->most_buffers,
-                           .dialect = row->dialect,
+                           .most_buffers = row->gpu.platform->most_buffers,
+                           .dialect = row->gpu.platform->dialect,
                            .compiler_flags = row->flags,
                            .unavailable = "no driver was asked",
                            .gpu = &row->gpu};

@@ -16,7 +16,10 @@ typedef struct {
     int m, n, k;
 } MatrixInstruction;
 
+typedef struct Platform Platform;
+
 struct Gpu {
+    const Platform *platform;
     int wave_width;        /* a warp's; 1 where lanes exchange values only in shared memory */
     int block_threads;     /* the most in a block */
     int shared_bytes;      /* the most that a kernel may declare */

@@ -8,32 +8,7 @@
 #define TYPE(name, type, nvrtc, hiprtc) typedef type name;
 #include "device/vendor/rows.h"
 
-enum { SHOWN_BYTES = 2000, VERSIONS = 2 };
-
-typedef struct {
-    const char *what;
-    int newest; /* the major version of the first name; that of the second is one less */
-    const char *names[VERSIONS + 2];
-    const char *home_variable, *home, *remedy;
-    const char *shortcut; /* a flag that only saves time, and that some versions refuse; or NULL */
-} CompilerRow;
-
-static const CompilerRow compilers[DIALECT_COUNT] = {
-    [DIALECT_CUDA] = {"NVRTC",
-                      13,
-                      {"libnvrtc.so.13", "libnvrtc.so.12"},
-                      "CUDA_HOME",
-                      "/usr/local/cuda",
-                      "install the CUDA toolkit, in a version no newer than the driver's, and set "
-                      "CUDA_HOME to its folder",
-                      NULL},
-    [DIALECT_HIP] = {"hiprtc",
-                     7,
-                     {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
-                     "ROCM_PATH",
-                     "/opt/rocm",
-                     "install ROCm 6 or later, or set ROCM_PATH to its folder",
-                     "--hiprtc-no-builtin-header"}};
+enum { SHOWN_BYTES = 2000 };
 
 typedef struct {
     const char *what;
@@ -57,18 +32,17 @@ static void open_builtins(Arena *arena, const Compiler *compiler) {
 }
 
 static Compiler *open_compiler(Arena *arena, const Device *device) {
-    const CompilerRow *row = &compilers[device->dialect];
+    const RuntimeCompiler *row = device->gpu->platform->compiler;
     bool driver_is_older = device->driver && device->driver->major_version < row->newest;
     Compiler *compiler = NEW(arena, Compiler);
     compiler->what = row->what;
     compiler->library =
         vendor_library_open(arena, &(LibraryQuery){row->what, row->names + driver_is_older,
                                                    row->home_variable, row->home, row->remedy});
-    bool is_nvrtc = device->dialect == DIALECT_CUDA;
 #define CALL(result, name, nvrtc, hiprtc, parameters) \
-    VENDOR_BIND(compiler->name, compiler->library, is_nvrtc ? #nvrtc : #hiprtc);
+    VENDOR_BIND(compiler->name, compiler->library, row->is_nvrtc ? #nvrtc : #hiprtc);
 #include "device/vendor/rows.h"
-    if (is_nvrtc)
+    if (row->is_nvrtc)
         open_builtins(arena, compiler);
     if (device->gpu->is_virtual) {
         VENDOR_BIND(compiler->binary_size, compiler->library, "nvrtcGetPTXSize");
@@ -94,7 +68,7 @@ static const char *log_of(Arena *arena, const Compiler *compiler) {
 }
 
 static const Driver *driver_that_compiles(const Device *device) {
-    if (compilers[device->dialect].what)
+    if (device->gpu->platform->compiler)
         return NULL;
     if (!device->driver)
         unsupported("only its driver compiles for %s: %s", device->target, device->unavailable);
@@ -134,7 +108,7 @@ Bytes gpu_compile(Arena *arena, const Device *device, const char *source) {
     Compiler *compiler = open_compiler(scratch, device);
     arena_defer(scratch, destroy_program, compiler);
     require_known_target(scratch, compiler, device);
-    const char *shortcut = compilers[device->dialect].shortcut;
+    const char *shortcut = device->gpu->platform->compiler->shortcut;
     CompilerStatus status = compile(scratch, compiler, source, device->compiler_flags, shortcut);
     if (status && shortcut)
         status = compile(scratch, compiler, source, device->compiler_flags, NULL);

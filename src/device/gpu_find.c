@@ -3,9 +3,6 @@
 
 #include "base/text.h"
 
-static Drivers (*const find_drivers[DIALECT_COUNT])(Arena *) = {
-    [DIALECT_CUDA] = cuda_drivers, [DIALECT_HIP] = hip_drivers, [DIALECT_OPENCL] = opencl_drivers};
-
 typedef struct {
     Arena *arena;
     const Device *row;
@@ -17,7 +14,7 @@ typedef struct {
 static void ask_drivers(void *argument) {
     Search *search = argument;
     drivers_require_own_process();
-    search->drivers = find_drivers[search->row->dialect](search->arena);
+    search->drivers = search->row->gpu->platform->find_drivers(search->arena);
 }
 
 static Search search_for(Arena *arena, const Device *row) {
@@ -132,7 +129,7 @@ DeviceList gpu_list(Arena *arena) {
     gpu_add_targets(arena, &rows);
     Search search = {0};
     FOR_EACH (row, rows) {
-        if (!search.row || search.row->dialect != (*row)->dialect)
+        if (!search.row || search.row->gpu->platform != (*row)->gpu->platform)
             search = search_for(arena, *row);
         const Device *device = device_for(&search, *row);
         PUSH(arena, list, device);

@@ -57,7 +57,7 @@ static void describe(Arena *arena, StreamDriver *stream) {
     memcpy(&driver->memory_bytes, properties + PROPERTY_MEMORY, sizeof driver->memory_bytes);
 }
 
-Drivers hip_drivers(Arena *arena) {
+static Drivers find_drivers(Arena *arena) {
     StreamDriver common = {{.calls = &stream_calls}, &amd, .api = load_api(arena)};
     int version = 0, count = stream_start(&common, "the HIP runtime", &version);
     common.driver.major_version = version / 10000000;
@@ -75,3 +75,16 @@ Drivers hip_drivers(Arena *arena) {
     }
     return drivers;
 }
+
+static const RuntimeCompiler hiprtc = {
+    .what = "hiprtc",
+    .newest = 7,
+    .names = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
+    .home_variable = "ROCM_PATH",
+    .home = "/opt/rocm",
+    .remedy = "install ROCm 6 or later, or set ROCM_PATH to its folder",
+    .shortcut = "--hiprtc-no-builtin-header",
+};
+
+const Platform hip_platform = {"hip",         DIALECT_HIP,  STREAM_BUFFERS,
+                               {"hip", "co"}, find_drivers, &hiprtc};

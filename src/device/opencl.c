@@ -333,7 +333,7 @@ static void add_devices(Arena *arena, Drivers *drivers, const Opencl *common, Cl
     }
 }
 
-Drivers opencl_drivers(Arena *arena) {
+static Drivers find_drivers(Arena *arena) {
     static const int types[] = {OPENCL_TYPE_GPU, OPENCL_TYPE_ACCELERATOR, OPENCL_TYPE_CPU};
     VendorLibrary library = vendor_library_open(
         arena, &(LibraryQuery){"OpenCL", (const char *const[]){"libOpenCL.so.1", NULL},
@@ -356,3 +356,6 @@ Drivers opencl_drivers(Arena *arena) {
         unsupported("OpenCL finds no device; install the GPU's OpenCL driver");
     return drivers;
 }
+
+/* A kernel's parameters may take 1 KiB, and a buffer needs 16 bytes. */
+const Platform opencl_platform = {"opencl", DIALECT_OPENCL, 56, {"cl", "bin"}, find_drivers, NULL};

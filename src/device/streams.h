@@ -54,4 +54,7 @@ void stream_check(const StreamDriver *stream, const char *call, StreamStatus sta
 /* Starts the vendor's library, and returns its count of GPUs, which is not 0. */
 int stream_start(const StreamDriver *stream, const char *what, int *version);
 
+/* A kernel's parameters may take 4 KiB. */
+enum { STREAM_BUFFERS = 480 };
+
 #endif

@@ -41,13 +41,11 @@ int cpu_x86_level(void) {
     return 4;
 }
 
-unsigned cpu_extensions(void) {
+CpuNeeds cpu_offers(void) {
     unsigned first = 0, second = 0, a, b, c, d;
     __get_cpuid_count(7, 0, &a, &b, &first, &d);
     __get_cpuid_count(7, 1, &second, &b, &c, &d);
-    /* By number, since older compilers have no names for these bits. */
-    return (second >> 4 & 1) * CPU_AVX_VNNI | (first >> 11 & 1) * CPU_AVX512_VNNI |
-           (second >> 5 & 1) * CPU_AVX512_BF16;
+    return (CpuNeeds){cpu_x86_level(), .x86_features = (uint64_t)second << 32 | first};
 }
 
 uint32_t cpu_float_mode(void) {
@@ -65,13 +63,11 @@ int cpu_x86_level(void) {
     return 0;
 }
 
-unsigned cpu_extensions(void) {
+CpuNeeds cpu_offers(void) {
 #if defined(__aarch64__)
-    /* By number, since older C libraries have no name for the second. */
-    unsigned long bits = getauxval(AT_HWCAP);
-    return (bits >> 1 & 1) * CPU_NEON | (bits >> 20 & 1) * CPU_NEON_DOTS;
+    return (CpuNeeds){.arm_features = getauxval(AT_HWCAP2) << 32 | (uint32_t)getauxval(AT_HWCAP)};
 #else
-    return 0;
+    return (CpuNeeds){0};
 #endif
 }
 

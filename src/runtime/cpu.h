@@ -8,28 +8,19 @@
 /* The x86-64 level, 1 to 4, that both processor and system support; 0 on other processors. */
 int cpu_x86_level(void);
 
-enum {
-    CPU_AVX_VNNI = 1,
-    CPU_AVX512_VNNI = 2,
-    CPU_AVX512_BF16 = 4,
-    CPU_NEON = 8,
-    CPU_NEON_DOTS = 16
-};
-/* Which of these the processor has. They count only beside the level that they extend. */
-unsigned cpu_extensions(void);
-
-/* What some code needs of the processor. */
+/* What some code needs of the processor. The features are the bits that it reports, so a new one
+ * needs no code here. On x86 they count only beside the level that they extend. */
 typedef struct {
     int x86_level;
-    unsigned extensions;
+    uint64_t x86_features; /* CPUID leaf 7: ECX of subleaf 0, and above it EAX of subleaf 1 */
+    uint64_t arm_features; /* AT_HWCAP's low half, and above it AT_HWCAP2's */
 } CpuNeeds;
 
-static inline CpuNeeds cpu_offers(void) {
-    return (CpuNeeds){cpu_x86_level(), cpu_extensions()};
-}
+CpuNeeds cpu_offers(void);
 
 static inline bool cpu_meets(CpuNeeds offered, CpuNeeds needs) {
-    return needs.x86_level <= offered.x86_level && !(needs.extensions & ~offered.extensions);
+    return needs.x86_level <= offered.x86_level && !(needs.x86_features & ~offered.x86_features) &&
+           !(needs.arm_features & ~offered.arm_features);
 }
 
 /* The size of the data cache at level 1 or 2, or 0 if it is unknown. */

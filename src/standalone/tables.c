@@ -251,9 +251,10 @@ void write_variant(Writer *writer, int index) {
     print_weights(writer, build, text);
     const char *signature = signature_address(&tables, build->graph);
     const char *routine = routine_address(&tables, routine_of(arena, build, NULL));
-    text_add(text, "const Variant variant_%d = {%s, %s, {%d, %u}, %s, %s, weights};\n", index,
-             c_string(arena, device->target), c_string(arena, device->about),
-             device->needs.x86_level, device->needs.extensions, signature, routine);
+    text_add(text, "const Variant variant_%d = {%s, %s, {%d, %#llx, %#llx}, %s, %s, weights};\n",
+             index, c_string(arena, device->target), c_string(arena, device->about),
+             device->needs.x86_level, (unsigned long long)device->needs.x86_features,
+             (unsigned long long)device->needs.arm_features, signature, routine);
     writer_add_source(writer, string_format(arena, "%s/tables", device->target), NULL, text->chars);
 }
 
