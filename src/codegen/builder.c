@@ -33,9 +33,7 @@ Builder builder_start(Arena *arena, ExprPool *pool, const Device *device, const 
         type.read_only = !store_to(kernel, buffer);
         b.buffers[i] = numbered_variable(&b, type, "b", i);
     }
-    if (kernel->region->kind == REGION_LOOP)
-        declare(&b, index_variable(&b, VARIABLE_ITERATION),
-                variable(&b, IR_TYPE(I64), "iteration"));
+    b.function->iteration = index_variable(&b, VARIABLE_ITERATION);
     int64_t lookups = kernel->stores.items[0]->access.lookup_count;
     FOR_EACH (formula, kernel->formulas)
         lookups = max_int(lookups, (*formula)->access.lookup_count);

@@ -33,7 +33,7 @@ static const Syntax text_syntax = {
 
 /* The order of the parameters is codegen/gpu/launch.h's. */
 #define GPU_PARAMETERS(space) \
-    "void KERNEL(${parameters}i64 iteration, " space "u8 *scratch, " space \
+    "void KERNEL(${parameters}i64 $iteration, " space "u8 *scratch, " space \
     "i64 *fault, i32 launch) {"
 #define GPU_SPELLINGS \
     .syntax = &c_syntax, .size = "i64 size$number, ", \
@@ -51,8 +51,9 @@ const Spelling dialects[DIALECT_COUNT] = {
             .syntax = &c_syntax,
             .preludes = {prelude_vectors, prelude_memory, prelude_functions, prelude_wide_functions,
                          prelude_dots},
-            .head = "void KERNEL(void *const *buffers, const i64 *sizes, i64 iteration, i64 begin, "
-                    "i64 end, i64 *fault) {",
+            .head =
+                "void KERNEL(void *const *buffers, const i64 *sizes, i64 $iteration, i64 begin, "
+                "i64 end, i64 *fault) {",
             .open_buffer = "$type$name = buffers[$number];",
             .open_size = "${type}s$number = sizes[$number];",
             .fault = "fault[0] = $site, fault[1] = $index, fault[2] = $extent; return",
@@ -108,7 +109,7 @@ const Spelling dialects[DIALECT_COUNT] = {
     [DIALECT_LOOPS] =
         {
             .syntax = &text_syntax,
-            .head = "function",
+            .head = "function($iteration)",
             .open_buffer = "$name: $type = buffer $number",
             .open_size = "s$number: $type = size $number",
             .shared_array = "shared: u8[$bytes]",

@@ -119,6 +119,7 @@ typedef struct Statement {
 typedef struct {
     LIST(Value) buffers; /* parameters, each a pointer */
     LIST(int) symbols;   /* the sizes that it reads, in rising order */
+    Value iteration;     /* the parameter that counts the enclosing loop */
     bool has_narrow_indices;
     int threads, waves_per_eu, shared_bytes; /* of a GPU's block */
     Statement block;

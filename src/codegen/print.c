@@ -419,7 +419,8 @@ char *print_function(Arena *arena, const Function *function, Dialect dialect) {
     if (function->waves_per_eu)
         FILL(&occupancy, spelling->occupancy, {"waves", .number = function->waves_per_eu});
     FILL(&p, spelling->head, {"parameters", .text = parameters.text.chars},
-         {"occupancy", .text = occupancy.text.chars}, {"threads", .number = function->threads});
+         {"occupancy", .text = occupancy.text.chars}, {"iteration", .value = function->iteration},
+         {"threads", .number = function->threads});
     if (function->shared_bytes) {
         start_line(&p, 1);
         FILL(&p, spelling->shared_array, {"bytes", .number = function->shared_bytes});

@@ -96,7 +96,7 @@ struct Graph {
     LIST(AxisNote) axis_notes;
     /* Like outputs that keep nothing alive. Rewriting, copying and resizing keep each entry in its
      * place, with what the node has become, or NULL if it is gone. */
-    LIST(Node *) marks;
+    LIST(Node *) tracked;
 
     /* The builder's position */
     const char *layer;  /* given to new nodes, guards and notes; must outlive the graph */

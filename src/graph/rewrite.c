@@ -104,8 +104,8 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
         PUSH(to->arena, to->axis_notes, note);
     }
     graph_stand_at(to, NULL);
-    FOR_EACH (mark, from->marks)
-        PUSH(to->arena, to->marks, *mark ? mapped[(*mark)->id] : NULL);
+    FOR_EACH (node, from->tracked)
+        PUSH(to->arena, to->tracked, *node ? mapped[(*node)->id] : NULL);
     if (only) {
         graph_add_output(to, "output", mapped[only->id]);
     } else {

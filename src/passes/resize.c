@@ -459,8 +459,8 @@ Resized pass_resize(const Graph *graph, SizeChange change) {
     FOR_EACH (node, graph->nodes)
         if ((*node)->op != OP_input)
             follow_node(&changer, *node);
-    FOR_EACH (mark, graph->marks)
-        PUSH(to->arena, to->marks, *mark ? track_of(&changer, *mark)->node : NULL);
+    FOR_EACH (node, graph->tracked)
+        PUSH(to->arena, to->tracked, *node ? track_of(&changer, *node)->node : NULL);
     /* Axis notes tell what the module might do, and change nothing that the file computes. */
     if (finish_results(&changer) &&
         (change.meaning != AS_THE_MODULE || finish_axis_notes(&changer)))

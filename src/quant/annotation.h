@@ -1,4 +1,4 @@
-/* What a quantizer decided for each node. It decides once, on the model's graph; the marks then
+/* What a quantizer decided for each node. It decides once, on the model's graph; tracked nodes then
  * find the same nodes in any copy, whatever its batch size or weights. */
 #ifndef TAPER_QUANT_ANNOTATION_H
 #define TAPER_QUANT_ANNOTATION_H
@@ -87,7 +87,7 @@ typedef struct {
 struct Quantizer {
     Arena *arena;
     QuantOptions options;
-    const Graph *graph;            /* the model's, in which node i of `own` is marks.items[i] */
+    const Graph *graph;            /* the model's, in which node i of `own` is tracked.items[i] */
     const Graph *own;              /* a copy whose ids the annotations go by */
     const Choice *plan;            /* by those ids; or NULL, */
     const Quantizer *observer;     /* and then this is too, since it observes itself */

@@ -67,7 +67,7 @@ static Node *round_weight(Applier *applier, const QParams *qparams, int id, cons
     if (!*rounded)
         *rounded = applier->actions->weigh(
             applier, qparams, id, old,
-            rewrite->mapped[rewrite->from->marks.items[qparams->source]->id]);
+            rewrite->mapped[rewrite->from->tracked.items[qparams->source]->id]);
     return as_operand(old, *rounded, applier->quantizer->annotations[id].is_transposed);
 }
 
@@ -93,15 +93,15 @@ static Node *apply_to_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 }
 
 Graph *apply_annotations(Applier *applier, const Graph *graph) {
-    ensure(graph->marks.count == applier->quantizer->own->nodes.count);
+    ensure(graph->tracked.count == applier->quantizer->own->nodes.count);
     Arena *scratch = arena_create(graph->arena);
     applier->done = map_start(scratch);
     applier->ids = NEW_ARRAY(scratch, int, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++)
         applier->ids[id] = NO_NODE;
-    for (int id = graph->marks.count - 1; id >= 0; id--)
-        if (graph->marks.items[id])
-            applier->ids[graph->marks.items[id]->id] = id;
+    for (int id = graph->tracked.count - 1; id >= 0; id--)
+        if (graph->tracked.items[id])
+            applier->ids[graph->tracked.items[id]->id] = id;
     Graph *result = graph_rewrite(graph, apply_to_node, applier);
     arena_free(scratch);
     return result;

@@ -163,7 +163,7 @@ static void fold_layer(Conversion *conversion, const Graph *graph, int id) {
     Arena *arena = conversion->arena;
     const Quantizer *quantizer = conversion->quantizer;
     const Annotation *annotation = &quantizer->annotations[id];
-    const Node *node = graph->marks.items[id];
+    const Node *node = graph->tracked.items[id];
     const QParams *qparams = weight_qparams_of(quantizer, id);
     Folded *folded = &conversion->folded[id];
     Tensor bias = folded_bias(arena, quantizer, graph, id);
@@ -207,7 +207,7 @@ Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Gr
     *conversion = (Conversion){arena,
                                quantizer,
                                NEW_ARRAY(arena, Converted, quantizer->qparams.count),
-                               NEW_ARRAY(arena, Folded, graph->marks.count),
+                               NEW_ARRAY(arena, Folded, graph->tracked.count),
                                map_start(arena),
                                map_start(arena)};
     FOR_EACH (node, graph->nodes)
@@ -217,12 +217,12 @@ Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Gr
         convert_qparams(conversion, graph, *qparams, takes_histograms);
     Graph rest = without_norm_updates(arena, graph);
     const bool *frozen = find_frozen(arena, &rest);
-    for (int id = 0; id < graph->marks.count; id++) {
+    for (int id = 0; id < graph->tracked.count; id++) {
         const Annotation *annotation = &quantizer->annotations[id];
         if (annotation->has_own_bias)
             fold_layer(conversion, graph, id);
-        else if (annotation->record && graph->marks.items[id]->op == OP_batch_norm)
-            flatten_norm(conversion, graph->marks.items[id], frozen, id);
+        else if (annotation->record && graph->tracked.items[id]->op == OP_batch_norm)
+            flatten_norm(conversion, graph->tracked.items[id], frozen, id);
     }
     return conversion;
 }
@@ -268,6 +268,7 @@ void quantizer_expose_results(const Quantizer *quantizer, Graph *graph) {
     for (int id = 0; id < quantizer->own->nodes.count; id++) {
         const Annotation *annotation = &quantizer->annotations[id];
         if (annotation->record)
-            graph_add_output(graph, annotation->record->name, graph->marks.items[annotation->last]);
+            graph_add_output(graph, annotation->record->name,
+                             graph->tracked.items[annotation->last]);
     }
 }

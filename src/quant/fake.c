@@ -189,7 +189,7 @@ static Node *round_folded(Applier *applier, const QParams *qparams, int id, cons
     const Annotation *annotation = &applier->quantizer->annotations[id];
     if (annotation->norm == NO_NODE)
         return round_balanced(applier, qparams, layer, weight);
-    const Node *norm = applier->rewrite->from->marks.items[annotation->norm];
+    const Node *norm = applier->rewrite->from->tracked.items[annotation->norm];
     Node *gamma = norm_parameter(weight->graph, norm, 1);
     Node *variance = norm_parameter(weight->graph, norm, 4);
     variance = op_add(variance, op_like(variance, norm->at->batch_norm.epsilon));

@@ -96,28 +96,28 @@ const char *skip_reason(Annotator *annotator, const char *name) {
 /* The model is shared between threads, and even a question about extents may add to its pool. */
 static void mark_graph(Quantizer *quantizer, const Graph *original) {
     Arena *arena = quantizer->arena;
-    Graph *marked = arena_copy(arena, original, 1, sizeof *original);
-    marked->marks.items = original->nodes.items;
-    marked->marks.count = original->nodes.count;
-    const Graph *own = quantizer->own = graph_copy(arena, marked, NULL, NULL);
-    marked->marks.items = NEW_ARRAY(arena, Node *, own->nodes.count);
-    marked->marks.count = own->nodes.count;
+    Graph *tracking = arena_copy(arena, original, 1, sizeof *original);
+    tracking->tracked.items = original->nodes.items;
+    tracking->tracked.count = original->nodes.count;
+    const Graph *own = quantizer->own = graph_copy(arena, tracking, NULL, NULL);
+    tracking->tracked.items = NEW_ARRAY(arena, Node *, own->nodes.count);
+    tracking->tracked.count = own->nodes.count;
     for (int i = 0; i < original->nodes.count; i++)
-        if (own->marks.items[i])
-            marked->marks.items[own->marks.items[i]->id] = original->nodes.items[i];
-    quantizer->graph = marked;
+        if (own->tracked.items[i])
+            tracking->tracked.items[own->tracked.items[i]->id] = original->nodes.items[i];
+    quantizer->graph = tracking;
 }
 
 /* What only training computes, such as a spectral norm's iteration, is no layer of the result. */
 static int *count_deployed_uses(Arena *arena, const Graph *graph) {
-    Graph marked = *graph;
-    marked.marks.items = graph->nodes.items;
-    marked.marks.count = graph->nodes.count;
-    const Graph *eval = pass_eval_mode(graph_copy(arena, &marked, NULL, NULL));
+    Graph tracking = *graph;
+    tracking.tracked.items = graph->nodes.items;
+    tracking.tracked.count = graph->nodes.count;
+    const Graph *eval = pass_eval_mode(graph_copy(arena, &tracking, NULL, NULL));
     const bool *live = graph_live_nodes(arena, eval);
     int *uses = graph_count_uses(arena, graph, NULL);
     for (int id = 0; id < graph->nodes.count; id++)
-        if (!eval->marks.items[id] || !live[eval->marks.items[id]->id])
+        if (!eval->tracked.items[id] || !live[eval->tracked.items[id]->id])
             uses[id] = 0;
     return uses;
 }

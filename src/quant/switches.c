@@ -59,7 +59,7 @@ static double elements_of(const Node *node) {
 }
 
 static double layer_work(const Quantizer *quantizer, const Graph *graph, int id) {
-    const Node *node = graph->marks.items[id];
+    const Node *node = graph->tracked.items[id];
     if (!node || !quantizer->annotations[id].record)
         return 0;
     double depth = 0;

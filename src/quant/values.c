@@ -36,7 +36,7 @@ Tensor frozen_value(Arena *arena, const Node *node) {
         return weight_read(arena, node->at->weight);
     Arena *scratch = arena_create(arena);
     Graph alone = *node->graph;
-    alone.inputs.count = alone.guards.count = alone.notes.count = alone.marks.count = 0;
+    alone.inputs.count = alone.guards.count = alone.notes.count = alone.tracked.count = 0;
     int64_t *sizes = NEW_ARRAY(scratch, int64_t, alone.symbols.count);
     Graph *copy = graph_copy(scratch, &alone, sizes, node);
     copy->outputs.items->node = widened(copy->outputs.items->node);
@@ -80,7 +80,7 @@ static void multiply_weight(Tensor *values, const Node *formula) {
 }
 
 Node *norm_factors(Graph *formula, const Quantizer *quantizer, const Graph *graph, int id) {
-    const Node *norm = graph->marks.items[quantizer->annotations[id].norm];
+    const Node *norm = graph->tracked.items[quantizer->annotations[id].norm];
     return op_mul(norm_parameter(formula, norm, 1), inverse_deviation(formula, norm));
 }
 
@@ -92,13 +92,13 @@ static void fold(Arena *arena, const Quantizer *quantizer, const Graph *graph, i
     Arena *scratch = arena_create(arena);
     Node *factors = norm_factors(graph_create(scratch), quantizer, graph, id);
     multiply_weight(values,
-                    along_weight(graph->marks.items[id], factors, annotation->is_transposed));
+                    along_weight(graph->tracked.items[id], factors, annotation->is_transposed));
     arena_free(scratch);
 }
 
 Tensor folded_weight(Arena *arena, const Quantizer *quantizer, const Graph *graph, int id,
                      int weight) {
-    Tensor values = frozen_value(arena, graph->marks.items[weight]);
+    Tensor values = frozen_value(arena, graph->tracked.items[weight]);
     fold(arena, quantizer, graph, id, &values);
     return values;
 }
@@ -110,14 +110,14 @@ void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *gra
         return;
     Arena *scratch = arena_create(arena);
     Node *balance = tensor_node(graph_create(scratch), "balance", &qparams->input->balance);
-    multiply_weight(values, along_inputs(graph->marks.items[qparams->reader], balance,
+    multiply_weight(values, along_inputs(graph->tracked.items[qparams->reader], balance,
                                          quantizer->annotations[qparams->reader].is_transposed));
     arena_free(scratch);
 }
 
 Tensor weight_to_round(Arena *arena, const Quantizer *quantizer, const Graph *graph,
                        const QParams *qparams) {
-    Tensor values = frozen_value(arena, graph->marks.items[qparams->source]);
+    Tensor values = frozen_value(arena, graph->tracked.items[qparams->source]);
     if (qparams->offset.data)
         add_scaled(values.data, 1, qparams->offset.data, tensor_count(&values));
     fold_and_balance(arena, quantizer, graph, qparams, &values);
@@ -139,20 +139,20 @@ Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph,
     Expr channels = extent_of(layer, layer->op == OP_matmul ? -1 : 1);
     Node *bias = op_broadcast(op_real(formula, F32, 0), SHAPE(fixed(channels.constant)));
     if (input_of(layer, 2))
-        bias = plus_bias(bias, graph->marks.items[layer->inputs[2]->id]);
+        bias = plus_bias(bias, graph->tracked.items[layer->inputs[2]->id]);
     const Node *step = norm                              ? norm->inputs[0]
                        : annotations[id].bias != NO_NODE ? own_node(quantizer, annotations[id].bias)
                                                          : layer;
     for (; step != layer; step = step->inputs[annotations[step->id].onward]) {
         int side = !annotations[step->id].onward;
         if (step->op == OP_add)
-            bias = plus_bias(bias, graph->marks.items[before_broadcast(step->inputs[side])->id]);
+            bias = plus_bias(bias, graph->tracked.items[before_broadcast(step->inputs[side])->id]);
     }
     const QParams *qparams = weight_qparams_of(quantizer, id);
     if (qparams && qparams->shift.data)
         bias = op_add(bias, tensor_node(formula, "shift", &qparams->shift));
     if (norm) {
-        norm = graph->marks.items[norm->id];
+        norm = graph->tracked.items[norm->id];
         bias = op_mul(op_sub(bias, norm_parameter(formula, norm, 3)),
                       inverse_deviation(formula, norm));
         bias = op_add(op_mul(bias, norm_parameter(formula, norm, 1)),

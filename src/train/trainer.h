@@ -98,7 +98,7 @@ const Weight *const *trainer_loss_weights(const Trainer *trainer);
 /* Both of those, for pass_replace_weights. This and trainer_state bring all that steps change back
  * from a GPU; a quantizer's ranges cannot be read after a step until one has. */
 const Map *trainer_snapshots(const Trainer *trainer);
-/* The model's graph as the trainer reads it, which has its quantizer's marks. */
+/* The model's graph as the trainer reads it, which has its quantizer's tracked nodes. */
 const Graph *trainer_source(const Trainer *trainer);
 
 /* What a user should know. The list grows as programs are compiled, and repeats nothing. */

@@ -37,7 +37,7 @@ static const char *loops_for(Arena *arena, const char *target, const char *graph
 
 TEST(a_cpu_takes_whole_vectors_and_then_a_part_of_one) {
     assert_string_equal(loops_for(arena, "x86-64-v3", scaled_exponential),
-                        "function\n"
+                        "function(i63)\n"
                         "  b0: const f32 * = buffer 0\n"
                         "  b1: f32 * = buffer 1\n"
                         "  p5: const f32 * = b0\n"
@@ -64,7 +64,7 @@ TEST(a_cpu_takes_whole_vectors_and_then_a_part_of_one) {
 
 TEST(a_warp_folds_a_row_by_shuffles) {
     assert_string_equal(loops_for(arena, "sm_90", row_sums),
-                        "function\n"
+                        "function(iteration)\n"
                         "  b0: const f32 * = buffer 0\n"
                         "  b1: f32 * = buffer 1\n"
                         "  thread: u32 = thread_id\n"

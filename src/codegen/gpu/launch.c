@@ -54,6 +54,10 @@ static bool test_branches(Builder *b, GpuLaunch *launch, const Region *region) {
 /* Returns whether a block may leave at once. */
 static bool build_entry(Builder *b, GpuLaunch *launch) {
     const Kernel *kernel = b->kernel;
+    /* The parameter has 64 bits, and an index perhaps 32. */
+    b->function->iteration = variable(b, IR_TYPE(I64), "iteration");
+    if (kernel->region->kind == REGION_LOOP)
+        declare(b, index_variable(b, VARIABLE_ITERATION), b->function->iteration);
     bool changes_state = false;
     FOR_EACH (buffer, kernel->buffers) {
         add_buffer(b, launch, *buffer);

@@ -2,7 +2,6 @@
 #include "lower/fuse/fuser.h"
 
 #include "base/integer.h"
-#include "graph/rewrite.h"
 #include "lower/decompose/decompose.h"
 #include "lower/lower.h"
 
