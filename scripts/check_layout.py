@@ -20,7 +20,13 @@ FOLDERS = [
     "step",
     "device",
     "lower",
+    "lower/int8",
+    "lower/decompose",
+    "lower/memory",
+    "lower/fuse",
     "codegen",
+    "codegen/cpu",
+    "codegen/gpu",
     "cache",
     "compile",
     "program",
@@ -43,6 +49,7 @@ OPERATOR = re.compile(r"torch\.ops|\baten(\.|::)|(cudnn|miopen|mkldnn)_(batch_no
 COMPARISON = re.compile(r"\b(strn?(case)?cmp|strstr|memcmp|\w*(equals?|starts_with|ends_with))\(")
 DEVICE_NAME = re.compile(r'"(cpu|cuda|hip|opencl|x86-64[-\w]*|aarch64|sm_\d*|gfx\w*)"')
 DEVICE_FIELD = re.compile(r"device(->|\.)(kind|target)\b")
+IS_GPU = re.compile(r"(->|\.)gpu\b")
 
 
 def without_comments(source: str) -> str:
@@ -65,6 +72,8 @@ def faults_in(folder: str, line: str) -> Iterator[str]:
             yield f"{folder}/ may not include {included}/"
     if folder != "pt2" and OPERATOR.search(line):
         yield "an ATen or vendor operator is named outside src/pt2/"
+    if folder.startswith("lower") and IS_GPU.search(line):
+        yield "lowering asks whether the device is a GPU, and not for a property"
     # An archive's device labels and Linux's "cpu" controller say nothing of where the model runs.
     has_own_names = folder in ("pt2", "runtime")
     named = DEVICE_FIELD.search(line) or (not has_own_names and DEVICE_NAME.search(line))

@@ -3,7 +3,7 @@
 #define TAPER_LOWER_KERNEL_H
 
 #include "execute/buffer.h"
-#include "lower/decompose/decompose.h"
+#include "lower/target.h"
 
 /* The ids of expression variables. A kernel's own come first: its axes, outermost first, and then
  * those of its reductions. Ids between the lane and the iteration are a back end's. */

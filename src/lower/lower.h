@@ -2,7 +2,6 @@
 #ifndef TAPER_LOWER_LOWER_H
 #define TAPER_LOWER_LOWER_H
 
-#include "lower/decompose/decompose.h"
 #include "lower/kernel.h"
 
 /* The graph must hold no dropout that trains. The result lives in the graph's arena. */

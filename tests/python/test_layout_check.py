@@ -22,6 +22,7 @@ faults = runpy.run_path(str(ROOT / "scripts" / "check_layout.py"))["faults"]
         ("pt2/a.c", 'find("aten.add.Tensor");', None),
         ("lower/a.c", "/* like\n aten.add */ flatten.x = 1;", None),
         ("lower/a.c", '/* one\n two */\nfind("cudnn_batch_norm");', ":3: an ATen or vendor"),
+        ("lower/fuse/a.c", "if (target.device->gpu)", "not for a property"),
         ("device/a.c", 'if (strcmp(name, "hip"))', None),
         ("codegen/a.c", 'if (strcmp(name, "hip"))', "device's name"),
         ("codegen/a.c", "if (!strcmp(device->kind, other))", "device's name"),
