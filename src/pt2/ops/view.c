@@ -162,8 +162,9 @@ static Node *unfold(Call *call) {
 static Node *in_memory_order(Node *x, const Geometry *geometry) {
     int order[MAX_RANK] = {0};
     for (int i = 0; i < rank_of(x); i++) {
-        if (geometry->sizes[i] != expr_hint(extent_of(x, i))) /* as after a new last layer */
-            unsupported("its strides are those of another size");
+        int64_t recorded = geometry->sizes[i];
+        if (recorded != UNKNOWN_SIZE && recorded != expr_hint(extent_of(x, i)))
+            unsupported("its strides are those of another size"); /* as after a new last layer */
         int at = i;
         for (; at && geometry->strides[order[at - 1]] < geometry->strides[i]; at--)
             order[at] = order[at - 1];
