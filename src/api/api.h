@@ -74,8 +74,8 @@ void handle_depend(Handle *handle, const Handle *needed);
 void handle_release(void *handle);
 
 /* taper_model_load with another reader, so that tests can state a model as a graph's text. */
-typedef Model *ModelReader(Arena *arena, const char *path);
-taper_status model_open(ModelReader *read, const char *path, taper_model **model);
+typedef Model *ModelReader(Arena *arena, const char *path, const char *name);
+taper_status model_open(ModelReader *read, const char *path, const char *name, taper_model **model);
 
 /* Each takes NULL options, for the defaults. */
 const Given *options_given(const taper_options *options);

@@ -22,7 +22,7 @@ static taper_port *describe_ports(Arena *arena, const Port *ports, int count) {
 
 typedef struct {
     Call call;
-    ModelReader *read; /* or NULL for taper's own */
+    ModelReader *read;
     const char *path, *name;
     taper_model **result;
 } Load;
@@ -34,8 +34,7 @@ static void load(void *argument) {
     taper_model *model = api_create_handle(&given->call, sizeof *model);
     Arena *arena = model->handle.arena;
     model->path = string_copy(arena, given->path);
-    model->model = given->read ? given->read(arena, model->path)
-                               : model_load_any(arena, model->path, given->name);
+    model->model = given->read(arena, model->path, given->name);
     model_require_complete(arena, model->model);
     const Graph *graph = model->model->graph;
     taper_port *inputs = describe_ports(arena, graph->inputs.items, graph->inputs.count);
@@ -52,8 +51,8 @@ static void load(void *argument) {
         *constants++ = (taper_constant){constant->name, constant->position, constant->value};
 }
 
-static taper_status open_named(ModelReader *read, const char *path, const char *name,
-                               taper_model **model) {
+taper_status model_open(ModelReader *read, const char *path, const char *name,
+                        taper_model **model) {
     Load given = {{0}, read, path, name, model}; /* the reader names the file itself */
     taper_status status = api_call(&given.call, load);
     if (model)
@@ -61,16 +60,12 @@ static taper_status open_named(ModelReader *read, const char *path, const char *
     return status;
 }
 
-taper_status model_open(ModelReader *read, const char *path, taper_model **model) {
-    return open_named(read, path, NULL, model);
-}
-
 taper_status taper_model_load(const char *path, taper_model **model) {
-    return open_named(NULL, path, NULL, model);
+    return model_open(model_load_any, path, NULL, model);
 }
 
 taper_status taper_model_load_named(const char *path, const char *name, taper_model **model) {
-    return open_named(NULL, path, name, model);
+    return model_open(model_load_any, path, name, model);
 }
 
 void taper_model_free(taper_model *model) {

@@ -1,7 +1,6 @@
 #include "graph/print.h"
 
 #include "graph/fields.h"
-#include "graph/recipe.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -78,29 +77,6 @@ static bool is_row_major(const Weight *weight) {
     return true;
 }
 
-static void print_recipe(Text *text, const Weight *weight) {
-    const Recipe *recipe = recipe_of_storage(weight->storage);
-    if (!recipe)
-        return;
-    Recipe usual = recipe_for_weight(weight);
-    if (!recipe->values && recipe->seed != usual.seed)
-        text_add(text, " seed=%" PRId64, recipe->seed);
-    if (recipe->values) {
-        text_add(text, " values=[");
-        for (int64_t i = 0; i < recipe->count; i++) {
-            text_add(text, "%s", i ? ", " : "");
-            print_scalar(text, recipe->dtype, recipe->values[i]);
-        }
-        text_add(text, "]");
-    } else if (recipe->low != usual.low || recipe->high != usual.high) {
-        text_add(text, " range=[");
-        text_add_real(text, recipe->low);
-        text_add(text, ", ");
-        text_add_real(text, recipe->high);
-        text_add(text, "]");
-    }
-}
-
 static void print_weight(Text *text, const Node *node) {
     const Weight *weight = node->at->weight;
     text_add_quoted(text, weight->name);
@@ -114,7 +90,8 @@ static void print_weight(Text *text, const Node *node) {
     }
     if (weight->offset)
         text_add(text, " offset=%" PRId64, weight->offset);
-    print_recipe(text, weight);
+    if (weight->storage && weight->storage->text)
+        text_add(text, " %s", weight->storage->text);
 }
 
 void attributes_print(Text *text, const Node *node) {

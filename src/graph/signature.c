@@ -26,11 +26,6 @@ bool signature_source(const Graph *graph, int symbol, SymbolSource *source) {
     return false;
 }
 
-bool signature_determines(const Graph *graph, int symbol) {
-    SymbolSource source;
-    return signature_source(graph, symbol, &source);
-}
-
 /* Only reads, unlike expr_rewrite: threads may share the graph. */
 static bool mentions(Expr e, int symbol) {
     for (int i = 0; i < expr_term_count(e); i++) {

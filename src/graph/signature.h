@@ -18,8 +18,6 @@ typedef struct {
 
 /* False if there is none. */
 bool signature_source(const Graph *graph, int symbol, SymbolSource *source);
-/* Whether some input's shape gives the symbol its value. */
-bool signature_determines(const Graph *graph, int symbol);
 
 /* A dynamic Python int n may decide sizes, which are bound by shapes alone. So its input is an
  * int64[n, 0]. */

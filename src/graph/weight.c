@@ -47,7 +47,7 @@ static void read_memory(const Storage *storage, void *destination) {
 
 Weight *weight_of_tensor(Arena *arena, const char *name, const Tensor *tensor) {
     Storage *storage = NEW(arena, Storage);
-    *storage = (Storage){tensor_bytes(tensor), read_memory, tensor->data, NULL};
+    *storage = (Storage){tensor_bytes(tensor), read_memory, .source = tensor->data};
     Weight *weight = NEW(arena, Weight);
     *weight = (Weight){.name = string_copy(arena, name),
                        .dtype = tensor->dtype,
@@ -137,7 +137,7 @@ Weight *weight_made_dense(Arena *arena, const Weight *weight) {
         count = checked_mul(count, weight->shape[axis]);
     }
     Dense *dense = arena_copy(arena, &(Dense){arena, *weight}, 1, sizeof *dense);
-    Storage storage = {count * dtype_info[weight->dtype].bytes, read_dense, dense, NULL};
+    Storage storage = {count * dtype_info[weight->dtype].bytes, read_dense, .source = dense};
     result->storage = arena_copy(arena, &storage, 1, sizeof storage);
     result->offset = 0;
     return result;

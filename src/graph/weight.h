@@ -14,6 +14,7 @@ typedef struct Storage {
      * their own. NULL where reading all is cheap. */
     void (*read_part)(const struct Storage *storage, int64_t offset, int64_t bytes,
                       void *destination);
+    const char *text; /* how a graph's text stated the values, if one did */
 } Storage;
 
 typedef enum { WEIGHT_PARAMETER, WEIGHT_BUFFER, WEIGHT_CONSTANT } WeightRole;

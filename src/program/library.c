@@ -54,7 +54,7 @@ static bool is_library_folder(const char *path) {
 
 Model *model_load_any(Arena *arena, const char *path, const char *name) {
     if (!is_library_folder(path))
-        return pt2_load_named(arena, path, name);
+        return pt2_load(arena, path, name);
     if (name)
         reject("%s: a folder from 'taper compile' holds one model, so it takes no name", path);
     const Manifest *manifest = manifest_read(arena, path);

@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "graph/build.h"
-#include "graph/parse.h"
+#include "graph/expr_parse.h"
 #include "pt2/metadata.h"
 
 #include <inttypes.h>

@@ -315,7 +315,7 @@ const Storage *archive_storage(Archive *archive, const char *name, const char *w
         Member *member = find_member(archive, name);
         member->weight = weight;
         storage = NEW(archive->arena, Storage);
-        *storage = (Storage){member->bytes, read_storage, member, read_part};
+        *storage = (Storage){member->bytes, read_storage, member, .read_part = read_part};
         arena_defer(archive->arena, free_unpacked, member);
         map_put(&archive->storages, name, storage);
     }

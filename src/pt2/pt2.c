@@ -319,11 +319,7 @@ void program_import(Arena *arena, Model *model, Json *root) {
     arena_free(scratch);
 }
 
-Model *pt2_load(Arena *arena, const char *path) {
-    return pt2_load_named(arena, path, NULL);
-}
-
-Model *pt2_load_named(Arena *arena, const char *path, const char *name) {
+Model *pt2_load(Arena *arena, const char *path, const char *name) {
     Blame blame;
     blame_push(&blame, NULL, path);
     Layout layout = layout_open(arena, path, name);

@@ -5,9 +5,8 @@
 #include "graph/model.h"
 
 /* The file stays open until `arena` is freed, since weights are read on demand. Failures name the
- * file. Operators that cannot be imported do not fail: they are listed in model->missing. */
-Model *pt2_load(Arena *arena, const char *path);
-/* One of an archive's several models. With NULL, the same as pt2_load. */
-Model *pt2_load_named(Arena *arena, const char *path, const char *name);
+ * file. Operators that cannot be imported do not fail: they are listed in model->missing. `name`
+ * picks one of several models, or is NULL. */
+Model *pt2_load(Arena *arena, const char *path, const char *name);
 
 #endif

@@ -18,7 +18,7 @@ static bool has_all(unsigned bits, unsigned wanted) {
 }
 
 /* The levels are those of the x86-64 psABI. */
-int cpu_x86_level(void) {
+static int x86_level(void) {
     enum { SAVES_AVX = 0x06, SAVES_AVX512 = 0xe6 }; /* in XCR0 */
     unsigned basic = 0, extended = 0, structured = 0, saved = 0, a, b, c, d;
     __get_cpuid(1, &a, &b, &basic, &d);
@@ -45,7 +45,7 @@ CpuNeeds cpu_offers(void) {
     unsigned first = 0, second = 0, a, b, c, d;
     __get_cpuid_count(7, 0, &a, &b, &first, &d);
     __get_cpuid_count(7, 1, &second, &b, &c, &d);
-    return (CpuNeeds){cpu_x86_level(), .x86_features = (uint64_t)second << 32 | first};
+    return (CpuNeeds){x86_level(), .x86_features = (uint64_t)second << 32 | first};
 }
 
 uint32_t cpu_float_mode(void) {
@@ -58,10 +58,6 @@ void cpu_set_float_mode(uint32_t mode) {
 }
 
 #else
-
-int cpu_x86_level(void) {
-    return 0;
-}
 
 CpuNeeds cpu_offers(void) {
 #if defined(__aarch64__)

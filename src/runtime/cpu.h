@@ -5,13 +5,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The x86-64 level, 1 to 4, that both processor and system support; 0 on other processors. */
-int cpu_x86_level(void);
-
 /* What some code needs of the processor. The features are the bits that it reports, so a new one
  * needs no code here. On x86 they count only beside the level that they extend. */
 typedef struct {
-    int x86_level;
+    int x86_level; /* 1 to 4, which both processor and system support; 0 on other processors */
     uint64_t x86_features; /* CPUID leaf 7: ECX of subleaf 0, and above it EAX of subleaf 1 */
     uint64_t arm_features; /* AT_HWCAP's low half, and above it AT_HWCAP2's */
 } CpuNeeds;

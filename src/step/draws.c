@@ -175,15 +175,10 @@ static const Node **find_twins(const Graph *graph, const Graph *whole) {
     return twins;
 }
 
-Graph *write_out_shared_draws(const Graph *graph, const GradientRequest *request,
-                              const Sharing *sharing) {
+Graph *write_out_draws(const Graph *graph, const GradientRequest *request, const Sharing *sharing) {
     Drawer drawer = {gradients_needed(graph->arena, graph, request), sharing,
                      .twins = sharing ? find_twins(graph, sharing->whole) : NULL};
     return graph_rewrite(graph, write_out, &drawer);
-}
-
-Graph *write_out_draws(const Graph *graph, const GradientRequest *request) {
-    return write_out_shared_draws(graph, request, NULL);
 }
 
 Graph *write_out_seeded_draws(const Graph *graph, uint64_t seed) {

@@ -7,12 +7,9 @@
 #include "step/sharing.h"
 
 /* Each dropout in training mode adds an int32[2] input after the others. Attention is written out
- * too, if it has dropout or `request` needs its gradient. */
-Graph *write_out_draws(const Graph *graph, const GradientRequest *request);
-/* The same for a shard, which draws what the whole batch would have for its rows. Each key has a
- * third element: the shard's first row. */
-Graph *write_out_shared_draws(const Graph *graph, const GradientRequest *request,
-                              const Sharing *sharing);
+ * too, if it has dropout or `request` needs its gradient. With `sharing`, a shard draws what the
+ * whole batch would have for its rows, and each key has a third element: the shard's first row. */
+Graph *write_out_draws(const Graph *graph, const GradientRequest *request, const Sharing *sharing);
 /* For inference: each key is a buffer, which starts from the seed and moves on with each run. */
 Graph *write_out_seeded_draws(const Graph *graph, uint64_t seed);
 

@@ -124,7 +124,8 @@ static Weight *add_entry(Arena *arena, TrainState *state, const char *kind, cons
     weight->role = like->role;
     weight->live = tensor.data;
     LiveStorage *live = NEW(arena, LiveStorage);
-    *live = (LiveStorage){{tensor_bytes(&tensor), read_live, tensor.data, NULL}, state->workspace};
+    *live =
+        (LiveStorage){{tensor_bytes(&tensor), read_live, .source = tensor.data}, state->workspace};
     weight->storage = &live->storage;
     return weight;
 }
@@ -185,7 +186,8 @@ static const Storage *rounded_storage(Arena *arena, const Weight *master, DType 
     Rounded *rounded =
         arena_copy(arena, &(Rounded){master->live, dtype, workspace}, 1, sizeof(Rounded));
     int64_t bytes = master->storage->bytes / dtype_info[F32].bytes * dtype_info[dtype].bytes;
-    return arena_copy(arena, &(Storage){bytes, read_rounded, rounded, NULL}, 1, sizeof(Storage));
+    return arena_copy(arena, &(Storage){bytes, read_rounded, .source = rounded}, 1,
+                      sizeof(Storage));
 }
 
 static void bring_to_life(Arena *arena, TrainState *state, Map *storages, Tie *tie) {

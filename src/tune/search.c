@@ -14,15 +14,15 @@ typedef struct {
     const Build *build;
     const Tunable *tunable;
     KnobRows rows; /* those that bear on it */
-} Survey;
+} SearchSpace;
 
-static Survey survey_of(Search *search, Arena *scratch, const Build *build) {
-    Survey survey = {search, build, build_tunable(build, search->key), {0}};
+static SearchSpace space_of(Search *search, Arena *scratch, const Build *build) {
+    SearchSpace space = {search, build, build_tunable(build, search->key), {0}};
     KnobRows all = device_knobs(scratch, build->options.device);
     FOR_EACH (row, all)
-        if (setting_has(&survey.tunable->knobs, row->knob))
-            PUSH(scratch, survey.rows, *row);
-    return survey;
+        if (setting_has(&space.tunable->knobs, row->knob))
+            PUSH(scratch, space.rows, *row);
+    return space;
 }
 
 static bool mark_tried(Search *search, const Setting *setting) {
@@ -32,9 +32,9 @@ static bool mark_tried(Search *search, const Setting *setting) {
     return is_new;
 }
 
-static bool enqueue(const Survey *survey, Setting setting) {
-    Search *search = survey->search;
-    bool fits = isfinite(tunable_cost(survey->build, survey->tunable, &setting));
+static bool enqueue(const SearchSpace *space, Setting setting) {
+    Search *search = space->search;
+    bool fits = isfinite(tunable_cost(space->build, space->tunable, &setting));
     if (fits)
         PUSH(search->arena, search->queue, setting);
     else
@@ -54,8 +54,8 @@ static int cheaper_first(const void *left, const void *right) {
 }
 
 /* Combination number `serial` of the shaping knobs; false past the last. */
-static bool combine_shapes(const Survey *survey, int serial, Setting *setting) {
-    FOR_EACH (row, survey->rows) {
+static bool combine_shapes(const SearchSpace *space, int serial, Setting *setting) {
+    FOR_EACH (row, space->rows) {
         for (int i = 0; i < COUNT_OF(shaping); i++) {
             if (row->knob != shaping[i])
                 continue;
@@ -67,28 +67,28 @@ static bool combine_shapes(const Survey *survey, int serial, Setting *setting) {
 }
 
 /* The `count` cheapest shapes, with the setting's other knobs. */
-static void enqueue_shapes(const Survey *survey, Setting setting, int count) {
-    Arena *scratch = arena_create(survey->search->arena);
+static void enqueue_shapes(const SearchSpace *space, Setting setting, int count) {
+    Arena *scratch = arena_create(space->search->arena);
     LIST(Ranked) ranked = {0};
-    for (int i = 0; combine_shapes(survey, i, &setting); i++)
+    for (int i = 0; combine_shapes(space, i, &setting); i++)
         PUSH(scratch, ranked,
-             (Ranked){setting, tunable_cost(survey->build, survey->tunable, &setting), i});
+             (Ranked){setting, tunable_cost(space->build, space->tunable, &setting), i});
     if (ranked.count > 1)
         qsort(ranked.items, (size_t)ranked.count, sizeof(Ranked), cheaper_first);
     for (int i = 0, taken = 0; i < ranked.count && taken < count; i++) {
         if (i && ranked.items[i].cost == ranked.items[i - 1].cost)
             continue;
-        enqueue(survey, ranked.items[i].setting);
+        enqueue(space, ranked.items[i].setting);
         taken++;
     }
     arena_free(scratch);
 }
 
 /* The nearest values of every knob come first, and then the next nearest. */
-static void enqueue_steps(const Survey *survey) {
+static void enqueue_steps(const SearchSpace *space) {
     for (int distance = 1; distance <= 2; distance++) {
-        FOR_EACH (row, survey->rows) {
-            int value = survey->tunable->knobs.values[row->knob], below = 0, above = 0;
+        FOR_EACH (row, space->rows) {
+            int value = space->tunable->knobs.values[row->knob], below = 0, above = 0;
             for (int i = 0; i < row->count; i++) {
                 below += row->values[i] < value;
                 above += row->values[i] <= value;
@@ -97,11 +97,11 @@ static void enqueue_steps(const Survey *survey) {
             for (int i = 0; i < COUNT_OF(places); i++) {
                 if (places[i] < 0 || places[i] >= row->count)
                     continue;
-                Setting setting = survey->search->best;
+                Setting setting = space->search->best;
                 setting_put(&setting, row->knob, row->values[places[i]]);
                 /* A larger instruction may need a larger tile. */
-                if (!enqueue(survey, setting) && row->knob == KNOB_MATRIX_INSTR_NONKDIM)
-                    enqueue_shapes(survey, setting, 1);
+                if (!enqueue(space, setting) && row->knob == KNOB_MATRIX_INSTR_NONKDIM)
+                    enqueue_shapes(space, setting, 1);
             }
         }
     }
@@ -115,9 +115,9 @@ Search *search_create(Arena *arena, const Build *build, const Tunable *tunable) 
     mark_tried(search, &search->first);
     search_is_new(search, build);
     Arena *scratch = arena_create(arena);
-    Survey survey = survey_of(search, scratch, build);
-    enqueue_shapes(&survey, search->best, FAVOURITES);
-    enqueue_steps(&survey);
+    SearchSpace space = space_of(search, scratch, build);
+    enqueue_shapes(&space, search->best, FAVOURITES);
+    enqueue_steps(&space);
     arena_free(scratch);
     return search;
 }
@@ -143,9 +143,9 @@ bool search_is_new(Search *search, const Build *build) {
 
 void search_move(Search *search, const Build *build) {
     Arena *scratch = arena_create(search->arena);
-    Survey survey = survey_of(search, scratch, build);
-    search->best = survey.tunable->wanted;
+    SearchSpace space = space_of(search, scratch, build);
+    search->best = space.tunable->wanted;
     search->next = search->queue.count;
-    enqueue_steps(&survey);
+    enqueue_steps(&space);
     arena_free(scratch);
 }

@@ -1,9 +1,9 @@
 /* taper.h, on models that are stated as text. tests/python/test_library.py links the libraries. */
 #include "support/files.h"
+#include "support/graph_parse.h"
 
 #include "api/api.h"
 #include "base/file.h"
-#include "graph/parse.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -26,7 +26,8 @@ static const char look_up[] = "%i = input \"i\" i64[2]\n"
                               "%y = gather(%table, %i) in \"embed\\u001b[2J\"\n"
                               "output \"y\" %y\n";
 
-static Model *read_text(Arena *arena, const char *path) {
+static Model *read_text(Arena *arena, const char *path, const char *name) {
+    assert_null(name);
     Model *model = NEW(arena, Model);
     model->path = path;
     model->graph = graph_parse(arena, file_read(arena, path).data);
@@ -43,8 +44,8 @@ static void assert_status(taper_status status, taper_status expected, const char
 
 static taper_model *model_of(Arena *arena, const char *text) {
     taper_model *model;
-    assert_ok(
-        model_open(read_text, put_file(arena, temporary_folder(arena), "model.txt", text), &model));
+    assert_ok(model_open(read_text, put_file(arena, temporary_folder(arena), "model.txt", text),
+                         NULL, &model));
     arena_defer(arena, handle_release, model);
     return model;
 }

@@ -1,9 +1,9 @@
 /* taper.h's trainers, on a line whose gradients are easy to work out by hand. */
 #include "support/files.h"
+#include "support/graph_parse.h"
 
 #include "api/api.h"
 #include "data/arrays.h"
-#include "graph/parse.h"
 
 #include <math.h>
 #include <string.h>
@@ -26,7 +26,8 @@ static void assert_status(taper_status status, taper_status expected, const char
                  taper_last_error());
 }
 
-static Model *read_line(Arena *arena, const char *path) {
+static Model *read_line(Arena *arena, const char *path, const char *name) {
+    assert_null(name);
     Model *model = NEW(arena, Model);
     *model = (Model){.path = path, .graph = graph_parse(arena, line)};
     FOR_EACH (node, model->graph->nodes)
@@ -39,7 +40,7 @@ static Model *read_line(Arena *arena, const char *path) {
 static taper_status create(Arena *arena, const char *settings, taper_trainer **trainer) {
     taper_model *model;
     taper_options *options;
-    assert_ok(model_open(read_line, "line.pt2", &model));
+    assert_ok(model_open(read_line, "line.pt2", NULL, &model));
     assert_ok(taper_options_create(&options));
     for (char *rest = string_format(arena, "loss=mse threads=1 %s", settings); rest;) {
         const char *name = strsep(&rest, "=");

@@ -12,10 +12,10 @@ TEST(the_default_is_the_best_target_that_runs_here) {
     assert_true(best->l1_bytes > 0 && best->l2_bytes >= best->l1_bytes);
     for (int level = 1; level < COUNT_OF(by_level); level++) {
         const Device *device = device_find(arena, "cpu", by_level[level]);
-        assert_int_equal(!device->unavailable, level <= cpu_x86_level());
+        assert_int_equal(!device->unavailable, level <= cpu_offers().x86_level);
         assert_int_equal(string_starts_with(best->target, device->target) &&
                              (level > 1 || string_equal(best->target, device->target)),
-                         level == cpu_x86_level());
+                         level == cpu_offers().x86_level);
     }
     assert_null(device_find(arena, NULL, "generic")->unavailable);
 }

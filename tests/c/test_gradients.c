@@ -95,7 +95,7 @@ static void check(Arena *outer, const char *text, bool compiles) {
     Arena *arena = arena_create(outer);
     Found found = {0};
     GradientRequest request = {is_given, keep, &found};
-    Graph *graph = write_out_draws(graph_of_text(arena, text), &request);
+    Graph *graph = write_out_draws(graph_of_text(arena, text), &request, NULL);
     Node *y = graph->outputs.items[0].node;
     Node *mixed = op_mul(y, graph_add_input(graph, "mix", y->type));
     Node *loss = op_reshape(op_reduce(OP_sum, mixed, AXIS(rank_of(y)) - 1), (Shape){0});
@@ -312,7 +312,7 @@ static const double *dropout_mask(Arena *arena, const char *attributes, uint64_t
     Graph *graph = graph_of_text(
         arena, string_format(arena, "%s%%y = dropout(%%x) training=true rate=0.3 %s\n",
                              IN("x", "200, 100"), attributes));
-    graph = write_out_draws(graph, &(GradientRequest){.wanted = is_given});
+    graph = write_out_draws(graph, &(GradientRequest){.wanted = is_given}, NULL);
     Tensor *inputs = random_inputs(arena, graph, NULL, 1);
     for (int64_t i = 0; i < tensor_count(inputs); i++)
         tensor_set(inputs, i, 0.7);

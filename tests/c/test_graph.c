@@ -1,11 +1,11 @@
 /* The text form, the type rules, the constructors, the verifier and signatures. */
+#include "support/graph_parse.h"
+#include "support/graph_verify.h"
 #include "support/graphs.h"
 
 #include "graph/build.h"
-#include "graph/parse.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
-#include "graph/verify.h"
 
 #include <math.h>
 

@@ -1,11 +1,11 @@
 /* Each model is a function of its inputs' sizes, as a module is. Built at one size and resized to
  * another, it must be refused or give what it gives when built at the other. */
+#include "support/graph_verify.h"
 #include "support/support.h"
 
 #include "graph/build.h"
 #include "graph/interpret.h"
 #include "graph/signature.h"
-#include "graph/verify.h"
 #include "passes/fit.h"
 
 #include <string.h>

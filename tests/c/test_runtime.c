@@ -163,11 +163,11 @@ TEST(the_tightest_quota_of_a_group_and_its_ancestors_applies) {
 
 TEST(the_processor_level_agrees_with_the_compilers_own_check) {
 #if defined(__x86_64__)
-    assert_int_equal(cpu_x86_level() >= 2, __builtin_cpu_supports("sse4.2") != 0);
-    assert_int_equal(cpu_x86_level() >= 3, __builtin_cpu_supports("avx2") != 0);
-    assert_int_equal(cpu_x86_level() >= 4, __builtin_cpu_supports("avx512vl") != 0);
+    assert_int_equal(cpu_offers().x86_level >= 2, __builtin_cpu_supports("sse4.2") != 0);
+    assert_int_equal(cpu_offers().x86_level >= 3, __builtin_cpu_supports("avx2") != 0);
+    assert_int_equal(cpu_offers().x86_level >= 4, __builtin_cpu_supports("avx512vl") != 0);
 #else
-    assert_int_equal(cpu_x86_level(), 0);
+    assert_int_equal(cpu_offers().x86_level, 0);
 #endif
 }
 

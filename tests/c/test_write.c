@@ -23,7 +23,7 @@ static Job start_job(Arena *arena) {
     job.path = string_format(arena, "%s/model.pt2", job.folder);
     Bytes bytes = file_read(arena, TEST_ROOT "/fixtures/torch-2.6.pt2");
     file_write(arena, job.path, bytes.data, bytes.size);
-    job.model = pt2_load(arena, job.path);
+    job.model = pt2_load(arena, job.path, NULL);
     job.weights = arena_copy(arena, job.model->weights.items, (size_t)job.model->weights.count,
                              sizeof *job.weights);
     return job;
@@ -53,7 +53,7 @@ TEST(a_model_can_replace_its_own_file_again_and_again) {
             job.weights[i] = weight_of_tensor(arena, "new", &values);
         }
         write_archive(&job);
-        const Model *written = pt2_load(arena, job.path);
+        const Model *written = pt2_load(arena, job.path, NULL);
         assert_int_equal(written->weights.count, job.model->weights.count);
         for (int i = 0; i < written->weights.count; i++) {
             const Weight *found = written->weights.items[i], *old = job.model->weights.items[i];
@@ -72,7 +72,7 @@ TEST(writing_what_was_written_gives_the_same_bytes) {
         2, (const char *[]){"a \"cat\"", "é"}, 3, 20, 10, {0.1, 0, -2}, {1e-7, 1, 3}, 0.875};
     pt2_write(arena, job.path, job.model, job.weights, &metadata);
     Bytes first = file_read(arena, job.path);
-    job.model = pt2_load(arena, job.path);
+    job.model = pt2_load(arena, job.path, NULL);
     job.weights = job.model->weights.items;
     const ModelMetadata *found = &job.model->metadata;
     assert_true(found->class_count == 2 && found->channels == 3 && found->width == 20 &&
@@ -116,7 +116,7 @@ TEST(a_failure_halfway_leaves_the_old_file_and_no_other) {
     write_in_little_room(&job, write_safetensors);
 
     Weight damaged = *job.weights[3];
-    damaged.storage = &(Storage){damaged.storage->bytes, read_nothing, NULL, NULL};
+    damaged.storage = &(Storage){damaged.storage->bytes, read_nothing, .source = NULL};
     job.weights[3] = &damaged;
     assert_fails(write_archive, &job, ERROR_INVALID, "a damaged weight");
     assert_fails(write_safetensors, &job, ERROR_INVALID, "a damaged weight");

@@ -4,7 +4,7 @@
 #include "base/integer.h"
 #include "graph/print.h"
 #include "graph/signature.h"
-#include "graph/verify.h"
+#include "support/graph_verify.h"
 #include "support/rig.h"
 #include "support/support.h"
 

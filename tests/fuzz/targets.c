@@ -6,12 +6,13 @@
 #include "data/array_file.h"
 #include "data/arrays.h"
 #include "data/picture.h"
-#include "graph/parse.h"
+#include "graph/expr_parse.h"
 #include "graph/print.h"
 #include "pt2/importer.h"
 #include "pt2/origin.h"
 #include "pt2/pickle.h"
 #include "pt2/pt2.h"
+#include "support/graph_parse.h"
 #include "train/checkpoint.h"
 
 #include <stdlib.h>
@@ -48,7 +49,7 @@ static void fuzz_archive(Arena *arena, Bytes input) {
     if (input.data[0] == '{')
         program_import(arena, model, json_try_parse(arena, input.data, input.size));
     else
-        model = pt2_load(arena, as_file(arena, input));
+        model = pt2_load(arena, as_file(arena, input), NULL);
     FOR_EACH (weight, model->weights) {
         double count = 1;
         for (int axis = 0; axis < (*weight)->rank; axis++)

@@ -1,10 +1,10 @@
 #include "support/graphs.h"
 
 #include "graph/interpret.h"
-#include "graph/parse.h"
 #include "graph/print.h"
 #include "graph/signature.h"
-#include "graph/verify.h"
+#include "support/graph_parse.h"
+#include "support/graph_verify.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 #include "support/random_graphs.h"
 
 #include "base/integer.h"
-#include "graph/verify.h"
+#include "support/graph_verify.h"
 
 #include <limits.h>
 #include <math.h>

@@ -14,7 +14,7 @@ typedef struct {
 static void rewrite(void *argument) {
     Job *job = argument;
     job->arena = arena_create(NULL);
-    const Model *model = pt2_load(job->arena, job->source);
+    const Model *model = pt2_load(job->arena, job->source, NULL);
     pt2_export(job->arena, job->target, model, pass_eval_mode(model->graph), &model->metadata);
 }
 

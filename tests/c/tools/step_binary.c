@@ -34,7 +34,7 @@ static const Graph *step_of(Arena *arena, const Model *model) {
 static void compile_step(void *argument) {
     Job *job = argument;
     Arena *arena = job->arena = arena_create(NULL);
-    const Graph *step = step_of(arena, pt2_load(arena, job->arguments[0]));
+    const Graph *step = step_of(arena, pt2_load(arena, job->arguments[0], NULL));
     const Device *device = device_find(arena, NULL, job->arguments[1]);
     CompileOptions options = {.device = device, .threads = 1, .trains = true};
     const Build *build = build_create(arena, step, &options);

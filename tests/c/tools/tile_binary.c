@@ -2,8 +2,8 @@
  * that the arguments alter, so that a test can find each field's mark in the machine code. */
 #include "base/file.h"
 #include "device/driver.h"
-#include "graph/parse.h"
 #include "program/program.h"
+#include "support/graph_parse.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "graph/recipe.h"
+#include "support/recipe.h"
 
 #include "base/integer.h"
 #include "base/map.h"
@@ -35,14 +35,10 @@ Recipe recipe_for_weight(const Weight *weight) {
                     .high = 1};
 }
 
-const Storage *storage_of_recipe(Arena *arena, const Recipe *recipe) {
+Storage *storage_of_recipe(Arena *arena, const Recipe *recipe) {
     Storage *storage = NEW(arena, Storage);
     *storage = (Storage){.bytes = checked_mul(recipe->count, dtype_info[recipe->dtype].bytes),
                          .read = follow_recipe,
                          .source = arena_copy(arena, recipe, 1, sizeof *recipe)};
     return storage;
-}
-
-const Recipe *recipe_of_storage(const Storage *storage) {
-    return storage && storage->read == follow_recipe ? storage->source : NULL;
 }

@@ -1,100 +1,27 @@
-#include "graph/parse.h"
+#include "support/graph_parse.h"
 
 #include "base/integer.h"
+#include "graph/expr_parse.h"
 #include "graph/fields.h"
-#include "graph/recipe.h"
-#include "graph/scanner.h"
 #include "graph/signature.h"
+#include "support/recipe.h"
+#include "support/tokens.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { DEEPEST_NESTING = 100 };
-
 typedef struct {
     Scanner *scanner;
     Graph *graph;
-    Map nodes, symbols; /* by name */
-    int nesting;
+    Map nodes; /* by name */
 } Parser;
-
-static Expr parse_expr(Parser *parser);
-
-static Expr parse_call(Parser *parser, Expr (*function)(Expr, Expr)) {
-    scan_token(parser->scanner, "(");
-    Expr a = parse_expr(parser);
-    scan_token(parser->scanner, ",");
-    Expr b = parse_expr(parser);
-    scan_token(parser->scanner, ")");
-    return function(a, b);
-}
-
-static Expr parse_scale(Parser *parser) {
-    scan_token(parser->scanner, "(");
-    Expr a = parse_expr(parser);
-    scan_token(parser->scanner, ",");
-    double factor = scan_real(parser->scanner);
-    scan_token(parser->scanner, ")");
-    return expr_scale(a, factor);
-}
-
-static Expr parse_factor(Parser *parser) {
-    static const struct {
-        const char *name;
-        Expr (*function)(Expr, Expr);
-    } calls[] = {{"div", expr_div}, {"mod", expr_mod}, {"min", expr_min}, {"max", expr_max}};
-    Scanner *scanner = parser->scanner;
-    for (int i = 0; i < COUNT_OF(calls); i++)
-        if (accept_token(scanner, calls[i].name))
-            return parse_call(parser, calls[i].function);
-    if (accept_token(scanner, "scale"))
-        return parse_scale(parser);
-    if (peek_token(scanner) != 's')
-        return fixed(scan_integer(scanner));
-    const char *name = scan_word(scanner);
-    const Expr *symbol = map_get(&parser->symbols, name);
-    if (!symbol)
-        reject("symbol %s is not declared", name);
-    return *symbol;
-}
-
-static Expr parse_expr(Parser *parser) {
-    if (++parser->nesting > DEEPEST_NESTING)
-        reject("an expression is nested too deeply");
-    Expr sum = fixed(0);
-    bool negative = accept_token(parser->scanner, "-");
-    do {
-        Expr product = parse_factor(parser);
-        while (accept_token(parser->scanner, "*"))
-            product = expr_mul(product, parse_factor(parser));
-        sum = negative ? expr_sub(sum, product) : expr_add(sum, product);
-        negative = accept_token(parser->scanner, "-");
-    } while (negative || accept_token(parser->scanner, "+"));
-    parser->nesting--;
-    return sum;
-}
-
-Expr graph_parse_extent(Graph *graph, const char *text) {
-    Arena *arena = graph->arena;
-    Parser parser = {&(Scanner){arena, text}, graph, .symbols = map_start(arena)};
-    for (int i = 0; i < graph->symbols.count; i++) {
-        const Symbol *range = &graph->symbols.items[i];
-        Expr symbol = expr_symbol(graph->pool, i, range->low, range->high, range->hint);
-        map_put(&parser.symbols, string_format(arena, "s%d", i),
-                arena_copy(arena, &symbol, 1, sizeof symbol));
-    }
-    Expr extent = parse_expr(&parser);
-    if (peek_token(parser.scanner))
-        reject_token(parser.scanner, "the end");
-    return extent;
-}
 
 static Shape parse_shape(Parser *parser) {
     Shape shape = {0};
     scan_token(parser->scanner, "[");
     while (scan_list_continues(parser->scanner, shape.rank, "]"))
-        shape_push(&shape, parse_expr(parser));
+        shape_push(&shape, scan_expr(parser->scanner));
     return shape;
 }
 
@@ -139,7 +66,7 @@ static void parse_item(Parser *parser, const Field *field, DType dtype, void *it
     case FIELD_DTYPE: *integer = parse_dtype(parser); break;
     case FIELD_REAL: *(double *)item = scan_real(parser->scanner); break;
     case FIELD_SCALAR: *(Scalar *)item = parse_scalar(parser, dtype); break;
-    case FIELD_EXPR: *(Expr *)item = parse_expr(parser); break;
+    case FIELD_EXPR: *(Expr *)item = scan_expr(parser->scanner); break;
     case FIELD_AXES: *integer = parse_axes(parser); break;
     case FIELD_SHAPE: *(Shape *)item = parse_shape(parser); break;
     }
@@ -245,8 +172,14 @@ static Node *parse_weight(Parser *parser) {
     if (accept_key(parser, "role"))
         weight->role = (WeightRole)scan_choice(parser->scanner, weight_role_words);
     parse_layout(parser, weight);
+    const char *start = parser->scanner->at;
     Recipe recipe = parse_recipe(parser, weight);
-    weight->storage = storage_of_recipe(parser->graph->arena, &recipe);
+    int length = (int)(parser->scanner->at - start);
+    while (length && start[length - 1] == ' ')
+        length--;
+    Storage *storage = storage_of_recipe(parser->graph->arena, &recipe);
+    storage->text = length ? string_format(parser->graph->arena, "%.*s", length, start) : NULL;
+    weight->storage = storage;
     parse_layer(parser);
     return graph_make(parser->graph, OP_weight, 0, NULL, &(Attributes){.weight = weight});
 }
@@ -307,13 +240,13 @@ static void parse_symbol(Parser *parser) {
     int64_t high = accept_token(scanner, "to") ? scan_integer(scanner) : INT64_MAX;
     scan_token(scanner, "example");
     Expr symbol = graph_add_symbol(parser->graph, low, high, scan_integer(scanner));
-    map_put(&parser->symbols, name, arena_copy(scanner->arena, &symbol, 1, sizeof symbol));
+    map_put(&parser->scanner->symbols, name, arena_copy(scanner->arena, &symbol, 1, sizeof symbol));
 }
 
 static void parse_guard(Parser *parser) {
-    Expr left = parse_expr(parser);
+    Expr left = scan_expr(parser->scanner);
     bool exact = scan_choice(parser->scanner, (const char *const[]){">=", "==", NULL});
-    Expr right = parse_expr(parser);
+    Expr right = scan_expr(parser->scanner);
     parse_layer(parser);
     if (!(exact ? graph_assume_eq(parser->graph, left, right)
                 : graph_assume_le(parser->graph, right, left)))
@@ -356,8 +289,8 @@ static void parse_line(Parser *parser) {
 }
 
 Graph *graph_parse(Arena *arena, const char *text) {
-    Scanner scanner = {arena, text};
-    Parser parser = {&scanner, graph_create(arena), map_start(arena), map_start(arena), 0};
+    Scanner scanner = {arena, text, .symbols = map_start(arena)};
+    Parser parser = {&scanner, graph_create(arena), map_start(arena)};
     char place[32] = "";
     Blame blame;
     blame_push(&blame, NULL, place);
@@ -367,7 +300,7 @@ Graph *graph_parse(Arena *arena, const char *text) {
     }
     blame_pop(&blame);
     for (int symbol = 0; symbol < parser.graph->symbols.count; symbol++)
-        if (!signature_determines(parser.graph, symbol))
+        if (!signature_source(parser.graph, symbol, &(SymbolSource){0}))
             reject("no input's shape determines the symbol s%d", symbol);
     return parser.graph;
 }

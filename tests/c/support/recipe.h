@@ -1,6 +1,6 @@
 /* Storage whose values are stated in a graph's text, and made only when they are read. */
-#ifndef TAPER_GRAPH_RECIPE_H
-#define TAPER_GRAPH_RECIPE_H
+#ifndef TAPER_TESTS_RECIPE_H
+#define TAPER_TESTS_RECIPE_H
 
 #include "graph/weight.h"
 
@@ -14,8 +14,6 @@ typedef struct {
 
 /* Just enough values for the weight, from -1 (0 if unsigned) to 1 and seeded by its name. */
 Recipe recipe_for_weight(const Weight *weight);
-const Storage *storage_of_recipe(Arena *arena, const Recipe *recipe);
-/* NULL for any other storage. */
-const Recipe *recipe_of_storage(const Storage *storage);
+Storage *storage_of_recipe(Arena *arena, const Recipe *recipe);
 
 #endif

@@ -1,7 +1,7 @@
 /* Checks a graph's invariants. Constructors keep them, so this is for tests of importers and
  * passes. */
-#ifndef TAPER_GRAPH_VERIFY_H
-#define TAPER_GRAPH_VERIFY_H
+#ifndef TAPER_TESTS_GRAPH_VERIFY_H
+#define TAPER_TESTS_GRAPH_VERIFY_H
 
 #include "graph/graph.h"
 
