@@ -5,11 +5,12 @@ CTEST = ctest --output-on-failure -j $(JOBS)
 PYTHON = scripts/python.sh
 DEMO = examples/fashion
 PREFIX ?= /usr/local
+SHARE ?= $(firstword $(shell find src -type f | LC_ALL=C sort | xargs cat | cksum))
 FASHION = /usr/share/datasets/fashion-mnist
 
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy accuracy-fashion figures
-.PHONY: install deb python-build test-packages test-aarch64
+.PHONY: install deb python-build test-deb test-packages test-aarch64
 .PHONY: test-gpu gpu-check bench-mpi fuzz
 .NOTPARALLEL:
 
@@ -42,7 +43,7 @@ build/demo/%.safetensors: build/demo/convert
 	$< $(FASHION)/$*-images-idx3-ubyte.gz $(FASHION)/$*-labels-idx1-ubyte.gz $@.partial
 	@mv $@.partial $@
 
-test: test-c test-sanitize lint test-python
+test: test-c test-deb test-sanitize lint test-python
 
 test-full: PYTEST_FLAGS += --full
 test-full: export ANALYZER_NODES = 225000
@@ -71,7 +72,12 @@ test-sanitize:
 
 test-python: python-build
 	@scripts/install.sh aarch64
-	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(PYTHON) test -m pytest -q -n $(JOBS) --dist worksteal --share='$(SHARE)' \
+	    $(PYTEST_FLAGS)
+
+test-deb: test-build
+	@scripts/install.sh deb
+	scripts/test_deb.sh
 
 test-packages:
 	@scripts/install.sh build deb

@@ -101,6 +101,8 @@ if ! command -v apt-get >/dev/null || ! "${sudo[@]}" true; then
     exit 1
 fi
 
+exec 9<"$0"
+flock 9 # apt would fail rather than wait for another run of this script
 echo "Installing ${missing[*]}" >&2
 "${sudo[@]}" apt-get update -qq >&2
 for index in "${!missing[@]}"; do

@@ -21,14 +21,14 @@ TOLERANCE = 1e-4
 both_forms = pytest.mark.parametrize("decomposed", [False, True], ids=["plain", "decomposed"])
 
 
-def in_both_forms(names, quick):
+def in_both_forms(names, quick, seconds=lambda name: None):
     """Parametrizes `name` and `decomposed`. Only the pairs in `quick` run without --full."""
     cases = [
         pytest.param(
             name,
             form == "decomposed",
             id=f"{name}-{form}",
-            marks=() if (name, form) in quick else pytest.mark.full,
+            marks=() if (name, form) in quick else pytest.mark.full(seconds=seconds(name)),
         )
         for name in names
         for form in ("plain", "decomposed")

@@ -44,7 +44,7 @@ def mobilenet(whole):
     return module.eval(), torch.randn(1, 3, side, side)
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=15)
 def test_float_mobilenet_v2(tmp_path):
     module, x = mobilenet(whole=True)
     folder = cross_compiled(export(module, x, tmp_path / "model.pt2"), tmp_path)
@@ -55,8 +55,8 @@ def test_float_mobilenet_v2(tmp_path):
     ("whole", "env"),
     [
         pytest.param(False, None, id="two-blocks"),
-        pytest.param(False, CLANG, id="two-blocks-clang", marks=pytest.mark.full),
-        pytest.param(True, None, id="whole", marks=pytest.mark.full),
+        pytest.param(False, CLANG, id="two-blocks-clang", marks=pytest.mark.full(seconds=15)),
+        pytest.param(True, None, id="whole", marks=pytest.mark.full(seconds=15)),
     ],
 )
 def test_int8_mobilenet_v2(tmp_path, whole, env):

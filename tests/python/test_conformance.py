@@ -11,16 +11,33 @@ from conformance.samples import Suite, operators
 
 OPERATORS_PER_CASE = 12
 SAMPLES_PER_OPERATOR = 4
+# A seed, a dtype, a form, and how many of those samples taper accepts. It refuses the rest.
 CASES = [
-    *[("float32", "plain")] * 4,
-    ("float32", "decomposed"),
-    ("float32", "dynamic"),
-    *[(dtype, "plain") for dtype in ("float64", "float16", "bfloat16", "int64", "uint8", "bool")],
+    (0, "float32", "plain", 36),
+    (1, "float32", "plain", 29),
+    (2, "float32", "plain", 34),
+    (3, "float32", "plain", 39),
+    (4, "float32", "decomposed", 34),
+    (5, "float32", "dynamic", 22),
+    (6, "float64", "plain", 32),
+    (7, "float16", "plain", 37),
+    (8, "bfloat16", "plain", 38),
+    (9, "int64", "plain", 41),
+    (10, "uint8", "plain", 34),
+    (11, "bool", "plain", 36),
 ]
 
 
-@pytest.mark.parametrize(("seed", "dtype", "form"), [(i, *case) for i, case in enumerate(CASES)])
-def test_slice(seed, dtype, form):
+def assert_right(verdicts, accepted):
+    assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
+    refusals = {
+        verdict.operator: verdict.detail for verdict in verdicts if verdict.outcome == "refused"
+    }
+    assert sum(verdict.outcome == "right" for verdict in verdicts) >= accepted, refusals
+
+
+@pytest.mark.parametrize(("seed", "dtype", "form", "accepted"), CASES)
+def test_slice(seed, dtype, form, accepted):
     names = [name for name in operators() if is_ordinary(name) and Suite(name, dtype).takes_dtype]
     verdicts = [
         verdict
@@ -28,13 +45,11 @@ def test_slice(seed, dtype, form):
         for verdict in judge(Suite(name, dtype, form), SAMPLES_PER_OPERATOR, seed)
         if verdict.outcome != "unexportable" and not verdict.random
     ]
-    assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
-    right = sum(verdict.outcome == "right" for verdict in verdicts)
-    assert right > max(0.6 * len(verdicts), OPERATORS_PER_CASE)
+    assert_right(verdicts, accepted)
 
 
-@pytest.mark.parametrize("ties", [False, True])
-def test_backward_slice(ties):
+@pytest.mark.parametrize(("ties", "accepted"), [(False, 34), (True, 38)])
+def test_backward_slice(ties, accepted):
     names = [name for name, op in operators().items() if is_ordinary(name) and op.supports_autograd]
     names.remove("grid_sampler_3d")  # its samples have millions of elements
     verdicts = [
@@ -42,8 +57,7 @@ def test_backward_slice(ties):
         for name in random.Random(ties).sample(names, OPERATORS_PER_CASE)
         for verdict in judge(BackwardSuite(name, ties=ties), SAMPLES_PER_OPERATOR)
     ]
-    assert not [verdict for verdict in verdicts if verdict.outcome in FAULTS]
-    assert sum(verdict.outcome == "right" for verdict in verdicts) > OPERATORS_PER_CASE
+    assert_right(verdicts, accepted)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,9 @@ def spilling(binary, target, kernels):
 
 def cases(whole, quick):
     every = [(*case, target) for case in whole for target in TARGETS]
-    return quick + [pytest.param(*c, marks=pytest.mark.full) for c in every if c not in quick]
+    return quick + [
+        pytest.param(*c, marks=pytest.mark.full(seconds=15)) for c in every if c not in quick
+    ]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ DYNAMIC = torch.export.Dim.DYNAMIC
 def on_gpus(*quick):
     """Parametrizes `gpu`. Only those in `quick` run without --full."""
     cases = [
-        pytest.param(name, marks=() if name in quick else pytest.mark.full)
+        pytest.param(name, marks=() if name in quick else pytest.mark.full(seconds=8))
         for name in DEVICES + OTHER_TARGETS
     ]
     return pytest.mark.parametrize("gpu", cases, indirect=True)

@@ -202,7 +202,7 @@ COMPOSITES = {
 }
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=15)
 def test_composite_operators(tmp_path):
     cases = {name: (case, torch.randn(4, 4).tolist()) for name, case in COMPOSITES.items()}
     assert_same_gradients(tmp_path, Points(cases))

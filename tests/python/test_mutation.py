@@ -166,7 +166,11 @@ def random_view(rng, x):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.full) for seed in range(60)]
+    "seed",
+    [
+        seed if seed < 4 else pytest.param(seed, marks=pytest.mark.full(seconds=3))
+        for seed in range(60)
+    ],
 )
 def test_random_views_and_writes(seed):
     def function(x):

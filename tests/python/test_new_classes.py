@@ -83,7 +83,7 @@ MODELS = {
 QUICK = [(name, "decomposed" if index % 2 else "plain") for index, name in enumerate(MODELS)]
 
 
-@in_both_forms(MODELS, QUICK)
+@in_both_forms(MODELS, QUICK, seconds=lambda name: 10)
 def test_acts_as_a_module_with_that_many_classes(tmp_path, name, decomposed):
     old, new, x = MODELS[name](4), MODELS[name](6), torch.randn(4, 4, 4)
     source = export(old, x, tmp_path / "model.pt2", decomposed, ({0: torch.export.Dim.DYNAMIC},))

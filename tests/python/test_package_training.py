@@ -192,7 +192,7 @@ def test_a_module_is_calibrated_in_eval_mode_and_left_as_it_was(tmp_path):
     assert 1e-4 < relative_error(taper.load(tmp_path / "out.pt2")(x), expected) < 0.03
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=15)
 def test_quantization_aware_training_of_a_module_with_batch_norm(tmp_path):
     y = torch.arange(96) % 3
     x = torch.randn(96, 3, 8, 8) + nn.functional.one_hot(y)[..., None, None]

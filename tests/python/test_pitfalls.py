@@ -218,7 +218,7 @@ def along_each_axis(x, y):
 
 @pytest.mark.parametrize(
     "extents",
-    [(0, 1, 7, 17), pytest.param(range(WIDEST_TILE + 2), marks=pytest.mark.full)],
+    [(0, 1, 7, 17), pytest.param(range(WIDEST_TILE + 2), marks=pytest.mark.full(seconds=25))],
     ids=["some", "all"],
 )
 def test_every_fixed_extent(extents):

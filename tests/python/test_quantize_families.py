@@ -46,7 +46,7 @@ def with_noise_alone(module, x):
     return min(decibels(tensors_in(noisy(x))[0], exact) for _ in range(8))
 
 
-@in_both_forms(NETWORKS, quick=[("squeezenet1_1", "plain")])
+@in_both_forms(NETWORKS, quick=[("squeezenet1_1", "plain")], seconds=lambda name: 15)
 def test_every_layer_of_a_network_is_quantized(tmp_path, name, decomposed):
     x = make_picture(64)
     module = make_model(name, x)
@@ -75,7 +75,7 @@ class Hidden(nn.Module):
         return self.model(tokens).last_hidden_state
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=20)
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_a_transformer_of_any_length(tmp_path, kind):
     module, tokens = Hidden(kind).eval(), torch.randint(100, (2, 24))

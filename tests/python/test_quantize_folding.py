@@ -116,7 +116,9 @@ def test_a_bias_is_counted_once(tmp_path):
     assert_faithful(trainer.save(), module, x)
 
 
-@pytest.mark.parametrize("like_torchao", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "like_torchao", [False, pytest.param(True, marks=pytest.mark.full(seconds=15))]
+)
 def test_a_gamma_of_zero(tmp_path, like_torchao):
     module, x, y = chain(convolve(3, 4, 3)), torch.randn(4, 3, 6, 6), torch.randn(4, 4, 6, 6)
     norm = module[0][1]
@@ -171,7 +173,7 @@ def test_each_geometry_is_folded(tmp_path, name):
     [
         name
         if name in ("transposed in groups", "linear")
-        else pytest.param(name, marks=pytest.mark.full)
+        else pytest.param(name, marks=pytest.mark.full(seconds=15))
         for name in GEOMETRIES
     ],
 )
@@ -208,7 +210,9 @@ def test_a_raw_result_that_is_used_again_is_untouched(tmp_path):
         quantize_faithfully(module, x, tmp_path, preset=preset)
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, pytest.param(nn.SiLU, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU, pytest.param(nn.SiLU, marks=pytest.mark.full(seconds=15))]
+)
 def test_working_in_place_changes_nothing(tmp_path, activation):
     def block(m, x):
         y = m.second(x := m.activation(m.first(x)))

@@ -90,9 +90,9 @@ def test_observer(tmp_path, channels, observes, quantizes, symmetric, decomposed
     [
         ("x86", False, False),
         ("xnnpack", False, False),
-        pytest.param("x86", True, True, marks=pytest.mark.full),
-        pytest.param("xnnpack", True, False, marks=pytest.mark.full),
-        pytest.param("xnnpack", False, True, marks=pytest.mark.full),
+        pytest.param("x86", True, True, marks=pytest.mark.full(seconds=24)),
+        pytest.param("xnnpack", True, False, marks=pytest.mark.full(seconds=24)),
+        pytest.param("xnnpack", False, True, marks=pytest.mark.full(seconds=24)),
     ],
 )
 def test_a_model_that_torchao_converted_runs_in_integers(tmp_path, preset, trains, decomposed):

@@ -102,7 +102,7 @@ def test_weights_alone_need_no_data(tmp_path, bits, least):
     assert sum("weights alone" in note for note in Quantizer(path, method="plain").notes()) == 4
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=10)
 def test_weights_alone_can_be_trained(tmp_path):
     module, tokens = Language(), torch.randint(50, (2, 6))
     path = export(module, tokens, tmp_path / "model.pt2")

@@ -188,7 +188,10 @@ class Group(nn.ModuleDict):
 def groups():
     if "TAPER_SEEDS" not in os.environ:
         return [
-            pytest.param(range(start, start + GROUP), marks=pytest.mark.full if start >= 16 else ())
+            pytest.param(
+                range(start, start + GROUP),
+                marks=pytest.mark.full(seconds=10) if start >= 16 else (),
+            )
             for start in range(0, 400, GROUP)
         ]
     ends = os.environ["TAPER_SEEDS"].split("-")

@@ -21,7 +21,7 @@ from training import (
     save_samples,
 )
 
-full = pytest.mark.full
+full = pytest.mark.full(seconds=10)
 SGD = ("--optimizer", "sgd", "--lr", 0.05, "--momentum", 0.9)
 ROUNDING = 2e-5
 

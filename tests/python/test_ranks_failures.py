@@ -97,7 +97,7 @@ def test_ranks_that_hold_other_bits_are_refused(model, data, out, tmp_path):
     assert "the ranks differ in their checkpoints" in message
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=15)
 def test_a_short_batch_that_one_rank_cannot_train_is_left_out_by_all(out, tmp_path):
     """Its three samples would go as two and one, and a batch norm needs two."""
     layers = torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 3))
@@ -182,7 +182,7 @@ def test_a_rank_that_fails_ends_the_job_after_a_checkpoint(out, tmp_path):
     ("rank", "number"),
     [
         (1, signal.SIGKILL),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.full),
+        pytest.param(0, signal.SIGKILL, marks=pytest.mark.full(seconds=15)),
         (1, signal.SIGTERM),
     ],
 )

@@ -10,7 +10,7 @@ from helpers import assert_close, taper_json
 from objectives import assert_same_job, linear, save, save_data, save_job, train_job
 from ranks import mpirun_json
 
-full = pytest.mark.full
+full = pytest.mark.full(seconds=10)
 SGD = ("--optimizer", "sgd", "--lr", 0.05, "--momentum", 0.9)
 ROUNDING = 2e-5
 two_ranks = functools.partial(mpirun_json, 2)

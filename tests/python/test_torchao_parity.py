@@ -15,7 +15,7 @@ from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
 from helpers import export, relative_error
 from quantizing import Quantizer, Residual, Trainer, activation_grids, batches, operator_of
 
-PRESETS = ["x86", pytest.param("xnnpack", marks=pytest.mark.full)]
+PRESETS = ["x86", pytest.param("xnnpack", marks=pytest.mark.full(seconds=20))]
 EPSILON = 2**-12
 
 

@@ -86,7 +86,11 @@ def stepped(model, x, y):
     return model.state_dict()
 
 
-@in_both_forms(FAMILIES, [("densenet", "plain"), ("segmenter", "decomposed"), ("llama", "plain")])
+@in_both_forms(
+    FAMILIES,
+    [("densenet", "plain"), ("segmenter", "decomposed"), ("llama", "plain")],
+    seconds=lambda name: 15,
+)
 def test_one_step(tmp_path, name, decomposed):
     model, example = FAMILIES[name](7)
     without_draws(randomize_norms(model)).train()

@@ -233,7 +233,9 @@ def launched_sources(log):
     return [sources[name] for name in set(re.findall(r"^kernel (\w+) ", log, re.MULTILINE))]
 
 
-@pytest.mark.parametrize("target", ["gfx942", pytest.param("gfx90a", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "target", ["gfx942", pytest.param("gfx90a", marks=pytest.mark.full(seconds=9))]
+)
 def test_rocm_knobs_reach_the_kernels_that_are_launched(linear, tmp_path, target):
     env = STAND_INS | {
         "STAND_IN_GPUS": target,

@@ -1,6 +1,7 @@
 """Every convolutional classifier and segmentation model of torchvision, on every target."""
 
 import inspect
+import re
 
 import torch
 from torch import nn
@@ -77,7 +78,14 @@ def make_model(name, picture):
     return model
 
 
-@in_both_forms(CLASSIFIERS + SEGMENTERS, QUICK)
+def seconds(name):
+    is_large = re.search(
+        r"(16|32|128)gf|_b[4-7]|v2_[lm]|convnext_[bl]|vgg|1[056][12]|201|wide", name
+    )
+    return None if is_large else 15
+
+
+@in_both_forms(CLASSIFIERS + SEGMENTERS, QUICK, seconds)
 def test_matches_eager(name, decomposed, pytestconfig):
     size = pytestconfig.getoption("--picture-size")
     if name == "inception_v3":

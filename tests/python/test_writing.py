@@ -91,7 +91,7 @@ QUICK = [
 ]
 
 
-@in_both_forms(LAYERS, QUICK)
+@in_both_forms(LAYERS, QUICK, seconds=lambda name: 4)
 def test_a_training_export_is_written_in_eval_mode(tmp_path, name, decomposed):
     model, x = LAYERS[name]()
     source = export(randomize_norms(model).train(), x, tmp_path / "model.pt2", decomposed)
@@ -149,7 +149,7 @@ def everything(tmp_path_factory):
 
 
 def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
+    return pytest.param(*values, marks=pytest.mark.full(seconds=5))
 
 
 @pytest.mark.parametrize(

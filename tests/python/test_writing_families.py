@@ -95,13 +95,15 @@ def exported(folder, name, trains, decomposed):
     return source, model, x, [torch.cat([x, x[:1].flip(-1)])] if shapes else []
 
 
-@in_both_forms(FAMILIES, [("timm_resnet", "plain"), ("bert", "decomposed")])
+@in_both_forms(
+    FAMILIES, [("timm_resnet", "plain"), ("bert", "decomposed")], seconds=lambda name: 12
+)
 def test_from_a_training_export(tmp_path, name, decomposed):
     source, model, x, others = exported(tmp_path, name, True, decomposed)
     round_trip(source, model, x, other_inputs=others)
 
 
-@in_both_forms(FAMILIES, [("tagger", "plain")])
+@in_both_forms(FAMILIES, [("tagger", "plain")], seconds=lambda name: 12)
 def test_from_an_eval_export_with_new_classes(tmp_path, name, decomposed):
     source, _, x, others = exported(tmp_path, name, False, decomposed)
     model, written = FAMILIES[name](3)[0], tmp_path / "written.pt2"
