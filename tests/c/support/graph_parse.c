@@ -172,6 +172,7 @@ static Node *parse_weight(Parser *parser) {
     if (accept_key(parser, "role"))
         weight->role = (WeightRole)scan_choice(parser->scanner, weight_role_words);
     parse_layout(parser, weight);
+    peek_token(parser->scanner);
     const char *start = parser->scanner->at;
     Recipe recipe = parse_recipe(parser, weight);
     int length = (int)(parser->scanner->at - start);
