@@ -282,7 +282,7 @@ def test_version():
         ("run m.pt2 --device abacus", "unknown device"),
         ("run m.pt2 --target z80", "the targets are"),
         ("bench m.pt2 --runs 1 --seconds 1", "not both"),
-        ("inspect m.pt2 --stage all", "graph|kernels|source|binary"),
+        ("inspect m.pt2 --stage all", "graph|kernels|loops|source|binary"),
         ("inspect m.pt2 x.npy", "unexpected argument"),
         ("verify m.pt2 --tolerance -1", "not negative"),
     ],

@@ -275,7 +275,7 @@ def test_a_sort_reads_both_places_again_after_each_barrier(ordering, tmp_path):
     flags = ("--target", "sm_120", "--stage", "binary", "-o", tmp_path)
     files = taper_json("inspect", ordering, *flags, env=require_compiler("sm_120"))["files"]
     source = Path(files[0]["path"]).read_text()
-    number = re.findall(r"#define KERNEL kernel_(\d+)", source[: source.index("idx apart")])[-1]
+    number = re.findall(r"#define KERNEL kernel_(\d+)", source[: source.index("sort_i32_")])[-1]
     stages = kernels_in(files[1]["path"], "sm_120")[int(number)].split("BAR.SYNC")[1:]
     assert stages
     assert all(len(re.findall(r"LDG\.E\.64 ", stage)) >= 2 for stage in stages)
