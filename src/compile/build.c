@@ -212,7 +212,7 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
     if (!options->writes_inputs)
         graph->input_updates.count = 0;
-    graph = lower_integers(graph, options->device);
+    graph = lower_integers(pass_recognize_quantization(graph), options->device);
     if (!options->trains)
         graph = pass_recognize_attention(
             pass_fold_norms(graph_in_mode(graph, options->mode, options->seed)));

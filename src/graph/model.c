@@ -36,3 +36,12 @@ void model_require_nodes(const Model *model) {
     if (model->manifest)
         reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");
 }
+
+void model_require_plain_weights(const Model *model) {
+    FOR_EACH (weight, model->weights)
+        if ((*weight)->part_of)
+            unsupported(
+                "the weight '%.200s' is a tensor subclass, which taper runs but can neither "
+                "train nor write; start from the float model",
+                (*weight)->part_of);
+}

@@ -51,6 +51,8 @@ typedef struct {
 
 /* Fails with one message that lists every missing operator, if there is any. */
 void model_require_complete(Arena *arena, const Model *model);
+/* For training and writing back, which would have to pickle a tensor subclass. */
+void model_require_plain_weights(const Model *model);
 /* Rejects a compiled folder. */
 void model_require_nodes(const Model *model);
 

@@ -29,6 +29,7 @@ typedef struct {
     const Storage *storage;
     bool fixed;    /* a parameter that was exported with requires_grad off */
     bool unlisted; /* state_dict() leaves it out: a constant, or a buffer that is not persistent */
+    const char *part_of; /* the name of the tensor subclass that holds it, or NULL */
     /* If not NULL, the dense values, which programs read and update where they lie, not in a copy.
      */
     void *live;

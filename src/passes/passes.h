@@ -35,6 +35,10 @@ Graph *pass_fold_norms(const Graph *graph);
  * One that cannot be fused stays, with a note. Dropout must be gone. */
 Graph *pass_recognize_attention(const Graph *graph);
 
+/* Makes quantize and dequantize ops of the arithmetic that spells them out. It reads weights, to
+ * learn the range of their codes. */
+Graph *pass_recognize_quantization(const Graph *graph);
+
 /* Gives float32 contractions operands of this 16-bit dtype, by the policies of the op table. No
  * output changes its type. One that is left alone gets a note. Norms should have been folded, and a
  * training step's gradients added. */

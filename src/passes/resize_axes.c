@@ -159,7 +159,9 @@ bool axes_link(const Node *node, int axis, int first_axis, int *links) {
     case OP_quantize:
     case OP_dequantize:
     case OP_fake_quantize:
-        return axis != at->codes.axis || !(rank_of(node->inputs[1]) || rank_of(node->inputs[2]));
+        for (int i = 1; i < 3; i++)
+            links[i] = axis == at->codes.axis && rank_of(node->inputs[i]) ? 0 : LINK_NONE;
+        return true;
     case OP_batch_norm: return axis != 1; /* in eval mode */
     case OP_conv:
     case OP_conv_transpose: return axis == 0;

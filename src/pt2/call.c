@@ -44,6 +44,10 @@ static _Noreturn void wrong_kind(const Value *value, const char *wanted) {
     if (value->kind == VALUE_NUMBER)
         unsupported("it needs %s that is known before the run, and this one depends on data",
                     wanted);
+    if (value->kind == VALUE_SUBCLASS)
+        unsupported("the weight '%.200s' is a tensor subclass, whose code for this is not in the "
+                    "file; save the program after run_decompositions()",
+                    value->string);
     if (value->kind == VALUE_NONE)
         damaged("an argument that should be %s is missing", wanted);
     unsupported("it is supported only where a certain argument is %s", wanted);

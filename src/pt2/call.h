@@ -18,16 +18,17 @@ typedef struct Call Call;
 
 typedef enum {
     VALUE_NONE,
-    VALUE_TENSOR,  /* node */
-    VALUE_BOOL,    /* integer, 0 or 1; it may be symbolic */
-    VALUE_INTEGER, /* integer */
-    VALUE_REAL,    /* real */
-    VALUE_NUMBER,  /* node: a Python number that only the run can tell, as a bool, i64 or f64 */
-    VALUE_STRING,  /* string */
-    VALUE_DTYPE,   /* integer, in the schema's numbering */
-    VALUE_LIST,    /* count and items */
-    VALUE_GRAPH,   /* json */
-    VALUE_OTHER,   /* a device or layout; or a memory format, whose number is `integer` */
+    VALUE_TENSOR,   /* node */
+    VALUE_BOOL,     /* integer, 0 or 1; it may be symbolic */
+    VALUE_INTEGER,  /* integer */
+    VALUE_REAL,     /* real */
+    VALUE_NUMBER,   /* node: a Python number that only the run can tell, as a bool, i64 or f64 */
+    VALUE_STRING,   /* string */
+    VALUE_DTYPE,    /* integer, in the schema's numbering */
+    VALUE_LIST,     /* count and items */
+    VALUE_GRAPH,    /* json */
+    VALUE_SUBCLASS, /* string: the name of a weight that is only its parts */
+    VALUE_OTHER,    /* a device or layout; or a memory format, whose number is `integer` */
 } ValueKind;
 
 typedef struct Value {

@@ -27,6 +27,7 @@ struct Importer {
     Map unrolled;  /* the layers that have a note saying so */
     Map layers;    /* each layer's name, kept once */
     Map missing;   /* each operator's place in model->missing */
+    Map parts;     /* Alias * by the name of a part of a tensor subclass */
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;

@@ -6,9 +6,30 @@
 
 #include <string.h>
 
-typedef enum { OTHER, INTEGER, STRING, GLOBAL, SEQUENCE, DICTIONARY, STORAGE, TENSOR } Kind;
+typedef enum {
+    OTHER,
+    INTEGER,
+    STRING,
+    GLOBAL,
+    SEQUENCE,
+    DICTIONARY,
+    STORAGE,
+    TENSOR,
+    SUBCLASS
+} Kind;
 
-typedef enum { ORDERED_DICT, MAKE_TENSOR, MAKE_PARAMETER, MAKE_WITH_TYPE, TYPE, STORAGE_TYPE } Role;
+typedef enum {
+    ORDERED_DICT,
+    MAKE_TENSOR,
+    MAKE_PARAMETER,
+    MAKE_WITH_TYPE,
+    MAKE_WRAPPER,
+    TYPE,
+    STORAGE_TYPE,
+    SETTING, /* a dtype, an enum or the like, whose bearing the graph already shows */
+} Role;
+
+enum { MOST_ATTRIBUTES = 64 }; /* of a subclass, which a short pickle could name again and again */
 
 static const struct {
     const char *name;
@@ -20,6 +41,8 @@ static const struct {
     {"torch._utils._rebuild_parameter", MAKE_PARAMETER, 0},
     {"torch._utils._rebuild_parameter_with_state", MAKE_PARAMETER, 0},
     {"torch._tensor._rebuild_from_type_v2", MAKE_WITH_TYPE, 0},
+    {"torch._utils._rebuild_wrapper_subclass", MAKE_WRAPPER, 0},
+    {"torch.serialization._get_layout", SETTING, 0},
     {"torch.Tensor", TYPE, 0},
     {"torch.BoolStorage", STORAGE_TYPE, BOOL},
     {"torch.ByteStorage", STORAGE_TYPE, U8},
@@ -35,9 +58,10 @@ static const struct {
 
 typedef struct Object {
     Kind kind;
-    int64_t integer; /* for a global, its row */
+    Role role;       /* of a global */
+    int64_t integer; /* for a storage and its type, the dtype */
     const char *string;
-    LIST(struct Object *) items; /* a dictionary's keys and values take turns */
+    LIST(struct Object *) items; /* a dictionary's or subclass's keys and values take turns */
     StoredTensor *tensor;
 } Object;
 
@@ -91,9 +115,13 @@ static const char *take_line(Machine *machine) {
     return line;
 }
 
-static Object *push(Machine *machine, Object *object) {
+static void count_value(Machine *machine) {
     if (++machine->values > MAX_PARSED_VALUES)
         unsupported("its pickle has more than %d values, which is the limit", MAX_PARSED_VALUES);
+}
+
+static Object *push(Machine *machine, Object *object) {
+    count_value(machine);
     PUSH(machine->arena, machine->stack, object);
     return object;
 }
@@ -148,19 +176,41 @@ static void collect(Machine *machine, int count, Kind kind, bool is_new) {
         push(machine, container);
 }
 
+static bool is_torchaos(const char *name) {
+    return string_starts_with(name, "torchao.");
+}
+
+/* One of torchao's classes, or a name such as torch.int4, torch.device and torch.Size. */
+static bool is_setting(const char *module, const char *name, const char *whole) {
+    static const char *const starts[] = {"int",  "uint",   "float", "bfloat",
+                                         "bool", "device", "Size"};
+    for (int i = 0; string_equal(module, "torch") && i < COUNT_OF(starts); i++)
+        if (string_starts_with(name, starts[i]))
+            return true;
+    return is_torchaos(whole);
+}
+
 static void push_global(Machine *machine, const char *module, const char *name) {
     const char *whole = string_format(machine->arena, "%.100s.%.100s", module, name);
+    Object *global = push_new(machine, GLOBAL);
+    global->string = whole;
+    global->role = SETTING;
     for (int i = 0; i < COUNT_OF(globals); i++)
         if (string_equal(whole, globals[i].name)) {
-            push_new(machine, GLOBAL)->integer = i;
+            global->role = globals[i].role;
+            global->integer = globals[i].dtype;
             return;
         }
-    unsupported("its pickled weights name '%s', and taper reads only plain tensors from a pickle",
-                whole);
+    if (string_equal(whole, "torch._utils._rebuild_tensor_v3"))
+        unsupported("it has a tensor of 8-bit floats, or of another dtype that is not supported");
+    if (!is_setting(module, name, whole))
+        unsupported("its pickled weights name '%s', and taper reads only plain tensors and "
+                    "torchao's from a pickle",
+                    whole);
 }
 
 static Role role_of(Object *global) {
-    return globals[expect(global, GLOBAL)->integer].role;
+    return expect(global, GLOBAL)->role;
 }
 
 /* The identifier is ("storage", type, key, device, count). */
@@ -181,7 +231,7 @@ static StoredTensor make_tensor(Object *arguments) {
         unsupported("a weight is a lazily negated view of its storage");
     StoredTensor tensor = {
         .storage = storage->string,
-        .dtype = globals[storage->integer].dtype,
+        .dtype = (DType)storage->integer,
         .geometry = {.rank = sizes->items.count, .offset = item(arguments, 1, INTEGER)->integer}};
     for (int i = 0; i < tensor.geometry.rank; i++) {
         tensor.geometry.sizes[i] = item(sizes, i, INTEGER)->integer;
@@ -190,13 +240,45 @@ static StoredTensor make_tensor(Object *arguments) {
     return tensor;
 }
 
+/* The arguments are (function, class, its arguments, attributes). */
+static void push_subclass(Machine *machine, Object *arguments) {
+    const char *class = item(arguments, 1, GLOBAL)->string;
+    if (!is_torchaos(class))
+        malformed();
+    const Object *attributes = item(arguments, 3, DICTIONARY);
+    if (attributes->items.count > 2 * MOST_ATTRIBUTES)
+        unsupported("a %s has more than %d attributes", class, MOST_ATTRIBUTES);
+    Object *subclass = push_new(machine, SUBCLASS);
+    for (int i = 0; i < attributes->items.count; i += 2) {
+        Object *value = attributes->items.items[i + 1];
+        if (value->kind == SUBCLASS)
+            unsupported("a %s holds another tensor subclass; export the model after torchao's "
+                        "unwrap_tensor_subclass",
+                        class);
+        if (value->kind != TENSOR)
+            continue;
+        PUSH(machine->arena, subclass->items, expect(attributes->items.items[i], STRING));
+        PUSH(machine->arena, subclass->items, value);
+    }
+}
+
 /* What Python would call, with these arguments. */
 static void push_result(Machine *machine, Object *function, Object *arguments) {
     if (role_of(function) == MAKE_WITH_TYPE) { /* a tensor with Python attributes */
         function = item(arguments, 0, GLOBAL);
+        if (role_of(function) == MAKE_WRAPPER) {
+            push_subclass(machine, arguments);
+            return;
+        }
+        if (role_of(item(arguments, 1, GLOBAL)) != TYPE)
+            unsupported("it has a %s, which is not supported", item(arguments, 1, GLOBAL)->string);
         arguments = item(arguments, 2, SEQUENCE);
     }
     Role role = role_of(function);
+    if (role == SETTING) {
+        push_new(machine, OTHER);
+        return;
+    }
     if (role == ORDERED_DICT && !arguments->items.count) {
         push_new(machine, DICTIONARY);
         return;
@@ -279,6 +361,7 @@ static void step(Machine *machine, int opcode) {
         push_global(machine, expect(pop(machine), STRING)->string, name);
         break;
     }
+    case 0x81:  /* NEWOBJ */
     case 'R': { /* REDUCE */
         Object *arguments = expect(pop(machine), SEQUENCE);
         push_result(machine, pop(machine), arguments);
@@ -286,25 +369,45 @@ static void step(Machine *machine, int opcode) {
     }
     default:
         unsupported("its pickled weights use the opcode 0x%02x, and taper reads only plain tensors "
-                    "from a pickle",
+                    "and torchao's from a pickle",
                     opcode);
     }
 }
 
-StoredTensors pickle_read(Arena *arena, Bytes pickle) {
+static void list_entry(Machine *machine, StoredTensors *tensors, const char *name, const char *part,
+                       const Object *value) {
+    for (int i = 0; value->kind == SUBCLASS && i < value->items.count; i += 2)
+        list_entry(machine, tensors, name, value->items.items[i]->string,
+                   value->items.items[i + 1]);
+    if (value->kind != TENSOR)
+        return;
+    count_value(machine);
+    StoredTensor tensor = *value->tensor;
+    tensor.name = name;
+    tensor.part = part;
+    PUSH(machine->arena, *tensors, tensor);
+}
+
+static bool holds_values(const Object *object) {
+    return object->kind == TENSOR || object->kind == SUBCLASS;
+}
+
+StoredTensors pickle_read(Arena *arena, Bytes pickle, const char *name) {
     const unsigned char *bytes = (const unsigned char *)pickle.data;
     Machine machine = {arena, bytes, bytes + pickle.size, .memo = map_start(arena)};
     for (int opcode; (opcode = *take_bytes(&machine, 1)) != '.';)
         step(&machine, opcode);
-    const Object *table = expect(top(&machine), DICTIONARY);
     StoredTensors tensors = {0};
-    for (int i = 0; i < table->items.count; i += 2) {
-        const Object *value = table->items.items[i + 1];
-        if (value->kind != TENSOR)
-            continue;
-        StoredTensor tensor = *value->tensor;
-        tensor.name = expect(table->items.items[i], STRING)->string;
-        PUSH(arena, tensors, tensor);
+    if (name) {
+        if (!holds_values(top(&machine)))
+            malformed();
+        list_entry(&machine, &tensors, name, NULL, top(&machine));
+        return tensors;
     }
+    const Object *table = expect(top(&machine), DICTIONARY);
+    for (int i = 0; i < table->items.count; i += 2)
+        if (holds_values(table->items.items[i + 1]))
+            list_entry(&machine, &tensors, expect(table->items.items[i], STRING)->string, NULL,
+                       table->items.items[i + 1]);
     return tensors;
 }

@@ -18,10 +18,13 @@ typedef struct {
     Alias *memory;
 } Source;
 
+typedef LIST(Weight *) Parts;
+
 typedef struct {
     Importer importer;
     Json *graph, *input_specs, *output_specs, *pytrees;
     Map weights;         /* Weight * by name */
+    Map subclasses;      /* Parts * by the name of a tensor subclass */
     Map sources_by_name; /* Source * by a weight's name */
     Map tied;            /* Source * by a weight's place and geometry */
     Map user_sources;    /* Source * by the graph's name for a user's input */
@@ -41,11 +44,7 @@ static void bind_source(Program *program, const char *name, const Source *source
                (Value){.kind = VALUE_TENSOR, .node = source->original, .alias = source->memory});
 }
 
-static void bind_weight(Program *program, Json *spec, const char *key, WeightRole role) {
-    const char *name = json_text_at(spec, key);
-    Weight *weight = map_get(&program->weights, name);
-    if (!weight)
-        damaged("it has no values for the weight '%.300s'", name);
+static Source *source_of_weight(Program *program, Weight *weight, Json *spec, WeightRole role) {
     weight->role = role;
     weight->unlisted |= json_find(spec, "persistent") && !json_truth(json_find(spec, "persistent"));
     int64_t place[4 + 2 * MAX_RANK] = {(int64_t)(intptr_t)weight->storage, weight->dtype,
@@ -55,8 +54,38 @@ static void bind_weight(Program *program, Json *spec, const char *key, WeightRol
     void **slot = map_slot(&program->tied, place, sizeof place);
     if (!*slot)
         *slot = add_source(program, weight->name, op_weight(program->importer.graph, weight));
-    map_put(&program->sources_by_name, name, *slot);
-    bind_source(program, json_text_at(json_field(spec, "arg"), "name"), *slot);
+    map_put(&program->sources_by_name, weight->name, *slot);
+    return *slot;
+}
+
+static void bind_weight(Program *program, Json *spec, const char *key, WeightRole role) {
+    Importer *importer = &program->importer;
+    const char *name = json_text_at(spec, key);
+    const char *inner_name = json_text_at(json_field(spec, "arg"), "name");
+    Weight *weight = map_get(&program->weights, name);
+    if (weight) {
+        bind_source(program, inner_name, source_of_weight(program, weight, spec, role));
+        return;
+    }
+    const Parts *parts = map_get(&program->subclasses, name);
+    if (!parts)
+        damaged("it has no values for the weight '%.300s'", name);
+    FOR_EACH (part, *parts)
+        map_put(&importer->parts, (*part)->name,
+                source_of_weight(program, *part, spec, role)->memory);
+    scope_bind(importer, inner_name, (Value){.kind = VALUE_SUBCLASS, .string = name});
+}
+
+static void index_weight(Program *program, Weight *weight) {
+    Arena *scratch = program->importer.scratch;
+    map_put(&program->weights, weight->name, weight);
+    if (!weight->part_of)
+        return;
+    Parts **parts =
+        (Parts **)map_slot(&program->subclasses, weight->part_of, strlen(weight->part_of));
+    if (!*parts)
+        *parts = NEW(scratch, Parts);
+    PUSH(scratch, **parts, weight);
 }
 
 /* The graph's name for a user's input, or NULL if that is no tensor. */
@@ -195,6 +224,8 @@ static void apply_mutation(Program *program, const char *kind, Json *spec, const
 /* A Python number becomes a tensor of rank 0. NULL for what is no number. */
 static Node *output_node(Graph *graph, const Value *value) {
     Call call = {.graph = graph};
+    if (value->kind == VALUE_SUBCLASS)
+        unsupported("it returns '%.300s', which is a tensor subclass", value->string);
     if (value->kind == VALUE_BOOL || value->kind == VALUE_INTEGER)
         return value_as(&call, value, value->kind == VALUE_BOOL ? BOOL : I64);
     return value->kind == VALUE_REAL ? value_as(&call, value, F64) : value->node;
@@ -306,15 +337,17 @@ void program_import(Arena *arena, Model *model, Json *root) {
                                     .unrolled = map_start(scratch),
                                     .layers = map_start(scratch),
                                     .rewritten = map_start(scratch),
+                                    .parts = map_start(scratch),
                                     .missing = map_start(scratch)},
                        .weights = map_start(scratch),
+                       .subclasses = map_start(scratch),
                        .sources_by_name = map_start(scratch),
                        .tied = map_start(scratch),
                        .user_sources = map_start(scratch)};
     if (model->origin)
         program.importer.classes = model->origin->classes;
     FOR_EACH (weight, model->weights)
-        map_put(&program.weights, (*weight)->name, (Weight *)*weight);
+        index_weight(&program, (Weight *)*weight);
     import_program(&program, root);
     arena_free(scratch);
 }

@@ -45,6 +45,7 @@ static bool quote_reals(void *arena, Json *object) {
 /* `state` has the weights to write, one for each of the model's. */
 static Package prepare(Arena *arena, const Model *model, const Weight *const *state) {
     model_require_complete(arena, model);
+    model_require_plain_weights(model);
     if (model->training_only_layer)
         unsupported("%.500s: it cannot be written back: the model uses a result of layer '%.200s' "
                     "that eval mode does not give",

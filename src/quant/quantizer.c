@@ -137,7 +137,9 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
         varies[update->target->id] = true;
     FOR_EACH (each, own->nodes) {
         const Node *node = *each;
-        if (is_quantization(node->op))
+        bool is_codes = node->op == OP_weight && dtype_of(node) == I8 &&
+                        node->at->weight->role == WEIGHT_PARAMETER;
+        if (is_quantization(node->op) || is_codes)
             reject("the model is quantized already, or prepared for it; start from the float one");
         quantizer->annotations[node->id] =
             (Annotation){.weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE};

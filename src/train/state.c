@@ -290,6 +290,7 @@ static const Weight **add_model(Arena *arena, TrainState *state, Map *storages, 
 }
 
 TrainState *train_state_create(Arena *arena, const Model *model, const TrainOptions *options) {
+    model_require_plain_weights(model);
     const Model *module = options->objective.module;
     TrainState *state = NEW(arena, TrainState);
     state->workspace = workspace_create(arena);

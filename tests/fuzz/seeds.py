@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized operators
 from PIL import Image
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
 from conformance.samples import Suite, operators, silence
 from helpers import ROOT, export
@@ -107,7 +108,9 @@ def write_arrays(folder):
     tensors = {"x": torch.ones(2, 3, dtype=torch.bfloat16), "y": torch.arange(3)}
     safetensors.torch.save_file(tensors, folder / "safetensors/two", {"format": "pt"})
     saved = io.BytesIO()
-    torch.save(torch.nn.BatchNorm1d(2).state_dict(keep_vars=True), saved)
+    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+    quantize_(layers, Int8DynamicActivationInt8WeightConfig())
+    torch.save(layers.state_dict(keep_vars=True), saved)
     (folder / "pickle/state").write_bytes(zipfile.ZipFile(saved).read("archive/data.pkl"))
 
 

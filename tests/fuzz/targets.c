@@ -62,7 +62,7 @@ static void fuzz_archive(Arena *arena, Bytes input) {
 }
 
 static void fuzz_pickle(Arena *arena, Bytes input) {
-    StoredTensors tensors = pickle_read(arena, input);
+    StoredTensors tensors = pickle_read(arena, input, NULL);
     FOR_EACH (tensor, tensors)
         ensure(tensor->name && tensor->storage && tensor->dtype < DTYPE_COUNT &&
                tensor->geometry.rank >= 0 && tensor->geometry.rank <= MAX_RANK);

@@ -125,7 +125,7 @@ def meta_of_weight(archive):
         (lambda a: a.members.update({"data/weights/weight_0": b""}), ["'0.weight'", "fake"]),
         (lambda a: a.members.update(byteorder=b"big"), ["big-endian"]),
         (lambda a: a.weights.pop("0.bias"), ["'0.bias'", "no values"]),
-        (lambda a: a.weights["0.bias"].update(use_pickle=True), ["'0.bias'", "subclass"]),
+        (lambda a: a.weights["0.bias"].update(use_pickle=True), ["'0.bias'", "cannot be opened"]),
         (lambda a: meta_of_weight(a).update(storage_offset={"as_int": 1}), ["'0.weight'", "52"]),
         (lambda a: meta_of_weight(a).update(storage_offset={"as_int": -1}), ["negative"]),
         (lambda a: meta_of_weight(a).update(dtype=10), ["'0.weight'", "complex"]),

@@ -1,4 +1,5 @@
 /* New tensors, copies and casts. */
+#include "pt2/importer.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
 
@@ -47,6 +48,26 @@ static Node *same(Call *call) {
     return arg_self(call);
 }
 
+/* The part itself, so that a write to it lasts. */
+static Node *part_of_subclass(Call *call) {
+    const Value *whole = arg_at(call, 0);
+    if (whole->kind != VALUE_SUBCLASS)
+        unsupported("it takes apart a tensor subclass that is no weight");
+    const char *name =
+        string_format(call->scratch, "%s.%s", whole->string, arg_string(call, "attr", ""));
+    Alias *memory = map_get(&call->importer->parts, name);
+    if (!memory)
+        damaged("it has no values for the weight '%.300s'", name);
+    Node *part = alias_read(memory);
+    Geometry recorded = meta_geometry(call->first_meta);
+    Type type = {recorded_dtype(call), .shape = shape_fixed(recorded.rank, recorded.sizes)};
+    if (type.dtype != dtype_of(part) || !shape_same(&type.shape, &part->type.shape))
+        damaged("the weight '%.300s' is %s, and the program takes it for %s", name,
+                type_describe(call->scratch, &part->type), type_describe(call->scratch, &type));
+    give_value(call, (Value){.kind = VALUE_TENSOR, .node = part, .alias = memory});
+    return NULL;
+}
+
 static Node *detach(Call *call) {
     return op_detach(arg_self(call));
 }
@@ -82,7 +103,10 @@ const Operator creation_operators[] = {
     {"alias lift_fresh positive resolve_conj resolve_neg", same, 0, VIEW},
     {"contiguous", same, 0, VIEW_IF_POSSIBLE},
     {"to type_as", convert, 0, VIEW_IF_POSSIBLE},
-    {"_to_copy prims.convert_element_type.default", convert, 0, 0},
+    {"_to_copy prims.convert_element_type.default "
+     "quantized_decomposed.convert_element_type.no_fuse",
+     convert, 0, 0},
+    {"export.access_subclass_inner_tensor.default", part_of_subclass, 0, 0},
     {"copy", copy, 0, 0},
     {0},
 };

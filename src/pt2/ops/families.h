@@ -10,6 +10,7 @@
     X(arithmetic) \
     X(attention) \
     X(backward) \
+    X(blockwise) \
     X(control) \
     X(convolution) \
     X(creation) \
@@ -29,6 +30,7 @@
     X(number) \
     X(pooling) \
     X(products) \
+    X(qparams) \
     X(quantization) \
     X(ranges) \
     X(rearranging) \

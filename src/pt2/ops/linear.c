@@ -11,6 +11,10 @@ static Node *product(Call *call) {
     return matrix_product(arg_self(call), value_tensor(arg_at(call, 1)));
 }
 
+static Node *integer_product(Call *call) {
+    return op_matmul(op_cast(arg_self(call), I32), op_cast(arg_tensor(call, "mat2"), I32));
+}
+
 /* beta * self + alpha * product. A beta of zero hides NaNs in self. */
 static Node *add_product(Call *call) {
     Node *addend = arg_self(call);
@@ -24,6 +28,7 @@ static Node *add_product(Call *call) {
 const Operator linear_operators[] = {
     {"linear", linear, 0, AUTOCASTS},
     {"matmul linalg_matmul mm bmm mv dot vdot", product, 0, AUTOCASTS},
+    {"_int_mm", integer_product, 0, 0},
     {"addmm addmv baddbmm", add_product, 0, AUTOCASTS},
     {0},
 };

@@ -1,6 +1,7 @@
 /* The operators of models that torchao has converted or prepared for quantization-aware training.
  */
 #include "graph/ranges.h"
+#include "pt2/ops/codes.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
 
@@ -38,6 +39,8 @@ static Node *quantize(Call *call) {
     else if (dtype_of(x) == F32 && node_is_constant(scale, &known) &&
              (double)(float)known.real == known.real)
         scale = op_cast(scale, F32);
+    else if (dtype_of(x) == F32)
+        scale = narrowest_scale(scale);
     Quantization q = quantization_with(call, scale, zero_point_of(call), recorded_dtype(call));
     return op_quantize(x, &q);
 }
