@@ -32,6 +32,21 @@ void model_require_complete(Arena *arena, const Model *model) {
                 model->missing.count == 1 ? "" : "s", list.chars);
 }
 
+void reject_model_name(Arena *arena, const char *wanted, int count, const char *const *names) {
+    enum { MODELS_LISTED = 20 };
+    Text list = text_start(arena);
+    for (int i = 0; i < count && i < MODELS_LISTED; i++)
+        text_add(&list, "%s'%.100s'", i ? ", " : "", names[i]);
+    if (count > MODELS_LISTED)
+        text_add(&list, " and %d more", count - MODELS_LISTED);
+    if (wanted)
+        reject("it has no model '%.100s'; it holds %s", wanted, list.chars);
+    reject("it holds %d models: %s. Choose one with --model NAME (in Python, model_name; in C, "
+           "taper_model_load_named), or run them together with taper.load_all (in C, "
+           "taper_model_load_all)",
+           count, list.chars);
+}
+
 void model_require_nodes(const Model *model) {
     if (model->manifest)
         reject("a folder from 'taper compile' can only be run; this needs the .pt2 file");

@@ -47,12 +47,20 @@ typedef struct {
     const struct Origin *origin; /* the program that it was read from, for writing it back */
     /* If not NULL, a folder from `taper compile` does the work, and the graph has only ports. */
     const struct Manifest *manifest;
+    const char *name; /* in its archive, or NULL if it is from none */
+    /* Tells the file that it was read from, as it then was, from all others; or NULL. */
+    const char *stamp;
 } Model;
+
+typedef LIST(const Model *) Models;
 
 /* Fails with one message that lists every missing operator, if there is any. */
 void model_require_complete(Arena *arena, const Model *model);
 /* For training and writing back, which would have to pickle a tensor subclass. */
 void model_require_plain_weights(const Model *model);
+/* Says that `wanted`, which may be NULL, picks none of these models. */
+_Noreturn void reject_model_name(Arena *arena, const char *wanted, int count,
+                                 const char *const *names);
 /* Rejects a compiled folder. */
 void model_require_nodes(const Model *model);
 

@@ -15,6 +15,8 @@ typedef struct Storage {
     void (*read_part)(const struct Storage *storage, int64_t offset, int64_t bytes,
                       void *destination);
     const char *text; /* how a graph's text stated the values, if one did */
+    bool has_checksum;
+    uint32_t checksum; /* as its archive records it, so known without reading */
 } Storage;
 
 typedef enum { WEIGHT_PARAMETER, WEIGHT_BUFFER, WEIGHT_CONSTANT } WeightRole;
@@ -33,6 +35,8 @@ typedef struct {
     /* If not NULL, the dense values, which programs read and update where they lie, not in a copy.
      */
     void *live;
+    bool is_shared;  /* several methods have it (compile/methods.h) */
+    bool is_written; /* by one of those, so it is state even where a graph only reads it */
 } Weight;
 
 /* Rejects a weight that reaches outside its storage. */

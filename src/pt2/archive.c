@@ -19,7 +19,7 @@ enum { MOST_GROWTH = 4 };
 
 struct Archive {
     Arena *arena;
-    const char *path, *folder;
+    const char *path, *folder, *stamp;
     zip_t *zip;
     int64_t bytes, file_bytes; /* its own, and those of the outermost */
     pthread_mutex_t *lock; /* libzip serves one thread at a time; inner archives share the lock */
@@ -31,6 +31,7 @@ typedef struct {
     zip_uint64_t index;
     int64_t bytes;
     bool is_stored;
+    uint32_t checksum;
     const char *name, *weight;
     /* For reading parts of it; the lock guards them. */
     bool is_checked;
@@ -68,6 +69,7 @@ static bool open_source(Archive *archive, zip_source_t *source, zip_error_t *err
 typedef struct {
     int descriptor;
     zip_uint64_t place, bytes;
+    const char *stamp;
     zip_error_t error;
 } OpenFile;
 
@@ -113,7 +115,13 @@ static OpenFile *open_file(Arena *arena, const char *path) {
         fail_with(ERROR_IO, "cannot open it: %s", strerror(errno));
     arena_defer(arena, close_file, file);
     struct stat status;
-    file->bytes = fstat(file->descriptor, &status) == 0 ? (zip_uint64_t)status.st_size : 0;
+    if (fstat(file->descriptor, &status) != 0)
+        return file;
+    file->bytes = (zip_uint64_t)status.st_size;
+    /* A program can set the time of the last write back, but not that of the last change. */
+    file->stamp = string_format(arena, "%ju %ju %jd %jd.%ld", (uintmax_t)status.st_dev,
+                                (uintmax_t)status.st_ino, (intmax_t)status.st_size,
+                                (intmax_t)status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
     return file;
 }
 
@@ -122,6 +130,7 @@ Archive *archive_open(Arena *arena, const char *path, const char **problem) {
     OpenFile *file = open_file(arena, path);
     *archive = (Archive){.arena = arena,
                          .path = string_copy(arena, path),
+                         .stamp = file->stamp,
                          .bytes = (int64_t)file->bytes,
                          .lock = NEW(arena, pthread_mutex_t)};
     archive->file_bytes = archive->bytes;
@@ -132,6 +141,10 @@ Archive *archive_open(Arena *arena, const char *path, const char **problem) {
     errno = 0;
     zip_source_t *source = zip_source_function_create(serve_file, file, &error);
     return open_source(archive, source, &error, problem) ? archive : NULL;
+}
+
+const char *archive_stamp(const Archive *archive) {
+    return archive->stamp;
 }
 
 const char *archive_find_suffix(const Archive *archive, const char *suffix) {
@@ -191,6 +204,7 @@ static Member *find_member(Archive *archive, const char *name) {
                        .index = (zip_uint64_t)index,
                        .bytes = (int64_t)status.size,
                        .is_stored = is_stored,
+                       .checksum = status.crc,
                        .name = string_copy(archive->arena, name)};
     return member;
 }
@@ -315,7 +329,9 @@ const Storage *archive_storage(Archive *archive, const char *name, const char *w
         Member *member = find_member(archive, name);
         member->weight = weight;
         storage = NEW(archive->arena, Storage);
-        *storage = (Storage){member->bytes, read_storage, member, .read_part = read_part};
+        *storage =
+            (Storage){member->bytes,          read_storage,         member,
+                      .read_part = read_part, .has_checksum = true, .checksum = member->checksum};
         arena_defer(archive->arena, free_unpacked, member);
         map_put(&archive->storages, name, storage);
     }

@@ -20,6 +20,9 @@ const char *archive_find_suffix(const Archive *archive, const char *suffix);
  * from that folder. */
 bool archive_enter(Archive *archive, const char *name);
 
+/* As a Model has it. */
+const char *archive_stamp(const Archive *archive);
+
 void archive_require_little_endian(Archive *archive);
 
 typedef LIST(const char *) MemberNames;

@@ -1,6 +1,7 @@
 #include "pt2/layout.h"
 
 #include "base/text.h"
+#include "graph/model.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -8,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { HEAD_BYTES = 64, MODELS_LISTED = 20 };
+enum { HEAD_BYTES = 64 };
 
 static const char USUAL_NAME[] = "model";
 
@@ -84,31 +85,14 @@ static MemberNames list_models(Arena *arena, Archive *archive) {
     return names;
 }
 
-static const char *choose_model(Arena *arena, MemberNames names, const char *wanted) {
-    if (!wanted && names.count == 1)
-        return names.items[0];
-    FOR_EACH (name, names)
-        if (string_equal(*name, wanted ? wanted : USUAL_NAME))
-            return *name;
-    Text list = text_start(arena);
-    for (int i = 0; i < names.count && i < MODELS_LISTED; i++)
-        text_add(&list, "%s'%.100s'", i ? ", " : "", names.items[i]);
-    if (names.count > MODELS_LISTED)
-        text_add(&list, " and %d more", names.count - MODELS_LISTED);
-    if (wanted)
-        reject("it has no model '%.100s'; it holds %s", wanted, list.chars);
-    reject("it holds %d models: %s. Choose one with --model NAME (in Python, model_name; in C, "
-           "taper_model_load_named)",
-           names.count, list.chars);
-}
-
 static Layout layout_of_model(Arena *arena, Archive *archive, const char *name) {
     Layout layout = {archive,
                      string_format(arena, "models/%s.json", name),
                      string_format(arena, "data/weights/%s.pt", name),
                      string_format(arena, "data/constants/%s.pt", name),
                      string_format(arena, "data/sample_inputs/%s.pt", name),
-                     "extra/"};
+                     "extra/",
+                     name};
     if (!archive_has(archive, layout.weights)) {
         layout.weights = string_format(arena, "data/weights/%s_weights_config.json", name);
         layout.constants = string_format(arena, "data/constants/%s_constants_config.json", name);
@@ -116,7 +100,7 @@ static Layout layout_of_model(Arena *arena, Archive *archive, const char *name) 
     return layout;
 }
 
-Layout layout_open(Arena *arena, const char *path, const char *name) {
+Layouts layout_open_all(Arena *arena, const char *path) {
     char head[HEAD_BYTES] = {0};
     if (!read_head(path, head))
         reject("the file is empty");
@@ -130,17 +114,40 @@ Layout layout_open(Arena *arena, const char *path, const char *name) {
                    "serialized_state_dict.pt",
                    "serialized_constants.pt",
                    "serialized_example_inputs.pt",
-                   "extra_files/"};
+                   "extra_files/",
+                   USUAL_NAME};
+    Layouts layouts = {0};
     MemberNames names = {0};
     if (archive_enter(archive, flat.program)) {
-        PUSH(arena, names, USUAL_NAME);
-        choose_model(arena, names, name);
-        return flat;
+        PUSH(arena, layouts, flat);
+        return layouts;
     }
     if (archive_enter(archive, "models/model.json") || archive_enter(archive, "archive_format"))
         names = list_models(arena, archive);
     if (!names.count)
         explain_other_zip(archive);
     archive_require_little_endian(archive);
-    return layout_of_model(arena, archive, choose_model(arena, names, name));
+    FOR_EACH (name, names)
+        PUSH(arena, layouts, layout_of_model(arena, archive, *name));
+    return layouts;
+}
+
+const Layout *layout_find(Layouts layouts, const char *name) {
+    if (!name && layouts.count == 1)
+        return layouts.items;
+    FOR_EACH (layout, layouts)
+        if (string_equal(layout->name, name ? name : USUAL_NAME))
+            return layout;
+    return NULL;
+}
+
+Layout layout_open(Arena *arena, const char *path, const char *name) {
+    Layouts layouts = layout_open_all(arena, path);
+    const Layout *found = layout_find(layouts, name);
+    if (found)
+        return *found;
+    const char **names = NEW_ARRAY(arena, const char *, layouts.count);
+    for (int i = 0; i < layouts.count; i++)
+        names[i] = layouts.items[i].name;
+    reject_model_name(arena, name, layouts.count, names);
 }

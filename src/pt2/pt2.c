@@ -352,10 +352,7 @@ void program_import(Arena *arena, Model *model, Json *root) {
     arena_free(scratch);
 }
 
-Model *pt2_load(Arena *arena, const char *path, const char *name) {
-    Blame blame;
-    blame_push(&blame, NULL, path);
-    Layout layout = layout_open(arena, path, name);
+static Model *load_model(Arena *arena, const char *path, Layout layout) {
     Arena *scratch = arena_create(arena);
     Json *root = archive_read_json(scratch, layout.archive, layout.program);
     int64_t major = json_integer(json_field(json_field(root, "schema_version"), "major"));
@@ -366,11 +363,44 @@ Model *pt2_load(Arena *arena, const char *path, const char *name) {
     Json *version = json_find(root, "torch_version");
     Model *model = NEW(arena, Model);
     model->path = string_copy(arena, path);
+    model->name = layout.name;
+    model->stamp = archive_stamp(layout.archive);
     model->producer = version ? string_format(arena, "torch %.100s", json_text(version)) : "torch";
     state_dict_load(arena, scratch, &layout, model);
     program_import(arena, model, root);
     origin_attach(arena, &layout, model);
     arena_free(scratch);
+    return model;
+}
+
+Model *pt2_load(Arena *arena, const char *path, const char *name) {
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    Model *model = load_model(arena, path, layout_open(arena, path, name));
     blame_pop(&blame);
     return model;
+}
+
+Models pt2_load_all(Arena *arena, const char *path) {
+    Blame file, model;
+    blame_push(&file, NULL, path);
+    Layouts layouts = layout_open_all(arena, path);
+    Models models = {0};
+    FOR_EACH (layout, layouts) {
+        blame_push(&model, "model", layouts.count > 1 ? layout->name : NULL);
+        PUSH(arena, models, load_model(arena, path, *layout));
+        blame_pop(&model);
+    }
+    blame_pop(&file);
+    return models;
+}
+
+bool pt2_needs_name(Arena *arena, const char *path) {
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    Arena *scratch = arena_create(arena);
+    bool needs = !layout_find(layout_open_all(scratch, path), NULL);
+    arena_free(scratch);
+    blame_pop(&blame);
+    return needs;
 }

@@ -8,5 +8,9 @@
  * file. Operators that cannot be imported do not fail: they are listed in model->missing. `name`
  * picks one of several models, or is NULL. */
 Model *pt2_load(Arena *arena, const char *path, const char *name);
+/* All its models, in the archive's order. */
+Models pt2_load_all(Arena *arena, const char *path);
+/* Whether pt2_load needs a name. */
+bool pt2_needs_name(Arena *arena, const char *path);
 
 #endif
