@@ -57,7 +57,17 @@ TAPER_API taper_status taper_model_load(const char *path, taper_model **model);
  * whose error then lists their names. */
 TAPER_API taper_status taper_model_load_named(const char *path, const char *name,
                                               taper_model **model);
+/* All of them, such as an encoder and a decoder, as the methods of one model. A buffer that any
+ * writes is one piece of state for all that have a buffer of its name, and equal weights are held
+ * once. Its inputs and outputs are its first method's. It cannot be trained or quantized. */
+TAPER_API taper_status taper_model_load_all(const char *path, taper_model **model);
 TAPER_API void taper_model_free(taper_model *model);
+
+/* In the archive's order; NULL if there is no such index. It lasts as long as `model`, and is not
+ * to be freed. A model that was loaded alone is its own only method. */
+TAPER_API const taper_model *taper_model_method(const taper_model *model, int index);
+/* Its name in the archive, which is "model" from torch.export.save. It may not be safe to print. */
+TAPER_API const char *taper_model_name(const taper_model *model);
 
 enum {
     TAPER_DYNAMIC = -1, /* an extent that depends on the inputs */
@@ -261,6 +271,10 @@ typedef struct taper_instance taper_instance;
 TAPER_API taper_status taper_instance_create(const taper_program *program,
                                              taper_instance **instance);
 TAPER_API void taper_instance_free(taper_instance *instance);
+
+/* Later binds and runs are of the method with that name; at first, of the first. All the methods
+ * have one state, one set of threads and one working memory. */
+TAPER_API taper_status taper_instance_select(taper_instance *instance, const char *method);
 
 /* Describes the outputs for inputs of these shapes, and reserves working memory. Sets every field
  * of each output but `data`; its `shape` is the instance's, and changes with the next bind. No

@@ -52,6 +52,41 @@ FUNCTION(model_load) {
     return wrap_model(status, model);
 }
 
+FUNCTION(model_load_all) {
+    const char *path;
+    taper_model *model;
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, "y", &path))
+        return NULL;
+    WITHOUT_GIL(status = taper_model_load_all(path, &model));
+    return wrap_model(status, model);
+}
+
+static void release_owner(PyObject *capsule) {
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
+
+/* Its capsule keeps that of the whole model alive. */
+static PyObject *wrap_method(const taper_model *method, PyObject *owner) {
+    PyObject *capsule = PyCapsule_New((void *)method, "taper_model", release_owner);
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(owner));
+    return capsule;
+}
+
+FUNCTION(model_methods) {
+    PyObject *owner;
+    taper_model *model;
+    if (!PyArg_ParseTuple(arguments, "O", &owner) || !to_model(owner, &model))
+        return NULL;
+    PyObject *methods = PyList_New(0);
+    const taper_model *method;
+    for (int i = 0; methods && (method = taper_model_method(model, i)); i++)
+        append(&methods,
+               Py_BuildValue("NN", as_text(taper_model_name(method)), wrap_method(method, owner)));
+    return methods;
+}
+
 static PyObject *describe_ports(const taper_model *model,
                                 const taper_port *(*port_at)(const taper_model *, int)) {
     PyObject *ports = PyList_New(0);
@@ -197,6 +232,14 @@ FUNCTION(instance_create) {
     return wrap_instance(status, instance);
 }
 
+FUNCTION(instance_select) {
+    taper_instance *instance;
+    const char *method;
+    if (!PyArg_ParseTuple(arguments, "O&s", to_instance, &instance, &method))
+        return NULL;
+    return none_or_failure(taper_instance_select(instance, method));
+}
+
 /* It keeps the GIL: binding is quick, and getting the GIL back from a busy thread is not. */
 static PyObject *output_shapes(taper_instance *instance, const Tensors *inputs, int count) {
     DLTensor *outputs = PyMem_Calloc((size_t)count, sizeof *outputs);
@@ -254,25 +297,17 @@ FUNCTION(instance_reset) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),
-    METHOD(model_inputs),
-    METHOD(model_outputs),
-    METHOD(model_constants),
-    METHOD(model_has_state),
-    METHOD(options_create),
-    METHOD(options_set),
-    METHOD(options_check),
-    METHOD(options_of),
-    METHOD(workflow_names),
-    METHOD(workflow_run),
-    METHOD(ranks_join),
-    METHOD(program_create),
-    METHOD(program_notes),
-    METHOD(instance_create),
-    METHOD(instance_bind),
-    METHOD(instance_run),
-    METHOD(instance_reset),
-    {0},
+    METHOD(model_load),      METHOD(model_load_all),
+    METHOD(model_methods),   METHOD(model_inputs),
+    METHOD(model_outputs),   METHOD(model_constants),
+    METHOD(model_has_state), METHOD(options_create),
+    METHOD(options_set),     METHOD(options_check),
+    METHOD(options_of),      METHOD(workflow_names),
+    METHOD(workflow_run),    METHOD(ranks_join),
+    METHOD(program_create),  METHOD(program_notes),
+    METHOD(instance_create), METHOD(instance_select),
+    METHOD(instance_bind),   METHOD(instance_run),
+    METHOD(instance_reset),  {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

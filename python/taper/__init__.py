@@ -2,7 +2,8 @@
 
 from taper import _native
 from taper._errors import Error, Note, UnsupportedError
-from taper._model import Model, load
+from taper._methods import Methods, load_all
+from taper._model import Method, Model, load
 from taper._report import Report
 from taper._sources import Port
 from taper._workflows import (
@@ -21,6 +22,8 @@ from taper._workflows import (
 
 __all__ = [
     "Error",
+    "Method",
+    "Methods",
     "Model",
     "Note",
     "Port",
@@ -32,6 +35,7 @@ __all__ = [
     "evaluate",
     "inspect",
     "load",
+    "load_all",
     "quantize",
     "ranks",
     "run",

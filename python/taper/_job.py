@@ -244,6 +244,8 @@ def carry_out(
     with tempfile.TemporaryDirectory(prefix="taper-") as folder:
         job = Job(workflow, options, folder)
         job.load(model)
+        if not is_path(model) and "cache_limit" in kinds_of(workflow):
+            options["cache_limit"] = 0  # no later start would find this file again
         if job.trains and workflow != "tune" and not options.get("resume"):
             options.setdefault("restart", True)  # a cell or a script is often run again
         listener = Listener(progress, on_step, folder=folder)

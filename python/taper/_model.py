@@ -26,7 +26,7 @@ from taper._arrays import (
 from taper._errors import Error, note
 from taper._files import Stored, restored
 from taper._options import make_options
-from taper._sources import Path, Port, Source
+from taper._sources import Path, Port, Signature, Source
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -36,23 +36,39 @@ if TYPE_CHECKING:
 KEPT_SIZES = 4  # each holds a prepared copy of the weights
 
 
+class Instance:
+    """A program's state and working memory, and the lock that keeps them to one thread."""
+
+    def __init__(self, program: _native.ProgramHandle) -> None:
+        self.handle = _native.instance_create(program)
+        self.lock = threading.Lock()
+        self.has_run = False
+        with enlisting:
+            instances.add(self)
+
+    def reset(self) -> None:
+        with self.lock:
+            _native.instance_reset(self.handle)
+            self.has_run = False
+
+
 # A child would wait for ever on a lock that another thread held at the fork, and would find that
 # thread's run half done. So a fork waits for the calls that are under way.
-models: weakref.WeakSet[Model] = weakref.WeakSet()
+instances: weakref.WeakSet[Instance] = weakref.WeakSet()
 enlisting = threading.RLock()
-paused: list[Model] = []
+paused: list[Instance] = []
 
 
 def pause_models() -> None:
     enlisting.acquire()
-    for model in list(models):
-        model._lock.acquire()
-        paused.append(model)
+    for instance in list(instances):
+        instance.lock.acquire()
+        paused.append(instance)
 
 
 def resume_models() -> None:
     while paused:
-        paused.pop()._lock.release()
+        paused.pop().lock.release()
     enlisting.release()
 
 
@@ -70,31 +86,24 @@ def as_number(name: str, value: Any) -> Any:
     return np.empty((operator.index(value), 0), np.int64)
 
 
-class Model:
-    """A compiled model, as `load` returns it. Calls from several threads take turns."""
+class Method:
+    """A model that can be called. With a `name`, it is one of several that share `instance`."""
 
-    def __init__(
-        self, source: Source, program: _native.ProgramHandle, options: Mapping[str, object]
-    ) -> None:
-        self._source, self._program, self._options = source, program, options
-        self._instance = _native.instance_create(program)
-        self._lock = threading.Lock()
-        self._names = [port.name for port in source.inputs]
-        self._dtypes = [port.dtype for port in source.outputs]
-        ports = list(enumerate(source.inputs))
+    def __init__(self, signature: Signature, instance: Instance, name: str | None = None) -> None:
+        self._signature, self._instance, self._name = signature, instance, name
+        self._names = [port.name for port in signature.inputs]
+        self._dtypes = [port.dtype for port in signature.outputs]
+        ports = list(enumerate(signature.inputs))
         self._numbers = [i for i, port in ports if (port.dtype, port.shape) == ("int64", (None, 0))]
         self._written = [i for i, port in ports if port.is_written]
-        self._has_run = False
-        with enlisting:
-            models.add(self)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        return self._source.inputs
+        return self._signature.inputs
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return self._source.outputs
+        return self._signature.outputs
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Takes an array for each of `self.inputs`, in order or by name, and returns the output,
@@ -121,11 +130,14 @@ class Model:
             return self._run_borrowed(list(map(borrow, arrays)), allocate)
 
     def _run_borrowed(self, borrowed: list[object], allocate: Allocator) -> list[Any]:
-        with self._lock:
-            shapes = _native.instance_bind(self._instance, borrowed, len(self._dtypes))
+        instance = self._instance
+        with instance.lock:
+            if self._name is not None:
+                _native.instance_select(instance.handle, self._name)
+            shapes = _native.instance_bind(instance.handle, borrowed, len(self._dtypes))
             outputs, memory = allocate(shapes, self._dtypes)
-            self._has_run = True
-            _native.instance_run(self._instance, borrowed, memory)
+            instance.has_run = True
+            _native.instance_run(instance.handle, borrowed, memory)
         return outputs
 
     def _converted(self, inputs: Sequence[Any]) -> list[Any]:
@@ -136,7 +148,7 @@ class Model:
 
     def _in_order(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         """Arguments that the export has fixed may be given too, or be left out."""
-        constants = self._source.constants
+        constants = self._signature.constants
         names = list(self._names)
         if len(inputs) + len(named.keys() - constants.keys()) > len(names):
             for name, constant in constants.items():
@@ -149,14 +161,30 @@ class Model:
             raise TypeError(
                 f"the model takes ({', '.join(names)}), but got {len(inputs)} in order{also}"
             )
-        self._source.require_constants(given)
+        self._signature.require_constants(given)
         return tuple(given[name] for name in self._names)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        kind = "Model" if self._name is None else f"Method {self._name}"
+        return f"<taper.{kind} ({inputs}) -> ({outputs})>"
+
+
+class Model(Method):
+    """A compiled model, as `load` returns it. Calls from several threads take turns."""
+
+    def __init__(
+        self, source: Source, program: _native.ProgramHandle, options: Mapping[str, object]
+    ) -> None:
+        super().__init__(source, Instance(program))
+        self._source, self._program, self._options = source, program, options
 
     def reset(self) -> None:
         """Puts the buffers that the model writes, such as a KV cache, back as they were."""
-        with self._lock:
-            _native.instance_reset(self._instance)
-            self._has_run = False
+        self._instance.reset()
 
     def clone(self) -> Model:
         """A model that shares this one's code and weights, and can run at the same time. It has
@@ -165,19 +193,12 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the archive and the options, and is compiled when it is loaded."""
-        if self._has_run and _native.model_has_state(self._source.handle):
+        if self._instance.has_run and _native.model_has_state(self._source.handle):
             raise TypeError(
                 "the model has state from its earlier calls, which a pickle would lose; pickle "
                 "its clone(), or reset() it first"
             )
         return load_stored, (self._source.origin.stored(), dict(self._options))
-
-    def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
-            for ports in (self.inputs, self.outputs)
-        )
-        return f"<taper.Model ({inputs}) -> ({outputs})>"
 
 
 class ResizingModel(Model):
@@ -208,7 +229,7 @@ def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:
     return make_options("program", {**options, "model_name": None})  # which is the Source's
 
 
-def compiled(source: Source, options: Mapping[str, object]) -> _native.ProgramHandle:
+def compiled(source: Signature, options: Mapping[str, object]) -> _native.ProgramHandle:
     program = _native.program_create(source.handle, run_options(options))
     for text in _native.program_notes(program):
         note(text)
@@ -220,6 +241,8 @@ def load(model: Path | ExportedProgram, **options: Unpack[keywords.Program]) -> 
     The options are those of taper.h, such as `threads=4` or `mode="eval"`."""
     run_options(options)
     source = Source(model, options)
+    if not isinstance(model, str | os.PathLike):
+        options["cache_limit"] = 0  # no later start would find its temporary file again
     program = compiled(source, options)
     # Each size would have state of its own, so such a model takes one: that of `input_shapes`.
     has_one_size = options.get("input_shapes") or _native.model_has_state(source.handle)
@@ -229,5 +252,7 @@ def load(model: Path | ExportedProgram, **options: Unpack[keywords.Program]) -> 
 
 
 def load_stored(stored: Stored, options: dict[str, Any]) -> Model:
+    if isinstance(stored, bytes):
+        options = {**options, "cache_limit": 0}
     with restored(stored) as path:
         return load(path, **options)

@@ -76,15 +76,11 @@ def is_equal(given: Any, wanted: object) -> bool:
     return bool(same.all() if hasattr(same, "all") else same)
 
 
-class Source:
-    """A loaded model, not yet compiled."""
+class Signature:
+    """What a loaded model takes and gives."""
 
-    def __init__(self, model: object, options: Mapping[str, object]) -> None:
-        name = None if options.get("model_name") is None else str(options["model_name"])
-        if isinstance(model, str | os.PathLike):
-            self.handle, self.origin = open_path(model, name)
-        else:
-            self.handle, self.origin = open_program(model, name)
+    def __init__(self, handle: _native.ModelHandle) -> None:
+        self.handle = handle
         self.inputs = tuple(as_port(*port) for port in _native.model_inputs(self.handle))
         self.outputs = tuple(as_port(*port) for port in _native.model_outputs(self.handle))
         self.constants = {
@@ -101,3 +97,15 @@ class Source:
                     f"the export has fixed the argument {name!r} at {wanted!r}; export the model "
                     "again with the new value, or with a tensor there"
                 )
+
+
+class Source(Signature):
+    """A loaded model, not yet compiled."""
+
+    def __init__(self, model: object, options: Mapping[str, object]) -> None:
+        name = None if options.get("model_name") is None else str(options["model_name"])
+        if isinstance(model, str | os.PathLike):
+            handle, self.origin = open_path(model, name)
+        else:
+            handle, self.origin = open_program(model, name)
+        super().__init__(handle)

@@ -11,9 +11,10 @@
 #include <stdatomic.h>
 
 /* The first member of every handle. The caller holds one reference and each dependant another. */
-typedef struct {
+typedef struct Handle {
     Arena *arena;
     _Atomic int64_t references;
+    const struct Handle *owner; /* if not NULL, it is a part of that one, which has the count */
 } Handle;
 
 struct taper_model {
@@ -23,13 +24,15 @@ struct taper_model {
     const taper_port *inputs, *outputs;
     const taper_constant *constants;
     bool has_state, carries_state;
+    Methods methods;
+    const taper_model *described; /* one for each of those */
 };
 
 struct taper_program {
     Handle handle;
     const taper_model *model;
-    const Program *program;
-    bool is_specialized; /* by input_shapes */
+    Program *const *programs; /* by method */
+    bool is_specialized;      /* by input_shapes */
     LIST(const char *) notes;
 };
 
@@ -76,6 +79,9 @@ void handle_release(void *handle);
 /* taper_model_load with another reader, so that tests can state a model as a graph's text. */
 typedef Model *ModelReader(Arena *arena, const char *path, const char *name);
 taper_status model_open(ModelReader *read, const char *path, const char *name, taper_model **model);
+
+/* Rejects a compiled folder, and several methods. */
+void require_one_graph(const taper_model *model);
 
 /* Each takes NULL options, for the defaults. */
 const Given *options_given(const taper_options *options);

@@ -87,13 +87,14 @@ void *api_create_handle(Call *call, size_t bytes) {
 }
 
 void handle_depend(Handle *handle, const Handle *needed) {
-    Handle *counted = (Handle *)needed; /* the count is no part of a handle's value */
+    /* The count is no part of a handle's value. */
+    Handle *counted = (Handle *)(needed->owner ? needed->owner : needed);
     atomic_fetch_add(&counted->references, 1);
     arena_defer(handle->arena, handle_release, counted);
 }
 
 void handle_release(void *handle) {
     Handle *counted = handle;
-    if (counted && atomic_fetch_sub(&counted->references, 1) == 1)
+    if (counted && !counted->owner && atomic_fetch_sub(&counted->references, 1) == 1)
         arena_free(counted->arena);
 }

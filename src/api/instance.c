@@ -1,16 +1,21 @@
 #include "api/api.h"
 
+#include "base/integer.h"
+
 #include <string.h>
 
 struct taper_instance {
     Handle handle;
-    const taper_model *model;
+    const taper_model *whole;
+    Instance *const *instances; /* by method */
+    const taper_model *model;   /* the selected method, */
+    Instance *instance;         /* and its instance */
     bool is_specialized;
-    Instance *instance;
     Tensor *inputs, *outputs; /* of the call in progress */
     /* The shapes that a bind handed out. A run leaves them alone, so that outputs which were sized
      * for other inputs are refused and not overrun. */
     Tensor *described;
+    Tensor **described_by_method;
 };
 
 typedef struct {
@@ -19,6 +24,12 @@ typedef struct {
     taper_instance **result;
 } Start;
 
+static void select_method(taper_instance *instance, int method) {
+    instance->model = taper_model_method(instance->whole, method);
+    instance->instance = instance->instances[method];
+    instance->described = instance->described_by_method[method];
+}
+
 static void start(void *argument) {
     Start *given = argument;
     REQUIRE(given->program, "program");
@@ -26,12 +37,22 @@ static void start(void *argument) {
     taper_instance *instance = api_create_handle(&given->call, sizeof *instance);
     Arena *arena = instance->handle.arena;
     handle_depend(&instance->handle, &given->program->handle);
-    instance->model = given->program->model;
+    const taper_model *whole = instance->whole = given->program->model;
+    int count = whole->methods.each.count;
     instance->is_specialized = given->program->is_specialized;
-    instance->instance = instance_create(arena, given->program->program);
-    instance->inputs = NEW_ARRAY(arena, Tensor, taper_model_input_count(instance->model));
-    instance->outputs = NEW_ARRAY(arena, Tensor, taper_model_output_count(instance->model));
-    instance->described = NEW_ARRAY(arena, Tensor, taper_model_output_count(instance->model));
+    instance->instances = instances_create(arena, given->program->programs, count);
+    instance->described_by_method = NEW_ARRAY(arena, Tensor *, count);
+    int64_t most_inputs = 0, most_outputs = 0;
+    for (int i = 0; i < count; i++) {
+        const taper_model *method = taper_model_method(whole, i);
+        most_inputs = max_int(most_inputs, taper_model_input_count(method));
+        most_outputs = max_int(most_outputs, taper_model_output_count(method));
+        instance->described_by_method[i] =
+            NEW_ARRAY(arena, Tensor, taper_model_output_count(method));
+    }
+    instance->inputs = NEW_ARRAY(arena, Tensor, most_inputs);
+    instance->outputs = NEW_ARRAY(arena, Tensor, most_outputs);
+    select_method(instance, 0);
 }
 
 taper_status taper_instance_create(const taper_program *program, taper_instance **instance) {
@@ -51,11 +72,34 @@ typedef struct {
     taper_instance *instance;
     const DLTensor *inputs, *outputs;
     int input_count, output_count;
+    const char *method;
 } Use;
 
 static taper_status use_instance(Use given, void (*body)(void *)) {
     given.call.file = given.instance ? given.instance->model->path : NULL;
     return api_call(&given.call, body);
+}
+
+static void select_by_name(void *argument) {
+    Use *given = argument;
+    REQUIRE(given->instance, "instance");
+    REQUIRE(given->method, "method");
+    const Methods *methods = &given->instance->whole->methods;
+    for (int i = 0; i < methods->each.count; i++) {
+        if (string_equal(methods->each.items[i].model->name, given->method)) {
+            select_method(given->instance, i);
+            return;
+        }
+    }
+    Arena *scratch = api_scratch(&given->call);
+    const char **names = NEW_ARRAY(scratch, const char *, methods->each.count);
+    for (int i = 0; i < methods->each.count; i++)
+        names[i] = methods->each.items[i].model->name;
+    reject_model_name(scratch, given->method, methods->each.count, names);
+}
+
+taper_status taper_instance_select(taper_instance *instance, const char *method) {
+    return use_instance((Use){.instance = instance, .method = method}, select_by_name);
 }
 
 static void check_count(const char *noun, const DLTensor *tensors, int count, int expected) {
@@ -101,8 +145,8 @@ static void bind_shapes(void *argument) {
 
 taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs, int input_count,
                                  DLTensor *outputs, int output_count) {
-    taper_status status =
-        use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count}, bind_shapes);
+    taper_status status = use_instance(
+        (Use){{0}, instance, inputs, outputs, input_count, output_count, NULL}, bind_shapes);
     for (int i = 0; status == TAPER_OK && i < output_count; i++) {
         Tensor *described = &instance->described[i];
         *described = instance->outputs[i];
@@ -165,13 +209,15 @@ static void run(void *argument) {
 
 taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs, int input_count,
                                 const DLTensor *outputs, int output_count) {
-    return use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count}, run);
+    return use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count, NULL},
+                        run);
 }
 
 static void reset(void *argument) {
     const Use *given = argument;
     REQUIRE(given->instance, "instance");
-    instance_reset(given->instance->instance);
+    for (int i = 0; i < given->instance->whole->methods.each.count; i++)
+        instance_reset(given->instance->instances[i]);
 }
 
 taper_status taper_instance_reset(taper_instance *instance) {

@@ -20,21 +20,8 @@ static taper_port *describe_ports(Arena *arena, const Port *ports, int count) {
     return described;
 }
 
-typedef struct {
-    Call call;
-    ModelReader *read;
-    const char *path, *name;
-    taper_model **result;
-} Load;
-
-static void load(void *argument) {
-    Load *given = argument;
-    REQUIRE(given->path, "path");
-    REQUIRE(given->result, "model");
-    taper_model *model = api_create_handle(&given->call, sizeof *model);
-    Arena *arena = model->handle.arena;
-    model->path = string_copy(arena, given->path);
-    model->model = given->read(arena, model->path, given->name);
+/* As a model alone. */
+static void describe(Arena *arena, taper_model *model) {
     model_require_complete(arena, model->model);
     const Graph *graph = model->model->graph;
     taper_port *inputs = describe_ports(arena, graph->inputs.items, graph->inputs.count);
@@ -49,6 +36,52 @@ static void load(void *argument) {
     model->constants = constants;
     FOR_EACH (constant, graph->constants)
         *constants++ = (taper_constant){constant->name, constant->position, constant->value};
+    model->methods = method_alone(arena, model->model, graph);
+    model->described = model;
+}
+
+static void describe_all(Arena *arena, taper_model *model, Models models) {
+    taper_model *each = NEW_ARRAY(arena, taper_model, models.count);
+    for (int i = 0; i < models.count; i++) {
+        each[i] = (taper_model){{.owner = &model->handle}, model->path, .model = models.items[i]};
+        describe(arena, &each[i]);
+        model->has_state |= each[i].has_state;
+        model->carries_state |= each[i].carries_state;
+    }
+    model->described = each;
+    model->model = each->model;
+    model->inputs = each->inputs;
+    model->outputs = each->outputs;
+    model->constants = each->constants;
+    Blame blame;
+    blame_push(&blame, NULL, model->path);
+    model->methods = methods_join(arena, models);
+    blame_pop(&blame);
+    FOR_EACH (method, model->methods.each)
+        model->carries_state |= method->shares_state;
+    model->has_state |= model->carries_state;
+}
+
+typedef struct {
+    Call call;
+    ModelReader *read; /* or NULL for all the models */
+    const char *path, *name;
+    taper_model **result;
+} Load;
+
+static void load(void *argument) {
+    Load *given = argument;
+    REQUIRE(given->path, "path");
+    REQUIRE(given->result, "model");
+    taper_model *model = api_create_handle(&given->call, sizeof *model);
+    Arena *arena = model->handle.arena;
+    model->path = string_copy(arena, given->path);
+    if (!given->read) {
+        describe_all(arena, model, model_load_all(arena, model->path));
+        return;
+    }
+    model->model = given->read(arena, model->path, given->name);
+    describe(arena, model);
 }
 
 taper_status model_open(ModelReader *read, const char *path, const char *name,
@@ -66,6 +99,26 @@ taper_status taper_model_load(const char *path, taper_model **model) {
 
 taper_status taper_model_load_named(const char *path, const char *name, taper_model **model) {
     return model_open(model_load_any, path, name, model);
+}
+
+taper_status taper_model_load_all(const char *path, taper_model **model) {
+    return model_open(NULL, path, NULL, model);
+}
+
+void require_one_graph(const taper_model *model) {
+    model_require_nodes(model->model);
+    if (model->methods.each.count > 1)
+        reject("this takes one model, and was given %d together; pass one from taper_model_method",
+               model->methods.each.count);
+}
+
+const taper_model *taper_model_method(const taper_model *model, int index) {
+    bool exists = model && index >= 0 && index < model->methods.each.count;
+    return exists ? &model->described[index] : NULL;
+}
+
+const char *taper_model_name(const taper_model *model) {
+    return model ? model->model->name : NULL;
 }
 
 void taper_model_free(taper_model *model) {

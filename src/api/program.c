@@ -12,6 +12,19 @@ static void add_note(taper_program *program, const char *layer, const char *text
     PUSH(arena, program->notes, api_word_note(arena, layer, text));
 }
 
+static Methods fit_methods(Arena *arena, const taper_model *model, const Options *options) {
+    if (model->methods.each.count > 1) {
+        if (options->input_shapes.count || options->resize)
+            reject("the options 'input_shapes' and 'resize' are for one model, and there are %d",
+                   model->methods.each.count);
+        return model->methods;
+    }
+    Fit fit = fit_wanted_shapes(arena, options, model->model);
+    Methods methods = method_alone(arena, model->model, fit.graph);
+    methods.each.items[0].sizes = fit.sizes;
+    return methods;
+}
+
 typedef struct {
     Call call;
     const taper_model *model;
@@ -27,21 +40,23 @@ static void compile(void *argument) {
     Arena *arena = program->handle.arena;
     handle_depend(&program->handle, &given->model->handle);
     program->model = given->model;
-    const Model *model = given->model->model;
     const Options *read = options_for(arena, given->options, PROGRAM);
     CompileOptions options = options_to_compile(arena, read);
-    Fit fit = fit_wanted_shapes(arena, read, model);
-    options.sizes = fit.sizes;
-    require_mode(arena, fit.graph, options.mode);
-    program->is_specialized = options.sizes;
     options.writes_inputs = true;
-    const Build *build = model_build(arena, model, fit.graph, &options);
-    program->program = program_create(arena, build);
-    FOR_EACH (note, build->graph->notes)
-        add_note(program, note->layer, note->text);
-    const char *cache_note = program_cache_report(program->program).note;
-    if (cache_note)
-        add_note(program, "", cache_note);
+    Methods methods = fit_methods(arena, given->model, read);
+    methods_require_mode(arena, &methods, options.mode);
+    program->is_specialized = methods.each.items[0].sizes;
+    Builds builds = model_build_all(arena, &methods, &options);
+    program->programs = programs_create(arena, &methods, builds);
+    bool told_of_cache = false;
+    for (int i = 0; i < builds.count; i++) {
+        FOR_EACH (note, builds.items[i]->graph->notes)
+            add_note(program, note->layer, note->text);
+        const char *cache_note = program_cache_report(program->programs[i]).note;
+        if (cache_note && !told_of_cache)
+            add_note(program, "", cache_note);
+        told_of_cache |= cache_note != NULL;
+    }
 }
 
 taper_status taper_program_create(const taper_model *model, const taper_options *options,

@@ -14,7 +14,7 @@ static void create(void *argument) {
     Creation *given = argument;
     REQUIRE(given->model, "model");
     REQUIRE(given->result, "quantizer");
-    model_require_nodes(given->model->model);
+    require_one_graph(given->model);
     taper_quantizer *quantizer = api_create_handle(&given->call, sizeof *quantizer);
     Arena *arena = quantizer->handle.arena;
     handle_depend(&quantizer->handle, &given->model->handle);

@@ -47,7 +47,7 @@ static void create(void *argument) {
     Creation *given = argument;
     REQUIRE(given->model, "model");
     REQUIRE(given->result, "trainer");
-    model_require_nodes(given->model->model);
+    require_one_graph(given->model);
     taper_trainer *trainer = api_create_handle(&given->call, sizeof *trainer);
     Arena *arena = trainer->handle.arena;
     handle_depend(&trainer->handle, &given->model->handle);

@@ -24,8 +24,9 @@ typedef struct {
 
 typedef struct {
     int compiled, reused;
-    double seconds;   /* spent finding, compiling and loading */
-    const char *note; /* such as why the cache could not be used; or NULL */
+    double seconds;    /* spent finding, compiling and loading */
+    const char *note;  /* such as why the cache could not be used; or NULL */
+    bool maps_weights; /* they were there too, prepared */
 } CacheReport;
 
 /* The kernels' sources are distinct. Their code stays loaded until `arena` is freed. */

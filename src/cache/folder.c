@@ -96,13 +96,20 @@ static const char *open_private(CacheFolder *folder, const char *path) {
     return NULL;
 }
 
+const char *cache_folder_part(CacheFolder *folder, const char *name) {
+    return folder->root
+               ? open_private(folder, string_format(folder->arena, "%s/%s", folder->root, name))
+               : NULL;
+}
+
 CacheFolder cache_folder_open(Arena *arena, const char *directory) {
     CacheFolder folder = {.arena = arena};
     const char *root = cache_root(arena, directory);
     if (!root)
         folder.problem = "there is no cache, since TAPER_CACHE, XDG_CACHE_HOME and HOME are unset";
-    else if ((folder.root = open_private(&folder, root)))
-        folder.entries = open_private(&folder, string_format(arena, "%s/kernels", folder.root));
+    else
+        folder.root = open_private(&folder, root);
+    folder.entries = cache_folder_part(&folder, "kernels");
     return folder;
 }
 
@@ -171,10 +178,14 @@ void cache_folder_take_turn(const CacheFolder *folder) {
     flock(*descriptor, LOCK_EX);
 }
 
-void cache_folder_start_work(CacheFolder *folder) {
+void cache_folder_start_work_inside(CacheFolder *folder) {
     const char *fault = folder->problem ? NULL : start_work_in(folder, folder->root);
     if (fault)
         give_up(folder, folder->root, fault);
+}
+
+void cache_folder_start_work(CacheFolder *folder) {
+    cache_folder_start_work_inside(folder);
     const char *places[] = {environment_value("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"};
     for (int i = 0; i < COUNT_OF(places) && !folder->work; i++)
         if (places[i])

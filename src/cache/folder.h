@@ -21,6 +21,10 @@ const char *cache_root(Arena *arena, const char *directory);
  */
 CacheFolder cache_folder_open(Arena *arena, const char *directory);
 
+/* A folder in the cache, which is made if need be. NULL, with the problem set, if it is unusable.
+ */
+const char *cache_folder_part(CacheFolder *folder, const char *name);
+
 /* The path of the library kept under `key`, if it is there and intact; else NULL. */
 const char *cache_folder_find(const CacheFolder *folder, const char *key);
 
@@ -30,6 +34,8 @@ void cache_folder_take_turn(const CacheFolder *folder);
 
 /* Makes a private folder to compile in: inside the cache, or else among the temporary files. */
 void cache_folder_start_work(CacheFolder *folder);
+/* The same, but only inside the cache. If it cannot, it sets the problem. */
+void cache_folder_start_work_inside(CacheFolder *folder);
 /* Writes a new file, which is in the work folder. */
 void cache_folder_write(const char *path, const void *data, size_t size);
 /* Adds a checksum to a library in the work folder and keeps it under each key, if that can be done.

@@ -19,6 +19,7 @@ typedef struct {
     const Device *device;
     int threads;
     const char *cache_directory; /* or NULL for the default */
+    int64_t cache_limit;         /* the bytes of prepared weights that it may hold */
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
     bool trains;   /* the graph is a training step, to be compiled in the mode that it has */
     Mode mode;     /* or else the one to put it in, */
@@ -68,6 +69,9 @@ typedef struct {
     LIST(Tunable *) tunables;
     Map tunables_by_key;
 } Build;
+
+/* One for each method. */
+typedef LIST(const Build *) Builds;
 
 /* Switches to eval mode, optimizes, lowers and prints. Needs no compiler and reads no weight but
  * zero points. The graph is not touched, and its weights must stay readable until program_create

@@ -27,6 +27,7 @@ const Routine *routine_of(Arena *arena, const Build *build, const CachedKernel *
                          .state = plan->state,
                          .working = plan->working,
                          .live = plan->live,
+                         .loans = plan->loans,
                          .buffer_count = plan->lowered->buffers.count,
                          .symbol_count = build->graph->symbols.count,
                          .most_arguments = plan->most_arguments};

@@ -2,6 +2,7 @@
 #ifndef TAPER_COMPILE_PLAN_H
 #define TAPER_COMPILE_PLAN_H
 
+#include "base/sha256.h"
 #include "cache/cache.h"
 #include "codegen/cpu/function.h"
 #include "codegen/gpu/launch.h"
@@ -24,6 +25,9 @@ struct Plan {
     Buffers kept, transient, state, working;
     Buffers live; /* whose weights outlive the program */
     int most_arguments;
+    /* Of one method among several (loans.h). */
+    Loans loans;
+    const Digest *recipes;
 };
 
 /* State that lies in its weight's own memory. */

@@ -15,7 +15,7 @@ typedef struct {
 
 struct Executor {
     const Routine *routine;
-    char *const *prepared;
+    Prepared prepared;
     int threads;
     Pool *pool;
     Address *addresses; /* by buffer id */
@@ -40,14 +40,14 @@ static void place(Executor *executor, const Buffers *buffers, Pages *pages, cons
     }
 }
 
-Executor *executor_create(Arena *arena, const Routine *routine, char *const *prepared,
-                          int threads) {
+Executor *executor_create(Arena *arena, const Routine *routine, Prepared prepared, int threads,
+                          Executor *const *earlier) {
     Executor *executor = NEW(arena, Executor);
     size_t arguments = (size_t)threads * (size_t)(routine->most_arguments + ARGUMENT_GAP);
     *executor = (Executor){.routine = routine,
                            .prepared = prepared,
                            .threads = threads,
-                           .pool = pool_in(arena, threads),
+                           .pool = earlier ? earlier[0]->pool : pool_in(arena, threads),
                            .addresses = NEW_ARRAY(arena, Address, routine->buffer_count),
                            .blocks = NEW_ARRAY(arena, Block, routine->buffer_count),
                            .bound_calls = NEW_ARRAY(arena, BoundCall, routine->run.count),
@@ -57,6 +57,10 @@ Executor *executor_create(Arena *arena, const Routine *routine, char *const *pre
         executor->addresses[(*buffer)->id].start = prepared[(*buffer)->id];
     FOR_EACH (buffer, routine->live)
         executor->addresses[(*buffer)->id].start = (*buffer)->weight->live;
+    FOR_EACH (loan, routine->loans) {
+        ensure(earlier);
+        executor->addresses[loan->buffer->id] = earlier[loan->lender]->addresses[loan->id];
+    }
     place(executor, &routine->state, pages_in(arena), "the model's state");
     executor_reset(executor);
     return executor;

@@ -69,8 +69,8 @@ static char *filled_address(Preparation *work, const Buffer *buffer) {
 }
 
 /* A weight is read just before its first kernel, into memory that earlier ones have left. */
-char *const *routine_prepare(Arena *arena, const Routine *routine, int threads, WeightReader *read,
-                             const void *context) {
+Prepared routine_prepare(Arena *arena, const Routine *routine, int threads, WeightReader *read,
+                         const void *context, const Prepared *earlier) {
     Arena *scratch = arena_create(arena);
     Preparation work = {scratch, read, context, NEW_ARRAY(arena, char *, routine->buffer_count),
                         NEW_ARRAY(scratch, bool, routine->buffer_count)};
@@ -79,6 +79,11 @@ char *const *routine_prepare(Arena *arena, const Routine *routine, int threads, 
     place_frozen(arena, &work, &routine->kept);
     place_frozen(arena, &work, &routine->state);
     place_frozen(scratch, &work, &routine->transient);
+    FOR_EACH (loan, routine->loans) {
+        ensure(earlier);
+        work.addresses[loan->buffer->id] = earlier[loan->lender][loan->id];
+        work.filled[loan->buffer->id] = true;
+    }
     FOR_EACH (call, routine->prepare) {
         for (int i = 0; i < call->buffers.count; i++)
             arguments[i] = filled_address(&work, call->buffers.items[i]);

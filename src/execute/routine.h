@@ -26,6 +26,14 @@ typedef struct {
 
 typedef LIST(KernelCall) KernelCalls;
 
+/* A kept buffer, or state, that is another's: that of an earlier method of the same model. */
+typedef struct {
+    const Buffer *buffer;
+    int lender, id; /* that method's index, and its buffer's id */
+} Loan;
+
+typedef LIST(Loan) Loans;
+
 typedef struct {
     KernelFunction *const *functions;
     KernelCalls prepare, run;
@@ -33,6 +41,7 @@ typedef struct {
     Buffers kept, transient, state, working;
     Buffers live; /* whose weights outlive the program */
     Buffers ports;
+    Loans loans; /* whose buffers are in none of those lists */
     int buffer_count, symbol_count, most_arguments;
 } Routine;
 
@@ -40,14 +49,19 @@ typedef struct {
  * instead return where those values already lie, aligned and padded as a block is. */
 typedef char *WeightReader(const void *context, Arena *scratch, const Buffer *buffer, char *room);
 
-/* Returns addresses by buffer id: of the kept buffers, and of the first values of the state. */
-char *const *routine_prepare(Arena *arena, const Routine *routine, int threads, WeightReader *read,
-                             const void *context);
+/* Addresses by buffer id: of the kept buffers, and of the first values of the state. */
+typedef char *const *Prepared;
+
+/* `earlier` has what this gave for each earlier method, or is NULL for the first. */
+Prepared routine_prepare(Arena *arena, const Routine *routine, int threads, WeightReader *read,
+                         const void *context, const Prepared *earlier);
 
 /* A routine's state and threads. It serves one thread at a time. */
 typedef struct Executor Executor;
 
-Executor *executor_create(Arena *arena, const Routine *routine, char *const *prepared, int threads);
+/* It shares threads and state with those of the `earlier` methods, which is NULL for the first. */
+Executor *executor_create(Arena *arena, const Routine *routine, Prepared prepared, int threads,
+                          Executor *const *earlier);
 /* Places the working buffers in `memory`, which it grows. The sizes are known to fit. */
 void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes);
 /* If `seconds` is not NULL, each call's time is added to its entry. */
@@ -55,6 +69,7 @@ void executor_run(Executor *executor, const Tensor *inputs, const Tensor *output
 /* After each call that the running thread makes, it calls host() with that call's buffers. */
 typedef void HostCall(const void *context, int call, void *const *buffers);
 void executor_set_host(Executor *executor, HostCall *host, const void *context);
+/* Of its own state, and not of what it borrows. */
 void executor_reset(Executor *executor);
 
 /* A call, ready for one set of sizes. */

@@ -28,8 +28,10 @@ void model_require_complete(Arena *arena, const Model *model) {
     if (listed < model->missing.count)
         text_add(&list, "; and %d more, which `taper inspect` lists",
                  model->missing.count - listed);
-    unsupported("%.500s: %d unsupported operator%s: %s", model->path, model->missing.count,
-                model->missing.count == 1 ? "" : "s", list.chars);
+    bool is_named = model->name && !string_equal(model->name, USUAL_MODEL_NAME);
+    unsupported("%.500s: %s%d unsupported operator%s: %s", model->path,
+                is_named ? string_format(arena, "model '%.100s': ", model->name) : "",
+                model->missing.count, model->missing.count == 1 ? "" : "s", list.chars);
 }
 
 void reject_model_name(Arena *arena, const char *wanted, int count, const char *const *names) {

@@ -32,6 +32,9 @@ typedef struct {
 
 #define LEAST_CROP 0.01
 
+/* What torch.export.save calls its one model, and the one that torch.export.load takes. */
+#define USUAL_MODEL_NAME "model"
+
 typedef struct {
     const char *path;
     const char *producer; /* "torch 2.13.0" */

@@ -22,7 +22,7 @@ Analysis *analysis_create(Arena *arena, const Graph *graph, const Graph *updated
 
 bool is_state(const Analysis *analysis, const Node *node) {
     return node->op == OP_weight &&
-           (node->at->weight->live ||
+           (node->at->weight->live || node->at->weight->is_written ||
             map_find(&analysis->state, &node->at->weight, sizeof(Weight *)));
 }
 

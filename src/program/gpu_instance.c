@@ -63,7 +63,8 @@ struct GpuInstance {
     int marked; /* in the run in hand, or -1 if it is not timed step by step */
 };
 
-GpuInstance *gpu_instance_create(Arena *arena, const Program *program) {
+GpuInstance *gpu_instance_create(Arena *arena, const Program *program,
+                                 GpuInstance *const *earlier) {
     drivers_require_own_process();
     const Plan *plan = program->build->plan;
     const Driver *driver = program->build->options.device->driver;
@@ -81,6 +82,8 @@ GpuInstance *gpu_instance_create(Arena *arena, const Program *program) {
         .marked = -1};
     gpu_place_buffers(&(Placing){program, arena, .addresses = instance->addresses}, &plan->state,
                       &(Room){0}, arena, "the model's state");
+    FOR_EACH (loan, plan->loans)
+        instance->addresses[loan->buffer->id] = earlier[loan->lender]->addresses[loan->id];
     gpu_instance_reset(instance);
     return instance;
 }

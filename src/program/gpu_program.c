@@ -46,7 +46,7 @@ static void run_prepare_steps(const Preparation *preparation) {
     gpu_check_fault(fault, steps);
 }
 
-void gpu_program_prepare(Arena *arena, Program *program) {
+void gpu_program_prepare(Arena *arena, Program *program, Program *const *earlier) {
     const Plan *plan = program->build->plan;
     const Driver *driver = program->build->options.device->driver;
     int buffers = plan->lowered->buffers.count;
@@ -58,6 +58,10 @@ void gpu_program_prepare(Arena *arena, Program *program) {
     Arena *scratch = placing.arena = arena_create(arena);
     Preparation preparation = {placing, driver, driver->calls->queue(driver, scratch),
                                NEW_ARRAY(scratch, bool, buffers)};
+    FOR_EACH (loan, plan->loans) {
+        program->on_device[loan->buffer->id] = earlier[loan->lender]->on_device[loan->id];
+        preparation.done[loan->buffer->id] = true;
+    }
     run_prepare_steps(&preparation);
     FOR_EACH (buffer, plan->kept)
         send_weight(&preparation, *buffer);

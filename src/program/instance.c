@@ -33,23 +33,36 @@ static void call_ranks(const void *context, int call, void *const *buffers) {
         ranks_poll(ranks);
 }
 
+Instance *const *instances_create(Arena *arena, Program *const *programs, int count) {
+    Instance **instances = NEW_ARRAY(arena, Instance *, count);
+    Executor **on_cpu = NEW_ARRAY(arena, Executor *, count);
+    GpuInstance **on_gpu = NEW_ARRAY(arena, GpuInstance *, count);
+    Workspace *workspace = workspace_create(arena);
+    for (int i = 0; i < count; i++) {
+        const Program *program = programs[i];
+        const Build *build = program->build;
+        Instance *instance = instances[i] = NEW(arena, Instance);
+        *instance = (Instance){.arena = arena,
+                               .program = program,
+                               .workspace = workspace,
+                               .sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
+        if (program->library)
+            instance->in_library =
+                library_instance_create(arena, program->library, instances[0]->in_library);
+        else if (build->options.device->gpu)
+            instance->on_gpu = on_gpu[i] = gpu_instance_create(arena, program, on_gpu);
+        else
+            instance->on_cpu = on_cpu[i] =
+                executor_create(arena, program->routine, program->addresses, build->options.threads,
+                                i ? on_cpu : NULL);
+        if (build->exchanged_bytes)
+            executor_set_host(instance->on_cpu, call_ranks, build);
+    }
+    return instances;
+}
+
 Instance *instance_create(Arena *arena, const Program *program) {
-    const Build *build = program->build;
-    Instance *instance = NEW(arena, Instance);
-    *instance = (Instance){.arena = arena,
-                           .program = program,
-                           .workspace = workspace_create(arena),
-                           .sizes = NEW_ARRAY(arena, int64_t, build->graph->symbols.count)};
-    if (program->library)
-        instance->in_library = library_instance_create(arena, program->library);
-    else if (build->options.device->gpu)
-        instance->on_gpu = gpu_instance_create(arena, program);
-    else
-        instance->on_cpu =
-            executor_create(arena, program->routine, program->addresses, build->options.threads);
-    if (build->exchanged_bytes)
-        executor_set_host(instance->on_cpu, call_ranks, build);
-    return instance;
+    return instances_create(arena, (Program *const *)&program, 1)[0];
 }
 
 void instance_share_memory(Instance *instance, Workspace *workspace) {

@@ -12,16 +12,17 @@ struct Program {
     const struct Library *library; /* if not NULL, it has all that follows */
     const Routine *routine;
     /* By buffer id: the kept buffers, and the first values of the state. */
-    char *const *addresses;
+    Prepared addresses;
     DeviceAddress *on_device;
 };
 
-/* Places the kept buffers and the state's first values on the device, and prepares them there. */
-void gpu_program_prepare(Arena *arena, Program *program);
+/* Places the kept buffers and the state's first values on the device, and prepares them there.
+ * `earlier` are those of the methods before it, here and below. */
+void gpu_program_prepare(Arena *arena, Program *program, Program *const *earlier);
 
 /* Each does the work of the instance_ function of its name, with sizes that are known to fit. */
 typedef struct GpuInstance GpuInstance;
-GpuInstance *gpu_instance_create(Arena *arena, const Program *program);
+GpuInstance *gpu_instance_create(Arena *arena, const Program *program, GpuInstance *const *earlier);
 void gpu_instance_bind(GpuInstance *instance, Workspace *workspace, const int64_t *sizes);
 void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor *outputs,
                       double *step_seconds);

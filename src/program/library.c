@@ -1,6 +1,7 @@
 #include "program/library.h"
 
 #include "cache/toolchain.h"
+#include "compile/loans.h"
 #include "graph/signature.h"
 #include "program/manifest.h"
 #include "pt2/pt2.h"
@@ -33,6 +34,9 @@ struct Library {
     const int64_t *(*instance_output_shape)(const void *, int);
     int (*instance_run)(void *, const void *const *, void *const *);
     int (*instance_reset)(void *);
+    /* Only with several methods */
+    const LibraryPort *(*method_input)(int, int), *(*method_output)(int, int);
+    int (*instance_select)(void *, int);
 };
 
 struct LibraryInstance {
@@ -52,16 +56,43 @@ static bool is_library_folder(const char *path) {
     return has_manifest;
 }
 
+static Model *model_of(Arena *arena, const char *path, const Manifest *manifest) {
+    Model *model = NEW(arena, Model);
+    *model = (Model){string_copy(arena, path), "taper",
+                     manifest->graph,          .metadata = manifest->metadata,
+                     .manifest = manifest,     .name = manifest->method};
+    return model;
+}
+
 Model *model_load_any(Arena *arena, const char *path, const char *name) {
     if (!is_library_folder(path))
         return pt2_load(arena, path, name);
-    if (name)
-        reject("%s: a folder from 'taper compile' holds one model, so it takes no name", path);
-    const Manifest *manifest = manifest_read(arena, path);
-    Model *model = NEW(arena, Model);
-    *model = (Model){string_copy(arena, path), "taper", manifest->graph,
-                     .metadata = manifest->metadata, .manifest = manifest};
-    return model;
+    Manifests manifests = manifest_read(arena, path);
+    if (manifests.count == 1 && name)
+        reject("%s: this folder from 'taper compile' holds one model, so it takes no name", path);
+    const char **names = NEW_ARRAY(arena, const char *, manifests.count);
+    for (int i = 0; i < manifests.count; i++) {
+        names[i] = manifests.items[i].method;
+        if (manifests.count == 1 || string_equal(names[i], name ? name : USUAL_MODEL_NAME))
+            return model_of(arena, path, &manifests.items[i]);
+    }
+    Blame blame;
+    blame_push(&blame, NULL, path);
+    reject_model_name(arena, name, manifests.count, names);
+}
+
+Models model_load_all(Arena *arena, const char *path) {
+    if (!is_library_folder(path))
+        return pt2_load_all(arena, path);
+    Manifests manifests = manifest_read(arena, path);
+    Models models = {0};
+    FOR_EACH (manifest, manifests)
+        PUSH(arena, models, model_of(arena, path, manifest));
+    return models;
+}
+
+bool model_needs_name(Arena *arena, const char *path) {
+    return !is_library_folder(path) && pt2_needs_name(arena, path);
 }
 
 /* The default device stands for the best of the library's that this machine runs. */
@@ -106,6 +137,18 @@ Build *model_build(Arena *arena, const Model *model, const Graph *graph,
     build->weight_bytes = target->weight_bytes;
     build->arena_bytes = target->arena_bytes;
     return build;
+}
+
+Builds model_build_all(Arena *arena, const Methods *methods, const CompileOptions *options) {
+    if (!methods->each.items[0].model->manifest)
+        return methods_build(arena, methods, options);
+    Builds builds = {0};
+    FOR_EACH (method, methods->each) {
+        CompileOptions own = *options;
+        own.sizes = method->sizes;
+        PUSH(arena, builds, model_build(arena, method->model, method->graph, &own));
+    }
+    return builds;
 }
 
 static void close_library(void *handle) {
@@ -157,22 +200,26 @@ static _Noreturn void reject_mismatch(void) {
     reject("its library does not match its " MANIFEST_FILE "; compile it again");
 }
 
-static void check_ports(const LibraryPort *(*find)(int), const Port *ports, int count) {
+static const LibraryPort *find_port(const Library *library, bool is_input, int index) {
+    if (!library->manifest->has_siblings)
+        return (is_input ? library->input : library->output)(index);
+    return (is_input ? library->method_input : library->method_output)(library->manifest->index,
+                                                                       index);
+}
+
+static void check_ports(const Library *library, bool are_inputs, const Port *ports, int count) {
     for (int i = 0; i < count; i++) {
-        const LibraryPort *port = find(i);
+        const LibraryPort *port = find_port(library, are_inputs, i);
         if (!port || port->ndim != rank_of(ports[i].node) ||
             !string_equal(port->dtype, dtype_info[dtype_of(ports[i].node)].name))
             reject_mismatch();
     }
-    if (find(count))
+    if (find_port(library, are_inputs, count))
         reject_mismatch();
 }
 
-Library *library_load(Arena *arena, const Build *build) {
-    const Graph *graph = build->graph;
-    const Manifest *manifest = build->manifest;
-    Library *library = NEW(arena, Library);
-    *library = (Library){.manifest = manifest, .handle = open_library(arena, manifest)};
+static void find_functions(Arena *arena, Library *library) {
+    library->handle = open_library(arena, library->manifest);
 #define FIND(name) library->name = (__typeof__(library->name))find_function(arena, library, #name)
     FIND(last_error);
     FIND(input);
@@ -185,9 +232,26 @@ Library *library_load(Arena *arena, const Build *build) {
     FIND(instance_output_shape);
     FIND(instance_run);
     FIND(instance_reset);
+    if (!library->manifest->has_siblings)
+        return;
+    FIND(method_input);
+    FIND(method_output);
+    FIND(instance_select);
 #undef FIND
-    check_ports(library->input, graph->inputs.items, graph->inputs.count);
-    check_ports(library->output, graph->outputs.items, graph->outputs.count);
+}
+
+Library *library_load(Arena *arena, const Build *build, const Library *first) {
+    const Graph *graph = build->graph;
+    const Manifest *manifest = build->manifest;
+    Library *library = NEW(arena, Library);
+    *library = first ? *first : (Library){0};
+    library->manifest = manifest;
+    if (!first)
+        find_functions(arena, library);
+    check_ports(library, true, graph->inputs.items, graph->inputs.count);
+    check_ports(library, false, graph->outputs.items, graph->outputs.count);
+    if (first)
+        return library;
     const char *options[] = {
         "threads",
         string_format(arena, "%d", build->options.threads),
@@ -201,16 +265,27 @@ Library *library_load(Arena *arena, const Build *build) {
     return library;
 }
 
-LibraryInstance *library_instance_create(Arena *arena, const Library *library) {
+LibraryInstance *library_instance_create(Arena *arena, const Library *library,
+                                         const LibraryInstance *first) {
     const Graph *graph = library->manifest->graph;
     LibraryInstance *instance = NEW(arena, LibraryInstance);
     *instance = (LibraryInstance){.library = library,
                                   .shapes = NEW_ARRAY(arena, const int64_t *, graph->inputs.count),
                                   .inputs = NEW_ARRAY(arena, const void *, graph->inputs.count),
                                   .outputs = NEW_ARRAY(arena, void *, graph->outputs.count)};
+    if (first) {
+        instance->handle = first->handle;
+        return instance;
+    }
     check_status(library, library->instance_create(library->program, &instance->handle));
     arena_defer(arena, library->instance_free, instance->handle);
     return instance;
+}
+
+static void select_method(const LibraryInstance *instance) {
+    const Library *library = instance->library;
+    if (library->manifest->has_siblings)
+        check_status(library, library->instance_select(instance->handle, library->manifest->index));
 }
 
 void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t *sizes) {
@@ -218,6 +293,7 @@ void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t
     const Graph *graph = library->manifest->graph;
     for (int i = 0; i < graph->inputs.count; i++)
         instance->shapes[i] = inputs[i].shape;
+    select_method(instance);
     check_status(library, library->instance_bind(instance->handle, instance->shapes));
     for (int i = 0; i < graph->outputs.count; i++) { /* the caller sizes them by the manifest */
         Tensor output = type_resolve(&graph->outputs.items[i].node->type, sizes);
@@ -233,6 +309,7 @@ void library_run(LibraryInstance *instance, const Tensor *inputs, const Tensor *
         instance->inputs[i] = inputs[i].data;
     for (int i = 0; i < library->manifest->graph->outputs.count; i++)
         instance->outputs[i] = outputs[i].data;
+    select_method(instance);
     check_status(library,
                  library->instance_run(instance->handle, instance->inputs, instance->outputs));
 }

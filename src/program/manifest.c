@@ -10,7 +10,7 @@
 
 /* It stands for this file's keys and for the functions of model.h that taper calls. It changes only
  * if an older taper would misread the folder, and every earlier version must still be read. */
-enum { VERSION = 1 };
+enum { ONE_METHOD_VERSION = 1, VERSION = 2 };
 
 static const char format_name[] = "taper standalone library";
 
@@ -41,18 +41,54 @@ static void print_ports_as(Text *text, const char *key, const Port *ports, int c
     text_add(text, "],\n");
 }
 
-const char *manifest_print(Arena *arena, const Manifest *manifest) {
+static void print_method(Text *text, const Manifest *manifest) {
     const Graph *graph = manifest->graph;
+    if (manifest->mixes_rows)
+        text_add(text, "\"mixes_rows\": true,\n");
+    text_add(text, "\"symbols\": [");
+    FOR_EACH (symbol, graph->symbols) {
+        text_add(text, "%s\n  {\"min\": %" PRId64, symbol == graph->symbols.items ? "" : ",",
+                 symbol->low);
+        if (symbol->high != INT64_MAX)
+            text_add(text, ", \"max\": %" PRId64, symbol->high);
+        text_add(text, ", \"example\": %" PRId64 "}", symbol->hint);
+    }
+    text_add(text, "],\n");
+    print_ports_as(text, "inputs", graph->inputs.items, graph->inputs.count, graph);
+    print_ports_as(text, "outputs", graph->outputs.items, graph->outputs.count, NULL);
+    text_add(text, "\"constants\": [");
+    FOR_EACH (constant, graph->constants) {
+        text_add(text, "%s\n  {\"name\": ", constant == graph->constants.items ? "" : ",");
+        text_add_quoted(text, constant->name);
+        text_add(text, ", \"position\": %d, \"value\": ", constant->position);
+        text_add_quoted(text, constant->value);
+        text_add(text, "}");
+    }
+    text_add(text, "],\n\"has_state\": %s", manifest->has_state ? "true" : "false");
+}
+
+static void print_methods(Text *text, Manifests methods) {
+    text_add(text, "\"methods\": [");
+    FOR_EACH (method, methods) {
+        text_add(text, "%s\n{\"name\": ", method == methods.items ? "" : ",");
+        text_add_quoted(text, method->method);
+        text_add(text, ",\n");
+        print_method(text, method);
+        text_add(text, "}");
+    }
+    text_add(text, "]");
+}
+
+const char *manifest_print(Arena *arena, Manifests methods) {
+    const Manifest *manifest = &methods.items[0];
     Text text = text_start(arena);
     text_add(&text, "{\"format\": \"%s\", \"version\": %d, \"producer\": \"taper %s\",\n",
-             format_name, VERSION, TAPER_VERSION);
+             format_name, methods.count == 1 ? ONE_METHOD_VERSION : VERSION, TAPER_VERSION);
     text_add(&text, "\"name\": \"%s\",\n", manifest->name);
     if (manifest->weights)
         text_add(&text, "\"weights\": \"%s\",\n", manifest->weights);
     if (manifest->autocast)
         text_add(&text, "\"autocast\": \"%s\",\n", autocast_names[manifest->autocast]);
-    if (manifest->mixes_rows)
-        text_add(&text, "\"mixes_rows\": true,\n");
     if (manifest->mode == MODE_EXPORTED)
         text_add(&text, "\"exported_mode\": {\"seed\": %" PRIu64 "},\n", manifest->seed);
     text_add(&text, "\"targets\": [");
@@ -62,26 +98,12 @@ const char *manifest_print(Arena *arena, const Manifest *manifest) {
                  ", \"arena_bytes\": %" PRId64 "}",
                  target == manifest->targets.items ? "" : ",", target->name, target->weight_bytes,
                  target->arena_bytes);
-    text_add(&text, "],\n\"symbols\": [");
-    FOR_EACH (symbol, graph->symbols) {
-        text_add(&text, "%s\n  {\"min\": %" PRId64, symbol == graph->symbols.items ? "" : ",",
-                 symbol->low);
-        if (symbol->high != INT64_MAX)
-            text_add(&text, ", \"max\": %" PRId64, symbol->high);
-        text_add(&text, ", \"example\": %" PRId64 "}", symbol->hint);
-    }
     text_add(&text, "],\n");
-    print_ports_as(&text, "inputs", graph->inputs.items, graph->inputs.count, graph);
-    print_ports_as(&text, "outputs", graph->outputs.items, graph->outputs.count, NULL);
-    text_add(&text, "\"constants\": [");
-    FOR_EACH (constant, graph->constants) {
-        text_add(&text, "%s\n  {\"name\": ", constant == graph->constants.items ? "" : ",");
-        text_add_quoted(&text, constant->name);
-        text_add(&text, ", \"position\": %d, \"value\": ", constant->position);
-        text_add_quoted(&text, constant->value);
-        text_add(&text, "}");
-    }
-    text_add(&text, "],\n\"has_state\": %s,\n", manifest->has_state ? "true" : "false");
+    if (methods.count == 1)
+        print_method(&text, manifest);
+    else
+        print_methods(&text, methods);
+    text_add(&text, ",\n");
     const char *metadata = metadata_print(arena, &manifest->metadata);
     if (metadata)
         text_add(&text, "\"data\": %s,\n", metadata);
@@ -170,11 +192,9 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     manifest->name = json_text_at(root, "name");
     if (!manifest_is_name(manifest->name))
         reject("'%.100s' is not a library's name", manifest->name);
-    Json *state = json_find(root, "has_state"), *exported = json_find(root, "exported_mode");
+    Json *exported = json_find(root, "exported_mode");
     manifest->mode = exported ? MODE_EXPORTED : MODE_EVAL;
     manifest->seed = exported ? (uint64_t)json_integer(json_field(exported, "seed")) : 0;
-    manifest->has_state = !state || json_truth(state); /* where it does not say, it may */
-    manifest->mixes_rows = json_find(root, "mixes_rows");
     manifest->weights = weights ? read_file_name(weights) : NULL;
     for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
         if (string_equal(json_text(autocast), autocast_names[i]))
@@ -192,7 +212,14 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
     }
 }
 
-Manifest *manifest_read(Arena *arena, const char *folder) {
+static void read_method(Arena *arena, Json *json, Manifest *manifest) {
+    Json *state = json_find(json, "has_state");
+    manifest->graph = read_signature(arena, json);
+    manifest->has_state = !state || json_truth(state); /* where it does not say, it may */
+    manifest->mixes_rows = json_find(json, "mixes_rows");
+}
+
+Manifests manifest_read(Arena *arena, const char *folder) {
     const char *path = string_format(arena, "%s/%s", folder, MANIFEST_FILE);
     Json *root = parse_manifest(arena, path);
     Blame blame;
@@ -204,10 +231,16 @@ Manifest *manifest_read(Arena *arena, const char *folder) {
         unsupported("the folder has version %" PRId64 ", from a later release; this one reads up "
                     "to version %d",
                     version, VERSION);
-    Manifest *manifest = NEW(arena, Manifest);
-    manifest->folder = path_absolute(arena, folder);
-    manifest->graph = read_signature(arena, root);
-    read_settings(arena, root, manifest);
+    Json *methods = version > ONE_METHOD_VERSION ? json_field(root, "methods") : NULL;
+    Manifest manifest = {path_absolute(arena, folder), .has_siblings = methods};
+    read_settings(arena, root, &manifest);
+    Manifests manifests = {0};
+    do {
+        Json *method = methods ? json_item(methods, manifest.index) : root;
+        manifest.method = methods ? json_text_at(method, "name") : USUAL_MODEL_NAME;
+        read_method(arena, method, &manifest);
+        PUSH(arena, manifests, manifest);
+    } while (methods && ++manifest.index < json_count(methods));
     blame_pop(&blame);
-    return manifest;
+    return manifests;
 }

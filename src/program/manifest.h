@@ -14,6 +14,7 @@ typedef struct {
 
 typedef LIST(const char *) FileNames;
 
+/* As one of the library's methods sees it. */
 typedef struct Manifest {
     const char *folder; /* absolute; only reading sets it */
     const char *name;
@@ -22,15 +23,21 @@ typedef struct Manifest {
     Autocast autocast;
     Mode mode;     /* never unchosen */
     uint64_t seed; /* of that mode's draws */
-    Graph *graph;  /* only its inputs, constants and symbols and its outputs' types count */
-    bool has_state;
-    bool mixes_rows; /* copies that filled up a batch of pictures would change its results */
     ModelMetadata metadata;
     FileNames files;
+    /* The rest differs from one method to the next. */
+    const char *method;
+    int index;         /* only reading sets it, */
+    bool has_siblings; /* and this */
+    Graph *graph;      /* only its inputs, constants and symbols and its outputs' types count */
+    bool has_state;
+    bool mixes_rows; /* copies that filled up a batch of pictures would change its results */
 } Manifest;
 
-const char *manifest_print(Arena *arena, const Manifest *manifest);
-Manifest *manifest_read(Arena *arena, const char *folder);
+typedef LIST(Manifest) Manifests;
+
+const char *manifest_print(Arena *arena, Manifests methods);
+Manifests manifest_read(Arena *arena, const char *folder);
 /* Only the files, whatever the version; none if the manifest is not taper's. */
 FileNames manifest_files(Arena *arena, const char *folder);
 /* Whether it is a letter, and then letters, digits and underscores. */

@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "compile/tunables.h"
 #include "program/library.h"
+#include "program/warm.h"
 
 static void load_kernels(Arena *arena, Program *program) {
     const Build *build = program->build;
@@ -25,22 +26,51 @@ static char *read_weight(const void *context, Arena *scratch, const Buffer *buff
     return room;
 }
 
+static void prepare_on_cpu(Arena *arena, Program *const *programs, int count) {
+    Prepared *earlier = NEW_ARRAY(arena, Prepared, count);
+    for (int i = 0; i < count; i++)
+        earlier[i] = programs[i]->addresses =
+            routine_prepare(arena, programs[i]->routine, programs[i]->build->options.threads,
+                            read_weight, NULL, earlier);
+}
+
+/* Without `methods`, the weights may be any, and stay out of the cache. */
+static void prepare(Arena *arena, const Methods *methods, Builds builds, Program *const *programs) {
+    bool is_gpu = builds.items[0]->options.device->gpu;
+    WeightEntry *entry = methods && !is_gpu ? warm_entry(arena, methods, builds) : NULL;
+    CacheReport *report = &programs[0]->report;
+    if (entry && (report->maps_weights = warm_map(arena, entry, programs, builds.count)))
+        return;
+    if (methods)
+        methods_compare_twins(arena, methods);
+    for (int i = 0; is_gpu && i < builds.count; i++)
+        gpu_program_prepare(arena, programs[i], programs);
+    if (!is_gpu)
+        prepare_on_cpu(arena, programs, builds.count);
+    const char *note = entry ? warm_keep(arena, entry, programs, builds.count) : NULL;
+    report->note = report->note ? report->note : note;
+}
+
+Program *const *programs_create(Arena *arena, const Methods *methods, Builds builds) {
+    Program **programs = NEW_ARRAY(arena, Program *, builds.count);
+    for (int i = 0; i < builds.count; i++) {
+        Program *program = programs[i] = NEW(arena, Program);
+        const Build *build = program->build = builds.items[i];
+        if (build->manifest) {
+            program->library = library_load(arena, build, programs[0]->library);
+            continue;
+        }
+        load_kernels(arena, program);
+        if (!build->options.device->gpu)
+            program->routine = routine_of(arena, build, program->kernels);
+    }
+    if (!builds.items[0]->manifest)
+        prepare(arena, methods, builds, programs);
+    return programs;
+}
+
 Program *program_create(Arena *arena, const Build *build) {
-    Program *program = NEW(arena, Program);
-    program->build = build;
-    if (build->manifest) {
-        program->library = library_load(arena, build);
-        return program;
-    }
-    load_kernels(arena, program);
-    if (build->options.device->gpu) {
-        gpu_program_prepare(arena, program);
-        return program;
-    }
-    program->routine = routine_of(arena, build, program->kernels);
-    program->addresses =
-        routine_prepare(arena, program->routine, build->options.threads, read_weight, NULL);
-    return program;
+    return programs_create(arena, NULL, (Builds){&build, 1, 1})[0];
 }
 
 CacheReport program_cache_report(const Program *program) {

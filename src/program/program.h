@@ -4,7 +4,7 @@
 #define TAPER_PROGRAM_PROGRAM_H
 
 #include "cache/cache.h"
-#include "compile/build.h"
+#include "compile/methods.h"
 #include "program/workspace.h"
 
 typedef struct Program Program;
@@ -12,12 +12,17 @@ typedef struct Instance Instance;
 
 /* Immutable, and independent of the model from here on. The build must outlive it. */
 Program *program_create(Arena *arena, const Build *build);
+/* The same for each of a model's methods, which are the ones that were built. A large model's
+ * prepared weights come from the cache, or go there. */
+Program *const *programs_create(Arena *arena, const Methods *methods, Builds builds);
 CacheReport program_cache_report(const Program *program);
 /* The most bytes that one of that tunable's kernels keeps outside its registers. */
 int program_spills(const Program *program, const char *key);
 
 /* Serves one thread at a time. The program must outlive it. */
 Instance *instance_create(Arena *arena, const Program *program);
+/* One for each of those programs. They have one state, and together serve one thread at a time. */
+Instance *const *instances_create(Arena *arena, Program *const *programs, int count);
 /* Without this, live weights come back from a GPU after every run. */
 void instance_share_memory(Instance *instance, Workspace *workspace);
 /* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
@@ -28,7 +33,8 @@ void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Te
 void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
 /* The time that a GPU's kernels took in the last run, without the copies to and from it. */
 double instance_device_seconds(const Instance *instance);
-/* Puts the buffers that the model writes back to their values in the file. */
+/* Puts the buffers that the model writes back to their values in the file. Reset all the methods'
+ * instances, since each resets only a part. */
 void instance_reset(Instance *instance);
 
 #endif

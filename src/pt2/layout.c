@@ -11,8 +11,6 @@
 
 enum { HEAD_BYTES = 64 };
 
-static const char USUAL_NAME[] = "model";
-
 static const char LOAD_WEIGHTS[] = "Build the model in Python, load the weights into it, and";
 static const char FROM_SOURCE[] = "Take the torch.nn.Module it was made from, and";
 
@@ -115,7 +113,7 @@ Layouts layout_open_all(Arena *arena, const char *path) {
                    "serialized_constants.pt",
                    "serialized_example_inputs.pt",
                    "extra_files/",
-                   USUAL_NAME};
+                   USUAL_MODEL_NAME};
     Layouts layouts = {0};
     MemberNames names = {0};
     if (archive_enter(archive, flat.program)) {
@@ -136,7 +134,7 @@ const Layout *layout_find(Layouts layouts, const char *name) {
     if (!name && layouts.count == 1)
         return layouts.items;
     FOR_EACH (layout, layouts)
-        if (string_equal(layout->name, name ? name : USUAL_NAME))
+        if (string_equal(layout->name, name ? name : USUAL_MODEL_NAME))
             return layout;
     return NULL;
 }

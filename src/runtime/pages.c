@@ -30,6 +30,17 @@ Pages pages_acquire(size_t bytes) {
     return (Pages){start, bytes};
 }
 
+Pages pages_map(int file, size_t bytes) {
+    Pages pages = pages_acquire(bytes);
+    if (!pages.start)
+        return pages;
+    if (mmap(pages.start, bytes, PROT_READ, MAP_PRIVATE | MAP_FIXED, file, 0) == MAP_FAILED)
+        pages_release(&pages);
+    else
+        madvise(pages.start, bytes, MADV_HUGEPAGE); /* for what must be read from the disk */
+    return pages;
+}
+
 void pages_release(Pages *pages) {
     if (pages->start)
         munmap(pages->start, pages->bytes);

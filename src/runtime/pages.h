@@ -10,6 +10,8 @@ typedef struct {
 } Pages;
 
 Pages pages_acquire(size_t bytes);
+/* The start of a file, read-only, and aligned as those are. */
+Pages pages_map(int file, size_t bytes);
 /* Leaves *pages empty, and accepts an empty one. */
 void pages_release(Pages *pages);
 

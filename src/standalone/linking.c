@@ -47,9 +47,9 @@ void write_makefile(Writer *writer) {
         text_add(&text, "CC = %sgcc\nAR = %sar\n", prefix, prefix);
     text_add(&text, "OBJCOPY ?= %sobjcopy\nLIBS = %s\nSHARED_FLAGS = %s\nFLAGS = %s\n", prefix,
              libraries, shared_flags(writer), flags_of(writer, NULL));
-    FOR_EACH (build, writer->result.builds)
-        text_add(&text, "src/%s/kernels%%.o: FLAGS = %s\n", (*build)->options.device->target,
-                 flags_of(writer, (*build)->options.device));
+    FOR_EACH (variant, writer->result.variants)
+        text_add(&text, "src/%s/kernels%%.o: FLAGS = %s\n", variant_device(variant)->target,
+                 flags_of(writer, variant_device(variant)));
     text_add(&text, "SOURCES = $(wildcard src/*.c src/*/*.c src/*/*/*.c)\n");
     writer_add(writer, "Makefile",
                fill_hole(arena, shipped_text(writer, "library.mk"), "$settings", text.chars));

@@ -1,5 +1,7 @@
 #include "standalone/writer.h"
 
+#include "base/integer.h"
+#include "compile/loans.h"
 #include "passes/fit.h"
 #include "passes/passes.h"
 #include "program/manifest.h"
@@ -32,17 +34,21 @@ static void check_targets(const DeviceList *targets) {
     }
 }
 
-static const Build *build_for(const Writer *writer, const Graph *graph, const Device *device) {
+static Builds build_for(const Writer *writer, const Device *device) {
     CompileOptions options = writer->options->compile;
     options.device = device;
     options.writes_inputs = true;
-    return build_create(writer->arena, graph, &options);
+    return methods_build(writer->arena, writer->methods, &options);
 }
 
-static bool have_same_kernels(const Build *a, const Build *b) {
-    bool same = a->sources.count == b->sources.count;
-    for (int i = 0; same && i < a->sources.count; i++)
-        same = string_equal(a->sources.items[i], b->sources.items[i]);
+static bool have_same_kernels(Builds first, Builds second) {
+    bool same = true;
+    for (int method = 0; same && method < first.count; method++) {
+        const Build *a = first.items[method], *b = second.items[method];
+        same = a->sources.count == b->sources.count;
+        for (int i = 0; same && i < a->sources.count; i++)
+            same = string_equal(a->sources.items[i], b->sources.items[i]);
+    }
     return same;
 }
 
@@ -54,18 +60,18 @@ static bool is_asked_for(const Writer *writer, const Device *device) {
 }
 
 /* A target's companion comes along unasked, if the model has any use for its instructions. */
-static void build_targets(Writer *writer, const Graph *graph) {
+static void build_targets(Writer *writer) {
     Arena *arena = writer->arena;
     FOR_EACH (target, writer->options->targets) {
-        const Build *build = build_for(writer, graph, *target);
+        Builds builds = build_for(writer, *target);
         const char *name = (*target)->companion;
         const Device *companion = name ? device_of_target(arena, name) : NULL;
         if (companion && !is_asked_for(writer, companion)) {
-            const Build *better = build_for(writer, graph, companion);
-            if (!have_same_kernels(build, better))
-                PUSH(arena, writer->result.builds, better);
+            Builds better = build_for(writer, companion);
+            if (!have_same_kernels(builds, better))
+                PUSH(arena, writer->result.variants, better);
         }
-        PUSH(arena, writer->result.builds, build);
+        PUSH(arena, writer->result.variants, builds);
     }
 }
 
@@ -98,44 +104,57 @@ static bool mixes_pictures(Arena *arena, const Graph *graph, Mode mode) {
     return !mode_keeps_rows_apart(arena, graph, example_sizes(arena, graph), mode);
 }
 
-static void write_manifest(Writer *writer, const Model *model) {
+static ManifestTarget describe_target(const Builds *variant) {
+    ManifestTarget target = {.name = variant_device(variant)->target};
+    FOR_EACH (build, *variant) {
+        target.weight_bytes += (*build)->weight_bytes;
+        target.arena_bytes = max_int(target.arena_bytes, (*build)->arena_bytes);
+    }
+    return target;
+}
+
+static void write_manifest(Writer *writer) {
     Arena *arena = writer->arena;
     const CompileOptions *compile = &writer->options->compile;
-    const Graph *graph = writer->result.builds.items[0]->graph;
     Manifest manifest = {.name = writer->options->name,
                          .weights = writer->result.embeds ? NULL : writer->weights_path,
                          .autocast = compile->autocast,
                          .mode = compile->mode ? compile->mode : MODE_EVAL,
                          .seed = compile->seed,
-                         .graph = (Graph *)graph,
-                         .has_state = graph_has_state(arena, graph),
-                         .mixes_rows = mixes_pictures(arena, model->graph, compile->mode),
-                         .metadata = model->metadata};
-    FOR_EACH (build, writer->result.builds)
-        PUSH(arena, manifest.targets,
-             (ManifestTarget){(*build)->options.device->target, (*build)->weight_bytes,
-                              (*build)->arena_bytes});
+                         .metadata = writer->methods->each.items[0].model->metadata};
+    FOR_EACH (variant, writer->result.variants)
+        PUSH(arena, manifest.targets, describe_target(variant));
     FOR_EACH (file, writer->result.files)
         PUSH(arena, manifest.files, *file);
-    writer_add(writer, MANIFEST_FILE, manifest_print(arena, &manifest));
+    Manifests manifests = {0};
+    FOR_EACH (method, writer->methods->each) {
+        manifest.method = method->model->name;
+        manifest.graph = (Graph *)writer_graph(writer, manifests.count);
+        manifest.has_state = method->shares_state || graph_has_state(arena, manifest.graph);
+        manifest.mixes_rows = mixes_pictures(arena, method->model->graph, compile->mode);
+        PUSH(arena, manifests, manifest);
+    }
+    writer_add(writer, MANIFEST_FILE, manifest_print(arena, manifests));
 }
 
-Standalone standalone_write(Arena *arena, const Model *model, const StandaloneOptions *options) {
+Standalone standalone_write(Arena *arena, const Methods *methods,
+                            const StandaloneOptions *options) {
     standalone_check_name(options->name);
     check_targets(&options->targets);
     toolchain_command_for(arena, options->targets.items[0]); /* fails before any work is done */
-    Writer writer = {arena, options, .stored = map_start(arena)};
-    build_targets(&writer, model->graph);
+    Writer writer = {arena, options, methods, .stored = map_start(arena)};
+    build_targets(&writer);
+    methods_compare_twins(arena, methods);
     writer_open(&writer);
     write_weights(&writer);
     list_files(&writer);
     writer_check_room(&writer);
-    for (int i = 0; i < writer.result.builds.count; i++)
+    for (int i = 0; i < writer.result.variants.count; i++)
         write_variant(&writer, i);
     write_bundle(&writer);
     write_shipped_files(&writer);
     write_makefile(&writer);
-    write_manifest(&writer, model);
+    write_manifest(&writer);
     link_libraries(&writer);
     writer_close(&writer);
     return writer.result;

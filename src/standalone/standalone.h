@@ -3,8 +3,7 @@
 #ifndef TAPER_STANDALONE_STANDALONE_H
 #define TAPER_STANDALONE_STANDALONE_H
 
-#include "compile/build.h"
-#include "graph/model.h"
+#include "compile/methods.h"
 
 typedef enum { WEIGHTS_EITHER, WEIGHTS_EMBEDDED, WEIGHTS_FILE } WeightPlace;
 
@@ -12,22 +11,26 @@ typedef struct {
     const char *folder;
     const char *name;       /* of the files, and the prefix of the symbols */
     DeviceList targets;     /* best first, and all of one architecture */
-    CompileOptions compile; /* but for its device */
+    CompileOptions compile; /* but for its device and sizes */
     bool fixes_threads;     /* instances get as many by default, whatever the machine */
     WeightPlace weights;
 } StandaloneOptions;
 
 typedef struct {
-    LIST(const Build *) builds; /* one for each target and companion, best first */
-    LIST(const char *) files;   /* in the folder */
+    LIST(Builds) variants;    /* one for each target and companion, best first */
+    LIST(const char *) files; /* in the folder */
     int64_t weight_bytes;
     bool embeds;
 } Standalone;
+
+static inline const Device *variant_device(const Builds *variant) {
+    return variant->items[0]->options.device;
+}
 
 /* Rejects what cannot be a library's name. */
 void standalone_check_name(const char *name);
 /* The folder may hold other files, and what an earlier call wrote there is replaced. A failure
  * before the libraries are complete leaves it as it was. */
-Standalone standalone_write(Arena *arena, const Model *model, const StandaloneOptions *options);
+Standalone standalone_write(Arena *arena, const Methods *methods, const StandaloneOptions *options);
 
 #endif

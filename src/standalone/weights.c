@@ -57,18 +57,21 @@ static void store_weight(WeightFile *file, const Weight *weight) {
 }
 
 /* In the order in which loading reads them. */
+static void store_weights(WeightFile *file, const Plan *plan) {
+    const Buffers *lists[] = {&plan->transient, &plan->kept, &plan->state};
+    for (int i = 0; i < COUNT_OF(lists); i++)
+        FOR_EACH (buffer, *lists[i])
+            if ((*buffer)->weight)
+                store_weight(file, (*buffer)->weight);
+}
+
 static void fill_weights(Arena *scratch, Draft *draft, void *context) {
     (void)scratch;
     Writer *writer = context;
     WeightFile file = {writer, draft, 0};
-    FOR_EACH (build, writer->result.builds) {
-        const Plan *plan = (*build)->plan;
-        const Buffers *lists[] = {&plan->transient, &plan->kept, &plan->state};
-        for (int i = 0; i < COUNT_OF(lists); i++)
-            FOR_EACH (buffer, *lists[i])
-                if ((*buffer)->weight)
-                    store_weight(&file, (*buffer)->weight);
-    }
+    FOR_EACH (variant, writer->result.variants)
+        FOR_EACH (build, *variant)
+            store_weights(&file, (*build)->plan);
     char *stamp = NEW_ARRAY(writer->arena, char, STAMP_BYTES);
     snprintf(stamp, STAMP_BYTES, "taper weights 1 %08" PRIx32, file.checksum);
     writer->stamp = stamp;

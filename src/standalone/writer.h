@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     Arena *arena;
     const StandaloneOptions *options;
+    const Methods *methods;
     Standalone result;
     const char *work;  /* where the folder is put together */
     Arena *work_arena; /* with which that goes away */
@@ -22,6 +23,11 @@ typedef struct {
     Map stored; /* a StoredWeight for each Weight, by its address */
     const char *weights_path, *stamp;
 } Writer;
+
+/* A method's, whose ports are the same for all targets. */
+static inline const Graph *writer_graph(const Writer *writer, int method) {
+    return writer->result.variants.items[0].items[method]->graph;
+}
 
 /* The files of taper's own that every library is built from. The last has a NULL path. */
 typedef struct {
@@ -57,7 +63,7 @@ void write_shipped_files(Writer *writer);
 const char *shipped_text(const Writer *writer, const char *path);
 /* Replaces the line that holds `hole`. */
 const char *fill_hole(Arena *arena, const char *text, const char *hole, const char *filling);
-/* Defines the header's functions that describe the inputs and outputs. */
+/* Defines the header's functions that describe the methods, inputs and outputs. */
 void print_ports(const Writer *writer, Text *text);
 
 /* linking.c */

@@ -114,6 +114,7 @@ static void report_json(const Bench *bench) {
     json_add_real(json, "prepare_ms", bench->prepare_ms);
     json_add_integer(json, "kernels_compiled", bench->cache.compiled);
     json_add_integer(json, "kernels_reused", bench->cache.reused);
+    json_add_bool(json, "weights_mapped", bench->cache.maps_weights);
     json_add_integer(json, "weight_bytes", build->weight_bytes);
     json_add_integer(json, "arena_bytes", build->arena_bytes);
     json_add_integer(json, "peak_resident_bytes", bench->peak_bytes);

@@ -33,8 +33,8 @@ static void report_json(Job *job, const StandaloneOptions *options, const Standa
     json_add_string(json, "folder", options->folder);
     json_add_string(json, "name", options->name);
     json_open(json, "targets", '[');
-    FOR_EACH (build, result->builds)
-        json_add_string(json, NULL, (*build)->options.device->target);
+    FOR_EACH (variant, result->variants)
+        json_add_string(json, NULL, variant_device(variant)->target);
     json_close(json, ']');
     json_add_string(json, "weights", result->embeds ? "embedded" : "file");
     json_add_integer(json, "weight_bytes", result->weight_bytes);
@@ -57,9 +57,21 @@ static void report_text(Job *job, const StandaloneOptions *options, const Standa
     table_print(&job->text, &table, 0);
     text_add(&job->text, "\nweights  %s, %s\n", describe_bytes(arena, result->weight_bytes),
              result->embeds ? "embedded" : "mapped from their file");
-    FOR_EACH (build, result->builds)
-        text_add(&job->text, "target   %s (%s)\n", (*build)->options.device->target,
-                 (*build)->options.device->about);
+    FOR_EACH (variant, result->variants)
+        text_add(&job->text, "target   %s (%s)\n", variant_device(variant)->target,
+                 variant_device(variant)->about);
+}
+
+static void report_methods(Job *job, const Methods *methods) {
+    json_open(&job->json, "methods", '[');
+    FOR_EACH (method, methods->each) {
+        json_add_string(&job->json, NULL, method->model->name);
+        if (methods->each.count > 1)
+            text_add(&job->text, "method   %s%s\n",
+                     string_printable(job->arena, method->model->name),
+                     method->shares_state ? ", which shares state" : "");
+    }
+    json_close(&job->json, ']');
 }
 
 void workflow_compile(Job *job) {
@@ -70,14 +82,15 @@ void workflow_compile(Job *job) {
                                  .compile = job_compile_options(job),
                                  .fixes_threads = given->threads > 0,
                                  .weights = (WeightPlace)(given->weights + 1)};
-    const Model *model = job_load(job, true);
-    if (given->static_sizes)
-        options.compile.sizes = example_sizes(job->arena, model->graph);
-    Standalone result = standalone_write(job->arena, model, &options);
+    Methods methods = job_load_methods(job);
+    FOR_EACH (method, methods.each)
+        method->sizes = given->static_sizes ? example_sizes(job->arena, method->graph) : NULL;
+    Standalone result = standalone_write(job->arena, &methods, &options);
     LIST(Note) all = {0};
-    FOR_EACH (build, result.builds)
-        FOR_EACH (note, (*build)->graph->notes)
-            PUSH(job->arena, all, *note);
+    FOR_EACH (variant, result.variants)
+        FOR_EACH (build, *variant)
+            FOR_EACH (note, (*build)->graph->notes)
+                PUSH(job->arena, all, *note);
     job_show_note_list(job, all.items, all.count);
     if (!given->targets.count && !given->target)
         job_note(job,
@@ -86,4 +99,5 @@ void workflow_compile(Job *job) {
                  job->device->about);
     report_json(job, &options, &result);
     report_text(job, &options, &result);
+    report_methods(job, &methods);
 }

@@ -140,10 +140,14 @@ void job_carry_out(Job *job) {
     ranks_leave(job->ranks);
 }
 
-const Model *job_load(Job *job, bool to_compile) {
+static void require_device(const Job *job) {
     if (job->device->unavailable && job->workflow != WORKFLOW_inspect)
         unsupported("this machine cannot run code for %s: %s", job->device->target,
                     job->device->unavailable);
+}
+
+const Model *job_load(Job *job, bool to_compile) {
+    require_device(job);
     const Model *model = job->model =
         model_load_any(job->arena, job->path, job->options.model_name);
     if (to_compile)
@@ -158,6 +162,25 @@ const Model *job_load(Job *job, bool to_compile) {
     return model;
 }
 
+Methods job_load_methods(Job *job) {
+    Arena *arena = job->arena;
+    const Options *options = &job->options;
+    require_device(job);
+    if (!options->all_models && (options->model_name || !model_needs_name(arena, job->path))) {
+        const Model *model = job_load(job, true);
+        return method_alone(arena, model, model->graph);
+    }
+    Models models = model_load_all(arena, job->path);
+    FOR_EACH (model, models)
+        model_require_complete(arena, *model);
+    job->model = models.items[0];
+    blame_push(&job->blame, NULL, job->path);
+    model_require_nodes(job->model);
+    Methods methods = methods_join(arena, models);
+    methods_require_mode(arena, &methods, job_compile_options(job).mode);
+    return methods;
+}
+
 CompileOptions job_compile_options(const Job *job) {
     return compile_options(&job->options, job->device, job->ranks);
 }
@@ -170,7 +193,10 @@ Build *job_build(const Job *job, Arena *arena, const Graph *graph, const int64_t
 }
 
 Program *job_program(const Job *job, Arena *arena, const Build *build) {
-    Program *program = program_create(arena, build);
+    Methods methods = method_alone(arena, job->model, job->model->graph);
+    bool starts_warm = job->workflow == WORKFLOW_run || job->workflow == WORKFLOW_bench;
+    Program *program =
+        programs_create(arena, starts_warm ? &methods : NULL, (Builds){&build, 1, 1})[0];
     job_show_notes(job, build->graph);
     const char *note = program_cache_report(program).note;
     if (note)

@@ -60,6 +60,8 @@ int64_t job_shard_rows(const Job *job, int64_t batch);
 
 /* With `to_compile`, the model must have no unsupported operator. */
 const Model *job_load(Job *job, bool to_compile);
+/* To compile. It takes all of an archive's models if the options ask that, or pick none. */
+Methods job_load_methods(Job *job);
 /* For dynamic sizes, whatever --static says. */
 CompileOptions job_compile_options(const Job *job);
 /* `sizes` are those of the symbols, for --static. Shows no notes. */

@@ -1,5 +1,6 @@
 #include "workflow/settings.h"
 
+#include "base/integer.h"
 #include "evaluate/teacher.h"
 #include "program/library.h"
 #include "train/settings.h"
@@ -11,6 +12,7 @@ CompileOptions compile_options(const Options *options, const Device *device, Ran
                             .threads = options->threads ? (int)options->threads
                                                         : ranks_default_threads(ranks),
                             .cache_directory = options->cache,
+                            .cache_limit = min_int(options->cache_limit, INT64_MAX >> 20) << 20,
                             .mode = (Mode)(MODE_EVAL + options->mode),
                             .seed = (uint64_t)options->seed,
                             .autocast = (Autocast)(AUTOCAST_BF16 + options->autocast),

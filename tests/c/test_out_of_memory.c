@@ -111,12 +111,12 @@ typedef struct {
     const char *source, *file;
     char checkpoint[PATH_MAX];
     taper_options *options;
-    taper_model *model;
-    taper_program *program;
-    taper_instance *instance;
+    taper_model *model, *methods;
+    taper_program *program, *joint_program;
+    taper_instance *instance, *joint;
     taper_trainer *trainer, *retrainer;
     taper_quantizer *quantizer;
-    DLTensor input, labels, outputs[2];
+    DLTensor input, labels, outputs[2], total;
     DLTensor columns[2];
     taper_arrays arrays;
     taper_batches batches;
@@ -179,7 +179,13 @@ typedef enum { GIVES_NOTHING, GIVES_RESULTS, GIVES_FILE } Product;
     X(RESULTS, evaluate(job)) \
     X(FILE, taper_quantize(job->source, job->options, NULL)) \
     X(NOTHING, taper_options_set(job->options, "keep_best", "true")) \
-    X(FILE, train(job))
+    X(FILE, train(job)) \
+    X(NOTHING, taper_model_load_all(TEST_ROOT "/fixtures/methods.pt2", &job->methods)) \
+    X(NOTHING, taper_program_create(job->methods, job->options, &job->joint_program)) \
+    X(NOTHING, taper_instance_create(job->joint_program, &job->joint)) \
+    X(NOTHING, taper_instance_run(job->joint, &job->input, 1, NULL, 0)) \
+    X(NOTHING, taper_instance_select(job->joint, "read")) \
+    X(RESULTS, taper_instance_run(job->joint, &job->input, 1, &job->total, 1))
 
 static const struct {
     Product product;
@@ -203,10 +209,12 @@ static taper_status do_stage(Job *job, int stage) {
 
 static void start_job(Job *job, const char *source, const char *file) {
     static int64_t input_shape[] = {BATCH, 2, 4, 5}, label_shape[] = {BATCH, 6, 4};
+    static int64_t total_shape[] = {BATCH, 2, 4, 3};
     *job = (Job){source, file, .outputs = {{job->results}, {job->results + SCORES}}};
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s.checkpoint", file);
     job->input = (DLTensor){job->values, {kDLCPU, 0}, 4, {kDLFloat, 32, 1}, input_shape, NULL, 0};
     job->labels = (DLTensor){job->values, {kDLCPU, 0}, 3, {kDLFloat, 32, 1}, label_shape, NULL, 0};
+    job->total = (DLTensor){job->results, {kDLCPU, 0}, 4, {kDLFloat, 32, 1}, total_shape, NULL, 0};
     job->columns[0] = job->input;
     job->columns[1] = job->labels;
     job->arrays = (taper_arrays){COUNT_OF(job->columns), job->columns, NULL};
@@ -217,6 +225,9 @@ static void start_job(Job *job, const char *source, const char *file) {
 }
 
 static void end_job(const Job *job) {
+    taper_instance_free(job->joint);
+    taper_program_free(job->joint_program);
+    taper_model_free(job->methods);
     taper_trainer_free(job->retrainer);
     taper_quantizer_free(job->quantizer);
     taper_trainer_free(job->trainer);

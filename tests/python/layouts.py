@@ -59,6 +59,10 @@ def without_paths(node):
 def write_fixture(name, module, inputs):
     saved = io.BytesIO()
     torch.export.save(torch.export.export(module, inputs, strict=False), saved)
+    store_fixture(name, saved)
+
+
+def store_fixture(name, saved):
     path = FIXTURES / name
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():

@@ -90,6 +90,17 @@ Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes) {
     return arranged(b, order);
 }
 
+/* Methods that share a weight hold it once only if they pack it alike, whatever their own rows. */
+static int64_t rows_to_pack_for(Decomposer *d, const Node *b, Expr rows) {
+    enum { ROWS_FOR_SHARED_WEIGHTS = 128 };
+    bool is_frozen = traits_of(d->analysis, b)->frozen;
+    while (is_frozen && b->input_count)
+        b = b->inputs[0];
+    return is_frozen && b->op == OP_weight && b->at->weight->is_shared
+               ? ROWS_FOR_SHARED_WEIGHTS
+               : max_int(expr_hint(rows), 1);
+}
+
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
     int depth_axes = rank_of(b) - 1 - batch_axes, last = rank_of(b) - 1;
     Expr columns = extent_of(b, -1);
@@ -109,7 +120,7 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
         return result;
     result.group = fitting_group(d, b, depth_axes);
     Shape depth = shape_part(&b->type.shape, batch_axes, last);
-    Product product = {dtype_of(b), max_int(expr_hint(rows), 1), max_int(expr_hint(columns), 1),
+    Product product = {dtype_of(b), rows_to_pack_for(d, b, rows), max_int(expr_hint(columns), 1),
                        expr_hint(shape_count(&depth)) / result.group, siblings + 1};
     int lanes = d->target.device->lanes, vectors = tile_width(d->target.device, &product) / lanes;
     if (!siblings)

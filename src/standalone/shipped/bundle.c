@@ -80,14 +80,20 @@ static char *find_weight(const void *context, Arena *scratch, const Buffer *buff
     return stored.as == STORED_PLAIN ? (char *)values : room;
 }
 
-char *const *bundle_prepare(Arena *arena, const Variant *variant, int threads, const char *path) {
+const Prepared *bundle_prepare(Arena *arena, const Variant *variant, int threads,
+                               const char *path) {
     if (bundle.embedded && path)
         reject("the option 'weights' does not apply, since this library holds its own");
-    Weights weights = {bundle.embedded, variant->weights};
+    Weights weights = {.start = bundle.embedded};
     if (!bundle.embedded)
         weights.start = map_weights(arena, path ? path : path_beside_code(arena));
-    char *const *prepared =
-        routine_prepare(arena, variant->routine, threads, find_weight, &weights);
+    Prepared *prepared = NEW_ARRAY(arena, Prepared, variant->methods.count);
+    for (int i = 0; i < variant->methods.count; i++) {
+        const BundledMethod *method = &variant->methods.items[i];
+        weights.table = method->weights;
+        prepared[i] =
+            routine_prepare(arena, method->routine, threads, find_weight, &weights, prepared);
+    }
     /* Runs read the packed copies. What they need of the file comes back when it is touched. */
     if (!bundle.embedded)
         madvise((void *)weights.start, (size_t)bundle.weight_bytes, MADV_DONTNEED);

@@ -16,13 +16,17 @@ typedef struct {
     int64_t offset;
 } StoredWeight;
 
+typedef struct {
+    const Graph *signature; /* only its ports, symbols and guards */
+    const Routine *routine;
+    const StoredWeight *weights; /* by buffer id */
+} BundledMethod;
+
 /* The model as compiled for one target. */
 typedef struct {
     const char *target, *about;
     CpuNeeds needs;
-    const Graph *signature; /* only its ports, symbols and guards */
-    const Routine *routine;
-    const StoredWeight *weights; /* by buffer id */
+    LIST(BundledMethod) methods;
 } Variant;
 
 /* The weights lie in row-major order, which serves all targets, each padded as a block is. The
@@ -39,7 +43,7 @@ typedef struct {
 
 extern const Bundle bundle;
 
-/* routine_prepare on the bundle's weights. `path` is NULL for the default. */
-char *const *bundle_prepare(Arena *arena, const Variant *variant, int threads, const char *path);
+/* routine_prepare of each method, on the bundle's weights. `path` is NULL for the default. */
+const Prepared *bundle_prepare(Arena *arena, const Variant *variant, int threads, const char *path);
 
 #endif

@@ -15,22 +15,27 @@ struct model_program {
     _Atomic int64_t references; /* the caller's, and one for each instance */
     const Variant *variant;
     int threads;
-    char *const *prepared;
+    const Prepared *prepared; /* by method */
 };
 
-struct model_instance {
-    Arena *arena;
+/* What an instance has for each method. */
+typedef struct {
     const Graph *signature;
     Executor *executor;
-    Pages *memory;
     int64_t *sizes;
     Tensor *inputs, *outputs;
     bool is_bound;
+} Binding;
+
+struct model_instance {
+    Arena *arena;
+    Pages *memory;
+    Binding bindings[MODEL_METHOD_COUNT], *selected;
 };
 
 /* One call across the interface. */
 typedef struct {
-    const void *given; /* options, a program, shapes or inputs */
+    const void *given; /* options, a program, a method, shapes or inputs */
     void *const *outputs;
     model_program *program;
     model_instance *instance;
@@ -42,6 +47,14 @@ static _Thread_local char last_error[ERROR_MESSAGE_BYTES];
 
 const char *model_last_error(void) {
     return last_error;
+}
+
+const model_port *model_input(int index) {
+    return model_method_input(0, index);
+}
+
+const model_port *model_output(int index) {
+    return model_method_output(0, index);
 }
 
 static model_status status_of(ErrorKind kind) {
@@ -144,21 +157,21 @@ const char *model_program_target(const model_program *program) {
     return program ? program->variant->target : NULL;
 }
 
-static void bind_shapes(model_instance *instance, const int64_t *const *shapes) {
-    const Graph *signature = instance->signature;
+static void bind_shapes(model_instance *instance, Binding *binding, const int64_t *const *shapes) {
+    const Graph *signature = binding->signature;
+    binding->is_bound = false;
     for (int i = 0; i < signature->inputs.count; i++) {
-        Tensor *input = &instance->inputs[i];
+        Tensor *input = &binding->inputs[i];
         *input = type_resolve(&signature->inputs.items[i].node->type, NULL);
         if (shapes && shapes[i])
             memcpy(input->shape, shapes[i], (size_t)input->rank * sizeof *input->shape);
     }
-    signature_match(instance->arena, signature, signature->inputs.count, instance->inputs,
-                    instance->sizes);
-    executor_bind(instance->executor, instance->memory, instance->sizes);
+    signature_match(instance->arena, signature, signature->inputs.count, binding->inputs,
+                    binding->sizes);
+    executor_bind(binding->executor, instance->memory, binding->sizes);
     for (int i = 0; i < signature->outputs.count; i++)
-        instance->outputs[i] =
-            type_resolve(&signature->outputs.items[i].node->type, instance->sizes);
-    instance->is_bound = true;
+        binding->outputs[i] = type_resolve(&signature->outputs.items[i].node->type, binding->sizes);
+    binding->is_bound = true;
 }
 
 static void do_start(void *argument) {
@@ -166,20 +179,23 @@ static void do_start(void *argument) {
     model_program *program = (model_program *)request->given; /* only its count changes */
     require(program, "program");
     require(request->has_place, "instance");
-    const Graph *signature = program->variant->signature;
     Arena *arena = request->arena = arena_create(NULL);
     atomic_fetch_add(&program->references, 1);
     arena_defer(arena, drop_reference, program);
     model_instance *instance = NEW(arena, model_instance);
-    *instance = (model_instance){.arena = arena,
-                                 .signature = signature,
-                                 .executor = executor_create(arena, program->variant->routine,
-                                                             program->prepared, program->threads),
-                                 .memory = pages_in(arena),
-                                 .sizes = NEW_ARRAY(arena, int64_t, signature->symbols.count),
-                                 .inputs = NEW_ARRAY(arena, Tensor, signature->inputs.count),
-                                 .outputs = NEW_ARRAY(arena, Tensor, signature->outputs.count)};
-    bind_shapes(instance, NULL);
+    *instance = (model_instance){arena, pages_in(arena), .selected = instance->bindings};
+    Executor *executors[MODEL_METHOD_COUNT];
+    for (int i = 0; i < MODEL_METHOD_COUNT; i++) {
+        const BundledMethod *method = &program->variant->methods.items[i];
+        const Graph *signature = method->signature;
+        executors[i] = executor_create(arena, method->routine, program->prepared[i],
+                                       program->threads, i ? executors : NULL);
+        instance->bindings[i] =
+            (Binding){signature, executors[i], NEW_ARRAY(arena, int64_t, signature->symbols.count),
+                      NEW_ARRAY(arena, Tensor, signature->inputs.count),
+                      .outputs = NEW_ARRAY(arena, Tensor, signature->outputs.count)};
+        bind_shapes(instance, &instance->bindings[i], NULL);
+    }
     request->instance = instance;
     request->arena = NULL;
 }
@@ -197,11 +213,23 @@ void model_instance_free(model_instance *instance) {
         arena_free(instance->arena);
 }
 
+static void do_select(void *argument) {
+    const Request *request = argument;
+    int method = *(const int *)request->given;
+    require(request->instance, "instance");
+    if (method < 0 || method >= MODEL_METHOD_COUNT)
+        reject("there is no method %d; the library has %d", method, MODEL_METHOD_COUNT);
+    request->instance->selected = &request->instance->bindings[method];
+}
+
+model_status model_instance_select(model_instance *instance, int method) {
+    return serve(do_select, &(Request){&method, .instance = instance});
+}
+
 static void do_bind(void *argument) {
     Request *request = argument;
     require(request->instance, "instance");
-    request->instance->is_bound = false;
-    bind_shapes(request->instance, request->given);
+    bind_shapes(request->instance, request->instance->selected, request->given);
 }
 
 model_status model_instance_bind(model_instance *instance, const int64_t *const *shapes) {
@@ -209,8 +237,8 @@ model_status model_instance_bind(model_instance *instance, const int64_t *const 
 }
 
 const int64_t *model_instance_output_shape(const model_instance *instance, int index) {
-    bool exists = instance && index >= 0 && index < instance->signature->outputs.count;
-    return exists ? instance->outputs[index].shape : NULL;
+    bool exists = instance && index >= 0 && index < instance->selected->signature->outputs.count;
+    return exists ? instance->selected->outputs[index].shape : NULL;
 }
 
 static void take_array(Tensor *tensor, const void *data, const char *noun, const Port *port) {
@@ -224,25 +252,27 @@ static void take_array(Tensor *tensor, const void *data, const char *noun, const
 
 static void do_run(void *argument) {
     const Request *request = argument;
-    model_instance *instance = request->instance;
-    require(instance, "instance");
-    const Graph *signature = instance->signature;
+    require(request->instance, "instance");
+    Binding *binding = request->instance->selected;
+    const Graph *signature = binding->signature;
     const void *const *inputs = request->given;
-    if (!instance->is_bound)
+    if (!binding->is_bound)
         reject("the latest bind failed, so the shapes are not known");
     for (int i = 0; i < signature->inputs.count; i++) {
         require(inputs, "inputs");
-        take_array(&instance->inputs[i], inputs[i], "input", &signature->inputs.items[i]);
+        take_array(&binding->inputs[i], inputs[i], "input", &signature->inputs.items[i]);
     }
     for (int i = 0; i < signature->outputs.count; i++) {
         require(request->outputs, "outputs");
-        Tensor *output = &instance->outputs[i];
+        Tensor *output = &binding->outputs[i];
         take_array(output, request->outputs[i], "output", &signature->outputs.items[i]);
-        if (tensor_find_overlap(output, instance->inputs, signature->inputs.count) >= 0 ||
-            tensor_find_overlap(output, instance->outputs, i) >= 0)
+        if (tensor_find_overlap(output, binding->inputs, signature->inputs.count) >= 0 ||
+            tensor_find_overlap(output, binding->outputs, i) >= 0)
             reject("output '%.300s' overlaps another array", signature->outputs.items[i].name);
     }
-    executor_run(instance->executor, instance->inputs, instance->outputs, NULL);
+    /* Another method's bind may have moved the working memory. */
+    executor_bind(binding->executor, request->instance->memory, binding->sizes);
+    executor_run(binding->executor, binding->inputs, binding->outputs, NULL);
 }
 
 model_status model_instance_run(model_instance *instance, const void *const *inputs,
@@ -253,7 +283,8 @@ model_status model_instance_run(model_instance *instance, const void *const *inp
 static void do_reset(void *argument) {
     const Request *request = argument;
     require(request->instance, "instance");
-    executor_reset(request->instance->executor);
+    for (int i = 0; i < MODEL_METHOD_COUNT; i++)
+        executor_reset(request->instance->bindings[i].executor);
 }
 
 model_status model_instance_reset(model_instance *instance) {

@@ -25,7 +25,7 @@ extern "C" {
 #endif
 
 /* The places of the inputs and outputs, in torch.export's order. */
-enum { MODEL_INPUT_COUNT = 1, MODEL_OUTPUT_COUNT = 1 }; /* $ports */
+enum { MODEL_INPUT_COUNT = 1, MODEL_OUTPUT_COUNT = 1, MODEL_METHOD_COUNT = 1 }; /* $ports */
 
 /* Later versions may add codes, so treat anything but MODEL_OK as a failure. */
 typedef int model_status;
@@ -57,6 +57,12 @@ typedef struct model_port {
 MODEL_API const model_port *model_input(int index);
 MODEL_API const model_port *model_output(int index);
 
+/* The library of an archive with several models has a method for each, and those two functions
+ * describe the first. These give NULL if there is no such method or index. */
+MODEL_API const char *model_method_name(int method);
+MODEL_API const model_port *model_method_input(int method, int index);
+MODEL_API const model_port *model_method_output(int method, int index);
+
 typedef struct model_program model_program;
 
 /* Checks the processor and prepares the weights. `options` is NULL, or names and values in turn
@@ -80,6 +86,10 @@ typedef struct model_instance model_instance;
 MODEL_API model_status model_instance_create(const model_program *program,
                                              model_instance **instance);
 MODEL_API void model_instance_free(model_instance *instance);
+
+/* Later binds, shapes and runs are of this method; at first, of method 0. Each keeps the shapes
+ * that it was bound to, and all have one state. */
+MODEL_API model_status model_instance_select(model_instance *instance, int method);
 
 /* Sets the shapes of later runs, and reserves working memory. shapes[i] has the ndim extents of
  * input i, or is NULL for the example's. After a failure, runs fail until a bind succeeds. */
