@@ -50,24 +50,27 @@ class _Shared10(TypedDict, total=False):
     cache: Path | None
 
 class _Shared11(TypedDict, total=False):
-    runs: int | None
+    cache_limit: int | None
 
 class _Shared12(TypedDict, total=False):
-    seconds: float | None
+    runs: int | None
 
 class _Shared13(TypedDict, total=False):
-    profile: bool | None
+    seconds: float | None
 
 class _Shared14(TypedDict, total=False):
-    stage: Literal["graph", "kernels", "loops", "source", "binary"] | None
+    profile: bool | None
 
 class _Shared15(TypedDict, total=False):
-    input_shapes: Sequence[Sequence[int]] | None
+    stage: Literal["graph", "kernels", "loops", "source", "binary"] | None
 
 class _Shared16(TypedDict, total=False):
-    tolerance: float | None
+    input_shapes: Sequence[Sequence[int]] | None
 
 class _Shared17(TypedDict, total=False):
+    tolerance: float | None
+
+class _Shared18(TypedDict, total=False):
     batch: int | None
     loss: Path | ExportedProgram | Callable[..., Any] | None
     label_smoothing: float | None
@@ -77,11 +80,11 @@ class _Shared17(TypedDict, total=False):
     temperature: float | None
     teacher_weight: float | None
 
-class _Shared18(TypedDict, total=False):
+class _Shared19(TypedDict, total=False):
     metric: Literal["loss", "accuracy", "top5", "perplexity", "mean_iou", "teacher_agreement", "cosine", "mae", "rmse"] | None
     state: Literal["carry", "reset"] | None
 
-class _Shared19(TypedDict, total=False):
+class _Shared20(TypedDict, total=False):
     report: Path | None
     val: Any | None
     epochs: int | None
@@ -104,7 +107,7 @@ class _Shared19(TypedDict, total=False):
     resume: bool | None
     restart: bool | None
 
-class _Shared20(TypedDict, total=False):
+class _Shared21(TypedDict, total=False):
     optimizer: Literal["sgd", "adamw"] | None
     lr: float | None
     momentum: float | None
@@ -115,10 +118,10 @@ class _Shared20(TypedDict, total=False):
     freeze: Sequence[str] | None
     freeze_norms: bool | None
 
-class _Shared21(TypedDict, total=False):
+class _Shared22(TypedDict, total=False):
     classes: int | None
 
-class _Shared22(TypedDict, total=False):
+class _Shared23(TypedDict, total=False):
     weight_bits: Literal[8, 4] | None
     method: Literal["best", "plain"] | None
     mixed_precision: bool | None
@@ -135,24 +138,25 @@ class _Shared22(TypedDict, total=False):
     freeze_observers_after: int | None
     like_torchao: bool | None
 
-class _Shared23(TypedDict, total=False):
+class _Shared24(TypedDict, total=False):
     data: Any | None
     again: bool | None
     list: bool | None
 
-class _Shared24(TypedDict, total=False):
+class _Shared25(TypedDict, total=False):
     name: str | None
+    all_models: bool | None
     weights: Literal["embedded", "file"] | None
     targets: Sequence[str] | None
 
-class Run(_Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10): ...
-class Bench(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11, _Shared12, _Shared13): ...
-class Inspect(_Shared1, _Shared2, _Shared7, _Shared8, _Shared9, _Shared10, _Shared14, _Shared15): ...
-class Verify(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared16): ...
-class Evaluate(_Shared1, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared17, _Shared18): ...
-class Train(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared13, _Shared17, _Shared18, _Shared19, _Shared20, _Shared21): ...
-class Quantize(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared13, _Shared17, _Shared18, _Shared19, _Shared20, _Shared22): ...
-class Tune(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared12, _Shared17, _Shared20, _Shared23): ...
-class Compile(_Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared24): ...
+class Run(_Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11): ...
+class Bench(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11, _Shared12, _Shared13, _Shared14): ...
+class Inspect(_Shared1, _Shared2, _Shared7, _Shared8, _Shared9, _Shared10, _Shared15, _Shared16): ...
+class Verify(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared17): ...
+class Evaluate(_Shared1, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared18, _Shared19): ...
+class Train(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared22): ...
+class Quantize(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared23): ...
+class Tune(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared13, _Shared18, _Shared21, _Shared24): ...
+class Compile(_Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared25): ...
 class Devices(_Shared10): ...
-class Program(_Shared5, _Shared7, _Shared8, _Shared10, _Shared15): ...
+class Program(_Shared5, _Shared7, _Shared8, _Shared10, _Shared11, _Shared16): ...

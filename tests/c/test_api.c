@@ -374,6 +374,27 @@ TEST(threads_share_a_model_and_a_program) {
         assert_true(servers[i].right);
 }
 
+TEST(a_method_is_a_model_that_outlives_its_owners_handle) {
+    taper_model *whole;
+    taper_program *together, *alone;
+    taper_trainer *trainer;
+    assert_ok(taper_model_load_all(TEST_ROOT "/fixtures/methods.pt2", &whole));
+    const taper_model *reader = taper_model_method(whole, 1);
+    assert_string_equal(taper_model_name(reader), "read");
+    assert_null(taper_model_method(whole, 2));
+    assert_ptr_equal(taper_model_method(reader, 0), reader);
+    assert_true(taper_model_has_state(whole) && !taper_model_has_state(reader));
+    assert_status(taper_trainer_create(whole, NULL, &trainer), TAPER_ERROR_INVALID, "one model");
+    assert_ok(compile(arena, whole, NULL, NULL, &together));
+    assert_ok(compile(arena, reader, NULL, NULL, &alone));
+    taper_model_free(whole);
+    assert_status(taper_instance_select(instance_of(arena, together), "decode"),
+                  TAPER_ERROR_INVALID, "no model 'decode'; it holds 'write', 'read'");
+    assert_status(taper_instance_select(instance_of(arena, alone), NULL), TAPER_ERROR_INVALID,
+                  "NULL");
+    assert_ok(taper_instance_select(instance_of(arena, alone), "read"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_file_describes_its_ports),
@@ -388,6 +409,7 @@ int main(void) {
         cmocka_unit_test(null_is_an_error_or_nothing),
         cmocka_unit_test(an_instance_outlives_its_program_and_model),
         cmocka_unit_test(threads_share_a_model_and_a_program),
+        cmocka_unit_test(a_method_is_a_model_that_outlives_its_owners_handle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,10 +2,12 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import pickle
 import struct
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -117,15 +119,21 @@ def test_each_goes_on_with_the_state_that_the_others_left(compiled, translator, 
         pickle.dumps(methods)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("target", ["opencl", "sm_80", "gfx90a"])
-def test_so_they_do_on_a_gpu(target, translator, archive, monkeypatch):
-    for name, value in environment_for(target).items():
-        monkeypatch.setenv(name, value)
+def translate_twice(archive, translator, target):
     methods = package.load_all(archive, target=target)
     assert_translates(methods, translator)
     methods.reset()
     assert_translates(methods, translator, step=3)
+
+
+@pytest.mark.full(seconds=15)
+@pytest.mark.parametrize("target", ["opencl", "sm_80", "gfx90a"])
+def test_so_they_do_on_a_gpu(target, translator, archive, monkeypatch):
+    for name, value in environment_for(target).items():
+        monkeypatch.setenv(name, value)
+    # A process opens its drivers only once.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(translate_twice, archive, translator, target).result()
 
 
 def test_a_forked_child_has_them_too(archive):
@@ -228,11 +236,14 @@ def test_state_that_they_disagree_about_is_refused(other, words, tmp_path):
     assert_says(taper("compile", path, "-o", tmp_path / "out", status=1), "'model.total'")
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")
 def test_state_goes_by_any_of_its_names(tmp_path):
     total = torch.zeros(4)
     add = adding(holder(first=total, second=total), "first")
     strided = holder(second=torch.zeros(8)[::2])
-    methods = package.load_all(packaged(tmp_path / "a.pt2", read=reading(strided, "second"), add=add))
+    methods = package.load_all(
+        packaged(tmp_path / "a.pt2", read=reading(strided, "second"), add=add)
+    )
     methods["add"](X)
     assert_close(methods["read"](X), X * 6)
     apart = reading(holder(first=torch.zeros(4), second=torch.zeros(4)), "first", "second")
@@ -275,7 +286,7 @@ def test_options_for_one_model_are_refused(options, words):
         package.load_all(ROOT / "tests" / "fixtures" / "methods.pt2", **options)
 
 
-@pytest.mark.full
+@pytest.mark.full(seconds=5)
 def test_the_model_that_pytorch_loads_is_compiled_alone_unless_all_are_asked_for(tmp_path):
     module = holder(total=torch.zeros(4))
     path = packaged(tmp_path / "m.pt2", count=adding(module), model=reading(module))

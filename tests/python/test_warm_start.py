@@ -95,7 +95,6 @@ def test_a_file_that_was_overwritten_is_prepared_again(saved, cache, tmp_path):
     path.unlink()
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("options", [{"autocast": "bf16"}, {"target": "x86-64"}], ids=str)
 def test_other_options_do_not_get_these_weights(options, saved, cache):
     path, expected = saved[0]
