@@ -122,7 +122,8 @@ def test_bench(sample):
     assert_keys(
         report,
         "median_ms min_ms p90_ms runs threads device target load_ms compile_ms prepare_ms "
-        "kernels_compiled kernels_reused weight_bytes arena_bytes peak_resident_bytes",
+        "kernels_compiled kernels_reused weights_mapped weight_bytes arena_bytes "
+        "peak_resident_bytes",
     )
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["p90_ms"]
     assert (report["runs"], report["threads"], report["device"]) == (7, 1, "cpu")

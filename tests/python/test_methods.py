@@ -250,7 +250,7 @@ def test_state_goes_by_any_of_its_names(tmp_path):
     with pytest.raises(package.Error, match="are two in the model 'read', and one tensor"):
         package.load_all(packaged(tmp_path / "b.pt2", add=add, read=apart))
     viewing = reading(holder(first=total, part=total[:2]), "part")
-    with pytest.raises(package.Error, match="shares memory with 'model.part'"):
+    with pytest.raises(package.Error, match=r"shares memory with 'model\.part'"):
         package.load_all(packaged(tmp_path / "c.pt2", add=add, read=viewing))
 
 

@@ -212,7 +212,7 @@ def test_a_damaged_or_later_folder_is_refused(everything, tmp_path):
     text = (folder / "model.json").read_text()
     assert json.loads(text)["version"] == 1
     for old, new, words in (
-        ('"version": 1', '"version": 2', "later release"),
+        ('"version": 1', '"version": 3', "later release"),
         ('"name": "model"', '"name": "../model"', "not a library's name"),
         ('["s0", 5, 8]', '["2*s0", 5, 8]', "does not match"),
         ('"float32"', '"float64"', "does not match"),
