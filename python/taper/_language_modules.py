@@ -16,7 +16,7 @@ def call(model: Any, cache: Any, **inputs: Any) -> Any:
     """transformers has had two names for the cache."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     result = model(**inputs, **{name: cache}, use_cache=True, return_dict=True)
-    return result, result.get("cache", result.get("past_key_values"))
+    return result, getattr(result, name, None)
 
 
 def plain_layers(cache: Any) -> list[Any]:
