@@ -354,12 +354,26 @@ void pt2_export(Arena *arena, const char *path, const Model *model, const Graph 
 
 void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
                      const ModelMetadata *metadata, LastStep last_step) {
+    pt2_export_all(arena, path, (Models){.items = &model, .count = 1}, &graph, metadata, last_step);
+}
+
+void pt2_export_all(Arena *arena, const char *path, Models models, const Graph *const *graphs,
+                    const ModelMetadata *metadata, LastStep last_step) {
     Arena *scratch = arena_create(arena);
-    Model *written;
-    Package package = prepare(scratch, model, graph, &written);
-    package.metadata = metadata;
-    package.last_step = last_step;
-    package_write(scratch, path, &package);
+    Package *packages = NEW_ARRAY(scratch, Package, models.count);
+    for (int i = 0; i < models.count; i++) {
+        const char *name = models.count > 1 ? models.items[i]->name : NULL;
+        if (name && strpbrk(name, "/\\"))
+            unsupported("%s: the model '%.100s' might unpack outside its folder; give it a name "
+                        "without slashes",
+                        models.items[i]->path, name);
+        Model *written;
+        packages[i] = prepare(scratch, models.items[i], graphs[i], &written);
+        packages[i].name = name;
+    }
+    packages->metadata = metadata;
+    packages->last_step = last_step;
+    package_write(scratch, path, models.count, packages);
     arena_free(scratch);
 }
 

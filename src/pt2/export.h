@@ -19,6 +19,9 @@ typedef struct {
 
 void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
                      const ModelMetadata *metadata, LastStep last_step);
+/* The same for models of one archive, with a graph for each. Several keep their names. */
+void pt2_export_all(Arena *arena, const char *path, Models models, const Graph *const *graphs,
+                    const ModelMetadata *metadata, LastStep last_step);
 
 /* The model as a reader of that file would find it, but with no origin. It fails as pt2_export
  * would for any reason but the disk. */

@@ -1,4 +1,4 @@
-/* Writes a program and its weights as an archive in the layout of torch 2.9 and later. */
+/* Writes programs and their weights as an archive in the layout of torch 2.9 and later. */
 #ifndef TAPER_PT2_PACKAGE_H
 #define TAPER_PT2_PACKAGE_H
 
@@ -6,6 +6,7 @@
 #include "pt2/origin.h"
 
 typedef struct {
+    const char *name; /* among the archive's models; NULL for the one that PyTorch loads */
     Json *program;
     /* Each storage is written whole, and once for all the weights that view it. */
     LIST(const Weight *) weights;
@@ -22,7 +23,8 @@ Json *weight_meta(Arena *arena, const Weight *weight);
 Package export_trainable(Arena *arena, const Model *model, Json *source,
                          const Weight *const *state);
 
-/* Leaves `path` as it was or complete. */
-void package_write(Arena *arena, const char *path, const Package *package);
+/* Leaves `path` as it was or complete. The extras, metadata and last step are the first package's.
+ * A weight that several have, under one name and with the same bytes, is stored once. */
+void package_write(Arena *arena, const char *path, int count, const Package *packages);
 
 #endif

@@ -98,7 +98,7 @@ void pt2_write(Arena *arena, const char *path, const Model *model, const Weight 
         state[i] = with_values(scratch, &storages, model->weights.items[i], weights[i]);
     Package package = prepare(scratch, model, state);
     package.metadata = metadata;
-    package_write(scratch, path, &package);
+    package_write(scratch, path, 1, &package);
     arena_free(scratch);
 }
 
