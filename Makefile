@@ -11,7 +11,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy accuracy-fashion figures
 .PHONY: install deb python-build test-deb test-packages test-aarch64
-.PHONY: test-gpu gpu-check bench-mpi fuzz
+.PHONY: test-gpu gpu-check bench-mpi bench-language bench-speech fuzz
 .NOTPARALLEL:
 
 all:
@@ -138,9 +138,17 @@ bench: all
 	@scripts/install.sh bench
 	$(PYTHON) bench bench/compare.py $(BENCH_FLAGS)
 
-figures: all
-	@scripts/install.sh bench fashion
+figures: python-build
+	@scripts/install.sh bench fashion language speech
 	$(PYTHON) bench bench/figures.py $(if $(PICTURES),--pictures "$(PICTURES)") $(BENCH_FLAGS)
+
+bench-language: python-build
+	@scripts/install.sh bench language
+	$(PYTHON) bench bench/language.py $(BENCH_FLAGS)
+
+bench-speech: python-build
+	@scripts/install.sh bench speech
+	$(PYTHON) bench bench/speech.py $(BENCH_FLAGS)
 
 bench-mpi:
 	@scripts/install.sh mpi

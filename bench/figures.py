@@ -35,6 +35,12 @@ SECTIONS = {
     "training": Section("training", "training", "--rounds 2", "--peers eager torchao"),
     "startup": Section("startup", "startup", "--rounds 3"),
     "standalone": Section("standalone", "standalone", "--rounds 3 --seconds 1"),
+    "language": Section(
+        "language",
+        "language",
+        "--rounds 3 --model HuggingFaceTB/SmolLM2-135M-Instruct EleutherAI/pythia-410m",
+    ),
+    "speech": Section("speech", "speech"),
     "ptq": Section("accuracy", "accuracy_report"),
     "qat": Section("accuracy_fashion", "accuracy_fashion"),
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: install.sh GROUP...    (build, deb, test, gpu, aarch64, lint, fuzz, bench, mpi, fashion, venv)
+# Usage: install.sh GROUP...
+# (build, deb, test, gpu, aarch64, lint, fuzz, bench, mpi, fashion, language, speech, venv)
 # Installs the system packages that each group lacks with apt, or names them where there is no apt.
 set -euo pipefail
 
@@ -81,6 +82,12 @@ for group in "$@"; do
         ;;
     fashion)
         need dataset-fashion-mnist test -d /usr/share/datasets/fashion-mnist
+        ;;
+    language)
+        need fortunes-min test -e /usr/share/games/fortunes/literature
+        ;;
+    speech)
+        need pocketsphinx-testdata test -d /usr/share/pocketsphinx/test/data/librivox
         ;;
     venv)
         need python3-venv python3 -c 'import ensurepip'

@@ -1,5 +1,6 @@
-/* Continues each prompt with a language model's likeliest tokens. See README.md. */
-#include <taper.h>
+/* Continues each prompt with the likeliest tokens of a language model that `taper compile` has made
+ * into a library. See README.md. */
+#include "model.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,9 +24,9 @@ static void stop(const char *message) {
     exit(1);
 }
 
-static void check(taper_status status) {
-    if (status != TAPER_OK)
-        stop(taper_last_error());
+static void check(model_status status) {
+    if (status != MODEL_OK)
+        stop(model_last_error());
 }
 
 /* A token a line, in hexadecimal. */
@@ -84,23 +85,18 @@ static int encode(const char *text, int64_t *tokens) {
 }
 
 /* The instance's cache takes in the tokens, so each is given only once. */
-static int64_t predict(taper_instance *instance, int64_t *tokens, int64_t count) {
-    DLTensor input = {tokens, {kDLCPU, 0}, 2, {kDLInt, 64, 1}, (int64_t[]){1, count}, NULL, 0};
-    DLTensor output = {.data = scores};
-    check(taper_instance_bind(instance, &input, 1, &output, 1));
-    if (output.dtype.code != kDLFloat || output.dtype.bits != 32 || output.ndim != 2 ||
-        output.shape[0] != 1 || output.shape[1] < vocabulary_size || output.shape[1] > MOST_TOKENS)
-        stop("the model does not give a score for each token of the vocabulary");
-    check(taper_instance_run(instance, &input, 1, &output, 1));
+static int64_t predict(model_instance *instance, const int64_t *tokens, int64_t count) {
+    check(model_instance_bind(instance, (const int64_t *[]){(int64_t[]){1, count}}));
+    check(model_instance_run(instance, (const void *[]){tokens}, (void *[]){scores}));
     int best = 0;
     for (int token = 1; token < vocabulary_size; token++)
         best = scores[token] > scores[best] ? token : best;
     return best;
 }
 
-static void complete(taper_instance *instance, const char *prompt, long most) {
+static void complete(model_instance *instance, const char *prompt, long most) {
     static int64_t tokens[LONGEST_PROMPT];
-    check(taper_instance_reset(instance)); /* forgets the last prompt */
+    check(model_instance_reset(instance)); /* forgets the last prompt */
     int count = encode(prompt, tokens);
     fputs(prompt, stdout);
     for (long made = 0; made < most; made++, count = 1) {
@@ -113,23 +109,31 @@ static void complete(taper_instance *instance, const char *prompt, long most) {
     putchar('\n');
 }
 
+static void require_language_model(void) {
+    const model_port *input = model_input(0), *output = model_output(0);
+    if (MODEL_INPUT_COUNT != 1 || strcmp(input->dtype, "int64") != 0 || input->ndim != 2)
+        stop("the model does not take a row of tokens");
+    if (MODEL_OUTPUT_COUNT != 1 || strcmp(output->dtype, "float32") != 0 || output->ndim != 2 ||
+        output->shape[0] != 1 || output->shape[1] < vocabulary_size ||
+        output->shape[1] > MOST_TOKENS)
+        stop("the model does not give a score for each token of the vocabulary");
+}
+
 int main(int argc, char **argv) {
-    long most = argc > 4 ? strtol(argv[3], NULL, 10) : 0;
+    long most = argc > 3 ? strtol(argv[2], NULL, 10) : 0;
     if (most < 1) {
-        fprintf(stderr, "usage: %s MODEL.pt2 VOCABULARY.txt TOKENS PROMPT...\n", argv[0]);
+        fprintf(stderr, "usage: %s VOCABULARY.txt TOKENS PROMPT...\n", argv[0]);
         return 2;
     }
-    read_vocabulary(argv[2]);
-    taper_model *model;
-    taper_program *program;
-    taper_instance *instance;
-    check(taper_model_load(argv[1], &model));
-    check(taper_program_create(model, NULL, &program));
-    check(taper_instance_create(program, &instance));
-    for (int i = 4; i < argc; i++)
+    read_vocabulary(argv[1]);
+    require_language_model();
+    model_program *program;
+    model_instance *instance;
+    check(model_program_create(NULL, &program));
+    check(model_instance_create(program, &instance));
+    for (int i = 3; i < argc; i++)
         complete(instance, argv[i], most);
-    taper_instance_free(instance);
-    taper_program_free(program);
-    taper_model_free(model);
+    model_instance_free(instance);
+    model_program_free(program);
     return 0;
 }

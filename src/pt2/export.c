@@ -349,12 +349,8 @@ Package export_trainable(Arena *arena, const Model *model, Json *source,
 
 void pt2_export(Arena *arena, const char *path, const Model *model, const Graph *graph,
                 const ModelMetadata *metadata) {
-    pt2_export_with(arena, path, model, graph, metadata, (LastStep){0});
-}
-
-void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                     const ModelMetadata *metadata, LastStep last_step) {
-    pt2_export_all(arena, path, (Models){.items = &model, .count = 1}, &graph, metadata, last_step);
+    pt2_export_all(arena, path, (Models){.items = &model, .count = 1}, &graph, metadata,
+                   (LastStep){0});
 }
 
 void pt2_export_all(Arena *arena, const char *path, Models models, const Graph *const *graphs,

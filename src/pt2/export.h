@@ -17,8 +17,6 @@ typedef struct {
     void *context;
 } LastStep;
 
-void pt2_export_with(Arena *arena, const char *path, const Model *model, const Graph *graph,
-                     const ModelMetadata *metadata, LastStep last_step);
 /* The same for models of one archive, with a graph for each. Several keep their names. */
 void pt2_export_all(Arena *arena, const char *path, Models models, const Graph *const *graphs,
                     const ModelMetadata *metadata, LastStep last_step);

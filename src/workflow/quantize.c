@@ -7,20 +7,58 @@
 #include "pt2/export.h"
 #include "quant/ptq/costs.h"
 #include "quant/ptq/judge.h"
+#include "train/agreement.h"
 #include "train/checkpoint.h"
 #include "workflow/outputs.h"
 
 #include <math.h>
 
+/* One graph for each of the models that will be written. */
+static const Graph **graphs_to_write(Arena *arena, const Quantizing *quantizing,
+                                     const Graph *graph) {
+    return quantizing->chain ? chain_cut(arena, quantizing->chain, graph)
+                             : arena_copy(arena, &graph, 1, sizeof(Graph *));
+}
+
+static void join_models(Quantizing *quantizing, const Methods *methods) {
+    Job *job = quantizing->run.job;
+    if (quantizing->trains)
+        unsupported("several models cannot be trained together; choose one with %s, or leave out "
+                    "%s and %s",
+                    SPELT(&job->options, model_name), SPELT(&job->options, epochs),
+                    SPELT(&job->options, steps));
+    methods_compare_twins(job->arena, methods);
+    quantizing->chain = chain_join(job, methods);
+    job->model = quantizing->chain->whole;
+    require_same_model(job->arena, job->ranks, "their models", job->model);
+}
+
 /* A model that cannot be written is refused before any time is spent on it. */
-static const Model *load_model(Job *job) {
-    const Model *model = job_load(job, true);
+static const Model *load_model(Quantizing *quantizing) {
+    Job *job = quantizing->run.job;
+    Methods methods = job_load_methods(job);
+    FOR_EACH (method, methods.each)
+        PUSH(job->arena, quantizing->models, method->model);
+    if (methods.each.count > 1)
+        join_models(quantizing, &methods);
     Arena *scratch = arena_create(job->arena);
-    Blame *blame = &job->blame;
-    blame_pop(blame);
-    pt2_as_exported(scratch, model, pass_eval_mode(graph_copy(scratch, model->graph, NULL, NULL)));
-    blame_push(blame, NULL, job->path);
+    const Graph **graphs = graphs_to_write(
+        scratch, quantizing, pass_eval_mode(graph_copy(scratch, job->model->graph, NULL, NULL)));
+    blame_pop(&job->blame);
+    for (int i = 0; i < quantizing->models.count; i++)
+        pt2_as_exported(scratch, quantizing->models.items[i], graphs[i]);
+    blame_push(&job->blame, NULL, job->path);
     arena_free(scratch);
+    return job->model;
+}
+
+/* A chain is no file's model, so it is measured as it is. */
+static const Model *as_written(const Quantizing *quantizing, const Graph *graph) {
+    const Job *job = quantizing->run.job;
+    if (!quantizing->chain)
+        return pt2_as_exported(job->arena, job->model, graph);
+    Model *model = arena_copy(job->arena, job->model, 1, sizeof *model);
+    model->graph = graph_copy(job->arena, graph, NULL, NULL);
     return model;
 }
 
@@ -46,7 +84,7 @@ static void measure(Quantizing *quantizing, const Quantized *result) {
         summary->warning = find_fault(job->arena, &quantizing->testbed, difference, run->loop);
     summary->before = (Side){job->model, "float", .score = difference->reference};
     summary->after =
-        (Side){pt2_as_exported(job->arena, job->model, result->graph),
+        (Side){as_written(quantizing, result->graph),
                summary->options.weight_bits == 4 ? "int4" : "int8", .score = difference->other};
     const Data *data = summary->is_validation ? &run->validation : &run->data;
     summary_measure(summary, job, data->dataset ? data : NULL);
@@ -109,8 +147,9 @@ static void judge_and_write(TrainingRun *run) {
     }
     measure(quantizing, &result);
     training_save_loss(run);
-    pt2_export_with(job->arena, job->options.output, run->task.model, result.graph,
-                    &run->task.metadata, (LastStep){report, quantizing});
+    pt2_export_all(job->arena, job->options.output, quantizing->models,
+                   graphs_to_write(job->arena, quantizing, result.graph), &run->task.metadata,
+                   (LastStep){report, quantizing});
 }
 
 /* The command prints them in its table, which a program may never look at. */
@@ -145,7 +184,7 @@ void workflow_quantize(Job *job) {
     const char *plan = job->options.resume ? plan_to_resume(job, run->options.checkpoint) : NULL;
     quantizing.summary =
         (QuantSummary){job, run, .options = quant_options(&job->options, quantizing.trains)};
-    run->task = task_start(job, load_model(job));
+    run->task = task_start(job, load_model(&quantizing));
     run->task.drops_labels |= !quantizing.trains;
     run->task.teaches_itself = quantizing.trains;
     run->quantizer = quantizer_create(job->arena, job->model, &quantizing.summary.options);

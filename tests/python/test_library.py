@@ -1,13 +1,11 @@
 """The installed libraries and header, used as a program would; and the examples that use them."""
 
-import importlib.util
 import json
 import re
 import sys
 
 import pytest
 import torch
-import transformers
 
 from helpers import ROOT, TAPER, taper
 from installing import DEMO, Installation, run
@@ -177,69 +175,3 @@ def test_the_manuals_programs(installed, tmp_path):
     score, report = printed
     assert float(score) == pytest.approx(scores_for_zeros(1)[0], abs=1e-4)
     assert json.loads(report)["steps"] == 6 and (tmp_path / "tuned.pt2").exists()
-
-
-@pytest.fixture(scope="module")
-def generate(installed, tmp_path_factory):
-    source = ROOT / "examples" / "generate" / "generate.c"
-    return installed.link(source, tmp_path_factory.mktemp("generate") / "generate")
-
-
-@pytest.fixture(scope="module")
-def exporter():
-    spec = importlib.util.spec_from_file_location("export", ROOT / "examples/generate/export.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def greedy(model, tokens, count):
-    """With no cache: each step reads the whole text again."""
-    tokens = list(tokens)
-    with torch.no_grad():
-        for _ in range(count):
-            tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
-    return tokens
-
-
-SMALL = {"vocab_size": 26, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.5}
-DECODERS = {
-    "gpt2": lambda: transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, **SMALL),
-    "llama": lambda: transformers.LlamaConfig(
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        **SMALL,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", DECODERS)
-def test_a_static_cache_generates_what_eager_does(name, exporter, generate, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_config(DECODERS[name]()).eval()
-    letters = "abcdefghijklmnopqrstuvwxyz"
-    files = (tmp_path / "model.pt2", tmp_path / "vocabulary.txt")
-    exporter.export_decoder(model, 24, files[0])
-    exporter.save_vocabulary([letter.encode() for letter in letters], files[1])
-    prompts = ["decoder", "a", "decoder"]
-    expected = [
-        "".join(letters[token] for token in greedy(model, map(letters.index, prompt), 16))
-        for prompt in prompts
-    ]
-    assert len(set(expected[0][7:])) > 3, "a text that repeats itself would hide a stale cache"
-    assert run(generate, *files, 16, *prompts).split() == expected
-    assert "out of range" in run(generate, *files, 30, "a", status=1)
-
-
-@pytest.mark.full
-def test_distilgpt2_generates_what_eager_does(exporter, generate, tmp_path):
-    name, prompts = "distilbert/distilgpt2", ["The capital of France is", "Once upon a time"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    files = (tmp_path / "model.pt2", tmp_path / "vocabulary.txt")
-    exporter.export_decoder(model, 64, files[0])
-    exporter.save_vocabulary(exporter.vocabulary_of(tokenizer), files[1])
-    texts = [tokenizer.decode(greedy(model, tokenizer.encode(prompt), 20)) for prompt in prompts]
-    assert run(generate, *files, 20, *prompts) == "".join(f"{text}\n" for text in texts)
