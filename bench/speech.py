@@ -61,11 +61,11 @@ def eager_transcripts(name: str, folder: Path) -> list[str]:
 def taper_file(name: str, folder: Path, dtype: str) -> Path:
     floats, codes = folder / "model.pt2", folder / "int8.pt2"
     if not floats.exists():
-        example("export").export_whisper(name, folder)
+        example("export_whisper").export_whisper(name, folder)
     if dtype == "float32":
         return floats
     if not codes.exists() or codes.stat().st_mtime < TAPER.stat().st_mtime:
-        example("quantize").quantize_whisper(floats, codes, recordings("cards"))
+        example("quantize_whisper").quantize_whisper(floats, codes, recordings("cards"))
     return codes
 
 
@@ -74,7 +74,7 @@ def prepare_onnx(name: str, folder: Path, opset: int) -> None:
         model, processor = eager_whisper(name)
         extractor = processor.feature_extractor
         silence = np.zeros((1, extractor.n_samples), np.float32)
-        export_onnx(model, example("export").LogMel(extractor), silence, folder, opset)
+        export_onnx(model, example("export_whisper").LogMel(extractor), silence, folder, opset)
     if not (folder / f"decoder-{opset}-int8.onnx").exists():
         quantize_onnx(folder, opset)
 

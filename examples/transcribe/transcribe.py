@@ -1,4 +1,4 @@
-"""Prints what is said in WAV files, with a model from export.py."""
+"""Prints what is said in WAV files, with a model from export_whisper.py."""
 
 import argparse
 import wave
