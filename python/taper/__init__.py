@@ -2,10 +2,9 @@
 
 from taper import _native
 from taper._errors import Error, Note, UnsupportedError
+from taper._language import export
 from taper._methods import Methods, load_all
 from taper._model import Method, Model, load
-from taper._language import export
-from taper._model import Model, load
 from taper._report import Report
 from taper._sources import Port
 from taper._workflows import (

@@ -26,7 +26,7 @@ from taper._data import (
 from taper._errors import Error, note
 from taper._options import kinds_of, make_options
 from taper._report import Listener, Report
-from taper._sources import Source, is_module, saved
+from taper._sources import Signature, Source, is_module, saved
 
 DATA_OPTIONS = ("data", "val")
 
@@ -124,6 +124,14 @@ class Job:
     def file_of(self, model: Any, name: str) -> str:
         return os.fspath(model) if is_path(model) else saved(model, f"{self.folder}/{name}.pt2")
 
+    def signature(self) -> Signature:
+        """Where several models are quantized together, the first one's."""
+        if self.workflow != "quantize" or "model_name" in self.options:
+            return Source(self.path, self.options)
+        whole = _native.model_load_all(os.fsencode(self.path))
+        methods = {} if self.options.get("all_models") else dict(_native.model_methods(whole))
+        return Signature(methods.get("model", whole))
+
     def load(self, model: Any) -> None:
         """Each of the model, the teacher and the loss may need those before it to be exported."""
         options, module = self.options, model if is_module(model) else None
@@ -136,7 +144,7 @@ class Job:
                 options.setdefault("freeze_norms", True)
             model = exporter.export(module, keeps_mode=self.trains)
         self.path = self.file_of(model, "model")
-        self.source = Source(self.path, options) if self.data or module is not None else None
+        self.source = self.signature() if self.data or module is not None else None
         if self.source and module is not None and self.is_static() and not options.get("resize"):
             self.tied = exporter.batch_test(module)
         if "teacher" in options:
@@ -184,7 +192,7 @@ class Job:
 
     def arrays_of(self, batch: Any) -> dict[str, Any]:
         """The library checks the arguments that an export has fixed, if they are arrays."""
-        self.source = self.source or Source(self.path, self.options)
+        self.source = self.source or self.signature()
         values = by_name(batch, len(self.source.inputs), self.targets)
         others = {name: value for name, value in values.items() if not is_numeric(value)}
         self.source.require_constants(others)

@@ -122,6 +122,9 @@ class _Shared22(TypedDict, total=False):
     classes: int | None
 
 class _Shared23(TypedDict, total=False):
+    all_models: bool | None
+
+class _Shared24(TypedDict, total=False):
     weight_bits: Literal[8, 4] | None
     method: Literal["best", "plain"] | None
     mixed_precision: bool | None
@@ -138,14 +141,13 @@ class _Shared23(TypedDict, total=False):
     freeze_observers_after: int | None
     like_torchao: bool | None
 
-class _Shared24(TypedDict, total=False):
+class _Shared25(TypedDict, total=False):
     data: Any | None
     again: bool | None
     list: bool | None
 
-class _Shared25(TypedDict, total=False):
+class _Shared26(TypedDict, total=False):
     name: str | None
-    all_models: bool | None
     weights: Literal["embedded", "file"] | None
     targets: Sequence[str] | None
 
@@ -155,8 +157,8 @@ class Inspect(_Shared1, _Shared2, _Shared7, _Shared8, _Shared9, _Shared10, _Shar
 class Verify(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared17): ...
 class Evaluate(_Shared1, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared18, _Shared19): ...
 class Train(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared22): ...
-class Quantize(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared23): ...
-class Tune(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared13, _Shared18, _Shared21, _Shared24): ...
-class Compile(_Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared25): ...
+class Quantize(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared23, _Shared24): ...
+class Tune(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared13, _Shared18, _Shared21, _Shared25): ...
+class Compile(_Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared23, _Shared26): ...
 class Devices(_Shared10): ...
 class Program(_Shared5, _Shared7, _Shared8, _Shared10, _Shared11, _Shared16): ...

@@ -153,7 +153,7 @@ const Graph **chain_cut(Arena *arena, const Chain *chain, const Graph *graph) {
         const Link *link = &chain->links[i];
         Blame blame;
         blame_push(&blame, "model", link->model->name);
-        Graph *own = with_own_symbols(arena, cut_out(&(Cutting){arena, chain, whole, i, seams}));
+        Graph *own = with_own_symbols(arena, cut_out(&(Cutting){arena, chain, whole, i, .seams = seams}));
         FOR_EACH (node, own->nodes) {
             const char *layer = own_name(link, (*node)->layer);
             (*node)->layer = layer ? layer : "";

@@ -177,7 +177,8 @@ Methods job_load_methods(Job *job) {
     blame_push(&job->blame, NULL, job->path);
     model_require_nodes(job->model);
     Methods methods = methods_join(arena, models);
-    methods_require_mode(arena, &methods, job_compile_options(job).mode);
+    if (job->workflow == WORKFLOW_compile)
+        methods_require_mode(arena, &methods, job_compile_options(job).mode);
     return methods;
 }
 

@@ -27,6 +27,8 @@ static void join_models(Quantizing *quantizing, const Methods *methods) {
                     "%s and %s",
                     SPELT(&job->options, model_name), SPELT(&job->options, epochs),
                     SPELT(&job->options, steps));
+    FOR_EACH (method, methods->each) /* state that passes between models belongs to one sample */
+        job->options.state |= method->shares_state && !HAS(&job->options, state);
     methods_compare_twins(job->arena, methods);
     quantizing->chain = chain_join(job, methods);
     job->model = quantizing->chain->whole;

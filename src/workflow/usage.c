@@ -90,7 +90,7 @@ static void check_outputs(const Options *options, int reader) {
                reader == TRAIN      ? ".pt2 or .safetensors file"
                : reader == QUANTIZE ? ".pt2 file"
                                     : "folder");
-    if (reader == COMPILE && options->all_models && options->model_name)
+    if (reader & (COMPILE | QUANTIZE) && options->all_models && options->model_name)
         reject("%s picks one model, and %s takes all", SPELT(options, model_name),
                SPELT(options, all_models));
     if (reader == INSPECT && options->output && options->stage != STAGE_BINARY)

@@ -70,7 +70,9 @@ def test_an_array_for_one_model_comes_before_an_output(tmp_path):
     batches = ({"input": part, "back.input": part / 50} for part in x.split(16))
     report = package.quantize(path, batches, output)
     assert report["calibration_samples"] == 64
-    assert_close(package.load(output, model_name="back")(x / 50) - back(0 * x), back(x / 50) - back(0 * x), 0.1)
+    # Scales for the front's outputs would round all of these to zero.
+    found, bias = package.load(output, model_name="back")(x / 50), back(0 * x)
+    assert_close(found - bias, back(x / 50) - bias, 0.1)
 
 
 class Remembering(nn.Module):
@@ -95,8 +97,9 @@ def test_models_share_their_state_and_a_weight_is_stored_once(tmp_path):
     shared, (x, step) = nn.Linear(256, 256), torch.randn(2, 32, 256)
     models = {"writer": (Writer(shared), x[:1]), "reader": (Reader(shared), step[:1])}
     path, output = packaged(tmp_path / "m.pt2", shapes=None, **models), tmp_path / "q.pt2"
-    package.quantize(path, {"x": x, "step": step}, output)
-    sizes = [member.file_size for member in zipfile.ZipFile(output).infolist()]
+    np.savez(tmp_path / "data.npz", x=x, step=step)
+    taper("quantize", path, "--data", tmp_path / "data.npz", "-o", output)
+    sizes = [m.file_size for m in zipfile.ZipFile(output).infolist() if "/weights/" in m.filename]
     assert [size for size in sizes if size >= 256 * 256] == [256 * 256]
     quantized = package.load_all(output)
     quantized["writer"](x[:1])
