@@ -65,7 +65,8 @@ def taper_file(name: str, folder: Path, dtype: str) -> Path:
     if dtype == "float32":
         return floats
     if not codes.exists() or codes.stat().st_mtime < TAPER.stat().st_mtime:
-        example("quantize_whisper").quantize_whisper(floats, codes, recordings("cards"))
+        done = example("quantize_whisper").quantize_whisper(floats, codes, recordings("cards"))
+        codes.with_suffix(".txt").write_text(done.text)
     return codes
 
 

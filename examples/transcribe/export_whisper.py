@@ -28,7 +28,7 @@ class LogMel(torch.nn.Module):
         padded = torch.nn.functional.pad(audio[:, None], (margin, margin), mode="reflect")
         real, imaginary = torch.conv1d(padded[..., :-1], self.waves, stride=self.hop).chunk(2, 1)
         levels = torch.conv1d(real**2 + imaginary**2, self.filters).clamp(min=1e-10).log10()
-        return (torch.maximum(levels, levels.amax() - 8) + 4) / 4
+        return (torch.maximum(levels, levels.max() - 8) + 4) / 4
 
 
 def export_whisper(name: str, folder: Path) -> None:
