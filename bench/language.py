@@ -1,4 +1,4 @@
-"""Language models quantized by taper and by llama.cpp: size, fidelity to the float model, and speed.
+"""Language models quantized by taper and by llama.cpp: their size, fidelity and speed.
 
 Files and their fidelity are kept, and made again only when they or taper change. Speed is measured
 in each run, with the engines taking turns under the same C loop.
@@ -169,7 +169,9 @@ def quality_table(name: str, rows: Record) -> Table:
     heading = [name, "MB", "Mean KL", "Perplexity", "Quantizing, s", "Its peak, MB"]
     judged = [row for row in rows.values() if "kl" in row]
     table = [heading]
-    table += [["float32", "", "", cell(row, "float_perplexity", ".2f"), "", ""] for row in judged[:1]]
+    table += [
+        ["float32", "", "", cell(row, "float_perplexity", ".2f"), "", ""] for row in judged[:1]
+    ]
     for kind, row in rows.items():
         quality = [cell(row, "bytes", ".1f", 1e6), cell(row, "kl", ".4f")]
         cost = [cell(row, "seconds", ".0f"), cell(row, "peak_bytes", ".0f", 1e6)]

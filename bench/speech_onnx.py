@@ -65,7 +65,8 @@ def export_onnx(model: Any, frontend: Any, audio: np.ndarray, folder: Path, opse
 
 
 def quantize_onnx(folder: Path, opset: int) -> None:
-    """Dynamically, as ONNX Runtime advises for transformers. Convolutions stay in float."""
+    """Dynamically, as ONNX Runtime advises for transformers, and with the 7-bit weights that keep
+    its sums from saturating without VNNI. Convolutions stay in float."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
@@ -73,7 +74,9 @@ def quantize_onnx(folder: Path, opset: int) -> None:
         model = onnx.load(folder / f"{part}-{opset}-float32.onnx")
         del model.graph.value_info[:]  # which goes stale when the tool turns Gemm into MatMul
         with writing(folder / f"{part}-{opset}-int8.onnx") as partial:
-            quantize_dynamic(model, partial, ["MatMul", "Gather"], per_channel=True)
+            quantize_dynamic(
+                model, partial, ["MatMul", "Gather"], per_channel=True, reduce_range=True
+            )
 
 
 class OnnxWhisper:

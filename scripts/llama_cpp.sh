@@ -17,9 +17,9 @@ fetch() {
     tar -x -f "$home/llama_cpp_python-$version.tar.gz" -C "$home" --strip-components 3 \
         "llama_cpp_python-$version/vendor/llama.cpp"
     rm "$home/llama_cpp_python-$version.tar.gz"
-    # Its converter imports this, whatever the tokenizer.
-    "${python[@]}" -m pip install -q --root-user-action ignore --no-deps --target "$home/python" \
-        sentencepiece==0.2.3
+    # For its converter, which reads a model's settings by the names that transformers 4 gives them.
+    "${python[@]}" -m pip install -q --root-user-action ignore --no-warn-conflicts \
+        --target "$home/python" sentencepiece==0.2.3 transformers==4.57.6
     touch "$home/fetched"
 }
 

@@ -1,4 +1,4 @@
-"""Quantizes a model from export_whisper.py to int8, on recordings and its own transcripts of them."""
+"""Quantizes an exported Whisper to int8, on recordings and its own transcripts of them."""
 
 import argparse
 from pathlib import Path

@@ -35,9 +35,10 @@ class Transcriber:
     ) -> None:
         self.models, self.tokenizer = models, Tokenizer.from_file(str(folder / "tokenizer.json"))
         words = ("startoftranscript", language, "transcribe", "notimestamps", "endoftext")
-        *self.prompt, self.end = (self.tokenizer.token_to_id(f"<|{word}|>") for word in words)
-        if None in self.prompt:
+        vocabulary = self.tokenizer.get_vocab()
+        if f"<|{language}|>" not in vocabulary:
             raise SystemExit(f"the model does not know the language {language!r}")
+        *self.prompt, self.end = (vocabulary[f"<|{word}|>"] for word in words)
 
     def tokens_for(self, audio: np.ndarray) -> list[int]:
         """The prompt, and then always the likeliest token."""

@@ -25,8 +25,9 @@ static void add_member(Writing *writing, const char *name, ZipMember member) {
 static void add_json(Writing *writing, const char *name, Json *json, bool always_deflates) {
     enum { LEAST_DEFLATED = 64 << 10 };
     Bytes text = json_print(json);
-    add_member(writing, name,
-               (ZipMember){.head = text, .is_deflated = always_deflates || text.size >= LEAST_DEFLATED});
+    add_member(
+        writing, name,
+        (ZipMember){.head = text, .is_deflated = always_deflates || text.size >= LEAST_DEFLATED});
 }
 
 static void add_text(Writing *writing, const char *name, const char *text) {

@@ -54,7 +54,8 @@ static Package prepare(Arena *arena, const Model *model, const Weight *const *st
     if (!needs_only_state(model, program))
         return export_trainable(arena, model, program, state);
     json_walk(program, quote_reals, arena);
-    Package package = {.program = program, .samples = model->origin->samples, .extras = model->origin->extras};
+    Package package = {
+        .program = program, .samples = model->origin->samples, .extras = model->origin->extras};
     for (int i = 0; i < model->weights.count; i++)
         PUSH(arena, package.weights, state[i]);
     return package;

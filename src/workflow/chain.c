@@ -20,7 +20,7 @@ typedef struct {
     bool has_data;
     StoredArrays arrays;
     LIST(State *) states;
-    Map by_weight; /* State * */
+    Map by_weight;  /* State * */
     Node **outputs; /* of the chain; NULL until their model is in it */
     bool *is_taken; /* for each of those, by the present model */
 } Joining;
@@ -105,7 +105,8 @@ static bool fits(const Node *output, const Node *input) {
 /* The latest of that name, or else the next of the model just before; or -1. */
 static int find_output(const Joining *joining, int index, const Port *input) {
     for (int by_name = 1; by_name >= 0; by_name--) {
-        for (int earlier = index - 1; earlier >= 0 && (by_name || earlier == index - 1); earlier--) {
+        for (int earlier = index - 1; earlier >= 0 && (by_name || earlier == index - 1);
+             earlier--) {
             const Link *link = &joining->chain->links[earlier];
             const Graph *graph = link->model->graph;
             for (int i = 0, at = link->first_output; i < graph->outputs.count; i++, at++)
@@ -221,8 +222,8 @@ const Chain *chain_join(Job *job, const Methods *methods) {
     Chain *chain = NEW(arena, Chain);
     chain->links = NEW_ARRAY(arena, Link, count);
     DataOption *data = job->options.data.name ? &job->options.data : &job->options.val;
-    Joining joining = {job, arena, chain, graph_create(arena), data->name,
-                       .by_weight = map_start(arena)};
+    Joining joining = {
+        job, arena, chain, graph_create(arena), data->name, .by_weight = map_start(arena)};
     blame_pop(&job->blame);
     joining.arrays = data_names(arena, data);
     blame_push(&job->blame, NULL, job->path);

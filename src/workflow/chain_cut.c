@@ -42,7 +42,8 @@ static void add_inputs(Cutting *cutting, Graph *to) {
     cutting->inputs = NEW_ARRAY(cutting->arena, Node *, own->inputs.count + 1);
     for (int i = 0; i < own->inputs.count; i++) {
         Feed feed = link->feeds[i];
-        const Port *port = &(feed.is_output ? whole->outputs.items : whole->inputs.items)[feed.index];
+        const Port *port =
+            &(feed.is_output ? whole->outputs.items : whole->inputs.items)[feed.index];
         cutting->inputs[i] = graph_add_input(to, own->inputs.items[i].name, port->node->type);
     }
 }
@@ -153,7 +154,8 @@ const Graph **chain_cut(Arena *arena, const Chain *chain, const Graph *graph) {
         const Link *link = &chain->links[i];
         Blame blame;
         blame_push(&blame, "model", link->model->name);
-        Graph *own = with_own_symbols(arena, cut_out(&(Cutting){arena, chain, whole, i, .seams = seams}));
+        Graph *own =
+            with_own_symbols(arena, cut_out(&(Cutting){arena, chain, whole, i, .seams = seams}));
         FOR_EACH (node, own->nodes) {
             const char *layer = own_name(link, (*node)->layer);
             (*node)->layer = layer ? layer : "";

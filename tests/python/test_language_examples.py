@@ -33,7 +33,19 @@ def generator_of(model, context, folder):
     taper.export(model, folder / "model.pt2", context=context)
     taper.compile(folder / "model.pt2", library)
     sources = (GENERATE / "generate.c", library / "libmodel.a")
-    run("cc", "-Wall", "-Wextra", "-Werror", "-I", library, *sources, "-lm", "-pthread", "-o", program)
+    run(
+        "cc",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-I",
+        library,
+        *sources,
+        "-lm",
+        "-pthread",
+        "-o",
+        program,
+    )
     return program
 
 
@@ -44,7 +56,9 @@ def greedy(model, tokens, count):
     return tokens
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full(seconds=10))])
+@pytest.mark.parametrize(
+    "kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full(seconds=10))]
+)
 def test_a_standalone_library_generates_what_eager_does(kind, exporter, tmp_path):
     model, vocabulary = small_model(kind, tie_word_embeddings=False), tmp_path / "vocabulary.txt"
     letters = "abcdefghijklmnopqrstuvwxyz"

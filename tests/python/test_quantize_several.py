@@ -49,7 +49,10 @@ class Amplified(nn.Module):
 @torch.no_grad()
 def test_a_model_is_calibrated_on_the_output_of_the_one_before(tmp_path):
     front, back, x = Amplified(), layers(16, 5), torch.randn(64, 16)
-    path, output = packaged(tmp_path / "m.pt2", front=(front, x), back=(back, x)), tmp_path / "q.pt2"
+    path, output = (
+        packaged(tmp_path / "m.pt2", front=(front, x), back=(back, x)),
+        tmp_path / "q.pt2",
+    )
     np.savez(tmp_path / "data.npz", input=x)
     result = taper("quantize", path, "--data", tmp_path / "data.npz", "-o", output)
     assert_says(result, "the input 'input' of 'back' is the output 'front.")
@@ -66,7 +69,10 @@ def test_a_model_is_calibrated_on_the_output_of_the_one_before(tmp_path):
 @torch.no_grad()
 def test_an_array_for_one_model_comes_before_an_output(tmp_path):
     front, back, x = Amplified(), layers(16, 5), torch.randn(64, 16)
-    path, output = packaged(tmp_path / "m.pt2", front=(front, x), back=(back, x)), tmp_path / "q.pt2"
+    path, output = (
+        packaged(tmp_path / "m.pt2", front=(front, x), back=(back, x)),
+        tmp_path / "q.pt2",
+    )
     batches = ({"input": part, "back.input": part / 50} for part in x.split(16))
     report = package.quantize(path, batches, output)
     assert report["calibration_samples"] == 64
