@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* A buffer that some model writes. */
+/* A buffer that several models have, and some write. Those of one model stay as they are. */
 typedef struct {
     const Weight *weight;
     Node *latest; /* what it holds after the models so far */
@@ -25,10 +25,10 @@ typedef struct {
     bool *is_taken; /* for each of those, by the present model */
 } Joining;
 
-/* A model's graph with its state as further inputs and outputs. */
+/* A model's graph with that state as further inputs and outputs. */
 typedef struct {
     Joining *joining;
-    LIST(State *) read;
+    LIST(State *) read, written;
 } Opening;
 
 static State *state_of(const Joining *joining, const Weight *weight) {
@@ -56,8 +56,15 @@ static Graph *open_state(Opening *opening, const Link *link, const Graph *graph)
     memset(&pure.outputs, 0, sizeof pure.outputs);
     FOR_EACH (output, graph->outputs)
         PUSH(arena, pure.outputs, *output);
-    FOR_EACH (update, graph->updates)
-        PUSH(arena, pure.outputs, (Port){"", update->value});
+    FOR_EACH (update, graph->updates) {
+        State *state = state_of(opening->joining, update->target->at->weight);
+        if (state) {
+            PUSH(arena, opening->written, state);
+            PUSH(arena, pure.outputs, (Port){"", update->value});
+        } else {
+            PUSH(arena, pure.updates, *update);
+        }
+    }
     Graph *opened = graph_rewrite(&pure, read_state, opening);
     FOR_EACH (node, opened->nodes)
         (*node)->layer = prefixed(arena, link, (*node)->layer);
@@ -167,8 +174,8 @@ static void add_link(Joining *joining, int index, const Graph *graph) {
     Node **results = graph_inline(joining->graph, opened, inputs, sizes);
     for (int i = 0; i < graph->outputs.count; i++)
         joining->outputs[link->first_output + i] = *results++;
-    FOR_EACH (update, graph->updates) {
-        State *state = state_of(joining, update->target->at->weight);
+    FOR_EACH (written, opening.written) {
+        State *state = *written;
         state->latest = add_seam(joining, (Seam){.link = index, .state = state->weight}, *results++,
                                  state->latest);
     }
@@ -177,9 +184,9 @@ static void add_link(Joining *joining, int index, const Graph *graph) {
 static void find_states(Joining *joining, const Graph *graph) {
     FOR_EACH (update, graph->updates) {
         const Weight *weight = update->target->at->weight;
-        State **state = (State **)map_slot(&joining->by_weight, &weight, sizeof(Weight *));
-        if (*state)
+        if (!weight->is_shared || state_of(joining, weight))
             continue;
+        State **state = (State **)map_slot(&joining->by_weight, &weight, sizeof(Weight *));
         *state = NEW(joining->arena, State);
         **state = (State){weight, op_weight(joining->graph, weight)};
         PUSH(joining->arena, joining->states, *state);
@@ -229,7 +236,12 @@ const Chain *chain_join(Job *job, const Methods *methods) {
     blame_push(&job->blame, NULL, job->path);
     const Graph **graphs = NEW_ARRAY(arena, const Graph *, count);
     for (int i = 0; i < count; i++) {
-        PUSH(arena, chain->models, methods->each.items[i].model);
+        const Model *model = methods->each.items[i].model;
+        if (strchr(model->name, '.')) /* which would not tell whose a layer is */
+            unsupported("the model '%.100s' has a dot in its name, so it can be quantized only "
+                        "alone, with --model",
+                        model->name);
+        PUSH(arena, chain->models, model);
         graphs[i] = pass_eval_mode(graph_copy(arena, methods->each.items[i].graph, NULL, NULL));
         find_states(&joining, graphs[i]);
     }

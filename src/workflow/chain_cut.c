@@ -75,7 +75,7 @@ static const char *own_name(const Link *link, const char *layer) {
     return layer + length + (layer[length] == '.');
 }
 
-/* With the whole's symbols, and new state as further outputs, each after its buffer. */
+/* With the whole's symbols. Shared state travels as further outputs, each after its buffer. */
 static Graph *cut_out(Cutting *cutting) {
     Arena *arena = cutting->arena;
     const Link *link = &cutting->chain->links[cutting->link];
@@ -96,6 +96,9 @@ static Graph *cut_out(Cutting *cutting) {
             PUSH(arena, part.outputs, (Port){"", (*node)->inputs[1]});
         }
     }
+    FOR_EACH (update, whole->updates) /* by its layer, since a narrowed KV cache is a new buffer */
+        if (!cutting->seams[update->value->id] && own_name(link, update->target->layer))
+            PUSH(arena, part.updates, *update);
     FOR_EACH (assertion, whole->assertions)
         if (own_name(link, assertion->layer))
             PUSH(arena, part.assertions,
@@ -150,6 +153,12 @@ const Graph **chain_cut(Arena *arena, const Chain *chain, const Graph *graph) {
     const Graph *whole = graph_copy(arena, graph, NULL, NULL);
     const Seam **seams = find_seams(arena, chain, whole);
     const Graph **graphs = NEW_ARRAY(arena, const Graph *, chain->models.count);
+    FOR_EACH (update, whole->updates) {
+        int owners = 0;
+        for (int i = 0; i < chain->models.count; i++)
+            owners += own_name(&chain->links[i], update->target->layer) != NULL;
+        ensure(seams[update->value->id] || owners == 1);
+    }
     for (int i = 0; i < chain->models.count; i++) {
         const Link *link = &chain->links[i];
         Blame blame;
