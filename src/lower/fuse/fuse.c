@@ -17,10 +17,12 @@ static bool is_cheap(const Node *node) {
 
 /* Whether computing it again reads no more than loading it would. */
 static bool is_cheap_to_repeat(const Node *node) {
+    if (!is_cheap(node))
+        return false;
     int full = 0;
     for (int i = 0; i < node->input_count; i++)
         full += node->inputs[i]->op != OP_broadcast && (!i || node->inputs[i] != node->inputs[0]);
-    return is_cheap(node) && full <= 1;
+    return full <= 1;
 }
 
 typedef struct {
