@@ -190,6 +190,7 @@ Options *options_read(Arena *arena, const Given *given, int reader) {
             *(int *)member = -1;
         if (!options->has[option])
             continue;
+        ensure(row);
         FOR_EACH (text, own->texts)
             if (store(arena, option, *text, options))
                 reject("%.1000s: there is no such file",

@@ -61,7 +61,7 @@ void training_check_paths(TrainingRun *run, bool trains) {
         if (outputs[i])
             require_room(job->arena, outputs[i], 0);
     }
-    if (options->resume && access(checkpoint, F_OK) != 0)
+    if (options->resume && checkpoint && access(checkpoint, F_OK) != 0)
         reject("%s: there is no checkpoint to resume; leave out --resume to start afresh",
                checkpoint);
     refuse_unfinished_run(job, checkpoint);

@@ -68,6 +68,7 @@ static void multiply_in_wave(Builder *b, const Tile *tile, Value sums, const Val
                              Value rights) {
     const Tiling *t = tile->tiling;
     const MatrixInstruction *instruction = t->instruction;
+    ensure(instruction);
     Value p = gpu_open_unrolled(b, "p", t->kpack);
     Value left = declare_operand(b, t, "left", p, lefts);
     Value j = gpu_open_unrolled(b, "j", t->column_fragments);
