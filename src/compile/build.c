@@ -12,6 +12,7 @@
 #include "lower/int8/integers.h"
 #include "lower/keys.h"
 #include "lower/lower.h"
+#include "passes/caches.h"
 #include "passes/passes.h"
 
 #include <string.h>
@@ -94,8 +95,12 @@ static void add_step(Builder *builder, Steps *steps, Step step, const char *sche
     FOR_EACH (formula, kernel->formulas) {
         if ((*formula)->kind != FORMULA_PRODUCT)
             continue;
-        launch.product_flops += 2 * repeats * kernel_trips(kernel, kernel->axes | (*formula)->over);
+        launch.product_flops +=
+            2 * repeats *
+            kernel_trips(kernel, kernel->axes | (*formula)->variables | (*formula)->over);
         launch.multiplies = (*formula)->operands[0]->dtype;
+        if ((*formula)->code_bits) /* The product around it only scales its sums. */
+            break;
     }
     PUSH(builder->arena, builder->build->launches, launch);
 }
@@ -214,8 +219,9 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
         graph->input_updates.count = 0;
     graph = lower_integers(pass_recognize_quantization(graph), options->device);
     if (!options->trains)
-        graph = pass_recognize_attention(
-            pass_fold_norms(graph_in_mode(graph, options->mode, options->seed)));
+        graph = pass_select_early(pass_recognize_attention(
+            pass_fold_norms(graph_in_mode(graph, options->mode, options->seed))));
+    graph = pass_check_caches(graph, options->device->gpu);
     if (options->autocast)
         graph = pass_autocast(graph, autocast_dtype(options->autocast));
     graph_limit_sizes(graph);

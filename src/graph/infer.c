@@ -307,7 +307,7 @@ static bool is_optional(Op op, int index) {
         return index == 2 || index >= 5;
     if (op == OP_rnn_adjoint)
         return index == 2;
-    return index >= op_info[op].least_inputs && op_info[op].most_inputs <= 4;
+    return index >= op_info[op].least_inputs && op_info[op].most_inputs <= 5;
 }
 
 Type infer_type(const Node *node) {

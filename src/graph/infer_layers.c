@@ -193,6 +193,40 @@ static Shape infer_contraction(const Node *node) {
     return shape_join(shape_part(a, 0, end - (int)depth_axes), columns);
 }
 
+static bool has_dtype(const Node *optional, DType dtype) {
+    return !optional || dtype_of(optional) == dtype;
+}
+
+static Type infer_groups(const Node *node) {
+    const Node *x = node->inputs[GROUPED_INPUT], *panels = node->inputs[GROUPED_PANELS];
+    const Node *x_scales = input_of(node, GROUPED_INPUT_SCALES),
+               *offsets = input_of(node, GROUPED_OFFSETS);
+    Expr columns = node->at->contract.columns, width = fixed(node->at->contract.width);
+    require(node,
+            rank_of(x) == 3 && rank_of(panels) == 5 && width.constant > 0 &&
+                !node->at->contract.batch_axes && !node->at->contract.siblings,
+            "the axes do not add up");
+    Expr rows = extent_of(x, 0), groups = extent_of(x, 1), words = extent_of(panels, 2);
+    Expr count = expr_ceil_div(columns, width), depth = extent_of(x, 2);
+    require(node,
+            expr_is_fixed(depth) && depth.constant > 0 && depth.constant <= 32 &&
+                (expr_same(depth, expr_times(words, 4)) || expr_same(depth, expr_times(words, 8))),
+            "the codes do not fill their words");
+    require_shape(node, panels, SHAPE(count, groups, words, width, fixed(4)),
+                  "the panels do not match");
+    require_shape(node, node->inputs[GROUPED_SCALES], SHAPE(count, groups, width),
+                  "the scales do not match");
+    require_shape(node, x_scales, SHAPE(rows, groups), "the input's scales do not match");
+    require_shape(node, offsets, SHAPE(rows, groups), "the offsets do not match");
+    require(node,
+            (dtype_of(x) == I8 || (dtype_of(x) == F32 && !offsets)) &&
+                (dtype_of(panels) == U8 || dtype_of(panels) == I8) &&
+                register_dtype(dtype_of(node->inputs[GROUPED_SCALES])) == F32 &&
+                has_dtype(x_scales, F32) && has_dtype(offsets, I32),
+            "the dtypes do not match");
+    return (Type){F32, .shape = SHAPE(rows, columns)};
+}
+
 static void check_batch_norm(const Node *node) {
     require(node, rank_of(node->inputs[0]) >= 2, "the input needs a channel axis");
     for (int i = 1; i < 5; i++) {
@@ -206,6 +240,8 @@ Type infer_layer_type(const Node *node) {
     Type type = node->inputs[0]->type;
     const Attributes *at = node->at;
     Op op = node->op;
+    if (op == OP_contract_groups)
+        return infer_groups(node);
     bool any_number = op == OP_matmul || op == OP_conv || op == OP_conv_transpose ||
                       op == OP_max_pool || op == OP_pack || op == OP_contract;
     require(node, any_number ? type.dtype != BOOL : is_float(type.dtype),
@@ -234,6 +270,9 @@ Type infer_layer_type(const Node *node) {
     case OP_attend:
         type.dtype = register_dtype(type.dtype);
         type.shape = infer_attention(node, type.dtype);
+        require_shape(node, input_of(node, 4), shape_part(&type.shape, 0, 3),
+                      "the ends do not match");
+        require(node, has_dtype(input_of(node, 4), I32), "the ends must be int32");
         break;
     case OP_rnn: type.shape = infer_rnn(node); break;
     case OP_correlate:

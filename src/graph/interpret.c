@@ -153,6 +153,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_exchange:
     case OP_await:
     case OP_stack:
+    case OP_contract_groups:
     case OP_attend:
     case OP_reserve:
     case OP_repeat: unsupported("the interpreter cannot run %s", op_info[step->node->op].name);

@@ -215,6 +215,13 @@ static inline bool is_elementwise(Op op) {
            op == OP_fma || op == OP_round_within;
 }
 
+/* The inputs of contract_groups. */
+enum { GROUPED_INPUT, GROUPED_PANELS, GROUPED_SCALES, GROUPED_INPUT_SCALES, GROUPED_OFFSETS };
+
+static inline bool is_contraction(Op op) {
+    return op == OP_contract || op == OP_contract_groups;
+}
+
 static inline bool is_view(Op op) {
     return op_info[op].class == CLASS_VIEW;
 }

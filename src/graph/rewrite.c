@@ -47,6 +47,33 @@ static void map_node(Rewriter *rewriter, Arena *scratch, const Node *old) {
     blame_pop(&blame);
 }
 
+Node *rewrite_ahead(Rewrite *rewrite, const Node *old) {
+    if (rewrite->mapped[old->id])
+        return rewrite->mapped[old->id];
+    Graph *to = rewrite->to;
+    const char *layer = to->layer;
+    bool keeps_dtypes = to->keeps_dtypes;
+    Arena *scratch = arena_create(to->arena);
+    LIST(const Node *) waiting = {0};
+    PUSH(scratch, waiting, old);
+    while (waiting.count) {
+        const Node *node = waiting.items[waiting.count - 1];
+        int before = waiting.count;
+        for (int i = 0; i < node->input_count; i++)
+            if (node->inputs[i] && !rewrite->mapped[node->inputs[i]->id])
+                PUSH(scratch, waiting, node->inputs[i]);
+        if (waiting.count > before)
+            continue;
+        waiting.count--;
+        if (!rewrite->mapped[node->id])
+            map_node(&(Rewriter){.rewrite = *rewrite}, scratch, node);
+    }
+    arena_free(scratch);
+    to->layer = layer;
+    to->keeps_dtypes = keeps_dtypes;
+    return rewrite->mapped[old->id];
+}
+
 static void copy_guards_and_notes(Rewriter *rewriter) {
     const Graph *from = rewriter->rewrite.from;
     Graph *to = rewriter->rewrite.to;

@@ -15,6 +15,10 @@ typedef struct {
 /* Gives the new node for `old`, with the same type, or NULL to copy it. `inputs` are new nodes. */
 typedef Node *Rule(Rewrite *rewrite, const Node *old, Node **inputs);
 
+/* For a rule: copies a node that the walk has not reached yet, with all that it needs, and gives
+ * the rule no say in those. */
+Node *rewrite_ahead(Rewrite *rewrite, const Node *old);
+
 /* The new graph shares the old one's arena and expressions. */
 Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
 

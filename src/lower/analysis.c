@@ -186,7 +186,7 @@ static void find_layout(const Analysis *analysis, const Node *node, Traits *trai
         view_strides(node, first, traits);
     } else if (node->op == OP_gather) {
         gather_strides(node, first, traits);
-    } else if (node->op == OP_contract) {
+    } else if (is_contraction(node->op)) {
         contraction_order(node, order);
         store_in_order(node, order, traits);
     } else if (node->op == OP_arrange) {

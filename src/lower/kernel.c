@@ -39,9 +39,9 @@ double kernel_flops(const Kernel *kernel) {
     FOR_EACH (item, kernel->formulas) {
         const Formula *formula = *item;
         if (formula->kind == FORMULA_PRODUCT)
-            flops += 2 * kernel_trips(kernel, formula->over | (kernel->kind == KERNEL_ATTENTION
-                                                                   ? formula->variables
-                                                                   : kernel->axes));
+            flops +=
+                2 * kernel_trips(kernel, formula->over | formula->variables |
+                                             (kernel->kind == KERNEL_ATTENTION ? 0 : kernel->axes));
         else if (formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_APPLY)
             flops += kernel_trips(kernel, formula->variables | formula->over);
     }

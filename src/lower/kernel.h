@@ -61,6 +61,7 @@ struct Formula {
     bool hoisted;        /* worth computing outside the loops that it does not depend on */
     bool padded;         /* a load from a packed panel, whose last vector is whole */
     bool wraps;          /* a check lets a negative index count from the end */
+    int code_bits;       /* of a product whose second operand unpacks codes from a panel; else 0 */
     int site;            /* which of the kernel's sites to blame for a fault */
 };
 
@@ -75,7 +76,8 @@ typedef enum {
     KERNEL_SCAN,    /* its store's value is a reduction, stored after each step */
     KERNEL_SORT,    /* stores the order of the row that its store's value starts, `length` long */
     /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
-     * is a score, and stands for its softmax. The axes are batch, head, query and column. */
+     * is a score, and stands for its softmax. A CPU's has a third: how many keys may count. The
+     * axes are batch, head, query and column. */
     KERNEL_ATTENTION,
     /* Calls of the host, with no code. The first starts the exchange of its first buffer into its
      * second, and the other waits for that. */

@@ -275,6 +275,8 @@ static bool is_weight(const Node *node) {
 
 static Node *recognize(Rewrite *rewrite, const Node *old, Node **inputs) {
     Match match = {.rewrite = rewrite, .mixing = old, .scale = 1};
+    if (old->op == OP_attention && expr_same(extent_of(old, 1), extent_of(inputs[1], 1)))
+        share_heads(&inputs[1], &inputs[2]);
     if (old->op == OP_matmul)
         match.softmax = find_source(old->inputs[0], OP_softmax);
     if (match.softmax)

@@ -32,12 +32,16 @@ Graph *pass_expand_norms(const Graph *graph);
 Graph *pass_fold_norms(const Graph *graph);
 
 /* Makes one attention op of each matmul, scale, mask, softmax and matmul. This changes rounding.
- * One that cannot be fused stays, with a note. Dropout must be gone. */
+ * One that cannot be fused stays, with a note. Dropout must be gone. Heads that repeat their keys
+ * and values share them instead. */
 Graph *pass_recognize_attention(const Graph *graph);
 
 /* Makes quantize and dequantize ops of the arithmetic that spells them out. It reads weights, to
  * learn the range of their codes. */
 Graph *pass_recognize_quantization(const Graph *graph);
+
+/* Where one row of a product's result is all that is used, multiplies that row alone. */
+Graph *pass_select_early(const Graph *graph);
 
 /* Gives float32 contractions operands of this 16-bit dtype, by the policies of the op table. No
  * output changes its type. One that is left alone gets a note. Norms should have been folded, and a

@@ -1,8 +1,10 @@
 /* Finds the layers that have weights, and the batch norms that fold into them. */
 #include "quant/annotation.h"
+#include <stdlib.h> //HACK
 
 #include "graph/build.h"
 #include "passes/norm_paths.h"
+#include "quant/groups.h"
 
 static bool is_plain(const Annotator *annotator) {
     return annotator->quantizer->options.method == METHOD_PLAIN;
@@ -100,11 +102,16 @@ static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *lay
     const Annotation *annotation = annotation_of(annotator, layer);
     int bits = choice_of(quantizer, layer->id).weight_bits;
     bits = bits ? bits : options->weight_bits;
+    if (layer->op == OP_gather && getenv("EMB8"))
+        bits = 8; // HACK
+    if (getenv("EMB8") && extent_of(weight, 0).constant > 40000)
+        bits = 8; // HACK
     struct {
-        int64_t weight, axis, gamma, variance, op, groups;
+        int64_t weight, axis, gamma, variance, op, groups, group;
         double epsilon;
     } key = {weight->id, options->per_tensor ? PER_TENSOR : channel_axis(annotation, layer),
              .gamma = NO_NODE};
+    key.group = weight_group(options, layer, weight, channel_axis(annotation, layer), bits);
     if (annotation->norm != NO_NODE) {
         const Node *norm = annotator->graph->nodes.items[annotation->norm];
         key.gamma = norm->inputs[1]->id;
@@ -116,6 +123,12 @@ static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *lay
     QParams **qparams = (QParams **)map_slot(known, &key, sizeof key);
     if (*qparams) {
         (*qparams)->reader_count++;
+        if (layer->op != OP_gather)
+            (*qparams)->product = (*qparams)->only_looked_up &&
+                                          (*qparams)->output_axis == channel_axis(annotation, layer)
+                                      ? layer->id
+                                      : NO_NODE;
+        (*qparams)->only_looked_up &= layer->op == OP_gather;
         return *qparams;
     }
     *qparams = add_qparams(quantizer, weight_name(weight), annotation->record->name);
@@ -127,7 +140,12 @@ static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *lay
     (*qparams)->output_axis = channel_axis(annotation, layer);
     (*qparams)->reader_count = 1;
     (*qparams)->least = -(*qparams)->most - (options->preset == PRESET_X86);
-    (*qparams)->axis = (int)key.axis;
+    (*qparams)->group = key.group;
+    (*qparams)->axis = key.group ? 0 : (int)key.axis;
+    if (key.group)
+        (*qparams)->least_scale = LEAST_GROUP_SCALE;
+    (*qparams)->only_looked_up = layer->op == OP_gather;
+    (*qparams)->product = annotation->weight == NO_NODE ? NO_NODE : layer->id;
     (*qparams)->source = weight->id;
     (*qparams)->reader = layer->id;
     return *qparams;

@@ -34,7 +34,9 @@ typedef struct QParams {
     DType dtype;
     int64_t least, most;
     double least_scale;
-    int axis;               /* of a weight that has a scale for each channel, or PER_TENSOR */
+    int axis; /* of a weight that has a scale for each channel, or PER_TENSOR */
+    int64_t
+        group; /* if not 0, the tensor is rounded as groups.h views it, whose rows are channels */
     Tensor ends[2];         /* the low and the high, for each channel; infinite until observed */
     struct QParams *joined; /* those that stand in for these */
     Histogram *histogram;
@@ -51,6 +53,9 @@ typedef struct QParams {
 
     /* A weight's qparams have these nodes: the weight, and the first of the layers that read it. */
     int source, reader, reader_count;
+    int product; /* the one layer that multiplies by it, if any others only look rows up; or NO_NODE
+                  */
+    bool only_looked_up;
     int bits, output_axis;
     const struct QParams *input, *output; /* whose balance that layer takes in, or NULL */
     const RoundedWeight *rounded;         /* or NULL for the nearest codes */
@@ -92,6 +97,7 @@ struct Quantizer {
     const Choice *plan;            /* by those ids; or NULL, */
     const Quantizer *observer;     /* and then this is too, since it observes itself */
     struct Statistics *statistics; /* of an observer whose method is not plain */
+    int64_t input_group;           /* for the linear layers whose depth it divides; or 0 */
     Annotation *annotations;
     LIST(QParams *) qparams;
     Map names;

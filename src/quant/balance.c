@@ -57,7 +57,7 @@ static int find_writer(const Quantizer *quantizer, const int *uses, const Node *
         return NO_NODE;
     const QParams *qparams = weight_qparams_of(quantizer, x->id);
     bool has_bias = input_of(x, 2) && !quantizer->annotations[x->id].has_own_bias;
-    return qparams->reader_count > 1 || qparams->axis == PER_TENSOR || has_bias ||
+    return qparams->reader_count > 1 || qparams->axis == PER_TENSOR || qparams->group || has_bias ||
                    dtype_of(x) != F32
                ? NO_NODE
                : x->id;
@@ -68,8 +68,11 @@ static void examine(const Quantizer *quantizer, const int *uses, const Spread *s
     const Node *x = own_node(quantizer, readers->tensors.items[0]);
     readers->can_balance = spread->axis != NO_AXIS && spread->channels > 1;
     readers->can_scale_tokens = spread->has_tokens && readers->layers.count && !readers->others;
+    readers->can_group = quantizer->input_group && readers->layers.count && !readers->others &&
+                         spread->axis != NO_AXIS && spread->channels % quantizer->input_group == 0;
     FOR_EACH (layer, readers->layers) {
         const Node *operand = (*layer)->inputs[0];
+        readers->can_group &= (*layer)->op == OP_matmul;
         readers->can_scale_tokens &= (*layer)->op == OP_matmul;
         readers->can_balance &= (*layer)->op != OP_conv_transpose &&
                                 input_axis(*layer) == spread->axis &&

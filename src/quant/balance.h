@@ -10,7 +10,7 @@ typedef struct {
     LIST(const Node *) layers;
     int others;        /* points that are no layer's operand, and no result */
     LIST(int) tensors; /* each once */
-    bool can_balance, can_scale_tokens;
+    bool can_balance, can_scale_tokens, can_group;
     int writer; /* the layer that could divide by a balance, or NO_NODE */
 } Readers;
 

@@ -9,6 +9,8 @@ typedef struct {
     Tensor codes, scales;
     /* As the file has them: the codes perhaps packed, and scales only if there are several. */
     const Weight *stored_codes, *stored_scales;
+    Tensor
+        stored_like; /* the codes' shape there, which has a row for each group if there are any */
     bool is_packed;
     Fidelity fidelity;
     const Weight *balance, *inverse; /* of an activation */

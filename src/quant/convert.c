@@ -4,6 +4,7 @@
 #include "graph/build.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
+#include "quant/round.h"
 
 #include <string.h>
 
@@ -26,6 +27,15 @@ static double extreme_of(const Tensor *tensor, double (*pick)(double, double)) {
     for (int64_t i = 1; i < tensor_count(tensor); i++)
         value = pick(value, tensor_get(tensor, i));
     return value;
+}
+
+static Tensor in_dtype(Arena *arena, Tensor values, DType dtype) {
+    if (values.dtype == dtype)
+        return values;
+    Tensor result = tensor_create(arena, dtype, values.rank, values.shape);
+    for (int64_t i = 0, count = tensor_count(&values); i < count; i++)
+        tensor_set(&result, i, tensor_get(&values, i));
+    return result;
 }
 
 /* Neighbours share a byte, the first in its low half. */
@@ -84,13 +94,21 @@ static void convert_weight(Conversion *conversion, const Graph *graph, const QPa
     /* XNNPACK's lowering looks for a weight right behind its dequantize. */
     converted->is_packed =
         qparams->bits == 4 && conversion->quantizer->options.preset == PRESET_X86;
-    converted->stored_codes =
-        store(conversion, string_format(arena, "%s_codes", qparams->name),
-              converted->is_packed ? packed(arena, &converted->codes) : converted->codes);
+    converted->coding.group = qparams->group;
+    Arena *scratch = arena_create(arena);
+    Tensor codes = qparams->group ? codes_by_groups(converted->is_packed ? scratch : arena, qparams,
+                                                    &converted->codes)
+                                  : converted->codes;
+    converted->stored_like = codes;
+    converted->stored_like.data = NULL;
+    converted->stored_codes = store(conversion, string_format(arena, "%s_codes", qparams->name),
+                                    converted->is_packed ? packed(arena, &codes) : codes);
+    arena_free(scratch);
     if (converted->scales.rank)
         converted->stored_scales =
             store(conversion, string_format(arena, "%s_scales", qparams->name),
-                  for_next_layer(arena, qparams, &converted->scales));
+                  qparams->group ? in_dtype(arena, converted->scales, F16)
+                                 : for_next_layer(arena, qparams, &converted->scales));
 }
 
 static void convert_activation(Conversion *conversion, const QParams *qparams,
@@ -105,7 +123,8 @@ static void convert_activation(Conversion *conversion, const QParams *qparams,
                          ends[1].data);
     }
     Coding *coding = &converted->coding;
-    *coding = (Coding){8, .is_balanced = qparams->balance.data, .per_token = qparams->per_token};
+    *coding = (Coding){8, .group = qparams->group, .is_balanced = qparams->balance.data,
+                       .per_token = qparams->per_token};
     describe_range(coding, ends);
     converted->scales = scales_for(arena, qparams, ends, &coding->zero_point);
     if (!qparams->balance.data)
@@ -128,23 +147,16 @@ static void convert_qparams(Conversion *conversion, const Graph *graph, const QP
     else
         convert_activation(conversion, qparams, takes_histogram);
     converted->coding.dtype = qparams->dtype;
-    converted->coding.scale = extreme_of(&converted->scales, fmax);
+    converted->coding.scale =
+        fmax(extreme_of(&converted->scales, fmax), -extreme_of(&converted->scales, fmin));
     converted->coding.channels = tensor_count(&converted->scales);
     if (!isfinite(converted->coding.scale))
-        reject("layer '%.300s' has values too large for a float32 scale", qparams->layer);
+        reject("layer '%.300s' has values too large for a %s scale", qparams->layer,
+               qparams->group ? "float16" : "float32");
 }
 
 static const char *name_in(Arena *arena, const char *layer, const char *name) {
     return string_format(arena, "%s%s%s", layer, layer[0] ? "." : "", name);
-}
-
-static Tensor in_dtype(Arena *arena, Tensor values, DType dtype) {
-    if (values.dtype == dtype)
-        return values;
-    Tensor result = tensor_create(arena, dtype, values.rank, values.shape);
-    for (int64_t i = 0, count = tensor_count(&values); i < count; i++)
-        tensor_set(&result, i, tensor_get(&values, i));
-    return result;
 }
 
 /* The parameter whose name a corrected bias keeps, or NULL. */

@@ -2,8 +2,10 @@
 #include "quant/conversion.h"
 
 #include "graph/build.h"
+#include "passes/caches.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
+#include "quant/groups.h"
 
 /* A real value is `scaled`, times its qparams' balance, times any peaks of its tokens. Layers read
  * the parts, and leave the products unused. */
@@ -39,14 +41,26 @@ static Quantization quantization_for(const Applier *applier, const QParams *qpar
     const Converted *converted = converted_of(applier, qparams);
     Graph *graph = applier->rewrite->to;
     Quantization quantization = codes_of(qparams);
-    quantization.scale = converted->stored_scales ? op_weight(graph, converted->stored_scales)
-                                                  : op_real(graph, F32, converted->coding.scale);
+    quantization.scale = converted->stored_scales
+                             ? widened(op_weight(graph, converted->stored_scales))
+                             : op_real(graph, F32, converted->coding.scale);
     quantization.zero_point = op_integer(graph, I32, converted->coding.zero_point);
     return quantization;
 }
 
+static Node *round_by_groups(const QParams *qparams, Node *x) {
+    Node *groups = as_groups(qparams, widened(x)), *peaks = op_squeeze(token_peaks(groups), 1);
+    Quantization quantization = codes_of(qparams);
+    quantization.scale = op_mul(peaks, op_like(peaks, 1.0 / INT8_MAX));
+    quantization.zero_point = op_integer(x->graph, I32, 0);
+    groups = op_dequantize(op_quantize(groups, &quantization), &quantization, dtype_of(x));
+    return from_groups(qparams, groups, x->type.shape);
+}
+
 Node *real_round(Applier *applier, Point point, Node *x) {
     const QParams *qparams = point.qparams;
+    if (qparams->group)
+        return round_by_groups(qparams, x);
     const Parts *written = qparams->writer == NO_NODE ? NULL : parts_of(applier, x);
     const Weight *inverse = converted_of(applier, qparams)->inverse;
     Node *scaled = written   ? widened(written->scaled)
@@ -77,8 +91,9 @@ static Node *real_weight(Applier *applier, const QParams *qparams, int id, const
     const Converted *converted = converted_of(applier, qparams);
     Node *codes = op_weight(weight->graph, converted->stored_codes);
     Quantization quantization = quantization_for(applier, qparams);
-    return op_dequantize(converted->is_packed ? unpacked(codes, &converted->codes) : codes,
-                         &quantization, dtype_of(weight));
+    codes = converted->is_packed ? unpacked(codes, &converted->stored_like) : codes;
+    return from_groups(qparams, op_dequantize(codes, &quantization, dtype_of(weight)),
+                       weight->type.shape);
 }
 
 static Node *without_norm(Graph *graph, const Folded *folded, const Node *norm, Node **inputs) {
@@ -157,5 +172,10 @@ Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
     FOR_EACH (qparams, quantizer->qparams)
         if ((*qparams)->writer != NO_NODE)
             deployer.written[(*qparams)->tensor] = *qparams;
-    return run_converter(&deployer.converter, graph);
+    const QuantOptions *options = &quantizer->options;
+    bool is_conventional = options->method == METHOD_PLAIN || options->preset == PRESET_XNNPACK;
+    return pass_narrow_caches(run_converter(&deployer.converter, graph),
+                              options->cache_bits ? options->cache_bits
+                              : is_conventional   ? FLOAT_BITS
+                                                  : 16);
 }

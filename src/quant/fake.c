@@ -8,6 +8,7 @@
 
 #include "graph/build.h"
 #include "graph/exchange.h"
+#include "quant/groups.h"
 
 /* Below this a channel's weights vanish when they are folded. Left unrounded, they keep the norm's
  * statistics and gamma's gradient alive, and add as little to the output. */
@@ -96,13 +97,14 @@ static Node *held_back(const Faker *faker, const QParams *qparams, const Quantiz
                        Node *x) {
     Observer *observer = &faker->observers[qparams->index];
     observer->held = state_node(faker, qparams, "held", &qparams->held);
-    Node *held = op_cast(observer->held, F32);
+    Node *held = op_cast(as_groups(qparams, observer->held), F32);
     Node *distance = op_unary(OP_abs, op_sub(round_trip_of(x, quantization).scaled, held));
     Node *kept = op_mul(held, quantization_spread(quantization, quantization->scale, rank_of(x)));
     Node *value = op_where(
         op_binary(OP_lt, distance, op_like(x, ranges_move(faker) ? EARLY_HYSTERESIS : HYSTERESIS)),
         kept, x);
-    observer->codes = op_cast(round_trip_of(value, quantization).clamped, I8);
+    observer->codes = from_groups(qparams, op_cast(round_trip_of(value, quantization).clamped, I8),
+                                  observer->held->type.shape);
     return op_surrogate(value, x);
 }
 
@@ -142,12 +144,12 @@ static Node *round_with(Applier *applier, Point point, Node *x) {
     if (options->like_torchao)
         fit_codes_as_torchao_trains(&quantization, observer->latest, is_for_weight(qparams));
     else
-        fit_codes(&quantization, stretched(observer->latest, stretch), is_for_weight(qparams),
-                  qparams->least_scale);
+        fit_stretched(&quantization, qparams, observer->latest, stretch);
     if (qparams->held.data)
         x = held_back(faker, qparams, &quantization, x);
-    return stretch && ranges_move(faker) ? with_learned_range(&quantization, x, stretch)
-                                         : op_fake_quantize(x, &quantization);
+    return stretch && ranges_move(faker)
+               ? with_learned_range(&quantization, x, size_of_stretch(qparams, stretch))
+               : op_fake_quantize(x, &quantization);
 }
 
 /* Rounds x / factor, which may be NULL, and multiplies again. */
@@ -169,18 +171,25 @@ static Node *fake_round(Applier *applier, Point point, Node *x) {
     if (!qparams->per_token)
         return op_cast(round_divided(applier, point, wide, factor), dtype_of(x));
     wide = factor ? op_mul(wide, op_div(op_like(factor, 1), factor)) : wide;
+    wide = as_groups(qparams, wide);
     wide = round_divided(applier, point, wide, op_detach(token_peaks(wide)));
+    wide = from_groups(qparams, wide, x->type.shape);
     return op_cast(factor ? op_mul(wide, factor) : wide, dtype_of(x));
+}
+
+static Node *round_groups(Applier *applier, const QParams *qparams, Node *weight) {
+    Node *rounded =
+        round_with(applier, (Point){.qparams = (QParams *)qparams}, as_groups(qparams, weight));
+    return from_groups(qparams, rounded, weight->type.shape);
 }
 
 static Node *round_balanced(Applier *applier, const QParams *qparams, const Node *layer,
                             Node *weight) {
-    Point point = {.qparams = (QParams *)qparams};
     if (!qparams->input)
-        return round_with(applier, point, weight);
+        return round_groups(applier, qparams, weight);
     Node *balance = along_inputs(layer, balance_of((Faker *)applier, qparams->input),
                                  applier->quantizer->annotations[qparams->reader].is_transposed);
-    Node *rounded = round_with(applier, point, op_mul(weight, balance));
+    Node *rounded = round_groups(applier, qparams, op_mul(weight, balance));
     return op_mul(rounded, op_div(op_like(balance, 1), balance));
 }
 

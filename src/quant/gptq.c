@@ -11,6 +11,7 @@
 #include <string.h>
 
 enum { BLOCK = GEMM_ROWS, TRIES = 3 };
+enum { ROWS_AT_ONCE = 384 }; /* whose columns stay in the cache, as they are read in any order */
 
 /* The shares of the mean diagonal, and of each element of it for each column to an input, that are
  * added to it. The second keeps few inputs from being fitted too closely. */
@@ -99,7 +100,7 @@ static float settle(const Panel *panel, int64_t at, float steps) {
 
 static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel, const float *r,
                                 const Ranked *order) {
-    int64_t rows = panel->rows, width = panel->width;
+    int64_t rows = panel->rows, width = panel->width, apart = scale_stride(panel);
     float *errors = NEW_ARRAY(arena, float, width *rows),
           *a = NEW_ARRAY(arena, float, BLOCK *width);
     float *owed = NEW_ARRAY(arena, float, rows);
@@ -114,10 +115,12 @@ static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel, co
                 add_scaled(owed, 1, earlier + (j - first) * rows, rows);
             for (int64_t i = j + 1; i < end; i++)
                 add_scaled(owed, r[j * width + i], errors + i * rows, rows);
-            for (int64_t row = 0; row < rows; row++) {
+            const float *scale = column_scales(panel, order[j].column);
+            for (int64_t row = 0; row < rows; row++, scale += apart) {
                 int64_t at = row * panel->stride + order[j].column;
-                float steps = panel->values[at] / panel->scales[row];
-                errors[j * rows + row] = steps - settle(panel, at, steps + owed[row]);
+                float value = panel->values[at];
+                errors[j * rows + row] =
+                    value - *scale * settle(panel, at, (value + owed[row]) / *scale);
             }
         }
     }
@@ -135,10 +138,16 @@ void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h, do
     if (is_usable) /* so that the largest inputs go first, while most can make up for them */
         qsort(order, (size_t)width, sizeof *order, smaller_first);
     const float *r = is_usable ? feedback(scratch, gemm, h, order, width, inputs) : NULL;
-    if (r)
-        round_with_feedback(scratch, gemm, panel, r, order);
-    for (int64_t row = 0; !r && row < panel->rows; row++)
-        for (int64_t at = row * panel->stride, end = at + width; at < end; at++)
-            settle(panel, at, panel->values[at] / panel->scales[row]);
+    for (int64_t row = 0; r && row < panel->rows; row += ROWS_AT_ONCE) {
+        Panel part = rows_of(panel, row, min_int(panel->rows - row, ROWS_AT_ONCE));
+        Arena *room = arena_create(scratch);
+        round_with_feedback(room, gemm, &part, r, order);
+        arena_free(room);
+    }
+    for (int64_t row = 0; !r && row < panel->rows; row++) {
+        Panel line = rows_of(panel, row, 1);
+        for (int64_t at = 0; at < width; at++)
+            settle(&line, at, line.values[at] / *column_scales(&line, at));
+    }
     arena_free(scratch);
 }

@@ -14,10 +14,30 @@ static inline float nearest_code(float steps, float least, float most) {
 /* Some neighbouring columns of some rows of a weight. */
 typedef struct {
     int64_t rows, width, stride;
-    const float *values, *scales; /* a scale for each row */
+    const float *values, *scales;
     float least, most;
     int8_t *codes; /* laid out as the values */
+    /* A whole row has a scale for each `group` columns, and the panel's first is its `first`. */
+    int64_t group, first;
 } Panel;
+
+/* The first row's. Those of other rows lie `scale_stride` apart. */
+static inline const float *column_scales(const Panel *panel, int64_t column) {
+    return panel->scales + (panel->first + column) / panel->group;
+}
+
+static inline int64_t scale_stride(const Panel *panel) {
+    return panel->stride / panel->group;
+}
+
+static inline Panel rows_of(const Panel *panel, int64_t first, int64_t count) {
+    Panel part = *panel;
+    part.rows = count;
+    part.values += first * panel->stride;
+    part.codes += first * panel->stride;
+    part.scales += first * scale_stride(panel);
+    return part;
+}
 
 /* `h` is [width, width]: the mean of x xᵀ, from so many inputs. With NULL, or one that is of no
  * use, each value gets its nearest code. */

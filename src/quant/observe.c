@@ -144,7 +144,7 @@ void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *o
     }
     share_extremes(scratch, ranks, seen, count);
     if (quantizer->statistics)
-        statistics_make_room(quantizer->arena, quantizer->statistics);
+        statistics_make_room(quantizer->arena, probe->readings);
     for (int rank = 0; rank < ranks_count(ranks); rank++)
         observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * each);
     if (outputs)

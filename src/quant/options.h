@@ -17,12 +17,17 @@ typedef enum { OBSERVER_HISTOGRAM, OBSERVER_MIN_MAX, OBSERVER_MOVING_AVERAGE } O
 typedef enum { METHOD_BEST, METHOD_PLAIN } QuantMethod;
 
 enum { FREEZE_BY_DEFAULT = -1 };
+/* A model that reads integers and gives so many scores at a time is taken for a language model. */
+enum { LEAST_VOCABULARY = 8192 };
 
 typedef struct {
     Preset preset;
     QuantMethod method;
     ObserverKind observer;
-    int weight_bits;   /* 8 or 4 */
+    int weight_bits; /* 8 or 4 */
+    int64_t
+        group_size; /* of the weights that share a scale: 0 for none, or negative for the default */
+    int cache_bits; /* of a KV cache: 8, 16 or 32; or 0 for the default */
     bool per_tensor;   /* one scale for a whole weight, and not one for each channel */
     bool weights_only; /* weight-only quantization: activations stay in float */
     /* Trains as torchao does, for comparison with it: from empty observers, and with a scale

@@ -1,6 +1,7 @@
 #include "quant/plan.h"
 
 #include "quant/balance.h"
+#include "quant/groups.h"
 #include "quant/round.h"
 #include "quant/values.h"
 
@@ -130,6 +131,10 @@ static void take_range(const Planner *planner, QParams *qparams, const Readers *
 
 static void settle_activation(Planner *planner, Quantizer *quantizer, QParams *qparams,
                               const Readers *readers) {
+    if (readers->can_group) { /* which leaves a balance nothing to gain */
+        set_input_group(qparams, quantizer->input_group);
+        return;
+    }
     int tensor = readers->tensors.items[0];
     const Spread *spread = planner->statistics->spread_of[tensor];
     double gain = readers->can_scale_tokens ? gain_of_tokens(spread) : 0;
@@ -151,8 +156,18 @@ static void settle_activation(Planner *planner, Quantizer *quantizer, QParams *q
 /* ---- Weights ---- */
 
 static const Moments *moments_for(const Planner *planner, const QParams *qparams) {
-    const Moments *moments = planner->statistics->moments_of[qparams->reader];
-    return moments && moments->rows > 0 ? moments : NULL;
+    const Moments *moments =
+        qparams->product == NO_NODE ? NULL : planner->statistics->moments_of[qparams->product];
+    return moments && moments->products && moments->rows > 0 ? moments : NULL;
+}
+
+/* What calibration has rounded already, or NULL. A layer that is widened later needs no GPTQ. */
+static const RoundedWeight *rounded_early(const Planner *planner, const QParams *qparams) {
+    const RoundedWeight **early = planner->statistics->rounded_early;
+    const QParams *first =
+        qparams->product == NO_NODE ? NULL : weight_qparams_of(planner->observer, qparams->product);
+    return early && first && first->bits == qparams->bits && !qparams->input ? early[first->index]
+                                                                             : NULL;
 }
 
 static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
@@ -176,6 +191,9 @@ static void round_weights(Planner *planner, Quantizer *quantizer) {
     FOR_EACH (each, quantizer->qparams) {
         QParams *qparams = *each;
         if (!is_for_weight(qparams))
+            continue;
+        qparams->rounded = rounded_early(planner, qparams);
+        if (qparams->rounded)
             continue;
         int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL};
         void **known = map_slot(&planner->rounded, key, sizeof key);

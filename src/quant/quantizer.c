@@ -2,6 +2,7 @@
 
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
+#include "quant/groups.h"
 #include "quant/statistics.h"
 
 #include <math.h>
@@ -19,6 +20,7 @@ QuantOptions default_quant_options(QuantMethod method, bool trains) {
                           .method = method,
                           .observer = averages ? OBSERVER_MOVING_AVERAGE : OBSERVER_HISTOGRAM,
                           .weight_bits = 8,
+                          .group_size = -1,
                           .freeze_norms_after = FREEZE_BY_DEFAULT,
                           .freeze_observers_after = FREEZE_BY_DEFAULT,
                           .checks = true,
@@ -194,10 +196,13 @@ static void finish_qparams(Quantizer *quantizer) {
         int64_t channels =
             rank ? extent_of(quantizer->own->nodes.items[qparams->source], qparams->axis).constant
                  : 1;
+        if (qparams->group)
+            channels = shape_count(&own_node(quantizer, qparams->source)->type.shape).constant /
+                       qparams->group;
         for (int end = 0; end < 2; end++) {
             qparams->ends[end] = tensor_create(quantizer->arena, F32, rank, &channels);
             for (int64_t c = 0; c < channels; c++)
-                tensor_set(&qparams->ends[end], c, end ? -INFINITY : INFINITY);
+                ((float *)qparams->ends[end].data)[c] = end ? -INFINITY : INFINITY;
         }
     }
     quantizer->qparams.count = count;
@@ -207,6 +212,7 @@ static void annotate(Quantizer *quantizer) {
     quantizer->annotations = NEW_ARRAY(quantizer->arena, Annotation, quantizer->own->nodes.count);
     Arena *scratch = arena_create(quantizer->arena);
     Annotator annotator = start_annotator(quantizer, scratch);
+    quantizer->input_group = input_group(scratch, &quantizer->options, quantizer->own);
     annotate_layers(&annotator);
     annotate_activations(&annotator);
     if (!quantizer->plan)

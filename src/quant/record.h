@@ -23,6 +23,7 @@ typedef struct {
     double scale;       /* the greatest, if there is one for each channel */
     int64_t zero_point; /* 0 for weights */
     int64_t channels;   /* how many scales there are */
+    int64_t group;      /* how many neighbours along the depth share one; or 0 */
     /* Of an activation: its channels are scaled to like ranges first, and the range is after that;
      * and each token has a scale of its own, found at run time, so that the range is -1 to 1. */
     bool is_balanced, per_token;

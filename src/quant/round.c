@@ -3,12 +3,20 @@
 #include "base/integer.h"
 #include "graph/signature.h"
 #include "quant/gptq.h"
+#include "quant/groups.h"
 #include "quant/values.h"
+#include <stdlib.h> //HACK
 
 #include <string.h>
 
 /* Ranges are tried from the whole one down, in steps of about a fifth of a code at 4 bits. */
 enum { RANGES_AT_4_BITS = 20, RANGES_AT_8_BITS = 6 };
+/* A group's peak is tried at so many places, from the one to the other share of the least code. */
+enum { GROUP_RANGES = 16 };
+#define WIDEST_GROUP_RANGE 1.15F
+#define NARROWEST_GROUP_RANGE 0.85F
+/* Where rows are also looked up, their plain error counts as that share of the product's. */
+#define LOOKUP_WEIGHT (getenv("LW") ? (float)atof(getenv("LW")) : 0.3F)
 #define MOST_GAIN_CORRECTION 0.2
 #define STEP_AT_4_BITS 0.03F
 #define STEP_AT_8_BITS 0.01F
@@ -31,6 +39,16 @@ const float *weight_rows(Arena *arena, const QParams *qparams, const Tensor *wei
     swap_axes((char *)rows, weight->data, weight->shape[0], weight->shape[1],
               inner_count(weight) * (int64_t)sizeof(float));
     return rows;
+}
+
+Tensor codes_by_groups(Arena *arena, const QParams *qparams, const Tensor *codes) {
+    int64_t count = tensor_count(codes);
+    Tensor groups = {I8, 2, {count / qparams->group, qparams->group}, codes->data};
+    if (qparams->output_axis) {
+        groups.data = NEW_ARRAY(arena, char, count);
+        swap_axes(groups.data, codes->data, codes->shape[0], codes->shape[1], 1);
+    }
+    return groups;
 }
 
 RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const QParams *qparams,
@@ -78,7 +96,8 @@ static void describe_inputs(Rounding *rounding, bool centers) {
     /* An input that calibration found idle need not stay so. */
     for (int64_t i = 0; i < count; i++)
         rounding->sizes[i] = mean_size > 0 && mean_size < INFINITY
-                                 ? (float)(rounding->sizes[i] / mean_size) + 0.01F
+                                 ? (float)(rounding->sizes[i] / mean_size) +
+                                       (rounding->qparams->reader_count > 1 ? LOOKUP_WEIGHT : 0.01F)
                                  : 1;
 }
 
@@ -91,18 +110,19 @@ static float error_of(float steps, float least, float most) {
     return error * error;
 }
 
-static double row_error(const Rounding *rounding, int64_t row, float scale) {
+/* Of the row's group that starts at that column. */
+static double group_error(const Rounding *rounding, int64_t row, int64_t column, float scale) {
     enum { LANES = 8 }; /* independent ones, which compilers make a vector of */
     const Panel *whole = &rounding->whole;
-    const float *values = whole->values + row * whole->width;
-    const float *sizes = rounding->sizes + first_input_of(rounding, row);
+    const float *values = whole->values + row * whole->width + column;
+    const float *sizes = rounding->sizes + first_input_of(rounding, row) + column;
     float sums[LANES] = {0}, inverse = 1 / scale, least = whole->least, most = whole->most;
     int64_t i = 0;
-    for (; i + LANES <= whole->width; i += LANES)
+    for (; i + LANES <= whole->group; i += LANES)
         for (int j = 0; j < LANES; j++)
             sums[j] += sizes[i + j] * error_of(values[i + j] * inverse, least, most);
     double sum = 0;
-    for (; i < whole->width; i++)
+    for (; i < whole->group; i++)
         sum += sizes[i] * error_of(values[i] * inverse, least, most);
     for (int j = 0; j < LANES; j++)
         sum += sums[j];
@@ -119,7 +139,7 @@ static float search_scale(const Rounding *rounding, int64_t first, int64_t end, 
                                   rounding->qparams->least_scale);
         double error = 0;
         for (int64_t row = first; row < end; row++)
-            error += row_error(rounding, row, scale);
+            error += group_error(rounding, row, 0, scale);
         if (!i || error < least_error) {
             least_error = error;
             best = scale;
@@ -128,21 +148,41 @@ static float search_scale(const Rounding *rounding, int64_t first, int64_t end, 
     return best;
 }
 
+/* The codes reach further below zero than above, so the scale's sign puts the peak there. */
+static float search_group_scale(const Rounding *rounding, int64_t row, int64_t column, float peak) {
+    bool is_narrow = rounding->qparams->bits < 8;
+    float whole = peak / rounding->whole.least, best = whole;
+    double least_error = INFINITY;
+    for (int i = 0; is_narrow && i < GROUP_RANGES && fabsf(whole) > LEAST_GROUP_SCALE; i++) {
+        float step = (WIDEST_GROUP_RANGE - NARROWEST_GROUP_RANGE) / (GROUP_RANGES - 1);
+        float scale = whole * (WIDEST_GROUP_RANGE - (float)i * step);
+        double error = group_error(rounding, row, column, scale);
+        best = error < least_error ? scale : best;
+        least_error = error < least_error ? error : least_error;
+    }
+    return stored_group_scale(best);
+}
+
 static float *search_scales(const Rounding *rounding, const Tensor *weight,
                             RoundedWeight *rounded) {
     const Tensor *like = &rounded->scales;
     Tensor ends[] = {tensor_create(rounding->arena, F32, like->rank, like->shape),
                      tensor_create(rounding->arena, F32, like->rank, like->shape)};
     measure_weight(rounding->qparams, weight, ends);
-    int64_t rows = rounding->whole.rows, sharing = rows / tensor_count(like);
-    float *by_row = NEW_ARRAY(rounding->arena, float, rows);
+    int64_t rows = rounding->whole.rows, groups = scale_stride(&rounding->whole);
+    int64_t sharing = rows * groups / tensor_count(like);
+    float *by_row = NEW_ARRAY(rounding->arena, float, rows *groups);
     rounded->low = INFINITY;
     rounded->high = -INFINITY;
     for (int64_t c = 0; c < tensor_count(like); c++) {
         double low = tensor_get(&ends[0], c), high = tensor_get(&ends[1], c);
         rounded->low = fmin(rounded->low, low);
         rounded->high = fmax(rounded->high, high);
-        float scale = search_scale(rounding, c * sharing, (c + 1) * sharing, fmax(-low, high));
+        float scale =
+            rounding->qparams->group
+                ? search_group_scale(rounding, c / groups, c % groups * rounding->whole.group,
+                                     (float)(high > -low ? high : low))
+                : search_scale(rounding, c * sharing, (c + 1) * sharing, fmax(-low, high));
         for (int64_t row = c * sharing; row < (c + 1) * sharing; row++)
             by_row[row] = scale;
     }
@@ -163,6 +203,11 @@ static void fill_h(const Rounding *rounding, int64_t block, float *h) {
         /* What is left of a large mean is rounding's noise. */
         h[i * width + i] = fmaxf(h[i * width + i], 0) + 1e-4F * means[i] * means[i];
     }
+    float mean = 0;
+    for (int64_t i = 0; rounding->qparams->reader_count > 1 && i < width; i++)
+        mean += h[i * width + i] / (float)width;
+    for (int64_t i = 0; i < width; i++)
+        h[i * width + i] += LOOKUP_WEIGHT * mean;
 }
 
 /* Adds to each row's sums w H w and w H q, where q is what its codes stand for. */
@@ -176,9 +221,10 @@ static void add_gains(Gemm *gemm, const Panel *panel, const float *h, float *roo
                    (size_t)width * sizeof(float));
         const float *next = gemm_run(gemm, count, width, width, room, h);
         for (int64_t row = first; row < first + count; row++) {
-            for (int64_t at = row * panel->stride, end = at + width; at < end; at++, next++) {
-                sums[row][0] += (double)*next * panel->values[at];
-                sums[row][1] += (double)*next * panel->codes[at] * panel->scales[row];
+            Panel line = rows_of(panel, row, 1);
+            for (int64_t at = 0; at < width; at++, next++) {
+                sums[row][0] += (double)*next * line.values[at];
+                sums[row][1] += (double)*next * line.codes[at] * *column_scales(&line, at);
             }
         }
     }
@@ -199,18 +245,25 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     float *room = NEW_ARRAY(arena, float, GEMM_ROWS * moments->width);
     double(*sums)[2] = arena_alloc(arena, (size_t)whole->rows, sizeof *sums);
     for (int64_t block = 0; block < moments->blocks; block++) {
-        int64_t row = block / parts * rows,
-                at = row * whole->stride + block % parts * moments->width;
-        Panel panel = {rows,         moments->width, whole->stride, whole->values + at,
-                       scales + row, whole->least,   whole->most,   whole->codes + at};
+        int64_t row = block / parts * rows;
+        Panel panel = rows_of(whole, row, rows);
+        panel.width = moments->width;
+        panel.first = block % parts * moments->width;
+        panel.values += panel.first;
+        panel.codes += panel.first;
         fill_h(rounding, block, h);
         gptq_round(arena, gemm, &panel, h, moments->rows);
         add_gains(gemm, &panel, h, room, sums + row);
     }
     for (int64_t row = 0; rounding->qparams->axis != PER_TENSOR && row < whole->rows; row++) {
         double factor = sums[row][0] / sums[row][1];
-        if (fabs(factor - 1) < MOST_GAIN_CORRECTION)
-            scales[row] = (float)fmax(scales[row] * factor, rounding->qparams->least_scale);
+        if (getenv("NOGAIN"))
+            break; // HACK
+        float *scale = scales + row * scale_stride(whole), *end = scale + scale_stride(whole);
+        for (; scale < end && fabs(factor - 1) < MOST_GAIN_CORRECTION; scale++)
+            *scale = rounding->qparams->group
+                         ? stored_group_scale(*scale * factor)
+                         : (float)fmax(*scale * factor, rounding->qparams->least_scale);
     }
 }
 
@@ -219,9 +272,10 @@ static void measure_errors(const Rounding *rounding, RoundedWeight *rounded) {
     for (int64_t row = 0; row < whole->rows; row++) {
         const float *means = rounding->means + first_input_of(rounding, row);
         double shift = 0, signal = 0, noise = 0;
-        for (int64_t i = 0, at = row * whole->width; i < whole->width; i++, at++) {
-            double value = whole->values[at],
-                   error = value - (double)whole->codes[at] * whole->scales[row];
+        Panel line = rows_of(whole, row, 1);
+        for (int64_t i = 0; i < whole->width; i++) {
+            double value = line.values[i],
+                   error = value - (double)line.codes[i] * *column_scales(&line, i);
             signal += value * value;
             noise += error * error;
             shift += error * means[i];
@@ -242,7 +296,8 @@ void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor
     Rounding rounding = {scratch,
                          qparams,
                          {rows, width, width, weight_rows(scratch, qparams, weight), NULL,
-                          (float)qparams->least, (float)qparams->most, codes},
+                          (float)qparams->least, (float)qparams->most, codes,
+                          .group = qparams->group ? qparams->group : width},
                          moments ? moments->blocks * moments->width / width : 1,
                          .moments = moments};
     describe_inputs(&rounding, rounded->shift.data);
@@ -254,4 +309,31 @@ void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor
     if (qparams->output_axis)
         swap_axes(rounded->codes.data, (char *)codes, rows, weight->shape[0], inner_count(weight));
     arena_free(scratch);
+}
+
+void round_early(Quantizer *observer, Gemm *gemm, Ranks *ranks) {
+    Arena *copy = arena_create(observer->arena);
+    const Graph *graph = graph_copy(copy, observer->graph, NULL, NULL);
+    Statistics *statistics = observer->statistics;
+    FOR_EACH (each, statistics->moments) {
+        Moments *moments = *each;
+        if (!moments->passes || !moments->products)
+            continue;
+        moments_gather(moments->room, moments, ranks);
+        FOR_EACH (item, observer->qparams) {
+            const QParams *qparams = *item;
+            if (!is_for_weight(qparams) || qparams->product == NO_NODE ||
+                statistics->moments_of[qparams->product] != moments || !(moments->rows > 0))
+                continue;
+            Arena *scratch = arena_create(moments->room);
+            Tensor weight = weight_to_round(scratch, observer, graph, qparams);
+            RoundedWeight *rounded = rounded_create(observer->arena, observer, qparams, moments);
+            round_weight(scratch, gemm, qparams, &weight, moments, rounded);
+            statistics->rounded_early[qparams->index] = rounded;
+            arena_free(scratch);
+        }
+        moments->products = NULL;
+        arena_free(moments->room);
+    }
+    arena_free(copy);
 }

@@ -5,14 +5,15 @@
 #include "graph/build.h"
 #include "graph/signature.h"
 #include "quant/balance.h"
+#include "quant/groups.h"
 #include "quant/values.h"
 
 #include <string.h>
 
 /* A plan's text has one of these for each layer, then a space, and then one for each activation. */
-static const char layer_letters[] = ".8fi9F", activation_letters[] = ".btB";
+static const char layer_letters[] = ".8fi9F", activation_letters[] = ".btBg";
 static const int letter_bits[] = {0, 8, FLOAT_BITS};
-enum { WIDTHS = COUNT_OF(letter_bits), BALANCED = 1, PER_TOKEN = 2 };
+enum { WIDTHS = COUNT_OF(letter_bits), BALANCED = 1, PER_TOKEN = 2, GROUPED = 4 };
 
 static bool learns_range(const Quantizer *quantizer, const QParams *qparams) {
     return is_for_weight(qparams) ||
@@ -59,13 +60,16 @@ static Quantizer *with_state(Arena *arena, const Quantizer *observer, const Choi
         const char *letter = *letters ? strchr(activation_letters, *letters++) : NULL;
         ptrdiff_t flags = letter ? letter - activation_letters : 0;
         if (!letter || (flags & BALANCED && !readers->can_balance) ||
-            (flags & PER_TOKEN && !readers->can_scale_tokens))
+            (flags & PER_TOKEN && !readers->can_scale_tokens) ||
+            (flags & GROUPED && !readers->can_group))
             reject_plan();
         const Spread *spread = observer->statistics->spread_of[readers->tensors.items[0]];
         if (flags & BALANCED)
             set_balance(quantizer, qparams, readers, spread,
                         tensor_create(arena, F32, 1, &spread->channels));
         qparams->per_token = flags & PER_TOKEN;
+        if (flags & GROUPED)
+            set_input_group(qparams, quantizer->input_group);
     }
     if (*letters || !quantizer->qparams.count)
         reject_plan();
@@ -89,8 +93,10 @@ const char *quantizer_plan_text(Arena *arena, const Quantizer *quantizer) {
     FOR_EACH (qparams, quantizer->qparams)
         if (!is_for_weight(*qparams))
             text_add(&text, "%c",
-                     activation_letters[((*qparams)->balance.data ? BALANCED : 0) |
-                                        ((*qparams)->per_token ? PER_TOKEN : 0)]);
+                     activation_letters[(*qparams)->group
+                                            ? GROUPED
+                                            : ((*qparams)->balance.data ? BALANCED : 0) |
+                                                  ((*qparams)->per_token ? PER_TOKEN : 0)]);
     return text.chars;
 }
 
@@ -139,9 +145,10 @@ static void start_weight(Quantizer *quantizer, const Graph *graph, QParams *qpar
     for (int64_t i = 0, count = tensor_count(&weight); i < count; i++) {
         if (fabsf(factors[i]) < VANISHING)
             continue;
-        float scale = ((float *)rounded->scales.data)[i / run % channels];
-        float wanted = fminf(fmaxf(values[i], ((float)codes[i] - NEAR) * scale),
-                             ((float)codes[i] + NEAR) * scale);
+        float scale =
+            ((float *)rounded->scales.data)[scale_of_run(qparams, &weight, i / run, channels)];
+        float middle = (float)codes[i] * scale, reach = NEAR * fabsf(scale);
+        float wanted = fminf(fmaxf(values[i], middle - reach), middle + reach);
         offset[i] = (wanted - values[i]) / factors[i];
         values[i] = wanted;
     }
@@ -150,7 +157,7 @@ static void start_weight(Quantizer *quantizer, const Graph *graph, QParams *qpar
         double peak = fmax(-tensor_get(&qparams->ends[0], c), tensor_get(&qparams->ends[1], c));
         double wanted =
             tensor_get(&rounded->scales, c) * (double)(qparams->most - qparams->least) / 2;
-        bool is_floored = tensor_get(&rounded->scales, c) <= qparams->least_scale;
+        bool is_floored = fabs(tensor_get(&rounded->scales, c)) <= qparams->least_scale;
         tensor_set(&qparams->stretch, c, peak > 0 && !is_floored ? wanted / peak : 1);
     }
     if (qparams->held.data)

@@ -3,11 +3,12 @@
 #include "base/integer.h"
 #include "graph/build.h"
 #include "graph/windows.h"
+#include "quant/balance.h"
 #include "quant/products.h"
 
 /* A wider block would cost more to take and to factor, and want more rows than a calibration has.
  */
-enum { WIDEST_BLOCK = 1536, MOST_MOMENT_BYTES = 512 << 20 };
+enum { WIDEST_BLOCK = 1536, WIDEST_PASSING_BLOCK = 4096, MOST_MOMENT_BYTES = 512 << 20 };
 /* A convolution has far more windows than its moments need. */
 enum { LEAST_WINDOWS = 16384, WINDOWS_A_COLUMN = 8 };
 
@@ -81,6 +82,23 @@ static int64_t product_count(const Moments *moments) {
     return moments->blocks * moments->width * moments->width;
 }
 
+static int64_t moment_bytes(const Moments *moments) {
+    return product_count(moments) * (int64_t)sizeof(float);
+}
+
+static void divide_lasting(const Quantizer *quantizer, const Statistics *statistics) {
+    int64_t bytes = INT64_MAX;
+    for (int64_t widest = WIDEST_BLOCK; widest && bytes > MOST_MOMENT_BYTES; widest /= 2) {
+        bytes = 0;
+        FOR_EACH (moments, statistics->moments) {
+            if ((*moments)->passes)
+                continue;
+            divide(quantizer, *moments, widest);
+            bytes += moment_bytes(*moments);
+        }
+    }
+}
+
 Statistics *statistics_create(const Quantizer *quantizer) {
     Arena *arena = quantizer->arena, *scratch = arena_create(arena);
     Statistics *statistics = NEW(arena, Statistics);
@@ -97,18 +115,37 @@ Statistics *statistics_create(const Quantizer *quantizer) {
     Map known = map_start(scratch);
     FOR_EACH (node, quantizer->own->nodes)
         if (is_product_layer(quantizer, *node) && (*node)->op != OP_conv_transpose &&
-            weight_qparams_of(quantizer, (*node)->id)->reader_count == 1)
+            weight_qparams_of(quantizer, (*node)->id)->product == (*node)->id)
             list_moments(quantizer, statistics, &known, *node);
-    int64_t bytes = INT64_MAX;
-    for (int64_t widest = WIDEST_BLOCK; widest && bytes > MOST_MOMENT_BYTES; widest /= 2) {
-        bytes = 0;
-        FOR_EACH (moments, statistics->moments) {
-            divide(quantizer, *moments, widest);
-            bytes += product_count(*moments) * (int64_t)sizeof(float);
-        }
-    }
+    divide_lasting(quantizer, statistics);
     arena_free(scratch);
     return statistics;
+}
+
+bool statistics_let_pass(Quantizer *quantizer) {
+    Statistics *statistics = quantizer->statistics;
+    if (!statistics)
+        return false;
+    Arena *scratch = arena_create(quantizer->arena);
+    const Readers *readers = find_readers(scratch, quantizer, statistics);
+    int64_t bytes = 0;
+    FOR_EACH (each, statistics->moments) {
+        Moments *moments = *each;
+        const QParams *input = quantizer->annotations[moments->layer].operands[0].qparams;
+        moments->passes = own_node(quantizer, moments->layer)->op == OP_matmul &&
+                          (!input || readers[input->index].can_group);
+        if (!moments->passes)
+            continue;
+        divide(quantizer, moments, WIDEST_PASSING_BLOCK);
+        bytes += moment_bytes(moments);
+    }
+    FOR_EACH (moments, statistics->moments)
+        (*moments)->passes &= bytes > SEGMENT_BYTES;
+    divide_lasting(quantizer, statistics);
+    statistics->rounded_early =
+        NEW_ARRAY(quantizer->arena, const RoundedWeight *, quantizer->qparams.count);
+    arena_free(scratch);
+    return bytes > SEGMENT_BYTES;
 }
 
 /* ---- The probe's part ---- */
@@ -190,6 +227,22 @@ void readings_add_moments(Readings *readings, Moments *moments, const Node *laye
                              op_extent(x->graph, rows)}});
 }
 
+int64_t *readings_passing_bytes(Arena *arena, const Readings *readings, int count) {
+    int64_t *bytes = NEW_ARRAY(arena, int64_t, count);
+    FOR_EACH (reading, readings->list)
+        if (reading->moments && reading->moments->passes)
+            bytes[reading->nodes[0]->id] += moment_bytes(reading->moments);
+    return bytes;
+}
+
+Readings *readings_between(Arena *arena, const Readings *readings, int first, int end) {
+    Readings *part = readings_start(arena, readings->samples);
+    FOR_EACH (reading, readings->list)
+        if (reading->nodes[0]->id >= first && reading->nodes[0]->id < end)
+            PUSH(arena, part->list, *reading);
+    return part;
+}
+
 void readings_expose(const Readings *readings, Graph *probe) {
     FOR_EACH (reading, readings->list)
         for (int i = 0; i < output_count(reading); i++)
@@ -198,13 +251,14 @@ void readings_expose(const Readings *readings, Graph *probe) {
 
 /* ---- The host's part ---- */
 
-void statistics_make_room(Arena *arena, Statistics *statistics) {
-    FOR_EACH (each, statistics->moments) {
-        Moments *moments = *each;
-        if (moments->products)
+void statistics_make_room(Arena *arena, const Readings *readings) {
+    FOR_EACH (reading, readings->list) {
+        Moments *moments = reading->moments;
+        if (!moments || moments->products)
             continue;
-        moments->sums = NEW_ARRAY(arena, double, moments->blocks * moments->width);
-        moments->products = NEW_ARRAY(arena, float, product_count(moments));
+        moments->room = arena_create(arena);
+        moments->sums = NEW_ARRAY(moments->room, double, moments->blocks * moments->width);
+        moments->products = NEW_ARRAY(moments->room, float, product_count(moments));
     }
 }
 
@@ -280,6 +334,12 @@ static void gather_extremes(Arena *arena, Spread *spread, Ranks *ranks) {
     arena_free(scratch);
 }
 
+void moments_gather(Arena *arena, Moments *moments, Ranks *ranks) {
+    sum_over_ranks(arena, ranks, &(Tensor){F32, 1, {product_count(moments)}, moments->products});
+    ranks_reduce(ranks, REDUCE_SUM, moments->sums, (int)(moments->blocks * moments->width));
+    ranks_reduce(ranks, REDUCE_SUM, &moments->rows, 1);
+}
+
 void statistics_gather(Arena *arena, Statistics *statistics, Ranks *ranks) {
     FOR_EACH (each, statistics->spreads) {
         Spread *spread = *each;
@@ -289,13 +349,7 @@ void statistics_gather(Arena *arena, Statistics *statistics, Ranks *ranks) {
         ranks_reduce(ranks, REDUCE_SUM, &spread->count, 1);
         ranks_reduce(ranks, REDUCE_SUM, &spread->peaks, 1);
     }
-    FOR_EACH (each, statistics->moments) {
-        Moments *moments = *each;
-        if (!moments->products)
-            continue;
-        sum_over_ranks(arena, ranks,
-                       &(Tensor){F32, 1, {product_count(moments)}, moments->products});
-        ranks_reduce(ranks, REDUCE_SUM, moments->sums, (int)(moments->blocks * moments->width));
-        ranks_reduce(ranks, REDUCE_SUM, &moments->rows, 1);
-    }
+    FOR_EACH (moments, statistics->moments)
+        if ((*moments)->products)
+            moments_gather(arena, *moments, ranks);
 }

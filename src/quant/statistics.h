@@ -28,6 +28,9 @@ typedef struct {
     int64_t blocks, width;
     float *products; /* NULL until there is data */
     double *sums, rows;
+    /* Its layers are rounded as soon as it is complete, and its memory, `room`, is then freed. */
+    bool passes;
+    Arena *room;
 } Moments;
 
 typedef struct Statistics {
@@ -35,9 +38,18 @@ typedef struct Statistics {
     Moments **moments_of; /* by layer, or NULL */
     LIST(Spread *) spreads;
     LIST(Moments *) moments;
+    const RoundedWeight **rounded_early; /* by the observer's qparams; or NULL */
 } Statistics;
 
 Statistics *statistics_create(const Quantizer *quantizer);
+
+/* A segment's passing moments take about so much. */
+enum { SEGMENT_BYTES = 48 << 20 };
+/* Marks the moments of layers that no balance will change, unless they all fit one segment. Says
+ * whether it did. Nothing may have been observed yet. */
+bool statistics_let_pass(Quantizer *quantizer);
+/* Adds up one's sums over the ranks. */
+void moments_gather(Arena *arena, Moments *moments, Ranks *ranks);
 
 /* ---- Taking them ---- */
 
@@ -47,11 +59,15 @@ Readings *readings_start(Arena *arena, int64_t samples);
 /* Each says what the probe must compute: of the tensor x, or of the layer's input. */
 void readings_add_spread(Readings *readings, Spread *spread, Node *x);
 void readings_add_moments(Readings *readings, Moments *moments, const Node *layer, Node *x);
+/* By id of the probe's `count` nodes, the bytes of the passing moments that each gives. */
+int64_t *readings_passing_bytes(Arena *arena, const Readings *readings, int count);
+/* Those that the nodes from `first` up to `end` give. */
+Readings *readings_between(Arena *arena, const Readings *readings, int first, int end);
 /* Adds them to the probe's outputs. */
 void readings_expose(const Readings *readings, Graph *probe);
 
 /* `outputs` are those. It cannot fail once statistics_make_room has not. */
-void statistics_make_room(Arena *arena, Statistics *statistics);
+void statistics_make_room(Arena *arena, const Readings *readings);
 void statistics_add(const Readings *readings, const Tensor *outputs);
 void statistics_gather(Arena *arena, Statistics *statistics, Ranks *ranks);
 

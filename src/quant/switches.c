@@ -2,6 +2,7 @@
 #include "quant/conversion.h"
 
 #include "graph/build.h"
+#include "quant/groups.h"
 
 /* Moving an element through memory takes about as long as so many multiplications. */
 enum { WORK_AN_ELEMENT = 16 };
@@ -27,7 +28,9 @@ static Node *switched_weight(Applier *applier, const QParams *qparams, int id, c
     Quantization quantization = codes_of(qparams);
     quantization.scale = tensor_node(graph, "scales", &converted->scales);
     quantization.zero_point = op_integer(graph, I32, 0);
-    Node *rounded = dequantized(tensor_node(graph, "codes", &converted->codes), &quantization, F32);
+    Node *codes = as_groups(qparams, tensor_node(graph, "codes", &converted->codes));
+    Node *rounded =
+        from_groups(qparams, dequantized(codes, &quantization, F32), weight->type.shape);
     Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, qparams);
     Node *exact = tensor_node(graph, qparams->name, &values);
     if (qparams->input) {

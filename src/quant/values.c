@@ -3,6 +3,7 @@
 #include "graph/build.h"
 #include "graph/interpret.h"
 #include "passes/norm_paths.h"
+#include "quant/groups.h"
 #include "quant/products.h"
 
 bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
@@ -164,16 +165,29 @@ Tensor folded_bias(Arena *arena, const Quantizer *quantizer, const Graph *graph,
 }
 
 int64_t run_length(const QParams *qparams, const Tensor *weight) {
+    if (qparams->group)
+        return qparams->output_axis ? 1 : qparams->group;
     return qparams->axis == PER_TENSOR ? tensor_count(weight) : stride_of(weight, qparams->axis);
+}
+
+int64_t scale_of_run(const QParams *qparams, const Tensor *weight, int64_t run, int64_t count) {
+    if (!qparams->group || !qparams->output_axis)
+        return run % count;
+    int64_t outputs = weight->shape[1];
+    return run % outputs * (count / outputs) + run / outputs / qparams->group;
 }
 
 void measure_weight(const QParams *qparams, const Tensor *weight, Tensor *ends) {
     int64_t channels = tensor_count(&ends[0]), run = run_length(qparams, weight);
     int64_t runs = tensor_count(weight) / run;
     float *low = ends[0].data, *high = ends[1].data;
+    for (int64_t c = 0; c < channels; c++) {
+        low[c] = INFINITY;
+        high[c] = -INFINITY;
+    }
     for (int64_t i = 0; i < runs; i++) {
-        int64_t c = i % channels;
-        Extremes seen = i < channels ? NO_EXTREMES : (Extremes){low[c], high[c]};
+        int64_t c = scale_of_run(qparams, weight, i, channels);
+        Extremes seen = {low[c], high[c]};
         if (!extremes_add(&seen, (float *)weight->data + i * run, run))
             reject("layer '%.300s' has a NaN or an infinity in its weight or its batch norm",
                    qparams->layer);
@@ -182,12 +196,20 @@ void measure_weight(const QParams *qparams, const Tensor *weight, Tensor *ends) 
     }
 }
 
-ValueRange stretched(ValueRange range, Node *stretch) {
+Node *size_of_stretch(const QParams *qparams, Node *stretch) {
+    return qparams->group ? op_unary(OP_abs, stretch) : stretch;
+}
+
+void fit_stretched(Quantization *quantization, const QParams *qparams, ValueRange range,
+                   Node *stretch) {
     static const double LEAST_STRETCH = 0.05;
-    if (!stretch)
-        return range;
-    stretch = op_binary(OP_maximum, op_detach(stretch), op_like(stretch, LEAST_STRETCH));
-    return (ValueRange){op_mul(range.low, stretch), op_mul(range.high, stretch)};
+    if (stretch) {
+        Node *size = op_binary(OP_maximum, op_detach(size_of_stretch(qparams, stretch)),
+                               op_like(stretch, LEAST_STRETCH));
+        range = (ValueRange){op_mul(range.low, size), op_mul(range.high, size)};
+    }
+    fit_codes(quantization, range, is_for_weight(qparams), qparams->least_scale);
+    quantization->scale = group_scales(qparams, quantization->scale, stretch);
 }
 
 Tensor scales_for(Arena *arena, const QParams *qparams, const Tensor *ends, int64_t *zero_point) {
@@ -198,8 +220,7 @@ Tensor scales_for(Arena *arena, const QParams *qparams, const Tensor *ends, int6
                         tensor_node(formula, "high", &ends[1])};
     Node *stretch =
         qparams->stretch.data ? tensor_node(formula, "stretch", &qparams->stretch) : NULL;
-    fit_codes(&quantization, stretched(range, stretch), is_for_weight(qparams),
-              qparams->least_scale);
+    fit_stretched(&quantization, qparams, range, stretch);
     Tensor zero = frozen_value(scratch, quantization.zero_point);
     *zero_point = (int64_t)tensor_get(&zero, 0);
     Tensor scales = frozen_value(arena, quantization.scale);
@@ -218,7 +239,8 @@ Tensor weight_codes(Arena *arena, const QParams *qparams, const Tensor *weight,
     const int8_t *held = qparams->held.data;
     double signal = 0, noise = 0;
     for (int64_t i = 0; i < runs; i++) {
-        float scale = ((const float *)scales->data)[i % channels], inverse = 1 / scale;
+        float scale = ((const float *)scales->data)[scale_of_run(qparams, weight, i, channels)],
+              inverse = 1 / scale;
         for (const float *end = value + run; value < end; value++) {
             float steps = rintf(*value * inverse);
             if (held && fabsf(*value * inverse - (float)held[code - first]) < HYSTERESIS)

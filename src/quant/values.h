@@ -32,11 +32,17 @@ void fold_and_balance(Arena *arena, const Quantizer *quantizer, const Graph *gra
 Node *norm_factors(Graph *formula, const Quantizer *quantizer, const Graph *graph, int id);
 /* A constant of the graph. The tensor must outlive it. */
 Node *tensor_node(Graph *graph, const char *name, const Tensor *tensor);
-/* The range that training has learned: `range` times the qparams' stretch, which may be NULL. */
-ValueRange stretched(ValueRange range, Node *stretch);
+/* Fits the codes to the range that training has learned: `range` times the qparams' stretch, which
+ * may be NULL. */
+void fit_stretched(Quantization *quantization, const QParams *qparams, ValueRange range,
+                   Node *stretch);
+/* A group's stretch also holds its scale's sign. */
+Node *size_of_stretch(const QParams *qparams, Node *stretch);
 
 /* How many elements in a row have one scale. */
 int64_t run_length(const QParams *qparams, const Tensor *weight);
+/* Which of the `count` scales is that of such a run. */
+int64_t scale_of_run(const QParams *qparams, const Tensor *weight, int64_t run, int64_t count);
 /* Sets the ends, shaped like the qparams', to the weight's. Rejects a NaN or an infinity. */
 void measure_weight(const QParams *qparams, const Tensor *weight, Tensor *ends);
 /* The scales, and through *zero_point the one zero point, for qparams with these ends. */

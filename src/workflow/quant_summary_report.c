@@ -20,7 +20,9 @@ static const char *describe_coding(Arena *arena, const Coding *coding) {
 
 const char *describe_input(Arena *arena, const Coding *coding) {
     return string_format(arena, "%s%s%s", describe_coding(arena, coding),
-                         coding->per_token ? " by token" : "",
+                         coding->group       ? " by group"
+                         : coding->per_token ? " by token"
+                                             : "",
                          coding->is_balanced ? ", balanced" : "");
 }
 
@@ -47,6 +49,11 @@ const char *describe_method(Arena *arena, const QuantSummary *summary) {
              options->weight_bits < 8 && options->preset == PRESET_XNNPACK ? " (stored a byte each)"
                                                                            : "",
              options->per_tensor ? "tensor" : "channel");
+    int64_t group = 0;
+    FOR_EACH (layer, summary->layers)
+        group = layer->weight.group ? layer->weight.group : group;
+    if (group)
+        text_add(&text, " or group of %" PRId64, group);
     if (options->weights_only)
         text_add(&text, ", and float activations");
     else
@@ -261,6 +268,7 @@ static void json_coding(Text *json, const char *key, const Coding *coding) {
     json_add_real(json, "scale", coding->scale);
     json_add_integer(json, "zero_point", coding->zero_point);
     json_add_integer(json, "scales", coding->channels);
+    json_add_integer(json, "group_size", coding->group);
     json_add_bool(json, "balanced", coding->is_balanced);
     json_add_bool(json, "per_token", coding->per_token);
     json_close(json, '}');

@@ -109,6 +109,10 @@ QuantOptions quant_options(const Options *options, bool is_qat) {
     if (HAS(options, min_snr))
         quant.min_snr = options->min_snr;
     quant.weight_bits = options->weight_bits ? 4 : 8;
+    if (HAS(options, group_size))
+        quant.group_size = (int64_t)options->group_size;
+    if (HAS(options, kv_bits))
+        quant.cache_bits = (const int[]){16, 8, 32}[options->kv_bits];
     quant.per_tensor = options->per_tensor;
     quant.weights_only = options->weights_only;
     quant.like_torchao = options->like_torchao;

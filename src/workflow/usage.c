@@ -80,6 +80,13 @@ static void check_quantizing(const Options *options, int reader) {
                SPELT(options, min_snr), SPELT(options, check), options->by_flags ? "" : "=false");
     if (options->by_flags && options->weights_only && HAS(options, observer))
         reject("--observer is for activations, which --weights-only leaves in float");
+    if (options->group_size % 8 || options->group_size > MAX_ELEMENTS)
+        reject("%s takes a multiple of 8, or 0 for no groups", SPELT(options, group_size));
+    if (options->group_size && (options->per_tensor || options->preset != PRESET_X86 ||
+                                options->method == METHOD_PLAIN || options->like_torchao))
+        reject("%s goes with the best %s and the x86 %s, and not with %s",
+               SPELT(options, group_size), SPELT(options, method), SPELT(options, preset),
+               SPELT(options, per_tensor));
     if (options->like_torchao && HAS(options, method) && options->method != METHOD_PLAIN)
         reject("%s goes with the plain %s", SPELT(options, like_torchao), SPELT(options, method));
 }

@@ -98,6 +98,7 @@ static void build_tile(Builder *b, const Tile *tile) {
             points[i].values[axis] =
                 expr_add(expr_plus(tile->column, (int64_t)vector * lanes), lane_variable(b));
     }
+    b->cpu->tile_rows = tile->rows;
     open_block(b, VARIABLE(VARIABLE_LANE));
     if (kernel->kind == KERNEL_SORT) {
         build_sort(b, kernel->stores.items[0], &points[0]);
@@ -136,7 +137,9 @@ static void join_digits(Builder *b, Value place, LevelKind outer, int run, Value
 
 static void build_rows_from(Builder *b, int level, Tile tile, int rows, Value first) {
     Expr count = kernel_count(b->kernel, b->cpu->schedule->row_axes);
-    Expr starts = b->cpu->schedule->ending == ROWS_CLAMPED ? count : expr_plus(count, 1 - rows);
+    RowEnding ending = b->cpu->schedule->ending;
+    Expr starts =
+        ending == ROWS_CLAMPED || ending == ROWS_SINGLY ? count : expr_plus(count, 1 - rows);
     declare(b, index_variable(b, VARIABLE_ROW), first);
     tile.rows = rows;
     tile.row = expr_variable(b->pool, VARIABLE_ROW, starts);
@@ -156,6 +159,15 @@ static void build_rows(Builder *b, int level, Tile tile) {
         open_if(b, VARIABLE(VARIABLE_ROW), ir_operate(place, IR_GE, tall));
         build_rows_from(b, level, tile, rows - 1, ir_scale_add(place, rows - 1, tall));
         open_if(b, VARIABLE(VARIABLE_ROW), ir_operate(place, IR_LT, tall));
+    } else if (schedule->ending == ROWS_SINGLY) {
+        Value whole = index_of(b, expr_div(count, fixed(rows))),
+              row = variable(b, IR_TYPE(INDEX), "row");
+        open_if(b, 0, ir_operate(place, IR_GE, whole));
+        open_loop(b, row, first, index_of(b, count), 1, UNROLL_NEVER);
+        b->scope->defines = VARIABLE(VARIABLE_ROW);
+        build_rows_from(b, level, tile, 1, row);
+        close_scopes(b, 1);
+        open_if(b, VARIABLE(VARIABLE_ROW), ir_operate(place, IR_LT, whole));
     } else {
         if (schedule->ending == ROWS_SHIFTED &&
             !expr_same(expr_times(schedule->row_tiles, rows), count))
@@ -248,11 +260,8 @@ static void build_level(Builder *b, int index, Tile tile) {
     close_scopes(b, 1);
 }
 
-static void build_tasks(Builder *b) {
+static void build_task(Builder *b, Value task) {
     const Schedule *schedule = b->cpu->schedule;
-    ValueType index = IR_TYPE(INDEX);
-    Value task = open_loop(b, variable(b, index, "task"), variable(b, index, "begin"),
-                           variable(b, index, "end"), 1, UNROLL_DEFAULT);
     Value rest = let(b, IR_TYPE(U64), "rest", task);
     for (int i = schedule->task_levels - 1; i >= 0; i--) {
         Value count = index_of(b, schedule->levels[i].count);
@@ -261,6 +270,13 @@ static void build_tasks(Builder *b) {
             assign(b, rest, ir_operate(rest, IR_DIV, count));
     }
     build_level(b, 0, (Tile){.rows = 1, .vectors = 1, .last_lanes = fixed(b->device->lanes)});
+}
+
+static void build_tasks(Builder *b) {
+    ValueType index = IR_TYPE(INDEX);
+    Value task = open_loop(b, variable(b, index, "task"), variable(b, index, "begin"),
+                           variable(b, index, "end"), 1, UNROLL_DEFAULT);
+    (b->kernel->kind == KERNEL_ATTENTION ? build_attention : build_task)(b, task);
     close_scopes(b, 1);
 }
 

@@ -161,6 +161,8 @@ static Value reduce_in_order(Builder *b, const Formula *reduction, const Point *
 }
 
 Value reduce_alone(Builder *b, const Formula *reduction, const Point *point) {
+    if (reduction->code_bits)
+        return dot_packed(b, reduction, point);
     bool vector = varies_by_lane(reduction, point);
     int id = vector ? NO_AXIS : lanes_of_reduction(b->pool, b->device, b->kernel, reduction);
     if (id != NO_AXIS)
@@ -169,8 +171,8 @@ Value reduce_alone(Builder *b, const Formula *reduction, const Point *point) {
 }
 
 static bool is_pending(const Builder *b, const Formula *formula, const Point *point) {
-    return is_reduction(formula) && formula->over && varies_by_lane(formula, point) &&
-           !recall_formula(b, formula, point);
+    return is_reduction(formula) && formula->over && !formula->code_bits &&
+           varies_by_lane(formula, point) && !recall_formula(b, formula, point);
 }
 
 /* In memory, or the compiler would hold on to registers that the next pass needs. */

@@ -87,6 +87,8 @@ static Expr tile_cycles(const Planner *planner) {
         if (formula->kind == FORMULA_LOAD && kernel->panel_width)
             continue;
         Variables inner = (formula->variables | formula->over) & ~kernel->axes;
+        if (formula->code_bits) /* which stands for all the rest, at four products an instruction */
+            return expr_ceil_div(expr_times(kernel_count(kernel, inner), schedule->rows), fixed(4));
         Expr trips = kernel_count(kernel, kernel->row_axes ? 0 : inner);
         trips = inner ? expr_ceil_div(trips, fixed(schedule->depth_group)) : trips;
         if (schedule->lane_axis == NO_AXIS && inner)
@@ -269,6 +271,23 @@ static void schedule_packed(Planner *planner) {
                   parts == 1 && (b->access.buffer->kind == BUFFER_FROZEN || b_is_far));
 }
 
+/* A chunk's unpacked codes take eight registers, and each row one more. A block of rows stays in
+ * the first-level cache. Decoding has one row, so none may be computed in vain. */
+static void schedule_grouped(Planner *planner) {
+    enum { BLOCK_TILES = 8 };
+    const Kernel *kernel = planner->kernel;
+    Schedule *schedule = &planner->schedule;
+    Variables rows = kernel->axes & ~VARIABLE(kernel->column);
+    tile_lanes(planner, kernel->column, 1);
+    tile_rows(planner, rows, knob(planner, KNOB_TILE_ROWS, planner->device->vector_registers / 4),
+              0);
+    if (schedule->ending == ROWS_CLAMPED)
+        schedule->ending = ROWS_SINGLY;
+    schedule->tiles_per_block = expr_min(schedule->row_tiles, fixed(BLOCK_TILES));
+    order_levels(planner, 0);
+    form_tasks(planner, schedule->level_count - 1);
+}
+
 /* The first reduction that each lane does for itself. */
 static const Formula *reduction_in_lanes(const Kernel *kernel, int axis) {
     FOR_EACH (formula, kernel->formulas)
@@ -401,7 +420,11 @@ Schedule schedule_create(ExprPool *pool, const Device *device, int threads, cons
         wanted,
         {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1, .depth_unroll = 1}};
     planner.schedule.streamed_bytes = device->l2_bytes * max_int(16, 4 * (int64_t)threads);
-    if (kernel->panel_width)
+    if (kernel->kind == KERNEL_ATTENTION)
+        schedule_attention(device, kernel, &planner.schedule);
+    else if (kernel->subject->op == OP_contract_groups && kernel->panel_width)
+        schedule_grouped(&planner);
+    else if (kernel->panel_width)
         schedule_packed(&planner);
     else
         schedule_map(&planner);
@@ -411,7 +434,7 @@ Schedule schedule_create(ExprPool *pool, const Device *device, int threads, cons
 double schedule_cost(const Device *device, const Kernel *kernel, const Schedule *schedule) {
     int sums = 0;
     FOR_EACH (formula, kernel->formulas)
-        sums += is_reduction(*formula) * schedule->vectors;
+        sums += (is_reduction(*formula) && !(*formula)->code_bits) * schedule->vectors;
     sums = schedule->products_per_pass ? schedule->products_per_pass * schedule->vectors : sums;
     if (!sums || !schedule->row_axes)
         return 1;

@@ -35,6 +35,7 @@ typedef enum {
     ROWS_SHIFTED, /* the last tile overlaps the one before */
     ROWS_MIXED,   /* later tiles have one row fewer */
     ROWS_CLAMPED, /* rows past the end repeat the last */
+    ROWS_SINGLY,  /* those that are left go one at a time */
 } RowEnding;
 
 typedef struct {
@@ -74,6 +75,8 @@ static inline int last_variable(Variables variables) {
 /* `wanted` may be NULL, and any values of the device's knobs give right code. */
 Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,
                          const Setting *wanted);
+/* In attention.c, beside its only reader. */
+void schedule_attention(const Device *device, const Kernel *kernel, Schedule *schedule);
 /* A rough cost, to rank a kernel's schedules. Infinite if its sums would not fit in registers. */
 double schedule_cost(const Device *device, const Kernel *kernel, const Schedule *schedule);
 char *schedule_describe(Arena *arena, const Device *device, const Schedule *schedule);

@@ -308,6 +308,22 @@ static __attribute__((noinline, unused)) void load_transposed(vf32 *rows, const 
         rows[i] = from[i];
 }
 
+/* Lane i of the result is the sum of x[i]'s lanes. Each step joins two vectors into one, whose
+ * lanes with that bit set are the second's. It overwrites x. */
+#define OWN_LANE(bit, lane) ((lane) + ((lane) & (bit) ? LANES : 0))
+#define OTHER_LANE(bit, lane) (OWN_LANE(bit, lane) ^ (bit))
+#define JOIN_LANES(x, bit) \
+    _Pragma("GCC unroll 8") for (int i = 0; i < (bit) % LANES; i++) x[i] = \
+        SHUFFLE(x[i], x[i + (bit)], EACH_LANE(OWN_LANE, (bit) % LANES)) + \
+        SHUFFLE(x[i], x[i + (bit)], EACH_LANE(OTHER_LANE, (bit) % LANES))
+INLINE vf32 fold_each_f32(vf32 *x) {
+    JOIN_LANES(x, 8);
+    JOIN_LANES(x, 4);
+    JOIN_LANES(x, 2);
+    JOIN_LANES(x, 1);
+    return x[0];
+}
+
 INLINE void prefetch(const void *p) {
     __builtin_prefetch(p, 0, 2);
 }

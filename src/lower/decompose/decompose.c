@@ -143,6 +143,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Decomposer *d = rewrite->context;
     if (!d->analysis)
         d->analysis = analysis_create(rewrite->to->arena, rewrite->to, rewrite->from);
+    if (old->op == OP_contract_groups || old->op == OP_arrange) /* as lower_integers left them */
+        return NULL;
     if (op_info[old->op].class == CLASS_LOWERED && !is_elementwise(old->op))
         unsupported("%s is made by the compiler and cannot be compiled", op_info[old->op].name);
     if (old->op != OP_weight && expr_is(shape_count(&old->type.shape), 0))

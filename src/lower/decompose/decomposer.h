@@ -70,6 +70,8 @@ Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_conv_transpose(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_pool(const Node *old, Node *x);
+/* NULL where blocks of GEMMs serve better. */
+Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);

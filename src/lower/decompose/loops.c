@@ -57,17 +57,10 @@ static Node *replace_value(Node *x, double from, double to) {
     return op_where(op_binary(OP_eq, x, op_like(x, from)), op_like(x, to), x);
 }
 
-static Node *attend(const Node *old, Node **inputs) {
-    DType dtype = narrow_dtype(inputs[0]);
-    if (is_half(dtype) && narrow_dtype(inputs[1]) == dtype && narrow_dtype(inputs[2]) == dtype)
-        for (int i = 0; i < 3; i++)
-            inputs[i] = narrowed(inputs[i]);
-    return op_make_from(OP_attend, old->at, old->input_count, inputs);
-}
-
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs) {
-    if (d->target.device->fuses_attention)
-        return attend(old, inputs);
+    Node *whole = attend_at_once(d, old, inputs);
+    if (whole)
+        return whole;
     Node *q = inputs[0], *keys = op_transpose(inputs[1], 2, 3), *values = inputs[2];
     Expr batch = extent_of(q, 0), heads = extent_of(q, 1), queries = extent_of(q, 2);
     Expr sharing = expr_div(heads, extent_of(keys, 1));

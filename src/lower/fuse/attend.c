@@ -1,4 +1,4 @@
-/* Attention as one kernel, for a device whose threads share memory in blocks. */
+/* The formulas of attention as one kernel. */
 #include "lower/fuse/fuser.h"
 
 #include <math.h>
@@ -47,10 +47,39 @@ static Formula *product_over(const Attending *a, Expr extent, Expr *variable) {
     return product;
 }
 
+/* Whether it only widens 16 bits, or codes, or scales those. */
+static bool widens(const Node *x) {
+    while (is_view(x->op))
+        x = x->inputs[0];
+    if (x->op == OP_mul)
+        return x->inputs[0]->op == OP_cast && dtype_of(x->inputs[0]->inputs[0]) == I8;
+    return x->op == OP_cast && (is_half(dtype_of(x->inputs[0])) || dtype_of(x->inputs[0]) == I8);
+}
+
+/* A narrow cache is widened as it is read, or else every run would widen all of it. */
+static void load_widened(const Attending *a, const Node *x, Request wanted) {
+    if (!widens(x)) {
+        request(a->fuser, x, wanted);
+    } else if (is_view(x->op)) {
+        wanted.index = index_in_input(x, &wanted.index);
+        load_widened(a, x->inputs[0], wanted);
+    } else {
+        Formula *formula = *wanted.slot =
+            applied(a, x->op, dtype_of(x), x->input_count, NULL, NULL);
+        for (int i = 0; i < x->input_count; i++) {
+            wanted.slot = &formula->operands[i];
+            load_widened(a, x->inputs[i], wanted);
+        }
+    }
+}
+
 static void ask_for(const Attending *a, int input, Formula **slot, Shape index) {
-    request(a->fuser, a->node->inputs[input],
-            (Request){slot, a->kernel, index, .loops = index_variables(&index),
-                      .must_load = input < 3});
+    Request wanted = {slot, a->kernel, index, .loops = index_variables(&index),
+                      .must_load = input != 3};
+    if (input < 3 && !a->fuser->device->fuses_attention)
+        load_widened(a, a->node->inputs[input], wanted);
+    else
+        request(a->fuser, a->node->inputs[input], wanted);
 }
 
 bool assemble_attention(Fuser *fuser, const Node *stored) {
@@ -84,6 +113,8 @@ bool assemble_attention(Fuser *fuser, const Node *stored) {
         score = kept_where(&a, applied(&a, OP_le, BOOL, 2, position(&a, key), position(&a, query)),
                            score);
     result->operands[0] = score;
+    if (input_of(node, 4))
+        ask_for(&a, 4, &result->operands[result->operand_count++], SHAPE(batch, head, query));
     *kernel_add_store(fuser, kernel, place_ensure(fuser, stored), &index) =
         node == stored ? result : applied(&a, OP_cast, dtype_of(stored), 1, result, NULL);
     return true;

@@ -72,16 +72,16 @@ void find_chains(Fuser *fuser) {
         const Node *node = *item;
         if (!entry_of(fuser, node)->uses)
             continue;
-        if (node->op != OP_contract)
+        if (!is_contraction(node->op))
             try_to_join(fuser, node);
         for (int i = 0; i < node->input_count; i++) {
-            Entry *input = entry_of(fuser, node->inputs[i]);
-            if (input->chain && input->chain != entry_of(fuser, node)->chain) {
+            Entry *input = node->inputs[i] ? entry_of(fuser, node->inputs[i]) : NULL;
+            if (input && input->chain && input->chain != entry_of(fuser, node)->chain) {
                 input->chain->open = false;
                 input->escapes = true;
             }
         }
-        if (node->op == OP_contract)
+        if (is_contraction(node->op))
             latest = start_or_join(fuser, node, latest);
     }
 }

@@ -194,6 +194,8 @@ void expand(Fuser *fuser, const Node *node, const Request *wanted) {
         *wanted->slot = expand_reduction(fuser, node, wanted);
     } else if (node->op == OP_contract) {
         *wanted->slot = expand_contraction(fuser, node, wanted);
+    } else if (node->op == OP_contract_groups) {
+        *wanted->slot = expand_grouped(fuser, node, wanted);
     } else {
         ensure(node->op == OP_constant || node->op == OP_extent || node->op == OP_iota);
         *wanted->slot = expand_leaf(fuser, node, wanted);

@@ -88,7 +88,7 @@ static bool are_leading_axes(const Kernel *kernel, Variables variables) {
 static bool can_reduce_inside(const Node *node, const Request *wanted) {
     const Kernel *kernel = wanted->kernel;
     Variables used = used_variables(wanted);
-    if (kernel->kind != KERNEL_MAP || kernel->subject->op == OP_contract ||
+    if (kernel->kind != KERNEL_MAP || is_contraction(kernel->subject->op) ||
         kernel->subject->op == OP_pack || !are_leading_axes(kernel, used) ||
         kernel->variable_count + MOST_COPIES * rank_of(node) > KERNEL_VARIABLES)
         return false;
@@ -216,7 +216,7 @@ static bool widens_a_member(const Fuser *fuser, const Node *node) {
  * a kernel of its own, which would run before the chain's. */
 static bool stays_in_chain(const Fuser *fuser, const Node *node) {
     const Entry *entry = entry_of(fuser, node);
-    if (node->op == OP_contract || entry->place.buffer || requests_from_chain(entry))
+    if (is_contraction(node->op) || entry->place.buffer || requests_from_chain(entry))
         return true;
     if (is_view(node->op))
         return index_is_too_long(entry);

@@ -100,6 +100,9 @@ void look_up(Fuser *fuser, const Node *node, int first, Request *wanted);
 void check_assertion(Fuser *fuser, const Assertion *assertion);
 Op combining_op(int64_t combine);
 
+/* grouped.c */
+Formula *expand_grouped(Fuser *fuser, const Node *node, const Request *wanted);
+
 /* places.c */
 Buffer *buffer_create(Fuser *fuser, BufferKind kind, const Type *type);
 /* All of the buffer, with the axes in this order, or in row-major order if it is NULL. */

@@ -92,8 +92,9 @@ void assign_regions(Fuser *fuser) {
         for (int i = 0; i < node->input_count; i++) {
             if (node->op == OP_choose && i > 0)
                 entry->inner[i - 1] = branch_of(fuser, &branches, node, i == 1);
-            need_in(fuser, node->inputs[i],
-                    node->op == OP_choose && i ? entry->inner[i - 1] : outer);
+            if (node->inputs[i])
+                need_in(fuser, node->inputs[i],
+                        node->op == OP_choose && i ? entry->inner[i - 1] : outer);
         }
     }
 }

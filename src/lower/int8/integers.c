@@ -28,7 +28,7 @@ Node *stored_scale(Integers *pass, Node *scale) {
     return *known;
 }
 
-static bool is_all_zero(Integers *pass, const Node *zero_point) {
+bool is_all_zero(Integers *pass, const Node *zero_point) {
     Scalar value;
     if (node_is_constant(zero_point, &value))
         return !value.integer;
@@ -295,5 +295,5 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 Graph *lower_integers(const Graph *graph, const Device *device) {
     Integers pass = {activation_codes(device), NULL, map_start(graph->arena),
                      map_start(graph->arena), map_start(graph->arena)};
-    return graph_rewrite(graph, lower_node, &pass);
+    return graph_rewrite(pack_groups(graph, device), lower_node, &pass);
 }

@@ -1,12 +1,12 @@
-/* What the two halves of lower_integers share. */
+/* What the files of lower_integers share. */
 #ifndef TAPER_LOWER_INT8_INTEGERS_INTERNAL_H
 #define TAPER_LOWER_INT8_INTEGERS_INTERNAL_H
 
+#include "device/device.h"
 #include "graph/build.h"
 #include "graph/quantize.h"
 #include "lower/analysis.h"
 
-/* All of the new graph. */
 typedef struct {
     DType codes; /* of activations */
     Analysis *analysis;
@@ -19,6 +19,12 @@ typedef struct {
 bool views_frozen(Integers *pass, const Node *x);
 /* A constant scale as a weight, so that no kernel's source depends on a calibration. */
 Node *stored_scale(Integers *pass, Node *scale);
+
+/* It reads the weight, if there is one. */
+bool is_all_zero(Integers *pass, const Node *zero_point);
+
+/* groups.c */
+const Graph *pack_groups(const Graph *graph, const Device *device);
 
 /* requantize.c */
 /* quantize(x), with its arithmetic folded into that of an integer layer before it. */

@@ -19,7 +19,7 @@ static bool same_extents(const Kernel *a, const Kernel *b, Variables variables) 
 
 static bool is_plain(const Kernel *kernel) {
     return kernel->kind == KERNEL_MAP && !kernel->row_axes && !kernel->sites.count &&
-           !kernel->copies_update && kernel->subject->op != OP_contract &&
+           !kernel->copies_update && !is_contraction(kernel->subject->op) &&
            kernel->subject->op != OP_pack;
 }
 

@@ -8,13 +8,16 @@ static Node *before_cast(Node *node, DType from) {
     return node->op == OP_cast && dtype_of(node->inputs[0]) == from ? node->inputs[0] : node;
 }
 
-/* A value for each channel. Back ends look for it among the weights, so a constant becomes one. */
+/* A value for each channel. Back ends look for it among the weights, so a constant becomes one; but
+ * not beside scales that are computed, as groups' are, where it would outweigh the codes. */
 static Node *for_each_channel(Listing *listing, const Node *node, Node *parameter, DType dtype,
                               const char *noun) {
     Expr channels = extent_of(node, (int)node->at->codes.axis);
     Node *vector = op_broadcast(op_cast(parameter, dtype), SHAPE(channels));
     Scalar value;
-    if (!node_is_constant(vector, &value) || !expr_is_fixed(channels))
+    bool is_computed =
+        node->inputs[1]->op != OP_weight && !node_is_constant(node->inputs[1], &value);
+    if (is_computed || !node_is_constant(vector, &value) || !expr_is_fixed(channels))
         return vector;
     void **slot = map_slot(&listing->made_weights, (int[]){node->id, dtype}, 2 * sizeof(int));
     if (*slot)

@@ -3,6 +3,7 @@
 #include "base/integer.h"
 #include "data/array_file.h"
 #include "evaluate/data_checks.h"
+#include "quant/ptq/layerwise.h"
 
 #include <inttypes.h>
 
@@ -59,6 +60,7 @@ struct Calibration {
     Runner *runner;  /* NULL until a program is ready */
     Samples samples; /* of a data set */
     BatchIterator *iterator;
+    Layerwise *layerwise; /* or NULL for one pass, with those */
 };
 
 Calibration *calibration_create(Arena *arena, Quantizer *quantizer, const CompileOptions *compile,
@@ -151,6 +153,9 @@ Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const Compile
     Calibration *calibration = calibration_create(arena, quantizer, compile, samples->count);
     calibration->samples = *samples;
     calibration->samples.rows = rows_that_fit(arena, quantizer, compile, samples, &(int64_t){0});
+    calibration->layerwise = layerwise_start(arena, quantizer, compile, &calibration->samples);
+    if (calibration->layerwise)
+        return calibration;
     prepare_probe(calibration, dataset->input_count, samples_shapes(arena, &calibration->samples));
     if (is_stream(arena, quantizer, compile)) /* so each rank runs every batch */
         calibration->compile.ranks = NULL;
@@ -159,16 +164,21 @@ Calibration *calibration_start(Arena *arena, Quantizer *quantizer, const Compile
     return calibration;
 }
 
-bool calibration_advance(Calibration *calibration) {
+static bool observe_next(Calibration *calibration) {
     BatchIterator *iterator = calibration->iterator;
-    Ranks *ranks = calibration->compile.ranks;
     iterator_next(iterator);
-    Blame blame;
-    blame_push(&blame, NULL, calibration->samples.dataset->path);
     quantizer_observe(calibration->quantizer, &calibration->probe,
                       iterator->shard.is_idle ? NULL : iterator_run(iterator, calibration->runner),
-                      ranks);
-    bool has_more = iterator->done < calibration->samples.count;
+                      calibration->compile.ranks);
+    return iterator->done < calibration->samples.count;
+}
+
+bool calibration_advance(Calibration *calibration) {
+    Ranks *ranks = calibration->compile.ranks;
+    Blame blame;
+    blame_push(&blame, NULL, calibration->samples.dataset->path);
+    bool has_more = calibration->layerwise ? layerwise_advance(calibration->layerwise)
+                                           : observe_next(calibration);
     if (!has_more) {
         quantizer_gather(calibration->quantizer, ranks);
         quantizer_settle(calibration->quantizer);
@@ -181,5 +191,6 @@ bool calibration_advance(Calibration *calibration) {
 }
 
 int64_t calibration_progress(const Calibration *calibration) {
-    return calibration->iterator->done;
+    return calibration->layerwise ? layerwise_progress(calibration->layerwise)
+                                  : calibration->iterator->done;
 }

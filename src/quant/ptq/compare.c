@@ -5,9 +5,8 @@
 
 #include <string.h>
 
-/* A model that reads integers and gives so many scores at a time is taken for a language model. Its
- * softmax costs much, so only some of each batch's tokens are compared. */
-enum { LEAST_VOCABULARY = 8192, TOKENS_A_BATCH = 128 };
+/* A language model's softmax costs much, so only some of each batch's tokens are compared. */
+enum { TOKENS_A_BATCH = 128 };
 
 /* The float model, or a candidate. */
 typedef struct {
@@ -25,7 +24,8 @@ typedef struct {
     const Testbed *testbed;
     const Candidate *candidates;
     int count, output_count;
-    Side *sides; /* the float model's is first */
+    int predictions; /* the output that has a language model's scores, if it is one */
+    Side *sides;     /* the float model's is first */
     double guesses;
     double *class_counts; /* of the labels */
     int64_t classes;
@@ -61,6 +61,8 @@ static void prepare(Comparison *comparison, const Tensor *shapes) {
     comparison->sides[0].runner = runner_for(arena, graph, &testbed->compile);
     ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
     comparison->output_count = graph->outputs.count;
+    for (int i = 0; i < graph->outputs.count; i++)
+        comparison->predictions = origins[i] ? comparison->predictions : i;
     for (int i = 0; i < comparison->count; i++) {
         Candidate candidate = comparison->candidates[i];
         Side *side = &comparison->sides[i + 1];
@@ -118,28 +120,32 @@ static void count_classes(Comparison *comparison, const BatchIterator *iterator)
         comparison->class_counts[min_int(guess->label, comparison->classes - 1)]++;
 }
 
-static double log_sum_exp(const float *scores, int64_t count) {
+static double log_sum_exp(const Tensor *scores, int64_t first, int64_t end) {
     double highest = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < count; i++)
-        highest = scores[i] > highest ? scores[i] : highest;
-    for (int64_t i = 0; i < count; i++)
-        sum += exp(scores[i] - highest);
+    for (int64_t i = first; i < end; i++)
+        highest = tensor_get(scores, i) > highest ? tensor_get(scores, i) : highest;
+    for (int64_t i = first; i < end; i++)
+        sum += exp(tensor_get(scores, i) - highest);
     return highest + log(sum);
 }
 
-static void compare_predictions(const BatchIterator *iterator, Tensor exact, Side *side) {
-    int64_t words = exact.rank > 1 && exact.dtype == F32 ? exact.shape[exact.rank - 1] : 0;
+static void compare_predictions(const BatchIterator *iterator, Tensor exact, const Tensor *found,
+                                Side *side) {
+    int64_t words = exact.rank > 1 && is_float(exact.dtype) ? exact.shape[exact.rank - 1] : 0;
     if (words < LEAST_VOCABULARY || is_float(iterator->columns[0].dtype))
         return;
     int64_t tokens = tensor_count(&exact) / words;
     /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
      */
     for (int64_t token = 0; token < tokens; token += tokens / TOKENS_A_BATCH | 1) {
-        const float *p = (float *)exact.data + token * words,
-                    *q = (float *)side->outputs->data + token * words;
-        double normalizer = log_sum_exp(p, words), divergence = log_sum_exp(q, words) - normalizer;
-        for (int64_t i = 0; i < words; i++)
-            divergence += isinf(p[i]) ? 0 : exp(p[i] - normalizer) * (p[i] - q[i]);
+        int64_t first = token * words, end = first + words;
+        double normalizer = log_sum_exp(&exact, first, end),
+               divergence = log_sum_exp(found, first, end) - normalizer;
+        for (int64_t i = first; i < end; i++) {
+            double score = tensor_get(&exact, i);
+            divergence +=
+                isinf(score) ? 0 : exp(score - normalizer) * (score - tensor_get(found, i));
+        }
         side->divergence += isnan(divergence) ? 0 : divergence;
         side->tokens++;
     }
@@ -185,7 +191,8 @@ static void compare_side(const Comparison *comparison, const BatchIterator *iter
         side->agreements += a.class == b.class;
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
-    compare_predictions(iterator, iterator_trim(iterator, exact->outputs[0]), side);
+    compare_predictions(iterator, iterator_trim(iterator, exact->outputs[comparison->predictions]),
+                        &side->outputs[comparison->predictions], side);
     compare_directions(iterator_trim(iterator, exact->outputs[0]), side);
     bool has_targets = testbed_has_labels(testbed, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {

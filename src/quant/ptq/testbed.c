@@ -18,11 +18,27 @@ Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, con
     return graph_copy(arena, fit.graph, NULL, NULL);
 }
 
+/* A language model that gives only its last token's scores has computed those of the others too,
+ * and some of them tell far more. NULL for any other output. */
+static Node *scores_of_earlier_tokens(Node *output) {
+    enum { TOKENS_APART = 4 };
+    Node *last = output;
+    while (last->op == OP_reshape)
+        last = last->inputs[0];
+    if (last->op != OP_slice || !is_float(dtype_of(last)) ||
+        expr_hint(last->at->slice.count) != 1 || rank_of(last) != 3 || last->at->slice.axis != 1 ||
+        expr_low(extent_of(last, 2)) < LEAST_VOCABULARY)
+        return NULL;
+    Expr end = last->at->slice.start, apart = fixed(TOKENS_APART);
+    return op_slice(last->inputs[0], 1, expr_mod(end, apart), expr_plus(expr_div(end, apart), 1),
+                    TOKENS_APART);
+}
+
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
                         int **origins) {
     Graph *graph = graph_for_inputs(arena, quantizer, count, inputs);
     int outputs = graph->outputs.count;
-    *origins = NEW_ARRAY(arena, int, outputs + graph->nodes.count);
+    *origins = NEW_ARRAY(arena, int, outputs + graph->nodes.count + 1);
     int *reached = NEW_ARRAY(arena, int, graph->nodes.count); /* from which output, plus one */
     for (int i = outputs - 1; i >= 0; i--) {
         const Node *node = graph->outputs.items[i].node;
@@ -39,6 +55,9 @@ Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, con
             if (node->inputs[i])
                 reached[node->inputs[i]->id] = reached[id];
     }
+    Node *earlier = outputs ? scores_of_earlier_tokens(graph->outputs.items->node) : NULL;
+    if (earlier)
+        graph_add_output(graph, "source", earlier);
     return graph;
 }
 

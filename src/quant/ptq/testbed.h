@@ -37,7 +37,8 @@ bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *c
 /* A copy of the quantizer's graph for inputs of these shapes, which the caller may change. */
 Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs);
 /* The same with a float output for each of those that integers are made from, as the scores behind
- * an argmax. Those come last, and *origins gives for every output the model's that it stands for.
+ * an argmax, and for those of a language model's earlier tokens. Those come last, and *origins
+ * gives for every output the model's that it stands for.
  */
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
                         int **origins);

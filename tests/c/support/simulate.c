@@ -155,6 +155,25 @@ static Scalar reduce(Simulator *simulator, const Formula *formula, const Access 
     return scalar_convert(total, dtype, dtype);
 }
 
+/* The product's first operand stands for its softmax, and its third says how many keys count. */
+static Scalar attend(Simulator *simulator, const Formula *product) {
+    int key = __builtin_ctzll(product->over);
+    int64_t end = formula_value(simulator, product->operands[2]).integer;
+    double peak = -INFINITY, total = 0, sum = 0;
+    for (int pass = 0; pass < 2; pass++) {
+        for (bool more = first_point(simulator, product->over);
+             more && simulator->values[key] < end; more = next_point(simulator, product->over)) {
+            double score = formula_value(simulator, product->operands[0]).real;
+            peak = fmax(peak, score);
+            double weight = pass ? exp(score - (peak == -INFINITY ? 0 : peak)) : 0;
+            total += weight;
+            sum += pass ? weight * formula_value(simulator, product->operands[1]).real : 0;
+        }
+    }
+    bool is_empty = total == 0 && simulator->kernel->subject->at->attention.zero_empty;
+    return scalar_convert((Scalar){.real = is_empty ? 0 : sum / total}, F64, product->dtype);
+}
+
 static Scalar check(const Simulator *simulator, const Formula *formula, int64_t index) {
     int64_t extent = index_value(simulator, formula->expr);
     if (index < (formula->wraps ? -extent : 0) || index >= extent)
@@ -177,7 +196,9 @@ static Scalar compute(Simulator *simulator, const Formula *formula) {
                        formula->dtype, operands);
     case FORMULA_CHECK: return check(simulator, formula, operands[0].integer);
     case FORMULA_REDUCE:
-    case FORMULA_PRODUCT: return reduce(simulator, formula, NULL);
+    case FORMULA_PRODUCT:
+        return formula->operand_count == 3 ? attend(simulator, formula)
+                                           : reduce(simulator, formula, NULL);
     }
     unreachable();
 }
