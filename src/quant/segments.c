@@ -121,7 +121,7 @@ Segment segment_between(Arena *arena, const Probe *probe, int first, int end) {
         if (last_users[id] < end)
             continue;
         PUSH(arena, segment.leaves, id);
-        graph_add_output(&part, "activation", whole->nodes.items[id]);
+        PUSH(arena, part.outputs, (Port){"activation", whole->nodes.items[id]});
     }
     bool *is_taken = find_taken(arena, &part, last_users, first);
     for (int id = 0; id < first; id++) {

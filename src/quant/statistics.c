@@ -246,7 +246,7 @@ Readings *readings_between(Arena *arena, const Readings *readings, int first, in
 void readings_expose(const Readings *readings, Graph *probe) {
     FOR_EACH (reading, readings->list)
         for (int i = 0; i < output_count(reading); i++)
-            graph_add_output(probe, "statistic", reading->nodes[i]);
+            PUSH(probe->arena, probe->outputs, (Port){"statistic", reading->nodes[i]});
 }
 
 /* ---- The host's part ---- */
