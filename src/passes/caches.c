@@ -41,9 +41,11 @@ static bool *find_attended(Arena *arena, const Graph *graph) {
     return attended;
 }
 
-/* Whether sums alone make it of inputs, buffers and counts. A ring's positions wrap. */
+/* Whether sums alone make it of inputs, buffers and counts. A ring's positions wrap, which takes a
+ * remainder or a comparison. */
 static bool counts_on(const Node *x, int *steps) {
-    bool is_sum = is_view(x->op) || x->op == OP_add || x->op == OP_sub || x->op == OP_cast;
+    bool is_sum = is_view(x->op) || x->op == OP_add || x->op == OP_sub || x->op == OP_cast ||
+                  x->op == OP_where;
     if (--*steps < 0 || is_float(dtype_of(x)) || (x->input_count && !is_sum))
         return false;
     for (int i = 0; i < x->input_count; i++)

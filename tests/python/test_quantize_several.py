@@ -166,6 +166,6 @@ def test_a_decoder_is_calibrated_on_what_its_encoder_gives(kind, tmp_path):
         logits, places = in_steps(models["decoder"], tokens, [4, 1, 1, 4])
         assert_close(logits, eager_logits(model, tokens, source)[:, places], 0.1)
     cache = load_pt2(output).exported_programs["decoder"].state_dict["keys_0"]
-    assert cache.shape == (1, 4, 64, 8) and not cache.any()
+    assert cache.shape == (1, 4, 64, 8) and cache.dtype == torch.float16 and not cache.any()
     blank = [m for m in zipfile.ZipFile(output).infolist() if m.file_size == cache.nbytes]
     assert sum(member.compress_size < 100 for member in blank) >= 4, "an empty cache takes no room"
