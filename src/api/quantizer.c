@@ -1,6 +1,7 @@
 #include "api/api.h"
 
 #include "data/output_name.h"
+#include "passes/caches.h"
 #include "pt2/export.h"
 
 typedef struct {
@@ -24,6 +25,7 @@ static void create(void *argument) {
     QuantOptions quant = quant_options(options, options->like_torchao);
     quantizer->quantizer = quantizer_create(arena, model, &quant);
     CompileOptions compile = options_to_compile(arena, options);
+    compile.resets_state |= !HAS(options, state) && graph_has_cache(arena, model->graph);
     quantizer->admission.resizes = options->resize;
     quantizer->calibration = calibration_create(arena, quantizer->quantizer, &compile, 0);
     quantizer->observed = samples_to_keep(model->graph);

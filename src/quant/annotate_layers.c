@@ -1,6 +1,5 @@
 /* Finds the layers that have weights, and the batch norms that fold into them. */
 #include "quant/annotation.h"
-#include <stdlib.h> //HACK
 
 #include "graph/build.h"
 #include "passes/norm_paths.h"
@@ -102,10 +101,6 @@ static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *lay
     const Annotation *annotation = annotation_of(annotator, layer);
     int bits = choice_of(quantizer, layer->id).weight_bits;
     bits = bits ? bits : options->weight_bits;
-    if (layer->op == OP_gather && getenv("EMB8"))
-        bits = 8; // HACK
-    if (getenv("EMB8") && extent_of(weight, 0).constant > 40000)
-        bits = 8; // HACK
     struct {
         int64_t weight, axis, gamma, variance, op, groups, group;
         double epsilon;

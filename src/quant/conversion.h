@@ -37,13 +37,19 @@ void affine_form(const Node *norm, Node *const *inputs, Node **factor, Node **sh
 typedef struct {
     Applier applier;
     const Conversion *conversion;
-    Map parts; /* of the nodes that stand for real values */
+    Map parts;               /* of the nodes that stand for real values */
+    const QParams **written; /* by annotation: those whose balance a layer has divided it by */
 } Converter;
 
 /* What x is after its rounding. */
 Node *real_round(Applier *applier, Point point, Node *x);
 /* The old node without any norm, and a layer with this bias, which may be NULL. */
 Node *rebuild_folded(Applier *applier, int id, const Node *old, Node **inputs, Node *bias);
+/* What a layer's weight is after its rounding. */
+Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
+                  Node *weight);
+/* A layer or any other node, as it is deployed. */
+Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs);
 Graph *run_converter(Converter *converter, const Graph *graph);
 
 #endif

@@ -85,8 +85,8 @@ static Node *unpacked(Node *pairs, const Tensor *like) {
     return op_reshape(codes, shape_fixed(like->rank, like->shape));
 }
 
-static Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
-                         Node *weight) {
+Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
+                  Node *weight) {
     (void)id, (void)layer;
     const Converted *converted = converted_of(applier, qparams);
     Node *codes = op_weight(weight->graph, converted->stored_codes);
@@ -125,13 +125,8 @@ Node *rebuild_folded(Applier *applier, int id, const Node *old, Node **inputs, N
                : op_make_from(old->op, old->at, 3, (Node *[]){inputs[0], weight, bias});
 }
 
-typedef struct {
-    Converter converter;
-    const QParams **written; /* by annotation: those whose balance a layer has divided it by */
-} Deployer;
-
-static Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs) {
-    const Deployer *deployer = (Deployer *)applier;
+Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Converter *converter = (Converter *)applier;
     const Quantizer *quantizer = applier->quantizer;
     const Annotation *annotation = &quantizer->annotations[id];
     bool reads_codes =
@@ -139,7 +134,7 @@ static Node *deploy_node(Applier *applier, int id, const Node *old, Node **input
     const Parts *parts = reads_codes ? parts_of(applier, before_broadcast(inputs[0])) : NULL;
     if (parts)
         inputs[0] = op_broadcast(parts->scaled, inputs[0]->type.shape);
-    const Weight *stored = deployer->converter.conversion->folded[id].bias;
+    const Weight *stored = converter->conversion->folded[id].bias;
     Node *bias = annotation->has_own_bias ? op_weight(applier->rewrite->to, stored) : NULL, *node;
     if (parts && parts->peaks) {
         node =
@@ -148,12 +143,17 @@ static Node *deploy_node(Applier *applier, int id, const Node *old, Node **input
     } else {
         node = rebuild_folded(applier, id, old, inputs, bias);
     }
-    const QParams *written = deployer->written[id];
+    const QParams *written = converter->written[id];
     return written ? real_value(applier, written, (Parts){node, NULL}) : node;
 }
 
 Graph *run_converter(Converter *converter, const Graph *graph) {
+    const Quantizer *quantizer = converter->applier.quantizer;
     converter->parts = map_start(graph->arena);
+    converter->written = NEW_ARRAY(graph->arena, const QParams *, quantizer->own->nodes.count);
+    FOR_EACH (qparams, quantizer->qparams)
+        if ((*qparams)->writer != NO_NODE)
+            converter->written[(*qparams)->tensor] = *qparams;
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = pass_eval_mode(apply_annotations(&converter->applier, &rest));
     bool was_training = false;
@@ -167,15 +167,11 @@ Graph *run_converter(Converter *converter, const Graph *graph) {
 Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
     const Quantizer *quantizer = conversion->quantizer;
     Actions actions = {real_round, real_weight, deploy_node};
-    Deployer deployer = {{{quantizer, .actions = &actions}, .conversion = conversion},
-                         NEW_ARRAY(graph->arena, const QParams *, quantizer->own->nodes.count)};
-    FOR_EACH (qparams, quantizer->qparams)
-        if ((*qparams)->writer != NO_NODE)
-            deployer.written[(*qparams)->tensor] = *qparams;
+    Converter converter = {{quantizer, .actions = &actions}, .conversion = conversion};
     const QuantOptions *options = &quantizer->options;
     bool is_conventional = options->method == METHOD_PLAIN || options->preset == PRESET_XNNPACK;
-    return pass_narrow_caches(run_converter(&deployer.converter, graph),
-                              options->cache_bits ? options->cache_bits
-                              : is_conventional   ? FLOAT_BITS
-                                                  : 16);
+    return pass_narrow_caches(run_converter(&converter, graph), options->cache_bits
+                                                                    ? options->cache_bits
+                                                                : is_conventional ? FLOAT_BITS
+                                                                                  : 16);
 }

@@ -20,9 +20,7 @@ int64_t weight_group(const QuantOptions *options, const Node *layer, const Node 
     return depth > group && depth % group == 0 ? group : 0;
 }
 
-/* A few channels of a language model are far larger than the rest, and not the same for all tokens.
- */
-static bool is_language_model(Arena *arena, const Graph *graph) {
+bool is_language_model(Arena *arena, const Graph *graph) {
     const Node *input = graph->inputs.count ? graph->inputs.items->node : NULL;
     const Node *output = graph->outputs.count ? graph->outputs.items->node : NULL;
     return graph_has_cache(arena, graph) ||
@@ -35,6 +33,7 @@ int64_t input_group(Arena *arena, const QuantOptions *options, const Graph *grap
         return 0;
     if (options->group_size > 0)
         return gcd(options->group_size, USUAL_GROUP);
+    /* A few channels of a language model are far larger than the rest, and differ by token. */
     return options->weight_bits < 8 || is_language_model(arena, graph) ? USUAL_GROUP : 0;
 }
 

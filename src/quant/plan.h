@@ -35,6 +35,13 @@ Switches conversion_switches(Arena *arena, const Conversion *conversion, const G
  * that rounding is done. It adds those inputs to `graph`. */
 Graph *conversion_with_switches(const Conversion *conversion, Graph *graph,
                                 const Switches *switches);
+/* Those for weights that have 4 bits in groups, and no balance. */
+Switches conversion_width_switches(Arena *arena, const Conversion *conversion, const Graph *graph);
+/* As conversion_apply of `wide`, in integers, with a bool input for each of those switches that
+ * says whether its layers take their weights from `narrow` instead. It adds those inputs to
+ * `graph`. */
+Graph *conversion_with_widths(const Conversion *narrow, const Conversion *wide, Graph *graph,
+                              const Switches *switches);
 
 typedef struct Planner Planner;
 

@@ -17,6 +17,9 @@ LayerRecords quantizer_records(Arena *arena, const Quantizer *quantizer);
 /* Whether a calibration would do any good. */
 bool quantizer_uses_data(const Quantizer *quantizer, bool trains);
 
+/* Whether it has a KV cache, or gives a vocabulary's scores for integers. */
+bool is_language_model(Arena *arena, const Graph *graph);
+
 /* The model's graph, which tracks its nodes. Each function below takes a copy of it, which may have
  * been resized or given other weights, and makes its result in that copy's arena. */
 const Graph *quantizer_graph(const Quantizer *quantizer);

@@ -5,7 +5,6 @@
 #include "quant/gptq.h"
 #include "quant/groups.h"
 #include "quant/values.h"
-#include <stdlib.h> //HACK
 
 #include <string.h>
 
@@ -16,7 +15,10 @@ enum { GROUP_RANGES = 16 };
 #define WIDEST_GROUP_RANGE 1.15F
 #define NARROWEST_GROUP_RANGE 0.85F
 /* Where rows are also looked up, their plain error counts as that share of the product's. */
-#define LOOKUP_WEIGHT (getenv("LW") ? (float)atof(getenv("LW")) : 0.3F)
+#define LOOKUP_WEIGHT 0.3F
+/* Grouped weights mostly read text, whose inputs on another subject are less alike than were seen.
+ */
+#define OTHER_SUBJECTS 0.1F
 #define MOST_GAIN_CORRECTION 0.2
 #define STEP_AT_4_BITS 0.03F
 #define STEP_AT_8_BITS 0.01F
@@ -207,7 +209,8 @@ static void fill_h(const Rounding *rounding, int64_t block, float *h) {
     for (int64_t i = 0; rounding->qparams->reader_count > 1 && i < width; i++)
         mean += h[i * width + i] / (float)width;
     for (int64_t i = 0; i < width; i++)
-        h[i * width + i] += LOOKUP_WEIGHT * mean;
+        h[i * width + i] += LOOKUP_WEIGHT * mean +
+                            (rounding->qparams->group ? OTHER_SUBJECTS * h[i * width + i] : 0);
 }
 
 /* Adds to each row's sums w H w and w H q, where q is what its codes stand for. */
@@ -221,17 +224,17 @@ static void add_gains(Gemm *gemm, const Panel *panel, const float *h, float *roo
                    (size_t)width * sizeof(float));
         const float *next = gemm_run(gemm, count, width, width, room, h);
         for (int64_t row = first; row < first + count; row++) {
-            Panel line = rows_of(panel, row, 1);
-            for (int64_t at = 0; at < width; at++, next++) {
-                sums[row][0] += (double)*next * line.values[at];
-                sums[row][1] += (double)*next * line.codes[at] * *column_scales(&line, at);
+            for (int64_t at = row * panel->stride, end = at + width; at < end; at++, next++) {
+                sums[row][0] += (double)*next * panel->values[at];
+                sums[row][1] += (double)*next * panel->codes[at] * panel->scales[row];
             }
         }
     }
 }
 
 /* Codes of the least error make a layer's results a little small, and layer upon layer that adds up
- * where noise does not. So each scale then takes the gain back to 1. */
+ * where noise does not. So each scale then takes the gain back to 1. Groups are hardly clamped, and
+ * need none of that. */
 static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     const Moments *moments = rounding->moments;
     const Panel *whole = &rounding->whole;
@@ -240,6 +243,7 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
         gptq_round(arena, gemm, whole, NULL, 0);
         return;
     }
+    bool corrects_gain = rounding->qparams->axis != PER_TENSOR && !rounding->qparams->group;
     int64_t parts = moments->blocks / rounding->groups, rows = whole->rows / rounding->groups;
     float *h = NEW_ARRAY(arena, float, moments->width * moments->width);
     float *room = NEW_ARRAY(arena, float, GEMM_ROWS * moments->width);
@@ -253,17 +257,13 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
         panel.codes += panel.first;
         fill_h(rounding, block, h);
         gptq_round(arena, gemm, &panel, h, moments->rows);
-        add_gains(gemm, &panel, h, room, sums + row);
+        if (corrects_gain)
+            add_gains(gemm, &panel, h, room, sums + row);
     }
-    for (int64_t row = 0; rounding->qparams->axis != PER_TENSOR && row < whole->rows; row++) {
+    for (int64_t row = 0; corrects_gain && row < whole->rows; row++) {
         double factor = sums[row][0] / sums[row][1];
-        if (getenv("NOGAIN"))
-            break; // HACK
-        float *scale = scales + row * scale_stride(whole), *end = scale + scale_stride(whole);
-        for (; scale < end && fabs(factor - 1) < MOST_GAIN_CORRECTION; scale++)
-            *scale = rounding->qparams->group
-                         ? stored_group_scale(*scale * factor)
-                         : (float)fmax(*scale * factor, rounding->qparams->least_scale);
+        if (fabs(factor - 1) < MOST_GAIN_CORRECTION)
+            scales[row] = (float)fmax(scales[row] * factor, rounding->qparams->least_scale);
     }
 }
 

@@ -73,6 +73,7 @@ static void list_moments(const Quantizer *quantizer, Statistics *statistics, Map
     if (!*moments) {
         *moments = NEW(quantizer->arena, Moments);
         (*moments)->layer = layer->id;
+        (*moments)->caps_tokens = weight_qparams_of(quantizer, layer->id)->group;
         PUSH(quantizer->arena, statistics->moments, *moments);
     }
     statistics->moments_of[layer->id] = *moments;
@@ -209,6 +210,14 @@ static Node *windows_of(const Node *conv, Node *x, double wanted) {
     return op_permute(x, order);
 }
 
+/* A language model's first token may be a hundred times the rest, and would own the Hessian. Norms
+ * follow, so its error counts only beside its own size. */
+static Node *with_capped_rows(Node *x) {
+    Node *sizes = op_unary(OP_sqrt, op_reduce(OP_sum, op_mul(x, x), AXIS(rank_of(x) - 1)));
+    Node *mean = op_reduce(OP_mean, sizes, AXIS(rank_of(x)) - 1);
+    return op_mul(x, op_where(op_binary(OP_lt, mean, sizes), op_div(mean, sizes), op_like(x, 1)));
+}
+
 void readings_add_moments(Readings *readings, Moments *moments, const Node *layer, Node *x) {
     x = widened(x);
     Expr blocks = fixed(moments->blocks), width = fixed(moments->width), rows;
@@ -217,7 +226,7 @@ void readings_add_moments(Readings *readings, Moments *moments, const Node *laye
         x = windows_of(layer, x, wanted / (double)readings->samples);
         rows = shape_count_after(&x->type.shape, rank_of(layer) - 2);
     } else {
-        x = op_move_axis(x, rank_of(x) - 1, 0);
+        x = op_move_axis(moments->caps_tokens ? with_capped_rows(x) : x, rank_of(x) - 1, 0);
         rows = shape_count_after(&x->type.shape, 0);
     }
     x = op_reshape(x, SHAPE(blocks, width, rows));

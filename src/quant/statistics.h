@@ -24,7 +24,8 @@ static inline double spread_peak(const Spread *spread, int64_t channel) {
 /* The sums of x and of x xᵀ, where x is a row or a window that a layer multiplies by its weight.
  * Only blocks on the diagonal are kept: one for each group, or several where x is long. */
 typedef struct {
-    int layer; /* the first that reads such rows */
+    int layer;        /* the first that reads such rows */
+    bool caps_tokens; /* rows larger than their batch's mean count as if they were that large */
     int64_t blocks, width;
     float *products; /* NULL until there is data */
     double *sums, rows;

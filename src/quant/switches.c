@@ -1,4 +1,5 @@
-/* The converted model in float, where each rounding can be switched on alone. */
+/* The converted model with switches: in float, where each rounding can be on alone; or in integers,
+ * where each weight can have 4 bits or 8. */
 #include "quant/conversion.h"
 
 #include "graph/build.h"
@@ -9,7 +10,8 @@ enum { WORK_AN_ELEMENT = 16 };
 
 typedef struct {
     Converter converter;
-    const Node **inputs[2]; /* of the old graph, by layer: for its input, and for its weights */
+    const Node **inputs[2];   /* of the old graph, by layer: for its input, and for its weights */
+    const Conversion *narrow; /* where the switches choose widths */
 } Switcher;
 
 static Node *switch_of(Applier *applier, int layer, bool of_weights) {
@@ -114,16 +116,58 @@ Switches conversion_switches(Arena *arena, const Conversion *conversion, const G
     return switches;
 }
 
+static Graph *with_switches(Switcher *switcher, Graph *graph, const Switches *switches) {
+    int count = switcher->converter.applier.quantizer->own->nodes.count;
+    for (int i = 0; i < 2; i++)
+        switcher->inputs[i] = NEW_ARRAY(graph->arena, const Node *, count);
+    FOR_EACH (each, switches->list)
+        switcher->inputs[each->of_weights][each->layer] =
+            graph_add_input(graph, "switch", (Type){.dtype = BOOL});
+    return run_converter(&switcher->converter, graph);
+}
+
 Graph *conversion_with_switches(const Conversion *conversion, Graph *graph,
                                 const Switches *switches) {
-    const Quantizer *quantizer = conversion->quantizer;
     Actions actions = {switched_round, switched_weight, switched_bias};
-    Switcher switcher = {
-        .converter = {{quantizer, .actions = &actions, .keeps_layers_apart = true}, conversion}};
-    for (int i = 0; i < 2; i++)
-        switcher.inputs[i] = NEW_ARRAY(graph->arena, const Node *, quantizer->own->nodes.count);
-    FOR_EACH (each, switches->list)
-        switcher.inputs[each->of_weights][each->layer] =
-            graph_add_input(graph, "switch", (Type){.dtype = BOOL});
-    return run_converter(&switcher.converter, graph);
+    Applier applier = {conversion->quantizer, .actions = &actions, .keeps_layers_apart = true};
+    return with_switches(&(Switcher){.converter = {applier, .conversion = conversion}}, graph,
+                         switches);
+}
+
+/* ---- Widths ---- */
+
+Switches conversion_width_switches(Arena *arena, const Conversion *conversion, const Graph *graph) {
+    Switches all = conversion_switches(arena, conversion, graph), narrow = {.work = all.work};
+    FOR_EACH (each, all.list) {
+        const QParams *qparams = weight_qparams_of(conversion->quantizer, each->layer);
+        if (each->of_weights && qparams->group && qparams->bits < 8 && !qparams->input)
+            PUSH(arena, narrow.list, *each);
+    }
+    return narrow;
+}
+
+static Node *switched_width(Applier *applier, int id, const Node *old, Node **inputs) {
+    const Switcher *switcher = (Switcher *)applier;
+    const Quantizer *quantizer = switcher->narrow->quantizer;
+    const QParams *qparams = weight_qparams_of(quantizer, id);
+    if (!qparams || !switcher->inputs[true][qparams->reader])
+        return deploy_node(applier, id, old, inputs);
+    Node *others[] = {inputs[0], inputs[1]};
+    Converter narrow = {{.rewrite = applier->rewrite}, .conversion = switcher->narrow};
+    Node *weight =
+        applier->rewrite->mapped[applier->rewrite->from->tracked.items[qparams->source]->id];
+    others[old->op == OP_matmul] =
+        as_operand(old, real_weight(&narrow.applier, qparams, id, old, weight),
+                   quantizer->annotations[id].is_transposed);
+    Node *wide = deploy_node(applier, id, old, inputs);
+    return op_where(switch_of(applier, qparams->reader, true),
+                    deploy_node(applier, id, old, others), wide);
+}
+
+Graph *conversion_with_widths(const Conversion *narrow, const Conversion *wide, Graph *graph,
+                              const Switches *switches) {
+    Actions actions = {real_round, real_weight, switched_width};
+    Applier applier = {wide->quantizer, .actions = &actions};
+    return with_switches(&(Switcher){.converter = {applier, .conversion = wide}, .narrow = narrow},
+                         graph, switches);
 }

@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "graph/rewrite.h"
+#include "passes/caches.h"
 #include "passes/passes.h"
 #include "pt2/export.h"
 #include "quant/ptq/costs.h"
@@ -43,6 +44,9 @@ static const Model *load_model(Quantizing *quantizing) {
         PUSH(job->arena, quantizing->models, method->model);
     if (methods.each.count > 1)
         join_models(quantizing, &methods);
+    /* Each sample is a text of its own, and together they would overflow the cache. */
+    job->options.state |=
+        !HAS(&job->options, state) && graph_has_cache(job->arena, job->model->graph);
     Arena *scratch = arena_create(job->arena);
     const Graph **graphs = graphs_to_write(
         scratch, quantizing, pass_eval_mode(graph_copy(scratch, job->model->graph, NULL, NULL)));

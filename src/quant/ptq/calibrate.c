@@ -11,6 +11,8 @@
 enum { USUAL_SAMPLES = 256, EXPECTED_SAMPLES = 128 };
 /* By default one sample in four is kept from it, if that makes enough to judge by. */
 enum { HELD_OUT_SHARE = 4, LEAST_HELD_OUT = 32, MOST_JUDGED = 1024 };
+/* A language model is judged on each token, so it can spare fewer samples, and needs no more. */
+enum { HELD_OUT_TEXT_SHARE = 8, LEAST_HELD_OUT_TOKENS = 1024, MOST_JUDGED_TOKENS = 8192 };
 enum { VALUES_AT_ONCE = 1 << 16 };
 
 bool enough_are_held_out(int64_t count) {
@@ -28,6 +30,14 @@ int64_t samples_to_observe(const SplitRequest *request, int64_t count, bool stre
     return min_int(count, USUAL_SAMPLES);
 }
 
+/* Of one sample of a language model; else 0. */
+static int64_t count_tokens(Arena *arena, const Quantizer *quantizer, const Dataset *dataset) {
+    const Tensor *sample = &dataset->columns.items->sample;
+    return is_language_model(arena, quantizer_graph(quantizer)) && !is_float(sample->dtype)
+               ? tensor_count(sample)
+               : 0;
+}
+
 Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile,
                     const SplitRequest *request) {
     const Dataset *dataset = request->dataset;
@@ -35,11 +45,19 @@ Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptio
     int64_t observed = quantizer_uses_data(quantizer, request->trains)
                            ? samples_to_observe(request, dataset->count, streams)
                            : 0;
+    int64_t tokens = count_tokens(arena, quantizer, dataset),
+            spare = dataset->count / HELD_OUT_TEXT_SHARE;
+    if (observed && !streams && !request->limit && !request->has_validation &&
+        spare * tokens >= LEAST_HELD_OUT_TOKENS)
+        observed = min_int(dataset->count - spare, USUAL_SAMPLES);
     int64_t rest = dataset->count - observed;
-    bool is_held_out = !observed || (enough_are_held_out(rest) && !streams);
+    bool is_enough = enough_are_held_out(rest) || rest * tokens >= LEAST_HELD_OUT_TOKENS;
+    bool is_held_out = !observed || (is_enough && !streams);
     Dataset judged = *dataset;
     if (!streams)
-        judged.count = min_int(is_held_out ? rest : dataset->count, MOST_JUDGED);
+        judged.count = min_int(is_held_out ? rest : dataset->count,
+                               tokens ? min_int(ceil_div(MOST_JUDGED_TOKENS, tokens), MOST_JUDGED)
+                                      : MOST_JUDGED);
     int64_t count = samples_that_fit(arena, request->objective, &judged, request->rows, MODE_EVAL);
     count = count ? count : judged.count;
     /* The end of the order is also what a short training has not seen. */

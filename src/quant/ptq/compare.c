@@ -2,11 +2,9 @@
 
 #include "base/integer.h"
 #include "graph/signature.h"
+#include "quant/ptq/divergence.h"
 
 #include <string.h>
-
-/* A language model's softmax costs much, so only some of each batch's tokens are compared. */
-enum { TOKENS_A_BATCH = 128 };
 
 /* The float model, or a candidate. */
 typedef struct {
@@ -15,7 +13,8 @@ typedef struct {
     Scorer *scorer; /* or NULL */
     PartSums **parts;
     Guesses guesses; /* for the batch in hand */
-    double agreements, disputed, divergence, tokens, cosines, vectors;
+    double agreements, disputed, cosines, vectors;
+    Divergence divergence;
     double *errors;
 } Side;
 
@@ -61,8 +60,7 @@ static void prepare(Comparison *comparison, const Tensor *shapes) {
     comparison->sides[0].runner = runner_for(arena, graph, &testbed->compile);
     ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
     comparison->output_count = graph->outputs.count;
-    for (int i = 0; i < graph->outputs.count; i++)
-        comparison->predictions = origins[i] ? comparison->predictions : i;
+    comparison->predictions = output_of_predictions(graph, origins);
     for (int i = 0; i < comparison->count; i++) {
         Candidate candidate = comparison->candidates[i];
         Side *side = &comparison->sides[i + 1];
@@ -120,35 +118,18 @@ static void count_classes(Comparison *comparison, const BatchIterator *iterator)
         comparison->class_counts[min_int(guess->label, comparison->classes - 1)]++;
 }
 
-static double log_sum_exp(const Tensor *scores, int64_t first, int64_t end) {
-    double highest = -INFINITY, sum = 0;
-    for (int64_t i = first; i < end; i++)
-        highest = tensor_get(scores, i) > highest ? tensor_get(scores, i) : highest;
-    for (int64_t i = first; i < end; i++)
-        sum += exp(tensor_get(scores, i) - highest);
-    return highest + log(sum);
+static bool has_integer_input(const BatchIterator *iterator) {
+    for (int i = 0; i < iterator->samples->input_count; i++)
+        if (!is_float(iterator->columns[i].dtype))
+            return true;
+    return false;
 }
 
 static void compare_predictions(const BatchIterator *iterator, Tensor exact, const Tensor *found,
                                 Side *side) {
-    int64_t words = exact.rank > 1 && is_float(exact.dtype) ? exact.shape[exact.rank - 1] : 0;
-    if (words < LEAST_VOCABULARY || is_float(iterator->columns[0].dtype))
-        return;
-    int64_t tokens = tensor_count(&exact) / words;
-    /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
-     */
-    for (int64_t token = 0; token < tokens; token += tokens / TOKENS_A_BATCH | 1) {
-        int64_t first = token * words, end = first + words;
-        double normalizer = log_sum_exp(&exact, first, end),
-               divergence = log_sum_exp(found, first, end) - normalizer;
-        for (int64_t i = first; i < end; i++) {
-            double score = tensor_get(&exact, i);
-            divergence +=
-                isinf(score) ? 0 : exp(score - normalizer) * (score - tensor_get(found, i));
-        }
-        side->divergence += isnan(divergence) ? 0 : divergence;
-        side->tokens++;
-    }
+    if (exact.rank > 1 && is_float(exact.dtype) &&
+        exact.shape[exact.rank - 1] >= LEAST_VOCABULARY && has_integer_input(iterator))
+        divergence_add(&side->divergence, &exact, found);
 }
 
 /* Along the last axis, as of embeddings. */
@@ -231,8 +212,9 @@ static Score score_of(const Side *side, int64_t samples, Ranks *ranks) {
 static Difference difference_of(Arena *arena, const Comparison *comparison, const Side *side,
                                 Ranks *ranks) {
     const Testbed *testbed = comparison->testbed;
-    double sums[] = {side->agreements, side->disputed, comparison->guesses, side->divergence,
-                     side->tokens,     side->cosines,  side->vectors},
+    double sums[] = {side->agreements,     side->disputed,          comparison->guesses,
+                     side->divergence.sum, side->divergence.tokens, side->cosines,
+                     side->vectors},
            commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     for (int64_t i = 0; i < comparison->classes; i++)

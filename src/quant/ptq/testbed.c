@@ -21,7 +21,7 @@ Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, con
 /* A language model that gives only its last token's scores has computed those of the others too,
  * and some of them tell far more. NULL for any other output. */
 static Node *scores_of_earlier_tokens(Node *output) {
-    enum { TOKENS_APART = 4 };
+    enum { TOKENS_APART = 2 };
     Node *last = output;
     while (last->op == OP_reshape)
         last = last->inputs[0];
@@ -59,6 +59,13 @@ Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, con
     if (earlier)
         graph_add_output(graph, "source", earlier);
     return graph;
+}
+
+int output_of_predictions(const Graph *graph, const int *origins) {
+    int last = graph->outputs.count - 1;
+    while (origins[last])
+        last--;
+    return last;
 }
 
 static Node *restore_state(Rewrite *rewrite, const Node *old, Node **inputs) {

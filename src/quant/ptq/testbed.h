@@ -42,6 +42,8 @@ Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, con
  */
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
                         int **origins);
+/* Of such a graph's outputs, the one that would have a language model's scores. */
+int output_of_predictions(const Graph *graph, const int *origins);
 /* A copy with a candidate's weights. Its state is still the file's. */
 Graph *with_trained_weights(Arena *arena, const Map *trained, const Graph *graph);
 

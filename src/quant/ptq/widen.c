@@ -6,6 +6,7 @@
 #include "base/integer.h"
 #include "graph/rewrite.h"
 #include "quant/ptq/costs.h"
+#include "quant/ptq/divergence.h"
 #include "quant/ptq/judge.h"
 
 #include <stdlib.h>
@@ -25,6 +26,11 @@ enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3, MOST_RANKINGS = 3 };
  * times the noise that must stay is good enough. */
 #define MOST_FLOAT_BYTES 0.25
 #define NEAR_ENOUGH 1.5
+
+/* A 4-bit language model's aim, in nats, and the share of its weights that may take 8 bits for it,
+ * which makes it about a quarter larger. */
+#define DIVERGENCE_AIM 0.03
+#define MOST_WIDENED_BYTES (1.0 / 3)
 
 /* One way to widen a layer. */
 typedef struct {
@@ -290,6 +296,64 @@ static Round widen(Search *search, const Round *first, bool aims) {
     return round;
 }
 
+/* ---- A language model's weights ---- */
+
+/* Rank 0 measures for all. */
+static Costs rank_widths(Search *search, const Round *round) {
+    Arena *scratch = arena_create(search->arena);
+    const Testbed *testbed = search->testbed;
+    Switches narrow = conversion_width_switches(
+        scratch, round->conversion,
+        graph_copy(scratch, quantizer_graph(testbed->quantizer), NULL, NULL));
+    Choice *plan = planner_copy_plan(scratch, search->planner, round->plan);
+    FOR_EACH (each, narrow.list)
+        planner_widen(search->planner, plan, each, 8, NULL);
+    const Conversion *wide = planner_convert(scratch, search->planner, plan);
+    Costs measured = {0}, costs = {0};
+    if (narrow.list.count && ranks_leads(testbed->compile.ranks))
+        measured = measure_divergences(scratch, testbed, round->conversion, wide);
+    FOR_EACH (each, narrow.list) {
+        Cost cost = {*each, 0};
+        FOR_EACH (own, measured)
+            cost.noise += own->rounding.layer == each->layer ? own->noise : 0;
+        ranks_reduce(testbed->compile.ranks, REDUCE_SUM, &cost.noise, 1);
+        PUSH(search->arena, costs, cost);
+    }
+    arena_free(scratch);
+    return costs;
+}
+
+/* Gives 8 bits to the weights that add the most divergence for their bytes. */
+static Round spare_costliest_weights(Search *search, const Round *first) {
+    Costs costs = rank_widths(search, first);
+    Step *steps = NEW_ARRAY(search->arena, Step, costs.count);
+    double all = 0, spent = 0;
+    for (int i = 0; i < costs.count; i++) {
+        const Cost *cost = &costs.items[i];
+        steps[i] = (Step){cost, 8, cost->noise, cost->rounding.bytes, .place = i};
+        all += cost->noise;
+    }
+    if (!(all > 0))
+        return *first;
+    qsort(steps, (size_t)costs.count, sizeof *steps, better_first);
+    Choice *plan = planner_copy_plan(search->arena, search->planner, first->plan);
+    double whole = first->difference->divergence, left = whole;
+    for (const Step *step = steps; step < steps + costs.count && left > DIVERGENCE_AIM; step++) {
+        if (step->noise == 0 || spent + step->price > MOST_WIDENED_BYTES)
+            continue;
+        spent += step->price;
+        left -= step->noise / all * whole;
+        planner_widen(search->planner, plan, &step->cost->rounding, 8,
+                      string_format(search->arena,
+                                    "its weights in 4 bits would add a divergence of about %.1g",
+                                    step->noise / all * whole));
+    }
+    if (spent == 0)
+        return *first;
+    arena_free(first->arena);
+    return try_plan(search, plan, true);
+}
+
 static void choose(Search *search, const Round *round) {
     search->result.conversion = round->conversion;
     search->result.difference = round->difference;
@@ -305,6 +369,9 @@ static void search_plans(Search *search) {
     Round first = try_plan(search, planner_first_plan(search->arena, search->planner), aims);
     if (!first.conversion)
         reject_all_float();
+    if (aims && quantizer_options(search->testbed->quantizer)->weight_bits < 8 &&
+        first.difference->divergence > DIVERGENCE_AIM)
+        first = spare_costliest_weights(search, &first);
     Round round = widen(search, &first, aims);
     if (aims && (!round.conversion || round.shortfall > 0)) { /* The bounds must still hold. */
         first = round.conversion ? round : first;
