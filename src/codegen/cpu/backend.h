@@ -8,8 +8,7 @@
 
 typedef struct CpuBuilder {
     const Schedule *schedule;
-    bool streams;  /* some store goes around the caches */
-    int tile_rows; /* of the tile in hand */
+    bool streams; /* some store goes around the caches */
 } CpuBuilder;
 
 typedef struct {
@@ -38,8 +37,9 @@ void store_value(Builder *b, const Access *access, Value value, const Point *poi
 /* dots.c: adds the group that `id` runs over to each product's total. Does nothing, and returns
  * false, if the operands do not lie as the instructions need them. */
 bool dot_groups(Builder *b, const Accumulator *sums, int count, int id);
-/* A product with `code_bits`: one chunk of a row times a panel of packed codes. */
-Value dot_packed(Builder *b, const Formula *product, const Point *point);
+
+/* packed.c: computes a product with `code_bits` for these points, and remembers it. */
+void dot_packed(Builder *b, const Formula *product, const Point *points, int count);
 
 /* attention.c: one task of such a kernel. */
 void build_attention(Builder *b, Value task);

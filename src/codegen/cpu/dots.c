@@ -66,28 +66,3 @@ bool dot_groups(Builder *b, const Accumulator *sums, int count, int id) {
             add_part(b, &sums[i], id, part);
     return depth;
 }
-
-/* The address of the chunk's first element, and in a panel of its first lane. */
-static Value chunk_address(Builder *b, const Formula *product, int side, Point point) {
-    const Formula *load = product->operands[side];
-    while (load->kind != FORMULA_LOAD)
-        load = load->operands[0];
-    for (int id = 0; id < b->kernel->variable_count; id++)
-        point.values[id] = product->over & VARIABLE(id) ? fixed(0) : point.values[id];
-    Expr offset = offset_at(&load->access, &point);
-    return address_of(b, load->access.buffer,
-                      expr_sub(offset, expr_part(offset, VARIABLE(VARIABLE_LANE))));
-}
-
-Value dot_packed(Builder *b, const Formula *product, const Point *point) {
-    /* A lone row reads each code once, and waits for memory. The next kernel's weights follow. */
-    enum { BYTES_AHEAD = 2048 };
-    int64_t count = kernel_count(b->kernel, product->over).constant;
-    Value panel = chunk_address(b, product, 1, *point);
-    int64_t bytes = count * product->code_bits / 8 * b->device->lanes;
-    for (int64_t at = 0; b->cpu->tile_rows == 1 && at < bytes; at += CACHE_LINE_BYTES)
-        PERFORM(b, "prefetch", ANY_DTYPE, ir_plus(panel, BYTES_AHEAD + at));
-    return define(b, CALL_FOR(b, register_type(product->dtype, true),
-                              product->code_bits == 4 ? "dot_nibbles" : "dot_bytes", product->dtype,
-                              chunk_address(b, product, 0, *point), panel, number(b, count)));
-}

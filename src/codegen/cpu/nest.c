@@ -98,7 +98,6 @@ static void build_tile(Builder *b, const Tile *tile) {
             points[i].values[axis] =
                 expr_add(expr_plus(tile->column, (int64_t)vector * lanes), lane_variable(b));
     }
-    b->cpu->tile_rows = tile->rows;
     open_block(b, VARIABLE(VARIABLE_LANE));
     if (kernel->kind == KERNEL_SORT) {
         build_sort(b, kernel->stores.items[0], &points[0]);

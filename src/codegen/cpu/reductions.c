@@ -45,10 +45,21 @@ static void continue_prefetch(Builder *b, Value ahead, int steps) {
     assign(b, ahead, ir_plus(ahead, bytes));
 }
 
+/* The product within a chunk, which the sums scale and add up, if there is one. */
+static void multiply_chunks(Builder *b, const Accumulator *sums, int count) {
+    Point *points = NEW_ARRAY(b->arena, Point, count);
+    for (int i = 0; i < count; i++)
+        points[i] = sums[i].point;
+    FOR_EACH (formula, b->kernel->formulas)
+        if ((*formula)->code_bits)
+            dot_packed(b, *formula, points, count);
+}
+
 /* One step of the loops. `window`, if it is a variable, is written out. */
 static void accumulate_together(Builder *b, const Accumulator *sums, int count, int window) {
     if (b->cpu->schedule->depth_group > 1 && dot_groups(b, sums, count, window))
         return;
+    multiply_chunks(b, sums, count);
     int64_t taps = window == NO_AXIS ? 1 : b->kernel->extents[window].constant;
     bool by_rows = b->cpu->schedule->window_by_rows;
     for (int64_t at = 0; at < taps * count; at++) {
@@ -161,8 +172,10 @@ static Value reduce_in_order(Builder *b, const Formula *reduction, const Point *
 }
 
 Value reduce_alone(Builder *b, const Formula *reduction, const Point *point) {
-    if (reduction->code_bits)
-        return dot_packed(b, reduction, point);
+    if (reduction->code_bits) {
+        dot_packed(b, reduction, point, 1);
+        return recall_formula(b, reduction, point);
+    }
     bool vector = varies_by_lane(reduction, point);
     int id = vector ? NO_AXIS : lanes_of_reduction(b->pool, b->device, b->kernel, reduction);
     if (id != NO_AXIS)

@@ -88,7 +88,9 @@ static Expr tile_cycles(const Planner *planner) {
             continue;
         Variables inner = (formula->variables | formula->over) & ~kernel->axes;
         if (formula->code_bits) /* which stands for all the rest, at four products an instruction */
-            return expr_ceil_div(expr_times(kernel_count(kernel, inner), schedule->rows), fixed(4));
+            return expr_ceil_div(expr_times(kernel_count(kernel, inner),
+                                            (int64_t)schedule->rows * schedule->vectors),
+                                 fixed(4));
         Expr trips = kernel_count(kernel, kernel->row_axes ? 0 : inner);
         trips = inner ? expr_ceil_div(trips, fixed(schedule->depth_group)) : trips;
         if (schedule->lane_axis == NO_AXIS && inner)
@@ -271,16 +273,16 @@ static void schedule_packed(Planner *planner) {
                   parts == 1 && (b->access.buffer->kind == BUFFER_FROZEN || b_is_far));
 }
 
-/* A chunk's unpacked codes take eight registers, and each row one more. A block of rows stays in
- * the first-level cache. Decoding has one row, so none may be computed in vain. */
+/* A block of rows stays in the first-level cache. Decoding has one row, so none may be computed in
+ * vain. */
 static void schedule_grouped(Planner *planner) {
     enum { BLOCK_TILES = 8 };
     const Kernel *kernel = planner->kernel;
     Schedule *schedule = &planner->schedule;
     Variables rows = kernel->axes & ~VARIABLE(kernel->column);
-    tile_lanes(planner, kernel->column, 1);
-    tile_rows(planner, rows, knob(planner, KNOB_TILE_ROWS, planner->device->vector_registers / 4),
-              0);
+    tile_lanes(planner, kernel->column, kernel->panel_width / planner->device->lanes);
+    tile_rows(planner, rows,
+              knob(planner, KNOB_TILE_ROWS, planner->device->vector_registers < 32 ? 4 : 6), 0);
     if (schedule->ending == ROWS_CLAMPED)
         schedule->ending = ROWS_SINGLY;
     schedule->tiles_per_block = expr_min(schedule->row_tiles, fixed(BLOCK_TILES));

@@ -1,6 +1,6 @@
-/* One chunk of a row times a panel of packed codes. A lane's word holds four codes of 8 bits, or
+/* Products with a panel of packed codes. A lane's word holds four codes of 8 bits, or
  * eight of 4: the first four in its low halves. Codes are biased to be unsigned, but for those of 8
- * bits on AArch64. The compiler unpacks a panel once for all the rows of a tile. */
+ * bits on AArch64. */
 
 /* sum + each lane's four codes times the row's from `at`. The row has `count`. */
 #if defined(__x86_64__) && INT8_DEPTH == 4
@@ -21,7 +21,9 @@ INLINE vi32 add_quads(vi32 sum, vi32 codes, const i8 *row, int at, int count) {
     __asm__("pmaddubsw %1, %0" : "+x"(codes) : "x"(splat_i32(*(const loose_word *)(row + at))));
 #endif
     halves total = (halves)sum + (halves)codes;
-    __asm__("" : "+v"(total)); /* or the compiler would do all the products first, and spill them */
+    __asm__ volatile(
+        ""
+        : "+v"(total)); /* or the compiler would do all the products first, and spill them */
     return (vi32)total;
 }
 
@@ -65,52 +67,19 @@ INLINE vi32 add_quads(vi32 sum, vi32 codes, const i8 *row, int at, int count) {
 #endif
 
 #ifndef NARROW_SUMS
-#define join_sums(sums, factor) (sums)
+#define join_sums(sums, factor) ((sums) * (factor))
 #endif
 
-INLINE vi32 panel_word(const void *panel, int word) {
-    return ((const loose_words *)panel)[word];
+INLINE vi32 panel_word(const void *p) {
+    return *(const loose_words *)p;
 }
 
 INLINE vi32 half_codes(vi32 word, int half) {
     return (vi32)((vu32)word >> 4 * half) & 0x0f0f0f0f;
 }
 
-INLINE vi32 dot_nibbles_i32(const i8 *row, const void *panel, int count) {
-    vi32 sum = {0};
-#pragma GCC unroll 8
-    for (int at = 0; at < count; at += 4)
-        sum = add_quads(sum, half_codes(panel_word(panel, at / 8), at / 4 % 2), row, at, count);
-    return join_sums(sum, 1);
+/* The code whose bits start at `lowest`, less any bias. */
+INLINE vf32 code_at(vi32 word, int lowest, int bits, int is_biased) {
+    vu32 signs = (vu32)word ^ (!is_biased ? 0 : bits == 4 ? 0x88888888 : 0x80808080);
+    return CONVERT((vi32)(signs << (32 - bits - lowest)) >> (32 - bits), vf32);
 }
-
-INLINE vi32 dot_bytes_i32(const i8 *row, const void *panel, int count) {
-    vi32 sum = {0}, high = {0};
-#pragma GCC unroll 8
-    for (int at = 0; at < count; at += 4) {
-        vi32 word = panel_word(panel, at / 4);
-#ifdef NARROW_SUMS /* A whole byte would saturate, so each half goes alone. */
-        high = add_quads(high, half_codes(word, 1), row, at, count);
-        word = half_codes(word, 0);
-#endif
-        sum = add_quads(sum, word, row, at, count);
-    }
-    return join_sums(sum, 1) + join_sums(high, 16);
-}
-
-/* `bias` has the top bit of each code that is biased. Two sums are in flight. */
-INLINE vf32 dot_floats(const f32 *row, const void *panel, int count, int bits, u32 bias) {
-    vf32 sums[2] = {{0}, {0}};
-#pragma GCC unroll 32
-    for (int at = 0; at < count; at++) {
-        vu32 word = (vu32)panel_word(panel, at * bits / 32) ^ bias;
-        int lowest = at % 4 * 8 + (bits == 4 ? at / 4 % 2 * 4 : 0);
-        vi32 code = (vi32)(word << (32 - bits - lowest)) >> (32 - bits);
-        sums[at % 2] = vfma_f32(splat_f32(row[at]), CONVERT(code, vf32), sums[at % 2]);
-    }
-    return sums[0] + sums[1];
-}
-
-#define dot_nibbles_f32(row, panel, count) dot_floats(row, panel, count, 4, 0x88888888)
-#define dot_bytes_f32(row, panel, count) \
-    dot_floats(row, panel, count, 8, (__typeof__(*(panel)))-1 > 0 ? 0x80808080 : 0)

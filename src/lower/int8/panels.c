@@ -3,10 +3,10 @@
 #include "base/integer.h"
 #include "graph/build.h"
 
-enum { LANE_BYTES = 4, WARP_COLUMNS = 32 };
+enum { LANE_BYTES = 4, PANEL_VECTORS = 2, WARP_COLUMNS = 32 };
 
 static int64_t panel_width(const Device *device) {
-    return device->prepacks ? device->lanes : WARP_COLUMNS;
+    return device->prepacks ? PANEL_VECTORS * device->lanes : WARP_COLUMNS;
 }
 
 /* What is added to each code, since x86 multiplies unsigned bytes by signed ones. */
