@@ -126,6 +126,8 @@ class _Shared23(TypedDict, total=False):
 
 class _Shared24(TypedDict, total=False):
     weight_bits: Literal[8, 4] | None
+    group_size: int | None
+    kv_bits: Literal[16, 8, 32] | None
     method: Literal["best", "plain"] | None
     mixed_precision: bool | None
     weights_only: bool | None

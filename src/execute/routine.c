@@ -94,8 +94,11 @@ Prepared routine_prepare(Arena *arena, const Routine *routine, int threads, Weig
     }
     FOR_EACH (buffer, routine->kept)
         filled_address(&work, *buffer);
-    FOR_EACH (buffer, routine->state)
-        filled_address(&work, *buffer);
+    FOR_EACH (buffer, routine->state) { /* An empty KV cache may be as large as the weights. */
+        char *placed = work.addresses[(*buffer)->id];
+        if (filled_address(&work, *buffer) == placed)
+            pages_forget_zeros(placed, (size_t)buffer_bytes(*buffer, NULL));
+    }
     arena_free(scratch);
     return work.addresses;
 }

@@ -224,17 +224,18 @@ static void add_gains(Gemm *gemm, const Panel *panel, const float *h, float *roo
                    (size_t)width * sizeof(float));
         const float *next = gemm_run(gemm, count, width, width, room, h);
         for (int64_t row = first; row < first + count; row++) {
-            for (int64_t at = row * panel->stride, end = at + width; at < end; at++, next++) {
-                sums[row][0] += (double)*next * panel->values[at];
-                sums[row][1] += (double)*next * panel->codes[at] * panel->scales[row];
+            Panel line = rows_of(panel, row, 1);
+            for (int64_t at = 0; at < width; at++, next++) {
+                sums[row][0] += (double)*next * line.values[at];
+                sums[row][1] += (double)*next * line.codes[at] * *column_scales(&line, at);
             }
         }
     }
 }
 
 /* Codes of the least error make a layer's results a little small, and layer upon layer that adds up
- * where noise does not. So each scale then takes the gain back to 1. Groups are hardly clamped, and
- * need none of that. */
+ * where noise does not. So each scale then takes the gain back to 1. A language model's norms do
+ * that for it. */
 static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     const Moments *moments = rounding->moments;
     const Panel *whole = &rounding->whole;
@@ -243,7 +244,7 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
         gptq_round(arena, gemm, whole, NULL, 0);
         return;
     }
-    bool corrects_gain = rounding->qparams->axis != PER_TENSOR && !rounding->qparams->group;
+    bool corrects_gain = rounding->qparams->axis != PER_TENSOR && !moments->caps_tokens;
     int64_t parts = moments->blocks / rounding->groups, rows = whole->rows / rounding->groups;
     float *h = NEW_ARRAY(arena, float, moments->width * moments->width);
     float *room = NEW_ARRAY(arena, float, GEMM_ROWS * moments->width);
@@ -262,8 +263,11 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     }
     for (int64_t row = 0; corrects_gain && row < whole->rows; row++) {
         double factor = sums[row][0] / sums[row][1];
-        if (fabs(factor - 1) < MOST_GAIN_CORRECTION)
-            scales[row] = (float)fmax(scales[row] * factor, rounding->qparams->least_scale);
+        float *scale = scales + row * scale_stride(whole), *end = scale + scale_stride(whole);
+        for (; scale < end && fabs(factor - 1) < MOST_GAIN_CORRECTION; scale++)
+            *scale = rounding->qparams->group
+                         ? stored_group_scale(*scale * factor)
+                         : (float)fmax(*scale * factor, rounding->qparams->least_scale);
     }
 }
 

@@ -58,7 +58,7 @@ static void divide(const Quantizer *quantizer, Moments *moments, int64_t widest)
 }
 
 static void list_moments(const Quantizer *quantizer, Statistics *statistics, Map *known,
-                         const Node *layer) {
+                         const Node *layer, bool caps_tokens) {
     struct {
         const Node *x;
         int64_t op, groups, taps[MAX_SPATIAL];
@@ -73,7 +73,7 @@ static void list_moments(const Quantizer *quantizer, Statistics *statistics, Map
     if (!*moments) {
         *moments = NEW(quantizer->arena, Moments);
         (*moments)->layer = layer->id;
-        (*moments)->caps_tokens = weight_qparams_of(quantizer, layer->id)->group;
+        (*moments)->caps_tokens = caps_tokens;
         PUSH(quantizer->arena, statistics->moments, *moments);
     }
     statistics->moments_of[layer->id] = *moments;
@@ -114,10 +114,11 @@ Statistics *statistics_create(const Quantizer *quantizer) {
         spread->squares = NEW_ARRAY(arena, double, spread->channels);
     }
     Map known = map_start(scratch);
+    bool caps_tokens = quantizer->input_group && is_language_model(scratch, quantizer->own);
     FOR_EACH (node, quantizer->own->nodes)
         if (is_product_layer(quantizer, *node) && (*node)->op != OP_conv_transpose &&
             weight_qparams_of(quantizer, (*node)->id)->product == (*node)->id)
-            list_moments(quantizer, statistics, &known, *node);
+            list_moments(quantizer, statistics, &known, *node, caps_tokens);
     divide_lasting(quantizer, statistics);
     arena_free(scratch);
     return statistics;

@@ -1,6 +1,7 @@
 #include "runtime/pages.h"
 
 #include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -39,6 +40,12 @@ Pages pages_map(int file, size_t bytes) {
     else
         madvise(pages.start, bytes, MADV_HUGEPAGE); /* for what must be read from the disk */
     return pages;
+}
+
+void pages_forget_zeros(char *start, size_t bytes) {
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE), lead = -(uintptr_t)start & (page_bytes - 1);
+    if (bytes >= lead + page_bytes && !start[0] && memcmp(start, start + 1, bytes - 1) == 0)
+        madvise(start + lead, (bytes - lead) / page_bytes * page_bytes, MADV_DONTNEED);
 }
 
 void pages_release(Pages *pages) {

@@ -12,6 +12,9 @@ typedef struct {
 Pages pages_acquire(size_t bytes);
 /* The start of a file, read-only, and aligned as those are. */
 Pages pages_map(int file, size_t bytes);
+/* If this part of acquired pages holds only zeros, gives its memory back. It still reads as zeros.
+ */
+void pages_forget_zeros(char *start, size_t bytes);
 /* Leaves *pages empty, and accepts an empty one. */
 void pages_release(Pages *pages);
 

@@ -76,9 +76,11 @@ def test_gptq_beats_the_nearest_codes_on_other_samples(tmp_path, name):
     assert gained > decibels(plain.module(other), module(other)) + 6
 
 
-def test_the_bias_and_the_scale_keep_a_layers_mean_and_gain(tmp_path):
+@pytest.mark.parametrize("group_size", [0, 32])
+def test_the_bias_and_the_scale_keep_a_layers_mean_and_gain(tmp_path, group_size):
     module, x = nn.Linear(64, 8), torch.randn(4096, 64) + 3
-    found = quantized(tmp_path, module, x, weights_only=True, weight_bits=4).module(x).detach()
+    options = {"weights_only": True, "weight_bits": 4, "group_size": group_size}
+    found = quantized(tmp_path, module, x, **options).module(x).detach()
     exact = module(x).detach()
     assert (found - exact).mean(0).abs().max() < 1e-4 < (found - exact).std(0).min()
     found, exact = found - found.mean(0), exact - exact.mean(0)

@@ -131,7 +131,8 @@ def test_every_form_compiles_to_the_same_products(four_configs):
             if re.search("contract|pack", x["summary"])
         )
 
-    assert len(products("exported")) >= 2 * len(FOUR)
+    assert {layer for layer, _ in products("exported")} == set(FOUR)
+    assert "float" not in taper("inspect", four_configs("exported"), "--stage", "kernels").stderr
     assert products("exported") == products("unwrapped") == products("decomposed")
 
 
