@@ -37,8 +37,9 @@ Graph *pass_fold_norms(const Graph *graph);
 Graph *pass_recognize_attention(const Graph *graph);
 
 /* Makes quantize and dequantize ops of the arithmetic that spells them out. It reads weights, to
- * learn the range of their codes. */
-Graph *pass_recognize_quantization(const Graph *graph);
+ * learn the range of their codes. Any gradients must have been added. A graph without 8-bit weights
+ * or casts is returned as it is. */
+Graph *pass_recognize_quantization(Graph *graph);
 
 /* Where one row of a product's result is all that is used, multiplies that row alone. */
 Graph *pass_select_early(const Graph *graph);

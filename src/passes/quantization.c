@@ -189,17 +189,31 @@ static Node *as_dequantize(const Rewrite *rewrite, Node *steps, Node *scale) {
     return dequantize_blocks(codes, within, q, real);
 }
 
+/* A 16-bit product sums in float32 anyway, and only that keeps codes narrow in memory. */
+static Node *as_float32_product(const Rewrite *rewrite, Node *x, Node *w) {
+    if (!is_half(dtype_of(w)) || w->op != OP_cast || dtype_of(w->inputs[0]) != I8 ||
+        !frozen_weight(rewrite, w->inputs[0]))
+        return NULL;
+    return op_cast(op_matmul(widened(x), op_cast(w->inputs[0], F32)), dtype_of(w));
+}
+
 static Node *recognize(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (old->op == OP_cast && is_byte(dtype_of(old)))
         return as_quantize(rewrite, inputs[0], dtype_of(old));
     if (old->op == OP_mul)
         return as_dequantize(rewrite, inputs[0], inputs[1]);
+    if (old->op == OP_matmul)
+        return as_float32_product(rewrite, inputs[0], inputs[1]);
+    /* A no_grad region leaves these all through the arithmetic. */
+    if (old->op == OP_detach || old->op == OP_surrogate)
+        return inputs[0];
     /* The new operators' reshapes merge with the file's. */
-    if (old->op == OP_reshape && is_quantization(before(OP_reshape, inputs[0])->op))
-        return op_reshape(inputs[0], old->type.shape);
-    return NULL;
+    return old->op == OP_reshape ? op_reshape(inputs[0], old->type.shape) : NULL;
 }
 
-Graph *pass_recognize_quantization(const Graph *graph) {
-    return graph_rewrite(graph, recognize, NULL);
+Graph *pass_recognize_quantization(Graph *graph) {
+    FOR_EACH (node, graph->nodes)
+        if (is_byte(dtype_of(*node)) && ((*node)->op == OP_weight || (*node)->op == OP_cast))
+            return graph_rewrite(graph, recognize, NULL);
+    return graph;
 }
