@@ -5,8 +5,10 @@ the same codes, and can be held to a float's tolerance."""
 
 import functools
 import io
+import json
 import pickle
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +33,6 @@ from helpers import (
     run_model,
     save_inputs,
     taper,
-    taper_json,
 )
 from test_archives import rezipped
 
@@ -102,6 +103,29 @@ def assert_refused(words, *arguments):
     assert all(word in message for word in words) and "internal" not in message, message
 
 
+def kernels_of(path):
+    """The notes of lost speed; the dtype in which each weight is prepared for its product, where
+    u8 is two codes to a byte; and how many inputs are stored as codes."""
+    result = taper("inspect", path, "--stage", "kernels", "--json")
+    launches = json.loads(result.stdout)["launches"]
+
+    def dtypes(prepares):
+        summaries = [x["summary"] for x in launches if x["prepares"] == prepares]
+        summaries = [text for text in summaries if not text.startswith(("copy", "fill"))]  # pads
+        return [dtype for text in summaries for dtype in re.findall(r" ([iu]8|i16)\[", text)]
+
+    return SimpleNamespace(
+        notes=re.findall("layer '(.*?)'.*(?:runs in float|floats in memory)", result.stderr),
+        packed=dtypes(prepares=True),
+        coded_inputs=len(dtypes(prepares=False)),
+    )
+
+
+def assert_runs_in_integers(path):
+    kernels = kernels_of(path)
+    assert (kernels.notes, len(kernels.packed), kernels.coded_inputs) == ([], 1, 1)
+
+
 @pytest.fixture(scope="module")
 def four_configs(tmp_path_factory):
     @functools.cache
@@ -122,25 +146,21 @@ def test_the_four_configs(four_configs, form):
         assert_all_close(run_model(path, x), run_eager(module, x), TOLERANCE)
 
 
-def test_every_form_compiles_to_the_same_products(four_configs):
-    def products(form):
-        launches = taper_json("inspect", four_configs(form), "--stage", "kernels")["launches"]
-        return sorted(
-            (x["layer"], x["summary"].split(" ", 1)[1])
-            for x in launches
-            if re.search("contract|pack", x["summary"])
-        )
-
-    assert {layer for layer, _ in products("exported")} == set(FOUR)
-    assert "float" not in taper("inspect", four_configs("exported"), "--stage", "kernels").stderr
-    assert products("exported") == products("unwrapped") == products("decomposed")
+@pytest.mark.parametrize("form", FORMS)
+def test_the_four_configs_keep_their_codes(four_configs, form):
+    kernels = kernels_of(four_configs(form))
+    assert kernels.notes == []
+    assert kernels.packed == ["u8", "u8", "i8", "i8"]
+    assert kernels.coded_inputs == 2
 
 
 @pytest.mark.full(seconds=8)
 @pytest.mark.parametrize("form", FORMS)
 def test_other_settings(tmp_path, form):
     x = tokens(5)
-    assert_as_in_pytorch(save(side_by_side(OTHERS), x, tmp_path / "model.pt2", form), x)
+    path = save(side_by_side(OTHERS), x, tmp_path / "model.pt2", form)
+    assert_as_in_pytorch(path, x)
+    assert kernels_of(path).notes == ["w4_asymmetric"]
 
 
 @pytest.mark.full(seconds=4)
@@ -150,6 +170,7 @@ def test_16_bit_models(tmp_path, dtype, form):
     x = tokens(5).to(dtype)
     path = save(side_by_side(FOUR, dtype, bias=False), x, tmp_path / "model.pt2", form)
     assert_as_in_pytorch(path, x, torch.finfo(dtype).eps)
+    assert kernels_of(path).packed == ["u8", "u8", "i8", "i8"]
 
 
 class Tied(nn.Module):
@@ -171,9 +192,10 @@ def test_embeddings(tmp_path, form):
     ids = torch.tensor([[0, 3, 49], [7, 7, 20]])
     module = Tied().eval()
     expected = run_eager(module, ids)
-    assert_all_close(
-        run_model(save(module, ids, tmp_path / "a.pt2", form), ids), expected, TOLERANCE
-    )
+    path = save(module, ids, tmp_path / "model.pt2", form)
+    assert_all_close(run_model(path, ids), expected, TOLERANCE)
+    kernels = kernels_of(path)
+    assert (kernels.notes, kernels.packed) == ([], ["u8"])  # the head reads the table's
 
 
 @pytest.mark.full(seconds=2)
@@ -191,6 +213,20 @@ def test_a_static_export_takes_another_batch(tmp_path, form):
     expected = run_eager(module, x)
     path = save(module, x[:2], tmp_path / "model.pt2", form)
     assert_all_close(run_model(path, x, "--resize"), expected, TOLERANCE)
+
+
+class WithoutGradients(SideBySide):
+    forward = torch.no_grad()(SideBySide.forward)
+
+
+@pytest.mark.parametrize(
+    "form", ["decomposed", pytest.param("exported", marks=pytest.mark.full(seconds=1))]
+)
+def test_a_no_grad_region_hides_nothing(tmp_path, form):
+    module, x = WithoutGradients(side_by_side({"a8w4": FOUR["a8w4"]})), tokens(5)
+    path = save(module.eval(), x, tmp_path / "model.pt2", form)
+    assert_as_in_pytorch(path, x)
+    assert_runs_in_integers(path)
 
 
 def with_ties(dtype):
@@ -288,7 +324,9 @@ def test_arithmetic_with_other_zero_points_stays_as_it_is(tmp_path):
 def test_layers_that_an_older_quantizer_swapped(tmp_path, form):
     module = SideBySide({"a": nn.Linear(WIDTH, 40, bias=False)})
     module, x = Int8DynActInt4WeightQuantizer(groupsize=32).quantize(module).eval(), tokens(5)
-    assert_as_in_pytorch(save(module, x, tmp_path / "model.pt2", form), x)
+    path = save(module, x, tmp_path / "model.pt2", form)
+    assert_as_in_pytorch(path, x)
+    assert_runs_in_integers(path)
 
 
 @pytest.mark.parametrize(
@@ -308,6 +346,7 @@ def test_dynamic_pt2e(tmp_path, preset):
     path = export(convert_pt2e(observed), x, tmp_path / "model.pt2")
     assert "quantized_decomposed.choose_qparams.tensor" in Archive(path).operators()
     assert_as_in_pytorch(path, 3 * tokens(5))
+    assert_runs_in_integers(path)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
