@@ -20,6 +20,7 @@ from helpers import (
 )
 from installing import run
 from libraries import CROSS_GCC, Folder, emulated
+from quantizing import Converted
 
 pytestmark = pytest.mark.skipif(platform.machine() == "aarch64", reason="all tests run on it here")
 
@@ -79,6 +80,26 @@ def test_int8_mobilenet_v2(tmp_path, whole, env):
     assert 0 < relative_error(fast, run_eager(module, x)) < 1
     said = folder.drive(x, "target", dots, through=emulated(WITHOUT_DOTS), status=1)
     assert "needs NEON with dot products" in said
+
+
+@pytest.mark.parametrize(
+    ("env", "flags"),
+    [
+        pytest.param(None, (), id="gcc"),
+        pytest.param(CLANG, (), id="clang", marks=pytest.mark.full(seconds=6)),
+        pytest.param(None, ("--group-size", 8), id="short", marks=pytest.mark.full(seconds=6)),
+        pytest.param(None, ("--weights-only",), id="floats", marks=pytest.mark.full(seconds=6)),
+    ],
+)
+def test_packed_groups(tmp_path, env, flags):
+    module, x = nn.Linear(96, 20).eval(), torch.randn(7, 96)
+    model, quantized = export(module, x, tmp_path / "model.pt2"), tmp_path / "int4.pt2"
+    np.savez(tmp_path / "data.npz", x=x)
+    options = "--data", tmp_path / "data.npz", "--weight-bits", 4, "--no-check", *flags
+    taper("quantize", model, "-o", quantized, *options)
+    folder, expected = cross_compiled(quantized, tmp_path, env), Converted(quantized).module(x)
+    for processor in (WITH_DOTS, WITHOUT_DOTS):
+        assert_all_close(folder.drive(x, through=emulated(processor))[1], [expected])
 
 
 class Mixture(nn.Module):
