@@ -17,10 +17,10 @@ static const char VERSION_KEY[] = "taper_checkpoint", CHECKSUM_KEY[] = "checksum
 
 /* What a run had whose checkpoint, of version 2, lacks these. */
 static const Property optional_settings[] = {
-    {"centre_crop", "1"}, {"state", "carry"},    {"is_finished", "0"}, {"loss_module", ""},
-    {"teacher", ""},      {"class_weights", ""}, {"param_groups", ""}, {"decay", "all"},
-    {"drop_last", "0"},   {"keep_best", "0"},    {"best_by", ""},      {"method", "plain"},
-    {"plan", ""}};
+    {"centre_crop", "1"}, {"state", "carry"},       {"is_finished", "0"}, {"loss_module", ""},
+    {"teacher", ""},      {"class_weights", ""},    {"param_groups", ""}, {"decay", "all"},
+    {"drop_last", "0"},   {"keep_best", "0"},       {"best_by", ""},      {"method", "plain"},
+    {"plan", ""},         {"group_size", "default"}};
 
 static uint32_t checksum_named(const char *name, const void *bytes, size_t count) {
     return checksum_add(checksum_add(0, name, strlen(name) + 1), bytes, count);

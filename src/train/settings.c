@@ -69,7 +69,9 @@ static void add_quantization(Arena *arena, PropertyList *settings, const Quantiz
     PUSH(arena, *settings, (Property){"preset", preset_names[options->preset]});
     PUSH(arena, *settings, (Property){"observer", observer_names[options->observer]});
     add_integer(arena, settings, "weight_bits", options->weight_bits);
-    if (options->group_size >= 0)
+    if (options->group_size < 0)
+        PUSH(arena, *settings, (Property){"group_size", "default"});
+    else
         add_integer(arena, settings, "group_size", options->group_size);
     add_integer(arena, settings, "per_tensor", options->per_tensor);
     add_integer(arena, settings, "weights_only", options->weights_only);

@@ -44,9 +44,14 @@ static const Model *load_model(Quantizing *quantizing) {
         PUSH(job->arena, quantizing->models, method->model);
     if (methods.each.count > 1)
         join_models(quantizing, &methods);
+    bool has_cache = graph_has_cache(job->arena, job->model->graph);
     /* Each sample is a text of its own, and together they would overflow the cache. */
-    job->options.state |=
-        !HAS(&job->options, state) && graph_has_cache(job->arena, job->model->graph);
+    job->options.state |= has_cache && !HAS(&job->options, state);
+    if (!has_cache && HAS(&job->options, kv_bits))
+        job_note(job,
+                 "%s changes nothing: it is for a KV cache that one model alone fills, by index "
+                 "and from its start, and none was found",
+                 SPELT(&job->options, kv_bits));
     Arena *scratch = arena_create(job->arena);
     const Graph **graphs = graphs_to_write(
         scratch, quantizing, pass_eval_mode(graph_copy(scratch, job->model->graph, NULL, NULL)));

@@ -8,7 +8,7 @@ from torch import nn
 import taper as package
 from helpers import assert_close, export, run_model, taper, taper_json
 from language_models import eager_logits, in_steps, small_model, some_tokens
-from quantizing import Converted, Quantizer, Trainer, decibels
+from quantizing import Converted, Quantizer, TaperError, Trainer, decibels
 from ranks import mpirun_json
 from test_quantize_accuracy import Right, alike
 from test_quantize_check import Net, prepare
@@ -103,6 +103,24 @@ def test_training_starts_from_the_groups_and_deploys_what_it_trained(tmp_path):
     assert deployed == pytest.approx(last, rel=0.05)
 
 
+def test_a_checkpoint_of_another_group_size_is_refused_by_name(tmp_path):
+    module, x = perceptron()
+    path = export(module, x, tmp_path / "model.pt2")
+    usual, short = (
+        Trainer(Quantizer(path, weight_bits=4, **options).calibrate(x), loss="mse")
+        for options in ({}, {"group_size": 16})
+    )
+    for writer, reader, stored in ((usual, short, "default"), (short, usual, "16")):
+        writer.write("trainer_checkpoint", "run.checkpoint")
+        with pytest.raises(TaperError, match=f"trained with group_size '{stored}'"):
+            reader.write("trainer_resume", "run.checkpoint")
+
+
+def test_kv_bits_says_when_it_finds_no_cache(tmp_path):
+    job = prepare(tmp_path, *perceptron())
+    assert "--kv-bits changes nothing" in taper(*job.command, "--kv-bits", 8).stderr
+
+
 def deep_and_wide():
     """Its Hessians are more than are kept at once."""
 
@@ -151,7 +169,8 @@ def language(tmp_path_factory):
 def test_a_narrow_cache_in_both_runtimes(language, tmp_path, bits):
     model, path, data = language
     flags = ("--kv-bits", 8) if bits == 8 else ()
-    taper("quantize", path, "--data", data, "-o", tmp_path / "out.pt2", *flags)
+    result = taper("quantize", path, "--data", data, "-o", tmp_path / "out.pt2", *flags)
+    assert "changes nothing" not in result.stderr
     converted, decoder = Converted(tmp_path / "out.pt2"), package.load(tmp_path / "out.pt2")
     assert converted.tensors["keys_0"].dtype == {16: torch.float16, 8: torch.int8}[bits]
     tokens, steps = some_tokens(40), [9, 1, 1, 27]

@@ -41,7 +41,7 @@ INLINE vi32 join_sums(vi32 pairs, int factor) {
     __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(codes), "w"(quads))
 INLINE vi32 add_quads(vi32 sum, vi32 codes, const i8 *row, int at, int count) {
     vi32 quads = count % 16 ? splat_i32(*(const loose_word *)(row + at))
-                            : (vi32)*(const loose_words *)(row + at / 16 * 16);
+                            : (vi32)(*(const loose_words *)(row + at / 16 * 16));
     SDOT(0);
     SDOT(1);
     SDOT(2);
