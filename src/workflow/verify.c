@@ -199,6 +199,13 @@ void workflow_verify(Job *job) {
                "%s %s",
                autocast_names[autocast], op_info[culprit->op].name,
                type_describe(job->arena, &culprit->type));
+    if (culprit->op == OP_quantize)
+        reject("the model first differs from the interpreter here, at quantize %s, whose codes are "
+               "up to %g apart. A value near a tie may round either way, and later layers magnify "
+               "that, so judge a quantized model on data",
+               type_describe(job->arena, &culprit->type),
+               measure(&verifier, job->arena, graph_copy(job->arena, graph, NULL, culprit), false)
+                   ->max_error);
     fail_with(ERROR_INTERNAL,
               "the compiled model first differs from the interpreter here, at %s %s",
               op_info[culprit->op].name, type_describe(job->arena, &culprit->type));

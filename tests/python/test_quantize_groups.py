@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import taper as package
-from helpers import assert_close, export, run_model, taper, taper_json
+from helpers import assert_close, export, run_model, save_inputs, taper, taper_json
 from language_models import eager_logits, in_steps, small_model, some_tokens
 from quantizing import Converted, Quantizer, TaperError, Trainer, decibels
 from ranks import mpirun_json
@@ -119,6 +119,14 @@ def test_a_checkpoint_of_another_group_size_is_refused_by_name(tmp_path):
 def test_kv_bits_says_when_it_finds_no_cache(tmp_path):
     job = prepare(tmp_path, *perceptron())
     assert "--kv-bits changes nothing" in taper(*job.command, "--kv-bits", 8).stderr
+
+
+def test_verify_explains_codes_that_round_the_other_way(tmp_path):
+    module, x = nn.Sequential(nn.RMSNorm(96), nn.Linear(96, 8)), torch.randint(127, (64, 96)) + 0.5
+    x[:, ::32] = 127  # so that the others lie halfway between two codes
+    path = quantized(tmp_path, module.eval(), x, weight_bits=4).path
+    result = taper("verify", path, *save_inputs(x, tmp_path), status=1)
+    assert "up to 1 apart. A value near a tie" in result.stderr
 
 
 def deep_and_wide():
