@@ -104,7 +104,8 @@ accuracy: all
 	$(PYTHON) bench bench/accuracy.py $(PICTURES) $(BENCH_FLAGS)
 
 # On another kind of machine, under QEMU. The conformance slice and these files cover the operators.
-AARCH64_TESTS = test_functions test_integers test_layers test_lowering test_random_graphs test_runtime
+AARCH64_TESTS = test_caches test_functions test_groups test_integers test_layers test_lowering \
+    test_random_graphs test_runtime
 test-aarch64: test-build
 	JOBS=$(JOBS) scripts/aarch64.sh taper $(AARCH64_TESTS)
 	cd build/aarch64 && $(CTEST) $(patsubst %,-R '^(%)$$',$(subst $() ,|,$(AARCH64_TESTS)))

@@ -76,7 +76,7 @@ typedef enum {
     KERNEL_SCAN,    /* its store's value is a reduction, stored after each step */
     KERNEL_SORT,    /* stores the order of the row that its store's value starts, `length` long */
     /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
-     * is a score, and stands for its softmax. A CPU's has a third: how many keys may count. The
+     * is a score, and stands for its softmax. A third may say how many keys count. The
      * axes are batch, head, query and column. */
     KERNEL_ATTENTION,
     /* Calls of the host, with no code. The first starts the exchange of its first buffer into its

@@ -84,7 +84,12 @@ static void try_decoders(Trials *trials, uint64_t count, int64_t most_tokens) {
 
 TEST(decoders_equal_the_interpreter) {
     try_decoders(trials_create(arena, false), 20, 3);
-    try_decoders(trials_create(arena, true), 10, 36);
+    try_decoders(trials_create(arena, true), 6, 36);
+}
+
+TEST(masked_decoders_run_on_a_gpu) {
+    CompileOptions options = {gpu_for_tests(arena, "opencl"), .threads = 1};
+    try_decoders(trials_create_on_gpu(arena, &options), NO_MASK, 18);
 }
 
 /* Half of the rows are fully masked. */
@@ -114,6 +119,10 @@ TEST(a_run_copies_nothing_of_a_cache) {
                          &(CompileOptions){runnable_targets(arena).items[0], .threads = 1});
         assert_in_range(build->arena_bytes, 0, 2 * d.room); /* the mask, and a few rows */
     }
+    const Build *build =
+        build_create(arena, pass_narrow_caches(decoder_graph(arena, &d), 16),
+                     &(CompileOptions){gpu_for_tests(arena, "sm_90"), .threads = 1});
+    assert_in_range(build->arena_bytes, 0, 2 * d.room);
 }
 
 typedef struct {
@@ -176,6 +185,7 @@ TEST(a_narrow_cache_stays_near_the_wide_one) {
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoders_equal_the_interpreter),
+        cmocka_unit_test(masked_decoders_run_on_a_gpu),
         cmocka_unit_test(a_long_causal_attention_is_one_kernel),
         cmocka_unit_test(a_run_copies_nothing_of_a_cache),
         cmocka_unit_test(a_full_cache_is_refused_and_leaves_the_state_as_it_was),

@@ -99,7 +99,7 @@ static void try_layers(Trials *trials, uint64_t count) {
 
 TEST(packed_layers_equal_the_interpreter) {
     try_layers(trials_create(arena, false), 150);
-    try_layers(trials_create(arena, true), 20);
+    try_layers(trials_create(arena, true), 12);
 }
 
 TEST(packed_layers_run_on_gpus) {

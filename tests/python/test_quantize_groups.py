@@ -1,5 +1,4 @@
-"""Group-wise quantization and KV caches. PyTorch runs the written files, and the float module is the
-oracle."""
+"""Groups and KV caches. PyTorch runs the written files, and the float module is the oracle."""
 
 import pytest
 import torch

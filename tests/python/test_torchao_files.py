@@ -203,7 +203,9 @@ def test_embeddings(tmp_path, form):
 def test_a_convolution_with_groups_of_input_channels(tmp_path, form):
     layer = quantized(nn.Conv2d(8, 6, 3), ao.IntxWeightOnlyConfig(torch.int4, PerGroup(4)))
     x = torch.randn(2, 8, 7, 7)
-    assert_as_in_pytorch(save(nn.Sequential(layer).eval(), x, tmp_path / "a.pt2", form), x)
+    path = save(nn.Sequential(layer).eval(), x, tmp_path / "a.pt2", form)
+    assert_as_in_pytorch(path, x)
+    assert kernels_of(path).notes == ["0"]
 
 
 @pytest.mark.full(seconds=2)

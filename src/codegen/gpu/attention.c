@@ -90,13 +90,26 @@ static void weigh(Builder *b, const Softmax *s) {
     close_scopes(b, 1);
 }
 
-/* If the mask is causal and the rows are the queries, the block stops after its last one's key. */
+/* The block stops after the last key that its last query sees. */
 static Value count_seen_keys(Builder *b, const Softmax *s) {
-    Value all = index_of(b, s->keys);
-    if (!b->kernel->subject->at->attention.causal ||
-        s->work.scores.rows != VARIABLE(ATTENTION_QUERY))
-        return all;
-    return ir_operate(all, IR_MIN, ir_plus(s->scores.first_row, s->tiling.scores.rows));
+    const Formula *result = s->work.result.products[0];
+    Variables rows = s->work.scores.rows;
+    bool by_queries = rows == VARIABLE(ATTENTION_QUERY);
+    Value seen = index_of(b, s->keys), end = ir_plus(s->scores.first_row, s->tiling.scores.rows);
+    if (b->kernel->subject->at->attention.causal && by_queries)
+        seen = ir_operate(seen, IR_MIN, end);
+    seen = let(b, IR_TYPE(INDEX), "seen", seen);
+    if (result->operand_count < 3)
+        return seen;
+    Expr queries = kernel_count(b->kernel, rows);
+    Value all = index_of(b, queries);
+    open_block(b, ALL_KERNEL_VARIABLES | VARIABLE(GPU_ITEM));
+    Expr last = gpu_define_index(b, GPU_ROW, queries,
+                                 ir_plus(by_queries ? ir_operate(end, IR_MIN, all) : all, -1));
+    Value ends = value_of(b, result->operands[2], gpu_place(b, s->scores.batch, rows, last, 1));
+    assign(b, seen, ir_operate(seen, IR_MIN, ir_cast(IR_TYPE(INDEX), ends)));
+    close_scopes(b, 1);
+    return seen;
 }
 
 static void attend_to_keys(Builder *b, Softmax *s, Value seen) {
@@ -147,7 +160,7 @@ void gpu_build_attention(Builder *b) {
     s.before = let(b, s.never->type, "before", s.never);
     s.total = let(b, s.never->type, "total", number(b, 0));
     gpu_start_sums(b, &s.result, "sums");
-    Value seen = let(b, IR_TYPE(INDEX), "seen", count_seen_keys(b, &s));
+    Value seen = count_seen_keys(b, &s);
     attend_to_keys(b, &s, seen);
     gpu_fold(b, &(Total){s.total, OP_add, s.dtype}, 1, s.group_size, 1);
     /* A row that sees no key has sums of 0, which an infinite factor makes NaN. */

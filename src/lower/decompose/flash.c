@@ -64,12 +64,32 @@ static Node *attend_on_processor(Decomposer *d, const Node *old, Node **inputs) 
                         (Node *[]){inputs[0], inputs[1], inputs[2], inputs[3], ends});
 }
 
-Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs) {
-    if (!d->target.device->fuses_attention)
-        return suits_processor(d, old, inputs) ? attend_on_processor(d, old, inputs) : NULL;
+/* A GPU's block has many queries and asks only its last, so these ends never fall. None is 0, which
+ * would stand for no keys at all. */
+static Node *rising_ends(const Node *old, Node **inputs) {
+    Node *all = op_cast(op_extent(inputs[0]->graph, extent_of(inputs[1], 2)), I32);
+    Node *ends = ends_of_mask(inputs[3], all);
+    if (ends == all)
+        return NULL;
+    ends = op_reduce(OP_max, op_binary(OP_maximum, ends, op_like(ends, 1)), AXIS(0) | AXIS(1));
+    ends = op_scan(ends, 2, COMBINE_MAX);
+    return op_broadcast(ends, shape_part(&old->type.shape, 0, 3));
+}
+
+static Node *attend_on_gpu(Decomposer *d, const Node *old, Node **inputs) {
+    bool has_cache = inputs[3] && is_state(d->analysis, store_of(inputs[1])) &&
+                     expr_high(extent_of(inputs[1], 2)) <= INT32_MAX / 2;
+    Node *ends = has_cache ? rising_ends(old, inputs) : NULL;
     DType dtype = narrow_dtype(inputs[0]);
     if (is_half(dtype) && narrow_dtype(inputs[1]) == dtype && narrow_dtype(inputs[2]) == dtype)
         for (int i = 0; i < 3; i++)
             inputs[i] = narrowed(inputs[i]);
-    return op_make_from(OP_attend, old->at, old->input_count, inputs);
+    return op_make_from(OP_attend, old->at, 5,
+                        (Node *[]){inputs[0], inputs[1], inputs[2], inputs[3], ends});
+}
+
+Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs) {
+    if (d->target.device->fuses_attention)
+        return attend_on_gpu(d, old, inputs);
+    return suits_processor(d, old, inputs) ? attend_on_processor(d, old, inputs) : NULL;
 }

@@ -73,11 +73,24 @@ static void load_widened(const Attending *a, const Node *x, Request wanted) {
     }
 }
 
+/* A GPU's loader widens 16 bits on their way to shared memory. */
+static void load_narrow(const Attending *a, const Node *x, Request wanted) {
+    if (widens(x) && is_view(x->op)) {
+        wanted.index = index_in_input(x, &wanted.index);
+        load_narrow(a, x->inputs[0], wanted);
+    } else {
+        bool is_narrow = x->op == OP_cast && is_half(dtype_of(x->inputs[0]));
+        request(a->fuser, is_narrow ? x->inputs[0] : x, wanted);
+    }
+}
+
 static void ask_for(const Attending *a, int input, Formula **slot, Shape index) {
     Request wanted = {slot, a->kernel, index, .loops = index_variables(&index),
                       .must_load = input != 3};
     if (input < 3 && !a->fuser->device->fuses_attention)
         load_widened(a, a->node->inputs[input], wanted);
+    else if ((input == 1 || input == 2) && a->dtype == F32)
+        load_narrow(a, a->node->inputs[input], wanted);
     else
         request(a->fuser, a->node->inputs[input], wanted);
 }

@@ -105,6 +105,13 @@ static void examine_gather(Arena *arena, Grouper *pass, const Node *node) {
         add_layer(arena, pass, layer);
 }
 
+static void examine_conv(Grouper *pass, const Node *node) {
+    const Node *weight = before_views(node->inputs[1]);
+    if (weight->op == OP_dequantize &&
+        expr_hint(shape_count(&weight->inputs[1]->type.shape)) > expr_hint(extent_of(node, 1)))
+        pass->obstacles[node->id] = "a convolution cannot keep groups of codes";
+}
+
 static void link_sibling(Grouper *pass, Map *lasts, Layer *layer) {
     const Node *weight = layer->weight.dequantize;
     int64_t key[] = {layer->node->inputs[0]->id, layer->weight.group, coded_bits(&layer->weight),
@@ -130,6 +137,8 @@ static bool find_layers(Arena *arena, Grouper *pass, const Graph *graph) {
     Map lasts = map_start(arena);
     bool has_work = false;
     for (int id = 0; id < graph->nodes.count; id++) {
+        if (live[id] && graph->nodes.items[id]->op == OP_conv)
+            examine_conv(pass, graph->nodes.items[id]);
         has_work |= pass->layers[id] || pass->obstacles[id];
         if (pass->layers[id])
             link_sibling(pass, &lasts, pass->layers[id]);
