@@ -80,7 +80,7 @@ typedef struct taper_port {
     DLDataType dtype;
     int ndim;
     const int64_t *shape;         /* may hold TAPER_DYNAMIC */
-    const int64_t *example_shape; /* as the model was exported */
+    const int64_t *example_shape; /* as the model was exported; a size from data is at its bound */
     int is_written;               /* an input that the model changes in place, and so does a run */
 } taper_port;
 
@@ -278,7 +278,8 @@ TAPER_API taper_status taper_instance_select(taper_instance *instance, const cha
 
 /* Describes the outputs for inputs of these shapes, and reserves working memory. Sets every field
  * of each output but `data`; its `shape` is the instance's, and changes with the next bind. No
- * tensor's `data` is read. */
+ * tensor's `data` is read. A size that depends on data, such as the number of boxes found, is at its
+ * bound, and that is the shape which a run takes. */
 TAPER_API taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs,
                                            int input_count, DLTensor *outputs, int output_count);
 
@@ -288,6 +289,10 @@ TAPER_API taper_status taper_instance_bind(taper_instance *instance, const DLTen
 TAPER_API taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs,
                                           int input_count, const DLTensor *outputs,
                                           int output_count);
+
+/* The shape that an output came to in the last run that succeeded, until the next. Its elements are
+ * dense in that shape, from the start of `data`. NULL if there is no such run or index. */
+TAPER_API const int64_t *taper_instance_result_shape(const taper_instance *instance, int index);
 
 /* Buffers that the model writes, such as a KV cache, persist between runs. This puts them back to
  * their values in the file. */

@@ -267,6 +267,21 @@ FUNCTION(instance_bind) {
     return shapes;
 }
 
+/* None if every output has the shape that it was given. */
+static PyObject *result_shapes(const taper_instance *instance, const Tensors *outputs) {
+    bool shrinks = false;
+    for (int i = 0; i < outputs->count; i++)
+        for (int axis = 0; axis < outputs->items[i].ndim; axis++)
+            shrinks |= taper_instance_result_shape(instance, i)[axis] != outputs->items[i].shape[axis];
+    if (!shrinks)
+        Py_RETURN_NONE;
+    PyObject *shapes = PyList_New(0);
+    for (int i = 0; shapes && i < outputs->count; i++)
+        append(&shapes,
+               shape_as_tuple(outputs->items[i].ndim, taper_instance_result_shape(instance, i)));
+    return shapes;
+}
+
 FUNCTION(instance_run) {
     taper_instance *instance;
     PyObject *input_list, *output_list, *result = NULL;
@@ -278,7 +293,7 @@ FUNCTION(instance_run) {
         taper_status status;
         WITHOUT_GIL(status = taper_instance_run(instance, inputs.items, inputs.count, outputs.items,
                                                 outputs.count));
-        result = none_or_failure(status);
+        result = status == TAPER_OK ? result_shapes(instance, &outputs) : raise_failure(status);
         tensors_release(&outputs);
     }
     tensors_release(&inputs);

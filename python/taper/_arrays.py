@@ -1,6 +1,7 @@
 """NumPy's, torch's and other libraries' arrays, in the forms that the extension takes. These are
 on the path of every call, and none imports torch: whoever holds a tensor has done so."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -87,6 +88,14 @@ def new_tensors(shapes: list[tuple[int, ...]], dtypes: list[str]) -> tuple[list[
         for shape, dtype in zip(shapes, dtypes, strict=True)
     ]
     return tensors, list(map(torch.utils.dlpack.to_dlpack, tensors))
+
+
+def cut_to(array: Any, shape: tuple[int, ...]) -> Any:
+    """An output that fills only the start of its room. A copy lets that room go."""
+    if tuple(array.shape) == shape:
+        return array
+    filled = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+    return filled.clone() if is_tensor(filled) else filled.copy()
 
 
 def dtype_name(array: Any) -> str:

@@ -17,6 +17,7 @@ from taper._arrays import (
     Allocator,
     borrow,
     converted,
+    cut_to,
     is_array,
     is_tensor,
     new_arrays,
@@ -137,8 +138,8 @@ class Method:
             shapes = _native.instance_bind(instance.handle, borrowed, len(self._dtypes))
             outputs, memory = allocate(shapes, self._dtypes)
             instance.has_run = True
-            _native.instance_run(instance.handle, borrowed, memory)
-        return outputs
+            settled = _native.instance_run(instance.handle, borrowed, memory)
+        return outputs if settled is None else list(map(cut_to, outputs, settled))
 
     def _converted(self, inputs: Sequence[Any]) -> list[Any]:
         return [

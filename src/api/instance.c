@@ -12,6 +12,8 @@ struct taper_instance {
     Instance *instance;         /* and its instance */
     bool is_specialized;
     Tensor *inputs, *outputs; /* of the call in progress */
+    Tensor *results;          /* the outputs of the last run that succeeded, */
+    int result_count;         /* or none */
     /* The shapes that a bind handed out. A run leaves them alone, so that outputs which were sized
      * for other inputs are refused and not overrun. */
     Tensor *described;
@@ -52,6 +54,7 @@ static void start(void *argument) {
     }
     instance->inputs = NEW_ARRAY(arena, Tensor, most_inputs);
     instance->outputs = NEW_ARRAY(arena, Tensor, most_outputs);
+    instance->results = NEW_ARRAY(arena, Tensor, most_outputs);
     select_method(instance, 0);
 }
 
@@ -205,6 +208,14 @@ static void run(void *argument) {
         blame_pop(&blame);
     }
     instance_run(instance->instance, instance->inputs, instance->outputs, NULL);
+    instance->result_count = given->output_count;
+    memcpy(instance->results, instance->outputs, (size_t)given->output_count * sizeof(Tensor));
+    instance_settle(instance->instance, instance->results);
+}
+
+const int64_t *taper_instance_result_shape(const taper_instance *instance, int index) {
+    bool exists = instance && index >= 0 && index < instance->result_count;
+    return exists ? instance->results[index].shape : NULL;
 }
 
 taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs, int input_count,

@@ -17,4 +17,7 @@ enum {
 /* Of one tensor. Its bytes, and sums of many such, then fit in 64 bits. */
 #define MAX_ELEMENTS ((int64_t)1 << 48)
 
+/* That a tensor whose size depends on data may come to. */
+#define MAX_BOUNDED_BYTES ((int64_t)1 << 34)
+
 #endif

@@ -118,6 +118,7 @@ typedef struct Statement {
 
 typedef struct {
     LIST(Value) buffers; /* parameters, each a pointer */
+    int first_symbol;    /* sizes are numbered from this, so that kernels can differ in it alone */
     LIST(int) symbols;   /* the sizes that it reads, in rising order */
     Value iteration;     /* the parameter that counts the enclosing loop */
     bool has_narrow_indices;

@@ -11,6 +11,7 @@ typedef struct {
     Text text;
     const Spelling *spelling;
     bool has_narrow_indices;
+    int first_symbol;
 } Printer;
 
 /* C's. An operand stands in parentheses if it binds less tightly than its place asks. */
@@ -114,7 +115,8 @@ static void put_atom(Printer *p, const Atom *atom) {
                                             [ATOM_MAX] = "maximum"};
     const char *type = element_name(p, IR_INDEX);
     if (atom->kind <= ATOM_VARIABLE) {
-        text_add(&p->text, "%c%d", atom->kind == ATOM_SYMBOL ? 's' : 'i', atom->id);
+        text_add(&p->text, "%c%d", atom->kind == ATOM_SYMBOL ? 's' : 'i',
+                 atom->id - (atom->kind == ATOM_SYMBOL ? p->first_symbol : 0));
     } else if (atom->kind == ATOM_SCALE) {
         text_add(&p->text, "(%s)((f64)(", type);
         put_index(p, atom->a);
@@ -406,13 +408,13 @@ static void put_arguments(Printer *p, const Function *function, bool opens) {
         if (opens)
             start_line(p, 1);
         FILL(p, opens ? spelling->open_size : spelling->size,
-             {"type", .type = &IR_TYPE(INDEX), true}, {"number", .number = *symbol});
+             {"type", .type = &IR_TYPE(INDEX), true}, {"number", .number = *symbol - function->first_symbol});
     }
 }
 
 char *print_function(Arena *arena, const Function *function, Dialect dialect) {
     const Spelling *spelling = &dialects[dialect];
-    Printer p = {text_start(arena), spelling, function->has_narrow_indices};
+    Printer p = {text_start(arena), spelling, function->has_narrow_indices, function->first_symbol};
     Printer parameters = {text_start(arena), .spelling = spelling},
             occupancy = {text_start(arena), .spelling = spelling};
     put_arguments(&parameters, function, false);

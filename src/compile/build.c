@@ -7,6 +7,7 @@
 #include "codegen/gpu/knobs.h"
 #include "codegen/print.h"
 #include "compile/tunables.h"
+#include "graph/counts.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "lower/int8/integers.h"
@@ -66,6 +67,16 @@ static Graph *note_processor(Graph *graph, const Device *device) {
     return graph;
 }
 
+/* A GPU's run never waits for the host, which would have to size its later launches. */
+static void refuse_counts(Arena *arena, const Graph *graph) {
+    const Node *count = graph_first_count(arena, graph);
+    if (!count)
+        return;
+    Blame blame;
+    blame_push(&blame, "layer", count->layer);
+    unsupported("a size that depends on data is not supported on a GPU; use --device cpu");
+}
+
 /* Equal kernels are compiled once. */
 static int add_source(Builder *builder, const char *source) {
     Build *build = builder->build;
@@ -115,7 +126,7 @@ static Setting add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kern
         pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, wanted);
     const Function *function = cpu_function(scratch, pool, options->device, kernel, &schedule);
     int source = add_source(builder, print_function(scratch, function, options->device->dialect));
-    add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, .source = source},
+    add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, source, .first_symbol = function->first_symbol},
              schedule_describe(builder->arena, options->device, &schedule));
     plan->most_arguments = (int)max_int(plan->most_arguments, kernel->buffers.count);
     return schedule.knobs;
@@ -215,6 +226,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
+    if (options->device->gpu)
+        refuse_counts(arena, graph);
     if (!options->writes_inputs)
         graph->input_updates.count = 0;
     graph = lower_integers(pass_recognize_quantization(graph), options->device);

@@ -1,8 +1,12 @@
 #include "compile/plan.h"
 
+#include "graph/counts.h"
+
 static KernelCall call_of(Arena *arena, const Step *step) {
     const Kernel *kernel = step->kernel;
     KernelCall call = {step->source, step->tasks, step->task_cycles, .region = kernel->region};
+    call.first_symbol = step->first_symbol;
+    call.settles = settles_count(kernel) ? 1 + symbol_of_count(kernel->subject) : 0;
     for (int axis = 0; axis < kernel->variable_count; axis++) {
         Expr extent = kernel->extents[axis];
         if ((kernel->axes & VARIABLE(axis)) && !(expr_is_fixed(extent) && extent.constant))
@@ -22,6 +26,7 @@ const Routine *routine_of(Arena *arena, const Build *build, const CachedKernel *
         functions[i] = (KernelFunction *)kernels[i].function;
     Routine *routine = NEW(arena, Routine);
     *routine = (Routine){.functions = functions,
+                         .signature = build->graph,
                          .kept = plan->kept,
                          .transient = plan->transient,
                          .state = plan->state,

@@ -14,6 +14,7 @@ typedef struct {
     Expr tasks, task_cycles;
     int source;              /* in the build's sources */
     const GpuLaunch *launch; /* on a GPU, in place of tasks; a kernel may have two steps there */
+    int first_symbol;        /* as its Function has it */
 } Step;
 
 typedef LIST(Step) Steps;

@@ -2,6 +2,7 @@
 #include "execute/routine.h"
 
 #include "base/clock.h"
+#include "execute/counter.h"
 
 #include <string.h>
 
@@ -24,6 +25,7 @@ struct Executor {
     void **arguments;
     const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
     int64_t *sizes;
+    Counter *counter; /* or NULL */
     double *seconds; /* of the run in hand, by call; or NULL */
     HostCall *host;
     const void *host_context;
@@ -52,7 +54,8 @@ Executor *executor_create(Arena *arena, const Routine *routine, Prepared prepare
                            .blocks = NEW_ARRAY(arena, Block, routine->buffer_count),
                            .bound_calls = NEW_ARRAY(arena, BoundCall, routine->run.count),
                            .arguments = NEW_ARRAY(arena, void *, arguments),
-                           .sizes = NEW_ARRAY(arena, int64_t, routine->symbol_count)};
+                           .sizes = NEW_ARRAY(arena, int64_t, routine->symbol_count),
+                           .counter = counter_create(arena, routine)};
     FOR_EACH (buffer, routine->kept)
         executor->addresses[(*buffer)->id].start = prepared[(*buffer)->id];
     FOR_EACH (buffer, routine->live)
@@ -80,16 +83,34 @@ void executor_reset(Executor *executor) {
 void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes) {
     const Routine *routine = executor->routine;
     size_t bytes = (size_t)routine->symbol_count * sizeof *sizes;
+    if (executor->counter)
+        counter_forget(executor->counter, executor->sizes);
     if (executor->bound && executor->bound == memory->start &&
         memcmp(executor->sizes, sizes, bytes) == 0)
         return;
     executor->bound = NULL;
     memcpy(executor->sizes, sizes, bytes);
-    place(executor, &routine->working, memory, "running the model");
+    if (executor->counter)
+        counter_check_bounds(executor->counter, sizes);
+    place(executor, &routine->working, memory,
+          executor->counter ? "running the model with every size at its bound" : "running the model");
     for (int i = 0; i < routine->run.count; i++)
-        executor->bound_calls[i] =
-            bound_call_create(routine, &routine->run.items[i], executor->sizes);
+        if (!call_waits_for_counts(&routine->run.items[i]))
+            executor->bound_calls[i] =
+                bound_call_create(routine, &routine->run.items[i], executor->sizes);
     executor->bound = memory->start;
+}
+
+const int64_t *executor_sizes(const Executor *executor) {
+    return executor->sizes;
+}
+
+static void bind_to_counts(Executor *executor, int first, int end) {
+    const Routine *routine = executor->routine;
+    for (int i = first; i < end; i++)
+        if (call_waits_for_counts(&routine->run.items[i]))
+            executor->bound_calls[i] =
+                bound_call_create(routine, &routine->run.items[i], executor->sizes);
 }
 
 static void **gather_arguments(const Executor *executor, int call, int thread) {
@@ -119,6 +140,10 @@ static void run_call(Executor *executor, int call, int64_t iteration) {
     if (executor->seconds)
         executor->seconds[call] += clock_seconds() - start;
     check_call(executor, call);
+    const KernelCall *made = &executor->routine->run.items[call];
+    if (made->settles)
+        counter_settle(executor->counter, made,
+                       *(const int64_t *)bound->arguments[made->buffers.count - 1], executor->sizes);
 }
 
 typedef struct {
@@ -169,6 +194,8 @@ void executor_run(Executor *executor, const Tensor *inputs, const Tensor *output
     const KernelCalls *calls = &executor->routine->run;
     ensure(executor->bound);
     executor->seconds = seconds;
+    if (executor->counter)
+        counter_forget(executor->counter, executor->sizes);
     FOR_EACH (port, executor->routine->ports)
         executor->addresses[(*port)->id].start =
             ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
@@ -179,6 +206,8 @@ void executor_run(Executor *executor, const Tensor *inputs, const Tensor *output
             end++;
         if (!is_taken(executor, region))
             continue;
+        if (executor->counter)
+            bind_to_counts(executor, first, end);
         if (region->kind == REGION_LOOP)
             run_loop(executor, region, first, end);
         else

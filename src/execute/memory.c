@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 int64_t buffer_bytes(const Buffer *buffer, const int64_t *sizes) {
-    int64_t count = sizes ? expr_evaluate(buffer->count, sizes) : expr_hint(buffer->count);
+    int64_t count = expr_at_most(buffer->count, sizes);
     int64_t bytes = checked_mul(count, dtype_info[buffer->dtype].bytes);
     return checked_mul(ceil_div(bytes, BLOCK_ALIGNMENT), BLOCK_ALIGNMENT);
 }

@@ -16,7 +16,7 @@ BoundCall bound_call_create(const Routine *routine, const KernelCall *call, cons
         .function = call->kernel < 0 ? NULL : routine->functions[call->kernel],
         .tasks = empty ? 0 : expr_evaluate(call->tasks, sizes),
         .grain = ceil_div(SHARED_CYCLES, max_int(expr_evaluate(call->task_cycles, sizes), 1)),
-        .sizes = sizes};
+        .sizes = sizes ? sizes + call->first_symbol : NULL};
 }
 
 static void do_tasks(void *context, int64_t begin, int64_t end, int thread) {

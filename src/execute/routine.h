@@ -22,6 +22,8 @@ typedef struct {
     const Region *region;
     Buffers buffers;
     LIST(FaultSite) sites;
+    int first_symbol; /* where the sizes that it is given start */
+    int settles;      /* 1 + the count whose value it leaves in its last buffer, or 0 */
 } KernelCall;
 
 typedef LIST(KernelCall) KernelCalls;
@@ -36,6 +38,7 @@ typedef LIST(Loan) Loans;
 
 typedef struct {
     KernelFunction *const *functions;
+    const Graph *signature; /* for its symbols and guards */
     KernelCalls prepare, run;
     /* Each in order of first use. Transient buffers are frozen ones that only preparing reads. */
     Buffers kept, transient, state, working;
@@ -66,6 +69,8 @@ Executor *executor_create(Arena *arena, const Routine *routine, Prepared prepare
 void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes);
 /* If `seconds` is not NULL, each call's time is added to its entry. */
 void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs, double *seconds);
+/* Those that were bound, with the counts of the last run. */
+const int64_t *executor_sizes(const Executor *executor);
 /* After each call that the running thread makes, it calls host() with that call's buffers. */
 typedef void HostCall(const void *context, int call, void *const *buffers);
 void executor_set_host(Executor *executor, HostCall *host, const void *context);

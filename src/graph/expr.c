@@ -46,6 +46,9 @@ static Expr intern_terms(const Term *term, int count, int64_t constant) {
             const Atom *atom = term[i].factors[j];
             terms->hash = hash_mix(terms->hash, atom->hash);
             terms->variables |= atom->variables;
+            terms->has_count |=
+                atom->is_count ||
+                (atom->kind > ATOM_VARIABLE && (expr_has_count(atom->a) || expr_has_count(atom->b)));
             terms->depth = (int)max_int(terms->depth, atom->depth);
             terms->size +=
                 1 + (atom->kind > ATOM_VARIABLE ? size_of(atom->a) + size_of(atom->b) : 0);
@@ -84,9 +87,9 @@ static uint64_t hash_expr(uint64_t hash, Expr e) {
 
 static Expr intern_atom(ExprPool *pool, Atom atom) {
     struct {
-        int64_t kind, id, low, high, hint;
+        int64_t kind, id, is_count, low, high, hint;
         Expr a, b;
-    } key = {atom.kind, atom.id, atom.low, atom.high, atom.hint, atom.a, atom.b};
+    } key = {atom.kind, atom.id, atom.is_count, atom.low, atom.high, atom.hint, atom.a, atom.b};
     void **slot = map_slot(&pool->atoms, &key, sizeof key);
     if (*slot)
         return expr_of_atom(*slot);
@@ -114,6 +117,16 @@ static Expr intern_atom(ExprPool *pool, Atom atom) {
 Expr expr_symbol(ExprPool *pool, int id, int64_t low, int64_t high, int64_t hint) {
     return intern_atom(
         pool, (Atom){.kind = ATOM_SYMBOL, .id = id, .low = low, .high = high, .hint = hint});
+}
+
+Expr expr_count(ExprPool *pool, int id, Expr bound, int64_t hint) {
+    ensure(!expr_has_count(bound));
+    return intern_atom(pool, (Atom){.kind = ATOM_SYMBOL,
+                                    .id = id,
+                                    .is_count = true,
+                                    .a = bound,
+                                    .high = max_int(expr_high(bound), 0),
+                                    .hint = hint});
 }
 
 Expr expr_variable(ExprPool *pool, int id, Expr extent) {

@@ -34,7 +34,8 @@ enum { MAX_VARIABLES = 64, MAX_DEGREE = 8 };
 typedef struct {
     AtomKind kind;
     int id;            /* of a symbol or variable */
-    Expr a, b;         /* operands; a variable's extent is `a`, and for a scale's see atom_factor */
+    bool is_count;     /* a symbol whose value comes from the data */
+    Expr a, b;         /* operands; a variable's extent and a count's bound are `a` */
     int64_t low, high; /* inclusive; INT64_MIN and INT64_MAX mean unbounded */
     int64_t hint;
     int depth;
@@ -69,6 +70,8 @@ static inline bool expr_same(Expr a, Expr b) {
 
 /* `hint` is the symbol's value in the exported example. Use graph_add_symbol for a graph's. */
 Expr expr_symbol(ExprPool *pool, int id, int64_t low, int64_t high, int64_t hint);
+/* A symbol that a run settles, from 0 to `bound`, which mentions no count. See graph/counts.h. */
+Expr expr_count(ExprPool *pool, int id, Expr bound, int64_t hint);
 /* Takes the values from 0 up to, and not including, `extent`. */
 Expr expr_variable(ExprPool *pool, int id, Expr extent);
 
@@ -94,10 +97,17 @@ Expr expr_rejoin(Expr e);
 int64_t expr_hint(Expr e);
 /* The value when symbol i is symbols[i]. */
 int64_t expr_evaluate(Expr e, const int64_t *symbols);
+/* The same, or for the example if `symbols` is NULL, but no less than any counts can make it. */
+int64_t expr_at_most(Expr e, const int64_t *symbols);
 int64_t expr_low(Expr e);
 int64_t expr_high(Expr e);
 /* True only if a <= b for all values of the symbols and variables. */
 bool expr_proves_le(Expr a, Expr b);
+
+bool expr_has_count(Expr e);
+/* The least id above `after` among the counts that it mentions, or -1. */
+int expr_next_count(Expr e, int after);
+#define FOR_EACH_COUNT(id, e) for (int id = -1; ((id) = expr_next_count(e, id)) >= 0;)
 
 Variables expr_variables(Expr e);
 /* The atom, if `e` is exactly one atom; else NULL. */

@@ -138,8 +138,8 @@ static bool nonnegative_by_factor(Expr e, const Term *term, int factor, int *ste
     if (!raise)
         return (term->degree > 1 || atom->variables) && atom->low != INT64_MIN &&
                nonnegative_with(e, term, factor, fixed(atom->low), steps);
-    if (atom->kind == ATOM_VARIABLE)
-        return nonnegative_with(e, term, factor, expr_plus(atom->a, -1), steps);
+    if (atom->kind == ATOM_VARIABLE || atom->is_count)
+        return nonnegative_with(e, term, factor, expr_plus(atom->a, atom->is_count - 1), steps);
     if (atom->kind == ATOM_MOD && (atom->variables || expr_low(atom->b) > 0))
         return nonnegative_with(e, term, factor, expr_plus(atom->b, -1), steps);
     if (atom->kind == ATOM_DIV && atom->variables && !expr_same(raise_variables(atom->a), atom->a))

@@ -12,6 +12,7 @@ struct Terms {
     Variables variables;
     int64_t low, high, hint;
     int depth, count;
+    bool has_count;
     int64_t size; /* the factors in it at any depth, with none shared */
     Term term[];
 };

@@ -131,8 +131,7 @@ Expr graph_parse_extent(Graph *graph, const char *text) {
     Arena *arena = graph->arena;
     Scanner scanner = {arena, text, .symbols = map_start(arena)};
     for (int i = 0; i < graph->symbols.count; i++) {
-        const Symbol *range = &graph->symbols.items[i];
-        Expr symbol = expr_symbol(graph->pool, i, range->low, range->high, range->hint);
+        Expr symbol = graph_symbol(graph, i);
         map_put(&scanner.symbols, string_format(arena, "s%d", i),
                 arena_copy(arena, &symbol, 1, sizeof symbol));
     }

@@ -48,6 +48,86 @@ int64_t expr_evaluate(Expr e, const int64_t *symbols) {
     return sum;
 }
 
+bool expr_has_count(Expr e) {
+    return e.terms && e.terms->has_count;
+}
+
+static int earlier_count(int a, int b) {
+    return a < 0 || (b >= 0 && b < a) ? b : a;
+}
+
+int expr_next_count(Expr e, int after) {
+    int next = -1;
+    for (int i = 0; expr_has_count(e) && i < e.terms->count; i++) {
+        const Term *term = expr_term(e, i);
+        for (int j = 0; j < term->degree; j++) {
+            const Atom *atom = term->factors[j];
+            if (atom->kind > ATOM_VARIABLE)
+                next = earlier_count(next, earlier_count(expr_next_count(atom->a, after),
+                                                         expr_next_count(atom->b, after)));
+            else if (atom->is_count && atom->id > after)
+                next = earlier_count(next, atom->id);
+        }
+    }
+    return next;
+}
+
+/* Its ends stop far beyond any size, so that sums of many cannot overflow. */
+typedef struct {
+    int64_t low, high;
+} Interval;
+
+static int64_t capped_product(int64_t a, int64_t b) {
+    const double cap = 0x1p54;
+    double product = (double)a * (double)b;
+    return product > cap ? (int64_t)cap : product < -cap ? -(int64_t)cap : a * b;
+}
+
+static Interval over_corners(Interval a, Interval b, int64_t (*combine)(int64_t, int64_t)) {
+    int64_t w = combine(a.low, b.low), x = combine(a.low, b.high);
+    int64_t y = combine(a.high, b.low), z = combine(a.high, b.high);
+    return (Interval){min_int(min_int(w, x), min_int(y, z)), max_int(max_int(w, x), max_int(y, z))};
+}
+
+static Interval interval_of(Expr e, const int64_t *symbols);
+
+static Interval interval_of_atom(const Atom *atom, const int64_t *symbols) {
+    if (atom->kind == ATOM_SYMBOL && !atom->is_count) {
+        int64_t value = symbols ? symbols[atom->id] : atom->hint;
+        return (Interval){value, value};
+    }
+    Interval a = interval_of(atom->a, symbols), b = interval_of(atom->b, symbols);
+    if (atom->is_count)
+        return (Interval){0, max_int(a.high, 0)};
+    if (atom->kind == ATOM_MOD && (a.low < a.high || b.low < b.high))
+        return (Interval){0, max_int(b.high - 1, 0)};
+    if (atom->kind == ATOM_DIV && b.high > 0) {
+        Interval quotient = over_corners(a, (Interval){max_int(b.low, 1), b.high}, floor_div);
+        return b.low > 0 ? quotient
+                         : (Interval){min_int(quotient.low, 0), max_int(quotient.high, 0)};
+    }
+    return (Interval){atom_apply(atom->kind, a.low, b.low), atom_apply(atom->kind, a.high, b.high)};
+}
+
+static Interval interval_of(Expr e, const int64_t *symbols) {
+    Interval sum = {e.constant, e.constant};
+    for (int i = 0; i < expr_term_count(e); i++) {
+        const Term *term = expr_term(e, i);
+        Interval product = {term->coefficient, term->coefficient};
+        for (int j = 0; j < term->degree; j++)
+            product =
+                over_corners(product, interval_of_atom(term->factors[j], symbols), capped_product);
+        sum = (Interval){checked_add(sum.low, product.low), checked_add(sum.high, product.high)};
+    }
+    return sum;
+}
+
+int64_t expr_at_most(Expr e, const int64_t *symbols) {
+    if (expr_has_count(e))
+        return max_int(interval_of(e, symbols).high, 0);
+    return symbols ? expr_evaluate(e, symbols) : expr_hint(e);
+}
+
 int expr_term_count(Expr e) {
     return e.terms ? e.terms->count : 0;
 }

@@ -1,6 +1,7 @@
 #include "graph/graph.h"
 
 #include "base/limits.h"
+#include "graph/counts.h"
 #include "graph/infer.h"
 
 #include <inttypes.h>
@@ -20,8 +21,14 @@ Expr graph_add_symbol(Graph *graph, int64_t low, int64_t high, int64_t hint) {
     if (low < 0 || hint < low || hint > high)
         reject("a dynamic size has the example %" PRId64 " and the range %" PRId64 " to %" PRId64,
                hint, low, high);
-    PUSH(graph->arena, graph->symbols, (Symbol){low, high, hint});
-    return expr_symbol(graph->pool, graph->symbols.count - 1, low, high, hint);
+    PUSH(graph->arena, graph->symbols, (Symbol){low, high, .hint = hint});
+    return graph_symbol(graph, graph->symbols.count - 1);
+}
+
+Expr graph_symbol(const Graph *graph, int id) {
+    const Symbol *symbol = &graph->symbols.items[id];
+    return symbol->is_count ? expr_count(graph->pool, id, symbol->bound, symbol->hint)
+                            : expr_symbol(graph->pool, id, symbol->low, symbol->high, symbol->hint);
 }
 
 Node *graph_add_input(Graph *graph, const char *name, Type type) {
@@ -125,24 +132,42 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
     Node *node = arena_copy(graph->arena, &draft, 1, sizeof draft);
     PUSH(graph->arena, graph->nodes, node);
     *slot = node;
+    if (op == OP_count)
+        graph->symbols.items[symbol_of_count(node)].node = node;
     return node;
 }
 
-static void add_guard(Graph *graph, Expr value, bool exact) {
-    if (expr_variables(value)) /* a lowered loop's index, which its maker keeps in range */
-        return;
+/* True if no such guard was known. */
+static bool note_guard(Graph *graph, Expr value, bool exact) {
     struct {
         Expr value;
         int64_t exact;
     } key = {value, exact};
     void **slot = map_slot(&graph->known_guards, &key, sizeof key);
-    if (!*slot)
-        PUSH(graph->arena, graph->guards, (Guard){value, exact, graph->layer, graph->reason});
+    bool is_new = !*slot;
     *slot = graph;
+    return is_new;
+}
+
+void graph_add_guard(Graph *graph, Guard guard) {
+    note_guard(graph, guard.value, guard.exact);
+    PUSH(graph->arena, graph->guards, guard);
+}
+
+static void add_guard(Graph *graph, Expr value, bool exact) {
+    /* A variable is a lowered loop's index, which its maker keeps in range. */
+    if (!expr_variables(value) && note_guard(graph, value, exact))
+        PUSH(graph->arena, graph->guards,
+             (Guard){value, exact, graph->layer, graph->reason,
+                     expr_has_count(value) ? graph->waiver : fixed(0)});
+}
+
+static bool differ_by_counts(Expr a, Expr b) {
+    return (expr_has_count(a) || expr_has_count(b)) && expr_has_count(expr_sub(b, a));
 }
 
 bool graph_assume_eq(Graph *graph, Expr a, Expr b) {
-    if (expr_hint(a) != expr_hint(b))
+    if (expr_hint(a) != expr_hint(b) && !differ_by_counts(a, b))
         return false;
     if (!expr_same(a, b))
         add_guard(graph, expr_sub(a, b), true);
@@ -150,7 +175,7 @@ bool graph_assume_eq(Graph *graph, Expr a, Expr b) {
 }
 
 bool graph_assume_le(Graph *graph, Expr a, Expr b) {
-    if (expr_hint(a) > expr_hint(b))
+    if (expr_hint(a) > expr_hint(b) && !differ_by_counts(a, b))
         return false;
     if (!expr_proves_le(a, b))
         add_guard(graph, expr_sub(b, a), false);
@@ -158,6 +183,7 @@ bool graph_assume_le(Graph *graph, Expr a, Expr b) {
 }
 
 bool graph_decide_le(Graph *graph, Expr a, Expr b) {
+    ensure(!differ_by_counts(a, b));
     return graph_assume_le(graph, a, b) || !graph_assume_le(graph, expr_plus(b, 1), a);
 }
 
@@ -205,8 +231,15 @@ int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only) {
         FOR_EACH (assertion, graph->assertions)
             uses[assertion->violated->id]++;
     }
+    for (int i = 0; graph->has_counts && i < graph->guards.count; i++) {
+        FOR_EACH_COUNT (id, graph->guards.items[i].waiver)
+            if (graph->symbols.items[id].node)
+                uses[graph->symbols.items[id].node->id]++;
+    }
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
         const Node *node = graph->nodes.items[id];
+        for (const Node *count = NULL; uses[id] && (count = next_count_read(node, count));)
+            uses[count->id]++;
         for (int i = 0; uses[id] && i < node->input_count; i++)
             if (node->inputs[i])
                 uses[node->inputs[i]->id]++;

@@ -45,17 +45,22 @@ typedef struct {
     const char *layer, *message; /* a file's text */
 } Assertion;
 
-/* Symbol i is written si. It must appear alone, or as a * si + b, in some input's shape. */
+/* Symbol i is written si. Unless it is a count (counts.h), it must appear alone, or as a * si + b,
+ * in some input's shape. */
 typedef struct {
     int64_t low, high, hint;
+    bool is_count;
+    Expr bound; /* of a count */
+    Node *node; /* that settles it, if this graph has that */
 } Symbol;
 
-/* What the graph assumes of its symbols, checked whenever input shapes are bound. */
+/* What the graph assumes of its symbols, checked when the last of them is known. */
 typedef struct {
     Expr value;
     bool exact; /* value == 0; otherwise value >= 0 */
     const char *layer;
     const char *reason; /* for a message, or NULL */
+    Expr waiver;        /* it need not hold where this is not 0: in a branch that is not taken */
 } Guard;
 
 /* Whether graph_limit_sizes made it. */
@@ -91,6 +96,7 @@ struct Graph {
     Updates input_updates; /* whose targets are inputs, which the caller sees change */
     LIST(Assertion) assertions;
     LIST(Symbol) symbols;
+    bool has_counts; /* among the symbols */
     LIST(Guard) guards;
     LIST(Note) notes;
     LIST(AxisNote) axis_notes;
@@ -101,6 +107,7 @@ struct Graph {
     /* The builder's position */
     const char *layer;  /* given to new nodes, guards and notes; must outlive the graph */
     const char *reason; /* given to new guards, likewise; or NULL */
+    Expr waiver;        /* given to new guards that mention a count */
     bool keeps_dtypes;  /* given to new nodes */
     bool in_idle_loop;  /* the example never reaches new nodes, so its sizes need not fit them */
     Map known_nodes, known_guards;
@@ -108,6 +115,7 @@ struct Graph {
 
 Graph *graph_create(Arena *arena);
 Expr graph_add_symbol(Graph *graph, int64_t low, int64_t high, int64_t hint);
+Expr graph_symbol(const Graph *graph, int id);
 Node *graph_add_input(Graph *graph, const char *name, Type type);
 void graph_add_output(Graph *graph, const char *name, Node *node);
 void graph_add_update(Graph *graph, Node *target, Node *value);
@@ -125,11 +133,15 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
                  const Attributes *attributes);
 
 /* Whether a == b (a <= b) for the example's sizes. If so, and other sizes might differ, a guard
- * is recorded. A false answer records nothing: it is for refusing. */
+ * is recorded. A false answer records nothing: it is for refusing. Counts have no example, so of
+ * them the answer is always true, and the run decides. */
 bool graph_assume_eq(Graph *graph, Expr a, Expr b);
 bool graph_assume_le(Graph *graph, Expr a, Expr b);
-/* The same question where either answer is acted on, so either is guarded. */
+/* The same question where either answer is acted on, so either is guarded. Not for counts. */
 bool graph_decide_le(Graph *graph, Expr a, Expr b);
+
+/* As it is, beside any like it. */
+void graph_add_guard(Graph *graph, Guard guard);
 
 /* Adds the guards that hold each tensor to MAX_ELEMENTS at every size, so that no index into it can
  * overflow. Memory sets no such bound on a tensor that is never stored. */
@@ -141,8 +153,8 @@ bool graph_writes_input(const Graph *graph, int index);
 
 /* Of the weights that it reads. */
 double graph_weight_bytes(Arena *arena, const Graph *graph);
-/* For each node by id, how many live nodes, outputs, updates and assertions read it. With `only`,
- * that node is the one output, and there are no effects. */
+/* For each node by id, how many live nodes, outputs, updates and assertions read it; a node reads the
+ * counts that its attributes mention. With `only`, that node is the one output, and there are no effects. */
 int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only);
 /* Whether any does. */
 bool *graph_live_nodes(Arena *arena, const Graph *graph);

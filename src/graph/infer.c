@@ -262,6 +262,11 @@ static Type infer_other(const Node *node) {
         type = node->inputs[1]->type;
         require_shape(node, node->inputs[2], type.shape, "the shapes differ");
         break;
+    case OP_count:
+        require(node, type.dtype == I64 && !type.shape.rank, "it takes an int64 scalar");
+        require(node, expr_atom(at->extent) && expr_atom(at->extent)->is_count,
+                "its extent must be a count");
+        break;
     case OP_argmax:
     case OP_argmin:
         require_axis(node, at->axis);

@@ -1,6 +1,7 @@
 /* Decides which nodes to compute and when to free them. Their meanings are in interpret_*.c. */
 #include "graph/interpret_ops.h"
 
+#include "graph/counts.h"
 #include "graph/signature.h"
 
 #include <string.h>
@@ -82,6 +83,15 @@ static void interpret_iota(const Step *step) {
         step->result->data[i].integer = i;
 }
 
+static void interpret_count(const Interpreter *interpreter, const Step *step) {
+    const Graph *graph = step->node->graph;
+    copy_value(&step->inputs[0], step->result);
+    signature_settle(graph, symbol_of_count(step->node), step->result->data[0].integer,
+                     interpreter->sizes);
+    FOR_EACH (guard, graph->guards)
+        signature_check(step->scratch, graph, guard, interpreter->sizes);
+}
+
 static void interpret_step(const Interpreter *interpreter, const Step *step) {
     const Value *inputs = step->inputs;
     Value *result = step->result;
@@ -123,6 +133,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_gather: interpret_gather(step); break;
     case OP_scatter: interpret_scatter(step); break;
     case OP_choose: copy_value(&inputs[inputs[0].data[0].integer ? 1 : 2], result); break;
+    case OP_count: interpret_count(interpreter, step); break;
     case OP_sum:
     case OP_product:
     case OP_mean:
@@ -165,7 +176,8 @@ static void compute(Interpreter *interpreter, const Node *node) {
     Blame blame;
     blame_push(&blame, "layer", node->layer);
     Slot *slot = &interpreter->slots[node->id];
-    Tensor type = type_resolve(&node->type, interpreter->sizes);
+    Tensor type = {dtype_of(node), .rank = rank_of(node)};
+    type_settle(&node->type, interpreter->sizes, &type);
     Value *result = &slot->value;
     *result = (Value){.dtype = type.dtype, .rank = type.rank, .count = tensor_count(&type)};
     memcpy(result->shape, type.shape, sizeof type.shape);
@@ -192,6 +204,8 @@ static void release_inputs_later(Interpreter *interpreter, const Node *node) {
     for (int i = 0; i < node->input_count; i++)
         if (node->inputs[i])
             PUSH(interpreter->arena, interpreter->released, node->inputs[i]);
+    for (const Node *count = NULL; (count = next_count_read(node, count));)
+        PUSH(interpreter->arena, interpreter->released, count);
 }
 
 /* A node that loses its last use uncomputed lay in a branch not taken, and gives up its own. */
@@ -211,6 +225,9 @@ static void release_inputs(Interpreter *interpreter, const Node *user) {
 
 static const Node *first_missing_input(const Interpreter *interpreter, const Node *node) {
     const Slot *slots = interpreter->slots;
+    for (const Node *count = NULL; (count = next_count_read(node, count));)
+        if (!slots[count->id].home)
+            return count;
     if (node->op == OP_choose) {
         const Slot *condition = &slots[node->inputs[0]->id];
         const Node *next = node->inputs[!condition->home                   ? 0
@@ -253,6 +270,10 @@ void interpret(Arena *arena, const Graph *graph, const Tensor *inputs, Tensor *o
     const int *uses = graph_count_uses(scratch, graph, NULL);
     for (int id = 0; id < graph->nodes.count; id++)
         interpreter.slots[id].uses = uses[id];
+    FOR_EACH (guard, graph->guards) {
+        FOR_EACH_COUNT (id, guard->waiver)
+            demand(&interpreter, scratch, graph->symbols.items[id].node);
+    }
     FOR_EACH (assertion, graph->assertions) {
         Blame blame;
         blame_push(&blame, "layer", assertion->layer);

@@ -141,6 +141,12 @@ static void print_node(Text *text, const Node *node, const int *numbers) {
 static void print_sizes(Text *text, const Graph *graph) {
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
+        if (symbol->is_count) {
+            text_add(text, "symbol s%d counts to ", i);
+            expr_print(text, symbol->bound);
+            text_add(text, "\n");
+            continue;
+        }
         text_add(text, "symbol s%d from %" PRId64, i, symbol->low);
         if (symbol->high != INT64_MAX)
             text_add(text, " to %" PRId64, symbol->high);
@@ -152,6 +158,10 @@ static void print_sizes(Text *text, const Graph *graph) {
         text_add(text, "guard ");
         expr_print(text, guard->value);
         text_add(text, " %s 0", guard->exact ? "==" : ">=");
+        if (!expr_is(guard->waiver, 0)) {
+            text_add(text, " unless ");
+            expr_print(text, guard->waiver);
+        }
         end_line(text, guard->layer);
     }
 }

@@ -1,5 +1,6 @@
 #include "graph/rewrite.h"
 
+#include "graph/counts.h"
 #include "graph/signature.h"
 
 #include <string.h>
@@ -62,6 +63,9 @@ Node *rewrite_ahead(Rewrite *rewrite, const Node *old) {
         for (int i = 0; i < node->input_count; i++)
             if (node->inputs[i] && !rewrite->mapped[node->inputs[i]->id])
                 PUSH(scratch, waiting, node->inputs[i]);
+        for (const Node *count = NULL; (count = next_count_read(node, count));)
+            if (!rewrite->mapped[count->id])
+                PUSH(scratch, waiting, count);
         if (waiting.count > before)
             continue;
         waiting.count--;
@@ -81,6 +85,11 @@ static void copy_guards_and_notes(Rewriter *rewriter) {
         Expr value = map_expr(rewriter->symbols, guard->value);
         to->layer = guard->layer;
         to->reason = guard->reason;
+        if (expr_has_count(value)) {
+            graph_add_guard(to, (Guard){value, guard->exact, guard->layer, guard->reason,
+                                        map_expr(rewriter->symbols, guard->waiver)});
+            continue;
+        }
         if (guard->exact ? graph_assume_eq(to, value, fixed(0))
                          : graph_assume_le(to, fixed(0), value))
             continue;
@@ -149,8 +158,12 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
 Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
     Graph *to = graph_create(graph->arena);
     to->pool = graph->pool;
-    FOR_EACH (symbol, graph->symbols)
-        PUSH(to->arena, to->symbols, *symbol);
+    to->has_counts = graph->has_counts;
+    FOR_EACH (symbol, graph->symbols) {
+        Symbol unsettled = *symbol;
+        unsettled.node = NULL;
+        PUSH(to->arena, to->symbols, unsettled);
+    }
     return run(&(Rewriter){{graph, to, .context = context}, rule, NULL, false}, NULL);
 }
 
@@ -159,7 +172,8 @@ static Rewriter start_copy(Arena *arena, const Graph *graph, const int64_t *size
     Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++) {
         Symbol old = graph->symbols.items[i];
-        symbols[i] = sizes && sizes[i] >= 0 ? fixed(sizes[i])
+        symbols[i] = old.is_count ? graph_add_count(to, map_expr(symbols, old.bound)) :
+        sizes && sizes[i] >= 0 ? fixed(sizes[i])
                                             : graph_add_symbol(to, old.low, old.high, old.hint);
     }
     return (Rewriter){{.from = graph, .to = to}, .symbols = symbols};
@@ -212,8 +226,12 @@ Node **graph_inline(Graph *to, const Graph *from, Node *const *inputs, const int
         ensure(!inputs[i] ||
                (dtype_of(inputs[i]) == dtype_of(own) && rank_of(inputs[i]) == rank_of(own)));
     }
-    for (int i = 0; i < from->symbols.count; i++)
-        rewriter.symbols[i] = inlined_symbol(to, from, i, inputs, sizes[i]);
+    for (int i = 0; i < from->symbols.count; i++) {
+        const Symbol *old = &from->symbols.items[i];
+        rewriter.symbols[i] = old->is_count
+                                  ? graph_add_count(to, map_expr(rewriter.symbols, old->bound))
+                                  : inlined_symbol(to, from, i, inputs, sizes[i]);
+    }
     for (int i = 0; i < from->inputs.count; i++) {
         const Port *port = &from->inputs.items[i];
         mapped[port->node->id] = inlined_input(&rewriter, port, inputs[i]);

@@ -24,7 +24,7 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
 
 /* A copy in `arena` that shares only weights and strings with the original, which is not touched,
  * so several threads may copy one graph. With `sizes`, symbol i becomes the constant sizes[i],
- * unless that is negative.
+ * unless that is negative or the symbol is a count.
  * With `only`, that node of the original is the one output, and there are no updates or
  * assertions. */
 Graph *graph_copy(Arena *arena, const Graph *graph, const int64_t *sizes, const Node *only);

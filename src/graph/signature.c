@@ -43,7 +43,9 @@ static bool mentions(Expr e, int symbol) {
 static void add_value(Text *text, const Graph *graph, int symbol, const int64_t *sizes) {
     text_add(text, "s%d = %" PRId64, symbol, sizes[symbol]);
     SymbolSource source;
-    if (signature_source(graph, symbol, &source))
+    if (graph->symbols.items[symbol].is_count)
+        text_add(text, " (from the data)");
+    else if (signature_source(graph, symbol, &source))
         text_add(text, " (from dimension %d of input '%s')", source.axis,
                  graph->inputs.items[source.input].name);
 }
@@ -122,12 +124,42 @@ static _Noreturn void reject_guard(Arena *parent, const Graph *graph, const Guar
         text_add(&text, ": %s", guard->reason);
     Blame blame;
     blame_push(&blame, "layer", guard->layer);
-    refuse(arena, string_format(arena, "the input sizes must satisfy %s", text.chars));
+    refuse(arena, string_format(arena, "the %ssizes must satisfy %s",
+                                expr_has_count(guard->value) ? "" : "input ", text.chars));
+}
+
+static bool is_settled(Expr e, const int64_t *sizes) {
+    FOR_EACH_COUNT (id, e)
+        if (sizes[id] == UNSETTLED)
+            return false;
+    return true;
+}
+
+void signature_check(Arena *arena, const Graph *graph, const Guard *guard, const int64_t *sizes) {
+    if (!is_settled(guard->value, sizes) || !is_settled(guard->waiver, sizes) ||
+        expr_evaluate(guard->waiver, sizes))
+        return;
+    int64_t value = expr_evaluate(guard->value, sizes);
+    if (guard->exact ? value != 0 : value < 0)
+        reject_guard(arena, graph, guard, sizes);
+}
+
+void signature_settle(const Graph *graph, int symbol, int64_t value, int64_t *sizes) {
+    int64_t bound = expr_evaluate(graph->symbols.items[symbol].bound, sizes);
+    if (value < 0)
+        reject("the data gives a size of %" PRId64 ", which is negative", value);
+    if (value > bound)
+        reject("the data gives a size of %" PRId64 ", and its bound is %" PRId64
+               "; torch._check(size <= N) in the model sets that bound",
+               value, bound);
+    sizes[symbol] = value;
 }
 
 static int64_t solve(Arena *arena, const Graph *graph, int symbol, const Tensor *inputs) {
     const Symbol *range = &graph->symbols.items[symbol];
     SymbolSource source;
+    if (range->is_count)
+        return UNSETTLED;
     if (!signature_source(graph, symbol, &source))
         return range->hint;
     int64_t extent = inputs[source.input].shape[source.axis];
@@ -153,11 +185,8 @@ void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *
         for (int axis = 0; axis < inputs[i].rank; axis++)
             if (inputs[i].shape[axis] != expr_evaluate(declared_shape(graph, i)->dim[axis], sizes))
                 reject_input(arena, graph, i, &inputs[i], sizes);
-    FOR_EACH (guard, graph->guards) {
-        int64_t value = expr_evaluate(guard->value, sizes);
-        if (guard->exact ? value != 0 : value < 0)
-            reject_guard(arena, graph, guard, sizes);
-    }
+    FOR_EACH (guard, graph->guards)
+        signature_check(arena, graph, guard, sizes);
 }
 
 bool input_is_number(const Node *input) {
@@ -167,9 +196,12 @@ bool input_is_number(const Node *input) {
 
 Tensor type_resolve(const Type *type, const int64_t *sizes) {
     Tensor tensor = {.dtype = type->dtype, .rank = type->shape.rank};
-    for (int axis = 0; axis < tensor.rank; axis++) {
-        Expr extent = type->shape.dim[axis];
-        tensor.shape[axis] = sizes ? expr_evaluate(extent, sizes) : expr_hint(extent);
-    }
+    for (int axis = 0; axis < tensor.rank; axis++)
+        tensor.shape[axis] = expr_at_most(type->shape.dim[axis], sizes);
     return tensor;
+}
+
+void type_settle(const Type *type, const int64_t *sizes, Tensor *tensor) {
+    for (int axis = 0; axis < type->shape.rank; axis++)
+        tensor->shape[axis] = expr_evaluate(type->shape.dim[axis], sizes);
 }

@@ -121,6 +121,11 @@ static inline bool is_host_call(const Kernel *kernel) {
     return kernel->kind == KERNEL_EXCHANGE || kernel->kind == KERNEL_AWAIT;
 }
 
+/* Its last buffer then holds a count. Later kernels may need that, so none moves ahead of it. */
+static inline bool settles_count(const Kernel *kernel) {
+    return kernel->subject->op == OP_count;
+}
+
 static inline bool is_reduction(const Formula *formula) {
     return formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_PRODUCT;
 }

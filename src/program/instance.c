@@ -111,6 +111,17 @@ void instance_run(Instance *instance, const Tensor *inputs, const Tensor *output
         workspace_claim(instance->workspace, NULL);
 }
 
+void instance_settle(const Instance *instance, Tensor *outputs) {
+    const Graph *graph = instance->program->build->graph;
+    for (int i = 0; graph->has_counts && !instance->on_gpu && i < graph->outputs.count; i++) {
+        if (instance->in_library)
+            library_settle(instance->in_library, i, &outputs[i]);
+        else
+            type_settle(&graph->outputs.items[i].node->type, executor_sizes(instance->on_cpu),
+                        &outputs[i]);
+    }
+}
+
 double instance_device_seconds(const Instance *instance) {
     ensure(instance->on_gpu);
     return gpu_instance_seconds(instance->on_gpu);

@@ -34,7 +34,8 @@ struct Library {
     const int64_t *(*instance_output_shape)(const void *, int);
     int (*instance_run)(void *, const void *const *, void *const *);
     int (*instance_reset)(void *);
-    /* Only with several methods */
+    /* Only from version 2 on */
+    const int64_t *(*instance_result_shape)(const void *, int);
     const LibraryPort *(*method_input)(int, int), *(*method_output)(int, int);
     int (*instance_select)(void *, int);
 };
@@ -118,7 +119,7 @@ Build *model_build(Arena *arena, const Model *model, const Graph *graph,
     const Manifest *manifest = model->manifest;
     if (!manifest)
         return build_create(arena, graph, options);
-    if (options->sizes && graph->symbols.count)
+    if (options->sizes && graph->symbols.count && !graph->symbols.items[0].is_count)
         reject("it is compiled already, and cannot be specialized to other sizes");
     if (options->autocast && options->autocast != manifest->autocast)
         reject("it is compiled already, and not with autocast to %s",
@@ -234,6 +235,7 @@ static void find_functions(Arena *arena, Library *library) {
     FIND(instance_reset);
     if (!library->manifest->has_siblings)
         return;
+    FIND(instance_result_shape);
     FIND(method_input);
     FIND(method_output);
     FIND(instance_select);
@@ -312,6 +314,11 @@ void library_run(LibraryInstance *instance, const Tensor *inputs, const Tensor *
     select_method(instance);
     check_status(library,
                  library->instance_run(instance->handle, instance->inputs, instance->outputs));
+}
+
+void library_settle(const LibraryInstance *instance, int index, Tensor *output) {
+    memcpy(output->shape, instance->library->instance_result_shape(instance->handle, index),
+           (size_t)output->rank * sizeof *output->shape);
 }
 
 void library_reset(LibraryInstance *instance) {

@@ -29,6 +29,7 @@ LibraryInstance *library_instance_create(Arena *arena, const Library *library,
 /* The inputs have given these sizes. */
 void library_bind(LibraryInstance *instance, const Tensor *inputs, const int64_t *sizes);
 void library_run(LibraryInstance *instance, const Tensor *inputs, const Tensor *outputs);
+void library_settle(const LibraryInstance *instance, int index, Tensor *output);
 void library_reset(LibraryInstance *instance);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "graph/build.h"
+#include "graph/counts.h"
 #include "graph/expr_parse.h"
 #include "pt2/metadata.h"
 
@@ -49,6 +50,12 @@ static void print_method(Text *text, const Manifest *manifest) {
     FOR_EACH (symbol, graph->symbols) {
         text_add(text, "%s\n  {\"min\": %" PRId64, symbol == graph->symbols.items ? "" : ",",
                  symbol->low);
+        if (symbol->is_count) {
+            text_add(text, ", \"bound\": \"");
+            expr_print(text, symbol->bound);
+            text_add(text, "\"}");
+            continue;
+        }
         if (symbol->high != INT64_MAX)
             text_add(text, ", \"max\": %" PRId64, symbol->high);
         text_add(text, ", \"example\": %" PRId64 "}", symbol->hint);
@@ -81,9 +88,10 @@ static void print_methods(Text *text, Manifests methods) {
 
 const char *manifest_print(Arena *arena, Manifests methods) {
     const Manifest *manifest = &methods.items[0];
+    bool is_simple = methods.count == 1 && !manifest->graph->has_counts;
     Text text = text_start(arena);
     text_add(&text, "{\"format\": \"%s\", \"version\": %d, \"producer\": \"taper %s\",\n",
-             format_name, methods.count == 1 ? ONE_METHOD_VERSION : VERSION, TAPER_VERSION);
+             format_name, is_simple ? ONE_METHOD_VERSION : VERSION, TAPER_VERSION);
     text_add(&text, "\"name\": \"%s\",\n", manifest->name);
     if (manifest->weights)
         text_add(&text, "\"weights\": \"%s\",\n", manifest->weights);
@@ -99,7 +107,7 @@ const char *manifest_print(Arena *arena, Manifests methods) {
                  target == manifest->targets.items ? "" : ",", target->name, target->weight_bytes,
                  target->arena_bytes);
     text_add(&text, "],\n");
-    if (methods.count == 1)
+    if (is_simple)
         print_method(&text, manifest);
     else
         print_methods(&text, methods);
@@ -159,6 +167,10 @@ static Graph *read_signature(Arena *arena, Json *root) {
     Json *inputs = json_field(root, "inputs"), *outputs = json_field(root, "outputs");
     for (int i = 0; i < json_count(symbols); i++) {
         Json *symbol = json_item(symbols, i), *high = json_find(symbol, "max");
+        if (json_find(symbol, "bound")) {
+            graph_add_count(graph, graph_parse_extent(graph, json_text_at(symbol, "bound")));
+            continue;
+        }
         graph_add_symbol(graph, json_integer(json_field(symbol, "min")),
                          high ? json_integer(high) : INT64_MAX,
                          json_integer(json_field(symbol, "example")));

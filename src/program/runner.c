@@ -95,5 +95,6 @@ const Tensor *runner_run(Runner *runner, const Tensor *inputs) {
     if (runner->resets_state)
         instance_reset(runner->instance);
     instance_run(runner->instance, inputs, outputs, NULL);
+    instance_settle(runner->instance, outputs);
     return outputs;
 }

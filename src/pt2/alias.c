@@ -284,8 +284,9 @@ static Geometry coalesced(const Geometry *geometry) {
 }
 
 /* PyTorch copies only where a view will not do, and a copy then has other strides. */
-static bool same_addresses(Json *first, Json *second) {
-    Geometry before = meta_geometry(first), after = meta_geometry(second);
+static bool same_addresses(Importer *importer, Json *first, Json *second) {
+    Geometry before = sizes_typical_geometry(importer, first);
+    Geometry after = sizes_typical_geometry(importer, second);
     Geometry a = coalesced(&before), b = coalesced(&after);
     bool same = a.rank == b.rank;
     for (int i = 0; same && i < a.rank; i++)
@@ -302,5 +303,5 @@ bool call_gives_view(const Call *call, Json *meta) {
     Json *source = call->arguments[0].value.json;
     return json_same(json_find(source, "dtype"), json_find(meta, "dtype")) &&
            json_same(json_find(source, "device"), json_find(meta, "device")) &&
-           same_addresses(source, meta);
+           same_addresses(call->importer, source, meta);
 }

@@ -1,5 +1,7 @@
 #include "pt2/call.h"
 
+#include "pt2/counts.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -31,6 +33,12 @@ const Value *arg(Call *call, const char *name) {
     return &none;
 }
 
+Json *arg_graph_at(Call *call, int position) {
+    if (arg_at(call, position)->kind != VALUE_GRAPH)
+        damaged("an argument that should be a graph is not");
+    return arg_at(call, position)->json;
+}
+
 bool arg_is_given(Call *call, const char *name) {
     return arg(call, name)->kind != VALUE_NONE;
 }
@@ -48,6 +56,8 @@ static _Noreturn void wrong_kind(const Value *value, const char *wanted) {
         unsupported("the weight '%.200s' is a tensor subclass, whose code for this is not in the "
                     "file; save the program after run_decompositions()",
                     value->string);
+    if (value->kind == VALUE_DISTANCE)
+        unsupported("it needs a stride or offset whose formula is not supported");
     if (value->kind == VALUE_NONE)
         damaged("an argument that should be %s is missing", wanted);
     unsupported("it is supported only where a certain argument is %s", wanted);
@@ -59,20 +69,24 @@ Node *value_tensor(const Value *value) {
     return value->node;
 }
 
-Expr value_size(const Value *value) {
+Expr value_size(Call *call, const Value *value) {
+    if (value->kind == VALUE_NUMBER && dtype_of(value->node) == I64)
+        return number_as_size(call, value->node);
     if (value->kind != VALUE_INTEGER && value->kind != VALUE_BOOL)
         wrong_kind(value, "an integer");
     return value->integer;
 }
 
 int64_t pin_size(Call *call, Expr size) {
+    if (expr_has_count(size))
+        wrong_kind(&(Value){.kind = VALUE_NUMBER}, "an integer");
     int64_t example = expr_hint(size);
     graph_assume_eq(call->graph, size, fixed(example));
     return example;
 }
 
 int64_t value_int(Call *call, const Value *value) {
-    return pin_size(call, value_size(value));
+    return pin_size(call, value_size(call, value));
 }
 
 double value_real(Call *call, const Value *value) {
@@ -88,7 +102,7 @@ Node *value_as(Call *call, const Value *value, DType dtype) {
         return op_cast(value->node, dtype);
     if (value->kind == VALUE_REAL)
         return op_real(call->graph, dtype, value->real);
-    Expr size = value_size(value);
+    Expr size = value_size(call, value);
     return expr_is_fixed(size) ? op_integer(call->graph, dtype, size.constant)
                                : op_cast(op_extent(call->graph, size), dtype);
 }
@@ -126,7 +140,7 @@ Node *arg_as_or(Call *call, const char *name, DType dtype, double otherwise) {
 }
 
 Expr arg_size(Call *call, const char *name, Expr otherwise) {
-    return arg_is_given(call, name) ? value_size(arg(call, name)) : otherwise;
+    return arg_is_given(call, name) ? value_size(call, arg(call, name)) : otherwise;
 }
 
 /* None is an empty list, and a single value a list of one. */
@@ -140,7 +154,7 @@ Shape arg_shape(Call *call, const char *name) {
     const Value *items = items_of(arg(call, name), &count);
     Shape shape = {0};
     for (int i = 0; i < count; i++)
-        shape_push(&shape, value_size(&items[i]));
+        shape_push(&shape, value_size(call, &items[i]));
     return shape;
 }
 

@@ -28,6 +28,7 @@ typedef enum {
     VALUE_LIST,     /* count and items */
     VALUE_GRAPH,    /* json */
     VALUE_SUBCLASS, /* string: the name of a weight that is only its parts */
+    VALUE_DISTANCE, /* a stride or offset in memory, known only not to be negative */
     VALUE_OTHER,    /* a device or layout; or a memory format, whose number is `integer` */
 } ValueKind;
 
@@ -99,6 +100,7 @@ bool call_is(const Call *call, const char *operators);
  * `otherwise` stands for an argument that is absent or None. */
 const Value *arg(Call *call, const char *name);
 const Value *arg_at(Call *call, int position);
+Json *arg_graph_at(Call *call, int position);
 bool arg_is_given(Call *call, const char *name);
 /* Declares arguments, listed as "a|b|c", to have no bearing on the result. Those about devices,
  * layouts and memory formats never have. */
@@ -130,11 +132,11 @@ Axes arg_axes(Call *call, const char *name, int rank); /* one or a list; none me
 /* The same conversions for list items and positional arguments. */
 Node *value_tensor(const Value *value);
 Node *value_as(Call *call, const Value *value, DType dtype);
-Expr value_size(const Value *value);
+Expr value_size(Call *call, const Value *value); /* a number from the data becomes a count */
 int64_t value_int(Call *call, const Value *value);
 double value_real(Call *call, const Value *value);
 int wrap_axis(int64_t axis, int rank);
-/* The example's value of `size`, with a guard that it stays so. */
+/* The example's value of `size`, with a guard that it stays so. A count is refused. */
 int64_t pin_size(Call *call, Expr size);
 
 /* Results. give(call, NULL) skips one. */

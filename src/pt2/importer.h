@@ -18,6 +18,13 @@ typedef struct {
     int64_t dtype; /* for the device of the model's tensors: a DType, or 0 */
 } Autocasting;
 
+/* A side of a `cond` that is being imported. */
+typedef struct Branch {
+    const struct Branch *outer;
+    Node *condition;
+    bool expected;
+} Branch;
+
 struct Importer {
     Arena *arena, *scratch;
     Model *model;
@@ -28,6 +35,10 @@ struct Importer {
     Map layers;    /* each layer's name, kept once */
     Map missing;   /* each operator's place in model->missing */
     Map parts;     /* Alias * by the name of a part of a tensor subclass */
+    Json *constraints; /* the file's ranges of its symbols, or NULL */
+    Map counts, ranges; /* by address: each scalar's count, and what is asserted of it */
+    LIST(Expr) doubted; /* assertions that are the tracer's mistake */
+    const Branch *branch;
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;
@@ -116,6 +127,12 @@ void mark_lost_gradients(Call *call, Json *node, int first_new);
 void sizes_declare(Importer *importer, int count, Json *const *metas, Json *ranges);
 /* False, with the example's value or 1 in *size, if the size cannot be expressed. */
 bool sizes_read(Importer *importer, Json *recorded, Expr *size);
+/* As meta_geometry, with a value made up for each symbol from data. */
+Geometry sizes_typical_geometry(Importer *importer, Json *meta);
+/* Takes the node's extents for the symbols from data that its meta is the first to name. */
+void sizes_learn(Importer *importer, Json *meta, const Node *node);
+/* The most that the file allows the first such symbol, or INT64_MAX. The meta may be NULL. */
+int64_t sizes_recorded_bound(Importer *importer, Json *meta);
 /* 1 if a is below, equal to or above b and that order is asked for; otherwise 0. */
 Expr sizes_compare(Expr a, Expr b, bool below, bool equal, bool above);
 

@@ -132,6 +132,7 @@ static const char *compare_types(const Call *call, const Node *node, Json *meta)
     for (int i = 0, class_axes = 0; same && i < geometry.rank; i++) {
         int64_t size = geometry.sizes[i];
         same = size == UNKNOWN_SIZE || size == expr_hint(extent_of(node, i)) ||
+               expr_has_count(extent_of(node, i)) ||
                (is_class_axis(call->importer, extent_of(node, i), size) && !class_axes++);
     }
     Type recorded = {.dtype = meta_dtype(meta),
@@ -168,6 +169,8 @@ static const char *bind_result(const Step *step, int index, const char *name) {
         const char *difference = compare_types(call, result.node, meta);
         if (difference)
             return difference;
+        if (json_count(json_field(meta, "sizes")) == rank_of(result.node))
+            sizes_learn(call->importer, meta, result.node);
     }
     scope_bind(call->importer, name, result);
     return NULL;
@@ -202,11 +205,15 @@ static bool try_step(Importer *importer, Step *step) {
     bool keeps_dtypes = importer->graph->keeps_dtypes;
     Autocasting autocast = importer->autocast;
     bool without_gradients = importer->without_gradients;
+    const Branch *branch = importer->branch;
+    Expr waiver = importer->graph->waiver;
     Error error;
     if (attempt(run_step, step, &error))
         return true;
     importer->scope = scope;
     importer->autocast = autocast;
+    importer->branch = branch;
+    importer->graph->waiver = waiver;
     importer->without_gradients = without_gradients;
     importer->graph->keeps_dtypes = keeps_dtypes;
     importer->graph->layer = layer;

@@ -180,7 +180,8 @@ static void bind_inputs(Program *program, Json *root) {
         else if (number_name(item))
             PUSH(importer->scratch, metas, number_meta(program, number_name(item)));
     }
-    sizes_declare(importer, metas.count, metas.items, json_find(root, "range_constraints"));
+    importer->constraints = json_find(root, "range_constraints");
+    sizes_declare(importer, metas.count, metas.items, importer->constraints);
 
     const char **names = names_of_inputs(importer->scratch, program->pytrees, users.count);
     Map taken = map_start(importer->scratch), inputs = map_start(importer->scratch);
@@ -334,6 +335,8 @@ void program_import(Arena *arena, Model *model, Json *root) {
                                     .model = model,
                                     .graph = model->graph,
                                     .symbols = map_start(scratch),
+                                    .counts = map_start(scratch),
+                                    .ranges = map_start(scratch),
                                     .unrolled = map_start(scratch),
                                     .layers = map_start(scratch),
                                     .rewritten = map_start(scratch),

@@ -15,6 +15,7 @@ typedef struct {
     const char *at;
     const char *stranger; /* the first symbol met that is not declared */
     int64_t guess;        /* stands for it */
+    bool guesses_counts;  /* it stands for every symbol from data too */
     bool failed;
 } Reader;
 
@@ -37,6 +38,8 @@ static Expr read_symbol(Reader *reader) {
         string_format(importer->scratch, "%.*s", (int)strcspn(reader->at, "'"), reader->at);
     reader->at += strcspn(reader->at, ")");
     const Expr *known = map_get(&importer->symbols, name);
+    if (reader->guesses_counts && (!known || expr_has_count(*known)))
+        return fixed(reader->guess);
     if (known)
         return *known;
     if (reader->stranger && !string_equal(reader->stranger, name))
@@ -106,6 +109,24 @@ bool sizes_read(Importer *importer, Json *recorded, Expr *size) {
     return false;
 }
 
+static int64_t typical_value(Importer *importer, Json *recorded) {
+    enum { MUCH_DIVISIBLE = 840 };
+    if (meta_hint(recorded) != UNKNOWN_SIZE)
+        return meta_hint(recorded);
+    Reader reader = {.importer = importer, .guess = MUCH_DIVISIBLE, .guesses_counts = true};
+    Expr value = read_recorded(&reader, recorded);
+    return reader.failed ? UNKNOWN_SIZE : expr_hint(value);
+}
+
+Geometry sizes_typical_geometry(Importer *importer, Json *meta) {
+    Geometry geometry = meta_geometry(meta);
+    for (int i = 0; i < geometry.rank; i++) {
+        geometry.sizes[i] = typical_value(importer, json_item(json_field(meta, "sizes"), i));
+        geometry.strides[i] = typical_value(importer, json_item(json_field(meta, "strides"), i));
+    }
+    return geometry;
+}
+
 /* Declares s, if the size is slope * s + offset for a new symbol s. */
 static void declare(Importer *importer, Json *recorded, Json *ranges, bool only_bare) {
     Reader at_zero = {.importer = importer}, at_one = {.importer = importer, .guess = 1};
@@ -135,6 +156,37 @@ void sizes_declare(Importer *importer, int count, Json *const *metas, Json *rang
             for (int axis = 0; axis < json_count(sizes); axis++)
                 declare(importer, json_item(sizes, axis), ranges, round == 0);
         }
+}
+
+/* Its name, if the size is just a symbol that is not known yet. */
+static const char *new_symbol(Importer *importer, Json *recorded) {
+    Json *expression = json_find(recorded, "as_expr");
+    if (!expression || !string_starts_with(json_text_at(expression, "expr_str"), "Symbol('"))
+        return NULL;
+    Reader reader = {.importer = importer};
+    read_recorded(&reader, recorded);
+    return reader.stranger;
+}
+
+void sizes_learn(Importer *importer, Json *meta, const Node *node) {
+    Json *sizes = json_field(meta, "sizes");
+    for (int axis = 0; importer->graph->has_counts && axis < json_count(sizes); axis++) {
+        const char *name = new_symbol(importer, json_item(sizes, axis));
+        if (name)
+            map_put(&importer->symbols, name,
+                    arena_copy(importer->scratch, &node->type.shape.dim[axis], 1, sizeof(Expr)));
+    }
+}
+
+int64_t sizes_recorded_bound(Importer *importer, Json *meta) {
+    Json *sizes = json_find(meta, "sizes");
+    for (int axis = 0; sizes && axis < json_count(sizes); axis++) {
+        const char *name = new_symbol(importer, json_item(sizes, axis));
+        Json *most = name ? json_find(json_find(importer->constraints, name), "max_val") : NULL;
+        if (name)
+            return most ? max_int(json_integer(most), 1) : INT64_MAX;
+    }
+    return INT64_MAX;
 }
 
 static Expr is_below(Expr a, Expr b) {

@@ -2,6 +2,8 @@
  * as letters, digits and underscores. */
 #include "standalone/writer.h"
 
+#include "graph/counts.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -86,19 +88,31 @@ static void print_places(Constants *constants, const char *prefix, const char *s
     text_add(&constants->text, "};\n");
 }
 
+static void print_count(Text *text, const Graph *graph, int symbol) {
+    if (!outputs_mention(graph, symbol))
+        return;
+    text_add(text, "/* s%d depends on the data, and is at most ", symbol);
+    expr_print(text, graph->symbols.items[symbol].bound);
+    text_add(text, ". */\n");
+}
+
 static void print_conditions(Text *text, const Graph *graph) {
     for (int i = 0; i < graph->inputs.count; i++)
         if (graph_writes_input(graph, i))
             text_add(text, "/* A run writes to input %d, as the model does in PyTorch. */\n", i);
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
+        if (symbol->is_count) {
+            print_count(text, graph, i);
+            continue;
+        }
         text_add(text, "/* s%d is dynamic, from %" PRId64, i, symbol->low);
         if (symbol->high != INT64_MAX)
             text_add(text, " to %" PRId64, symbol->high);
         text_add(text, ", and %" PRId64 " in the example. */\n", symbol->hint);
     }
     FOR_EACH (guard, graph->guards) {
-        if (guard_is_limit(guard))
+        if (guard_is_limit(guard) || expr_has_count(guard->value))
             continue;
         text_add(text, "/* The sizes must satisfy ");
         expr_print(text, guard->value);

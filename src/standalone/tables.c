@@ -51,8 +51,8 @@ static const char *atom_address(Tables *tables, const Atom *atom) {
         return known_name(tables, atom);
     const char *a = expr_value(tables, atom->a), *b = expr_value(tables, atom->b);
     return define_object(tables, atom, "const Atom",
-                         string_format(tables->arena, ".kind = %d, .id = %d, .a = %s, .b = %s",
-                                       atom->kind, atom->id, a, b));
+                         string_format(tables->arena, ".kind = %d, .id = %d, .is_count = %d, .a = %s, .b = %s, .hint = %s",
+                                       atom->kind, atom->id, atom->is_count, a, b, c_integer(tables->arena, atom->hint)));
 }
 
 static const char *terms_address(Tables *tables, Expr e) {
@@ -60,8 +60,8 @@ static const char *terms_address(Tables *tables, Expr e) {
     if (known_name(tables, e.terms))
         return known_name(tables, e.terms);
     Text members = text_start(arena);
-    text_add(&members, ".hint = %s, .count = %d, .term = {",
-             c_integer(arena, expr_hint((Expr){0, e.terms})), expr_term_count(e));
+    text_add(&members, ".hint = %s, .count = %d, .has_count = %d, .term = {",
+             c_integer(arena, expr_hint((Expr){0, e.terms})), expr_term_count(e), expr_has_count(e));
     for (int i = 0; i < expr_term_count(e); i++) {
         const Term *term = expr_term(e, i);
         text_add(&members, "{%s, %" PRId64 ", {", c_integer(arena, term->coefficient),
@@ -136,8 +136,8 @@ static const char *calls_value(Tables *tables, const KernelCalls *calls) {
         text_add(&items, "%s, %s, ", expr_value(tables, call->task_cycles),
                  list_value(arena, "Expr", extents, call->extents.count));
         text_add(&items, "%s, ", region_address(tables, call->region));
-        text_add(&items, "%s, %s},", buffers_value(tables, &call->buffers),
-                 list_value(arena, "FaultSite", sites, call->sites.count));
+        text_add(&items, "%s, %s, %d, %d},", buffers_value(tables, &call->buffers),
+                 list_value(arena, "FaultSite", sites, call->sites.count), call->first_symbol, call->settles);
     }
     return list_value(arena, "KernelCall", items, calls->count);
 }
@@ -160,11 +160,14 @@ static const char *signature_address(Tables *tables, const Graph *graph) {
     Arena *arena = tables->arena;
     Text symbols = text_start(arena), guards = text_start(arena), members = text_start(arena);
     FOR_EACH (symbol, graph->symbols)
-        text_add(&symbols, "{%s, %" PRId64 ", %" PRId64 "}, ", c_integer(arena, symbol->low),
-                 symbol->high, symbol->hint);
-    FOR_EACH (guard, graph->guards)
-        text_add(&guards, "\n    {%s, %d, %s, %s},", expr_value(tables, guard->value), guard->exact,
+        text_add(&symbols, "{%s, %" PRId64 ", %" PRId64 ", %d, %s}, ", c_integer(arena, symbol->low),
+                 symbol->high, symbol->hint, symbol->is_count, expr_value(tables, symbol->bound));
+    FOR_EACH (guard, graph->guards) {
+        text_add(&guards, "\n    {%s, %d, %s, %s, ", expr_value(tables, guard->value), guard->exact,
                  c_string(arena, guard->layer), c_string_or_null(arena, guard->reason));
+        text_add(&guards, "%s},", expr_value(tables, guard->waiver));
+    }
+    text_add(&members, "\n  .has_counts = %d,", graph->has_counts);
     text_add(&members, "\n  .inputs = %s,",
              ports_value(tables, graph->inputs.items, graph->inputs.count));
     text_add(&members, "\n  .outputs = %s,\n  .symbols = %s,\n  .guards = %s",
@@ -195,6 +198,7 @@ static const char *routine_address(Tables *tables, const Routine *routine, int m
     Text members = text_start(tables->arena);
     text_add(&members, "\n  .functions = functions_%d,\n  .prepare = %s,", method,
              calls_value(tables, &routine->prepare));
+    text_add(&members, "\n  .signature = %s,", known_name(tables, routine->signature));
     text_add(&members, "\n  .run = %s,", calls_value(tables, &routine->run));
     for (int i = 0; i < COUNT_OF(lists); i++)
         text_add(&members, "\n  .%s = %s,", lists[i].name, buffers_value(tables, lists[i].buffers));

@@ -1,6 +1,7 @@
 #include "workflow/overview.h"
 
 #include "base/integer.h"
+#include "graph/counts.h"
 #include "graph/signature.h"
 #include "passes/passes.h"
 
@@ -97,18 +98,28 @@ static void json_ports(Text *json, const char *key, int count, const Port *ports
     json_close(json, ']');
 }
 
+static const char *bound_text(Arena *arena, const Symbol *count) {
+    Text text = text_start(arena);
+    expr_print(&text, count->bound);
+    return text.chars;
+}
+
 static void json_symbols(Text *json, const Graph *graph) {
     json_open(json, "dynamic", '[');
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
+        if (symbol->is_count && !outputs_mention(graph, i))
+            continue;
         json_open(json, NULL, '{');
         json_add_string(json, "name", string_format(json->arena, "s%d", i));
+        if (symbol->is_count)
+            json_add_string(json, "bound", bound_text(json->arena, symbol));
         json_add_integer(json, "min", symbol->low);
         if (symbol->high == INT64_MAX)
             json_add_string(json, "max", NULL);
         else
             json_add_integer(json, "max", symbol->high);
-        json_add_integer(json, "example", symbol->hint);
+        json_add_integer(json, "example", symbol->is_count ? expr_hint(symbol->bound) : symbol->hint);
         json_close(json, '}');
     }
     json_close(json, ']');
@@ -170,7 +181,14 @@ static void print_symbols(Text *text, const Graph *graph) {
     Table table = {text->arena, .alignments = "lll"};
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
+        if (symbol->is_count && !outputs_mention(graph, i))
+            continue;
         table_add(&table, "s%d", i);
+        if (symbol->is_count) {
+            table_add(&table, "0 to %s", bound_text(text->arena, symbol));
+            table_add(&table, "(from the data)");
+            continue;
+        }
         if (symbol->high == INT64_MAX)
             table_add(&table, "%" PRId64 " or more", symbol->low);
         else

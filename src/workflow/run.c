@@ -48,6 +48,11 @@ static void require_exact_filling(const Job *job, const Graph *graph, const Inpu
 /* Each batch starts from the model's saved state, so a picture's result is its own. */
 static Tensor *run_in_batches(const Job *job, Arena *scratch, Instance *instance,
                               const Graph *graph, const Inputs *inputs) {
+    FOR_EACH (output, graph->outputs)
+        if (expr_has_count(shape_count(&output->node->type.shape)))
+            reject("the size of its output '%.300s' depends on the picture, so results cannot be "
+                   "stacked: give %" PRId64 " at a time",
+                   output->name, inputs->batch);
     const Tensor *parts = bind_outputs(scratch, instance, graph, inputs->tensors);
     Tensor *outputs = NEW_ARRAY(job->arena, Tensor, graph->outputs.count);
     for (int i = 0; i < graph->outputs.count; i++)
@@ -79,6 +84,7 @@ static Tensor *compute(const Job *job, const Graph *graph, const Inputs *inputs)
     } else {
         outputs = bind_outputs(job->arena, instance, graph, inputs->tensors);
         instance_run(instance, inputs->tensors, outputs, NULL);
+        instance_settle(instance, outputs);
     }
     arena_free(scratch);
     return outputs;

@@ -90,8 +90,9 @@ static Difference *measure(const Verifier *verifier, Arena *arena, const Graph *
     const Program *program =
         noted ? job_program(job, scratch, build) : program_create(scratch, build);
     Instance *instance = instance_create(scratch, program);
-    const Tensor *actual = bind_outputs(arena, instance, graph, inputs);
+    Tensor *actual = bind_outputs(arena, instance, graph, inputs);
     instance_run(instance, inputs, actual, NULL);
+    instance_settle(instance, actual);
     arena_free(scratch);
 
     Tensor *expected = NEW_ARRAY(arena, Tensor, graph->outputs.count + graph->updates.count);

@@ -300,5 +300,8 @@ const Function *cpu_function(Arena *arena, ExprPool *pool, const Device *device,
     build_tasks(&b);
     if (cpu.streams)
         PERFORM(&b, "finish_streams", ANY_DTYPE, NULL);
+    const Symbol *symbols = kernel->subject->graph->symbols.items;
+    if (b.function->symbols.count && symbols[b.function->symbols.items[0]].is_count)
+        b.function->first_symbol = b.function->symbols.items[0];
     return b.function;
 }

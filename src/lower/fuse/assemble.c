@@ -213,6 +213,14 @@ static void assemble_await(Fuser *fuser, const Node *await) {
     deliver_input(fuser, exchange, 0, given);
 }
 
+void settle_count(Fuser *fuser, const Node *count) {
+    Place value = {.buffer = buffer_create(fuser, BUFFER_WORKING, &count->type)};
+    Request wanted = fill_place(fuser, count, &count->type.shape, value,
+                                entry_of(fuser, count)->region, at_node(count));
+    PUSH(fuser->arena, wanted.kernel->sites, (FaultSite){.layer = count->layer});
+    request(fuser, count->inputs[0], wanted);
+}
+
 bool assemble(Fuser *fuser, const Node *node) {
     switch (node->op) {
     case OP_arrange: deliver_input(fuser, node, 0, place_ensure(fuser, node)); break;

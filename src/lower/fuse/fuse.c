@@ -361,6 +361,9 @@ static void place_ends(Fuser *fuser) {
         place_update(fuser, update, end);
     FOR_EACH (assertion, graph->assertions)
         check_assertion(fuser, assertion);
+    FOR_EACH (symbol, graph->symbols)
+        if (symbol->node && entry_of(fuser, symbol->node)->uses)
+            settle_count(fuser, symbol->node);
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *node = graph->outputs.items[i].node;
         Buffer *buffer = buffer_create(fuser, BUFFER_OUTPUT, &node->type);

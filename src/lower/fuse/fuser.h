@@ -118,6 +118,8 @@ void deliver(Fuser *fuser, const Node *node, Place place, Region *region, int po
 
 /* assemble.c: stores a node that is no formula of its inputs, or returns false. */
 bool assemble(Fuser *fuser, const Node *node);
+/* Opens the kernel that stores a count for the host to read. */
+void settle_count(Fuser *fuser, const Node *count);
 /* borders.c: asks a pad's input for each element that was asked of the pad, or returns false. */
 bool see_through_pad(Fuser *fuser, const Node *node);
 /* attend.c: stores an `attend`, or a cast that is its only user, or returns false. */

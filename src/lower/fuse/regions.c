@@ -1,6 +1,8 @@
 /* Finds when each node must be computed: once, in every run, in a branch or in a loop. */
 #include "lower/fuse/fuser.h"
 
+#include "graph/counts.h"
+
 static Region *region_create(Fuser *fuser, RegionKind kind, Region *parent) {
     Region *region = NEW(fuser->arena, Region);
     *region = (Region){.kind = kind, .parent = parent, .depth = parent ? parent->depth + 1 : 0};
@@ -64,6 +66,10 @@ void assign_regions(Fuser *fuser) {
     }
     FOR_EACH (assertion, graph->assertions)
         need_in(fuser, assertion->violated, fuser->run);
+    FOR_EACH (guard, graph->guards) {
+        FOR_EACH_COUNT (id, guard->waiver)
+            need_in(fuser, graph->symbols.items[id].node, fuser->run);
+    }
     Map branches = map_start(fuser->scratch);
     Region *loop = NULL;
     int64_t loop_start = graph->nodes.count;
@@ -89,6 +95,8 @@ void assign_regions(Fuser *fuser) {
             loop->parallel = node->at->repeat.parallel;
             loop_start = node->at->repeat.first;
         }
+        for (const Node *count = NULL; (count = next_count_read(node, count));)
+            need_in(fuser, count, outer);
         for (int i = 0; i < node->input_count; i++) {
             if (node->op == OP_choose && i > 0)
                 entry->inner[i - 1] = branch_of(fuser, &branches, node, i == 1);

@@ -1,18 +1,13 @@
-/* Subgraphs and assertions. */
+/* Regions and assertions. */
 #include "pt2/assertions.h"
+#include "pt2/counts.h"
 #include "pt2/importer.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
 
-static Json *graph_at(Call *call, int position) {
-    if (arg_at(call, position)->kind != VALUE_GRAPH)
-        damaged("an argument that should be a graph is not");
-    return arg_at(call, position)->json;
-}
-
 /* The subgraph is the argument at `position`, and those after it are its operands. */
 static Node *inline_from(Call *call, int position) {
-    Json *graph = graph_at(call, position);
+    Json *graph = arg_graph_at(call, position);
     int count = call->argument_count - position - 1;
     Value *operands = NEW_ARRAY(call->scratch, Value, count);
     for (int i = 0; i < count; i++)
@@ -88,64 +83,6 @@ static Node *with_autocast(Call *call) {
     return NULL;
 }
 
-static Node *choose(Node *condition, Node *yes, Node *no) {
-    return graph_make(condition->graph, OP_choose, 3, (Node *[]){condition, yes, no}, NULL);
-}
-
-/* Imports a branch, and takes back what it wrote to each operand's memory, into written[i]. Its
- * assertions count only when it is taken. */
-static Value import_branch(Call *call, Node *condition, int position, const Value *operands,
-                           Node **written) {
-    Value *before = NEW_ARRAY(call->scratch, Value, operands->count);
-    for (int i = 0; i < operands->count; i++)
-        if (operands->items[i].alias)
-            before[i] = alias_whole(&operands->items[i]);
-    Graph *graph = call->graph;
-    int first = graph->assertions.count;
-    Value results =
-        import_subgraph(call->importer, graph_at(call, position), operands->count, operands->items);
-    for (int i = first; i < graph->assertions.count; i++) {
-        Node **violated = &graph->assertions.items[i].violated, *no = op_integer(graph, BOOL, 0);
-        *violated =
-            position == 1 ? choose(condition, *violated, no) : choose(condition, no, *violated);
-    }
-    for (int i = 0; i < operands->count; i++)
-        written[i] = before[i].alias ? alias_read(before[i].alias) : NULL;
-    for (int i = 0; i < operands->count; i++)
-        if (written[i] != before[i].node)
-            call_write(call, &before[i], before[i].node);
-    return results;
-}
-
-static Node *cond(Call *call) {
-    Node *condition = op_reshape(value_as(call, arg_at(call, 0), BOOL), (Shape){0});
-    const Value *operands = arg_at(call, 3);
-    Node **if_yes = NEW_ARRAY(call->scratch, Node *, operands->count);
-    Node **if_no = NEW_ARRAY(call->scratch, Node *, operands->count);
-    Value yes = import_branch(call, condition, 1, operands, if_yes);
-    Value no = import_branch(call, condition, 2, operands, if_no);
-    for (int i = 0; i < operands->count; i++) {
-        if (!if_yes[i])
-            continue;
-        Value whole = alias_whole(&operands->items[i]);
-        Node *after = if_yes[i] == if_no[i] ? if_yes[i] : choose(condition, if_yes[i], if_no[i]);
-        if (after != whole.node)
-            call_write(call, &whole, after);
-    }
-    if (yes.count != no.count)
-        damaged("its branches differ in their number of results");
-    for (int i = 0; i < yes.count; i++) {
-        if (yes.items[i].kind != VALUE_TENSOR || no.items[i].kind != VALUE_TENSOR)
-            unsupported("a branch returns something other than a tensor");
-        Node *a = yes.items[i].node, *b = no.items[i].node;
-        for (int axis = 0; axis < rank_of(a) && axis < rank_of(b); axis++)
-            if (!graph_assume_eq(call->graph, extent_of(a, axis), extent_of(b, axis)))
-                unsupported("its branches give different shapes");
-        give(call, choose(condition, a, b));
-    }
-    return NULL;
-}
-
 /* It repeats what the types already say, or only helps PyTorch's own tracing. */
 static Node *no_effect(Call *call) {
     for (int i = 0; i < call->argument_count; i++)
@@ -153,30 +90,43 @@ static Node *no_effect(Call *call) {
     return NULL;
 }
 
-/* One about sizes is checked when they are bound. */
+/* One about the inputs' sizes is checked when they are bound. */
 static Node *assertion(Call *call) {
     const Value *condition = arg_at(call, 0);
     const char *message = arg_string(call, "assert_msg", "it has no message");
-    if (condition->node || !graph_assume_eq(call->graph, value_size(condition), fixed(1)))
-        call_forbid(call, negated(value_as(call, condition, BOOL)), message);
+    if (condition->node) {
+        if (!call->importer->branch)
+            counts_learn_claim(call->importer, condition->node);
+    } else {
+        Expr truth = value_size(call, condition);
+        if (counts_is_doubted(call->importer, truth) ||
+            (!expr_has_count(truth) && graph_assume_eq(call->graph, truth, fixed(1))))
+            return NULL;
+    }
+    call_forbid(call, negated(value_as(call, condition, BOOL)), message);
     return NULL;
 }
 
+static void require_order(Call *call, Node *lower, Node *higher) {
+    Node *claim = op_binary(OP_le, lower, higher);
+    if (!call->importer->branch)
+        counts_learn_claim(call->importer, claim);
+    call_forbid(call, negated(claim), "a number is out of the range that the model gave it");
+}
+
 static Node *constrain_range(Call *call) {
-    static const char message[] = "a number is out of the range that the model gave it";
     const Value *number = arg_at(call, 0);
     Node *value = number->kind == VALUE_NUMBER ? value_as(call, number, I64) : NULL;
     if (value && (call->variant || arg_is_given(call, "min")))
-        call_forbid(call, op_binary(OP_lt, value, arg_as_or(call, "min", I64, 0)), message);
+        require_order(call, arg_as_or(call, "min", I64, 0), value);
     if (value && arg_is_given(call, "max"))
-        call_forbid(call, op_binary(OP_lt, arg_as(call, "max", I64), value), message);
+        require_order(call, value, arg_as(call, "max", I64));
     return no_effect(call);
 }
 
 const Operator control_operators[] = {
     {"higher_order.wrap_with_set_grad_enabled", with_gradient_mode, 0, 0},
     {"higher_order.wrap_with_autocast", with_autocast, 0, 0},
-    {"higher_order.cond", cond, 0, 0},
     {"_assert_scalar _assert_async", assertion, 0, 0},
     {"sym_constrain_range", constrain_range, false, 0},
     {"sym_constrain_range_for_size", constrain_range, true, 0},

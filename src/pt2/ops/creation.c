@@ -1,4 +1,5 @@
 /* New tensors, copies and casts. */
+#include "pt2/counts.h"
 #include "pt2/importer.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
@@ -24,6 +25,17 @@ static bool is_real(const Value *value) {
     return value->kind == VALUE_REAL;
 }
 
+/* Either end may be negative, which a count cannot be. */
+static Expr span_of_range(Call *call) {
+    bool has_number = arg(call, "start")->node || arg(call, "end")->node;
+    if (!has_number || !arg_is_given(call, "start"))
+        return expr_sub(arg_size(call, "end", fixed(0)), arg_size(call, "start", fixed(0)));
+    Node *start = arg_as(call, "start", I64), *end = arg_as(call, "end", I64);
+    if (arg_int(call, "step", 1) < 0)
+        return expr_times(number_as_size(call, op_sub(start, end)), -1);
+    return number_as_size(call, op_sub(end, start));
+}
+
 static Node *arange(Call *call) {
     Graph *graph = call->graph;
     arg_ignore(call, "dtype");
@@ -37,7 +49,7 @@ static Node *arange(Call *call) {
         count = fixed((int64_t)steps);
         wide = is_float(dtype) ? F64 : I64;
     } else {
-        Expr span = expr_sub(arg_size(call, "end", fixed(0)), arg_size(call, "start", fixed(0)));
+        Expr span = span_of_range(call);
         count = expr_ceil_div(span, fixed(arg_int(call, "step", 1)));
     }
     Node *steps = op_mul(op_cast(op_iota(graph, count), wide), arg_as_or(call, "step", wide, 1));

@@ -11,6 +11,7 @@
     X(attention) \
     X(backward) \
     X(blockwise) \
+    X(branching) \
     X(control) \
     X(convolution) \
     X(creation) \
@@ -40,6 +41,7 @@
     X(resize) \
     X(sampling) \
     X(scattering) \
+    X(selection) \
     X(sorting) \
     X(special) \
     X(statistics) \

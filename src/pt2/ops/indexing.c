@@ -1,4 +1,5 @@
 /* Reading and writing through tensors of indices. */
+#include "pt2/counts.h"
 #include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
 
@@ -43,16 +44,37 @@ typedef struct {
     int place;
 } Selection;
 
+/* An index or NULL for each of x's first axes. A mask stands for the places where it is true. */
+static int read_indices(Call *call, const Node *x, Node **indices) {
+    int count, axis = 0, tensors = 0;
+    Node **given = arg_tensors(call, "indices", &count);
+    for (int i = 0; i < count; i++)
+        tensors += given[i] != NULL;
+    for (int i = 0; i < count; i++) {
+        Node *index = given[i];
+        bool is_mask = index && (dtype_of(index) == BOOL || dtype_of(index) == U8);
+        last_axes(axis + (is_mask ? rank_of(index) : 1), rank_of(x));
+        if (!is_mask) {
+            indices[axis++] = index;
+            continue;
+        }
+        if (!rank_of(index))
+            unsupported("a mask without dimensions is not supported as an index");
+        call_indices_of(call, truth_of(index), tensors == 1, indices + axis);
+        for (int own = 0; own < rank_of(index); own++)
+            if (!graph_assume_eq(call->graph, extent_of(index, own), extent_of(x, axis++)))
+                reject("a mask has another shape than the dimensions that it indexes");
+    }
+    return axis;
+}
+
 static Selection read_selection(Call *call, const Node *x) {
-    int given, rest = 0;
-    Node **indices = arg_tensors(call, "indices", &given);
-    last_axes(given, rank_of(x));
+    Node *indices[MAX_RANK] = {0};
+    int given = read_indices(call, x, indices), rest = 0;
     Selection selection = {0};
     for (int i = 0; i < given; i++) {
         if (!indices[i])
             continue;
-        if (dtype_of(indices[i]) == BOOL || dtype_of(indices[i]) == U8)
-            unsupported("a mask as an index gives a size that depends on data; use torch.where");
         selection.shape = shape_broadcast(call->graph, &selection.shape, &indices[i]->type.shape);
         selection.indices[selection.count] = op_cast(indices[i], I64);
         selection.order[selection.count++] = i;

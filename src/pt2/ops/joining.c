@@ -1,4 +1,5 @@
 /* Joining, splitting, repeating and padding. */
+#include "graph/counts.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
 
@@ -16,6 +17,23 @@ static Node **promoted_pieces(Call *call, int *count) {
     return pieces;
 }
 
+/* A sum of many counts would make every later index long, so each few get a count of their own. */
+static Node *concat_counted(Arena *scratch, int count, Node **pieces, int axis) {
+    enum { AT_ONCE = 8, FEW_TERMS = 2 };
+    if (count > AT_ONCE) {
+        int groups = (count + AT_ONCE - 1) / AT_ONCE;
+        Node **joined = NEW_ARRAY(scratch, Node *, groups);
+        for (int i = 0, first = 0; i < groups; i++, first += AT_ONCE)
+            joined[i] = concat_counted(scratch, i + 1 < groups ? AT_ONCE : count - first, pieces + first, axis);
+        return concat_counted(scratch, groups, joined, axis);
+    }
+    Node *all = op_concat(count, pieces, axis);
+    Expr total = extent_of(all, axis);
+    if (!expr_has_count(total) || expr_term_count(total) <= FEW_TERMS)
+        return all;
+    return op_slice(all, axis, fixed(0), op_count(op_extent(all->graph, total), total), 1);
+}
+
 static Node *cat(Call *call) {
     int count, kept = 0;
     Node **pieces = promoted_pieces(call, &count);
@@ -23,7 +41,13 @@ static Node *cat(Call *call) {
         if (rank_of(pieces[i]) != 1 || !expr_is(extent_of(pieces[i], 0), 0))
             pieces[kept++] = pieces[i];
     arg_ignore(call, "dim");
-    return kept ? op_concat(kept, pieces, arg_axis(call, "dim", 0, rank_of(pieces[0]))) : pieces[0];
+    if (!kept)
+        return pieces[0];
+    int axis = arg_axis(call, "dim", 0, rank_of(pieces[0]));
+    for (int i = 0; i < kept; i++)
+        if (axis < rank_of(pieces[i]) && expr_has_count(extent_of(pieces[i], axis)))
+            return concat_counted(call->scratch, kept, pieces, axis);
+    return op_concat(kept, pieces, axis);
 }
 
 static Node *stack(Call *call) {
@@ -66,12 +90,12 @@ static Node *split(Call *call) {
     int axis = split_axis(call);
     const Value *sizes = arg(call, "split_size|split_sizes");
     if (sizes->kind != VALUE_LIST)
-        return give_pieces(call, value_size(sizes),
-                           count_pieces(extent_of(x, axis), value_size(sizes)));
+        return give_pieces(call, value_size(call, sizes),
+                           count_pieces(extent_of(x, axis), value_size(call, sizes)));
     Expr start = fixed(0);
     for (int i = 0; i < sizes->count; i++) {
-        give(call, op_slice(x, axis, start, value_size(&sizes->items[i]), 1));
-        start = expr_add(start, value_size(&sizes->items[i]));
+        give(call, op_slice(x, axis, start, value_size(call, &sizes->items[i]), 1));
+        start = expr_add(start, value_size(call, &sizes->items[i]));
     }
     if (!graph_assume_eq(call->graph, start, extent_of(x, axis)))
         reject("its sizes do not add up");
@@ -181,8 +205,8 @@ static Node *pad(Call *call) {
     last_axes(amounts->count / 2, rank);
     Expr before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
     for (int i = 0; i < amounts->count / 2; i++) {
-        before[rank - 1 - i] = value_size(&amounts->items[2 * i]);
-        after[rank - 1 - i] = value_size(&amounts->items[2 * i + 1]);
+        before[rank - 1 - i] = value_size(call, &amounts->items[2 * i]);
+        after[rank - 1 - i] = value_size(call, &amounts->items[2 * i + 1]);
     }
     Scalar value;
     if (!node_is_constant(arg_as_or(call, "value", dtype_of(x), 0), &value))

@@ -37,9 +37,10 @@ static Node *layout_of(Call *call) {
     Json *recorded = call->variant ? json_item(json_field(meta, "strides"), axis)
                                    : json_field(meta, "storage_offset");
     Expr size;
-    if (!sizes_read(call->importer, recorded, &size))
-        unsupported("the formula for it is not supported");
-    return give_size(call, VALUE_INTEGER, size);
+    if (sizes_read(call->importer, recorded, &size))
+        return give_size(call, VALUE_INTEGER, size);
+    give_value(call, (Value){.kind = VALUE_DISTANCE});
+    return NULL;
 }
 
 static Node *item(Call *call) {
@@ -113,6 +114,8 @@ enum { BELOW = 1, EQUAL = 2, ABOVE = 4 };
 static Node *compare(Call *call) {
     const Value *a = arg_at(call, 0), *b = arg_at(call, 1);
     int orders = call->variant;
+    if (a->kind == VALUE_DISTANCE && orders == (ABOVE | EQUAL) && is_size(b) && expr_is(b->integer, 0))
+        return give_size(call, VALUE_BOOL, fixed(1));
     if (is_size(a) && is_size(b))
         return give_size(
             call, VALUE_BOOL,

@@ -1,5 +1,6 @@
 /* NumPy's ways to rearrange, stack and split, and the shuffles of pictures. */
 #include "pt2/importer.h"
+#include "pt2/counts.h"
 #include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
 
@@ -165,7 +166,7 @@ static Node *tensor_split(Call *call) {
     for (int i = 1; i <= count; i++) {
         Expr end = extent;
         if (i < count && cuts->kind == VALUE_LIST)
-            end = value_size(&cuts->items[i - 1]);
+            end = value_size(call, &cuts->items[i - 1]);
         else if (i < count) /* the first pieces take what is left over */
             end = expr_add(expr_times(expr_div(extent, fixed(count)), i),
                            expr_min(expr_mod(extent, fixed(count)), fixed(i)));
@@ -176,10 +177,8 @@ static Node *tensor_split(Call *call) {
 }
 
 static Node *repeat_by_counts(Call *call, Node *x, int axis) {
-    if (!arg_is_given(call, "output_size"))
-        unsupported("sizes that depend on data are not supported; give it an output_size");
     Node *counts = op_broadcast(arg_as(call, "repeats", I64), SHAPE(extent_of(x, axis)));
-    Node *places = op_iota(call->graph, arg_size(call, "output_size", fixed(0)));
+    Node *places = op_iota(call->graph, arg_is_given(call, "output_size") ? arg_size(call, "output_size", fixed(0)) : call_result_count(call, sum_along(counts, AXIS(0)), NULL));
     require_counts(call, counts, 0, extent_of(places, 0));
     return op_take(x, axis, bisect(op_scan(counts, 0, COMBINE_ADD), places, true), false);
 }

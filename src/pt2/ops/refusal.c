@@ -11,11 +11,6 @@ static Node *sparse_tensors(Call *call) {
     unsupported("sparse tensors are not supported");
 }
 
-static Node *sizes_from_data(Call *call) {
-    (void)call;
-    unsupported("sizes that depend on data are not supported");
-}
-
 static Node *random_numbers(Call *call) {
     (void)call;
     unsupported("random numbers are not supported; draw them outside and pass them as an input");
@@ -27,9 +22,6 @@ const Operator refusal_operators[] = {
      "fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn",
      complex_numbers, 0, 0},
     {"to_sparse _to_sparse sparse_coo_tensor", sparse_tensors, 0, 0},
-    {"nonzero nonzero_numpy argwhere where.default masked_select _unique2 unique_dim "
-     "unique_consecutive bincount",
-     sizes_from_data, 0, 0},
     {"rand rand_like randn randn_like randint randint_like randperm multinomial normal "
      "normal_functional uniform "
      "exponential poisson cauchy geometric log_normal",

@@ -1,5 +1,6 @@
 /* Scatters, with and without reduction, and their kin among the gathers. */
 #include "pt2/assertions.h"
+#include "pt2/counts.h"
 #include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
 
@@ -123,8 +124,8 @@ static Node *masked_scatter(Call *call) {
 static Node *one_hot(Call *call) {
     Node *x = arg_as(call, "self", I64);
     Expr count = arg_size(call, "num_classes", fixed(-1));
-    if (expr_hint(count) < 0)
-        unsupported("sizes that depend on data are not supported; give it num_classes");
+    if (expr_high(count) < 0)
+        count = call_result_count(call, plus(op_squeeze(op_reduce(OP_max, flattened(x), AXIS(0)), 0), 1), NULL);
     Node *classes = op_iota(call->graph, count);
     Node *checked = op_take(classes, 0, x, false); /* a class out of range is an error */
     return op_cast(is_equal(op_unsqueeze(checked, rank_of(x)), classes), I64);

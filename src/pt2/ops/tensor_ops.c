@@ -78,6 +78,10 @@ Node *with_an_axis(Node *x) {
 }
 
 Expr wrap_index(Graph *graph, Expr index, Expr extent) {
+    if (expr_has_count(index)) {
+        Expr is_negative = expr_min(expr_max(expr_times(index, -1), fixed(0)), fixed(1));
+        return expr_add(index, expr_mul(is_negative, extent));
+    }
     return graph_decide_le(graph, fixed(0), index) ? index : expr_add(index, extent);
 }
 

@@ -1,14 +1,16 @@
 /* Views, their copying twins, and the writes through them that decomposition spells out. */
 #include "pt2/assertions.h"
+#include "pt2/counts.h"
+#include "pt2/importer.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/tensor_ops.h"
 
 #include "base/integer.h"
 
 /* Puts what is left of `count` for a size of -1. */
 static Shape inferred(Call *call, Shape shape, Expr count) {
     for (int i = 0; i < shape.rank; i++) {
-        if (expr_hint(shape.dim[i]) != -1)
+        if (expr_hint(shape.dim[i]) != -1 || expr_has_count(shape.dim[i]))
             continue;
         pin_size(call, shape.dim[i]);
         shape.dim[i] = fixed(1);
@@ -58,7 +60,8 @@ static Node *squeeze(Call *call) {
     Axes axes = dim->kind == VALUE_LIST && !dim->count ? 0 : arg_axes(call, "dim", rank_of(x));
     for (int i = 0; i < rank_of(x); i++) {
         Expr excess = expr_plus(extent_of(x, i), -1);
-        if (!(axes & AXIS(i)) || graph_assume_eq(call->graph, excess, fixed(0)))
+        if (!(axes & AXIS(i)) ||
+            (!expr_has_count(excess) && graph_assume_eq(call->graph, excess, fixed(0))))
             continue;
         axes &= ~AXIS(i);
         call_assume_le(call, fixed(1), expr_max(excess, expr_times(excess, -1)),
@@ -116,9 +119,42 @@ static bool names_last(const Node *x, int axis, Expr index) {
     return expr_is(index, -1) && axis < rank_of(x) && expr_low(extent_of(x, axis)) > 0;
 }
 
+static Handler slice;
+
+static Node *end_of_slice(Call *call, const char *name, Node *extent, Node *otherwise) {
+    if (!arg_is_given(call, name))
+        return otherwise;
+    Node *end = arg_as(call, name, I64), *zero = op_like(end, 0);
+    return lesser_of(greater_of(op_where(is_less(end, zero), op_add(end, extent), end), zero), extent);
+}
+
+/* A slice with an end that only the run can tell. Where the file knows its length, so do we. */
+static Node *slice_by_numbers(Call *call, Node *x, int axis) {
+    int64_t step = arg_int(call, "step", 1);
+    if (step < 1 || axis >= rank_of(x))
+        reject("a slice needs a dimension and a positive step");
+    Expr all = extent_of(x, axis), length;
+    Node *extent = size_as(call->graph, all, I64), *zero = op_like(extent, 0);
+    Node *start = end_of_slice(call, "start", extent, zero);
+    Node *span = greater_of(op_sub(end_of_slice(call, "end", extent, extent), start), zero);
+    Node *count = op_div(plus(span, (double)step - 1), op_like(span, (double)step));
+    bool is_own = call->row->handler == slice && call_records_rank(call, 0) == rank_of(x);
+    if (is_own && sizes_read(call->importer, json_item(json_field(call->first_meta, "sizes"), axis), &length) &&
+        !expr_has_count(length)) {
+        call_forbid(call, op_binary(OP_ne, count, size_as(call->graph, length, I64)),
+                    "a slice is not as long as the export took it to be");
+        return op_take(x, axis, op_add(times(op_iota(call->graph, length), (double)step), start), false);
+    }
+    Expr bound = expr_ceil_div(all, fixed(step));
+    length = is_own ? call_result_count(call, count, &bound) : call_count(call, count, bound);
+    return op_slice(x, axis, arg_is_given(call, "start") ? call_count(call, start, all) : fixed(0), length, step);
+}
+
 static Node *slice(Call *call) {
     Node *x = arg_self(call);
     int axis = arg_axis(call, "dim", 0, rank_of(x));
+    if (arg(call, "start")->node || arg(call, "end")->node)
+        return slice_by_numbers(call, x, axis);
     Expr start = arg_size(call, "start", fixed(0)), end = arg_size(call, "end", fixed(INT64_MAX));
     int64_t step = arg_int(call, "step", 1);
     if (step == 1 && expr_is(end, INT64_MAX) && names_last(x, axis, start))
@@ -183,6 +219,8 @@ static Node *in_memory_order(Node *x, const Geometry *geometry) {
 static Node *as_strided(Call *call) {
     Graph *graph = call->graph;
     Node *x = arg_self(call);
+    if (expr_has_count(shape_count(&x->type.shape)))
+        unsupported("its input has a size that depends on data");
     Geometry geometry = meta_geometry(arg_at(call, 0)->json);
     Shape shape = arg_shape(call, "size"), strides = arg_shape(call, "stride");
     Expr first = arg_size(call, "storage_offset", fixed(geometry.offset));

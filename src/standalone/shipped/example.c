@@ -8,15 +8,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static size_t count_elements(const model_port *port) {
+static size_t count_elements(const model_port *port, const int64_t *shape) {
     size_t count = 1;
     for (int axis = 0; axis < port->ndim; axis++)
-        count *= (size_t)port->example_shape[axis];
+        count *= (size_t)shape[axis];
     return count;
 }
 
 static void *allocate(const model_port *port) {
-    void *array = calloc(count_elements(port) + 1, (size_t)port->element_bytes);
+    void *array = calloc(count_elements(port, port->example_shape) + 1, (size_t)port->element_bytes);
     if (!array) {
         fprintf(stderr, "out of memory\n");
         exit(1);
@@ -26,7 +26,7 @@ static void *allocate(const model_port *port) {
 
 static void read_array(const char *path, const model_port *port, void *array) {
     FILE *file = fopen(path, "rb");
-    size_t count = count_elements(port);
+    size_t count = count_elements(port, port->example_shape);
     if (!file || fread(array, (size_t)port->element_bytes, count + 1, file) != count) {
         fprintf(stderr, "%s: cannot read exactly %zu elements of %s\n", path, count, port->dtype);
         exit(1);
@@ -34,8 +34,8 @@ static void read_array(const char *path, const model_port *port, void *array) {
     fclose(file);
 }
 
-static void print_array(const model_port *port, const void *array) {
-    size_t count = count_elements(port);
+static void print_array(const model_port *port, const int64_t *shape, const void *array) {
+    size_t count = count_elements(port, shape);
     printf("%s: %zu elements of %s", port->name, count, port->dtype);
     int is_float32 = port->dtype[0] == 'f' && port->element_bytes == 4;
     for (size_t i = 0; is_float32 && i < count && i < 8; i++)
@@ -75,7 +75,7 @@ int main(int argc, char **argv) {
 
     printf("ran as %s\n", model_program_target(program));
     for (int i = 0; outputs[i]; i++) {
-        print_array(model_output(i), outputs[i]);
+        print_array(model_output(i), model_instance_result_shape(instance, i), outputs[i]);
         free(outputs[i]);
     }
     for (int i = 0; inputs[i]; i++)

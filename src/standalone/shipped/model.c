@@ -24,6 +24,7 @@ typedef struct {
     Executor *executor;
     int64_t *sizes;
     Tensor *inputs, *outputs;
+    Tensor *results; /* the outputs' shapes after a run */
     bool is_bound;
 } Binding;
 
@@ -193,7 +194,8 @@ static void do_start(void *argument) {
         instance->bindings[i] =
             (Binding){signature, executors[i], NEW_ARRAY(arena, int64_t, signature->symbols.count),
                       NEW_ARRAY(arena, Tensor, signature->inputs.count),
-                      .outputs = NEW_ARRAY(arena, Tensor, signature->outputs.count)};
+                      NEW_ARRAY(arena, Tensor, signature->outputs.count),
+                      .results = NEW_ARRAY(arena, Tensor, signature->outputs.count)};
         bind_shapes(instance, &instance->bindings[i], NULL);
     }
     request->instance = instance;
@@ -241,6 +243,11 @@ const int64_t *model_instance_output_shape(const model_instance *instance, int i
     return exists ? instance->selected->outputs[index].shape : NULL;
 }
 
+const int64_t *model_instance_result_shape(const model_instance *instance, int index) {
+    bool exists = model_instance_output_shape(instance, index);
+    return exists ? instance->selected->results[index].shape : NULL;
+}
+
 static void take_array(Tensor *tensor, const void *data, const char *noun, const Port *port) {
     tensor->data = (void *)data;
     if (!data && tensor_count(tensor))
@@ -273,6 +280,9 @@ static void do_run(void *argument) {
     /* Another method's bind may have moved the working memory. */
     executor_bind(binding->executor, request->instance->memory, binding->sizes);
     executor_run(binding->executor, binding->inputs, binding->outputs, NULL);
+    for (int i = 0; i < signature->outputs.count; i++)
+        type_settle(&signature->outputs.items[i].node->type, executor_sizes(binding->executor),
+                    &binding->results[i]);
 }
 
 model_status model_instance_run(model_instance *instance, const void *const *inputs,

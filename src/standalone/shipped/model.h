@@ -50,7 +50,7 @@ typedef struct model_port {
     int element_bytes;
     int ndim;
     const int64_t *shape;         /* may hold MODEL_DYNAMIC */
-    const int64_t *example_shape; /* as the model was exported */
+    const int64_t *example_shape; /* as the model was exported; a size from data is at its bound */
 } model_port;
 
 /* NULL if there is no such index. */
@@ -94,7 +94,8 @@ MODEL_API model_status model_instance_select(model_instance *instance, int metho
 /* Sets the shapes of later runs, and reserves working memory. shapes[i] has the ndim extents of
  * input i, or is NULL for the example's. After a failure, runs fail until a bind succeeds. */
 MODEL_API model_status model_instance_bind(model_instance *instance, const int64_t *const *shapes);
-/* For the shapes that are bound; the next bind changes it. NULL if there is no such index. */
+/* For the shapes that are bound; the next bind changes it. NULL if there is no such index. A size
+ * that depends on data, such as the number of boxes found, is at its bound. */
 MODEL_API const int64_t *model_instance_output_shape(const model_instance *instance, int index);
 
 /* Runs the model on the caller's arrays, and allocates nothing. They are dense, row-major and
@@ -103,6 +104,9 @@ MODEL_API const int64_t *model_instance_output_shape(const model_instance *insta
  * one must be writable, and overlap no other. */
 MODEL_API model_status model_instance_run(model_instance *instance, const void *const *inputs,
                                           void *const *outputs);
+/* The shape that an output came to in the last run that succeeded. Its elements are dense in that
+ * shape, from the start of the array. NULL if there is no such index. */
+MODEL_API const int64_t *model_instance_result_shape(const model_instance *instance, int index);
 /* Buffers that the model writes, such as a KV cache, persist between runs. This puts them back to
  * their first values. */
 MODEL_API model_status model_instance_reset(model_instance *instance);

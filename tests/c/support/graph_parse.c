@@ -1,6 +1,7 @@
 #include "support/graph_parse.h"
 
 #include "base/integer.h"
+#include "graph/counts.h"
 #include "graph/expr_parse.h"
 #include "graph/fields.h"
 #include "graph/signature.h"
@@ -232,15 +233,25 @@ static void parse_definition(Parser *parser) {
                               : parse_operation(parser, (Op)op));
 }
 
-static void parse_symbol(Parser *parser) {
+static Expr parse_count(Parser *parser) {
+    scan_token(parser->scanner, "to");
+    return graph_add_count(parser->graph, scan_expr(parser->scanner));
+}
+
+static Expr parse_range(Parser *parser) {
     Scanner *scanner = parser->scanner;
-    const char *name = string_format(scanner->arena, "s%d", parser->graph->symbols.count);
-    scan_token(scanner, name);
     scan_token(scanner, "from");
     int64_t low = scan_integer(scanner);
     int64_t high = accept_token(scanner, "to") ? scan_integer(scanner) : INT64_MAX;
     scan_token(scanner, "example");
-    Expr symbol = graph_add_symbol(parser->graph, low, high, scan_integer(scanner));
+    return graph_add_symbol(parser->graph, low, high, scan_integer(scanner));
+}
+
+static void parse_symbol(Parser *parser) {
+    Scanner *scanner = parser->scanner;
+    const char *name = string_format(scanner->arena, "s%d", parser->graph->symbols.count);
+    scan_token(scanner, name);
+    Expr symbol = accept_token(scanner, "counts") ? parse_count(parser) : parse_range(parser);
     map_put(&parser->scanner->symbols, name, arena_copy(scanner->arena, &symbol, 1, sizeof symbol));
 }
 
@@ -248,8 +259,11 @@ static void parse_guard(Parser *parser) {
     Expr left = scan_expr(parser->scanner);
     bool exact = scan_choice(parser->scanner, (const char *const[]){">=", "==", NULL});
     Expr right = scan_expr(parser->scanner);
+    Expr waiver = accept_token(parser->scanner, "unless") ? scan_expr(parser->scanner) : fixed(0);
     parse_layer(parser);
-    if (!(exact ? graph_assume_eq(parser->graph, left, right)
+    if (!expr_is(waiver, 0))
+        graph_add_guard(parser->graph, (Guard){expr_sub(left, right), exact, parser->graph->layer, .waiver = waiver});
+    else if (!(exact ? graph_assume_eq(parser->graph, left, right)
                 : graph_assume_le(parser->graph, right, left)))
         reject("the example's sizes break the guard");
 }
@@ -301,7 +315,7 @@ Graph *graph_parse(Arena *arena, const char *text) {
     }
     blame_pop(&blame);
     for (int symbol = 0; symbol < parser.graph->symbols.count; symbol++)
-        if (!signature_source(parser.graph, symbol, &(SymbolSource){0}))
+        if (!parser.graph->symbols.items[symbol].is_count && !signature_source(parser.graph, symbol, &(SymbolSource){0}))
             reject("no input's shape determines the symbol s%d", symbol);
     return parser.graph;
 }

@@ -50,6 +50,7 @@ Tensor *run_instance(Arena *arena, Instance *instance, const Graph *graph, const
     for (int i = 0; i < graph->outputs.count; i++)
         outputs[i].data = guarded_bytes(arena, tensor_bytes(&outputs[i]), true);
     instance_run(instance, inputs, outputs, NULL);
+    instance_settle(instance, outputs);
     return outputs;
 }
 

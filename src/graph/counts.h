@@ -1,0 +1,27 @@
+/* Sizes that depend on data. Each is a count: a symbol with a bound, which a `count` node settles
+ * during a run. Memory is planned for the bound. A node whose attributes mention a count reads that
+ * `count` node, as it would an input. */
+#ifndef TAPER_GRAPH_COUNTS_H
+#define TAPER_GRAPH_COUNTS_H
+
+#include "graph/graph.h"
+
+/* An i64 scalar's value as a size. A run fails unless it is from 0 to the most that `bound` can be.
+ */
+Expr op_count(Node *value, Expr bound);
+/* Only the symbol, for a graph that is a copy of another. */
+Expr graph_add_count(Graph *graph, Expr bound);
+
+static inline int symbol_of_count(const Node *count) {
+    return expr_atom(count->at->extent)->id;
+}
+
+/* The `count` node after `previous`, or with NULL the first, that the node reads; or NULL. */
+const Node *next_count_read(const Node *node, const Node *previous);
+/* Whether every count in `e` is settled before the node is computed. */
+bool is_settled_before(Expr e, const Node *node);
+bool outputs_mention(const Graph *graph, int count);
+/* The first `count` node that a run needs, or NULL. */
+const Node *graph_first_count(Arena *arena, const Graph *graph);
+
+#endif
