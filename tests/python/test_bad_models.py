@@ -174,11 +174,11 @@ def test_all_unsupported_operators_are_listed_at_once(path):
     model.add_module("spectrum", Calls(lambda x: torch.fft.fft(x).abs()))
     model.add_module("sound", nn.Linear(4, 4))
     model.add_module("solver", Calls(lambda x: torch.linalg.pinv(torch.linalg.pinv(x))))
-    model.add_module("finder", Calls(lambda x: x.nonzero().sum()))
+    model.add_module("thinner", Calls(lambda x: x.to_sparse().to_dense()))
     message = refusal(export(model, X, path))
     assert "aten.fft_fft.default (in layer 'spectrum'" in message
     assert re.search(r"aten.linalg_pinv.\w+ \(2 uses, first in layer 'solver'\)", message)
-    assert "aten.nonzero.default (in layer 'finder'" in message
+    assert "aten.to_sparse.default (in layer 'thinner'" in message
     assert "'sound'" not in message
 
 

@@ -271,9 +271,3 @@ def test_a_number_taken_from_a_tensor():
 
     x = torch.randn(6, 3)
     assert_matches_eager(function, (x, torch.tensor(1)), other_inputs=[(x, torch.tensor(3))])
-
-
-def test_a_size_that_depends_on_data_is_refused(tmp_path):
-    x = torch.randn(6)
-    path = export(lambda x: x[x > 0] * 2, x, tmp_path / "model.pt2")
-    assert "depends on data" in refusal(path, x)
