@@ -278,8 +278,8 @@ TAPER_API taper_status taper_instance_select(taper_instance *instance, const cha
 
 /* Describes the outputs for inputs of these shapes, and reserves working memory. Sets every field
  * of each output but `data`; its `shape` is the instance's, and changes with the next bind. No
- * tensor's `data` is read. A size that depends on data, such as the number of boxes found, is at its
- * bound, and that is the shape which a run takes. */
+ * tensor's `data` is read. A size that depends on data, such as the number of boxes found, is at
+ * its bound, and that is the shape which a run takes. */
 TAPER_API taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs,
                                            int input_count, DLTensor *outputs, int output_count);
 

@@ -272,7 +272,8 @@ static PyObject *result_shapes(const taper_instance *instance, const Tensors *ou
     bool shrinks = false;
     for (int i = 0; i < outputs->count; i++)
         for (int axis = 0; axis < outputs->items[i].ndim; axis++)
-            shrinks |= taper_instance_result_shape(instance, i)[axis] != outputs->items[i].shape[axis];
+            shrinks |=
+                taper_instance_result_shape(instance, i)[axis] != outputs->items[i].shape[axis];
     if (!shrinks)
         Py_RETURN_NONE;
     PyObject *shapes = PyList_New(0);

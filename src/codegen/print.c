@@ -408,7 +408,8 @@ static void put_arguments(Printer *p, const Function *function, bool opens) {
         if (opens)
             start_line(p, 1);
         FILL(p, opens ? spelling->open_size : spelling->size,
-             {"type", .type = &IR_TYPE(INDEX), true}, {"number", .number = *symbol - function->first_symbol});
+             {"type", .type = &IR_TYPE(INDEX), true},
+             {"number", .number = *symbol - function->first_symbol});
     }
 }
 

@@ -126,7 +126,9 @@ static Setting add_cpu_step(Builder *builder, Arena *scratch, const Kernel *kern
         pool, options->device, kernel->region->parallel ? 1 : options->threads, kernel, wanted);
     const Function *function = cpu_function(scratch, pool, options->device, kernel, &schedule);
     int source = add_source(builder, print_function(scratch, function, options->device->dialect));
-    add_step(builder, steps, (Step){kernel, schedule.tasks, schedule.task_cycles, source, .first_symbol = function->first_symbol},
+    add_step(builder, steps,
+             (Step){kernel, schedule.tasks, schedule.task_cycles, source,
+                    .first_symbol = function->first_symbol},
              schedule_describe(builder->arena, options->device, &schedule));
     plan->most_arguments = (int)max_int(plan->most_arguments, kernel->buffers.count);
     return schedule.knobs;

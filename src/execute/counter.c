@@ -45,8 +45,9 @@ static int widest_count(const Graph *graph, Expr e, const int64_t *sizes) {
 static void check_bounds(const Routine *routine, const Buffers *buffers, const int64_t *sizes) {
     FOR_EACH (item, *buffers) {
         const Buffer *buffer = *item;
-        if (!expr_has_count(buffer->count) || expr_at_most(buffer->count, sizes) <=
-                                                  MAX_BOUNDED_BYTES / dtype_info[buffer->dtype].bytes)
+        if (!expr_has_count(buffer->count) ||
+            expr_at_most(buffer->count, sizes) <=
+                MAX_BOUNDED_BYTES / dtype_info[buffer->dtype].bytes)
             continue;
         int symbol = widest_count(routine->signature, buffer->count, sizes);
         Blame blame;

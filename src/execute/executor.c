@@ -26,7 +26,7 @@ struct Executor {
     const char *bound; /* where the memory was when `sizes` were bound; NULL if none are */
     int64_t *sizes;
     Counter *counter; /* or NULL */
-    double *seconds; /* of the run in hand, by call; or NULL */
+    double *seconds;  /* of the run in hand, by call; or NULL */
     HostCall *host;
     const void *host_context;
 };
@@ -93,7 +93,8 @@ void executor_bind(Executor *executor, Pages *memory, const int64_t *sizes) {
     if (executor->counter)
         counter_check_bounds(executor->counter, sizes);
     place(executor, &routine->working, memory,
-          executor->counter ? "running the model with every size at its bound" : "running the model");
+          executor->counter ? "running the model with every size at its bound"
+                            : "running the model");
     for (int i = 0; i < routine->run.count; i++)
         if (!call_waits_for_counts(&routine->run.items[i]))
             executor->bound_calls[i] =
@@ -143,7 +144,8 @@ static void run_call(Executor *executor, int call, int64_t iteration) {
     const KernelCall *made = &executor->routine->run.items[call];
     if (made->settles)
         counter_settle(executor->counter, made,
-                       *(const int64_t *)bound->arguments[made->buffers.count - 1], executor->sizes);
+                       *(const int64_t *)bound->arguments[made->buffers.count - 1],
+                       executor->sizes);
 }
 
 typedef struct {

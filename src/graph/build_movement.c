@@ -35,7 +35,8 @@ Node *op_broadcast(Node *x, Shape shape) {
     while (from.rank < shape.rank)
         from = shape_with(&from, 0, fixed(1));
     for (int i = 0; i < from.rank && i < shape.rank; i++)
-        if (expr_hint(shape.dim[i]) != 1 && !expr_has_count(from.dim[i]) && graph_assume_eq(x->graph, from.dim[i], fixed(1)))
+        if (expr_hint(shape.dim[i]) != 1 && !expr_has_count(from.dim[i]) &&
+            graph_assume_eq(x->graph, from.dim[i], fixed(1)))
             from.dim[i] = fixed(1);
     x = graph_note_axes(x, op_reshape(x, from), 0, AXIS(from.rank - rank_of(x)) - 1);
     if (shape_same(&from, &shape))

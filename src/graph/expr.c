@@ -47,8 +47,8 @@ static Expr intern_terms(const Term *term, int count, int64_t constant) {
             terms->hash = hash_mix(terms->hash, atom->hash);
             terms->variables |= atom->variables;
             terms->has_count |=
-                atom->is_count ||
-                (atom->kind > ATOM_VARIABLE && (expr_has_count(atom->a) || expr_has_count(atom->b)));
+                atom->is_count || (atom->kind > ATOM_VARIABLE &&
+                                   (expr_has_count(atom->a) || expr_has_count(atom->b)));
             terms->depth = (int)max_int(terms->depth, atom->depth);
             terms->size +=
                 1 + (atom->kind > ATOM_VARIABLE ? size_of(atom->a) + size_of(atom->b) : 0);

@@ -153,8 +153,9 @@ bool graph_writes_input(const Graph *graph, int index);
 
 /* Of the weights that it reads. */
 double graph_weight_bytes(Arena *arena, const Graph *graph);
-/* For each node by id, how many live nodes, outputs, updates and assertions read it; a node reads the
- * counts that its attributes mention. With `only`, that node is the one output, and there are no effects. */
+/* For each node by id, how many live nodes, outputs, updates and assertions read it; a node reads
+ * the counts that its attributes mention. With `only`, that node is the one output, and there are
+ * no effects. */
 int *graph_count_uses(Arena *arena, const Graph *graph, const Node *only);
 /* Whether any does. */
 bool *graph_live_nodes(Arena *arena, const Graph *graph);

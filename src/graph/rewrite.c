@@ -172,9 +172,9 @@ static Rewriter start_copy(Arena *arena, const Graph *graph, const int64_t *size
     Expr *symbols = NEW_ARRAY(arena, Expr, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++) {
         Symbol old = graph->symbols.items[i];
-        symbols[i] = old.is_count ? graph_add_count(to, map_expr(symbols, old.bound)) :
-        sizes && sizes[i] >= 0 ? fixed(sizes[i])
-                                            : graph_add_symbol(to, old.low, old.high, old.hint);
+        symbols[i] = old.is_count             ? graph_add_count(to, map_expr(symbols, old.bound))
+                     : sizes && sizes[i] >= 0 ? fixed(sizes[i])
+                                              : graph_add_symbol(to, old.low, old.high, old.hint);
     }
     return (Rewriter){{.from = graph, .to = to}, .symbols = symbols};
 }

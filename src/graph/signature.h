@@ -6,7 +6,8 @@
 
 /* Fills sizes[i] for each symbol from the inputs' shapes (their data is not read). Rejects a wrong
  * count, dtype or shape, a size out of range and a broken guard, naming the input or layer.
- * Counts are left UNSETTLED. Nothing stays in `arena`, which only lends memory to word a failure. */
+ * Counts are left UNSETTLED. Nothing stays in `arena`, which only lends memory to word a failure.
+ */
 void signature_match(Arena *arena, const Graph *graph, int count, const Tensor *inputs,
                      int64_t *sizes);
 

@@ -67,7 +67,8 @@ bool kernel_touches(const Kernel *kernel, const Buffer *buffer) {
 }
 
 bool kernels_conflict(const Kernel *a, const Kernel *b) {
-    return settles_count(a) || settles_count(b) || touches_output_of(a, b) || touches_output_of(b, a);
+    return settles_count(a) || settles_count(b) || touches_output_of(a, b) ||
+           touches_output_of(b, a);
 }
 
 bool is_read_among(const Kernels *kernels, const Buffer *buffer) {

@@ -26,7 +26,8 @@ Instance *const *instances_create(Arena *arena, Program *const *programs, int co
 /* Without this, live weights come back from a GPU after every run. */
 void instance_share_memory(Instance *instance, Workspace *workspace);
 /* Checks the inputs' dtypes and shapes, grows the working memory, and gives each output its dtype
- * and shape, leaving its data pointer alone. A size that depends on data is at its bound. Cheap if the shapes are those of the last call. */
+ * and shape, leaving its data pointer alone. A size that depends on data is at its bound. Cheap if
+ * the shapes are those of the last call. */
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
 /* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
  * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */

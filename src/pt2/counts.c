@@ -93,8 +93,7 @@ Expr number_as_size(Call *call, Node *number) {
 }
 
 void counts_doubt_two(Call *call, Expr count) {
-    PUSH(call->scratch, call->importer->doubted,
-         sizes_compare(count, fixed(2), false, true, true));
+    PUSH(call->scratch, call->importer->doubted, sizes_compare(count, fixed(2), false, true, true));
 }
 
 bool counts_is_doubted(const Importer *importer, Expr claim) {

@@ -50,9 +50,11 @@ static const char *atom_address(Tables *tables, const Atom *atom) {
     if (known_name(tables, atom))
         return known_name(tables, atom);
     const char *a = expr_value(tables, atom->a), *b = expr_value(tables, atom->b);
-    return define_object(tables, atom, "const Atom",
-                         string_format(tables->arena, ".kind = %d, .id = %d, .is_count = %d, .a = %s, .b = %s, .hint = %s",
-                                       atom->kind, atom->id, atom->is_count, a, b, c_integer(tables->arena, atom->hint)));
+    return define_object(
+        tables, atom, "const Atom",
+        string_format(
+            tables->arena, ".kind = %d, .id = %d, .is_count = %d, .a = %s, .b = %s, .hint = %s",
+            atom->kind, atom->id, atom->is_count, a, b, c_integer(tables->arena, atom->hint)));
 }
 
 static const char *terms_address(Tables *tables, Expr e) {
@@ -61,7 +63,8 @@ static const char *terms_address(Tables *tables, Expr e) {
         return known_name(tables, e.terms);
     Text members = text_start(arena);
     text_add(&members, ".hint = %s, .count = %d, .has_count = %d, .term = {",
-             c_integer(arena, expr_hint((Expr){0, e.terms})), expr_term_count(e), expr_has_count(e));
+             c_integer(arena, expr_hint((Expr){0, e.terms})), expr_term_count(e),
+             expr_has_count(e));
     for (int i = 0; i < expr_term_count(e); i++) {
         const Term *term = expr_term(e, i);
         text_add(&members, "{%s, %" PRId64 ", {", c_integer(arena, term->coefficient),
@@ -137,7 +140,8 @@ static const char *calls_value(Tables *tables, const KernelCalls *calls) {
                  list_value(arena, "Expr", extents, call->extents.count));
         text_add(&items, "%s, ", region_address(tables, call->region));
         text_add(&items, "%s, %s, %d, %d},", buffers_value(tables, &call->buffers),
-                 list_value(arena, "FaultSite", sites, call->sites.count), call->first_symbol, call->settles);
+                 list_value(arena, "FaultSite", sites, call->sites.count), call->first_symbol,
+                 call->settles);
     }
     return list_value(arena, "KernelCall", items, calls->count);
 }
@@ -160,8 +164,9 @@ static const char *signature_address(Tables *tables, const Graph *graph) {
     Arena *arena = tables->arena;
     Text symbols = text_start(arena), guards = text_start(arena), members = text_start(arena);
     FOR_EACH (symbol, graph->symbols)
-        text_add(&symbols, "{%s, %" PRId64 ", %" PRId64 ", %d, %s}, ", c_integer(arena, symbol->low),
-                 symbol->high, symbol->hint, symbol->is_count, expr_value(tables, symbol->bound));
+        text_add(&symbols, "{%s, %" PRId64 ", %" PRId64 ", %d, %s}, ",
+                 c_integer(arena, symbol->low), symbol->high, symbol->hint, symbol->is_count,
+                 expr_value(tables, symbol->bound));
     FOR_EACH (guard, graph->guards) {
         text_add(&guards, "\n    {%s, %d, %s, %s, ", expr_value(tables, guard->value), guard->exact,
                  c_string(arena, guard->layer), c_string_or_null(arena, guard->reason));

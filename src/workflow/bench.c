@@ -40,7 +40,8 @@ static void set_up(Bench *bench) {
     bench->build = job_build(job, job->arena, graph, inputs.sizes);
     double build_ms = ms_since(start);
     for (int i = 0; i < graph->symbols.count && !job->options.static_sizes; i++)
-        bench->sizes_differ |= inputs.sizes[i] != graph->symbols.items[i].hint; /* as a count does */
+        bench->sizes_differ |=
+            inputs.sizes[i] != graph->symbols.items[i].hint; /* as a count does */
     start = clock_seconds();
     const Program *program = job_program(job, job->arena, bench->build);
     bench->cache = program_cache_report(program);

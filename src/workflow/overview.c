@@ -119,7 +119,8 @@ static void json_symbols(Text *json, const Graph *graph) {
             json_add_string(json, "max", NULL);
         else
             json_add_integer(json, "max", symbol->high);
-        json_add_integer(json, "example", symbol->is_count ? expr_hint(symbol->bound) : symbol->hint);
+        json_add_integer(json, "example",
+                         symbol->is_count ? expr_hint(symbol->bound) : symbol->hint);
         json_close(json, '}');
     }
     json_close(json, ']');

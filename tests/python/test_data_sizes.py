@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
+
+import taper as package
 from helpers import (
     assert_all_close,
     assert_matches_eager,
@@ -14,9 +17,6 @@ from helpers import (
     taper,
     taper_json,
 )
-from torch import nn
-
-import taper as package
 
 ANY = torch.export.Dim.DYNAMIC
 

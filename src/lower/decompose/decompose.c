@@ -134,8 +134,9 @@ static bool only_moves(const Node *node) {
     Op op = node->op;
     OpClass class = op_info[op].class;
     return class == CLASS_LEAF || class == CLASS_VIEW || op == OP_where || op == OP_pad ||
-           op == OP_concat || op == OP_gather || op == OP_choose || op == OP_count || op == OP_exchange ||
-           op == OP_await || (op == OP_scatter && node->at->indexing.combine == COMBINE_REPLACE) ||
+           op == OP_concat || op == OP_gather || op == OP_choose || op == OP_count ||
+           op == OP_exchange || op == OP_await ||
+           (op == OP_scatter && node->at->indexing.combine == COMBINE_REPLACE) ||
            (class == CLASS_BITWISE && dtype_of(node) == BOOL);
 }
 

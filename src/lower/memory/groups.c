@@ -133,8 +133,8 @@ static void place_kernel(Search *search, Kernel *kernel) {
     bool waits = conflicts(kernel, &search->postponed);
     if (!waits && (is_large || search->members.count) && try_to_join(search, kernel))
         return;
-    if (is_large || kernel->region->kind != REGION_RUN || is_host_call(kernel) || settles_count(kernel) ||
-        search->postponed.count == MOST_POSTPONED) {
+    if (is_large || kernel->region->kind != REGION_RUN || is_host_call(kernel) ||
+        settles_count(kernel) || search->postponed.count == MOST_POSTPONED) {
         close_group(search);
         if (!is_large || !try_to_join(search, kernel))
             add_alone(search->planner, kernel);

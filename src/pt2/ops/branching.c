@@ -52,7 +52,8 @@ static Value import_apart(Call *call, const Branch *branch, const Value *operand
 
 /* Imports a branch, and takes back what it wrote to each operand's memory, into written[i]. Its
  * assertions count only when it is taken. */
-static Value import_branch(Call *call, const Branch *branch, const Value *operands, Node **written) {
+static Value import_branch(Call *call, const Branch *branch, const Value *operands,
+                           Node **written) {
     Value *before = NEW_ARRAY(call->scratch, Value, operands->count);
     for (int i = 0; i < operands->count; i++)
         if (operands->items[i].alias)
@@ -93,9 +94,11 @@ static Node *join_sides(Call *call, Node *condition, Node *a, Node *b) {
     for (int axis = 0; axis < rank_of(a) && axis < rank_of(b); axis++) {
         Expr yes = extent_of(a, axis), no = extent_of(b, axis);
         bool is_recorded = axis < recorded.rank && recorded.sizes[axis] != UNKNOWN_SIZE;
-        if (expr_same(yes, no) || (is_recorded && !expr_has_count(expr_sub(yes, no)) && graph_assume_eq(graph, yes, no)))
+        if (expr_same(yes, no) ||
+            (is_recorded && !expr_has_count(expr_sub(yes, no)) && graph_assume_eq(graph, yes, no)))
             continue;
-        Expr count = op_count(choose(condition, size_as(graph, yes, I64), size_as(graph, no, I64)), expr_max(yes, no));
+        Expr count = op_count(choose(condition, size_as(graph, yes, I64), size_as(graph, no, I64)),
+                              expr_max(yes, no));
         a = cut_to(a, axis, count);
         b = cut_to(b, axis, count);
     }

@@ -24,7 +24,8 @@ static Node *concat_counted(Arena *scratch, int count, Node **pieces, int axis) 
         int groups = (count + AT_ONCE - 1) / AT_ONCE;
         Node **joined = NEW_ARRAY(scratch, Node *, groups);
         for (int i = 0, first = 0; i < groups; i++, first += AT_ONCE)
-            joined[i] = concat_counted(scratch, i + 1 < groups ? AT_ONCE : count - first, pieces + first, axis);
+            joined[i] = concat_counted(scratch, i + 1 < groups ? AT_ONCE : count - first,
+                                       pieces + first, axis);
         return concat_counted(scratch, groups, joined, axis);
     }
     Node *all = op_concat(count, pieces, axis);

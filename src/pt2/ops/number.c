@@ -114,7 +114,8 @@ enum { BELOW = 1, EQUAL = 2, ABOVE = 4 };
 static Node *compare(Call *call) {
     const Value *a = arg_at(call, 0), *b = arg_at(call, 1);
     int orders = call->variant;
-    if (a->kind == VALUE_DISTANCE && orders == (ABOVE | EQUAL) && is_size(b) && expr_is(b->integer, 0))
+    if (a->kind == VALUE_DISTANCE && orders == (ABOVE | EQUAL) && is_size(b) &&
+        expr_is(b->integer, 0))
         return give_size(call, VALUE_BOOL, fixed(1));
     if (is_size(a) && is_size(b))
         return give_size(

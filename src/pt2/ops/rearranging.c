@@ -1,6 +1,6 @@
 /* NumPy's ways to rearrange, stack and split, and the shuffles of pictures. */
-#include "pt2/importer.h"
 #include "pt2/counts.h"
+#include "pt2/importer.h"
 #include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
 
@@ -178,7 +178,10 @@ static Node *tensor_split(Call *call) {
 
 static Node *repeat_by_counts(Call *call, Node *x, int axis) {
     Node *counts = op_broadcast(arg_as(call, "repeats", I64), SHAPE(extent_of(x, axis)));
-    Node *places = op_iota(call->graph, arg_is_given(call, "output_size") ? arg_size(call, "output_size", fixed(0)) : call_result_count(call, sum_along(counts, AXIS(0)), NULL));
+    Node *places =
+        op_iota(call->graph, arg_is_given(call, "output_size")
+                                 ? arg_size(call, "output_size", fixed(0))
+                                 : call_result_count(call, sum_along(counts, AXIS(0)), NULL));
     require_counts(call, counts, 0, extent_of(places, 0));
     return op_take(x, axis, bisect(op_scan(counts, 0, COMBINE_ADD), places, true), false);
 }

@@ -125,7 +125,8 @@ static Node *one_hot(Call *call) {
     Node *x = arg_as(call, "self", I64);
     Expr count = arg_size(call, "num_classes", fixed(-1));
     if (expr_high(count) < 0)
-        count = call_result_count(call, plus(op_squeeze(op_reduce(OP_max, flattened(x), AXIS(0)), 0), 1), NULL);
+        count = call_result_count(
+            call, plus(op_squeeze(op_reduce(OP_max, flattened(x), AXIS(0)), 0), 1), NULL);
     Node *classes = op_iota(call->graph, count);
     Node *checked = op_take(classes, 0, x, false); /* a class out of range is an error */
     return op_cast(is_equal(op_unsqueeze(checked, rank_of(x)), classes), I64);

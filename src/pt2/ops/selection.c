@@ -69,13 +69,16 @@ static Node *unique(Call *call) {
     Expr total = extent_of(x, 0);
     Shape slice = shape_without(&x->type.shape, 0);
     Node *rows = op_reshape(x, SHAPE(total, shape_count(&slice)));
-    Node *order = call->variant && !expr_is(shape_count(&slice), 0) ? order_of_rows(call, rows) : NULL;
+    Node *order =
+        call->variant && !expr_is(shape_count(&slice), 0) ? order_of_rows(call, rows) : NULL;
     rows = order ? op_take(rows, 0, order, false) : rows;
     Node *is_start = starts_of_runs(rows), *starts = call_places_of(call, is_start, true);
-    Node *values = op_reshape(op_take(rows, 0, starts, false), shape_with(&slice, 0, extent_of(starts, 0)));
+    Node *values =
+        op_reshape(op_take(rows, 0, starts, false), shape_with(&slice, 0, extent_of(starts, 0)));
     Node *inverse = plus(op_scan(op_cast(is_start, I64), 0, COMBINE_ADD), -1);
     if (order)
-        inverse = op_scatter(filled(call->graph, I64, SHAPE(total), 0), inverse, 1, &order, false, COMBINE_REPLACE);
+        inverse = op_scatter(filled(call->graph, I64, SHAPE(total), 0), inverse, 1, &order, false,
+                             COMBINE_REPLACE);
     give(call, op_move_axis(values, 0, axis));
     give(call, has_axis ? inverse : op_reshape(inverse, given->type.shape));
     return lengths_of_runs(starts, total);
@@ -84,13 +87,16 @@ static Node *unique(Call *call) {
 static Node *bincount(Call *call) {
     Node *x = require_rank(arg_as(call, "self", I64), 1);
     DType dtype = recorded_dtype(call);
-    Node *weights = arg_is_given(call, "weights") ? arg_as(call, "weights", dtype) : op_real(call->graph, dtype, 1);
+    Node *weights = arg_is_given(call, "weights") ? arg_as(call, "weights", dtype)
+                                                  : op_real(call->graph, dtype, 1);
     Expr least = arg_size(call, "minlength", fixed(0));
     Node *needed = plus(op_squeeze(op_reduce(OP_max, x, AXIS(0)), 0), 1);
     bool is_bounded = sizes_recorded_bound(call->importer, call->first_meta) < INT64_MAX;
     Expr bound = expr_max(least, fixed(USUAL_BOUND));
-    Expr bins = call_result_count(call, greater_of(needed, size_as(call->graph, least, I64)), is_bounded ? NULL : &bound);
-    return op_scatter(filled(call->graph, dtype, SHAPE(bins), 0), weights, 1, &x, false, COMBINE_ADD);
+    Expr bins = call_result_count(call, greater_of(needed, size_as(call->graph, least, I64)),
+                                  is_bounded ? NULL : &bound);
+    return op_scatter(filled(call->graph, dtype, SHAPE(bins), 0), weights, 1, &x, false,
+                      COMBINE_ADD);
 }
 
 const Operator selection_operators[] = {

@@ -125,7 +125,8 @@ static Node *end_of_slice(Call *call, const char *name, Node *extent, Node *othe
     if (!arg_is_given(call, name))
         return otherwise;
     Node *end = arg_as(call, name, I64), *zero = op_like(end, 0);
-    return lesser_of(greater_of(op_where(is_less(end, zero), op_add(end, extent), end), zero), extent);
+    return lesser_of(greater_of(op_where(is_less(end, zero), op_add(end, extent), end), zero),
+                     extent);
 }
 
 /* A slice with an end that only the run can tell. Where the file knows its length, so do we. */
@@ -139,15 +140,19 @@ static Node *slice_by_numbers(Call *call, Node *x, int axis) {
     Node *span = greater_of(op_sub(end_of_slice(call, "end", extent, extent), start), zero);
     Node *count = op_div(plus(span, (double)step - 1), op_like(span, (double)step));
     bool is_own = call->row->handler == slice && call_records_rank(call, 0) == rank_of(x);
-    if (is_own && sizes_read(call->importer, json_item(json_field(call->first_meta, "sizes"), axis), &length) &&
+    if (is_own &&
+        sizes_read(call->importer, json_item(json_field(call->first_meta, "sizes"), axis),
+                   &length) &&
         !expr_has_count(length)) {
         call_forbid(call, op_binary(OP_ne, count, size_as(call->graph, length, I64)),
                     "a slice is not as long as the export took it to be");
-        return op_take(x, axis, op_add(times(op_iota(call->graph, length), (double)step), start), false);
+        return op_take(x, axis, op_add(times(op_iota(call->graph, length), (double)step), start),
+                       false);
     }
     Expr bound = expr_ceil_div(all, fixed(step));
     length = is_own ? call_result_count(call, count, &bound) : call_count(call, count, bound);
-    return op_slice(x, axis, arg_is_given(call, "start") ? call_count(call, start, all) : fixed(0), length, step);
+    return op_slice(x, axis, arg_is_given(call, "start") ? call_count(call, start, all) : fixed(0),
+                    length, step);
 }
 
 static Node *slice(Call *call) {

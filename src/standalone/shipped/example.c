@@ -16,7 +16,8 @@ static size_t count_elements(const model_port *port, const int64_t *shape) {
 }
 
 static void *allocate(const model_port *port) {
-    void *array = calloc(count_elements(port, port->example_shape) + 1, (size_t)port->element_bytes);
+    void *array =
+        calloc(count_elements(port, port->example_shape) + 1, (size_t)port->element_bytes);
     if (!array) {
         fprintf(stderr, "out of memory\n");
         exit(1);

@@ -192,7 +192,9 @@ static void do_start(void *argument) {
         executors[i] = executor_create(arena, method->routine, program->prepared[i],
                                        program->threads, i ? executors : NULL);
         instance->bindings[i] =
-            (Binding){signature, executors[i], NEW_ARRAY(arena, int64_t, signature->symbols.count),
+            (Binding){signature,
+                      executors[i],
+                      NEW_ARRAY(arena, int64_t, signature->symbols.count),
                       NEW_ARRAY(arena, Tensor, signature->inputs.count),
                       NEW_ARRAY(arena, Tensor, signature->outputs.count),
                       .results = NEW_ARRAY(arena, Tensor, signature->outputs.count)};

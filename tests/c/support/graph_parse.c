@@ -262,9 +262,10 @@ static void parse_guard(Parser *parser) {
     Expr waiver = accept_token(parser->scanner, "unless") ? scan_expr(parser->scanner) : fixed(0);
     parse_layer(parser);
     if (!expr_is(waiver, 0))
-        graph_add_guard(parser->graph, (Guard){expr_sub(left, right), exact, parser->graph->layer, .waiver = waiver});
+        graph_add_guard(parser->graph, (Guard){expr_sub(left, right), exact, parser->graph->layer,
+                                               .waiver = waiver});
     else if (!(exact ? graph_assume_eq(parser->graph, left, right)
-                : graph_assume_le(parser->graph, right, left)))
+                     : graph_assume_le(parser->graph, right, left)))
         reject("the example's sizes break the guard");
 }
 
@@ -315,7 +316,8 @@ Graph *graph_parse(Arena *arena, const char *text) {
     }
     blame_pop(&blame);
     for (int symbol = 0; symbol < parser.graph->symbols.count; symbol++)
-        if (!parser.graph->symbols.items[symbol].is_count && !signature_source(parser.graph, symbol, &(SymbolSource){0}))
+        if (!parser.graph->symbols.items[symbol].is_count &&
+            !signature_source(parser.graph, symbol, &(SymbolSource){0}))
             reject("no input's shape determines the symbol s%d", symbol);
     return parser.graph;
 }

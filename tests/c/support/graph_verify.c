@@ -78,8 +78,9 @@ static void verify_ports(const Graph *graph) {
         check(belongs(graph, assertion->violated), NULL,
               "an assertion is not about one of its nodes");
     for (int symbol = 0; symbol < graph->symbols.count; symbol++)
-        check(graph->symbols.items[symbol].is_count || signature_source(graph, symbol, &(SymbolSource){0}), NULL,
-              "no input's shape determines a symbol");
+        check(graph->symbols.items[symbol].is_count ||
+                  signature_source(graph, symbol, &(SymbolSource){0}),
+              NULL, "no input's shape determines a symbol");
     FOR_EACH (guard, graph->guards) {
         check(is_size(graph, guard->value), NULL, "a guard is not in its own symbols");
         int64_t value = expr_hint(guard->value);
