@@ -184,7 +184,8 @@ int64_t sizes_recorded_bound(Importer *importer, Json *meta) {
         const char *name = new_symbol(importer, json_item(sizes, axis));
         Json *most = name ? json_find(json_find(importer->constraints, name), "max_val") : NULL;
         if (name)
-            return most ? max_int(json_integer(most), 1) : INT64_MAX;
+            return most && json_integer(most) < MAX_ELEMENTS ? max_int(json_integer(most), 1)
+                                                             : INT64_MAX;
     }
     return INT64_MAX;
 }

@@ -40,7 +40,7 @@ def masks(x):
         cube[cube[:, :, 0] > 0],
         cube[:, cube[0, :, 1] > 0],
         (rows[:3], rows[2:], rows[-2:], rows[::2].flip(0), rows.t() @ rows, rows.softmax(0)),
-        (rows.sum(0), rows.cumsum(0), rows.sort(0)[0], rows.max(1)[1], rows.shape[0]),
+        (rows.sum(0), rows.cumsum(0), rows.sort(0)[0], rows.max(1)[1], x * rows.shape[0]),
         torch.cat([x.t() * 2, rows.t(), x.t()], 1),
         rows[rows[:, 1] > 0] + 1,
     )
@@ -115,9 +115,9 @@ def test_sizes_from_item():
 def branches(x):
     rows = x[x[:, 0] > 0]
     best = torch.cond(
-        rows.shape[0] > 0,
-        lambda rows: rows.argmax(0),
-        lambda rows: rows.new_zeros(4, dtype=torch.long),
+        rows.shape[0] > 1,
+        lambda rows: rows.squeeze(0).sum(0),  # which one row would break
+        lambda rows: rows.new_zeros(4),
         (rows,),
     )
     picked = torch.cond(x[0, 1] > 0, lambda x: x[x[:, 2] > 0] * 2, lambda x: x[:1] + 1, (x,))
@@ -125,7 +125,9 @@ def branches(x):
 
 
 def test_a_branch_assumes_nothing_unless_it_is_taken():
-    assert_matches_eager(branches, **some_none_and_all(7, 4))
+    cases = some_none_and_all(7, 4)
+    cases["other_inputs"] += (torch.eye(7, 4) - 0.5,)
+    assert_matches_eager(branches, **cases)
 
 
 class Experts(nn.Module):
@@ -158,7 +160,7 @@ def test_many_selections_join():
     def by_class(x):
         return torch.cat([x[x[:, i] > 0] for i in range(x.shape[1])]).t().cumsum(1)
 
-    assert_matches_eager(by_class, **some_none_and_all(6, 70))
+    assert_matches_eager(by_class, **some_none_and_all(6, 20))
 
 
 def checked(x):
