@@ -1,5 +1,5 @@
 /* Turns the calls that some results need into the schema's Graph, with a subgraph for each side of
- * a branch and for each autocast region. */
+ * a branch, for a loop's test and body, and for each autocast region. */
 #include "pt2/export/listing.h"
 #include "pt2/package.h"
 
@@ -110,28 +110,65 @@ static Json *autocast_call(Listing *listing, const Item *item) {
 
 static Json *make_body(Listing *listing, Items results, const bool *outer, bool *takes);
 
-/* Both sides take every tensor that either needs, under its outer name. */
-static Json *branch_call(Listing *listing, const Item *item, const bool *known, bool *takes) {
-    Arena *arena = listing->arena;
-    Json *call = json_copy(arena, item->call), *sides[2], *operands = json_empty_array(arena);
-    bool *operand = no_items(listing);
-    for (int side = 0; side < 2; side++) {
-        Item *result = item->branches[side];
-        sides[side] = make_body(listing, (Items){&result, 1, 1}, known, operand);
-        json_append(json_field(sides[side], "outputs"), item_record(arena, result));
-        pass_subgraph(arena, call, side ? "false" : "true", item->id, sides[side]);
-    }
-    FOR_EACH (each, listing->items) {
-        if (!operand[(*each)->id])
-            continue;
-        takes[(*each)->id] = true;
-        json_append(operands, json_pair(arena, "name", json_of_text(arena, (*each)->name)));
+/* One argument of the call, and the next inputs of both its subgraphs under the names `inner`. */
+static void pass_operands(Arena *arena, Json *call, Json *const sides[2], Items outer,
+                          Items inner) {
+    Json *operands = json_empty_array(arena);
+    for (int i = 0; i < outer.count; i++) {
+        json_append(operands, json_pair(arena, "name", json_of_text(arena, outer.items[i]->name)));
         for (int side = 0; side < 2; side++) {
-            json_append(json_field(sides[side], "inputs"), item_record(arena, *each));
-            body_describe(arena, sides[side], *each);
+            json_append(json_field(sides[side], "inputs"), item_record(arena, inner.items[i]));
+            body_describe(arena, sides[side], inner.items[i]);
         }
     }
     record_pass(arena, call, "", json_pair(arena, "as_tensors", operands));
+}
+
+/* Both sides take every tensor that either needs, under its outer name. */
+static void pass_needs(Listing *listing, Json *call, Json *const sides[2], const bool *is_operand,
+                       bool *takes) {
+    Items operands = {0};
+    FOR_EACH (each, listing->items) {
+        takes[(*each)->id] |= is_operand[(*each)->id];
+        if (is_operand[(*each)->id])
+            PUSH(listing->arena, operands, *each);
+    }
+    pass_operands(listing->arena, call, sides, operands, operands);
+}
+
+static Json *make_side(Listing *listing, Items results, const bool *known, bool *is_operand) {
+    Json *side = make_body(listing, results, known, is_operand);
+    FOR_EACH (result, results)
+        json_append(json_field(side, "outputs"), item_record(listing->arena, *result));
+    return side;
+}
+
+static Json *branch_call(Listing *listing, const Item *item, const bool *known, bool *takes) {
+    Json *call = json_copy(listing->arena, item->call), *sides[2];
+    bool *is_operand = no_items(listing);
+    for (int side = 0; side < 2; side++) {
+        Item *result = item->branches[side];
+        sides[side] = make_side(listing, (Items){&result, 1, 1}, known, is_operand);
+        pass_subgraph(listing->arena, call, side ? "false" : "true", item->id, sides[side]);
+    }
+    pass_needs(listing, call, sides, is_operand, takes);
+    return call;
+}
+
+static Json *loop_call(Listing *listing, const Item *item, const bool *known, bool *takes) {
+    Arena *arena = listing->arena;
+    Turn *turn = item->turn;
+    Json *call = json_copy(arena, item->call), *sides[2];
+    bool *is_operand = no_items(listing);
+    sides[0] = make_side(listing, (Items){&turn->goes_on, 1, 1}, known, is_operand);
+    sides[1] = make_side(listing, turn->nexts, known, is_operand);
+    json_set(sides[0], "is_single_tensor_return", json_of_bool(arena, true));
+    pass_subgraph(arena, call, "while_loop_cond", item->id, sides[0]);
+    pass_subgraph(arena, call, "while_loop_body", item->id, sides[1]);
+    pass_operands(arena, call, sides, turn->firsts, turn->carries);
+    FOR_EACH (carry, turn->carries)
+        is_operand[(*carry)->id] = false;
+    pass_needs(listing, call, sides, is_operand, takes);
     return call;
 }
 
@@ -156,6 +193,7 @@ static Json *make_body(Listing *listing, Items results, const bool *outer, bool 
         if (!needs.computes[id] || !item->call)
             continue;
         Json *call = item->branches[0] ? branch_call(listing, item, known, needs.takes)
+                     : item->turn      ? loop_call(listing, item, known, needs.takes)
                      : item->autocast && !item->is_size ? autocast_call(listing, item)
                                                         : json_copy(arena, item->call);
         add_call(listing, body, item, call, outer);

@@ -23,10 +23,17 @@ struct Item {
     Items reads;          /* what the call's arguments name */
     Items spares;         /* the call's later results */
     Item *branches[2];    /* of a cond: its result if true and if false */
+    struct Turn *turn;    /* of a while_loop */
     const char *refusal;  /* if not NULL, why nothing may use this item */
     const char *layer;
     int64_t autocast; /* of the region that its call needs: a 16-bit DType, AUTOCAST_OFF, or 0 */
 };
+
+/* For each value that a loop carries: what it starts as, the body's name for it, and its next. */
+typedef struct Turn {
+    Items firsts, carries, nexts;
+    Item *goes_on;
+} Turn;
 
 enum { AUTOCAST_OFF = -1 };
 

@@ -77,6 +77,9 @@ static Item *spell(Listing *listing, Node *node) {
     case OP_gather: return spell_gather(listing, node);
     case OP_scatter: return spell_scatter(listing, node);
     case OP_choose: return spell_choice(listing, node);
+    case OP_carry:
+    case OP_while:
+    case OP_final: return spell_loop_node(listing, node);
     case OP_sum:
     case OP_product:
     case OP_mean:

@@ -57,6 +57,9 @@ Item *spell_batch_norm(Listing *listing, Node *node, bool as_instance_norm);
 Item *spell_normalize(Listing *listing, Node *node);
 Item *spell_attention(Listing *listing, Node *node);
 
+/* loops.c */
+Item *spell_loop_node(Listing *listing, Node *node);
+
 /* recurrent.c */
 Item *spell_rnn(Listing *listing, Node *node);
 /* The part of an LSTM's result that this slice takes; NULL if it slices something else. */

@@ -26,6 +26,7 @@
     X(joining) \
     X(linear) \
     X(logic) \
+    X(looping) \
     X(loss) \
     X(norm) \
     X(number) \
