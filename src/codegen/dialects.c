@@ -1,8 +1,9 @@
 #include "codegen/dialects.h"
 
 extern const char prelude_vectors[], prelude_memory[], prelude_functions[],
-    prelude_wide_functions[], prelude_dots[], prelude_packed[], prelude_gpu_types[],
-    prelude_gpu_cuda[], prelude_gpu_hip[], prelude_gpu_opencl[], prelude_gpu_portable[];
+    prelude_wide_functions[], prelude_dots[], prelude_packed[], prelude_ordering[],
+    prelude_gpu_types[], prelude_gpu_cuda[], prelude_gpu_hip[], prelude_gpu_opencl[],
+    prelude_gpu_portable[];
 
 static const Syntax c_syntax = {
     .declaration = "$type$name$extents",
@@ -50,7 +51,7 @@ const Spelling dialects[DIALECT_COUNT] = {
         {
             .syntax = &c_syntax,
             .preludes = {prelude_vectors, prelude_memory, prelude_functions, prelude_wide_functions,
-                         prelude_dots, prelude_packed},
+                         prelude_dots, prelude_packed, prelude_ordering},
             .head =
                 "void KERNEL(void *const *buffers, const i64 *sizes, i64 $iteration, i64 begin, "
                 "i64 end, i64 *fault) {",

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     const Syntax *syntax;
-    const char *preludes[7];
+    const char *preludes[8];
     /* A function's head, and for each buffer and size a parameter and a first statement. */
     const char *head, *occupancy;
     /* Only what no thread writes may be `restrict`. A compiler may keep such a pointer's elements

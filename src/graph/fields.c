@@ -53,6 +53,7 @@ const Field attribute_fields[] = {
     WORD(SCAN, "combine", scan.combine, REQUIRED, combines),
     VALUE(SORT, "axis", sort.axis, INTEGER, REQUIRED),
     FLAG(SORT, "descending", sort.descending),
+    VALUE(THRESHOLD, "threshold", threshold, REAL, REQUIRED),
     VALUE(CODES, "dtype", codes.dtype, DTYPE, REQUIRED),
     VALUE(CODES, "least", codes.least, INTEGER, REQUIRED),
     VALUE(CODES, "most", codes.most, INTEGER, REQUIRED),

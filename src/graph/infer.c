@@ -2,7 +2,6 @@
 
 #include "base/integer.h"
 #include "base/limits.h"
-#include "graph/loops.h"
 
 void reject_node(const Node *node, const char *why) {
     Text operands = text_start(node->graph->arena);
@@ -268,9 +267,6 @@ static Type infer_other(const Node *node) {
         require(node, expr_atom(at->extent) && expr_atom(at->extent)->is_count,
                 "its extent must be a count");
         break;
-    case OP_carry:
-    case OP_while:
-    case OP_final: return infer_loop_type(node);
     case OP_argmax:
     case OP_argmin:
         require_axis(node, at->axis);
@@ -286,6 +282,13 @@ static Type infer_other(const Node *node) {
         require_axis(node, at->sort.axis);
         type.dtype = I64;
         break;
+    case OP_nms:
+        require(node, (type.dtype == F32 || type.dtype == F64) && type.shape.rank == 2,
+                "it takes a matrix of float32 or float64");
+        require_shape(node, node->inputs[0], SHAPE(type.shape.dim[0], fixed(4)),
+                      "each box needs 4 numbers");
+        return (Type){.dtype = BOOL, .shape = SHAPE(type.shape.dim[0])};
+    case OP_suppress: return (Type){.dtype = BOOL, .shape = node->inputs[1]->type.shape};
     case OP_quantize:
     case OP_dequantize:
     case OP_fake_quantize: type.dtype = infer_quantization(node); break;

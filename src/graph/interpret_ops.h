@@ -49,6 +49,9 @@ void interpret_argsort(const Step *step);
 void interpret_normalize(const Step *step);
 void interpret_softmax(const Step *step);
 
+/* interpret_boxes.c */
+void interpret_nms(const Step *step);
+
 /* interpret_quantize.c */
 void interpret_quantization(const Step *step);
 

@@ -101,6 +101,7 @@ typedef union {
     struct {
         int64_t axis, descending;
     } sort;
+    double threshold;
     struct {
         int64_t dtype; /* of the codes; for dequantize, of the result */
         int64_t least, most, axis;
@@ -176,6 +177,7 @@ typedef union {
     X(INDEXING, indexing) \
     X(SCAN, scan) \
     X(SORT, sort) \
+    X(THRESHOLD, threshold) \
     X(CODES, codes) \
     X(CONV, conv) \
     X(POOL, pool) \

@@ -90,10 +90,14 @@ static void describe_extents(Text *text, const Kernel *kernel, Variables variabl
 }
 
 char *kernel_describe(Arena *arena, const Kernel *kernel) {
-    static const char *const kinds[] = {
-        [KERNEL_MAP] = "",       [KERNEL_SCATTER] = "scatter",     [KERNEL_SCAN] = "scan",
-        [KERNEL_SORT] = "sort",  [KERNEL_ATTENTION] = "attention", [KERNEL_EXCHANGE] = "exchange",
-        [KERNEL_AWAIT] = "await"};
+    static const char *const kinds[] = {[KERNEL_MAP] = "",
+                                        [KERNEL_SCATTER] = "scatter",
+                                        [KERNEL_SCAN] = "scan",
+                                        [KERNEL_SORT] = "sort",
+                                        [KERNEL_ATTENTION] = "attention",
+                                        [KERNEL_EXCHANGE] = "exchange",
+                                        [KERNEL_AWAIT] = "await",
+                                        [KERNEL_SUPPRESS] = ""};
     Text text = text_start(arena);
     text_add(&text, "%s", kernel->subject->op == OP_pack ? "pack" : kinds[kernel->kind]);
     Map named = map_start(arena);

@@ -71,10 +71,11 @@ typedef struct {
 } Store;
 
 typedef enum {
-    KERNEL_MAP,     /* makes its stores for all values of its axes, in any order */
-    KERNEL_SCATTER, /* the same, in order along the axes `ordered` */
-    KERNEL_SCAN,    /* its store's value is a reduction, stored after each step */
-    KERNEL_SORT,    /* stores the order of the row that its store's value starts, `length` long */
+    KERNEL_MAP,      /* makes its stores for all values of its axes, in any order */
+    KERNEL_SCATTER,  /* the same, in order along the axes `ordered` */
+    KERNEL_SCAN,     /* its store's value is a reduction, stored after each step */
+    KERNEL_SORT,     /* stores the order of the row that its store's value starts, `length` long */
+    KERNEL_SUPPRESS, /* stores all of a `suppress`, whose operands its store's value starts */
     /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
      * is a score, and stands for its softmax. A third may say how many keys count. The
      * axes are batch, head, query and column. */
@@ -98,6 +99,7 @@ typedef struct {
     Variables ordered;
     int column, panel_width; /* the variable and panel of a packed contraction; else width 0 */
     Expr length;
+    int64_t wanted; /* of a sort's order, only so many of the first are read */
     bool descending;
     bool copies_update; /* to its state, at the end of a run */
     bool overwrites;    /* what it reads, so no element may be done twice */

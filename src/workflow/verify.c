@@ -2,7 +2,6 @@
 #include "workflow/inputs.h"
 
 #include "graph/interpret.h"
-#include "graph/loops.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 
@@ -121,7 +120,7 @@ static const Node *middle_suspect(Arena *arena, const Node *wrong, const bool *c
  * that ends at one node; if that agrees, all that it depends on is cleared. */
 static const Node *find_culprit(const Verifier *verifier, const Node *wrong) {
     const Graph *graph = verifier->graph;
-    bool *cleared = nodes_in_loops(verifier->job->arena, graph); /* which have no one value */
+    bool *cleared = NEW_ARRAY(verifier->job->arena, bool, graph->nodes.count);
     job_note(verifier->job, "the outputs differ; looking for the first layer that does");
     for (const Node *suspect = wrong; suspect;) {
         Arena *step = arena_create(verifier->job->arena);

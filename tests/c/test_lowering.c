@@ -79,8 +79,33 @@ TEST(a_long_column_of_equal_terms_does_not_drift) {
                                  "%1 = sum(%0) axes=[0]\n");
 }
 
+TEST(suppression_stays_inside_its_table) {
+    static const char *const dtypes[] = {"f32", "f64"};
+    Trials *trials = trials_create(arena, true);
+    for (int seed = 0; seed < 6; seed++) {
+        const char *text = string_format(arena,
+                                         "symbol s0 from 0 example 37\n"
+                                         "%%0 = input \"boxes\" %s[s0, 4]\n"
+                                         "%%1 = nms(%%0) threshold=%s\n",
+                                         dtypes[seed % 2], seed < 4 ? "0.01" : "-1");
+        trials_add(trials, graph_of_text(arena, text), (uint64_t)seed);
+    }
+    trials_finish(trials);
+}
+
+TEST(a_sort_goes_as_far_as_it_is_read) {
+    assert_compiles_right(arena, "%0 = input \"x\" f32[3, 200]\n"
+                                 "%1 = argsort(%0) axis=1 descending=true\n"
+                                 "%2 = slice(%1) axis=1 count=5\n"
+                                 "%3 = slice(%1) axis=1 start=70 count=9 step=-3\n"
+                                 "output \"a\" %2\n"
+                                 "output \"b\" %3\n");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(suppression_stays_inside_its_table),
+        cmocka_unit_test(a_sort_goes_as_far_as_it_is_read),
         cmocka_unit_test(a_long_column_of_equal_terms_does_not_drift),
         cmocka_unit_test(nothing_is_read_for_a_sum_that_turns_out_empty),
         cmocka_unit_test(layers_take_operands_with_two_empty_axes),

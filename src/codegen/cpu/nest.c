@@ -42,7 +42,17 @@ static void build_sort(Builder *b, const Store *store, const Point *point) {
     Value from = address_of(b, keys->buffer, at_point(keys->offset, point));
     Value to = address_of(b, store->access.buffer, at_point(store->access.offset, point));
     PERFORM(b, "sort", keys->buffer->dtype, to, from, index_of(b, b->kernel->length),
-            number(b, b->kernel->descending));
+            number(b, b->kernel->wanted), number(b, b->kernel->descending));
+}
+
+static void build_suppression(Builder *b, const Store *store) {
+    const Access *table = &store->value->operands[0]->access;
+    const Access *turns = &store->value->operands[1]->access;
+    DType dtype = table->buffer->dtype;
+    PERFORM(b, "suppress", dtype, address_of(b, store->access.buffer, store->access.offset),
+            address_of(b, table->buffer, table->offset),
+            address_of(b, turns->buffer, turns->offset), index_of(b, b->kernel->length),
+            constant(b, dtype, (Scalar){.real = b->kernel->subject->at->threshold}));
 }
 
 static void prefetch_epilogue(Builder *b, const Point *point) {
@@ -101,6 +111,8 @@ static void build_tile(Builder *b, const Tile *tile) {
     open_block(b, VARIABLE(VARIABLE_LANE));
     if (kernel->kind == KERNEL_SORT) {
         build_sort(b, kernel->stores.items[0], &points[0]);
+    } else if (kernel->kind == KERNEL_SUPPRESS) {
+        build_suppression(b, kernel->stores.items[0]);
     } else if (kernel->kind == KERNEL_SCAN) {
         scan_point(b, kernel->stores.items[0], &points[0]);
     } else {
@@ -185,9 +197,8 @@ static void build_last_step(Builder *b, int level, Tile tile, Expr left) {
         build_level(b, level + 1, tile);
         return;
     }
-    /* A loop that is known to run once declares no counter. */
-    Expr parts = expr_is(vectors, 1) ? vectors : fixed(b->cpu->schedule->vectors);
-    Expr at = expr_mul(expr_variable(b->pool, VARIABLE_PART, parts), lanes);
+    Expr at =
+        expr_mul(expr_variable(b->pool, VARIABLE_PART, fixed(b->cpu->schedule->vectors)), lanes);
     open_counted_loop(b, VARIABLE_PART, vectors);
     tile.vectors = 1;
     tile.column = expr_add(tile.column, at);

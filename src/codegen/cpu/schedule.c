@@ -98,7 +98,7 @@ static Expr tile_cycles(const Planner *planner) {
         halves = expr_add(halves, expr_times(trips, slow ? 16 : 1));
     }
     if (kernel->kind == KERNEL_SORT)
-        halves = expr_times(kernel->length, 200);
+        halves = expr_times(kernel->length, 60);
     return expr_ceil_div(expr_times(halves, (int64_t)schedule->rows * schedule->vectors), fixed(2));
 }
 
@@ -353,6 +353,15 @@ static void tile_windows(Planner *planner, const Formula *reduction, int axis, i
     tile_rows(planner, VARIABLE(row), knob(planner, KNOB_TILE_ROWS, rows), 0.1);
 }
 
+/* Rows that each look up their own terms share no loads, while a row's vectors share its lookups.
+ */
+static bool looks_up_terms(const Kernel *kernel, const Formula *reduction) {
+    FOR_EACH (formula, kernel->formulas)
+        if ((*formula)->kind == FORMULA_CHECK && ((*formula)->variables & reduction->over))
+            return true;
+    return false;
+}
+
 /* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
 static void tile_map(Planner *planner, int axis) {
     const Kernel *kernel = planner->kernel;
@@ -377,7 +386,7 @@ static void tile_map(Planner *planner, int axis) {
         tile_lanes(planner, axis, 1);
         return;
     }
-    if (reduction && row != NO_AXIS &&
+    if (reduction && row != NO_AXIS && !looks_up_terms(kernel, reduction) &&
         expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
         tile_windows(planner, reduction, axis, row, in_flight);
         return;

@@ -91,6 +91,7 @@ static void build_body(Builder *b) {
     case KERNEL_SCAN: gpu_build_scan(b); break;
     case KERNEL_SORT: gpu_build_sort(b); break;
     case KERNEL_ATTENTION: gpu_build_attention(b); break;
+    case KERNEL_SUPPRESS:
     case KERNEL_EXCHANGE:
     case KERNEL_AWAIT: unreachable();
     }

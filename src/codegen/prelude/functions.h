@@ -178,29 +178,3 @@ INLINE f64 log_gamma(f64 x) {
     }
 INTEGER_FUNCTIONS(i32, 32)
 INTEGER_FUNCTIONS(i64, 64)
-
-/* A heapsort of positions, which needs no memory; ties go by position, so it is stable. */
-#define SORT(type) \
-    INLINE int precedes_##type(const type *keys, i64 i, i64 j, int descending) { \
-        type a = keys[descending ? j : i], b = keys[descending ? i : j]; \
-        return a == b || (a != a && b != b) ? i < j : a < b || b != b; \
-    } \
-    static inline void sort_##type(i64 *order, const type *keys, i64 count, int descending) { \
-        for (i64 i = 0; i < count; i++) \
-            order[i] = i; \
-        for (i64 start = count / 2, end = count; end > 1;) { \
-            i64 moved = order[start ? --start : --end], at = start; \
-            if (end < count) \
-                order[end] = order[0]; \
-            for (i64 child; (child = 2 * at + 1) < end; at = child) { \
-                child += child + 1 < end && \
-                         precedes_##type(keys, order[child], order[child + 1], descending); \
-                if (!precedes_##type(keys, moved, order[child], descending)) \
-                    break; \
-                order[at] = order[child]; \
-            } \
-            order[at] = moved; \
-        } \
-    }
-SORT(i64)
-SORT(f64)

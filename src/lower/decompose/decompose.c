@@ -1,7 +1,6 @@
 /* The pass itself: widening, activations, softmax and sorting. */
 #include "lower/decompose/decompose.h"
 
-#include "graph/loops.h"
 #include "graph/quantize.h"
 #include "graph/rewrite.h"
 #include "lower/decompose/decomposer.h"
@@ -81,6 +80,17 @@ static Node *decompose_argsort(const Node *old, Node *x) {
     return op_move_axis(op_make(OP_argsort, attributes, keys), last, axis);
 }
 
+/* Whether it takes each pixel of a picture several times, and the channels do not adjoin. */
+static bool gathers_scattered_channels(Decomposer *d, const Node *gather, const Node *x) {
+    enum { FEWEST_CHANNELS = 8, FEWEST_READS = 4 };
+    int last = rank_of(x) - 1;
+    return last >= 2 && gather->input_count - 1 == last &&
+           expr_hint(extent_of(x, last)) >= FEWEST_CHANNELS &&
+           traits_of(d->analysis, x)->strides[last] > 1 &&
+           expr_hint(shape_count(&gather->type.shape)) / FEWEST_READS >=
+               expr_hint(shape_count(&x->type.shape));
+}
+
 static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     Node *x = in[0];
     ensure(x);
@@ -92,6 +102,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     case OP_argmax:
     case OP_argmin: return decompose_argmax(old, x);
     case OP_argsort: return decompose_argsort(old, x);
+    case OP_nms: return decompose_nms(old, x);
     case OP_scan: /* PyTorch keeps the running value in double too */
         x = dtype_of(x) == F32 ? op_cast(x, F64) : x;
         return graph_make(x->graph, OP_scan, 1, &x, old->at);
@@ -147,8 +158,6 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         d->analysis = analysis_create(rewrite->to->arena, rewrite->to, rewrite->from);
     if (old->op == OP_contract_groups || old->op == OP_arrange) /* as lower_integers left them */
         return NULL;
-    if (is_loop_op(old->op))
-        return NULL;
     if (op_info[old->op].class == CLASS_LOWERED && !is_elementwise(old->op))
         unsupported("%s is made by the compiler and cannot be compiled", op_info[old->op].name);
     if (old->op != OP_weight && expr_is(shape_count(&old->type.shape), 0))
@@ -165,6 +174,10 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         return inputs[0];
     if (old->op == OP_mean && variance_operand(old))
         return decompose_variance(d, rewrite->mapped[variance_operand(old)->id], old->at->axes);
+    if (old->op == OP_gather && gathers_scattered_channels(d, old, inputs[0])) {
+        inputs[0] = arranged(inputs[0], NULL);
+        return op_make_from(OP_gather, old->at, old->input_count, inputs);
+    }
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)

@@ -69,6 +69,7 @@ Node *decompose_matmul(Decomposer *d, Node *a, Node *b);
 Node *decompose_conv(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_conv_transpose(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_correlate(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_nms(const Node *old, Node *boxes);
 Node *decompose_pool(const Node *old, Node *x);
 /* NULL where blocks of GEMMs serve better. */
 Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs);

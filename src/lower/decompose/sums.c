@@ -24,9 +24,17 @@ static bool is_long(Decomposer *d, const Node *x, Axes axes) {
            (sums_columns(d, x, axes) ? LONGEST_COLUMN : LONGEST_NARROW_SUM);
 }
 
+/* Memory for the parts of such a sum would have to be planned for the bounds. */
+static bool has_only_counts(const Node *x, Axes axes) {
+    for (int axis = 0; axis < rank_of(x); axis++)
+        if ((axes & AXIS(axis)) && !expr_has_count(extent_of(x, axis)))
+            return false;
+    return true;
+}
+
 /* The axes of the first stage: all of them, if there is only one. */
 static Axes first_stage(Decomposer *d, const Node *x, Axes axes) {
-    if (!is_long(d, x, axes))
+    if (!is_long(d, x, axes) || has_only_counts(x, axes))
         return axes;
     bool columns = sums_columns(d, x, axes);
     int order[MAX_RANK];

@@ -1,6 +1,8 @@
 /* Nodes that are put together in memory. Most only tell their inputs where to be stored. */
 #include "lower/fuse/fuser.h"
 
+#include "base/integer.h"
+
 /* The box of this shape whose first element is at `corner`. */
 static Place part_of(Fuser *fuser, Place place, const Shape *shape, const Expr *corner) {
     Shape index = index_of_all(fuser->graph->pool, shape);
@@ -186,16 +188,45 @@ static void assemble_scan(Fuser *fuser, const Node *scan) {
     request(fuser, scan->inputs[0], element);
 }
 
+/* Gives an input dense rows, in memory like that of the node's result. */
+static Place dense_input(Fuser *fuser, const Node *node, int input) {
+    const Type *type = &node->inputs[input]->type;
+    Buffer *buffer = buffer_create(fuser, place_ensure(fuser, node).buffer->kind, type);
+    Place rows = place_whole(fuser, buffer, &type->shape, NULL);
+    deliver_input(fuser, node, input, rows);
+    return rows;
+}
+
+/* How far along its rows the node is read. A top-k reads only their starts. */
+static int64_t length_read(const Entry *entry) {
+    int64_t last = entry->place.buffer ? INT64_MAX : 0;
+    FOR_EACH (wanted, entry->requests)
+        last = max_int(last, expr_high(wanted->index.dim[wanted->index.rank - 1]));
+    return min_int(last, MAX_ELEMENTS) + 1;
+}
+
 static void assemble_sort(Fuser *fuser, const Node *sort) {
-    const Node *keys = sort->inputs[0];
-    Place order = place_ensure(fuser, sort);
-    Place rows = place_whole(fuser, buffer_create(fuser, order.buffer->kind, &keys->type),
-                             &keys->type.shape, NULL);
-    deliver_input(fuser, sort, 0, rows);
+    int64_t wanted = length_read(entry_of(fuser, sort));
+    Place rows = dense_input(fuser, sort, 0);
     Request row = open_kernel(fuser, sort, KERNEL_SORT, &sort->type.shape, rank_of(sort) - 1);
     row.kernel->length = extent_of(sort, -1);
+    row.kernel->wanted = wanted;
     row.kernel->descending = sort->at->sort.descending;
-    *kernel_add_store(fuser, row.kernel, order, &row.index) = formula_load(fuser, &row, rows);
+    *kernel_add_store(fuser, row.kernel, place_ensure(fuser, sort), &row.index) =
+        formula_load(fuser, &row, rows);
+}
+
+static void assemble_suppression(Fuser *fuser, const Node *node) {
+    Place inputs[] = {dense_input(fuser, node, 0), dense_input(fuser, node, 1)};
+    Request start = open_kernel(fuser, node, KERNEL_SUPPRESS, &node->type.shape, 0);
+    start.kernel->length = extent_of(node, 0);
+    Formula *kept = formula_create(fuser, start.kernel, FORMULA_APPLY, BOOL);
+    kept->op = OP_suppress;
+    *kernel_add_store(fuser, start.kernel, place_ensure(fuser, node), &start.index) = kept;
+    for (int i = 0; i < COUNT_OF(inputs); i++) {
+        start.index.rank = rank_of(node->inputs[i]);
+        kept->operands[kept->operand_count++] = formula_load(fuser, &start, inputs[i]);
+    }
 }
 
 /* Both calls name both buffers, which therefore last from the one to the other. */
@@ -228,13 +259,12 @@ bool assemble(Fuser *fuser, const Node *node) {
     case OP_concat: assemble_concat(fuser, node); break;
     case OP_stack: assemble_stack(fuser, node); break;
     case OP_choose: assemble_choice(fuser, node); break;
-    case OP_carry:
     case OP_reserve: break;
-    case OP_final: assemble_final(fuser, node); break;
     case OP_repeat: assemble_repeat(fuser, node); break;
     case OP_scatter: assemble_scatter(fuser, node); break;
     case OP_scan: assemble_scan(fuser, node); break;
     case OP_argsort: assemble_sort(fuser, node); break;
+    case OP_suppress: assemble_suppression(fuser, node); break;
     case OP_await: assemble_await(fuser, node); break;
     default: return assemble_attention(fuser, node);
     }

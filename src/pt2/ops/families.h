@@ -15,6 +15,7 @@
     X(control) \
     X(convolution) \
     X(creation) \
+    X(detection) \
     X(diagonal) \
     X(distance) \
     X(dropout) \
@@ -26,7 +27,6 @@
     X(joining) \
     X(linear) \
     X(logic) \
-    X(looping) \
     X(loss) \
     X(norm) \
     X(number) \

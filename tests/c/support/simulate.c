@@ -241,7 +241,7 @@ static void sort_row(Simulator *simulator, const Store *store) {
                          simulator->kernel->descending};
     }
     qsort(row, (size_t)length, sizeof *row, compare_keyed);
-    for (int64_t i = 0; i < length; i++)
+    for (int64_t i = 0; i < length && i < simulator->kernel->wanted; i++)
         write_element(simulator, store->access.buffer, to + i, (Scalar){.integer = row[i].place});
 }
 
