@@ -96,6 +96,7 @@ static void apply_rule(const Backward *step) {
     switch (step->node->op) {
     case OP_surrogate: GIVE(step, step->in[1], step->gradient); break;
     case OP_choose: choose_rule(step); break;
+    case OP_final: unsupported(NO_LOOP_GRADIENT);
     case OP_fake_quantize: fake_quantize_rule(step); break;
     case OP_matmul: matmul_rule(step); break;
     case OP_conv:
@@ -121,7 +122,7 @@ bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *
     bool *needed = NEW_ARRAY(arena, bool, graph->nodes.count);
     FOR_EACH (item, graph->nodes) {
         const Node *node = *item;
-        if (!is_float(dtype_of(node)) || node->op == OP_detach)
+        if ((!is_float(dtype_of(node)) && node->op != OP_while) || node->op == OP_detach)
             continue;
         needed[node->id] = !node->input_count && request->wanted(request->context, node);
         int end = is_quantization(node->op) ? 1 : node->input_count;

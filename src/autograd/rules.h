@@ -4,6 +4,9 @@
 
 #include "graph/build.h"
 
+#define NO_LOOP_GRADIENT \
+    "no gradient passes through a loop, but for a short scan or map of a fixed length"
+
 typedef struct Tape Tape;
 
 /* One node's step of backpropagation. Its rule gives each input that wants one a share of

@@ -1,5 +1,6 @@
 #include "autograd/slopes.h"
 
+#include "autograd/rules.h"
 #include "graph/quantize.h"
 
 /* How gradients pass through one node. */
@@ -91,6 +92,19 @@ static _Noreturn void refuse_blocker(const Node *blocker, const char *weight) {
            weight);
 }
 
+static void refuse_loops(const GradientFlow *flows, const Graph *graph) {
+    FOR_EACH (node, graph->nodes) {
+        const GradientFlow *own = &flows[(*node)->id];
+        if ((*node)->op != OP_final || !own->has_slope || !own->source)
+            continue;
+        Blame blame;
+        blame_push(&blame, "layer", (*node)->layer);
+        unsupported(NO_LOOP_GRADIENT ". Use --freeze on '%.200s' and whatever else comes before "
+                                     "the loop's end",
+                    own->source);
+    }
+}
+
 bool *require_slopes(Arena *arena, const Model *model, const bool *roots,
                      const GradientRequest *request) {
     const Graph *graph = model->graph;
@@ -107,6 +121,7 @@ bool *require_slopes(Arena *arena, const Model *model, const bool *roots,
     }
     find_slopes(flows, graph, roots);
     find_origins(flows, graph);
+    refuse_loops(flows, graph);
     find_blockers(flows, graph);
     FOR_EACH (cut, model->cuts) {
         const GradientFlow *own = &flows[cut->node->id];

@@ -11,6 +11,7 @@ enum {
     MAX_PARSED_BYTES = 1 << 30,  /* that a compressed one may unpack to */
     MAX_NAME_BYTES = 4096,       /* of an input, an output or a weight */
     MAX_NODES = 1 << 21,
+    MAX_TURNS = 1 << 20,    /* of a loop, each time that it is entered */
     MAX_COMPRESSION = 1032, /* deflate's best, so a member that claims more is lying */
 };
 

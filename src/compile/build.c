@@ -8,6 +8,7 @@
 #include "codegen/print.h"
 #include "compile/tunables.h"
 #include "graph/counts.h"
+#include "graph/loops.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "lower/int8/integers.h"
@@ -86,6 +87,17 @@ static void refuse_counts(Arena *arena, const Graph *graph) {
     Blame blame;
     blame_push(&blame, "layer", count->layer);
     unsupported("a size that depends on data is not supported on a GPU; use --device cpu");
+}
+
+/* Nor could the host tell when to stop launching. */
+static void refuse_loops(Arena *arena, const Graph *graph) {
+    const Node *loop = graph_first_loop(arena, graph);
+    if (!loop)
+        return;
+    Blame blame;
+    blame_push(&blame, "layer", loop->layer);
+    unsupported("a loop is not supported on a GPU, but for a short scan or map of a fixed length; "
+                "use --device cpu");
 }
 
 /* Equal kernels are compiled once. */
@@ -239,8 +251,10 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
-    if (options->device->gpu)
+    if (options->device->gpu) {
         refuse_counts(arena, graph);
+        refuse_loops(arena, graph);
+    }
     if (!options->writes_inputs)
         graph->input_updates.count = 0;
     graph = lower_integers(pass_recognize_quantization(graph), options->device);

@@ -34,19 +34,30 @@ typedef struct {
     const char *assertion; /* its message; NULL for an index or a division */
 } FaultSite;
 
-typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP } RegionKind;
+typedef enum { REGION_RUN, REGION_PREPARE, REGION_BRANCH, REGION_LOOP, REGION_WHILE } RegionKind;
 
-/* When a kernel runs. A loop holds no other region, and its kernels are consecutive. */
+/* When a kernel runs. A loop holds no other region, and a while holds any. The kernels of either
+ * are consecutive. */
 typedef struct Region {
     RegionKind kind;
     struct Region *parent;
     int depth;
-    const Node *condition; /* a branch runs if this bool scalar equals `expected` */
+    const Node *condition; /* a branch runs, or a while turns, if this equals `expected` */
     bool expected;
     Buffer *flag; /* holds the condition */
     Expr count;   /* a loop's */
     bool parallel;
-    bool is_rare; /* a branch that ordinary inputs never take */
+    bool is_rare;      /* a branch that ordinary inputs never take */
+    int first, end;    /* a while's kernels */
+    const char *layer; /* a while's */
 } Region;
+
+/* The outermost while that holds the region and lies inside `outer`, which may be NULL; or NULL. */
+static inline const Region *while_around(const Region *region, const Region *outer) {
+    const Region *found = NULL;
+    for (; region != outer; region = region->parent)
+        found = region->kind == REGION_WHILE ? region : found;
+    return found;
+}
 
 #endif

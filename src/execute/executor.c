@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "execute/counter.h"
+#include "graph/signature.h"
 
 #include <string.h>
 
@@ -184,29 +185,45 @@ static void run_loop(Executor *executor, const Region *loop, int first, int end)
             run_call(executor, call, iteration);
 }
 
-/* Outermost first, since an inner condition is only computed if the outer one holds. */
-static bool is_taken(const Executor *executor, const Region *region) {
-    return !region || (is_taken(executor, region->parent) &&
-                       (!region->flag ||
-                        (*executor->addresses[region->flag->id].start != 0) == region->expected));
+static bool is_set(const Executor *executor, const Buffer *flag) {
+    return *executor->addresses[flag->id].start != 0;
 }
 
-void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs,
-                  double *seconds) {
-    const KernelCalls *calls = &executor->routine->run;
-    ensure(executor->bound);
-    executor->seconds = seconds;
-    if (executor->counter)
-        counter_forget(executor->counter, executor->sizes);
-    FOR_EACH (port, executor->routine->ports)
-        executor->addresses[(*port)->id].start =
-            ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
-    for (int first = 0, end = 1; first < calls->count; first = end++) {
-        const Region *region = calls->items[first].region;
-        while (region->kind == REGION_LOOP && end < calls->count &&
-               calls->items[end].region == region)
+/* Outermost first, since an inner condition is only computed if the outer one holds. */
+static bool is_taken(const Executor *executor, const Region *region, const Region *outer) {
+    return region == outer ||
+           (is_taken(executor, region->parent, outer) &&
+            (!region->flag || is_set(executor, region->flag) == region->expected));
+}
+
+static void run_calls(Executor *executor, const Region *outer, int first, int last_end);
+
+static void run_while(Executor *executor, const Region *loop) {
+    const KernelCall *calls = executor->routine->run.items;
+    for (int turns = 0; is_set(executor, loop->flag); turns++) {
+        if (turns == MAX_TURNS)
+            reject_endless_loop(loop->layer);
+        for (int i = loop->first; executor->counter && i < loop->end; i++)
+            if (calls[i].settles) /* or a guard would compare the counts of two turns */
+                executor->sizes[calls[i].settles - 1] = UNSETTLED;
+        run_calls(executor, loop, loop->first, loop->end);
+    }
+}
+
+/* One turn of the while `outer`, or with NULL the whole run. */
+static void run_calls(Executor *executor, const Region *outer, int first, int last_end) {
+    const KernelCall *calls = executor->routine->run.items;
+    for (int end = first + 1; first < last_end; first = end++) {
+        const Region *region = calls[first].region, *inner = while_around(region, outer);
+        if (inner) {
+            end = inner->end;
+            if (is_taken(executor, inner->parent, outer))
+                run_while(executor, inner);
+            continue;
+        }
+        while (region->kind == REGION_LOOP && end < last_end && calls[end].region == region)
             end++;
-        if (!is_taken(executor, region))
+        if (!is_taken(executor, region, outer))
             continue;
         if (executor->counter)
             bind_to_counts(executor, first, end);
@@ -215,4 +232,16 @@ void executor_run(Executor *executor, const Tensor *inputs, const Tensor *output
         else
             run_call(executor, first, 0);
     }
+}
+
+void executor_run(Executor *executor, const Tensor *inputs, const Tensor *outputs,
+                  double *seconds) {
+    ensure(executor->bound);
+    executor->seconds = seconds;
+    if (executor->counter)
+        counter_forget(executor->counter, executor->sizes);
+    FOR_EACH (port, executor->routine->ports)
+        executor->addresses[(*port)->id].start =
+            ((*port)->kind == BUFFER_INPUT ? inputs : outputs)[(*port)->port].data;
+    run_calls(executor, NULL, 0, executor->routine->run.count);
 }

@@ -120,7 +120,7 @@ Node *graph_make(Graph *graph, Op op, int input_count, Node *const *inputs,
         graph->keeps_dtypes && (op_info[op].policy == POLICY_NARROW || op == OP_gather);
     void **slot = map_slot(&graph->known_nodes, &hash, sizeof hash);
     /* Two of one tensor differ, or each moves the running statistics. */
-    bool unique = op == OP_dropout || op == OP_reserve || op == OP_batch_norm;
+    bool unique = op == OP_dropout || op == OP_reserve || op == OP_batch_norm || op == OP_carry;
     if (*slot && !unique && is_equal(*slot, &draft, bytes))
         return *slot;
 

@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "base/limits.h"
+#include "graph/loops.h"
 
 void reject_node(const Node *node, const char *why) {
     Text operands = text_start(node->graph->arena);
@@ -267,6 +268,9 @@ static Type infer_other(const Node *node) {
         require(node, expr_atom(at->extent) && expr_atom(at->extent)->is_count,
                 "its extent must be a count");
         break;
+    case OP_carry:
+    case OP_while:
+    case OP_final: return infer_loop_type(node);
     case OP_argmax:
     case OP_argmin:
         require_axis(node, at->axis);

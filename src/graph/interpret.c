@@ -2,6 +2,7 @@
 #include "graph/interpret_ops.h"
 
 #include "graph/counts.h"
+#include "graph/loops.h"
 #include "graph/signature.h"
 
 #include <string.h>
@@ -20,6 +21,7 @@ typedef struct {
     int64_t *sizes;
     Slot *slots; /* by node id */
     NodeStack wanted, released;
+    int open_loops; /* inside which a use frees nothing, since the next turn may come to it again */
 } Interpreter;
 
 int64_t value_span(const Value *value, int first, int end) {
@@ -134,6 +136,9 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_scatter: interpret_scatter(step); break;
     case OP_choose: copy_value(&inputs[inputs[0].data[0].integer ? 1 : 2], result); break;
     case OP_count: interpret_count(interpreter, step); break;
+    case OP_carry: refuse_escape(step->node);
+    case OP_while: break;
+    case OP_final: copy_value(&inputs[1], result); break;
     case OP_sum:
     case OP_product:
     case OP_mean:
@@ -227,6 +232,8 @@ static void release_inputs(Interpreter *interpreter, const Node *user) {
 
 static const Node *first_missing_input(const Interpreter *interpreter, const Node *node) {
     const Slot *slots = interpreter->slots;
+    if (node->op == OP_while)
+        return NULL;
     for (const Node *count = NULL; (count = next_count_read(node, count));)
         if (!slots[count->id].home)
             return count;
@@ -244,11 +251,14 @@ static const Node *first_missing_input(const Interpreter *interpreter, const Nod
     return NULL;
 }
 
-static Tensor demand(Interpreter *interpreter, Arena *arena, const Node *goal) {
+static void run_loop(Interpreter *interpreter, const Node *loop);
+
+static const Value *value_of(Interpreter *interpreter, const Node *goal) {
     NodeStack *wanted = &interpreter->wanted;
+    int waiting = wanted->count;
     if (!interpreter->slots[goal->id].home)
         PUSH(interpreter->arena, *wanted, goal);
-    while (wanted->count) {
+    while (wanted->count > waiting) {
         const Node *node = wanted->items[wanted->count - 1];
         const Node *missing = first_missing_input(interpreter, node);
         if (missing) {
@@ -256,10 +266,74 @@ static Tensor demand(Interpreter *interpreter, Arena *arena, const Node *goal) {
             continue;
         }
         wanted->count--;
+        if (node->op == OP_while)
+            run_loop(interpreter, node);
         compute(interpreter, node);
-        release_inputs(interpreter, node);
+        if (!interpreter->open_loops)
+            release_inputs(interpreter, node);
     }
-    return narrow(arena, &interpreter->slots[goal->id].value);
+    return &interpreter->slots[goal->id].value;
+}
+
+/* The nodes that depend on the loop's carries, and those. */
+static NodeStack find_body(Arena *arena, const Node *loop) {
+    const Node *head = loop->inputs[0];
+    bool *varies = NEW_ARRAY(arena, bool, loop->id - head->id);
+    NodeStack body = {0};
+    for (int id = head->id; id < loop->id; id++) {
+        const Node *node = loop->graph->nodes.items[id];
+        bool *own = &varies[id - head->id];
+        *own = node == head;
+        for (int i = 0; i < node->input_count; i++) {
+            int input = node->inputs[i] ? node->inputs[i]->id : -1;
+            *own |= input >= head->id && varies[input - head->id];
+        }
+        for (const Node *count = NULL; (count = next_count_read(node, count));)
+            *own |= count->id >= head->id && varies[count->id - head->id];
+        if (*own)
+            PUSH(arena, body, node);
+    }
+    return body;
+}
+
+static Slot copy_of(Interpreter *interpreter, const Node *node) {
+    Slot copy = {.value = *value_of(interpreter, node), .home = arena_create(interpreter->arena)};
+    copy.value.data =
+        arena_copy(copy.home, copy.value.data, (size_t)copy.value.count, sizeof(Scalar));
+    return copy;
+}
+
+static void replace(Slot *slot, Slot fresh) {
+    arena_free(slot->home);
+    *slot = (Slot){fresh.home, fresh.value, slot->uses};
+}
+
+/* Leaves the last values in the carries' slots. */
+static void run_loop(Interpreter *interpreter, const Node *loop) {
+    Arena *scratch = arena_create(interpreter->arena);
+    NodeStack body = find_body(scratch, loop);
+    Slot *next = NEW_ARRAY(scratch, Slot, loop->input_count), *slots = interpreter->slots;
+    interpreter->open_loops++;
+    for (int turns = 0; !turns || slots[loop->inputs[0]->id].value.data[0].integer; turns++) {
+        if (turns > MAX_TURNS)
+            reject_endless_loop(loop->layer);
+        for (int i = 0; i < loop->input_count; i += 2)
+            next[i] =
+                copy_of(interpreter, turns ? loop->inputs[i + 1] : loop->inputs[i]->inputs[0]);
+        FOR_EACH (node, body) {
+            replace(&slots[(*node)->id], (Slot){0});
+            if ((*node)->op == OP_count)
+                interpreter->sizes[symbol_of_count(*node)] = UNSETTLED;
+        }
+        for (int i = 0; i < loop->input_count; i += 2)
+            replace(&slots[loop->inputs[i]->id], next[i]);
+    }
+    interpreter->open_loops--;
+    arena_free(scratch);
+}
+
+static Tensor demand(Interpreter *interpreter, Arena *arena, const Node *goal) {
+    return narrow(arena, value_of(interpreter, goal));
 }
 
 void interpret(Arena *arena, const Graph *graph, const Tensor *inputs, Tensor *outputs) {

@@ -205,3 +205,9 @@ void type_settle(const Type *type, const int64_t *sizes, Tensor *tensor) {
     for (int axis = 0; axis < type->shape.rank; axis++)
         tensor->shape[axis] = expr_evaluate(type->shape.dim[axis], sizes);
 }
+
+void reject_endless_loop(const char *layer) {
+    Blame blame;
+    blame_push(&blame, "layer", layer);
+    reject("a loop has not ended after %d turns, which is the limit", MAX_TURNS);
+}

@@ -37,4 +37,7 @@ Tensor type_resolve(const Type *type, const int64_t *sizes);
 /* Gives the tensor the type's shape for counts that are settled. */
 void type_settle(const Type *type, const int64_t *sizes, Tensor *tensor);
 
+/* For a loop that would take one more than MAX_TURNS. */
+_Noreturn void reject_endless_loop(const char *layer);
+
 #endif

@@ -194,7 +194,8 @@ static void find_layout(const Analysis *analysis, const Node *node, Traits *trai
             order[i] = (int)node->at->order[i];
         store_in_order(node, order, traits);
     } else {
-        bool all = is_elementwise(node->op) || node->op == OP_concat || node->op == OP_choose;
+        bool all = is_elementwise(node->op) || node->op == OP_concat || node->op == OP_choose ||
+                   node->op == OP_final;
         store_like_inputs(analysis, node, all ? node->input_count : 1, traits);
     }
 }
@@ -206,7 +207,7 @@ static Expr note_if_varies(void *varies, Expr e) {
 
 static bool is_frozen(const Analysis *analysis, const Node *node) {
     bool varies = node->op == OP_input || node->op == OP_reserve || node->op == OP_choose ||
-                  node->op == OP_exchange || is_state(analysis, node);
+                  node->op == OP_carry || node->op == OP_exchange || is_state(analysis, node);
     for (int i = 0; i < node->input_count; i++)
         varies |= node->inputs[i] && !analysis->known.items[node->inputs[i]->id]->frozen;
     if (!varies && node->at) {

@@ -84,7 +84,7 @@ static Width width_of(const Plan *plan, const Node *node) {
     Policy policy = dtype_of(node) == F32 ? op_info[node->op].policy : POLICY_WIDE;
     if (policy == POLICY_FOLLOW)
         return value_of(plan, node->inputs[0])->width;
-    Width widest = node->op == OP_input ? WIDE : ANY_WIDTH;
+    Width widest = node->op == OP_input || node->op == OP_carry ? WIDE : ANY_WIDTH;
     for (int i = 0; i < node->input_count; i++) {
         const Node *input = node->inputs[i];
         if (input && (policy != POLICY_PROMOTE || is_float(dtype_of(input))) &&

@@ -39,6 +39,7 @@ struct Importer {
     Map counts, ranges; /* by address: each scalar's count, and what is asserted of it */
     LIST(Expr) doubted; /* assertions that are the tracer's mistake */
     const Branch *branch;
+    int64_t unrolled_copies; /* that the scans and maps around a call make of it, or 0 */
     Scope *scope;
     /* Set once the file is known to misstate a shape, which taints the shapes recorded after it. */
     bool doubts_shapes;

@@ -307,7 +307,7 @@ void annotate_activations(Annotator *annotator) {
         }
     }
     FOR_EACH (node, graph->nodes)
-        if (annotator->uses[(*node)->id])
+        if (annotator->uses[(*node)->id] && !placer.annotations[(*node)->id].is_in_loop)
             place(&placer, *node);
     arena_free(scratch);
 }

@@ -235,6 +235,8 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
     record->reason = skipped ? skipped : candidate.reason;
     if (choice_of(annotator->quantizer, node->id).weight_bits == FLOAT_BITS)
         record->reason = record->widened;
+    if (annotation_of(annotator, node)->is_in_loop)
+        record->reason = "it is inside a loop";
     for (int i = 0; !record->reason && i < candidate.count; i++) {
         const Node *weight = candidate.weights[i];
         if (!takes_dtype(annotator, weight))

@@ -85,6 +85,7 @@ typedef struct {
     int bias;           /* the addition that is then folded into a linear layer, or NO_NODE */
     bool is_folded;     /* a norm or bias that its layer has taken in, leaving operand `onward` */
     int onward;
+    bool is_in_loop; /* where nothing can be observed, and so all stays in float */
     LayerRecord *record;
     int last; /* of a layer with a record: the end of what is fused with it */
 } Annotation;

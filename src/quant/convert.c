@@ -279,8 +279,10 @@ void quantizer_expose_results(const Quantizer *quantizer, Graph *graph) {
     graph->outputs.count = 1;
     for (int id = 0; id < quantizer->own->nodes.count; id++) {
         const Annotation *annotation = &quantizer->annotations[id];
-        if (annotation->record)
+        if (annotation->record) /* one in a loop has no one result, and shows nothing */
             graph_add_output(graph, annotation->record->name,
-                             graph->tracked.items[annotation->last]);
+                             annotation->is_in_loop
+                                 ? op_broadcast(op_real(graph, F32, 0), SHAPE(fixed(0)))
+                                 : graph->tracked.items[annotation->last]);
     }
 }

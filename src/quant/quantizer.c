@@ -1,5 +1,6 @@
 #include "quant/annotation.h"
 
+#include "graph/loops.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
 #include "quant/groups.h"
@@ -137,15 +138,16 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
                            NEW_ARRAY(scratch, bool, quantizer->options.skip_count)};
     FOR_EACH (update, rest.updates)
         varies[update->target->id] = true;
+    const bool *in_loops = nodes_in_loops(scratch, own);
     FOR_EACH (each, own->nodes) {
         const Node *node = *each;
         bool is_codes = node->op == OP_weight && dtype_of(node) == I8 &&
                         node->at->weight->role == WEIGHT_PARAMETER;
         if (is_quantization(node->op) || is_codes)
             reject("the model is quantized already, or prepared for it; start from the float one");
-        quantizer->annotations[node->id] =
-            (Annotation){.weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE};
-        varies[node->id] |= node->op == OP_input;
+        quantizer->annotations[node->id] = (Annotation){
+            .weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE, .is_in_loop = in_loops[node->id]};
+        varies[node->id] |= node->op == OP_input || node->op == OP_carry;
         for (int i = 0; annotator.uses[node->id] && i < node->input_count; i++) {
             const Node *input = node->inputs[i];
             varies[node->id] |= input && varies[input->id];

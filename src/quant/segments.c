@@ -3,6 +3,7 @@
 #include "graph/rewrite.h"
 #include "quant/statistics.h"
 
+#include <math.h>
 #include <string.h>
 
 /* For each node that is not worth computing again, the id of its last user; and else 0. */
@@ -41,6 +42,12 @@ static double *measure_cuts(Arena *arena, const Graph *graph) {
     }
     for (int id = 1; id <= graph->nodes.count; id++)
         kept[id] += kept[id - 1];
+    for (int id = graph->nodes.count - 1, head = id; id >= 0; id--) { /* A loop cannot be cut. */
+        const Node *node = graph->nodes.items[id];
+        if (node->op == OP_final && node->inputs[0]->inputs[0]->id < head)
+            head = node->inputs[0]->inputs[0]->id;
+        kept[id] = id > head ? INFINITY : kept[id];
+    }
     return kept;
 }
 
@@ -54,7 +61,7 @@ NodeIds segment_ends(Arena *arena, const Probe *probe) {
     for (int id = 0, best = 0; id < graph->nodes.count; id++) {
         if (held && (!best || kept[id] <= kept[best]))
             best = id;
-        if (held && bytes[id] && held + bytes[id] > SEGMENT_BYTES) {
+        if (held && bytes[id] && held + bytes[id] > SEGMENT_BYTES && isfinite(kept[best])) {
             PUSH(arena, ends, best);
             id = best - 1;
             held = best = 0;

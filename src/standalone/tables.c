@@ -117,6 +117,9 @@ static const char *region_address(Tables *tables, const Region *region) {
         ".kind = %d, .parent = %s, .expected = %d, .flag = %s, .count = %s, .parallel = %d",
         region->kind, parent, region->expected, flag, expr_value(tables, region->count),
         region->parallel);
+    if (region->kind == REGION_WHILE)
+        members = string_format(tables->arena, "%s, .first = %d, .end = %d, .layer = %s", members,
+                                region->first, region->end, c_string(tables->arena, region->layer));
     return define_object(tables, region, "Region", members);
 }
 

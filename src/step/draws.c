@@ -2,6 +2,7 @@
 
 #include "autograd/rules.h"
 #include "data/random.h"
+#include "graph/loops.h"
 #include "graph/rewrite.h"
 
 #include <inttypes.h>
@@ -61,6 +62,8 @@ static Node *add_moving_key(Graph *graph, uint64_t seed, uint64_t layer) {
 }
 
 static Node *add_key(const Drawer *drawer, Graph *graph) {
+    if (graph_is_in_loop(graph)) /* Every turn would draw the same. */
+        unsupported("it draws random numbers inside a loop; draw them for all turns before it");
     if (drawer->keys)
         return add_moving_key(graph, drawer->seed, (*drawer->keys)++);
     Type type = {I32, 0, SHAPE(fixed(drawer->sharing ? 3 : 2))};

@@ -2,6 +2,7 @@
 #include "workflow/inputs.h"
 
 #include "graph/interpret.h"
+#include "graph/loops.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 
@@ -120,7 +121,7 @@ static const Node *middle_suspect(Arena *arena, const Node *wrong, const bool *c
  * that ends at one node; if that agrees, all that it depends on is cleared. */
 static const Node *find_culprit(const Verifier *verifier, const Node *wrong) {
     const Graph *graph = verifier->graph;
-    bool *cleared = NEW_ARRAY(verifier->job->arena, bool, graph->nodes.count);
+    bool *cleared = nodes_in_loops(verifier->job->arena, graph); /* which have no one value */
     job_note(verifier->job, "the outputs differ; looking for the first layer that does");
     for (const Node *suspect = wrong; suspect;) {
         Arena *step = arena_create(verifier->job->arena);

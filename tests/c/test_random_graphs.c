@@ -1,4 +1,5 @@
 /* Random graphs, shapes and layouts, compiled against interpreted. TAPER_SEEDS runs more. */
+#include "graph/loops.h"
 #include "support/random_graphs.h"
 #include "support/trials.h"
 
@@ -32,8 +33,9 @@ TEST(the_graphs_have_every_operator_and_dtype) {
         arena_free(scratch);
     }
     ops[OP_nms] = true; /* GPUs run these graphs too, and refuse it; test_lowering.c has it */
-    for (int op = 0; op < OP_COUNT; op++)
-        if (!ops[op] && op_info[op].class != CLASS_LOWERED && op != OP_exchange && op != OP_await)
+    for (int op = 0; op < OP_COUNT; op++) /* test_loops.c draws the loops */
+        if (!ops[op] && !is_loop_op((Op)op) && op_info[op].class != CLASS_LOWERED &&
+            op != OP_exchange && op != OP_await)
             fail_msg("no graph has %s", op_info[op].name);
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
         assert_true(dtypes[dtype]);

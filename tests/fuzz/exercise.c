@@ -31,8 +31,9 @@ static double elements_at(const Shape *shape, const int64_t *sizes) {
 static bool is_small(const Trial *trial) {
     const Plan *plan = trial->build->plan;
     double trips = 0;
-    FOR_EACH (node, trial->build->graph->nodes)
-        if (elements_at(&(*node)->type.shape, trial->sizes) > MOST_ELEMENTS)
+    FOR_EACH (node, trial->build->graph->nodes) /* A while may turn a million times. */
+        if ((*node)->op == OP_while ||
+            elements_at(&(*node)->type.shape, trial->sizes) > MOST_ELEMENTS)
             return false;
     FOR_EACH (buffer, plan->lowered->buffers)
         trips += (double)expr_evaluate((*buffer)->count, trial->sizes);

@@ -13,7 +13,6 @@ from helpers import (
     export,
     run_eager,
     run_model,
-    save_inputs,
     taper,
 )
 
@@ -129,12 +128,3 @@ def test_a_write_in_a_branch_happens_only_if_it_is_taken(tmp_path, sign):
     total, y = function(x)
     y[1:] += sign > 0
     assert_all_close(run_model(archive.save(tmp_path / "model.pt2"), x), [total, y])
-
-
-def test_a_loop_is_refused_by_name(tmp_path):
-    def function(x):
-        return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2,), (x,))
-
-    x = torch.rand(5)
-    path = export(function, x, tmp_path / "model.pt2")
-    assert "while_loop" in taper("run", path, *save_inputs(x, tmp_path), status=1).stderr

@@ -197,8 +197,9 @@ static void build_last_step(Builder *b, int level, Tile tile, Expr left) {
         build_level(b, level + 1, tile);
         return;
     }
-    Expr at =
-        expr_mul(expr_variable(b->pool, VARIABLE_PART, fixed(b->cpu->schedule->vectors)), lanes);
+    /* A loop that is known to run once declares no counter. */
+    Expr parts = expr_is(vectors, 1) ? vectors : fixed(b->cpu->schedule->vectors);
+    Expr at = expr_mul(expr_variable(b->pool, VARIABLE_PART, parts), lanes);
     open_counted_loop(b, VARIABLE_PART, vectors);
     tile.vectors = 1;
     tile.column = expr_add(tile.column, at);

@@ -1,6 +1,7 @@
 /* The pass itself: widening, activations, softmax and sorting. */
 #include "lower/decompose/decompose.h"
 
+#include "graph/loops.h"
 #include "graph/quantize.h"
 #include "graph/rewrite.h"
 #include "lower/decompose/decomposer.h"
@@ -157,6 +158,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (!d->analysis)
         d->analysis = analysis_create(rewrite->to->arena, rewrite->to, rewrite->from);
     if (old->op == OP_contract_groups || old->op == OP_arrange) /* as lower_integers left them */
+        return NULL;
+    if (is_loop_op(old->op))
         return NULL;
     if (op_info[old->op].class == CLASS_LOWERED && !is_elementwise(old->op))
         unsupported("%s is made by the compiler and cannot be compiled", op_info[old->op].name);

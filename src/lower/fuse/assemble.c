@@ -259,7 +259,9 @@ bool assemble(Fuser *fuser, const Node *node) {
     case OP_concat: assemble_concat(fuser, node); break;
     case OP_stack: assemble_stack(fuser, node); break;
     case OP_choose: assemble_choice(fuser, node); break;
+    case OP_carry:
     case OP_reserve: break;
+    case OP_final: assemble_final(fuser, node); break;
     case OP_repeat: assemble_repeat(fuser, node); break;
     case OP_scatter: assemble_scatter(fuser, node); break;
     case OP_scan: assemble_scan(fuser, node); break;

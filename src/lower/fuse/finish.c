@@ -77,6 +77,14 @@ static void need(Buffer *buffer, int first, int last) {
     buffer->last = (int)max_int(buffer->last, last);
 }
 
+/* What a while is given from before it must last through all its turns. */
+static void need_from(const Region *region, Buffer *buffer, int first, int last) {
+    need(buffer, first, last);
+    for (; region; region = region->parent)
+        if (region->kind == REGION_WHILE && buffer->first < region->first)
+            need(buffer, first, region->end - 1);
+}
+
 /* What any kernel of a loop touches is needed throughout the loop. */
 static void find_lifetimes(const Kernels *kernels, bool prepares) {
     for (int first = 0, last = 0; first < kernels->count; first = ++last) {
@@ -84,15 +92,15 @@ static void find_lifetimes(const Kernels *kernels, bool prepares) {
         while (region->kind == REGION_LOOP && last + 1 < kernels->count &&
                kernels->items[last + 1]->region == region)
             last++;
-        for (; region; region = region->parent)
-            if (region->flag)
-                need(region->flag, first, last);
+        for (const Region *outer = region; outer; outer = outer->parent)
+            if (outer->flag)
+                need_from(region, outer->flag, first, last);
         for (int i = first; i <= last; i++) {
             FOR_EACH (buffer, kernels->items[i]->buffers) {
                 if ((*buffer)->kind == BUFFER_FROZEN && !prepares)
                     (*buffer)->kept = true;
                 else
-                    need(*buffer, first, last);
+                    need_from(region, *buffer, first, last);
             }
         }
     }
@@ -127,12 +135,14 @@ void finish(Fuser *fuser, Target target) {
         Kernels *list = kernel->region == fuser->prepare ? &lowered->prepare : &lowered->run;
         PUSH(fuser->arena, *list, kernel);
     }
+    gather_whiles(fuser);
     merge_kernels(fuser->arena, lowered->pool, &lowered->run, target.device->most_buffers);
     update_in_place(fuser->arena, lowered);
     join_all(fuser, &lowered->prepare);
     join_all(fuser, &lowered->run);
     if (target.device->has_core_caches)
         run_in_bands(fuser->arena, lowered, target);
+    locate_whiles(fuser);
     find_lifetimes(&lowered->prepare, true);
     find_lifetimes(&lowered->run, false);
 }

@@ -315,28 +315,12 @@ static void fuse_node(Fuser *fuser, const Node *node) {
     }
 }
 
-/* Whether the update only scatters into its buffer, as into a cache of keys, and nothing else
- * reads the old contents. Then the buffer is changed where it lies. */
-static bool updates_in_place(const Fuser *fuser, const Update *update) {
-    const Node *node = update->value;
-    Shape all = index_of_all(fuser->graph->pool, &node->type.shape), index = all;
-    bool scattered = false;
-    for (; node->op == OP_permute || node->op == OP_scatter; node = node->inputs[0]) {
-        if ((scattered && entry_of(fuser, node)->uses > 1) ||
-            entry_of(fuser, node)->region != fuser->run)
-            return false;
-        scattered |= node->op == OP_scatter;
-        index = node->op == OP_permute ? index_in_input(node, &index) : index;
-    }
-    return scattered && node == update->target && entry_of(fuser, node)->uses == 2 &&
-           shape_same(&index, &all) && !entry_of(fuser, update->value)->place.buffer;
-}
-
-/* Other updates wait in working memory until every reader of the old state is done. */
+/* Unless it is made in place, an update waits in working memory until every reader of the old state
+ * is done. */
 static void place_update(Fuser *fuser, const Update *update, int end) {
     const Node *value = update->value;
     Place state = entry_of(fuser, update->target)->place;
-    if (updates_in_place(fuser, update)) {
+    if (scatters_in_place(fuser, update->target, value, fuser->run)) {
         entry_of(fuser, value)->place = state;
         return;
     }
@@ -355,6 +339,7 @@ static void place_ends(Fuser *fuser) {
     FOR_EACH (node, graph->nodes)
         if (entry_of(fuser, *node)->uses && ((*node)->op == OP_input || (*node)->op == OP_weight))
             place_leaf(fuser, *node);
+    place_carries(fuser);
     FOR_EACH (update, graph->updates)
         place_update(fuser, update, end);
     FOR_EACH (update, graph->input_updates)

@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     int uses;
     Region *region;
-    Region *inner[2]; /* a choose's branches, true first; a repeat's body */
+    Region *inner[2]; /* a choose's branches, true first; a repeat's body; a head's while */
     bool is_condition;
     Chain *chain;
     Shape *chain_index; /* of the element that the chain's kernel has in hand */
@@ -58,7 +58,7 @@ typedef struct {
     Analysis *analysis;
     Entry *entries; /* by node id */
     Region *run, *prepare;
-    LIST(Region *) branches;
+    LIST(Region *) branches, whiles;
     Kernels kernels;
     Lowered *lowered;
     const Device *device;
@@ -115,6 +115,19 @@ Request fill_place(Fuser *fuser, const Node *subject, const Shape *shape, Place 
                    Region *region, int position);
 /* Sees to it that the place holds the node by `position`: written there at once, or copied. */
 void deliver(Fuser *fuser, const Node *node, Place place, Region *region, int position);
+/* Whether `value` only scatters into `target`, as into a cache of keys, and nothing else reads the
+ * old contents. Then the target can be changed where it lies. */
+bool scatters_in_place(const Fuser *fuser, const Node *target, const Node *value,
+                       const Region *region);
+
+/* whiles.c */
+/* Gives each carry its memory, and sees to its first and next values. */
+void place_carries(Fuser *fuser);
+void assemble_final(Fuser *fuser, const Node *final);
+/* Moves what lies among a while's kernels, and is not its own, to before them. */
+void gather_whiles(Fuser *fuser);
+/* Once the kernels have their last order: tells each while where its own are. */
+void locate_whiles(Fuser *fuser);
 
 /* assemble.c: stores a node that is no formula of its inputs, or returns false. */
 bool assemble(Fuser *fuser, const Node *node);

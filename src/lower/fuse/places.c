@@ -111,3 +111,19 @@ void deliver(Fuser *fuser, const Node *node, Place place, Region *region, int po
     else
         request(fuser, node, fill_place(fuser, node, &node->type.shape, place, region, position));
 }
+
+bool scatters_in_place(const Fuser *fuser, const Node *target, const Node *value,
+                       const Region *region) {
+    const Node *node = value;
+    Shape all = index_of_all(fuser->graph->pool, &node->type.shape), index = all;
+    bool scattered = false;
+    for (; node->op == OP_permute || node->op == OP_scatter; node = node->inputs[0]) {
+        if ((scattered && entry_of(fuser, node)->uses > 1) ||
+            entry_of(fuser, node)->region != region)
+            return false;
+        scattered |= node->op == OP_scatter;
+        index = node->op == OP_permute ? index_in_input(node, &index) : index;
+    }
+    return scattered && node == target && entry_of(fuser, node)->uses == 2 &&
+           shape_same(&index, &all) && !entry_of(fuser, value)->place.buffer;
+}

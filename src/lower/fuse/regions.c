@@ -2,6 +2,7 @@
 #include "lower/fuse/fuser.h"
 
 #include "graph/counts.h"
+#include "graph/loops.h"
 
 static Region *region_create(Fuser *fuser, RegionKind kind, Region *parent) {
     Region *region = NEW(fuser->arena, Region);
@@ -41,13 +42,46 @@ static void need_in(Fuser *fuser, const Node *node, Region *region) {
     entry->region = region;
 }
 
-/* Kernels run in the order of their nodes, so a branch holds none that precedes its condition. */
+/* Kernels run in the order of their nodes, so no region holds one from before its condition. */
 static Region *outside_later_conditions(const Node *node, Region *region) {
     Region *result = region;
     for (; region; region = region->parent)
-        if (region->kind == REGION_BRANCH && region->condition->id >= node->id)
+        if (region->condition && region->condition->id >= node->id)
             result = region->parent;
     return result;
+}
+
+static void open_while(Fuser *fuser, const Node *loop) {
+    const Node *head = loop->inputs[0];
+    Entry *entry = entry_of(fuser, loop);
+    entry->region = outside_later_conditions(head, entry->region);
+    Region *body = region_create(fuser, REGION_WHILE, entry->region);
+    body->condition = head;
+    body->expected = true;
+    body->layer = loop->layer;
+    entry_of(fuser, head)->inner[0] = body;
+    PUSH(fuser->scratch, fuser->whiles, body);
+    for (int i = 0; i < loop->input_count; i++)
+        need_in(fuser, loop->inputs[i], body);
+}
+
+/* A carry's uses come to be its while's and those in the body: what only names it is none. */
+static void assign_loop_node(Fuser *fuser, const Node *node) {
+    Region *region = entry_of(fuser, node)->region;
+    if (node->op == OP_while) {
+        open_while(fuser, node);
+        return;
+    }
+    if (node->op == OP_final) {
+        region = entry_of(fuser, node)->region = outside_later_conditions(node, region);
+    } else {
+        if (!region || region != entry_of(fuser, head_of(node))->inner[0])
+            refuse_escape(node);
+        region = region->parent;
+    }
+    need_in(fuser, node->inputs[0], region);
+    if (node->input_count > 1)
+        entry_of(fuser, node->inputs[1])->uses--;
 }
 
 void assign_regions(Fuser *fuser) {
@@ -80,6 +114,10 @@ void assign_regions(Fuser *fuser) {
             continue;
         if (traits_of(fuser->analysis, node)->frozen) {
             entry->region = fuser->prepare;
+            continue;
+        }
+        if (is_loop_op(node->op)) {
+            assign_loop_node(fuser, node);
             continue;
         }
         if (node->op == OP_await) /* every rank takes part, whichever branch it is in */

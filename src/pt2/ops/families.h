@@ -27,6 +27,7 @@
     X(joining) \
     X(linear) \
     X(logic) \
+    X(looping) \
     X(loss) \
     X(norm) \
     X(number) \

@@ -105,24 +105,34 @@ static void run_loop(Rig *rig, const Region *loop, const Step *first, const Step
     simulation->iteration = simulation->shared_since = simulation->own_since = 0;
 }
 
-static bool is_taken(const Rig *rig, const Region *region) {
-    if (!region || !is_taken(rig, region->parent))
-        return !region;
-    if (!region->flag)
-        return true;
-    const Memory *flag = memory_of(rig, region->flag);
+static bool is_set(const Rig *rig, const Buffer *buffer) {
+    const Memory *flag = memory_of(rig, buffer);
     if (!rig->program && !flag->touches[0].written)
         reject("a branch comes before its condition");
-    return (flag->data[0] != 0) == region->expected;
+    return flag->data[0] != 0;
 }
 
-static void run_steps(Rig *rig, const Steps *steps) {
-    for (int first = 0, end = 1; first < steps->count; first = end++) {
+static bool is_taken(const Rig *rig, const Region *region, const Region *outer) {
+    return region == outer || (is_taken(rig, region->parent, outer) &&
+                               (!region->flag || is_set(rig, region->flag) == region->expected));
+}
+
+/* One turn of the while `outer`, or with NULL all the steps. */
+static void run_steps(Rig *rig, const Steps *steps, const Region *outer) {
+    int last_end = outer ? outer->end : steps->count;
+    for (int first = outer ? outer->first : 0, end = first + 1; first < last_end; first = end++) {
         const Region *region = steps->items[first].kernel->region;
-        while (region->kind == REGION_LOOP && end < steps->count &&
+        const Region *inner = while_around(region, outer);
+        if (inner) {
+            end = inner->end;
+            while (is_taken(rig, inner, outer))
+                run_steps(rig, steps, inner);
+            continue;
+        }
+        while (region->kind == REGION_LOOP && end < last_end &&
                steps->items[end].kernel->region == region)
             end++;
-        if (!is_taken(rig, region))
+        if (!is_taken(rig, region, outer))
             continue;
         if (region->kind == REGION_LOOP)
             run_loop(rig, region, &steps->items[first], &steps->items[end]);
@@ -146,7 +156,7 @@ Rig *rig_create(Arena *arena, const Build *build, const Program *program) {
     FOR_EACH (buffer, lowered->buffers)
         if ((*buffer)->kind == BUFFER_FROZEN)
             allocate(rig, arena, *buffer, NULL);
-    run_steps(rig, &build->plan->prepare);
+    run_steps(rig, &build->plan->prepare, NULL);
     rig_reset(rig);
     return rig;
 }
@@ -163,7 +173,7 @@ void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, const Tensor 
     }
     FOR_EACH (buffer, plan->working)
         allocate(rig, scratch, *buffer, NULL);
-    run_steps(rig, &plan->run);
+    run_steps(rig, &plan->run, NULL);
     FOR_EACH (buffer, plan->lowered->buffers) {
         const Memory *memory = memory_of(rig, *buffer);
         for (int64_t i = 0; (*buffer)->kind == BUFFER_OUTPUT && i < memory->count; i++)
