@@ -79,7 +79,7 @@ def save_machine() -> None:
 
 def machine_text(record: dict[str, Any]) -> str:
     return (
-        "These figures are of {taper} on an {processor} processor, with the target `{target}`"
+        "These figures are of {taper} on an {processor}, with the target `{target}`"
         " ({about}) and the compiler `{compiler}`."
     ).format(**record)
 

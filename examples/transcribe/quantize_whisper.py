@@ -18,7 +18,8 @@ def quantize_whisper(
         for path in recordings
         for audio in windows_of(path)
     ]
-    return taper.quantize(model, batches, output, skip=["encoder.frontend"], progress=True)
+    skip = ["encoder.frontend"]
+    return taper.quantize(model, batches, output, skip=skip, group_size=32, progress=True)
 
 
 def main() -> None:
