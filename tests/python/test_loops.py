@@ -265,6 +265,16 @@ def test_sizes_from_data_inside_and_around_a_loop():
     assert_matches_eager(function, x, other_inputs=(-x.abs(), x.abs()))
 
 
+@pytest.mark.full(seconds=2)
+def test_python_ints_are_carried(tmp_path):
+    def function(x):
+        i, power = torch.while_loop(lambda i, _: i < 5, lambda i, power: (i + 1, power * 2), (0, 1))
+        return x * power + i
+
+    x = torch.randn(3)
+    assert_runs(export(function, x, tmp_path / "model.pt2"), function, [x])
+
+
 class Doubling(nn.Module):
     def forward(self, x):
         return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2,), (x,))

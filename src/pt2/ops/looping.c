@@ -209,6 +209,7 @@ static Values arg_rows_at(Call *call, int position) {
 
 /* Gives the last state, and then the stacks. */
 static void run_sweep(Call *call, const Sweep *sweep) {
+    ensure(sweep->tensors.items);
     Expr length = extent_of(sweep->tensors.items->node, 0);
     int64_t *copies = &call->importer->unrolled_copies, outer = *copies;
     int64_t all = (outer ? outer : 1) * (expr_is_fixed(length) ? length.constant : 0);
