@@ -51,7 +51,11 @@ class Graph:
         run = self.runner(arguments, None)
         try:
             return run(*arguments)
-        except Error:
+        except Error as error:
+            if isinstance(run, Compiled) and run.has_sizes_from_data:
+                outputs = self.module(*arguments)  # which raises, if the fault is the data's
+                tell_eager(error)
+                return outputs
             if not (self.signature.dynamic and isinstance(run, Compiled)):
                 raise
         # The export may have assumed more of the sizes than Dynamo did. Other errors come again.

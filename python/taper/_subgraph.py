@@ -217,6 +217,10 @@ class Compiled:
     ) -> None:
         program = export(graph, signature, arguments, dynamic)
         refuse_effects(program)
+        # Eager has no bound on such a size, and taper has one.
+        self.has_sizes_from_data = any(
+            node.meta.get("unbacked_bindings") for node in program.graph.nodes
+        )
         self.inputs, self.model = signature.inputs, load(program, **options)
         traced = traced_outputs(program.graph_module, "val")
         if len(traced) != len(self.model.outputs):

@@ -52,11 +52,12 @@ static void add_outputs(const Scorer *scorer, Graph *graph, const Operands *oper
             Expr old = extent_of(scorer->objective.model->outputs.items[i].node, axis);
             int64_t extent = output->shape[axis];
             Expr *dim = &type.shape.dim[axis];
-            *dim = !axis && extent == expr_hint(rows) ? rows : fixed(extent);
+            bool is_found = expr_has_count(old); /* anew in each batch, and perhaps 0 */
+            *dim = !axis && !is_found && extent == expr_hint(rows) ? rows : fixed(extent);
             FOR_EACH (size, sizes)
                 *dim = expr_is_fixed(*dim) && expr_same(size->old, old) ? size->new : *dim;
-            if (expr_is_fixed(*dim) && !expr_is_fixed(old) && extent > 1) {
-                *dim = graph_add_symbol(graph, 2, INT64_MAX, extent);
+            if (expr_is_fixed(*dim) && !expr_is_fixed(old) && (extent > 1 || is_found)) {
+                *dim = graph_add_symbol(graph, is_found ? 0 : 2, INT64_MAX, extent);
                 PUSH(graph->arena, sizes, (Size){old, *dim});
             }
         }

@@ -43,8 +43,12 @@ static Expr limit_of(Expr e, bool upper) {
     return sum;
 }
 
+Expr extent_bound(Expr extent) {
+    return expr_max(limit_of(extent, true), fixed(0));
+}
+
 Expr graph_add_count(Graph *graph, Expr bound) {
-    bound = expr_max(limit_of(bound, true), fixed(0));
+    bound = extent_bound(bound);
     int64_t most = expr_hint(bound); /* Schedules need some value to be chosen for. */
     int64_t hint = max_int(most / 4, min_int(most, 8));
     PUSH(graph->arena, graph->symbols, (Symbol){0, expr_high(bound), hint, true, .bound = bound});
@@ -82,6 +86,38 @@ const Node *next_count_read(const Node *node, const Node *previous) {
     memcpy(&attributes, node->at, attribute_bytes(kind));
     attributes_map(kind, &attributes, find_next, &search);
     return search.next < 0 ? NULL : node->graph->symbols.items[search.next].node;
+}
+
+bool reads_any(const Node *node, const bool *marked) {
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && marked[node->inputs[i]->id])
+            return true;
+    for (const Node *count = NULL; (count = next_count_read(node, count));)
+        if (marked[count->id])
+            return true;
+    return false;
+}
+
+void mark_reads(const Node *node, bool *marked) {
+    for (int i = 0; i < node->input_count; i++)
+        if (node->inputs[i])
+            marked[node->inputs[i]->id] = true;
+    for (const Node *count = NULL; (count = next_count_read(node, count));)
+        marked[count->id] = true;
+}
+
+bool is_sized_by_data(const Node *node) {
+    for (int axis = 0; axis < rank_of(node); axis++)
+        if (expr_has_count(extent_of(node, axis)))
+            return true;
+    return false;
+}
+
+bool graph_waives_guards(const Graph *graph) {
+    FOR_EACH (guard, graph->guards)
+        if (expr_has_count(guard->waiver))
+            return true;
+    return false;
 }
 
 bool is_settled_before(Expr e, const Node *node) {

@@ -9,6 +9,8 @@
 /* An i64 scalar's value as a size. A run fails unless it is from 0 to the most that `bound` can be.
  */
 Expr op_count(Node *value, Expr bound);
+/* The most that counts can make an extent, in the other symbols. */
+Expr extent_bound(Expr extent);
 /* Only the symbol, for a graph that is a copy of another. */
 Expr graph_add_count(Graph *graph, Expr bound);
 
@@ -18,6 +20,12 @@ static inline int symbol_of_count(const Node *count) {
 
 /* The `count` node after `previous`, or with NULL the first, that the node reads; or NULL. */
 const Node *next_count_read(const Node *node, const Node *previous);
+/* Whether an input of the node, or a count that it reads, is marked by its id. */
+bool reads_any(const Node *node, const bool *marked);
+void mark_reads(const Node *node, bool *marked);
+bool is_sized_by_data(const Node *node);
+/* Whether a branch assumes something of counts, so that its nodes are not safe outside it. */
+bool graph_waives_guards(const Graph *graph);
 /* Whether every count in `e` is settled before the node is computed. */
 bool is_settled_before(Expr e, const Node *node);
 bool outputs_mention(const Graph *graph, int count);

@@ -336,6 +336,12 @@ Type infer_type(const Node *node) {
                 : is_elementwise(node->op)       ? infer_elementwise(node)
                 : info->class == CLASS_REDUCTION ? infer_reduction(node, node->inputs[0]->type)
                                                  : infer_other(node);
+    /* A guard on a count is taken on trust, even where its bound is too small. */
+    for (int i = 0; i < type.shape.rank; i++)
+        require(node,
+                !expr_is_fixed(type.shape.dim[i]) || type.shape.dim[i].constant >= 0 ||
+                    !node->graph->has_counts,
+                "no size that the data may give is large enough");
     /* Empty axes aside, so that strides cannot overflow either. */
     int64_t count = 1;
     for (int i = 0; i < type.shape.rank; i++)

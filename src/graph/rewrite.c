@@ -155,7 +155,7 @@ static Graph *run(Rewriter *rewriter, const Node *only) {
     return to;
 }
 
-Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
+Graph *graph_with_symbols_of(const Graph *graph) {
     Graph *to = graph_create(graph->arena);
     to->pool = graph->pool;
     to->has_counts = graph->has_counts;
@@ -164,6 +164,11 @@ Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
         unsettled.node = NULL;
         PUSH(to->arena, to->symbols, unsettled);
     }
+    return to;
+}
+
+Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
+    Graph *to = graph_with_symbols_of(graph);
     return run(&(Rewriter){{graph, to, .context = context}, rule, NULL, false}, NULL);
 }
 

@@ -19,6 +19,8 @@ typedef Node *Rule(Rewrite *rewrite, const Node *old, Node **inputs);
  * the rule no say in those. */
 Node *rewrite_ahead(Rewrite *rewrite, const Node *old);
 
+/* An empty graph that shares this one's arena, expressions and symbols. */
+Graph *graph_with_symbols_of(const Graph *graph);
 /* The new graph shares the old one's arena and expressions. */
 Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context);
 

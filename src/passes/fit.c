@@ -145,7 +145,7 @@ int64_t *sizes_of_inputs(Arena *arena, const Graph *graph, int count, const Tens
 int64_t *example_sizes(Arena *arena, const Graph *graph) {
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count);
     for (int i = 0; i < graph->symbols.count; i++)
-        sizes[i] = graph->symbols.items[i].hint;
+        sizes[i] = graph->symbols.items[i].is_count ? UNSETTLED : graph->symbols.items[i].hint;
     return sizes;
 }
 

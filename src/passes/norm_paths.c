@@ -1,6 +1,7 @@
 #include "passes/norm_paths.h"
 
 #include "graph/build.h"
+#include "graph/counts.h"
 
 static const char *const no_layer = "it does not follow a convolution or a linear layer";
 static const char *const not_frozen = "the weights of the layer before it are not constant";
@@ -15,7 +16,7 @@ bool *find_frozen(Arena *arena, const Graph *graph) {
         written[id] |= node->op == OP_weight && node->at->weight->is_written;
         frozen[id] = !written[id] && node->op != OP_input && node->op != OP_extent &&
                      node->op != OP_dropout && node->op != OP_carry &&
-                     shape_is_fixed(&node->type.shape);
+                     shape_is_fixed(&node->type.shape) && !next_count_read(node, NULL);
         for (int i = 0; i < node->input_count; i++)
             frozen[id] &= !node->inputs[i] || frozen[node->inputs[i]->id];
     }

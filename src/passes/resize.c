@@ -5,6 +5,8 @@
 #include "passes/resize.h"
 
 #include "graph/build.h"
+#include "graph/counts.h"
+#include "graph/rewrite.h"
 #include "passes/resize_axes.h"
 
 #include <string.h>
@@ -316,6 +318,13 @@ static bool gathers_for_assertion(const Changer *changer, const Node *old, Place
 static void follow_node(Changer *changer, const Node *old) {
     Track *track = track_of(changer, old);
     const Track *carrier = NULL;
+    for (const Node *count = NULL; (count = next_count_read(old, count));) {
+        track->depends |= track_of(changer, count)->depends;
+        if (!track_of(changer, count)->node) {
+            track->pin = track_of(changer, count)->pin;
+            return;
+        }
+    }
     for (int i = 0; i < old->input_count; i++) {
         ensure(old->inputs[0]);
         const Track *operand = old->inputs[i] ? track_of(changer, old->inputs[i]) : NULL;
@@ -409,6 +418,13 @@ static bool finish_results(Changer *changer) {
         changer->to->layer = assertion->layer;
         graph_add_assertion(changer->to, track->node, assertion->message);
     }
+    FOR_EACH (guard, changer->from->guards) {
+        FOR_EACH_COUNT (id, guard->waiver) {
+            const Track *track = track_of(changer, changer->from->symbols.items[id].node);
+            if (!track->node)
+                return refuse(changer, track->pin);
+        }
+    }
     return true;
 }
 
@@ -436,12 +452,9 @@ static bool finish_axis_notes(Changer *changer) {
 }
 
 Resized pass_resize(const Graph *graph, SizeChange change) {
-    Graph *to = graph_create(graph->arena);
-    to->pool = graph->pool;
-    FOR_EACH (symbol, graph->symbols)
-        PUSH(to->arena, to->symbols, *symbol);
+    Graph *to = graph_with_symbols_of(graph);
     FOR_EACH (guard, graph->guards)
-        PUSH(to->arena, to->guards, *guard);
+        graph_add_guard(to, *guard);
     FOR_EACH (constant, graph->constants)
         PUSH(to->arena, to->constants, *constant);
     FOR_EACH (note, graph->notes)

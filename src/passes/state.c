@@ -1,5 +1,6 @@
 #include "passes/passes.h"
 
+#include "graph/counts.h"
 #include "graph/rewrite.h"
 
 #include <string.h>
@@ -7,8 +8,7 @@
 /* Spreads the marks to all that is computed from a marked node. */
 static void spread(const Graph *graph, bool *marked) {
     FOR_EACH (node, graph->nodes)
-        for (int i = 0; i < (*node)->input_count; i++)
-            marked[(*node)->id] |= (*node)->inputs[i] && marked[(*node)->inputs[i]->id];
+        marked[(*node)->id] |= reads_any(*node, marked);
 }
 
 static bool remembers(Arena *arena, const Graph *graph, bool only_inputs) {

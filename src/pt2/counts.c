@@ -22,6 +22,16 @@ Expr call_count(Call *call, Node *value, Expr bound) {
     return *(const Expr *)*slot;
 }
 
+Expr call_recount(Call *call, Expr size) {
+    Node *value = op_extent(call->graph, size);
+    void **slot = map_slot(&call->importer->counts, &value, sizeof(Node *));
+    if (!*slot) {
+        Expr count = op_count(value, size);
+        *slot = arena_copy(call->scratch, &count, 1, sizeof count);
+    }
+    return *(const Expr *)*slot;
+}
+
 Expr call_result_count(Call *call, Node *value, const Expr *bound) {
     int64_t most = sizes_recorded_bound(call->importer, call->first_meta);
     if (most == INT64_MAX)
@@ -34,6 +44,24 @@ static NumberRange *range_of(Importer *importer, const Node *number) {
     if (!*range)
         *range = NEW(importer->scratch, NumberRange);
     return *range;
+}
+
+typedef struct Claim {
+    NumberRange *range, before;
+} Claim;
+
+static NumberRange *range_to_narrow(Importer *importer, const Node *number) {
+    NumberRange *range = range_of(importer, number);
+    PUSH(importer->scratch, importer->claims,
+         arena_copy(importer->scratch, &(Claim){range, *range}, 1, sizeof(Claim)));
+    return range;
+}
+
+void counts_forget_claims(Importer *importer, int kept) {
+    while (importer->claims.count > kept) {
+        const Claim *claim = importer->claims.items[--importer->claims.count];
+        *claim->range = claim->before;
+    }
 }
 
 static bool is_known(const Node *number, Expr *size) {
@@ -52,10 +80,10 @@ void counts_learn_claim(Importer *importer, const Node *claim) {
         return;
     Expr known;
     if (is_known(claim->inputs[0], &known)) {
-        range_of(importer, claim->inputs[1])->is_natural |=
+        range_to_narrow(importer, claim->inputs[1])->is_natural |=
             expr_low(known) >= -(claim->op == OP_lt);
     } else if (is_known(claim->inputs[1], &known) && expr_low(known) < MAX_ELEMENTS) {
-        NumberRange *range = range_of(importer, claim->inputs[0]);
+        NumberRange *range = range_to_narrow(importer, claim->inputs[0]);
         known = expr_plus(known, -(claim->op == OP_lt));
         range->bound = range->is_bounded ? expr_min(range->bound, known) : known;
         range->is_bounded = true;
@@ -78,6 +106,9 @@ static bool is_made_of_sizes(Importer *importer, const Node *number, int depth) 
 }
 
 Expr number_as_size(Call *call, Node *number) {
+    const Expr *counted = map_find(&call->importer->counts, &number, sizeof(Node *));
+    if (counted)
+        return *counted;
     Expr size;
     if (is_known(number, &size))
         return size;

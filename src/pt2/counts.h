@@ -12,10 +12,14 @@ Expr call_count(Call *call, Node *value, Expr bound);
 /* The same for the new size of the call's first result, which a torch._check may bound further.
  * Without either bound, pass NULL. */
 Expr call_result_count(Call *call, Node *value, const Expr *bound);
+/* A count that stands for a long formula of others. */
+Expr call_recount(Call *call, Expr size);
 /* A Python int that only the run can tell, as a size. */
 Expr number_as_size(Call *call, Node *number);
 /* Learns the numbers' ranges from a bool scalar that the model asserts. */
 void counts_learn_claim(Importer *importer, const Node *claim);
+/* Leaves only the first of importer->claims, as when a branch ends. */
+void counts_forget_claims(Importer *importer, int kept);
 /* The tracer wrongly takes this count to be at least 2, and asserts that. */
 void counts_doubt_two(Call *call, Expr count);
 bool counts_is_doubted(const Importer *importer, Expr claim);

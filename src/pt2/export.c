@@ -244,6 +244,8 @@ static Json *guards_of(const Export *export, const Graph *graph) {
     Json *own = json_find(export->source, "guards_code");
     Json *codes = own ? json_copy(arena, own) : json_empty_array(arena);
     FOR_EACH (guard, graph->guards) {
+        if (expr_has_count(guard->value)) /* it is an assertion beside its last count */
+            continue;
         Json *code = json_of_text(arena, guard_code(arena, graph, guard, export->places));
         bool is_new = true;
         for (int i = 0; i < json_count(codes); i++)
@@ -308,7 +310,9 @@ static Package assemble(Export *export, const Model *model, Model **written) {
         list_state(export, model);
     Items results = {0};
     list_inputs(export);
+    counts_take_guards(listing);
     list_nodes(export);
+    counts_list_waivers(listing, &results);
     list_assertions(listing, &results);
     list_updates(export, listing->graph->updates, &results);
     list_updates(export, listing->graph->input_updates, &results);

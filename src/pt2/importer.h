@@ -29,15 +29,16 @@ struct Importer {
     Arena *arena, *scratch;
     Model *model;
     Graph *graph;
-    Map operators;      /* const Operator * by name */
-    Map symbols;        /* Expr * by the file's name */
-    Map unrolled;       /* the layers that have a note saying so */
-    Map layers;         /* each layer's name, kept once */
-    Map missing;        /* each operator's place in model->missing */
-    Map parts;          /* Alias * by the name of a part of a tensor subclass */
-    Json *constraints;  /* the file's ranges of its symbols, or NULL */
-    Map counts, ranges; /* by address: each scalar's count, and what is asserted of it */
-    LIST(Expr) doubted; /* assertions that are the tracer's mistake */
+    Map operators;               /* const Operator * by name */
+    Map symbols;                 /* Expr * by the file's name */
+    Map unrolled;                /* the layers that have a note saying so */
+    Map layers;                  /* each layer's name, kept once */
+    Map missing;                 /* each operator's place in model->missing */
+    Map parts;                   /* Alias * by the name of a part of a tensor subclass */
+    Json *constraints;           /* the file's ranges of its symbols, or NULL */
+    Map counts, ranges;          /* by address: each scalar's count, and what is asserted of it */
+    LIST(struct Claim *) claims; /* each change to those ranges, so that it can be undone */
+    LIST(Expr) doubted;          /* assertions that are the tracer's mistake */
     const Branch *branch;
     int64_t unrolled_copies; /* that the scans and maps around a call make of it, or 0 */
     Scope *scope;

@@ -7,6 +7,7 @@
 #include "quant/annotation.h"
 
 #include "graph/build.h"
+#include "graph/counts.h"
 #include "passes/norm_paths.h"
 
 typedef enum { FROM_FLOAT, FROM_LINEAR, FROM_CONV } Lineage;
@@ -139,6 +140,12 @@ static int fusable_operand(const Placer *placer, const Node *add) {
     return best;
 }
 
+/* As what is done to a detector's boxes. */
+static bool follows_selection(const Placer *placer, const Node *node) {
+    return is_sized_by_data(node) ||
+           (placer->annotator->selected[node->id] && !flow_of(placer, node)->feeds);
+}
+
 /* For an operator without weights. Says whether it is to be quantized, and else records why not. */
 static bool decide(Placer *placer, const Node *node, const char *kind) {
     Lineage lineage = FROM_FLOAT;
@@ -151,11 +158,14 @@ static bool decide(Placer *placer, const Node *node, const char *kind) {
     const char *reason = skip_reason(placer->annotator, node->layer);
     if (!reason && !node->layer[0]) /* in the model's own forward(), where it goes by its kind */
         reason = skip_reason(placer->annotator, kind);
+    reason = reason ? reason : branch_reason(placer->annotator, node);
     Choice choice = choice_of(placer->annotator->quantizer, node->id);
     if (!reason && choice.float_input)
         reason = choice.why;
     else if (!reason && flow_of(placer, node)->locates)
         reason = "its result becomes coordinates or indices";
+    else if (!reason && follows_selection(placer, node))
+        reason = "it follows a selection, and has no weights";
     else if (!reason && !all_vary)
         reason = "one of its operands is constant";
     else if (!reason && lineage == FROM_FLOAT)
@@ -170,7 +180,10 @@ static bool decide(Placer *placer, const Node *node, const char *kind) {
 }
 
 static void place_arithmetic(Placer *placer, const Node *node) {
-    int fused = node->op == OP_add && !placer->rounds_results ? fusable_operand(placer, node) : -1;
+    int fused = node->op == OP_add && !placer->rounds_results &&
+                        !placer->annotations[node->id].is_conditional
+                    ? fusable_operand(placer, node)
+                    : -1;
     if (fused >= 0) {
         extend_kernel(placer, node, node->inputs[fused]);
         /* A transformer's residual stream has outliers, which 8 bits do not hold. */

@@ -232,7 +232,9 @@ static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
     if (!record->name[0] && candidate.count) /* a function in the model's own forward() */
         record->name = weight_name(candidate.weights[0]);
     const char *skipped = skip_reason(annotator, record->name);
-    record->reason = skipped ? skipped : candidate.reason;
+    record->reason = skipped            ? skipped
+                     : candidate.reason ? candidate.reason
+                                        : branch_reason(annotator, node);
     if (choice_of(annotator->quantizer, node->id).weight_bits == FLOAT_BITS)
         record->reason = record->widened;
     if (annotation_of(annotator, node)->is_in_loop)

@@ -86,6 +86,8 @@ typedef struct {
     bool is_folded;     /* a norm or bias that its layer has taken in, leaving operand `onward` */
     int onward;
     bool is_in_loop; /* where nothing can be observed, and so all stays in float */
+    /* It lies in a branch that assumes something of counts, so nothing else may compute it. */
+    bool is_conditional;
     LayerRecord *record;
     int last; /* of a layer with a record: the end of what is fused with it */
 } Annotation;
@@ -102,6 +104,7 @@ struct Quantizer {
     Annotation *annotations;
     LIST(QParams *) qparams;
     Map names;
+    bool has_observed;
     bool is_settled; /* the ranges reflect the histograms */
     bool is_given;   /* its ranges, by a plan or a checkpoint, so that it observes nothing */
 };
@@ -145,6 +148,7 @@ typedef struct {
     const Graph *graph;
     const int *uses;
     const bool *frozen, *varies; /* the same in every run; and dependent on an input or on state */
+    const bool *selected;        /* dependent on a count */
     const Node **sole_user;
     bool *skip_matched; /* for each pattern */
 } Annotator;
@@ -156,6 +160,8 @@ void annotate_activations(Annotator *annotator);
 LayerRecord *add_record(Annotator *annotator, const Node *node, const char *kind);
 /* The reason to leave it in float if a pattern matches the name, or else NULL. */
 const char *skip_reason(Annotator *annotator, const char *name);
+/* The same for any node that must stay in float for where it lies. */
+const char *branch_reason(const Annotator *annotator, const Node *node);
 Point *operand_point(Annotator *annotator, const Node *node, int operand);
 /* For an activation. */
 QParams *add_qparams(Quantizer *quantizer, const char *name, const char *layer);

@@ -279,9 +279,10 @@ void quantizer_expose_results(const Quantizer *quantizer, Graph *graph) {
     graph->outputs.count = 1;
     for (int id = 0; id < quantizer->own->nodes.count; id++) {
         const Annotation *annotation = &quantizer->annotations[id];
-        if (annotation->record) /* one in a loop has no one result, and shows nothing */
+        if (annotation->record) /* one in a loop or a branch may have no one result */
             graph_add_output(graph, annotation->record->name,
-                             annotation->is_in_loop
+                             annotation->is_in_loop ||
+                                     quantizer->annotations[annotation->last].is_conditional
                                  ? op_broadcast(op_real(graph, F32, 0), SHAPE(fixed(0)))
                                  : graph->tracked.items[annotation->last]);
     }

@@ -73,6 +73,14 @@ static ValueRange united(ValueRange a, ValueRange b) {
 static ValueRange moved(const QuantOptions *options, ValueRange old, ValueRange seen) {
     if (options->observer == OBSERVER_MIN_MAX)
         return united(old, seen);
+    if (old.low->graph->has_counts) { /* An empty selection has no range. */
+        Node *is_empty = op_binary(OP_lt, seen.high, seen.low);
+        Node *is_set = op_binary(OP_le, old.low, old.high);
+        ValueRange same = {op_where(is_set, old.low, op_like(old.low, 0)),
+                           op_where(is_set, old.high, op_like(old.low, 0))};
+        seen = (ValueRange){op_where(is_empty, same.low, seen.low),
+                            op_where(is_empty, same.high, seen.high)};
+    }
     Node *rate = op_like(old.low, AVERAGING_RATE);
     return (ValueRange){moving_average(old.low, seen.low, rate),
                         moving_average(old.high, seen.high, rate)};

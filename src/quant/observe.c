@@ -149,6 +149,7 @@ void quantizer_observe(Quantizer *quantizer, const Probe *probe, const Tensor *o
         observe_batch(quantizer, probe, rank == own ? outputs : NULL, seen + rank * each);
     if (outputs)
         statistics_add(probe->readings, outputs + probe->count);
+    quantizer->has_observed = true;
     quantizer->is_settled = false;
     arena_free(scratch);
 }
@@ -171,9 +172,15 @@ void quantizer_settle(Quantizer *quantizer) {
         if (is_for_weight(qparams) || qparams->is_unbounded)
             continue;
         float *low = qparams->ends[0].data, *high = qparams->ends[1].data;
-        if (!(*low <= *high))
-            reject("no data has reached layer '%.300s': calibrate on some samples first",
-                   qparams->layer);
+        bool is_unreached = !(*low <= *high);
+        bool is_passed_over = quantizer->has_observed && quantizer->own->has_counts;
+        if (is_unreached && is_passed_over && quantizer->statistics) /* a plan sees to it */
+            continue;
+        if (is_unreached)
+            reject("no data has reached layer '%.300s': %s", qparams->layer,
+                   is_passed_over ? "no sample selects any rows for it; give others, or leave it "
+                                    "in float with --skip (the option skip)"
+                                  : "calibrate on some samples first");
         if (quantizer->options.observer == OBSERVER_HISTOGRAM && !quantizer->is_settled)
             histogram_choose(qparams->histogram, qparams->most - qparams->least + 1, low, high);
         if (is_first && *low == 0 && *high == 0)

@@ -1,5 +1,6 @@
 #include "quant/plan.h"
 
+#include "graph/counts.h"
 #include "quant/balance.h"
 #include "quant/groups.h"
 #include "quant/round.h"
@@ -12,6 +13,8 @@
 #define MOST_MISMATCH 16.0
 /* Finding a token's scale takes a pass over it. */
 #define LEAST_TOKEN_GAIN 1.4
+/* The range of fewer selected rows says little of the next. */
+#define LEAST_ROWS 8
 
 struct Planner {
     Arena *arena;
@@ -78,9 +81,13 @@ static void keep_in_float(const Screening *screening, int layer, const char *why
 
 static void screen_point(void *context, const Point *point, const Node *reader) {
     const Screening *screening = context;
+    const Spread *spread = screening->planner->statistics->spread_of[point->tensor];
     double low, high;
-    observed_range(screening->planner->statistics->spread_of[point->tensor], &low, &high);
-    if (isinf(high - low))
+    observed_range(spread, &low, &high);
+    if (spread->count < LEAST_ROWS &&
+        is_sized_by_data(own_node(screening->planner->observer, point->tensor)))
+        keep_in_float(screening, point->owner, "calibration selects too few rows for it");
+    else if (isinf(high - low))
         keep_in_float(screening, point->owner, "it meets infinities, as in padding or a mask");
     else if (low < -MASK_DEPTH && low < -MASK_FACTOR * high)
         keep_in_float(screening, point->owner, "it meets a mask, far below its other values");

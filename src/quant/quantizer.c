@@ -1,5 +1,6 @@
 #include "quant/annotation.h"
 
+#include "graph/counts.h"
 #include "graph/loops.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
@@ -96,6 +97,12 @@ const char *skip_reason(Annotator *annotator, const char *name) {
     return reason;
 }
 
+const char *branch_reason(const Annotator *annotator, const Node *node) {
+    return annotator->quantizer->annotations[node->id].is_conditional
+               ? "it lies in a branch that assumes something of a size from data"
+               : NULL;
+}
+
 /* The model is shared between threads, and even a question about extents may add to its pool. */
 static void mark_graph(Quantizer *quantizer, const Graph *original) {
     Arena *arena = quantizer->arena;
@@ -125,15 +132,35 @@ static int *count_deployed_uses(Arena *arena, const Graph *graph) {
     return uses;
 }
 
+static void mark_conditional(Arena *scratch, const Annotator *annotator) {
+    const Graph *graph = annotator->graph;
+    bool *is_certain = NEW_ARRAY(scratch, bool, graph->nodes.count);
+    FOR_EACH (output, graph->outputs)
+        is_certain[output->node->id] = true;
+    FOR_EACH (update, graph->updates)
+        is_certain[update->value->id] = true;
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        annotator->quantizer->annotations[id].is_conditional =
+            annotator->selected[id] && !is_certain[id];
+        if (is_certain[id] && node->op != OP_choose)
+            mark_reads(node, is_certain);
+        else if (is_certain[id])
+            is_certain[node->inputs[0]->id] = true;
+    }
+}
+
 static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
     const Graph *own = quantizer->own;
     Graph rest = without_norm_updates(scratch, own);
-    bool *varies = NEW_ARRAY(scratch, bool, own->nodes.count);
+    bool *varies = NEW_ARRAY(scratch, bool, own->nodes.count),
+         *selected = NEW_ARRAY(scratch, bool, own->nodes.count);
     Annotator annotator = {quantizer,
                            own,
                            count_deployed_uses(scratch, &rest),
                            find_frozen(scratch, &rest),
                            varies,
+                           selected,
                            NEW_ARRAY(scratch, const Node *, own->nodes.count),
                            NEW_ARRAY(scratch, bool, quantizer->options.skip_count)};
     FOR_EACH (update, rest.updates)
@@ -147,14 +174,17 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
             reject("the model is quantized already, or prepared for it; start from the float one");
         quantizer->annotations[node->id] = (Annotation){
             .weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE, .is_in_loop = in_loops[node->id]};
-        varies[node->id] |= node->op == OP_input || node->op == OP_carry;
+        varies[node->id] |= node->op == OP_input || node->op == OP_carry ||
+                            (annotator.uses[node->id] && reads_any(node, varies));
+        selected[node->id] = node->op == OP_count || reads_any(node, selected);
         for (int i = 0; annotator.uses[node->id] && i < node->input_count; i++) {
             const Node *input = node->inputs[i];
-            varies[node->id] |= input && varies[input->id];
             if (input && annotator.uses[input->id] == 1)
                 annotator.sole_user[input->id] = node;
         }
     }
+    if (graph_waives_guards(own))
+        mark_conditional(scratch, &annotator);
     return annotator;
 }
 

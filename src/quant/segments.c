@@ -1,30 +1,47 @@
 #include "quant/segments.h"
 
+#include "graph/counts.h"
 #include "graph/rewrite.h"
 #include "quant/statistics.h"
 
 #include <math.h>
 #include <string.h>
 
-/* For each node that is not worth computing again, the id of its last user; and else 0. */
-static int *find_last_users(Arena *arena, const Graph *graph) {
-    const bool *live = graph_live_nodes(arena, graph);
+/* A segment's input cannot have a size that the segment must first find. */
+static bool can_be_kept(const Node *node) {
+    return node->op != OP_count && !is_sized_by_data(node);
+}
+
+static bool *find_costly(Arena *arena, const Graph *graph, const bool *live) {
     bool *varies = NEW_ARRAY(arena, bool, graph->nodes.count),
          *is_costly = NEW_ARRAY(arena, bool, graph->nodes.count);
-    int *last_users = NEW_ARRAY(arena, int, graph->nodes.count);
     FOR_EACH (item, graph->nodes) {
         const Node *node = *item;
-        varies[node->id] = node->op == OP_input;
-        for (int i = 0; live[node->id] && i < node->input_count; i++) {
-            int id = node->inputs[i] ? node->inputs[i]->id : node->id;
-            varies[node->id] |= varies[id];
-            is_costly[node->id] |= is_costly[id];
-            last_users[id] = is_costly[id] ? node->id : 0;
-        }
+        varies[node->id] = node->op == OP_input || (live[node->id] && reads_any(node, varies));
         /* An embedding would bring its table into every segment. */
-        is_costly[node->id] |=
-            varies[node->id] && (op_info[node->op].policy == POLICY_NARROW ||
-                                 (node->op == OP_gather && is_float(dtype_of(node))));
+        is_costly[node->id] =
+            varies[node->id] &&
+            (reads_any(node, is_costly) || op_info[node->op].policy == POLICY_NARROW ||
+             (node->op == OP_gather && is_float(dtype_of(node))));
+    }
+    return is_costly;
+}
+
+/* For each node that is not worth computing again, the id of its last user; and else 0. What cannot
+ * be kept is computed again, so its users count as those of what it reads. */
+static int *find_last_users(Arena *arena, const Graph *graph) {
+    const bool *live = graph_live_nodes(arena, graph), *is_costly = find_costly(arena, graph, live);
+    int *last_users = NEW_ARRAY(arena, int, graph->nodes.count);
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        const Node *node = graph->nodes.items[id];
+        int last = can_be_kept(node) || last_users[id] < id ? id : last_users[id];
+        for (int i = 0; live[id] && i < node->input_count; i++)
+            if (node->inputs[i] && last_users[node->inputs[i]->id] < last)
+                last_users[node->inputs[i]->id] = last;
+        for (const Node *count = NULL; live[id] && (count = next_count_read(node, count));)
+            if (last_users[count->id] < last)
+                last_users[count->id] = last;
+        last_users[id] = is_costly[id] && can_be_kept(node) ? last_users[id] : 0;
     }
     return last_users;
 }
@@ -58,7 +75,9 @@ NodeIds segment_ends(Arena *arena, const Probe *probe) {
     const int64_t *bytes = readings_passing_bytes(scratch, probe->readings, graph->nodes.count);
     NodeIds ends = {0};
     int64_t held = 0;
-    for (int id = 0, best = 0; id < graph->nodes.count; id++) {
+    /* A cut through such a branch would compute what it keeps even where it is not taken. */
+    int end = graph_waives_guards(graph) ? 0 : graph->nodes.count;
+    for (int id = 0, best = 0; id < end; id++) {
         if (held && (!best || kept[id] <= kept[best]))
             best = id;
         if (held && bytes[id] && held + bytes[id] > SEGMENT_BYTES && isfinite(kept[best])) {
@@ -92,9 +111,8 @@ static bool *find_taken(Arena *arena, const Graph *part, const int *last_users, 
     for (int id = part->nodes.count - 1; id >= 0; id--) {
         const Node *node = part->nodes.items[id];
         is_taken[id] = needed[id] && id < first && last_users[id];
-        for (int i = 0; needed[id] && !is_taken[id] && i < node->input_count; i++)
-            if (node->inputs[i])
-                needed[node->inputs[i]->id] = true;
+        if (needed[id] && !is_taken[id])
+            mark_reads(node, needed);
     }
     return is_taken;
 }

@@ -1,6 +1,7 @@
 #include "step/objective.h"
 
 #include "autograd/rules.h"
+#include "graph/counts.h"
 #include "graph/exchange.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
@@ -199,7 +200,23 @@ static int class_axis(const Objective *objective, const Operands *operands) {
                   : loss_likely_axis(&objective->loss, scores->rank);
 }
 
+static bool is_taught(const Objective *objective, int output) {
+    return output == objective_scores(objective) ||
+           (objective->teacher.matches_all &&
+            is_float(dtype_of(objective->model->outputs.items[output].node)));
+}
+
+void objective_require_known_size(const Objective *objective, int output) {
+    if (is_sized_by_data(objective->model->outputs.items[output].node))
+        reject("the size of the model's output %d depends on data, so nothing pairs its rows with "
+               "labels or a teacher's; give --loss a module that does, or --loss output",
+               output);
+}
+
 static void check_teacher(Arena *arena, const Objective *objective, const Operands *operands) {
+    for (int i = 0; i < objective_outputs_read(objective); i++)
+        if (is_taught(objective, i))
+            objective_require_known_size(objective, i);
     const Tensor *scores = &operands->outputs[objective_scores(objective)];
     const Tensor *taught = &operands->taught[objective_teacher_scores(objective)];
     Tensor alike = *taught;
@@ -221,8 +238,10 @@ double objective_weigh(Arena *scratch, const Objective *objective, const Operand
     const Batch *batch = operands->batch;
     objective_require_targets(objective, batch->target_count);
     bool has_labels = is_built_in(objective) && batch->target_count;
-    if (has_labels)
+    if (has_labels) {
+        objective_require_known_size(objective, 0);
         loss_check_labels(scratch, &objective->loss, operands->outputs, batch->targets);
+    }
     if (objective->module)
         module_sizes(scratch, objective, operands);
     if (objective_has_teacher_term(objective))
@@ -234,12 +253,6 @@ double objective_weigh(Arena *scratch, const Objective *objective, const Operand
 }
 
 /* ---- Attaching ---- */
-
-static bool is_taught(const Objective *objective, int output) {
-    return output == objective_scores(objective) ||
-           (objective->teacher.matches_all &&
-            is_float(dtype_of(objective->model->outputs.items[output].node)));
-}
 
 static int teacher_of_output(const Objective *objective, int output) {
     return objective->teacher.matches_all ? output : objective_teacher_scores(objective);

@@ -49,6 +49,8 @@ const Port *objective_target(const Objective *objective, int index);
 int objective_target_count(const Objective *objective);
 /* Whether a batch with so many targets will do. */
 bool objective_takes(const Objective *objective, int target_count);
+/* Rejects an output of the model's whose size depends on data, which no built-in loss takes. */
+void objective_require_known_size(const Objective *objective, int output);
 void objective_require_targets(const Objective *objective, int target_count);
 /* "the loss takes ...\nthe model gives ...", for a module. */
 const char *objective_describe_sides(Arena *arena, const Objective *objective);

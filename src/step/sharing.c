@@ -1,6 +1,7 @@
 #include "step/sharing.h"
 
 #include "autograd/rules.h"
+#include "graph/counts.h"
 #include "graph/rewrite.h"
 
 /* 4 MiB of float32 take 3 ms at 10 Gbit/s, beside which an all-reduce's latency is little. Larger
@@ -20,6 +21,9 @@ static Node *share_norm(Rewrite *rewrite, const Node *old, Node **inputs) {
                                 "--sync-bn uses the whole batch's, as one process does");
         return NULL;
     }
+    if (is_sized_by_data(old))
+        unsupported("its number of rows depends on data, so --sync-bn cannot weigh the ranks' "
+                    "statistics");
     Attributes at = {.batch_norm = old->at->batch_norm};
     at.batch_norm.share = share_of(sharing);
     return op_make_from(old->op, &at, old->input_count, inputs);
@@ -37,8 +41,7 @@ static bool *find_private(const Graph *graph) {
         Op op = node->op;
         private[node->id] =
             op == OP_input || op == OP_sum || op == OP_mean || op_info[op].policy == POLICY_NARROW;
-        for (int i = 0; i < node->input_count && op != OP_await; i++)
-        private[node->id] |= node->inputs[i] && private[node->inputs[i]->id];
+        private[node->id] |= op != OP_await && reads_any(node, private);
     }
     return private;
 }

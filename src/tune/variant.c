@@ -27,6 +27,7 @@ void variant_load(Variant *variant) {
     variant->outputs = bind_outputs(variant->arena, variant->instance, variant->build->graph,
                                     variant->subject->inputs);
     run_once(variant, NULL);
+    instance_settle(variant->instance, variant->outputs);
 }
 
 /* Another order of summing flips some of a model's roundings to 16 or 8 bits, and in a gradient
@@ -45,6 +46,8 @@ bool variant_agrees(const Variant *variant, const Variant *reference) {
     double error = 0, size = 0, tolerance = tolerance_of(build);
     for (int output = 0, count = build->graph->outputs.count; output < count; output++) {
         const Tensor *actual = &variant->outputs[output], *expected = &reference->outputs[output];
+        if (!tensor_is_like(actual, expected))
+            return false;
         for (int64_t i = tensor_count(expected) - 1; i >= 0; i--) {
             double a = tensor_get(actual, i), b = tensor_get(expected, i);
             if (a == b ? isinf(a) : isnan(a) && isnan(b))

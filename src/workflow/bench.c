@@ -39,9 +39,10 @@ static void set_up(Bench *bench) {
     start = clock_seconds();
     bench->build = job_build(job, job->arena, graph, inputs.sizes);
     double build_ms = ms_since(start);
-    for (int i = 0; i < graph->symbols.count && !job->options.static_sizes; i++)
+    for (int i = 0; i < graph->symbols.count; i++)
         bench->sizes_differ |=
-            inputs.sizes[i] != graph->symbols.items[i].hint; /* as a count does */
+            graph->symbols.items[i].is_count ||
+            (!job->options.static_sizes && inputs.sizes[i] != graph->symbols.items[i].hint);
     start = clock_seconds();
     const Program *program = job_program(job, job->arena, bench->build);
     bench->cache = program_cache_report(program);
@@ -87,7 +88,9 @@ static void time_launches(Bench *bench) {
     bench->launch_ms = totals;
     if (bench->sizes_differ)
         job_note(bench->job,
-                 "GFLOP/s and GB/s are known only for the example's sizes, or with --static");
+                 bench->build->graph->has_counts
+                     ? "GFLOP/s and GB/s are not known where sizes depend on data"
+                     : "GFLOP/s and GB/s are known only for the example's sizes, or with --static");
 }
 
 static double quantile_ms(const Bench *bench, double share) {

@@ -49,8 +49,8 @@ static void start_testbed(Quantizing *quantizing) {
                          .watcher = {show_progress, job}};
     if (testbed->objective.teacher.model == job->model) /* which the comparison itself measures */
         testbed->objective.teacher = (Distillation){0};
-    testbed->has_classes =
-        data->dataset && data->outputs->rank > 1 && class_count(data->outputs) > 1;
+    testbed->has_classes = data->dataset && data->outputs->rank > 1 &&
+                           class_count_of(data->fit.graph, data->outputs) > 1;
     QuantSummary *summary = &quantizing->summary;
     summary->data = data->dataset ? data->dataset->path : NULL;
     summary->held_out = summary->is_validation = run->validation.dataset;

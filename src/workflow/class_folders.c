@@ -113,7 +113,7 @@ static void match_classes(void *argument) {
     if (folder->loose_count)
         reject("%s: some of its pictures are in no class folder", folder->path);
     Tensor scores = type_resolve(&task->model->graph->outputs.items[0].node->type, NULL);
-    int64_t classes = scores.rank > 1 ? class_count(&scores) : 0;
+    int64_t classes = scores.rank > 1 ? class_count_of(task->model->graph, &scores) : 0;
     if (task->objective.module && (!classes || has_own_classes(matching, classes))) {
         int count = task->opened ? task->folders.class_count : folder->classes.count;
         matching->indices = match_names(matching, &task->folders, count);

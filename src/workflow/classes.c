@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "data/labels.h"
+#include "graph/counts.h"
 #include "graph/signature.h"
 
 #include <inttypes.h>
@@ -25,6 +26,11 @@ int64_t class_count(const Tensor *scores) {
     return classes > 1 ? classes : 0;
 }
 
+int64_t class_count_of(const Graph *graph, const Tensor *scores) {
+    bool are_scores = graph->outputs.count && !is_sized_by_data(graph->outputs.items->node);
+    return are_scores ? class_count(scores) : 0;
+}
+
 const char **classes_read_labels(const Job *job, int64_t classes) {
     Bytes bytes = file_read(job->arena, job->options.labels);
     Blame blame;
@@ -42,7 +48,10 @@ Ranking classes_plan(const Job *job, const Graph *graph, const Inputs *inputs) {
     Tensor scores = {0};
     if (graph->outputs.count)
         scores = type_resolve(&graph->outputs.items[0].node->type, inputs->sizes);
-    Ranking ranking = {.classes = class_count(&scores)};
+    Ranking ranking = {.classes = class_count_of(graph, &scores)};
+    if (asked && scores.rank && is_sized_by_data(graph->outputs.items->node))
+        reject("--top and --labels rank classes, and the size of the model's first output depends "
+               "on data");
     if (asked && !ranking.classes)
         reject("--top and --labels need a first output of floats in [rows, classes], with two "
                "classes or more, and the model gives %s",

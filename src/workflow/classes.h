@@ -12,6 +12,9 @@ typedef struct {
 
 /* C, for floats of the shape [C], [N, C] or [N, C, 1, ...]; otherwise 0. */
 int64_t class_count(const Tensor *scores);
+/* The same for a graph's first output, which holds none if its size depends on data, as boxes do.
+ */
+int64_t class_count_of(const Graph *graph, const Tensor *scores);
 /* The names in the file of --labels, which must have that many. */
 const char **classes_read_labels(const Job *job, int64_t classes);
 

@@ -227,6 +227,7 @@ static void check_labels(void *argument) {
     const Job *job = opening->job;
     const Data *data = &opening->data;
     const Loss *loss = &data->objective.loss;
+    objective_require_known_size(&data->objective, 0);
     int64_t classes = fit_labels(job->arena, data->dataset, loss, data->outputs, data->rows);
     if (!job->options.loss)
         require_plain_label_column(job->arena, loss, data->dataset);
@@ -258,7 +259,8 @@ static void fit_objective(Opening *opening) {
     if (has_labels && !task_try_labels(job, opening->task, check_labels, opening))
         dataset->columns.count = dataset->input_count;
     if (!has_labels || !dataset_target_count(dataset))
-        task_take_names(job, opening->task, class_count(opening->data.outputs));
+        task_take_names(job, opening->task,
+                        class_count_of(opening->data.fit.graph, opening->data.outputs));
     Blame blame;
     blame_push(&blame, NULL, dataset->path);
     with_both_sides(opening, check_objective);

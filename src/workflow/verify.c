@@ -1,6 +1,7 @@
 /* taper verify */
 #include "workflow/inputs.h"
 
+#include "graph/counts.h"
 #include "graph/interpret.h"
 #include "graph/loops.h"
 #include "graph/rewrite.h"
@@ -33,12 +34,9 @@ static bool agrees(const Difference *difference) {
 static bool *ancestry(Arena *arena, const Node *node) {
     bool *marked = NEW_ARRAY(arena, bool, node->graph->nodes.count);
     marked[node->id] = true;
-    for (int id = node->id; id >= 0; id--) {
-        const Node *user = node->graph->nodes.items[id];
-        for (int i = 0; marked[id] && i < user->input_count; i++)
-            if (user->inputs[i])
-                marked[user->inputs[i]->id] = true;
-    }
+    for (int id = node->id; id >= 0; id--)
+        if (marked[id])
+            mark_reads(node->graph->nodes.items[id], marked);
     return marked;
 }
 
@@ -63,7 +61,9 @@ static double tolerance_for(const Job *job, Arena *arena, const Node *node) {
 static Difference compare(const Tensor *actual, const Tensor *expected, double tolerance) {
     Difference difference = {.tolerance = tolerance};
     int64_t count = tensor_count(expected);
-    ensure(actual->dtype == expected->dtype && tensor_count(actual) == count);
+    ensure(actual->dtype == expected->dtype);
+    if (!tensor_is_like(actual, expected)) /* they have selected different numbers of things */
+        return (Difference){INFINITY, INFINITY, .tolerance = tolerance};
     long double error_squares = 0, squares = 0;
     for (int64_t i = 0; i < count; i++) {
         Scalar left = scalar_load(actual->dtype, actual->data, i);

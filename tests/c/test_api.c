@@ -180,6 +180,36 @@ static const char *spoil(Rows *rows, int way) {
     }
 }
 
+TEST(a_size_from_data_is_bound_before_a_run_and_known_after) {
+    taper_instance *instance = start(arena, "symbol s0 counts to 3\n"
+                                            "%x = input \"x\" f32[2, 3]\n"
+                                            "%n = input \"n\" i64[]\n"
+                                            "%count = count(%n) extent=s0 in \"head\"\n"
+                                            "%y = slice(%x) axis=1 count=s0\n"
+                                            "output \"y\" %y\n");
+    float x[] = {1, 2, 3, 4, 5, 6}, y[6] = {0};
+    int64_t n = 2;
+    DLTensor output, inputs[] = {floats(x, 2, (int64_t[]){2, 3}),
+                                 {&n, {kDLCPU, 0}, 0, {kDLInt, 64, 1}, NULL, NULL, 0}};
+    assert_ok(taper_instance_bind(instance, inputs, 2, &output, 1));
+    output.data = y;
+    assert_null(taper_instance_result_shape(instance, 0));
+    assert_ok(taper_instance_run(instance, inputs, 2, &output, 1));
+    assert_memory_equal(output.shape, ((int64_t[]){2, 3}), sizeof(int64_t[2]));
+    assert_memory_equal(taper_instance_result_shape(instance, 0), ((int64_t[]){2, 2}),
+                        sizeof(int64_t[2]));
+    assert_memory_equal(y, ((float[]){1, 2, 4, 5, 0, 0}), sizeof y);
+    n = 4;
+    assert_status(taper_instance_run(instance, inputs, 2, &output, 1), TAPER_ERROR_INVALID,
+                  "a size of 4, and its bound is 3");
+    assert_int_equal(taper_instance_result_shape(instance, 0)[1], 2);
+    n = 0;
+    assert_ok(taper_instance_run(instance, inputs, 2, &output, 1));
+    assert_int_equal(taper_instance_result_shape(instance, 0)[1], 0);
+    assert_null(taper_instance_result_shape(instance, 1));
+    assert_null(taper_instance_result_shape(NULL, 0));
+}
+
 TEST(bad_tensors_are_refused_and_change_nothing) {
     taper_instance *instance = start(arena, totals);
     Rows rows;
@@ -400,6 +430,7 @@ int main(void) {
         cmocka_unit_test(a_file_describes_its_ports),
         cmocka_unit_test(state_persists_in_each_instance_until_a_reset),
         cmocka_unit_test(a_bind_describes_the_outputs_and_changes_no_state),
+        cmocka_unit_test(a_size_from_data_is_bound_before_a_run_and_known_after),
         cmocka_unit_test(bad_tensors_are_refused_and_change_nothing),
         cmocka_unit_test(a_bad_index_names_its_layer_and_the_instance_lives_on),
         cmocka_unit_test(input_shapes_specialize),

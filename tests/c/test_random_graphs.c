@@ -5,27 +5,38 @@
 
 #include <stdlib.h>
 
-static void try_seeds(Arena *arena, bool compiles, int usual) {
+typedef Graph *Generator(Arena *arena, uint64_t seed, bool tiny);
+
+static void try_seeds(Arena *arena, Generator *generate, bool compiles, int usual) {
     Trials *trials = trials_create(arena, compiles);
     Seeds seeds = seeds_to_try(usual);
     for (uint64_t seed = seeds.first; seed < seeds.end; seed++)
-        trials_add(trials, random_graph(trials_arena(trials), seed, !compiles), seed);
+        trials_add(trials, generate(trials_arena(trials), seed, !compiles), seed);
     trials_finish(trials);
 }
 
 TEST(simulated_kernels_match_the_interpreter) {
-    try_seeds(arena, false, 500);
+    try_seeds(arena, random_graph, false, 500);
 }
 
 TEST(compiled_kernels_match_the_interpreter) {
-    try_seeds(arena, true, 60);
+    try_seeds(arena, random_graph, true, 60);
+}
+
+TEST(simulated_kernels_keep_within_counts) {
+    try_seeds(arena, random_graph_with_counts, false, 200);
+}
+
+TEST(compiled_kernels_keep_within_counts) {
+    try_seeds(arena, random_graph_with_counts, true, 12);
 }
 
 TEST(the_graphs_have_every_operator_and_dtype) {
     bool ops[OP_COUNT] = {0}, dtypes[DTYPE_COUNT] = {0};
     for (uint64_t seed = 0; seed < 2000; seed++) {
         Arena *scratch = arena_create(arena);
-        const Graph *graph = random_graph(scratch, seed, true);
+        const Graph *graph =
+            (seed % 10 ? random_graph : random_graph_with_counts)(scratch, seed, true);
         const bool *live = graph_live_nodes(scratch, graph);
         FOR_EACH (node, graph->nodes)
             if (live[(*node)->id])
@@ -46,6 +57,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test(the_graphs_have_every_operator_and_dtype),
         cmocka_unit_test(simulated_kernels_match_the_interpreter),
         cmocka_unit_test(compiled_kernels_match_the_interpreter),
+        cmocka_unit_test(simulated_kernels_keep_within_counts),
+        cmocka_unit_test(compiled_kernels_keep_within_counts),
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);

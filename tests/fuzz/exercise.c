@@ -24,7 +24,7 @@ typedef struct {
 static double elements_at(const Shape *shape, const int64_t *sizes) {
     double count = 1;
     for (int axis = 0; axis < shape->rank; axis++)
-        count *= (double)max_int(expr_evaluate(shape->dim[axis], sizes), 1);
+        count *= (double)max_int(expr_at_most(shape->dim[axis], sizes), 1);
     return count;
 }
 
@@ -36,20 +36,20 @@ static bool is_small(const Trial *trial) {
             elements_at(&(*node)->type.shape, trial->sizes) > MOST_ELEMENTS)
             return false;
     FOR_EACH (buffer, plan->lowered->buffers)
-        trips += (double)expr_evaluate((*buffer)->count, trial->sizes);
+        trips += (double)expr_at_most((*buffer)->count, trial->sizes);
     const Steps *lists[] = {&plan->prepare, &plan->run};
     for (int i = 0; i < COUNT_OF(lists); i++)
         FOR_EACH (step, *lists[i]) {
             const Kernel *kernel = step->kernel;
             double repeats = kernel->region->kind == REGION_LOOP
-                                 ? (double)expr_evaluate(kernel->region->count, trial->sizes)
+                                 ? (double)expr_at_most(kernel->region->count, trial->sizes)
                                  : 1;
             FOR_EACH (formula, kernel->formulas) {
                 double own = repeats + 1;
                 Variables all = kernel->axes | (*formula)->over | (*formula)->variables;
                 for (int id = 0; id < KERNEL_VARIABLES; id++)
                     if (all & VARIABLE(id))
-                        own *= (double)max_int(expr_evaluate(kernel->extents[id], trial->sizes), 1);
+                        own *= (double)max_int(expr_at_most(kernel->extents[id], trial->sizes), 1);
                 trips += own / 8;
             }
         }
@@ -99,11 +99,12 @@ static void try_sizes(void *argument) {
         *input = guarded_tensor(trial, *input);
         fill(input, &trial->random);
     }
-    /* Generated code makes these two checks too. Any other is of something that it trusts. */
+    /* A run makes these checks too. Any other is of something that it trusts. */
     Error error;
     if (!accepts(run_kernels, trial, &error) && !strstr(error.message, "division by zero") &&
         !strstr(error.message, "is out of range for a dimension") &&
-        !strstr(error.message, "damaged"))
+        !strstr(error.message, "the sizes must satisfy") &&
+        !strstr(error.message, "the data gives a size") && !strstr(error.message, "damaged"))
         fail_with(ERROR_INTERNAL, "%s", error.message);
 }
 

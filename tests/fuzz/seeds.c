@@ -14,7 +14,8 @@ static void write_seeds(void *folder) {
     for (int seed = 0; seed < GRAPHS; seed++) {
         Arena *scratch = arena_create(arena);
         Text text = text_start(scratch);
-        graph_print(&text, random_graph(scratch, (uint64_t)seed, false));
+        graph_print(&text, (seed % 4 == 3 ? random_graph_with_counts
+                                          : random_graph)(scratch, (uint64_t)seed, false));
         if (text.length < MOST_BYTES)
             file_write(scratch, string_format(scratch, "%s/graph/%d", (char *)folder, seed),
                        text.chars, text.length);

@@ -90,7 +90,8 @@ static bool can_live_at(Fuser *fuser, const Node *node, Place place, const Regio
     const Entry *entry = entry_of(fuser, node);
     if (entry->place.buffer || entry->region != region || !node->input_count ||
         node->op == OP_repeat || is_repair(node) || node->op == OP_argsort ||
-        node->op == OP_await || !is_settled_before(place.offset, node))
+        node->op == OP_await || !is_settled_before(place.offset, node) ||
+        !is_settled_before(place.buffer->count, node))
         return false;
     if (entry->uses == 1 || place.overwritten)
         return entry->uses == 1;

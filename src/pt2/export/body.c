@@ -24,6 +24,8 @@ static Json *meta_of(Arena *arena, const Item *item) {
 void body_describe(Arena *arena, Json *body, const Item *item) {
     if (item->real)
         json_set(json_field(body, "sym_float_values"), item->name, item->real);
+    else if (item->truth)
+        json_set(json_field(body, "sym_bool_values"), item->name, item->truth);
     else if (item->is_size)
         json_set(json_field(body, "sym_int_values"), item->name, size_record(arena, item->size));
     else if (!item->is_void)

@@ -1,6 +1,6 @@
 /* Dynamic sizes, which a program holds in three forms: as calls, as SymPy's text in its metas, and
  * as Python in its guards. */
-#include "pt2/export/listing.h"
+#include "pt2/export/spell.h"
 
 #include "graph/signature.h"
 
@@ -63,6 +63,9 @@ static Item *combine(Listing *listing, Expr result, const char *target, Given a,
 }
 
 static Item *read_symbol(Listing *listing, Expr symbol) {
+    Node *count = listing->graph->symbols.items[expr_atom(symbol)->id].node;
+    if (count)
+        return combine(listing, symbol, "aten.sym_size.int", NODE("self", count), INT("dim", 0));
     SymbolSource source = source_of(listing->graph, symbol);
     Item *input = listing->inputs.items[source.input];
     Expr extent = input->type.shape.dim[source.axis];
@@ -105,6 +108,8 @@ static void print_sympy(Text *text, Expr e) {
         text_add(text, ")");
     } else if (expr_is_fixed(e)) {
         text_add(text, "Integer(%" PRId64 ")", e.constant);
+    } else if (expr_atom(e)->is_count) {
+        text_add(text, "Symbol('u%d', integer=True)", expr_atom(e)->id);
     } else {
         text_add(text, "Symbol('s%d', positive=True, integer=True)", expr_atom(e)->id);
     }
@@ -121,7 +126,27 @@ Json *size_record(Arena *arena, Expr size) {
         return record_int(arena, size.constant);
     Text text = text_start(arena);
     print_sympy(&text, size);
-    return formula_record(arena, text.chars, record_int(arena, expr_hint(size)));
+    return formula_record(arena, text.chars,
+                          expr_has_count(size) ? NULL : record_int(arena, expr_hint(size)));
+}
+
+/* For a call whose result has turned out to be no integer. */
+static Item *with_new_record(Arena *arena, Item *item) {
+    json_set(item->call, "outputs", json_empty_array(arena));
+    json_append(json_field(item->call, "outputs"), item_record(arena, item));
+    return item;
+}
+
+Item *listing_order(Listing *listing, Expr lower, Expr higher) {
+    Text text = text_start(listing->arena);
+    text_add(&text, "LessThan(");
+    print_sympy(&text, lower);
+    text_add(&text, ", ");
+    print_sympy(&text, higher);
+    text_add(&text, ")");
+    Item *item = combine(listing, fixed(1), "_operator.le", SIZE("a", lower), SIZE("b", higher));
+    item->truth = formula_record(listing->arena, text.chars, NULL);
+    return with_new_record(listing->arena, item);
 }
 
 static Item *scaled_size(Listing *listing, const Atom *scale) {
@@ -131,11 +156,10 @@ static Item *scaled_size(Listing *listing, const Atom *scale) {
     double factor = atom_factor(scale), hint = (double)expr_hint(scale->a) * factor;
     Item *real =
         combine(listing, scale->a, "_operator.mul", SIZE("a", scale->a), REAL("b", factor));
-    real->real = formula_record(arena, text.chars, record_real(arena, hint));
-    json_set(real->call, "outputs", json_empty_array(arena));
-    json_append(json_field(real->call, "outputs"), item_record(arena, real));
+    real->real = formula_record(arena, text.chars,
+                                expr_has_count(scale->a) ? NULL : record_real(arena, hint));
     return listing_size_call(listing, expr_of_atom(scale), "math.trunc", 1,
-                             (Given[]){TENSOR("x", real)});
+                             (Given[]){TENSOR("x", with_new_record(arena, real))});
 }
 
 Item *listing_size(Listing *listing, Expr size) {
@@ -155,12 +179,14 @@ Json *ranges_record(Arena *arena, const Graph *graph) {
     Json *ranges = json_empty_object(arena);
     for (int i = 0; i < graph->symbols.count; i++) {
         const Symbol *symbol = &graph->symbols.items[i];
+        if (symbol->is_count && !symbol->node)
+            continue;
         /* A range that begins at 2 takes 1 too, and is what PyTorch's tracing counts on. */
         int64_t least = symbol->low == 1 && symbol->hint >= 2 ? 2 : symbol->low;
         Json *range = json_pair(arena, "min_val", json_of_integer(arena, least));
         json_set(range, "max_val",
                  symbol->high == INT64_MAX ? NULL : json_of_integer(arena, symbol->high));
-        json_set(ranges, string_format(arena, "s%d", i), range);
+        json_set(ranges, string_format(arena, "%c%d", symbol->is_count ? 'u' : 's', i), range);
     }
     return ranges;
 }

@@ -11,6 +11,7 @@ Listing listing_start(Arena *arena, Graph *graph) {
                      .weight_names = map_start(arena),
                      .module_names = map_start(arena),
                      .made_weights = map_start(arena),
+                     .count_guards = map_start(arena),
                      .of_nodes = map_start(arena)};
 }
 
@@ -41,7 +42,7 @@ static Json *named(Arena *arena, const char *key, const Item *item) {
 }
 
 Json *item_record(Arena *arena, const Item *item) {
-    const char *kind = item->real ? "as_sym_float" : "as_sym_int";
+    const char *kind = item->real ? "as_sym_float" : item->truth ? "as_sym_bool" : "as_sym_int";
     return item->is_size ? json_pair(arena, kind, named(arena, "as_name", item))
                          : record_tensor(arena, item->name);
 }

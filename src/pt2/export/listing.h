@@ -17,7 +17,8 @@ struct Item {
     bool is_void; /* its call gives nothing */
     Type type;
     Expr size;
-    Json *real; /* if not NULL, the size is a float that is yet to be rounded, with this record */
+    Json *real;  /* if not NULL, the size is a float that is yet to be rounded, with this record */
+    Json *truth; /* if not NULL, it is a comparison of sizes, with this record */
     const Weight *weight; /* of an input that is one: as it is written */
     Json *call;           /* NULL for an input */
     Items reads;          /* what the call's arguments name */
@@ -46,6 +47,7 @@ typedef struct {
     Modules *modules;
     Map of_nodes;     /* Item * by node id */
     Map made_weights; /* Node * by the id of the node that needs it, and its dtype */
+    Map count_guards; /* by the id of the count that they wait for */
     Items inputs;     /* the item of each of the graph's inputs */
     /* If not NULL, the program is to train as its source does (trainable.h). */
     const struct Trainable *trainable;
@@ -109,8 +111,10 @@ Item *listing_size_call(Listing *listing, Expr size, const char *target, int cou
 Json *item_record(Arena *arena, const Item *item);
 
 /* extents.c */
-/* The calls that compute a size which is not fixed from the inputs' shapes. */
+/* The calls that compute a size which is not fixed from the inputs' shapes and the counts. */
 Item *listing_size(Listing *listing, Expr size);
+/* Whether lower <= higher. */
+Item *listing_order(Listing *listing, Expr lower, Expr higher);
 /* {"as_int": n} or {"as_expr": ...} */
 Json *size_record(Arena *arena, Expr size);
 Json *ranges_record(Arena *arena, const Graph *graph);

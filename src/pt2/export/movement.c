@@ -28,6 +28,13 @@ Item *spell_reshape(Listing *listing, Node *node) {
                 SIZES("shape", shape.rank, shape.dim));
 }
 
+/* A reader clamps a slice's ends, and would not see that its length is the count. */
+static Item *narrowed(Listing *listing, const Node *slice, Item *x, Expr start) {
+    return CALL(slice->type, "aten.narrow.default", TENSOR("self", x),
+                INT("dim", slice->at->slice.axis), SIZE("start", start),
+                SIZE("length", slice->at->slice.count));
+}
+
 Item *spell_slice(Listing *listing, Node *node) {
     Item *part = spell_lstm_part(listing, node);
     if (part)
@@ -48,12 +55,16 @@ Item *spell_slice(Listing *listing, Node *node) {
         return spelled(listing,
                        op_broadcast(op_slice(x, axis, start, fixed(1), 1), node->type.shape));
     Expr end = expr_add(start, expr_times(count, step));
+    bool is_counted = expr_has_count(start) || expr_has_count(count) || expr_has_count(all);
+    if (step == 1 && is_counted)
+        return narrowed(listing, node, spelled(listing, x), start);
     if (expr_is(count, 1) && expr_is_fixed(all) &&
         expr_same(end, all)) /* the last, if resized too */
         start = fixed(-1);
-    return CALL(node->type, "aten.slice.Tensor", NODE("self", x), INT("dim", axis),
-                SIZE("start", start), SIZE("end", expr_same(end, all) ? fixed(INT64_MAX) : end),
-                INT("step", step));
+    Item *slice = CALL(
+        node->type, "aten.slice.Tensor", NODE("self", x), INT("dim", axis), SIZE("start", start),
+        SIZE("end", expr_same(end, all) ? fixed(INT64_MAX) : end), INT("step", step));
+    return is_counted ? narrowed(listing, node, slice, fixed(0)) : slice;
 }
 
 Item *spell_unfold(Listing *listing, Node *node) {

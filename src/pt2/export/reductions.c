@@ -14,6 +14,15 @@ static Item *spell_product(Listing *listing, Node *node, int count, const int64_
     return item;
 }
 
+/* PyTorch has no extreme of nothing, so an axis that data may leave empty gets one more element. */
+static Node *never_empty(Node *x, Axes axes, Scalar neutral) {
+    Expr before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+    for (int axis = 0; axis < rank_of(x); axis++)
+        after[axis] = fixed(axes & AXIS(axis) && expr_has_count(extent_of(x, axis)) &&
+                            expr_low(extent_of(x, axis)) < 1);
+    return op_pad(x, before, after, neutral);
+}
+
 Item *spell_reduction(Listing *listing, Node *node) {
     Node *x = node->inputs[0];
     DType dtype = dtype_of(node);
@@ -31,11 +40,13 @@ Item *spell_reduction(Listing *listing, Node *node) {
                     FLAG("keepdim", true),
                     is_float(dtype) ? LITERAL("*dtype", NULL) : DTYPE("*dtype", dtype));
     bool is_empty = expr_is(count_along_axes(x, node->at->axes), 0);
+    Scalar neutral = (node->op == OP_max ? scalar_lowest : scalar_highest)(dtype);
     if (node->op != OP_mean && is_empty)
-        return spell_filled(listing, node,
-                            (node->op == OP_max ? scalar_lowest : scalar_highest)(dtype));
+        return spell_filled(listing, node, neutral);
+    if (node->op != OP_mean && dtype != BOOL)
+        x = never_empty(x, node->at->axes, neutral);
     if (node->op == OP_mean && rank_of(x) == 4 && node->at->axes == (AXIS(2) | AXIS(3)) &&
-        !is_empty)
+        !is_empty && !expr_has_count(count_along_axes(x, node->at->axes)))
         return CALL(node->type, "aten.adaptive_avg_pool2d.default", NODE("self", x),
                     INTS("output_size", 2, ((int64_t[]){1, 1})));
     const char *target = node->op == OP_mean ? "aten.mean.dim"

@@ -80,6 +80,7 @@ static Item *spell(Listing *listing, Node *node) {
     case OP_carry:
     case OP_while:
     case OP_final: return spell_loop_node(listing, node);
+    case OP_count: return spell_count(listing, node);
     case OP_sum:
     case OP_product:
     case OP_mean:

@@ -26,6 +26,14 @@ Item *spell_weight(Listing *listing, Node *node);
 void spell_weight_as(Listing *listing, Node *node, const Weight *written);
 bool is_updated(const Node *node);
 
+/* counts.c */
+/* Before spelling adds guards of its own, which hold wherever the graph's do. */
+void counts_take_guards(Listing *listing);
+/* An empty tensor whose first extent is the count. */
+Item *spell_count(Listing *listing, Node *node);
+/* Adds the counts that only guards read. */
+void counts_list_waivers(Listing *listing, Items *results);
+
 /* quantized.c */
 Item *spell_quantization(Listing *listing, Node *node);
 

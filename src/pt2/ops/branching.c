@@ -1,5 +1,6 @@
 /* torch.cond. */
 #include "graph/counts.h"
+#include "pt2/counts.h"
 #include "pt2/importer.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
@@ -34,6 +35,7 @@ static Value import_apart(Call *call, const Branch *branch, const Value *operand
     Map counts = importer->counts, nodes = graph->known_nodes, guards = graph->known_guards;
     importer->counts = map_start(call->scratch);
     importer->branch = branch;
+    int claims = importer->claims.count;
     if (is_apart) {
         graph->known_nodes = map_start(graph->arena);
         graph->known_guards = map_start(graph->arena);
@@ -47,6 +49,7 @@ static Value import_apart(Call *call, const Branch *branch, const Value *operand
     graph->waiver = outer_waiver;
     importer->branch = branch->outer;
     importer->counts = counts;
+    counts_forget_claims(importer, claims);
     return results;
 }
 

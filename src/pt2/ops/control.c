@@ -95,8 +95,7 @@ static Node *assertion(Call *call) {
     const Value *condition = arg_at(call, 0);
     const char *message = arg_string(call, "assert_msg", "it has no message");
     if (condition->node) {
-        if (!call->importer->branch)
-            counts_learn_claim(call->importer, condition->node);
+        counts_learn_claim(call->importer, condition->node);
     } else {
         Expr truth = value_size(call, condition);
         if (counts_is_doubted(call->importer, truth) ||
@@ -109,8 +108,7 @@ static Node *assertion(Call *call) {
 
 static void require_order(Call *call, Node *lower, Node *higher) {
     Node *claim = op_binary(OP_le, lower, higher);
-    if (!call->importer->branch)
-        counts_learn_claim(call->importer, claim);
+    counts_learn_claim(call->importer, claim);
     call_forbid(call, negated(claim), "a number is out of the range that the model gave it");
 }
 

@@ -1,5 +1,5 @@
 /* Joining, splitting, repeating and padding. */
-#include "graph/counts.h"
+#include "pt2/counts.h"
 #include "pt2/ops/families.h"
 #include "pt2/ops/tensor_ops.h"
 
@@ -18,21 +18,21 @@ static Node **promoted_pieces(Call *call, int *count) {
 }
 
 /* A sum of many counts would make every later index long, so each few get a count of their own. */
-static Node *concat_counted(Arena *scratch, int count, Node **pieces, int axis) {
+static Node *concat_counted(Call *call, int count, Node **pieces, int axis) {
     enum { AT_ONCE = 8, FEW_TERMS = 2 };
     if (count > AT_ONCE) {
         int groups = (count + AT_ONCE - 1) / AT_ONCE;
-        Node **joined = NEW_ARRAY(scratch, Node *, groups);
+        Node **joined = NEW_ARRAY(call->scratch, Node *, groups);
         for (int i = 0, first = 0; i < groups; i++, first += AT_ONCE)
-            joined[i] = concat_counted(scratch, i + 1 < groups ? AT_ONCE : count - first,
+            joined[i] = concat_counted(call, i + 1 < groups ? AT_ONCE : count - first,
                                        pieces + first, axis);
-        return concat_counted(scratch, groups, joined, axis);
+        return concat_counted(call, groups, joined, axis);
     }
     Node *all = op_concat(count, pieces, axis);
     Expr total = extent_of(all, axis);
     if (!expr_has_count(total) || expr_term_count(total) <= FEW_TERMS)
         return all;
-    return op_slice(all, axis, fixed(0), op_count(op_extent(all->graph, total), total), 1);
+    return op_slice(all, axis, fixed(0), call_recount(call, total), 1);
 }
 
 static Node *cat(Call *call) {
@@ -47,7 +47,7 @@ static Node *cat(Call *call) {
     int axis = arg_axis(call, "dim", 0, rank_of(pieces[0]));
     for (int i = 0; i < kept; i++)
         if (axis < rank_of(pieces[i]) && expr_has_count(extent_of(pieces[i], axis)))
-            return concat_counted(call->scratch, kept, pieces, axis);
+            return concat_counted(call, kept, pieces, axis);
     return op_concat(kept, pieces, axis);
 }
 

@@ -35,7 +35,7 @@ PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins)
     const Node *input = graph->inputs.items[0].node;
     for (int i = 0; i < graph->outputs.count; i++) {
         const Node *node = graph->outputs.items[i].node;
-        if (!is_float(dtype_of(node)))
+        if (!is_compared(graph, origins, i))
             continue;
         Tensor like = type_resolve(&node->type, NULL);
         for (int axis = 0; axis < like.rank; axis++)
@@ -164,6 +164,11 @@ static void add_sample_errors(const BatchIterator *iterator, Tensor exact, const
     }
 }
 
+/* Two programs may differ in the last bit of a score that lies at its threshold. */
+static bool can_compare(const Side *exact, const Side *side, int output) {
+    return side->parts[output] && tensor_is_like(&exact->outputs[output], &side->outputs[output]);
+}
+
 static void compare_side(const Comparison *comparison, const BatchIterator *iterator, Side *side) {
     const Testbed *testbed = comparison->testbed;
     const Side *exact = comparison->sides;
@@ -172,13 +177,16 @@ static void compare_side(const Comparison *comparison, const BatchIterator *iter
         side->agreements += a.class == b.class;
         side->disputed += (a.class == a.label) != (b.class == b.label);
     }
-    compare_predictions(iterator, iterator_trim(iterator, exact->outputs[comparison->predictions]),
-                        &side->outputs[comparison->predictions], side);
-    compare_directions(iterator_trim(iterator, exact->outputs[0]), side);
+    if (can_compare(exact, side, comparison->predictions))
+        compare_predictions(iterator,
+                            iterator_trim(iterator, exact->outputs[comparison->predictions]),
+                            &side->outputs[comparison->predictions], side);
+    if (can_compare(exact, side, 0))
+        compare_directions(iterator_trim(iterator, exact->outputs[0]), side);
     bool has_targets = testbed_has_labels(testbed, LOSS_MSE);
     for (int i = 0; i < comparison->output_count; i++) {
         Tensor counted = iterator_trim(iterator, exact->outputs[i]);
-        if (!side->parts[i])
+        if (!can_compare(exact, side, i))
             continue;
         part_sums_add(side->parts[i], &counted, &side->outputs[i],
                       has_targets && !i ? &iterator->columns[testbed->samples.input_count] : NULL);

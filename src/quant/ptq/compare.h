@@ -29,7 +29,7 @@ Difference *compare_candidates(Arena *arena, const Testbed *testbed, int count,
 /* Of any part, with its mean or less it. */
 double least_snr(const Difference *difference);
 
-/* For each float output of a graph from graph_to_compare; NULL for the others. */
+/* For each output of a graph from graph_to_compare that is compared; NULL for the others. */
 PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins);
 
 #endif

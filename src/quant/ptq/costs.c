@@ -3,6 +3,7 @@
 #include "base/integer.h"
 #include "graph/rewrite.h"
 #include "passes/fit.h"
+#include "quant/ptq/choices.h"
 #include "quant/ptq/compare.h"
 
 #include <string.h>
@@ -15,6 +16,8 @@ enum { MOST_KEPT_BATCHES = 8, MOST_SAMPLES = 256, LEAST_RUNS = 24, MOST_RUNS = 4
 #define WORK_IN_ALL 1.5e12
 
 static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *rounded) {
+    if (!tensor_is_like(exact, rounded))
+        return;
     double signal = 0, noise = 0;
     for (int64_t i = 0, count = tensor_count(exact); i < count; i++) {
         double value = tensor_get(exact, i);
@@ -39,6 +42,11 @@ int64_t measure_layers(Arena *arena, const Testbed *testbed, Candidate candidate
                                         graph_for_inputs(scratch, quantizer, samples.input_count,
                                                          samples_shapes(scratch, &samples)));
     quantizer_expose_results(quantizer, exact);
+    const bool *unlike = find_unlike(scratch, exact);
+    bool has_unlike = false;
+    for (int i = 1; i < exact->outputs.count; i++)
+        has_unlike |= unlike[exact->outputs.items[i].node->id];
+    exact = has_unlike ? with_float_choices(exact) : exact;
     Graph *rounded = conversion_apply(candidate.conversion, exact);
     Runner *runners[] = {runner_for(scratch, exact, &testbed->compile),
                          runner_for(scratch, rounded, &testbed->compile)};
@@ -140,9 +148,9 @@ static Stretch try_stretch(Search *search, int first, int end) {
         if (first == end)
             keep_expected(search, found);
         for (int i = 0; i < outputs; i++) {
-            if (!sums[i])
-                continue;
             const Tensor *exact = &search->expected.items[iterator->batches - 1][i];
+            if (!sums[i] || !tensor_is_like(exact, &found[i]))
+                continue;
             Tensor moved = weighted(scratch, search, iterator, exact, found[i]);
             part_sums_add(sums[i], exact, &moved, NULL);
             if (!i && exact->rank == 2 && exact->shape[1] > 1 &&

@@ -2,10 +2,13 @@
 
 #include "base/integer.h"
 #include "graph/build.h"
+#include "graph/counts.h"
+#include "graph/loops.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "passes/fit.h"
 #include "passes/passes.h"
+#include "quant/ptq/choices.h"
 
 enum { MOST_OUTPUT_BYTES = 64 << 20 };
 
@@ -34,36 +37,72 @@ static Node *scores_of_earlier_tokens(Node *output) {
                     TOKENS_APART);
 }
 
+/* Whether the floats behind an output of integers or of unlike rows end at this node. A selection
+ * often takes a class at a time, and a rare class's scores are judged beside the others. */
+static bool is_source(const Node *node, const bool *unlike) {
+    return is_float(dtype_of(node)) && !unlike[node->id] &&
+           !(node->graph->has_counts && is_view(node->op));
+}
+
+/* Adds an output for each source, and says which of the model's it stands for. */
+static void add_sources(Arena *arena, Graph *graph, const bool *unlike, int *origins) {
+    const bool *in_loops = nodes_in_loops(arena, graph);
+    int *reached = NEW_ARRAY(arena, int, graph->nodes.count); /* from which output, plus one */
+    for (int i = graph->outputs.count - 1; i >= 0; i--) {
+        const Node *node = graph->outputs.items[i].node;
+        reached[node->id] = is_float(dtype_of(node)) && origins[i] != UNLIKE_ROWS ? 0 : i + 1;
+    }
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        Node *node = graph->nodes.items[id];
+        bool ends = !in_loops[id] && is_source(node, unlike);
+        if (reached[id] && ends && node->input_count) {
+            origins[graph->outputs.count] = reached[id] - 1;
+            graph_add_output(graph, "source", node);
+        }
+        if (!reached[id] || ends)
+            continue;
+        for (int i = 0; i < node->input_count; i++)
+            if (node->inputs[i])
+                reached[node->inputs[i]->id] = reached[id];
+        for (const Node *count = NULL; (count = next_count_read(node, count));)
+            reached[count->id] = reached[id];
+    }
+}
+
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
                         int **origins) {
     Graph *graph = graph_for_inputs(arena, quantizer, count, inputs);
     int outputs = graph->outputs.count;
+    const bool *unlike = find_unlike(arena, graph);
     *origins = NEW_ARRAY(arena, int, outputs + graph->nodes.count + 1);
-    int *reached = NEW_ARRAY(arena, int, graph->nodes.count); /* from which output, plus one */
-    for (int i = outputs - 1; i >= 0; i--) {
+    for (int i = 0; i < outputs; i++) {
         const Node *node = graph->outputs.items[i].node;
-        (*origins)[i] = i;
-        reached[node->id] = is_float(dtype_of(node)) ? 0 : i + 1;
+        (*origins)[i] = unlike[node->id] && is_sized_by_data(node) ? UNLIKE_ROWS : i;
     }
-    for (int id = graph->nodes.count - 1; id >= 0; id--) {
-        Node *node = graph->nodes.items[id];
-        if (reached[id] && is_float(dtype_of(node)) && node->input_count) {
-            (*origins)[graph->outputs.count] = reached[id] - 1;
-            graph_add_output(graph, "source", node);
-        }
-        for (int i = 0; reached[id] && !is_float(dtype_of(node)) && i < node->input_count; i++)
-            if (node->inputs[i])
-                reached[node->inputs[i]->id] = reached[id];
+    add_sources(arena, graph, unlike, *origins);
+    bool *compared = NEW_ARRAY(arena, bool, graph->outputs.count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        compared[i] = is_compared(graph, *origins, i);
+    if (hides_a_layer(arena, graph, unlike, compared)) {
+        graph = with_float_choices(graph);
+        for (int i = 0; i < outputs; i++)
+            (*origins)[i] = i;
     }
-    Node *earlier = outputs ? scores_of_earlier_tokens(graph->outputs.items->node) : NULL;
+    Node *earlier = outputs && **origins != UNLIKE_ROWS
+                        ? scores_of_earlier_tokens(graph->outputs.items->node)
+                        : NULL;
     if (earlier)
         graph_add_output(graph, "source", earlier);
     return graph;
 }
 
+bool is_compared(const Graph *graph, const int *origins, int output) {
+    return origins[output] != UNLIKE_ROWS && is_float(dtype_of(graph->outputs.items[output].node));
+}
+
 int output_of_predictions(const Graph *graph, const int *origins) {
     int last = graph->outputs.count - 1;
-    while (origins[last])
+    while (last && origins[last])
         last--;
     return last;
 }

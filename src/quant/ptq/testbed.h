@@ -38,10 +38,13 @@ bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *c
 Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs);
 /* The same with a float output for each of those that integers are made from, as the scores behind
  * an argmax, and for those of a language model's earlier tokens. Those come last, and *origins
- * gives for every output the model's that it stands for.
- */
+ * gives for every output the model's that it stands for. An output whose rows a selection chooses
+ * is treated as integers are, and has UNLIKE_ROWS there. If that would hide a layer, the graph
+ * selects as the float model does instead (choices.h). */
+enum { UNLIKE_ROWS = -1 };
 Graph *graph_to_compare(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs,
                         int **origins);
+bool is_compared(const Graph *graph, const int *origins, int output);
 /* Of such a graph's outputs, the one that would have a language model's scores. */
 int output_of_predictions(const Graph *graph, const int *origins);
 /* A copy with a candidate's weights. Its state is still the file's. */

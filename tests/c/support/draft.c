@@ -1,6 +1,7 @@
 #include "support/draft.h"
 
 #include "base/integer.h"
+#include "graph/counts.h"
 #include "graph/rewrite.h"
 #include "support/oracle.h"
 
@@ -80,11 +81,27 @@ static Node *add_weight(GraphDraft *draft, DType dtype, const Shape *shape, Weig
     return node;
 }
 
+enum { LARGEST_ROOM = 100000 };
+
+Node *add_named_input(GraphDraft *draft, const char *name, DType dtype, Shape shape) {
+    Shape room = shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (expr_has_count(shape.dim[axis]))
+            room.dim[axis] = extent_bound(shape.dim[axis]);
+    if (!shape_same(&room, &shape) && expr_hint(shape_count(&room)) > LARGEST_ROOM)
+        reject("it is too large");
+    Node *x = graph_add_input(draft->graph, name, (Type){dtype, 0, room});
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (expr_has_count(shape.dim[axis]))
+            x = op_slice(x, axis, fixed(0), shape.dim[axis], 1);
+    return x;
+}
+
 static Node *add_input(GraphDraft *draft, DType dtype, Shape shape) {
     Graph *graph = draft->graph;
     const char *stem = draft->has_specials && one_in(draft, 2) ? "special" : "x";
-    return graph_add_input(graph, string_format(graph->arena, "%s%d", stem, graph->inputs.count),
-                           (Type){dtype, 0, shape});
+    return add_named_input(draft, string_format(graph->arena, "%s%d", stem, graph->inputs.count),
+                           dtype, shape);
 }
 
 static Node *draw_plain_leaf(GraphDraft *draft, DType dtype, Shape shape) {
@@ -101,6 +118,8 @@ static Node *draw_plain_leaf(GraphDraft *draft, DType dtype, Shape shape) {
 /* Another way to say the example's extent, which the graph must then assume to be equal. */
 static Expr respell(GraphDraft *draft, Expr extent) {
     Expr other = draft->symbols.items[draw(draft, draft->symbols.count)];
+    if (expr_has_count(other) || expr_has_count(extent))
+        return extent;
     return expr_hint(other) == expr_hint(extent) ? other
            : one_in(draft, 8)                    ? fixed(expr_hint(extent))
                                                  : extent;
@@ -135,6 +154,11 @@ Node *draw_node(GraphDraft *draft) {
         return draft->made.items[count];
     }
     return draft->made.items[draw(draft, 10) < draft->branching ? draw(draft, count) : count - 1];
+}
+
+Node *draw_array(GraphDraft *draft) {
+    Node *x = draw_node(draft);
+    return rank_of(x) ? x : op_unsqueeze(x, 0);
 }
 
 /* x under this shape, or NULL if that would take an assumption about the symbols. */

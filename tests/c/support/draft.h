@@ -38,12 +38,16 @@ Node *shuffle_axes(GraphDraft *draft, Node *x);
 
 /* One that was made before, most often the last. */
 Node *draw_node(GraphDraft *draft);
+/* The same with an axis at least. */
+Node *draw_array(GraphDraft *draft);
 /* An input, a weight, a buffer or a constant, in any layout. */
 Node *draw_leaf(GraphDraft *draft, DType dtype, Shape shape);
 /* A node that was made before and can take this type, or else a leaf. */
 Node *draw_operand(GraphDraft *draft, DType dtype, Shape shape);
 /* Most often a weight, as a layer's would be. */
 Node *draw_parameter(GraphDraft *draft, DType dtype, Shape shape);
+/* Where the shape has counts, it is a part of an input that has their bounds. */
+Node *add_named_input(GraphDraft *draft, const char *name, DType dtype, Shape shape);
 /* A frozen weight of any values of the dtype. */
 Node *draw_codes(GraphDraft *draft, DType dtype, Shape shape);
 /* A weight that the graph will write. */

@@ -83,6 +83,8 @@ static void verify_ports(const Graph *graph) {
               NULL, "no input's shape determines a symbol");
     FOR_EACH (guard, graph->guards) {
         check(is_size(graph, guard->value), NULL, "a guard is not in its own symbols");
+        if (expr_has_count(guard->value)) /* Counts have no example. */
+            continue;
         int64_t value = expr_hint(guard->value);
         check(guard->exact ? value == 0 : value >= 0, NULL, "the example breaks a guard");
     }

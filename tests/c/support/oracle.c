@@ -40,19 +40,20 @@ static void fill_input(Tensor *tensor, const char *name, uint64_t *random) {
 
 static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
     for (int i = 0; i < graph->symbols.count; i++)
-        if (sizes[i] < graph->symbols.items[i].low || sizes[i] > graph->symbols.items[i].high)
+        if (!graph->symbols.items[i].is_count &&
+            (sizes[i] < graph->symbols.items[i].low || sizes[i] > graph->symbols.items[i].high))
             return false;
     FOR_EACH (guard, graph->guards) {
-        int64_t value = expr_evaluate(guard->value, sizes);
+        int64_t value = expr_has_count(guard->value) ? 0 : expr_evaluate(guard->value, sizes);
         if (guard->exact ? value != 0 : value < 0)
             return false;
     }
     const bool *live = graph_live_nodes(arena, graph);
     FOR_EACH (node, graph->nodes) {
         Expr count = shape_count(&(*node)->type.shape);
-        int64_t most = max_int(min_int(MOST_GROWTH * (expr_hint(count) + 30), MOST_ELEMENTS),
-                               expr_hint(count));
-        if ((live[(*node)->id] || (*node)->op == OP_input) && expr_evaluate(count, sizes) > most)
+        int64_t usual = expr_at_most(count, NULL);
+        int64_t most = max_int(min_int(MOST_GROWTH * (usual + 30), MOST_ELEMENTS), usual);
+        if ((live[(*node)->id] || (*node)->op == OP_input) && expr_at_most(count, sizes) > most)
             return false;
     }
     return true;
@@ -60,6 +61,8 @@ static bool can_run_at(Arena *arena, const Graph *graph, const int64_t *sizes) {
 
 /* The example, the least, 1, and then any that are smaller or larger. */
 static int64_t size_for_run(const Symbol *symbol, int run, uint64_t *random) {
+    if (symbol->is_count)
+        return UNSETTLED;
     int64_t far = 2 * symbol->hint + (run == 3 ? 36 : 3);
     int64_t size = run == 0   ? symbol->hint
                    : run == 1 ? symbol->low
@@ -75,7 +78,9 @@ Runs runs_for(Arena *arena, const Graph *graph, uint64_t seed) {
                    NEW_ARRAY(arena, Tensor, graph->inputs.count)};
         for (int j = 0; j < graph->symbols.count; j++)
             run.sizes[j] = size_for_run(&graph->symbols.items[j], i, &seed);
-        if (graph->symbols.count == 2 && !can_run_at(arena, graph, run.sizes))
+        if (graph->symbols.count >= 2 && !graph->symbols.items[1].is_count &&
+            (graph->symbols.count == 2 || graph->has_counts) &&
+            !can_run_at(arena, graph, run.sizes))
             run.sizes[1] = run.sizes[0];
         if (!can_run_at(arena, graph, run.sizes))
             continue;
@@ -167,6 +172,35 @@ static Node *vary(Rewrite *rewrite, const Node *old, Node **inputs) {
     return shaken(variant, graph_make(rewrite->to, old->op, old->input_count, inputs, old->at), 1);
 }
 
+typedef struct {
+    Arena *arena;
+    const Graph *graph;
+    const Tensor *inputs;
+    Tensor *results;
+} Interpretation;
+
+static void interpret_run(void *argument) {
+    Interpretation *run = argument;
+    run->results = interpreted(run->arena, run->graph, run->inputs);
+}
+
+bool breaks_a_guard(const Error *error) {
+    return error->kind == ERROR_INVALID && strstr(error->message, "the sizes must satisfy");
+}
+
+/* NULL if its counts break a guard. What state is left is then unknown, so the next run resets. */
+static Tensor *results_of_run(const Oracle *oracle, const Graph *graph, int index) {
+    Interpretation run = {oracle->arena, graph, oracle->runs->items[index].inputs, NULL};
+    Error error;
+    if (attempt(interpret_run, &run, &error))
+        return run.results;
+    if (!breaks_a_guard(&error))
+        fail_again(&error);
+    if (index + 1 < oracle->runs->count)
+        oracle->runs->items[index + 1].resets = true;
+    return NULL;
+}
+
 static Tensor **results_of(const Oracle *oracle, int shake) {
     Arena *arena = oracle->arena;
     const Graph *graph = oracle->graph;
@@ -179,8 +213,8 @@ static Tensor **results_of(const Oracle *oracle, int shake) {
         for (int i = 0; i < graph->updates.count && oracle->runs->items[run].resets; i++)
             weight_read_into(arena, graph->updates.items[i].target->at->weight,
                              variant.states[i].data);
-        results[run] = interpreted(arena, varied, oracle->runs->items[run].inputs);
-        for (int i = 0; i < graph->updates.count; i++)
+        results[run] = results_of_run(oracle, varied, run);
+        for (int i = 0; results[run] && i < graph->updates.count; i++)
             memcpy(variant.states[i].data, results[run][graph->outputs.count + i].data,
                    (size_t)tensor_bytes(&variant.states[i]));
     }
@@ -219,6 +253,10 @@ static bool is_right(Oracle *oracle, int run, int output, const Tensor *actual, 
     return is_close(got, expected,
                     node_error(wanted->dtype) * (is_half(wanted->dtype) ? 1 : MARGIN)) ||
            rounding_explains(oracle, run, output, element, got);
+}
+
+bool oracle_refuses(const Oracle *oracle, int run) {
+    return !oracle->expected[run];
 }
 
 void oracle_check(Oracle *oracle, int run, const Tensor *outputs) {

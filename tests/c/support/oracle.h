@@ -23,6 +23,9 @@ bool *rough_nodes(Arena *arena, const Graph *graph);
 
 typedef struct Oracle Oracle;
 Oracle *oracle_create(Arena *arena, const Graph *graph, const Runs *runs);
+/* Whether the run's counts break a guard, so that it must fail, with such an error. */
+bool oracle_refuses(const Oracle *oracle, int run);
+bool breaks_a_guard(const Error *error);
 /* Rejects wrong outputs. One that is not rough must be equal. One that is may differ by a few
  * units in the last place, or by what such an error in each rough node is seen to do to it. */
 void oracle_check(Oracle *oracle, int run, const Tensor *outputs);

@@ -8,11 +8,6 @@
 
 enum { MOST_ELEMENTS = 8000, MOST_RANK = 7 };
 
-static Node *draw_array(GraphDraft *draft) {
-    Node *x = draw_node(draft);
-    return rank_of(x) ? x : op_unsqueeze(x, 0);
-}
-
 static Node *as_number(Node *x) {
     return dtype_of(x) == BOOL ? op_cast(x, I32) : x;
 }
@@ -196,7 +191,7 @@ static Indices draw_indices(GraphDraft *draft, Node *x) {
             reject("there is nothing to pick");
         if (expr_is_fixed(extent) && one_in(draft, 2)) {
             const char *name = string_format(draft->graph->arena, "below %d", (int)extent.constant);
-            indices.nodes[i] = graph_add_input(draft->graph, name, (Type){I64, 0, shape});
+            indices.nodes[i] = add_named_input(draft, name, I64, shape);
             continue;
         }
         Node *index =
@@ -342,7 +337,7 @@ static void make_one(void *argument) {
     GraphDraft *draft = growth->draft;
     Node *node = growth->maker(draft);
     int64_t most = (int64_t)MOST_ELEMENTS * draft->scale * draft->scale;
-    if (rank_of(node) > MOST_RANK || expr_hint(shape_count(&node->type.shape)) > most)
+    if (rank_of(node) > MOST_RANK || expr_at_most(shape_count(&node->type.shape), NULL) > most)
         reject("it is too large");
     PUSH(draft->graph->arena, draft->made, node);
 }
@@ -371,6 +366,18 @@ Graph *random_graph(Arena *arena, uint64_t seed, bool tiny) {
     for (int steps = 2 + draw(&draft, most); steps > 0; steps--)
         grow(&draft, NULL);
     return verified(draft_finish(&draft));
+}
+
+Graph *random_graph_with_counts(Arena *arena, uint64_t seed, bool tiny) {
+    GraphDraft draft = draft_start(arena, seed, 1, tiny ? 5 : INT_MAX);
+    draw_odds(&draft);
+    for (int steps = 2 + draw(&draft, tiny ? 14 : 8); steps > 0; steps--)
+        grow(&draft, one_in(&draft, draft.graph->has_counts ? 5 : 2) ? make_counted : NULL);
+    Graph *graph = draft_finish(&draft);
+    if (!can_meet_guards(graph))
+        return random_graph_with_counts(arena, draft.random, tiny);
+    settle_guarded_counts(graph);
+    return verified(graph);
 }
 
 Graph *random_layer(Arena *arena, uint64_t seed, Maker *maker) {

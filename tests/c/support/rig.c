@@ -1,6 +1,8 @@
 #include "support/rig.h"
 
 #include "base/integer.h"
+#include "graph/counts.h"
+#include "graph/signature.h"
 #include "support/simulate.h"
 
 #include <string.h>
@@ -13,6 +15,9 @@ struct Rig {
     const Program *program;
     Simulation simulation;
     int runs;
+    /* Of the run in hand */
+    Arena *scratch;
+    int64_t *sizes;
 };
 
 static void unmap(void *argument) {
@@ -37,9 +42,19 @@ static Memory *memory_of(const Rig *rig, const Buffer *buffer) {
     return &rig->simulation.memories[buffer->id];
 }
 
+static bool is_settled(const Rig *rig, const Buffer *buffer) {
+    FOR_EACH_COUNT (id, buffer->count)
+        if (rig->sizes[id] == UNSETTLED)
+            return false;
+    return true;
+}
+
+/* A buffer has no elements until its counts are settled, and then only as many as they say. */
 static void allocate(Rig *rig, Arena *arena, const Buffer *buffer, void *data) {
     Memory *memory = memory_of(rig, buffer);
-    memory->count = expr_evaluate(buffer->count, rig->simulation.sizes);
+    memory->count = is_settled(rig, buffer)
+                        ? max_int(expr_evaluate(buffer->count, rig->simulation.sizes), 0)
+                        : 0;
     int64_t bytes = memory->count * dtype_info[buffer->dtype].bytes;
     memory->data = data           ? data
                    : rig->program ? guarded_bytes(arena, bytes, rig->runs % 3 != 1)
@@ -68,6 +83,18 @@ static void launch_compiled(Rig *rig, const Step *step) {
     fault_check(&bound.fault, call->sites.items);
 }
 
+static void settle(Rig *rig, const Kernel *kernel) {
+    const Graph *graph = rig->build->graph;
+    int id = symbol_of_count(kernel->subject);
+    const Memory *value = memory_of(rig, kernel->buffers.items[kernel->buffers.count - 1]);
+    signature_settle(graph, id, scalar_load(I64, value->data, 0).integer, rig->sizes);
+    FOR_EACH (guard, graph->guards)
+        signature_check(rig->scratch, graph, guard, rig->sizes);
+    FOR_EACH (buffer, rig->build->plan->lowered->buffers)
+        if (expr_next_count((*buffer)->count, id - 1) == id)
+            allocate(rig, rig->scratch, *buffer, NULL);
+}
+
 static void launch(Rig *rig, const Step *step) {
     const Plan *plan = rig->build->plan;
     ptrdiff_t at = step->kernel->region->kind == REGION_PREPARE
@@ -80,6 +107,8 @@ static void launch(Rig *rig, const Step *step) {
         launch_compiled(rig, step);
     else
         simulate(rig->arena, &rig->simulation, step->kernel);
+    if (settles_count(step->kernel))
+        settle(rig, step->kernel);
     blame_pop(&blame);
 }
 
@@ -161,15 +190,19 @@ Rig *rig_create(Arena *arena, const Build *build, const Program *program) {
     return rig;
 }
 
-void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, const Tensor *outputs) {
+void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, Tensor *outputs) {
     const Plan *plan = rig->build->plan;
-    Arena *scratch = arena_create(rig->arena);
-    rig->simulation.sizes = sizes;
+    const Graph *graph = rig->build->graph;
+    Arena *scratch = rig->scratch = arena_create(rig->arena);
+    rig->simulation.sizes = rig->sizes =
+        arena_copy(scratch, sizes, (size_t)graph->symbols.count, sizeof *sizes);
     FOR_EACH (item, plan->lowered->buffers) {
         const Buffer *buffer = *item;
         if (buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_OUTPUT)
             allocate(rig, scratch, buffer,
-                     (buffer->kind == BUFFER_INPUT ? inputs : outputs)[buffer->port].data);
+                     expr_has_count(buffer->count)
+                         ? NULL
+                         : (buffer->kind == BUFFER_INPUT ? inputs : outputs)[buffer->port].data);
     }
     FOR_EACH (buffer, plan->working)
         allocate(rig, scratch, *buffer, NULL);
@@ -179,7 +212,12 @@ void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, const Tensor 
         for (int64_t i = 0; (*buffer)->kind == BUFFER_OUTPUT && i < memory->count; i++)
             if (!rig->program && !memory->touches[i].written)
                 reject("element %d of output %d is never written", (int)i, (*buffer)->port);
+        if ((*buffer)->kind == BUFFER_OUTPUT && expr_has_count((*buffer)->count) && memory->count)
+            memcpy(outputs[(*buffer)->port].data, memory->data,
+                   (size_t)(memory->count * dtype_info[(*buffer)->dtype].bytes));
     }
+    for (int i = 0; i < graph->outputs.count; i++)
+        type_settle(&graph->outputs.items[i].node->type, rig->sizes, &outputs[i]);
     arena_free(scratch);
     rig->runs++;
 }

@@ -11,7 +11,8 @@ typedef struct Rig Rig;
 
 /* With no program the kernels are simulated, which needs no compiler. */
 Rig *rig_create(Arena *arena, const Build *build, const Program *program);
-void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, const Tensor *outputs);
+/* The outputs have room for their bounds, and get the shapes that they came to. */
+void rig_run(Rig *rig, const int64_t *sizes, const Tensor *inputs, Tensor *outputs);
 void rig_reset(Rig *rig);
 
 #endif

@@ -24,6 +24,8 @@ typedef struct {
 static int64_t index_value(const Simulator *simulator, Expr e);
 
 static int64_t atom_value(const Simulator *simulator, const Atom *atom) {
+    if (atom->is_count && simulator->simulation->sizes[atom->id] < 0)
+        reject("a kernel reads s%d before it is settled", atom->id);
     if (atom->kind == ATOM_SYMBOL)
         return simulator->simulation->sizes[atom->id];
     if (atom->kind == ATOM_VARIABLE)

@@ -104,7 +104,8 @@ static char *describe_run(Arena *arena, const Graph *graph, int index, const Run
     Text text = text_start(arena);
     text_add(&text, "run %d", index);
     for (int i = 0; i < graph->symbols.count; i++)
-        text_add(&text, ", s%d = %" PRId64, i, run->sizes[i]);
+        if (run->sizes[i] != UNSETTLED)
+            text_add(&text, ", s%d = %" PRId64, i, run->sizes[i]);
     return text.chars;
 }
 
@@ -117,13 +118,9 @@ static void run_compiled(Arena *arena, const Graph *graph, Rig *rig, Instance *i
     Tensor *again = guarded_copies(arena, output_count, *outputs, guard_end);
     *outputs = guarded_copies(arena, output_count, *outputs, guard_end);
     rig_run(rig, run->sizes, inputs, *outputs);
-    if (run->resets)
-        instance_reset(instance);
-    FOR_EACH (update, graph->updates)
-        if (run->resets && update->target->at->weight->live)
-            weight_read_into(arena, update->target->at->weight, update->target->at->weight->live);
     instance_bind(instance, input_count, inputs, again);
     instance_run(instance, inputs, again, NULL);
+    instance_settle(instance, again);
     require_same_bits(input_count, inputs, run->inputs, "after the run, input");
     require_same_bits(output_count, *outputs, again, "between the rig and an instance, output");
 }
@@ -178,6 +175,44 @@ static void run_gpu_trial(void *argument) {
     }
 }
 
+static void reset_all(Arena *arena, const Graph *graph, Rig *rig, Instance *instance) {
+    rig_reset(rig);
+    if (!instance)
+        return;
+    instance_reset(instance);
+    FOR_EACH (update, graph->updates)
+        if (update->target->at->weight->live)
+            weight_read_into(arena, update->target->at->weight, update->target->at->weight->live);
+}
+
+typedef struct {
+    const Trial *trial;
+    const Run *run;
+    Rig *rig;
+    Instance *instance;
+    Tensor *outputs;
+} Refused;
+
+static void run_on_rig(void *argument) {
+    const Refused *refused = argument;
+    rig_run(refused->rig, refused->run->sizes, refused->run->inputs, refused->outputs);
+}
+
+static void run_on_instance(void *argument) {
+    const Refused *refused = argument;
+    run_instance(refused->trial->arena, refused->instance, refused->trial->graph,
+                 refused->run->inputs);
+}
+
+/* It must stop before any kernel that counts on the guard. */
+static void require_refusal(void (*run)(void *), Refused *refused) {
+    Error error;
+    if (attempt(run, refused, &error))
+        reject("it breaks a guard, and is not refused");
+    if (!breaks_a_guard(&error))
+        fail_again(&error);
+}
+
 static void run_trial(void *argument) {
     const Trial *trial = argument;
     const Graph *graph = trial->graph;
@@ -195,15 +230,21 @@ static void run_trial(void *argument) {
         for (int j = 0; j < graph->outputs.count; j++)
             outputs[j] = type_resolve(&graph->outputs.items[j].node->type, run->sizes);
         if (run->resets)
-            rig_reset(rig);
-        if (instance) {
-            run_compiled(arena, graph, rig, instance, run, i % 3 != 1, &outputs);
+            reset_all(arena, graph, rig, instance);
+        for (int j = 0; j < graph->outputs.count && (!instance || oracle_refuses(oracle, i)); j++)
+            outputs[j].data = arena_alloc(arena, (size_t)tensor_bytes(&outputs[j]), 1);
+        if (oracle_refuses(oracle, i)) {
+            Refused refused = {trial, run, rig, instance, outputs};
+            require_refusal(run_on_rig, &refused);
+            if (instance)
+                require_refusal(run_on_instance, &refused);
         } else {
-            for (int j = 0; j < graph->outputs.count; j++)
-                outputs[j].data = arena_alloc(arena, (size_t)tensor_bytes(&outputs[j]), 1);
-            rig_run(rig, run->sizes, run->inputs, outputs);
+            if (instance)
+                run_compiled(arena, graph, rig, instance, run, i % 3 != 1, &outputs);
+            else
+                rig_run(rig, run->sizes, run->inputs, outputs);
+            oracle_check(oracle, i, outputs);
         }
-        oracle_check(oracle, i, outputs);
         blame_pop(&blame);
     }
 }
