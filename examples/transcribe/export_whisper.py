@@ -11,23 +11,17 @@ import taper
 
 
 class LogMel(torch.nn.Module):
-    """Whisper's spectrogram, with the Fourier transform as a convolution."""
+    """Whisper's spectrogram."""
 
     def __init__(self, extractor: Any) -> None:
         super().__init__()
-        size, self.hop = extractor.n_fft, extractor.hop_length
-        times, rates = torch.arange(size).double(), torch.arange(size // 2 + 1).double()
-        angles = 2 * torch.pi / size * torch.outer(rates, times)
-        waves = torch.cat([angles.cos(), angles.sin()]) * torch.hann_window(size)
-        self.waves = torch.nn.Buffer(waves.float()[:, None])
-        filters = torch.from_numpy(extractor.mel_filters).float()
-        self.filters = torch.nn.Buffer(filters.T.contiguous()[..., None])
+        self.size, self.hop = extractor.n_fft, extractor.hop_length
+        self.window = torch.nn.Buffer(torch.hann_window(self.size))
+        self.filters = torch.nn.Buffer(torch.from_numpy(extractor.mel_filters.T.copy()).float())
 
     def forward(self, audio: torch.Tensor) -> torch.Tensor:
-        margin = self.waves.shape[-1] // 2
-        padded = torch.nn.functional.pad(audio[:, None], (margin, margin), mode="reflect")
-        real, imaginary = torch.conv1d(padded[..., :-1], self.waves, stride=self.hop).chunk(2, 1)
-        levels = torch.conv1d(real**2 + imaginary**2, self.filters).clamp(min=1e-10).log10()
+        spectrum = torch.stft(audio, self.size, self.hop, window=self.window, return_complex=True)
+        levels = (self.filters @ spectrum[..., :-1].abs() ** 2).clamp(min=1e-10).log10()
         return (torch.maximum(levels, levels.max() - 8) + 4) / 4
 
 

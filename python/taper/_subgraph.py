@@ -35,6 +35,8 @@ def refuse_call(module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
     for value in (*examples, *outputs):
         if isinstance(value, torch.Tensor) and (not value.is_cpu or value.layout != torch.strided):
             raise UnsupportedError(f"it has a {value.layout} tensor on {value.device}")
+        if isinstance(value, torch.Tensor) and value.is_complex():
+            raise UnsupportedError("it takes or returns a complex tensor")
     for value in examples:
         if not isinstance(value, torch.Tensor | torch.SymInt | int | float):
             raise UnsupportedError(f"it takes a {type(value).__name__}")

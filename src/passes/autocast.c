@@ -26,7 +26,7 @@ typedef struct {
 
 typedef struct {
     DType dtype;
-    const bool *frozen;
+    const bool *frozen, *is_table;
     Value *values; /* by old id */
 } Plan;
 
@@ -67,6 +67,9 @@ static const char *find_obstacle(const Plan *plan, const Node *node) {
         op_info[node->op].attributes == ATTRIBUTES_RNN ? rnn_operand_dtype(node) : dtype_of(node);
     if (own != F32)
         return is_float(own) && own != plan->dtype ? "the model gives it another dtype" : NULL;
+    if (node->op == OP_matmul && !expr_is(extent_of(node->inputs[0], -1), 1) &&
+        (plan->is_table[node->inputs[0]->id] || plan->is_table[node->inputs[1]->id]))
+        return "a formula gives its matrix, as in a Fourier transform";
     if (node->keeps_dtype)
         return "the model turns autocast off there";
     /* Such as positions times frequencies. With no sum, 16 bits would gain nothing. */
@@ -149,7 +152,8 @@ static bool *find_unchanging(Arena *arena, const Graph *graph) {
 
 static Plan plan_casts(Arena *arena, const Graph *graph, DType dtype) {
     ensure(is_half(dtype));
-    Plan plan = {dtype, find_unchanging(arena, graph), NEW_ARRAY(arena, Value, graph->nodes.count)};
+    Plan plan = {dtype, find_unchanging(arena, graph), find_tables(arena, graph),
+                 NEW_ARRAY(arena, Value, graph->nodes.count)};
     FOR_EACH (update, graph->updates)
         value_of(&plan, update->target)->cached = value_of(&plan, update->value)->cached =
             !update->target->at->weight->live;

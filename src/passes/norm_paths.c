@@ -23,6 +23,22 @@ bool *find_frozen(Arena *arena, const Graph *graph) {
     return frozen;
 }
 
+bool *find_tables(Arena *arena, const Graph *graph) {
+    bool *is_table = NEW_ARRAY(arena, bool, graph->nodes.count);
+    bool *has_data = NEW_ARRAY(arena, bool, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++) {
+        const Node *node = graph->nodes.items[id];
+        bool has_positions = node->op == OP_iota;
+        has_data[id] = node->op == OP_input || node->op == OP_weight;
+        for (int i = 0; i < node->input_count; i++) {
+            has_data[id] |= node->inputs[i] && has_data[node->inputs[i]->id];
+            has_positions |= node->inputs[i] && is_table[node->inputs[i]->id];
+        }
+        is_table[id] = has_positions && !has_data[id];
+    }
+    return is_table;
+}
+
 /* The input's axis that a reshape carries whole to `axis`, or -1. */
 static int axis_before_reshape(const Node *reshape, int axis) {
     const Node *input = reshape->inputs[0];

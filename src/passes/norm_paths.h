@@ -23,6 +23,9 @@ typedef struct {
 
 /* For each node by id, whether it is the same in every run. */
 bool *find_frozen(Arena *arena, const Graph *graph);
+/* Whether it is a table that a formula gives, such as a Fourier transform's matrix: it is made of
+ * positions, and of no input or weight. Its errors would not average out as a layer's do. */
+bool *find_tables(Arena *arena, const Graph *graph);
 /* `uses` is as graph_count_uses gives it. */
 NormPath norm_path(const Node *norm, const bool *frozen, const int *uses);
 

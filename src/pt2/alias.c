@@ -206,6 +206,14 @@ static Node *fit_to(Node *value, const Node *view) {
     return op_broadcast(op_cast(value, dtype_of(view)), view->type.shape);
 }
 
+/* Whether a view of a blank negates elements, as a conjugate does. */
+static bool negates(const Node *view) {
+    FOR_EACH (node, view->graph->nodes)
+        if ((*node)->op == OP_neg && is_float(dtype_of(*node)))
+            return true;
+    return false;
+}
+
 /* What the ancestor `top` would be, with `value` written through the alias. */
 static Node *written(Call *call, const Alias *alias, Alias *top, Node *value) {
     Node *base = alias_read(top);
@@ -214,6 +222,8 @@ static Node *written(Call *call, const Alias *alias, Alias *top, Node *value) {
     Node *view = view_of(alias, top, blank_like(call->scratch, base));
     if (dtype_of(view) != dtype_of(base))
         unsupported("it writes through a view of another dtype");
+    if (negates(view))
+        unsupported("it writes through a conjugate view; call conj_physical() for a copy");
     value = fit_to(value, view);
     return can_undo(view) ? write_by_mask(base, view, value)
                           : write_by_places(base, view_of(alias, top, places_in(base)), value);
@@ -294,10 +304,25 @@ static bool same_addresses(Importer *importer, Json *first, Json *second) {
     return same;
 }
 
+/* PyTorch's lazy bit: a complex view is still to be conjugated, or a real one to be negated. */
+static bool is_unresolved(const Alias *alias) {
+    bool is_set = false;
+    for (; alias->parent; alias = alias->parent) {
+        if (!meta_is_complex(alias->call->arguments[0].value.json))
+            continue;
+        if (call_is(alias->call, "real"))
+            break;
+        is_set ^= call_is(alias->call, "conj _conj mH adjoint matrix_H");
+    }
+    return is_set;
+}
+
 bool call_gives_view(const Call *call, Json *meta) {
     int flags = call->row->flags;
     if (call->copies || !call->argument_count || call->arguments[0].value.kind != VALUE_TENSOR)
         return false;
+    if (call_is(call, meta_is_complex(meta) ? "resolve_conj" : "resolve_neg"))
+        return !is_unresolved(call->arguments[0].value.alias);
     if (!(flags & VIEW_IF_POSSIBLE))
         return flags & VIEW;
     Json *source = call->arguments[0].value.json;

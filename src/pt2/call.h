@@ -22,6 +22,7 @@ typedef enum {
     VALUE_BOOL,     /* integer, 0 or 1; it may be symbolic */
     VALUE_INTEGER,  /* integer */
     VALUE_REAL,     /* real */
+    VALUE_COMPLEX,  /* real and imaginary */
     VALUE_NUMBER,   /* node: a Python number that only the run can tell, as a bool, i64 or f64 */
     VALUE_STRING,   /* string */
     VALUE_DTYPE,    /* integer, in the schema's numbering */
@@ -36,7 +37,7 @@ typedef struct Value {
     ValueKind kind;
     Node *node;
     Expr integer;
-    double real;
+    double real, imaginary;
     const char *string;
     int count;
     struct Value *items;
@@ -63,6 +64,8 @@ enum {
     VIEW_IF_POSSIBLE = 4,
     /* In an autocast region, its float tensors arrive in the dtype of its result. */
     AUTOCASTS = 8,
+    /* Its handler knows complex tensors. For the other rows, see ops/complex_forms.h. */
+    TAKES_COMPLEX = 64,
 };
 
 /* A row of a family's table (see ops/families.h). */
@@ -82,7 +85,8 @@ struct Call {
     const char *name; /* "aten.add.Tensor" */
     Json *record;     /* the file's node */
     const Operator *row;
-    int variant; /* the row's */
+    const Operator *real_row; /* the operator's own, if `row` is its complex form */
+    int variant;              /* the row's */
     int argument_count;
     Argument *arguments;
     LIST(Value) results; /* a list's items count one by one */

@@ -45,6 +45,7 @@ static Json *spec_of(Arena *arena, const char *kind, Json *argument) {
 static void list_state(Export *export, const Model *model) {
     Listing *listing = &export->listing;
     Map by_name = map_start(export->arena);
+    Map complex_weights = complex_weights_of(export->arena, export->source);
     FOR_EACH (weight, model->weights)
         map_put(&by_name, (*weight)->name, (void *)weight);
     Json *specs = source_specs(export, "input_specs");
@@ -53,9 +54,12 @@ static void list_state(Export *export, const Model *model) {
         Json *spec = json_union(json_item(specs, i), &kind);
         Json *name = json_find(spec, string_format(export->arena, "%s_name", kind));
         const Weight *const *weight = name ? map_get(&by_name, json_text(name)) : NULL;
-        if (weight)
-            spell_weight_as(listing, op_weight(listing->graph, *weight),
-                            export->state[weight - model->weights.items]);
+        if (!weight)
+            continue;
+        Node *node = op_weight(listing->graph, *weight);
+        spell_weight_as(listing, node, export->state[weight - model->weights.items]);
+        if (map_get(&complex_weights, json_text(name)))
+            spell_as(listing, node, spell_pairs_of(listing, spelled(listing, node)));
     }
     export->state_items = listing->items.count;
 }
@@ -88,7 +92,8 @@ static void list_inputs(Export *export) {
             export->places[listing->inputs.count] = export->inputs.count;
             slot.item = listing_input(listing, name, node->type);
             slot.spec = spec_of(export->arena, "user_input", item_record(export->arena, slot.item));
-            spell_as(listing, node, slot.item);
+            spell_as(listing, node,
+                     meta_is_complex(meta) ? spell_pairs_of(listing, slot.item) : slot.item);
             PUSH(export->arena, listing->inputs, slot.item);
         }
         PUSH(export->arena, export->inputs, slot);
@@ -127,6 +132,9 @@ static void list_updates(Export *export, Updates updates, Items *results) {
     Listing *listing = &export->listing;
     FOR_EACH (update, updates) {
         Item *target = spelled(listing, update->target), *value = result_of(listing, update->value);
+        if (target->call) /* which gives its pairs */
+            unsupported("the model writes to a complex input or buffer; keep it as the real tensor "
+                        "that torch.view_as_real gives");
         if (target->weight && target->weight->role != WEIGHT_BUFFER) {
             PUSH(export->arena, export->writes, (Write){target, value});
             continue;
@@ -166,6 +174,7 @@ static void list_outputs(Export *export) {
     const Graph *graph = listing->graph;
     Json *specs = source_specs(export, "output_specs");
     Json *outputs = json_field(json_field(export->source_module, "graph"), "outputs");
+    Json *metas = json_field(json_field(export->source_module, "graph"), "tensor_values");
     int next = 0;
     for (int i = 0; i < json_count(specs); i++) {
         Slot slot = {NULL, json_item(outputs, i), json_item(specs, i)};
@@ -180,6 +189,9 @@ static void list_outputs(Export *export) {
             slot.item = node->op == OP_extent && string_equal(tag, "as_sym_int")
                             ? listing_size(listing, node->at->extent)
                             : result_of(listing, node);
+            const char *name = record_tensor_name(slot.literal);
+            if (name && meta_is_complex(json_find(metas, name)))
+                slot.item = spell_as_complex(listing, slot.item);
             slot.spec =
                 spec_of(export->arena, "user_output", item_record(export->arena, slot.item));
         } else {

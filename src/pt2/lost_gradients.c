@@ -203,8 +203,9 @@ void mark_lost_gradients(Call *call, Json *node, int first_new) {
             if (call_is(call, "detach detach_") || was_in_region(call, node))
                 importer_cut_gradient(importer, result->node, NULL);
         } else if (cause) {
-            /* An older node has other users, whose gradients are sound. */
-            if (base_of(result->node)->id < first_new)
+            /* An older node has other users, whose gradients are sound. Those of a complex
+             * tensor read its parts, and not the node that joins them. */
+            if (base_of(result->node)->id < first_new || meta_is_complex(call->first_meta))
                 result->node = graph_make(call->graph, OP_surrogate, 2,
                                           (Node *[]){result->node, result->node}, NULL);
             importer_cut_gradient(importer, result->node, cause);

@@ -1,5 +1,6 @@
 /* Walks a graph's nodes: binds each call's arguments, runs its handler and checks its results. */
 #include "pt2/importer.h"
+#include "pt2/ops/complex_forms.h"
 #include "pt2/power_iteration.h"
 #include "pt2/records.h"
 
@@ -128,6 +129,8 @@ static void require_arguments_read(Call *call) {
 /* NULL if the node has the recorded type at the example's sizes; otherwise what differs. */
 static const char *compare_types(const Call *call, const Node *node, Json *meta) {
     Geometry geometry = meta_geometry(meta);
+    if (meta_is_complex(meta))
+        geometry = geometry_in_pairs(geometry);
     bool same = geometry.rank == rank_of(node);
     for (int i = 0, class_axes = 0; same && i < geometry.rank; i++) {
         int64_t size = geometry.sizes[i];
@@ -169,7 +172,7 @@ static const char *bind_result(const Step *step, int index, const char *name) {
         const char *difference = compare_types(call, result.node, meta);
         if (difference)
             return difference;
-        if (json_count(json_field(meta, "sizes")) == rank_of(result.node))
+        if (json_count(json_field(meta, "sizes")) + meta_is_complex(meta) == rank_of(result.node))
             sizes_learn(call->importer, meta, result.node);
     }
     scope_bind(call->importer, name, result);
@@ -181,6 +184,7 @@ static void run_step(void *context) {
     Call *call = step->call;
     bind_arguments(call, json_field(step->node, "inputs"));
     step->out = take_out_argument(call);
+    call_choose_complex_form(call, step->in_place, step->out);
     class_axis_follow(call);
     int first_new = call->graph->nodes.count;
     call_run(call, call->row->handler);

@@ -47,17 +47,43 @@ static void add_storage(Writing *writing, const char *name, const Storage *stora
                            .is_deflated = is_deflated});
 }
 
-Json *weight_meta(Arena *arena, const Weight *weight) {
+Json *weight_meta(Arena *arena, const Weight *weight, bool is_complex) {
     bool learns = weight->role == WEIGHT_PARAMETER && !weight->fixed && is_float(weight->dtype);
     Geometry geometry = geometry_of(weight);
-    return record_meta(arena, weight->dtype, &geometry, learns);
+    if (!is_complex)
+        return record_meta(arena, weight->dtype, &geometry, learns);
+    int last = --geometry.rank;
+    if (last < 0 || geometry.sizes[last] != 2 || geometry.strides[last] != 1)
+        unsupported("the parts of the complex weight '%.200s' do not lie in pairs", weight->name);
+    for (int i = 0; i < last; i++)
+        geometry.strides[i] /= 2;
+    geometry.offset /= 2;
+    Json *meta = record_meta(arena, weight->dtype, &geometry, learns);
+    json_set(meta, "dtype", json_of_integer(arena, complex_dtype_code(weight->dtype)));
+    return meta;
 }
 
-static Json *table_entry(Arena *arena, const Weight *weight, const char *payload) {
+Map complex_weights_of(Arena *arena, Json *program) {
+    Json *module = json_field(program, "graph_module");
+    Json *specs = json_field(json_field(module, "signature"), "input_specs");
+    Json *metas = json_field(json_field(module, "graph"), "tensor_values");
+    Map names = map_start(arena);
+    for (int i = 0; i < json_count(specs); i++) {
+        const char *kind;
+        Json *spec = json_union(json_item(specs, i), &kind);
+        Json *name = json_find(spec, string_format(arena, "%s_name", kind));
+        if (name &&
+            meta_is_complex(json_find(metas, json_text_at(json_field(spec, "arg"), "name"))))
+            map_put(&names, json_text(name), spec);
+    }
+    return names;
+}
+
+static Json *table_entry(Arena *arena, const Weight *weight, bool is_complex, const char *payload) {
     Json *entry = json_pair(arena, "path_name", json_of_text(arena, payload));
     json_set(entry, "is_param", json_of_bool(arena, weight->role == WEIGHT_PARAMETER));
     json_set(entry, "use_pickle", json_of_bool(arena, false));
-    json_set(entry, "tensor_meta", weight_meta(arena, weight));
+    json_set(entry, "tensor_meta", weight_meta(arena, weight, is_complex));
     return entry;
 }
 
@@ -106,17 +132,18 @@ static void add_table(Writing *writing, const Package *package, const char *name
     Arena *arena = writing->arena;
     const char *kind = unlisted ? "constants" : "weights";
     Json *table = json_empty_object(arena);
-    Map payloads = map_start(arena);
+    Map payloads = map_start(arena), complex_weights = complex_weights_of(arena, package->program);
     FOR_EACH (item, package->weights) {
         const Weight *weight = *item;
         if (weight->unlisted != unlisted)
             continue;
+        bool is_complex = map_get(&complex_weights, weight->name);
         /* PyTorch gives a payload the dtype of the first weight that names it. */
-        int64_t key[] = {(int64_t)(intptr_t)weight->storage, weight->dtype};
+        int64_t key[] = {(int64_t)(intptr_t)weight->storage, weight->dtype, is_complex};
         const char **payload = (const char **)map_slot(&payloads, key, sizeof key);
         if (!*payload)
             *payload = add_payload(writing, weight, kind);
-        json_set(table, weight->name, table_entry(arena, weight, *payload));
+        json_set(table, weight->name, table_entry(arena, weight, is_complex, *payload));
     }
     add_json(writing, string_format(arena, "data/%s/%s_%s_config.json", kind, name, kind),
              json_pair(arena, "config", table), false);

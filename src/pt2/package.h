@@ -16,7 +16,10 @@ typedef struct {
     LastStep last_step;            /* or zero */
 } Package;
 
-Json *weight_meta(Arena *arena, const Weight *weight);
+/* With `is_complex`, of the complex tensor whose pairs the weight holds. */
+Json *weight_meta(Arena *arena, const Weight *weight, bool is_complex);
+/* The names of the weights that the program takes for complex. */
+Map complex_weights_of(Arena *arena, Json *program);
 
 /* export.c: the model's graph in eval mode, in a form that trains as `source`, its own program,
  * does. `state` has a weight for each of the model's, and all of them are written. */

@@ -26,6 +26,7 @@ typedef enum {
     MAKE_WRAPPER,
     TYPE,
     STORAGE_TYPE,
+    COMPLEX_STORAGE_TYPE,
     SETTING, /* a dtype, an enum or the like, whose bearing the graph already shows */
 } Role;
 
@@ -54,11 +55,13 @@ static const struct {
     {"torch.BFloat16Storage", STORAGE_TYPE, BF16},
     {"torch.FloatStorage", STORAGE_TYPE, F32},
     {"torch.DoubleStorage", STORAGE_TYPE, F64},
+    {"torch.ComplexFloatStorage", COMPLEX_STORAGE_TYPE, F32},
+    {"torch.ComplexDoubleStorage", COMPLEX_STORAGE_TYPE, F64},
 };
 
 typedef struct Object {
     Kind kind;
-    Role role;       /* of a global */
+    Role role;       /* of a global, and of a storage's type */
     int64_t integer; /* for a storage and its type, the dtype */
     const char *string;
     LIST(struct Object *) items; /* a dictionary's or subclass's keys and values take turns */
@@ -216,8 +219,9 @@ static Role role_of(Object *global) {
 /* The identifier is ("storage", type, key, device, count). */
 static void push_storage(Machine *machine, Object *identifier) {
     Object *type = item(identifier, 1, GLOBAL), *storage = push_new(machine, STORAGE);
-    if (role_of(type) != STORAGE_TYPE)
+    if (role_of(type) != STORAGE_TYPE && role_of(type) != COMPLEX_STORAGE_TYPE)
         malformed();
+    storage->role = type->role;
     storage->integer = type->integer;
     storage->string = item(identifier, 2, STRING)->string;
 }
@@ -228,7 +232,7 @@ static StoredTensor make_tensor(Object *arguments) {
     if (sizes->items.count > MAX_RANK)
         unsupported("a weight has more than %d dimensions", MAX_RANK);
     if (arguments->items.count > 6 && arguments->items.items[6]->items.count)
-        unsupported("a weight is a lazily negated view of its storage");
+        unsupported("a weight is a lazily negated or conjugated view of its storage");
     StoredTensor tensor = {
         .storage = storage->string,
         .dtype = (DType)storage->integer,
@@ -237,6 +241,8 @@ static StoredTensor make_tensor(Object *arguments) {
         tensor.geometry.sizes[i] = item(sizes, i, INTEGER)->integer;
         tensor.geometry.strides[i] = item(item(arguments, 3, SEQUENCE), i, INTEGER)->integer;
     }
+    if (storage->role == COMPLEX_STORAGE_TYPE)
+        tensor.geometry = geometry_in_pairs(tensor.geometry);
     return tensor;
 }
 

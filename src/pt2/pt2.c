@@ -108,6 +108,8 @@ static Node *bind_user_tensor(Program *program, const char *inner_name, const ch
             damaged("its dimension %d has an impossible size", i);
         shape_push(&type.shape, size);
     }
+    if (meta_is_complex(meta))
+        shape_push(&type.shape, fixed(2));
     Source *source = add_source(program, name, graph_add_input(importer->graph, name, type));
     map_put(&program->user_sources, inner_name, source);
     bind_source(program, inner_name, source);

@@ -52,6 +52,10 @@ Value scope_placeholder(Importer *importer, const char *name) {
     }
     int64_t code = json_integer(json_field(meta, "dtype"));
     DType dtype = dtype_code_is_known(code) ? dtype_of_code(code) : F32;
+    if (meta_is_complex(meta)) {
+        dtype = code == complex_dtype_code(F64) ? F64 : F32;
+        shape_push(&shape, fixed(2));
+    }
     Node *ones = op_broadcast(op_integer(importer->graph, dtype, 1), shape);
     return (Value){.kind = VALUE_TENSOR, .node = ones};
 }
@@ -97,6 +101,10 @@ static Value resolve_tagged(Importer *importer, const char *tag, Json *json) {
         return (Value){.kind = VALUE_BOOL, .integer = fixed(json_truth(json))};
     if (string_equal(tag, "as_float"))
         return (Value){.kind = VALUE_REAL, .real = json_real(json)};
+    if (string_equal(tag, "as_complex"))
+        return (Value){.kind = VALUE_COMPLEX,
+                       .real = json_real(json_field(json, "real")),
+                       .imaginary = json_real(json_field(json, "imag"))};
     if (string_equal(tag, "as_string"))
         return (Value){.kind = VALUE_STRING, .string = json_text(json)};
     if (string_equal(tag, "as_scalar_type"))

@@ -103,6 +103,8 @@ static void add_entry(void *context, const char *name, Json *entry) {
                            .geometry = meta_geometry(meta),
                            .is_parameter = json_truth(json_field(entry, "is_param")),
                            .requires_grad = json_truth(json_field(meta, "requires_grad"))};
+    if (meta_is_complex(meta))
+        tensor.geometry = geometry_in_pairs(tensor.geometry);
     blame_pop(&blame);
     add_weight(state, &tensor, state->archive, state->folder);
 }

@@ -1,6 +1,10 @@
 #include "pt2/tensor_meta.h"
 
+#include "base/integer.h"
+
 #include <inttypes.h>
+
+enum { COMPLEX32 = 9, COMPLEX64, COMPLEX128 };
 
 static const struct {
     int code;
@@ -23,8 +27,10 @@ DType dtype_of_code(int64_t code) {
     int found = find_code(code);
     if (found >= 0)
         return known[found].dtype;
-    if (code >= 9 && code <= 11)
-        unsupported("complex numbers are not supported");
+    if (code == COMPLEX32)
+        unsupported("complex32 is not supported");
+    if (code == COMPLEX64 || code == COMPLEX128)
+        unsupported("a complex dtype is not supported here");
     if (code >= 29 && code <= 33)
         unsupported("8-bit floats are not supported");
     if (code == 28 || code == 34 || code == 35)
@@ -39,11 +45,21 @@ int64_t dtype_code(DType dtype) {
     unreachable();
 }
 
+bool meta_is_complex(Json *meta) {
+    Json *dtype = json_find(meta, "dtype");
+    return dtype && (json_integer(dtype) == COMPLEX64 || json_integer(dtype) == COMPLEX128);
+}
+
+int64_t complex_dtype_code(DType parts) {
+    return parts == F64 ? COMPLEX128 : COMPLEX64;
+}
+
 DType meta_dtype(Json *meta) {
     Json *layout = json_find(meta, "layout");
     if (layout && json_integer(layout) != LAYOUT_STRIDED)
         unsupported("sparse tensors are not supported");
-    return dtype_of_code(json_integer(json_field(meta, "dtype")));
+    int64_t code = json_integer(json_field(meta, "dtype"));
+    return code == COMPLEX64 ? F32 : code == COMPLEX128 ? F64 : dtype_of_code(code);
 }
 
 int64_t meta_hint(Json *size) {
@@ -63,6 +79,17 @@ Geometry meta_geometry(Json *meta) {
         geometry.sizes[i] = meta_hint(json_item(sizes, i));
         geometry.strides[i] = meta_hint(json_item(strides, i));
     }
+    return geometry;
+}
+
+Geometry geometry_in_pairs(Geometry geometry) {
+    if (geometry.rank == MAX_RANK)
+        unsupported("a complex tensor has more than %d dimensions", MAX_RANK - 1);
+    for (int i = 0; i < geometry.rank; i++)
+        geometry.strides[i] = checked_mul(geometry.strides[i], 2);
+    geometry.offset = checked_mul(geometry.offset, 2);
+    geometry.sizes[geometry.rank] = 2;
+    geometry.strides[geometry.rank++] = 1;
     return geometry;
 }
 

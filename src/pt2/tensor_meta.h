@@ -19,9 +19,15 @@ bool dtype_code_is_known(int64_t code);
 DType dtype_of_code(int64_t code);
 int64_t dtype_code(DType dtype);
 
-/* Also refuses sparse tensors. */
+/* Of complex64 or complex128. The meta may be NULL. */
+bool meta_is_complex(Json *meta);
+/* The code of the complex dtype whose parts have this one. */
+int64_t complex_dtype_code(DType parts);
+/* For a complex tensor, that of its parts. Also refuses sparse tensors. */
 DType meta_dtype(Json *meta);
 Geometry meta_geometry(Json *meta);
+/* A complex tensor's, as that of a real one with a last axis of 2. */
+Geometry geometry_in_pairs(Geometry geometry);
 /* The example's value of {"as_int": n} or {"as_expr": ...}, or UNKNOWN_SIZE. */
 int64_t meta_hint(Json *size);
 /* Lists the axes as they lie in memory, outermost first. */

@@ -224,10 +224,15 @@ static void take_over_bias(const Annotator *annotator, const Node *layer) {
     annotation_of(annotator, add)->onward = onward;
 }
 
-static void annotate_layer(Annotator *annotator, Map *known, const Node *node) {
+static void annotate_layer(Annotator *annotator, Map *known, const bool *is_table,
+                           const Node *node) {
     Candidate candidate = candidate_of(annotator, node);
     if (!candidate.kind)
         return;
+    if (node->op == OP_matmul &&
+        (is_table[node->inputs[1]->id] || (is_table[node->inputs[0]->id] && !candidate.count)))
+        candidate = (Candidate){op_info[node->op].name,
+                                .reason = "a formula gives its matrix, as in a Fourier transform"};
     LayerRecord *record = add_record(annotator, node, candidate.kind);
     if (!record->name[0] && candidate.count) /* a function in the model's own forward() */
         record->name = weight_name(candidate.weights[0]);
@@ -262,9 +267,10 @@ void annotate_layers(Annotator *annotator) {
     }
     Arena *scratch = arena_create(annotator->quantizer->arena);
     Map known = map_start(scratch);
+    const bool *is_table = find_tables(scratch, annotator->graph);
     FOR_EACH (node, annotator->graph->nodes)
         if (annotator->uses[(*node)->id])
-            annotate_layer(annotator, &known, *node);
+            annotate_layer(annotator, &known, is_table, *node);
     FOR_EACH (node, annotator->graph->nodes)
         if (!is_plain(annotator) && is_product_layer(annotator->quantizer, *node) &&
             weight_qparams_of(annotator->quantizer, (*node)->id)->reader_count == 1)

@@ -128,7 +128,7 @@ def meta_of_weight(archive):
         (lambda a: a.weights["0.bias"].update(use_pickle=True), ["'0.bias'", "cannot be opened"]),
         (lambda a: meta_of_weight(a).update(storage_offset={"as_int": 1}), ["'0.weight'", "52"]),
         (lambda a: meta_of_weight(a).update(storage_offset={"as_int": -1}), ["negative"]),
-        (lambda a: meta_of_weight(a).update(dtype=10), ["'0.weight'", "complex"]),
+        (lambda a: meta_of_weight(a).update(dtype=9), ["'0.weight'", "complex32"]),
         (lambda a: meta_of_weight(a)["sizes"][1].update(as_int=3), ["layer '0'", "linear"]),
         (lambda a: a.program["schema_version"].update(major=9), ["version 9"]),
         (lambda a: a.graph["nodes"].reverse(), ["layer '1'", "before it is computed"]),
@@ -171,12 +171,12 @@ def test_all_unsupported_operators_are_listed_at_once(path):
             return self.function(x)
 
     model = nn.Sequential()
-    model.add_module("spectrum", Calls(lambda x: torch.fft.fft(x).abs()))
+    model.add_module("spectrum", Calls(lambda x: torch.fft.fft(x).tanh().abs()))
     model.add_module("sound", nn.Linear(4, 4))
     model.add_module("solver", Calls(lambda x: torch.linalg.pinv(torch.linalg.pinv(x))))
     model.add_module("thinner", Calls(lambda x: x.to_sparse().to_dense()))
     message = refusal(export(model, X, path))
-    assert "aten.fft_fft.default (in layer 'spectrum'" in message
+    assert "aten.tanh.default (in layer 'spectrum'" in message
     assert re.search(r"aten.linalg_pinv.\w+ \(2 uses, first in layer 'solver'\)", message)
     assert "aten.to_sparse.default (in layer 'thinner'" in message
     assert "'sound'" not in message

@@ -17,7 +17,7 @@ def test_unused_calls_that_taper_lacks(tmp_path):
         torch.rand([])  # as wav2vec2 draws for its layer drop
         torch.empty_like(x).uniform_().mul_(3)
         (torch.randn_like(x) @ x.mT).to(torch.float64).sum()
-        torch.fft.rfft(x).abs()
+        torch.fft.rfft(x).tanh().abs()
         with torch.no_grad():
             torch.linalg.svdvals(x)
             y = x * 2
@@ -31,7 +31,7 @@ def test_unused_calls_that_taper_lacks(tmp_path):
 
 WRITES = {
     "uniform_": lambda y: y[0].uniform_(),
-    "view_as_complex": lambda y: torch.view_as_complex(y).mul_(2),
+    "tanh_": lambda y: torch.view_as_complex(y).tanh_(),
     "rand": lambda y: y[1].add_(torch.rand(2)),
     "double_": double_,
 }

@@ -9,13 +9,15 @@ typedef struct {
 } Needs;
 
 static Json *meta_of(Arena *arena, const Item *item) {
-    const Shape *shape = &item->type.shape;
     if (item->weight)
-        return weight_meta(arena, item->weight);
+        return weight_meta(arena, item->weight, item->is_complex);
+    Shape shape = shape_part(&item->type.shape, 0, item->type.shape.rank - item->is_complex);
     Json *meta = record_meta(arena, item->type.dtype, &(Geometry){0}, false);
-    for (int axis = 0; axis < shape->rank; axis++) {
-        Shape inner = shape_part(shape, axis + 1, shape->rank);
-        json_append(json_field(meta, "sizes"), size_record(arena, shape->dim[axis]));
+    if (item->is_complex)
+        json_set(meta, "dtype", json_of_integer(arena, complex_dtype_code(item->type.dtype)));
+    for (int axis = 0; axis < shape.rank; axis++) {
+        Shape inner = shape_part(&shape, axis + 1, shape.rank);
+        json_append(json_field(meta, "sizes"), size_record(arena, shape.dim[axis]));
         json_append(json_field(meta, "strides"), size_record(arena, shape_count(&inner)));
     }
     return meta;

@@ -14,7 +14,8 @@ struct Item {
     int id; /* its place in the listing */
     const char *name;
     bool is_size;
-    bool is_void; /* its call gives nothing */
+    bool is_void;    /* its call gives nothing */
+    bool is_complex; /* and `type` is that of its pairs */
     Type type;
     Expr size;
     Json *real;  /* if not NULL, the size is a float that is yet to be rounded, with this record */

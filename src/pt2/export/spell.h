@@ -34,6 +34,11 @@ Item *spell_count(Listing *listing, Node *node);
 /* Adds the counts that only guards read. */
 void counts_list_waivers(Listing *listing, Items *results);
 
+/* complex.c: a program keeps its source's complex inputs, outputs and state. */
+/* Makes an input complex, and gives its pairs. */
+Item *spell_pairs_of(Listing *listing, Item *input);
+Item *spell_as_complex(Listing *listing, Item *pairs);
+
 /* quantized.c */
 Item *spell_quantization(Listing *listing, Node *node);
 

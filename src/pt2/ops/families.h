@@ -12,6 +12,7 @@
     X(backward) \
     X(blockwise) \
     X(branching) \
+    X(complex) \
     X(control) \
     X(convolution) \
     X(creation) \
@@ -21,6 +22,7 @@
     X(dropout) \
     X(einsum) \
     X(formula) \
+    X(fourier) \
     X(function) \
     X(gating) \
     X(indexing) \

@@ -176,7 +176,7 @@ const Operator formula_operators[] = {
     {"isposinf", is_one_infinity, 1, 0},
     {"isneginf", is_one_infinity, -1, 0},
     {"isreal", is_real, 0, 0},
-    {"real conj conj_physical", itself, 0, VIEW},
+    {"real conj _conj conj_physical _conj_physical", itself, 0, VIEW},
     {"isclose", is_close, 0, 0},
     {"lerp", lerp, 0, IN_FLOAT},
     {"addcmul", add_scaled, OP_mul, IN_FLOAT},
