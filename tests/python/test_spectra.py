@@ -8,6 +8,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators of quantized files
 from safetensors.torch import load_file
 from torch import fft, nn
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 from torch.nn import functional
 
@@ -100,7 +101,17 @@ def writes(z, w, x):
     return y, lazy * 1, copy, base
 
 
-COMPLEX = {f.__name__: f for f in (rotary, arithmetic, products, movement, writes)}
+def regions(z, w, x):
+    def step(state, row):
+        state = state * row[0].sgn() + row
+        return state, state * 1j
+
+    with torch.no_grad():
+        chosen = torch.cond(x.sum() > 0, lambda z: z * 2j, lambda z: z + 1, (z,))
+    return chosen, scan(step, w[0].clone(), z.repeat(10, 1))
+
+
+COMPLEX = {f.__name__: f for f in (rotary, arithmetic, products, movement, writes, regions)}
 
 
 @in_both_forms(COMPLEX, {("rotary", "decomposed"), ("writes", "plain")}, lambda name: 3)

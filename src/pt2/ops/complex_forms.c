@@ -103,7 +103,8 @@ static Node *power(Call *call) {
 /* A form keeps the flags of the operator's own row. Without a handler, that row's serves. */
 static const Operator forms[] = {
     {"_assert_tensor_metadata higher_order.cond higher_order.wrap_with_autocast "
-     "higher_order.wrap_with_set_grad_enabled",
+     "higher_order.wrap_with_set_grad_enabled higher_order.while_loop higher_order.scan "
+     "higher_order.map_impl higher_order.associative_scan",
      NULL, 0, 0},
     {"real", real_part, 0, 0},
     {"conj _conj", conjugate, false, 0},
