@@ -43,13 +43,18 @@ def sorts(x, whole):
     close = 1 + x.double() * 2.0**-48  # they differ only in the bits that a first pass leaves
     rows = (x, x.round(), close, whole, whole >> 58, whole.abs() >> 55)
     orders = [row.argsort(stable=True, descending=down) for row in rows for down in (False, True)]
-    return orders[::2], [order[:, :45] for order in orders[1::2]]
+    return (
+        orders[::2],
+        [order[:, :45] for order in orders[1::2]],
+        x.neg().argsort(stable=True)[:, :300],
+    )
 
 
 def keys(length):
     x, whole = torch.randn(3, length), torch.randint(-(2**63), 2**63 - 1, (3, length))
     x[1] = torch.tensor([NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-42, -1])[whole[1] % 8]
     x[2] = (torch.arange(length) - length // 2).abs()
+    x[0, ::17] += 9 * (length > 1000)  # a sample of these misleads a top-k
     whole[0, :2] = torch.tensor([2**63 - 1, -(2**63)])
     return x, whole
 
@@ -60,7 +65,7 @@ def test_sorts_are_stable_on_any_keys(everywhere):
         sorts,
         keys(700),
         dynamic_shapes=({1: torch.export.Dim.AUTO},) * 2,
-        other_inputs=[keys(46), keys(5000)],
+        other_inputs=[keys(301), keys(5000)],
         targets=targets(everywhere),
     )
 
@@ -230,6 +235,15 @@ def test_refusals(tmp_path):
     export(lambda boxes, scores: ops.nms(boxes, scores, 0.5), scenes()[0], path)
     result = taper("inspect", path, "--target", "sm_90", "--stage", "source", status=1)
     assert "suppression is not supported on a GPU" in result.stderr
+
+
+@pytest.mark.full(seconds=4)
+def test_a_deep_linear_layer_goes_in_parts(tmp_path):
+    model, x = nn.Sequential(nn.Linear(12544, 260), nn.ReLU()), torch.randn(40, 12544)
+    path = export(model, x, tmp_path / "model.pt2", dynamic_shapes=({0: ANY},))
+    assert "over [896]" in taper("inspect", path, "--stage", "kernels").stdout
+    for rows in (x, x[:3]):
+        assert_all_close(run_model(path, rows), run_eager(model, rows))
 
 
 def assert_same_detections(actual, expected):

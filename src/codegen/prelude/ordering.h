@@ -117,13 +117,36 @@ ROUTINE void sort_positions(const Row *row, i64 *items, i64 count, i64 wanted, i
     }
 }
 
+/* Lists the positions whose keys come no later than a bound, which a sample puts a little past the
+ * `wanted` first. Returns how many, which may by chance be too few. */
+INLINE i64 shortlist(const Row *row, i64 *order, i64 count, i64 wanted) {
+    enum { APART = 17, MARGIN = 8 }; /* a prime, which few layouts repeat by */
+    const i64 *keys = row->keys, rank = (wanted + wanted / 4) / APART + MARGIN;
+    const int is_float = row->is_float, descending = row->descending;
+    i64 samples = count / APART, listed = 0;
+    if (rank > samples / 2)
+        return 0;
+    for (i64 i = 0; i < samples; i++)
+        order[i] = i * APART;
+    sort_positions(row, order, samples, rank + 1, 0);
+    i64 position = order[rank] & (((i64)1 << row->position_bits) - 1);
+    u64 bound = key_bits(keys[position], is_float, descending);
+    for (i64 i = 0; i < count; i++) {
+        order[listed] = i;
+        listed += key_bits(keys[i], is_float, descending) <= bound;
+    }
+    return listed;
+}
+
 /* Stable. Only the first `wanted` of `order` are of use afterwards. */
 ROUTINE void sort_row(i64 *order, const void *keys, i64 count, i64 wanted, int is_float,
                       int descending) {
     Row row = {keys, is_float, descending, 64 - __builtin_clzll((u64)count | 1)};
-    for (i64 i = 0; i < count; i++)
-        order[i] = i;
-    sort_positions(&row, order, count, wanted, 0);
+    i64 listed = shortlist(&row, order, count, wanted);
+    if (listed < wanted)
+        for (listed = 0; listed < count; listed++)
+            order[listed] = listed;
+    sort_positions(&row, order, listed, wanted, 0);
     for (i64 i = 0; i < count && i < wanted; i++)
         order[i] &= ((i64)1 << row.position_bits) - 1;
 }

@@ -154,8 +154,30 @@ Node *multiply(Decomposer *d, Node *a, const Multiplier *b) {
     return b->scales ? op_mul(product, b->scales) : product;
 }
 
+/* Into how many parts to cut the depth. Few very long rows fit in the cache together, so weights
+ * that no cache holds would pass once for each few. The parts' sums cost much less than that. */
+static int64_t depth_parts(Decomposer *d, const Node *a, const Node *b) {
+    enum { FEWEST_ROWS = 32, LEAST_DEPTH = 8192, PART_DEPTH = 1024, FEWEST_COLUMNS = 256 };
+    Expr depth = extent_of(a, -1);
+    if (!d->target.device->prepacks || rank_of(b) != 2 || !traits_of(d->analysis, b)->frozen ||
+        narrow_dtype(b) != F32 || !expr_is_fixed(depth) || depth.constant < LEAST_DEPTH ||
+        expr_hint(extent_of(a, 0)) < FEWEST_ROWS || expr_hint(extent_of(b, 1)) < FEWEST_COLUMNS)
+        return 1;
+    while (b->input_count)
+        b = b->inputs[0];
+    int64_t parts = least_divisor_from(depth.constant, depth.constant / PART_DEPTH);
+    bool is_plain = b->op == OP_weight && dtype_of(b) == F32 && !b->at->weight->is_shared;
+    return is_plain && depth.constant / parts >= PART_DEPTH / 2 ? parts : 1;
+}
+
 /* Batch axes along which b only repeats become more rows, so that b is packed once. */
 Node *decompose_matmul(Decomposer *d, Node *a, Node *b) {
+    Expr parts = fixed(depth_parts(d, a, b));
+    if (parts.constant > 1) {
+        Node *sums = decompose_matmul(d, op_transpose(split_axis(a, 1, parts), 0, 1),
+                                      split_axis(b, 0, parts));
+        return op_squeeze(op_reduce(OP_sum, sums, AXIS(0)), 0);
+    }
     int rank = rank_of(a), order[MAX_RANK], back[MAX_RANK], placed = 0;
     Node *source = b->op == OP_broadcast ? b->inputs[0] : b;
     Axes repeated = 0;
