@@ -15,6 +15,7 @@ from helpers import (
     assert_matches_eager,
     export,
     relative_error,
+    rewritten,
     run_eager,
     run_model,
     runnable_targets,
@@ -201,6 +202,21 @@ def test_gradients(tmp_path):
     state = train(tmp_path, path, x, y, "--steps", 1, "--batch", 1, "--optimizer", "sgd", "--lr", 1)
     for name, parameter in model.named_parameters():
         assert_close(parameter.detach() - state[name], parameter.grad, 1e-9, name)
+
+
+@pytest.mark.full(seconds=15)
+def test_a_written_file_runs_in_pytorch_and_in_taper(tmp_path):
+    def everything(boxes, scores, x, rois, *deformed):
+        return suppressions(boxes, scores)[0][0], pools(x, rois), deformations(*deformed)[0]
+
+    rest = (torch.randn(2, 3, 13, 17), regions(), *(torch.randn(shape) for shape in DEFORMED))
+    cases = [(*scene, *rest) for scene in scenes(40)]
+    source = export(everything, cases[0], tmp_path / "model.pt2")
+    path = rewritten(source)
+    written = torch.export.load(path).module()
+    for case in cases:
+        assert_all_close(run_eager(written, case), run_eager(everything, case))
+        assert_all_close(run_model(path, case), run_eager(everything, case))
 
 
 @pytest.mark.full(seconds=5)

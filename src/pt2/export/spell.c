@@ -92,6 +92,7 @@ static Item *spell(Listing *listing, Node *node) {
     case OP_argsort:
     case OP_softmax:
     case OP_log_softmax: return spell_along_axis(listing, node);
+    case OP_nms: return spell_nms(listing, node);
     case OP_matmul:
         return CALL(node->type, "aten.matmul.default", NODE("self", x),
                     NODE("other", node->inputs[1]));

@@ -60,6 +60,9 @@ Item *spell_scatter(Listing *listing, Node *node);
 Item *spell_reduction(Listing *listing, Node *node);
 Item *spell_along_axis(Listing *listing, Node *node);
 
+/* boxes.c */
+Item *spell_nms(Listing *listing, Node *node);
+
 /* layers.c */
 /* A linear layer, layer norm or RMS norm that ends at this node; otherwise NULL. */
 Item *spell_whole_layer(Listing *listing, Node *node);
