@@ -174,11 +174,11 @@ static Annotator start_annotator(Quantizer *quantizer, Arena *scratch) {
             reject("the model is quantized already, or prepared for it; start from the float one");
         quantizer->annotations[node->id] = (Annotation){
             .weight = NO_NODE, .norm = NO_NODE, .bias = NO_NODE, .is_in_loop = in_loops[node->id]};
-        varies[node->id] |= node->op == OP_input || node->op == OP_carry ||
-                            (annotator.uses[node->id] && reads_any(node, varies));
+        varies[node->id] |= node->op == OP_input || node->op == OP_carry;
         selected[node->id] = node->op == OP_count || reads_any(node, selected);
         for (int i = 0; annotator.uses[node->id] && i < node->input_count; i++) {
             const Node *input = node->inputs[i];
+            varies[node->id] |= input && varies[input->id]; /* not a bias that a count repeats */
             if (input && annotator.uses[input->id] == 1)
                 annotator.sole_user[input->id] = node;
         }

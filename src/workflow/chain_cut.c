@@ -85,6 +85,7 @@ static Graph *cut_out(Cutting *cutting) {
                   .nodes = whole->nodes,
                   .constants = own->constants,
                   .symbols = whole->symbols,
+                  .has_counts = whole->has_counts,
                   .guards = whole->guards};
     for (int i = 0; i < own->outputs.count; i++)
         PUSH(arena, part.outputs,
@@ -130,11 +131,15 @@ static bool has_foreign_symbol(Expr e, const int64_t *sizes) {
 }
 
 /* Other models' symbols go, and what was assumed of them. */
-static Graph *with_own_symbols(Arena *arena, Graph *graph) {
+static Graph *with_own_symbols(Arena *arena, const Link *link, Graph *graph) {
     int64_t *sizes = NEW_ARRAY(arena, int64_t, graph->symbols.count + 1);
     SymbolSource source;
-    for (int i = 0; i < graph->symbols.count; i++)
-        sizes[i] = signature_source(graph, i, &source) ? -1 : graph->symbols.items[i].hint;
+    for (int i = 0; i < graph->symbols.count; i++) {
+        const Symbol *symbol = &graph->symbols.items[i];
+        bool is_own = symbol->is_count ? symbol->node && own_name(link, symbol->node->layer)
+                                       : signature_source(graph, i, &source);
+        sizes[i] = is_own ? -1 : symbol->hint;
+    }
     FOR_EACH (input, graph->inputs)
         for (int axis = 0; axis < rank_of(input->node); axis++)
             if (has_foreign_symbol(extent_of(input->node, axis), sizes))
@@ -143,7 +148,7 @@ static Graph *with_own_symbols(Arena *arena, Graph *graph) {
                             axis, input->name);
     int kept = 0;
     FOR_EACH (guard, graph->guards)
-        if (!has_foreign_symbol(guard->value, sizes))
+        if (!has_foreign_symbol(guard->value, sizes) && !has_foreign_symbol(guard->waiver, sizes))
             graph->guards.items[kept++] = *guard;
     graph->guards.count = kept;
     return graph_copy(arena, graph, sizes, NULL);
@@ -163,8 +168,8 @@ const Graph **chain_cut(Arena *arena, const Chain *chain, const Graph *graph) {
         const Link *link = &chain->links[i];
         Blame blame;
         blame_push(&blame, "model", link->model->name);
-        Graph *own =
-            with_own_symbols(arena, cut_out(&(Cutting){arena, chain, whole, i, .seams = seams}));
+        Graph *own = with_own_symbols(arena, link,
+                                      cut_out(&(Cutting){arena, chain, whole, i, .seams = seams}));
         FOR_EACH (node, own->nodes) {
             const char *layer = own_name(link, (*node)->layer);
             (*node)->layer = layer ? layer : "";

@@ -8,6 +8,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators
 from PIL import Image
 from torch import nn
+from torch.export.pt2_archive._package import package_pt2
 from torch.nn import functional
 
 import taper as package
@@ -171,10 +172,33 @@ def test_experts_are_quantized_even_if_one_gets_no_rows(tmp_path):
         layer = layers[f"experts.{index}.0", "linear"]
         assert layer["weight"]["bits"] == 8
         assert (layer["input"] is None) == (index == 3)
+        assert index == 3 or layer["output_snr_db"] > 30
+    assert "add" not in {kind for _, kind in layers}
     assert_all_close(run_model(tmp_path / "int8.pt2", x), run_eager(model, x), 3e-2)
     assert_pytorch_agrees(tmp_path / "int8.pt2", x)
     result = quantize(model, x, tmp_path, "--method", "plain", status=1, **options)
     assert_says(result, "experts.3.0", "no sample selects any rows")
+
+
+class Uneven(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 4)
+
+    def forward(self, x):
+        return branches(torch.cat([x[:, :3], self.layer(x)[:, :1]], 1))
+
+
+@pytest.mark.full(seconds=15)
+def test_several_models_each_keep_their_own_counts(tmp_path):
+    models, x = {"first": Uneven().eval(), "second": Uneven().eval()}, torch.randn(64, 16)
+    programs = {name: torch.export.export(model, (x[:8],)) for name, model in models.items()}
+    package_pt2(tmp_path / "both.pt2", exported_programs=programs)
+    data, output = save_data(tmp_path / "data.npz", {"x": x}), tmp_path / "int8.pt2"
+    taper("quantize", tmp_path / "both.pt2", "--data", data, "-o", output)
+    for name, model in models.items():
+        for case in (x[:8].abs(), torch.eye(8, 16) - 0.5):
+            assert_all_close(run_model(output, case, "--model", name), run_eager(model, case), 0.1)
 
 
 @pytest.mark.full
