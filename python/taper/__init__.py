@@ -1,6 +1,7 @@
 """Runs, trains and quantizes PyTorch models as fused native kernels. PyTorch itself is optional."""
 
 from taper import _native
+from taper._ctc import exporting_ctc
 from taper._errors import Error, Note, UnsupportedError
 from taper._language import export
 from taper._methods import Methods, load_all
@@ -35,6 +36,7 @@ __all__ = [
     "devices",
     "evaluate",
     "export",
+    "exporting_ctc",
     "inspect",
     "load",
     "load_all",

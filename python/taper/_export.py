@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from taper._arrays import as_tensor
+from taper._ctc import exporting_ctc
 from taper._data import by_name, parts_of, rows_of
 from taper._errors import note
 
@@ -54,7 +55,8 @@ def export_on(
     for example in tree_leaves(arguments):
         if chosen := [axis for axis in axes(example) if example.shape[axis] > 1]:
             shapes[example] = dict.fromkeys(chosen, torch.export.Dim.AUTO)
-    program = torch.export.export(module, *arguments, dynamic_shapes=shapes)
+    with exporting_ctc():
+        program = torch.export.export(module, *arguments, dynamic_shapes=shapes)
     program.example_inputs = None  # or the user's data would go into the written file
     return program
 

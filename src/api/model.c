@@ -32,6 +32,7 @@ static void describe(Arena *arena, taper_model *model) {
     const Manifest *manifest = model->model->manifest;
     model->has_state = manifest ? manifest->has_state : graph_has_state(arena, graph);
     model->carries_state = model->has_state && (manifest || graph_carries_state(arena, graph));
+    model->has_state |= !manifest && graph_draws(arena, graph);
     taper_constant *constants = NEW_ARRAY(arena, taper_constant, graph->constants.count);
     model->constants = constants;
     FOR_EACH (constant, graph->constants)

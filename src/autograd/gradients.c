@@ -2,6 +2,7 @@
 #include "autograd/gradients.h"
 
 #include "autograd/rules.h"
+#include "graph/ctc.h"
 #include "graph/quantize.h"
 
 /* A gradient that counts only if a choose took one side. Keeping it apart from the condition for as
@@ -104,6 +105,10 @@ static void apply_rule(const Backward *step) {
     case OP_max_pool:
     case OP_avg_pool: pool_rule(step); break;
     case OP_rnn: rnn_rule(step); break;
+    case OP_ctc_loss:
+        GIVE(step, step->in[0],
+             op_mul(ctc_slopes(step->node, step->in), op_unsqueeze(step->gradient, 1)));
+        break;
     case OP_pad:
     case OP_concat:
     case OP_gather:
@@ -122,7 +127,8 @@ bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *
     bool *needed = NEW_ARRAY(arena, bool, graph->nodes.count);
     FOR_EACH (item, graph->nodes) {
         const Node *node = *item;
-        if ((!is_float(dtype_of(node)) && node->op != OP_while) || node->op == OP_detach)
+        if ((!is_float(dtype_of(node)) && node->op != OP_while) || node->op == OP_detach ||
+            node->op == OP_random)
             continue;
         needed[node->id] = !node->input_count && request->wanted(request->context, node);
         int end = is_quantization(node->op) ? 1 : node->input_count;

@@ -257,6 +257,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     }
     if (!options->writes_inputs)
         graph->input_updates.count = 0;
+    graph = graph_with_draws(graph, options->mode, options->seed,
+                             options->ranks ? ranks_own(options->ranks) : 0);
     graph = lower_integers(pass_recognize_quantization(graph), options->device);
     if (!options->trains)
         graph = pass_select_early(pass_recognize_attention(

@@ -23,7 +23,7 @@ typedef struct {
     const int64_t *sizes;        /* if not NULL, symbol i is specialized to sizes[i] */
     bool trains;   /* the graph is a training step, to be compiled in the mode that it has */
     Mode mode;     /* or else the one to put it in, */
-    uint64_t seed; /* and for the draws of that */
+    uint64_t seed; /* and for its random numbers */
     Autocast autocast;
     bool avoids_winograd;
     bool writes_inputs;      /* those that the model writes; otherwise only its outputs show that */

@@ -61,6 +61,27 @@ static Graph *with_batch_statistics(const Graph *graph) {
     return result;
 }
 
+static bool is_random(const Node *node) {
+    return node->op == OP_random;
+}
+
+bool graph_draws(Arena *arena, const Graph *graph) {
+    return find_live(arena, graph, is_random);
+}
+
+Graph *graph_with_draws(Graph *graph, Mode mode, uint64_t seed, int rank) {
+    const Node *first = find_live(graph->arena, graph, is_random);
+    if (!first)
+        return graph;
+    Graph *result = write_out_random_nodes(graph, seed, rank);
+    result->layer = first->layer;
+    if (mode != MODE_EXPORTED && find_live(graph->arena, graph, node_is_training))
+        graph_note(result, "it draws random numbers in eval mode too. If the model does so only "
+                           "while training, export it after model.eval()");
+    result->layer = "";
+    return result;
+}
+
 Graph *graph_in_mode(const Graph *graph, Mode mode, uint64_t seed) {
     bool trains = find_live(graph->arena, graph, node_is_training);
     if (trains && mode == MODE_EXPORTED) {

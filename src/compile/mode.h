@@ -16,6 +16,10 @@ extern const char *const mode_names[2];
 /* Rejects a graph that has a layer in training mode, unless the mode is chosen. */
 void require_mode(Arena *arena, const Graph *graph, Mode mode);
 
+bool graph_draws(Arena *arena, const Graph *graph);
+/* The graph with its random nodes written out, if it has any. They draw in every mode. */
+Graph *graph_with_draws(Graph *graph, Mode mode, uint64_t seed, int rank);
+
 /* A graph without training layers that computes what that mode does. The keys of its random draws
  * are buffers, which each run moves on. */
 Graph *graph_in_mode(const Graph *graph, Mode mode, uint64_t seed);

@@ -57,7 +57,7 @@ Teacher *teacher_create(Arena *arena, const Model *model, const Graph *student,
     model_require_complete(arena, model);
     if (!graph->outputs.count)
         reject("it has no output");
-    if (!compile->resets_state && graph_has_state(arena, graph))
+    if (!compile->resets_state && (graph_has_state(arena, graph) || graph_draws(arena, graph)))
         unsupported("its results depend on its earlier batches; give --state reset");
     Teacher *teacher = NEW(arena, Teacher);
     *teacher = (Teacher){arena,

@@ -8,6 +8,10 @@ static const char *const combines[] = {
     [COMBINE_MAX] = "max",         [COMBINE_MIN] = "min", NULL};
 static const char *const cells[] = {
     [CELL_RELU] = "relu", [CELL_TANH] = "tanh", [CELL_LSTM] = "lstm", [CELL_GRU] = "gru", NULL};
+static const char *const distributions[] = {[DISTRIBUTION_UNIFORM] = "uniform",
+                                            [DISTRIBUTION_NORMAL] = "normal",
+                                            [DISTRIBUTION_INTEGERS] = "integers",
+                                            NULL};
 static const char *const source_modes[] = {
     [SOURCE_UNKNOWN] = "unknown", [SOURCE_TRAINING] = "training", [SOURCE_EVAL] = "eval", NULL};
 const char *const weight_role_words[] = {[WEIGHT_PARAMETER] = "parameter",
@@ -93,6 +97,13 @@ const Field attribute_fields[] = {
     WORD(RNN, "cell", rnn.cell, REQUIRED, cells),
     FLAG(RNN, "reverse", rnn.reverse),
     VALUE(RNN, "operands", rnn.operands, DTYPE, ZERO),
+    VALUE(CTC, "blank", ctc.blank, INTEGER, ZERO),
+    FLAG(CTC, "zero_infinity", ctc.zero_infinity),
+    WORD(RANDOM, "distribution", random.distribution, REQUIRED, distributions),
+    VALUE(RANDOM, "dtype", random.dtype, DTYPE, REQUIRED),
+    VALUE(RANDOM, "site", random.site, INTEGER, ZERO),
+    VALUE(RANDOM, "low", random.low, EXPR, ZERO),
+    VALUE(RANDOM, "high", random.high, EXPR, ZERO),
     WORD(EXCHANGE, "combine", exchange, REQUIRED, combines),
     VALUE(CONTRACT, "batch_axes", contract.batch_axes, INTEGER, ZERO),
     VALUE(CONTRACT, "depth_axes", contract.depth_axes, INTEGER, REQUIRED),

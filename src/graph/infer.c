@@ -237,6 +237,18 @@ static DType infer_quantization(const Node *node) {
     return node->op == OP_fake_quantize ? real : dtype;
 }
 
+static DType infer_random(const Node *node) {
+    DType dtype = checked_dtype(node, node->at->random.dtype);
+    bool is_whole = node->at->random.distribution == DISTRIBUTION_INTEGERS;
+    require(node, is_whole ? dtype == I64 : is_float(dtype), "it cannot draw that dtype");
+    if (is_whole)
+        require(
+            node,
+            graph_assume_le(node->graph, expr_plus(node->at->random.low, 1), node->at->random.high),
+            "the range is empty");
+    return dtype;
+}
+
 static Type infer_other(const Node *node) {
     Type type = node->inputs[0]->type;
     const Attributes *at = node->at;
@@ -296,6 +308,9 @@ static Type infer_other(const Node *node) {
     case OP_quantize:
     case OP_dequantize:
     case OP_fake_quantize: type.dtype = infer_quantization(node); break;
+    case OP_random: type.dtype = infer_random(node); break;
+    case OP_ctc_loss:
+    case OP_trellis: return infer_ctc_type(node);
     case OP_stack:
         require_same_dtypes(node, 0, node->input_count);
         for (int i = 0; i < node->input_count; i++)

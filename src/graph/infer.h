@@ -13,6 +13,7 @@ _Noreturn void reject_node(const Node *node, const char *why);
 void require_shape(const Node *node, const Node *operand, Shape shape, const char *why);
 void require_same_dtypes(const Node *node, int first, int end);
 Type infer_layer_type(const Node *node);
+Type infer_ctc_type(const Node *node);
 
 static inline void require(const Node *node, bool holds, const char *why) {
     if (!holds)

@@ -163,10 +163,13 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_log_softmax: interpret_softmax(step); break;
     case OP_attention: interpret_attention(step); break;
     case OP_rnn: interpret_rnn(step); break;
+    case OP_ctc_loss: interpret_ctc_loss(step); break;
+    case OP_trellis: interpret_trellis(step); break;
     case OP_correlate: interpret_correlate(step); break;
     case OP_rnn_adjoint: interpret_rnn_adjoint(step); break;
     case OP_pack: interpret_pack(step); break;
     case OP_contract: interpret_contract(step); break;
+    case OP_random:
     case OP_exchange:
     case OP_await:
     case OP_stack:

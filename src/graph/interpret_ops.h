@@ -55,6 +55,10 @@ void interpret_nms(const Step *step);
 /* interpret_quantize.c */
 void interpret_quantization(const Step *step);
 
+/* interpret_ctc.c */
+void interpret_ctc_loss(const Step *step);
+void interpret_trellis(const Step *step);
+
 /* interpret_layers.c */
 void interpret_matmul(const Step *step);
 void interpret_contract(const Step *step);

@@ -43,6 +43,10 @@ void attributes_map(AttributeKind kind, Attributes *at, Expr (*map)(void *, Expr
         map_each(at->pad.before, MAX_RANK, map, context);
         map_each(at->pad.after, MAX_RANK, map, context);
         break;
+    case ATTRIBUTES_RANDOM:
+        map_each(&at->random.low, 1, map, context);
+        map_each(&at->random.high, 1, map, context);
+        break;
     case ATTRIBUTES_CONTRACT: map_each(&at->contract.columns, 1, map, context); break;
     case ATTRIBUTES_REPEAT: map_each(&at->repeat.count, 1, map, context); break;
     default: break;

@@ -55,6 +55,8 @@ typedef struct {
 
 typedef enum { COMBINE_REPLACE, COMBINE_ADD, COMBINE_MUL, COMBINE_MAX, COMBINE_MIN } Combine;
 typedef enum { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } Cell; /* gates i f g o; r z n */
+/* From 0 up to 1; the standard normal; and whole numbers from `low` up to `high`. */
+typedef enum { DISTRIBUTION_UNIFORM, DISTRIBUTION_NORMAL, DISTRIBUTION_INTEGERS } Distribution;
 
 /* The mode that a layer of a written file had in the training export that the file comes from. */
 typedef enum { SOURCE_UNKNOWN, SOURCE_TRAINING, SOURCE_EVAL } SourceMode;
@@ -145,6 +147,15 @@ typedef union {
         int64_t cell, reverse;
         int64_t operands; /* a 16-bit DType to which each product's operands are rounded, or 0 */
     } rnn;
+    struct {
+        int64_t blank;
+        int64_t zero_infinity; /* an infinite loss becomes 0, and so does its gradient */
+    } ctc;
+    struct {
+        int64_t distribution, dtype; /* i64 for integers, and otherwise a float */
+        int64_t site; /* tells one call from another, and keeps their order through any pass */
+        Expr low, high;
+    } random;
     int64_t exchange; /* a Combine: add or max */
     struct {
         int64_t batch_axes, depth_axes; /* how many G and K axes there are */
@@ -186,6 +197,8 @@ typedef union {
     X(DROPOUT, dropout) \
     X(ATTENTION, attention) \
     X(RNN, rnn) \
+    X(CTC, ctc) \
+    X(RANDOM, random) \
     X(EXCHANGE, exchange) \
     X(CONTRACT, contract) \
     X(REPEAT, repeat)

@@ -10,6 +10,7 @@ typedef struct {
     Rule *rule;
     Expr *symbols; /* each old symbol in the new graph's terms; NULL if the graphs share a pool */
     bool whole;    /* unused nodes and axis notes are kept */
+    int64_t first_site; /* of its random nodes, after those that the new graph has */
 } Rewriter;
 
 static Expr new_symbol(void *symbols, const Atom *symbol) {
@@ -26,6 +27,8 @@ static Node *copy_node(Rewriter *rewriter, const Node *old, Node **inputs) {
     if (old->at)
         memcpy(&attributes, old->at, attribute_bytes(kind));
     attributes_map(kind, &attributes, map_expr, rewriter->symbols);
+    if (old->at && old->op == OP_random)
+        attributes.random.site = old->at->random.site + rewriter->first_site;
     return graph_make(rewriter->rewrite.to, old->op, old->input_count, inputs, &attributes);
 }
 
@@ -169,7 +172,7 @@ Graph *graph_with_symbols_of(const Graph *graph) {
 
 Graph *graph_rewrite(const Graph *graph, Rule *rule, void *context) {
     Graph *to = graph_with_symbols_of(graph);
-    return run(&(Rewriter){{graph, to, .context = context}, rule, NULL, false}, NULL);
+    return run(&(Rewriter){{graph, to, .context = context}, .rule = rule}, NULL);
 }
 
 static Rewriter start_copy(Arena *arena, const Graph *graph, const int64_t *sizes) {
@@ -226,6 +229,9 @@ Node **graph_inline(Graph *to, const Graph *from, Node *const *inputs, const int
                           .uses = graph_count_uses(scratch, from, NULL)},
                          .symbols = NEW_ARRAY(scratch, Expr, from->symbols.count)};
     Node **mapped = rewriter.rewrite.mapped;
+    FOR_EACH (node, to->nodes)
+        if ((*node)->op == OP_random && (*node)->at->random.site >= rewriter.first_site)
+            rewriter.first_site = (*node)->at->random.site + 1;
     for (int i = 0; i < from->inputs.count; i++) {
         const Node *own = from->inputs.items[i].node;
         ensure(!inputs[i] ||

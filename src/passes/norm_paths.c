@@ -15,7 +15,7 @@ bool *find_frozen(Arena *arena, const Graph *graph) {
         const Node *node = graph->nodes.items[id];
         written[id] |= node->op == OP_weight && node->at->weight->is_written;
         frozen[id] = !written[id] && node->op != OP_input && node->op != OP_extent &&
-                     node->op != OP_dropout && node->op != OP_carry &&
+                     node->op != OP_dropout && node->op != OP_random && node->op != OP_carry &&
                      shape_is_fixed(&node->type.shape) && !next_count_read(node, NULL);
         for (int i = 0; i < node->input_count; i++)
             frozen[id] &= !node->inputs[i] || frozen[node->inputs[i]->id];

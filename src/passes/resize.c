@@ -27,7 +27,7 @@ typedef struct {
     bool carries;
     Place place; /* if it carries the size */
     int depends;
-    bool is_mask; /* made of a dropout of ones, as in stochastic depth: each row draws its own */
+    bool is_mask; /* made of random numbers, as in stochastic depth: each row draws its own */
     LIST(const AxisNote *) arrivals;
     Axes dropped;     /* by some axis note */
     Node *stretched;  /* the latest result of stretch(), */
@@ -301,6 +301,8 @@ static bool indexes_unit_axis(const Node *user, int operand) {
 
 static bool is_mask(const Changer *changer, const Node *old) {
     Scalar value;
+    if (old->op == OP_random)
+        return true;
     if (old->op == OP_dropout)
         return node_is_constant(old->inputs[0], &value);
     bool found = false;

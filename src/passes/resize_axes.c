@@ -155,7 +155,12 @@ bool axes_link(const Node *node, int axis, int first_axis, int *links) {
     case OP_scan: return axis != at->scan.axis;
     case OP_argsort: return axis != at->sort.axis;
     case OP_normalize: return !(at->normalize.axes & AXIS(axis));
-    case OP_dropout: return true;
+    case OP_dropout:
+    case OP_random: return true;
+    case OP_ctc_loss:
+        link_all(node, 1, 0, links);
+        links[0] = 1;
+        return true;
     case OP_quantize:
     case OP_dequantize:
     case OP_fake_quantize:

@@ -126,7 +126,8 @@ Build *model_build(Arena *arena, const Model *model, const Graph *graph,
                autocast_names[options->autocast]);
     if (options->mode && options->mode != manifest->mode)
         reject("it is compiled already, with --mode %s", mode_names[manifest->mode - MODE_EVAL]);
-    if (manifest->mode == MODE_EXPORTED && options->seed && options->seed != manifest->seed)
+    if ((manifest->mode == MODE_EXPORTED || manifest->draws) && options->seed &&
+        options->seed != manifest->seed)
         reject("it is compiled already, with --seed %" PRIu64, manifest->seed);
     if (options->tuning_file || options->avoids_winograd)
         reject("it is compiled already, so its schedules cannot be changed");

@@ -99,6 +99,8 @@ const char *manifest_print(Arena *arena, Manifests methods) {
         text_add(&text, "\"autocast\": \"%s\",\n", autocast_names[manifest->autocast]);
     if (manifest->mode == MODE_EXPORTED)
         text_add(&text, "\"exported_mode\": {\"seed\": %" PRIu64 "},\n", manifest->seed);
+    if (manifest->draws)
+        text_add(&text, "\"seed\": %" PRIu64 ",\n", manifest->seed);
     text_add(&text, "\"targets\": [");
     FOR_EACH (target, manifest->targets)
         text_add(&text,
@@ -206,7 +208,9 @@ static void read_settings(Arena *arena, Json *root, Manifest *manifest) {
         reject("'%.100s' is not a library's name", manifest->name);
     Json *exported = json_find(root, "exported_mode");
     manifest->mode = exported ? MODE_EXPORTED : MODE_EVAL;
-    manifest->seed = exported ? (uint64_t)json_integer(json_field(exported, "seed")) : 0;
+    manifest->draws = json_find(root, "seed");
+    if (exported || manifest->draws)
+        manifest->seed = (uint64_t)json_integer(json_field(exported ? exported : root, "seed"));
     manifest->weights = weights ? read_file_name(weights) : NULL;
     for (int i = 0; autocast && i < COUNT_OF(autocast_names); i++)
         if (string_equal(json_text(autocast), autocast_names[i]))

@@ -22,7 +22,8 @@ typedef struct Manifest {
     LIST(ManifestTarget) targets;
     Autocast autocast;
     Mode mode;     /* never unchosen */
-    uint64_t seed; /* of that mode's draws */
+    uint64_t seed; /* of that mode's draws, and of random nodes, */
+    bool draws;    /* if some method has any */
     ModelMetadata metadata;
     FileNames files;
     /* The rest differs from one method to the next. */

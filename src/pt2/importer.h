@@ -56,7 +56,7 @@ struct Importer {
     Node *awaits_bias;             /* the last convolution in a spelling that takes none */
     LIST(Node *) saved_statistics; /* of batch norms that eval mode would switch */
     ClassChange classes;
-    LIST(Node *) draws; /* random numbers, which may only end up in a dropout */
+    Map chances; /* by address: the probability, a double, of each Bernoulli draw that has one */
 };
 
 /* operators.c */

@@ -124,6 +124,8 @@ static void write_manifest(Writer *writer) {
                          .metadata = writer->methods->each.items[0].model->metadata};
     FOR_EACH (variant, writer->result.variants)
         PUSH(arena, manifest.targets, describe_target(variant));
+    FOR_EACH (method, writer->methods->each)
+        manifest.draws |= graph_draws(arena, method->graph);
     FOR_EACH (file, writer->result.files)
         PUSH(arena, manifest.files, *file);
     Manifests manifests = {0};

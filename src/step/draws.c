@@ -7,9 +7,10 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 /* Keeps these keys apart from others that are made of the same seed. */
-enum { DROPOUT_STREAM = 0xd0 };
+enum { DROPOUT_STREAM = 0xd0, RANDOM_STREAM = 0xd1 };
 
 void draw_key(uint64_t seed, uint64_t batch, uint64_t layer, int32_t key[2]) {
     uint64_t bits = random_bits(random_bits(random_bits(seed, DROPOUT_STREAM), batch), layer);
@@ -31,11 +32,16 @@ static Node *stir(Node *x, int shift, uint32_t factor) {
     return op_mul(op_binary(OP_bit_xor, x, high_bits(x, shift)), word(x, factor));
 }
 
+typedef LIST(const Node *) Layers;
+
 typedef struct {
     const bool *needs_gradient;
     const Sharing *sharing; /* or NULL */
     uint64_t seed, *keys;   /* unless `keys` is NULL, it counts those that are buffers */
-    const Node **twins;     /* by id: the same layer in the graph of the whole batch, if known */
+    const char *key_name;
+    Layers waiting; /* the random nodes that have no key yet */
+    Map site_keys;
+    const Node **twins; /* by id: the same layer in the graph of the whole batch, if known */
 } Drawer;
 
 /* The axes that grow with the batch. Without a twin, the first is taken to. */
@@ -49,11 +55,11 @@ static Axes axes_of_samples(const Drawer *drawer, const Node *old) {
 }
 
 /* Odd steps, so that each word takes all its values before any comes again. */
-static Node *add_moving_key(Graph *graph, uint64_t seed, uint64_t layer) {
+static Node *add_moving_key(Graph *graph, const char *name, uint64_t seed, uint64_t layer) {
     Tensor first = tensor_create(graph->arena, I32, 1, &(int64_t){2});
     draw_key(seed, 0, layer, first.data);
     Weight *weight = weight_of_tensor(
-        graph->arena, string_format(graph->arena, "dropout key %" PRIu64, layer), &first);
+        graph->arena, string_format(graph->arena, "%s %" PRIu64, name, layer), &first);
     weight->role = WEIGHT_BUFFER;
     Node *key = op_weight(graph, weight), *place = op_cast(op_iota(graph, fixed(2)), I32);
     Node *step = op_add(word(key, 0x9e3779b9), op_mul(place, word(key, 0x3c6ef372)));
@@ -61,18 +67,25 @@ static Node *add_moving_key(Graph *graph, uint64_t seed, uint64_t layer) {
     return key;
 }
 
-static Node *add_key(const Drawer *drawer, Graph *graph) {
-    if (graph_is_in_loop(graph)) /* Every turn would draw the same. */
+/* Every turn would draw the same. */
+static void require_no_loop(const Graph *graph) {
+    if (graph_is_in_loop(graph))
         unsupported("it draws random numbers inside a loop; draw them for all turns before it");
-    if (drawer->keys)
-        return add_moving_key(graph, drawer->seed, (*drawer->keys)++);
-    Type type = {I32, 0, SHAPE(fixed(drawer->sharing ? 3 : 2))};
-    return graph_add_input(graph, "dropout key", type);
 }
 
-/* 24 random bits for each element. The key's second word enters between two rounds, so that the
- * draws of two keys are no shifted copies of one sequence. The factors are MurmurHash3's. */
-static Node *draw_bits(Node *key, Shape shape, const Sharing *sharing, Axes samples) {
+static Node *add_key(const Drawer *drawer, Graph *graph) {
+    require_no_loop(graph);
+    if (drawer->keys)
+        return add_moving_key(graph, drawer->key_name, drawer->seed, (*drawer->keys)++);
+    Type type = {I32, 0, SHAPE(fixed(drawer->sharing ? 3 : 2))};
+    return graph_add_input(graph, "key", type);
+}
+
+/* That word of each element, whose top 24 bits are random. The key's second word enters between two
+ * rounds, so that the draws of two keys are no shifted copies of one sequence. The factors are
+ * MurmurHash3's. */
+static Node *draw_word(Node *key, uint32_t number, Shape shape, const Sharing *sharing,
+                       Axes samples) {
     Graph *graph = key->graph;
     Shape whole = shape, for_each_row = {.rank = shape.rank};
     for (int axis = 0; sharing && axis < shape.rank; axis++) {
@@ -82,7 +95,7 @@ static Node *draw_bits(Node *key, Shape shape, const Sharing *sharing, Axes samp
             expr_div(expr_plus(shape.dim[axis], sharing->rows - 1), fixed(sharing->rows));
         whole.dim[axis] = expr_mul(for_each_row.dim[axis], fixed(sharing->all_rows));
     }
-    Node *x = op_select(key, 0, fixed(0));
+    Node *x = op_add(op_select(key, 0, fixed(0)), word(key, (uint32_t)(number * 0x632be5abU)));
     for (int axis = 0; axis < shape.rank; axis++) {
         Shape inner = shape_part(&whole, axis + 1, shape.rank);
         Expr stride = shape_count(&inner);
@@ -94,8 +107,106 @@ static Node *draw_bits(Node *key, Shape shape, const Sharing *sharing, Axes samp
         }
         x = op_add(x, op_along(places, axis, shape.rank));
     }
-    x = op_add(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), op_select(key, 0, fixed(1)));
-    return high_bits(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), 8);
+    Node *second = op_add(op_select(key, 0, fixed(1)), word(key, (uint32_t)(number * 0x7f4a7c15U)));
+    x = op_add(stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35), second);
+    return stir(stir(x, 16, 0x85ebca6b), 13, 0xc2b2ae35);
+}
+
+/* The words that one random node draws from. */
+typedef struct {
+    const Node *old;
+    Node *key;
+    const Sharing *sharing;
+    Axes samples;
+    uint32_t taken;
+} Stream;
+
+/* From 1 to 31 for each element. */
+static Node *draw_bits(Stream *stream, int count) {
+    Node *x = draw_word(stream->key, stream->taken++, stream->old->type.shape, stream->sharing,
+                        stream->samples);
+    return high_bits(op_binary(OP_bit_xor, x, high_bits(x, 16)), 32 - count);
+}
+
+/* From 32 to 62, as an i64. */
+static Node *draw_many_bits(Stream *stream, int count) {
+    Node *high = op_cast(draw_bits(stream, count - 31), I64);
+    Node *low = op_cast(draw_bits(stream, 31), I64);
+    return op_add(op_binary(OP_shift_left, high, op_like(high, 31)), low);
+}
+
+/* Multiples of the dtype's spacing just below 1, so that none rounds up to 1. */
+static Node *draw_uniform(Stream *stream, DType dtype) {
+    int count = dtype == F64 ? 53 : dtype == F32 ? 24 : dtype == F16 ? 11 : 8;
+    Node *bits = (dtype == F64 ? draw_many_bits : draw_bits)(stream, count);
+    return op_cast(scaled_by(op_cast(bits, register_dtype(dtype)), ldexp(1, -count)), dtype);
+}
+
+/* Box and Muller's transform. */
+static Node *draw_normal(Stream *stream, DType dtype) {
+    Node *depth = op_unary(OP_log, taken_from(1, draw_uniform(stream, register_dtype(dtype))));
+    Node *angle = scaled_by(draw_uniform(stream, register_dtype(dtype)), 2 * M_PI);
+    return op_cast(op_mul(op_unary(OP_sqrt, scaled_by(depth, -2)), op_unary(OP_cos, angle)), dtype);
+}
+
+/* A short range is scaled to, which spares a division and favours no number by more than 2^-15. */
+static Node *draw_integers(Stream *stream, Expr low, Expr high) {
+    Graph *graph = stream->key->graph;
+    Expr span = expr_sub(high, low);
+    Node *count = op_extent(graph, span), *x;
+    if (expr_high(span) <= 1 << 16) {
+        x = op_mul(op_cast(draw_bits(stream, 31), I64), count);
+        x = op_binary(OP_shift_right, x, op_like(x, 31));
+    } else {
+        x = draw_many_bits(stream, 62);
+        if (expr_is_fixed(span) && span.constant > (int64_t)1 << 62)
+            x = op_add(op_add(x, x), op_cast(draw_bits(stream, 1), I64));
+        x = op_binary(OP_fmod, x, count);
+    }
+    return op_add(x, op_extent(graph, low));
+}
+
+static void **key_of_site(Drawer *drawer, const Node *random) {
+    return map_slot(&drawer->site_keys, &random->at->random.site, sizeof(int64_t));
+}
+
+static Node *write_out_random(Rewrite *rewrite, const Node *old, Node **inputs) {
+    (void)inputs;
+    Drawer *drawer = rewrite->context;
+    FOR_EACH (node, drawer->waiting)
+        if (!*key_of_site(drawer, *node))
+            *key_of_site(drawer, *node) = add_key(drawer, rewrite->to);
+    drawer->waiting.count = 0;
+    if (old->op != OP_random)
+        return NULL;
+    require_no_loop(rewrite->to);
+    Stream stream = {old, *key_of_site(drawer, old), drawer->sharing,
+                     .samples = drawer->sharing ? axes_of_samples(drawer, old) : 0};
+    switch ((Distribution)old->at->random.distribution) {
+    case DISTRIBUTION_UNIFORM: return draw_uniform(&stream, dtype_of(old));
+    case DISTRIBUTION_NORMAL: return draw_normal(&stream, dtype_of(old));
+    case DISTRIBUTION_INTEGERS:
+        return draw_integers(&stream, old->at->random.low, old->at->random.high);
+    }
+    unreachable();
+}
+
+static int compare_sites(const void *a, const void *b) {
+    int64_t first = (*(const Node *const *)a)->at->random.site;
+    int64_t second = (*(const Node *const *)b)->at->random.site;
+    return (first > second) - (first < second);
+}
+
+/* By site, since resizing changes the order of the nodes. */
+static Layers random_nodes(const Graph *graph) {
+    const bool *live = graph_live_nodes(graph->arena, graph);
+    Layers nodes = {0};
+    FOR_EACH (node, graph->nodes)
+        if (live[(*node)->id] && (*node)->op == OP_random)
+            PUSH(graph->arena, nodes, *node);
+    if (nodes.count)
+        qsort(nodes.items, (size_t)nodes.count, sizeof(Node *), compare_sites);
+    return nodes;
 }
 
 static Node *drop(const Drawer *drawer, const Node *old, Node *x, double rate, Axes shared) {
@@ -107,8 +218,9 @@ static Node *drop(const Drawer *drawer, const Node *old, Node *x, double rate, A
     for (int axis = 0; axis < shape.rank; axis++)
         shape.dim[axis] = shared & AXIS(axis) ? fixed(1) : shape.dim[axis];
     Axes samples = drawer->sharing ? axes_of_samples(drawer, old) & ~shared : 0;
-    Node *kept = op_binary(OP_le, word(x, llround(ldexp(rate, 24))),
-                           draw_bits(add_key(drawer, x->graph), shape, drawer->sharing, samples));
+    Node *threshold = word(x, llround(ldexp(rate, 24)));
+    Node *drawn = draw_word(add_key(drawer, x->graph), 0, shape, drawer->sharing, samples);
+    Node *kept = op_binary(OP_le, threshold, high_bits(drawn, 8));
     return op_mul(x, only_where(kept, op_like(x, 1 / (1 - rate))));
 }
 
@@ -146,16 +258,15 @@ static Node *write_out_attention(const Drawer *drawer, const Node *old, Node **i
 
 static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Drawer *drawer = rewrite->context;
+    Node *drawn = drawer->keys ? NULL : write_out_random(rewrite, old, inputs);
     if (old->op == OP_dropout)
         return drop(drawer, old, inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0,
                     old->at->dropout.shared);
     if (old->op == OP_attention &&
         (drawer->needs_gradient[old->id] || old->at->attention.dropout_rate > 0))
         return write_out_attention(drawer, old, inputs);
-    return NULL;
+    return drawn;
 }
-
-typedef LIST(const Node *) Layers;
 
 static Layers layers_that_may_draw(const Graph *graph) {
     const bool *live = graph_live_nodes(graph->arena, graph);
@@ -175,17 +286,34 @@ static const Node **find_twins(const Graph *graph, const Graph *whole) {
         if (rank_of(own.items[i]) == rank_of(other.items[i]) &&
             string_equal(own.items[i]->layer, other.items[i]->layer))
             twins[own.items[i]->id] = other.items[i];
+    own = random_nodes(graph);
+    other = whole ? random_nodes(whole) : (Layers){0};
+    for (int i = 0; other.count && i < own.count; i++) {
+        const Node **twin =
+            bsearch(&own.items[i], other.items, (size_t)other.count, sizeof(Node *), compare_sites);
+        twins[own.items[i]->id] = twin && rank_of(*twin) == rank_of(own.items[i]) ? *twin : NULL;
+    }
     return twins;
 }
 
 Graph *write_out_draws(const Graph *graph, const GradientRequest *request, const Sharing *sharing) {
     Drawer drawer = {gradients_needed(graph->arena, graph, request), sharing,
+                     .waiting = random_nodes(graph), .site_keys = map_start(graph->arena),
                      .twins = sharing ? find_twins(graph, sharing->whole) : NULL};
     return graph_rewrite(graph, write_out, &drawer);
 }
 
 Graph *write_out_seeded_draws(const Graph *graph, uint64_t seed) {
     Drawer drawer = {NEW_ARRAY(graph->arena, bool, graph->nodes.count), .seed = seed,
-                     .keys = &(uint64_t){0}};
+                     .keys = &(uint64_t){0}, .key_name = "dropout key"};
     return graph_rewrite(graph, write_out, &drawer);
+}
+
+Graph *write_out_random_nodes(const Graph *graph, uint64_t seed, int rank) {
+    Drawer drawer = {.seed = random_bits(random_bits(seed, RANDOM_STREAM), (uint64_t)rank),
+                     .keys = &(uint64_t){0},
+                     .key_name = "random key",
+                     .waiting = random_nodes(graph),
+                     .site_keys = map_start(graph->arena)};
+    return graph_rewrite(graph, write_out_random, &drawer);
 }

@@ -57,10 +57,12 @@ static Tensor *run_in_batches(const Job *job, Arena *scratch, Instance *instance
     Tensor *outputs = NEW_ARRAY(job->arena, Tensor, graph->outputs.count);
     for (int i = 0; i < graph->outputs.count; i++)
         outputs[i] = room_for_pictures(job->arena, inputs, parts[i], i);
+    bool only_draws = !graph->updates.count && graph_draws(job->arena, graph);
     for (int64_t first = 0; first < inputs->picture_count; first += inputs->batch) {
         if (first) {
             inputs_load_batch(job, inputs, first);
-            instance_reset(instance);
+            if (!only_draws)
+                instance_reset(instance);
         }
         instance_run(instance, inputs->tensors, parts, NULL);
         int64_t rows = min_int(inputs->batch, inputs->picture_count - first);

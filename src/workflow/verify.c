@@ -178,7 +178,8 @@ void workflow_verify(Job *job) {
     job_load(job, true);
     Inputs inputs = inputs_load(job);
     CompileOptions options = job_compile_options(job);
-    Verifier verifier = {job, graph_in_mode(inputs.graph, options.mode, options.seed), inputs};
+    Graph *in_mode = graph_in_mode(inputs.graph, options.mode, options.seed);
+    Verifier verifier = {job, graph_with_draws(in_mode, options.mode, options.seed, 0), inputs};
     const Graph *graph = verifier.graph;
     const Difference *differences = measure(&verifier, job->arena, graph, true);
     const Node *wrong = NULL;

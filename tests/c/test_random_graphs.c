@@ -43,6 +43,8 @@ TEST(the_graphs_have_every_operator_and_dtype) {
                 ops[(*node)->op] = dtypes[dtype_of(*node)] = true;
         arena_free(scratch);
     }
+    ops[OP_random] = true;                     /* it is written out before lowering */
+    ops[OP_ctc_loss] = ops[OP_trellis] = true; /* test_ctc.py verifies these */
     ops[OP_nms] = true; /* GPUs run these graphs too, and refuse it; test_lowering.c has it */
     for (int op = 0; op < OP_COUNT; op++) /* test_loops.c draws the loops */
         if (!ops[op] && !is_loop_op((Op)op) && op_info[op].class != CLASS_LOWERED &&

@@ -33,12 +33,19 @@ def assert_right(verdicts, accepted):
     refusals = {
         verdict.operator: verdict.detail for verdict in verdicts if verdict.outcome == "refused"
     }
-    assert sum(verdict.outcome == "right" for verdict in verdicts) >= accepted, refusals
+    right = sum(verdict.outcome == "right" for verdict in verdicts)
+    print(f"{right} accepted, and {accepted} recorded")  # pytest -rP shows it
+    assert right >= accepted, refusals
+
+
+def is_drawn_from(name):
+    """The transforms have a case of their own."""
+    return is_ordinary(name) and not name.startswith("fft.")
 
 
 @pytest.mark.parametrize(("seed", "dtype", "form", "accepted"), CASES)
 def test_slice(seed, dtype, form, accepted):
-    names = [name for name in operators() if is_ordinary(name) and Suite(name, dtype).takes_dtype]
+    names = [name for name in operators() if is_drawn_from(name) and Suite(name, dtype).takes_dtype]
     verdicts = [
         verdict
         for name in random.Random(seed).sample(names, OPERATORS_PER_CASE)
@@ -48,9 +55,17 @@ def test_slice(seed, dtype, form, accepted):
     assert_right(verdicts, accepted)
 
 
+@pytest.mark.full(seconds=20)
+def test_transforms():
+    names = [name for name in operators() if name.startswith("fft.")]
+    assert_right([verdict for name in names for verdict in judge(Suite(name), 1)], len(names))
+
+
 @pytest.mark.parametrize(("ties", "accepted"), [(False, 34), (True, 38)])
 def test_backward_slice(ties, accepted):
-    names = [name for name, op in operators().items() if is_ordinary(name) and op.supports_autograd]
+    names = [
+        name for name, op in operators().items() if is_drawn_from(name) and op.supports_autograd
+    ]
     names.remove("grid_sampler_3d")  # its samples have millions of elements
     verdicts = [
         verdict

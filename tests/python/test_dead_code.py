@@ -30,9 +30,9 @@ def test_unused_calls_that_taper_lacks(tmp_path):
 
 
 WRITES = {
-    "uniform_": lambda y: y[0].uniform_(),
+    "igamma_": lambda y: y[0].igamma_(y[1]),
     "tanh_": lambda y: torch.view_as_complex(y).tanh_(),
-    "rand": lambda y: y[1].add_(torch.rand(2)),
+    "poisson": lambda y: y[1].add_(torch.poisson(torch.ones(2))),
     "double_": double_,
 }
 

@@ -31,5 +31,4 @@ def test_the_core_set_is_supported():
         if namespace == "aten" and not {base, f"{base}.{overload}"} & SUPPORTED:
             tags = getattr(getattr(torch.ops.aten, base), overload).tags
             lacking |= {base} if torch.Tag.core in tags else set()
-    assert lacking == {"_fft_c2r", "_fft_r2c", "rand", "randn", "randperm"}
-    assert lacking <= REFUSED
+    assert not lacking

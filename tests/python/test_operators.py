@@ -183,7 +183,7 @@ def test_an_index_out_of_range_is_an_error(function, tmp_path):
     [
         (lambda x: torch.fft.rfft(x).tanh().abs(), "tanh", "complex numbers"),
         (lambda x: x.to_sparse().to_dense(), "to_sparse", "sparse tensors"),
-        (lambda x: x + torch.randn_like(x), "randn_like", "random numbers"),
+        (lambda x: torch.poisson(x.abs()), "poisson", "its distribution"),
         (lambda x: torch.linalg.matrix_norm(x, 2), "linalg_matrix_norm", "singular values"),
     ],
 )

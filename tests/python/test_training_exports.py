@@ -62,7 +62,12 @@ def test_runs_in_eval_mode(tmp_path, make, decomposed):
     assert "update" not in taper("inspect", path, "--stage", "graph").stdout
 
 
-def test_other_random_numbers_are_refused(tmp_path):
-    x = torch.randn(5)
-    path = export(lambda x: x + torch.empty(5).bernoulli_(0.3), x, tmp_path / "model.pt2")
-    assert "random numbers" in taper("run", path, *save_inputs(x, tmp_path), status=1).stderr
+def test_other_random_numbers_are_drawn_in_eval_mode_too(tmp_path):
+    def noisy(x):
+        return torch.dropout(x, 0.5, True) + torch.empty(500).bernoulli_(0.3)
+
+    x = torch.ones(500)
+    path = export(noisy, x, tmp_path / "model.pt2")
+    assert set(run_model(path, x, "--mode", "eval")[0]) == {1, 2}
+    result = taper("run", path, *save_inputs(x, tmp_path), "--mode", "eval")
+    assert "draws random numbers in eval mode too" in result.stderr

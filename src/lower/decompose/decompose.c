@@ -117,6 +117,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     case OP_log_softmax: return decompose_softmax(d, old, x);
     case OP_attention: return decompose_attention(d, old, in);
     case OP_rnn: return decompose_rnn(d, old, in);
+    case OP_trellis: return decompose_trellis(x, in[1]);
     case OP_rnn_adjoint: return decompose_rnn_adjoint(d, old, in);
     default:
         if (op_info[old->op].class == CLASS_ACTIVATION)
@@ -197,6 +198,6 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
 }
 
 Graph *decompose(const Graph *graph, Target target, LayerSpans *spans) {
-    return graph_rewrite(pass_expand_norms(graph), decompose_node,
+    return graph_rewrite(pass_expand_norms(with_trellises(graph)), decompose_node,
                          &(Decomposer){target, .spans = spans});
 }

@@ -76,6 +76,9 @@ Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
+/* Writes out each CTC loss beforehand, so that it shares its trellis with its gradient. */
+const Graph *with_trellises(const Graph *graph);
+Node *decompose_trellis(Node *scores, Node *costs);
 Node *decompose_quantization(const Node *old, Node **inputs);
 Node *decompose_activation(Op op, Node *x);
 Node *decompose_sum(Decomposer *d, Node *x, Axes axes);

@@ -111,6 +111,12 @@ static Item *spell(Listing *listing, Node *node) {
         return node->at->attention.dropout_rate > 0 ? refuse(listing, node, in_training)
                                                     : spell_attention(listing, node);
     case OP_rnn: return spell_rnn(listing, node);
+    case OP_random: return spell_random(listing, node);
+    case OP_ctc_loss:
+        return CALL(node->type, "aten.ctc_loss.Tensor", NODE("log_probs", x),
+                    NODE("targets", node->inputs[1]), NODE("input_lengths", node->inputs[2]),
+                    NODE("target_lengths", node->inputs[3]), INT("blank", node->at->ctc.blank),
+                    INT("reduction", 0), FLAG("zero_infinity", node->at->ctc.zero_infinity));
     default: return refuse(listing, node, "has no spelling in PyTorch");
     }
 }

@@ -76,6 +76,9 @@ Item *spell_attention(Listing *listing, Node *node);
 /* loops.c */
 Item *spell_loop_node(Listing *listing, Node *node);
 
+/* random.c */
+Item *spell_random(Listing *listing, Node *node);
+
 /* recurrent.c */
 Item *spell_rnn(Listing *listing, Node *node);
 /* The part of an LSTM's result that this slice takes; NULL if it slices something else. */

@@ -7,10 +7,6 @@
 
 enum { BY_CHANNEL = 1, SELF_NORMALIZING = 2 };
 
-static Node *drop(Node *x, double rate) {
-    return op_make(OP_dropout, ((Attributes){.dropout = {true, rate}}), x);
-}
-
 static Node *dropout(Call *call) {
     Node *x = arg_self(call);
     double rate = arg_real(call, "p", 0.5);
@@ -25,27 +21,16 @@ static Node *dropout(Call *call) {
                    ((Attributes){.dropout = {training, rate, shared, call->source.mode}}), x);
 }
 
-/* Only ever a stand-in: the import is refused if an output comes to depend on it. */
-static Node *bernoulli(Call *call) {
-    Node *x = arg_self(call);
-    if (string_ends_with(call->name, ".default") || arg(call, "p")->kind == VALUE_TENSOR)
-        unsupported("random numbers are supported only as dropout");
-    Node *ones = filled(call->graph, dtype_of(x), x->type.shape, 1);
-    Node *draw = drop(ones, 1 - arg_real(call, "p", 0.5));
-    PUSH(call->scratch, call->importer->draws, draw);
-    return draw;
-}
-
 Node *dropout_mask_of_quotient(Call *call) {
     const Value *dividend = arg_at(call, 0), *divisor = arg_at(call, 1);
-    if (dividend->kind != VALUE_TENSOR || dividend->node->op != OP_dropout ||
-        divisor->kind != VALUE_REAL)
+    if (dividend->kind != VALUE_TENSOR || divisor->kind != VALUE_REAL)
         return NULL;
-    double rate = dividend->node->at->dropout.rate;
-    FOR_EACH (draw, call->importer->draws)
-        if (*draw == dividend->node && fabs(1 - rate - divisor->real) < 1e-12)
-            return drop((*draw)->inputs[0], rate);
-    return NULL;
+    const Node *draw = dividend->node;
+    const double *chance = map_find(&call->importer->chances, &draw, sizeof(Node *));
+    if (!chance || !(fabs(*chance - divisor->real) < 1e-12))
+        return NULL;
+    return op_make(OP_dropout, ((Attributes){.dropout = {true, 1 - *chance}}),
+                   filled(call->graph, dtype_of(draw), draw->type.shape, 1));
 }
 
 const Operator dropout_operators[] = {
@@ -53,6 +38,5 @@ const Operator dropout_operators[] = {
     {"native_dropout", dropout, 0, 0},
     {"feature_dropout", dropout, BY_CHANNEL, VIEW},
     {"alpha_dropout feature_alpha_dropout", dropout, SELF_NORMALIZING, VIEW},
-    {"bernoulli", bernoulli, 0, 0},
     {0},
 };

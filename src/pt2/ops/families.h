@@ -16,11 +16,13 @@
     X(control) \
     X(convolution) \
     X(creation) \
+    X(ctc) \
     X(detection) \
     X(diagonal) \
     X(distance) \
     X(dropout) \
     X(einsum) \
+    X(factorizations) \
     X(formula) \
     X(fourier) \
     X(function) \
@@ -37,6 +39,7 @@
     X(products) \
     X(qparams) \
     X(quantization) \
+    X(random) \
     X(ranges) \
     X(rearranging) \
     X(recurrent) \
@@ -46,6 +49,7 @@
     X(sampling) \
     X(scattering) \
     X(selection) \
+    X(solvers) \
     X(sorting) \
     X(special) \
     X(statistics) \

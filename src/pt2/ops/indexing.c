@@ -155,6 +155,28 @@ static Node *index_put(Call *call) {
     return put_selected(x, &selection, values, accumulates ? sum : COMBINE_REPLACE, true);
 }
 
+/* Where the mask is false, an index may be anything. The variant adds values in. */
+static Node *index_under_mask(Call *call) {
+    Node *x = arg_self(call), *mask = arg_tensor(call, "mask");
+    Selection selection = read_selection(call, x);
+    for (int i = 0; i < selection.count; i++) {
+        Expr extent = extent_of(x, selection.order[i]);
+        Node *index =
+            lesser_of(selection.indices[i], op_extent(call->graph, expr_plus(extent, -1)));
+        selection.indices[i] =
+            greater_of(index, op_extent(call->graph, expr_times(extent, -call->variant)));
+    }
+    bool is_empty = expr_is(shape_count(&x->type.shape), 0);
+    arg_ignore(call, "values");
+    if (call->variant)
+        return is_empty ? x
+                        : put_selected(x, &selection,
+                                       zero_unless(mask, arg_as(call, "values", dtype_of(x))),
+                                       dtype_of(x) == BOOL ? COMBINE_MAX : COMBINE_ADD, true);
+    Node *fill = arg_as(call, "fill", dtype_of(x)), *picked = selected(x, &selection);
+    return is_empty ? op_broadcast(fill, picked->type.shape) : op_where(mask, picked, fill);
+}
+
 static Node *index_copy(Call *call) {
     Node *x = with_an_axis(arg_self(call)), *index = with_an_axis(arg_as(call, "index", I64));
     int axis = arg_axis(call, "dim", 0, rank_of(x));
@@ -169,6 +191,8 @@ const Operator indexing_operators[] = {
     {"gather", gather, 0, 0},
     {"index _unsafe_index", index_by_tensors, 0, 0},
     {"index_put _unsafe_index_put", index_put, 0, 0},
+    {"_unsafe_masked_index", index_under_mask, false, 0},
+    {"_unsafe_masked_index_put_accumulate", index_under_mask, true, 0},
     {"index_copy", index_copy, 0, 0},
     {0},
 };

@@ -1,7 +1,7 @@
 /* Joining, splitting, repeating and padding. */
 #include "pt2/counts.h"
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/tensor_ops.h"
 
 #include <inttypes.h>
 
@@ -220,6 +220,25 @@ static Node *pad(Call *call) {
     return x;
 }
 
+/* Cuts each tensor, padded with zeros, into equal chunks, and joins those of one number. */
+static Node *join_chunks(Call *call) {
+    int count;
+    Node **pieces = arg_tensors_as(call, "tensors", recorded_dtype(call), &count);
+    int axis = arg_axis(call, "dim", 0, rank_of(pieces[0]));
+    int64_t chunks = arg_int(call, "num_chunks", 1);
+    if (chunks < 1)
+        reject("it needs at least one chunk");
+    for (int i = 0; i < count; i++) {
+        Node *x = pieces[i];
+        last_axes(axis + 1, rank_of(x));
+        Expr each = expr_ceil_div(extent_of(x, axis), fixed(chunks));
+        Shape tail = SHAPE(fixed(chunks), expr_mul(each, shape_count_after(&x->type.shape, axis)));
+        x = op_pad_axis(x, axis, fixed(0), expr_sub(expr_times(each, chunks), extent_of(x, axis)));
+        pieces[i] = op_reshape(x, shape_join(shape_part(&x->type.shape, 0, axis), tail));
+    }
+    return op_concat(count, pieces, axis + 1);
+}
+
 const Operator joining_operators[] = {
     {"cat concat concatenate", cat, 0, 0},
     {"stack", stack, 0, 0},
@@ -237,5 +256,6 @@ const Operator joining_operators[] = {
     {"reflection_pad1d reflection_pad2d reflection_pad3d", pad, REFLECT, 0},
     {"replication_pad1d replication_pad2d replication_pad3d", pad, REPLICATE, 0},
     {"_pad_circular", pad, CIRCULAR, 0},
+    {"_chunk_cat", join_chunks, 0, 0},
     {0},
 };

@@ -4,6 +4,7 @@
 #include "pt2/ops/families.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM };
 
@@ -11,9 +12,17 @@ static Node *total_of(Node *x) {
     return sum_along(x, all_axes(rank_of(x)));
 }
 
+static int64_t reduction_of(Call *call) {
+    static const char *const names[] = {"none", "mean", "sum"};
+    if (arg(call, "reduction")->kind == VALUE_STRING)
+        return arg_choice(call, "reduction", COUNT_OF(names), names);
+    return strstr(call->name, "_no_reduction") ? REDUCE_NONE
+                                               : arg_int(call, "reduction", REDUCE_MEAN);
+}
+
 /* A mean divides by `total_weight`, or if that is NULL by the count. */
 static Node *reduced_by_weight(Call *call, Node *losses, Node *total_weight) {
-    int64_t reduction = arg_int(call, "reduction", REDUCE_MEAN);
+    int64_t reduction = reduction_of(call);
     if (reduction != REDUCE_MEAN)
         return reduction == REDUCE_NONE ? losses : total_of(losses);
     Node *count = size_as(call->graph, shape_count(&losses->type.shape), dtype_of(losses));
@@ -216,7 +225,7 @@ static Node *give_likelihood_loss(Call *call, Node *log_shares, double smoothing
     }
     Node *total_weight = total_of(zero_unless(counts, weights));
     give(call, reduced_by_weight(call, zero_unless(counts, op_unary(OP_neg, gains)), total_weight));
-    bool is_unweighed = rank_of(target) && arg_int(call, "reduction", REDUCE_MEAN) == REDUCE_NONE;
+    bool is_unweighed = rank_of(target) && reduction_of(call) == REDUCE_NONE;
     return is_unweighed ? op_like(total_weight, 0) : total_weight;
 }
 
@@ -239,6 +248,17 @@ static Node *cross_entropy(Call *call) {
     return reduced(call, op_unary(OP_neg, gains));
 }
 
+/* Its chunks only save memory, and its later results are gradients that it keeps for itself. */
+static Node *linear_cross_entropy(Call *call) {
+    arg_ignore(call, "batch_chunk_size|acc_policy|acc_dtype|allow_retain_graph|compute_input_grad|"
+                     "compute_linear_weight_grad|compute_linear_bias_grad");
+    Node *scores = linear_layer(require_rank(arg_self(call), 2), arg_tensor(call, "linear_weight"),
+                                arg_optional_tensor(call, "linear_bias"));
+    give_likelihood_loss(call, op_on_axis(OP_log_softmax, scores, 1),
+                         arg_real(call, "label_smoothing", 0));
+    return NULL;
+}
+
 const Operator loss_operators[] = {
     {"l1_loss", l1_loss, 0, IN_FLOAT},
     {"mse_loss", mse_loss, 0, IN_FLOAT},
@@ -257,5 +277,8 @@ const Operator loss_operators[] = {
     {"multilabel_margin_loss multilabel_margin_loss_forward", multilabel_margin_loss, 0, IN_FLOAT},
     {"nll_loss nll_loss2d nll_loss_nd nll_loss_forward nll_loss2d_forward", nll_loss, 0, IN_FLOAT},
     {"cross_entropy_loss", cross_entropy, 0, IN_FLOAT},
+    {"torch_nn._linear_cross_entropy_batch_chunked.default "
+     "torch_nn._linear_cross_entropy_batch_chunked_no_reduction.default",
+     linear_cross_entropy, 0, IN_FLOAT},
     {0},
 };

@@ -1,6 +1,6 @@
 /* Pooling. A row's variant is the number of spatial axes. */
+#include "pt2/ops/composite.h"
 #include "pt2/ops/families.h"
-#include "pt2/ops/tensor_ops.h"
 
 /* Where the pooled axes begin. */
 static int first_spatial(Call *call) {
@@ -169,6 +169,48 @@ static Node *adaptive_max_pool(Call *call) {
     return positions_of_maxima(x, sizes.rank, places);
 }
 
+/* [..., out]: where each window starts, from a plane's random number [..., 1]. */
+static Node *fractional_starts(Node *sample, Expr room, Expr out) {
+    Graph *graph = sample->graph;
+    DType dtype = dtype_of(sample);
+    Node *step = op_div(size_as(graph, room, dtype),
+                        size_as(graph, expr_max(expr_plus(out, -1), fixed(1)), dtype));
+    Node *window = op_iota(graph, out);
+    Node *start = op_sub(op_cast(op_mul(op_add(op_cast(window, dtype), sample), step), I64),
+                         op_cast(op_mul(sample, step), I64));
+    return op_where(op_binary(OP_lt, window, op_extent(graph, expr_plus(out, -1))), start,
+                    op_extent(graph, room));
+}
+
+/* A plane's random numbers are for its width and height, or for its depth, height and width. */
+static Node *fractional_max_pool(Call *call) {
+    Graph *graph = call->graph;
+    int rank = call->variant, first = first_spatial(call);
+    Node *x = arg_self(call), *samples = require_rank(arg_tensor(call, "random_samples"), 3);
+    Shape sizes = adaptive_sizes(call), planes = shape_part(&x->type.shape, 0, first);
+    samples = op_slice(samples, 0, fixed(0), first == 2 ? extent_of(x, 0) : fixed(1), 1);
+    samples = join_axes(samples, 0, 2);
+    int64_t window[MAX_SPATIAL];
+    arg_ints(call, "kernel_size", rank, 1, window);
+    Node *places = filled(graph, I64, SHAPE(shape_count(&planes), fixed(1), fixed(1)), 0);
+    for (int i = 0; i < rank; i++) {
+        Expr extent = extent_of(x, first + i), room = expr_plus(extent, -window[i]);
+        if (!graph_assume_le(graph, sizes.dim[i], expr_plus(room, 1)))
+            reject("its windows do not fit its input");
+        Node *sample = op_slice(samples, 1, fixed(rank == 2 ? 1 - i : i), fixed(1), 1);
+        Node *own = op_add(op_unsqueeze(fractional_starts(sample, room, sizes.dim[i]), 2),
+                           op_iota(graph, fixed(window[i])));
+        places = op_unsqueeze(op_unsqueeze(op_mul(places, op_extent(graph, extent)), 2), 4);
+        places = op_add(places, op_unsqueeze(op_unsqueeze(own, 1), 3));
+        places = join_axes(join_axes(places, 3, 5), 1, 3);
+    }
+    Node *flat = join_axes(join_axes(x, first, rank_of(x)), 0, first);
+    Node *taps = op_gather(flat, 2, (Node *[]){positions_along(places, 0), places}, false);
+    Node *best = op_squeeze(gather_along(places, 2, op_on_axis(OP_argmax, taps, 2)), 2);
+    give(call, op_reshape(gather_along(flat, 1, best), shape_join(planes, sizes)));
+    return op_reshape(best, shape_join(planes, sizes));
+}
+
 const Operator pooling_operators[] = {
     {"avg_pool1d", avg_pool, 1, 0},
     {"avg_pool2d", avg_pool, 2, 0},
@@ -185,5 +227,7 @@ const Operator pooling_operators[] = {
     {"adaptive_max_pool1d", adaptive_max_pool, 1, 0},
     {"adaptive_max_pool2d", adaptive_max_pool, 2, 0},
     {"adaptive_max_pool3d", adaptive_max_pool, 3, 0},
+    {"fractional_max_pool2d", fractional_max_pool, 2, 0},
+    {"fractional_max_pool3d", fractional_max_pool, 3, 0},
     {0},
 };

@@ -6,16 +6,13 @@ static Node *sparse_tensors(Call *call) {
     unsupported("sparse tensors are not supported");
 }
 
-static Node *random_numbers(Call *call) {
+static Node *rejection_sampling(Call *call) {
     (void)call;
-    unsupported("random numbers are not supported; draw them outside and pass them as an input");
+    unsupported("its distribution is not supported; draw it outside and pass it as an input");
 }
 
 const Operator refusal_operators[] = {
     {"to_sparse _to_sparse sparse_coo_tensor", sparse_tensors, 0, 0},
-    {"rand rand_like randn randn_like randint randint_like randperm multinomial normal "
-     "normal_functional uniform "
-     "exponential poisson cauchy geometric log_normal",
-     random_numbers, 0, 0},
+    {"poisson binomial _standard_gamma _sample_dirichlet", rejection_sampling, 0, 0},
     {0},
 };

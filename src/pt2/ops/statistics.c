@@ -140,19 +140,22 @@ static Node *histc(Call *call) {
     return fill_bins(x, low, high, bin, op_like(x, 1), count);
 }
 
-static Node *bin_edges(Call *call, Node *x) {
-    if (arg(call, "bins")->kind == VALUE_TENSOR)
-        return require_rank(arg_tensor(call, "bins"), 1);
+/* `bins` is the edges, or the number of bins. The range has two ends for each axis, or none. */
+static Node *bin_edges(Call *call, Node *x, const Value *bins, int axis) {
+    if (bins->kind == VALUE_TENSOR)
+        return require_rank(bins->node, 1);
     const Value *ends = arg(call, "range");
-    Range range = ends->count == 2 ? range_of(call, x, true, value_real(call, &ends->items[0]),
-                                              value_real(call, &ends->items[1]), 0.5)
-                                   : range_of(call, x, false, 0, 1, 0.5);
-    Expr count = expr_plus(arg_size(call, "bins", fixed(100)), 1);
-    return op_cast(evenly_spaced(range.low, range.high, count), dtype_of(x));
+    int first = 2 * axis;
+    Range range = ends->count > first + 1
+                      ? range_of(call, x, true, value_real(call, &ends->items[first]),
+                                 value_real(call, &ends->items[first + 1]), 0.5)
+                      : range_of(call, x, false, 0, 1, 0.5);
+    Expr count = bins->kind == VALUE_NONE ? fixed(100) : value_size(call, bins);
+    return op_cast(evenly_spaced(range.low, range.high, expr_plus(count, 1)), dtype_of(x));
 }
 
 static Node *histogram(Call *call) {
-    Node *x = flattened(arg_self(call)), *edges = bin_edges(call, x);
+    Node *x = flattened(arg_self(call)), *edges = bin_edges(call, x, arg(call, "bins"), 0);
     Expr count = expr_plus(extent_of(edges, 0), -1);
     Node *weights = flattened(arg_as_or(call, "weight", dtype_of(x), 1));
     Node *bins = fill_bins(x, op_select(edges, 0, fixed(0)), op_select(edges, 0, count),
@@ -161,6 +164,90 @@ static Node *histogram(Call *call) {
         bins = op_div(op_div(bins, sum_along(bins, AXIS(0))), with_previous(OP_sub, edges, 0));
     give(call, bins);
     return edges;
+}
+
+enum { GIVES_COUNTS = 1, GIVES_EDGES = 2 };
+
+/* Of points whose coordinates lie along the last axis. Those outside go to one more bin. */
+static Node *histogram_of_points(Call *call) {
+    Node *points = arg_self(call), *edges[MAX_RANK];
+    last_axes(2, rank_of(points));
+    points = join_axes(points, 0, rank_of(points) - 1);
+    const Value *bins = arg(call, "bins");
+    Node *bin = op_integer(call->graph, I64, 0), *is_inside = op_integer(call->graph, BOOL, 1);
+    int64_t rank = pin_size(call, extent_of(points, 1));
+    if (bins->kind == VALUE_LIST && bins->count != rank)
+        reject("it needs bins for each coordinate");
+    Shape shape = {0};
+    for (int i = 0; i < rank; i++) {
+        Node *x = op_select(points, 1, fixed(i));
+        Node *own = bin_edges(call, x, bins->kind == VALUE_LIST ? &bins->items[i] : bins, i);
+        Expr count = expr_plus(extent_of(own, 0), -1);
+        shape_push(&shape, count);
+        edges[i] = own;
+        is_inside = both(is_inside, both(op_binary(OP_le, op_select(own, 0, fixed(0)), x),
+                                         op_binary(OP_le, x, op_select(own, 0, count))));
+        Node *size = op_extent(call->graph, count);
+        bin = op_add(op_mul(bin, size), plus(lesser_of(bisect(own, x, true), size), -1));
+    }
+    Expr total = shape_count(&shape);
+    bin = op_where(is_inside, bin, op_extent(call->graph, total));
+    Node *counts = filled(call->graph, dtype_of(points), SHAPE(expr_plus(total, 1)), 0);
+    counts = op_scatter(counts, flattened(arg_as_or(call, "weight", dtype_of(points), 1)), 1, &bin,
+                        false, COMBINE_ADD);
+    counts = op_reshape(op_slice(counts, 0, fixed(0), total, 1), shape);
+    if (arg_bool(call, "density", false)) {
+        counts = op_div(counts, sum_along(counts, all_axes(shape.rank)));
+        for (int i = 0; i < rank; i++)
+            counts = op_div(counts, op_along(with_previous(OP_sub, edges[i], 0), i, shape.rank));
+    }
+    if (call->variant & GIVES_COUNTS)
+        give(call, counts);
+    for (int i = 0; call->variant & GIVES_EDGES && i < rank; i++)
+        give(call, edges[i]);
+    return NULL;
+}
+
+/* Each element's slope is that of the parabola through it and its neighbours. An end takes its
+ * neighbour's parabola, or at the first order the chord. */
+static Node *slopes_along(Call *call, Node *y, int axis, Node *spacing, bool is_second_order) {
+    Expr count = extent_of(y, axis), inner = expr_plus(count, -2);
+    if (!call_assume_le(call, fixed(2 + is_second_order), count, "it has too few elements"))
+        reject("it has too few elements");
+    Node *rises = with_previous(OP_sub, y, axis);
+    Node *gaps = rank_of(spacing) ? with_previous(OP_sub, spacing, 0)
+                                  : op_broadcast(spacing, SHAPE(expr_plus(count, -1)));
+    gaps = op_along(gaps, axis, rank_of(y));
+    Node *chords = op_div(rises, gaps), *parts[3];
+    Node *bends = op_div(with_previous(OP_sub, chords, axis), with_previous(OP_add, gaps, axis));
+    parts[0] = op_slice(chords, axis, fixed(0), fixed(1), 1);
+    parts[1] = op_add(op_slice(chords, axis, fixed(0), inner, 1),
+                      op_mul(bends, op_slice(gaps, axis, fixed(0), inner, 1)));
+    parts[2] = op_last(chords, axis);
+    if (is_second_order) {
+        parts[0] = op_sub(parts[0], op_mul(op_slice(bends, axis, fixed(0), fixed(1), 1),
+                                           op_slice(gaps, axis, fixed(0), fixed(1), 1)));
+        parts[2] = op_add(parts[2], op_mul(op_last(bends, axis), op_last(gaps, axis)));
+    }
+    return op_concat(3, parts, axis);
+}
+
+static Node *finite_differences(Call *call) {
+    Node *y = operand_at(call, 0);
+    const Value *spacings = arg(call, "spacing");
+    Shape axes = arg_shape(call, "dim");
+    for (int i = 0; !arg_is_given(call, "dim") && i < rank_of(y); i++)
+        shape_push(&axes, fixed(i));
+    if (spacings->kind == VALUE_LIST && spacings->count != axes.rank)
+        reject("it needs a spacing for each dimension");
+    for (int i = 0; i < axes.rank; i++) {
+        Node *spacing = spacings->kind == VALUE_LIST
+                            ? value_as(call, &spacings->items[i], dtype_of(y))
+                            : arg_as_or(call, "spacing", dtype_of(y), 1);
+        give(call, slopes_along(call, y, wrap_axis(pin_size(call, axes.dim[i]), rank_of(y)),
+                                spacing, arg_int(call, "edge_order", 1) == 2));
+    }
+    return NULL;
 }
 
 const Operator statistics_operators[] = {
@@ -176,5 +263,10 @@ const Operator statistics_operators[] = {
     {"cumulative_trapezoid", trapezoid, true, IN_FLOAT},
     {"histc", histc, 0, 0},
     {"histogram", histogram, 0, 0},
+    {"histogramdd", histogram_of_points, GIVES_COUNTS | GIVES_EDGES, 0},
+    {"_histogramdd_from_bin_cts _histogramdd_from_bin_tensors", histogram_of_points, GIVES_COUNTS,
+     0},
+    {"_histogramdd_bin_edges", histogram_of_points, GIVES_EDGES, 0},
+    {"gradient", finite_differences, 0, IN_FLOAT},
     {0},
 };

@@ -22,7 +22,7 @@ def judge_operator(options, name):
     choice = name, options.dtype, options.form, options.extreme
     suite = BackwardSuite(*choice, options.ties) if options.backward else Suite(*choice)
     flags = ["--threads", 1, *(["--target", options.target] if options.target else [])]
-    return judge(suite, options.samples, options.seed, flags)
+    return judge(suite, options.samples, options.seed, flags, options.fraction)
 
 
 def share(verdicts):
@@ -59,6 +59,7 @@ def parse_arguments():
     parser.add_argument("--backward", action="store_true", help="gradients, from taper train")
     parser.add_argument("--ties", action="store_true", help="the same, at a few whole numbers")
     parser.add_argument("--samples", type=int, help="at most this many for each operator")
+    parser.add_argument("--fraction", type=float, help="of all samples, each equally likely")
     parser.add_argument("--seed", type=int, default=0, help="for choosing those")
     parser.add_argument("--target", help="as for taper run")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
@@ -97,7 +98,8 @@ def main():
     print(f"Ordinary operators: {share(ordinary)}")
     print(f"All operators: {share(exportable)}")
     is_default = (options.names, options.dtype, options.form) == (["*"], "float32", "plain")
-    is_whole = is_default and not (options.samples or options.extreme or options.backward)
+    is_part = options.samples or options.fraction
+    is_whole = is_default and not (is_part or options.extreme or options.backward)
     too_few = is_whole and sum(v.outcome == "right" for v in ordinary) < LEAST_SHARE * len(ordinary)
     return too_few or any(counts[fault] for fault in FAULTS)
 

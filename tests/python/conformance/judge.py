@@ -31,7 +31,7 @@ AXIS_ARGUMENT = {"topk": 1, "kthvalue": 1, "mode": 0}
 CASTS = {"byte", "char", "short", "int", "long"}
 
 # What the headline figure leaves out, along with every sample whose result depends on the seed.
-OTHER_NAMESPACES = ("linalg.", "fft.", "special.", "signal.", "sparse.", "masked.")
+OTHER_NAMESPACES = ("linalg.", "special.", "signal.", "sparse.", "masked.")
 DATA_DEPENDENT = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
 
 FAULTS = ("wrong", "failed")
@@ -86,8 +86,8 @@ def run_file(suite, folder, flags):
         return suite.run(folder, Path(scratch), flags)
 
 
-def differences(suite, results, outputs):
-    options = not is_uninitialized(suite.name), isinstance(suite, BackwardSuite)
+def differences(suite, results, outputs, random=False):
+    options = not (random or is_uninitialized(suite.name)), isinstance(suite, BackwardSuite)
     faults = [
         difference(output, array, dtype, suite.dtype, *options)
         for output, (array, dtype) in zip(outputs, results, strict=True)
@@ -156,14 +156,14 @@ def excuse_results(suite, number, results, outputs):
     return None
 
 
-def compare(suite, number, expected, outputs):
+def compare(suite, number, expected, outputs, random):
     """Takes one sample's outputs from the iterator, and gives its outcome and a detail."""
     if expected.results is None:
-        return "wrong", "a complex or sparse result was not refused"
+        return "wrong", "a sparse result was not refused"
     own = [next(outputs) for _ in expected.results]
-    fault = differences(suite, expected.results, own)
+    fault = differences(suite, expected.results, own, random)
     if not fault:
-        return "right", ""
+        return "right", "in dtype and shape, since the draws are not eager's" if random else ""
     excuse = excuse_gradients if isinstance(suite, BackwardSuite) else excuse_results
     how = excuse(suite, number, expected.results, own)
     return ("right", how) if how else ("wrong", f"{expected.call}: {fault}")
@@ -205,22 +205,28 @@ def judge_file(suite, numbers, random, flags):
         return [Verdict(suite.name, numbers[0], "failed", random, detail)]
     verdicts, outputs = [], iter(outputs)
     for number, expected in zip(numbers, read_expected(folder), strict=True):
-        outcome, detail = compare(suite, number, expected, outputs)
+        outcome, detail = compare(suite, number, expected, outputs, random)
         detail += f"\n    {folder}" if outcome == "wrong" else ""
         verdicts.append(Verdict(suite.name, number, outcome, random, detail))
     return verdicts
 
 
-def judge(suite, limit=None, seed=0, flags=()):
-    """A verdict for each sample, or for a seeded choice of at most `limit` of each kind."""
+def judge(suite, limit=None, seed=0, flags=(), fraction=None):
+    """A verdict for each sample, or for a seeded choice: at most `limit` of each kind, among
+    samples that each take part with the probability `fraction`."""
 
     def choose(numbers):
         count = min(len(numbers), limit or len(numbers))
         return sorted(Random(f"{seed} {suite.name}").sample(numbers, count))
 
+    if fraction is None:
+        plan = suite.plan()
+    else:
+        lots = Random(f"{seed} {suite.name}")
+        plan = suite.by_kind([n for n in range(len(suite.samples)) if lots.random() < fraction])
     return [
         verdict
-        for kind, numbers in suite.plan().items()
+        for kind, numbers in plan.items()
         for batch in in_batches(choose(numbers))
         for verdict in judge_file(suite, batch, kind == "random", flags)
     ]

@@ -23,8 +23,10 @@ from torch.utils import _pytree as pytree
 from helpers import taper
 
 SAMPLES_PER_FILE = 32
+# A sample that draws random numbers is fixed only if this many seeds all give one result.
+SEEDS_TRIED = 64
 # Raise it when a change here makes what is cached stale.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 CACHE = (
     Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     / "taper-conformance"
@@ -77,7 +79,7 @@ class Sample:
     def run_eager(self, seed):
         torch.manual_seed(seed)
         # op_db wraps random operators so that they seed themselves, which would hide their draws.
-        with torch.no_grad(), mock.patch("torch.manual_seed"):
+        with torch.no_grad(), mock.patch("torch.manual_seed"), mock.patch("torch.set_rng_state"):
             return self(copy.deepcopy(self.tensors))
 
     def run_in_float64(self):
@@ -108,7 +110,17 @@ class Batch(torch.nn.Module):
 
 def is_plain(tensor):
     """Whether a file of inputs or outputs can hold it."""
-    return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_meta
+    return tensor.layout == torch.strided and not tensor.is_meta
+
+
+def as_real(tensor):
+    """A complex tensor as pairs of its parts."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def as_pairs(array):
+    return np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
 
 
 @dataclass
@@ -121,10 +133,8 @@ def expected_of(sample):
     results = sample.run_eager(seed=0)
     if not all(map(is_plain, results + sample.tensors)):
         return Expected(sample.describe(), None)
-    arrays = [
-        (y.float() if y.dtype == torch.bfloat16 else y).detach().resolve_neg().numpy().copy()
-        for y in results
-    ]
+    results = list(map(as_real, results))
+    arrays = [(y.float() if y.dtype == torch.bfloat16 else y).numpy().copy() for y in results]
     dtypes = [str(y.dtype).removeprefix("torch.") for y in results]
     return Expected(sample.describe(), list(zip(arrays, dtypes, strict=True)))
 
@@ -165,28 +175,30 @@ class Suite:
     def kind_of(self, sample):
         """ "fixed" or "random"; None if eager fails on it or returns no tensor."""
         try:
-            first, second = sample.run_eager(seed=0), sample.run_eager(seed=1)
+            first = sample.run_eager(seed=0)
         except Exception:
             return None
         if not first:
             return None
+        draws = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
         same = is_uninitialized(self.name) or all(
             not is_plain(a) or bool(((a == b) | (a != a)).all())
-            for a, b in zip(first, second, strict=True)
+            for seed in range(1, SEEDS_TRIED if draws else 2)
+            for a, b in zip(first, sample.run_eager(seed), strict=True)
         )
         return "fixed" if same else "random"
 
+    def by_kind(self, numbers):
+        with silence():
+            kinds = {number: self.kind_of(self.samples[number]) for number in numbers}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return {kind: [n for n in numbers if kinds[n] == kind] for kind in ("fixed", "random")}
+
     def plan(self):
-        """The samples' numbers by kind."""
+        """All the samples' numbers by kind."""
         path = self.folder / "plan.json"
         if not path.exists():
-            with silence():
-                kinds = [self.kind_of(sample) for sample in self.samples]
-            plan = {
-                kind: [number for number, found in enumerate(kinds) if found == kind]
-                for kind in ("fixed", "random")
-            }
-            self.folder.mkdir(parents=True, exist_ok=True)
+            plan = self.by_kind(range(len(self.samples)))
             partial = path.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps(plan))
             partial.rename(path)
@@ -224,7 +236,7 @@ class Suite:
             (folder / "failure.txt").write_text(f"{type(error).__name__}: {error}"[:2000])
             return
         if tensors and all(map(is_plain, tensors)):
-            dense = [x.resolve_neg().clone(memory_format=torch.contiguous_format) for x in tensors]
+            dense = [as_real(x).clone(memory_format=torch.contiguous_format) for x in tensors]
             named = {f"x.{index}": tensor for index, tensor in enumerate(dense)}
             safetensors.torch.save_file(named, folder / "inputs.safetensors")
         (folder / "expected.pickle").write_bytes(pickle.dumps(list(map(expected_of, samples))))
@@ -237,7 +249,7 @@ class Suite:
         if process.returncode:
             return process, None
         with np.load(path) as arrays:
-            return process, [arrays[f"out{index}"] for index in range(len(arrays))]
+            return process, [as_pairs(arrays[f"out{index}"]) for index in range(len(arrays))]
 
 
 def read_expected(folder):
