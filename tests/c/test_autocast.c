@@ -118,6 +118,16 @@ TEST(compiled_kernels_match_the_interpreter) {
     try_seeds(arena, true, 20);
 }
 
+TEST(simulated_kernels_keep_within_counts) {
+    Trials *trials = trials_create(arena, false);
+    Seeds seeds = seeds_to_try(100);
+    for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+        const Graph *graph = random_graph_with_counts(trials_arena(trials), seed, true);
+        trials_add(trials, pass_autocast(graph, seed % 2 ? F16 : BF16), seed);
+    }
+    trials_finish(trials);
+}
+
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_residual_reads_the_copy_that_the_next_layer_needs),
@@ -127,6 +137,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(what_is_left_alone_says_why),
         cmocka_unit_test(simulated_kernels_match_the_interpreter),
         cmocka_unit_test(compiled_kernels_match_the_interpreter),
+        cmocka_unit_test(simulated_kernels_keep_within_counts),
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);

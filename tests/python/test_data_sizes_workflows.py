@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators
+import torchvision
 from PIL import Image
 from torch import nn
 from torch.export.pt2_archive._package import package_pt2
@@ -73,7 +74,7 @@ def test_a_written_file_has_its_counts_and_their_bounds(tmp_path):
     [
         pytest.param(masks, (12, 5), marks=pytest.mark.full(seconds=10)),
         pytest.param(distinct, (11, 3), marks=pytest.mark.full(seconds=10)),
-        (branches, (7, 4)),
+        pytest.param(branches, (7, 4), marks=pytest.mark.full(seconds=6)),
     ],
 )
 def test_written_selections(tmp_path, function, shape):
@@ -160,6 +161,57 @@ def test_a_head_on_selected_rows_is_quantized_and_judged(tmp_path):
     model.head.bias.data.zero_()
     flags = "--method", "plain", "--per-tensor"
     assert_says(quantize(model, x, tmp_path, *flags, status=1), "loses too much", "'head'")
+
+
+class TwoStages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.proposals = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 5, 1)
+        self.head = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 5))
+        self.register_buffer("anchors", 8 * torch.rand(64, 2))
+
+    def forward(self, x):
+        features = self.body(x).relu()
+        places = self.proposals(features)[0].flatten(1).t()
+        corners, scores = self.anchors + places[:, :2], places[:, 4].sigmoid()
+        keep = (scores > scores.mean()) & (x[0, 0, 0, 0] > -1)
+        boxes = torch.cat([corners, corners + 2 * places[:, 2:4].exp()], 1)[keep]
+        boxes = boxes[torchvision.ops.nms(boxes, scores[keep], 0.5)[:10]]
+        return self.head(torchvision.ops.roi_align(features, [boxes], 4, sampling_ratio=2))
+
+
+@pytest.mark.full(seconds=15)
+def test_a_second_stage_is_measured_on_the_float_models_proposals(tmp_path):
+    x = torch.randn(64, 3, 8, 8)
+    x[:2, 0, 0, 0] = torch.tensor([-5.0, 1])
+    layers = layers_of(quantize(TwoStages(), x, tmp_path))
+    assert layers["head.0", "conv"]["input"]["bits"] == 8
+    assert layers["head.0", "conv"]["output_snr_db"] > 30
+    assert_pytorch_agrees(tmp_path / "int8.pt2", x[:1], x[1:2])
+
+
+class BranchingHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        rows = self.first(x)[x[:, 0] > 1]
+        return torch.cond(
+            rows.shape[0] > 1,
+            lambda rows: self.second(rows.squeeze(0)).sum(0),  # which one row would break
+            lambda rows: rows.new_zeros(4),
+            (rows,),
+        )
+
+
+@pytest.mark.full(seconds=6)
+def test_calibration_computes_no_branch_that_is_not_taken(tmp_path):
+    x = torch.randn(128, 16)
+    first, second = quantize(BranchingHead(), x, tmp_path, rows=8)["layers"]
+    assert first["reason"] is None
+    assert "lies in a branch" in second["reason"]
+    assert_pytorch_agrees(tmp_path / "int8.pt2", x[:8] + 1, 2 * torch.eye(8, 16))
 
 
 @pytest.mark.full(seconds=20)
@@ -297,6 +349,23 @@ def test_a_branch_on_an_empty_selection_trains(tmp_path):
     )
 
 
+class Dropping(Positives):
+    def forward(self, x):
+        rows = functional.dropout(self.first(x)[x[:, 0] > 0], 0.2, self.training)
+        return self.second(rows).square().sum()
+
+
+@pytest.mark.full(seconds=5)
+def test_a_model_that_was_exported_for_training_is_written_back(tmp_path):
+    x, output = with_an_empty_batch(), tmp_path / "out.pt2"
+    path = save(Dropping(), [x[:BATCH]], tmp_path / "model.pt2")
+    data = save_data(tmp_path / "data.npz", {"x": x})
+    taper("train", path, "--data", data, "--loss", "output", "--batch", BATCH, "-o", output)
+    module = torch.export.load(output).module()
+    for case in (x, -x.abs()):
+        assert_all_close(run_model(output, case), run_eager(module, case))
+
+
 def test_what_cannot_be_paired_or_resized_is_refused(tmp_path):
     path = export(Positives(), torch.randn(4, 6), tmp_path / "model.pt2")
     data = save_data(tmp_path / "data.npz", {"x": torch.ones(8, 6), "y": torch.ones(8, 3)})
@@ -348,6 +417,18 @@ def test_autocast_reaches_selected_rows(tmp_path):
     assert_all_close(run_model(path, x, "--autocast", "bf16"), run_eager(model, x), 2e-2)
     assert run_model(path, -x.abs(), "--autocast", "bf16")[0].shape == (0, 3)
     assert "bf16" in taper("inspect", path, "--autocast", "bf16", "--stage", "source").stdout
+
+
+@pytest.mark.full(seconds=4)
+def test_verify_names_the_comparison_that_selects_otherwise(tmp_path):
+    def positive(x):
+        y = x @ x.t()
+        return y[y > 0.3]
+
+    x = torch.randn(200, 64)
+    path = export(positive, x, tmp_path / "model.pt2")
+    result = taper("verify", path, *save_inputs(x, tmp_path), "--autocast", "bf16", status=1)
+    assert_says(result, "first strays", "lt bool")
 
 
 @pytest.mark.full(seconds=8)

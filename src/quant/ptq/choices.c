@@ -74,6 +74,11 @@ static Node *twin_weight(Graph *graph, const Weight *weight) {
     return op_weight(graph, twin);
 }
 
+/* A floor is one too, since its coordinate's fraction must go with the index that is made of it. */
+static bool is_choice(const Node *node) {
+    return !is_float(dtype_of(node)) || (node->op >= OP_floor && node->op <= OP_rint);
+}
+
 static Node *double_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Doubling *doubling = rewrite->context;
     Node **twin = &doubling->twins[old->id];
@@ -91,7 +96,7 @@ static Node *double_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (!differs)
         return NULL;
     Node *node = graph_make(rewrite->to, old->op, old->input_count, operands, old->at);
-    *twin = is_float(dtype_of(old)) ? node : NULL;
+    *twin = is_choice(old) ? NULL : node;
     return *twin ? NULL : node;
 }
 
