@@ -1,5 +1,6 @@
 #include "graph/loops.h"
 
+#include "graph/build.h"
 #include "graph/infer.h"
 
 Node *op_carry(Node *first_value, Node *head) {
@@ -64,11 +65,37 @@ const Node *graph_first_loop(Arena *arena, const Graph *graph) {
     return first;
 }
 
-bool graph_is_in_loop(const Graph *graph) {
-    int open = 0;
-    FOR_EACH (node, graph->nodes)
-        open += is_head(*node) - ((*node)->op == OP_while);
-    return open > 0;
+Node *op_turn_number(Graph *graph) {
+    Node *number = NULL;
+    for (int id = graph->nodes.count - 1; id >= 0; id--) {
+        Node *node = graph->nodes.items[id];
+        if (node->op == OP_while)
+            id = node->inputs[0]->id;
+        if (!is_head(node))
+            continue;
+        Node *turn = op_carry(op_integer(graph, I32, 0), node);
+        number = number ? op_add(op_mul(number, op_like(turn, MAX_TURNS + 1)), turn) : turn;
+    }
+    return number;
+}
+
+Node *op_while_with_turns(int input_count, Node *const *inputs) {
+    Graph *graph = inputs[0]->graph;
+    LIST(Node *) pairs = {0};
+    for (int i = 0; i < input_count; i++)
+        PUSH(graph->arena, pairs, inputs[i]);
+    for (int id = inputs[0]->id + 1, end = graph->nodes.count; id < end; id++) {
+        Node *node = graph->nodes.items[id];
+        bool is_new = node->op == OP_carry && head_of(node) == inputs[0];
+        for (int i = 0; is_new && i < input_count; i += 2)
+            is_new = inputs[i] != node;
+        if (!is_new)
+            continue;
+        Node *next = op_add(node, op_like(node, 1));
+        PUSH(graph->arena, pairs, node);
+        PUSH(graph->arena, pairs, next);
+    }
+    return op_make_from(OP_while, NULL, pairs.count, pairs.items);
 }
 
 void refuse_escape(const Node *carry) {

@@ -24,8 +24,12 @@ Type infer_loop_type(const Node *node);
 bool *nodes_in_loops(Arena *arena, const Graph *graph);
 /* The first `while` that a run needs, or NULL. */
 const Node *graph_first_loop(Arena *arena, const Graph *graph);
-/* For a graph that a pass is building: whether the next node will lie in a loop. */
-bool graph_is_in_loop(const Graph *graph);
+/* For a pass's rule: an i32 scalar that tells apart the turns of the loops that its next node will
+ * lie in, or NULL if there are none. The rule must then make each `while` with the next function.
+ */
+Node *op_turn_number(Graph *graph);
+/* It also advances the carries that op_turn_number has added. */
+Node *op_while_with_turns(int input_count, Node *const *inputs);
 /* For a carry that something reads from outside its loop. */
 _Noreturn void refuse_escape(const Node *carry);
 

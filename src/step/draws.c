@@ -67,14 +67,16 @@ static Node *add_moving_key(Graph *graph, const char *name, uint64_t seed, uint6
     return key;
 }
 
-/* Every turn would draw the same. */
-static void require_no_loop(const Graph *graph) {
-    if (graph_is_in_loop(graph))
-        unsupported("it draws random numbers inside a loop; draw them for all turns before it");
+/* In a loop, the key's second word moves on with each turn. */
+static Node *key_of_turn(Node *key) {
+    Node *turn = op_turn_number(key->graph);
+    if (!turn)
+        return key;
+    Node *is_second = compare_with(OP_eq, op_iota(key->graph, extent_of(key, 0)), 1);
+    return op_add(key, only_where(is_second, op_mul(turn, word(key, 0x2545f491))));
 }
 
 static Node *add_key(const Drawer *drawer, Graph *graph) {
-    require_no_loop(graph);
     if (drawer->keys)
         return add_moving_key(graph, drawer->key_name, drawer->seed, (*drawer->keys)++);
     Type type = {I32, 0, SHAPE(fixed(drawer->sharing ? 3 : 2))};
@@ -171,16 +173,16 @@ static void **key_of_site(Drawer *drawer, const Node *random) {
 }
 
 static Node *write_out_random(Rewrite *rewrite, const Node *old, Node **inputs) {
-    (void)inputs;
     Drawer *drawer = rewrite->context;
     FOR_EACH (node, drawer->waiting)
         if (!*key_of_site(drawer, *node))
             *key_of_site(drawer, *node) = add_key(drawer, rewrite->to);
     drawer->waiting.count = 0;
+    if (old->op == OP_while)
+        return op_while_with_turns(old->input_count, inputs);
     if (old->op != OP_random)
         return NULL;
-    require_no_loop(rewrite->to);
-    Stream stream = {old, *key_of_site(drawer, old), drawer->sharing,
+    Stream stream = {old, key_of_turn(*key_of_site(drawer, old)), drawer->sharing,
                      .samples = drawer->sharing ? axes_of_samples(drawer, old) : 0};
     switch ((Distribution)old->at->random.distribution) {
     case DISTRIBUTION_UNIFORM: return draw_uniform(&stream, dtype_of(old));
@@ -219,7 +221,8 @@ static Node *drop(const Drawer *drawer, const Node *old, Node *x, double rate, A
         shape.dim[axis] = shared & AXIS(axis) ? fixed(1) : shape.dim[axis];
     Axes samples = drawer->sharing ? axes_of_samples(drawer, old) & ~shared : 0;
     Node *threshold = word(x, llround(ldexp(rate, 24)));
-    Node *drawn = draw_word(add_key(drawer, x->graph), 0, shape, drawer->sharing, samples);
+    Node *drawn =
+        draw_word(key_of_turn(add_key(drawer, x->graph)), 0, shape, drawer->sharing, samples);
     Node *kept = op_binary(OP_le, threshold, high_bits(drawn, 8));
     return op_mul(x, only_where(kept, op_like(x, 1 / (1 - rate))));
 }
@@ -258,7 +261,8 @@ static Node *write_out_attention(const Drawer *drawer, const Node *old, Node **i
 
 static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Drawer *drawer = rewrite->context;
-    Node *drawn = drawer->keys ? NULL : write_out_random(rewrite, old, inputs);
+    bool is_left = drawer->keys && old->op == OP_random;
+    Node *drawn = is_left ? NULL : write_out_random(rewrite, old, inputs);
     if (old->op == OP_dropout)
         return drop(drawer, old, inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0,
                     old->at->dropout.shared);

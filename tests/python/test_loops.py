@@ -289,11 +289,17 @@ def test_an_endless_loop_is_an_error_that_names_its_layer(tmp_path):
 
 
 @pytest.mark.full(seconds=4)
-def test_dropout_that_would_repeat_itself_is_refused(tmp_path):
-    def function(x):
-        return map_rows(lambda row: functional.dropout(row, 0.5, True), x)
+def test_each_turn_of_each_loop_draws_anew(tmp_path):
+    def draw(row):
+        return functional.dropout(row, 0.5, True), torch.randn(64)
 
-    x = torch.ones(40, 8)
+    def function(x):
+        return map_rows(lambda rows: map_rows(draw, rows), x)
+
+    x = torch.ones(33, 34, 64)
     path = export(function, x, tmp_path / "model.pt2")
-    result = taper("run", path, *save_inputs(x, tmp_path), "--mode", "exported", status=1)
-    assert_says(result, "draws random numbers inside a loop")
+    kept, noise = (rows.reshape(-1, 64) for rows in run_model(path, x, "--mode", "exported"))
+    assert len(np.unique(kept, axis=0)) == len(np.unique(noise, axis=0)) == 33 * 34
+    assert np.abs(kept.mean(0) - 1).max() < 0.15  # 5 standard errors, as are the next
+    assert np.abs(noise.mean(0)).max() < 0.15
+    assert np.abs((noise[1:] * noise[:-1]).mean(0)).max() < 0.15

@@ -157,18 +157,6 @@ def test_values_that_eager_rejects_stop_the_run(tmp_path):
         assert_says(taper("run", path, *save_inputs(inputs, tmp_path), status=1), words)
 
 
-@pytest.mark.full(seconds=4)
-def test_a_loop_does_not_draw_the_same_in_every_turn(tmp_path):
-    def walk(x):
-        start = (torch.tensor(0), x + torch.randn(4))
-        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x + torch.randn(4)), start)
-
-    path = export(walk, torch.zeros(4), tmp_path / "m.pt2")
-    assert_says(
-        taper("run", path, *save_inputs(torch.zeros(4), tmp_path), status=1), "inside a loop"
-    )
-
-
 class Variational(nn.Module):
     """It keeps the noise of its last two batches."""
 
