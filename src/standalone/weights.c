@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 /* Code reaches its data by 32-bit offsets, and the program that is linked with it needs some. */
 static const int64_t most_embedded_bytes = (int64_t)1 << 30;
@@ -23,6 +24,12 @@ static bool fits_nibbles(const Tensor *tensor) {
     while (tensor->dtype == I8 && at < count && codes[at] >= -8 && codes[at] <= 7)
         at++;
     return count && at == count;
+}
+
+static bool is_all_zeros(const Tensor *tensor) {
+    const char *bytes = tensor->data;
+    size_t count = (size_t)tensor_bytes(tensor);
+    return count && !bytes[0] && memcmp(bytes, bytes + 1, count - 1) == 0;
 }
 
 /* In place. Returns the bytes that they take. */
@@ -48,11 +55,15 @@ static void store_weight(WeightFile *file, const Weight *weight) {
         return;
     Arena *scratch = arena_create(writer->arena);
     Tensor values = weight_read(scratch, weight);
-    bool packs = fits_nibbles(&values);
+    StoredAs as = is_all_zeros(&values)   ? STORED_ZEROS
+                  : fits_nibbles(&values) ? STORED_NIBBLES
+                                          : STORED_PLAIN;
     *stored = NEW(writer->arena, StoredWeight);
-    **stored = (StoredWeight){packs ? STORED_NIBBLES : STORED_PLAIN, writer->result.weight_bytes};
+    **stored = (StoredWeight){as, writer->result.weight_bytes};
     int64_t bytes = tensor_bytes(&values);
-    add_padded(file, values.data, packs ? pack_nibbles(values.data, bytes) : bytes);
+    if (as != STORED_ZEROS)
+        add_padded(file, values.data,
+                   as == STORED_NIBBLES ? pack_nibbles(values.data, bytes) : bytes);
     arena_free(scratch);
 }
 

@@ -338,6 +338,21 @@ def test_the_example_builds_and_finds_the_weights_beside_it(everything, tmp_path
     assert "a folder/model.weights: cannot open" in run(folder / "example", status=1)
 
 
+def test_state_of_zeros_is_not_stored(tmp_path):
+    class Sums(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(100_000))
+
+        def forward(self, x):
+            return self.sums.add_(x).sum()
+
+    x, library = torch.ones(1), tmp_path / "library"
+    taper("compile", export(Sums(), x, tmp_path / "a.pt2"), "-o", library, "--weights", "file")
+    assert (library / "model.weights").stat().st_size < 1000
+    assert run_model(library, x) == [100_000]
+
+
 def test_four_bit_weights_are_stored_packed(small, tmp_path):
     _, model, x = small
     np.savez(tmp_path / "data.npz", x=torch.randn(8, 3, 11, 11))

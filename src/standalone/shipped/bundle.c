@@ -77,6 +77,8 @@ static char *find_weight(const void *context, Arena *scratch, const Buffer *buff
     const char *values = weights->start + stored.offset;
     if (stored.as == STORED_NIBBLES)
         unpack_nibbles((const uint8_t *)values, (int8_t *)room, expr_hint(buffer->count));
+    if (stored.as == STORED_ZEROS)
+        memset(room, 0, (size_t)buffer_bytes(buffer, NULL));
     return stored.as == STORED_PLAIN ? (char *)values : room;
 }
 

@@ -9,6 +9,7 @@ typedef enum {
     STORED_NOWHERE, /* the buffer does not start as a weight */
     STORED_PLAIN,
     STORED_NIBBLES, /* codes from -8 to 7, two to a byte with the first in the low half */
+    STORED_ZEROS,   /* in no bytes, as an empty KV cache is */
 } StoredAs;
 
 typedef struct {
