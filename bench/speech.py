@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from common import CACHE, ROOT, TAPER, Table, make_parser, print_report, save_results, writing
-from speech_onnx import OnnxWhisper, export_onnx, quantize_onnx
+from speech_onnx import OnnxWhisper, convolving_log_mel, export_onnx, quantize_onnx
 
 DATA = Path("/usr/share/pocketsphinx/test/data")
 OPSETS = (20, 23)
@@ -75,7 +75,7 @@ def prepare_onnx(name: str, folder: Path, opset: int) -> None:
         model, processor = eager_whisper(name)
         extractor = processor.feature_extractor
         silence = np.zeros((1, extractor.n_samples), np.float32)
-        export_onnx(model, example("export_whisper").LogMel(extractor), silence, folder, opset)
+        export_onnx(model, convolving_log_mel(extractor), silence, folder, opset)
     if not (folder / f"decoder-{opset}-int8.onnx").exists():
         quantize_onnx(folder, opset)
 

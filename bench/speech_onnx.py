@@ -12,6 +12,32 @@ from peers import onnxruntime_session
 PARTS = ("encoder", "decoder")
 
 
+def convolving_log_mel(extractor: Any) -> Any:
+    """The spectrogram as convolutions, which ONNX Runtime runs far faster than its STFT."""
+    import torch
+
+    class LogMel(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            size, self.hop = extractor.n_fft, extractor.hop_length
+            times, rates = torch.arange(size).double(), torch.arange(size // 2 + 1).double()
+            angles = 2 * torch.pi / size * torch.outer(rates, times)
+            waves = torch.cat([angles.cos(), angles.sin()]) * torch.hann_window(size)
+            self.waves = torch.nn.Buffer(waves.float()[:, None])
+            filters = torch.from_numpy(extractor.mel_filters).float()
+            self.filters = torch.nn.Buffer(filters.T.contiguous()[..., None])
+
+        def forward(self, audio: torch.Tensor) -> torch.Tensor:
+            margin = self.waves.shape[-1] // 2
+            padded = torch.nn.functional.pad(audio[:, None], (margin, margin), mode="reflect")
+            parts = torch.conv1d(padded[..., :-1], self.waves, stride=self.hop)
+            real, imaginary = parts.chunk(2, 1)
+            levels = torch.conv1d(real**2 + imaginary**2, self.filters).clamp(min=1e-10).log10()
+            return (torch.maximum(levels, levels.max() - 8) + 4) / 4
+
+    return LogMel()
+
+
 def export_onnx(model: Any, frontend: Any, audio: np.ndarray, folder: Path, opset: int) -> None:
     import torch
     from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache

@@ -1,5 +1,6 @@
 """Complex tensors and Fourier transforms, against eager PyTorch."""
 
+import io
 import runpy
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import taper as package
+from archives import Archive
 from helpers import (
     ROOT,
     Function,
@@ -82,7 +84,14 @@ def movement(z, w, x):
         (torch.cat([z, x, w], -1), torch.stack([z, w], -1), z.chunk(2, -1), z.unbind(0)[1]),
         (z[index], z[:, index], z[index, index], z.roll(1, -1), fft.fftshift(z), z.tril()),
         (functional.pad(z, (1, -2), value=3), functional.pad(z, (2, 1), mode="reflect")),
-        (z.unfold(-1, 3, 2), z.repeat(1, 2), z.diagonal(), z[x > 0], z[0, 0] * w[1, 1]),
+        (
+            z.unfold(-1, 3, 2),
+            z.repeat(1, 2),
+            z.diagonal(),
+            z.movedim(1, 0),
+            z[x > 0],
+            z[0, 0] * w[1, 1],
+        ),
     )
 
 
@@ -256,6 +265,29 @@ class Filter(nn.Module):
         silent = (z * 0).abs()  # whose slope is 0, and not NaN
         z = z * self.gains / self.turns + torch.polar(z.abs().log1p() + silent, z.real)
         return self.last(self.drop(torch.istft(z, 160, 80, window=self.window)))
+
+
+@pytest.mark.full(seconds=2)
+def test_pickled_complex_weights(tmp_path):
+    """As torch 2.8 and before store them."""
+
+    class Turn(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turns = nn.Buffer(complex_randn(4, 3).T[1:])
+            self.shift = nn.Parameter(complex_randn(4, dtype=torch.complex128))
+
+        def forward(self, x):
+            return x * self.turns + self.shift
+
+    model, x, saved = Turn(), torch.randn(2, 4), io.BytesIO()
+    torch.save(model.state_dict(), saved)
+    archive = Archive(export(model, x, tmp_path / "model.pt2"))
+    archive.members = {
+        name: data for name, data in archive.members.items() if "weights/" not in name
+    }
+    archive.members |= {"data/weights/model.pt": saved.getvalue(), "data/constants/model.pt": b""}
+    assert_all_close(run_model(archive.save(tmp_path / "old.pt2"), x), [pairs(model(x))])
 
 
 def one_step(path, x, y, output):

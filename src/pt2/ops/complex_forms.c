@@ -90,6 +90,10 @@ static Node *power(Call *call) {
             return pairs_of(known.real < 0 ? reciprocal_of(z) : z);
         }
     }
+    if (exponent.im) { /* whose phase may be many turns */
+        z = EACH_PART(op_cast, z, F64);
+        exponent = EACH_PART(op_cast, exponent, F64);
+    }
     Node *radius = complex_magnitude(z), *turn = complex_angle(z);
     Node *size = op_binary(OP_pow, radius, exponent.re), *phase = op_mul(turn, exponent.re);
     if (exponent.im) {
@@ -97,7 +101,8 @@ static Node *power(Call *call) {
         size = op_mul(size, op_unary(OP_exp, op_unary(OP_neg, op_mul(turn, exponent.im))));
         phase = op_add(phase, op_mul(level, exponent.im));
     }
-    return pairs_of(complex_polar(size, phase));
+    z = complex_polar(size, phase);
+    return pairs_of(EACH_PART(op_cast, z, recorded_dtype(call)));
 }
 
 /* A form keeps the flags of the operator's own row. Without a handler, that row's serves. */
@@ -137,7 +142,7 @@ static const Operator forms[] = {
      part_by_part, LINEAR, 0},
     {"cat concat concatenate stack hstack vstack split split_copy split_with_sizes "
      "split_with_sizes_copy chunk unbind unbind_copy tensor_split repeat tile "
-     "repeat_interleave.self_int flip roll fft_fftshift fft_ifftshift pad constant_pad_nd "
+     "repeat_interleave flip roll fft_fftshift fft_ifftshift pad constant_pad_nd "
      "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
      "replication_pad3d _pad_circular",
      part_by_part, LINEAR, 0},

@@ -61,7 +61,8 @@ static Call run_on_part(Call *call, bool imaginary) {
     Call real = real_call(call);
     for (int i = 0; i < real.argument_count; i++) {
         Argument *argument = &real.arguments[i];
-        if (is_named(argument, "self|other|src|source|tensors|value|values|fill_value|s"))
+        if (is_named(argument, "self|other|src|tensors|value|values|fill_value|s") ||
+            (is_named(argument, "source") && argument->value.kind == VALUE_TENSOR))
             take_part(call, &argument->value, imaginary);
         else
             require_real(argument);
