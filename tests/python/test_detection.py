@@ -1,6 +1,7 @@
 """torchvision's operators, the sorts around them, and whole detectors, against eager PyTorch."""
 
 import runpy
+import subprocess
 
 import numpy as np
 import pytest
@@ -260,6 +261,27 @@ def test_a_deep_linear_layer_goes_in_parts(tmp_path):
     assert "over [896]" in taper("inspect", path, "--stage", "kernels").stdout
     for rows in (x, x[:3]):
         assert_all_close(run_model(path, rows), run_eager(model, rows))
+
+
+@pytest.mark.full(seconds=8)
+def test_the_example_prints_as_many_boxes_as_were_found(tmp_path):
+    def bright_pixels(picture):
+        (found,) = torch.where(picture[0, :, :, 0].flatten() > 99)
+        corners = torch.stack([found % 2, found // 2], 1) / 2
+        return torch.cat([corners, corners + 0.5], 1), picture.flatten()[3 * found] / 255, found
+
+    path = export(bright_pixels, torch.zeros(1, 2, 2, 3, dtype=torch.uint8), tmp_path / "model.pt2")
+    taper("compile", path, "-o", tmp_path)
+    sources = [ROOT / "examples/detect/detect.c", tmp_path / "libmodel.a"]
+    flags = ["-Wall", "-Werror", "-I.", "-lm", "-pthread", "-o", "detect"]
+    subprocess.run(["cc", *sources, *flags], cwd=tmp_path, check=True)
+    (tmp_path / "labels.txt").write_text("first\nsecond\nthird\nfourth\n")
+    for level, expected in ((51, "0 found"), (204, "1 found second 0.800 3 0 6 2")):
+        picture = np.zeros((4, 6, 3), np.uint8)
+        picture[:2, 3:] = level
+        (tmp_path / "picture.ppm").write_bytes(b"P6\n6 4\n255\n" + picture.tobytes())
+        command = ["./detect", "labels.txt", "picture.ppm"]
+        assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == expected.split()
 
 
 def assert_same_detections(actual, expected):
