@@ -37,7 +37,8 @@ parser.add_argument("--threshold", type=float, default=0.7, help="the score that
 options = parser.parse_args()
 
 square = (options.size, options.size)
-pictures = np.stack([Image.open(file).convert("RGB").resize(square) for file in options.pictures])
+resized = [Image.open(file).convert("RGB").resize(square) for file in options.pictures]
+pictures = np.stack([np.asarray(picture) for picture in resized])
 detr = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
 model = Detector(detr, options.threshold).eval()
 program = torch.export.export(model, (torch.from_numpy(pictures[:1].copy()),))

@@ -220,6 +220,33 @@ def test_a_written_file_runs_in_pytorch_and_in_taper(tmp_path):
         assert_all_close(run_model(path, case), run_eager(everything, case))
 
 
+class TwoStages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 16, 3, 2), nn.Conv2d(16, 1, 3, 2)
+        self.classes = nn.Linear(64, 5)
+        self.anchors = nn.Buffer(random_boxes(25, 14, 10))
+
+    def forward(self, picture):
+        features = self.stem(picture).relu()
+        keep = ops.nms(self.anchors, self.head(features).flatten(), 0.1)
+        pooled = ops.roi_align(features, [self.anchors[keep]], 2, 0.5, 2)
+        return self.anchors[keep], self.classes(pooled.flatten(1))
+
+
+@pytest.mark.full(seconds=15)
+def test_a_quantized_detector_runs_in_pytorch_too(tmp_path):
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+    pictures, output = torch.randn(32, 3, 24, 24), tmp_path / "int8.pt2"
+    path = export(TwoStages(), pictures[:1].clone(), tmp_path / "model.pt2")
+    np.savez(tmp_path / "data.npz", picture=pictures.numpy())
+    taper("quantize", path, "--data", tmp_path / "data.npz", "-o", output)
+    assert "quantize(" in taper("inspect", output, "--stage", "graph").stdout
+    expected = run_eager(torch.export.load(output).module(), pictures[:1])
+    assert_all_close(run_model(output, pictures[:1]), expected, 0.01)
+
+
 @pytest.mark.full(seconds=5)
 def test_autocast_keeps_positions_wide(tmp_path):
     class Deformed(nn.Module):
