@@ -236,7 +236,7 @@ class TwoStages(nn.Module):
 
 @pytest.mark.full(seconds=15)
 def test_a_quantized_detector_runs_in_pytorch_too(tmp_path):
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     pictures, output = torch.randn(32, 3, 24, 24), tmp_path / "int8.pt2"
     path = export(TwoStages(), pictures[:1].clone(), tmp_path / "model.pt2")
