@@ -41,6 +41,7 @@ SECTIONS = {
         "--rounds 3 --model HuggingFaceTB/SmolLM2-135M-Instruct EleutherAI/pythia-410m",
     ),
     "speech": Section("speech", "speech"),
+    "whole": Section("whole", "whole", "--rounds 3"),
     "ptq": Section("accuracy", "accuracy_report"),
     "qat": Section("accuracy_fashion", "accuracy_fashion"),
 }

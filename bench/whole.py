@@ -39,7 +39,8 @@ def prepare(maker: str, folder: Path) -> None:
     with writing(folder / "model.pt2") as partial:
         torch.export.save(torch.export.export(module, inputs), partial)
     with writing(folder / "model.onnx") as partial:
-        torch.onnx.export(module, inputs, partial, dynamo=False, opset_version=20)
+        twin = module.for_onnx() if hasattr(module, "for_onnx") else module
+        torch.onnx.export(twin, inputs, partial, dynamo=False, opset_version=20)
     np.savez(folder / "inputs.npz", *(x.numpy() for x in inputs))
     np.savez(folder / "answer.npz", *(y.numpy() for y in answer))
 
@@ -65,11 +66,19 @@ def in_onnx_runtime(folder: Path, threads: int) -> Runtime:
     return lambda inputs: list(session.run(None, dict(zip(names, inputs, strict=True))))
 
 
+def in_order_of(answer: list[np.ndarray], found: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Two detections whose scores differ by a rounding may change places."""
+    (boxes, _, labels), (own_boxes, _, own_labels) = answer, found
+    apart = np.abs(own_boxes - boxes[:, None]).max(2) + (own_labels != labels[:, None])
+    return [array[apart.argmin(1)] for array in found]
+
+
 def agrees(found: Sequence[np.ndarray], answer: list[np.ndarray]) -> bool:
-    return all(
-        a.shape == b.shape and np.linalg.norm(a - b) <= TOLERANCE * np.linalg.norm(b)
-        for a, b in zip(found, answer, strict=True)
-    )
+    if [array.shape for array in found] != [array.shape for array in answer]:
+        return False
+    found = in_order_of(answer, found) if len(answer) > 1 else found
+    pairs = zip(found, answer, strict=True)
+    return all(np.linalg.norm(a - b) <= TOLERANCE * np.linalg.norm(b) for a, b in pairs)
 
 
 def measure(maker: str, threads: int, rounds: int) -> Record:
