@@ -14,17 +14,17 @@ SAMPLES_PER_OPERATOR = 4
 # A seed, a dtype, a form, and how many of those samples taper accepts. It refuses the rest.
 CASES = [
     (0, "float32", "plain", 36),
-    (1, "float32", "plain", 29),
-    (2, "float32", "plain", 34),
+    (1, "float32", "plain", 36),
+    (2, "float32", "plain", 42),
     (3, "float32", "plain", 39),
-    (4, "float32", "decomposed", 34),
-    (5, "float32", "dynamic", 22),
+    (4, "float32", "decomposed", 35),
+    (5, "float32", "dynamic", 28),
     (6, "float64", "plain", 32),
     (7, "float16", "plain", 37),
     (8, "bfloat16", "plain", 38),
-    (9, "int64", "plain", 41),
+    (9, "int64", "plain", 45),
     (10, "uint8", "plain", 34),
-    (11, "bool", "plain", 36),
+    (11, "bool", "plain", 40),
 ]
 
 
@@ -61,7 +61,7 @@ def test_transforms():
     assert_right([verdict for name in names for verdict in judge(Suite(name), 1)], len(names))
 
 
-@pytest.mark.parametrize(("ties", "accepted"), [(False, 34), (True, 38)])
+@pytest.mark.parametrize(("ties", "accepted"), [(False, 34), (True, 39)])
 def test_backward_slice(ties, accepted):
     names = [
         name for name, op in operators().items() if is_drawn_from(name) and op.supports_autograd

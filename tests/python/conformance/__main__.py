@@ -15,7 +15,7 @@ from conformance.judge import FAULTS, is_ordinary, judge
 from conformance.samples import Suite, operators
 from helpers import ROOT
 
-LEAST_SHARE = 0.9  # of the ordinary operators' samples, in the default run
+LEAST_SHARE = 0.97  # of the ordinary operators' samples, in the default run
 
 
 def judge_operator(options, name):

@@ -38,6 +38,7 @@ FAULTS = ("wrong", "failed")
 REFUSAL = re.compile(r"unsupported operator|is not supported|are not supported|--mode")
 # taper trains no model whose gradients are all zero, as those of floor are.
 NO_SLOPE = "nothing to train"
+PAST_BOUND = "and its bound is"
 NOT_FINITE = "holds a NaN or an infinity"
 
 
@@ -183,6 +184,16 @@ def refuses_all(message, count):
     return any(int(uses) >= count for uses in re.findall(r"\((\d+) uses", message))
 
 
+def denies_its_sample(suite, folder, number):
+    """Whether the file asserts what is false, so that PyTorch cannot run it either. The tracer
+    bounds masked_select's result by its input's size, though the mask may broadcast that."""
+    try:
+        torch.export.load(folder / "model.pt2").module()(suite.samples[number].tensors)
+    except RuntimeError as error:
+        return "Runtime assertion failed" in str(error)
+    return False
+
+
 def judge_file(suite, numbers, random, flags):
     """One sample that cannot be exported or run stops its whole file, so then each goes alone."""
     folder = suite.export(numbers)
@@ -196,7 +207,9 @@ def judge_file(suite, numbers, random, flags):
         return [Verdict(suite.name, number, "refused", random, message) for number in numbers]
     if len(numbers) > 1 and outputs is None:
         return [verdict for n in numbers for verdict in judge_file(suite, [n], random, flags)]
-    if not folder:
+    if not folder or (
+        stops and PAST_BOUND in message and denies_its_sample(suite, folder, numbers[0])
+    ):
         return [Verdict(suite.name, numbers[0], "unexportable", random)]
     if stops and NOT_FINITE in message and not is_finite(read_expected(folder)[0]):
         return [Verdict(suite.name, numbers[0], "refused", random, "the gradient is not finite")]
