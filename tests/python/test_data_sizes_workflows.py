@@ -150,6 +150,14 @@ def test_a_detector_is_judged_by_what_comes_before_its_selection(tmp_path, prese
     assert_pytorch_agrees(tmp_path / "int8.pt2", x[:1], x[1:2])
 
 
+@pytest.mark.full(seconds=5)
+def test_samples_in_which_nothing_is_found_are_refused(tmp_path):
+    x = torch.randn(16, 3, 8, 8)
+    x[:, 0, 0, 0] = -5
+    assert "finds nothing in the 16 samples" in quantize(Detector(), x, tmp_path, status=1).stderr
+    assert not (tmp_path / "int8.pt2").exists()
+
+
 @pytest.mark.full(seconds=20)
 def test_a_head_on_selected_rows_is_quantized_and_judged(tmp_path):
     model, x = Detector(has_head=True), torch.randn(64, 3, 8, 8)

@@ -1,6 +1,7 @@
 #include "quant/ptq/compare.h"
 
 #include "base/integer.h"
+#include "graph/counts.h"
 #include "graph/signature.h"
 #include "quant/ptq/divergence.h"
 
@@ -26,7 +27,8 @@ typedef struct {
     int predictions; /* the output that has a language model's scores, if it is one */
     Side *sides;     /* the float model's is first */
     double guesses;
-    double *class_counts; /* of the labels */
+    double selections, selected; /* the float model's outputs that data sizes, and their elements */
+    double *class_counts;        /* of the labels */
     int64_t classes;
 } Comparison;
 
@@ -118,6 +120,16 @@ static void count_classes(Comparison *comparison, const BatchIterator *iterator)
         comparison->class_counts[min_int(guess->label, comparison->classes - 1)]++;
 }
 
+static void count_selected(Comparison *comparison) {
+    const Graph *graph = runner_graph(comparison->sides->runner);
+    for (int i = 0; i < quantizer_graph(comparison->testbed->quantizer)->outputs.count; i++) {
+        if (!is_sized_by_data(graph->outputs.items[i].node))
+            continue;
+        comparison->selections++;
+        comparison->selected += (double)tensor_count(&comparison->sides->outputs[i]);
+    }
+}
+
 static bool has_integer_input(const BatchIterator *iterator) {
     for (int i = 0; i < iterator->samples->input_count; i++)
         if (!is_float(iterator->columns[i].dtype))
@@ -202,10 +214,12 @@ static void compare_batch(Comparison *comparison, BatchIterator *iterator) {
         score_side(scratch, comparison->testbed, iterator, side);
         if (iterator->shard.is_idle)
             continue;
-        if (side == comparison->sides)
+        if (side == comparison->sides) {
             comparison->guesses += side->guesses.count;
-        else
+            count_selected(comparison);
+        } else {
             compare_side(comparison, iterator, side);
+        }
     }
     count_classes(comparison, iterator);
     arena_free(scratch);
@@ -222,7 +236,7 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
     const Testbed *testbed = comparison->testbed;
     double sums[] = {side->agreements,     side->disputed,          comparison->guesses,
                      side->divergence.sum, side->divergence.tokens, side->cosines,
-                     side->vectors},
+                     side->vectors,        comparison->selections,  comparison->selected},
            commonest = 0;
     ranks_reduce(ranks, REDUCE_SUM, sums, COUNT_OF(sums));
     for (int64_t i = 0; i < comparison->classes; i++)
@@ -236,6 +250,7 @@ static Difference difference_of(Arena *arena, const Comparison *comparison, cons
                              .commonest = commonest / sums[2],
                              .divergence = sums[3] / sums[4],
                              .cosine = sums[5] / sums[6],
+                             .finds_nothing = sums[7] > 0 && sums[8] == 0,
                              .errors = side->errors};
     ranks_reduce(ranks, REDUCE_SUM, side->errors, (int)samples);
     for (int i = 0; i < comparison->output_count; i++) {

@@ -16,6 +16,7 @@ typedef struct {
     /* For a language model: the mean KL divergence of a token's prediction, in nats. */
     double divergence;
     double cosine;        /* the mean, of the first output's vectors along its last axis */
+    bool finds_nothing;   /* the float model selects its results, and always none */
     const double *errors; /* for each sample, its squared error where its rows can be told */
     Parts parts;          /* of every output, in order, */
     int first_parts;      /* of which so many are the first output's, if that has floats */

@@ -57,6 +57,14 @@ void require_evidence(const Testbed *testbed) {
                spell(testbed, "--max-drop", "max_drop"), spell(testbed, "--min-snr", "min_snr"));
 }
 
+void require_findings(const Testbed *testbed, const Difference *difference) {
+    if (difference->finds_nothing)
+        reject("the float model finds nothing in the %" PRId64 " samples that are judged, so they "
+               "cannot show that the quantized one still would: give samples that hold what it "
+               "looks for, or write it unjudged with %s",
+               testbed->samples.count, unchecked(testbed));
+}
+
 /* In points, as are the two below. */
 static double drop_of(const Difference *difference) {
     /* Whole labels, so that a drop equal to its bound is not past it by rounding. */

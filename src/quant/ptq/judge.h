@@ -6,6 +6,8 @@
 
 /* Rejects bounds that the testbed's samples cannot test, so that no time is spent in vain. */
 void require_evidence(const Testbed *testbed);
+/* Rejects samples in which the model finds nothing. Ranges from those would hide what it seeks. */
+void require_findings(const Testbed *testbed, const Difference *difference);
 
 /* What is wrong with a model, or NULL if it keeps the bounds. */
 const char *find_fault(Arena *arena, const Testbed *testbed, const Difference *difference,

@@ -55,6 +55,7 @@ static void try_candidates(Arena *arena, const Testbed *testbed, const Conversio
     result->difference = differences[best];
     if (!quantizer_options(testbed->quantizer)->checks)
         return;
+    require_findings(testbed, &differences[best]);
     const char *fault = find_fault(arena, testbed, &differences[best], candidates[best].trained);
     if (fault)
         refuse_candidate(arena, testbed, candidates[best], &differences[best], fault,
