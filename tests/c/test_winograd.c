@@ -108,6 +108,16 @@ TEST(an_infinity_or_a_huge_value_reaches_only_its_own_outputs) {
     }
 }
 
+/* No knob picks a gradient's algorithm, and wide vectors multiply such small layers directly. */
+static const Device *best_that_uses_winograd(Arena *arena, const Graph *graph) {
+    DeviceList targets = runnable_targets(arena);
+    FOR_EACH (target, targets)
+        if (count_rare_launches(
+                build_create(arena, graph, &(CompileOptions){*target, 1, .trains = true})))
+            return *target;
+    return targets.items[0];
+}
+
 TEST(so_it_does_in_training) {
     static const struct {
         const char *x, *dy, *layer;
@@ -128,8 +138,9 @@ TEST(so_it_does_in_training) {
                           "%%2 = input \"dy\" f32[%s]\n"
                           "%%3 = %s\n",
                           cases[i].x, channels, channels, cases[i].dy, cases[i].layer);
-        CompileOptions options = {device_find(arena, NULL, NULL), 1, .trains = true};
-        try_unusual_values(arena, graph_of_text(arena, text), &options, cases[i].input);
+        const Graph *graph = graph_of_text(arena, text);
+        CompileOptions options = {best_that_uses_winograd(arena, graph), 1, .trains = true};
+        try_unusual_values(arena, graph, &options, cases[i].input);
     }
 }
 
