@@ -91,8 +91,11 @@ def section_text(name: str, record: dict[str, Any]) -> str:
         shutil.copyfile(CACHE / "compare.png", PAGE.with_name("compare.png"))
         parts.insert(0, "![Each runtime's speed over the fastest peer's](compare.png)")
     versions = ", ".join(map(" ".join, record.get("versions", {}).items()))
-    setting = "This was measured in {rounds} rounds on {threads} threads of an {processor}"
-    parts.append(setting.format(**record) + (f", with {versions}." if versions else "."))
+    setting = "This was measured in {rounds} rounds on {threads} thread{plural} of an {processor}"
+    parts.append(
+        setting.format(**record, plural="s" * (record["threads"] > 1))
+        + (f", with {versions}." if versions else ".")
+    )
     return report_text(parts)
 
 

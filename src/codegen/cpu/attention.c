@@ -113,7 +113,7 @@ static void spread_dots(const Flash *f, const Value *dots, Expr first_key) {
     Expr parts = fixed(f->lanes / f->width), depth = b->kernel->extents[DEPTH];
     Expr at = expr_times(expr_variable(b->pool, PART, parts), f->width);
     open_counted_loop(b, PART, parts);
-    Value sums[MOST_WIDTH * MOST_ROWS];
+    Value sums[MOST_WIDTH * MOST_ROWS] = {0};
     for (int i = 0; i < f->width * f->rows; i++)
         sums[i] = start_total(b, f->dot, true);
     int64_t whole = depth.constant / f->lanes;
@@ -134,7 +134,7 @@ static void spread_dots(const Flash *f, const Value *dots, Expr first_key) {
 /* Sets `highest` to each row's greatest score in the block. */
 static void score_block(const Flash *f, Value *highest) {
     Builder *b = f->b;
-    Value dots[MOST_ROWS];
+    Value dots[MOST_ROWS] = {0};
     for (int row = 0; row < f->rows; row++) {
         highest[row] = define(b, splat(f, real(f, -INFINITY)));
         dots[row] = local_array(f, true, f->lanes, NULL);
@@ -266,6 +266,7 @@ void build_attention(Builder *b, Value task) {
     FOR_EACH (formula, kernel->formulas)
         if ((*formula)->kind == FORMULA_PRODUCT)
             *((*formula)->operand_count == 3 ? &f.result : &f.dot) = *formula;
+    ensure(f.result && f.dot);
     b->scope->defines = VARIABLE(VARIABLE_LANE);
     Value end = place_rows(&f, task);
     for (int row = 0; row < f.rows; row++) {

@@ -88,6 +88,7 @@ Request fill_place(Fuser *fuser, const Node *subject, const Shape *shape, Place 
 
 static bool can_live_at(Fuser *fuser, const Node *node, Place place, const Region *region) {
     const Entry *entry = entry_of(fuser, node);
+    ensure(place.buffer);
     if (entry->place.buffer || entry->region != region || !node->input_count ||
         node->op == OP_repeat || is_repair(node) || node->op == OP_argsort ||
         node->op == OP_await || !is_settled_before(place.offset, node) ||

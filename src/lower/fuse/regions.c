@@ -13,6 +13,7 @@ static Region *region_create(Fuser *fuser, RegionKind kind, Region *parent) {
 /* The results of one `cond` are several choose nodes, and share its two branches. */
 static Region *branch_of(Fuser *fuser, Map *known, const Node *choose, bool expected) {
     Region *parent = entry_of(fuser, choose)->region;
+    ensure(choose->inputs[0]);
     struct {
         const void *parent, *condition;
         int64_t expected;

@@ -31,6 +31,7 @@ static double token_divergence(const Tensor *exact, const Tensor *found, int64_t
 }
 
 void divergence_add(Divergence *divergence, const Tensor *exact, const Tensor *found) {
+    ensure(exact);
     int64_t words = exact->shape[exact->rank - 1], tokens = tensor_count(exact) / words;
     /* An odd step, since lengths are mostly even and a sequence's first token is unlike the rest.
      */

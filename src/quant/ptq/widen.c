@@ -372,6 +372,7 @@ static void search_plans(Search *search) {
     Round first = try_plan(search, planner_first_plan(search->arena, search->planner), aims);
     if (!first.conversion)
         reject_all_float();
+    ensure(first.difference || !aims);
     if (aims && quantizer_options(search->testbed->quantizer)->weight_bits < 8 &&
         first.difference->divergence > DIVERGENCE_AIM)
         first = spare_costliest_weights(search, &first);
