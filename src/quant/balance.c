@@ -69,7 +69,8 @@ static void examine(const Quantizer *quantizer, const int *uses, const Spread *s
     readers->can_balance = spread->axis != NO_AXIS && spread->channels > 1;
     readers->can_scale_tokens = spread->has_tokens && readers->layers.count && !readers->others;
     readers->can_group = quantizer->input_group && readers->layers.count && !readers->others &&
-                         spread->axis != NO_AXIS && spread->channels % quantizer->input_group == 0;
+                         spread->axis != NO_AXIS && spread->channels > quantizer->input_group &&
+                         spread->channels % quantizer->input_group == 0;
     FOR_EACH (layer, readers->layers) {
         const Node *operand = (*layer)->inputs[0];
         readers->can_group &= (*layer)->op == OP_matmul;

@@ -144,7 +144,8 @@ def test_a_forked_child_has_them_too(archive):
 
 
 def test_a_folder_stores_and_prepares_common_weights_once(translator, archive, folder):
-    own = sum(tensor.nbytes for tensor in (*translator.parameters(), *translator.buffers()))
+    tensors = (*translator.parameters(), *translator.buffers())
+    own = sum(tensor.nbytes for tensor in tensors if tensor.any())  # zeros are not stored
     assert own <= folder.report["weight_bytes"] < own + 1024
     alone = {
         name: taper_json("bench", archive, "--model", name, "--runs", 1)["weight_bytes"]
