@@ -56,7 +56,7 @@ struct Importer {
     Node *awaits_bias;             /* the last convolution in a spelling that takes none */
     LIST(Node *) saved_statistics; /* of batch norms that eval mode would switch */
     ClassChange classes;
-    Map chances; /* by address: the probability, a double, of each Bernoulli draw that has one */
+    Map masks; /* by address: the dropout of ones that each Bernoulli draw is, once it is scaled */
 };
 
 /* operators.c */
@@ -147,8 +147,12 @@ void guards_import(Importer *importer, Json *texts, const Map *inputs);
 Node *convolution_with_bias(Call *call);
 
 /* ops/dropout.c */
+/* Makes the mask where the draw is, so that all its quotients are one, in any turn of a loop. */
+void dropout_offer_mask(Call *call, const Node *draw, double chance);
 /* If the call divides a draw by its probability, dropout of ones; otherwise NULL. */
 Node *dropout_mask_of_quotient(Call *call);
+/* A mask has numbers of its own, so this refuses a draw that is read beside it. */
+void dropout_check_masks(Importer *importer, const bool *live);
 
 /* names.c */
 void require_short_name(const char *name);

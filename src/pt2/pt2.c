@@ -296,6 +296,7 @@ static void record_writes(Program *program) {
 static void check_live_nodes(Importer *importer) {
     Graph *graph = importer->graph;
     const bool *live = graph_live_nodes(importer->scratch, graph);
+    dropout_check_masks(importer, live);
     FOR_EACH (statistic, importer->saved_statistics)
         if (live[(*statistic)->id])
             importer->model->training_only_layer = (*statistic)->layer;
@@ -336,7 +337,7 @@ void program_import(Arena *arena, Model *model, Json *root) {
                                     .layers = map_start(scratch),
                                     .rewritten = map_start(scratch),
                                     .parts = map_start(scratch),
-                                    .chances = map_start(scratch),
+                                    .masks = map_start(scratch),
                                     .missing = map_start(scratch)},
                        .weights = map_start(scratch),
                        .subclasses = map_start(scratch),

@@ -157,8 +157,9 @@ Graph *run_converter(Converter *converter, const Graph *graph) {
     Graph rest = without_norm_updates(graph->arena, graph);
     Graph *result = pass_eval_mode(apply_annotations(&converter->applier, &rest));
     bool was_training = false;
+    const bool *live = graph_live_nodes(graph->arena, graph);
     FOR_EACH (node, graph->nodes)
-        was_training |= node_is_training(*node);
+        was_training |= live[(*node)->id] && node_is_training(*node);
     if (was_training)
         graph_note(result, "the model was exported for training, and is quantized in eval mode");
     return graph_rewrite(result, NULL, NULL);

@@ -157,6 +157,24 @@ def test_values_that_eager_rejects_stop_the_run(tmp_path):
         assert_says(taper("run", path, *save_inputs(inputs, tmp_path), status=1), words)
 
 
+@pytest.mark.full(seconds=3)
+def test_a_draw_that_counts_as_dropout_is_still_one_draw(tmp_path):
+    def twice(x):
+        draw = torch.empty_like(x).bernoulli_(0.5)
+        return x * (draw / 0.5), x * (draw / 0.5)
+
+    def beside_its_quotient(x):
+        draw = torch.empty_like(x).bernoulli_(0.5)
+        return x * (draw / 0.5), draw
+
+    x = torch.ones(100)
+    first, second = run_model(export(twice, x, tmp_path / "a.pt2"), x, "--mode", "exported")
+    assert set(first) == {0, 2}
+    np.testing.assert_array_equal(first, second)
+    path = export(beside_its_quotient, x, tmp_path / "b.pt2")
+    assert_says(taper("bench", path, status=1), "aten.bernoulli", "nothing else may read it")
+
+
 class Variational(nn.Module):
     """It keeps the noise of its last two batches."""
 

@@ -21,16 +21,37 @@ static Node *dropout(Call *call) {
                    ((Attributes){.dropout = {training, rate, shared, call->source.mode}}), x);
 }
 
+void dropout_offer_mask(Call *call, const Node *draw, double chance) {
+    if (chance > 0 && chance <= 1)
+        *map_slot(&call->importer->masks, &draw, sizeof(Node *)) =
+            op_make(OP_dropout, ((Attributes){.dropout = {true, 1 - chance}}),
+                    filled(call->graph, dtype_of(draw), draw->type.shape, 1));
+}
+
+static Node *mask_of(const Importer *importer, const Node *draw) {
+    return map_find(&importer->masks, &draw, sizeof(Node *));
+}
+
 Node *dropout_mask_of_quotient(Call *call) {
     const Value *dividend = arg_at(call, 0), *divisor = arg_at(call, 1);
     if (dividend->kind != VALUE_TENSOR || divisor->kind != VALUE_REAL)
         return NULL;
-    const Node *draw = dividend->node;
-    const double *chance = map_find(&call->importer->chances, &draw, sizeof(Node *));
-    if (!chance || !(fabs(*chance - divisor->real) < 1e-12))
-        return NULL;
-    return op_make(OP_dropout, ((Attributes){.dropout = {true, 1 - *chance}}),
-                   filled(call->graph, dtype_of(draw), draw->type.shape, 1));
+    Node *mask = mask_of(call->importer, dividend->node);
+    return mask && fabs(1 - mask->at->dropout.rate - divisor->real) < 1e-12 ? mask : NULL;
+}
+
+void dropout_check_masks(Importer *importer, const bool *live) {
+    Graph *graph = importer->graph;
+    FOR_EACH (draw, graph->nodes) {
+        const Node *mask = live[(*draw)->id] ? mask_of(importer, *draw) : NULL;
+        if (!mask || !live[mask->id])
+            continue;
+        graph->layer = mask->layer;
+        importer_add_missing(importer, "aten.bernoulli",
+                             "a draw that is divided by its probability counts as dropout, so "
+                             "nothing else may read it; write x * draw / p");
+        graph->layer = "";
+    }
 }
 
 const Operator dropout_operators[] = {

@@ -93,11 +93,8 @@ static Node *bernoulli(Call *call) {
     call_forbid(call, is_outside(chance, 0, 1), "a probability is not between 0 and 1");
     Node *x = is_less(draw(pattern(call), DISTRIBUTION_UNIFORM, dtype), chance);
     x = op_cast(x, recorded_dtype(call));
-    if (!given->node && is_float(dtype_of(x))) {
-        double known = arg_real(call, "p", 0.5);
-        *map_slot(&call->importer->chances, &x, sizeof(Node *)) =
-            arena_copy(call->scratch, &known, 1, sizeof known);
-    }
+    if (!given->node && is_float(dtype_of(x)))
+        dropout_offer_mask(call, x, arg_real(call, "p", 0.5));
     return x;
 }
 
