@@ -41,6 +41,7 @@ typedef struct {
     SizeChange change;
     Track *tracks; /* by old id */
     int depth;
+    bool lost_draws; /* a stretch could not reach them, so nothing made of draws may be repeated */
     Resized result;
     const bool *is_computed; /* by node id: for more than an assertion */
 } Changer;
@@ -126,18 +127,23 @@ static Node *stretch(Changer *changer, const Node *old, Place place) {
     Track *track = track_of(changer, old);
     if (changer->change.meaning == FIRST_ROWS)
         return first_rows_at(changer, old, place);
-    if ((track->depends & (ON_SUMMARY | ON_COUNT)) || changer->depth == DEEPEST_STRETCH)
+    if (track->depends & (ON_SUMMARY | ON_COUNT))
         return NULL;
     bool from_one = changer->change.from == 1;
     if (from_one && !track->is_mask)
         return repeat_at(changer, old, place);
+    if (changer->depth == DEEPEST_STRETCH || old->op == OP_final) {
+        changer->lost_draws |= track->is_mask;
+        return NULL;
+    }
     if (!track->stretched || !place_same(track->stretch_at, place)) {
         changer->depth++;
         track->stretched = rebuild(changer, old, place);
         track->stretch_at = place;
         changer->depth--;
     }
-    return from_one && !track->stretched ? repeat_at(changer, old, place) : track->stretched;
+    bool repeats = from_one && !track->stretched && !changer->lost_draws;
+    return repeats ? repeat_at(changer, old, place) : track->stretched;
 }
 
 /* An input that kept a size of 1 may meet the new size only where PyTorch would broadcast it. */
@@ -306,8 +312,8 @@ static bool is_mask(const Changer *changer, const Node *old) {
     if (old->op == OP_dropout)
         return node_is_constant(old->inputs[0], &value);
     bool found = false;
-    for (int i = 0; (is_view(old->op) || is_elementwise(old->op)) && i < old->input_count; i++)
-        found |= track_of(changer, old->inputs[i])->is_mask;
+    for (int i = 0; i < old->input_count; i++)
+        found |= old->inputs[i] && track_of(changer, old->inputs[i])->is_mask;
     return found;
 }
 

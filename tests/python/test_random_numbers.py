@@ -175,6 +175,30 @@ def test_a_draw_that_counts_as_dropout_is_still_one_draw(tmp_path):
     assert_says(taper("bench", path, status=1), "aten.bernoulli", "nothing else may read it")
 
 
+@pytest.mark.full(seconds=4)
+def test_each_row_of_a_resized_single_sample_draws_its_own(tmp_path):
+    table, mixing = torch.arange(1000.0), torch.randn(3, 3)
+
+    def generate(x):
+        step = torch.randint(1000, (len(x), 1))
+        return x + step, x + table[step], x + torch.randn(x.shape) @ mixing
+
+    def deep(x):
+        noise = torch.randn(x.shape)
+        for _ in range(220):
+            noise = noise.sin()
+        return x + noise
+
+    one, many = torch.zeros(1, 3), torch.zeros(20, 3)
+    steps, looked_up, mixed = run_model(export(generate, one, tmp_path / "a.pt2"), many, "--resize")
+    np.testing.assert_array_equal(looked_up, steps)
+    assert len(set(mixed[:, 0])) == len(many)
+    path = export(deep, one, tmp_path / "b.pt2")
+    assert_says(
+        taper("run", path, *save_inputs(many, tmp_path), "--resize", status=1), "fixed size"
+    )
+
+
 class Variational(nn.Module):
     """It keeps the noise of its last two batches."""
 
