@@ -140,6 +140,12 @@ def test_no_square_leaves_the_range(dtype, far, tmp_path):
     np.testing.assert_allclose(quotient, pairs(z / w), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.full(seconds=2)
+def test_the_root_of_a_negative_number_is_the_principal_one(tmp_path):
+    z = torch.tensor([-4, complex(-9, -0.0), 0, 2j, -3 + 4j])
+    check(lambda z: (z.sqrt(), z.sqrt().real < 0), (z,), tmp_path)
+
+
 def of_lengths(*lengths):
     return lambda z, x: [(fft.fft(z, n), fft.rfft(x, n), fft.irfft(z, n)) for n in lengths]
 

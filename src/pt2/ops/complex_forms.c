@@ -63,10 +63,12 @@ static Node *logarithm(Call *call) {
     return pairs_of((Complex){op_unary(OP_log, complex_magnitude(z)), complex_angle(z)});
 }
 
+/* A right angle rounds up in f32, which would make the real part negative. */
 static Node *square_root(Call *call) {
     Complex z = operand(call, 0);
     Node *size = op_unary(OP_sqrt, complex_magnitude(z));
-    return pairs_of(complex_polar(size, times(complex_angle(z), 0.5)));
+    Complex root = complex_polar(size, times(complex_angle(z), 0.5));
+    return pairs_of((Complex){op_surrogate(at_least(root.re, 0), root.re), root.im});
 }
 
 static Complex whole_power(Complex z, int exponent) {
