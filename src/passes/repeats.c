@@ -1,6 +1,7 @@
 #include "passes/repeats.h"
 
 #include "graph/build.h"
+#include "graph/norms.h"
 
 static bool is_empty(const Node *node) {
     return expr_hint(shape_count(&node->type.shape)) == 0;
@@ -60,6 +61,8 @@ Node *without_repeats(Node *node) {
     for (int axis = 0; axis < rank_of(node); axis++)
         if (expr_hint(extent_of(node, axis)) > 0 &&
             repeats_along(node, axis, extent_of(node, axis)))
-            result = op_slice(result, axis, fixed(0), fixed(1), 1);
+            result = expr_has_count(extent_of(node, axis)) /* which may be 0 */
+                         ? first_along_axes(result, AXIS(axis))
+                         : op_slice(result, axis, fixed(0), fixed(1), 1);
     return result;
 }

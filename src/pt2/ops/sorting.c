@@ -110,7 +110,10 @@ static Node *median(Call *call) {
     if (arg_is_given(call, "dim"))
         return give_ranked(call, &rows, middle);
     /* Without an index to give, equal elements share the gradient. */
-    Node *y = gather_along(ascending(&rows), 0, middle);
+    Node *sorted = ascending(&rows);
+    if (expr_low(extent_of(sorted, 0)) < 1) /* the median of nothing is NaN */
+        sorted = padded_along(sorted, 0, fixed(0), fixed(1), NAN);
+    Node *y = gather_along(sorted, 0, middle);
     Node *equals = either(is_equal(rows.x, y), both(is_nan(rows.x), is_nan(y)));
     if (is_float(dtype_of(y)))
         y = op_surrogate(

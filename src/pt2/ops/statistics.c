@@ -121,8 +121,13 @@ typedef struct {
 /* The range of the data, unless one is given. One without width gains `margin` on each side. */
 static Range range_of(Call *call, Node *x, bool is_given, double low, double high, double margin) {
     Range range = {op_like(x, low), op_like(x, high)};
-    if (!is_given && !expr_is(extent_of(x, 0), 0))
-        range = (Range){op_reduce(OP_min, x, AXIS(0)), op_reduce(OP_max, x, AXIS(0))};
+    if (!is_given && !expr_is(extent_of(x, 0), 0)) {
+        Range own = {op_reduce(OP_min, x, AXIS(0)), op_reduce(OP_max, x, AXIS(0))};
+        Node *has_any = truth_of(op_extent(x->graph, extent_of(x, 0)));
+        range = expr_low(extent_of(x, 0)) > 0 ? own
+                                              : (Range){op_where(has_any, own.low, range.low),
+                                                        op_where(has_any, own.high, range.high)};
+    }
     call_forbid(call, is_nan(op_add(times(range.low, 0), times(range.high, 0))),
                 "a histogram's range must be finite");
     Node *room = zero_unless(is_equal(range.low, range.high), op_like(x, margin));
