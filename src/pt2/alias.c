@@ -86,7 +86,8 @@ static Node *stand_in(Graph *graph, const Node *operand) {
                : graph_add_input(graph, "blank", operand->type);
 }
 
-/* Result `index` of the handler, had the call's first argument been `first`. */
+/* Result `index` of the handler, had the call's first argument been `first`. Numbers stay in the
+ * model's graph, which alone can make counts of them. */
 static Node *run_again(const Call *original, Handler *handler, int index, Node *first) {
     Call call = *original;
     call.graph = first->graph;
@@ -95,7 +96,8 @@ static Node *run_again(const Call *original, Handler *handler, int index, Node *
     call.arguments[0].value.node = first;
     for (int i = 1; i < call.argument_count; i++) {
         Node **operand = &call.arguments[i].value.node;
-        if (*operand && (*operand)->graph != call.graph)
+        if (*operand && (*operand)->graph != call.graph &&
+            call.arguments[i].value.kind != VALUE_NUMBER)
             *operand = stand_in(call.graph, *operand);
     }
     call.results.items = NULL;

@@ -98,6 +98,8 @@ double value_real(Call *call, const Value *value) {
 }
 
 Node *value_as(Call *call, const Value *value, DType dtype) {
+    if (value->kind == VALUE_NUMBER && value->node->graph != call->graph) /* see run_again */
+        return graph_add_input(call->graph, "blank", (Type){.dtype = dtype});
     if (value->kind == VALUE_TENSOR || value->kind == VALUE_NUMBER)
         return op_cast(value->node, dtype);
     if (value->kind == VALUE_REAL)

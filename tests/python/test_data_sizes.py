@@ -112,6 +112,38 @@ def test_sizes_from_item():
     assert_matches_eager(by_numbers, (x, torch.tensor([2, 4, 5])), other_inputs=others)
 
 
+def writes_by_numbers(x, number):
+    n, rows = number.item(), x[x[:, 0] > 0]
+    a, b, c, d = (x.clone() for _ in range(4))
+    a[:n] = 1
+    b[n:] *= 2
+    c[1:n:2, -n:] = 3
+    d.narrow(0, 1, n % 3).add_(1)
+    return rows, a, b, c, d, x.roll(n, 0), x.roll(n * 100_001)
+
+
+@pytest.mark.full(seconds=3)
+@pytest.mark.parametrize("rows", [None, ANY], ids=["static", "dynamic"])
+def test_writes_and_rolls_by_item(rows):
+    x = torch.randn(7, 4)
+    assert_matches_eager(
+        writes_by_numbers,
+        (x, torch.tensor(2)),
+        dynamic_shapes=({0: rows}, None),
+        other_inputs=[(x, torch.tensor(n)) for n in (0, 5, -3, 9, -9)],
+    )
+
+
+@pytest.mark.full(seconds=3)
+def test_statistics_and_attention_of_no_rows():
+    def function(x):
+        rows = x[x[:, 0] > 0]
+        seen = (rows @ x.t() + x[:, 1]).softmax(-1) @ x
+        return rows.median(), rows.nanmedian(), rows.histc(4), seen
+
+    assert_matches_eager(function, **some_none_and_all(9, 4))
+
+
 def branches(x):
     rows = x[x[:, 0] > 0]
     best = torch.cond(

@@ -149,13 +149,28 @@ static Node *roll_axis(Node *x, int axis, Expr shift) {
     return op_concat(2, (Node *[]){tail, op_slice(x, axis, fixed(0), kept, 1)}, axis);
 }
 
+/* A shift from item() may be negative, which a count cannot be. */
+static Node *roll_by(Call *call, Node *x, int axis, const Value *shift) {
+    if (shift->kind != VALUE_NUMBER)
+        return roll_axis(x, axis, value_size(call, shift));
+    Expr extent = extent_of(x, axis);
+    Node *period = op_extent(call->graph, expr_max(extent, fixed(1)));
+    Node *moved = floor_remainder(value_as(call, shift, I64), period);
+    return roll_axis(x, axis, call_count(call, moved, extent));
+}
+
 static Node *roll(Call *call) {
     Node *x = arg_self(call);
-    Shape shifts = arg_shape(call, "shifts"), axes = arg_shape(call, "dims");
+    const Value *given = arg(call, "shifts");
+    bool is_list = given->kind == VALUE_LIST;
+    const Value *shifts = is_list ? given->items : given;
+    Shape axes = arg_shape(call, "dims");
+    if ((is_list ? given->count : 1) < (axes.rank ? axes.rank : 1))
+        reject("it needs a shift for each dimension");
     if (!axes.rank || !rank_of(x))
-        return op_reshape(roll_axis(join_axes(x, 0, rank_of(x)), 0, shifts.dim[0]), x->type.shape);
+        return op_reshape(roll_by(call, flattened(x), 0, shifts), x->type.shape);
     for (int i = 0; i < axes.rank; i++)
-        x = roll_axis(x, wrap_axis(pin_size(call, axes.dim[i]), rank_of(x)), shifts.dim[i]);
+        x = roll_by(call, x, wrap_axis(pin_size(call, axes.dim[i]), rank_of(x)), &shifts[i]);
     return x;
 }
 

@@ -135,17 +135,20 @@ static Node *slice_by_numbers(Call *call, Node *x, int axis) {
     if (step < 1 || axis >= rank_of(x))
         reject("a slice needs a dimension and a positive step");
     Expr all = extent_of(x, axis), length;
-    Node *extent = size_as(call->graph, all, I64), *zero = op_like(extent, 0);
-    Node *start = end_of_slice(call, "start", extent, zero);
-    Node *span = greater_of(op_sub(end_of_slice(call, "end", extent, extent), start), zero);
+    Call model = *call; /* A view may be replayed in another graph than that of its numbers. */
+    model.graph = arg(call, arg(call, "start")->node ? "start" : "end")->node->graph;
+    Node *extent = size_as(model.graph, all, I64), *zero = op_like(extent, 0);
+    Node *start = end_of_slice(&model, "start", extent, zero);
+    Node *span = greater_of(op_sub(end_of_slice(&model, "end", extent, extent), start), zero);
     Node *count = op_div(plus(span, (double)step - 1), op_like(span, (double)step));
     bool is_own = call->row->handler == slice && call_records_rank(call, 0) == rank_of(x);
     if (is_own &&
         sizes_read(call->importer, json_item(json_field(call->first_meta, "sizes"), axis),
                    &length) &&
         !expr_has_count(length)) {
-        call_forbid(call, op_binary(OP_ne, count, size_as(call->graph, length, I64)),
+        call_forbid(&model, op_binary(OP_ne, count, size_as(model.graph, length, I64)),
                     "a slice is not as long as the export took it to be");
+        start = value_as(call, &(Value){.kind = VALUE_NUMBER, .node = start}, I64);
         return op_take(x, axis, op_add(times(op_iota(call->graph, length), (double)step), start),
                        false);
     }
