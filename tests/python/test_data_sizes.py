@@ -162,6 +162,25 @@ def test_a_branch_assumes_nothing_unless_it_is_taken():
     assert_matches_eager(branches, **cases)
 
 
+@pytest.mark.full(seconds=4)
+def test_a_branch_waits_though_a_later_one_takes_a_result():
+    def function(x):
+        def first_two(rows):
+            pair = rows[torch.arange(2)] * 2
+            return pair.sum(0), pair.sum(1)
+
+        rows, later = x[x[:, 0] > 0], x[0, 1] > 0
+        a, b = torch.cond(
+            rows.shape[0] > 1, first_two, lambda rows: (rows.new_ones(4), rows.new_ones(2)), (rows,)
+        )
+        return b, torch.cond(later, lambda a: a + 1, lambda a: a.new_zeros(4), (a,))
+
+    cases = some_none_and_all(7, 4)
+    flipped = [x * torch.tensor([1, -1, 1, 1]) for x in cases["other_inputs"]]
+    cases["other_inputs"] += tuple(flipped)
+    assert_matches_eager(function, **cases)
+
+
 class Experts(nn.Module):
     def __init__(self, count=4, width=24):
         super().__init__()

@@ -59,6 +59,7 @@ typedef struct {
     Entry *entries; /* by node id */
     Region *run, *prepare;
     LIST(Region *) branches, whiles;
+    Map known_branches; /* by parent, condition and side */
     Kernels kernels;
     Lowered *lowered;
     const Device *device;

@@ -11,36 +11,52 @@ static Region *region_create(Fuser *fuser, RegionKind kind, Region *parent) {
 }
 
 /* The results of one `cond` are several choose nodes, and share its two branches. */
-static Region *branch_of(Fuser *fuser, Map *known, const Node *choose, bool expected) {
-    Region *parent = entry_of(fuser, choose)->region;
-    ensure(choose->inputs[0]);
+static Region *branch_in(Fuser *fuser, Region *parent, const Node *condition, bool expected,
+                         bool is_rare) {
     struct {
         const void *parent, *condition;
         int64_t expected;
-    } key = {parent, choose->inputs[0], expected};
-    void **slot = map_slot(known, &key, sizeof key);
+    } key = {parent, condition, expected};
+    void **slot = map_slot(&fuser->known_branches, &key, sizeof key);
     if (!*slot) {
         Region *branch = *slot = region_create(fuser, REGION_BRANCH, parent);
-        branch->condition = choose->inputs[0];
+        branch->condition = condition;
         branch->expected = expected;
-        branch->is_rare = !expected && is_repair(choose);
-        entry_of(fuser, branch->condition)->is_condition = true;
+        branch->is_rare = is_rare;
+        entry_of(fuser, condition)->is_condition = true;
         PUSH(fuser->scratch, fuser->branches, branch);
     }
     return *slot;
 }
 
+static Region *branch_of(Fuser *fuser, const Node *choose, bool expected) {
+    return branch_in(fuser, entry_of(fuser, choose)->region, choose->inputs[0], expected,
+                     !expected && is_repair(choose));
+}
+
+/* The results of one `cond` may be needed in different regions below `top`. What they share must
+ * still wait for its condition, without which it may fail or read out of range. */
+static Region *shared_branches(Fuser *fuser, const Region *a, const Region *b, Region *top) {
+    if (a == top)
+        return top;
+    Region *outer = shared_branches(fuser, a->parent, b, top);
+    for (; a->kind == REGION_BRANCH && b != top; b = b->parent)
+        if (b->kind == REGION_BRANCH && b->condition == a->condition && b->expected == a->expected)
+            return branch_in(fuser, outer, a->condition, a->expected, a->is_rare);
+    return outer;
+}
+
 static void need_in(Fuser *fuser, const Node *node, Region *region) {
     Entry *entry = entry_of(fuser, node);
-    Region *other = entry->region ? entry->region : region;
-    while (other != region) {
-        ensure(other && region);
-        if (other->depth > region->depth)
+    Region *known = entry->region ? entry->region : region, *other = known, *top = region;
+    while (other != top) {
+        ensure(other && top);
+        if (other->depth > top->depth)
             other = other->parent;
         else
-            region = region->parent;
+            top = top->parent;
     }
-    entry->region = region;
+    entry->region = shared_branches(fuser, known, region, top);
 }
 
 /* Kernels run in the order of their nodes, so no region holds one from before its condition. */
@@ -87,6 +103,7 @@ static void assign_loop_node(Fuser *fuser, const Node *node) {
 
 void assign_regions(Fuser *fuser) {
     const Graph *graph = fuser->graph;
+    fuser->known_branches = map_start(fuser->scratch);
     fuser->run = region_create(fuser, REGION_RUN, NULL);
     fuser->prepare = region_create(fuser, REGION_PREPARE, NULL);
     FOR_EACH (output, graph->outputs)
@@ -105,7 +122,6 @@ void assign_regions(Fuser *fuser) {
         FOR_EACH_COUNT (id, guard->waiver)
             need_in(fuser, graph->symbols.items[id].node, fuser->run);
     }
-    Map branches = map_start(fuser->scratch);
     Region *loop = NULL;
     int64_t loop_start = graph->nodes.count;
     for (int id = graph->nodes.count - 1; id >= 0; id--) {
@@ -138,7 +154,7 @@ void assign_regions(Fuser *fuser) {
             need_in(fuser, count, outer);
         for (int i = 0; i < node->input_count; i++) {
             if (node->op == OP_choose && i > 0)
-                entry->inner[i - 1] = branch_of(fuser, &branches, node, i == 1);
+                entry->inner[i - 1] = branch_of(fuser, node, i == 1);
             if (node->inputs[i])
                 need_in(fuser, node->inputs[i],
                         node->op == OP_choose && i ? entry->inner[i - 1] : outer);
