@@ -123,6 +123,18 @@ Expr number_as_size(Call *call, Node *number) {
                                        : expr_max)(a, b);
 }
 
+Expr value_offset(Call *call, const Value *value) {
+    Node *number = value->node;
+    if (value->kind != VALUE_NUMBER || dtype_of(number) != I64 ||
+        is_made_of_sizes(call->importer, number, 0))
+        return value_size(call, value);
+    const NumberRange *range = range_of(call->importer, number);
+    Expr above = call_count(call, at_least(number, 0),
+                            range->is_bounded ? extent_bound(range->bound) : fixed(USUAL_BOUND));
+    return expr_sub(above,
+                    call_count(call, at_least(op_unary(OP_neg, number), 0), fixed(USUAL_BOUND)));
+}
+
 void counts_doubt_two(Call *call, Expr count) {
     PUSH(call->scratch, call->importer->doubted, sizes_compare(count, fixed(2), false, true, true));
 }

@@ -16,6 +16,8 @@ Expr call_result_count(Call *call, Node *value, const Expr *bound);
 Expr call_recount(Call *call, Expr size);
 /* A Python int that only the run can tell, as a size. */
 Expr number_as_size(Call *call, Node *number);
+/* As value_size, for one that may be negative, such as a padding. */
+Expr value_offset(Call *call, const Value *value);
 /* Learns the numbers' ranges from a bool scalar that the model asserts. */
 void counts_learn_claim(Importer *importer, const Node *claim);
 /* Leaves only the first of importer->claims, as when a branch ends. */

@@ -135,6 +135,17 @@ def test_writes_and_rolls_by_item(rows):
 
 
 @pytest.mark.full(seconds=3)
+def test_paddings_and_cuts_by_a_negative_item():
+    def function(x, number):
+        n = number.item()
+        return nn.functional.pad(x, (0, 1, n, 1)), x.tensor_split([n])
+
+    x = torch.randn(7, 4)
+    others = [(x, torch.tensor(n)) for n in (0, -3, 9, -7)]
+    assert_matches_eager(function, (x, torch.tensor(2)), other_inputs=others)
+
+
+@pytest.mark.full(seconds=3)
 def test_statistics_and_attention_of_no_rows():
     def function(x):
         rows = x[x[:, 0] > 0]

@@ -221,8 +221,8 @@ static Node *pad(Call *call) {
     last_axes(amounts->count / 2, rank);
     Expr before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
     for (int i = 0; i < amounts->count / 2; i++) {
-        before[rank - 1 - i] = value_size(call, &amounts->items[2 * i]);
-        after[rank - 1 - i] = value_size(call, &amounts->items[2 * i + 1]);
+        before[rank - 1 - i] = value_offset(call, &amounts->items[2 * i]);
+        after[rank - 1 - i] = value_offset(call, &amounts->items[2 * i + 1]);
     }
     Scalar value;
     if (!node_is_constant(arg_as_or(call, "value", dtype_of(x), 0), &value))

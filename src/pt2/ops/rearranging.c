@@ -166,7 +166,7 @@ static Node *tensor_split(Call *call) {
     for (int i = 1; i <= count; i++) {
         Expr end = extent;
         if (i < count && cuts->kind == VALUE_LIST)
-            end = value_size(call, &cuts->items[i - 1]);
+            end = value_offset(call, &cuts->items[i - 1]);
         else if (i < count) /* the first pieces take what is left over */
             end = expr_add(expr_times(expr_div(extent, fixed(count)), i),
                            expr_min(expr_mod(extent, fixed(count)), fixed(i)));
