@@ -158,7 +158,7 @@ static Node *tensor_split(Call *call) {
     axis = arg_axis(call, "dim", axis, rank_of(x));
     const Value *cuts = arg_at(call, 1);
     if (cuts->kind == VALUE_TENSOR)
-        unsupported("sizes that depend on data are not supported");
+        unsupported("a tensor of cuts is not supported; give it their tolist()");
     int64_t count = cuts->kind == VALUE_LIST ? cuts->count + 1 : value_int(call, cuts);
     if (count != call->result_count)
         reject("it gives %" PRId64 " pieces, and the file lists %d", count, call->result_count);
