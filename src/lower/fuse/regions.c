@@ -17,6 +17,7 @@ static Region *branch_in(Fuser *fuser, Region *parent, const Node *condition, bo
         const void *parent, *condition;
         int64_t expected;
     } key = {parent, condition, expected};
+    ensure(condition);
     void **slot = map_slot(&fuser->known_branches, &key, sizeof key);
     if (!*slot) {
         Region *branch = *slot = region_create(fuser, REGION_BRANCH, parent);
