@@ -7,8 +7,6 @@
 #include "codegen/gpu/knobs.h"
 #include "codegen/print.h"
 #include "compile/tunables.h"
-#include "graph/counts.h"
-#include "graph/loops.h"
 #include "graph/rewrite.h"
 #include "graph/signature.h"
 #include "lower/int8/integers.h"
@@ -68,36 +66,28 @@ static Graph *note_processor(Graph *graph, const Device *device) {
     return graph;
 }
 
-/* No GPU has its kernel. */
-static void refuse_nms(const Node *node) {
-    if (node->op != OP_nms)
-        return;
-    Blame blame;
-    blame_push(&blame, "layer", node->layer);
-    unsupported("non-maximum suppression is not supported on a GPU; use --device cpu");
-}
-
-/* A GPU's run never waits for the host, which would have to size its later launches. */
-static void refuse_counts(Arena *arena, const Graph *graph) {
-    FOR_EACH (node, graph->nodes)
-        refuse_nms(*node);
-    const Node *count = graph_first_count(arena, graph);
-    if (!count)
-        return;
-    Blame blame;
-    blame_push(&blame, "layer", count->layer);
-    unsupported("a size that depends on data is not supported on a GPU; use --device cpu");
-}
-
-/* Nor could the host tell when to stop launching. */
-static void refuse_loops(Arena *arena, const Graph *graph) {
-    const Node *loop = graph_first_loop(arena, graph);
-    if (!loop)
-        return;
-    Blame blame;
-    blame_push(&blame, "layer", loop->layer);
-    unsupported("a loop is not supported on a GPU, but for a short scan or map of a fixed length; "
-                "use --device cpu");
+/* No GPU has a kernel for the first. Nor does its run ever wait for the host, which would have to
+ * size later launches, or tell when to stop them. The graph is a copy, so all its nodes are live.
+ */
+static void refuse_on_gpu(const Graph *graph) {
+    static const struct {
+        Op op;
+        const char *why;
+    } refusals[] = {
+        {OP_nms, "non-maximum suppression is not supported on a GPU"},
+        {OP_count, "a size that depends on data is not supported on a GPU"},
+        {OP_while,
+         "a loop is not supported on a GPU, but for a short scan or map of a fixed length"},
+    };
+    for (int i = 0; i < COUNT_OF(refusals); i++) {
+        FOR_EACH (node, graph->nodes) {
+            if ((*node)->op != refusals[i].op)
+                continue;
+            Blame blame;
+            blame_push(&blame, "layer", (*node)->layer);
+            unsupported("%s; use --device cpu", refusals[i].why);
+        }
+    }
 }
 
 /* Equal kernels are compiled once. */
@@ -251,10 +241,8 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
     Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
-    if (options->device->gpu) {
-        refuse_counts(arena, graph);
-        refuse_loops(arena, graph);
-    }
+    if (options->device->gpu)
+        refuse_on_gpu(graph);
     if (!options->writes_inputs)
         graph->input_updates.count = 0;
     graph = graph_with_draws(graph, options->mode, options->seed,

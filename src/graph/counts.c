@@ -136,16 +136,3 @@ bool outputs_mention(const Graph *graph, int count) {
                 return true;
     return false;
 }
-
-const Node *graph_first_count(Arena *arena, const Graph *graph) {
-    if (!graph->has_counts)
-        return NULL;
-    Arena *scratch = arena_create(arena);
-    const bool *live = graph_live_nodes(scratch, graph);
-    const Node *first = NULL;
-    FOR_EACH (node, graph->nodes)
-        if (!first && live[(*node)->id] && (*node)->op == OP_count)
-            first = *node;
-    arena_free(scratch);
-    return first;
-}

@@ -29,7 +29,5 @@ bool graph_waives_guards(const Graph *graph);
 /* Whether every count in `e` is settled before the node is computed. */
 bool is_settled_before(Expr e, const Node *node);
 bool outputs_mention(const Graph *graph, int count);
-/* The first `count` node that a run needs, or NULL. */
-const Node *graph_first_count(Arena *arena, const Graph *graph);
 
 #endif

@@ -54,17 +54,6 @@ bool *nodes_in_loops(Arena *arena, const Graph *graph) {
     return inside;
 }
 
-const Node *graph_first_loop(Arena *arena, const Graph *graph) {
-    Arena *scratch = arena_create(arena);
-    const bool *live = graph_live_nodes(scratch, graph);
-    const Node *first = NULL;
-    FOR_EACH (node, graph->nodes)
-        if (!first && live[(*node)->id] && (*node)->op == OP_while)
-            first = *node;
-    arena_free(scratch);
-    return first;
-}
-
 Node *op_turn_number(Graph *graph) {
     Node *number = NULL;
     for (int id = graph->nodes.count - 1; id >= 0; id--) {

@@ -22,8 +22,6 @@ static inline bool is_loop_op(Op op) {
 Type infer_loop_type(const Node *node);
 /* For each node by id, whether it lies from the head to the `while` of a loop that a run needs. */
 bool *nodes_in_loops(Arena *arena, const Graph *graph);
-/* The first `while` that a run needs, or NULL. */
-const Node *graph_first_loop(Arena *arena, const Graph *graph);
 /* For a pass's rule: an i32 scalar that tells apart the turns of the loops that its next node will
  * lie in, or NULL if there are none. The rule must then make each `while` with the next function.
  */
