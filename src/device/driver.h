@@ -40,6 +40,9 @@ typedef struct {
     DeviceFunction *function;
     int64_t blocks;
     int threads;
+    int shared_bytes;
+    int cluster;   /* blocks that run together and read each other's shared memory; or 0 */
+    bool overlaps; /* it may start before the launch ahead of it ends, and waits for that itself */
     LIST(KernelArgument) arguments;
 } Dispatch;
 

@@ -28,7 +28,17 @@ static StreamStatus leave(const StreamDriver *stream, Current before) {
     return before.device == stream->device ? 0 : stream->api->hipSetDevice(before.device);
 }
 
-static const StreamVendor amd = {status_name, connect_gpu, enter, leave};
+/* Shared memory is static, so that the compiler knows how many waves fit. */
+static StreamStatus launch(const StreamDriver *stream, StreamHandle queue, const Dispatch *dispatch,
+                           void **parameters) {
+    return stream->api->hipModuleLaunchKernel(dispatch->function, (unsigned)dispatch->blocks, 1, 1,
+                                              (unsigned)dispatch->threads, 1, 1, 0, queue,
+                                              parameters, NULL);
+}
+
+static const StreamVendor amd = {
+    status_name, connect_gpu,      enter,
+    leave,       .launch = launch, .launch_symbol = "hipModuleLaunchKernel"};
 
 static const StreamApi *load_api(Arena *arena) {
     static const char *const names[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",

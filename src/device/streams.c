@@ -35,13 +35,14 @@ int stream_start(const StreamDriver *stream, const char *what, int *version) {
 }
 
 /* The status of a call that is made with the GPU current. */
-#define TRY(driver, call, ...) \
+#define TRY(driver, call, ...) WHILE_CURRENT(driver, stream_of(driver)->api->call(__VA_ARGS__))
+#define WHILE_CURRENT(driver, call) \
     __extension__({ \
         const StreamDriver *stream_ = stream_of(driver); \
         Current before_; \
         StreamStatus status_ = stream_->vendor->enter(stream_, &before_); \
         if (!status_) { \
-            status_ = stream_->api->call(__VA_ARGS__); \
+            status_ = (call); \
             StreamStatus left_ = stream_->vendor->leave(stream_, before_); \
             status_ = status_ ? status_ : left_; \
         } \
@@ -50,6 +51,10 @@ int stream_start(const StreamDriver *stream, const char *what, int *version) {
 #define CHECK(driver, call, status) \
     stream_check(stream_of(driver), stream_of(driver)->api->call##_symbol, status)
 #define DO(driver, call, ...) CHECK(driver, call, TRY(driver, call, __VA_ARGS__))
+#define DO_VENDORS(driver, call, ...) \
+    stream_check( \
+        stream_of(driver), stream_of(driver)->vendor->call##_symbol, \
+        WHILE_CURRENT(driver, stream_of(driver)->vendor->call(stream_of(driver), __VA_ARGS__)))
 
 /* A release has nobody to tell. It fails only after an error that has been reported. */
 #define RELEASER(call) \
@@ -104,6 +109,8 @@ static DeviceFunction *find_function(const Driver *driver, Arena *arena, DeviceM
     FunctionHandle function = NULL;
     (void)arena;
     DO(driver, get_function, &function, module, name);
+    if (stream_of(driver)->vendor->prepare)
+        DO_VENDORS(driver, prepare, function);
     return function;
 }
 
@@ -156,8 +163,7 @@ static void launch(const Driver *driver, Queue *queue, const Dispatch *dispatch)
         pointers[i] = is_integer ? NULL : pointer_to(argument->address);
         parameters[i] = is_integer ? (void *)&argument->i64 : &pointers[i];
     }
-    DO(driver, launch, dispatch->function, (unsigned)dispatch->blocks, 1, 1,
-       (unsigned)dispatch->threads, 1, 1, 0, queue, parameters, NULL);
+    DO_VENDORS(driver, launch, queue, dispatch, parameters);
 }
 
 static void finish(const Driver *driver, Queue *queue) {

@@ -37,6 +37,10 @@ typedef struct {
     /* Makes the GPU the thread's current one, and then puts back what the host program had. */
     StreamStatus (*enter)(const StreamDriver *, Current *before);
     StreamStatus (*leave)(const StreamDriver *, Current before);
+    /* These are called with the GPU current. The first, if any, readies a function for launches. */
+    StreamStatus (*prepare)(const StreamDriver *, FunctionHandle);
+    StreamStatus (*launch)(const StreamDriver *, StreamHandle, const Dispatch *, void **parameters);
+    const char *prepare_symbol, *launch_symbol;
 } StreamVendor;
 
 struct StreamDriver {
@@ -45,6 +49,7 @@ struct StreamDriver {
     const StreamApi *api;
     int device;
     ContextHandle context;
+    bool records_overlaps; /* a graph can hold launches that overlap */
 };
 
 extern const DriverCalls stream_calls;

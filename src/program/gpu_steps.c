@@ -44,7 +44,8 @@ ReadyStep gpu_ready_step(const Placing *placing, const Steps *steps, int index,
     Arena *arena = placing->arena;
     ReadyStep ready = {step, .dispatch = {placing->program->kernels[step->source].on_device,
                                           expr_evaluate(launch->blocks, placing->sizes),
-                                          .threads = launch->threads}};
+                                          launch->threads, launch->shared_bytes, launch->cluster,
+                                          .overlaps = launch->overlaps}};
     Dispatch *dispatch = &ready.dispatch;
     FOR_EACH (buffer, launch->buffers)
         PUSH(arena, dispatch->arguments,

@@ -282,7 +282,8 @@ static void run_and_time(void *argument) {
 
 /* Each call in turn is made to fail. Only the loading of a cached binary is tried again. */
 TEST(every_status_is_checked_and_nothing_leaks) {
-    static const char loading[] = "load_module get_function get_function_attribute";
+    static const char loading[] =
+        "load_module get_function get_function_attribute cuFuncSetAttribute";
     FOR_TARGETS (target, STAND_INS) {
         Call call = call_for(arena, *target);
         start_and_run(&call);

@@ -28,6 +28,18 @@
 #ifdef CHECK_CUDA
 #include <cuda.h>
 #include <nvrtc.h>
+
+#include "device/vendor/cuda_launch.h"
+#define SAME_PLACE(ours, field, theirs, member) \
+    SAME_VALUE(sizeof(ours), sizeof(theirs)) \
+    SAME_VALUE(offsetof(ours, field), offsetof(theirs, member))
+SAME_PLACE(CudaLaunchAttribute, values, CUlaunchAttribute, value)
+SAME_PLACE(CudaLaunch, block, CUlaunchConfig, blockDimX)
+SAME_PLACE(CudaLaunch, shared_bytes, CUlaunchConfig, sharedMemBytes)
+SAME_PLACE(CudaLaunch, stream, CUlaunchConfig, hStream)
+SAME_PLACE(CudaLaunch, attributes, CUlaunchConfig, attrs)
+SAME_PLACE(CudaLaunch, attribute_count, CUlaunchConfig, numAttrs)
+
 #define PICK(cuda, hip) cuda
 #define CUDA_CALL(name, parameters) SAME_CALL(name, StreamStatus, parameters)
 #define CUDA_CONSTANT(name, value, cuda) SAME_VALUE(value, cuda)

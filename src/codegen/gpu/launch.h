@@ -27,14 +27,15 @@ typedef struct {
  *   fault                   the same, of a GpuFault
  *   launch                  an int32_t other than 0, for the GpuFault
  *
- * The grid and the block have one dimension, and shared memory is static. */
+ * The grid and the block have one dimension. */
 typedef struct {
     const char *source;
     LIST(const Buffer *) buffers;
     LIST(int) symbols;
     Expr blocks; /* if it comes to 0 there is nothing to launch */
     int threads;
-    int shared_bytes;
+    int shared_bytes, cluster; /* as in a Dispatch */
+    bool overlaps;
     Expr scratch_bytes; /* which pass from one launch of a kernel to its next, and no further */
 } GpuLaunch;
 

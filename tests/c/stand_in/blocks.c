@@ -148,10 +148,10 @@ static bool run_wave(unsigned first, unsigned count) {
 
 static void run_block(const Grid *grid) {
     const EmulatedKernel *kernel = grid->kernel;
-    unsigned width = (unsigned)grid->wave_width, waves = (grid->threads + width - 1) / width;
+    unsigned width = (unsigned)grid->wave_width, waves = (grid->shape.threads + width - 1) / width;
     if (kernel->shared_start)
         memset(kernel->shared_start, 0xff, (size_t)(kernel->shared_end - kernel->shared_start));
-    for (unsigned id = 0; id < grid->threads; id++) {
+    for (unsigned id = 0; id < grid->shape.threads; id++) {
         Thread *thread = &gpu.threads[id];
         thread->state = READY;
         thread->copy_count = thread->groups = 0;
@@ -160,7 +160,7 @@ static void run_block(const Grid *grid) {
     for (bool waits = true; waits && !gpu.status;) {
         waits = false;
         for (unsigned i = 0; i < waves && !gpu.status; i++) {
-            unsigned first = in_order(i, waves) * width, left = grid->threads - first;
+            unsigned first = in_order(i, waves) * width, left = grid->shape.threads - first;
             waits |= run_wave(first, left < width ? left : width);
         }
     }
@@ -196,8 +196,8 @@ int grid_run(const Grid *grid) {
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_NODEFER},
                   &before[i]);
-    for (unsigned i = 0; i < grid->blocks && !gpu.status; i++) {
-        grid->module->block.x = in_order(i, grid->blocks);
+    for (unsigned i = 0; i < grid->shape.blocks && !gpu.status; i++) {
+        grid->module->block.x = in_order(i, grid->shape.blocks);
         run_block(grid);
     }
     for (int i = 0; i < SIGNAL_COUNT; i++)

@@ -14,13 +14,19 @@
 /* Each call is written once, and linked under its vendor's name. */
 #define CALL(name, cuda, hip, parameters) \
     EXPORTED StreamStatus stand_in_##name parameters __asm__(VENDOR(#cuda, #hip));
+#ifdef EMULATED_HIP
+#define HIP_CALL(result, name, parameters) EXPORTED result name parameters;
+#else
+#define CUDA_CALL(name, parameters) EXPORTED StreamStatus name parameters;
+#endif
 #include "device/vendor/rows.h"
 
 typedef struct {
     char target[TARGET_BYTES];
     int wave_width;
-    int users;  /* of its context */
-    int status; /* of a kernel that failed, which spoils the context */
+    int capability, shared_bytes; /* of NVIDIA's */
+    int users;                    /* of its context */
+    int status;                   /* of a kernel that failed, which spoils the context */
 } PretendGpu;
 
 /* The thread's current one, or NULL. */

@@ -46,6 +46,11 @@ StreamStatus stand_in_init(unsigned flags) {
         int length = (int)strcspn(names, ",");
         snprintf(gpu->target, sizeof gpu->target, "%.*s", length, names);
         gpu->wave_width = strncmp(names, "gfx9", 4) ? 32 : 64;
+        gpu->capability = (int)strtol(names + strlen("sm_"), NULL, 10);
+        gpu->shared_bytes = (gpu->capability == 80 || gpu->capability == 87   ? 163
+                             : gpu->capability >= 90 && gpu->capability < 120 ? 227
+                                                                              : 99)
+                            << 10;
         names += length + (names[length] == ',');
     }
     return flags ? INVALID_VALUE : gpu_count ? SUCCESS : NO_DEVICE;
@@ -115,9 +120,6 @@ static const char *name_of(StreamStatus status) {
 
 #ifdef EMULATED_HIP
 
-#define HIP_CALL(result, name, parameters) EXPORTED result name parameters;
-#include "device/vendor/rows.h"
-
 const char *hipGetErrorName(StreamStatus status) {
     return name_of(status);
 }
@@ -146,9 +148,6 @@ StreamStatus hipGetDeviceProperties(DeviceProperties properties, int device) {
 
 #else
 
-#define CUDA_CALL(name, parameters) EXPORTED StreamStatus name parameters;
-#include "device/vendor/rows.h"
-
 StreamStatus cuGetErrorName(StreamStatus status, const char **name) {
     *name = name_of(status);
     return SUCCESS;
@@ -168,10 +167,10 @@ StreamStatus cuDeviceGetName(char *name, int bytes, int device) {
 
 StreamStatus cuDeviceGetAttribute(int *value, DeviceAttribute attribute, int device) {
     BEGIN(NEEDS_NOTHING);
-    int capability = (int)strtol(gpus[device].target + strlen("sm_"), NULL, 10);
-    *value = attribute == ATTRIBUTE_MAJOR   ? capability / 10
-             : attribute == ATTRIBUTE_MINOR ? capability % 10
-                                            : UNITS;
+    *value = attribute == ATTRIBUTE_MAJOR          ? gpus[device].capability / 10
+             : attribute == ATTRIBUTE_MINOR        ? gpus[device].capability % 10
+             : attribute == ATTRIBUTE_SHARED_BYTES ? gpus[device].shared_bytes
+                                                   : UNITS;
     return SUCCESS;
 }
 

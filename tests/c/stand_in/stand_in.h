@@ -36,7 +36,7 @@ enum {
     UNKNOWN = 999,
 };
 
-enum { MOST_THREADS = 1024, WIDEST_WAVE = 64, TARGET_BYTES = 16 };
+enum { MOST_THREADS = 1024, MOST_CLUSTERED = 8, WIDEST_WAVE = 64, TARGET_BYTES = 16 };
 
 /* What the compiler puts before the shared library, to make a binary. */
 typedef struct {
@@ -71,11 +71,16 @@ void *memory_resolve(const void *pointer, size_t bytes);
 /* ---- blocks.c ---- */
 
 typedef struct {
+    unsigned blocks, threads, shared_bytes, cluster;
+    bool overlaps;
+} GridShape;
+
+typedef struct {
     Emulated *module;
     const EmulatedKernel *kernel;
     const char *name;
     int wave_width;
-    unsigned blocks, threads;
+    GridShape shape;
     const long long *arguments;
 } Grid;
 

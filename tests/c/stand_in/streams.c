@@ -2,6 +2,7 @@
 #include "stand_in/calls.h"
 
 #include "base/clock.h"
+#include "device/vendor/cuda_launch.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -16,6 +17,7 @@ typedef struct Function {
     const EmulatedKernel *kernel;
     char name[NAME_BYTES];
     PretendGpu *gpu;
+    unsigned most_shared_bytes;
     struct Function *next;
 } Function;
 
@@ -35,7 +37,7 @@ typedef struct Work {
     const void *from;
     size_t bytes;
     const Function *function;
-    unsigned blocks, threads;
+    GridShape shape;
     struct Work *next;
     long long arguments[]; /* of which there are `bytes` */
 } Work;
@@ -121,9 +123,10 @@ static int run_kernel(const Work *work) {
             return complain(ILLEGAL_ADDRESS, "argument %d of %s is not device memory", i,
                             function->name);
     }
-    stand_in_log("kernel %s blocks %u threads %u\n", function->name, work->blocks, work->threads);
+    stand_in_log("kernel %s blocks %u threads %u\n", function->name, work->shape.blocks,
+                 work->shape.threads);
     return grid_run(&(Grid){function->module, function->kernel, function->name,
-                            function->gpu->wave_width, work->blocks, work->threads, arguments});
+                            function->gpu->wave_width, work->shape, arguments});
 }
 
 static int perform(const Work *work) {
@@ -198,8 +201,8 @@ StreamStatus stand_in_get_function(FunctionHandle *handle, ModuleHandle from, co
         return complain(INVALID_IMAGE, "%s has too many parameters, or too much shared memory: %td",
                         name, shared_bytes);
     Function *function = *handle = must_allocate(sizeof *function);
-    *function = (Function){dlsym(module->library, "emulated"), kernel, "", current_gpu(),
-                           module->functions};
+    *function = (Function){
+        dlsym(module->library, "emulated"), kernel, "", current_gpu(), 48 << 10, module->functions};
     snprintf(function->name, sizeof function->name, "%s", name);
     module->functions = function;
     return SUCCESS;
@@ -212,14 +215,12 @@ StreamStatus stand_in_get_function_attribute(int *value, FunctionAttribute attri
     return function && attribute == FUNCTION_LOCAL_BYTES ? SUCCESS : INVALID_VALUE;
 }
 
-StreamStatus stand_in_launch(FunctionHandle handle, unsigned grid_x, unsigned grid_y,
-                             unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
-                             unsigned shared_bytes, StreamHandle stream, void **parameters,
-                             void **extra) {
+static StreamStatus launch(const Function *function, GridShape shape, StreamHandle stream,
+                           void **parameters) {
     BEGIN(NEEDS_CONTEXT);
-    const Function *function = handle;
-    if (!grid_x || !block_x || block_x > MOST_THREADS || grid_y * grid_z * block_y * block_z != 1 ||
-        shared_bytes || extra || function->gpu != current_gpu())
+    if (!shape.blocks || !shape.threads || shape.threads > MOST_THREADS ||
+        shape.cluster > MOST_CLUSTERED || shape.blocks % shape.cluster ||
+        shape.shared_bytes > function->most_shared_bytes || function->gpu != current_gpu())
         return INVALID_VALUE;
     const char *signature = function->kernel->signature;
     long long arguments[MOST_PARAMETERS];
@@ -230,10 +231,48 @@ StreamStatus stand_in_launch(FunctionHandle handle, unsigned grid_x, unsigned gr
         else
             memcpy(&arguments[i], parameters[i], sizeof arguments[i]);
     stand_in_control.direct_launches += !is_capturing;
-    return enqueue(stream,
-                   &(Work){LAUNCH, .bytes = count * sizeof *arguments, function, grid_x, block_x},
+    return enqueue(stream, &(Work){LAUNCH, .bytes = count * sizeof *arguments, function, shape},
                    arguments);
 }
+
+#ifdef EMULATED_HIP
+
+StreamStatus hipModuleLaunchKernel(FunctionHandle function, unsigned grid_x, unsigned grid_y,
+                                   unsigned grid_z, unsigned block_x, unsigned block_y,
+                                   unsigned block_z, unsigned shared_bytes, StreamHandle stream,
+                                   void **parameters, void **extra) {
+    if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes || extra)
+        return INVALID_VALUE;
+    return launch(function, (GridShape){grid_x, block_x, .cluster = 1}, stream, parameters);
+}
+
+#else
+
+StreamStatus cuFuncSetAttribute(FunctionHandle handle, FunctionAttribute attribute, int value) {
+    BEGIN(NEEDS_CONTEXT);
+    Function *function = handle;
+    if (attribute != FUNCTION_MOST_SHARED_BYTES || value > function->gpu->shared_bytes)
+        return INVALID_VALUE;
+    function->most_shared_bytes = (unsigned)value;
+    return SUCCESS;
+}
+
+StreamStatus cuLaunchKernelEx(LaunchRecord given, FunctionHandle function, void **parameters,
+                              void **extra) {
+    const CudaLaunch *record = given;
+    GridShape shape = {record->grid[0], record->block[0], record->shared_bytes, .cluster = 1};
+    if (record->grid[1] * record->grid[2] * record->block[1] * record->block[2] != 1 || extra ||
+        (record->attribute_count && ((const Function *)function)->gpu->capability < 90))
+        return INVALID_VALUE;
+    for (unsigned i = 0; i < record->attribute_count; i++) {
+        const CudaLaunchAttribute *attribute = &record->attributes[i];
+        shape.cluster = attribute->id == LAUNCH_CLUSTER ? attribute->values[0] : shape.cluster;
+        shape.overlaps |= attribute->id == LAUNCH_OVERLAPS && attribute->values[0];
+    }
+    return launch(function, shape, record->stream, parameters);
+}
+
+#endif
 
 StreamStatus stand_in_upload(DevicePointer to, HostSource from, size_t bytes, StreamHandle stream) {
     BEGIN(NEEDS_CONTEXT);
