@@ -121,7 +121,8 @@ fuzz:
 
 gpu-check:
 	@scripts/install.sh build test
-	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON
+	cmake -S . -B build --log-level=WARNING -DTAPER_TESTS=ON -DTAPER_PYTHON_PACKAGE=ON \
+	    -DPython_EXECUTABLE="$$($(PYTHON) test -c 'import sys; print(sys.executable)')"
 	cmake --build build -j $(JOBS) --target gpu_check
 	@echo "Copy build/gpu-check to a machine with a GPU and PyTorch, and run its check.py."
 

@@ -1,4 +1,4 @@
-# Copies into FOLDER the Python files in SCRIPTS, and the libraries that its programs need.
+# Copies into FOLDER the Python files that it takes from SOURCES, and the libraries that its programs need.
 file(GET_RUNTIME_DEPENDENCIES
   EXECUTABLES ${FOLDER}/taper ${FOLDER}/check_kernels
   RESOLVED_DEPENDENCIES_VAR libraries
@@ -7,5 +7,9 @@ foreach(library ${libraries})
   get_filename_component(name ${library} NAME)
   configure_file(${library} ${FOLDER}/lib/${name} COPYONLY) # no links, which some copies lose
 endforeach()
-file(GLOB scripts ${SCRIPTS}/*.py)
+file(GLOB scripts ${SOURCES}/bench/gpu_check/*.py)
 file(COPY ${scripts} DESTINATION ${FOLDER})
+if(EXISTS ${FOLDER}/python/taper)
+  file(GLOB modules ${SOURCES}/python/taper/*.py)
+  file(COPY ${modules} DESTINATION ${FOLDER}/python/taper)
+endif()

@@ -258,6 +258,10 @@ TAPER_API taper_status taper_program_create(const taper_model *model, const tape
                                             taper_program **program);
 TAPER_API void taper_program_free(taper_program *program);
 
+/* The GPU whose tensors its instances take beside those in host memory, as kDLCUDA or kDLROCM. It
+ * is kDLCPU if they take only the latter, as on a CPU and with OpenCL. */
+TAPER_API DLDevice taper_program_device(const taper_program *program);
+
 /* What a user should know, such as a layer that was not optimized or a cache that could not be
  * used. A note is safe to print and lasts as long as the program. NULL if there is no such index.
  */
@@ -279,16 +283,33 @@ TAPER_API taper_status taper_instance_select(taper_instance *instance, const cha
 /* Describes the outputs for inputs of these shapes, and reserves working memory. Sets every field
  * of each output but `data`; its `shape` is the instance's, and changes with the next bind. No
  * tensor's `data` is read. A size that depends on data, such as the number of boxes found, is at
- * its bound, and that is the shape which a run takes. */
+ * its bound, and that is the shape which a run takes. The outputs' `device` is the program's if any
+ * input is there, and otherwise kDLCPU. */
 TAPER_API taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs,
                                            int input_count, DLTensor *outputs, int output_count);
 
 /* Runs the model on the caller's buffers, with or without a bind before it. Tensors are dense,
  * row-major and aligned to their elements, and an output overlaps no other tensor. After a failure
- * the outputs hold nothing of use. */
+ * the outputs hold nothing of use.
+ *
+ * Each tensor is in host memory or on the program's device. If any is on a GPU, this is
+ * taper_instance_enqueue on the default stream, and then taper_instance_wait. */
 TAPER_API taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs,
                                           int input_count, const DLTensor *outputs,
                                           int output_count);
+
+/* The same run, behind the work of `stream`: a cudaStream_t or hipStream_t of the program's GPU,
+ * where NULL is the legacy default one. Later work on that stream sees the outputs. It may return
+ * before the run ends, so until then only that stream may change or free the tensors' memory.
+ *
+ * It waits if a tensor is in host memory, or if the model can fail on its data, as by a bad index.
+ * An instance's runs keep their order, whatever their streams. A stream that is being captured is
+ * refused. If the program's device is kDLCPU, the stream is ignored. */
+TAPER_API taper_status taper_instance_enqueue(taper_instance *instance, const DLTensor *inputs,
+                                              int input_count, const DLTensor *outputs,
+                                              int output_count, void *stream);
+/* Until all of its runs have ended. Resetting and freeing an instance wait too. */
+TAPER_API taper_status taper_instance_wait(taper_instance *instance);
 
 /* The shape that an output came to in the last run that succeeded, until the next. Its elements are
  * dense in that shape, from the start of `data`. NULL if there is no such run or index. */
@@ -312,12 +333,13 @@ TAPER_API void taper_trainer_free(taper_trainer *trainer);
  * module its inputs after the model's outputs, but for the teacher's. */
 TAPER_API int taper_trainer_target_count(const taper_trainer *trainer);
 
-/* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run. Class
- * labels are int64 and shaped like the first output less its axis of classes; soft labels, and
- * those of the other built-in losses, are like that output. With a teacher, a built-in loss also
- * takes NULL. Unless it is NULL, *loss gets the batch's mean loss. A bad batch, or a loss that is
- * not finite, fails and leaves the parameters as they were. In float16, though, a batch whose loss
- * or gradients overflow is skipped, with a note, and only a long series of them fails. */
+/* Runs a batch in train mode and updates the weights. Tensors are as for taper_instance_run, but in
+ * host memory. Class labels are int64 and shaped like the first output less its axis of classes;
+ * soft labels, and those of the other built-in losses, are like that output. With a teacher, a
+ * built-in loss also takes NULL. Unless it is NULL, *loss gets the batch's mean loss. A bad batch,
+ * or a loss that is not finite, fails and leaves the parameters as they were. In float16, though, a
+ * batch whose loss or gradients overflow is skipped, with a note, and only a long series of them
+ * fails. */
 TAPER_API taper_status taper_trainer_step(taper_trainer *trainer, const DLTensor *inputs,
                                           int input_count, const DLTensor *labels,
                                           double learning_rate, double *loss);
@@ -361,7 +383,7 @@ TAPER_API taper_status taper_quantizer_create(const taper_model *model,
 TAPER_API void taper_quantizer_free(taper_quantizer *quantizer);
 
 /* Runs the float model on a batch, and observes its activations. Tensors are as for
- * taper_instance_run. A NaN, or an infinity that a layer would multiply, fails and leaves the
+ * taper_trainer_step. A NaN, or an infinity that a layer would multiply, fails and leaves the
  * quantizer as it was. */
 TAPER_API taper_status taper_quantizer_calibrate(taper_quantizer *quantizer, const DLTensor *inputs,
                                                  int input_count);

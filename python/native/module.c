@@ -285,20 +285,40 @@ static PyObject *result_shapes(const taper_instance *instance, const Tensors *ou
 
 FUNCTION(instance_run) {
     taper_instance *instance;
-    PyObject *input_list, *output_list, *result = NULL;
+    PyObject *input_list, *output_list, *given_stream, *result = NULL;
     Tensors inputs, outputs;
-    if (!PyArg_ParseTuple(arguments, "O&OO", to_instance, &instance, &input_list, &output_list) ||
-        !tensors_borrow(input_list, &inputs))
+    if (!PyArg_ParseTuple(arguments, "O&OOO", to_instance, &instance, &input_list, &output_list,
+                          &given_stream))
+        return NULL;
+    bool enqueues = given_stream != Py_None;
+    void *stream = enqueues ? PyLong_AsVoidPtr(given_stream) : NULL;
+    if (PyErr_Occurred() || !tensors_borrow(input_list, &inputs))
         return NULL;
     if (tensors_borrow(output_list, &outputs)) {
         taper_status status;
-        WITHOUT_GIL(status = taper_instance_run(instance, inputs.items, inputs.count, outputs.items,
-                                                outputs.count));
+        WITHOUT_GIL(status = enqueues ? taper_instance_enqueue(instance, inputs.items, inputs.count,
+                                                               outputs.items, outputs.count, stream)
+                                      : taper_instance_run(instance, inputs.items, inputs.count,
+                                                           outputs.items, outputs.count));
         result = status == TAPER_OK ? result_shapes(instance, &outputs) : raise_failure(status);
         tensors_release(&outputs);
     }
     tensors_release(&inputs);
     return result;
+}
+
+FUNCTION(instance_wait) {
+    taper_instance *instance;
+    taper_status status;
+    if (!PyArg_ParseTuple(arguments, "O&", to_instance, &instance))
+        return NULL;
+    WITHOUT_GIL(status = taper_instance_wait(instance));
+    return none_or_failure(status);
+}
+
+FUNCTION(tensor_disowned) {
+    PyObject *capsule;
+    return PyArg_ParseTuple(arguments, "O", &capsule) ? capsule_without_owner(capsule) : NULL;
 }
 
 FUNCTION(instance_reset) {
@@ -313,17 +333,14 @@ FUNCTION(instance_reset) {
 #define METHOD(name) \
     { #name, name, METH_VARARGS, NULL }
 static PyMethodDef methods[] = {
-    METHOD(model_load),      METHOD(model_load_all),
-    METHOD(model_methods),   METHOD(model_inputs),
-    METHOD(model_outputs),   METHOD(model_constants),
-    METHOD(model_has_state), METHOD(options_create),
-    METHOD(options_set),     METHOD(options_check),
-    METHOD(options_of),      METHOD(workflow_names),
-    METHOD(workflow_run),    METHOD(ranks_join),
-    METHOD(program_create),  METHOD(program_notes),
-    METHOD(instance_create), METHOD(instance_select),
-    METHOD(instance_bind),   METHOD(instance_run),
-    METHOD(instance_reset),  {0},
+    METHOD(model_load),      METHOD(model_load_all),  METHOD(model_methods),
+    METHOD(model_inputs),    METHOD(model_outputs),   METHOD(model_constants),
+    METHOD(model_has_state), METHOD(options_create),  METHOD(options_set),
+    METHOD(options_check),   METHOD(options_of),      METHOD(workflow_names),
+    METHOD(workflow_run),    METHOD(ranks_join),      METHOD(program_create),
+    METHOD(program_notes),   METHOD(instance_create), METHOD(instance_select),
+    METHOD(instance_bind),   METHOD(instance_run),    METHOD(instance_reset),
+    METHOD(instance_wait),   METHOD(tensor_disowned), {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "taper._native",

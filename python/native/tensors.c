@@ -65,6 +65,28 @@ void tensors_release(Tensors *tensors) {
     *tensors = (Tensors){0};
 }
 
+static void free_description(PyObject *capsule) {
+    PyMem_Free(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+PyObject *capsule_without_owner(PyObject *capsule) {
+    const DLManagedTensor *owned = PyCapsule_GetPointer(capsule, "dltensor");
+    if (!owned)
+        return NULL;
+    DLTensor tensor = owned->dl_tensor;
+    size_t shape_bytes = (size_t)tensor.ndim * sizeof *tensor.shape;
+    DLManagedTensor *copy = PyMem_Malloc(sizeof *copy + shape_bytes);
+    if (!copy)
+        return PyErr_NoMemory();
+    tensor.shape = shape_bytes ? memcpy(copy + 1, tensor.shape, shape_bytes) : NULL;
+    tensor.strides = NULL;
+    *copy = (DLManagedTensor){.dl_tensor = tensor};
+    PyObject *result = PyCapsule_New(copy, "dltensor", free_description);
+    if (!result)
+        PyMem_Free(copy);
+    return result;
+}
+
 PyObject *shape_as_tuple(int rank, const int64_t *shape) {
     PyObject *tuple = PyTuple_New(rank);
     for (int axis = 0; tuple && axis < rank; axis++) {

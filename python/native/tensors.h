@@ -17,6 +17,9 @@ typedef struct {
 bool tensors_borrow(PyObject *list, Tensors *tensors);
 void tensors_release(Tensors *tensors);
 
+/* A new DLPack capsule of the same dense tensor, which does not keep that memory alive. */
+PyObject *capsule_without_owner(PyObject *capsule);
+
 /* A new tuple of integers, or NULL with an exception. */
 PyObject *shape_as_tuple(int rank, const int64_t *shape);
 

@@ -17,11 +17,15 @@ from taper._arrays import (
     Allocator,
     borrow,
     converted,
+    current_stream,
     cut_to,
+    given_outputs,
+    gpu_among,
     is_array,
+    is_foreign_on_gpu,
     is_tensor,
     new_arrays,
-    new_tensors,
+    tensors_on,
     writing_to,
 )
 from taper._errors import Error, note
@@ -108,29 +112,57 @@ class Method:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Takes an array for each of `self.inputs`, in order or by name, and returns the output,
-        or a tuple if there are several: torch tensors if an input is one, else NumPy arrays."""
+        or a tuple if there are several: torch tensors if an input is one, else NumPy arrays.
+        If an input is on a GPU, so are the tensors, and the run is on torch's current stream."""
+        inputs = self._as_arrays(inputs, named)
+        gpu = gpu_among(inputs)
+        allocate = tensors_on(gpu) if gpu or any(map(is_tensor, inputs)) else new_arrays
+        outputs = self._run_fitted(inputs, allocate, current_stream(gpu), inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run_into(self, outputs: Sequence[Any], /, *inputs: Any, **named: Any) -> None:
+        """As a call, but it fills the caller's arrays, one for each of `self.outputs`."""
+        inputs = self._as_arrays(inputs, named)
+        if is_array(outputs) or len(outputs) != len(self._dtypes):
+            raise TypeError(f"expected a list of {len(self._dtypes)} arrays for the outputs")
+        arrays = (*inputs, *outputs)
+        stream = current_stream(gpu_among(arrays))
+        filled = self._run_fitted(inputs, given_outputs(outputs, stream), stream, arrays)
+        if not all(map(operator.is_, filled, outputs)):
+            raise ValueError("an output's size depends on data, so call the model to get it")
+
+    def _as_arrays(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         if named or len(inputs) != len(self._names):
             inputs = self._in_order(inputs, named)
         for index in self._numbers:
             number = as_number(self._names[index], inputs[index])
             inputs = (*inputs[:index], number, *inputs[index + 1 :])
-        allocate = new_tensors if any(map(is_tensor, inputs)) else new_arrays
+        return inputs
+
+    def _run_fitted(
+        self, inputs: Sequence[Any], allocate: Allocator, stream: int | None, given: Sequence[Any]
+    ) -> list[Any]:
+        # Another library would not keep its memory for torch's stream.
+        waits = stream is not None and any(map(is_foreign_on_gpu, given))
         try:
-            outputs = self._run(inputs, allocate)
+            return self._run(inputs, allocate, stream, waits)
         except Error:  # so that a call with the model's own dtypes spends nothing on comparing them
             fitted = self._converted(inputs)
             if all(map(operator.is_, fitted, inputs)):
                 raise
-            outputs = self._run(fitted, allocate)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            return self._run(fitted, allocate, stream, waits)
 
-    def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
+    def _run(
+        self, inputs: Sequence[Any], allocate: Allocator, stream: int | None, waits: bool
+    ) -> list[Any]:
         if not self._written:
-            return self._run_borrowed(list(map(borrow, inputs)), allocate)
+            return self._run_borrowed([borrow(x, stream) for x in inputs], allocate, stream, waits)
         with writing_to(inputs, self._written) as arrays:
-            return self._run_borrowed(list(map(borrow, arrays)), allocate)
+            return self._run_borrowed([borrow(x, stream) for x in arrays], allocate, stream, waits)
 
-    def _run_borrowed(self, borrowed: list[object], allocate: Allocator) -> list[Any]:
+    def _run_borrowed(
+        self, borrowed: list[object], allocate: Allocator, stream: int | None, waits: bool
+    ) -> list[Any]:
         instance = self._instance
         with instance.lock:
             if self._name is not None:
@@ -138,7 +170,9 @@ class Method:
             shapes = _native.instance_bind(instance.handle, borrowed, len(self._dtypes))
             outputs, memory = allocate(shapes, self._dtypes)
             instance.has_run = True
-            settled = _native.instance_run(instance.handle, borrowed, memory)
+            settled = _native.instance_run(instance.handle, borrowed, memory, stream)
+            if waits:
+                _native.instance_wait(instance.handle)
         return outputs if settled is None else list(map(cut_to, outputs, settled))
 
     def _converted(self, inputs: Sequence[Any]) -> list[Any]:
@@ -215,15 +249,17 @@ class ResizingModel(Model):
         options = {**self._options, "input_shapes": shapes}
         return Model(self._source, compiled(self._source, options), options)
 
-    def _run(self, inputs: Sequence[Any], allocate: Allocator) -> list[Any]:
+    def _run(
+        self, inputs: Sequence[Any], allocate: Allocator, stream: int | None, waits: bool
+    ) -> list[Any]:
         shapes = tuple(tuple(np.shape(array)) for array in inputs)
         pairs = (
             zip(shape, port.shape, strict=False)
             for shape, port in zip(shapes, self.inputs, strict=True)
         )
         if all(fixed in (given, None) for pair in pairs for given, fixed in pair):
-            return super()._run(inputs, allocate)
-        return self._for_shapes(shapes)._run(inputs, allocate)
+            return super()._run(inputs, allocate, stream, waits)
+        return self._for_shapes(shapes)._run(inputs, allocate, stream, waits)
 
 
 def run_options(options: Mapping[str, object]) -> _native.OptionsHandle:

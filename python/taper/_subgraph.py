@@ -1,6 +1,7 @@
 """One of Dynamo's graphs as a taper model. A model is a pure function in eval mode that returns new
 tensors, so a graph that is anything else is refused here with an UnsupportedError."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from taper._arrays import new_tensors
+from taper import _native
+from taper._arrays import borrow, current_stream, gpu_among, new_tensors
 from taper._errors import UnsupportedError, note
-from taper._model import load
+from taper._model import ResizingModel, load
 from taper._watch import can_watch
 
 FUSED_TRANSFORMERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
@@ -30,10 +32,13 @@ def refuse_call(module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
     outputs = traced_outputs(module, "example_value")
     if any(getattr(output, "requires_grad", False) for output in outputs):
         raise UnsupportedError("gradients are needed; for inference, use torch.no_grad()")
-    if torch.is_autocast_enabled("cpu"):
+    gpu = gpu_among([*examples, *outputs])
+    if torch.is_autocast_enabled("cpu") or (gpu and torch.is_autocast_enabled("cuda")):
         raise UnsupportedError("torch.autocast is on; give options={'autocast': 'bf16'} instead")
     for value in (*examples, *outputs):
-        if isinstance(value, torch.Tensor) and (not value.is_cpu or value.layout != torch.strided):
+        if isinstance(value, torch.Tensor) and (
+            not (value.is_cpu or value.device == gpu) or value.layout != torch.strided
+        ):
             raise UnsupportedError(f"it has a {value.layout} tensor on {value.device}")
         if isinstance(value, torch.Tensor) and value.is_complex():
             raise UnsupportedError("it takes or returns a complex tensor")
@@ -61,11 +66,14 @@ class Signature:
     ) -> None:
         self.inputs: list[int] = []
         self.frozen: list[int] = []
+        self.weights: list[int] = []  # those inputs that are seldom replaced
         self.dynamic: dict[int, list[int]] = {}  # an input's axes
         self.sizes: dict[int, tuple[int, int]] = {}  # a number that is an axis of an input
         self.constants: list[int] = []  # any other number
         outputs = traced_outputs(module, "example_value")
         self.dtypes = [getattr(output, "dtype", None) for output in outputs]  # None for a number
+        self.devices = [getattr(output, "device", "cpu") for output in outputs]
+        self.gpu = gpu_among([*examples, *outputs])
         nodes = traced_inputs(module)
         traced: list[Any] = [node.meta.get("example_value") for node in nodes]
         places, shared = {}, 0
@@ -79,6 +87,8 @@ class Signature:
             freezes = freezing and is_weight(example) and index not in self.dynamic
             shared += freezes and not can_watch(example)
             (self.frozen if freezes and can_watch(example) else self.inputs).append(index)
+            if is_weight(example) and index not in self.dynamic and index not in self.frozen:
+                self.weights.append(index)
         if shared:
             note(
                 f"{shared} weights are not frozen, since they share memory with NumPy, a file or "
@@ -101,6 +111,7 @@ def modes() -> tuple[bool, ...]:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
     )
 
 
@@ -141,7 +152,9 @@ def export(
         for index in signature.inputs:
             given = arguments[index]
             # With the same strides, since they decide which results share memory.
-            example = torch.empty_strided(given.shape, given.stride(), dtype=given.dtype)
+            example = torch.empty_strided(
+                given.shape, given.stride(), dtype=given.dtype, device=given.device
+            )
             if dynamic and index in signature.dynamic:
                 shapes[example] = dict.fromkeys(signature.dynamic[index], torch.export.Dim.AUTO)
             examples.append(example)
@@ -206,6 +219,15 @@ def axis_order(traced: object) -> list[int] | None:
     return sorted(range(traced.ndim), key=lambda axis: -strides[axis])
 
 
+def on_gpu(options: Mapping[str, Any], gpu: torch.device | None) -> Mapping[str, Any]:
+    if gpu is None:
+        return options
+    kind = "hip" if torch.version.hip else "cuda"
+    if options.get("device") not in (None, kind, f"{kind}:{gpu.index}"):
+        raise UnsupportedError(f"it has tensors on {gpu}, and the device is {options['device']}")
+    return {**options, "device": f"{kind}:{gpu.index}"}
+
+
 class Compiled:
     """Takes and returns what the graph does."""
 
@@ -217,13 +239,16 @@ class Compiled:
         dynamic: bool,
         options: Mapping[str, Any],
     ) -> None:
+        options = on_gpu(options, signature.gpu)
         program = export(graph, signature, arguments, dynamic)
         refuse_effects(program)
         # Eager has no bound on such a size, and taper has one.
         self.has_sizes_from_data = any(
             node.meta.get("unbacked_bindings") for node in program.graph.nodes
         )
-        self.inputs, self.model = signature.inputs, load(program, **options)
+        self.signature, self.model = signature, load(program, **options)
+        self.allocate = functools.partial(new_tensors, signature.devices)
+        self.known: tuple[list[Any], dict[int, object]] = [], {}
         traced = traced_outputs(program.graph_module, "val")
         if len(traced) != len(self.model.outputs):
             raise UnsupportedError("it returns what is neither a tensor nor a number")
@@ -232,15 +257,40 @@ class Compiled:
                 raise UnsupportedError(f"an output of {dtype} is {port.dtype} in its export")
         self.forms = [(isinstance(value, torch.Tensor), axis_order(value)) for value in traced]
 
+    def borrow_inputs(self, arguments: Sequence[Any]) -> list[object]:
+        """To borrow hundreds of weights takes longer than a GPU's run, so the dense ones are
+        borrowed again only when any has moved."""
+        inputs = self.signature.inputs
+        weights = {index: arguments[index] for index in self.signature.weights}
+        forms = [(w.data_ptr(), w.dtype, w.shape, w.is_contiguous()) for w in weights.values()]
+        known, described = self.known
+        if forms != known:
+            described = {
+                index: _native.tensor_disowned(borrow(weight))
+                for index, weight in weights.items()
+                if weight.is_contiguous() and not weight.is_neg()
+            }
+            self.known = forms, described
+        return [described.get(index) or borrow(arguments[index]) for index in inputs]
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        stream = current_stream(self.signature.gpu)
+        if isinstance(self.model, ResizingModel):
+            inputs = [arguments[index] for index in self.signature.inputs]
+            return self.model._run(inputs, self.allocate, stream, False)
+        return self.model._run_borrowed(self.borrow_inputs(arguments), self.allocate, stream, False)
+
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        with torch.no_grad():
-            outputs = self.model._run([arguments[index] for index in self.inputs], new_tensors)
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self(*arguments)
+        outputs = self.run(arguments)
         for index, (is_tensor, order) in enumerate(self.forms):
             output = outputs[index]
             if not is_tensor:
                 outputs[index] = output.item()
             elif order:  # later code may count on eager's layout, as `view` does
                 outputs[index] = torch.empty_permuted(
-                    output.shape, order, dtype=output.dtype, device="cpu"
+                    output.shape, order, dtype=output.dtype, device=output.device
                 ).copy_(output)
         return tuple(outputs)

@@ -14,7 +14,7 @@ checksums: dict[int, int] = {}
 def can_watch(tensor: torch.Tensor) -> bool:
     """Not if NumPy, a mapped file or another process shares its memory."""
     storage = tensor.untyped_storage()
-    return storage.resizable() and not storage.is_shared()
+    return storage.resizable() and (tensor.is_cuda or not storage.is_shared())  # as all CUDA's is
 
 
 def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -23,7 +23,8 @@ def stamp_of(tensor: torch.Tensor) -> tuple[int, int]:
     key = storage._cdata
     is_marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
     if not (is_marked and key in checksums):
-        contents = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        on_host = storage.cpu()
+        contents = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr())
         checksums[key] = zlib.crc32(contents)
         if can_watch(tensor):
             torch._lazy_clone(tensor.detach())  # which is dropped, so no copy is ever made

@@ -105,6 +105,8 @@ DLDataType dlpack_dtype(DType dtype);
 Tensor dlpack_describe(const DLTensor *given);
 /* The same with data, which must be dense, aligned and in host memory. */
 Tensor dlpack_view(const DLTensor *given);
+/* The same, but it may also lie on `gpu`, which is a program's device. */
+Tensor dlpack_view_on(const DLTensor *given, DLDevice gpu);
 /* The same for data. Only the tensors' own data is not in `arena`. */
 StoredArrays view_arrays(Arena *arena, const taper_arrays *given);
 const BatchReader *view_batches(Arena *arena, const taper_batches *given);

@@ -48,10 +48,31 @@ static void check_dense(const Tensor *tensor, const int64_t *strides) {
                    axis, strides[axis], dense);
 }
 
+static const char *gpu_kind(DLDevice device) {
+    return device.device_type == kDLCUDA ? "cuda" : device.device_type == kDLROCM ? "hip" : NULL;
+}
+
+static void check_device(DLDevice given, DLDevice gpu) {
+    if (given.device_type == kDLCPU ||
+        (given.device_type == gpu.device_type && given.device_id == gpu.device_id))
+        return;
+    if (!gpu_kind(given))
+        reject("it is on DLPack device type %d, not kDLCPU", (int)given.device_type);
+    if (!gpu_kind(gpu))
+        reject("it is on %s:%d, not kDLCPU; only a model that is compiled for inference on that "
+               "device takes it",
+               gpu_kind(given), given.device_id);
+    reject("it is on %s:%d, and the model was compiled for the device %s:%d", gpu_kind(given),
+           given.device_id, gpu_kind(gpu), gpu.device_id);
+}
+
 Tensor dlpack_view(const DLTensor *given) {
+    return dlpack_view_on(given, (DLDevice){kDLCPU, 0});
+}
+
+Tensor dlpack_view_on(const DLTensor *given, DLDevice gpu) {
     Tensor tensor = dlpack_describe(given);
-    if (given->device.device_type != kDLCPU)
-        reject("it is on DLPack device type %d, not kDLCPU", (int)given->device.device_type);
+    check_device(given->device, gpu);
     if (!tensor_count(&tensor))
         return tensor;
     if (!given->data)

@@ -11,7 +11,9 @@ struct taper_instance {
     const taper_model *model;   /* the selected method, */
     Instance *instance;         /* and its instance */
     bool is_specialized;
+    DLDevice device;
     Tensor *inputs, *outputs; /* of the call in progress */
+    OnDevice on_device;       /* and where they are */
     Tensor *results;          /* the outputs of the last run that succeeded, */
     int result_count;         /* or none */
     /* The shapes that a bind handed out. A run leaves them alone, so that outputs which were sized
@@ -42,6 +44,7 @@ static void start(void *argument) {
     const taper_model *whole = instance->whole = given->program->model;
     int count = whole->methods.each.count;
     instance->is_specialized = given->program->is_specialized;
+    instance->device = taper_program_device(given->program);
     instance->instances = instances_create(arena, given->program->programs, count);
     instance->described_by_method = NEW_ARRAY(arena, Tensor *, count);
     int64_t most_inputs = 0, most_outputs = 0;
@@ -54,6 +57,8 @@ static void start(void *argument) {
     }
     instance->inputs = NEW_ARRAY(arena, Tensor, most_inputs);
     instance->outputs = NEW_ARRAY(arena, Tensor, most_outputs);
+    instance->on_device.inputs = NEW_ARRAY(arena, bool, most_inputs);
+    instance->on_device.outputs = NEW_ARRAY(arena, bool, most_outputs);
     instance->results = NEW_ARRAY(arena, Tensor, most_outputs);
     select_method(instance, 0);
 }
@@ -66,7 +71,14 @@ taper_status taper_instance_create(const taper_program *program, taper_instance 
     return status;
 }
 
+static void wait_for_runs(void *instance) {
+    instance_wait(((taper_instance *)instance)->instance);
+}
+
 void taper_instance_free(taper_instance *instance) {
+    Error ignored;
+    if (instance)
+        attempt(wait_for_runs, instance, &ignored);
     handle_release(instance);
 }
 
@@ -76,6 +88,8 @@ typedef struct {
     const DLTensor *inputs, *outputs;
     int input_count, output_count;
     const char *method;
+    bool enqueues;
+    void *stream;
 } Use;
 
 static taper_status use_instance(Use given, void (*body)(void *)) {
@@ -118,7 +132,7 @@ static void bind_converted(void *argument) {
     instance_bind(instance->instance, given->input_count, instance->inputs, instance->outputs);
 }
 
-static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
+static void bind_inputs(Use *given, bool with_data) {
     taper_instance *instance = given->instance;
     REQUIRE(instance, "instance");
     check_count("inputs", given->inputs, given->input_count,
@@ -128,7 +142,10 @@ static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
     for (int i = 0; i < given->input_count; i++) {
         Blame blame;
         blame_push(&blame, "input", instance->model->inputs[i].name);
-        instance->inputs[i] = convert(&given->inputs[i]);
+        const DLTensor *input = &given->inputs[i];
+        instance->inputs[i] =
+            with_data ? dlpack_view_on(input, instance->device) : dlpack_describe(input);
+        instance->on_device.inputs[i] = input->device.device_type != kDLCPU;
         blame_pop(&blame);
     }
     Error error;
@@ -143,18 +160,24 @@ static void bind_inputs(Use *given, Tensor (*convert)(const DLTensor *)) {
 }
 
 static void bind_shapes(void *argument) {
-    bind_inputs(argument, dlpack_describe);
+    bind_inputs(argument, false);
+}
+
+static bool any_of(const bool *flags, int count) {
+    return memchr(flags, true, (size_t)count);
 }
 
 taper_status taper_instance_bind(taper_instance *instance, const DLTensor *inputs, int input_count,
                                  DLTensor *outputs, int output_count) {
     taper_status status = use_instance(
-        (Use){{0}, instance, inputs, outputs, input_count, output_count, NULL}, bind_shapes);
+        (Use){{0}, instance, inputs, outputs, input_count, .output_count = output_count},
+        bind_shapes);
+    bool is_on_gpu = status == TAPER_OK && any_of(instance->on_device.inputs, input_count);
     for (int i = 0; status == TAPER_OK && i < output_count; i++) {
         Tensor *described = &instance->described[i];
         *described = instance->outputs[i];
         outputs[i] = (DLTensor){.data = outputs[i].data,
-                                .device = {kDLCPU, 0},
+                                .device = is_on_gpu ? instance->device : (DLDevice){kDLCPU, 0},
                                 .ndim = described->rank,
                                 .dtype = dlpack_dtype(described->dtype),
                                 .shape = described->shape};
@@ -172,7 +195,8 @@ static void check_apart(const Tensor *output, const char *noun, const taper_port
 static void take_output(Use *given, int index) {
     taper_instance *instance = given->instance;
     Tensor *expected = &instance->outputs[index];
-    Tensor output = dlpack_view(&given->outputs[index]);
+    Tensor output = dlpack_view_on(&given->outputs[index], instance->device);
+    instance->on_device.outputs[index] = given->outputs[index].device.device_type != kDLCPU;
     if (output.dtype != expected->dtype || output.rank != expected->rank ||
         memcmp(output.shape, expected->shape, (size_t)output.rank * sizeof(int64_t)) != 0) {
         Arena *scratch = api_scratch(&given->call);
@@ -195,10 +219,26 @@ static void check_written_input(const Use *given, int index) {
     blame_pop(&blame);
 }
 
+static void run_bound(const Use *given) {
+    taper_instance *instance = given->instance;
+    OnDevice *on_device = &instance->on_device;
+    bool takes_stream = given->enqueues ? instance->device.device_type != kDLCPU
+                                        : any_of(on_device->inputs, given->input_count) ||
+                                              any_of(on_device->outputs, given->output_count);
+    if (!takes_stream) {
+        instance_run(instance->instance, instance->inputs, instance->outputs, NULL);
+        return;
+    }
+    on_device->stream = given->stream;
+    instance_enqueue(instance->instance, instance->inputs, instance->outputs, on_device);
+    if (!given->enqueues)
+        instance_wait(instance->instance);
+}
+
 static void run(void *argument) {
     Use *given = argument;
     taper_instance *instance = given->instance;
-    bind_inputs(given, dlpack_view);
+    bind_inputs(given, true);
     FOR_EACH (update, instance->model->model->graph->input_updates)
         check_written_input(given, (int)update->target->at->input.index);
     for (int i = 0; i < given->output_count; i++) {
@@ -207,7 +247,7 @@ static void run(void *argument) {
         take_output(given, i);
         blame_pop(&blame);
     }
-    instance_run(instance->instance, instance->inputs, instance->outputs, NULL);
+    run_bound(given);
     instance->result_count = given->output_count;
     memcpy(instance->results, instance->outputs, (size_t)given->output_count * sizeof(Tensor));
     instance_settle(instance->instance, instance->results);
@@ -220,8 +260,25 @@ const int64_t *taper_instance_result_shape(const taper_instance *instance, int i
 
 taper_status taper_instance_run(taper_instance *instance, const DLTensor *inputs, int input_count,
                                 const DLTensor *outputs, int output_count) {
-    return use_instance((Use){{0}, instance, inputs, outputs, input_count, output_count, NULL},
-                        run);
+    return use_instance(
+        (Use){{0}, instance, inputs, outputs, input_count, .output_count = output_count}, run);
+}
+
+taper_status taper_instance_enqueue(taper_instance *instance, const DLTensor *inputs,
+                                    int input_count, const DLTensor *outputs, int output_count,
+                                    void *stream) {
+    return use_instance(
+        (Use){{0}, instance, inputs, outputs, input_count, output_count, NULL, true, stream}, run);
+}
+
+static void wait_for_given(void *argument) {
+    const Use *given = argument;
+    REQUIRE(given->instance, "instance");
+    wait_for_runs(given->instance);
+}
+
+taper_status taper_instance_wait(taper_instance *instance) {
+    return use_instance((Use){.instance = instance}, wait_for_given);
 }
 
 static void reset(void *argument) {

@@ -72,6 +72,13 @@ void taper_program_free(taper_program *program) {
     handle_release(program);
 }
 
+DLDevice taper_program_device(const taper_program *program) {
+    const Device *device = program ? program_device(program->programs[0]) : NULL;
+    if (!device || !device->driver || !device->driver->calls->fence)
+        return (DLDevice){kDLCPU, 0};
+    return (DLDevice){device->dialect == DIALECT_CUDA ? kDLCUDA : kDLROCM, device->driver->number};
+}
+
 int taper_program_note_count(const taper_program *program) {
     return program ? program->notes.count : 0;
 }

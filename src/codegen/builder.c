@@ -73,13 +73,22 @@ static void mention_symbol(Builder *b, int id) {
     *place = id;
 }
 
-/* Narrow indices keep a bit to spare, for the threads past the end and for partial sums. */
+static void note_large_index(Builder *b, Expr terms) {
+    Function *function = b->function;
+    FOR_EACH (known, function->large_indices)
+        if (expr_same(*known, terms))
+            return;
+    PUSH(b->arena, function->large_indices, terms);
+    function->has_narrow_indices = expr_magnitude(terms, NULL) <= NARROW_INDEX_LIMIT;
+}
+
 static void note_index(Builder *b, Expr e, bool is_computed) {
-    const int64_t limit = INT32_MAX / 2;
+    const int64_t limit = NARROW_INDEX_LIMIT;
     Expr terms = {0, e.terms};
-    if (expr_low(terms) < -limit || expr_high(terms) > limit || e.constant < -limit ||
-        e.constant > limit)
+    if (e.constant < -limit || e.constant > limit)
         b->function->has_narrow_indices = false;
+    if (b->function->has_narrow_indices && (expr_low(terms) < -limit || expr_high(terms) > limit))
+        note_large_index(b, terms);
     for (int i = 0; i < expr_term_count(e); i++) {
         const Term *term = expr_term(e, i);
         for (int j = 0; j < term->degree; j++) {

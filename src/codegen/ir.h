@@ -21,6 +21,9 @@ typedef enum {
     IR_UNSIGNED_INDEX,
 } Element;
 
+/* Narrow indices keep a bit to spare, for the threads past the end and for partial sums. */
+enum { NARROW_INDEX_LIMIT = INT32_MAX / 2 };
+
 typedef enum { SPACE_REGISTERS, SPACE_GLOBAL, SPACE_SHARED, SPACE_COUNT } Space;
 
 enum { MAX_ARRAY_RANK = 3 };
@@ -122,6 +125,7 @@ typedef struct {
     LIST(int) symbols;   /* the sizes that it reads, in rising order */
     Value iteration;     /* the parameter that counts the enclosing loop */
     bool has_narrow_indices;
+    LIST(Expr) large_indices; /* which are narrow at the example's sizes, but not at all others */
     int threads, waves_per_eu, shared_bytes; /* of a GPU's block */
     Statement block;
 } Function;

@@ -133,7 +133,8 @@ static void put_atom(Printer *p, const Atom *atom) {
             put_index(p, atom->b);
             put(p, ") == 0 ? 0 : ");
         }
-        bool is_narrow = expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX;
+        bool is_narrow = p->has_narrow_indices ||
+                         (expr_high(atom->a) <= INT32_MAX && expr_high(atom->b) <= INT32_MAX);
         text_add(&p->text, "(%s)((%s)(", type, is_narrow ? "u32" : "u64");
         put_operands(p, atom, atom->kind == ATOM_DIV ? ") / (" : ") % (",
                      may_be_zero ? ")))" : "))");

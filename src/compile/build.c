@@ -165,6 +165,9 @@ static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *ker
                                            (size_t)launch->buffers.count, sizeof(Buffer *));
         launch->symbols.items =
             arena_copy(arena, launch->symbols.items, (size_t)launch->symbols.count, sizeof(int));
+        launch->large_indices.items = arena_copy(arena, launch->large_indices.items,
+                                                 (size_t)launch->large_indices.count, sizeof(Expr));
+        launch->wide_source = launch->wide_source ? string_copy(arena, launch->wide_source) : NULL;
         add_step(builder, steps, (Step){kernel, .source = source, .launch = launch},
                  i ? "adds the parts" : gpu_schedule_describe(arena, &schedule));
     }

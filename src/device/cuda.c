@@ -25,11 +25,13 @@ static void connect_gpu(StreamDriver *stream, Arena *arena) {
 
 static StreamStatus enter(const StreamDriver *stream, Current *before) {
     StreamStatus status = stream->api->cuCtxGetCurrent(&before->context);
-    return status ? status : stream->api->cuCtxSetCurrent(stream->context);
+    return status || before->context == stream->context
+               ? status
+               : stream->api->cuCtxSetCurrent(stream->context);
 }
 
 static StreamStatus leave(const StreamDriver *stream, Current before) {
-    return stream->api->cuCtxSetCurrent(before.context);
+    return before.context == stream->context ? 0 : stream->api->cuCtxSetCurrent(before.context);
 }
 
 /* Unasked, a block gets 48 KiB. */

@@ -3,6 +3,9 @@
 #include "base/text.h"
 #include "device/driver.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #if defined(__x86_64__)
 static const Architecture x86_64 = {"", "-march=x86-64"};
 static const Architecture aarch64 = {"aarch64-linux-gnu-", "-march=armv8-a"};
@@ -138,11 +141,25 @@ static const Device *find_row(Arena *arena, const char *kind, const char *target
     return found;
 }
 
+/* Takes the number off "cuda:1". */
+static int split_number(Arena *arena, const char **kind) {
+    const char *colon = *kind ? strchr(*kind, ':') : NULL;
+    size_t digits = colon ? strspn(colon + 1, "0123456789") : 0;
+    if (!digits || digits > 4 || colon[1 + digits] || string_starts_with(*kind, "cpu"))
+        return ANY_GPU;
+    *kind = string_format(arena, "%.*s", (int)(colon - *kind), *kind);
+    return (int)strtol(colon + 1, NULL, 10);
+}
+
 void device_check_names(Arena *arena, const char *kind, const char *target) {
+    split_number(arena, &kind);
     find_row(arena, kind, target);
 }
 
 const Device *device_find(Arena *arena, const char *kind, const char *target) {
+    int number = split_number(arena, &kind);
     const Device *row = find_row(arena, kind, target);
-    return !row->gpu ? row : target ? gpu_of_target(arena, row) : gpu_of_kind(arena, kind);
+    if (!row->gpu)
+        return row;
+    return target ? gpu_of_target(arena, row, number) : gpu_of_kind(arena, kind, number);
 }

@@ -56,8 +56,9 @@ typedef struct {
 } Device;
 
 /* Either name may be NULL: the kind defaults to the CPU, and the target to the best that this
- * machine runs. Rejects an unknown name. The result may be unavailable, but a kind of GPU that this
- * machine lacks has no default and fails. Whatever uses the device must be freed before `arena`. */
+ * machine runs. A kind of GPU may have a number, as in "cuda:1". Rejects an unknown name. The
+ * result may be unavailable, but a kind of GPU that this machine lacks has no default and fails.
+ * Whatever uses the device must be freed before `arena`. */
 const Device *device_find(Arena *arena, const char *kind, const char *target);
 /* Only rejects what device_find would for the names alone, and starts no driver. */
 void device_check_names(Arena *arena, const char *kind, const char *target);

@@ -83,6 +83,13 @@ typedef struct {
     Event *(*event)(const Driver *, Arena *);
     void (*mark)(const Driver *, Queue *, Event *);
     double (*seconds_between)(const Driver *, Event *start, Event *end);
+
+    /* All NULL, unless the caller's streams can serve as queues, and its pointers as blocks. */
+    Event *(*fence)(const Driver *, Arena *); /* an event that takes no time */
+    /* The queue's later work, or else the host, waits for the fence's latest mark. */
+    void (*queue_behind)(const Driver *, Queue *, Event *fence);
+    void (*wait_for)(const Driver *, Event *fence);
+    bool (*is_being_recorded)(const Driver *, Queue *);
 } DriverCalls;
 
 /* One GPU, as its driver reports it. */
@@ -98,6 +105,7 @@ struct Driver {
     int64_t block_threads, shared_bytes; /* its limits; 0 where the target settles them */
     bool is_processor;                   /* an OpenCL device that is the CPU */
     const char *unusable;                /* what it lacks, or NULL */
+    int number;                          /* among its platform's, as in "cuda:1" */
 };
 
 typedef LIST(Driver *) Drivers;
@@ -123,9 +131,11 @@ struct Platform {
     const RuntimeCompiler *compiler; /* NULL if the driver compiles */
 };
 
-/* For device_find: a row of the table as this machine has it, and the default of a kind. */
-const Device *gpu_of_target(Arena *arena, const Device *row);
-const Device *gpu_of_kind(Arena *arena, const char *kind);
+/* For device_find: a row of the table as this machine has it, and the default of a kind. Each is
+ * on the GPU with that number, or on the first that serves. */
+enum { ANY_GPU = -1 };
+const Device *gpu_of_target(Arena *arena, const Device *row, int number);
+const Device *gpu_of_kind(Arena *arena, const char *kind, int number);
 
 /* A cubin, a code object or an OpenCL binary. Only OpenCL needs the device to be available. */
 Bytes gpu_compile(Arena *arena, const Device *device, const char *source);

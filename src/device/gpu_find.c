@@ -6,6 +6,7 @@
 typedef struct {
     Arena *arena;
     const Device *row;
+    int number;
     Drivers drivers;
     const char *problem; /* why there are none */
     Driver *chosen;
@@ -15,10 +16,19 @@ static void ask_drivers(void *argument) {
     Search *search = argument;
     drivers_require_own_process();
     search->drivers = search->row->gpu->platform->find_drivers(search->arena);
+    int count = search->drivers.count;
+    for (int i = 0; i < count; i++)
+        search->drivers.items[i]->number = i;
+    if (search->number == ANY_GPU)
+        return;
+    search->drivers.count = search->number < count;
+    if (search->number >= count)
+        unsupported("there is no GPU number %d, since the driver has %d", search->number, count);
+    search->drivers.items += search->number;
 }
 
-static Search search_for(Arena *arena, const Device *row) {
-    Search search = {arena, .row = row};
+static Search search_for(Arena *arena, const Device *row, int number) {
+    Search search = {arena, row, .number = number};
     Error error;
     if (!attempt(ask_drivers, &search, &error))
         search.problem = string_copy(arena, error_cause(&error));
@@ -95,15 +105,15 @@ static DeviceList rows_of_kind(Arena *arena, const char *kind) {
     return rows;
 }
 
-const Device *gpu_of_target(Arena *arena, const Device *row) {
-    Search search = search_for(arena, row);
+const Device *gpu_of_target(Arena *arena, const Device *row, int number) {
+    Search search = search_for(arena, row, number);
     return device_for(&search, row);
 }
 
-const Device *gpu_of_kind(Arena *arena, const char *kind) {
+const Device *gpu_of_kind(Arena *arena, const char *kind, int number) {
     DeviceList rows = rows_of_kind(arena, kind);
     ensure(rows.items);
-    Search search = search_for(arena, rows.items[0]);
+    Search search = search_for(arena, rows.items[0], number);
     if (rows.count == 1) /* its source can be printed even so */
         return device_for(&search, rows.items[0]);
     const char *problem = search.problem;
@@ -130,7 +140,7 @@ DeviceList gpu_list(Arena *arena) {
     Search search = {0};
     FOR_EACH (row, rows) {
         if (!search.row || search.row->gpu->platform != (*row)->gpu->platform)
-            search = search_for(arena, *row);
+            search = search_for(arena, *row, ANY_GPU);
         const Device *device = device_for(&search, *row);
         PUSH(arena, list, device);
     }

@@ -194,11 +194,15 @@ static void replay(const Driver *driver, Queue *queue, Recording *recording) {
     DO(driver, launch_graph, recording, queue);
 }
 
-static Event *create_event(const Driver *driver, Arena *arena) {
+static Event *event_with(const Driver *driver, Arena *arena, unsigned flags) {
     EventHandle event = NULL;
-    DO(driver, create_event, &event, 0);
+    DO(driver, create_event, &event, flags);
     driver_defer(driver, arena, release_by_destroy_event, event);
     return event;
+}
+
+static Event *create_event(const Driver *driver, Arena *arena) {
+    return event_with(driver, arena, 0);
 }
 
 static void mark(const Driver *driver, Queue *queue, Event *event) {
@@ -209,6 +213,24 @@ static double seconds_between(const Driver *driver, Event *start, Event *end) {
     float milliseconds = 0;
     DO(driver, elapsed_time, &milliseconds, start, end);
     return 1e-3 * milliseconds;
+}
+
+static Event *create_fence(const Driver *driver, Arena *arena) {
+    return event_with(driver, arena, EVENT_UNTIMED);
+}
+
+static void queue_behind(const Driver *driver, Queue *queue, Event *fence) {
+    DO(driver, wait_for_event, queue, fence, 0);
+}
+
+static void wait_for(const Driver *driver, Event *fence) {
+    DO(driver, synchronize_event, fence);
+}
+
+static bool is_being_recorded(const Driver *driver, Queue *queue) {
+    CaptureStatus status = CAPTURE_NONE;
+    DO(driver, get_capture_status, queue, &status);
+    return status != CAPTURE_NONE;
 }
 
 const DriverCalls stream_calls = {.connect = connect_gpu,
@@ -228,4 +250,8 @@ const DriverCalls stream_calls = {.connect = connect_gpu,
                                   .replay = replay,
                                   .event = create_event,
                                   .mark = mark,
-                                  .seconds_between = seconds_between};
+                                  .seconds_between = seconds_between,
+                                  .fence = create_fence,
+                                  .queue_behind = queue_behind,
+                                  .wait_for = wait_for,
+                                  .is_being_recorded = is_being_recorded};

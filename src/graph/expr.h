@@ -99,6 +99,9 @@ int64_t expr_hint(Expr e);
 int64_t expr_evaluate(Expr e, const int64_t *symbols);
 /* The same, or for the example if `symbols` is NULL, but no less than any counts can make it. */
 int64_t expr_at_most(Expr e, const int64_t *symbols);
+/* With those symbols and any values of its variables, no sum or product on the way from its atoms
+ * to its value is farther from 0. */
+int64_t expr_magnitude(Expr e, const int64_t *symbols);
 int64_t expr_low(Expr e);
 int64_t expr_high(Expr e);
 /* True only if a <= b for all values of the symbols and variables. */

@@ -97,8 +97,8 @@ static Interval interval_of_atom(const Atom *atom, const int64_t *symbols) {
         return (Interval){value, value};
     }
     Interval a = interval_of(atom->a, symbols), b = interval_of(atom->b, symbols);
-    if (atom->is_count)
-        return (Interval){0, max_int(a.high, 0)};
+    if (atom->is_count || atom->kind == ATOM_VARIABLE)
+        return (Interval){0, max_int(a.high - !atom->is_count, 0)};
     if (atom->kind == ATOM_MOD && (a.low < a.high || b.low < b.high))
         return (Interval){0, max_int(b.high - 1, 0)};
     if (atom->kind == ATOM_DIV && b.high > 0) {
@@ -126,6 +126,23 @@ int64_t expr_at_most(Expr e, const int64_t *symbols) {
     if (expr_has_count(e))
         return max_int(interval_of(e, symbols).high, 0);
     return symbols ? expr_evaluate(e, symbols) : expr_hint(e);
+}
+
+static int64_t magnitude_of(Interval range) {
+    return max_int(capped_product(range.low, -1), capped_product(range.high, 1));
+}
+
+int64_t expr_magnitude(Expr e, const int64_t *symbols) {
+    int64_t sum = magnitude_of((Interval){e.constant, e.constant});
+    for (int i = 0; i < expr_term_count(e); i++) {
+        const Term *term = expr_term(e, i);
+        int64_t product = magnitude_of((Interval){term->coefficient, term->coefficient});
+        for (int j = 0; j < term->degree; j++) /* a factor of 0 may come last */
+            product = capped_product(
+                product, max_int(magnitude_of(interval_of_atom(term->factors[j], symbols)), 1));
+        sum = checked_add(sum, product);
+    }
+    return sum;
 }
 
 int expr_term_count(Expr e) {

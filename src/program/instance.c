@@ -70,7 +70,12 @@ void instance_share_memory(Instance *instance, Workspace *workspace) {
     instance->shares_workspace = true;
 }
 
+void instance_wait(Instance *instance) {
+    workspace_wait(instance->workspace);
+}
+
 void instance_reset(Instance *instance) {
+    instance_wait(instance);
     if (instance->on_cpu)
         executor_reset(instance->on_cpu);
     else if (instance->on_gpu)
@@ -106,9 +111,15 @@ void instance_run(Instance *instance, const Tensor *inputs, const Tensor *output
         executor_run(instance->on_cpu, inputs, outputs, seconds);
         return;
     }
-    gpu_instance_run(instance->on_gpu, inputs, outputs, seconds);
+    gpu_instance_run(instance->on_gpu, inputs, outputs, NULL, seconds);
     if (!instance->shares_workspace)
         workspace_claim(instance->workspace, NULL);
+}
+
+void instance_enqueue(Instance *instance, const Tensor *inputs, const Tensor *outputs,
+                      const OnDevice *on_device) {
+    ensure(instance->on_gpu && !instance->program->build->plan->live.count);
+    gpu_instance_run(instance->on_gpu, inputs, outputs, on_device, NULL);
 }
 
 void instance_settle(const Instance *instance, Tensor *outputs) {

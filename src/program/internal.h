@@ -16,6 +16,9 @@ struct Program {
     DeviceAddress *on_device;
 };
 
+/* The kernels' sources are distinct, and the build's. */
+CacheReport load_sources(Arena *arena, const Build *build, int count, CachedKernel *kernels);
+
 /* Places the kept buffers and the state's first values on the device, and prepares them there.
  * `earlier` are those of the methods before it, here and below. */
 void gpu_program_prepare(Arena *arena, Program *program, Program *const *earlier);
@@ -25,7 +28,7 @@ typedef struct GpuInstance GpuInstance;
 GpuInstance *gpu_instance_create(Arena *arena, const Program *program, GpuInstance *const *earlier);
 void gpu_instance_bind(GpuInstance *instance, Workspace *workspace, const int64_t *sizes);
 void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor *outputs,
-                      double *step_seconds);
+                      const OnDevice *on_device, double *step_seconds);
 void gpu_instance_reset(GpuInstance *instance);
 double gpu_instance_seconds(const GpuInstance *instance);
 

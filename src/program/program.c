@@ -6,6 +6,12 @@
 #include "program/library.h"
 #include "program/warm.h"
 
+CacheReport load_sources(Arena *arena, const Build *build, int count, CachedKernel *kernels) {
+    CacheRequest request = {build->options.device, build->prelude, build->options.cache_directory,
+                            pool_default_threads(), build->options.ranks != NULL};
+    return cache_load(arena, &request, count, kernels);
+}
+
 static void load_kernels(Arena *arena, Program *program) {
     const Build *build = program->build;
     const Device *device = build->options.device;
@@ -14,9 +20,7 @@ static void load_kernels(Arena *arena, Program *program) {
     program->kernels = NEW_ARRAY(arena, CachedKernel, build->sources.count);
     for (int i = 0; i < build->sources.count; i++)
         program->kernels[i].source = build->sources.items[i];
-    CacheRequest request = {device, build->prelude, build->options.cache_directory,
-                            pool_default_threads(), build->options.ranks != NULL};
-    program->report = cache_load(arena, &request, build->sources.count, program->kernels);
+    program->report = load_sources(arena, build, build->sources.count, program->kernels);
 }
 
 static char *read_weight(const void *context, Arena *scratch, const Buffer *buffer, char *room) {
@@ -71,6 +75,10 @@ Program *const *programs_create(Arena *arena, const Methods *methods, Builds bui
 
 Program *program_create(Arena *arena, const Build *build) {
     return programs_create(arena, NULL, (Builds){&build, 1, 1})[0];
+}
+
+const Device *program_device(const Program *program) {
+    return program->build->options.device;
 }
 
 CacheReport program_cache_report(const Program *program) {

@@ -15,6 +15,7 @@ Program *program_create(Arena *arena, const Build *build);
 /* The same for each of a model's methods, which are the ones that were built. A large model's
  * prepared weights come from the cache, or go there. */
 Program *const *programs_create(Arena *arena, const Methods *methods, Builds builds);
+const Device *program_device(const Program *program);
 CacheReport program_cache_report(const Program *program);
 /* The most bytes that one of that tunable's kernels keeps outside its registers. */
 int program_spills(const Program *program, const char *key);
@@ -29,9 +30,22 @@ void instance_share_memory(Instance *instance, Workspace *workspace);
  * and shape, leaving its data pointer alone. A size that depends on data is at its bound. Cheap if
  * the shapes are those of the last call. */
 void instance_bind(Instance *instance, int input_count, const Tensor *inputs, Tensor *outputs);
-/* Runs on dense tensors of the shapes last bound, and allocates nothing. Outputs must not overlap
- * inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
+/* Runs on dense tensors of the shapes last bound, and on a CPU allocates nothing. Outputs must not
+ * overlap inputs. If `seconds` is not NULL, each launch's time is added to its entry. */
 void instance_run(Instance *instance, const Tensor *inputs, const Tensor *outputs, double *seconds);
+
+/* A caller's CUDA or HIP stream, and which of its tensors lie on that GPU. */
+typedef struct {
+    Queue *stream;
+    bool *inputs, *outputs;
+} OnDevice;
+
+/* As instance_run, but behind the stream's work. The run is left going, unless it has a tensor in
+ * host memory or a fault to look for. */
+void instance_enqueue(Instance *instance, const Tensor *inputs, const Tensor *outputs,
+                      const OnDevice *on_device);
+/* Until that run has ended. It must have, before the instance is freed. */
+void instance_wait(Instance *instance);
 /* Gives each output the shape that it came to in the last run. Its elements are dense in that. */
 void instance_settle(const Instance *instance, Tensor *outputs);
 /* The time that a GPU's kernels took in the last run, without the copies to and from it. */

@@ -30,6 +30,25 @@ void workspace_connect(Workspace *workspace, const Driver *driver) {
     ensure(workspace->driver == driver);
 }
 
+void workspace_wait(Workspace *workspace) {
+    if (workspace->is_busy)
+        workspace->driver->calls->wait_for(workspace->driver, workspace->fence);
+    workspace->is_busy = false;
+}
+
+void workspace_enter(Workspace *workspace, Queue *queue) {
+    if (workspace->is_busy)
+        workspace->driver->calls->queue_behind(workspace->driver, queue, workspace->fence);
+}
+
+void workspace_leave(Workspace *workspace, Queue *queue) {
+    const Driver *driver = workspace->driver;
+    if (!workspace->fence)
+        workspace->fence = driver->calls->fence(driver, workspace->arena);
+    driver->calls->mark(driver, queue, workspace->fence);
+    workspace->is_busy = true;
+}
+
 Resident *workspace_resident(Workspace *workspace, void *live, int64_t bytes) {
     void **slot = map_slot(&workspace->by_host, &live, sizeof live);
     if (!*slot) {

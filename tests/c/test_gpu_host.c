@@ -4,7 +4,7 @@
 #include "support/trials.h"
 
 #include "base/file.h"
-#include "program/internal.h"
+#include "program/gpu_instance.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -116,6 +116,57 @@ TEST(a_run_is_one_copy_each_way_and_one_graph) {
         assert_int_equal(control->downloads, before.downloads + 1);
         assert_int_equal(control->direct_launches, before.direct_launches);
         assert_int_equal(control->objects, before.objects);
+    }
+}
+
+static int captures_for(Call *call, int64_t rows) {
+    const StandInControl *control = stand_in_for(call->arena, call->target);
+    int before = control->captures;
+    run_with_rows(call, rows);
+    return control->captures - before;
+}
+
+TEST(recent_sizes_keep_their_graphs_until_the_memory_moves) {
+    FOR_TARGETS (target, STAND_INS) {
+        Call call = call_for(arena, *target);
+        start(&call);
+        for (int rows = KEPT_BINDINGS; rows > 0; rows--)
+            assert_int_equal(captures_for(&call, rows), 1);
+        for (int rows = 1; rows <= KEPT_BINDINGS; rows++)
+            assert_int_equal(captures_for(&call, rows), 0);
+        assert_int_equal(captures_for(&call, 0), 0); /* it displaces 1, and must come again */
+        assert_int_equal(captures_for(&call, 0), 1);
+        assert_int_equal(captures_for(&call, 2), 0);
+        run_with_rows(&call, 900);
+        assert_int_equal(captures_for(&call, 2), 1);
+        assert_int_equal(captures_for(&call, 2), 0);
+    }
+}
+
+/* Its output is the last four of the indices below 4 * s0. */
+static const char last_indices[] = "symbol s0 from 1 example 5\n"
+                                   "%0 = input \"n\" i64[s0, 0]\n"
+                                   "%1 = iota() extent=4*s0\n"
+                                   "%2 = slice(%1) axis=0 start=4*s0 - 4 count=4\n"
+                                   "output \"last\" %2\n";
+
+TEST(indices_have_32_bits_until_the_sizes_need_more) {
+    static const int64_t sizes[] = {5,       (1 << 28) - 1, 1 << 28,   1 << 29, (1 << 29) + 1,
+                                    1 << 30, 1LL << 32,     1LL << 40, 5};
+    FOR_TARGETS (target, COUNT_OF(targets)) {
+        Call call = {arena, *target, .graph = graph_of_text(arena, last_indices)};
+        start(&call);
+        assert_non_null(strstr(call.program->build->sources.items[0], "i32 s0 = "));
+        const StandInControl *control = stand_in_for(arena, *target);
+        int modules = control->modules_loaded;
+        for (int i = 0; i < COUNT_OF(sizes); i++) {
+            call.inputs = &(Tensor){I64, 2, {sizes[i], 0}, NULL};
+            run(&call);
+            for (int j = 0; j < 4; j++)
+                assert_int_equal(((int64_t *)call.outputs->data)[j], 4 * sizes[i] - 4 + j);
+            if (target < targets + STAND_INS)
+                assert_int_equal(control->modules_loaded, modules + (i >= 2));
+        }
     }
 }
 
@@ -332,6 +383,7 @@ TEST(the_first_gpu_with_a_target_is_the_default) {
     assert_int_equal(device_find(arena, NULL, "gfx90a")->gpu->units, 108);
     assert_non_null(
         strstr(device_find(arena, NULL, "gfx942")->unavailable, "only Stand-in gfx1036"));
+    assert_string_equal(device_find(arena, "hip:2", NULL)->target, "gfx90a");
     set_variable(arena, "STAND_IN_GPUS", "sm_75");
     assert_fails(find_cuda, arena, ERROR_UNSUPPORTED, "no target for Stand-in sm_75 (sm_75)");
     set_variable(arena, "STAND_IN_GPUS", "");
@@ -343,6 +395,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test(sizes_change_and_state_stays_until_a_reset),
         cmocka_unit_test(a_bad_index_names_its_layer_and_leaves_the_state_alone),
         cmocka_unit_test(a_run_is_one_copy_each_way_and_one_graph),
+        cmocka_unit_test(recent_sizes_keep_their_graphs_until_the_memory_moves),
+        cmocka_unit_test(indices_have_32_bits_until_the_sizes_need_more),
         cmocka_unit_test(a_long_run_is_several_graphs_and_outlives_a_broken_capture),
         cmocka_unit_test(a_hiprtc_that_insists_on_its_header_will_do),
         cmocka_unit_test(a_gpu_that_is_newer_than_the_table_runs_ptx),

@@ -264,3 +264,11 @@ def test_real_models(counts, freezing):
     for length in (5, 9, 12):
         assert_same(bert, fast, torch.randint(50, (2, length)))
     assert counts == {"program_create": 3, "instance_run": 4}
+
+
+def test_a_weight_that_moves_or_is_laid_out_anew_is_followed():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = compiled(model)
+    for change in (torch.clone, torch.t, torch.t, torch.neg):
+        model.weight.data = change(model.weight.data)
+        assert_same(model, fast, x)

@@ -117,6 +117,12 @@ static GpuLaunch launch_of(Arena *arena, ExprPool *pool, const Device *device, c
         gpu_barrier(&b);
     ensure(function->shared_bytes <= device->gpu->shared_bytes);
     launch.source = print_function(arena, function, device->dialect);
+    if (function->has_narrow_indices && function->large_indices.count) {
+        FOR_EACH (index, function->large_indices)
+            PUSH(arena, launch.large_indices, *index);
+        function->has_narrow_indices = false;
+        launch.wide_source = print_function(arena, function, device->dialect);
+    }
     launch.blocks = expr_mul(gpu.blocks, expr_min(kernel_count(kernel, kernel->axes), fixed(1)));
     launch.shared_bytes = function->shared_bytes;
     FOR_EACH (symbol, function->symbols)

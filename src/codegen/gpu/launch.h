@@ -37,6 +37,9 @@ typedef struct {
     int shared_bytes, cluster; /* as in a Dispatch */
     bool overlaps;
     Expr scratch_bytes; /* which pass from one launch of a kernel to its next, and no further */
+    /* At sizes that take any of these past NARROW_INDEX_LIMIT, `wide_source` takes its place. */
+    LIST(Expr) large_indices;
+    const char *wide_source;
 } GpuLaunch;
 
 typedef LIST(GpuLaunch) GpuLaunches;

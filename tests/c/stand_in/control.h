@@ -8,7 +8,8 @@ typedef struct {
     int captures_to_break; /* as another thread does, by waiting for the whole GPU */
     int longest_graph;     /* in launches */
     int objects;           /* that have been made and not released */
-    int graph_launches, direct_launches, uploads, downloads;
+    int graph_launches, direct_launches, uploads, downloads, copies;
+    int captures, modules_loaded, kernels_run;
 } StandInControl;
 
 #endif

@@ -29,15 +29,18 @@ typedef struct {
 typedef struct {
     enum { UNRECORDED, WAITING, REACHED } state;
     double seconds;
+    bool is_untimed;
+    int64_t latest; /* the number of its latest record */
 } Time;
 
 typedef struct Work {
-    enum { UPLOAD, DOWNLOAD, COPY, LAUNCH, RECORD } kind;
+    enum { UPLOAD, DOWNLOAD, COPY, LAUNCH, RECORD, WAIT } kind;
     void *to; /* or the event */
     const void *from;
     size_t bytes;
     const Function *function;
     GridShape shape;
+    int64_t record; /* that it is, or waits for */
     struct Work *next;
     long long arguments[]; /* of which there are `bytes` */
 } Work;
@@ -55,6 +58,8 @@ typedef struct Stream {
 } Stream;
 
 static Stream *streams;
+static Stream default_stream; /* of whichever GPU used it last */
+static int64_t records;
 static _Thread_local bool is_capturing;
 
 bool thread_is_capturing(void) {
@@ -95,7 +100,14 @@ static void clear(WorkList *list) {
     *list = (WorkList){0};
 }
 
-static StreamStatus enqueue(Stream *stream, const Work *work, const long long *arguments) {
+static Stream *stream_of(StreamHandle handle) {
+    if (!handle)
+        default_stream.gpu = current_gpu();
+    return handle ? handle : &default_stream;
+}
+
+static StreamStatus enqueue(StreamHandle handle, const Work *work, const long long *arguments) {
+    Stream *stream = stream_of(handle);
     if (stream->gpu != current_gpu())
         return complain(INVALID_CONTEXT, "a stream is used while another GPU is current");
     if (stream->capture && stream->capture->first && stand_in_control.captures_to_break &&
@@ -123,17 +135,26 @@ static int run_kernel(const Work *work) {
             return complain(ILLEGAL_ADDRESS, "argument %d of %s is not device memory", i,
                             function->name);
     }
+    stand_in_control.kernels_run++;
     stand_in_log("kernel %s blocks %u threads %u\n", function->name, work->shape.blocks,
                  work->shape.threads);
     return grid_run(&(Grid){function->module, function->kernel, function->name,
                             function->gpu->wave_width, work->shape, arguments});
 }
 
+static void reach(int64_t record);
+
 static int perform(const Work *work) {
     if (work->kind == LAUNCH)
         return run_kernel(work);
     if (work->kind == RECORD) {
-        *(Time *)work->to = (Time){REACHED, clock_seconds()};
+        Time *time = work->to;
+        time->state = REACHED;
+        time->seconds = clock_seconds();
+        return SUCCESS;
+    }
+    if (work->kind == WAIT) {
+        reach(work->record);
         return SUCCESS;
     }
     void *to = work->kind == DOWNLOAD ? work->to : memory_resolve(work->to, work->bytes);
@@ -144,17 +165,43 @@ static int perform(const Work *work) {
     return SUCCESS;
 }
 
+static void advance(Stream *stream) {
+    Work *work = stream->waiting.first;
+    if (!(stream->waiting.first = work->next))
+        stream->waiting.last = NULL;
+    int status = stream->gpu->status ? SUCCESS : perform(work);
+    stream->gpu->status = status ? status : stream->gpu->status;
+    free(work);
+}
+
+static void advance_through(Stream *stream, int64_t record) {
+    int count = 0, needed = 0;
+    for (const Work *work = stream->waiting.first; work && !needed; work = work->next) {
+        count++;
+        needed = work->kind == RECORD && work->record == record ? count : 0;
+    }
+    while (needed--)
+        advance(stream);
+}
+
+/* Does no more work than that record needs. */
+static void reach(int64_t record) {
+    advance_through(&default_stream, record);
+    for (Stream *stream = streams; stream; stream = stream->next)
+        advance_through(stream, record);
+}
+
 /* Unlike a real context, the GPU recovers once its streams are gone, for the next test's sake. */
 static int finish(Stream *stream) {
-    for (const Work *work = stream->waiting.first; work && !stream->gpu->status; work = work->next)
-        stream->gpu->status = perform(work);
-    clear(&stream->waiting);
-    return stream->gpu->status;
+    while (stream->waiting.first)
+        advance(stream);
+    return stream->gpu ? stream->gpu->status : SUCCESS;
 }
 
 void finish_all_streams(void) {
     for (Stream *stream = streams; stream; stream = stream->next)
         finish(stream);
+    finish(&default_stream);
 }
 
 StreamStatus stand_in_load_module(ModuleHandle *handle, const void *image) {
@@ -173,6 +220,7 @@ StreamStatus stand_in_load_module(ModuleHandle *handle, const void *image) {
         return complain(INVALID_IMAGE, "%s", dlerror());
     Module *module = *handle = make_object(sizeof *module);
     module->library = library;
+    stand_in_control.modules_loaded++;
     return SUCCESS;
 }
 
@@ -289,6 +337,7 @@ StreamStatus stand_in_download(void *to, DevicePointer from, size_t bytes, Strea
 StreamStatus stand_in_copy(DevicePointer to, DevicePointer from, size_t bytes,
                            StreamHandle stream) {
     BEGIN(NEEDS_CONTEXT);
+    stand_in_control.copies++;
     return enqueue(stream, &(Work){COPY, to, from, .bytes = bytes}, NULL);
 }
 
@@ -317,7 +366,7 @@ StreamStatus stand_in_destroy_stream(StreamHandle handle) {
 /* A wait that is made to fail has still waited, as one that reports a kernel's failure has. */
 StreamStatus stand_in_synchronize(StreamHandle stream) {
     __attribute__((cleanup(call_end))) const int refusal = call_begin(__func__, NEEDS_CONTEXT);
-    int status = is_capturing ? CAPTURE_UNSUPPORTED : finish(stream);
+    int status = is_capturing ? CAPTURE_UNSUPPORTED : finish(stream_of(stream));
     return refusal ? refusal : status;
 }
 
@@ -327,6 +376,7 @@ StreamStatus stand_in_begin_capture(StreamHandle handle, CaptureMode mode) {
     if (stream->capture || mode != CAPTURE_THREAD_LOCAL)
         return INVALID_VALUE;
     stream->capture = make_object(sizeof(WorkList));
+    stand_in_control.captures++;
     is_capturing = true;
     return SUCCESS;
 }
@@ -346,6 +396,12 @@ StreamStatus stand_in_end_capture(StreamHandle handle, GraphHandle *graph) {
         return CAPTURE_INVALIDATED;
     }
     return refusal ? refusal : *graph ? SUCCESS : INVALID_VALUE;
+}
+
+StreamStatus stand_in_get_capture_status(StreamHandle stream, CaptureStatus *status) {
+    BEGIN(NEEDS_CONTEXT);
+    *status = stream_of(stream)->capture != NULL;
+    return SUCCESS;
 }
 
 StreamStatus stand_in_destroy_graph(GraphHandle graph) {
@@ -371,7 +427,7 @@ StreamStatus stand_in_instantiate(ExecutableHandle *executable, GraphHandle grap
 StreamStatus stand_in_launch_graph(ExecutableHandle executable, StreamHandle stream) {
     BEGIN(NEEDS_CONTEXT);
     stand_in_control.graph_launches++;
-    append_all(&((Stream *)stream)->waiting, executable);
+    append_all(&stream_of(stream)->waiting, executable);
     return SUCCESS;
 }
 
@@ -383,9 +439,10 @@ StreamStatus stand_in_destroy_executable(ExecutableHandle executable) {
 
 StreamStatus stand_in_create_event(EventHandle *event, unsigned flags) {
     BEGIN(NEEDS_CONTEXT);
-    if (flags)
+    if (flags && flags != EVENT_UNTIMED)
         return INVALID_VALUE;
-    *event = make_object(sizeof(Time));
+    Time *time = *event = make_object(sizeof(Time));
+    time->is_untimed = flags;
     return SUCCESS;
 }
 
@@ -397,13 +454,29 @@ StreamStatus stand_in_destroy_event(EventHandle event) {
 
 StreamStatus stand_in_record_event(EventHandle event, StreamHandle stream) {
     BEGIN(NEEDS_CONTEXT);
-    ((Time *)event)->state = WAITING;
-    return enqueue(stream, &(Work){RECORD, .to = event}, NULL);
+    Time *time = event;
+    time->state = WAITING;
+    time->latest = ++records;
+    return enqueue(stream, &(Work){RECORD, .to = event, .record = time->latest}, NULL);
+}
+
+StreamStatus stand_in_wait_for_event(StreamHandle stream, EventHandle event, unsigned flags) {
+    BEGIN(NEEDS_CONTEXT);
+    return flags ? INVALID_VALUE
+                 : enqueue(stream, &(Work){WAIT, .record = ((Time *)event)->latest}, NULL);
+}
+
+StreamStatus stand_in_synchronize_event(EventHandle event) {
+    BEGIN(NEEDS_CONTEXT);
+    reach(((Time *)event)->latest);
+    return current_gpu()->status;
 }
 
 StreamStatus stand_in_elapsed_time(float *milliseconds, EventHandle start, EventHandle end) {
     BEGIN(NEEDS_CONTEXT);
     const Time *first = start, *last = end;
+    if (first->is_untimed || last->is_untimed)
+        return INVALID_VALUE;
     *milliseconds = (float)(1e3 * (last->seconds - first->seconds));
     return first->state == REACHED && last->state == REACHED ? SUCCESS : NOT_READY;
 }
