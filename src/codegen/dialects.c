@@ -2,8 +2,8 @@
 
 extern const char prelude_vectors[], prelude_memory[], prelude_functions[],
     prelude_wide_functions[], prelude_dots[], prelude_packed[], prelude_ordering[],
-    prelude_gpu_types[], prelude_gpu_cuda[], prelude_gpu_hip[], prelude_gpu_opencl[],
-    prelude_gpu_portable[];
+    prelude_gpu_types[], prelude_gpu_cuda[], prelude_gpu_hopper[], prelude_gpu_hip[],
+    prelude_gpu_opencl[], prelude_gpu_portable[];
 
 static const Syntax c_syntax = {
     .declaration = "$type$name$extents",
@@ -43,8 +43,7 @@ static const Syntax text_syntax = {
     .unroll = {"", "UNROLL ", "UNROLL_4 ", "ROLLED "}, .infinity = "f32_of_u32(0x7f800000u)", \
     .nan = "f32_of_u32(0x7fc00000u)"
 #define CUDA_AND_HIP_SPELLINGS \
-    GPU_SPELLINGS, .buffer = "$type$name, ", .read_only_buffer = "${type}__restrict__ $name, ", \
-                   .shared_array = "__shared__ u8 shared[$bytes] ALIGNED(16);"
+    GPU_SPELLINGS, .buffer = "$type$name, ", .read_only_buffer = "${type}__restrict__ $name, "
 
 const Spelling dialects[DIALECT_COUNT] = {
     [DIALECT_C] =
@@ -69,8 +68,10 @@ const Spelling dialects[DIALECT_COUNT] = {
     [DIALECT_CUDA] =
         {
             CUDA_AND_HIP_SPELLINGS,
-            .preludes = {prelude_gpu_types, prelude_gpu_cuda, prelude_gpu_portable},
+            .preludes = {prelude_gpu_types, prelude_gpu_cuda, prelude_gpu_hopper,
+                         prelude_gpu_portable},
             .head = "extern \"C\" __global__ __launch_bounds__($threads, 1) " GPU_PARAMETERS(""),
+            .shared_array = "DYNAMIC_SHARED(shared);",
             .thread = "threadIdx.x",
             .block = "blockIdx.x",
             .barrier = "__syncthreads()",
@@ -84,6 +85,7 @@ const Spelling dialects[DIALECT_COUNT] = {
                 "extern \"C\" __global__ __attribute__((amdgpu_flat_work_group_size(1, $threads))) "
                 "$occupancy" GPU_PARAMETERS(""),
             .occupancy = "__attribute__((amdgpu_waves_per_eu($waves))) ",
+            .shared_array = "__shared__ u8 shared[$bytes] ALIGNED(128);",
             .thread = "__builtin_amdgcn_workitem_id_x()",
             .block = "__builtin_amdgcn_workgroup_id_x()",
             .barrier = "sync_block()",

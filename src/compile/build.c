@@ -17,7 +17,7 @@
 
 #include <string.h>
 
-const char *const autocast_names[3] = {"off", "bf16", "fp16"};
+const char *const autocast_names[4] = {"off", "bf16", "fp16", "tf32"};
 
 typedef struct {
     Arena *arena;
@@ -58,8 +58,11 @@ static Graph *own_copy(Arena *arena, const Graph *original, const int64_t *sizes
     return graph;
 }
 
-static Graph *note_processor(Graph *graph, const Device *device) {
+static Graph *note_device(Graph *graph, const CompileOptions *options) {
+    const Device *device = options->device;
     graph->layer = "";
+    if (options->autocast == AUTOCAST_TF32 && !gpu_multiplies(device->gpu, F32))
+        graph_note(graph, "%s has no TF32, so its products stay in float32", device->target);
     if (device->driver && device->driver->is_processor)
         graph_note(graph, "the device, %s, is this machine's processor and no GPU",
                    device->driver->name);
@@ -243,7 +246,7 @@ static int64_t example_bytes(Arena *scratch, const Buffers *buffers, int threads
 Build *build_create(Arena *arena, const Graph *original, const CompileOptions *options) {
     Build *build = NEW(arena, Build);
     Plan *plan = NEW(arena, Plan);
-    Graph *graph = note_processor(own_copy(arena, original, options->sizes), options->device);
+    Graph *graph = note_device(own_copy(arena, original, options->sizes), options);
     if (options->device->gpu)
         refuse_on_gpu(graph);
     if (!options->writes_inputs)
@@ -271,8 +274,9 @@ Build *build_create(Arena *arena, const Graph *original, const CompileOptions *o
     Builder builder = {arena, build, plan, chooser_create(arena, scratch, build, graph),
                        map_start(scratch)};
     int threads = options->device->gpu ? 1 : options->threads;
-    plan->lowered = lower(graph, (Target){options->device, threads, options->trains,
-                                          options->avoids_winograd, builder.chooser->settings});
+    plan->lowered =
+        lower(graph, (Target){options->device, threads, options->trains, options->avoids_winograd,
+                              builder.chooser->settings, options->autocast == AUTOCAST_TF32});
     add_steps(&builder, &plan->lowered->prepare, &plan->prepare);
     add_steps(&builder, &plan->lowered->run, &plan->run);
     bool *seen = NEW_ARRAY(scratch, bool, plan->lowered->buffers.count);

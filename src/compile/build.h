@@ -6,10 +6,10 @@
 #include "compile/mode.h"
 #include "ranks/ranks.h"
 
-typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16 } Autocast;
+typedef enum { AUTOCAST_OFF, AUTOCAST_BF16, AUTOCAST_FP16, AUTOCAST_TF32 } Autocast;
 
 /* As users write them. */
-extern const char *const autocast_names[3];
+extern const char *const autocast_names[4];
 
 static inline DType autocast_dtype(Autocast autocast) {
     return autocast == AUTOCAST_BF16 ? BF16 : autocast == AUTOCAST_FP16 ? F16 : F32;

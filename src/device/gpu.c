@@ -5,8 +5,14 @@
 
 extern const Platform cuda_platform, hip_platform, opencl_platform;
 
-static const MatrixInstruction mma[] = {
-    {MATRIX_MMA, F16, 16, 8, 16}, {MATRIX_MMA, BF16, 16, 8, 16}, {MATRIX_MMA, I8, 16, 8, 32}};
+#define MMA \
+    {MATRIX_MMA, F16, 16, 8, 16}, {MATRIX_MMA, BF16, 16, 8, 16}, {MATRIX_MMA, I8, 16, 8, 32}, \
+        {MATRIX_MMA, F32, 16, 8, 8},
+static const MatrixInstruction mma[] = {MMA};
+
+static const MatrixInstruction wgmma[] = {MMA{MATRIX_WGMMA, F16, 64, 8, 16},
+                                          {MATRIX_WGMMA, BF16, 64, 8, 16},
+                                          {MATRIX_WGMMA, I8, 64, 8, 32}};
 
 static const MatrixInstruction cdna2[] = {
     {MATRIX_MFMA, F16, 16, 16, 16}, {MATRIX_MFMA, F16, 32, 32, 8}, {MATRIX_MFMA, BF16, 16, 16, 16},
@@ -16,6 +22,13 @@ static const MatrixInstruction cdna3[] = {
     {MATRIX_MFMA, F16, 16, 16, 16}, {MATRIX_MFMA, F16, 32, 32, 8}, {MATRIX_MFMA, BF16, 16, 16, 16},
     {MATRIX_MFMA, BF16, 32, 32, 8}, {MATRIX_MFMA, I8, 16, 16, 32}, {MATRIX_MFMA, I8, 32, 32, 16}};
 
+static const MatrixInstruction rdna3[] = {
+    {MATRIX_WMMA, F16, 16, 16, 16}, {MATRIX_WMMA, BF16, 16, 16, 16}, {MATRIX_WMMA, I8, 16, 16, 16}};
+
+static const MatrixInstruction rdna4[] = {{MATRIX_WMMA_4, F16, 16, 16, 16},
+                                          {MATRIX_WMMA_4, BF16, 16, 16, 16},
+                                          {MATRIX_WMMA_4, I8, 16, 16, 16}};
+
 typedef struct {
     const char *name, *about;
     int l2_mib;
@@ -24,13 +37,19 @@ typedef struct {
 } GpuTarget;
 
 /* As on the CPU, a multiplication and an addition are fused only where the source says so. */
-#define NVIDIA(name, about, units, unit_shared_kib, l2_mib, virtual) \
+#define NVIDIA(name, architecture, about, units, unit_shared_kib, l2_mib, instructions, ...) \
     { \
-        name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
-            &cuda_platform, 32, 1024, 48 << 10, (unit_shared_kib) << 10, 255, 64 << 10, units, 0, \
-                mma, COUNT_OF(mma), true, .is_virtual = (virtual) \
+        name, about, l2_mib, {"--gpu-architecture=" architecture, "--fmad=false", "-w"}, { \
+            &cuda_platform, 32, 1024, ((unit_shared_kib)-1) << 10, (unit_shared_kib) << 10, 255, \
+                64 << 10, units, 0, instructions, COUNT_OF(instructions), true, __VA_ARGS__ \
         } \
     }
+#define AMPERE(name, about, units, unit_shared_kib, l2_mib, virtual) \
+    NVIDIA(name, name, about, units, unit_shared_kib, l2_mib, mma, .is_virtual = (virtual))
+/* Or later. The instructions that one architecture alone has need a suffix to its name. */
+#define HOPPER(name, about, units, unit_shared_kib, l2_mib, instructions, suffix) \
+    NVIDIA(name, name suffix, about, units, unit_shared_kib, l2_mib, instructions, \
+           .overlaps_launches = true, .cluster_blocks = 8)
 
 #define AMD(name, about, l2_mib, ...) \
     { \
@@ -42,31 +61,31 @@ typedef struct {
     AMD(name, about, l2_mib, 64, 1024, 64 << 10, (unit_shared_kib) << 10, 512, 128 << 10, units, \
         8, instructions, COUNT_OF(instructions), .oldest_clang = (clang))
 /* Its unit is a pair of what AMD counts as compute units. */
-#define RDNA(name, about, units, register_kib, l2_mib, clang) \
+#define RDNA(name, about, units, register_kib, l2_mib, clang, ...) \
     AMD(name, about, l2_mib, 32, 1024, 64 << 10, 128 << 10, 256, (register_kib) << 8, units, 16, \
-        .oldest_clang = (clang))
+        __VA_ARGS__, .oldest_clang = (clang))
 
 /* An OpenCL device gets what every one of version 1.2 has in practice. */
 // clang-format off
 static const GpuTarget gpu_targets[] = {
-    NVIDIA("sm_80",   "Ampere: A100",           108, 164,  40, false),
-    NVIDIA("sm_86",   "Ampere: A10, RTX 30",     72, 100,   6, false),
-    NVIDIA("sm_87",   "Ampere: Orin",            16, 164,   4, false),
-    NVIDIA("sm_89",   "Ada: L4, L40, RTX 40",   128, 100,  48, false),
-    NVIDIA("sm_90",   "Hopper: H100, H200",     132, 228,  50, false),
-    NVIDIA("sm_100",  "Blackwell: B200",        148, 228, 126, false),
-    NVIDIA("sm_103",  "Blackwell: B300",        148, 228, 126, false),
-    NVIDIA("sm_110",  "Blackwell: Thor",         20, 228,  32, false),
-    NVIDIA("sm_120",  "Blackwell: RTX 50",      170, 100,  96, false),
-    NVIDIA("sm_121",  "Blackwell: GB10",         48, 100,  24, false),
-    NVIDIA("compute_80", "Ampere or any later", 108, 100,  24, true),
+    AMPERE("sm_80",   "Ampere: A100",           108, 164,  40, false),
+    AMPERE("sm_86",   "Ampere: A10, RTX 30",     72, 100,   6, false),
+    AMPERE("sm_87",   "Ampere: Orin",            16, 164,   4, false),
+    AMPERE("sm_89",   "Ada: L4, L40, RTX 40",   128, 100,  48, false),
+    HOPPER("sm_90",   "Hopper: H100, H200",     132, 228,  50, wgmma, "a"),
+    HOPPER("sm_100",  "Blackwell: B200",        148, 228, 126, mma, ""),
+    HOPPER("sm_103",  "Blackwell: B300",        148, 228, 126, mma, ""),
+    HOPPER("sm_110",  "Blackwell: Thor",         20, 228,  32, mma, ""),
+    HOPPER("sm_120",  "Blackwell: RTX 50",      170, 100,  96, mma, ""),
+    HOPPER("sm_121",  "Blackwell: GB10",         48, 100,  24, mma, ""),
+    AMPERE("compute_80", "Ampere or any later", 108, 100,  24, true),
     CDNA("gfx90a",  "CDNA 2: MI200",   104,  64, 8, cdna2, 0),
     CDNA("gfx942",  "CDNA 3: MI300",   304,  64, 4, cdna3, 0),
     CDNA("gfx950",  "CDNA 4: MI350",   256, 160, 4, cdna3, 20),
-    RDNA("gfx1030", "RDNA 2: RX 6800",  30, 512, 4, 0),
-    RDNA("gfx1100", "RDNA 3: RX 7900",  48, 768, 6, 0),
-    RDNA("gfx1101", "RDNA 3: RX 7800",  30, 768, 4, 0),
-    RDNA("gfx1201", "RDNA 4: RX 9070",  32, 768, 8, 18),
+    RDNA("gfx1030", "RDNA 2: RX 6800",  30, 512, 4, 0, NULL, 0),
+    RDNA("gfx1100", "RDNA 3: RX 7900",  48, 768, 6, 0, rdna3, COUNT_OF(rdna3)),
+    RDNA("gfx1101", "RDNA 3: RX 7800",  30, 768, 4, 0, rdna3, COUNT_OF(rdna3)),
+    RDNA("gfx1201", "RDNA 4: RX 9070",  32, 768, 8, 18, rdna4, COUNT_OF(rdna4)),
     {"opencl", "OpenCL 1.2", 2, {"-cl-std=CL1.2", "-w"},
      {&opencl_platform, 1, 256, 32 << 10, 32 << 10, 128, 64 << 10, .units = 16}},
 };
@@ -74,6 +93,13 @@ static const GpuTarget gpu_targets[] = {
 
 GpuSuffixes gpu_suffixes(const Device *device) {
     return device->gpu->is_virtual ? (GpuSuffixes){"cu", "ptx"} : device->gpu->platform->suffixes;
+}
+
+bool gpu_multiplies(const Gpu *gpu, DType operand) {
+    for (int i = 0; gpu && i < gpu->matrix_instruction_count; i++)
+        if (gpu->matrix_instructions[i].operand == operand)
+            return true;
+    return false;
 }
 
 void gpu_add_targets(Arena *arena, DeviceList *list) {

@@ -6,15 +6,26 @@
 #include "device/device.h"
 
 /* How the operands' elements are spread over a wave's lanes. */
-typedef enum { MATRIX_MMA, MATRIX_MFMA } MatrixLayout;
+typedef enum {
+    MATRIX_MMA,
+    MATRIX_WGMMA, /* four warps multiply from shared memory, and `n` is the least of its widths */
+    MATRIX_MFMA,
+    MATRIX_WMMA, /* RDNA 3's */
+    MATRIX_WMMA_4,
+} MatrixLayout;
 
 /* A tensor core's, or AMD's matrix core's. One wave computes D[m, n] += A[m, k] * B[k, n], in f32
  * or, for integers, in i32. */
 typedef struct {
     MatrixLayout layout;
-    DType operand; /* F16, BF16 or I8 */
+    DType operand; /* F16, BF16, I8, or F32 for TF32 */
     int m, n, k;
 } MatrixInstruction;
+
+/* A lane of AMD's holds sums of one column, in runs of so many rows. */
+static inline int matrix_adjoining_rows(const MatrixInstruction *instruction) {
+    return instruction->layout == MATRIX_MFMA ? 4 : instruction->layout == MATRIX_WMMA ? 1 : 8;
+}
 
 typedef struct Platform Platform;
 
@@ -31,9 +42,11 @@ struct Gpu {
     /* For each operand dtype, the default comes first. */
     const MatrixInstruction *matrix_instructions;
     int matrix_instruction_count;
-    bool copies_directly; /* from global to shared memory, while its threads go on */
-    bool is_virtual;      /* its binary is PTX, which the driver compiles for the GPU in hand */
-    int oldest_clang;     /* that knows it, if the oldest supported hiprtc's does not; else 0 */
+    bool copies_directly;   /* from global to shared memory, while its threads go on */
+    bool overlaps_launches; /* a kernel can start before the one ahead of it has ended */
+    int cluster_blocks;     /* the most that can read each other's shared memory; 0 for none */
+    bool is_virtual;        /* its binary is PTX, which the driver compiles for the GPU in hand */
+    int oldest_clang;       /* that knows it, if the oldest supported hiprtc's does not; else 0 */
 };
 
 /* The customary endings of files of source and of binaries, such as "cu" and "cubin". */
@@ -42,6 +55,8 @@ typedef struct {
 } GpuSuffixes;
 
 GpuSuffixes gpu_suffixes(const Device *device);
+/* Whether it has a matrix instruction for such operands. `gpu` may be NULL. */
+bool gpu_multiplies(const Gpu *gpu, DType operand);
 
 /* Every GPU target, available or not. It starts each driver that is installed. */
 DeviceList gpu_list(Arena *arena);

@@ -61,6 +61,7 @@ struct Formula {
     bool hoisted;        /* worth computing outside the loops that it does not depend on */
     bool padded;         /* a load from a packed panel, whose last vector is whole */
     bool wraps;          /* a check lets a negative index count from the end */
+    bool takes_tf32;     /* a product may round its operands to 10 bits of fraction */
     int code_bits;       /* of a product whose second operand unpacks codes from a panel; else 0 */
     int site;            /* which of the kernel's sites to blame for a fault */
 };

@@ -48,6 +48,8 @@ char *kernel_key(Arena *arena, const Kernel *kernel) {
     FOR_EACH (formula, kernel->formulas)
         if ((*formula)->kind == FORMULA_LOAD)
             add_access(&text, &(*formula)->access);
+        else if ((*formula)->takes_tf32)
+            text_add(&text, " tf32");
     FOR_EACH (store, kernel->stores)
         add_access(&text, &(*store)->access);
     return key_of(arena, &text);

@@ -11,6 +11,7 @@ typedef struct {
     int threads;
     bool trains, avoids_winograd;
     const Map *settings; /* a Setting by a layer's key; or NULL */
+    bool takes_tf32;     /* in each float32 product that does not keep its dtype */
 } Target;
 
 /* A layer that has knobs, and the nodes that it became. */

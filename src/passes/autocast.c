@@ -61,7 +61,8 @@ static bool is_embedding(const Plan *plan, const Node *node) {
 
 static const char *find_obstacle(const Plan *plan, const Node *node) {
     for (int i = 0; i < node->input_count; i++)
-        if (is_multiplied(node, i) && value_of(plan, node->inputs[i])->quantized)
+        if (is_multiplied(node, i) && value_of(plan, node->inputs[i])->quantized &&
+            is_half(plan->dtype))
             return "it is quantized";
     DType own =
         op_info[node->op].attributes == ATTRIBUTES_RNN ? rnn_operand_dtype(node) : dtype_of(node);
@@ -75,7 +76,7 @@ static const char *find_obstacle(const Plan *plan, const Node *node) {
     /* Such as positions times frequencies. With no sum, 16 bits would gain nothing. */
     if (node->op == OP_matmul && expr_is(extent_of(node->inputs[0], -1), 1))
         return "it is an outer product";
-    if (node->op == OP_attention && value_of(plan, node->inputs[1])->cached)
+    if (node->op == OP_attention && value_of(plan, node->inputs[1])->cached && is_half(plan->dtype))
         return "its keys lie in a float32 buffer, all of which every run would have to round";
     return NULL;
 }
@@ -151,7 +152,7 @@ static bool *find_unchanging(Arena *arena, const Graph *graph) {
 }
 
 static Plan plan_casts(Arena *arena, const Graph *graph, DType dtype) {
-    ensure(is_half(dtype));
+    ensure(is_half(dtype) || dtype == F32);
     Plan plan = {dtype, find_unchanging(arena, graph), find_tables(arena, graph),
                  NEW_ARRAY(arena, Value, graph->nodes.count)};
     FOR_EACH (update, graph->updates)
@@ -203,6 +204,10 @@ static Node *cast_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Value *value = value_of(plan, old);
     if (value->obstacle)
         graph_note(rewrite->to, "autocast leaves it alone, since %s", value->obstacle);
+    if (plan->dtype == F32) {
+        rewrite->to->keeps_dtypes = !value->narrows;
+        return NULL;
+    }
     if (!old->input_count || (!value->narrows && !value->wanted))
         return NULL;
     if (old->op == OP_gather && value->narrows)

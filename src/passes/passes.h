@@ -46,7 +46,8 @@ Graph *pass_select_early(const Graph *graph);
 
 /* Gives float32 contractions operands of this 16-bit dtype, by the policies of the op table. No
  * output changes its type. One that is left alone gets a note. Norms should have been folded, and a
- * training step's gradients added. */
+ * training step's gradients added. F32 stands for TF32, which lowering brings in: the pass then
+ * only marks the contractions that must keep their dtype. */
 Graph *pass_autocast(const Graph *graph, DType dtype);
 /* For each node by id, the narrowest dtype that the pass lets it or its products have. */
 DType *autocast_dtypes(Arena *arena, const Graph *graph, DType dtype);

@@ -46,8 +46,8 @@ static double tolerance_for(const Job *job, Arena *arena, const Node *node) {
         return job->options.tolerance;
     const bool *upstream = ancestry(arena, node);
     Autocast autocast = job_compile_options(job).autocast;
-    const DType *cast =
-        autocast ? autocast_dtypes(arena, node->graph, autocast_dtype(autocast)) : NULL;
+    DType alike = autocast == AUTOCAST_TF32 ? F16 : autocast_dtype(autocast); /* in precision */
+    const DType *cast = autocast ? autocast_dtypes(arena, node->graph, alike) : NULL;
     double tolerance = tolerances[dtype_of(node)];
     for (int id = 0; tolerance > 0 && id <= node->id; id++) {
         const Node *earlier = node->graph->nodes.items[id];

@@ -31,14 +31,14 @@ static void change_a_knob(uint64_t *random, GpuSchedule *s) {
     switch (random_int(random, 0, 11)) {
     case 0: s->threads = random_power(random, 16, 256); break;
     case 1: s->vector = random_power(random, 1, 16); break;
-    case 2: s->splits = (int)random_int(random, 1, 3); break;
+    case 2: s->splits = (int)random_int(random, 1, 4); break;
     case 3: s->group_size = random_power(random, 1, 256); break;
     case 4: s->interleaved = !s->interleaved; break;
     case 5: s->rows = random_power(random, 2, 128); break;
     case 6: s->columns = random_power(random, 2, 128); break;
     case 7: s->depth = random_power(random, 4, 128); break;
-    case 8: s->stages = (int)random_int(random, 1, 4); break;
-    case 9: s->matrix_instr_nonkdim = 16 * (int)random_int(random, 0, 2); break;
+    case 8: s->stages = (int)random_int(random, 1, 5); break;
+    case 9: s->matrix_instr_nonkdim = random_power(random, 8, 64) & ~8; break;
     case 10: s->kpack = (int)random_int(random, 1, 2); break;
     default: s->form = random_int(random, 0, 15) ? s->form : GPU_GROUPS;
     }
@@ -280,17 +280,23 @@ static void use_instruction(void *context, const Kernel *kernel, GpuSchedule *sc
     }
 }
 
-static void try_instruction(Trials *trials, DType dtype) {
-    const char *name = dtype_info[dtype].short_name;
+/* The second operand lies along the depth if it is a weight, and the first if it is not turned. */
+static void try_instruction(Trials *trials, const MatrixInstruction *instruction,
+                            bool lies_across) {
+    DType dtype = instruction->operand;
+    const char *name = dtype_info[dtype].short_name, *sum = dtype == I8 ? "i32" : "f32";
     trials_add_text(trials,
-                    "%%0 = input \"a\" %s[45, 208]\n"
-                    "%%1 = weight \"b\" %s[208, 37] seed=1 range=[-127, 127]\n"
-                    "%%2 = cast(%%0) dtype=%s\n"
-                    "%%3 = cast(%%1) dtype=%s\n"
-                    "%%4 = matmul(%%2, %%3)\n",
-                    dtype == I8 ? "u8" : name, name, dtype == I8 ? "i32" : "f32",
-                    dtype == I8 ? "i32" : "f32");
-    if (dtype == F16)
+                    "%%0 = input \"a\" %s[%s]\n"
+                    "%%1 = %s \"b\" %s[208, 40] %s\n"
+                    "%%2 = permute(%%0) order=[%s]\n"
+                    "%%3 = cast(%%2) dtype=%s\n"
+                    "%%4 = cast(%%1) dtype=%s\n"
+                    "%%5 = matmul(%%3, %%4)\n",
+                    dtype == I8 ? "u8" : name, lies_across ? "208, 72" : "45, 208",
+                    lies_across ? "input" : "weight", name,
+                    lies_across ? "" : "seed=1 range=[-127, 127]", lies_across ? "1, 0" : "0, 1",
+                    sum, sum);
+    if (dtype == F16 && instruction->layout != MATRIX_WGMMA && !lies_across)
         trials_add_text(trials, "%%0 = input \"q\" f16[1, 1, 70, 24]\n"
                                 "%%1 = cast(%%0) dtype=f32\n"
                                 "%%2 = attention(%%1, %%1, %%1) scale=0.2\n");
@@ -308,11 +314,15 @@ TEST(every_matrix_instruction_with_either_kpack) {
                                                         .adjust_gpu_schedule = use_instruction,
                                                         .adjust_context = &wanted});
         for (int j = 0; j < device->gpu->matrix_instruction_count; j++) {
-            wanted.matrix_instr_nonkdim = device->gpu->matrix_instructions[j].m;
-            wanted.rows = wanted.columns = 2 * wanted.matrix_instr_nonkdim;
-            for (wanted.kpack = 1; wanted.kpack <= 2; wanted.kpack++) {
-                wanted.stages = 1 + wanted.kpack;
-                try_instruction(trials, device->gpu->matrix_instructions[j].operand);
+            const MatrixInstruction *instruction = &device->gpu->matrix_instructions[j];
+            wanted.matrix_instr_nonkdim = instruction->m;
+            wanted.rows = wanted.columns = instruction->m == 16 ? 32 : 64;
+            for (wanted.kpack = 1; wanted.kpack <= 2 && instruction->operand != F32;
+                 wanted.kpack++) {
+                wanted.stages = 2 * wanted.kpack;
+                wanted.depth =
+                    instruction->layout == MATRIX_WGMMA ? instruction->k << wanted.kpack : 64;
+                try_instruction(trials, instruction, j % 2 == wanted.kpack % 2);
             }
         }
         trials_finish(trials);

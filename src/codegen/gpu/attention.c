@@ -42,7 +42,8 @@ static Value score(Builder *b, const Softmax *s, Value found) {
     const Point *at =
         gpu_place(b, gpu_place(b, s->scores.batch, c->rows, query, 1), c->columns, key, 1);
     Value product;
-    gpu_gather_results(b, &s->tiling.scores, s->row, column, 1, &product);
+    gpu_gather_results(b, &s->tiling.scores,
+                       (Position){{s->row, column}, {number(b, 0), number(b, 0)}}, 0, 1, &product);
     remember_formula(b, c->products[0], at, product);
     assign(b, own, value_of(b, s->work.result.products[0]->operands[0], at));
     Total maximum = {greatest, OP_maximum, s->dtype};
@@ -53,11 +54,9 @@ static Value score(Builder *b, const Softmax *s, Value found) {
 }
 
 static void put_weight(Builder *b, const Softmax *s, int offset, Value trip, Value weight) {
-    Value row = ir_add(gpu_shared(b, offset), ir_times(s->row, s->tiling.result.pitch));
-    assign(b,
-           ir_element(ir_cast(pointer_to(weight->type, SPACE_SHARED), row),
-                      ir_scale_add(trip, s->group_size, s->member)),
-           weight);
+    Position at = {{s->row, s->member}, {number(b, 0), ir_times(trip, s->group_size)}};
+    Value place = ir_add(gpu_shared(b, offset), gpu_offset_in(b, s->tiling.result.operands, at));
+    assign(b, ir_dereference(weight->type, place), weight);
 }
 
 static void put_factor(Builder *b, const Softmax *s, Value factor) {
@@ -120,7 +119,8 @@ static void attend_to_keys(Builder *b, Softmax *s, Value seen) {
     gpu_loader_declare(b, &values);
     gpu_loader_fetch(b, &values, ir_div(first_key, keys),
                      expr_is(expr_mod(s->keys, fixed(keys)), 0), stage);
-    gpu_run_depth(b, &s->scores, "scores");
+    Pipeline pipeline = gpu_start_pipeline(b, &s->scores);
+    gpu_run_pipeline(b, &pipeline, "scores");
     gpu_loader_deposit(b, &values, stage);
     gpu_spill_sums(b, &s->scores, number(b, 0));
     if (values.direct) {
@@ -168,5 +168,6 @@ void gpu_build_attention(Builder *b) {
     if (!b->kernel->subject->at->attention.zero_empty)
         stays_zero = ir_operate(stays_zero, IR_AND, ir_operate_with(seen, IR_EQ, 0));
     put_factor(b, &s, ir_select(stays_zero, one, ir_operate(one, IR_DIV, s.total)));
-    gpu_finish_tile(b, &s.result, s.factors);
+    Epilogue epilogue = gpu_start_epilogue(b, &s.result, false);
+    gpu_finish_tile(b, &epilogue, s.factors);
 }

@@ -11,6 +11,7 @@ typedef struct GpuBuilder {
     Expr blocks;
     int shared_used; /* bytes */
     bool has_barrier;
+    bool must_await; /* the launch before this one may still be running */
     Value thread, block;
     /* The thread's group in its block, its number in that group, and whether the group has work. */
     Value group, member, active;
@@ -71,6 +72,13 @@ Value gpu_reduce_in_thread(Builder *b, const Formula *reduction, const Point *po
 /* Gives each of a group's `threads`, whose numbers are `stride` apart, the whole group's totals.
  * Every thread of the block must come here. */
 void gpu_fold(Builder *b, const Total *totals, int count, int threads, int stride);
+
+/* overlap.c */
+/* Whether no kernel of a run writes it. */
+bool gpu_is_constant(const Builder *b, const Buffer *buffer);
+void gpu_start_overlap(Builder *b);
+/* Every thread must come here before it touches any other buffer. A second call does nothing. */
+void gpu_await_launch(Builder *b);
 
 /* groups.c */
 /* Deals runs of the joint values of `items` to the schedule's thread groups. */

@@ -1,47 +1,156 @@
 /* Multiplies tiles that lie in shared memory, on tensor cores (AMD's matrix cores) or without.
  *
- * The order of a sum's terms is free as long as both operands agree on it. So each thread reads
- * adjoining elements of the depth, whichever ones the instruction's manual gives its lane. */
+ * The order of a sum's terms is free as long as both operands agree on it. So where there is no
+ * ldmatrix a thread reads adjoining elements, whichever ones the manual gives its lane. */
 #include "codegen/gpu/gemm.h"
 
-enum { FOUR_SIGN_BITS = (int32_t)0x80808080 };
+#include "base/integer.h"
 
-/* The thread's lane in its unit, and where that unit's first fragments lie. */
+enum { FOUR_SIGN_BITS = (int32_t)0x80808080, WORD_BYTES = 4 };
+
+/* One fragment's part of the depth in a stage. */
 typedef struct {
-    Value lane, row, column, slice;
-} Unit;
+    const Layout *layout;
+    Value start; /* of its part's layout */
+    Position position;
+} Source;
 
-static bool is_mma(const Tiling *t) {
-    return t->instruction && t->instruction->layout == MATRIX_MMA;
+static int fragment_lines(const Tiling *t, int side) {
+    return side ? t->fragment_columns : t->fragment_rows;
 }
 
-static Unit declare_unit(Builder *b, const Tiling *t) {
-    Value unit = let(b, IR_TYPE(U32), "unit", ir_div(b->gpu->thread, t->unit_threads));
-    Unit own = {.lane = let(b, IR_TYPE(U32), "lane", ir_mod(b->gpu->thread, t->unit_threads))};
-    own.column =
-        gpu_let(b, "unit_column", ir_times(ir_mod(unit, t->column_units), t->fragment_columns));
-    own.row =
-        gpu_let(b, "unit_row",
-                ir_times(ir_mod(ir_div(unit, t->column_units), t->row_units), t->fragment_rows));
-    own.slice = gpu_let(b, "slice",
-                        ir_mod(ir_div(unit, (int64_t)t->column_units * t->row_units), t->slices));
-    return own;
+static Source source_of(Builder *b, const Tiling *t, const Unit *unit, int side, Value stage,
+                        Value fragment, Value read) {
+    const Layout *l = &t->operands[side];
+    int64_t apart = (int64_t)(side ? t->column_units : t->row_units) * fragment_lines(t, side);
+    Value line = ir_times(fragment, apart), start = ir_add(gpu_shared(b, l->offset), stage);
+    if (side && t->parts > 1) {
+        start = ir_add(start, ir_times(ir_div(line, l->lines), layout_bytes(l)));
+        line = ir_mod(line, l->lines);
+    }
+    return (Source){l,
+                    start,
+                    {{side ? unit->column : unit->row, ir_times(unit->slice, t->read_depth)},
+                     {line, ir_times(read, (int64_t)t->slices * t->read_depth)}}};
 }
 
-void gpu_start_sums(Builder *b, Tile *tile, const char *name) {
-    const Tiling *t = tile->tiling;
-    ValueType row =
-        array_of(array_of(register_type(t->sum, false), t->fragment_sums), t->column_fragments);
-    tile->sums = let(b, array_of(row, t->row_fragments), name, list_of(b, 0, NULL));
-    /* MFMA has only signed bytes. With 128 taken from each of a's, 128 times b's sum is missing. */
-    if (t->instruction && !is_mma(t) && t->held[0] == U8)
-        tile->shifts = let(b, row, "shifts", list_of(b, 0, NULL));
+static Value address_of(Builder *b, const Source *s, Spot lane, int line, int k) {
+    Position at = s->position;
+    at.own = (Spot){ir_add(at.own.line, lane.line), ir_add(at.own.k, lane.k)};
+    at.fixed = (Spot){ir_plus(at.fixed.line, line), ir_plus(at.fixed.k, k)};
+    return ir_add(s->start, gpu_offset_in(b, s->layout, at));
 }
 
-static void multiply_in_thread(Builder *b, const Tiling *t, Value sums, Value left, Value rights) {
+/* RDNA 3 wants all of the depth in both halves of a wave. */
+static int lanes_of_a_line(const Tiling *t, int side) {
+    return tiling_has(t, MATRIX_WMMA) ? 1 : t->unit_threads / fragment_lines(t, side);
+}
+
+int gpu_fragment_words(const Tiling *t, int side) {
+    int bytes = t->read_depth * dtype_info[t->held[1]].bytes;
+    return tiling_has(t, MATRIX_MMA)
+               ? bytes * fragment_lines(t, side) / t->unit_threads / WORD_BYTES
+               : bytes / lanes_of_a_line(t, side) / WORD_BYTES;
+}
+
+/* Eight lanes each give ldmatrix the address of 16 bytes, and so make one word of every lane. */
+static void load_matrices(Builder *b, const Tiling *t, const Source *s, int side, Value lane,
+                          Value words) {
+    int count = side ? 2 * t->kpack : 4, halves = side ? 1 : 2;
+    int piece = ACCESS_BYTES / dtype_info[s->layout->dtype].bytes;
+    Value matrix = ir_mod(ir_div(lane, 8), count), within = ir_mod(lane, 8);
+    Spot at = {ir_times(ir_mod(matrix, halves), 8), ir_times(ir_div(matrix, halves), piece)};
+    if (s->layout->is_across)
+        at.k = ir_add(at.k, within);
+    else
+        at.line = ir_add(at.line, within);
+    const char *name = string_format(b->arena, "load_matrices_%d%s", count,
+                                     s->layout->is_across ? "_transposed" : "");
+    for (int first = 0; first < gpu_fragment_words(t, side); first += count)
+        PERFORM(b, name, ANY_DTYPE, ir_plus(words, first),
+                address_of(b, s, at, 0, first / halves * piece));
+}
+
+/* ldmatrix transposes only 16-bit elements. */
+static void load_words_across(Builder *b, const Tiling *t, const Source *s, int side, Value lane,
+                              Value words) {
+    int halves = side ? 1 : 2;
+    Spot at = {ir_div(lane, 4), ir_mod(lane, 4)};
+    for (int i = 0; i < gpu_fragment_words(t, side); i++)
+        assign(b, ir_element_at(words, i),
+               ir_dereference(IR_TYPE(U32), address_of(b, s, at, i % halves * 8, i / halves * 4)));
+}
+
+static void load_adjoining(Builder *b, const Tiling *t, const Source *s, int side, Value lane,
+                           Value words) {
+    int count = gpu_fragment_words(t, side), lines = fragment_lines(t, side);
+    int in_word = WORD_BYTES / dtype_info[s->layout->dtype].bytes;
+    ValueType type = {IR_U32, .run = (int)min_int(count, ACCESS_BYTES / WORD_BYTES)};
+    Spot at = {ir_mod(lane, lines), ir_times(ir_mod(ir_div(lane, lines), lanes_of_a_line(t, side)),
+                                             (int64_t)count * in_word)};
+    for (int first = 0; first < count; first += type.run) {
+        Value run = define(b, ir_dereference(type, address_of(b, s, at, 0, first * in_word)));
+        for (int i = 0; i < type.run; i++)
+            assign(b, ir_element_at(words, first + i), ir_element_at(run, i));
+    }
+}
+
+void gpu_read_fragment(Builder *b, const Tiling *t, const Unit *unit, int side, Value stage,
+                       Value fragment, Value read, Value words) {
+    Source s = source_of(b, t, unit, side, stage, fragment, read);
+    bool is_tf32 = t->held[side] == F32;
+    (!tiling_has(t, MATRIX_MMA)       ? load_adjoining
+     : is_tf32 && s.layout->is_across ? load_words_across
+                                      : load_matrices)(b, t, &s, side, unit->lane, words);
+    bool shifts = tiling_has(t, MATRIX_MFMA) && t->held[side] == U8;
+    if (!is_tf32 && !shifts)
+        return;
+    /* The instruction would cut off the low bits, and so shrink every product. */
+    Value word = ir_element(words, gpu_open_unrolled(b, "w", gpu_fragment_words(t, side)));
+    assign(b, word,
+           is_tf32 ? CALL_FOR(b, word->type, "round_to_tf32", ANY_DTYPE, word)
+                   : ir_operate(word, IR_BIT_XOR, ir_cast(word->type, number(b, FOUR_SIGN_BITS))));
+    close_scopes(b, 1);
+}
+
+void gpu_multiply_fragments(Builder *b, const Tiling *t, Value sums, Value left, Value right) {
+    const MatrixInstruction *instruction = t->instruction;
+    ensure(instruction);
+    const char *name =
+        string_format(b->arena, "matrix_%dx%dx%d", instruction->m, instruction->n, instruction->k);
+    for (int i = 0; i < t->kpack; i++)
+        PERFORM(b, name, t->held[tiling_has(t, MATRIX_MFMA)], sums,
+                ir_plus(left, i * gpu_fragment_words(t, 0) / t->kpack),
+                ir_plus(right, i * gpu_fragment_words(t, 1) / t->kpack));
+}
+
+static ValueType fragment_type(const Tiling *t, int side) {
+    return t->instruction     ? array_of(IR_TYPE(U32), gpu_fragment_words(t, side))
+           : t->held[0] == U8 ? (ValueType){IR_U32, .run = ACCESS_BYTES / WORD_BYTES}
+                              : memory_type(t->sum, t->read_depth);
+}
+
+static void read_any(Builder *b, const Tiling *t, const Unit *unit, int side, Value stage,
+                     Value fragment, Value read, Value target) {
+    if (t->instruction) {
+        gpu_read_fragment(b, t, unit, side, stage, fragment, read, target);
+        return;
+    }
+    Source s = source_of(b, t, unit, side, stage, fragment, read);
+    Value address = address_of(b, &s, (Spot){number(b, 0), number(b, 0)}, 0, 0);
+    assign(b, target, ir_dereference(target->type, address));
+}
+
+/* One fragment of the first operand by all of the second's. */
+static void multiply_row(Builder *b, const Tiling *t, Value sums, Value left, Value rights) {
     bool bytes = t->held[0] == U8;
-    Value e = gpu_open_unrolled(b, "e", bytes ? ACCESS_BYTES / 4 : t->read_depth);
+    Value e = t->instruction ? NULL : gpu_open_unrolled(b, "e", left->type.run);
     Value j = gpu_open_unrolled(b, "j", t->column_fragments);
+    if (!e) {
+        gpu_multiply_fragments(b, t, ir_element(sums, j), left, ir_element(rights, j));
+        close_scopes(b, 1);
+        return;
+    }
     Value sum = ir_element_at(ir_element(sums, j), 0);
     Value x = ir_element(left, e), y = ir_element(ir_element(rights, j), e);
     assign(b, sum,
@@ -50,122 +159,26 @@ static void multiply_in_thread(Builder *b, const Tiling *t, Value sums, Value le
     close_scopes(b, 2);
 }
 
-/* An operand's registers for one share of a read. Those of a second read, if any, go between. */
-static Value declare_operand(Builder *b, const Tiling *t, const char *name, Value share,
-                             const Value *reads) {
-    Value words[4];
-    int count = 0, each = t->read_bytes / 4 / t->kpack;
-    for (int i = 0; i < each; i++)
-        for (int j = 0; j < 2 && reads[j]; j++)
-            words[count++] = reads[j]->type.run
-                                 ? ir_element(reads[j], ir_plus(ir_times(share, each), i))
-                                 : reads[j];
-    return let(b, array_of(IR_TYPE(U32), count), name, list_of(b, count, words));
-}
-
-/* Calls the instruction for each column fragment and each share of a read. */
-static void multiply_in_wave(Builder *b, const Tile *tile, Value sums, const Value *lefts,
-                             Value rights) {
-    const Tiling *t = tile->tiling;
-    const MatrixInstruction *instruction = t->instruction;
-    ensure(instruction);
-    Value p = gpu_open_unrolled(b, "p", t->kpack);
-    Value left = declare_operand(b, t, "left", p, lefts);
-    Value j = gpu_open_unrolled(b, "j", t->column_fragments);
-    Value right = declare_operand(b, t, "right", p, (Value[]){ir_element(rights, j), NULL});
-    PERFORM(
-        b,
-        string_format(b->arena, "matrix_%dx%dx%d", instruction->m, instruction->n, instruction->k),
-        t->held[tile->shifts != NULL], ir_element(sums, j), left, right);
-    close_scopes(b, 2);
-}
-
 void gpu_multiply(Builder *b, const Tile *tile, Value stage, int moved) {
     const Tiling *t = tile->tiling;
-    ValueType type = t->instruction || t->held[0] == U8
-                         ? (ValueType){IR_U32, .run = t->read_bytes / 4}
-                         : memory_type(t->sum, t->read_depth);
-    Value signs = ir_cast(IR_TYPE(U32), number(b, FOUR_SIGN_BITS));
-    open_block(b, 0);
-    Unit unit = declare_unit(b, t);
-    Value line =
-        gpu_let(b, "line", is_mma(t) ? ir_div(unit.lane, 4) : ir_mod(unit.lane, t->fragment_rows));
-    Value share =
-        gpu_let(b, "share", is_mma(t) ? ir_mod(unit.lane, 4) : ir_div(unit.lane, t->fragment_rows));
-    Value k = gpu_open_unrolled(b, "k", t->depth / t->read_depth / t->slices);
-    Value from = ir_add(ir_add(gpu_shared(b, 0), stage), ir_times(line, t->pitch));
-    from = ir_add(from, ir_times(share, t->read_bytes));
-    from = let(b, from->type, "from",
-               ir_add(from, ir_times(ir_scale_add(k, t->slices, unit.slice),
-                                     (int64_t)t->read_depth * dtype_info[t->held[1]].bytes)));
-
-    Value rights = let(b, array_of(type, t->column_fragments), "b", NULL);
-    Value j = gpu_open_unrolled(b, "j", t->column_fragments);
-    Value column =
-        ir_add(number(b, t->rows), ir_times(j, (int64_t)t->column_units * t->fragment_columns));
-    assign(b, ir_element(rights, j),
-           ir_dereference(type, ir_add(from, ir_times(ir_add(column, unit.column), t->pitch))));
-    close_scopes(b, 1);
-    if (tile->shifts)
-        multiply_in_wave(b, tile, tile->shifts, (Value[]){signs, NULL}, rights);
-
-    Value i = gpu_open_unrolled(b, "i", t->row_fragments);
-    Value row = ir_scale_add(i, (int64_t)t->row_units * t->fragment_rows, unit.row);
-    row = let(b, from->type, "row", ir_plus(ir_add(from, ir_times(row, t->pitch)), moved));
-    Value lefts[2] = {let(b, type, "a", ir_dereference(type, row))};
-    if (is_mma(t))
-        lefts[1] = let(b, type, "lower", ir_dereference(type, ir_plus(row, 8 * (int64_t)t->pitch)));
-    for (int word = 0; word < type.run && tile->shifts; word++)
-        assign(b, ir_element_at(lefts[0], word),
-               ir_operate(ir_element_at(lefts[0], word), IR_BIT_XOR, signs));
-    if (t->instruction)
-        multiply_in_wave(b, tile, ir_element(tile->sums, i), lefts, rights);
-    else
-        multiply_in_thread(b, t, ir_element(tile->sums, i), lefts[0], rights);
-    close_scopes(b, 3);
-}
-
-OneSum gpu_open_sums(Builder *b, const Tile *tile) {
-    const Tiling *t = tile->tiling;
-    Value i = gpu_open_unrolled(b, "i", t->row_fragments);
-    Unit unit = declare_unit(b, t);
-    Value j = gpu_open_unrolled(b, "j", t->column_fragments);
-    Value e = gpu_open_unrolled(b, "e", t->fragment_sums);
-    Value row = ir_scale_add(i, (int64_t)t->row_units * t->fragment_rows, unit.row);
-    Value column = ir_scale_add(j, (int64_t)t->column_units * t->fragment_columns, unit.column);
-    if (is_mma(t)) {
-        row = ir_add(ir_add(row, ir_div(unit.lane, 4)), ir_times(ir_div(e, 2), 8));
-        column = ir_add(ir_add(column, ir_times(ir_mod(unit.lane, 4), 2)), ir_mod(e, 2));
-    } else if (t->instruction) {
-        row = ir_add(row, ir_times(ir_div(unit.lane, t->fragment_columns), 4));
-        row = ir_add(ir_add(row, ir_times(ir_div(e, 4), 8)), ir_mod(e, 4));
-        column = ir_add(column, ir_mod(unit.lane, t->fragment_columns));
-    }
-    row = gpu_let(b, "row", row);
-    return (OneSum){ir_element(ir_element(ir_element(tile->sums, i), j), e),
-                    tile->shifts ? ir_element(ir_element(tile->shifts, j), e) : NULL,
-                    row,
-                    gpu_let(b, "column", column),
-                    unit.slice,
-                    i};
-}
-
-void gpu_end_sums(Builder *b, const Tile *tile) {
-    if (!tile->shifts)
+    if (tiling_has(t, MATRIX_WGMMA)) {
+        gpu_start_multiplying(b, tile, stage);
         return;
-    OneSum at = gpu_open_sums(b, tile);
-    assign(b, at.sum, combine(b, OP_sub, I32, at.sum, at.shift));
-    close_scopes(b, 3);
-}
-
-void gpu_spill_sums(Builder *b, const Tile *tile, Value pass) {
-    const Tiling *t = tile->tiling;
-    int rows = tiling_pass_rows(t);
-    OneSum at = gpu_open_sums(b, tile);
-    Value own_pass = ir_div(at.row_fragment, t->pass_fragments);
-    Value line = ir_operate(ir_scale_add(at.slice, rows, at.row), IR_SUB, ir_times(own_pass, rows));
-    Value spilled = ir_cast(pointer_to(at.sum->type, SPACE_SHARED), gpu_shared(b, 0));
-    open_if(b, 0, ir_operate(own_pass, IR_EQ, pass));
-    assign(b, ir_element(spilled, ir_scale_add(line, t->result_pitch, at.column)), at.sum);
-    close_scopes(b, 4);
+    }
+    Value read = gpu_open_unrolled(b, "k", t->depth / t->read_depth / t->slices);
+    Unit unit = gpu_declare_unit(b, t);
+    Value rights = let(b, array_of(fragment_type(t, 1), t->column_fragments), "b", NULL);
+    Value j = gpu_open_unrolled(b, "j", t->column_fragments);
+    read_any(b, t, &unit, 1, stage, j, read, ir_element(rights, j));
+    close_scopes(b, 1);
+    if (tile->shifts) {
+        Value sign = ir_cast(IR_TYPE(U32), number(b, FOUR_SIGN_BITS));
+        Value signs = list_of(b, gpu_fragment_words(t, 0), (Value[]){sign, sign, sign, sign});
+        multiply_row(b, t, tile->shifts, let(b, fragment_type(t, 0), "signs", signs), rights);
+    }
+    Value i = gpu_open_unrolled(b, "i", t->row_fragments);
+    Value left = let(b, fragment_type(t, 0), "a", NULL);
+    read_any(b, t, &unit, 0, ir_plus(stage, moved), i, read, left);
+    multiply_row(b, t, ir_element(tile->sums, i), left, rights);
+    close_scopes(b, 2);
 }

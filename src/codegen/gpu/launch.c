@@ -3,6 +3,7 @@
 
 #include "codegen/gpu/backend.h"
 #include "codegen/gpu/defaults.h"
+#include "codegen/gpu/tiling.h"
 #include "codegen/print.h"
 
 /* The bytes of scratch memory that the buffers before this id take. */
@@ -18,7 +19,11 @@ static Expr scratch_before(const Kernel *kernel, int id) {
     return bytes;
 }
 
+/* What an overlapping launch writes is not read-only, or its loads could move ahead of the wait. */
 static void add_parameter(Builder *b, GpuLaunch *launch, const Buffer *buffer, Value pointer) {
+    struct ValueNode parameter = *pointer;
+    parameter.type.read_only &= !b->device->gpu->overlaps_launches || gpu_is_constant(b, buffer);
+    pointer = ir_make(b->arena, parameter);
     PUSH(b->arena, launch->buffers, buffer);
     PUSH(b->arena, b->function->buffers, pointer);
 }
@@ -46,6 +51,7 @@ static bool test_branches(Builder *b, GpuLaunch *launch, const Region *region) {
     type.read_only = true;
     Value flag = fresh_variable(b, type, "flag");
     add_parameter(b, launch, region->flag, flag);
+    gpu_await_launch(b);
     leave_if(b, STATEMENT_RETURN,
              ir_operate_with(ir_element_at(flag, 0), region->expected ? IR_EQ : IR_NE, 0));
     return true;
@@ -64,13 +70,17 @@ static bool build_entry(Builder *b, GpuLaunch *launch) {
         changes_state |=
             (*buffer)->kind == BUFFER_STATE && !buffer_pointer(b, *buffer)->type.read_only;
     }
+    gpu_start_overlap(b);
+    launch->overlaps = b->gpu->must_await;
     bool is_in_branch = test_branches(b, launch, kernel->region);
     /* A kernel's own fault could end only some of a block's threads, which a barrier must not see.
      */
     bool heeds_faults = changes_state && (!kernel->sites.count || kernel->kind == KERNEL_SCATTER);
     Value fault = variable(b, pointer_to(IR_TYPE(I64), SPACE_GLOBAL), "fault");
-    if (heeds_faults)
+    if (heeds_faults) {
+        gpu_await_launch(b);
         leave_if(b, STATEMENT_RETURN, ir_dereference(IR_TYPE(I32), fault));
+    }
     ValueType type = IR_TYPE(U32);
     b->gpu->thread =
         let(b, type, "thread", ir_make(b->arena, (struct ValueNode){.kind = VALUE_THREAD}));
@@ -80,6 +90,8 @@ static bool build_entry(Builder *b, GpuLaunch *launch) {
 }
 
 static void build_body(Builder *b) {
+    if (b->kernel->kind != KERNEL_MAP || b->gpu->schedule->form != GPU_TILES)
+        gpu_await_launch(b);
     switch (b->kernel->kind) {
     case KERNEL_MAP:
         if (b->gpu->schedule->form == GPU_TILES)
@@ -125,6 +137,7 @@ static GpuLaunch launch_of(Arena *arena, ExprPool *pool, const Device *device, c
     }
     launch.blocks = expr_mul(gpu.blocks, expr_min(kernel_count(kernel, kernel->axes), fixed(1)));
     launch.shared_bytes = function->shared_bytes;
+    launch.cluster = gpu_splits_in_cluster(device->gpu, schedule) ? schedule->splits : 0;
     FOR_EACH (symbol, function->symbols)
         PUSH(arena, launch.symbols, *symbol);
     return launch;
@@ -135,7 +148,8 @@ GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, con
     ensure(!gpu_schedule_fault(pool, device, kernel, schedule));
     GpuLaunches launches = {0};
     GpuSchedule last = *schedule;
-    if (schedule->splits > 1 && kernel->kind == KERNEL_MAP) {
+    if (schedule->splits > 1 && kernel->kind == KERNEL_MAP &&
+        !gpu_splits_in_cluster(device->gpu, schedule)) {
         SplitKernel split = gpu_split(arena, pool, kernel, schedule->splits);
         PUSH(arena, launches, launch_of(arena, pool, device, split.parts, schedule));
         kernel = split.whole;

@@ -6,13 +6,19 @@
 /* Of global memory, the least that a wave reads without waste. */
 enum { SECTOR_BYTES = 32 };
 
-/* One of a thread's runs. Of `line` and `k`, the one that the run goes along counts runs. */
+/* One of a thread's runs, and where it starts. */
 typedef struct {
-    Value waiting, line, k;
+    Value waiting;
+    Position position;
 } Run;
 
 static int count_runs(const Loader *loader) {
-    return loader->lines * loader->tile->tiling->depth / loader->width;
+    return loader->layout.lines * loader->layout.depth / loader->width;
+}
+
+/* Whether a run's elements adjoin in shared memory too. */
+static bool keeps_runs(const Loader *loader) {
+    return loader->along_depth != loader->layout.is_across;
 }
 
 /* Narrow elements wait in whole words, or each would take a register. Returns how many share one.
@@ -31,17 +37,17 @@ Loader gpu_loader(Builder *b, const Tile *tile, int which) {
                      unrounded(operand),
                      which ? c->columns : c->rows,
                      which ? tile->first_column : tile->first_row,
-                     which ? t->columns : t->rows,
-                     which ? (t->rows + (which - 1) * t->columns) * t->pitch : 0,
-                     operand->dtype,
-                     .held = t->held[which > 0]};
+                     t->operands[which > 0],
+                     .operand = operand->dtype};
+    Layout *layout = &loader.layout;
+    layout->offset += which ? (which - 1) * layout_bytes(layout) : 0;
     const Access *access = &loader.load->access;
     bool along_depth = gpu_stride(access, c->depth) <= gpu_stride(access, loader.side);
-    int most = (int)min_int(schedule->vector, along_depth ? t->depth : loader.lines);
+    int most = (int)min_int(schedule->vector, along_depth ? t->depth : layout->lines);
     loader.along_depth = along_depth;
     loader.width = gpu_access_width(b->kernel, access, along_depth ? c->depth : loader.side, most);
-    loader.direct = along_depth && operand == loader.load &&
-                    gpu_copies_directly(b->device->gpu, loader.load, loader.held, loader.width);
+    loader.direct = keeps_runs(&loader) && operand == loader.load &&
+                    gpu_copies_directly(b->device->gpu, loader.load, layout->dtype, loader.width);
     int packing = packing_of(&loader);
     ValueType run = memory_type(packing > 1 ? I32 : loader.load->dtype, loader.width / packing);
     loader.runs = fresh_variable(
@@ -78,50 +84,56 @@ void gpu_loader_declare(Builder *b, const Loader *loader) {
         declare(b, loader->runs, NULL);
 }
 
-/* Opens a loop over the thread's runs. Runs along the side are dealt a sector at a time and then
- * along the depth, so that their elements go to different banks. */
+/* Runs that lie across the layout are dealt a sector at a time and then in the other direction, so
+ * that their elements go to different banks. */
+static Spot spot_of(const Loader *loader, Value run) {
+    const Layout *l = &loader->layout;
+    if (keeps_runs(loader))
+        return gpu_spot_of_run(l, run, loader->width);
+    int64_t near = min_int(SECTOR_BYTES / (loader->width * dtype_info[loader->load->dtype].bytes),
+                           layout_outer(l) / loader->width);
+    Value outer = ir_scale_add(ir_div(run, near * layout_inner(l)), near, ir_mod(run, near));
+    Value inner = ir_mod(ir_div(run, near), layout_inner(l));
+    outer = ir_times(outer, loader->width);
+    return l->is_across ? (Spot){inner, outer} : (Spot){outer, inner};
+}
+
+/* Opens a loop over the thread's runs. */
 static Run open_runs(Builder *b, const Loader *loader) {
-    int depth = loader->tile->tiling->depth, threads = b->gpu->schedule->threads;
+    int threads = b->gpu->schedule->threads;
     Value trip = gpu_open_unrolled(b, "trip", loader->runs->type.extents[0]);
-    Value at =
-        let(b, IR_TYPE(U32), "at", ir_scale_add(trip, threads, ir_mod(b->gpu->thread, threads)));
-    if (count_runs(loader) % threads)
-        skip_from(b, at, number(b, count_runs(loader)));
-    Value line = ir_div(at, depth / loader->width), k = ir_mod(at, depth / loader->width);
-    if (!loader->along_depth) {
-        int near =
-            (int)min_int(SECTOR_BYTES / (loader->width * dtype_info[loader->load->dtype].bytes),
-                         loader->lines / loader->width);
-        line = ir_add(ir_mod(at, near), ir_times(ir_div(at, (int64_t)near * depth), near));
-        k = ir_mod(ir_div(at, near), depth);
-    }
-    line = gpu_let(b, "line", line);
-    return (Run){ir_element(loader->runs, trip), line, gpu_let(b, "k", k)};
+    if (count_runs(loader) < threads)
+        skip_from(b, b->gpu->thread, number(b, count_runs(loader)));
+    Spot own = spot_of(loader, ir_mod(b->gpu->thread, threads));
+    own.line = gpu_let(b, "line", own.line);
+    own.k = gpu_let(b, "k", own.k);
+    return (Run){ir_element(loader->runs, trip), {own, spot_of(loader, ir_times(trip, threads))}};
 }
 
 static Value place_in_stage(Builder *b, const Loader *loader, Run run, Value stage, int element) {
-    int pitch = loader->tile->tiling->pitch, bytes = dtype_info[loader->held].bytes;
-    bool along_depth = loader->along_depth;
-    Value place = ir_add(gpu_shared(b, 0), stage);
-    place = ir_add(place, ir_times(run.line, along_depth ? pitch : pitch * loader->width));
-    place = ir_add(place, ir_times(run.k, along_depth ? bytes * loader->width : bytes));
-    return ir_plus(place, loader->offset + element * (along_depth ? bytes : pitch));
+    Value *along = loader->along_depth ? &run.position.fixed.k : &run.position.fixed.line;
+    *along = ir_plus(*along, element);
+    return ir_add(ir_add(gpu_shared(b, loader->layout.offset), stage),
+                  gpu_offset_in(b, &loader->layout, run.position));
 }
 
 /* Returns the run's first point, and whether it exists. */
 static const Point *find_run(Builder *b, const Loader *loader, Run run, Value step, bool whole,
                              Value *exists) {
     const Contraction *c = loader->tile->contraction;
+    Position at = run.position;
     int along_side = loader->along_depth ? 1 : loader->width;
     int along_depth = loader->width / along_side;
     Expr lines = expr_div(kernel_count(b->kernel, loader->side), fixed(along_side));
-    Value own = ir_add(ir_div(loader->first, along_side), run.line);
-    if (!expr_is(expr_mod(lines, fixed(loader->lines / along_side)), 0))
+    Value own = ir_add(ir_div(loader->first, along_side),
+                       ir_div(ir_add(at.own.line, at.fixed.line), along_side));
+    if (!expr_is(expr_mod(lines, fixed(loader->layout.lines / along_side)), 0))
         own = ir_operate(own, IR_MIN, index_of(b, expr_plus(lines, -1)));
     Expr line = gpu_define_index(b, GPU_ROW, lines, own);
     Expr depth_runs = expr_div(kernel_count(b->kernel, c->depth), fixed(along_depth));
     Expr k = gpu_define_index(b, GPU_DEPTH, depth_runs,
-                              ir_scale_add(step, loader->tile->tiling->depth / along_depth, run.k));
+                              ir_scale_add(step, loader->layout.depth / along_depth,
+                                           ir_div(ir_add(at.own.k, at.fixed.k), along_depth)));
     *exists = gpu_let(b, "exists", whole ? number(b, 1) : gpu_is_below(b, GPU_DEPTH, depth_runs));
     const Point *first = gpu_place(b, loader->tile->batch, loader->side, line, along_side);
     return gpu_place(b, gpu_alone(b, first), c->depth, k, along_depth);
@@ -153,12 +165,13 @@ void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, 
 /* `width` of the run's elements, in the dtype that the tile holds. */
 static Value converted_piece(Builder *b, const Loader *loader, Value run, int first, int width) {
     DType dtype = loader->operand;
-    Value piece = declare(b, fresh_variable(b, memory_type(loader->held, width), "r"), NULL);
+    Value piece =
+        declare(b, fresh_variable(b, memory_type(loader->layout.dtype, width), "r"), NULL);
     for (int i = 0; i < width; i++) {
         Value element = waiting_element(loader, run, first + i);
         element = dtype == loader->load->dtype ? element : gpu_narrow(b, dtype, element);
         assign(b, gpu_element(piece, i),
-               dtype == loader->held ? element : gpu_widen(b, dtype, element));
+               dtype == loader->layout.dtype ? element : gpu_widen(b, dtype, element));
     }
     return piece;
 }
@@ -166,10 +179,10 @@ static Value converted_piece(Builder *b, const Loader *loader, Value run, int fi
 void gpu_loader_deposit(Builder *b, const Loader *loader, Value stage) {
     if (loader->direct)
         return;
-    int width = (int)min_int(loader->along_depth ? loader->width : 1,
-                             ACCESS_BYTES / dtype_info[loader->held].bytes);
-    bool is_ready = width == loader->width && loader->load->dtype == loader->held &&
-                    loader->operand == loader->held;
+    int width = (int)min_int(keeps_runs(loader) ? loader->width : 1,
+                             ACCESS_BYTES / dtype_info[loader->layout.dtype].bytes);
+    bool is_ready = width == loader->width && loader->load->dtype == loader->layout.dtype &&
+                    loader->operand == loader->layout.dtype;
     Run run = open_runs(b, loader);
     Value fetched = let(b, run.waiting->type, "run", run.waiting);
     for (int first = 0; first < loader->width; first += width) {

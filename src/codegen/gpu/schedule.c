@@ -12,7 +12,7 @@ enum {
     WIDEST_RUN = 8,      /* wider ones take more registers than they save instructions */
     SHORT_SCATTER = 32,
     MOST_SPLITS = 1024,
-    MOST_STAGES = 8,
+    MOST_STAGES = 16,
     LONGEST_SIDE = 1024,
 };
 

@@ -6,10 +6,9 @@ enum {
     /* With fewer results than these, a unit waits for shared memory more than it multiplies. */
     THREAD_RESULTS = 32,
     WAVE_RESULTS = 1024,
-    MOST_SUMS = 128,         /* registers of a thread */
-    SPARE_REGISTERS = 40,    /* that it needs beside them */
-    RESULT_BYTES = 18 << 10, /* a pass may take, if the stages take less */
-    VALUE_BYTES = 512,       /* of a row of attention's results in one block */
+    MOST_SUMS = 128,      /* registers of a thread */
+    SPARE_REGISTERS = 40, /* that it needs beside them */
+    VALUE_BYTES = 512,    /* of a row of attention's results in one block */
 };
 
 static DType operand_dtype(const Formula *product, int side) {
@@ -23,10 +22,15 @@ const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product,
     for (int i = 0; i < gpu->matrix_instruction_count; i++) {
         const MatrixInstruction *instruction = &gpu->matrix_instructions[i];
         if (instruction->operand == b && (a == b || (a == U8 && b == I8)) &&
-            (!rows || instruction->m == rows))
+            (b != F32 || product->takes_tf32) && (!rows || instruction->m == rows))
             return instruction;
     }
     return NULL;
+}
+
+bool gpu_splits_in_cluster(const Gpu *gpu, const GpuSchedule *s) {
+    return s->form == GPU_TILES && s->splits > 1 && s->splits <= gpu->cluster_blocks &&
+           !(s->splits & (s->splits - 1));
 }
 
 static void choose_fragments(const Gpu *gpu, const Formula *product, Tiling *t) {
@@ -34,37 +38,38 @@ static void choose_fragments(const Gpu *gpu, const Formula *product, Tiling *t) 
     bool bytes = operand_dtype(product, 0) == U8 && operand_dtype(product, 1) == I8;
     for (int side = 0; side < 2; side++)
         t->held[side] = instruction || bytes ? operand_dtype(product, side) : t->sum;
-    int element_bytes = dtype_info[t->held[1]].bytes;
-    t->unit_threads = instruction ? gpu->wave_width : 1;
+    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
+    t->kpack = is_grouped ? 1 : t->kpack;
+    t->unit_threads = instruction ? gpu->wave_width * (is_grouped ? 4 : 1) : 1;
     t->fragment_rows = instruction ? instruction->m : 1;
     t->fragment_columns = instruction ? instruction->n : 1;
-    t->fragment_sums = t->fragment_rows * t->fragment_columns / t->unit_threads;
-    t->read_depth = instruction ? instruction->k * t->kpack : ACCESS_BYTES / element_bytes;
-    t->read_bytes = t->read_depth * element_bytes * t->fragment_columns / t->unit_threads;
-    /* Rows an odd number of spans apart put the reads that go together in different banks. */
-    int span = instruction && instruction->layout == MATRIX_MMA ? t->read_depth * element_bytes
-                                                                : ACCESS_BYTES;
-    t->pitch = (t->depth * element_bytes / span | 1) * span;
-    t->stage_bytes = (t->rows + t->columns * t->parts) * t->pitch;
+    t->read_depth =
+        instruction ? instruction->k * t->kpack : ACCESS_BYTES / dtype_info[t->held[1]].bytes;
 }
 
+/* A warpgroup's instruction is as wide as its share, and the wider the fewer bytes it reads. */
 static bool share_among_units(int threads, Tiling *t) {
     int rows = t->rows, columns = t->columns, reads = t->depth / t->read_depth;
     int enough = t->instruction ? WAVE_RESULTS : THREAD_RESULTS * 4 / dtype_info[t->sum].bytes;
-    if (rows < t->fragment_rows || columns < t->fragment_columns || !reads)
+    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
+    if (rows < t->fragment_rows || columns < t->fragment_columns || !reads ||
+        threads < t->unit_threads)
         return false;
     t->slices = 1;
     for (int units = threads / t->unit_threads; units > 1; units /= 2) {
         bool tall = rows > t->fragment_rows, wide = columns > t->fragment_columns;
-        if (t->slices < reads && (rows * columns * t->parts <= enough || !(tall || wide)))
+        bool is_small = rows * columns * t->parts <= enough * (is_grouped ? 2 : 1);
+        if (t->slices < reads && (is_small || !(tall || wide)))
             t->slices *= 2;
-        else if (wide && (!tall || columns * t->parts >= rows))
+        else if (wide && (!tall || (columns * t->parts >= rows && !is_grouped)))
             columns /= 2;
         else if (tall)
             rows /= 2;
         else
             return false;
     }
+    t->fragment_columns = is_grouped ? columns : t->fragment_columns;
+    t->fragment_sums = t->fragment_rows * t->fragment_columns / t->unit_threads;
     t->row_units = t->rows / rows;
     t->column_units = t->columns / columns;
     t->row_fragments = rows / t->fragment_rows;
@@ -72,10 +77,38 @@ static bool share_among_units(int threads, Tiling *t) {
     return true;
 }
 
-static void plan_passes(Tiling *t, int fragments) {
+/* An operand keeps its order in global memory if the instruction's reads can transpose it. */
+static void lay_out_operands(const Contraction *c, Tiling *t) {
+    int alignment = tiling_has(t, MATRIX_WGMMA) ? 8 * BANK_ROW_BYTES : BANK_ROW_BYTES;
+    t->stage_bytes = 0;
+    for (int side = 0; side < 2; side++) {
+        int lines = side ? t->columns : t->rows, bytes = dtype_info[t->held[side]].bytes;
+        bool transposes = tiling_has(t, MATRIX_MMA)
+                              ? bytes > 1
+                              : tiling_has(t, MATRIX_WGMMA) && bytes == 2 && lines >= 16;
+        bool is_across = transposes && c->lies_across[side];
+        Layout *l = &t->operands[side];
+        *l = (Layout){
+            t->held[side], lines, t->depth, is_across, is_across ? 8 * bytes : ACCESS_BYTES,
+            t->stage_bytes};
+        t->stage_bytes +=
+            (int)ceil_div((int64_t)layout_bytes(l) * (side ? t->parts : 1), alignment) * alignment;
+    }
+}
+
+/* What the lanes that store together hold of one line. */
+static int grain_of_results(const Tiling *t, bool is_across) {
+    if (is_across || tiling_has(t, MATRIX_MFMA))
+        return ACCESS_BYTES;
+    int columns = t->instruction ? t->instruction->n : t->column_units;
+    return (int)max_int((int64_t)columns * dtype_info[t->sum].bytes, ACCESS_BYTES);
+}
+
+static void plan_passes(const Contraction *c, Tiling *t, int fragments) {
     t->pass_fragments = fragments;
-    t->result_pitch = (int)(ceil_div(t->columns * t->parts, 4) | 1) * 4;
-    t->result_bytes = t->slices * tiling_pass_rows(t) * t->result_pitch * dtype_info[t->sum].bytes;
+    t->results = (Layout){t->sum, tiling_pass_rows(t), t->columns, c->stores_down,
+                          .grain = grain_of_results(t, c->stores_down)};
+    t->result_bytes = t->slices * t->parts * layout_bytes(&t->results);
 }
 
 static const char too_large[] = "the tile does not fit in shared memory";
@@ -89,7 +122,8 @@ const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSc
                   .parts = contraction->parts,
                   .depth = schedule->depth,
                   .stages = schedule->stages,
-                  .kpack = schedule->kpack};
+                  .kpack = schedule->kpack,
+                  .cluster = gpu_splits_in_cluster(gpu, schedule) ? schedule->splits : 1};
     if (schedule->matrix_instr_nonkdim &&
         !(t->instruction = gpu_instruction(gpu, product, schedule->matrix_instr_nonkdim)))
         return "the device has no such matrix instruction for the operands";
@@ -100,10 +134,13 @@ const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSc
     if (tiling_sums(t) * dtype_info[t->sum].bytes / 4 >
         min_int(MOST_SUMS, registers - SPARE_REGISTERS))
         return "the tile does not fit in registers";
-    plan_passes(t, t->row_fragments);
+    lay_out_operands(contraction, t);
+    plan_passes(contraction, t, t->row_fragments);
     while (t->pass_fragments > 1 &&
-           t->result_bytes > max_int(RESULT_BYTES, t->stages * t->stage_bytes))
-        plan_passes(t, t->pass_fragments / 2);
+           t->result_bytes > max_int(gpu->shared_bytes / 3, (int64_t)t->stages * t->stage_bytes))
+        plan_passes(contraction, t, t->pass_fragments / 2);
+    if (t->results.lines * t->results.depth < t->cluster)
+        return "the tile is too small for the cluster";
     return tiling_bytes(t) <= gpu->shared_bytes ? NULL : too_large;
 }
 
@@ -120,14 +157,16 @@ const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSc
     int group_size = schedule->threads / schedule->rows; /* that has a row of scores */
     if (!group_size || group_size > schedule->columns)
         return "the block's threads cannot share the scores evenly";
+    if (schedule->matrix_instr_nonkdim > 32)
+        return "attention has no warpgroups";
     const char *fault = gpu_tile(gpu, &attention.scores, schedule, &t->scores);
     if (fault || (fault = gpu_tile(gpu, &attention.result, &second, &t->result)))
         return fault;
-    plan_passes(&t->scores, t->scores.row_fragments);
+    plan_passes(&attention.scores, &t->scores, t->scores.row_fragments);
     int sum_bytes = dtype_info[t->result.sum].bytes;
     t->remainders_at = t->result.instruction ? tiling_bytes(&t->scores) : 0;
     t->weights_at =
-        tiling_bytes(&t->scores) + (t->remainders_at ? t->result.rows * t->result.pitch : 0);
+        tiling_bytes(&t->scores) + (t->remainders_at ? layout_bytes(t->result.operands) : 0);
     t->factors_at = (int)max_int(t->weights_at + t->result.stage_bytes, t->result.result_bytes);
     t->bytes = t->factors_at + (int)max_int(schedule->rows * sum_bytes, ACCESS_BYTES);
     int folded = group_size > gpu->wave_width ? schedule->threads * sum_bytes : 0;

@@ -1,12 +1,13 @@
 /* What follows from a schedule of tiles: who multiplies which part, and the use of shared memory.
  *
- * A unit is a wave with a matrix instruction, or else one thread. It has a grid of fragments, which
- * alternate with the other units' along both sides of the tile. If a tile is too small for all the
- * units, they form slices that take turns along the depth. In shared memory the depth is innermost
- * for both operands, and the parts of the second lie side by side as further columns. */
+ * A unit is the threads that make a matrix instruction together, or else one thread. It has a grid
+ * of fragments, which alternate with the other units' along both sides of the tile. If a tile is
+ * too small for all the units, they form slices that take turns along the depth. The parts of the
+ * second operand count as further columns, and each has a layout's bytes after the one before. */
 #ifndef TAPER_CODEGEN_GPU_TILING_H
 #define TAPER_CODEGEN_GPU_TILING_H
 
+#include "codegen/gpu/layout.h"
 #include "codegen/gpu/work.h"
 
 typedef struct {
@@ -16,10 +17,14 @@ typedef struct {
     int unit_threads, row_units, column_units, slices;
     int fragment_rows, fragment_columns, fragment_sums; /* the last for one thread */
     int row_fragments, column_fragments;                /* of a unit, with all parts */
-    int kpack, read_bytes, read_depth; /* one read of a thread, and of its whole unit */
-    int pitch, stage_bytes;
-    /* The results go through shared memory, so many of each unit's row fragments at a time. */
-    int pass_fragments, result_pitch, result_bytes;
+    int kpack, read_depth;                              /* of one read of shared memory */
+    Layout operands[2];
+    int stage_bytes;
+    /* The results go through shared memory, so many of each unit's row fragments at a time. Their
+     * layout's lines are rows, and there is one for each slice and part. */
+    int pass_fragments, result_bytes;
+    Layout results;
+    int cluster; /* blocks that add their sums through each other's shared memory, or 1 */
 } Tiling;
 
 /* The offsets are in shared memory. Queries, keys, scores and results take turns at 0. */
@@ -32,11 +37,17 @@ typedef struct {
 /* The device's instruction of so many rows for the product, or its first if `rows` is 0; or NULL.
  */
 const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product, int rows);
+/* Whether the blocks that share a tile's sums form a cluster, and need no second launch. */
+bool gpu_splits_in_cluster(const Gpu *gpu, const GpuSchedule *schedule);
 /* Each returns why the schedule does not suit the work or the device, or else NULL. */
 const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSchedule *schedule,
                      Tiling *tiling);
 const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule,
                                AttentionTiling *tiling);
+
+static inline bool tiling_has(const Tiling *t, MatrixLayout layout) {
+    return t->instruction && t->instruction->layout == layout;
+}
 
 static inline int tiling_sums(const Tiling *t) {
     return t->row_fragments * t->column_fragments * t->fragment_sums;
@@ -49,6 +60,12 @@ static inline int tiling_pass_rows(const Tiling *t) {
 static inline int tiling_bytes(const Tiling *t) {
     int stages = t->stages * t->stage_bytes;
     return stages > t->result_bytes ? stages : t->result_bytes;
+}
+
+/* How many steps are being fetched while one is multiplied. With stages to spare, a warpgroup's
+ * instructions run on into the next step, and their stage is not free until then. */
+static inline int tiling_steps_ahead(const Tiling *t) {
+    return t->stages - 1 - (tiling_has(t, MATRIX_WGMMA) && t->stages >= 4);
 }
 
 #endif

@@ -27,6 +27,18 @@ static bool is_sibling(const Formula *first, const Formula *other) {
            first->operands[1]->variables == other->operands[1]->variables;
 }
 
+/* `stored` may be NULL. */
+static void find_directions(Contraction *c, const Store *stored) {
+    for (int side = 0; side < 2; side++) {
+        const Formula *load = unrounded(c->products[0]->operands[side]);
+        c->lies_across[side] = load->kind == FORMULA_LOAD &&
+                               gpu_stride(&load->access, c->depth) >
+                                   gpu_stride(&load->access, side ? c->columns : c->rows);
+    }
+    c->stores_down =
+        stored && gpu_stride(&stored->access, c->rows) < gpu_stride(&stored->access, c->columns);
+}
+
 bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction) {
     *contraction = (Contraction){0};
     FOR_EACH (item, kernel->formulas) {
@@ -47,6 +59,7 @@ bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction) {
     contraction->rows = kernel->axes & left & ~right;
     contraction->columns = kernel->axes & ~left;
     contraction->depth = first->over;
+    find_directions(contraction, kernel->stores.items[0]);
     return true;
 }
 
@@ -61,8 +74,11 @@ Attention gpu_find_attention(const Kernel *kernel) {
     Variables rows = kernel->axes & ~values & ~scores->operands[1]->variables;
     Variables columns = kernel->axes & values & ~result->operands[0]->variables;
     Variables batch = kernel->axes & ~rows & ~columns;
-    return (Attention){{{scores}, 1, batch, rows, result->over, scores->over},
-                       {{result}, 1, batch, rows, columns, result->over}};
+    Attention attention = {{{scores}, 1, batch, rows, result->over, .depth = scores->over},
+                           {{result}, 1, batch, rows, columns, .depth = result->over}};
+    find_directions(&attention.scores, NULL);
+    find_directions(&attention.result, kernel->stores.items[0]);
+    return attention;
 }
 
 /* Whether one of the indices is the axis itself, so that its values never meet in one element. */

@@ -20,6 +20,8 @@ typedef struct {
     const Formula *products[MOST_PARTS];
     int parts;
     Variables batch, rows, columns, depth;
+    bool lies_across[2]; /* an operand's neighbours in memory are lines, and not along the depth */
+    bool stores_down;    /* the results' are rows */
 } Contraction;
 
 typedef struct {

@@ -13,6 +13,8 @@ INLINE i32 claim(i32 *word, i32 value) {
 
 /* The tests' emulator has its own wrappers for assembly. */
 #ifndef TAPER_EMULATED
+#define DYNAMIC_SHARED(name) extern __shared__ ALIGNED(1024) u8 name[]
+
 INLINE f32 from_f16(u16 bits) {
     f32 x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -48,6 +50,28 @@ INLINE void copy_commit(void) {
 /* Waits until all but this thread's latest `groups` have arrived. */
 #define COPY_WAIT(groups) asm volatile("cp.async.wait_group " #groups ";" : : : "memory")
 
+/* Lane l gives the address of row l % 8 of matrix l / 8. Each lane gets a word of each matrix. */
+#define LOAD_MATRICES(name, flag) \
+    INLINE void load_matrices_2##name(u32 *to, const void *row) { \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2" flag ".shared.b16 {%0, %1}, [%2];" \
+                     : "=r"(to[0]), "=r"(to[1]) \
+                     : "r"((u32)__cvta_generic_to_shared(row)) \
+                     : "memory"); \
+    } \
+    INLINE void load_matrices_4##name(u32 *to, const void *row) { \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" flag ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) \
+                     : "r"((u32)__cvta_generic_to_shared(row)) \
+                     : "memory"); \
+    }
+LOAD_MATRICES(, "")
+LOAD_MATRICES(_transposed, ".trans")
+
+INLINE u32 round_to_tf32(u32 bits) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+}
+
 /* d += a b, each in the instruction's own registers. */
 #define MATRIX(name, sum, constraint, instruction) \
     INLINE void matrix_##name(sum *d, const u32 *a, const u32 *b) { \
@@ -58,6 +82,7 @@ INLINE void copy_commit(void) {
     }
 MATRIX(16x8x16_f16, f32, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MATRIX(16x8x16_bf16, f32, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MATRIX(16x8x8_f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 MATRIX(16x8x32_i8, i32, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 MATRIX(16x8x32_u8, i32, "+r", "m16n8k32.row.col.s32.u8.s8.s32") /* only a is unsigned */
 #endif

@@ -88,19 +88,40 @@ INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
 }
 
 /* d += a b, each in the instruction's own registers. A target compiles only those that it uses. */
-typedef _Float16 Halves __attribute__((ext_vector_type(4)));
-typedef i16 Shorts __attribute__((ext_vector_type(4)));
-#define MATRIX(name, sum, count, operand, instruction) \
+#define VECTOR(type, count) type __attribute__((ext_vector_type(count)))
+#define ANY_MATRIX(name, sum, count, operand, call) \
     INLINE void matrix_##name(sum *d, const u32 *a, const u32 *b) { \
-        typedef sum Sums __attribute__((ext_vector_type(count))); \
+        typedef VECTOR(sum, count) Sums; \
         Sums all; \
         operand left, right; \
         __builtin_memcpy(&left, a, sizeof left); \
         __builtin_memcpy(&right, b, sizeof right); \
         _Pragma("unroll") for (int i = 0; i < count; i++) all[i] = d[i]; \
-        all = __builtin_amdgcn_mfma_##instruction(left, right, all, 0, 0, 0); \
+        all = call; \
         _Pragma("unroll") for (int i = 0; i < count; i++) d[i] = all[i]; \
     }
+
+#if defined(__GFX11__) || defined(__GFX12__)
+#ifdef __GFX11__
+#define LANE_DEPTH 16
+#define WMMA(name) __builtin_amdgcn_wmma_##name##_w32
+#else
+#define LANE_DEPTH 8
+#define WMMA(name) __builtin_amdgcn_wmma_##name##_w32_gfx12
+#endif
+typedef VECTOR(_Float16, LANE_DEPTH) Halves;
+typedef VECTOR(i16, LANE_DEPTH) Shorts;
+typedef VECTOR(i32, LANE_DEPTH / 4) Bytes;
+ANY_MATRIX(16x16x16_f16, f32, 8, Halves, WMMA(f32_16x16x16_f16)(left, right, all))
+ANY_MATRIX(16x16x16_bf16, f32, 8, Shorts, WMMA(f32_16x16x16_bf16)(left, right, all))
+ANY_MATRIX(16x16x16_i8, i32, 8, Bytes, WMMA(i32_16x16x16_iu8)(true, left, true, right, all, false))
+ANY_MATRIX(16x16x16_u8, i32, 8, Bytes, WMMA(i32_16x16x16_iu8)(false, left, true, right, all, false))
+#else
+typedef VECTOR(_Float16, 4) Halves;
+typedef VECTOR(i16, 4) Shorts;
+#define MATRIX(name, sum, count, operand, instruction) \
+    ANY_MATRIX(name, sum, count, operand, \
+               __builtin_amdgcn_mfma_##instruction(left, right, all, 0, 0, 0))
 /* CDNA 2's instructions for f16 take subnormal numbers, those below 6e-5, for zeros. Its f32 ones
  * have the same layout, with one element in a lane where those have four. */
 #define WIDENED_MATRIX(name, count, instruction) \
@@ -125,3 +146,4 @@ MATRIX(16x16x16_i8, i32, 4, i32, i32_16x16x16i8)
 MATRIX(32x32x8_i8, i32, 16, i32, i32_32x32x8i8)
 MATRIX(16x16x32_i8, i32, 4, i64, i32_16x16x32_i8)
 MATRIX(32x32x16_i8, i32, 16, i64, i32_32x32x16_i8)
+#endif

@@ -2,8 +2,11 @@
  * members, so its kernel can wait until the last of them. */
 #include "lower/fuse/fuser.h"
 
+#include <string.h>
+
 /* The epilogue is written out for every element of a tile, so this bounds the code's size. */
 enum { MOST_MEMBERS = 48 };
+enum { MOST_SHARING = 3 };
 
 static void join(Fuser *fuser, const Node *node, Chain *chain, Shape index) {
     Entry *entry = entry_of(fuser, node);
@@ -13,17 +16,32 @@ static void join(Fuser *fuser, const Node *node, Chain *chain, Shape index) {
     chain->last = node->id;
 }
 
-static bool is_sibling(const Chain *chain, const Node *node) {
+/* Where launches are slow, products such as those for Q, K and V share one unasked. */
+static bool can_share_launch(const Fuser *fuser, const Node *head, const Node *node) {
+    const Node *one = head->inputs[1], *other = node->inputs[1];
+    return fuser->device->has_slow_launches && head->op == OP_contract && node->op == OP_contract &&
+           head->keeps_dtype == node->keeps_dtype && dtype_of(one) == dtype_of(other) &&
+           head->at->contract.batch_axes == node->at->contract.batch_axes &&
+           shape_same(&one->type.shape, &other->type.shape) &&
+           memcmp(traits_of(fuser->analysis, one)->strides,
+                  traits_of(fuser->analysis, other)->strides,
+                  sizeof(int64_t) * (size_t)rank_of(one)) == 0;
+}
+
+static bool is_sibling(const Fuser *fuser, const Chain *chain, const Node *node) {
     const Node *head = chain ? chain->head : NULL;
-    return head && chain->open && chain->contractions <= head->at->contract.siblings &&
-           head->inputs[0] == node->inputs[0] && shape_same(&head->type.shape, &node->type.shape) &&
-           head->at->contract.width == node->at->contract.width;
+    if (!head || !chain->open || head->inputs[0] != node->inputs[0] ||
+        !shape_same(&head->type.shape, &node->type.shape) ||
+        head->at->contract.width != node->at->contract.width)
+        return false;
+    return chain->contractions <= head->at->contract.siblings ||
+           (chain->contractions < MOST_SHARING && can_share_launch(fuser, head, node));
 }
 
 /* The chain's kernel numbers its axes in the order in which the contraction is stored. */
 static Chain *start_or_join(Fuser *fuser, const Node *node, Chain *latest) {
     Chain *chain = latest;
-    if (!is_sibling(latest, node) ||
+    if (!is_sibling(fuser, latest, node) ||
         entry_of(fuser, latest->head)->region != entry_of(fuser, node)->region) {
         chain = NEW(fuser->scratch, Chain);
         *chain = (Chain){.head = node, .open = true};

@@ -136,7 +136,7 @@ void finish(Fuser *fuser, Target target) {
         PUSH(fuser->arena, *list, kernel);
     }
     gather_whiles(fuser);
-    merge_kernels(fuser->arena, lowered->pool, &lowered->run, target.device->most_buffers);
+    merge_kernels(fuser->arena, lowered->pool, &lowered->run, target.device);
     update_in_place(fuser->arena, lowered);
     join_all(fuser, &lowered->prepare);
     join_all(fuser, &lowered->run);

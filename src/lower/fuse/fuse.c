@@ -7,7 +7,7 @@
 
 /* A norm reads its input three times: for the mean, the variance and the result. */
 enum { MOST_COPIES = 3, MOST_CHEAP_COPIES = 8, MOST_FORMULAS = 200, MOST_REQUESTS = 64 };
-enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256 };
+enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256, MOST_STEPS_TO_ROWS = 8 };
 
 static bool is_cheap(const Node *node) {
     return is_elementwise(node->op) &&
@@ -120,6 +120,23 @@ static bool can_compute_inside(const Fuser *fuser, const Node *node, const Reque
     return !(wanted->loops & ~used) || are_leading_axes(kernel, used);
 }
 
+/* Whether it is made, within so many steps, of a reduction along each of its rows. */
+static bool follows_rows(const Node *node, Expr count, int steps) {
+    if (op_info[node->op].class == CLASS_REDUCTION)
+        return node->at->axes == AXIS(rank_of(node) - 1) &&
+               expr_same(shape_count(&node->inputs[0]->type.shape), count);
+    for (int i = 0; i < node->input_count && (is_elementwise(node->op) || is_view(node->op)); i++)
+        if (steps && follows_rows(node->inputs[i], count, steps - 1))
+            return true;
+    return false;
+}
+
+/* A norm that several kernels finish needs one more, for its statistics. */
+static bool saves_a_launch_if_stored(const Fuser *fuser, const Node *node) {
+    return fuser->device->has_slow_launches &&
+           follows_rows(node, shape_count(&node->type.shape), MOST_STEPS_TO_ROWS);
+}
+
 static bool should_inline(const Fuser *fuser, const Node *node) {
     const Entry *entry = entry_of(fuser, node);
     bool reduces = op_info[node->op].class == CLASS_REDUCTION;
@@ -133,7 +150,8 @@ static bool should_inline(const Fuser *fuser, const Node *node) {
         const Request *wanted = &entry->requests.items[i];
         copies += first_alike(entry, i) == i;
         if (copies > most || !can_compute_inside(fuser, node, wanted) ||
-            (wanted->kernel != entry->requests.items[0].kernel && !repeats))
+            (wanted->kernel != entry->requests.items[0].kernel &&
+             (!repeats || saves_a_launch_if_stored(fuser, node))))
             return false;
     }
     return true;
@@ -378,6 +396,7 @@ Lowered *lower(const Graph *original, Target target) {
                    NEW_ARRAY(scratch, Entry, graph->nodes.count),
                    .lowered = NEW(arena, Lowered),
                    target.device,
+                   target.takes_tf32,
                    .splits_lines = target.device->has_core_caches &&
                                    target.device->lanes * sizeof(float) < CACHE_LINE_BYTES,
                    .cached_elements = target.device->has_core_caches

@@ -63,6 +63,7 @@ typedef struct {
     Kernels kernels;
     Lowered *lowered;
     const Device *device;
+    bool takes_tf32;
     bool splits_lines;       /* a vector is less than a line of the cache */
     int64_t cached_elements; /* of a tensor that stays in the cores' own caches */
 } Fuser;

@@ -18,9 +18,8 @@ static bool same_extents(const Kernel *a, const Kernel *b, Variables variables) 
 }
 
 static bool is_plain(const Kernel *kernel) {
-    return kernel->kind == KERNEL_MAP && !kernel->row_axes && !kernel->sites.count &&
-           !kernel->copies_update && !is_contraction(kernel->subject->op) &&
-           kernel->subject->op != OP_pack;
+    return kernel->kind == KERNEL_MAP && !kernel->sites.count && !kernel->copies_update &&
+           !is_contraction(kernel->subject->op) && kernel->subject->op != OP_pack;
 }
 
 /* The store whose very element the load reads, or NULL. */
@@ -54,10 +53,12 @@ static bool is_too_large(const Kernel *first, const Kernel *second) {
 }
 
 /* It must be safe, and must save reading something as large as the kernels' own work. */
-static bool should_merge(const Kernel *first, const Kernel *second) {
+static bool should_merge(const Device *device, const Kernel *first, const Kernel *second) {
     Variables over = reduced_variables(second);
+    bool are_alike =
+        first->row_axes ? device->has_slow_launches && !over : !over == !reduced_variables(first);
     if (!is_plain(first) || first->axes != second->axes ||
-        !same_extents(first, second, first->axes) || !over != !reduced_variables(first) ||
+        !same_extents(first, second, first->axes) || !are_alike ||
         touches_output_of(first, second) ||
         (is_too_large(first, second) && !digests_a_stack(first, second)) ||
         first->variable_count + second->variable_count > KERNEL_VARIABLES)
@@ -127,12 +128,12 @@ static void merge(Arena *arena, ExprPool *pool, Kernel *first, Kernel *second) {
 }
 
 /* The kernel may move up past those that neither feed it nor touch what it writes. */
-static Kernel *find_partner(const Kernels *before, const Kernel *kernel) {
+static Kernel *find_partner(const Device *device, const Kernels *before, const Kernel *kernel) {
     for (int i = before->count - 1; i >= 0 && i >= before->count - FURTHEST_MOVE; i--) {
         Kernel *other = before->items[i];
         if (other->region != kernel->region)
             break;
-        if (should_merge(other, kernel))
+        if (should_merge(device, other, kernel))
             return other;
         if (kernels_conflict(kernel, other))
             break;
@@ -140,10 +141,12 @@ static Kernel *find_partner(const Kernels *before, const Kernel *kernel) {
     return NULL;
 }
 
-void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, int most_buffers) {
+void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, const Device *device) {
+    int most_buffers = device->most_buffers;
     Kernels kept = {0};
     FOR_EACH (kernel, *kernels) {
-        Kernel *partner = is_plain(*kernel) ? find_partner(&kept, *kernel) : NULL;
+        Kernel *partner =
+            is_plain(*kernel) && !(*kernel)->row_axes ? find_partner(device, &kept, *kernel) : NULL;
         if (partner &&
             (!most_buffers || partner->buffers.count + (*kernel)->buffers.count <= most_buffers))
             merge(arena, pool, partner, *kernel);

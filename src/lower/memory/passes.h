@@ -6,7 +6,7 @@
 
 /* Makes one kernel of neighbours that go over the same elements, so that those are read once. No
  * kernel gets more than `most_buffers`, unless that is 0. */
-void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, int most_buffers);
+void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, const Device *device);
 
 /* Has a live weight's new values stored in it at once, where no later kernel reads the old ones. */
 void update_in_place(Arena *arena, Lowered *lowered);

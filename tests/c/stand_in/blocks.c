@@ -1,5 +1,6 @@
-/* Runs a grid, a block at a time, with a fiber for each thread. Each wave runs alone up to the next
- * barrier, so a missing barrier gives wrong values; and half of all launches go in reverse order.
+/* Runs a grid, a cluster at a time, with a fiber for each thread. Each wave runs alone up to the
+ * next barrier, so a missing barrier gives wrong values; and half of all launches go in reverse
+ * order.
  */
 #include "stand_in/stand_in.h"
 
@@ -11,9 +12,25 @@
 #include <sys/mman.h>
 
 /* Stacks are not a power of two apart, or all would meet in a few sets of the cache. */
-enum { STACK_BYTES = (256 << 10) + 320, MOST_COPIES = 256, COPY_BYTES = 16 };
+enum { STACK_BYTES = (256 << 10) + 320, MOST_COPIES = 1024, COPY_BYTES = 16 };
+/* A block's dynamic shared memory ends, to the next KiB, where a guard starts. */
+enum {
+    MOST_PRODUCTS = 128,
+    SHARED_ROOM = 256 << 10,
+    SHARED_ALIGNMENT = 1024,
+    GUARD_BYTES = 64 << 10
+};
+enum { ALL_THREADS = MOST_CLUSTERED * MOST_THREADS, WARPGROUP = 128 };
 
-typedef enum { READY, AT_BARRIER, AT_SHUFFLE, AT_MATRIX, FINISHED, STATE_COUNT } State;
+typedef enum {
+    READY,
+    AT_BARRIER,
+    AT_CLUSTER_BARRIER,
+    AT_SHUFFLE,
+    AT_MATRIX,
+    FINISHED,
+    STATE_COUNT
+} State;
 
 /* A cp.async that has not arrived. */
 typedef struct {
@@ -22,24 +39,38 @@ typedef struct {
     int group;
 } Copy;
 
+/* A wgmma that has not read its operands. */
+typedef struct {
+    EmulatedProduct product;
+    int group;
+} Product;
+
+typedef struct {
+    Copy copies[MOST_COPIES];
+    Product products[MOST_PRODUCTS];
+    char stack[STACK_BYTES];
+} ThreadMemory;
+
 typedef struct {
     Fiber fiber;
     State state;
-    int copy_count, groups;
-    Copy *copies;
+    int copy_count, groups, product_count, product_groups;
+    bool has_awaited;
+    ThreadMemory *memory;
 } Thread;
 
 /* One grid runs at a time, under the driver's lock. */
 static struct {
     const Grid *grid;
     Fiber scheduler;
-    Thread threads[MOST_THREADS], *current;
-    char *stacks;
+    Thread blocks[MOST_CLUSTERED][MOST_THREADS], *threads, *current;
+    unsigned char *shared_rooms;
     uint64_t launches;
     bool is_reversed;
     /* Lanes fill one side while slower ones still read the other. */
     int side;
     unsigned words[2][WIDEST_WAVE];
+    unsigned short rows[2][WIDEST_WAVE][8];
     Operands operands[2];
     int status;
     const char *fault;
@@ -73,24 +104,97 @@ static unsigned shuffle(unsigned value, int from_lane) {
 
 static void multiply(EmulatedMatrix shape, void *d, const void *a, const void *b) {
     Operands *operands = &gpu.operands[gpu.side];
-    if (gpu.grid->wave_width != (shape.is_mfma ? 64 : 32))
+    if (gpu.grid->wave_width != (shape.kind == KIND_MFMA ? 64 : 32))
         abandon(LAUNCH_FAILED, "a matrix instruction that this GPU lacks");
     matrix_give(operands, shape, lane(), a, b);
     pause_at(AT_MATRIX);
     matrix_take(operands, shape, lane(), d);
 }
 
+static unsigned char *shared_of(unsigned block) {
+    size_t bytes = gpu.grid->shape.shared_bytes + SHARED_ALIGNMENT - 1;
+    return gpu.shared_rooms + (size_t)(block + 1) * (SHARED_ROOM + GUARD_BYTES) - GUARD_BYTES -
+           bytes / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
+}
+
+static void require_shared(const void *place, size_t bytes) {
+    const EmulatedKernel *kernel = gpu.grid->kernel;
+    const char *start =
+        kernel->shared_start ? kernel->shared_start : (char *)gpu.grid->module->shared;
+    const char *end =
+        kernel->shared_start ? kernel->shared_end : start + gpu.grid->shape.shared_bytes;
+    if ((const char *)place < start || (const char *)place + bytes > end ||
+        (uintptr_t)place % bytes)
+        abandon(ILLEGAL_ADDRESS, "an access that is misaligned, or outside shared memory");
+}
+
+static void load_matrices(unsigned *to, const void *row, int count, int transposes) {
+    unsigned short(*rows)[8] = gpu.rows[gpu.side];
+    require_shared(row, sizeof *rows);
+    memcpy(rows[lane()], row, sizeof *rows);
+    pause_at(AT_MATRIX);
+    int line = lane() / 4, pair = lane() % 4 * 2;
+    for (int i = 0; i < count; i++, rows += 8)
+        to[i] = transposes ? rows[pair][line] | (unsigned)rows[pair + 1][line] << 16
+                           : rows[line][pair] | (unsigned)rows[line][pair + 1] << 16;
+}
+
+static void do_product(const EmulatedProduct *product) {
+    if (!matrix_of_group(product, (int)(gpu.current - gpu.threads) % WARPGROUP,
+                         gpu.grid->module->shared, gpu.grid->shape.shared_bytes))
+        abandon(ILLEGAL_ADDRESS, "a product of what is outside shared memory");
+}
+
+/* It may read its operands at any moment until the wait. Launches differ in which. */
+static void product_start(const EmulatedProduct *product) {
+    Thread *thread = gpu.current;
+    if (thread->product_count == MOST_PRODUCTS || gpu.is_reversed)
+        do_product(product);
+    else
+        thread->memory->products[thread->product_count++] =
+            (Product){*product, thread->product_groups};
+}
+
+static void products_commit(void) {
+    gpu.current->product_groups++;
+}
+
+static void products_wait(int groups) {
+    Thread *thread = gpu.current;
+    Product *products = thread->memory->products;
+    int left = 0;
+    for (int i = 0; i < thread->product_count; i++)
+        if (products[i].group < thread->product_groups - groups)
+            do_product(&products[i].product);
+        else
+            products[left++] = products[i];
+    thread->product_count = left;
+}
+
+static void cluster_barrier(void) {
+    pause_at(AT_CLUSTER_BARRIER);
+}
+
+static unsigned char *in_block(unsigned char *place, unsigned block) {
+    require_shared(place, 1);
+    if (block >= gpu.grid->shape.cluster)
+        abandon(ILLEGAL_ADDRESS, "an access to a block outside the cluster");
+    return shared_of(block) + (place - gpu.grid->module->shared);
+}
+
+static void await_launch(void) {
+    gpu.current->has_awaited = true;
+}
+
 /* It may land at any moment until the wait, so the old bytes go now and the new ones come then. */
 static void copy_start(void *shared, const void *global, int exists) {
     Thread *thread = gpu.current;
-    const EmulatedKernel *kernel = gpu.grid->kernel;
-    if ((char *)shared < kernel->shared_start || (char *)shared + COPY_BYTES > kernel->shared_end)
-        abandon(ILLEGAL_ADDRESS, "a copy to outside shared memory");
-    if ((uintptr_t)shared % COPY_BYTES || (exists && (uintptr_t)global % COPY_BYTES))
+    require_shared(shared, COPY_BYTES);
+    if (exists && (uintptr_t)global % COPY_BYTES)
         abandon(ILLEGAL_ADDRESS, "a misaligned copy");
     if (thread->copy_count == MOST_COPIES)
         abandon(LAUNCH_FAILED, "too many copies that nothing waits for");
-    Copy *copy = &thread->copies[thread->copy_count++];
+    Copy *copy = &thread->memory->copies[thread->copy_count++];
     *copy = (Copy){shared, .group = thread->groups};
     if (exists)
         memcpy(copy->bytes, global, COPY_BYTES);
@@ -104,16 +208,19 @@ static void copy_commit(void) {
 static void copy_wait(int groups) {
     Thread *thread = gpu.current;
     int left = 0;
-    for (const Copy *copy = thread->copies; copy < thread->copies + thread->copy_count; copy++)
+    for (const Copy *copy = thread->memory->copies;
+         copy < thread->memory->copies + thread->copy_count; copy++)
         if (copy->group < thread->groups - groups)
             memcpy(copy->to, copy->bytes, COPY_BYTES);
         else
-            thread->copies[left++] = *copy;
+            thread->memory->copies[left++] = *copy;
     thread->copy_count = left;
 }
 
 static void run_thread(void) {
     gpu.grid->kernel->run(gpu.grid->arguments);
+    if (gpu.grid->shape.overlaps && !gpu.current->has_awaited)
+        abandon(LAUNCH_FAILED, "it does not wait for the launch that it overlaps");
     pause_at(FINISHED);
 }
 
@@ -121,8 +228,8 @@ static unsigned in_order(unsigned index, unsigned count) {
     return gpu.is_reversed ? count - 1 - index : index;
 }
 
-/* Returns whether it stopped at a barrier. */
-static bool run_wave(unsigned first, unsigned count) {
+/* Returns the kind of barrier at which it stopped, or else FINISHED. */
+static State run_wave(unsigned first, unsigned count) {
     for (;;) {
         unsigned in_state[STATE_COUNT] = {0};
         gpu.side ^= 1;
@@ -142,27 +249,54 @@ static bool run_wave(unsigned first, unsigned count) {
             gpu.fault = "only some of a wave's lanes reach a shuffle or a matrix instruction";
         }
         if (gpu.status || !(in_state[AT_SHUFFLE] + in_state[AT_MATRIX]))
-            return !gpu.status && in_state[AT_BARRIER];
+            return gpu.status                     ? FINISHED
+                   : in_state[AT_BARRIER]         ? AT_BARRIER
+                   : in_state[AT_CLUSTER_BARRIER] ? AT_CLUSTER_BARRIER
+                                                  : FINISHED;
     }
 }
 
-static void run_block(const Grid *grid) {
-    const EmulatedKernel *kernel = grid->kernel;
-    unsigned width = (unsigned)grid->wave_width, waves = (grid->shape.threads + width - 1) / width;
+static void spoil_shared(unsigned block) {
+    const EmulatedKernel *kernel = gpu.grid->kernel;
     if (kernel->shared_start)
         memset(kernel->shared_start, 0xff, (size_t)(kernel->shared_end - kernel->shared_start));
-    for (unsigned id = 0; id < grid->shape.threads; id++) {
-        Thread *thread = &gpu.threads[id];
-        thread->state = READY;
-        thread->copy_count = thread->groups = 0;
-        fiber_start(&thread->fiber, gpu.stacks + (size_t)id * STACK_BYTES, STACK_BYTES, run_thread);
+    memset(shared_of(block), 0xff, gpu.grid->shape.shared_bytes);
+}
+
+/* Returns whether it stopped at its cluster's barrier. */
+static bool run_block(const Grid *grid, unsigned first_block, unsigned block) {
+    unsigned width = (unsigned)grid->wave_width, waves = (grid->shape.threads + width - 1) / width;
+    grid->module->block.x = first_block + block;
+    grid->module->shared = shared_of(block);
+    gpu.threads = gpu.blocks[block];
+    for (;;) {
+        unsigned in_state[STATE_COUNT] = {0};
+        for (unsigned i = 0; i < waves && !gpu.status; i++) {
+            unsigned first = in_order(i, waves) * width, left = grid->shape.threads - first;
+            in_state[run_wave(first, left < width ? left : width)]++;
+        }
+        if (in_state[AT_BARRIER] && !gpu.status)
+            continue;
+        if (!in_state[AT_CLUSTER_BARRIER])
+            spoil_shared(block);
+        return in_state[AT_CLUSTER_BARRIER];
+    }
+}
+
+static void run_cluster(const Grid *grid, unsigned first_block) {
+    unsigned blocks = grid->shape.cluster;
+    for (unsigned block = 0; block < blocks; block++) {
+        spoil_shared(block);
+        for (unsigned id = 0; id < grid->shape.threads; id++) {
+            Thread *thread = &gpu.blocks[block][id];
+            *thread = (Thread){.state = READY, .memory = thread->memory};
+            fiber_start(&thread->fiber, thread->memory->stack, STACK_BYTES, run_thread);
+        }
     }
     for (bool waits = true; waits && !gpu.status;) {
         waits = false;
-        for (unsigned i = 0; i < waves && !gpu.status; i++) {
-            unsigned first = in_order(i, waves) * width, left = grid->shape.threads - first;
-            waits |= run_wave(first, left < width ? left : width);
-        }
+        for (unsigned i = 0; i < blocks && !gpu.status; i++)
+            waits |= run_block(grid, first_block, in_order(i, blocks));
     }
 }
 
@@ -172,34 +306,48 @@ static void on_signal(int number) {
                                  : "a misaligned access, an index outside an array, or a trap");
 }
 
-static void reserve_threads(void) {
-    size_t stacks = (size_t)MOST_THREADS * STACK_BYTES;
-    gpu.stacks = mmap(NULL, stacks + sizeof(Copy) * MOST_COPIES * MOST_THREADS,
-                      PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (gpu.stacks == MAP_FAILED)
+static void *reserve(size_t bytes, int protection) {
+    void *start = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
         abort();
-    for (size_t id = 0; id < MOST_THREADS; id++)
-        gpu.threads[id].copies = (Copy *)(gpu.stacks + stacks) + id * MOST_COPIES;
+    return start;
+}
+
+static void reserve_blocks(void) {
+    ThreadMemory *memory = reserve(ALL_THREADS * sizeof *memory, PROT_READ | PROT_WRITE);
+    gpu.shared_rooms = reserve((size_t)MOST_CLUSTERED * (SHARED_ROOM + GUARD_BYTES), PROT_NONE);
+    for (size_t block = 0; block < MOST_CLUSTERED; block++) {
+        if (mprotect(gpu.shared_rooms + block * (SHARED_ROOM + GUARD_BYTES), SHARED_ROOM,
+                     PROT_READ | PROT_WRITE))
+            abort();
+        for (size_t id = 0; id < MOST_THREADS; id++)
+            gpu.blocks[block][id].memory = memory++;
+    }
 }
 
 int grid_run(const Grid *grid) {
     static const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
     enum { SIGNAL_COUNT = sizeof signals / sizeof *signals };
-    if (!gpu.stacks)
-        reserve_threads();
+    if (!gpu.shared_rooms)
+        reserve_blocks();
     gpu.grid = grid;
     gpu.status = SUCCESS;
     gpu.is_reversed = __builtin_parityll(++gpu.launches); /* which no loop falls in step with */
-    *grid->module =
-        (Emulated){{0}, {0}, barrier, shuffle, multiply, copy_start, copy_commit, copy_wait};
+    *grid->module = (Emulated){{0},           {0},
+                               NULL,          barrier,
+                               shuffle,       multiply,
+                               copy_start,    copy_commit,
+                               copy_wait,     load_matrices,
+                               product_start, products_commit,
+                               products_wait, cluster_barrier,
+                               in_block,      await_launch};
     struct sigaction before[SIGNAL_COUNT];
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_NODEFER},
                   &before[i]);
-    for (unsigned i = 0; i < grid->shape.blocks && !gpu.status; i++) {
-        grid->module->block.x = in_order(i, grid->shape.blocks);
-        run_block(grid);
-    }
+    unsigned clusters = grid->shape.blocks / grid->shape.cluster;
+    for (unsigned i = 0; i < clusters && !gpu.status; i++)
+        run_cluster(grid, in_order(i, clusters) * grid->shape.cluster);
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &before[i], NULL);
     gpu.grid = NULL;

@@ -121,6 +121,7 @@ static bool run_clang(const char *target, const char *source, const char *librar
 #endif
                            VENDOR("-DEMULATED_CUDA", "-DEMULATED_HIP"),
                            strncmp(target, "gfx11", 5) ? "-U__GFX11__" : "-D__GFX11__",
+                           strncmp(target, "gfx12", 5) ? "-U__GFX12__" : "-D__GFX12__",
                            macro,
                            "-include",
                            EMULATION_HEADER,
@@ -152,6 +153,8 @@ static CompilerStatus rtc_compile(CompilerProgram program, int flag_count, Compi
         if (strncmp(flags[i], option, strlen(option)) == 0)
             snprintf(head->target, sizeof head->target, "%s", flags[i] + strlen(option));
     }
+    if (strcmp(head->target, "sm_90a") == 0) /* the same GPU, with all its instructions */
+        head->target[strlen("sm_90")] = '\0';
     if (!head->target[0])
         return INVALID_OPTION;
     stand_in_log("compile %s\n%s\nend of source\n", head->target, compilation->source);

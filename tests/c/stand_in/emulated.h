@@ -10,24 +10,42 @@ typedef enum {
     OPERANDS_U8_I8
 } EmulatedOperands;
 
+typedef enum { KIND_MMA, KIND_WGMMA, KIND_MFMA, KIND_WMMA, KIND_WMMA_4 } EmulatedKind;
+
 typedef struct {
-    int is_mfma; /* else mma.sync */
+    EmulatedKind kind;
     EmulatedOperands operands;
     int m, n, k;
     int flushes; /* takes subnormal operands of 16 bits for zeros */
 } EmulatedMatrix;
+
+/* A wgmma. Each operand has a descriptor, and may lie across the depth. */
+typedef struct {
+    EmulatedMatrix shape;
+    void *sums;
+    unsigned long long descriptors[2];
+    int is_across[2];
+} EmulatedProduct;
 
 /* Each module has one, named `emulated`, which the driver fills in. */
 typedef struct {
     struct {
         unsigned x;
     } thread, block;
+    unsigned char *shared; /* the block's dynamic shared memory */
     void (*barrier)(void);
     unsigned (*shuffle)(unsigned value, int from_lane);
     void (*multiply)(EmulatedMatrix shape, void *d, const void *a, const void *b);
     void (*copy_start)(void *shared, const void *global, int exists);
     void (*copy_commit)(void);
     void (*copy_wait)(int groups);
+    void (*load_matrices)(unsigned *to, const void *row, int count, int transposes);
+    void (*product_start)(const EmulatedProduct *product);
+    void (*products_commit)(void);
+    void (*products_wait)(int groups);
+    void (*cluster_barrier)(void);
+    unsigned char *(*in_block)(unsigned char *place, unsigned block);
+    void (*await_launch)(void);
 } Emulated;
 
 /* For a kernel NAME, a module has one of these named about_NAME. */

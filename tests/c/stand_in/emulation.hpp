@@ -112,7 +112,7 @@ EMULATED_INLINE int emulated_dot(bool a_is_signed, unsigned a, bool b_is_signed,
     static Sums __builtin_amdgcn_mfma_##name(const Operand &a, const Operand &b, Sums sums, int, \
                                              int, int) { \
         static_assert(sizeof sums == side * side / 64 * 4); \
-        emulated.multiply({1, operands, side, side, depth, EMULATED_FLUSHES}, &sums, &a, &b); \
+        emulated.multiply({KIND_MFMA, operands, side, side, depth, EMULATED_FLUSHES}, &sums, &a, &b); \
         return sums; \
     }
 EMULATED_MFMA(f32_16x16x4f32, OPERANDS_F32, 16, 4)
@@ -125,6 +125,26 @@ EMULATED_MFMA(i32_16x16x16i8, OPERANDS_I8, 16, 16)
 EMULATED_MFMA(i32_32x32x8i8, OPERANDS_I8, 32, 8)
 EMULATED_MFMA(i32_16x16x32_i8, OPERANDS_I8, 16, 32)
 EMULATED_MFMA(i32_32x32x16_i8, OPERANDS_I8, 32, 16)
+
+#define EMULATED_WMMA(suffix, kind) \
+    template <typename Operand, typename Sums> \
+    static Sums __builtin_amdgcn_wmma_i32_16x16x16_iu8_##suffix( \
+        bool a_is_signed, const Operand &a, bool, const Operand &b, Sums sums, bool) { \
+        emulated.multiply({kind, a_is_signed ? OPERANDS_I8 : OPERANDS_U8_I8, 16, 16, 16}, &sums, \
+                          &a, &b); \
+        return sums; \
+    } \
+    EMULATED_FLOAT_WMMA(f16_##suffix, kind, OPERANDS_F16) \
+    EMULATED_FLOAT_WMMA(bf16_##suffix, kind, OPERANDS_BF16)
+#define EMULATED_FLOAT_WMMA(name, kind, operands) \
+    template <typename Operand, typename Sums> \
+    static Sums __builtin_amdgcn_wmma_f32_16x16x16_##name(const Operand &a, const Operand &b, \
+                                                          Sums sums) { \
+        emulated.multiply({kind, operands, 16, 16, 16}, &sums, &a, &b); \
+        return sums; \
+    }
+EMULATED_WMMA(w32, KIND_WMMA)
+EMULATED_WMMA(w32_gfx12, KIND_WMMA_4)
 
 #else
 
@@ -144,11 +164,46 @@ EMULATED_MFMA(i32_32x32x16_i8, OPERANDS_I8, 32, 16)
 
 #define EMULATED_MMA(name, Sum, operands, depth) \
     EMULATED_INLINE void matrix_##name(Sum *d, const unsigned *a, const unsigned *b) { \
-        emulated.multiply({0, operands, 16, 8, depth}, d, a, b); \
+        emulated.multiply({KIND_MMA, operands, 16, 8, depth}, d, a, b); \
     }
 EMULATED_MMA(16x8x16_f16, float, OPERANDS_F16, 16)
 EMULATED_MMA(16x8x16_bf16, float, OPERANDS_BF16, 16)
+EMULATED_MMA(16x8x8_f32, float, OPERANDS_F32, 8)
 EMULATED_MMA(16x8x32_i8, int, OPERANDS_I8, 32)
 EMULATED_MMA(16x8x32_u8, int, OPERANDS_U8_I8, 32)
+
+#define DYNAMIC_SHARED(name) unsigned char *const name = emulated.shared
+#define load_matrices_2(to, row) emulated.load_matrices(to, row, 2, 0)
+#define load_matrices_4(to, row) emulated.load_matrices(to, row, 4, 0)
+#define load_matrices_2_transposed(to, row) emulated.load_matrices(to, row, 2, 1)
+#define load_matrices_4_transposed(to, row) emulated.load_matrices(to, row, 4, 1)
+EMULATED_INLINE unsigned round_to_tf32(unsigned bits) {
+    return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffU;
+}
+
+#define admit_next_launch() ((void)0)
+#define await_earlier_launch() emulated.await_launch()
+#define prefetch_share(buffer, pieces) ((void)((const volatile char *)(buffer))[16 * (pieces) - 1])
+#define sync_cluster() emulated.cluster_barrier()
+#define await_cluster() emulated.cluster_barrier()
+#define in_block(place, block) emulated.in_block(place, block)
+
+#define publish_shared() ((void)0)
+#define describe_tile(start, layout) ((layout) | ((start) - emulated.shared) >> 4)
+#define products_start() ((void)0)
+#define products_commit() emulated.products_commit()
+#define PRODUCTS_WAIT(groups) emulated.products_wait(groups)
+#define ARRIVED_f32(sum) ((void)0)
+#define ARRIVED_i32(sum) ((void)0)
+#define EMULATED_WGMMA(name, operands, depth) \
+    EMULATED_INLINE void GROUP_MATRIX_##name(int n, void *d, unsigned long long a, \
+                                             unsigned long long b, int left, int right) { \
+        EmulatedProduct product = {{KIND_WGMMA, operands, 64, n, depth}, d, {a, b}, {left, right}}; \
+        emulated.product_start(&product); \
+    }
+EMULATED_WGMMA(f16, OPERANDS_F16, 16)
+EMULATED_WGMMA(bf16, OPERANDS_BF16, 16)
+EMULATED_WGMMA(i8, OPERANDS_I8, 32)
+EMULATED_WGMMA(u8, OPERANDS_U8_I8, 32)
 
 #endif

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 
 #include <math.h>
+#include <string.h>
 
 typedef struct {
     int row, column;
@@ -15,57 +16,128 @@ static bool is_integer(EmulatedMatrix shape) {
 }
 
 static int wave_of(EmulatedMatrix shape) {
-    return shape.is_mfma ? 64 : 32;
+    return shape.kind == KIND_MFMA ? 64 : shape.kind == KIND_WGMMA ? 128 : 32;
 }
 
-/* Of a, as (m, k), or of b, as (n, k). `rows` is its m or n. */
-static Element operand_element(EmulatedMatrix shape, int rows, int lane, int index) {
-    if (shape.is_mfma)
-        return (Element){lane % rows, lane / rows * (shape.k * rows / 64) + index};
-    int in_register = is_integer(shape) ? 4 : 2, word = index / in_register, halves = rows / 8;
-    return (Element){lane / 4 + 8 * (word % halves),
-                     shape.k / 2 * (word / halves) + lane % 4 * in_register + index % in_register};
-}
-
-static Element sum_element(EmulatedMatrix shape, int lane, int index) {
-    if (shape.is_mfma)
-        return (Element){8 * (index / 4) + 4 * (lane / shape.n) + index % 4, lane % shape.n};
-    return (Element){lane / 4 + 8 * (index / 2), 2 * (lane % 4) + index % 2};
-}
-
-static void give(float (*to)[32], EmulatedMatrix shape, DType dtype, int rows, int lane,
-                 const void *from) {
-    for (int i = 0; i < rows * shape.k / wave_of(shape); i++) {
-        Element at = operand_element(shape, rows, lane, i);
-        Scalar value = scalar_load(dtype, from, i);
-        double least_normal = dtype == F16 ? 0x1p-14 : 0x1p-126;
-        if (shape.flushes && is_half(dtype) && fabs(value.real) < least_normal)
-            value.real = 0;
-        to[at.row][at.column] = is_integer(shape) ? (float)value.integer : (float)value.real;
-    }
-}
-
-void matrix_give(Operands *operands, EmulatedMatrix shape, int lane, const void *a, const void *b) {
+static DType dtype_of(EmulatedMatrix shape, int side) {
     static const DType dtypes[] = {[OPERANDS_F32] = F32,
                                    [OPERANDS_F16] = F16,
                                    [OPERANDS_BF16] = BF16,
                                    [OPERANDS_I8] = I8,
                                    [OPERANDS_U8_I8] = I8};
-    DType dtype = dtypes[shape.operands];
-    give(operands->a, shape, shape.operands == OPERANDS_U8_I8 ? U8 : dtype, shape.m, lane, a);
-    give(operands->b, shape, dtype, shape.n, lane, b);
+    return shape.operands == OPERANDS_U8_I8 && !side ? U8 : dtypes[shape.operands];
+}
+
+/* Of an operand of so many rows. RDNA 3's two half waves each hold all of it. */
+static int count_elements(EmulatedMatrix shape, int rows) {
+    return shape.kind == KIND_WMMA ? shape.k : rows * shape.k / wave_of(shape);
+}
+
+/* Of a, as (m, k), or of b, as (n, k). `rows` is its m or n. */
+static Element operand_element(EmulatedMatrix shape, int rows, int lane, int index) {
+    if (shape.kind != KIND_MMA)
+        return (Element){lane % rows,
+                         (lane / rows * count_elements(shape, rows) + index) % shape.k};
+    int in_register = 4 / dtype_info[dtype_of(shape, 1)].bytes;
+    int word = index / in_register, halves = rows / 8;
+    return (Element){lane / 4 + 8 * (word % halves),
+                     shape.k / 2 * (word / halves) + lane % 4 * in_register + index % in_register};
+}
+
+static Element sum_element(EmulatedMatrix shape, int lane, int index) {
+    switch (shape.kind) {
+    case KIND_MFMA:
+        return (Element){8 * (index / 4) + 4 * (lane / shape.n) + index % 4, lane % shape.n};
+    case KIND_WMMA: return (Element){2 * index + lane / 16, lane % 16};
+    case KIND_WMMA_4: return (Element){8 * (lane / 16) + index, lane % 16};
+    default:
+        return (Element){16 * (lane / 32) + lane % 32 / 4 + 8 * (index / 2 % 2),
+                         8 * (index / 4) + 2 * (lane % 4) + index % 2};
+    }
+}
+
+static float element_of(EmulatedMatrix shape, DType dtype, const void *from, int index) {
+    if (dtype == F32 && shape.kind == KIND_MMA) { /* TF32 ignores the low bits */
+        uint32_t bits = ((const uint32_t *)from)[index] & ~0x1fffU;
+        float value;
+        memcpy(&value, &bits, sizeof value);
+        return value;
+    }
+    Scalar value = scalar_load(dtype, from, index);
+    double least_normal = dtype == F16 ? 0x1p-14 : 0x1p-126;
+    if (shape.flushes && is_half(dtype) && fabs(value.real) < least_normal)
+        return 0;
+    return is_integer(shape) ? (float)value.integer : (float)value.real;
+}
+
+static void give(float (*to)[32], EmulatedMatrix shape, int side, int lane, const void *from) {
+    int rows = side ? shape.n : shape.m;
+    for (int i = 0; i < count_elements(shape, rows); i++) {
+        Element at = operand_element(shape, rows, lane, i);
+        to[at.row][at.column] = element_of(shape, dtype_of(shape, side), from, i);
+    }
+}
+
+void matrix_give(Operands *operands, EmulatedMatrix shape, int lane, const void *a, const void *b) {
+    give(operands->a, shape, 0, lane, a);
+    give(operands->b, shape, 1, lane, b);
 }
 
 /* Sums of 32 products of bytes are exact in a float. */
+static void add_products(EmulatedMatrix shape, const float *a, const float *b, void *d, int index) {
+    float sum = 0;
+    for (int k = 0; k < shape.k; k++)
+        sum += a[k] * b[k];
+    if (is_integer(shape))
+        ((uint32_t *)d)[index] += (uint32_t)(int32_t)sum;
+    else
+        ((float *)d)[index] += sum;
+}
+
 void matrix_take(const Operands *operands, EmulatedMatrix shape, int lane, void *d) {
     for (int i = 0; i < shape.m * shape.n / wave_of(shape); i++) {
         Element at = sum_element(shape, lane, i);
-        float sum = 0;
-        for (int k = 0; k < shape.k; k++)
-            sum += operands->a[at.row][k] * operands->b[at.column][k];
-        if (is_integer(shape))
-            ((uint32_t *)d)[i] += (uint32_t)(int32_t)sum;
-        else
-            ((float *)d)[i] += sum;
+        add_products(shape, operands->a[at.row], operands->b[at.column], d, i);
     }
+}
+
+/* By the manual's canonical layouts for a descriptor with a swizzle. */
+static size_t described_offset(uint64_t descriptor, bool is_across, size_t bytes, size_t line,
+                               size_t k) {
+    size_t start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
+    size_t stride = (descriptor >> 32 & 0x3fff) << 4, span = (size_t)256 >> (descriptor >> 62);
+    size_t offset = is_across ? line * bytes / span * leading + line * bytes % span +
+                                    k / 8 * stride + k % 8 * span
+                              : line / 8 * stride + line % 8 * span + k * bytes;
+    offset += start;
+    return offset ^ (offset >> 7 << 4 & (span - 1));
+}
+
+static bool read_line(const EmulatedProduct *product, int side, int line,
+                      const unsigned char *shared, size_t shared_bytes, float *to) {
+    DType dtype = dtype_of(product->shape, side);
+    for (int k = 0; k < product->shape.k; k++) {
+        size_t offset = described_offset(product->descriptors[side], product->is_across[side],
+                                         (size_t)dtype_info[dtype].bytes, (size_t)line, (size_t)k);
+        if (offset >= shared_bytes)
+            return false;
+        to[k] = element_of(product->shape, dtype, shared + offset, 0);
+    }
+    return true;
+}
+
+/* Each four sums are those of two rows and two columns. */
+bool matrix_of_group(const EmulatedProduct *product, int thread, const unsigned char *shared,
+                     size_t shared_bytes) {
+    EmulatedMatrix shape = product->shape;
+    float rows[2][32] = {0}, columns[2][32] = {0};
+    for (int i = 0; i < shape.n / 2; i++) {
+        Element at = sum_element(shape, thread, i);
+        if (i < 4 && !read_line(product, 0, at.row, shared, shared_bytes, rows[i / 2]))
+            return false;
+        if (i % 4 < 2 && !read_line(product, 1, at.column, shared, shared_bytes, columns[i % 2]))
+            return false;
+        add_products(shape, rows[i / 2 % 2], columns[i % 2], product->sums, i);
+    }
+    return true;
 }

@@ -1,0 +1,36 @@
+/* The offsets that layout.h describes. */
+#include "codegen/gpu/gemm.h"
+
+enum { GRAIN_BITS = 0x70 }; /* all that a swizzle may change */
+
+Value gpu_unswizzled(const Layout *l, Spot at) {
+    int span = layout_span(l), bytes = dtype_info[l->dtype].bytes;
+    Value outer = ir_cast(IR_TYPE(U32), l->is_across ? at.k : at.line);
+    Value inner = ir_times(ir_cast(IR_TYPE(U32), l->is_across ? at.line : at.k), bytes);
+    if (layout_inner(l) * bytes > span)
+        inner =
+            ir_scale_add(ir_div(inner, span), (int64_t)layout_outer(l) * span, ir_mod(inner, span));
+    return ir_scale_add(outer, span, inner);
+}
+
+static Value swizzled(Builder *b, const Layout *l, Spot at) {
+    Value plain = define(b, gpu_unswizzled(l, at));
+    Value turn = ir_times(ir_div(plain, BANK_ROW_BYTES), l->grain);
+    return define(
+        b, ir_operate(plain, IR_BIT_XOR, ir_operate_with(turn, IR_BIT_AND, layout_span(l) - 1)));
+}
+
+/* A swizzle is linear over XOR. Most of the fixed part is added last, to become an immediate. */
+Value gpu_offset_in(Builder *b, const Layout *l, Position at) {
+    if (layout_span(l) <= l->grain)
+        return ir_add(gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed));
+    Value own = swizzled(b, l, at.own), fixed = swizzled(b, l, at.fixed);
+    return ir_add(ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS)),
+                  ir_operate_with(fixed, IR_BIT_AND, ~GRAIN_BITS));
+}
+
+Spot gpu_spot_of_run(const Layout *l, Value run, int width) {
+    int runs = layout_inner(l) / width;
+    Value outer = ir_div(run, runs), inner = ir_times(ir_mod(run, runs), width);
+    return l->is_across ? (Spot){inner, outer} : (Spot){outer, inner};
+}
