@@ -1,6 +1,7 @@
 /* Builds attention as one kernel in which no score leaves the block, as FlashAttention does. A
  * block has a tile of queries and goes through the keys a tile at a time. Its online softmax keeps
  * each row's greatest score so far, and rescales what it has summed when that grows. */
+#include "codegen/gpu/attention_tiling.h"
 #include "codegen/gpu/gemm.h"
 
 #include <math.h>

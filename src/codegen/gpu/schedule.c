@@ -2,6 +2,7 @@
 #include "codegen/gpu/defaults.h"
 
 #include "base/integer.h"
+#include "codegen/gpu/attention_tiling.h"
 
 #include <math.h>
 
@@ -99,6 +100,8 @@ GpuSchedule gpu_schedule_of_groups(const Device *device, const Kernel *kernel, b
 
 GpuSchedule gpu_schedule_default(ExprPool *pool, const Device *device, const Kernel *kernel) {
     (void)pool;
+    if (kernel->kind == KERNEL_ATTENTION)
+        return gpu_schedule_of_attention(device->gpu, kernel);
     GpuSchedule tiles;
     if (gpu_schedule_of_tiles(device->gpu, kernel, &tiles))
         return tiles;
@@ -164,6 +167,8 @@ static double cycles_of_groups(const Gpu *gpu, const Kernel *kernel, const GpuSc
 double gpu_schedule_cycles(ExprPool *pool, const Device *device, const Kernel *kernel,
                            const GpuSchedule *schedule) {
     (void)pool;
+    if (kernel->kind == KERNEL_ATTENTION)
+        return gpu_cycles_of_attention(device->gpu, kernel, schedule);
     return schedule->form == GPU_TILES ? gpu_cycles_of_tiles(device->gpu, kernel, schedule)
                                        : cycles_of_groups(device->gpu, kernel, schedule);
 }

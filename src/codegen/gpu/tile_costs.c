@@ -166,42 +166,9 @@ static void search_tiles(Search *s, GpuSchedule at) {
             try_depths_and_threads(s, at);
 }
 
-/* The largest block that suits the tile. */
-static bool choose_threads(const Gpu *gpu, const Kernel *kernel, GpuSchedule *at) {
-    for (at->threads = most_threads(gpu); at->threads >= fewest_threads(gpu); at->threads /= 2)
-        if (!gpu_tile_attention(gpu, kernel, at, &(AttentionTiling){0}))
-            return true;
-    return false;
-}
-
-/* As many queries as still give each unit a block, then a whole head, then as many keys as fit. */
-static GpuSchedule schedule_attention(const Gpu *gpu, const Kernel *kernel, GpuSchedule at) {
-    enum { MOST = 64, FEWEST_KEYS = 32, FEWEST_SHARED_QUERIES = 16 };
-    Contraction c = gpu_find_attention(kernel).scores;
-    const MatrixInstruction *instruction = gpu_instruction(gpu, c.products[0], 0);
-    at.matrix_instr_nonkdim = instruction ? instruction->m : 0;
-    at.stages = 1;
-    double queries = kernel_trips(kernel, c.rows), heads = kernel_trips(kernel, c.batch);
-    double busy = fmax(heads * queries / gpu->units / 2, FEWEST_SHARED_QUERIES);
-    int rows =
-        power_for(fmax(fmin(queries, busy), fmax(at.matrix_instr_nonkdim, FEWEST_LINES)), MOST);
-    int depth = power_for(fmax(kernel_trips(kernel, c.depth), instruction ? 32 : 8), MOST);
-    int keys = power_for(fmax(kernel_trips(kernel, c.columns), FEWEST_KEYS), MOST);
-    for (at.rows = rows; at.rows; at.rows /= 2)
-        for (at.depth = depth; at.depth >= 8; at.depth /= 2)
-            for (at.columns = keys; at.columns >= FEWEST_KEYS; at.columns /= 2)
-                if (choose_threads(gpu, kernel, &at))
-                    return at;
-    unreachable();
-}
-
 bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *schedule) {
     GpuSchedule start = {GPU_TILES, .vector = ACCESS_BYTES, .splits = 1, .group_size = 1,
                          .kpack = 2};
-    if (kernel->kind == KERNEL_ATTENTION) {
-        *schedule = schedule_attention(gpu, kernel, start);
-        return true;
-    }
     Search s = {gpu, kernel, .most_splits = gpu_can_split(kernel) ? MOST_DEFAULT_SPLITS : 1,
                 .best_cycles = INFINITY};
     if (!gpu_find_contraction(kernel, &s.contraction))
@@ -224,18 +191,9 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
 
 double gpu_cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule) {
     Search s = {gpu, kernel, .most_splits = 1};
-    AttentionTiling tiling;
-    if (kernel->kind != KERNEL_ATTENTION) {
-        gpu_find_contraction(kernel, &s.contraction);
-        gpu_tile(gpu, &s.contraction, schedule, &tiling.result);
-        measure_operands(&s);
-        return estimate(&s, schedule, &tiling.result);
-    }
-    /* Each tile of keys costs about as much again for its weights and values as for its scores. */
-    s.contraction = gpu_find_attention(kernel).scores;
-    gpu_tile_attention(gpu, kernel, schedule, &tiling);
+    Tiling tiling;
+    gpu_find_contraction(kernel, &s.contraction);
+    gpu_tile(gpu, &s.contraction, schedule, &tiling);
     measure_operands(&s);
-    double trips = ceil(s.columns / schedule->columns);
-    s.columns = schedule->columns;
-    return 2 * trips * estimate(&s, schedule, &tiling.scores);
+    return estimate(&s, schedule, &tiling);
 }

@@ -8,7 +8,6 @@ enum {
     WAVE_RESULTS = 1024,
     MOST_SUMS = 128,      /* registers of a thread */
     SPARE_REGISTERS = 40, /* that it needs beside them */
-    VALUE_BYTES = 512,    /* of a row of attention's results in one block */
 };
 
 static DType operand_dtype(const Formula *product, int side) {
@@ -104,14 +103,12 @@ static int grain_of_results(const Tiling *t, bool is_across) {
     return (int)max_int((int64_t)columns * dtype_info[t->sum].bytes, ACCESS_BYTES);
 }
 
-static void plan_passes(const Contraction *c, Tiling *t, int fragments) {
+void gpu_plan_passes(const Contraction *c, Tiling *t, int fragments) {
     t->pass_fragments = fragments;
     t->results = (Layout){t->sum, tiling_pass_rows(t), t->columns, c->stores_down,
                           .grain = grain_of_results(t, c->stores_down)};
     t->result_bytes = t->slices * t->parts * layout_bytes(&t->results);
 }
-
-static const char too_large[] = "the tile does not fit in shared memory";
 
 const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSchedule *schedule,
                      Tiling *t) {
@@ -135,40 +132,11 @@ const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSc
         min_int(MOST_SUMS, registers - SPARE_REGISTERS))
         return "the tile does not fit in registers";
     lay_out_operands(contraction, t);
-    plan_passes(contraction, t, t->row_fragments);
+    gpu_plan_passes(contraction, t, t->row_fragments);
     while (t->pass_fragments > 1 &&
            t->result_bytes > max_int(gpu->shared_bytes / 3, (int64_t)t->stages * t->stage_bytes))
-        plan_passes(contraction, t, t->pass_fragments / 2);
+        gpu_plan_passes(contraction, t, t->pass_fragments / 2);
     if (t->results.lines * t->results.depth < t->cluster)
         return "the tile is too small for the cluster";
-    return tiling_bytes(t) <= gpu->shared_bytes ? NULL : too_large;
-}
-
-const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule,
-                               AttentionTiling *t) {
-    Attention attention = gpu_find_attention(kernel);
-    GpuSchedule second = *schedule;
-    second.depth = schedule->columns;
-    second.stages = 1;
-    second.columns = (int)max_int(schedule->matrix_instr_nonkdim, 8);
-    while (second.columns < VALUE_BYTES / dtype_info[attention.result.products[0]->dtype].bytes &&
-           second.columns < kernel_trips(kernel, attention.result.columns))
-        second.columns *= 2;
-    int group_size = schedule->threads / schedule->rows; /* that has a row of scores */
-    if (!group_size || group_size > schedule->columns)
-        return "the block's threads cannot share the scores evenly";
-    if (schedule->matrix_instr_nonkdim > 32)
-        return "attention has no warpgroups";
-    const char *fault = gpu_tile(gpu, &attention.scores, schedule, &t->scores);
-    if (fault || (fault = gpu_tile(gpu, &attention.result, &second, &t->result)))
-        return fault;
-    plan_passes(&attention.scores, &t->scores, t->scores.row_fragments);
-    int sum_bytes = dtype_info[t->result.sum].bytes;
-    t->remainders_at = t->result.instruction ? tiling_bytes(&t->scores) : 0;
-    t->weights_at =
-        tiling_bytes(&t->scores) + (t->remainders_at ? layout_bytes(t->result.operands) : 0);
-    t->factors_at = (int)max_int(t->weights_at + t->result.stage_bytes, t->result.result_bytes);
-    t->bytes = t->factors_at + (int)max_int(schedule->rows * sum_bytes, ACCESS_BYTES);
-    int folded = group_size > gpu->wave_width ? schedule->threads * sum_bytes : 0;
-    return t->bytes + folded <= gpu->shared_bytes ? NULL : too_large;
+    return tiling_bytes(t) <= gpu->shared_bytes ? NULL : "the tile does not fit in shared memory";
 }

@@ -27,23 +27,16 @@ typedef struct {
     int cluster; /* blocks that add their sums through each other's shared memory, or 1 */
 } Tiling;
 
-/* The offsets are in shared memory. Queries, keys, scores and results take turns at 0. */
-typedef struct {
-    Tiling scores, result;
-    int weights_at, factors_at, bytes;
-    int remainders_at; /* what rounding took from the weights, if that is to 16 bits; else 0 */
-} AttentionTiling;
-
 /* The device's instruction of so many rows for the product, or its first if `rows` is 0; or NULL.
  */
 const MatrixInstruction *gpu_instruction(const Gpu *gpu, const Formula *product, int rows);
 /* Whether the blocks that share a tile's sums form a cluster, and need no second launch. */
 bool gpu_splits_in_cluster(const Gpu *gpu, const GpuSchedule *schedule);
-/* Each returns why the schedule does not suit the work or the device, or else NULL. */
+/* Returns why the schedule does not suit the work or the device, or else NULL. */
 const char *gpu_tile(const Gpu *gpu, const Contraction *contraction, const GpuSchedule *schedule,
                      Tiling *tiling);
-const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSchedule *schedule,
-                               AttentionTiling *tiling);
+/* Lets the results go through shared memory so many row fragments at a time. */
+void gpu_plan_passes(const Contraction *contraction, Tiling *tiling, int fragments);
 
 static inline bool tiling_has(const Tiling *t, MatrixLayout layout) {
     return t->instruction && t->instruction->layout == layout;
