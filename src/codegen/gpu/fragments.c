@@ -75,10 +75,12 @@ static void load_matrices(Builder *b, const Tiling *t, const Source *s, int side
 static void load_words_across(Builder *b, const Tiling *t, const Source *s, int side, Value lane,
                               Value words) {
     int halves = side ? 1 : 2;
-    Spot at = {ir_div(lane, 4), ir_mod(lane, 4)};
-    for (int i = 0; i < gpu_fragment_words(t, side); i++)
+    Spot at = {ir_div(lane, 4), ir_times(ir_mod(lane, 4), t->is_chained ? 2 : 1)};
+    for (int i = 0; i < gpu_fragment_words(t, side); i++) {
+        int k = t->is_chained ? i / 2 * 8 + i % 2 : i / halves * 4;
         assign(b, ir_element_at(words, i),
-               ir_dereference(IR_TYPE(U32), address_of(b, s, at, i % halves * 8, i / halves * 4)));
+               ir_dereference(IR_TYPE(U32), address_of(b, s, at, i % halves * 8, k)));
+    }
 }
 
 static void load_adjoining(Builder *b, const Tiling *t, const Source *s, int side, Value lane,
@@ -98,6 +100,11 @@ static void load_adjoining(Builder *b, const Tiling *t, const Source *s, int sid
 void gpu_read_fragment(Builder *b, const Tiling *t, const Unit *unit, int side, Value stage,
                        Value fragment, Value read, Value words) {
     Source s = source_of(b, t, unit, side, stage, fragment, read);
+    if (!t->instruction) {
+        Value address = address_of(b, &s, (Spot){number(b, 0), number(b, 0)}, 0, 0);
+        assign(b, words, ir_dereference(words->type, address));
+        return;
+    }
     bool is_tf32 = t->held[side] == F32;
     (!tiling_has(t, MATRIX_MMA)       ? load_adjoining
      : is_tf32 && s.layout->is_across ? load_words_across
@@ -118,27 +125,17 @@ void gpu_multiply_fragments(Builder *b, const Tiling *t, Value sums, Value left,
     ensure(instruction);
     const char *name =
         string_format(b->arena, "matrix_%dx%dx%d", instruction->m, instruction->n, instruction->k);
+    bool swaps = tiling_is_swapped(t);
     for (int i = 0; i < t->kpack; i++)
         PERFORM(b, name, t->held[tiling_has(t, MATRIX_MFMA)], sums,
-                ir_plus(left, i * gpu_fragment_words(t, 0) / t->kpack),
-                ir_plus(right, i * gpu_fragment_words(t, 1) / t->kpack));
+                ir_plus(swaps ? right : left, i * gpu_fragment_words(t, 0) / t->kpack),
+                ir_plus(swaps ? left : right, i * gpu_fragment_words(t, 1) / t->kpack));
 }
 
-static ValueType fragment_type(const Tiling *t, int side) {
+ValueType gpu_fragment_type(const Tiling *t, int side) {
     return t->instruction     ? array_of(IR_TYPE(U32), gpu_fragment_words(t, side))
            : t->held[0] == U8 ? (ValueType){IR_U32, .run = ACCESS_BYTES / WORD_BYTES}
                               : memory_type(t->sum, t->read_depth);
-}
-
-static void read_any(Builder *b, const Tiling *t, const Unit *unit, int side, Value stage,
-                     Value fragment, Value read, Value target) {
-    if (t->instruction) {
-        gpu_read_fragment(b, t, unit, side, stage, fragment, read, target);
-        return;
-    }
-    Source s = source_of(b, t, unit, side, stage, fragment, read);
-    Value address = address_of(b, &s, (Spot){number(b, 0), number(b, 0)}, 0, 0);
-    assign(b, target, ir_dereference(target->type, address));
 }
 
 /* One fragment of the first operand by all of the second's. */
@@ -167,18 +164,18 @@ void gpu_multiply(Builder *b, const Tile *tile, Value stage, int moved) {
     }
     Value read = gpu_open_unrolled(b, "k", t->depth / t->read_depth / t->slices);
     Unit unit = gpu_declare_unit(b, t);
-    Value rights = let(b, array_of(fragment_type(t, 1), t->column_fragments), "b", NULL);
+    Value rights = let(b, array_of(gpu_fragment_type(t, 1), t->column_fragments), "b", NULL);
     Value j = gpu_open_unrolled(b, "j", t->column_fragments);
-    read_any(b, t, &unit, 1, stage, j, read, ir_element(rights, j));
+    gpu_read_fragment(b, t, &unit, 1, stage, j, read, ir_element(rights, j));
     close_scopes(b, 1);
     if (tile->shifts) {
         Value sign = ir_cast(IR_TYPE(U32), number(b, FOUR_SIGN_BITS));
         Value signs = list_of(b, gpu_fragment_words(t, 0), (Value[]){sign, sign, sign, sign});
-        multiply_row(b, t, tile->shifts, let(b, fragment_type(t, 0), "signs", signs), rights);
+        multiply_row(b, t, tile->shifts, let(b, gpu_fragment_type(t, 0), "signs", signs), rights);
     }
     Value i = gpu_open_unrolled(b, "i", t->row_fragments);
-    Value left = let(b, fragment_type(t, 0), "a", NULL);
-    read_any(b, t, &unit, 0, ir_plus(stage, moved), i, read, left);
+    Value left = let(b, gpu_fragment_type(t, 0), "a", NULL);
+    gpu_read_fragment(b, t, &unit, 0, ir_plus(stage, moved), i, read, left);
     multiply_row(b, t, ir_element(tile->sums, i), left, rights);
     close_scopes(b, 2);
 }

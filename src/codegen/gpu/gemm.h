@@ -45,6 +45,9 @@ typedef struct {
     bool direct;      /* it is copied without passing through registers */
     int width;        /* of a run */
     Value runs;       /* the registers that they wait in */
+    /* If the operand is codes times this, as an int8 KV cache is; else NULL. A run has one. */
+    const Formula *scale;
+    Value scales;
 } Loader;
 
 /* The first operand's is number 0, and each part's second operand follows. */
@@ -85,7 +88,9 @@ void gpu_gather_results(Builder *b, const Tiling *tiling, Position at, int part,
 /* fragments.c */
 /* The words of a thread's share of one fragment of an operand, for `kpack` instructions. */
 int gpu_fragment_words(const Tiling *tiling, int side);
-/* Fills that array with a fragment's `read`th part of the depth. Both numbers must be fixed. */
+/* An array of those, or without a matrix instruction a run of elements. */
+ValueType gpu_fragment_type(const Tiling *tiling, int side);
+/* Fills one with a fragment's `read`th part of the depth. Both numbers must be fixed. */
 void gpu_read_fragment(Builder *b, const Tiling *tiling, const Unit *unit, int side, Value stage,
                        Value fragment, Value read, Value words);
 /* Adds the product of two such arrays to one fragment of sums. */

@@ -10,6 +10,7 @@ enum { SECTOR_BYTES = 32 };
 typedef struct {
     Value waiting;
     Position position;
+    Value scale; /* or NULL */
 } Run;
 
 static int count_runs(const Loader *loader) {
@@ -39,11 +40,17 @@ Loader gpu_loader(Builder *b, const Tile *tile, int which) {
                      which ? tile->first_column : tile->first_row,
                      t->operands[which > 0],
                      .operand = operand->dtype};
+    if (loader.load->kind == FORMULA_APPLY) {
+        loader.scale = loader.load->operands[1];
+        loader.load = loader.load->operands[0]->operands[0];
+    }
     Layout *layout = &loader.layout;
     layout->offset += which ? (which - 1) * layout_bytes(layout) : 0;
     const Access *access = &loader.load->access;
     bool along_depth = gpu_stride(access, c->depth) <= gpu_stride(access, loader.side);
     int most = (int)min_int(schedule->vector, along_depth ? t->depth : layout->lines);
+    if (loader.scale && (loader.scale->variables & (along_depth ? c->depth : loader.side)))
+        most = 1;
     loader.along_depth = along_depth;
     loader.width = gpu_access_width(b->kernel, access, along_depth ? c->depth : loader.side, most);
     loader.direct = keeps_runs(&loader) && operand == loader.load &&
@@ -52,6 +59,9 @@ Loader gpu_loader(Builder *b, const Tile *tile, int which) {
     ValueType run = memory_type(packing > 1 ? I32 : loader.load->dtype, loader.width / packing);
     loader.runs = fresh_variable(
         b, array_of(run, (int)ceil_div(count_runs(&loader), schedule->threads)), "q");
+    if (loader.scale)
+        loader.scales =
+            fresh_variable(b, array_of(IR_TYPE(F32), loader.runs->type.extents[0]), "q");
     return loader;
 }
 
@@ -82,6 +92,8 @@ static void fill_with_border(Builder *b, const Loader *loader, Value run, Value 
 void gpu_loader_declare(Builder *b, const Loader *loader) {
     if (!loader->direct)
         declare(b, loader->runs, NULL);
+    if (loader->scale)
+        declare(b, loader->scales, list_of(b, 0, NULL));
 }
 
 /* Runs that lie across the layout are dealt a sector at a time and then in the other direction, so
@@ -107,7 +119,9 @@ static Run open_runs(Builder *b, const Loader *loader) {
     Spot own = spot_of(loader, ir_mod(b->gpu->thread, threads));
     own.line = gpu_let(b, "line", own.line);
     own.k = gpu_let(b, "k", own.k);
-    return (Run){ir_element(loader->runs, trip), {own, spot_of(loader, ir_times(trip, threads))}};
+    return (Run){ir_element(loader->runs, trip),
+                 {own, spot_of(loader, ir_times(trip, threads))},
+                 loader->scale ? ir_element(loader->scales, trip) : NULL};
 }
 
 static Value place_in_stage(Builder *b, const Loader *loader, Run run, Value stage, int element) {
@@ -159,16 +173,23 @@ void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, 
         close_scopes(b, 1);
         assign(b, run.waiting, fetched);
     }
+    if (run.scale) {
+        open_if(b, 0, exists);
+        assign(b, run.scale, value_of(b, loader->scale, gpu_alone(b, point)));
+        close_scopes(b, 1);
+    }
     close_scopes(b, 1);
 }
 
 /* `width` of the run's elements, in the dtype that the tile holds. */
-static Value converted_piece(Builder *b, const Loader *loader, Value run, int first, int width) {
+static Value converted_piece(Builder *b, const Loader *loader, Value run, Value scale, int first,
+                             int width) {
     DType dtype = loader->operand;
     Value piece =
         declare(b, fresh_variable(b, memory_type(loader->layout.dtype, width), "r"), NULL);
     for (int i = 0; i < width; i++) {
         Value element = waiting_element(loader, run, first + i);
+        element = scale ? ir_operate(scale, IR_MUL, element) : element;
         element = dtype == loader->load->dtype ? element : gpu_narrow(b, dtype, element);
         assign(b, gpu_element(piece, i),
                dtype == loader->layout.dtype ? element : gpu_widen(b, dtype, element));
@@ -186,7 +207,8 @@ void gpu_loader_deposit(Builder *b, const Loader *loader, Value stage) {
     Run run = open_runs(b, loader);
     Value fetched = let(b, run.waiting->type, "run", run.waiting);
     for (int first = 0; first < loader->width; first += width) {
-        Value piece = is_ready ? fetched : converted_piece(b, loader, fetched, first, width);
+        Value piece =
+            is_ready ? fetched : converted_piece(b, loader, fetched, run.scale, first, width);
         assign(b, ir_dereference(piece->type, place_in_stage(b, loader, run, stage, first)), piece);
     }
     close_scopes(b, 1);

@@ -41,9 +41,10 @@ static Position in_fragment(Builder *b, const Tiling *t, Value lane, Value e) {
              ir_times(ir_mod(lane, 4), 2)},
             {ir_times(ir_mod(ir_div(e, 2), 2), 8), ir_scale_add(ir_div(e, 4), 8, ir_mod(e, 2))}};
     int rows = matrix_adjoining_rows(t->instruction), columns = t->fragment_columns;
-    return (Position){
+    Position at = {
         {ir_times(ir_div(lane, columns), rows), ir_mod(lane, columns)},
         {ir_scale_add(ir_div(e, rows), rows * t->unit_threads / columns, ir_mod(e, rows)), zero}};
+    return tiling_is_swapped(t) ? (Position){{at.own.k, at.own.line}, {zero, at.fixed.line}} : at;
 }
 
 static OneSum open_sums(Builder *b, const Tile *tile, int stride) {

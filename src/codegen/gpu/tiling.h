@@ -24,6 +24,9 @@ typedef struct {
      * layout's lines are rows, and there is one for each slice and part. */
     int pass_fragments, result_bytes;
     Layout results;
+    /* For sums that become the next product's first operand without leaving their registers. AMD's
+     * instructions then take their operands swapped, and TF32 takes its depth in pairs. */
+    bool is_chained;
     int cluster; /* blocks that add their sums through each other's shared memory, or 1 */
 } Tiling;
 
@@ -40,6 +43,11 @@ void gpu_plan_passes(const Contraction *contraction, Tiling *tiling, int fragmen
 
 static inline bool tiling_has(const Tiling *t, MatrixLayout layout) {
     return t->instruction && t->instruction->layout == layout;
+}
+
+/* Whether a lane holds sums of one row, where it would hold those of a column. */
+static inline bool tiling_is_swapped(const Tiling *t) {
+    return t->is_chained && t->instruction && !tiling_has(t, MATRIX_MMA);
 }
 
 static inline int tiling_sums(const Tiling *t) {

@@ -27,6 +27,21 @@ INLINE u16 to_f16(f32 x) {
     return bits;
 }
 
+#define HAS_QUICK_FORMS
+#define PAIR(type) \
+    INLINE u32 pair_##type(f32 low, f32 high) { \
+        u32 both; \
+        asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low)); \
+        return both; \
+    }
+PAIR(f16)
+PAIR(bf16)
+
+INLINE f32 quick_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* sum plus the four products of a's unsigned bytes with b's signed ones */
 INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
