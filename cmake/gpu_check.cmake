@@ -3,11 +3,13 @@
 set(gpu_check_folder ${CMAKE_BINARY_DIR}/gpu-check)
 add_executable(gpu_check_taper EXCLUDE_FROM_ALL $<TARGET_OBJECTS:command_objects>)
 add_executable(check_kernels EXCLUDE_FROM_ALL tests/c/tools/check_kernels.c)
+add_executable(check_nccl EXCLUDE_FROM_ALL tests/c/tools/check_nccl.c)
 target_link_libraries(gpu_check_taper PRIVATE internal)
 target_link_libraries(check_kernels PRIVATE test_support)
+target_link_libraries(check_nccl PRIVATE test_support)
 set_target_properties(gpu_check_taper PROPERTIES OUTPUT_NAME taper)
 set_target_properties(
-  gpu_check_taper check_kernels
+  gpu_check_taper check_kernels check_nccl
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${gpu_check_folder} BUILD_RPATH "$ORIGIN/lib"
              LINK_OPTIONS LINKER:--disable-new-dtags) # so that the path serves the libraries too
 
@@ -30,4 +32,4 @@ add_custom_target(
   COMMAND ${CMAKE_COMMAND} -DSOURCES=${CMAKE_SOURCE_DIR} -DFOLDER=${gpu_check_folder}
           -P ${CMAKE_SOURCE_DIR}/cmake/gpu_check_files.cmake
   WORKING_DIRECTORY ${gpu_check_folder}
-  DEPENDS gpu_check_taper check_kernels)
+  DEPENDS gpu_check_taper check_kernels check_nccl)

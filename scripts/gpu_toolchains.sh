@@ -15,6 +15,8 @@ packages=()
 [ -e "$folder/bin/nvdisasm" ] || packages+=(cuda-nvdisasm=13)
 [ -e "$cuda/include/nvrtc.h" ] || [ -e "$folder/lib/libnvrtc.so.13" ] ||
     packages+=(cuda-nvrtc-dev=13 cuda-cudart-dev_linux-64=13)
+[ -e "$cuda/include/nccl.h" ] || [ -e /usr/include/nccl.h ] || [ -e "$folder/include/nccl.h" ] ||
+    packages+=(nccl)
 if [ ${#packages[@]} -gt 0 ]; then
     conda=$(command -v micromamba || command -v mamba || command -v conda || true)
     verb=create

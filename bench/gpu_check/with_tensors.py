@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Checks the Python package and torch.compile's back end on torch's own GPU tensors and streams,
-against eager PyTorch, and times a call. Where torch has no GPU, the tensors are in host memory."""
+against eager PyTorch, and times a call. Where torch has no GPU, the tensors are in host memory.
+It also makes taper's calls of NCCL or RCCL, as the only rank."""
 
 import argparse
 import contextlib
 import ctypes
 import itertools
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -26,14 +28,31 @@ from taper._backend import compile_graph
 
 HAS_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda:0" if HAS_GPU else "cpu")
-WIDTH = 64
+WIDTH, SECONDS_FOR_NCCL = 64, 15
 ROWS = {0: torch.export.Dim("rows")}
 
 
-def load_nvrtc() -> None:
-    """A bare machine has none but the one that PyTorch brought."""
-    for path in Path(torch.__file__).parents[1].glob("nvidia/*/lib/libnvrtc.so.*"):
-        ctypes.CDLL(str(path))
+def brought_by_torch(name: str) -> list[Path]:
+    """A bare machine has no other libraries."""
+    packages = Path(torch.__file__).parents[1]
+    return [*packages.glob(f"nvidia/*/lib/{name}"), *packages.glob(f"torch/lib/{name}")]
+
+
+def start_nccl_check(device: str) -> subprocess.Popen[str]:
+    folders = [str(path.parent) for path in brought_by_torch("lib[nr]ccl.so*")]
+    search = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders]))
+    return subprocess.Popen(
+        [Path(__file__).resolve().with_name("check_nccl"), device],
+        env={
+            "NCCL_DEBUG": "WARN",
+            "NCCL_SOCKET_IFNAME": "lo",
+            **os.environ,
+            "LD_LIBRARY_PATH": search,
+        },
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -216,14 +235,24 @@ def main() -> int:
     parser.add_argument("--device", default="hip" if torch.version.hip else "cuda")
     parser.add_argument("--small", action="store_true", help="no large tensors, and few runs")
     options = parser.parse_args()
-    load_nvrtc()
+    for path in brought_by_torch("libnvrtc.so.*"):
+        ctypes.CDLL(str(path))
+    beside = start_nccl_check(options.device)
+
+    def nccl() -> None:
+        try:
+            output = beside.communicate(timeout=SECONDS_FOR_NCCL)[0]
+        finally:
+            beside.kill()
+        assert beside.returncode == 0, output[-2000:]
+
     torch.manual_seed(0)
     warnings.filterwarnings("error", "a graph runs in eager|.* are not frozen", taper.Note)
     print(f"taper on {options.device}, with the tensors of PyTorch {torch.__version__} on {PLACE}")
     with tempfile.TemporaryDirectory() as cache, torch.no_grad():
         os.environ.setdefault("TAPER_CACHE", cache)
         checks = Checks(options)
-        each = checks.streams, checks.layouts, checks.state_and_faults, checks.shapes
+        each = nccl, checks.streams, checks.layouts, checks.state_and_faults, checks.shapes
         results = [passes(check) for check in (*each, checks.wide_indices, checks.torch_compile)]
     return not all(results)
 

@@ -179,8 +179,8 @@ static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *ker
 
 static void add_host_call(Builder *builder, const Kernel *kernel, Steps *steps) {
     Build *build = builder->build;
-    if (!build->options.ranks || build->options.device->gpu)
-        unsupported("an exchange needs several ranks, on CPUs");
+    if (!build->options.ranks)
+        unsupported("an exchange needs several ranks");
     add_step(builder, steps, (Step){kernel, .source = -1}, "among the ranks");
     builder->plan->most_arguments = (int)max_int(builder->plan->most_arguments, 2);
     if (kernel->kind == KERNEL_AWAIT)

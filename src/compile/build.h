@@ -28,7 +28,7 @@ typedef struct {
     bool avoids_winograd;
     bool writes_inputs;      /* those that the model writes; otherwise only its outputs show that */
     bool resets_state;       /* over a data set, each batch starts from the file's buffers */
-    Ranks *ranks;            /* those that share the work and the cache, on CPUs; or NULL */
+    Ranks *ranks;            /* those that share the work and the cache; or NULL */
     const char *tuning_file; /* the tuning database, or NULL for the cache's */
     const Map *settings;     /* if not NULL, a Setting by key, in place of that database */
     /* On a GPU: gives each buffer a block of its own and waits for each launch, so that a stray

@@ -56,9 +56,12 @@ static StreamStatus launch(const StreamDriver *stream, StreamHandle queue, const
     return stream->api->cuLaunchKernelEx(&record, dispatch->function, parameters, NULL);
 }
 
+static const LibraryQuery nccl = {"NCCL", (const char *const[]){"libnccl.so.2", NULL}, "CUDA_HOME",
+                                  "/usr/local/cuda", "add its folder to LD_LIBRARY_PATH"};
+
 static const StreamVendor nvidia = {
-    status_name,          connect_gpu,       enter, leave, allow_shared_memory, launch,
-    "cuFuncSetAttribute", "cuLaunchKernelEx"};
+    status_name,          connect_gpu,        enter, leave, allow_shared_memory, launch,
+    "cuFuncSetAttribute", "cuLaunchKernelEx", &nccl};
 
 static const StreamApi *load_api(Arena *arena) {
     VendorLibrary library = vendor_library_open(

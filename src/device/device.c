@@ -157,9 +157,13 @@ void device_check_names(Arena *arena, const char *kind, const char *target) {
 }
 
 const Device *device_find(Arena *arena, const char *kind, const char *target) {
-    int number = split_number(arena, &kind);
+    return device_find_in_turn(arena, kind, target, 0);
+}
+
+const Device *device_find_in_turn(Arena *arena, const char *kind, const char *target, int turn) {
+    GpuChoice choice = {split_number(arena, &kind), turn};
     const Device *row = find_row(arena, kind, target);
     if (!row->gpu)
         return row;
-    return target ? gpu_of_target(arena, row, number) : gpu_of_kind(arena, kind, number);
+    return target ? gpu_of_target(arena, row, choice) : gpu_of_kind(arena, kind, choice);
 }

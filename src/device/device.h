@@ -60,6 +60,8 @@ typedef struct {
  * result may be unavailable, but a kind of GPU that this machine lacks has no default and fails.
  * Whatever uses the device must be freed before `arena`. */
 const Device *device_find(Arena *arena, const char *kind, const char *target);
+/* The same for one of a host's processes, which deal out its GPUs unless the kind has a number. */
+const Device *device_find_in_turn(Arena *arena, const char *kind, const char *target, int turn);
 /* Only rejects what device_find would for the names alone, and starts no driver. */
 void device_check_names(Arena *arena, const char *kind, const char *target);
 

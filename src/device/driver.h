@@ -89,6 +89,7 @@ typedef struct {
     /* The queue's later work, or else the host, waits for the fence's latest mark. */
     void (*queue_behind)(const Driver *, Queue *, Event *fence);
     void (*wait_for)(const Driver *, Event *fence);
+    bool (*has_passed)(const Driver *, Event *fence);
     bool (*is_being_recorded)(const Driver *, Queue *);
 } DriverCalls;
 
@@ -131,11 +132,14 @@ struct Platform {
     const RuntimeCompiler *compiler; /* NULL if the driver compiles */
 };
 
-/* For device_find: a row of the table as this machine has it, and the default of a kind. Each is
- * on the GPU with that number, or on the first that serves. */
+/* For device_find: a row of the table as this machine has it, and the default of a kind. */
 enum { ANY_GPU = -1 };
-const Device *gpu_of_target(Arena *arena, const Device *row, int number);
-const Device *gpu_of_kind(Arena *arena, const char *kind, int number);
+typedef struct {
+    int number; /* or ANY_GPU, */
+    int turn;   /* and then the search starts so many further, around those that serve */
+} GpuChoice;
+const Device *gpu_of_target(Arena *arena, const Device *row, GpuChoice choice);
+const Device *gpu_of_kind(Arena *arena, const char *kind, GpuChoice choice);
 
 /* A cubin, a code object or an OpenCL binary. Only OpenCL needs the device to be available. */
 Bytes gpu_compile(Arena *arena, const Device *device, const char *source);

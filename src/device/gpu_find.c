@@ -105,15 +105,37 @@ static DeviceList rows_of_kind(Arena *arena, const char *kind) {
     return rows;
 }
 
-const Device *gpu_of_target(Arena *arena, const Device *row, int number) {
-    Search search = search_for(arena, row, number);
+/* A processor takes its turn only where there is no GPU. */
+static bool takes_turns(const Search *search, const Driver *driver, DeviceList rows) {
+    FOR_EACH (row, rows)
+        if (serves(*row, driver) && !lack_of(search->arena, driver, (*row)->gpu))
+            return driver->is_processor == search->drivers.items[0]->is_processor;
+    return false;
+}
+
+static Search search_from(Arena *arena, DeviceList rows, GpuChoice choice) {
+    Search search = search_for(arena, rows.items[0], choice.number);
+    Drivers fit = {0}, turned = {0};
+    FOR_EACH (driver, search.drivers)
+        if (takes_turns(&search, *driver, rows))
+            PUSH(arena, fit, *driver);
+    if (!choice.turn || !fit.count)
+        return search;
+    for (int i = 0; i < fit.count; i++)
+        PUSH(arena, turned, fit.items[(choice.turn + i) % fit.count]);
+    search.drivers = turned;
+    return search;
+}
+
+const Device *gpu_of_target(Arena *arena, const Device *row, GpuChoice choice) {
+    Search search = search_from(arena, (DeviceList){&row, 1, 1}, choice);
     return device_for(&search, row);
 }
 
-const Device *gpu_of_kind(Arena *arena, const char *kind, int number) {
+const Device *gpu_of_kind(Arena *arena, const char *kind, GpuChoice choice) {
     DeviceList rows = rows_of_kind(arena, kind);
     ensure(rows.items);
-    Search search = search_for(arena, rows.items[0], number);
+    Search search = search_from(arena, rows, choice);
     if (rows.count == 1) /* its source can be printed even so */
         return device_for(&search, rows.items[0]);
     const char *problem = search.problem;

@@ -36,9 +36,13 @@ static StreamStatus launch(const StreamDriver *stream, StreamHandle queue, const
                                               parameters, NULL);
 }
 
+static const LibraryQuery rccl = {"RCCL", (const char *const[]){"librccl.so.1", NULL}, "ROCM_PATH",
+                                  "/opt/rocm", "install it, or set ROCM_PATH to its folder"};
+
 static const StreamVendor amd = {
     status_name, connect_gpu,      enter,
-    leave,       .launch = launch, .launch_symbol = "hipModuleLaunchKernel"};
+    leave,       .launch = launch, .launch_symbol = "hipModuleLaunchKernel",
+    &rccl};
 
 static const StreamApi *load_api(Arena *arena) {
     static const char *const names[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",

@@ -127,26 +127,22 @@ static Queue *create_queue(const Driver *driver, Arena *arena) {
     return queue;
 }
 
-static DevicePointer pointer_to(DeviceAddress address) {
-    return (char *)address.block + address.offset;
-}
-
 static void upload(const Driver *driver, Queue *queue, DeviceAddress to, const void *from,
                    int64_t bytes) {
     if (bytes)
-        DO(driver, upload, pointer_to(to), from, (size_t)bytes, queue);
+        DO(driver, upload, stream_pointer(to), from, (size_t)bytes, queue);
 }
 
 static void download(const Driver *driver, Queue *queue, void *to, DeviceAddress from,
                      int64_t bytes) {
     if (bytes)
-        DO(driver, download, to, pointer_to(from), (size_t)bytes, queue);
+        DO(driver, download, to, stream_pointer(from), (size_t)bytes, queue);
 }
 
 static void copy(const Driver *driver, Queue *queue, DeviceAddress to, DeviceAddress from,
                  int64_t bytes) {
     if (bytes)
-        DO(driver, copy, pointer_to(to), pointer_to(from), (size_t)bytes, queue);
+        DO(driver, copy, stream_pointer(to), stream_pointer(from), (size_t)bytes, queue);
 }
 
 static void launch(const Driver *driver, Queue *queue, const Dispatch *dispatch) {
@@ -160,7 +156,7 @@ static void launch(const Driver *driver, Queue *queue, const Dispatch *dispatch)
     for (int i = 0; i < dispatch->arguments.count; i++) {
         KernelArgument *argument = &dispatch->arguments.items[i];
         bool is_integer = argument->kind == ARGUMENT_I64 || argument->kind == ARGUMENT_I32;
-        pointers[i] = is_integer ? NULL : pointer_to(argument->address);
+        pointers[i] = is_integer ? NULL : stream_pointer(argument->address);
         parameters[i] = is_integer ? (void *)&argument->i64 : &pointers[i];
     }
     DO_VENDORS(driver, launch, queue, dispatch, parameters);
@@ -227,6 +223,13 @@ static void wait_for(const Driver *driver, Event *fence) {
     DO(driver, synchronize_event, fence);
 }
 
+static bool has_passed(const Driver *driver, Event *fence) {
+    StreamStatus status = TRY(driver, query_event, fence);
+    if (status != STREAM_NOT_READY)
+        CHECK(driver, query_event, status);
+    return !status;
+}
+
 static bool is_being_recorded(const Driver *driver, Queue *queue) {
     CaptureStatus status = CAPTURE_NONE;
     DO(driver, get_capture_status, queue, &status);
@@ -254,4 +257,5 @@ const DriverCalls stream_calls = {.connect = connect_gpu,
                                   .fence = create_fence,
                                   .queue_behind = queue_behind,
                                   .wait_for = wait_for,
+                                  .has_passed = has_passed,
                                   .is_being_recorded = is_being_recorded};

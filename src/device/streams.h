@@ -41,6 +41,7 @@ typedef struct {
     StreamStatus (*prepare)(const StreamDriver *, FunctionHandle);
     StreamStatus (*launch)(const StreamDriver *, StreamHandle, const Dispatch *, void **parameters);
     const char *prepare_symbol, *launch_symbol;
+    const LibraryQuery *collectives; /* NCCL or RCCL */
 } StreamVendor;
 
 struct StreamDriver {
@@ -53,6 +54,10 @@ struct StreamDriver {
 };
 
 extern const DriverCalls stream_calls;
+
+static inline DevicePointer stream_pointer(DeviceAddress address) {
+    return (char *)address.block + address.offset;
+}
 
 /* Fails unless the status is success. */
 void stream_check(const StreamDriver *stream, const char *call, StreamStatus status);

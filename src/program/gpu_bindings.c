@@ -10,11 +10,13 @@
 enum { MOST_RECORDED_LAUNCHES = 1024 };
 
 static void add_launch(Launches *launches, StepLaunch launch) {
-    if (!launches->steps[launch.step].dispatch.blocks)
+    bool calls_ranks = !launches->steps[launch.step].step;
+    if (!calls_ranks && !launches->steps[launch.step].dispatch.blocks)
         return;
     int count = launches->segments.count;
-    if (!count || launches->segments.items[count - 1].launches.count == MOST_RECORDED_LAUNCHES)
-        PUSH(launches->arena, launches->segments, (Segment){0});
+    const Segment *last = count ? &launches->segments.items[count - 1] : NULL;
+    if (!last || calls_ranks || last->calls_ranks || last->launches.count == MOST_RECORDED_LAUNCHES)
+        PUSH(launches->arena, launches->segments, (Segment){.calls_ranks = calls_ranks});
     Segment *segment = &launches->segments.items[launches->segments.count - 1];
     PUSH(launches->arena, segment->launches, launch);
 }
@@ -47,6 +49,8 @@ void gpu_renew_launches(GpuInstance *instance) {
     Placing placing = {instance->program, launches->arena, binding->sizes, binding->addresses};
     launches->steps = NEW_ARRAY(launches->arena, ReadyStep, steps->count);
     for (int i = 0; i < steps->count; i++) {
+        if (is_host_call(steps->items[i].kernel))
+            continue;
         launches->steps[i] = gpu_ready_step(&placing, steps, i, binding->workspace->scratch.block,
                                             instance->room.block);
         if (binding->wide_kernels[i])
@@ -71,7 +75,7 @@ static void load_wide_kernels(GpuInstance *instance, Binding *binding) {
     Map listed = map_start(binding->arena);
     for (int i = 0; i < steps->count; i++) {
         const GpuLaunch *launch = steps->items[i].launch;
-        if (!needs_wide_indices(launch, binding->sizes))
+        if (!launch || !needs_wide_indices(launch, binding->sizes))
             continue;
         const char *source = launch->wide_source;
         void **known = map_slot(&instance->wide_kernels, source, strlen(source));

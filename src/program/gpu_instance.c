@@ -22,6 +22,8 @@ GpuInstance *gpu_instance_create(Arena *arena, const Program *program,
     FOR_EACH (step, plan->run)
         instance->can_fault |= step->kernel->sites.count > 0;
     gpu_list_ports(instance);
+    if (program->build->exchanged_bytes)
+        gpu_list_exchanges(instance);
     gpu_place_buffers(&(Placing){program, arena, .addresses = instance->addresses}, &plan->state,
                       &(Room){0}, arena, "the model's state");
     FOR_EACH (loan, plan->loans)
@@ -61,8 +63,12 @@ static void launch_segment(void *argument) {
     GpuInstance *instance = launching->instance;
     FOR_EACH (launch, launching->segment->launches) {
         const ReadyStep *ready = &instance->binding->launches.steps[launch->step];
-        *ready->iteration = launch->iteration;
-        gpu_launch_step(instance->program, launching->queue, ready);
+        if (launching->segment->calls_ranks) {
+            gpu_call_ranks(instance, launch->step);
+        } else {
+            *ready->iteration = launch->iteration;
+            gpu_launch_step(instance->program, launching->queue, ready);
+        }
         if (instance->marked >= 0)
             mark_step(instance, launching->queue, launch->step);
     }
@@ -79,9 +85,10 @@ static void record_launches(GpuInstance *instance) {
         return;
     launches->is_recorded = true;
     FOR_EACH (segment, launches->segments)
-        segment->recording =
-            driver->calls->record(driver, launches->arena, instance->queue, launch_segment,
-                                  &(Launching){instance, instance->queue, segment});
+        if (!segment->calls_ranks)
+            segment->recording =
+                driver->calls->record(driver, launches->arena, instance->queue, launch_segment,
+                                      &(Launching){instance, instance->queue, segment});
 }
 
 static void launch_all(GpuInstance *instance, Queue *queue) {
@@ -90,7 +97,32 @@ static void launch_all(GpuInstance *instance, Queue *queue) {
             instance->driver->calls->replay(instance->driver, queue, segment->recording);
         else
             launch_segment(&(Launching){instance, queue, segment});
+        if (instance->offered.count && !segment->calls_ranks)
+            gpu_start_exchanges(instance);
     }
+}
+
+static void launch_on_own_queue(void *argument) {
+    GpuInstance *instance = argument;
+    launch_all(instance, instance->queue);
+}
+
+static void finish_own_queue(void *argument) {
+    const GpuInstance *instance = argument;
+    instance->driver->calls->finish(instance->driver, instance->queue);
+}
+
+/* An exchange may fail with kernels under way, which must end before their memory is freed. */
+static void launch_timed(GpuInstance *instance) {
+    const Driver *driver = instance->driver;
+    Error error, another;
+    instance->offered.count = 0;
+    driver->calls->mark(driver, instance->queue, instance->start);
+    if (!attempt(launch_on_own_queue, instance, &error)) {
+        attempt(finish_own_queue, instance, &another);
+        fail_again(&error);
+    }
+    driver->calls->mark(driver, instance->queue, instance->end);
 }
 
 static void add_step_seconds(const GpuInstance *instance, double *step_seconds) {
@@ -119,11 +151,10 @@ void gpu_instance_run(GpuInstance *instance, const Tensor *inputs, const Tensor 
         workspace_deliver(binding->workspace, *resident);
     workspace_enter(binding->workspace, queue);
     gpu_send_inputs(instance, queue, uses_host);
-    if (!on_device)
-        driver->calls->mark(driver, queue, instance->start);
-    launch_all(instance, queue);
-    if (!on_device)
-        driver->calls->mark(driver, queue, instance->end);
+    if (on_device)
+        launch_all(instance, queue);
+    else
+        launch_timed(instance);
     gpu_fetch_outputs(instance, queue, !on_device || uses_host || instance->can_fault);
     if (on_device)
         workspace_leave(binding->workspace, queue);

@@ -1,4 +1,4 @@
-/* An instance on a GPU, for the three files that make it up. */
+/* An instance on a GPU, for the files that make it up. */
 #ifndef TAPER_PROGRAM_GPU_INSTANCE_H
 #define TAPER_PROGRAM_GPU_INSTANCE_H
 
@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     LIST(StepLaunch) launches;
     Recording *recording; /* or NULL */
+    bool calls_ranks;     /* in its one step, which has no kernel */
 } Segment;
 
 /* All that depends on where the ports are. */
@@ -66,6 +67,8 @@ typedef struct {
     int step; /* that ends at it */
 } Mark;
 
+typedef struct GpuExchange GpuExchange;
+
 struct GpuInstance {
     Arena *arena;
     const Program *program;
@@ -83,7 +86,9 @@ struct GpuInstance {
     bool fault_is_clear;
     Binding bindings[KEPT_BINDINGS], *binding;
     int64_t binds;
-    Map wide_kernels; /* by source */
+    Map wide_kernels;            /* by source */
+    GpuExchange **exchanges;     /* by step, for those that start one or wait for it; or NULL */
+    LIST(GpuExchange *) offered; /* and not yet started */
     Event *start, *end;
     LIST(Mark) marks;
     int marked; /* in the run in hand, or -1 if it is not timed step by step */
@@ -93,6 +98,13 @@ struct GpuInstance {
 
 /* Makes the binding's launches again, if the ports are no longer where they have them. */
 void gpu_renew_launches(GpuInstance *instance);
+
+/* ---- gpu_exchanges.c ---- */
+
+void gpu_list_exchanges(GpuInstance *instance);
+/* Offers that step's exchange, or waits for it. */
+void gpu_call_ranks(GpuInstance *instance, int step);
+void gpu_start_exchanges(GpuInstance *instance);
 
 /* ---- gpu_ports.c ---- */
 

@@ -33,7 +33,8 @@ bool gpu_place_buffers(const Placing *placing, const Buffers *buffers, Room *roo
 int64_t gpu_scratch_bytes(const Steps *steps, const int64_t *sizes) {
     int64_t most = 0;
     FOR_EACH (step, *steps)
-        most = max_int(most, expr_evaluate(step->launch->scratch_bytes, sizes));
+        if (step->launch)
+            most = max_int(most, expr_evaluate(step->launch->scratch_bytes, sizes));
     return most;
 }
 

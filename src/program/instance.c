@@ -55,7 +55,7 @@ Instance *const *instances_create(Arena *arena, Program *const *programs, int co
             instance->on_cpu = on_cpu[i] =
                 executor_create(arena, program->routine, program->addresses, build->options.threads,
                                 i ? on_cpu : NULL);
-        if (build->exchanged_bytes)
+        if (build->exchanged_bytes && instance->on_cpu)
             executor_set_host(instance->on_cpu, call_ranks, build);
     }
     return instances;

@@ -117,6 +117,8 @@ bool ranks_fail(Ranks *ranks, Error *error) {
     bool is_settled = attempt(recover, &recovery, &trouble);
     bool was_told = !ranks_leads(ranks) && ranks->heard.kind != ERROR_NONE;
     *error = was_told ? ranks->heard : ranks->sent;
+    if (ranks->carrier)
+        ranks->stop_carrier(ranks->carrier);
     if (is_settled)
         ranks_end(ranks);
     else

@@ -24,6 +24,10 @@ int ranks_count(const Ranks *ranks) {
     return ranks ? ranks->count : 1;
 }
 
+int ranks_own_on_host(const Ranks *ranks) {
+    return ranks ? ranks->own_on_host : 0;
+}
+
 int ranks_default_threads(const Ranks *ranks) {
     return ranks ? ranks->threads : pool_default_threads();
 }
@@ -53,15 +57,25 @@ static void start_exchange(Ranks *ranks, AllReduce call) {
         ranks->module->all_reduce(ranks->communicator, &call);
 }
 
+static void rest_or_fail(Ranks *ranks, double waited) {
+    if (waited > (ranks_leads(ranks) ? SECONDS_BEFORE_REPORTS : 0) && ranks_listen(ranks))
+        fail_again(&ranks->heard);
+    lobby_rest(waited);
+}
+
 static void await_exchange(Ranks *ranks, Pending *pending) {
-    double start = clock_seconds(), patience = ranks_leads(ranks) ? SECONDS_BEFORE_REPORTS : 0;
-    while (!pending->is_done && !ranks->module->is_done(pending->request)) {
-        double waited = clock_seconds() - start;
-        if (waited > patience && ranks_listen(ranks))
-            fail_again(&ranks->heard);
-        lobby_rest(waited);
-    }
+    double start = clock_seconds();
+    while (!pending->is_done && !ranks->module->is_done(pending->request))
+        rest_or_fail(ranks, clock_seconds() - start);
     pending->is_done = true;
+}
+
+void ranks_wait_until(Ranks *ranks, bool (*is_over)(void *), void *context) {
+    require_no_failure(ranks);
+    for (double start = clock_seconds(); !is_over(context);) {
+        ranks_poll(ranks);
+        rest_or_fail(ranks, clock_seconds() - start);
+    }
 }
 
 /* MPI works on copies, since a failure may unwind the caller's stack while it still uses them. */
@@ -113,9 +127,14 @@ Ranks *ranks_join(Arena *arena) {
                      .module = lobby->module,
                      .own = lobby->own,
                      .count = lobby->count};
+    double *is_here = NEW_ARRAY(arena, double, ranks->count);
     lobby_enter();
     ranks->communicator = ranks->module->copy(lobby->communicator);
     ranks->threads = share_of_cores(ranks);
+    is_here[ranks->own] = 1;
+    ranks->module->sum_on_host(ranks->communicator, is_here, ranks->count);
+    for (int other = 0; other < ranks->own; other++)
+        ranks->own_on_host += is_here[other] > 0;
     return ranks;
 }
 
@@ -128,7 +147,7 @@ void ranks_end(Ranks *ranks) {
 void ranks_leave(Ranks *ranks) {
     if (!ranks)
         return;
-    ensure(!ranks->pending.count);
+    ensure(!ranks->pending.count && !ranks->carried);
     ranks_meet(ranks);
     ranks_end(ranks);
 }
@@ -176,14 +195,22 @@ void ranks_set_idle(Ranks *ranks, bool is_idle) {
         ranks->is_idle = is_idle;
 }
 
+bool ranks_is_idle(const Ranks *ranks) {
+    return ranks->is_idle;
+}
+
+void fill_with_identity(Tensor *given, Reduction reduction) {
+    memset(given->data, 0, (size_t)tensor_bytes(given));
+    for (int64_t i = 0, count = tensor_count(given); reduction == REDUCE_MAX && i < count; i++)
+        tensor_set(given, i, -INFINITY);
+}
+
 void ranks_start(Ranks *ranks, Reduction reduction, Tensor *given, void *result) {
     int64_t count = tensor_count(given);
     if (count > INT_MAX)
         unsupported("MPI cannot exchange %" PRId64 " numbers at once", count);
     if (ranks->is_idle)
-        memset(given->data, 0, (size_t)tensor_bytes(given));
-    for (int64_t i = 0; ranks->is_idle && reduction == REDUCE_MAX && i < count; i++)
-        tensor_set(given, i, -INFINITY);
+        fill_with_identity(given, reduction);
     start_exchange(ranks,
                    (AllReduce){given->data, result, (int)count, given->dtype == F64, reduction});
 }
@@ -206,6 +233,26 @@ void ranks_wait(Ranks *ranks, const void *result) {
         if (pending->call.result != result)
             ranks->pending.items[kept++] = *pending;
     ranks->pending.count = kept;
-    if (!kept)
+    if (!kept && !ranks->carried)
+        arena_resume_frees(false);
+}
+
+void ranks_set_carrier(Ranks *ranks, void *carrier, void (*stop)(void *)) {
+    ranks->carrier = carrier;
+    ranks->stop_carrier = stop;
+}
+
+void *ranks_carrier(const Ranks *ranks) {
+    return ranks->carrier;
+}
+
+void ranks_start_carried(Ranks *ranks) {
+    ranks_meet(ranks);
+    ranks->carried++;
+    arena_postpone_frees();
+}
+
+void ranks_end_carried(Ranks *ranks) {
+    if (!--ranks->carried && !ranks->pending.count)
         arena_resume_frees(false);
 }

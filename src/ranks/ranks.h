@@ -26,6 +26,8 @@ static inline bool ranks_leads(const Ranks *ranks) {
     return ranks_own(ranks) == 0;
 }
 
+/* Its number among the ranks of its host. */
+int ranks_own_on_host(const Ranks *ranks);
 /* This rank's part of the cores that it shares with others on its host. */
 int ranks_default_threads(const Ranks *ranks);
 
@@ -50,6 +52,23 @@ void ranks_poll(Ranks *ranks);
 void ranks_wait(Ranks *ranks, const void *result);
 /* While a rank is idle, ranks_start overwrites what it gives with values that count for nothing. */
 void ranks_set_idle(Ranks *ranks, bool is_idle);
+bool ranks_is_idle(const Ranks *ranks);
+/* Writes those values. */
+void fill_with_identity(Tensor *given, Reduction reduction);
+/* Polls, and fails like any wait if another rank has. */
+void ranks_wait_until(Ranks *ranks, bool (*is_over)(void *), void *context);
+
+/* ---- Exchanges that another library carries, such as NCCL ---- */
+
+/* After a failure, ranks_fail calls stop(carrier) before any memory is freed. That is not until
+ * rank 0 has unwound, which could otherwise take a stopped exchange for a finished one. */
+void ranks_set_carrier(Ranks *ranks, void *carrier, void (*stop)(void *));
+/* Or NULL. */
+void *ranks_carrier(const Ranks *ranks);
+/* Around each. The first waits for all ranks, so that the library never has to wait for one that
+ * has failed. In between, frees are postponed. */
+void ranks_start_carried(Ranks *ranks);
+void ranks_end_carried(Ranks *ranks);
 
 /* ---- Failing ---- */
 

@@ -18,10 +18,13 @@ struct Ranks {
     const Lobby *lobby;
     const MpiModule *module;
     int communicator;
-    int own, count, threads;
+    int own, count, own_on_host, threads;
     bool is_idle, has_ended;
     int64_t started;       /* exchanges */
     LIST(Pending) pending; /* oldest first */
+    void *carrier;
+    void (*stop_carrier)(void *);
+    int carried; /* exchanges under way there */
     /* On rank 0, the first failure of another rank. On the others, rank 0's last word. */
     Error heard;
     Error sent;

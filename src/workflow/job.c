@@ -123,11 +123,9 @@ void job_carry_out(Job *job) {
     options_check(arena, &job->options, reader);
     if (reader & WITH_MODEL && !job->path && !job->options.list)
         reject("a model is needed: a .pt2 file from torch.export.save");
-    job->device = device_find(arena, job->options.device, job->options.target);
-    if (job->ranks && job->device->gpu)
-        unsupported("several ranks can share work only on CPUs: start one process for %s, or "
-                    "leave out --device and --target",
-                    job->device->target);
+    job->device = device_find_in_turn(arena, job->options.device, job->options.target,
+                                      ranks_own_on_host(job->ranks));
+    ranks_require_same(job->ranks, "their devices", job->device->kind);
     workflows[job->workflow](job);
     blame_forget();
     ranks_meet(job->ranks); /* so that no result is shown before another rank's failure */

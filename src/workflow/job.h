@@ -55,6 +55,8 @@ void job_show_note_list(const Job *job, const Note *notes, int count);
 /* ranks.c: joins any others, and refuses those that were told different things, and copies that
  * would write over each other. */
 void job_join_ranks(Job *job);
+/* Before a step is compiled. It tells why, if the ranks' GPUs must exchange through the host. */
+void job_connect_gpus(const Job *job);
 /* The rows of the widest shard of a batch. */
 int64_t job_shard_rows(const Job *job, int64_t batch);
 

@@ -209,7 +209,7 @@ Options *options_read(Arena *arena, const Given *given, int reader) {
 /* Each host may have its own. */
 static bool is_private(Option option) {
     return option == OPTION_threads || option == OPTION_target || option == OPTION_tuning ||
-           option == OPTION_cache;
+           option == OPTION_cache || option == OPTION_device;
 }
 
 /* A file may have another name on another host, and is compared by its content later. */

@@ -287,6 +287,7 @@ static _Noreturn void explain_what_is_left(const TrainingRun *run, const Error *
 void training_carry_out(TrainingRun *run) {
     Job *job = run->job;
     plan(run);
+    job_connect_gpus(job);
     double start = clock_seconds();
     run->loop = loop_create(job->arena, run->task.model, &run->options);
     run->compile_seconds = clock_seconds() - start;

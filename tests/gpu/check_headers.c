@@ -1,6 +1,6 @@
 /* Compiles only if taper's tables of the vendors' calls agree with the header that CHECK_CUDA,
- * CHECK_HIP or CHECK_OPENCL picks. Each type of a table stands for the vendor's, of the same size.
- */
+ * CHECK_HIP, CHECK_NCCL or CHECK_OPENCL picks. Each type of a table stands for the vendor's, of the
+ * same size. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,6 +20,16 @@
 #define ROWS "device/vendor/opencl.def"
 #define TYPE(name, ours, khronos) SAME_SIZE(name, ours, khronos)
 #define CONSTANT(name, value, khronos) SAME_VALUE(value, khronos)
+#define CALL(result, name, parameters) SAME_CALL(name, result, parameters)
+#include "device/vendor/rows.h"
+
+#elif defined(CHECK_NCCL)
+
+#include <nccl.h>
+
+#define ROWS "device/vendor/nccl.def"
+#define TYPE(name, ours, nccl) SAME_SIZE(name, ours, nccl)
+#define CONSTANT(name, value, nccl) SAME_VALUE(value, nccl)
 #define CALL(result, name, parameters) SAME_CALL(name, result, parameters)
 #include "device/vendor/rows.h"
 

@@ -11,12 +11,14 @@ from gpus import CUDA, HIP_HEADERS, TOOLCHAINS, require_file
 from helpers import ROOT, taper_json
 
 TABLES = Path("device") / "vendor"
+CUDA_HEADERS = CUDA / "include", CUDA / "targets" / "x86_64-linux" / "include"
 HEADERS = {
-    "CUDA": (CUDA / "include", CUDA / "targets" / "x86_64-linux" / "include"),
+    "CUDA": CUDA_HEADERS,
     "HIP": (HIP_HEADERS,),
+    "NCCL": (*CUDA_HEADERS, TOOLCHAINS / "include", Path("/usr/include")),
     "OPENCL": (Path("/usr/include"),),
 }
-MAIN_HEADER = {"CUDA": "cuda.h", "HIP": "hip/hiprtc.h", "OPENCL": "CL/cl.h"}
+MAIN_HEADER = {"CUDA": "cuda.h", "HIP": "hip/hiprtc.h", "NCCL": "nccl.h", "OPENCL": "CL/cl.h"}
 
 
 def run_compiler(vendor, sources, *flags):
@@ -40,6 +42,7 @@ def test_the_tables_agree_with_the_header(vendor):
         ("CUDA", "compilers.def", "int flag_count", "size_t flag_count"),
         ("HIP", "streams.def", "float *milliseconds", "double *milliseconds"),
         ("HIP", "streams.def", "PROPERTY_ARCHITECTURE, 396", "PROPERTY_ARCHITECTURE, 400"),
+        ("NCCL", "nccl.def", "bytes[128]", "bytes[64]"),
         ("OPENCL", "opencl.def", "uint64_t properties", "unsigned properties"),
     ],
 )

@@ -146,12 +146,6 @@ def test_other_commands_may_not_write_over_each_other(model, tmp_path):
     taper("inspect", model, env=env)
 
 
-def test_gpus_are_refused(model, data, out):
-    result = mpirun(2, *training(model, data, out, "--target", "sm_90"), status=1)
-    (message,) = messages(result)
-    assert "only on CPUs" in message
-
-
 def test_a_nan_in_another_rank_s_shard_is_named(model, out, tmp_path):
     x, y = samples(24)
     x[17, 2] = float("nan")

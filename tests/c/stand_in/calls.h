@@ -23,7 +23,7 @@
 
 typedef struct {
     char target[TARGET_BYTES];
-    int wave_width;
+    int number, wave_width;
     int capability, shared_bytes; /* of NVIDIA's */
     int users;                    /* of its context */
     int status;                   /* of a kernel that failed, which spoils the context */
@@ -48,6 +48,9 @@ void call_end(const int *status);
 
 /* Does the work that waits on every stream, as a real driver does before it frees memory. */
 void finish_all_streams(void);
+/* Work that ends when attempt_it(argument) says so, which may depend on another process. */
+StreamStatus enqueue_errand(StreamHandle stream, bool (*attempt_it)(const void *),
+                            const void *argument, size_t bytes);
 /* Whether this thread is capturing, when it may not allocate or wait. */
 bool thread_is_capturing(void);
 

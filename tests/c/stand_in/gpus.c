@@ -45,6 +45,7 @@ StreamStatus stand_in_init(unsigned flags) {
         PretendGpu *gpu = &gpus[gpu_count];
         int length = (int)strcspn(names, ",");
         snprintf(gpu->target, sizeof gpu->target, "%.*s", length, names);
+        gpu->number = gpu_count;
         gpu->wave_width = strncmp(names, "gfx9", 4) ? 32 : 64;
         gpu->capability = (int)strtol(names + strlen("sm_"), NULL, 10);
         gpu->shared_bytes = (gpu->capability == 80 || gpu->capability == 87   ? 163
@@ -65,6 +66,12 @@ StreamStatus stand_in_get_version(int *version) {
 StreamStatus stand_in_count_devices(int *count) {
     BEGIN(NEEDS_NOTHING);
     *count = gpu_count;
+    return SUCCESS;
+}
+
+StreamStatus stand_in_get_bus_address(char *address, int bytes, int device) {
+    BEGIN(NEEDS_NOTHING);
+    snprintf(address, (size_t)bytes, "0000:%02X:00.0", device);
     return SUCCESS;
 }
 

@@ -20,5 +20,5 @@ function(add_stand_in name dialect)
   endforeach()
 endfunction()
 
-add_stand_in(stand_in_cuda CUDA libcuda.so.1 libnvrtc.so.13)
-add_stand_in(stand_in_hip HIP libamdhip64.so.6 libhiprtc.so.6)
+add_stand_in(stand_in_cuda CUDA libcuda.so.1 libnvrtc.so.13 libnccl.so.2)
+add_stand_in(stand_in_hip HIP libamdhip64.so.6 libhiprtc.so.6 librccl.so.1)

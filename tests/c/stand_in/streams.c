@@ -34,13 +34,14 @@ typedef struct {
 } Time;
 
 typedef struct Work {
-    enum { UPLOAD, DOWNLOAD, COPY, LAUNCH, RECORD, WAIT } kind;
+    enum { UPLOAD, DOWNLOAD, COPY, LAUNCH, RECORD, WAIT, ERRAND } kind;
     void *to; /* or the event */
     const void *from;
     size_t bytes;
     const Function *function;
     GridShape shape;
     int64_t record; /* that it is, or waits for */
+    bool (*attempt_it)(const void *);
     struct Work *next;
     long long arguments[]; /* of which there are `bytes` */
 } Work;
@@ -78,7 +79,7 @@ static StreamStatus free_object(void *object) {
 }
 
 static void append(WorkList *list, const Work *work, const long long *arguments) {
-    size_t bytes = work->kind == LAUNCH ? work->bytes : 0;
+    size_t bytes = work->kind == LAUNCH || work->kind == ERRAND ? work->bytes : 0;
     Work *copy = memcpy(must_allocate(sizeof *work + bytes), work, sizeof *work);
     if (arguments)
         memcpy(copy->arguments, arguments, bytes);
@@ -121,6 +122,11 @@ static StreamStatus enqueue(StreamHandle handle, const Work *work, const long lo
     return SUCCESS;
 }
 
+StreamStatus enqueue_errand(StreamHandle stream, bool (*attempt_it)(const void *),
+                            const void *argument, size_t bytes) {
+    return enqueue(stream, &(Work){ERRAND, .bytes = bytes, .attempt_it = attempt_it}, argument);
+}
+
 /* Addresses are checked only now, since a graph may outlive its memory. */
 static int run_kernel(const Work *work) {
     const Function *function = work->function;
@@ -142,7 +148,7 @@ static int run_kernel(const Work *work) {
                             function->gpu->wave_width, work->shape, arguments});
 }
 
-static void reach(int64_t record);
+static bool reach(int64_t record, bool waits);
 
 static int perform(const Work *work) {
     if (work->kind == LAUNCH)
@@ -153,10 +159,10 @@ static int perform(const Work *work) {
         time->seconds = clock_seconds();
         return SUCCESS;
     }
-    if (work->kind == WAIT) {
-        reach(work->record);
+    if (work->kind == WAIT)
+        reach(work->record, true);
+    if (work->kind == WAIT || work->kind == ERRAND)
         return SUCCESS;
-    }
     void *to = work->kind == DOWNLOAD ? work->to : memory_resolve(work->to, work->bytes);
     const void *from = work->kind == UPLOAD ? work->from : memory_resolve(work->from, work->bytes);
     if (!to || !from)
@@ -165,36 +171,45 @@ static int perform(const Work *work) {
     return SUCCESS;
 }
 
-static void advance(Stream *stream) {
+/* These three return false if they would have to wait for an errand, and may not. */
+static bool advance(Stream *stream, bool waits) {
     Work *work = stream->waiting.first;
+    while (work->kind == ERRAND && !work->attempt_it(work->arguments)) {
+        if (!waits)
+            return false;
+        usleep(100);
+    }
     if (!(stream->waiting.first = work->next))
         stream->waiting.last = NULL;
     int status = stream->gpu->status ? SUCCESS : perform(work);
     stream->gpu->status = status ? status : stream->gpu->status;
     free(work);
+    return true;
 }
 
-static void advance_through(Stream *stream, int64_t record) {
+static bool advance_through(Stream *stream, int64_t record, bool waits) {
     int count = 0, needed = 0;
     for (const Work *work = stream->waiting.first; work && !needed; work = work->next) {
         count++;
         needed = work->kind == RECORD && work->record == record ? count : 0;
     }
-    while (needed--)
-        advance(stream);
+    while (needed && advance(stream, waits))
+        needed--;
+    return !needed;
 }
 
 /* Does no more work than that record needs. */
-static void reach(int64_t record) {
-    advance_through(&default_stream, record);
+static bool reach(int64_t record, bool waits) {
+    bool is_reached = advance_through(&default_stream, record, waits);
     for (Stream *stream = streams; stream; stream = stream->next)
-        advance_through(stream, record);
+        is_reached &= advance_through(stream, record, waits);
+    return is_reached;
 }
 
 /* Unlike a real context, the GPU recovers once its streams are gone, for the next test's sake. */
 static int finish(Stream *stream) {
     while (stream->waiting.first)
-        advance(stream);
+        advance(stream, true);
     return stream->gpu ? stream->gpu->status : SUCCESS;
 }
 
@@ -468,8 +483,13 @@ StreamStatus stand_in_wait_for_event(StreamHandle stream, EventHandle event, uns
 
 StreamStatus stand_in_synchronize_event(EventHandle event) {
     BEGIN(NEEDS_CONTEXT);
-    reach(((Time *)event)->latest);
+    reach(((Time *)event)->latest, true);
     return current_gpu()->status;
+}
+
+StreamStatus stand_in_query_event(EventHandle event) {
+    BEGIN(NEEDS_CONTEXT);
+    return reach(((Time *)event)->latest, false) ? current_gpu()->status : NOT_READY;
 }
 
 StreamStatus stand_in_elapsed_time(float *milliseconds, EventHandle start, EventHandle end) {
