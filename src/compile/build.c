@@ -164,6 +164,7 @@ static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *ker
         GpuLaunch *launch = arena_copy(arena, &launches.items[i], 1, sizeof *launch);
         int source = add_source(builder, launch->source);
         launch->source = builder->build->sources.items[source];
+        launch->about = string_copy(arena, launch->about);
         launch->buffers.items = arena_copy(arena, launch->buffers.items,
                                            (size_t)launch->buffers.count, sizeof(Buffer *));
         launch->symbols.items =
@@ -171,8 +172,7 @@ static Setting add_gpu_steps(Builder *builder, Arena *scratch, const Kernel *ker
         launch->large_indices.items = arena_copy(arena, launch->large_indices.items,
                                                  (size_t)launch->large_indices.count, sizeof(Expr));
         launch->wide_source = launch->wide_source ? string_copy(arena, launch->wide_source) : NULL;
-        add_step(builder, steps, (Step){kernel, .source = source, .launch = launch},
-                 i ? "adds the parts" : gpu_schedule_describe(arena, &schedule));
+        add_step(builder, steps, (Step){kernel, .source = source, .launch = launch}, launch->about);
     }
     return knobs;
 }

@@ -52,6 +52,8 @@ typedef struct {
 
 /* The first operand's is number 0, and each part's second operand follows. */
 Loader gpu_loader(Builder *b, const Tile *tile, int which);
+/* Sets `direct`, `width` and `runs`, for runs of this many elements. */
+void gpu_choose_runs(Builder *b, Loader *loader, int width);
 void gpu_loader_declare(Builder *b, const Loader *loader);
 /* Starts to load a step of the depth. Unless all steps are `whole`, zeros stand past its end. */
 void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, Value stage);
@@ -112,10 +114,13 @@ typedef struct {
     bool direct, whole;
     Expr steps; /* the block's */
     int ahead;
+    void (*multiply)(Builder *b, const Tile *tile, Value stage); /* or NULL for gpu_multiply */
 } Pipeline;
 
 /* Starts to fetch the first steps of the block's share of the depth. */
 Pipeline gpu_start_pipeline(Builder *b, Tile *tile);
+/* The same, for the caller's own loaders. */
+Pipeline gpu_start_pipeline_of(Builder *b, Tile *tile, const Loader *loaders, int count);
 /* Sums over that share. It leaves shared memory free. */
 void gpu_run_pipeline(Builder *b, const Pipeline *pipeline, const char *sums);
 

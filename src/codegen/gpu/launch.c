@@ -119,7 +119,8 @@ static GpuLaunch launch_of(Arena *arena, ExprPool *pool, const Device *device, c
     function->has_narrow_indices = true; /* until one is seen that does not fit */
     function->threads = schedule->threads;
     function->waves_per_eu = schedule->waves_per_eu;
-    GpuLaunch launch = {.threads = schedule->threads,
+    GpuLaunch launch = {.about = gpu_schedule_describe(arena, schedule),
+                        .threads = schedule->threads,
                         .scratch_bytes = scratch_before(kernel, INT32_MIN)};
     bool may_leave = build_entry(&b, &launch);
     build_body(&b);
@@ -156,5 +157,7 @@ GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, con
         last = gpu_schedule_of_groups(device, kernel, false);
     }
     PUSH(arena, launches, launch_of(arena, pool, device, kernel, &last));
+    if (launches.count > 1)
+        launches.items[1].about = "adds the parts";
     return launches;
 }

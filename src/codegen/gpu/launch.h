@@ -30,6 +30,7 @@ typedef struct {
  * The grid and the block have one dimension. */
 typedef struct {
     const char *source;
+    const char *about; /* its schedule, or what else it does */
     LIST(const Buffer *) buffers;
     LIST(int) symbols;
     Expr blocks; /* if it comes to 0 there is nothing to launch */

@@ -29,6 +29,17 @@ static int packing_of(const Loader *loader) {
     return bytes < 4 && loader->width * bytes >= 4 ? 4 / bytes : 1;
 }
 
+void gpu_choose_runs(Builder *b, Loader *loader, int width) {
+    const Formula *load = loader->load;
+    loader->width = width;
+    loader->direct = keeps_runs(loader) && loader->operand == load->dtype && !loader->scale &&
+                     gpu_copies_directly(b->device->gpu, load, loader->layout.dtype, width);
+    int packing = packing_of(loader);
+    ValueType run = memory_type(packing > 1 ? I32 : load->dtype, width / packing);
+    loader->runs = fresh_variable(
+        b, array_of(run, (int)ceil_div(count_runs(loader), b->gpu->schedule->threads)), "q");
+}
+
 Loader gpu_loader(Builder *b, const Tile *tile, int which) {
     const Contraction *c = tile->contraction;
     const Tiling *t = tile->tiling;
@@ -52,13 +63,9 @@ Loader gpu_loader(Builder *b, const Tile *tile, int which) {
     if (loader.scale && (loader.scale->variables & (along_depth ? c->depth : loader.side)))
         most = 1;
     loader.along_depth = along_depth;
-    loader.width = gpu_access_width(b->kernel, access, along_depth ? c->depth : loader.side, most);
-    loader.direct = keeps_runs(&loader) && operand == loader.load &&
-                    gpu_copies_directly(b->device->gpu, loader.load, layout->dtype, loader.width);
-    int packing = packing_of(&loader);
-    ValueType run = memory_type(packing > 1 ? I32 : loader.load->dtype, loader.width / packing);
-    loader.runs = fresh_variable(
-        b, array_of(run, (int)ceil_div(count_runs(&loader), schedule->threads)), "q");
+    gpu_choose_runs(
+        b, &loader,
+        gpu_access_width(b->kernel, access, along_depth ? c->depth : loader.side, most));
     if (loader.scale)
         loader.scales =
             fresh_variable(b, array_of(IR_TYPE(F32), loader.runs->type.extents[0]), "q");

@@ -40,18 +40,18 @@ static void fill_first_stages(Builder *b, const Pipeline *p, unsigned chosen, bo
     close_scopes(b, 1);
 }
 
-Pipeline gpu_start_pipeline(Builder *b, Tile *tile) {
+Pipeline gpu_start_pipeline_of(Builder *b, Tile *tile, const Loader *loaders, int count) {
     const Tiling *t = tile->tiling;
     int64_t stride = (int64_t)t->depth * b->gpu->schedule->splits;
     Expr depth = kernel_count(b->kernel, tile->contraction->depth);
     Expr steps = expr_ceil_div(depth, fixed(stride));
-    Pipeline p = {tile, .count = 1 + t->parts, .whole = expr_same(expr_times(steps, stride), depth),
-                  steps, tiling_steps_ahead(t)};
+    Pipeline p = {tile, .count = count, .whole = expr_same(expr_times(steps, stride), depth), steps,
+                  .ahead = tiling_steps_ahead(t)};
     if (expr_high(steps) <= t->stages)
         p.ahead = (int)expr_high(steps);
     unsigned early = 0;
     for (int i = 0; i < p.count; i++) {
-        p.loaders[i] = gpu_loader(b, tile, i);
+        p.loaders[i] = loaders[i];
         p.direct |= p.loaders[i].direct;
         early |= (unsigned)comes_early(b, &p.loaders[i]) << i;
     }
@@ -61,6 +61,20 @@ Pipeline gpu_start_pipeline(Builder *b, Tile *tile) {
     if (p.ahead)
         fill_first_stages(b, &p, ~early, true);
     return p;
+}
+
+Pipeline gpu_start_pipeline(Builder *b, Tile *tile) {
+    Loader loaders[1 + MOST_PARTS];
+    for (int i = 0; i <= tile->tiling->parts; i++)
+        loaders[i] = gpu_loader(b, tile, i);
+    return gpu_start_pipeline_of(b, tile, loaders, 1 + tile->tiling->parts);
+}
+
+static void multiply(Builder *b, const Pipeline *p, Value stage) {
+    if (p->multiply)
+        p->multiply(b, p->tile, stage);
+    else
+        gpu_multiply(b, p->tile, stage, 0);
 }
 
 static void refill(Builder *b, const Pipeline *p, Value step, Value stage) {
@@ -95,7 +109,7 @@ static void step_in_one_stage(Builder *b, const Pipeline *p, Value step) {
     if (p->direct)
         gpu_commit_copies(b);
     await_stage(b, p, 0);
-    gpu_multiply(b, p->tile, stage, 0);
+    multiply(b, p, stage);
     if (tiling_has(p->tile->tiling, MATRIX_WGMMA))
         gpu_await_products(b, 0);
 }
@@ -107,13 +121,13 @@ static void step_in_ring(Builder *b, const Pipeline *p, Value step) {
     Value filled = refills ? stage_of(b, "filled", t, next) : NULL;
     await_stage(b, p, p->ahead - 1);
     if (is_asynchronous)
-        gpu_multiply(b, p->tile, used, 0);
+        multiply(b, p, used);
     if (refills)
         refill(b, p, next, filled);
     if (p->direct)
         gpu_commit_copies(b);
     if (!is_asynchronous)
-        gpu_multiply(b, p->tile, used, 0);
+        multiply(b, p, used);
     if (refills)
         deposit(b, p, next, filled);
     if (is_asynchronous)

@@ -48,6 +48,11 @@ INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
     return sum;
 }
 
+INLINE i32 dot_signed_bytes(u32 a, u32 b, i32 sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 /* Starts to copy 16 bytes, or to store zeros without reading if the source does not exist. */
 INLINE void copy_start(void *shared, const void *global, i32 exists) {
     u32 to = (u32)__cvta_generic_to_shared(shared);

@@ -88,6 +88,14 @@ INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
 #endif
 }
 
+INLINE i32 dot_signed_bytes(u32 a, u32 b, i32 sum) {
+#if defined(__GFX11__) || defined(__GFX12__)
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#else
+    return __builtin_amdgcn_sdot4(a, b, sum, false);
+#endif
+}
+
 /* d += a b, each in the instruction's own registers. A target compiles only those that it uses. */
 #define VECTOR(type, count) type __attribute__((ext_vector_type(count)))
 #define ANY_MATRIX(name, sum, count, operand, call) \

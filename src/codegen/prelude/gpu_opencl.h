@@ -23,3 +23,9 @@ INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
         sum += (u8)(a >> shift) * (i8)(b >> shift);
     return sum;
 }
+
+INLINE i32 dot_signed_bytes(u32 a, u32 b, i32 sum) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (i8)(a >> shift) * (i8)(b >> shift);
+    return sum;
+}

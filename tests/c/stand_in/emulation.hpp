@@ -101,6 +101,7 @@ EMULATED_INLINE int emulated_dot(bool a_is_signed, unsigned a, bool b_is_signed,
 #define __builtin_amdgcn_ds_bpermute(byte, value) emulated.shuffle(value, (byte) / 4)
 #define __builtin_amdgcn_sudot4(a_is_signed, a, b_is_signed, b, sum, clamps) \
     emulated_dot(a_is_signed, a, b_is_signed, b, sum)
+#define __builtin_amdgcn_sdot4(a, b, sum, clamps) emulated_dot(true, a, true, b, sum)
 
 #ifdef __gfx90a__
 #define EMULATED_FLUSHES 1
@@ -158,6 +159,7 @@ EMULATED_WMMA(w32_gfx12, KIND_WMMA_4)
 #define from_f16(bits) ((float)__builtin_bit_cast(__fp16, (unsigned short)(bits)))
 #define to_f16(x) __builtin_bit_cast(unsigned short, (__fp16)(float)(x))
 #define dot_bytes(a, b, sum) emulated_dot(false, a, true, b, sum)
+#define dot_signed_bytes(a, b, sum) emulated_dot(true, a, true, b, sum)
 #define copy_start(shared, global, exists) emulated.copy_start(shared, global, exists)
 #define copy_commit() emulated.copy_commit()
 #define COPY_WAIT(groups) emulated.copy_wait(groups)
