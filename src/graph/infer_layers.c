@@ -208,11 +208,12 @@ static Type infer_groups(const Node *node) {
             "the axes do not add up");
     Expr rows = extent_of(x, 0), groups = extent_of(x, 1), words = extent_of(panels, 2);
     Expr count = expr_ceil_div(columns, width), depth = extent_of(x, 2);
+    Expr word = extent_of(panels, 4), bytes = expr_mul(words, word);
     require(node,
             expr_is_fixed(depth) && depth.constant > 0 && depth.constant <= 32 &&
-                (expr_same(depth, expr_times(words, 4)) || expr_same(depth, expr_times(words, 8))),
+                (expr_same(depth, bytes) || expr_same(depth, expr_times(bytes, 2))),
             "the codes do not fill their words");
-    require_shape(node, panels, SHAPE(count, groups, words, width, fixed(4)),
+    require_shape(node, panels, SHAPE(count, groups, words, width, word),
                   "the panels do not match");
     require_shape(node, node->inputs[GROUPED_SCALES], SHAPE(count, groups, width),
                   "the scales do not match");

@@ -5,6 +5,7 @@
 #include "codegen/gpu/schedule.h"
 #include "support/files.h"
 #include "support/gpus.h"
+#include "support/packed_layers.h"
 #include "support/random_graphs.h"
 #include "support/trials.h"
 
@@ -148,6 +149,26 @@ TEST(rnn) {
 
 TEST(rnn_adjoint) {
     sweep(arena, make_rnn_adjoint, 1, 1);
+}
+
+/* Each target takes the next so many seeds, of which the odd ones get random schedules. */
+TEST(packed_layers) {
+    static const char *const targets[] = {"sm_90", "sm_80", "gfx942", "gfx90a", "gfx1100"};
+    const char *only = getenv("TAPER_TARGET");
+    Seeds seeds = seeds_to_try(2);
+    for (int i = 0; i < (only ? 1 : COUNT_OF(targets)); i++) {
+        Arena *own = arena_create(arena);
+        Shaker shaker;
+        Trials *trials = trials_on(own, only ? only : targets[i], &shaker);
+        for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+            shaker.random = seed;
+            shaker.shakes = seed % 2;
+            trials_add(trials, random_tiled_layer(trials_arena(trials), seed, 40, 384), seed);
+        }
+        trials_finish(trials);
+        arena_free(own);
+        seeds = (Seeds){seeds.end, 2 * seeds.end - seeds.first};
+    }
 }
 
 /* Random sizes seldom allow the widest loads. These do, and have every kind of kernel. */
@@ -466,6 +487,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(correlation),
         cmocka_unit_test(narrow_layers),
         cmocka_unit_test(quantization),
+        cmocka_unit_test(packed_layers),
         cmocka_unit_test(pooling),
         cmocka_unit_test(norms_and_softmax),
         cmocka_unit_test(long_sums),

@@ -94,6 +94,15 @@ void gpu_build_sort(Builder *b);
 /* gemm.c */
 void gpu_build_gemm(Builder *b);
 
+/* epilogue.c: whether the formula is a load that a thread may make before its sums. */
+bool gpu_can_load_ahead(const Builder *b, const Formula *load);
+
+/* packed_streams.c and packed_tiles.c */
+/* The low or high halves of a word's bytes as signed bytes, which makes them 16 times as large. */
+Value gpu_unpack_codes(Builder *b, Value word, int half);
+void gpu_build_packed_streams(Builder *b);
+void gpu_build_packed_tiles(Builder *b);
+
 /* attention.c */
 void gpu_build_attention(Builder *b);
 

@@ -17,7 +17,7 @@ static int count_trips(const Builder *b, const Epilogue *e) {
 }
 
 /* A thread past the end loads the last element, which another thread must not be writing. */
-static bool can_load_ahead(const Builder *b, const Formula *load) {
+bool gpu_can_load_ahead(const Builder *b, const Formula *load) {
     return load->kind == FORMULA_LOAD && !load->access.lookup_count &&
            !(load->variables & ~b->kernel->axes) && !kernel_unmentioned_variables(b->kernel) &&
            buffer_pointer(b, load->access.buffer)->type.read_only;
@@ -99,7 +99,7 @@ Epilogue gpu_start_epilogue(Builder *b, const Tile *tile, bool may_load) {
                                          (int)max_int(most, 1))};
     e.runs = results / e.width;
     FOR_EACH (formula, b->kernel->formulas)
-        if (can_load_ahead(b, *formula) && (e.loads.count + 1) * e.width <= MOST_LOADED)
+        if (gpu_can_load_ahead(b, *formula) && (e.loads.count + 1) * e.width <= MOST_LOADED)
             PUSH(b->arena, e.loads, *formula);
     int statements = b->kernel->formulas.count * e.width + t->cluster * t->slices * t->parts;
     e.batch = count_trips(b, &e);

@@ -3,7 +3,7 @@
 
 #include "codegen/gpu/backend.h"
 #include "codegen/gpu/defaults.h"
-#include "codegen/gpu/tiling.h"
+#include "codegen/gpu/packed.h"
 #include "codegen/print.h"
 
 /* The bytes of scratch memory that the buffers before this id take. */
@@ -90,6 +90,11 @@ static bool build_entry(Builder *b, GpuLaunch *launch) {
 }
 
 static void build_body(Builder *b) {
+    if (gpu_find_packed(b->kernel, &(Packed){0})) {
+        (b->gpu->schedule->form == GPU_TILES ? gpu_build_packed_tiles
+                                             : gpu_build_packed_streams)(b);
+        return;
+    }
     if (b->kernel->kind != KERNEL_MAP || b->gpu->schedule->form != GPU_TILES)
         gpu_await_launch(b);
     switch (b->kernel->kind) {
@@ -144,8 +149,8 @@ static GpuLaunch launch_of(Arena *arena, ExprPool *pool, const Device *device, c
     return launch;
 }
 
-GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, const Kernel *kernel,
-                         const GpuSchedule *schedule) {
+static GpuLaunches launches_of(Arena *arena, ExprPool *pool, const Device *device,
+                               const Kernel *kernel, const GpuSchedule *schedule) {
     ensure(!gpu_schedule_fault(pool, device, kernel, schedule));
     GpuLaunches launches = {0};
     GpuSchedule last = *schedule;
@@ -159,5 +164,24 @@ GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, con
     PUSH(arena, launches, launch_of(arena, pool, device, kernel, &last));
     if (launches.count > 1)
         launches.items[1].about = "adds the parts";
+    return launches;
+}
+
+GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, const Kernel *kernel,
+                         const GpuSchedule *schedule) {
+    GpuLaunches launches = launches_of(arena, pool, device, kernel, schedule);
+    Alternative other;
+    if (!gpu_find_alternative(device->gpu, kernel, &other))
+        return launches;
+    int own = launches.count;
+    GpuLaunches others = launches_of(arena, pool, device, kernel, &other.schedule);
+    FOR_EACH (launch, others) {
+        launch->about = string_format(arena, "%s, %s", launch->about, other.when);
+        PUSH(arena, launches, *launch);
+    }
+    for (int i = 0; i < launches.count; i++) {
+        Expr applies = i < own ? expr_sub(fixed(1), other.applies) : other.applies;
+        launches.items[i].blocks = expr_mul(launches.items[i].blocks, applies);
+    }
     return launches;
 }

@@ -45,7 +45,8 @@ typedef struct {
 
 typedef LIST(GpuLaunch) GpuLaunches;
 
-/* One launch, or two if the schedule splits the sums. Their loop IR stays in `arena` too. */
+/* One launch, or two if the schedule splits the sums. Sizes unlike the example's may have others,
+ * and each then has blocks only for its own sizes. Their loop IR stays in `arena` too. */
 GpuLaunches gpu_launches(Arena *arena, ExprPool *pool, const Device *device, const Kernel *kernel,
                          const GpuSchedule *schedule);
 

@@ -3,6 +3,7 @@
 
 #include "base/integer.h"
 #include "codegen/gpu/attention_tiling.h"
+#include "codegen/gpu/packed.h"
 
 #include <math.h>
 
@@ -102,6 +103,9 @@ GpuSchedule gpu_schedule_default(ExprPool *pool, const Device *device, const Ker
     (void)pool;
     if (kernel->kind == KERNEL_ATTENTION)
         return gpu_schedule_of_attention(device->gpu, kernel);
+    Packed packed;
+    if (gpu_find_packed(kernel, &packed))
+        return gpu_schedule_of_packed(device->gpu, kernel, &packed);
     GpuSchedule tiles;
     if (gpu_schedule_of_tiles(device->gpu, kernel, &tiles))
         return tiles;
@@ -120,6 +124,9 @@ static const char *fault_of_tiles(const Gpu *gpu, const Kernel *kernel, const Gp
         return "the stages or kpack are out of range";
     if (kernel->kind == KERNEL_ATTENTION)
         return gpu_tile_attention(gpu, kernel, s, &(AttentionTiling){0});
+    Packed packed;
+    if (gpu_find_packed(kernel, &packed))
+        return gpu_tile_packed(gpu, &packed, s, &(PackedTiling){0});
     Contraction contraction;
     if (!gpu_find_contraction(kernel, &contraction))
         return "the kernel is no contraction";
@@ -145,6 +152,8 @@ const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kerne
         !is_power_up_to(s->group_size, kernel->kind == KERNEL_SCATTER ? 1 : s->threads) ||
         (kernel->kind != KERNEL_MAP && s->interleaved))
         return "the kernel cannot have such groups";
+    if ((s->splits > 1 || s->interleaved) && gpu_find_packed(kernel, &(Packed){0}))
+        return "a group must have all of its packed codes, side by side";
     return NULL;
 }
 
@@ -169,6 +178,9 @@ double gpu_schedule_cycles(ExprPool *pool, const Device *device, const Kernel *k
     (void)pool;
     if (kernel->kind == KERNEL_ATTENTION)
         return gpu_cycles_of_attention(device->gpu, kernel, schedule);
+    Packed packed;
+    if (gpu_find_packed(kernel, &packed))
+        return gpu_cycles_of_packed(device->gpu, kernel, &packed, schedule);
     return schedule->form == GPU_TILES ? gpu_cycles_of_tiles(device->gpu, kernel, schedule)
                                        : cycles_of_groups(device->gpu, kernel, schedule);
 }

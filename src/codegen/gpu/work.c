@@ -143,7 +143,7 @@ bool gpu_can_split(const Kernel *kernel) {
     Map levels = map_start(scratch);
     bool sums = false, apart = !kernel->row_axes;
     FOR_EACH (formula, kernel->formulas) {
-        if (!is_reduction(*formula))
+        if (!is_reduction(*formula) || (*formula)->code_bits)
             continue;
         sums = true;
         apart &= (*formula)->over && gpu_is_shared(kernel, *formula) &&

@@ -42,6 +42,15 @@ static Formula *product_of(const Grouping *g, DType dtype) {
     return product;
 }
 
+static Formula *half_of(const Grouping *g, Formula *byte, Expr half, bool is_signed) {
+    Formula *bits = formula_create(g->fuser, g->kernel, FORMULA_INDEX, I64);
+    bits->expr = is_signed ? expr_plus(expr_times(half, -4), 28) : expr_times(half, 4);
+    Formula *moved = applied(g, is_signed ? OP_shift_left : OP_shift_right, I32, byte,
+                             applied(g, OP_cast, I32, bits, NULL));
+    return is_signed ? applied(g, OP_shift_right, I32, moved, integer(g, 28))
+                     : applied(g, OP_bit_and, I32, moved, integer(g, 15));
+}
+
 static Formula *chunk_product(const Grouping *g, Expr row, Expr panel, Expr lane, Expr chunk) {
     const Node *x = g->node->inputs[GROUPED_INPUT], *panels = g->node->inputs[GROUPED_PANELS];
     Formula *product = product_of(g, register_dtype(dtype_of(x)));
@@ -54,12 +63,8 @@ static Formula *chunk_product(const Grouping *g, Expr row, Expr panel, Expr lane
     Expr place = expr_add(expr_mul(expr_add(expr_mul(word, halves), half), bytes), byte);
     load_into(g, &product->operands[0], GROUPED_INPUT, SHAPE(row, chunk, place));
     Formula *code = loaded_as(g, I32, GROUPED_PANELS, SHAPE(panel, chunk, word, lane, byte));
-    if (product->code_bits == 4) {
-        Formula *shift = formula_create(g->fuser, g->kernel, FORMULA_INDEX, I64);
-        shift->expr = expr_times(half, 4);
-        code = applied(g, OP_shift_right, I32, code, applied(g, OP_cast, I32, shift, NULL));
-        code = applied(g, OP_bit_and, I32, code, integer(g, 15));
-    }
+    if (product->code_bits == 4)
+        code = half_of(g, code, half, dtype_of(panels) == I8);
     if (is_float(dtype_of(x)) && dtype_of(panels) == U8)
         code = applied(g, OP_sub, I32, code, integer(g, 1 << (product->code_bits - 1)));
     product->operands[1] = code;

@@ -3,15 +3,16 @@
 #include "base/integer.h"
 #include "graph/build.h"
 
-enum { LANE_BYTES = 4, PANEL_VECTORS = 2, WARP_COLUMNS = 32 };
+/* A GPU's panel is as wide as 16 bytes of its narrowest scales. */
+enum { LANE_BYTES = 4, PANEL_VECTORS = 2, GPU_COLUMNS = 8 };
 
 static int64_t panel_width(const Device *device) {
-    return device->prepacks ? PANEL_VECTORS * device->lanes : WARP_COLUMNS;
+    return device->prepacks ? PANEL_VECTORS * device->lanes : GPU_COLUMNS;
 }
 
 /* What is added to each code, since x86 multiplies unsigned bytes by signed ones. */
 static int64_t code_bias(const Device *device, const PackedMatrix *w) {
-    return w->bits == 8 && device->has_signed_dots ? 0 : 1 << (w->bits - 1);
+    return !device->prepacks || (w->bits == 8 && device->has_signed_dots) ? 0 : 1 << (w->bits - 1);
 }
 
 static Node *integer(const Node *beside, int64_t value) {
@@ -35,20 +36,25 @@ static Expr count_chunks(const PackedMatrix *w) {
     return expr_ceil_div(extent_of(w->codes, 1), fixed(w->chunk));
 }
 
-/* [panels, chunks, words, width, 4]. A word's low halves hold four codes, and its high halves the
- * next four. */
+/* [panels, chunks, words, width, bytes]. The low halves of a word's bytes hold as many codes, and
+ * the high halves the next. On a GPU a word is a whole chunk, and each column's lie in one run. */
 static Node *code_panels(const Device *device, const PackedMatrix *w) {
     int64_t width = panel_width(device), halves = 8 / w->bits, bias = code_bias(device, w);
+    int64_t word = device->prepacks ? LANE_BYTES : w->chunk / halves;
     Node *codes = padded(padded(w->codes, 0, width), 1, w->chunk);
     codes = op_reshape(codes, SHAPE(expr_div(extent_of(codes, 0), fixed(width)), fixed(width),
-                                    count_chunks(w), fixed(w->chunk / halves / LANE_BYTES),
-                                    fixed(halves), fixed(LANE_BYTES)));
+                                    count_chunks(w), fixed(w->chunk / halves / word), fixed(halves),
+                                    fixed(word)));
     Node *bytes = op_cast(op_select(codes, 4, fixed(0)), I32);
+    if (halves == 2 && !bias)
+        bytes = op_binary(OP_bit_and, bytes, integer(codes, 15));
     if (halves == 2)
         bytes =
             op_add(bytes, op_mul(op_cast(op_select(codes, 4, fixed(1)), I32), integer(codes, 16)));
     bytes = op_add(bytes, integer(codes, halves == 2 ? 17 * bias : bias));
-    return in_row_order(op_move_axis(op_cast(bytes, bias ? U8 : I8), 1, 3));
+    bytes = op_cast(bytes, bias ? U8 : I8);
+    return device->prepacks ? in_row_order(op_move_axis(bytes, 1, 3))
+                            : op_move_axis(in_row_order(bytes), 1, 3);
 }
 
 /* [panels, groups, width] */
@@ -91,6 +97,16 @@ static Node *by_rows(Node *panels, int lanes, Expr rows) {
     return op_slice(op_reshape(x, shape), 0, fixed(0), rows, 1);
 }
 
+/* Both halves of each byte, on a new axis before the last. */
+static Node *signed_halves(Node *bytes) {
+    int axis = rank_of(bytes) - 1;
+    Shape shape = shape_with(&bytes->type.shape, axis, fixed(2));
+    Node *half = op_unsqueeze(op_cast(op_iota(bytes->graph, fixed(2)), I32), 1);
+    Node *shift = op_sub(integer(bytes, 28), op_mul(half, integer(bytes, 4)));
+    bytes = op_binary(OP_shift_left, op_broadcast(op_unsqueeze(bytes, axis), shape), shift);
+    return op_binary(OP_shift_right, bytes, integer(bytes, 28));
+}
+
 Node *packed_rows(const Device *device, const PackedMatrix *w, Node *index, bool wraps) {
     Expr rows = extent_of(w->codes, 0), depth = extent_of(w->codes, 1);
     Shape shape = shape_join(index->type.shape, SHAPE(depth));
@@ -98,7 +114,9 @@ Node *packed_rows(const Device *device, const PackedMatrix *w, Node *index, bool
     index = op_reshape(index, SHAPE(count));
     Node *codes =
         op_cast(op_gather(by_rows(code_panels(device, w), 3, rows), 1, &index, wraps), I32);
-    if (w->bits == 4)
+    if (w->bits == 4 && !code_bias(device, w))
+        codes = signed_halves(codes);
+    else if (w->bits == 4)
         codes = op_concat(2,
                           (Node *[]){op_binary(OP_bit_and, codes, integer(codes, 15)),
                                      op_binary(OP_shift_right, codes, integer(codes, 4))},

@@ -1,5 +1,6 @@
 /* Holds one kind of kernel to the interpreter on a real device, for the GPU check.
  * Usage: check_kernels TARGET KIND SEEDS, or with no argument to list the kinds. */
+#include "support/packed_layers.h"
 #include "support/random_graphs.h"
 #include "support/trials.h"
 
