@@ -153,7 +153,8 @@ class Checks:
 
         tally = self.load(Tally(), random(4))
         first, second = torch.ones(4, device=PLACE), torch.ones(4, device=PLACE)
-        tally(first.clone()), tally(second.clone()), tally.reset()
+        list(map(tally, [first.clone(), second.clone()]))  # as in `streams`
+        tally.reset()
         with on_new_stream():
             tally(late(first))
         with on_new_stream():
