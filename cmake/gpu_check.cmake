@@ -4,12 +4,14 @@ set(gpu_check_folder ${CMAKE_BINARY_DIR}/gpu-check)
 add_executable(gpu_check_taper EXCLUDE_FROM_ALL $<TARGET_OBJECTS:command_objects>)
 add_executable(check_kernels EXCLUDE_FROM_ALL tests/c/tools/check_kernels.c)
 add_executable(check_nccl EXCLUDE_FROM_ALL tests/c/tools/check_nccl.c)
+add_executable(time_tiles EXCLUDE_FROM_ALL tests/c/tools/time_tiles.c)
+target_link_libraries(time_tiles PRIVATE test_support)
 target_link_libraries(gpu_check_taper PRIVATE internal)
 target_link_libraries(check_kernels PRIVATE test_support)
 target_link_libraries(check_nccl PRIVATE test_support)
 set_target_properties(gpu_check_taper PROPERTIES OUTPUT_NAME taper)
 set_target_properties(
-  gpu_check_taper check_kernels check_nccl
+  gpu_check_taper check_kernels time_tiles check_nccl
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${gpu_check_folder} BUILD_RPATH "$ORIGIN/lib"
              LINK_OPTIONS LINKER:--disable-new-dtags) # so that the path serves the libraries too
 
@@ -32,4 +34,4 @@ add_custom_target(
   COMMAND ${CMAKE_COMMAND} -DSOURCES=${CMAKE_SOURCE_DIR} -DFOLDER=${gpu_check_folder}
           -P ${CMAKE_SOURCE_DIR}/cmake/gpu_check_files.cmake
   WORKING_DIRECTORY ${gpu_check_folder}
-  DEPENDS gpu_check_taper check_kernels check_nccl)
+  DEPENDS gpu_check_taper check_kernels time_tiles check_nccl)

@@ -3,6 +3,7 @@
 times four models beside eager PyTorch and torch.compile. It needs PyTorch, and no network."""
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
@@ -17,12 +18,21 @@ from typing import Any
 
 import torch
 
-from networks import TITLES
+from networks import TITLES, precisions_of
 from processes import FOLDER, Worker, describe_end, run
 
-RUNTIMES = {"taper": "taper", "eager": "eager", "compile": "torch.compile"}
+RUNTIMES = {"taper": "taper", "eager": "eager", "compile": "torch.compile", "torchao": "torchao"}
+PARTS = {"tensors": "Tensors on the GPU, and NCCL", "language": "A language model"}
 SEEDS, SHOWN_LINES, SHOWN_COLUMNS = 24, 12, 240
-PREPARING, TIMING = 0.65, 0.95  # the shares of the time limit by which each must be over
+PREPARING, TIMING, ENDING = (
+    0.55,
+    0.75,
+    0.97,
+)  # the shares of the time limit by which each must be over
+
+
+def usual_runtimes() -> list[str]:
+    return [name for name in RUNTIMES if name != "torchao" or importlib.util.find_spec(name)]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,7 +41,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--small", action="store_true", help="tiny models, and few random layers")
     parser.add_argument("--kinds", nargs="*", help="of kernel; ./check_kernels lists them")
     parser.add_argument("--models", nargs="*", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--runtimes", nargs="*", choices=RUNTIMES, default=list(RUNTIMES))
+    parser.add_argument("--runtimes", nargs="*", choices=RUNTIMES, default=usual_runtimes())
+    parser.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=list(PARTS), help="of the rest"
+    )
     parser.add_argument("--limit", type=float, default=480, help="seconds for it all (480)")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--output", type=Path, default="gpu-check-results", help="a folder")
@@ -60,9 +73,14 @@ class Report:
 
 
 def use_pytorchs_libraries() -> None:
-    """A bare machine has no NVRTC or hiprtc but the one that PyTorch brought."""
+    """A bare machine has no NVRTC, hiprtc or NCCL but those that PyTorch brought."""
     packages = Path(torch.__file__).parents[1]
-    patterns = "nvidia/*/lib/libnvrtc.so*", "torch/lib/libnvrtc.so*", "torch/lib/libhiprtc.so*"
+    patterns: tuple[str, ...] = (
+        "nvidia/*/lib/libnvrtc.so*",
+        "torch/lib/libnvrtc.so*",
+        "torch/lib/libhiprtc.so*",
+    )
+    patterns += ("nvidia/*/lib/libnccl.so*",)
     found = [path for pattern in patterns for path in packages.glob(pattern)]
     found += packages.parents[1].glob("libnvrtc.so*")  # of conda
     folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *(str(p.parent) for p in found)]
@@ -110,12 +128,42 @@ def check_kind(options: argparse.Namespace, kind: str, deadline: float) -> str |
     return f"{what}. Again: {again}./{' '.join(map(str, words))}\n{first}"
 
 
+def check_part(report: Report, options: argparse.Namespace, part: str, deadline: float) -> bool:
+    """Each of these times something, and so runs alone."""
+    small = ["--small"] * options.small
+    words = {
+        "tensors": [sys.executable, FOLDER / "with_tensors.py", "--device", options.device, *small],
+        "language": [
+            sys.executable,
+            FOLDER / "language.py",
+            "--target",
+            options.target,
+            *small,
+            "--output",
+            options.output,
+        ],
+    }[part]
+    if options.device == "opencl" and part != "language":
+        return True
+    status, output = run(deadline, *words)
+    (options.output / f"{part}.log").write_text(output)
+    report.say(f"{PARTS[part]}: {describe_end(status) if status else 'passed'}")
+    report.quote(output)
+    return not status
+
+
 def workers_for(options: argparse.Namespace) -> list[Worker]:
     """torch.compile is slow to start, so each of its cases has a process."""
     workers = []
     for runtime in options.runtimes:
         for name in options.models:
-            precisions = ["int8"] if name == "qat" else ["fp32", "fp16"]
+            precisions = precisions_of(name)
+            if runtime != "taper" and name == "qat":
+                precisions = ["tf32"]  # as PyTorch's convolutions are by default
+            if (runtime == "torchao" and name != "qat") or (
+                runtime == "compile" and "half" in precisions
+            ):
+                continue
             groups = [[each] for each in precisions] if runtime == "compile" else [precisions]
             workers += [Worker(options, runtime, name, group) for group in groups]
     return workers
@@ -133,7 +181,8 @@ def show_times(report: Report, options: argparse.Namespace, results: Results) ->
     for case, by_runtime in results.items():
         ours = by_runtime.get("taper", {})
         error = f"{ours['error']:.1e}" if "error" in ours else "-"
-        rows.append([case, *map(cell, by_runtime.values()), str(ours.get("launches", "-")), error])
+        cells = [cell(by_runtime[name]) if name in by_runtime else "-" for name in options.runtimes]
+        rows.append([case, *cells, str(ours.get("launches", "-")), error])
     report.say("\nMedian ms, from host memory to host memory / on the device by its events")
     report.table(rows)
     report.say("taper's fp32 is exact float32, while PyTorch's convolutions and RNNs use TF32.")
@@ -158,7 +207,8 @@ def check(report: Report, options: argparse.Namespace, start: float) -> bool:
     gpu = find_gpu(report, options.device, prepared_by)
     if not gpu:
         return False
-    options.target, options.seconds = gpu["target"], 0.1 if options.small else 1
+    options.target, options.seconds = gpu["target"], 0.1 if options.small else 0.3
+    options.device = gpu["device"]
     kinds = options.kinds
     if kinds is None:
         kinds = run(prepared_by, FOLDER / "check_kernels")[1].split()
@@ -193,6 +243,8 @@ def check(report: Report, options: argparse.Namespace, start: float) -> bool:
         report.say("The device is this machine's processor, so these times say nothing of a GPU.")
     report.say(f"\n{len(kinds) - len(failures)} of {len(kinds)} kinds of kernel agree.")
     wrong = [case for case, each in results.items() if "failure" in each.get("taper", {})]
+    ended_by = start + ENDING * options.limit
+    wrong += [part for part in options.parts if not check_part(report, options, part, ended_by)]
     if failures or wrong:
         report.say(f"FAILED: {'; '.join([*failures, *wrong])}")
     return not (failures or wrong)

@@ -9,7 +9,11 @@ TITLES = {
     "bert": "BERT-base, 128 tokens",
     "lstm": "LSTM 2x512, 8x128 steps",
     "qat": "ResNet-18 QAT step, batch 32",
+    "product": "A product of 4,096 cubed",
+    "attention": "Causal attention, 4x16x2,048x64",
 }
+# The last two models are float16 themselves, so that nothing but their one kernel is timed.
+PRECISIONS = {"qat": ["fp32", "tf32"], "product": ["half"], "attention": ["half"]}
 CLASSES = 1000
 
 
@@ -104,6 +108,15 @@ class Lstm(nn.Module):
         return self.lstm(x)[0]
 
 
+class Attention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def precisions_of(name: str) -> list[str]:
+    return PRECISIONS.get(name, ["fp32", "fp16"])
+
+
 def make(name: str, small: bool) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """A model and its inputs, the same in every process. Those of "qat" end with the labels."""
     torch.manual_seed(0)
@@ -119,6 +132,12 @@ def make(name: str, small: bool) -> tuple[nn.Module, tuple[Tensor, ...]]:
     if name == "lstm":
         steps, inputs = (6, 16) if small else (128, 256)
         return Lstm(inputs, 2 * inputs).eval(), (torch.randn(8, steps, inputs),)
+    if name == "product":
+        size = 64 if small else 4096
+        return nn.Linear(size, size, bias=False).half().eval(), (torch.randn(size, size).half(),)
+    if name == "attention":
+        shape = (1, 2, 32, 16) if small else (4, 16, 2048, 64)
+        return Attention().eval(), tuple(torch.randn(shape).half() for _ in range(3))
     batch = 4 if small else 32
     model = resnet((1,), 8, False, side) if small else resnet((2, 2, 2, 2), 64, False, side)
     return model.train(), (torch.randn(batch, 3, side, side), torch.randint(CLASSES, (batch,)))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import networks
 
-LEAST_RUNS, WARM_RUNS = 5, 4
+LEAST_RUNS, WARM_RUNS, QUEUED_RUNS = 5, 4, 10
 
 
 def median_ms(measure: Callable[[], float], seconds: float) -> float:
@@ -27,28 +27,38 @@ def median_ms(measure: Callable[[], float], seconds: float) -> float:
 
 
 class Peer:
-    def __init__(self, options: Namespace, name: str, precision: str, compiles: bool) -> None:
-        self.options, self.name, self.compiles = options, name, compiles
-        self.dtype = torch.float16 if precision == "fp16" else torch.float32
+    def __init__(self, options: Namespace, name: str, precision: str, runtime: str) -> None:
+        self.options, self.name, self.runtime = options, name, runtime
+        self.dtype = torch.float16 if precision in ("fp16", "half") else torch.float32
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def arranged(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype) if x.is_floating_point() else x
-        x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+        is_picture = x.dim() == 4 and self.name != "attention"
+        x = x.contiguous(memory_format=torch.channels_last) if is_picture else x
         return x.pin_memory() if self.device == "cuda" else x
 
     def placed(self, model: nn.Module) -> Any:
         model = model.to(self.device, self.dtype)
         model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         mode = "reduce-overhead" if self.device == "cuda" else "default"
-        return torch.compile(model, mode=mode) if self.compiles else model
+        return torch.compile(model, mode=mode) if self.runtime == "compile" else model
+
+    def with_fake_quantization(self, model: nn.Module, example: Tensor) -> nn.Module:
+        if self.runtime != "torchao":
+            from torch.ao.quantization import get_default_qat_qconfig_mapping
+            from torch.ao.quantization.quantize_fx import prepare_qat_fx
+
+            return prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (example,))
+        from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+        from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+        config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
+        exported = torch.export.export(model.to(self.device), (example.to(self.device),))
+        return prepare_qat_pt2e(exported.module(), x86.X86InductorQuantizer().set_global(config))
 
     def training_step(self, model: nn.Module, example: Tensor) -> Callable[..., Tensor]:
-        from torch.ao import quantization
-        from torch.ao.quantization.quantize_fx import prepare_qat_fx
-
-        mapping = quantization.get_default_qat_qconfig_mapping("x86")
-        prepared = self.placed(prepare_qat_fx(model, mapping, (example,)))
+        prepared = self.placed(self.with_fake_quantization(model, example))
         optimizer = torch.optim.SGD(prepared.parameters(), 0.01, momentum=0.9)
 
         def step(x: Tensor, labels: Tensor) -> Tensor:
@@ -86,10 +96,12 @@ class Peer:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def on_device() -> float:
+            """Calls follow each other without a wait, which hides Python's share."""
             start.record()
-            self.call(*inputs)
+            for _ in range(QUEUED_RUNS):
+                self.call(*inputs)
             end.record()
             end.synchronize()
-            return start.elapsed_time(end)
+            return start.elapsed_time(end) / QUEUED_RUNS
 
         return result | {"device_ms": median_ms(on_device, self.options.seconds)}

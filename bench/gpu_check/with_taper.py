@@ -16,14 +16,19 @@ from torch import Tensor
 import networks
 
 TAPER = Path(__file__).with_name("taper")
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2, from float32 eager on the CPU
+TOLERANCES = {
+    "fp32": 1e-4,
+    "fp16": 1e-2,
+    "half": 1e-3,
+}  # relative L2, from float32 eager on the CPU
 LOSS_TOLERANCE = 1e-2  # from taper on the CPU: some activations land on a neighbouring code
+KINDS = {torch.float16: "<f2", torch.float32: "<f4", torch.int64: "<i8"}
 CHECKED_STEPS, TIMED_STEPS, SHOWN_KERNELS = 3, 30, 5
 
 
 def npy_bytes(tensor: Tensor) -> bytes:
     """Without NumPy, which PyTorch does not need."""
-    kind = {torch.float32: "<f4", torch.int64: "<i8"}[tensor.dtype]
+    kind = KINDS[tensor.dtype]
     head = repr({"descr": kind, "fortran_order": False, "shape": tuple(tensor.shape)}).ljust(117)
     tensor = tensor.contiguous()
     data = ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
@@ -33,8 +38,9 @@ def npy_bytes(tensor: Tensor) -> bytes:
 def read_output(path: Path) -> Tensor:
     data = zipfile.ZipFile(path).read("out0.npy")
     start = 10 + int.from_bytes(data[8:10], "little")
-    shape = ast.literal_eval(data[10:start].decode())["shape"]
-    return torch.frombuffer(bytearray(data[start:]), dtype=torch.float32).reshape(shape)
+    head = ast.literal_eval(data[10:start].decode())
+    dtype = next(dtype for dtype, kind in KINDS.items() if kind == head["descr"])
+    return torch.frombuffer(bytearray(data[start:]), dtype=dtype).reshape(head["shape"]).float()
 
 
 def run(*words: object, **variables: str) -> subprocess.CompletedProcess[str]:
@@ -73,7 +79,7 @@ class Case:
         self.folder = options.work / name
         self.path = self.folder / "model.pt2"
         self.flags = ["--target", options.target]
-        self.flags += ["--autocast", precision] if precision == "fp16" else []
+        self.flags += ["--autocast", precision] if precision in ("fp16", "tf32") else []
         self.model, self.inputs = networks.make(name, options.small)
         self.folder.mkdir(exist_ok=True)
 
@@ -96,7 +102,8 @@ class Inference(Case):
             self.words.append(path)
         self.words += self.flags
         with torch.no_grad():
-            self.expected = self.model(*self.inputs)
+            wide = (x.float() if x.is_floating_point() else x for x in self.inputs)
+            self.expected = self.model.float()(*wide)
         error = self.error()
         if self.error() != error:
             raise RuntimeError("two runs give different answers, which suggests a race")

@@ -41,7 +41,7 @@ def main() -> None:
                 options, name, precision
             )
         else:
-            case = with_pytorch.Peer(options, name, precision, runtime == "compile")
+            case = with_pytorch.Peer(options, name, precision, runtime)
         if report(precision, case.prepare):
             prepared[precision] = case
         elif runtime == "taper":

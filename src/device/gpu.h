@@ -14,6 +14,8 @@ typedef enum {
     MATRIX_WMMA_4,
 } MatrixLayout;
 
+enum { WARPGROUP_WAVES = 4, WARPGROUP_ROWS = 64 };
+
 /* A tensor core's, or AMD's matrix core's. One wave computes D[m, n] += A[m, k] * B[k, n], in f32
  * or, for integers, in i32. */
 typedef struct {

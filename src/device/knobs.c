@@ -16,11 +16,19 @@ static bool limits_waves(const Device *device) {
     return device->gpu && device->gpu->most_waves_per_eu;
 }
 
-static bool has_mfma(const Device *device) {
+static bool has_layout(const Device *device, MatrixLayout layout) {
     for (int i = 0; device->gpu && i < device->gpu->matrix_instruction_count; i++)
-        if (device->gpu->matrix_instructions[i].layout == MATRIX_MFMA)
+        if (device->gpu->matrix_instructions[i].layout == layout)
             return true;
     return false;
+}
+
+static bool has_mfma(const Device *device) {
+    return has_layout(device, MATRIX_MFMA);
+}
+
+static bool has_wgmma(const Device *device) {
+    return has_layout(device, MATRIX_WGMMA);
 }
 
 #define AMOUNTS(...) \
@@ -63,16 +71,18 @@ static const struct {
     {is_gpu, {KNOB_BLOCK_COLUMNS, "block_columns", "columns of a block's tile",
               AMOUNTS(16, 32, 64, 128, 256)}},
     {is_gpu, {KNOB_BLOCK_DEPTH, "block_depth", "depth of a block's tile",
-              AMOUNTS(8, 16, 32, 64, 128)}},
+              AMOUNTS(8, 16, 32, 64, 128, 256)}},
     {is_gpu, {KNOB_WAVES, "waves", "waves in a block, of 32 threads where there are no waves",
               AMOUNTS(1, 2, 4, 8, 16)}},
-    {is_gpu, {KNOB_STAGES, "stages", "tiles in shared memory at once", AMOUNTS(1, 2, 3, 4)}},
+    {is_gpu, {KNOB_STAGES, "stages", "tiles in shared memory at once",
+              AMOUNTS(1, 2, 3, 4, 5, 6, 8)}},
     {is_gpu, {KNOB_VECTOR_WIDTH, "vector_width", "most elements in an access to global memory",
               AMOUNTS(1, 2, 4, 8, 16)}},
     {is_gpu, {KNOB_SPLIT_K, "split_k", "blocks that share each sum",
               AMOUNTS(1, 2, 3, 4, 6, 8, 16, 32, 64)}},
     {is_gpu, {KNOB_GROUP_SIZE, "team", "threads that share a row's reduction",
               AMOUNTS(1, 2, 4, 8, 16, 32, 64, 128, 256)}},
+    {has_wgmma, {KNOB_WARPGROUPS, "wgmma", "whether four warps multiply together", AMOUNTS(0, 1)}},
 };
 // clang-format on
 

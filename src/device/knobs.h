@@ -28,6 +28,7 @@ typedef enum {
     KNOB_VECTOR_WIDTH,
     KNOB_SPLIT_K,
     KNOB_GROUP_SIZE,
+    KNOB_WARPGROUPS,
     KNOB_COUNT
 } Knob;
 

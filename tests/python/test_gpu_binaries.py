@@ -1,7 +1,6 @@
 """What the vendors' compilers make of kernels: spills, matrix instructions, each knob's mark."""
 
 import functools
-import os
 import re
 import subprocess
 import sys
@@ -13,15 +12,16 @@ import torch
 import torchvision
 import transformers
 
+from gpu_counts import count_accesses, kernels_in, output_of, spilling
 from gpus import TOOLCHAINS, require_compiler, require_program
 from helpers import TAPER, export, taper, taper_json
 from quantizing import Residual
 
-TARGETS = ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100"]
+TARGETS = ["sm_80", "sm_90", "sm_120", "gfx90a", "gfx942", "gfx1100"]
 MATRIX_INSTRUCTIONS = {
-    "fp16": r"HMMA\.16816\.F32 |v_mfma_f32_\w+f16",
-    "bf16": r"HMMA\.16816\.F32\.BF16|v_mfma_f32_\w+bf16",
-    "int8": r"IMMA\.16832\.U8\.S8|v_mfma_i32_\w+i8",
+    "fp16": r"HG?MMA\.\w+\.F32 |v_(mfma|wmma)_f32_\w+f16",
+    "bf16": r"HG?MMA\.\w+\.F32\.BF16|v_(mfma|wmma)_f32_\w+bf16",
+    "int8": r"IG?MMA\.\w+\.U8\.S8|v_(mfma|wmma)_i32_\w+iu?8",
 }
 
 
@@ -78,36 +78,6 @@ def file_of(tmp_path_factory):
     return make
 
 
-def output_of(*command, env=None):
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def kernels_in(binary, target):
-    """Each kernel's instructions, by its number."""
-    if target.startswith("sm_"):
-        listing = output_of(require_program("nvdisasm"), "--print-code", binary)
-    else:
-        listing = output_of(require_program("llvm-objdump-19"), "-d", binary)
-    parts = re.split(r"^(?:\.text\.|\w+ <)kernel_(\d+)>?:$", listing, flags=re.M)
-    return {int(number): text for number, text in zip(parts[1::2], parts[2::2], strict=True)}
-
-
-def spilling(binary, target, kernels):
-    """The kernels that keep anything in a thread's own memory, spilled or not."""
-    if target.startswith("sm_"):
-        return [number for number, text in kernels.items() if re.search(r"\b(STL|LDL)\b", text)]
-    notes = output_of(require_program("llvm-readelf-19"), "--notes", binary)
-    found = re.findall(
-        r"\.name: +kernel_(\d+)\s+\.private_segment_fixed_size: (\d+).*?vgpr_spill_count: (\d+)",
-        notes,
-        re.S,
-    )
-    assert len(found) == len(kernels)
-    return [int(number) for number, memory, spills in found if int(memory) or int(spills)]
-
-
 def cases(whole, quick):
     every = [(*case, target) for case in whole for target in TARGETS]
     return quick + [
@@ -128,7 +98,7 @@ def cases(whole, quick):
             ("lstm", "fp16", "gfx90a"),
             ("small_resnet", "int8", "sm_90"),
             ("small_resnet", "int8", "gfx90a"),
-            ("small_resnet", "fp32", "gfx1100"),
+            ("small_resnet", "fp16", "gfx1100"),
         ],
     ),
 )
@@ -142,7 +112,7 @@ def test_inference(name, precision, target, file_of, tmp_path):
     kernels = kernels_in(binary, target)
     assert set(kernels) == {launch["kernel"] for launch in launches}
     assert spilling(binary, target, kernels) == []
-    if precision == "fp32" or target == "gfx1100":
+    if precision == "fp32":
         return
     products = [
         launch
@@ -156,7 +126,9 @@ def test_inference(name, precision, target, file_of, tmp_path):
     widens = (precision, target) == ("fp16", "gfx90a")
     wanted = r"v_mfma_f32_\w+f32" if widens else MATRIX_INSTRUCTIONS[precision]
     for launch in products:
-        assert re.search(wanted, kernels[launch["kernel"]]), launch
+        code = kernels[launch["kernel"]]
+        assert re.search(wanted, code), launch
+        assert re.search(r"LDSM|GMMA", code) or not target.startswith("sm_"), launch
 
 
 @pytest.mark.parametrize(
@@ -174,7 +146,7 @@ def tile_code(target, binary, **changes):
     """The instructions of a float16 product whose threads have 64 sums each."""
     threads = 128 if target.startswith("sm_") else 64
     fields = {"rows": 128, "columns": threads // 2, "depth": 32, "threads": threads}
-    fields |= {"stages": 2, "splits": 1}
+    fields |= {"stages": 2, "splits": 1, "matrix_instr_nonkdim": 16, "kpack": 2}
     words = [f"{name}={value}" for name, value in (fields | changes).items()]
     output_of(TAPER.with_name("tile_binary"), target, binary, *words, env=require_compiler(target))
     return kernels_in(binary, target)
@@ -212,9 +184,23 @@ def test_common_knobs_reach_the_machine_code(tmp_path):
     usual = code()[0]
     products = usual.count("HMMA")
     assert code(rows=64)[0].count("HMMA") == code(threads=256)[0].count("HMMA") == products // 2
-    assert "DEPBAR.LE SB0, 0x0" in usual and "DEPBAR.LE SB0, 0x1" in code(stages=3)[0]
+    assert "DEPBAR.LE SB0, 0x1" not in usual and "DEPBAR.LE SB0, 0x1" in code(stages=3)[0]
     assert ".128 [" in usual and not re.search(r"LDG\S*\.128", code(vector=2)[0])
-    assert len(code(splits=2)) == 2
+    assert len(code(splits=3)) == 2
+    [clustered] = code(splits=2).values()
+    assert "UCGABAR" in clustered and "UCGABAR" not in usual
+    grouped = code(matrix_instr_nonkdim=64)[0]
+    assert "HGMMA.64x64x16" in grouped and "LDSM" in usual and "LDSM" not in grouped
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_product_has_no_bank_conflicts_and_reads_each_tile_once(target, tmp_path):
+    x = torch.randn(256, 512).half()
+    path = export(torch.nn.Linear(512, 256, bias=False).half(), x, tmp_path / "model.pt2")
+    [launch] = count_accesses(path, [x], target, tmp_path)
+    rows, columns = map(int, re.match(r"tile (\d+)x(\d+)", launch["schedule"]).groups())
+    assert launch["passes"] > 0 == launch["conflicts"]
+    assert launch["moved"] == 2 * 256 * 256 * (512 // rows + 512 // columns + 1)
 
 
 class Ordering(torch.nn.Module):

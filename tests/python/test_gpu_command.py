@@ -123,7 +123,7 @@ def run_gpu_check(folder, env, *flags):
         if " => " in line and str(moved) not in line
     }
     assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0"}
-    command = [sys.executable, moved / "check.py", "--small", "--jobs", "1", *flags]
+    command = [sys.executable, moved / "check.py", "--small", "--parts", "--jobs", "1", *flags]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | env, capture_output=True, text=True
     )

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torchvision
+import transformers
 from safetensors.torch import load_file
 from torch import nn
 
@@ -113,8 +114,8 @@ def compiled_source(monkeypatch, folder):
 
 
 def assert_matrix_instructions(log, gpu, dtype):
-    if gpu[1] not in ("opencl", "gfx1100"):
-        calls = re.findall(r"\bmatrix_\d+x\d+x\d+_(\w+)\(", log.read_text())
+    if gpu[1] != "opencl":
+        calls = re.findall(r"^ +(?:matrix_\d+x\d+x\d+|GROUP_MATRIX)_(\w+)\(", log.read_text(), re.M)
         assert calls and set(calls) <= set(dtype.split()), calls
 
 
@@ -141,6 +142,41 @@ def test_an_autocast_lstm(gpu, autocast, dtype, tmp_path, monkeypatch):
     # Another order of summation rounds a few states the other way, which is little beside all.
     assert relative_error(actual, expected) < relative_error(exact, expected) / 4
     assert_matrix_instructions(log, gpu, dtype)
+
+
+def rounded_to_tf32(x):
+    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+class TwoProducts(nn.Module):
+    def forward(self, x, w):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ w
+        return x @ w, exact
+
+
+@on_gpus("cuda")
+def test_tf32_rounds_to_nearest_and_only_where_it_may(gpu, tmp_path):
+    x, w = torch.randn(32, 64), torch.randn(64, 48)
+    path = export(TwoProducts(), (x, w), tmp_path / "model.pt2")
+    assert_all_close(run_model(path, (x, w), *gpu), [x @ w, x @ w], 1e-6)
+    has_tf32 = gpu[1] in ("cuda", "sm_80")
+    first = rounded_to_tf32(x) @ rounded_to_tf32(w) if has_tf32 else x @ w
+    assert_all_close(run_model(path, (x, w), *gpu, "--autocast", "tf32"), [first, x @ w], 1e-6)
+    said = taper("inspect", path, *gpu, "--autocast", "tf32", "--stage", "kernels").stderr
+    assert ("has no TF32" in said) != has_tf32
+
+
+@on_gpus("cuda")
+def test_a_transformer_layer_takes_few_launches(gpu, tmp_path):
+    """Q, K and V share one, and so do a norm's statistics and both widths of its result."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    config = transformers.BertConfig(**sizes, num_attention_heads=2, return_dict=False)
+    model = transformers.BertModel(config, add_pooling_layer=False).eval()
+    path = export(model, torch.randint(100, (1, 16)), tmp_path / "model.pt2")
+    launches = taper_json("inspect", path, *gpu, "--autocast", "fp16", "--stage", "kernels")
+    layers = [each["layer"] for each in launches["launches"] if not each["prepares"]]
+    assert sum("layer.1." in layer for layer in layers) == 7
 
 
 def assert_same_log(actual, expected, tolerance):

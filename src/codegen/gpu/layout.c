@@ -13,16 +13,20 @@ Value gpu_unswizzled(const Layout *l, Spot at) {
     return ir_scale_add(outer, span, inner);
 }
 
+static int reach_of(const Layout *l) {
+    return l->mixes_spans ? BANK_ROW_BYTES : layout_span(l);
+}
+
 static Value swizzled(Builder *b, const Layout *l, Spot at) {
     Value plain = define(b, gpu_unswizzled(l, at));
     Value turn = ir_times(ir_div(plain, BANK_ROW_BYTES), l->grain);
     return define(
-        b, ir_operate(plain, IR_BIT_XOR, ir_operate_with(turn, IR_BIT_AND, layout_span(l) - 1)));
+        b, ir_operate(plain, IR_BIT_XOR, ir_operate_with(turn, IR_BIT_AND, reach_of(l) - 1)));
 }
 
 /* A swizzle is linear over XOR. Most of the fixed part is added last, to become an immediate. */
 Value gpu_offset_in(Builder *b, const Layout *l, Position at) {
-    if (layout_span(l) <= l->grain)
+    if (reach_of(l) <= l->grain)
         return ir_add(gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed));
     Value own = swizzled(b, l, at.own), fixed = swizzled(b, l, at.fixed);
     return ir_add(ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS)),

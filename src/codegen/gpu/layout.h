@@ -17,9 +17,10 @@ enum { BANK_ROW_BYTES = 128 };
 typedef struct {
     DType dtype;
     int lines, depth;
-    bool is_across; /* the lines are innermost */
-    int grain;      /* bytes */
-    int offset;     /* in a stage */
+    bool is_across;   /* the lines are innermost */
+    int grain;        /* bytes */
+    int offset;       /* in a stage */
+    bool mixes_spans; /* the swizzle may move a grain to another of the spans in 128 bytes */
 } Layout;
 
 static inline int layout_bytes(const Layout *l) {

@@ -3,10 +3,6 @@
 
 enum { WARP = 32 };
 
-static bool has_pairs(const Tiling *t) {
-    return tiling_has(t, MATRIX_MMA) || tiling_has(t, MATRIX_WGMMA);
-}
-
 Unit gpu_declare_unit(Builder *b, const Tiling *t) {
     Value unit = let(b, IR_TYPE(U32), "unit", ir_div(b->gpu->thread, t->unit_threads));
     Unit own = {.lane = let(b, IR_TYPE(U32), "lane", ir_mod(b->gpu->thread, t->unit_threads))};
@@ -35,7 +31,7 @@ static Position in_fragment(Builder *b, const Tiling *t, Value lane, Value e) {
     Value zero = number(b, 0);
     if (!t->instruction)
         return (Position){{zero, zero}, {zero, zero}};
-    if (has_pairs(t))
+    if (tiling_has_pairs(t))
         return (Position){
             {ir_scale_add(ir_div(lane, WARP), 16, ir_div(ir_mod(lane, WARP), 4)),
              ir_times(ir_mod(lane, 4), 2)},
@@ -94,7 +90,7 @@ static Value spilled_at(Builder *b, const Tiling *t, Value slice, Value part, Po
 
 void gpu_spill_sums(Builder *b, const Tile *tile, Value pass) {
     const Tiling *t = tile->tiling;
-    int width = has_pairs(t) && !t->results.is_across ? 2 : 1;
+    int width = tiling_store_width(t);
     OneSum one = open_sums(b, tile, width);
     open_if(b, 0, ir_operate(ir_div(one.row_fragment, t->pass_fragments), IR_EQ, pass));
     Value fragment = ir_element(ir_element(tile->sums, one.row_fragment), one.column_fragment);

@@ -4,16 +4,15 @@
 #include "base/integer.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 enum {
-    MOST_DEFAULT_SUMS = 64,  /* registers; more would leave a unit a single block */
     MOST_WAITING = 56,       /* registers for the runs on their way to shared memory */
     FEWEST_LINES = 4,        /* of a side; for less, groups do better */
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
-    MOST_LINES = 128,
-    DEEPEST = 512,
-    RUN_INSTRUCTIONS = 6, /* to find, load and store one; a border takes as many again */
-    MOST_DEFAULT_STAGES = 4,
+    MOST_LINES = 256,
+    DEEPEST_BYTES = 512,
+    MOST_DEFAULT_STAGES = 8,
     MOST_DEFAULT_SPLITS = 256,
 };
 
@@ -22,8 +21,7 @@ typedef struct {
     const Kernel *kernel;
     Contraction contraction;
     double batch, rows, columns, depth;
-    int widths[2];   /* of each operand's runs */
-    bool crosses[2]; /* they go along the side, and so reach shared memory one element at a time */
+    int widths[2]; /* of each operand's runs */
     int most_splits;
     GpuSchedule best;
     double best_cycles;
@@ -38,26 +36,13 @@ static void measure_operands(Search *s) {
     for (int i = 0; i < 2; i++) {
         const Access *access = &unrounded(c->products[0]->operands[i])->access;
         Variables side = i ? c->columns : c->rows;
-        s->crosses[i] = gpu_stride(access, c->depth) > gpu_stride(access, side);
         s->widths[i] =
-            gpu_access_width(s->kernel, access, s->crosses[i] ? side : c->depth, ACCESS_BYTES);
+            gpu_access_width(s->kernel, access, c->lies_across[i] ? side : c->depth, ACCESS_BYTES);
     }
 }
 
-/* The arithmetic of a step, or its reads of shared memory. */
-static double multiply_cycles(const Tiling *t) {
-    double products = (double)t->rows * t->columns * t->parts * t->depth;
-    int bytes = dtype_info[t->held[1]].bytes;
-    double rate = t->instruction ? (double)MATRIX_BYTES / bytes : MULTIPLIES * 4. / bytes;
-    double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
-    /* Threads that read the same line share the read, which halves its cost. */
-    double reads = lines * t->row_units * t->column_units * t->depth * bytes / SHARED_BYTES /
-                   (t->instruction ? 1 : 2);
-    return fmax(products / rate, reads) + reads / 4;
-}
-
 typedef struct {
-    double cycles, instructions, registers;
+    double bytes, instructions, registers;
     bool direct;
 } Loading;
 
@@ -67,25 +52,23 @@ static Loading estimate_loading(const Search *s, const Tiling *t, int threads) {
         const Formula *load = unrounded(s->contraction.products[0]->operands[i]);
         int run_bytes = s->widths[i] * dtype_info[load->dtype].bytes;
         double runs = (double)(i ? t->columns * t->parts : t->rows) * t->depth / s->widths[i];
-        bool direct = !s->crosses[i] && gpu_copies_directly(s->gpu, load, t->held[i], s->widths[i]);
-        all.cycles += runs * fmax(run_bytes, 4) / GLOBAL_BYTES;
-        all.cycles += s->crosses[i] ? runs * s->widths[i] * 4 / SHARED_BYTES : 0;
+        bool crosses = s->contraction.lies_across[i] != t->operands[i].is_across;
+        bool direct = !crosses && gpu_copies_directly(s->gpu, load, t->held[i], s->widths[i]);
+        all.bytes += runs * fmax(run_bytes, 4);
         double held = direct ? 0 : ceil(run_bytes / 4.);
         all.registers += ceil(runs / threads) * (1 + held + (load->access.border ? 2 : 0));
-        all.instructions += runs * (RUN_INSTRUCTIONS * (load->access.border ? 2 : 1) +
-                                    (s->crosses[i] ? s->widths[i] : 0));
+        all.instructions +=
+            runs / 32 * (6 * (load->access.border ? 2 : 1) + (crosses ? 2 * s->widths[i] : 0));
         all.direct &= direct;
     }
     return all;
 }
 
-/* How many blocks a unit holds at once. NVRTC was seen to give the plain tile three registers for
- * each sum, as it reads ahead. */
 static double count_resident(const Gpu *gpu, const Tiling *t, int threads, double waiting) {
     double sums = tiling_sums(t) * dtype_info[t->sum].bytes / 4.;
     double registers =
         fmin((t->instruction ? 1.5 : 3) * sums + waiting + 32, gpu->thread_registers);
-    double blocks = fmin((double)gpu->unit_shared_bytes / tiling_bytes(t),
+    double blocks = fmin((double)gpu->unit_shared_bytes / (tiling_bytes(t) + 1024),
                          gpu->unit_registers / registers / threads);
     return fmax(floor(blocks), 1);
 }
@@ -93,25 +76,36 @@ static double count_resident(const Gpu *gpu, const Tiling *t, int threads, doubl
 static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
     Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
-    double results = (double)t->rows * t->columns * t->parts;
+    double results = (double)t->rows * t->columns * t->parts, products = results * t->depth;
     double blocks =
         s->batch * ceil(s->rows / t->rows) * ceil(s->columns / t->columns) * schedule->splits;
-    double rounds = ceil(blocks / s->gpu->units);
+    double rounds = ceil(blocks / s->gpu->units), warps = schedule->threads / 32.;
     double resident = count_resident(s->gpu, t, schedule->threads, loading.registers);
-    double multiplying = multiply_cycles(t) + loading.instructions / MULTIPLIES;
-    /* Fewer than eight waves of 32 leave the unit idle between dependent instructions. */
-    double stalls = fmax(sqrt(256 / (schedule->threads * fmin(resident, rounds))), 1);
-    double step =
-        (fmax(multiplying, loading.cycles) + fmin(multiplying, loading.cycles) / 4) * stalls +
-        STEP_CYCLES / fmin(resident, rounds);
-    double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES);
-    double waiting = steps * LATENCY / (loading.direct ? fmax(t->stages - 1, 1) : 1);
-    step += t->stages == 1 ? LATENCY / fmin(resident, rounds) : 0;
-    double cycles = fmax(rounds * steps * step, ceil(rounds / resident) * waiting) +
-                    rounds * ending + ceil(rounds / resident) * LATENCY;
-    if (schedule->splits > 1)
-        cycles += LAUNCH_CYCLES + rounds * results * 4 / GLOBAL_BYTES;
-    return cycles;
+    int bytes = dtype_info[t->held[1]].bytes;
+    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
+    double multiplying = products * bytes / (is_grouped ? 4096 : t->instruction ? 2600 : 512);
+    double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
+    double reads = lines * t->row_units * t->column_units * t->depth * bytes / SHARED_BYTES /
+                   (t->instruction ? 1 : 2);
+    double instructions = loading.instructions + 15 * warps +
+                          (is_grouped       ? 0
+                           : t->instruction ? products * bytes / 4096 + reads / 4
+                                            : multiplying * 4 + reads / 2);
+    double moving = loading.bytes / fmin(60, 40 * rounds * s->gpu->units / blocks);
+    double step = fmax(fmax(multiplying, reads + loading.bytes / SHARED_BYTES),
+                       fmax(moving, instructions / 4));
+    double ahead = steps <= t->stages ? INFINITY : fmax(tiling_steps_ahead(t), 0.5);
+    double alone = fmax(60 + instructions / warps * 2, LATENCY / ahead);
+    double ending = results * (t->slices * 8. / SHARED_BYTES + 0.1 / t->cluster);
+    double serial =
+        LATENCY + steps * alone + results / schedule->threads * (4 * t->slices + 16. / t->cluster);
+    double cycles =
+        hypot(rounds * (steps * step + ending), ceil(rounds / resident) * serial) + 2000;
+    if (t->cluster > 1)
+        cycles += 1500 * ceil(rounds / resident) + rounds * results * t->slices * 4 / 16;
+    else if (schedule->splits > 1)
+        cycles += 3000 + rounds * results * 4 / GLOBAL_BYTES;
+    return cycles + (resident <= rounds ? 500 : 0);
 }
 
 /* It must not spill, and each stage must hide some latency. Only direct copies can be more than one
@@ -119,26 +113,32 @@ static double estimate(const Search *s, const GpuSchedule *schedule, const Tilin
 static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
     Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
-    return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <= MOST_DEFAULT_SUMS &&
+    bool has_room = tiling_has(t, MATRIX_WGMMA) || tiling_has(t, MATRIX_MMA);
+    return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <=
+               (has_room && loading.direct ? 128 : 64) &&
            loading.registers <= MOST_WAITING && t->stages <= steps &&
            (t->stages > 1 || steps == 1) && (t->stages <= 2 || loading.direct);
 }
 
 static void try_stages_and_splits(Search *s, GpuSchedule schedule) {
-    for (schedule.stages = 1; schedule.stages <= MOST_DEFAULT_STAGES; schedule.stages++) {
-        Tiling tiling;
-        if (gpu_tile(s->gpu, &s->contraction, &schedule, &tiling))
-            return;
-        for (schedule.splits = 1; schedule.splits <= s->most_splits;
-             schedule.splits += (int)max_int(schedule.splits / 3, 1)) {
+    double tiles = s->batch * ceil(s->rows / schedule.rows) * ceil(s->columns / schedule.columns);
+    for (schedule.splits = 1; schedule.splits <= s->most_splits;
+         schedule.splits += schedule.splits < s->gpu->cluster_blocks
+                                ? schedule.splits
+                                : (int)max_int(schedule.splits / 3, 1)) {
+        for (schedule.stages = 1; schedule.stages <= MOST_DEFAULT_STAGES; schedule.stages++) {
+            Tiling tiling;
+            if (gpu_tile(s->gpu, &s->contraction, &schedule, &tiling))
+                break;
             double cycles = estimate(s, &schedule, &tiling);
             if (cycles < s->best_cycles && is_safe_default(s, &schedule, &tiling)) {
                 s->best = schedule;
                 s->best_cycles = cycles;
             }
-            if (schedule.splits * schedule.depth >= s->depth)
-                break;
         }
+        if (schedule.stages == 1 || schedule.splits * schedule.depth >= s->depth ||
+            tiles * schedule.splits >= 2 * s->gpu->units)
+            break;
     }
 }
 
@@ -151,7 +151,9 @@ static int most_threads(const Gpu *gpu) {
 }
 
 static void try_depths_and_threads(Search *s, GpuSchedule at) {
-    int deepest = power_for(fmax(s->depth, 64), DEEPEST);
+    int deepest =
+        power_for(fmax(s->depth, 64),
+                  DEEPEST_BYTES / dtype_info[s->contraction.products[0]->operands[1]->dtype].bytes);
     for (at.depth = 8; at.depth <= deepest; at.depth *= 2)
         for (at.threads = fewest_threads(s->gpu); at.threads <= most_threads(s->gpu);
              at.threads *= 2)
@@ -185,6 +187,9 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
         start.kpack = 1; /* which allows shallower steps */
         search_tiles(&s, start);
     }
+    start.matrix_instr_nonkdim = WARPGROUP_ROWS;
+    if (gpu_instruction(gpu, s.contraction.products[0], WARPGROUP_ROWS) && !getenv("X_NO_WGMMA"))
+        search_tiles(&s, start);
     *schedule = s.best;
     return isfinite(s.best_cycles);
 }

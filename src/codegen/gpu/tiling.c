@@ -38,8 +38,8 @@ static void choose_fragments(const Gpu *gpu, const Formula *product, Tiling *t) 
     for (int side = 0; side < 2; side++)
         t->held[side] = instruction || bytes ? operand_dtype(product, side) : t->sum;
     bool is_grouped = tiling_has(t, MATRIX_WGMMA);
-    t->kpack = is_grouped ? 1 : t->kpack;
-    t->unit_threads = instruction ? gpu->wave_width * (is_grouped ? 4 : 1) : 1;
+    t->kpack = is_grouped || tiling_has(t, MATRIX_WMMA) ? 1 : t->kpack;
+    t->unit_threads = instruction ? gpu->wave_width * (is_grouped ? WARPGROUP_WAVES : 1) : 1;
     t->fragment_rows = instruction ? instruction->m : 1;
     t->fragment_columns = instruction ? instruction->n : 1;
     t->read_depth =
@@ -87,26 +87,37 @@ static void lay_out_operands(const Contraction *c, Tiling *t) {
                               : tiling_has(t, MATRIX_WGMMA) && bytes == 2 && lines >= 16;
         bool is_across = transposes && c->lies_across[side];
         Layout *l = &t->operands[side];
-        *l = (Layout){
-            t->held[side], lines, t->depth, is_across, is_across ? 8 * bytes : ACCESS_BYTES,
-            t->stage_bytes};
+        *l = (Layout){t->held[side],
+                      lines,
+                      t->depth,
+                      is_across,
+                      is_across ? 8 * bytes : ACCESS_BYTES,
+                      .offset = t->stage_bytes};
         t->stage_bytes +=
             (int)ceil_div((int64_t)layout_bytes(l) * (side ? t->parts : 1), alignment) * alignment;
     }
 }
 
-/* What the lanes that store together hold of one line. */
-static int grain_of_results(const Tiling *t, bool is_across) {
-    if (is_across || tiling_has(t, MATRIX_MFMA))
-        return ACCESS_BYTES;
-    int columns = t->instruction ? t->instruction->n : t->column_units;
-    return (int)max_int((int64_t)columns * dtype_info[t->sum].bytes, ACCESS_BYTES);
+/* The lanes that store together hold a piece of each of a few lines, which must not meet. */
+static int grain_of_results(const Tiling *t) {
+    int piece = t->column_units * dtype_info[t->sum].bytes, apart = 1;
+    if (t->instruction && tiling_store_width(t) > 1) {
+        piece = tiling_has_pairs(t) ? 32 : ACCESS_BYTES;
+    } else if (t->instruction) {
+        piece = tiling_has_pairs(t) ? 32 : 64;
+        apart = tiling_has_pairs(t) ? 2 : matrix_adjoining_rows(t->instruction);
+    } else if (t->results.is_across) {
+        piece = ACCESS_BYTES;
+    }
+    int rows_of_banks = apart * layout_span(&t->results) / BANK_ROW_BYTES;
+    return (int)max_int(piece / max_int(rows_of_banks, 1), ACCESS_BYTES);
 }
 
 void gpu_plan_passes(const Contraction *c, Tiling *t, int fragments) {
     t->pass_fragments = fragments;
-    t->results = (Layout){t->sum, tiling_pass_rows(t), t->columns, c->stores_down,
-                          .grain = grain_of_results(t, c->stores_down)};
+    t->results =
+        (Layout){t->sum, tiling_pass_rows(t), t->columns, c->stores_down, .mixes_spans = true};
+    t->results.grain = grain_of_results(t);
     t->result_bytes = t->slices * t->parts * layout_bytes(&t->results);
 }
 

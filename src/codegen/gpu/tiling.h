@@ -50,6 +50,19 @@ static inline bool tiling_is_swapped(const Tiling *t) {
     return t->is_chained && t->instruction && !tiling_has(t, MATRIX_MMA);
 }
 
+/* Whether a lane holds sums of neighbouring columns in twos, as NVIDIA's do. */
+static inline bool tiling_has_pairs(const Tiling *t) {
+    return tiling_has(t, MATRIX_MMA) || tiling_has(t, MATRIX_WGMMA);
+}
+
+/* How many of a lane's sums adjoin among the results in shared memory. */
+static inline int tiling_store_width(const Tiling *t) {
+    if (tiling_has_pairs(t))
+        return t->results.is_across ? 1 : 2;
+    bool adjoin = t->instruction && t->results.is_across != tiling_is_swapped(t);
+    return adjoin && matrix_adjoining_rows(t->instruction) > 1 ? 4 : 1;
+}
+
 static inline int tiling_sums(const Tiling *t) {
     return t->row_fragments * t->column_fragments * t->fragment_sums;
 }

@@ -66,7 +66,7 @@ static struct {
     Thread blocks[MOST_CLUSTERED][MOST_THREADS], *threads, *current;
     unsigned char *shared_rooms;
     uint64_t launches;
-    bool is_reversed;
+    bool is_reversed, counts;
     /* Lanes fill one side while slower ones still read the other. */
     int side;
     unsigned words[2][WIDEST_WAVE];
@@ -128,10 +128,25 @@ static void require_shared(const void *place, size_t bytes) {
         abandon(ILLEGAL_ADDRESS, "an access that is misaligned, or outside shared memory");
 }
 
+static void count_access(const void *site, const void *address, int bytes) {
+    const EmulatedKernel *kernel = gpu.grid->kernel;
+    if (!gpu.counts || (uintptr_t)address - (uintptr_t)gpu.current->memory < sizeof(ThreadMemory))
+        return;
+    bool is_shared = (uintptr_t)address - (uintptr_t)gpu.shared_rooms <
+                         (size_t)MOST_CLUSTERED * (SHARED_ROOM + GUARD_BYTES) ||
+                     ((const char *)address >= kernel->shared_start &&
+                      (const char *)address < kernel->shared_end);
+    if (is_shared || memory_holds(address))
+        counts_add((CountedAccess){(uintptr_t)site, (uintptr_t)address, bytes, lane(),
+                                   .is_shared = is_shared});
+}
+
 static void load_matrices(unsigned *to, const void *row, int count, int transposes) {
     unsigned short(*rows)[8] = gpu.rows[gpu.side];
     require_shared(row, sizeof *rows);
     memcpy(rows[lane()], row, sizeof *rows);
+    if (lane() < 8 * count)
+        count_access(__builtin_return_address(0), row, sizeof *rows);
     pause_at(AT_MATRIX);
     int line = lane() / 4, pair = lane() % 4 * 2;
     for (int i = 0; i < count; i++, rows += 8)
@@ -196,8 +211,11 @@ static void copy_start(void *shared, const void *global, int exists) {
         abandon(LAUNCH_FAILED, "too many copies that nothing waits for");
     Copy *copy = &thread->memory->copies[thread->copy_count++];
     *copy = (Copy){shared, .group = thread->groups};
-    if (exists)
+    count_access(__builtin_return_address(0), shared, COPY_BYTES);
+    if (exists) {
+        count_access((char *)__builtin_return_address(0) - 1, global, COPY_BYTES);
         memcpy(copy->bytes, global, COPY_BYTES);
+    }
     memset(shared, 0xff, COPY_BYTES);
 }
 
@@ -242,6 +260,7 @@ static State run_wave(unsigned first, unsigned count) {
                 fiber_switch(&gpu.scheduler, &gpu.current->fiber);
             in_state[gpu.current->state]++;
         }
+        counts_end_wave();
         bool diverged = (in_state[AT_SHUFFLE] && in_state[AT_BARRIER]) ||
                         (in_state[AT_MATRIX] && (int)in_state[AT_MATRIX] < gpu.grid->wave_width);
         if (diverged && !gpu.status) {
@@ -340,14 +359,19 @@ int grid_run(const Grid *grid) {
                                copy_wait,     load_matrices,
                                product_start, products_commit,
                                products_wait, cluster_barrier,
-                               in_block,      await_launch};
+                               in_block,      await_launch,
+                               count_access};
     struct sigaction before[SIGNAL_COUNT];
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_NODEFER},
                   &before[i]);
     unsigned clusters = grid->shape.blocks / grid->shape.cluster;
+    gpu.counts = counts_are_wanted();
     for (unsigned i = 0; i < clusters && !gpu.status; i++)
-        run_cluster(grid, in_order(i, clusters) * grid->shape.cluster);
+        if (!gpu.counts || i == (clusters - 1) / 2)
+            run_cluster(grid, (gpu.counts ? i : in_order(i, clusters)) * grid->shape.cluster);
+    if (gpu.counts)
+        counts_report(clusters);
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &before[i], NULL);
     gpu.grid = NULL;

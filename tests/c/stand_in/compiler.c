@@ -100,6 +100,7 @@ static char *write_source(const char *source) {
 /* It optimizes as the vendors' compilers do, and what a GPU would fault on traps here too. */
 static bool run_clang(const char *target, const char *source, const char *library,
                       const char *log) {
+    bool counts = counts_are_wanted(); /* when each access must stay as it is written */
     char macro[TARGET_BYTES + 8];
     snprintf(macro, sizeof macro, "-D__%s__", target);
     const char *words[] = {"clang",
@@ -109,7 +110,10 @@ static bool run_clang(const char *target, const char *source, const char *librar
                            "-w",
                            "-shared",
                            "-fPIC",
-                           "-O2",
+                           counts ? "-O0" : "-O2",
+                           counts ? "-DEMULATED_COUNTS" : "-UEMULATED_COUNTS",
+                           counts ? "-fsanitize-coverage=func,trace-loads,trace-stores" : "-w",
+                           "-fno-sanitize-link-runtime",
                            "-fvisibility=hidden",
                            "-fno-exceptions",
                            "-fno-math-errno",

@@ -46,6 +46,7 @@ typedef struct {
     void (*cluster_barrier)(void);
     unsigned char *(*in_block)(unsigned char *place, unsigned block);
     void (*await_launch)(void);
+    void (*count)(const void *site, const void *address, int bytes);
 } Emulated;
 
 /* For a kernel NAME, a module has one of these named about_NAME. */

@@ -31,6 +31,19 @@ struct EmulatedCheck {
 };
 #define RUN_CHECK [[no_unique_address]] EmulatedCheck check;
 
+/* The compiler calls these before each load and store. A run must be a vector, to move whole. */
+#ifdef EMULATED_COUNTS
+#ifndef EMULATED_HIP
+#define ELEMENTS(type, count) typedef type type##s##count __attribute__((ext_vector_type(count)))
+#endif
+#define EMULATED_HOOK(name, bytes) \
+    extern "C" __attribute__((no_sanitize("coverage"))) void __sanitizer_cov_##name##bytes(void *at) { \
+        emulated.count(__builtin_return_address(0), at, bytes); \
+    }
+#define EMULATED_HOOKS(bytes) EMULATED_HOOK(load, bytes) EMULATED_HOOK(store, bytes)
+EMULATED_HOOKS(1) EMULATED_HOOKS(2) EMULATED_HOOKS(4) EMULATED_HOOKS(8) EMULATED_HOOKS(16)
+#endif
+
 template <typename Type> struct EmulatedParameter {
     static constexpr char letter = '0' + sizeof(Type);
 };

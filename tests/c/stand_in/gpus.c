@@ -177,6 +177,7 @@ StreamStatus cuDeviceGetAttribute(int *value, DeviceAttribute attribute, int dev
     *value = attribute == ATTRIBUTE_MAJOR          ? gpus[device].capability / 10
              : attribute == ATTRIBUTE_MINOR        ? gpus[device].capability % 10
              : attribute == ATTRIBUTE_SHARED_BYTES ? gpus[device].shared_bytes
+             : gpus[device].capability == 90       ? 132
                                                    : UNITS;
     return SUCCESS;
 }

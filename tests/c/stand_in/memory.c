@@ -87,3 +87,7 @@ void *memory_resolve(const void *pointer, size_t bytes) {
     char *start = (char *)pointer - device_bias;
     return allocation && start + bytes <= allocation->start + allocation->bytes ? start : NULL;
 }
+
+bool memory_holds(const void *resolved) {
+    return allocation_at((const char *)resolved + device_bias) != NULL;
+}

@@ -5,6 +5,8 @@
  *   STAND_IN_GPUS     the architectures that it offers, with commas between
  *   STAND_IN_MEMORY   the bytes of device memory
  *   STAND_IN_REFUSES  a flag that its compiler does not know
+ *   STAND_IN_COUNTS   logs each launch's bank conflicts and bytes of global memory. It runs only
+ *                     the middle cluster, so results are wrong, and it needs a cache of its own
  *   STAND_IN_LOG      a file that gets a line for each call and kernel run, and all source */
 #ifndef TAPER_TESTS_STAND_IN_H
 #define TAPER_TESTS_STAND_IN_H
@@ -67,6 +69,8 @@ void *memory_allocate(size_t bytes);
 int memory_free(void *pointer);
 /* Where the bytes really are, or NULL unless they all lie in one allocation. */
 void *memory_resolve(const void *pointer, size_t bytes);
+/* Whether a kernel's pointer, which is one of those, is to device memory. */
+bool memory_holds(const void *resolved);
 
 /* ---- blocks.c ---- */
 
@@ -85,6 +89,22 @@ typedef struct {
 } Grid;
 
 int grid_run(const Grid *grid);
+
+/* ---- counts.c ---- */
+
+typedef struct {
+    uintptr_t site, address;
+    int bytes, lane;
+    bool is_shared; /* or else global */
+    size_t turn;
+} CountedAccess;
+
+bool counts_are_wanted(void);
+void counts_add(CountedAccess access);
+/* When each lane of a wave has stopped. */
+void counts_end_wave(void);
+/* Logs the counts of a grid of so many clusters, each like the one that ran. */
+void counts_report(int64_t clusters);
 
 /* ---- matrices.c ---- */
 

@@ -2,15 +2,22 @@
  * Usage: check_kernels TARGET KIND SEEDS, or with no argument to list the kinds. */
 #include "support/packed_layers.h"
 #include "support/random_graphs.h"
+#include "support/shaker.h"
 #include "support/trials.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-#define PRODUCT(dtype) \
-    "%0 = input \"a\" " dtype "[200, 384]\n" \
-    "%1 = weight \"b\" " dtype "[384, 136]\n" \
-    "%2 = matmul(%0, %1)\n"
+/* Each operand lies along the depth in one product, and across it in another. */
+#define PRODUCT(left, right, wide, exact) \
+    "%0 = input \"a\" " left "[208, 208]\n" \
+    "%1 = input \"b\" " right "[208, 144]\n" \
+    "%2 = weight \"w\" " right "[208, 80]\n" \
+    "%3 = " exact "(%0) " wide "\n%4 = " exact "(%1) " wide "\n%5 = " exact "(%2) " wide "\n" \
+    "%6 = permute(%3) order=[1, 0]\n" \
+    "%7 = matmul(%3, %4)\n%8 = matmul(%6, %5)\n%9 = permute(%8) order=[1, 0]\n" \
+    "output \"y\" %7\noutput \"z\" %9\n"
 
 /* Random layers of a maker's, or one graph, or else random graphs. The plainest come first. */
 static const struct {
@@ -20,9 +27,11 @@ static const struct {
 } kinds[] = {
     {"elementwise", NULL, "%0 = input \"x\" f32[1001]\n%1 = neg(%0)\n"},
     {"matmul", make_matmul, NULL},
-    {"large-matmul-f32", NULL, PRODUCT("f32")},
-    {"large-matmul-f16", NULL, PRODUCT("f16")},
-    {"large-matmul-bf16", NULL, PRODUCT("bf16")},
+    {"large-matmul-f32", NULL, PRODUCT("f32", "f32", "dtype=f32", "cast")},
+    {"large-matmul-f16", NULL, PRODUCT("f16", "f16", "dtype=f32", "cast")},
+    {"large-matmul-bf16", NULL, PRODUCT("bf16", "bf16", "dtype=f32", "cast")},
+    {"large-matmul-int8", NULL, PRODUCT("u8", "i8", "dtype=i32", "cast")},
+    {"large-matmul-tf32", NULL, PRODUCT("f32", "f32", "", "rint")}, /* which TF32 holds exactly */
     {"int8-and-16-bit-layers", make_narrow_layer, NULL},
     {"convolution", make_conv, NULL},
     {"transposed-convolution", make_conv_transpose, NULL},
@@ -49,10 +58,15 @@ static const char *target;
 static int kind, seed_count;
 
 TEST(kernels_agree_with_the_interpreter) {
-    Trials *trials = trials_create_on_gpu(
-        arena, &(CompileOptions){.device = device_find(arena, NULL, target), .threads = 1});
-    Seeds seeds = seeds_to_try(kinds[kind].text ? 1 : seed_count);
+    Shaker shaker = {.device = device_find(arena, NULL, target)};
+    CompileOptions options = {shaker.device, 1, .adjust_gpu_schedule = shake,
+                              .adjust_context = &shaker};
+    options.autocast = strstr(kinds[kind].name, "tf32") ? AUTOCAST_TF32 : AUTOCAST_OFF;
+    Trials *trials = trials_create_on_gpu(arena, &options);
+    Seeds seeds = seeds_to_try(kinds[kind].text ? (seed_count + 1) / 2 : seed_count);
     for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
+        shaker.random = seed;
+        shaker.shakes = kinds[kind].text ? seed > 0 : seed % 2;
         Arena *batch = trials_arena(trials);
         trials_add(trials,
                    kinds[kind].text    ? graph_of_text(batch, kinds[kind].text)
