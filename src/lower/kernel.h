@@ -66,6 +66,7 @@ struct Formula {
     int site;            /* which of the kernel's sites to blame for a fault */
 };
 
+/* On a GPU, a map may store a value of each row. Its offset then lacks the row's own axes. */
 typedef struct {
     Access access;
     Formula *value;
@@ -131,6 +132,12 @@ static inline bool settles_count(const Kernel *kernel) {
 
 static inline bool is_reduction(const Formula *formula) {
     return formula->kind == FORMULA_REDUCE || formula->kind == FORMULA_PRODUCT;
+}
+
+/* Whether neighbouring threads of a GPU can reduce such a row within a longer one. */
+static inline bool is_short_row(Expr length) {
+    return expr_is_fixed(length) && length.constant > 1 && length.constant <= 128 &&
+           !(length.constant & (length.constant - 1));
 }
 
 /* The product of these variables' extents. */

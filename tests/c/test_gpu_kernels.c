@@ -109,24 +109,8 @@ TEST(rnn_adjoint) {
     sweep(arena, make_rnn_adjoint, 1, 1);
 }
 
-/* Each target takes the next so many seeds, of which the odd ones get random schedules. */
 TEST(packed_layers) {
-    static const char *const targets[] = {"sm_90", "sm_80", "gfx942", "gfx90a", "gfx1100"};
-    const char *only = getenv("TAPER_TARGET");
-    Seeds seeds = seeds_to_try(2);
-    for (int i = 0; i < (only ? 1 : COUNT_OF(targets)); i++) {
-        Arena *own = arena_create(arena);
-        Shaker shaker;
-        Trials *trials = trials_on(own, only ? only : targets[i], &shaker);
-        for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
-            shaker.random = seed;
-            shaker.shakes = seed % 2;
-            trials_add(trials, random_tiled_layer(trials_arena(trials), seed, 40, 384), seed);
-        }
-        trials_finish(trials);
-        arena_free(own);
-        seeds = (Seeds){seeds.end, 2 * seeds.end - seeds.first};
-    }
+    sweep(arena, make_packed_layer, 1, 2);
 }
 
 /* Random sizes seldom allow the widest loads. These do, and have every kind of kernel. */

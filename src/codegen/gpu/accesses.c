@@ -133,13 +133,28 @@ Value gpu_load(Builder *b, const Formula *load, const Point *point) {
     return recall_formula(b, load, point);
 }
 
+/* A value of a whole row is stored where this is 0, at the row's first element. */
+static Expr distance_along_row(const Builder *b, const Store *store, const Point *point) {
+    Variables along = b->kernel->axes & ~expr_variables(store->access.offset);
+    Expr distance = fixed(0);
+    for (int id = 0; id < KERNEL_VARIABLES && b->kernel->kind == KERNEL_MAP; id++)
+        if (along & VARIABLE(id))
+            distance = expr_add(distance, point->values[id]);
+    return distance;
+}
+
 static void store_run(Builder *b, const Store *store, const Point *first, int width) {
     DType dtype = store->access.buffer->dtype;
+    Expr distance = distance_along_row(b, store, first);
+    if (expr_low(distance) > 0)
+        return;
     Value run = declare(b, fresh_variable(b, memory_type(dtype, width), "r"), NULL);
     for (int i = 0; i < width; i++)
         assign(b, gpu_element(run, i),
                gpu_narrow(b, dtype, value_of(b, unrounded(store->value), &first[i])));
     Value guard = guard_of(b, &store->access, first);
+    if (!expr_is(distance, 0))
+        guard = both(guard, ir_operate_with(index_of(b, distance), IR_EQ, 0));
     assign_if(b, guard, memory_at(b, &store->access, first, width), run);
 }
 

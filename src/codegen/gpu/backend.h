@@ -86,6 +86,10 @@ const Point *gpu_deal(Builder *b, Variables items, int width);
 void gpu_open_active(Builder *b, Value condition);
 void gpu_build_map(Builder *b);
 
+/* short_rows.c: makes the stores along the item's row, if that has short rows that neighbouring
+ * lanes can reduce together. Else it does nothing, and returns false. */
+bool gpu_store_short_rows(Builder *b, const Point *item, Variables trailing);
+
 /* ordered.c */
 void gpu_build_scatter(Builder *b);
 void gpu_build_scan(Builder *b);

@@ -133,6 +133,8 @@ void gpu_build_map(Builder *b) {
                 reduce_alike(b, &levels, item, *formula);
         }
     }
+    if (trailing && gpu_store_short_rows(b, item, trailing))
+        return;
     gpu_open_active(b, trailing || is_alone ? NULL : ir_operate_with(b->gpu->member, IR_EQ, 0));
     gpu_store(b, trailing ? open_strided(b, item, trailing) : item);
     close_scopes(b, trailing ? 2 : 1);

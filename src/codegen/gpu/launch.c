@@ -19,10 +19,13 @@ static Expr scratch_before(const Kernel *kernel, int id) {
     return bytes;
 }
 
-/* What an overlapping launch writes is not read-only, or its loads could move ahead of the wait. */
+/* What an overlapping launch writes is not read-only, or its loads could move ahead of the wait.
+ * Nor are weights that are streamed, whose loads would move behind it. */
 static void add_parameter(Builder *b, GpuLaunch *launch, const Buffer *buffer, Value pointer) {
     struct ValueNode parameter = *pointer;
-    parameter.type.read_only &= !b->device->gpu->overlaps_launches || gpu_is_constant(b, buffer);
+    bool streams = b->gpu->schedule->form == GPU_GROUPS && gpu_find_packed(b->kernel, &(Packed){0});
+    parameter.type.read_only &=
+        !b->device->gpu->overlaps_launches || (gpu_is_constant(b, buffer) && !streams);
     pointer = ir_make(b->arena, parameter);
     PUSH(b->arena, launch->buffers, buffer);
     PUSH(b->arena, b->function->buffers, pointer);

@@ -66,6 +66,10 @@ const char *gpu_tile_packed(const Gpu *gpu, const Packed *p, const GpuSchedule *
     const char *fault = gpu_tile(gpu, &bytes, &pairs, t);
     if (fault)
         return fault;
+    if (t->depth < 2 * TILED_CHUNK * t->slices)
+        return "the tile is too shallow for the block";
+    t->read_depth = TILED_CHUNK;
+    t->kpack = TILED_CHUNK / instruction->k;
     t->sum = t->results.dtype = F32;
     t->operands[1].depth = t->depth * p->bits / 8;
     int chunks = t->depth / TILED_CHUNK;

@@ -22,7 +22,7 @@ typedef struct {
     int bits, chunk;
 } Packed;
 
-/* A stage has the scales after the operands. */
+/* One read is a chunk, and a stage has the scales after the operands. */
 typedef struct {
     Tiling tiling;
     Layout input_scales, scales;

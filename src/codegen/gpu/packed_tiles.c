@@ -9,7 +9,6 @@ typedef struct {
     Tile tile; /* first, as the pipeline hands only that back */
     Packed packed;
     PackedTiling tiling;
-    Tiling by_chunk; /* for which a read is one chunk */
 } PackedTile;
 
 /* Each operand has a depth of its own: so many codes, bytes or scales. */
@@ -40,7 +39,7 @@ static Loader loader_of(Builder *b, const PackedTile *p, const Formula *load, in
 /* A thread's words of so many bytes of a fragment's lines, the `turn`th that its slice takes. */
 static void read_bytes(Builder *b, const PackedTile *p, Unit unit, int side, Value stage,
                        Value fragment, Value turn, int bytes, Value words) {
-    Tiling t = p->by_chunk;
+    Tiling t = *p->tile.tiling;
     /* A lane of AMD's takes adjoining bytes, which must not span the two halves of a chunk. */
     t.read_depth /= tiling_has(&t, MATRIX_MMA) ? 1 : 2;
     unit.slice = ir_times(unit.slice, t.operands[side].depth / t.slices / t.read_depth);
@@ -53,7 +52,7 @@ static void read_bytes(Builder *b, const PackedTile *p, Unit unit, int side, Val
 /* For each of a thread's fragments along one side, the scale of each of its sums. */
 static Value read_scales(Builder *b, const PackedTile *p, int side, Value stage, Value chunk) {
     const Layout *l = side ? &p->tiling.scales : &p->tiling.input_scales;
-    Tiling t = p->by_chunk;
+    Tiling t = *p->tile.tiling;
     *(side ? &t.row_fragments : &t.column_fragments) = 1;
     Tile line = p->tile;
     line.tiling = &t;
@@ -81,14 +80,14 @@ static float bias_of(const Packed *p) {
 /* Adds one fragment of a chunk's products, times their scales, of which the rows' may be NULL. */
 static void add_fragment(Builder *b, const PackedTile *p, Value sums, Value left, Value right,
                          Value row_scales, Value column_scales) {
-    int count = p->by_chunk.fragment_sums;
+    int count = p->tile.tiling->fragment_sums;
     Scalar start = {.real = bias_of(&p->packed)};
     Value bias = constant(b, F32, (Scalar){.real = -start.real});
     Value exact = let(b, array_of(IR_TYPE(I32), count), "exact", NULL);
     assign(b, ir_element(exact, gpu_open_unrolled(b, "e", count)),
            CALL_FOR(b, IR_TYPE(U32), "u32_of_f32", ANY_DTYPE, constant(b, F32, start)));
     close_scopes(b, 1);
-    gpu_multiply_fragments(b, &p->by_chunk, exact, left, right);
+    gpu_multiply_fragments(b, p->tile.tiling, exact, left, right);
     Value e = gpu_open_unrolled(b, "e", count);
     Value sum = ir_element(sums, e), scale = ir_element(column_scales, e);
     Value term = CALL_FOR(b, IR_TYPE(F32), "f32_of_u32", ANY_DTYPE, ir_element(exact, e));
@@ -105,7 +104,7 @@ static void add_fragment(Builder *b, const PackedTile *p, Value sums, Value left
 
 /* One of a pair of chunks, for each fragment of the columns. */
 static Value unpack(Builder *b, const PackedTile *p, Value codes, Value which) {
-    const Tiling *t = &p->by_chunk;
+    const Tiling *t = p->tile.tiling;
     int words = codes->type.extents[1] / 2;
     ValueType type = array_of(IR_TYPE(U32), gpu_fragment_words(t, 1));
     Value rights = let(b, array_of(type, t->column_fragments), "b", NULL);
@@ -120,7 +119,7 @@ static Value unpack(Builder *b, const PackedTile *p, Value codes, Value which) {
 
 static void multiply(Builder *b, const Tile *tile, Value stage) {
     const PackedTile *p = (const PackedTile *)tile;
-    const Tiling *t = &p->by_chunk;
+    const Tiling *t = p->tile.tiling;
     Value pair = gpu_open_unrolled(b, "pair", t->depth / t->slices / TILED_CHUNK / 2);
     Unit unit = gpu_declare_unit(b, t);
     ValueType type = array_of(IR_TYPE(U32), 2 * gpu_fragment_words(t, 1) * p->packed.bits / 8);
@@ -148,9 +147,6 @@ void gpu_build_packed_tiles(Builder *b) {
     bool suits = gpu_find_packed(b->kernel, &p.packed) &&
                  !gpu_tile_packed(b->device->gpu, packed, b->gpu->schedule, &p.tiling);
     ensure(suits);
-    p.by_chunk = *t;
-    p.by_chunk.kpack /= 2;
-    p.by_chunk.read_depth /= 2;
     gpu_take_shared(b, tiling_bytes(t));
     p.tile = gpu_start_tile(b, &packed->contraction, t);
     Variables in_chunk = packed->in_chunk->over;

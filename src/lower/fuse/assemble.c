@@ -158,7 +158,8 @@ static void assemble_scatter(Fuser *fuser, const Node *scatter) {
     Request update =
         open_kernel(fuser, scatter, KERNEL_SCATTER, &scatter->inputs[1]->type.shape, -1);
     Kernel *kernel = update.kernel;
-    kernel->ordered = kernel->axes & (VARIABLE(rank_of(scatter->inputs[2])) - 1);
+    if (!scatters_apart(fuser, scatter))
+        kernel->ordered = kernel->axes & (VARIABLE(rank_of(scatter->inputs[2])) - 1);
     Request target = update;
     look_up(fuser, scatter, 2, &target);
     update.slot = kernel_add_store(fuser, kernel, place, &target.index);

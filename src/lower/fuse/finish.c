@@ -138,6 +138,8 @@ void finish(Fuser *fuser, Target target) {
     gather_whiles(fuser);
     merge_kernels(fuser->arena, lowered->pool, &lowered->run, target.device);
     update_in_place(fuser->arena, lowered);
+    if (target.device->has_slow_launches)
+        share_launches(fuser->arena, &lowered->run, target.device);
     join_all(fuser, &lowered->prepare);
     join_all(fuser, &lowered->run);
     if (target.device->has_core_caches)

@@ -171,6 +171,30 @@ static Formula *expand_contraction(Fuser *fuser, const Node *node, const Request
     return product;
 }
 
+static Formula *formula_of_index(Fuser *fuser, Kernel *kernel, Expr index) {
+    Formula *formula = formula_create(fuser, kernel, FORMULA_INDEX, I64);
+    formula->expr = index;
+    return formula;
+}
+
+/* A concatenation of two equal pieces, which are both read. */
+static Formula *expand_halves(Fuser *fuser, const Node *node, const Request *wanted) {
+    int axis = (int)node->at->axis;
+    Expr half = extent_of(node->inputs[0], axis), at = wanted->index.dim[axis];
+    Formula *is_first = formula_create(fuser, wanted->kernel, FORMULA_APPLY, BOOL);
+    is_first->op = OP_lt;
+    is_first->operands[is_first->operand_count++] = formula_of_index(fuser, wanted->kernel, at);
+    is_first->operands[is_first->operand_count++] = formula_of_index(fuser, wanted->kernel, half);
+    Formula *choice = formula_create(fuser, wanted->kernel, FORMULA_APPLY, dtype_of(node));
+    choice->op = OP_where;
+    choice->operands[choice->operand_count++] = is_first;
+    Shape index = wanted->index;
+    index.dim[axis] = expr_mod(at, half);
+    for (int i = 0; i < 2; i++)
+        request(fuser, node->inputs[i], operand_of(choice, wanted, index));
+    return choice;
+}
+
 static Formula *expand_leaf(Fuser *fuser, const Node *node, const Request *wanted) {
     FormulaKind kind = node->op == OP_constant ? FORMULA_CONSTANT : FORMULA_INDEX;
     Formula *formula = formula_create(fuser, wanted->kernel, kind, dtype_of(node));
@@ -193,6 +217,8 @@ void expand(Fuser *fuser, const Node *node, const Request *wanted) {
         *wanted->slot = expand_elementwise(fuser, node, wanted);
     } else if (op_info[node->op].class == CLASS_REDUCTION) {
         *wanted->slot = expand_reduction(fuser, node, wanted);
+    } else if (node->op == OP_concat) {
+        *wanted->slot = expand_halves(fuser, node, wanted);
     } else if (node->op == OP_contract) {
         *wanted->slot = expand_contraction(fuser, node, wanted);
     } else if (node->op == OP_contract_groups) {

@@ -7,7 +7,7 @@
 
 /* A norm reads its input three times: for the mean, the variance and the result. */
 enum { MOST_COPIES = 3, MOST_CHEAP_COPIES = 8, MOST_FORMULAS = 200, MOST_REQUESTS = 64 };
-enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256, MOST_STEPS_TO_ROWS = 8 };
+enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256 };
 
 static bool is_cheap(const Node *node) {
     return is_elementwise(node->op) &&
@@ -16,7 +16,7 @@ static bool is_cheap(const Node *node) {
 }
 
 /* Whether computing it again reads no more than loading it would. */
-static bool is_cheap_to_repeat(const Node *node) {
+bool is_cheap_to_repeat(const Node *node) {
     if (!is_cheap(node))
         return false;
     int full = 0;
@@ -75,24 +75,25 @@ static int first_alike(const Entry *entry, int at) {
     return first;
 }
 
-static Variables used_variables(const Request *wanted) {
+Variables used_variables(const Request *wanted) {
     return index_variables(&wanted->index) & ALL_KERNEL_VARIABLES;
 }
 
 /* Whether no loop over these has another loop outside it. */
-static bool are_leading_axes(const Kernel *kernel, Variables variables) {
+bool are_leading_axes(const Kernel *kernel, Variables variables) {
     Variables others = kernel->axes & ~variables;
     return !(variables & ~kernel->axes) && (!others || variables < (others & -others));
 }
 
-static bool can_reduce_inside(const Node *node, const Request *wanted) {
+static bool can_reduce_inside(const Fuser *fuser, const Node *node, const Request *wanted) {
     const Kernel *kernel = wanted->kernel;
     Variables used = used_variables(wanted);
     if (kernel->kind != KERNEL_MAP || is_contraction(kernel->subject->op) ||
         kernel->subject->op == OP_pack || !are_leading_axes(kernel, used) ||
         kernel->variable_count + MOST_COPIES * rank_of(node) > KERNEL_VARIABLES)
         return false;
-    return used == kernel->axes || (used && (!kernel->row_axes || kernel->row_axes == used));
+    return used == kernel->axes || (used && (!kernel->row_axes || kernel->row_axes == used ||
+                                             can_lengthen_rows(fuser, kernel, used)));
 }
 
 /* The most buffers that it can come to need, if each operand that is still open is loaded. */
@@ -105,7 +106,7 @@ static int count_leaves(const Kernel *kernel) {
     return count;
 }
 
-static bool can_compute_inside(const Fuser *fuser, const Node *node, const Request *wanted) {
+bool can_compute_inside(const Fuser *fuser, const Node *node, const Request *wanted) {
     const Kernel *kernel = wanted->kernel;
     Variables used = used_variables(wanted);
     int most_buffers = fuser->device->most_buffers;
@@ -113,28 +114,11 @@ static bool can_compute_inside(const Fuser *fuser, const Node *node, const Reque
     if (wanted->must_load || kernel->region != entry_of(fuser, node)->region ||
         (kernel->formulas.count > MOST_FORMULAS && kernel->subject->op != OP_stack) ||
         (most_buffers && count_leaves(kernel) + node->input_count > most_buffers) ||
-        kernel_trips(kernel, used) > 1.5 * elements)
+        kernel_trips(kernel, used) > most_repeats(fuser, node) * elements)
         return false;
     if (op_info[node->op].class == CLASS_REDUCTION)
-        return can_reduce_inside(node, wanted);
+        return can_reduce_inside(fuser, node, wanted);
     return !(wanted->loops & ~used) || are_leading_axes(kernel, used);
-}
-
-/* Whether it is made, within so many steps, of a reduction along each of its rows. */
-static bool follows_rows(const Node *node, Expr count, int steps) {
-    if (op_info[node->op].class == CLASS_REDUCTION)
-        return node->at->axes == AXIS(rank_of(node) - 1) &&
-               expr_same(shape_count(&node->inputs[0]->type.shape), count);
-    for (int i = 0; i < node->input_count && (is_elementwise(node->op) || is_view(node->op)); i++)
-        if (steps && follows_rows(node->inputs[i], count, steps - 1))
-            return true;
-    return false;
-}
-
-/* A norm that several kernels finish needs one more, for its statistics. */
-static bool saves_a_launch_if_stored(const Fuser *fuser, const Node *node) {
-    return fuser->device->has_slow_launches &&
-           follows_rows(node, shape_count(&node->type.shape), MOST_STEPS_TO_ROWS);
 }
 
 static bool should_inline(const Fuser *fuser, const Node *node) {
@@ -181,6 +165,20 @@ static void load_everywhere(Fuser *fuser, const Node *node, const Kernel *except
     FOR_EACH (wanted, entry->requests)
         if (wanted->kernel != except)
             *wanted->slot = formula_load(fuser, wanted, entry->place);
+}
+
+/* The kernel that computes it anyway also stores it for the others. */
+static void store_in_passing(Fuser *fuser, const Node *node, Request own) {
+    Entry *entry = entry_of(fuser, node);
+    own.slot = kernel_add_store(fuser, own.kernel, place_ensure(fuser, node), &own.index);
+    load_everywhere(fuser, node, own.kernel);
+    int kept = 0;
+    FOR_EACH (wanted, entry->requests)
+        if (wanted->kernel == own.kernel)
+            entry->requests.items[kept++] = *wanted;
+    entry->requests.count = kept;
+    request(fuser, node, own);
+    inline_everywhere(fuser, node);
 }
 
 static void store_and_load(Fuser *fuser, const Node *node) {
@@ -315,11 +313,14 @@ static void fuse_node(Fuser *fuser, const Node *node) {
     const Entry *entry = entry_of(fuser, node);
     if (see_through_pad(fuser, node))
         return;
-    if (node->op == OP_input || node->op == OP_weight || assemble(fuser, node)) {
+    if (is_choice_of_slices(fuser, node) && should_inline(fuser, node)) {
+        inline_everywhere(fuser, node);
+    } else if (node->op == OP_input || node->op == OP_weight || assemble(fuser, node)) {
         load_everywhere(fuser, node, NULL);
     } else if (entry->chain && stays_in_chain(fuser, node)) {
         compute_in_chain(fuser, node);
-    } else if (node->op == OP_reshape && index_is_too_long(entry)) {
+    } else if (node->op == OP_reshape &&
+               (index_is_too_long(entry) || tells_rows_apart(fuser, node))) {
         store_and_load(fuser, node);
     } else if (is_view(node->op) && (!entry->place.buffer || is_one_to_one(node->op))) {
         see_through(fuser, node);
@@ -329,7 +330,11 @@ static void fuse_node(Fuser *fuser, const Node *node) {
     } else if (node->input_count && should_inline(fuser, node)) {
         inline_everywhere(fuser, node);
     } else {
-        store_and_load(fuser, node);
+        const Request *own = request_of_each_row(fuser, node);
+        if (own)
+            store_in_passing(fuser, node, *own);
+        else
+            store_and_load(fuser, node);
     }
 }
 

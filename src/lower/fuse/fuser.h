@@ -84,6 +84,29 @@ static inline int at_node(const Node *node) {
 void assign_regions(Fuser *fuser);
 void find_chains(Fuser *fuser);
 
+/* fuse.c */
+bool is_cheap_to_repeat(const Node *node);
+Variables used_variables(const Request *wanted);
+bool are_leading_axes(const Kernel *kernel, Variables variables);
+bool can_compute_inside(const Fuser *fuser, const Node *node, const Request *wanted);
+
+/* launches.c. Where launches are quick, each gives false or NULL. */
+bool saves_a_launch_if_stored(const Fuser *fuser, const Node *node);
+/* How many times, on average, a kernel may compute each of the node's elements. */
+double most_repeats(const Fuser *fuser, const Node *node);
+/* If the node is made of the rows of the first kernel that needs it, as a scale is of its codes'
+ * kernel, that kernel's request. */
+const Request *request_of_each_row(const Fuser *fuser, const Node *node);
+/* Whether the stored reshape should have the kernel, since its axes group its input's short rows
+ * into longer ones. */
+bool tells_rows_apart(const Fuser *fuser, const Node *reshape);
+/* Whether a kernel with short rows can also reduce the longer ones of these leading axes. */
+bool can_lengthen_rows(const Fuser *fuser, const Kernel *kernel, Variables rows);
+/* Whether it joins two halves that would each need a kernel to copy them. */
+bool is_choice_of_slices(const Fuser *fuser, const Node *node);
+/* Whether no two updates can meet, so that they need no order. */
+bool scatters_apart(const Fuser *fuser, const Node *scatter);
+
 /* formulas.c */
 Kernel *kernel_create(Fuser *fuser, const Node *subject, Region *region, int position);
 /* Adds a variable to the kernel and to *set, unless the extent is 1. */

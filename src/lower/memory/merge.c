@@ -1,7 +1,7 @@
 /* Merges kernels over the same elements: a norm's sums, or an optimizer's updates of one weight. */
 #include "lower/memory/passes.h"
 
-enum { FURTHEST_MOVE = 4, MOST_FORMULAS = 160, MOST_STORES = 8 };
+enum { FURTHEST_MOVE = 4, MOST_FORMULAS = 160, MOST_STORES = 8, MOST_SHARED_BUFFERS = 64 };
 
 static Variables reduced_variables(const Kernel *kernel) {
     Variables over = 0;
@@ -150,6 +150,51 @@ void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, const Device 
         if (partner &&
             (!most_buffers || partner->buffers.count + (*kernel)->buffers.count <= most_buffers))
             merge(arena, pool, partner, *kernel);
+        else
+            PUSH(arena, kept, *kernel);
+    }
+    *kernels = kept;
+}
+
+/* Whether the two only put independent values in their places, and have the same axes. */
+static bool can_share_launch(const Device *device, const Kernel *first, const Kernel *second) {
+    bool are_copies = first->copies_update && second->copies_update;
+    bool are_scatters =
+        first->kind == KERNEL_SCATTER && second->kind == KERNEL_SCATTER && !first->ordered &&
+        !second->ordered && !is_too_large(first, second) &&
+        first->stores.items[0]->access.lookup_count == second->stores.items[0]->access.lookup_count;
+    int most_buffers = device->most_buffers ? device->most_buffers : MOST_SHARED_BUFFERS;
+    return (are_copies || are_scatters) && first->region == second->region &&
+           first->axes == second->axes && same_extents(first, second, first->axes) &&
+           !kernels_conflict(first, second) &&
+           first->buffers.count + second->buffers.count <= most_buffers;
+}
+
+static void share_launch(Arena *arena, Kernel *first, const Kernel *second) {
+    FOR_EACH (formula, second->formulas)
+        (*formula)->site += first->sites.count;
+    FOR_EACH (site, second->sites)
+        PUSH(arena, first->sites, *site);
+    FOR_EACH (store, second->stores)
+        PUSH(arena, first->stores, *store);
+    Arena *scratch = arena_create(arena);
+    kernel_find_uses(arena, scratch, first);
+    arena_free(scratch);
+}
+
+void share_launches(Arena *arena, Kernels *kernels, const Device *device) {
+    Kernels kept = {0};
+    FOR_EACH (kernel, *kernels) {
+        Kernel *partner = NULL;
+        for (int i = kept.count - 1; !partner && i >= 0 && i >= kept.count - FURTHEST_MOVE; i--) {
+            if (can_share_launch(device, kept.items[i], *kernel))
+                partner = kept.items[i];
+            else if (kept.items[i]->region != (*kernel)->region || kept.items[i]->sites.count ||
+                     kernels_conflict(kept.items[i], *kernel))
+                break;
+        }
+        if (partner)
+            share_launch(arena, partner, *kernel);
         else
             PUSH(arena, kept, *kernel);
     }

@@ -8,6 +8,10 @@
  * kernel gets more than `most_buffers`, unless that is 0. */
 void merge_kernels(Arena *arena, ExprPool *pool, Kernels *kernels, const Device *device);
 
+/* Makes one kernel of the scatters into a layer's keys and values, and of the final copies of
+ * state, though nothing is saved but launches. */
+void share_launches(Arena *arena, Kernels *kernels, const Device *device);
+
 /* Has a live weight's new values stored in it at once, where no later kernel reads the old ones. */
 void update_in_place(Arena *arena, Lowered *lowered);
 

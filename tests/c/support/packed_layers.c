@@ -2,6 +2,7 @@
 
 #include "graph/build.h"
 #include "graph/quantize.h"
+#include "support/draft.h"
 #include "support/graphs.h"
 
 Node *weight_between(Graph *graph, DType dtype, Shape shape, double low, double high) {
@@ -85,24 +86,33 @@ Graph *random_packed_layers(Arena *arena, uint64_t seed) {
     return graph;
 }
 
-Graph *random_tiled_layer(Arena *arena, uint64_t seed, int64_t tokens, int64_t side) {
-    uint64_t random = seed;
-    Graph *graph = graph_create(arena);
+/* One that a GPU's tiles can take, with a bias and a residual. The three sizes are bounds. */
+static Node *tiled_layer(GraphDraft *draft, int tokens, int deepest, int widest) {
+    Graph *graph = draft->graph;
     /* Half have the sizes that models do, which allow the widest loads. */
-    bool is_aligned = random_int(&random, 0, 1);
-    int64_t group = random_int(&random, 0, 3) ? 32 : 64, unit = is_aligned ? 128 : group;
-    int64_t depth = unit * random_int(&random, 1, side / unit);
-    int64_t outputs =
-        is_aligned ? 16 * random_int(&random, 1, side / 64) : random_int(&random, 1, side / 4);
-    int64_t example = random_int(&random, 1, random_int(&random, 0, 2) ? tokens : 4);
-    Expr rows =
-        random_int(&random, 0, 2) ? fixed(example) : graph_add_symbol(graph, 1, tokens, example);
-    InputKind kind = random_int(&random, 0, 2) ? BY_GROUP : BY_ROW;
-    Node *x = input_of_kind(graph, kind, rows, depth, random_int(&random, 0, 3) ? 32 : group);
-    Node *w = random_weight(graph, outputs, depth, random_int(&random, 0, 4) ? group : depth,
-                            random_int(&random, 0, 3) ? 4 : 8,
-                            (DType[]){F16, F16, BF16, F32}[random_int(&random, 0, 3)]);
+    bool is_aligned = one_in(draft, 2);
+    int group = one_in(draft, 4) ? 64 : 32, unit = is_aligned ? 128 : group;
+    int64_t depth = (int64_t)unit * (1 + draw(draft, deepest / unit));
+    int64_t outputs = is_aligned ? 16 * (1 + draw(draft, widest / 16)) : 1 + draw(draft, widest);
+    int64_t example = 1 + draw(draft, one_in(draft, 3) ? 4 : tokens);
+    Expr rows = one_in(draft, 3) ? graph_add_symbol(graph, 1, tokens, example) : fixed(example);
+    InputKind kind = one_in(draft, 3) ? BY_ROW : BY_GROUP;
+    Node *x = input_of_kind(graph, kind, rows, depth, one_in(draft, 4) ? group : 32);
+    int bits = one_in(draft, 4) ? 8 : 4;
+    DType scales = (DType[]){F16, F16, BF16, F32}[draw(draft, 4)];
+    Node *w = random_weight(graph, outputs, depth, one_in(draft, 4) ? depth : group, bits, scales);
     Node *y = op_add(linear(x, w), weight_between(graph, F32, SHAPE(fixed(outputs)), -1, 1));
-    graph_add_output(graph, "y", op_add(y, add_input(graph, "residual", F32, y->type.shape)));
-    return graph;
+    return op_add(y, add_input(graph, "residual", F32, y->type.shape));
+}
+
+Node *make_packed_layer(GraphDraft *draft) {
+    return tiled_layer(draft, 40, 384, 80);
+}
+
+Node *make_packed_prompt(GraphDraft *draft) {
+    return tiled_layer(draft, 160, 1024, 320);
+}
+
+Node *make_packed_token(GraphDraft *draft) {
+    return tiled_layer(draft, 4, 16384, 128);
 }

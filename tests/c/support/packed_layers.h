@@ -2,7 +2,7 @@
 #ifndef TAPER_TESTS_PACKED_LAYERS_H
 #define TAPER_TESTS_PACKED_LAYERS_H
 
-#include "graph/graph.h"
+#include "support/random_graphs.h"
 
 /* The input is float, or codes with a scale for each group or row, or with one for all. */
 typedef enum { FLOATS, BY_GROUP, BY_ROW, UNSIGNED_BY_ROW, BY_TENSOR, INPUT_KINDS } InputKind;
@@ -18,8 +18,7 @@ Node *linear(Node *x, Node *w);
 
 /* Small ones of any kind that read one input, perhaps with a tied table. */
 Graph *random_packed_layers(Arena *arena, uint64_t seed);
-/* One that a GPU's tiles can take, with a bias and a residual. Its outputs and its depth are up to
- * about `side`, and it has up to `tokens` rows. */
-Graph *random_tiled_layer(Arena *arena, uint64_t seed, int64_t tokens, int64_t side);
+/* Layers that a GPU's tiles can take: small ones, large ones, and deep ones for a few tokens. */
+Maker make_packed_layer, make_packed_prompt, make_packed_token;
 
 #endif

@@ -43,6 +43,9 @@ static const struct {
     {"rnn", make_rnn, NULL},
     {"rnn-gradient", make_rnn_adjoint, NULL},
     {"quantization", make_quantization, NULL},
+    {"packed-layers", make_packed_layer, NULL},
+    {"packed-prompts", make_packed_prompt, NULL},
+    {"packed-tokens", make_packed_token, NULL},
     {"gather-scatter-scan-sort", NULL,
      "%0 = input \"x\" f32[37, 300]\n"
      "%1 = input \"below 37\" i64[37]\n"
