@@ -170,8 +170,11 @@ void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, 
     Value offset = ir_add(index_of(b, expr_sub(all, moving)), index_of(b, moving));
     Value reads = gpu_let(b, "reads", gpu_inside_border(b, access, point, exists));
     if (loader->direct) {
-        PERFORM(b, "copy_start", ANY_DTYPE, place_in_stage(b, loader, run, stage, 0),
-                ir_add(buffer, ir_select(reads, offset, number(b, 0))), reads);
+        int bytes = loader->width * dtype_info[loader->load->dtype].bytes;
+        PERFORM(b, bytes == ACCESS_BYTES ? "copy_start" : "COPY_PIECE", ANY_DTYPE,
+                place_in_stage(b, loader, run, stage, 0),
+                ir_add(buffer, ir_select(reads, offset, number(b, 0))), reads,
+                bytes == ACCESS_BYTES ? NULL : number(b, bytes));
     } else {
         Value fetched = let(b, run.waiting->type, "run", list_of(b, 0, NULL));
         fill_with_border(b, loader, fetched, exists);

@@ -36,7 +36,10 @@ bool gpu_find_packed(const Kernel *kernel, Packed *p) {
                   scale->op == OP_mul ? scale->operands[1] : NULL,
                   first_of_kind(scale, FORMULA_LOAD),
                   in_chunk->code_bits,
-                  (int)kernel_trips(kernel, in_chunk->over)};
+                  .chunk = (int)kernel_trips(kernel, in_chunk->over)};
+    p->has_one_scale =
+        !p->input_scales && !(p->scales->variables & total->over) &&
+        kernel_trips(kernel, total->over) * p->chunk * INT8_MIN * INT8_MIN <= INT32_MAX;
     return kernel_trips(kernel, total->over) >= 1 && has_whole_runs(kernel, p, p->input) &&
            has_whole_runs(kernel, p, p->codes);
 }
@@ -76,7 +79,8 @@ const char *gpu_tile_packed(const Gpu *gpu, const Packed *p, const GpuSchedule *
     tiling->input_scales = (Layout){F32, t->rows, chunks, .grain = ACCESS_BYTES};
     tiling->scales = (Layout){p->scales->dtype, t->columns, chunks, true, .grain = BANK_ROW_BYTES};
     t->stage_bytes = place_layout(&t->operands[1], t->operands[1].offset);
-    t->stage_bytes = place_layout(&tiling->scales, t->stage_bytes);
+    if (!p->has_one_scale)
+        t->stage_bytes = place_layout(&tiling->scales, t->stage_bytes);
     if (p->input_scales)
         t->stage_bytes = place_layout(&tiling->input_scales, t->stage_bytes);
     return tiling_bytes(t) <= gpu->shared_bytes ? NULL : "the tile does not fit in shared memory";

@@ -20,9 +20,11 @@ typedef struct {
     /* Loads. The input is codes, or floats; it need have no scales. */
     const Formula *input, *codes, *input_scales, *scales;
     int bits, chunk;
+    bool has_one_scale; /* for all the chunks of a result, whose sums together fit 32 bits */
 } Packed;
 
-/* One read is a chunk, and a stage has the scales after the operands. */
+/* One read is a chunk, and a stage has the scales after the operands, unless a result has only one.
+ */
 typedef struct {
     Tiling tiling;
     Layout input_scales, scales;

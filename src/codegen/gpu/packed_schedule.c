@@ -11,6 +11,8 @@ enum {
     STREAMING_THREADS = 256, /* of a compute unit, whose loads cover the memory's latency */
     SCHEDULERS = 4,          /* of a compute unit, each of which starts an instruction a cycle */
     MOST_SUMS = 64,          /* of a thread */
+    MOST_UNROLLED = 256,     /* of those sums in a step; with more, NVRTC was seen to spill */
+    STEP_INSTRUCTIONS = 60,  /* with which a wave finds its stage and its copies */
     MOST_SPLITS = 8,
 };
 
@@ -22,7 +24,8 @@ static double count_chunks(const Kernel *kernel, const Packed *p) {
     return kernel_trips(kernel, p->contraction.depth);
 }
 
-/* A group is large enough to hold all of its columns' codes, and to keep the device busy. */
+/* A group is large enough to hold all of its columns' codes, and to keep the device busy.
+ * Beyond a wave, its sums need barriers. */
 static GpuSchedule schedule_streams(const Gpu *gpu, const Kernel *kernel, const Packed *p,
                                     double rows) {
     GpuSchedule s = {GPU_GROUPS, .vector = rows > FEW_TOKENS ? 4 : 2, .splits = 1, .group_size = 1};
@@ -32,8 +35,9 @@ static GpuSchedule schedule_streams(const Gpu *gpu, const Kernel *kernel, const 
         s.vector /= 2;
     double groups = lines / gpu_streamed_columns(kernel, p, &s);
     int most = power_for(chunks, power_for(USUAL_THREADS, gpu->block_threads));
-    while (s.group_size < most && (s.group_size * gpu_streamed_chunks(kernel, p, &s) < chunks ||
-                                   s.group_size * groups < wanted))
+    while (s.group_size < most &&
+           (s.group_size * gpu_streamed_chunks(kernel, p, &s) < chunks ||
+            s.group_size * groups < wanted / (s.group_size < gpu->wave_width ? 1 : 4)))
         s.group_size *= 2;
     int fewest = (int)max_int(s.group_size, 64);
     s.threads = groups * s.group_size < 128. * gpu->units ? fewest : (int)max_int(fewest, 128);
@@ -53,7 +57,7 @@ static double cycles_of_streams(const Gpu *gpu, const Kernel *kernel, const Pack
     return fmax((weights + inputs) / busy, waits * LATENCY);
 }
 
-/* Each sum takes two instructions in each chunk, and each fragment of weights about ten. */
+/* A sum takes two instructions to scale in each chunk, and each fragment of weights about ten. */
 static double cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const Packed *p,
                               const GpuSchedule *s, const Tiling *t, double rows) {
     double steps = ceil(count_chunks(kernel, p) * TILED_CHUNK / t->depth / s->splits);
@@ -63,9 +67,11 @@ static double cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const Packed
     double resident =
         fmin((double)gpu->unit_shared_bytes / tiling_bytes(t), gpu->unit_registers / registers);
     resident = fmin(fmax(floor(resident), 1), rounds);
-    double in_chunk = 2.25 * tiling_sums(t) + 3 * t->row_fragments + 10 * t->column_fragments;
+    double in_chunk = (p->has_one_scale ? 1 : 2.25) * tiling_sums(t) + 3 * t->row_fragments +
+                      10 * t->column_fragments;
     double loading = (double)t->stage_bytes / GLOBAL_BYTES;
-    double issuing = (in_chunk * t->depth / TILED_CHUNK / t->slices * waves + loading / 2) /
+    double issuing = ((in_chunk * t->depth / TILED_CHUNK / t->slices + STEP_INSTRUCTIONS) * waves +
+                      loading / 2) /
                      SCHEDULERS * (1 + 1.5 / (waves * resident));
     double step = fmax(issuing, loading) + fmin(issuing, loading) / 4 + STEP_CYCLES / resident;
     step = fmax(step, LATENCY / resident / fmax(t->stages - 1, 1));
@@ -89,13 +95,16 @@ static void try_tile(Search *s, GpuSchedule at) {
     PackedTiling tiling;
     const Tiling *t = &tiling.tiling;
     double steps = ceil(count_chunks(s->kernel, s->packed) * TILED_CHUNK / at.depth / at.splits);
+    if ((at.splits - 1) * steps * at.depth >= count_chunks(s->kernel, s->packed) * TILED_CHUNK)
+        return; /* a block would have nothing to add */
     at.stages = (int)fmin(steps, s->gpu->copies_directly ? 4 : 2);
     while (gpu_tile_packed(s->gpu, s->packed, &at, &tiling))
         if (--at.stages < 2)
             return;
     double cycles = cycles_of_tiles(s->gpu, s->kernel, s->packed, &at, t, s->rows) +
                     cycles_of_tiles(s->gpu, s->kernel, s->packed, &at, t, s->fewest_rows) / 2;
-    if (cycles < s->best_cycles && tiling_sums(t) <= MOST_SUMS) {
+    int unrolled = tiling_sums(t) * t->depth / TILED_CHUNK / t->slices;
+    if (cycles < s->best_cycles && tiling_sums(t) <= MOST_SUMS && unrolled <= MOST_UNROLLED) {
         s->best = at;
         s->best_cycles = cycles;
     }

@@ -33,6 +33,9 @@ static Loader loader_of(Builder *b, const PackedTile *p, const Formula *load, in
             ? gpu_run_width(b->kernel, c->columns,
                             (int)min_int(most, ACCESS_BYTES / dtype_info[load->dtype].bytes))
             : gpu_access_width(b->kernel, &load->access, c->depth, most));
+    /* Scales are few, so even a word of them is better copied than waited for. */
+    loader.direct |= !in_chunk && b->device->gpu->copies_directly &&
+                     loader.width * dtype_info[load->dtype].bytes >= 4;
     return loader;
 }
 
@@ -129,15 +132,46 @@ static void multiply(Builder *b, const Tile *tile, Value stage) {
                ir_element(codes, j));
     close_scopes(b, 1);
     Value which = gpu_open_unrolled(b, "which", 2), chunk = ir_scale_add(pair, 2, which);
-    Value rights = unpack(b, p, codes, which), columns = read_scales(b, p, 1, stage, chunk);
+    Value rights = unpack(b, p, codes, which);
+    Value columns = p->packed.has_one_scale ? NULL : read_scales(b, p, 1, stage, chunk);
     Value rows = p->packed.input_scales ? read_scales(b, p, 0, stage, chunk) : NULL;
     Value i = gpu_open_unrolled(b, "i", t->row_fragments);
     Value left = let(b, array_of(IR_TYPE(U32), gpu_fragment_words(t, 0)), "a", NULL);
     read_bytes(b, p, unit, 0, stage, i, chunk, TILED_CHUNK, left);
     j = gpu_open_unrolled(b, "j", t->column_fragments);
-    add_fragment(b, p, ir_element(ir_element(tile->sums, i), j), left, ir_element(rights, j),
-                 rows ? ir_element(rows, i) : NULL, ir_element(columns, j));
+    Value sums = ir_element(ir_element(tile->sums, i), j), right = ir_element(rights, j);
+    if (columns)
+        add_fragment(b, p, sums, left, right, rows ? ir_element(rows, i) : NULL,
+                     ir_element(columns, j));
+    else
+        gpu_multiply_fragments(b, t, sums, left, right);
     close_scopes(b, 4);
+}
+
+/* Sums all the chunks as integers, and scales them once. */
+static void sum_exactly(Builder *b, PackedTile *p, const Pipeline *pipeline) {
+    Tile *tile = &p->tile;
+    Tiling integers = p->tiling.tiling;
+    integers.sum = I32;
+    tile->tiling = &integers;
+    gpu_run_pipeline(b, pipeline, "exact");
+    Value exact = tile->sums;
+    tile->tiling = &p->tiling.tiling;
+    gpu_start_sums(b, tile, "sums");
+    OneSum one = gpu_open_sums(b, tile);
+    Variables columns = tile->contraction->columns;
+    Expr count = kernel_count(b->kernel, columns);
+    Expr column = gpu_define_index(b, GPU_COLUMN, count,
+                                   ir_operate(ir_add(tile->first_column, one.column), IR_MIN,
+                                              index_of(b, expr_plus(count, -1))));
+    Value scale = value_of(b, p->packed.scales, gpu_place(b, NULL, columns, column, 1));
+    Value sum = ir_element(ir_element(ir_element(exact, one.row_fragment), one.column_fragment),
+                           one.element);
+    assign(b, one.sum,
+           combine(b, OP_mul, F32,
+                   ir_cast(IR_TYPE(F32), ir_operate_with(sum, IR_SHIFT_RIGHT, 8 - p->packed.bits)),
+                   scale));
+    close_scopes(b, 3);
 }
 
 void gpu_build_packed_tiles(Builder *b) {
@@ -157,9 +191,15 @@ void gpu_build_packed_tiles(Builder *b) {
     if (packed->input_scales)
         loaders[3] = loader_of(b, &p, packed->input_scales, 0, &p.tiling.input_scales, 0);
     p.tile.contraction = loaders->tile->contraction; /* whose depth counts codes, as a step does */
-    Pipeline pipeline = gpu_start_pipeline_of(b, &p.tile, loaders, packed->input_scales ? 4 : 3);
+    Pipeline pipeline = gpu_start_pipeline_of(b, &p.tile, loaders,
+                                              packed->has_one_scale  ? 2
+                                              : packed->input_scales ? 4
+                                                                     : 3);
     pipeline.multiply = multiply;
     Epilogue epilogue = gpu_start_epilogue(b, &p.tile, true);
-    gpu_run_pipeline(b, &pipeline, "sums");
+    if (packed->has_one_scale)
+        sum_exactly(b, &p, &pipeline);
+    else
+        gpu_run_pipeline(b, &pipeline, "sums");
     gpu_finish_tile(b, &epilogue, NULL);
 }

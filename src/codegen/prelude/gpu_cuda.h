@@ -62,6 +62,14 @@ INLINE void copy_start(void *shared, const void *global, i32 exists) {
                  : "memory");
 }
 
+/* The same for 4 or 8 bytes, which go through the first-level cache. */
+#define COPY_PIECE(shared, global, exists, size) \
+    asm volatile("cp.async.ca.shared.global [%0], [%1], " #size ", %2;" \
+                 : \
+                 : "r"((u32)__cvta_generic_to_shared(shared)), "l"(global), \
+                   "r"((exists) ? size : 0) \
+                 : "memory")
+
 /* Makes a group of this thread's copies since the last group. */
 INLINE void copy_commit(void) {
     asm volatile("cp.async.commit_group;" : : : "memory");

@@ -36,7 +36,7 @@ typedef enum {
 typedef struct {
     void *to;
     char bytes[COPY_BYTES];
-    int group;
+    int group, size;
 } Copy;
 
 /* A wgmma that has not read its operands. */
@@ -202,21 +202,21 @@ static void await_launch(void) {
 }
 
 /* It may land at any moment until the wait, so the old bytes go now and the new ones come then. */
-static void copy_start(void *shared, const void *global, int exists) {
+static void copy_start(void *shared, const void *global, int exists, int size) {
     Thread *thread = gpu.current;
-    require_shared(shared, COPY_BYTES);
-    if (exists && (uintptr_t)global % COPY_BYTES)
+    require_shared(shared, (size_t)size);
+    if (exists && (uintptr_t)global % (unsigned)size)
         abandon(ILLEGAL_ADDRESS, "a misaligned copy");
     if (thread->copy_count == MOST_COPIES)
         abandon(LAUNCH_FAILED, "too many copies that nothing waits for");
     Copy *copy = &thread->memory->copies[thread->copy_count++];
-    *copy = (Copy){shared, .group = thread->groups};
-    count_access(__builtin_return_address(0), shared, COPY_BYTES);
+    *copy = (Copy){shared, .group = thread->groups, size};
+    count_access(__builtin_return_address(0), shared, size);
     if (exists) {
-        count_access((char *)__builtin_return_address(0) - 1, global, COPY_BYTES);
-        memcpy(copy->bytes, global, COPY_BYTES);
+        count_access((char *)__builtin_return_address(0) - 1, global, size);
+        memcpy(copy->bytes, global, (size_t)size);
     }
-    memset(shared, 0xff, COPY_BYTES);
+    memset(shared, 0xff, (size_t)size);
 }
 
 static void copy_commit(void) {
@@ -229,7 +229,7 @@ static void copy_wait(int groups) {
     for (const Copy *copy = thread->memory->copies;
          copy < thread->memory->copies + thread->copy_count; copy++)
         if (copy->group < thread->groups - groups)
-            memcpy(copy->to, copy->bytes, COPY_BYTES);
+            memcpy(copy->to, copy->bytes, (size_t)copy->size);
         else
             thread->memory->copies[left++] = *copy;
     thread->copy_count = left;

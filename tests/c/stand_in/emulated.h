@@ -36,7 +36,7 @@ typedef struct {
     void (*barrier)(void);
     unsigned (*shuffle)(unsigned value, int from_lane);
     void (*multiply)(EmulatedMatrix shape, void *d, const void *a, const void *b);
-    void (*copy_start)(void *shared, const void *global, int exists);
+    void (*copy_start)(void *shared, const void *global, int exists, int size);
     void (*copy_commit)(void);
     void (*copy_wait)(int groups);
     void (*load_matrices)(unsigned *to, const void *row, int count, int transposes);

@@ -100,7 +100,8 @@ static Node *tiled_layer(GraphDraft *draft, int tokens, int deepest, int widest)
     Node *x = input_of_kind(graph, kind, rows, depth, one_in(draft, 4) ? group : 32);
     int bits = one_in(draft, 4) ? 8 : 4;
     DType scales = (DType[]){F16, F16, BF16, F32}[draw(draft, 4)];
-    Node *w = random_weight(graph, outputs, depth, one_in(draft, 4) ? depth : group, bits, scales);
+    Node *w = random_weight(graph, outputs, depth,
+                            one_in(draft, kind == BY_ROW ? 2 : 5) ? depth : group, bits, scales);
     Node *y = op_add(linear(x, w), weight_between(graph, F32, SHAPE(fixed(outputs)), -1, 1));
     return op_add(y, add_input(graph, "residual", F32, y->type.shape));
 }
