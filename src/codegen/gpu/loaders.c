@@ -160,6 +160,25 @@ static const Point *find_run(Builder *b, const Loader *loader, Run run, Value st
     return gpu_place(b, gpu_alone(b, first), c->depth, k, along_depth);
 }
 
+/* A copy can only fill with zeros, so the thread itself stores any other border. */
+static void start_copy(Builder *b, const Loader *loader, Run run, Value stage, Value source,
+                       Value exists, Value reads) {
+    Value place = place_in_stage(b, loader, run, stage, 0);
+    bool has_border = gpu_border_element(b, loader->load);
+    if (has_border) {
+        open_if(b, 0, ir_operate(reads, IR_NE, exists));
+        Value border = let(b, run.waiting->type, "run", list_of(b, 0, NULL));
+        fill_with_border(b, loader, border, exists);
+        assign(b, ir_dereference(border->type, place), border);
+        close_scopes(b, 1);
+        open_if(b, 0, ir_operate(reads, IR_EQ, exists));
+    }
+    int bytes = loader->width * dtype_info[loader->load->dtype].bytes;
+    PERFORM(b, bytes == ACCESS_BYTES ? "copy_start" : "COPY_PIECE", ANY_DTYPE, place, source, reads,
+            bytes == ACCESS_BYTES ? NULL : number(b, bytes));
+    close_scopes(b, has_border);
+}
+
 void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, Value stage) {
     const Access *access = &loader->load->access;
     Value buffer = buffer_pointer(b, access->buffer), exists;
@@ -170,11 +189,8 @@ void gpu_loader_fetch(Builder *b, const Loader *loader, Value step, bool whole, 
     Value offset = ir_add(index_of(b, expr_sub(all, moving)), index_of(b, moving));
     Value reads = gpu_let(b, "reads", gpu_inside_border(b, access, point, exists));
     if (loader->direct) {
-        int bytes = loader->width * dtype_info[loader->load->dtype].bytes;
-        PERFORM(b, bytes == ACCESS_BYTES ? "copy_start" : "COPY_PIECE", ANY_DTYPE,
-                place_in_stage(b, loader, run, stage, 0),
-                ir_add(buffer, ir_select(reads, offset, number(b, 0))), reads,
-                bytes == ACCESS_BYTES ? NULL : number(b, bytes));
+        start_copy(b, loader, run, stage, ir_add(buffer, ir_select(reads, offset, number(b, 0))),
+                   exists, reads);
     } else {
         Value fetched = let(b, run.waiting->type, "run", list_of(b, 0, NULL));
         fill_with_border(b, loader, fetched, exists);

@@ -186,7 +186,6 @@ int64_t gpu_stride(const Access *access, Variables set) {
 }
 
 bool gpu_copies_directly(const Gpu *gpu, const Formula *load, DType held, int width) {
-    const Border *border = load->access.border;
-    return gpu->copies_directly && load->dtype == held && !(border && border->value.integer) &&
+    return gpu->copies_directly && load->dtype == held &&
            width * dtype_info[held].bytes == ACCESS_BYTES;
 }
