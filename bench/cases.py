@@ -80,7 +80,7 @@ class Case:
     inputs: Callable[[int], tuple[Tensor, ...]]
     batch: int = 1
     has_attention: bool = False
-    int8: bool = False  # each runtime quantizes it with its own tool, on the same pictures
+    int8: bool = False  # each runtime quantizes it with its own tool, on the same samples
 
 
 CASES = {
@@ -103,21 +103,25 @@ CASES = {
 }
 CASES |= {
     f"{name}-int8": replace(CASES[name], title=f"{CASES[name].title}, int8", int8=True)
-    for name in ("resnet18", "resnet50", "mobilenet_v2")
+    for name in ("resnet18", "resnet50", "mobilenet_v2", "minilm")
 }
 CALIBRATION_SAMPLES = 16
 USUAL_CASES = list(CASES)
+# The geometric mean keeps to these, so that one release's can be compared with another's.
+AVERAGED_CASES = [name for name in USUAL_CASES if name != "minilm-int8"]
 
-# The compiler is not tuned on these. They show whether its rules are general.
+# Other kinds of block: squeeze-and-excite, groups, dense concatenation and shifted windows.
+ARCHITECTURES = {
+    "efficientnet_b0": "EfficientNet-B0",
+    "mobilenet_v3_large": "MobileNetV3-Large",
+    "regnet_y_400mf": "RegNetY-400MF",
+    "densenet121": "DenseNet-121",
+    "convnext_tiny": "ConvNeXt-T",
+    "swin_t": "Swin-T",
+}
 CASES |= {
     name: Case(title, partial(random_vision, name), pictures)
-    for name, title in {
-        "densenet121": "DenseNet-121",
-        "efficientnet_b0": "EfficientNet-B0",
-        "convnext_tiny": "ConvNeXt-T",
-        "regnet_y_400mf": "RegNetY-400MF",
-        "resnext50_32x4d": "ResNeXt-50",
-    }.items()
+    for name, title in (ARCHITECTURES | {"resnext50_32x4d": "ResNeXt-50"}).items()
 }
 CASES["big_lstm"] = Case(
     "LSTM 2x1024, 64 steps",
@@ -126,12 +130,19 @@ CASES["big_lstm"] = Case(
 )
 
 
-def save_case(folder: Path, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+def save_case(
+    folder: Path, model: nn.Module, inputs: tuple[Tensor, ...], calibration: tuple[Tensor, ...] = ()
+) -> None:
     """Writes model.pt2, input0.npy and so on, and last of all eager's output, expected.npy."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, tensor in enumerate(inputs):
         np.save(folder / f"input{index}.npy", tensor.numpy())
-    torch.export.save(torch.export.export(model, inputs), folder / "model.pt2")
+    program = torch.export.export(model, inputs)
+    torch.export.save(program, folder / "model.pt2")
+    if calibration:
+        named = zip(program.graph_signature.user_inputs, calibration, strict=True)
+        arrays = {str(name): tensor.numpy() for name, tensor in named}
+        np.savez(folder / "calibration.npz", allow_pickle=False, **arrays)
     with torch.no_grad(), writing(folder / "expected.npy") as draft:
         np.save(draft, model(*inputs).numpy())
 
@@ -145,10 +156,7 @@ def prepare(name: str, batch: int) -> Path:
         with writing(folder / "module.pt") as draft:
             torch.save(model, draft)
         inputs = CASES[name].inputs(batch)
-        if CASES[name].int8:
-            samples = torch.cat(
-                [CASES[name].inputs(batch)[0] for _ in range(max(CALIBRATION_SAMPLES // batch, 1))]
-            )
-            np.savez(folder / "calibration.npz", x=samples.numpy())
-        save_case(folder, model, inputs)
+        count = max(CALIBRATION_SAMPLES // batch, 1) if CASES[name].int8 else 0
+        batches = [CASES[name].inputs(batch) for _ in range(count)]
+        save_case(folder, model, inputs, tuple(map(torch.cat, zip(*batches, strict=True))))
     return folder

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cases import CASES, USUAL_CASES, prepare
+from cases import ARCHITECTURES, AVERAGED_CASES, CASES, USUAL_CASES, prepare
 from chart import plot
 from common import (
     INT8_TOLERANCE,
@@ -186,25 +186,62 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return {"case": name, "title": case.title, "batch": batch, "best_ms": best_ms, "runs": runs}
 
 
-def report(record: dict[str, Any]) -> list[Table | str]:
-    tried = {entry["runtime"] for result in record["cases"] for entry in result["runs"]}
+def fastest_runs(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """taper's and the fastest peer's, if both were timed."""
+    timed = [entry for entry in result["runs"] if "median_ms" in entry]
+    timed.sort(key=lambda entry: (entry["runtime"] != "taper", entry["median_ms"]))
+    return (timed[0], timed[1]) if len(timed) > 1 and timed[0]["runtime"] == "taper" else None
+
+
+def speed_up(result: dict[str, Any]) -> float | None:
+    pair = fastest_runs(result)
+    return pair[1]["median_ms"] / pair[0]["median_ms"] if pair else None
+
+
+def errors_text(result: dict[str, Any]) -> str:
+    pair = fastest_runs(result) if CASES[result["case"]].int8 else None
+    return ", ".join(f"{entry['error']:.3f}" for entry in pair or ())
+
+
+def table_of(results: list[dict[str, Any]]) -> Table:
+    tried = {entry["runtime"] for result in results for entry in result["runs"]}
     peers = [peer for peer in PEERS if peer in tried]
     rows = [["Median ms", "Batch", "taper", *map(TITLES.__getitem__, peers), "Speed-up"]]
-    ratios = []
-    for result in record["cases"]:
-        times = result["best_ms"]
+    for result in results:
         cells = {entry["runtime"]: "failed" for entry in result["runs"]}
-        cells |= {runtime: f"{ms:.2f}" for runtime, ms in times.items()}
+        cells |= {runtime: f"{ms:.2f}" for runtime, ms in result["best_ms"].items()}
         row = [result["title"], str(result["batch"])]
         row += [cells.get(runtime, "") for runtime in ("taper", *peers)]
-        ours = times.get("taper")
-        fastest = min((times[peer] for peer in peers if peer in times), default=None)
-        rows.append([*row, f"{fastest / ours:.2f}" if ours and fastest else ""])
-        ratios += [fastest / ours] if ours and fastest else []
-    if not ratios:
-        return [rows]
-    mean = statistics.geometric_mean(ratios)
-    return [rows, f"The speed-up is over the fastest peer, and its geometric mean is {mean:.2f}."]
+        rows.append([*row, f"{ratio:.2f}" if (ratio := speed_up(result)) else ""])
+    errors = ["Errors", *map(errors_text, results)]
+    if any(errors[1:]):
+        return [[*row, error] for row, error in zip(rows, errors, strict=True)]
+    return rows
+
+
+def notes_on(results: list[dict[str, Any]]) -> str:
+    notes = ["The speed-up is over the fastest peer."]
+    timed = [(result, ratio) for result in results if (ratio := speed_up(result))]
+    if ratios := [ratio for result, ratio in timed if result["case"] in AVERAGED_CASES]:
+        others = [result["title"] for result, _ in timed if result["case"] not in AVERAGED_CASES]
+        without = f", without {' and '.join(others)}" if others else ""
+        notes.append(f"Its geometric mean is {statistics.geometric_mean(ratios):.2f}{without}.")
+    if any(map(errors_text, results)):
+        notes.append("The errors are taper's and that peer's, from float, in relative L2 norm.")
+    return " ".join(notes)
+
+
+def first_table(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [result for result in results if result["case"] not in ARCHITECTURES]
+
+
+def report(record: dict[str, Any]) -> list[Table | str]:
+    parts: list[Table | str] = []
+    if first := first_table(record["cases"]):
+        parts += [table_of(first), notes_on(first)]
+    if second := [result for result in record["cases"] if result not in first]:
+        parts += ["Other architectures, with random weights:", table_of(second)]
+    return parts
 
 
 def print_failures(results: list[dict[str, Any]]) -> None:
@@ -216,7 +253,7 @@ def print_failures(results: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=USUAL_CASES)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*USUAL_CASES, *ARCHITECTURES])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch", type=int, help="default: 8 for the LSTM, else 1")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of one turn")
@@ -231,7 +268,8 @@ def main() -> None:
     packages = {"torch", *options.peers} - {"eager", "inductor"}
     versions = {package: metadata.version(package) for package in sorted(packages)}
     save_results(options, "compare", {"versions": versions, "cases": results})
-    plot(results, ["taper", *options.peers], options.threads, options.output / "compare.png")
+    drawn = first_table(results) or results
+    plot(drawn, ["taper", *options.peers], options.threads, options.output / "compare.png")
     sys.exit(any("taper" not in result["best_ms"] for result in results))
 
 

@@ -51,9 +51,10 @@ def onnx_file(folder: Path, threads: int, opset: int) -> Path:
     return path
 
 
-def calibration_batches(folder: Path) -> list[np.ndarray]:
-    samples = np.load(folder / "calibration.npz")["x"]
-    return np.split(samples, len(samples) // len(load_arrays(folder)[0]))
+def calibration_batches(folder: Path) -> list[tuple[np.ndarray, ...]]:
+    batch = len(load_arrays(folder)[0])
+    inputs = np.load(folder / "calibration.npz").values()
+    return list(zip(*(np.split(x, len(x) // batch) for x in inputs), strict=True))
 
 
 def quantized_onnx_file(folder: Path, threads: int, form: str) -> Path:
@@ -64,20 +65,20 @@ def quantized_onnx_file(folder: Path, threads: int, form: str) -> Path:
         from onnxruntime import quantization as tool
 
         source = onnx_file(folder, threads, 20)
-        name = onnx.load(source).graph.input[0].name
-        feeds = iter({name: batch} for batch in calibration_batches(folder))
+        names = [entry.name for entry in onnx.load(source).graph.input]
+        feeds = (dict(zip(names, batch, strict=True)) for batch in calibration_batches(folder))
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))
         with writing(path) as partial:
             tool.quant_pre_process(source, partial, skip_symbolic_shape=True)
-            tool.quantize_static(
-                partial,
-                partial,
-                reader,
-                quant_format=tool.QuantFormat.QDQ if form == "qdq" else tool.QuantFormat.QOperator,
-                per_channel=True,
-                activation_type=tool.QuantType.QUInt8,
-                weight_type=tool.QuantType.QInt8,
-            )
+            options = {"per_channel": True, "weight_type": tool.QuantType.QInt8}
+            if form.startswith("dynamic"):
+                # Without VNNI its sums saturate, unless the weights have 7 bits.
+                options |= {"reduce_range": form == "dynamic-7bit"}
+                tool.quantize_dynamic(partial, partial, ["MatMul", "Gather"], **options)
+            else:
+                layout = tool.QuantFormat.QDQ if form == "qdq" else tool.QuantFormat.QOperator
+                options |= {"quant_format": layout, "activation_type": tool.QuantType.QUInt8}
+                tool.quantize_static(partial, partial, reader, **options)
     return path
 
 
@@ -157,10 +158,12 @@ def openvino(folder: Path, threads: int, setting: str) -> Runner:
             module, inputs = load_module(folder, threads)
             shapes = [list(array.shape) for array in arrays]
             model = ov.convert_model(module, example_input=inputs, input=shapes)
-            if setting == "nncf":
+            if setting.startswith("nncf"):
                 import nncf
 
-                model = nncf.quantize(model, nncf.Dataset(calibration_batches(folder)))
+                kind = nncf.ModelType.TRANSFORMER if setting == "nncf-transformer" else None
+                samples = nncf.Dataset(calibration_batches(folder))
+                model = nncf.quantize(model, samples, model_type=kind)
             with writing(path.parent) as partial:
                 ov.save_model(model, partial / path.name, compress_to_fp16=False)
     request = openvino_request(path, threads)
@@ -172,6 +175,9 @@ PEERS = {"eager": eager, "inductor": inductor, "onnxruntime": onnxruntime, "open
 
 def settings_of(peer: str, has_attention: bool, int8: bool) -> list[str]:
     """Every setting is timed, and a peer's fastest stands for it."""
+    if int8 and has_attention:  # what each one's manual advises for transformers
+        advised = {"onnxruntime": ["dynamic", "dynamic-7bit"], "openvino": ["nncf-transformer"]}
+        return advised.get(peer, [])
     if int8:
         return {"onnxruntime": ["qdq", "qoperator"], "openvino": ["nncf", "from-qdq"]}.get(peer, [])
     return {
