@@ -131,6 +131,28 @@ def test_inference(name, precision, target, file_of, tmp_path):
         assert re.search(r"LDSM|GMMA", code) or not target.startswith("sm_"), launch
 
 
+@pytest.mark.full(seconds=10)
+@pytest.mark.parametrize("target", TARGETS)
+def test_packed_codes_get_matrix_instructions_and_dot_products(target, tmp_path):
+    environment, x = require_compiler(target), torch.randn(32, 1024)
+    rows = torch.export.Dim("rows", min=1, max=512)
+    layer = torch.nn.Linear(1024, 2048)
+    path, packed = tmp_path / "float.pt2", tmp_path / "int4.pt2"
+    torch.export.save(torch.export.export(layer, (x,), dynamic_shapes=({0: rows},)), path)
+    np.savez(tmp_path / "data.npz", x=x.numpy())
+    flags = "--weight-bits", 4, "--no-check", "--no-mixed-precision"
+    taper("quantize", path, "--data", tmp_path / "data.npz", "-o", packed, *flags)
+    flags = packed, "--target", target
+    launches = taper_json("inspect", *flags, "--stage", "kernels", env=environment)["launches"]
+    files = taper_json("inspect", *flags, "--stage", "binary", "-o", tmp_path, env=environment)
+    binary = files["files"][1]["path"]
+    kernels = kernels_in(binary, target)
+    assert spilling(binary, target, kernels) == []
+    codes = [kernels[each["kernel"]] for each in launches if "contract" in each["summary"]]
+    assert re.search(r"IMMA\.16832\.S8\.S8|v_(mfma|wmma)_i32_", codes[0])
+    assert re.search(r"IDP\.4A|v_dot4", codes[-1])
+
+
 @pytest.mark.parametrize(
     ("name", "target"), cases([("resnet18",)], [("small_classifier", "sm_90")])
 )

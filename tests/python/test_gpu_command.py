@@ -139,6 +139,22 @@ def test_the_gpu_check_passes_on_opencl(tmp_path):
     assert times["taper"]["device_ms"] > 0 and times["eager"]["ms"] > 0
 
 
+@pytest.mark.full(seconds=20)
+def test_the_check_of_language_models_passes_on_the_stand_in(tmp_path):
+    script = TAPER.with_name("gpu-check") / "language.py"
+    command = [sys.executable, script, "--target", "sm_90", "--small", "--output", tmp_path]
+    result = subprocess.run(command, env=os.environ | STAND_IN, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for length, schedule in ((1, "groups"), (12, "tile")):
+        launches = json.loads((tmp_path / f"language-small-{length}.json").read_text())["launches"]
+        layers = [
+            each
+            for each in launches
+            if "over [2, 16]" in each["summary"] and "s0" in each["summary"]
+        ]
+        assert {each["schedule"].split()[0] for each in layers if each["ms"]} == {schedule}
+
+
 def test_the_gpu_check_tells_what_failed(tmp_path):
     """The stand-in's compiler is made to spoil tanh."""
     wrapper = tmp_path / "bin" / "clang"

@@ -10,10 +10,11 @@ enum {
     USUAL_PROMPT = 128,      /* tokens to plan for, if the example has fewer than a run may */
     STREAMING_THREADS = 256, /* of a compute unit, whose loads cover the memory's latency */
     SCHEDULERS = 4,          /* of a compute unit, each of which starts an instruction a cycle */
-    MOST_SUMS = 64,          /* of a thread */
-    MOST_UNROLLED = 256,     /* of those sums in a step; with more, NVRTC was seen to spill */
+    MOST_HELD = 64,          /* registers, for sums and for what waits to be staged */
+    MOST_UNROLLED = 256,     /* sums in a step; with more, NVRTC was seen to spill */
     STEP_INSTRUCTIONS = 60,  /* with which a wave finds its stage and its copies */
     MOST_SPLITS = 8,
+    FEWEST_THREADS = 64, /* of a block */
 };
 
 static double count_columns(const Kernel *kernel, const Packed *p) {
@@ -39,8 +40,9 @@ static GpuSchedule schedule_streams(const Gpu *gpu, const Kernel *kernel, const 
            (s.group_size * gpu_streamed_chunks(kernel, p, &s) < chunks ||
             s.group_size * groups < wanted / (s.group_size < gpu->wave_width ? 1 : 4)))
         s.group_size *= 2;
-    int fewest = (int)max_int(s.group_size, 64);
-    s.threads = groups * s.group_size < 128. * gpu->units ? fewest : (int)max_int(fewest, 128);
+    int fewest = (int)max_int(s.group_size, FEWEST_THREADS);
+    int usual = (int)max_int(fewest, 2L * FEWEST_THREADS);
+    s.threads = groups * s.group_size < usual * gpu->units ? fewest : usual;
     return s;
 }
 
@@ -57,13 +59,23 @@ static double cycles_of_streams(const Gpu *gpu, const Kernel *kernel, const Pack
     return fmax((weights + inputs) / busy, waits * LATENCY);
 }
 
+static int count_unrolled(const Tiling *t) {
+    return tiling_sums(t) * t->depth / TILED_CHUNK / t->slices;
+}
+
+/* NVRTC was seen to read ahead through a step, as far as its registers allow. */
+static double count_registers(const Gpu *gpu, const Packed *p, const Tiling *t) {
+    double ahead = p->has_one_scale ? tiling_sums(t) : 0.65 * count_unrolled(t);
+    return fmin(90 + ahead, gpu->thread_registers);
+}
+
 /* A sum takes two instructions to scale in each chunk, and each fragment of weights about ten. */
 static double cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const Packed *p,
                               const GpuSchedule *s, const Tiling *t, double rows) {
     double steps = ceil(count_chunks(kernel, p) * TILED_CHUNK / t->depth / s->splits);
     double blocks = ceil(rows / t->rows) * ceil(count_columns(kernel, p) / t->columns) * s->splits;
     double rounds = ceil(blocks / gpu->units), waves = (double)s->threads / gpu->wave_width;
-    double registers = (2. * tiling_sums(t) + 48) * s->threads;
+    double registers = count_registers(gpu, p, t) * s->threads;
     double resident =
         fmin((double)gpu->unit_shared_bytes / tiling_bytes(t), gpu->unit_registers / registers);
     resident = fmin(fmax(floor(resident), 1), rounds);
@@ -103,8 +115,9 @@ static void try_tile(Search *s, GpuSchedule at) {
             return;
     double cycles = cycles_of_tiles(s->gpu, s->kernel, s->packed, &at, t, s->rows) +
                     cycles_of_tiles(s->gpu, s->kernel, s->packed, &at, t, s->fewest_rows) / 2;
-    int unrolled = tiling_sums(t) * t->depth / TILED_CHUNK / t->slices;
-    if (cycles < s->best_cycles && tiling_sums(t) <= MOST_SUMS && unrolled <= MOST_UNROLLED) {
+    int waiting = s->gpu->copies_directly ? 0 : t->stage_bytes / at.threads / 4;
+    if (cycles < s->best_cycles && tiling_sums(t) + waiting <= MOST_HELD &&
+        count_unrolled(t) <= MOST_UNROLLED) {
         s->best = at;
         s->best_cycles = cycles;
     }
@@ -113,7 +126,7 @@ static void try_tile(Search *s, GpuSchedule at) {
 /* Returns false if no tile suits. A dynamic number of tokens must also do well when it is small. */
 static bool schedule_tiles(const Gpu *gpu, const Kernel *kernel, const Packed *p,
                            GpuSchedule *schedule) {
-    enum { SHORTEST = 16, LONGEST = 128, SHALLOWEST = 4 * TILED_CHUNK, DEEPEST = 4 * SHALLOWEST };
+    enum { SHORTEST = 16, LONGEST = 128, SHALLOWEST = 4 * TILED_CHUNK, DEEPEST = 2 * SHALLOWEST };
     Expr rows = kernel_count(kernel, p->contraction.rows);
     Search s = {gpu,
                 kernel,
@@ -127,7 +140,7 @@ static bool schedule_tiles(const Gpu *gpu, const Kernel *kernel, const Packed *p
     for (at.rows = SHORTEST; at.rows <= LONGEST; at.rows *= 2)
         for (at.columns = SHORTEST; at.columns <= LONGEST; at.columns *= 2)
             for (at.depth = SHALLOWEST; at.depth <= DEEPEST; at.depth *= 2)
-                for (at.threads = gpu->wave_width; at.threads <= USUAL_THREADS; at.threads *= 2)
+                for (at.threads = FEWEST_THREADS; at.threads <= USUAL_THREADS; at.threads *= 2)
                     for (at.splits = 1; at.splits <= most_splits; at.splits *= 2)
                         try_tile(&s, at);
     *schedule = s.best;

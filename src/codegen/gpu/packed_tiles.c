@@ -123,7 +123,10 @@ static Value unpack(Builder *b, const PackedTile *p, Value codes, Value which) {
 static void multiply(Builder *b, const Tile *tile, Value stage) {
     const PackedTile *p = (const PackedTile *)tile;
     const Tiling *t = p->tile.tiling;
-    Value pair = gpu_open_unrolled(b, "pair", t->depth / t->slices / TILED_CHUNK / 2);
+    /* AMD's compiler would read all of an unrolled step ahead, and spill. */
+    Value pair = open_loop(b, variable(b, IR_TYPE(I32), "pair"), number(b, 0),
+                           number(b, t->depth / t->slices / TILED_CHUNK / 2), 1,
+                           tiling_has(t, MATRIX_MMA) ? UNROLL_FULLY : UNROLL_NEVER);
     Unit unit = gpu_declare_unit(b, t);
     ValueType type = array_of(IR_TYPE(U32), 2 * gpu_fragment_words(t, 1) * p->packed.bits / 8);
     Value codes = let(b, array_of(type, t->column_fragments), "codes", NULL);
