@@ -104,6 +104,7 @@ static void apply_rule(const Backward *step) {
     case OP_conv_transpose: conv_rule(step); break;
     case OP_max_pool:
     case OP_avg_pool: pool_rule(step); break;
+    case OP_attention: attention_rule(step); break;
     case OP_rnn: rnn_rule(step); break;
     case OP_ctc_loss:
         GIVE(step, step->in[0],

@@ -10,12 +10,13 @@ typedef struct {
      * Nodes run in the order in which they are made, so what this adds frees the gradient early. */
     void (*receive)(void *context, Node *leaf, Node *gradient);
     void *context;
+    bool recomputes_scores; /* of attention, as only a GPU can. Otherwise they are stored */
 } GradientRequest;
 
 /* For each node by id, whether a gradient could pass through it to a wanted leaf. */
 bool *gradients_needed(Arena *arena, const Graph *graph, const GradientRequest *request);
 
-/* `seed` is the gradient of `loss` itself. Dropout and attention must have been written out. */
+/* `seed` is the gradient of `loss` itself. step/draws.h must have written out what has no rule. */
 void gradients_add(Node *loss, Node *seed, const GradientRequest *request);
 
 #endif

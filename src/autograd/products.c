@@ -80,3 +80,15 @@ void conv_rule(const Backward *step) {
     GIVE(step, step->in[1],
          op_make(OP_correlate, (Attributes){.conv = step->at->conv}, step->in[0], step->in[1], g));
 }
+
+/* dv comes just before dk, so that one kernel can give both. */
+void attention_rule(const Backward *step) {
+    Node *inputs[] = {step->in[0], step->in[1],   step->in[2], input_of(step->node, 3),
+                      step->node,  step->gradient};
+    ensure(!wants(step, inputs[3]) && step->at->attention.dropout_rate == 0);
+    Attributes at = {.attention = step->at->attention};
+    for (int i = 2; i >= 0; i--) {
+        at.attention.gives = GIVES_DQ + i;
+        GIVE(step, step->in[i], op_make_from(OP_attention_adjoint, &at, COUNT_OF(inputs), inputs));
+    }
+}

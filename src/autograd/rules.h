@@ -28,6 +28,7 @@ void elementwise_rule(const Backward *step);
 void movement_rule(const Backward *step);
 void rows_rule(const Backward *step);
 void matmul_rule(const Backward *step);
+void attention_rule(const Backward *step);
 void conv_rule(const Backward *step);
 void pool_rule(const Backward *step);
 void rnn_rule(const Backward *step);

@@ -8,6 +8,12 @@ static const char *const combines[] = {
     [COMBINE_MAX] = "max",         [COMBINE_MIN] = "min", NULL};
 static const char *const cells[] = {
     [CELL_RELU] = "relu", [CELL_TANH] = "tanh", [CELL_LSTM] = "lstm", [CELL_GRU] = "gru", NULL};
+static const char *const givings[] = {[GIVES_RESULT] = "result",
+                                      [GIVES_DQ] = "dq",
+                                      [GIVES_DK] = "dk",
+                                      [GIVES_DV] = "dv",
+                                      [GIVES_STATISTICS] = "statistics",
+                                      NULL};
 static const char *const distributions[] = {[DISTRIBUTION_UNIFORM] = "uniform",
                                             [DISTRIBUTION_NORMAL] = "normal",
                                             [DISTRIBUTION_INTEGERS] = "integers",
@@ -94,6 +100,8 @@ const Field attribute_fields[] = {
     FLAG(ATTENTION, "causal", attention.causal),
     FLAG(ATTENTION, "zero_empty", attention.zero_empty),
     VALUE(ATTENTION, "source_rate", attention.source_rate, REAL, ZERO),
+    VALUE(ATTENTION, "operands", attention.operands, DTYPE, ZERO),
+    WORD(ATTENTION, "gives", attention.gives, ZERO, givings),
     WORD(RNN, "cell", rnn.cell, REQUIRED, cells),
     FLAG(RNN, "reverse", rnn.reverse),
     VALUE(RNN, "operands", rnn.operands, DTYPE, ZERO),

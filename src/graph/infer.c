@@ -336,6 +336,8 @@ static Type infer_other(const Node *node) {
 static bool is_optional(Op op, int index) {
     if (op == OP_rnn)
         return index == 2 || index >= 5;
+    if (op == OP_attention_adjoint || op == OP_attend)
+        return index == 3 || (op == OP_attend && index > 3);
     if (op == OP_rnn_adjoint)
         return index == 2;
     return index >= op_info[op].least_inputs && op_info[op].most_inputs <= 5;

@@ -100,6 +100,10 @@ static Shape infer_matmul(const Node *node) {
     return shape;
 }
 
+static bool has_dtype(const Node *optional, DType dtype) {
+    return !optional || dtype_of(optional) == dtype;
+}
+
 static Shape infer_attention(const Node *node, DType dtype) {
     const Node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
     const Node *mask = input_of(node, 3);
@@ -116,7 +120,31 @@ static Shape infer_attention(const Node *node, DType dtype) {
             "the key heads do not divide the query heads");
     require(node, !mask || dtype_of(mask) == BOOL || dtype_of(mask) == dtype,
             "the mask must be bool or of the queries' dtype");
+    require(node, !node->at->attention.operands || is_half((DType)node->at->attention.operands),
+            "weights are rounded only to 16 bits");
     return SHAPE(batch, heads, queries, extent_of(v, 3));
+}
+
+static Shape infer_attention_adjoint(const Node *node) {
+    DType dtype = dtype_of(node->inputs[0]);
+    Shape result = infer_attention(node, dtype);
+    int64_t gives = node->at->attention.gives;
+    require(node, gives >= GIVES_DQ && gives <= GIVES_DV, "it gives dq, dk or dv");
+    for (int i = 4; i < node->input_count; i++) {
+        require_shape(node, node->inputs[i], result, "the result or its gradient does not match");
+        require(node, has_dtype(node->inputs[i], dtype), "the dtypes differ");
+    }
+    return node->inputs[gives - GIVES_DQ]->type.shape;
+}
+
+static Shape infer_attend(const Node *node, DType dtype) {
+    Shape result = infer_attention(node, dtype), rows = shape_part(&result, 0, 3);
+    int64_t gives = node->at->attention.gives;
+    require_shape(node, input_of(node, 4), rows, "the ends do not match");
+    require(node, has_dtype(input_of(node, 4), I32), "the ends must be int32");
+    if (gives == GIVES_RESULT || gives == GIVES_STATISTICS)
+        return gives == GIVES_RESULT ? result : shape_with(&rows, 0, fixed(2));
+    return node->inputs[gives - GIVES_DQ]->type.shape;
 }
 
 static Shape infer_rnn(const Node *node) {
@@ -193,10 +221,6 @@ static Shape infer_contraction(const Node *node) {
     return shape_join(shape_part(a, 0, end - (int)depth_axes), columns);
 }
 
-static bool has_dtype(const Node *optional, DType dtype) {
-    return !optional || dtype_of(optional) == dtype;
-}
-
 static Type infer_groups(const Node *node) {
     const Node *x = node->inputs[GROUPED_INPUT], *panels = node->inputs[GROUPED_PANELS];
     const Node *x_scales = input_of(node, GROUPED_INPUT_SCALES),
@@ -248,7 +272,8 @@ Type infer_layer_type(const Node *node) {
     require(node, any_number ? type.dtype != BOOL : is_float(type.dtype),
             any_number ? "it takes no bool" : "it takes only floats");
     if (op != OP_batch_norm && op != OP_contract) /* whose operands may differ in width */
-        require_same_dtypes(node, 0, op == OP_attention || op == OP_attend ? 3 : node->input_count);
+        require_same_dtypes(node, 0,
+                            op_info[op].attributes == ATTRIBUTES_ATTENTION ? 3 : node->input_count);
     if (op_info[op].attributes == ATTRIBUTES_RNN && at->rnn.operands)
         require(node, type.dtype == F32 && is_half((DType)at->rnn.operands),
                 "only float32 operands are rounded, and only to 16 bits");
@@ -267,13 +292,14 @@ Type infer_layer_type(const Node *node) {
         require(node, at->dropout.rate >= 0 && at->dropout.rate <= 1, "the rate is out of range");
         axes = at->dropout.shared;
         break;
-    case OP_attention: type.shape = infer_attention(node, type.dtype); break;
+    case OP_attention:
+        require(node, at->attention.gives == GIVES_RESULT, "it gives only its result");
+        type.shape = infer_attention(node, type.dtype);
+        break;
+    case OP_attention_adjoint: type.shape = infer_attention_adjoint(node); break;
     case OP_attend:
         type.dtype = register_dtype(type.dtype);
-        type.shape = infer_attention(node, type.dtype);
-        require_shape(node, input_of(node, 4), shape_part(&type.shape, 0, 3),
-                      "the ends do not match");
-        require(node, has_dtype(input_of(node, 4), I32), "the ends must be int32");
+        type.shape = infer_attend(node, type.dtype);
         break;
     case OP_rnn: type.shape = infer_rnn(node); break;
     case OP_correlate:

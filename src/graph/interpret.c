@@ -162,6 +162,7 @@ static void interpret_step(const Interpreter *interpreter, const Step *step) {
     case OP_softmax:
     case OP_log_softmax: interpret_softmax(step); break;
     case OP_attention: interpret_attention(step); break;
+    case OP_attention_adjoint: interpret_attention_adjoint(step); break;
     case OP_rnn: interpret_rnn(step); break;
     case OP_ctc_loss: interpret_ctc_loss(step); break;
     case OP_trellis: interpret_trellis(step); break;

@@ -245,23 +245,59 @@ static double apply_mask(const Value *mask, int64_t index, double score) {
     return mask->dtype == F64 ? sum : (float)sum;
 }
 
+/* The keys that a row of queries sees. */
+typedef struct {
+    int64_t first, count;
+} SeenKeys;
+
+static SeenKeys weigh_keys(const Step *step, int64_t row, double *weights) {
+    const Value *q = &step->inputs[0], *k = q + 1, *mask = q + 3;
+    int64_t queries = q->shape[2], keys = k->shape[2], depth = q->shape[3];
+    SeenKeys seen = {row / queries / (q->shape[1] / k->shape[1]) * keys,
+                     step->at->attention.causal ? min_int(row % queries + 1, keys) : keys};
+    bool empty = true;
+    for (int64_t j = 0; j < seen.count; j++) {
+        double score = dot(q->data + row * depth, k->data + (seen.first + j) * depth, depth);
+        weights[j] = apply_mask(mask, row * keys + j, score * step->at->attention.scale);
+        empty &= weights[j] == -INFINITY;
+    }
+    softmax_row(weights, seen.count);
+    for (int64_t j = 0; j < seen.count && empty && step->at->attention.zero_empty; j++)
+        weights[j] = 0;
+    return seen;
+}
+
 void interpret_attention(const Step *step) {
-    const Value *q = &step->inputs[0], *k = q + 1, *v = q + 2, *mask = q + 3;
-    int64_t queries = q->shape[2], keys = k->shape[2], depth = q->shape[3], width = v->shape[3];
-    double *scores = NEW_ARRAY(step->scratch, double, keys);
+    const Value *q = &step->inputs[0], *v = q + 2;
+    int64_t width = v->shape[3];
+    double *weights = NEW_ARRAY(step->scratch, double, v->shape[2]);
     for (int64_t row = 0; row < value_span(q, 0, 3); row++) {
-        int64_t first_key = row / queries / (q->shape[1] / k->shape[1]) * keys;
-        int64_t seen = step->at->attention.causal ? min_int(row % queries + 1, keys) : keys;
-        bool empty = true;
-        for (int64_t j = 0; j < seen; j++) {
-            double score = dot(q->data + row * depth, k->data + (first_key + j) * depth, depth);
-            scores[j] = apply_mask(mask, row * keys + j, score * step->at->attention.scale);
-            empty &= scores[j] == -INFINITY;
+        SeenKeys seen = weigh_keys(step, row, weights);
+        for (int64_t j = 0; j < seen.count; j++)
+            add_scaled_row(step->result->data + row * width, v->data + (seen.first + j) * width,
+                           weights[j], width);
+    }
+}
+
+void interpret_attention_adjoint(const Step *step) {
+    const Value *q = &step->inputs[0], *k = q + 1, *v = q + 2, *y = q + 4, *dy = q + 5;
+    int64_t depth = q->shape[3], width = v->shape[3], gives = step->at->attention.gives;
+    double *weights = NEW_ARRAY(step->scratch, double, v->shape[2]);
+    Scalar *result = step->result->data;
+    for (int64_t row = 0; row < value_span(q, 0, 3); row++) {
+        SeenKeys seen = weigh_keys(step, row, weights);
+        const Scalar *given = dy->data + row * width;
+        double delta = dot(given, y->data + row * width, width);
+        for (int64_t j = 0, key = seen.first; j < seen.count; j++, key++) {
+            double slope = weights[j] * (dot(given, v->data + key * width, width) - delta) *
+                           step->at->attention.scale;
+            if (gives == GIVES_DQ)
+                add_scaled_row(result + row * depth, k->data + key * depth, slope, depth);
+            else if (gives == GIVES_DK)
+                add_scaled_row(result + key * depth, q->data + row * depth, slope, depth);
+            else
+                add_scaled_row(result + key * width, given, weights[j], width);
         }
-        softmax_row(scores, seen);
-        for (int64_t j = 0; j < seen; j++)
-            add_scaled_row(step->result->data + row * width, v->data + (first_key + j) * width,
-                           empty && step->at->attention.zero_empty ? 0 : scores[j], width);
     }
 }
 

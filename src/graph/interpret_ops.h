@@ -68,6 +68,7 @@ void interpret_correlate(const Step *step);
 void interpret_pool(const Step *step);
 void interpret_batch_norm(const Step *step);
 void interpret_attention(const Step *step);
+void interpret_attention_adjoint(const Step *step);
 void interpret_rnn(const Step *step);
 void interpret_rnn_adjoint(const Step *step);
 

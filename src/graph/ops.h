@@ -55,6 +55,7 @@ typedef struct {
 
 typedef enum { COMBINE_REPLACE, COMBINE_ADD, COMBINE_MUL, COMBINE_MAX, COMBINE_MIN } Combine;
 typedef enum { CELL_RELU, CELL_TANH, CELL_LSTM, CELL_GRU } Cell; /* gates i f g o; r z n */
+typedef enum { GIVES_RESULT, GIVES_DQ, GIVES_DK, GIVES_DV, GIVES_STATISTICS } Gives;
 /* From 0 up to 1; the standard normal; and whole numbers from `low` up to `high`. */
 typedef enum { DISTRIBUTION_UNIFORM, DISTRIBUTION_NORMAL, DISTRIBUTION_INTEGERS } Distribution;
 
@@ -142,6 +143,8 @@ typedef union {
         int64_t causal;     /* query i sees keys 0 to i */
         int64_t zero_empty; /* a row whose scores are all -inf gives zeros; otherwise NaN */
         double source_rate; /* of its dropout, as source_mode is */
+        int64_t operands;   /* a 16-bit DType to which weights and slopes may be rounded, or 0 */
+        int64_t gives;      /* a Gives */
     } attention;
     struct {
         int64_t cell, reverse;

@@ -78,9 +78,12 @@ typedef enum {
     KERNEL_SCAN,     /* its store's value is a reduction, stored after each step */
     KERNEL_SORT,     /* stores the order of the row that its store's value starts, `length` long */
     KERNEL_SUPPRESS, /* stores all of a `suppress`, whose operands its store's value starts */
-    /* A map whose one store is a product, perhaps cast, over the keys. That product's first operand
-     * is a score, and stands for its softmax. A third may say how many keys count. The
-     * axes are batch, head, query and column. */
+    /* A map whose first store is a product, perhaps cast, over the keys. That product's first
+     * operand is a score, and stands for its softmax. A third may say how many keys count. The axes
+     * are batch, head, query and column; on a GPU batch, group, query, head in the group, and
+     * column. Two more stores may reduce the scores, and stand for their statistics. A gradient's
+     * formulas mean what they say, and those of keys and values have the axes batch, group, key and
+     * column. */
     KERNEL_ATTENTION,
     /* Calls of the host, with no code. The first starts the exchange of its first buffer into its
      * second, and the other waits for that. */

@@ -41,7 +41,8 @@ static bool is_multiplied(const Node *node, int input) {
         return false;
     switch (node->op) {
     case OP_gather: return input == 0;
-    case OP_attention: return input < 3;
+    case OP_attention:
+    case OP_attention_adjoint: return input < 3 || input == 5;
     case OP_correlate: return input != 1;
     case OP_rnn: return input == 0 || input == 3 || input == 4 || input == 7;
     case OP_rnn_adjoint: return input == 1 || input == 2;
@@ -76,7 +77,8 @@ static const char *find_obstacle(const Plan *plan, const Node *node) {
     /* Such as positions times frequencies. With no sum, 16 bits would gain nothing. */
     if (node->op == OP_matmul && expr_is(extent_of(node->inputs[0], -1), 1))
         return "it is an outer product";
-    if (node->op == OP_attention && value_of(plan, node->inputs[1])->cached && is_half(plan->dtype))
+    if (op_info[node->op].attributes == ATTRIBUTES_ATTENTION &&
+        value_of(plan, node->inputs[1])->cached && is_half(plan->dtype))
         return "its keys lie in a float32 buffer, all of which every run would have to round";
     return NULL;
 }
@@ -192,10 +194,16 @@ static Node *multiply_in_16_bits(Rewrite *rewrite, const Node *old, Node **input
     for (int i = 0; i < old->input_count; i++)
         if (is_multiplied(old, i))
             inputs[i] = op_cast(narrow_copy(rewrite, old->inputs[i]), F32);
-    if (op_info[old->op].attributes != ATTRIBUTES_RNN)
+    Attributes at;
+    if (op_info[old->op].attributes == ATTRIBUTES_RNN) {
+        at = (Attributes){.rnn = old->at->rnn};
+        at.rnn.operands = plan->dtype;
+    } else if (op_info[old->op].attributes == ATTRIBUTES_ATTENTION) {
+        at = (Attributes){.attention = old->at->attention};
+        at.attention.operands = plan->dtype;
+    } else {
         return op_make_from(old->op, old->at, old->input_count, inputs);
-    Attributes at = {.rnn = old->at->rnn};
-    at.rnn.operands = plan->dtype;
+    }
     return op_make_from(old->op, &at, old->input_count, inputs);
 }
 

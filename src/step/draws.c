@@ -42,6 +42,7 @@ typedef struct {
     Layers waiting; /* the random nodes that have no key yet */
     Map site_keys;
     const Node **twins; /* by id: the same layer in the graph of the whole batch, if known */
+    bool recomputes_scores;
 } Drawer;
 
 /* The axes that grow with the batch. Without a twin, the first is taken to. */
@@ -259,6 +260,20 @@ static Node *write_out_attention(const Drawer *drawer, const Node *old, Node **i
     return op_cast(empty ? op_where(empty, op_like(q, 0), y) : y, dtype_of(old));
 }
 
+static bool stores_scores(const Drawer *drawer, Graph *graph, const Node *attention) {
+    const Node *mask = input_of(attention, 3);
+    bool drops = attention->at->attention.dropout_rate > 0;
+    if (!drawer->needs_gradient[attention->id] || !drawer->recomputes_scores)
+        return drops || drawer->needs_gradient[attention->id];
+    if (drops || (mask && drawer->needs_gradient[mask->id])) {
+        graph_note(graph, "attention stores its scores, since %s",
+                   drops ? "it has dropout" : "its mask needs a gradient");
+        return true;
+    }
+    /* Without a result to store, no kernel finds the statistics. */
+    return expr_low(extent_of(attention, 3)) == 0;
+}
+
 static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
     const Drawer *drawer = rewrite->context;
     bool is_left = drawer->keys && old->op == OP_random;
@@ -266,8 +281,7 @@ static Node *write_out(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (old->op == OP_dropout)
         return drop(drawer, old, inputs[0], old->at->dropout.training ? old->at->dropout.rate : 0,
                     old->at->dropout.shared);
-    if (old->op == OP_attention &&
-        (drawer->needs_gradient[old->id] || old->at->attention.dropout_rate > 0))
+    if (old->op == OP_attention && stores_scores(drawer, rewrite->to, old))
         return write_out_attention(drawer, old, inputs);
     return drawn;
 }
@@ -301,8 +315,11 @@ static const Node **find_twins(const Graph *graph, const Graph *whole) {
 }
 
 Graph *write_out_draws(const Graph *graph, const GradientRequest *request, const Sharing *sharing) {
-    Drawer drawer = {gradients_needed(graph->arena, graph, request), sharing,
-                     .waiting = random_nodes(graph), .site_keys = map_start(graph->arena),
+    Drawer drawer = {gradients_needed(graph->arena, graph, request),
+                     sharing,
+                     .waiting = random_nodes(graph),
+                     .site_keys = map_start(graph->arena),
+                     .recomputes_scores = request->recomputes_scores,
                      .twins = sharing ? find_twins(graph, sharing->whole) : NULL};
     return graph_rewrite(graph, write_out, &drawer);
 }

@@ -7,9 +7,9 @@
 #include "step/sharing.h"
 
 /* Each site of random nodes, and then each dropout in training mode, adds an int32[2] input after
- * the others. Attention is written out too, if it has dropout or `request` needs its gradient. With
- * `sharing`, a shard draws what the whole batch would have for its rows, and each key has a third
- * element: the shard's first row. */
+ * the others. Attention is written out too, if it has dropout or a gradient that takes its stored
+ * scores. With `sharing`, a shard draws what the whole batch would have for its rows, and each key
+ * has a third element: the shard's first row. */
 Graph *write_out_draws(const Graph *graph, const GradientRequest *request, const Sharing *sharing);
 /* Dropout for inference: each key is a buffer, which starts from the seed and moves on with each
  * run. */

@@ -262,7 +262,7 @@ static Node *go_backward_with_ranks(Stepper *stepper, const Sharing *sharing, No
 
 Graph *step_graph(const Graph *forward, Method *method, const Sharing *sharing) {
     Stepper stepper = {.method = method, .accumulates = method->accumulates};
-    GradientRequest request = {is_trained, receive, &stepper};
+    GradientRequest request = {is_trained, receive, &stepper, method->recomputes_scores};
     Graph *graph = stepper.graph =
         write_out_draws(sharing ? share_norms(forward, sharing) : forward, &request, sharing);
     track_buffers(&stepper, graph_live_nodes(graph->arena, graph), graph->nodes.count);

@@ -8,8 +8,9 @@
 typedef struct {
     Optimizer optimizer;
     bool accumulates;
-    bool scales_loss; /* by RATE_SCALE, for the gradients, which are then scaled back */
-    bool is_shared;   /* by several ranks */
+    bool scales_loss;       /* by RATE_SCALE, for the gradients, which are then scaled back */
+    bool is_shared;         /* by several ranks */
+    bool recomputes_scores; /* as in a GradientRequest */
     LIST(Parameter *) parameters;
     Map by_value; /* the parameters, by the address of their weight */
     Map buffers;  /* the weights that a step may write, by name */

@@ -81,6 +81,7 @@ Trainer *trainer_create(Arena *arena, const Model *model, const TrainOptions *op
     trainer->compile.sizes = NULL;
     trainer->compile.trains = true;
     trainer->state->method.is_shared = compile->ranks;
+    trainer->state->method.recomputes_scores = compile->device->fuses_attention;
     trainer->operands = NEW_ARRAY(
         arena, Tensor, model->graph->inputs.count + objective_most_inputs(&options->objective));
     if (compile->tuning_file)

@@ -262,7 +262,7 @@ static void try_instruction(Trials *trials, const MatrixInstruction *instruction
     if (dtype == F16 && instruction->layout != MATRIX_WGMMA && !lies_across)
         trials_add_text(trials, "%%0 = input \"q\" f16[1, 1, 70, 24]\n"
                                 "%%1 = cast(%%0) dtype=f32\n"
-                                "%%2 = attention(%%1, %%1, %%1) scale=0.2\n");
+                                "%%2 = attention(%%1, %%1, %%1) scale=0.2 operands=f16\n");
 }
 
 TEST(every_matrix_instruction_with_either_kpack) {

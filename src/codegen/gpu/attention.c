@@ -1,174 +1,249 @@
-/* Builds attention as one kernel in which no score leaves the block, as FlashAttention does. A
- * block has a tile of queries and goes through the keys a tile at a time. Its online softmax keeps
- * each row's greatest score so far, and rescales what it has summed when that grows. */
-#include "codegen/gpu/attention_tiling.h"
-#include "codegen/gpu/gemm.h"
+/* Builds attention, or a gradient of it, as one kernel in which no score leaves the block, as
+ * FlashAttention-2 does. This file has the loop over the steps, and their ring of stages. */
+#include "codegen/gpu/attention.h"
 
-#include <math.h>
+#include "base/integer.h"
+
+/* An operand of which each step has its own part. */
+typedef struct {
+    Loader loader;
+    bool by_lines; /* the steps go along those, and else along its depth */
+    bool whole;
+} Stream;
 
 typedef struct {
-    Attention work;
-    AttentionTiling tiling;
-    Tile scores, result;
-    DType dtype;
-    int group_size, share; /* threads for a row of scores, and the scores that each has */
-    Expr keys;
-    Value never, row, member;
-    Value factors;       /* for each row, in shared memory */
-    Value before, total; /* the row's greatest score so far, and the thread's sum of weights */
-} Softmax;
+    Attending *a;
+    Tile scores[SCORE_KINDS], results[2];
+    Stream streams[SCORE_KINDS + 2];
+    int count, ahead;
+    bool direct;
+    Value first, steps; /* the block's first tile of columns, and how many it takes */
+} Ring;
 
-static Value evaluate(const Softmax *s, Op op, int count, const Value *operands) {
-    return ir_apply(op, s->dtype, s->never->type, count, operands);
+static void add_stream(Builder *b, Ring *r, Loader loader, bool by_lines) {
+    Expr depth = kernel_count(b->kernel, loader.tile->contraction->depth);
+    int step = loader.layout.depth;
+    r->streams[r->count++] =
+        (Stream){loader, by_lines,
+                 expr_is(by_lines ? expr_plus(depth, -step) : expr_mod(depth, fixed(step)), 0)};
+    r->direct |= loader.direct;
 }
 
-static Value exp_of_difference(const Softmax *s, Value x, Value shift) {
-    return evaluate(s, OP_exp, 1, (Value[]){ir_operate(x, IR_SUB, shift)});
-}
-
-/* Leaves the thread's scores in `found`, and returns the row's greatest. */
-static Value score(Builder *b, const Softmax *s, Value found) {
-    const Contraction *c = &s->work.scores;
-    Expr queries = kernel_count(b->kernel, c->rows);
-    Value greatest = let(b, s->never->type, "greatest", s->before);
-    Value trip = gpu_open_unrolled(b, "trip", s->share), own = ir_element(found, trip);
-    Value column = gpu_let(b, "column", ir_scale_add(trip, s->group_size, s->member));
-    assign(b, own, s->never);
-    Expr query = gpu_define_index(b, GPU_ROW, queries, ir_add(s->scores.first_row, s->row));
-    Expr key = gpu_define_index(b, GPU_COLUMN, s->keys, ir_add(s->scores.first_column, column));
-    leave_if(b, STATEMENT_CONTINUE,
-             ir_operate(ir_operate(index_variable(b, GPU_ROW), IR_GE, index_of(b, queries)), IR_OR,
-                        ir_operate(index_variable(b, GPU_COLUMN), IR_GE, index_of(b, s->keys))));
-    b->scope->defines |= VARIABLE(GPU_ITEM) | ALL_KERNEL_VARIABLES;
-    const Point *at =
-        gpu_place(b, gpu_place(b, s->scores.batch, c->rows, query, 1), c->columns, key, 1);
-    Value product;
-    gpu_gather_results(b, &s->tiling.scores,
-                       (Position){{s->row, column}, {number(b, 0), number(b, 0)}}, 0, 1, &product);
-    remember_formula(b, c->products[0], at, product);
-    assign(b, own, value_of(b, s->work.result.products[0]->operands[0], at));
-    Total maximum = {greatest, OP_maximum, s->dtype};
-    gpu_add_to(b, maximum, own);
-    close_scopes(b, 1);
-    gpu_fold(b, &maximum, 1, s->group_size, 1);
-    return greatest;
-}
-
-static void put_weight(Builder *b, const Softmax *s, int offset, Value trip, Value weight) {
-    Position at = {{s->row, s->member}, {number(b, 0), ir_times(trip, s->group_size)}};
-    Value place = ir_add(gpu_shared(b, offset), gpu_offset_in(b, s->tiling.result.operands, at));
-    assign(b, ir_dereference(weight->type, place), weight);
-}
-
-static void put_factor(Builder *b, const Softmax *s, Value factor) {
-    open_if(b, 0, ir_operate_with(s->member, IR_EQ, 0));
-    assign(b, ir_element(s->factors, s->row), factor);
-    close_scopes(b, 1);
-}
-
-/* Puts the weights in shared memory, and each row's factor for the older sums. A matrix instruction
- * takes a weight as the sum of two 16-bit numbers, since the graph does not round it. */
-static void weigh(Builder *b, const Softmax *s) {
-    ValueType type = s->never->type;
-    DType held = s->tiling.result.held[0];
-    Value found = let(b, array_of(type, s->share), "found", NULL), greatest = score(b, s, found);
-    Value shift = let(b, type, "shift",
-                      ir_select(ir_operate(greatest, IR_EQ, s->never), number(b, 0), greatest));
-    Value factor = let(b, type, "factor", exp_of_difference(s, s->before, shift));
-    assign(b, s->before, greatest);
-    assign(b, s->total, ir_operate(s->total, IR_MUL, factor));
-    put_factor(b, s, factor);
-    Value trip = gpu_open_unrolled(b, "trip", s->share);
-    Value weight = let(b, type, "weight", exp_of_difference(s, ir_element(found, trip), shift));
-    assign(b, s->total, ir_add(s->total, weight));
-    Value rounded = let(b, memory_type(held, 1), "rounded", gpu_narrow(b, held, weight));
-    put_weight(b, s, s->tiling.weights_at, trip, rounded);
-    if (s->tiling.remainders_at) {
-        Value rest = let(b, type, "rest", ir_operate(weight, IR_SUB, gpu_widen(b, held, rounded)));
-        put_weight(b, s, s->tiling.remainders_at, trip, gpu_narrow(b, held, rest));
+static void find_streams(Builder *b, Ring *r) {
+    const Attending *a = r->a;
+    for (int i = 0; i < a->work.score_count; i++) {
+        r->scores[i] = (Tile){&a->work.scores[i], &a->tiling.scores[i].tiling, a->result.batch,
+                              a->result.first_row, .first_column = a->first_column};
+        if (!a->tiling.is_deep)
+            add_stream(b, r, gpu_loader(b, &r->scores[i], 1), true);
     }
-    close_scopes(b, 1);
+    for (int i = 0; i < a->work.result.parts; i++) {
+        Contraction *part = arena_copy(b->arena, &a->work.result, 1, sizeof *part);
+        part->products[0] = part->products[i];
+        r->results[i] = a->result;
+        r->results[i].contraction = part;
+        r->results[i].tiling = &a->tiling.results[i].tiling;
+        if (!a->tiling.results[i].borrows)
+            add_stream(b, r, gpu_loader(b, &r->results[i], 1), false);
+    }
 }
 
-/* The block stops after the last key that its last query sees. */
-static Value count_seen_keys(Builder *b, const Softmax *s) {
-    const Formula *result = s->work.result.products[0];
-    Variables rows = s->work.scores.rows;
-    bool by_queries = rows == VARIABLE(ATTENTION_QUERY);
-    Value seen = index_of(b, s->keys), end = ir_plus(s->scores.first_row, s->tiling.scores.rows);
-    if (b->kernel->subject->at->attention.causal && by_queries)
-        seen = ir_operate(seen, IR_MIN, end);
-    seen = let(b, IR_TYPE(INDEX), "seen", seen);
-    if (result->operand_count < 3)
-        return seen;
-    Expr queries = kernel_count(b->kernel, rows);
-    Value all = index_of(b, queries);
-    open_block(b, ALL_KERNEL_VARIABLES | VARIABLE(GPU_ITEM));
-    Expr last = gpu_define_index(b, GPU_ROW, queries,
-                                 ir_plus(by_queries ? ir_operate(end, IR_MIN, all) : all, -1));
-    Value ends = value_of(b, result->operands[2], gpu_place(b, s->scores.batch, rows, last, 1));
-    assign(b, seen, ir_operate(seen, IR_MIN, ir_cast(IR_TYPE(INDEX), ends)));
-    close_scopes(b, 1);
-    return seen;
-}
-
-static void attend_to_keys(Builder *b, Softmax *s, Value seen) {
-    int keys = s->tiling.scores.columns;
-    Value stage = number(b, s->tiling.weights_at), first_key = s->scores.first_column;
-    Loader values = gpu_loader(b, &s->result, 1);
-    open_loop(b, first_key, number(b, 0), seen, keys, UNROLL_NEVER);
-    gpu_loader_declare(b, &values);
-    gpu_loader_fetch(b, &values, ir_div(first_key, keys),
-                     expr_is(expr_mod(s->keys, fixed(keys)), 0), stage);
-    Pipeline pipeline = gpu_start_pipeline(b, &s->scores);
-    gpu_run_pipeline(b, &pipeline, "scores");
-    gpu_loader_deposit(b, &values, stage);
-    gpu_spill_sums(b, &s->scores, number(b, 0));
-    if (values.direct) {
+static void commit(Builder *b, const Ring *r) {
+    if (r->direct)
         gpu_commit_copies(b);
-        gpu_await_copies(b, 0);
+}
+
+static void await_stage(Builder *b, const Ring *r, int later) {
+    if (r->direct)
+        gpu_await_copies(b, later);
+    gpu_barrier(b);
+}
+
+/* Loads a piece of the head for these sides of a score. */
+static void load_piece(Builder *b, Ring *r, int kind, int sides, Value piece) {
+    const Tile *tile = &r->scores[kind];
+    Expr depth = kernel_count(b->kernel, tile->contraction->depth);
+    bool whole = expr_low(depth) > 0 && expr_is(expr_mod(depth, fixed(tile->tiling->depth)), 0);
+    for (int side = 0; side < sides; side++) {
+        Loader loader = gpu_loader(b, tile, side);
+        gpu_loader_declare(b, &loader);
+        gpu_loader_fetch(b, &loader, piece, whole, number(b, 0));
+        gpu_loader_deposit(b, &loader, number(b, 0));
+        r->direct |= loader.direct;
     }
-    gpu_barrier(b);
-    weigh(b, s);
-    gpu_barrier(b);
-    OneSum at = gpu_open_sums(b, &s->result);
-    assign(b, at.sum, ir_operate(at.sum, IR_MUL, ir_element(s->factors, at.row)));
-    close_scopes(b, 3);
-    gpu_multiply(b, &s->result, stage, 0);
-    if (s->tiling.remainders_at)
-        gpu_multiply(b, &s->result, stage, s->tiling.remainders_at - s->tiling.weights_at);
+}
+
+/* A block takes no step that the causal mask or the mask's ends hide from all of its rows. Blocks
+ * that share rows take turns, and so share alike whatever part of a cache is filled. */
+static void count_steps(Builder *b, Ring *r) {
+    const Attending *a = r->a;
+    const Attention *work = &a->work;
+    int rows = a->tiling.whole.rows, columns = a->tiling.whole.depth;
+    int splits = b->gpu->schedule->splits;
+    Value seen = let(b, IR_TYPE(INDEX), "seen", index_of(b, work->length)), first = number(b, 0);
+    if (work->causal && work->by_keys)
+        first = ir_div(gpu_diagonal_of(b, a, first), columns);
+    else if (work->causal)
+        assign(b, seen, ir_operate(seen, IR_MIN, gpu_diagonal_of(b, a, number(b, rows - 1))));
+    if (work->ends) {
+        open_block(b, 0);
+        Value ends = value_of(b, work->ends, gpu_place_row(b, a, number(b, rows - 1)));
+        assign(b, seen, ir_operate(seen, IR_MIN, ir_cast(IR_TYPE(INDEX), ends)));
+        close_scopes(b, 1);
+    }
+    r->first = let(b, IR_TYPE(INDEX), "first_step",
+                   splits > 1 ? ir_add(first, index_variable(b, GPU_SPLIT)) : first);
+    Value left = ir_operate(ir_div(ir_plus(seen, columns - 1), columns), IR_SUB, r->first);
+    r->steps = let(b, IR_TYPE(INDEX), "steps", ir_div(ir_plus(left, splits - 1), splits));
+}
+
+static Value tile_of(Builder *b, const Ring *r, Value step) {
+    return ir_scale_add(step, b->gpu->schedule->splits, r->first);
+}
+
+static Value stage_of(Builder *b, const Ring *r, const char *name, Value step) {
+    const AttentionTiling *t = &r->a->tiling;
+    return gpu_let(b, name,
+                   ir_times(ir_mod(ir_cast(IR_TYPE(U32), step), t->stages), t->stage_bytes));
+}
+
+static void fetch(Builder *b, const Ring *r, Value step, Value stage) {
+    for (int i = 0; i < r->count; i++)
+        gpu_loader_declare(b, &r->streams[i].loader);
+    open_if(b, 0, ir_operate(step, IR_LT, r->steps));
+    for (int i = 0; i < r->count; i++) {
+        Stream stream = r->streams[i];
+        Value tile = tile_of(b, r, step);
+        if (stream.by_lines)
+            stream.loader.first = ir_times(tile, stream.loader.layout.lines);
+        gpu_loader_fetch(b, &stream.loader, stream.by_lines ? number(b, 0) : tile, stream.whole,
+                         stage);
+    }
+    close_scopes(b, 1);
+    commit(b, r);
+}
+
+static void deposit(Builder *b, const Ring *r, Value step, Value stage) {
+    open_if(b, 0, ir_operate(step, IR_LT, r->steps));
+    for (int i = 0; i < r->count; i++)
+        gpu_loader_deposit(b, &r->streams[i].loader, stage);
+    close_scopes(b, 1);
+}
+
+static void fill_first_stages(Builder *b, const Ring *r) {
+    Value step = open_loop(b, variable(b, IR_TYPE(INDEX), "step"), number(b, 0),
+                           number(b, r->ahead), 1, UNROLL_NEVER);
+    Value stage = stage_of(b, r, "filled", step);
+    fetch(b, r, step, stage);
+    deposit(b, r, step, stage);
+    close_scopes(b, 1);
+}
+
+static void score_in_pieces(Builder *b, Ring *r, int kind) {
+    const Tile *tile = &r->scores[kind];
+    Expr pieces = expr_ceil_div(kernel_count(b->kernel, tile->contraction->depth),
+                                fixed(tile->tiling->depth));
+    Value piece = open_loop(b, variable(b, IR_TYPE(INDEX), "piece"), number(b, 0),
+                            index_of(b, pieces), 1, UNROLL_NEVER);
+    load_piece(b, r, kind, 2, piece);
+    commit(b, r);
+    await_stage(b, r, 0);
+    gpu_add_scores(b, r->a, kind, number(b, 0));
     gpu_barrier(b);
     close_scopes(b, 1);
+}
+
+static void compute(Builder *b, Ring *r, Value stage) {
+    Attending *a = r->a;
+    for (int kind = 0; kind < a->work.score_count; kind++) {
+        gpu_start_sums(b, &r->scores[kind], kind == SCORES ? "scores" : "slopes");
+        a->scores[kind] = r->scores[kind].sums;
+        if (a->tiling.is_deep)
+            score_in_pieces(b, r, kind);
+        else
+            gpu_add_scores(b, a, kind, stage);
+    }
+    (a->work.peak ? gpu_weigh_slopes : gpu_step_softmax)(b, a);
+    gpu_add_results(b, a, stage);
+}
+
+static void take_step(Builder *b, Ring *r, Value step) {
+    Attending *a = r->a;
+    bool refills = r->ahead && a->most_steps > r->ahead;
+    Value used = stage_of(b, r, "used", step), next = ir_plus(step, r->ahead);
+    declare(b, a->first_column, ir_times(tile_of(b, r, step), a->tiling.whole.depth));
+    gpu_load_for_scores(b, a);
+    if (!r->ahead) {
+        gpu_barrier(b);
+        fetch(b, r, step, used);
+        deposit(b, r, step, used);
+    }
+    await_stage(b, r, (int)max_int(r->ahead - 1, 0));
+    Value filled = refills ? stage_of(b, r, "filled", next) : NULL;
+    if (refills)
+        fetch(b, r, next, filled);
+    else
+        commit(b, r);
+    compute(b, r, used);
+    if (refills)
+        deposit(b, r, next, filled);
+}
+
+static void take_steps(Builder *b, Attending *a) {
+    const AttentionTiling *t = &a->tiling;
+    Ring r = {a, .ahead = a->most_steps <= t->stages ? (int)a->most_steps : t->stages - 1};
+    find_streams(b, &r);
+    for (int kind = 0; kind < a->work.score_count && !t->is_deep; kind++)
+        load_piece(b, &r, kind, 1, number(b, 0));
+    commit(b, &r);
+    count_steps(b, &r);
+    if (r.ahead)
+        fill_first_stages(b, &r);
+    if (t->holds_rows) {
+        await_stage(b, &r, r.ahead);
+        gpu_hold_rows(b, a);
+    }
+    take_step(
+        b, &r,
+        open_loop(b, variable(b, IR_TYPE(INDEX), "step"), number(b, 0), r.steps, 1, UNROLL_NEVER));
+    close_scopes(b, 1);
+    if (r.direct) /* the rows, if there was no step */
+        gpu_await_copies(b, 0);
+}
+
+/* Under a causal mask the last queries take longest, so their blocks start first. */
+static void reverse_rows(Builder *b, const Attending *a) {
+    int rows = a->tiling.whole.rows;
+    Expr tiles = expr_ceil_div(kernel_count(b->kernel, a->work.result.rows), fixed(rows));
+    assign(b, a->result.first_row,
+           ir_operate(index_of(b, expr_times(expr_plus(tiles, -1), rows)), IR_SUB,
+                      a->result.first_row));
 }
 
 void gpu_build_attention(Builder *b) {
+    const Kernel *kernel = b->kernel;
     const GpuSchedule *schedule = b->gpu->schedule;
-    Softmax s = {.work = gpu_find_attention(b->kernel)};
-    bool suits = !gpu_tile_attention(b->device->gpu, b->kernel, schedule, &s.tiling);
+    Attending a = {gpu_find_attention(kernel),
+                   .first_column = variable(b, IR_TYPE(INDEX), "start")};
+    bool suits = !gpu_tile_attention(b->device->gpu, kernel, schedule, &a.tiling);
     ensure(suits);
-    gpu_take_shared(b, s.tiling.bytes);
-    s.dtype = s.tiling.result.sum;
-    s.never = constant(b, s.dtype, (Scalar){.real = -INFINITY});
-    s.group_size = schedule->threads / schedule->rows;
-    s.share = schedule->columns / s.group_size;
-    s.keys = kernel_count(b->kernel, s.work.scores.columns);
-    s.result = gpu_start_tile(b, &s.work.result, &s.tiling.result);
-    s.scores = (Tile){&s.work.scores, &s.tiling.scores, s.result.batch, s.result.first_row,
-                      .first_column = variable(b, IR_TYPE(INDEX), "first_key")};
-    s.row = gpu_let(b, "row", ir_div(b->gpu->thread, s.group_size));
-    s.member = gpu_let(b, "member", ir_mod(b->gpu->thread, s.group_size));
-    s.factors = gpu_shared_array(b, "factors", s.dtype, s.tiling.factors_at);
-    s.before = let(b, s.never->type, "before", s.never);
-    s.total = let(b, s.never->type, "total", number(b, 0));
-    gpu_start_sums(b, &s.result, "sums");
-    Value seen = count_seen_keys(b, &s);
-    attend_to_keys(b, &s, seen);
-    gpu_fold(b, &(Total){s.total, OP_add, s.dtype}, 1, s.group_size, 1);
-    /* A row that sees no key has sums of 0, which an infinite factor makes NaN. */
-    Value stays_zero = ir_operate_with(s.total, IR_EQ, 0), one = number(b, 1);
-    if (!b->kernel->subject->at->attention.zero_empty)
-        stays_zero = ir_operate(stays_zero, IR_AND, ir_operate_with(seen, IR_EQ, 0));
-    put_factor(b, &s, ir_select(stays_zero, one, ir_operate(one, IR_DIV, s.total)));
-    Epilogue epilogue = gpu_start_epilogue(b, &s.result, false);
-    gpu_finish_tile(b, &epilogue, s.factors);
+    a.most_steps = ceil_div(max_int(min_int(expr_high(a.work.length), INT32_MAX), 1),
+                            (int64_t)schedule->columns * schedule->splits);
+    gpu_take_shared(b, a.tiling.bytes);
+    a.result = gpu_start_tile(b, &a.work.result, &a.tiling.whole);
+    if (a.work.causal && !a.work.by_keys)
+        reverse_rows(b, &a);
+    gpu_find_own_scores(b, &a);
+    gpu_start_sums(b, &a.result, "sums");
+    if (!a.work.peak)
+        gpu_start_softmax(b, &a);
+    take_steps(b, &a);
+    if (a.work.peak)
+        gpu_barrier(b);
+    else
+        gpu_end_softmax(b, &a);
+    b->kernel = with_stores(b, 0, a.work.result.parts);
+    Epilogue epilogue = gpu_start_epilogue(b, &a.result, false);
+    gpu_finish_tile(b, &epilogue, NULL);
+    b->kernel = kernel;
 }

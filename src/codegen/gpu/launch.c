@@ -1,6 +1,7 @@
 /* Builds a launch: the kernel's head, the tests that may end it at once, and its body. */
 #include "codegen/gpu/launch.h"
 
+#include "codegen/gpu/attention_tiling.h"
 #include "codegen/gpu/backend.h"
 #include "codegen/gpu/defaults.h"
 #include "codegen/gpu/packed.h"
@@ -157,9 +158,10 @@ static GpuLaunches launches_of(Arena *arena, ExprPool *pool, const Device *devic
     ensure(!gpu_schedule_fault(pool, device, kernel, schedule));
     GpuLaunches launches = {0};
     GpuSchedule last = *schedule;
-    if (schedule->splits > 1 && kernel->kind == KERNEL_MAP &&
+    if (schedule->splits > 1 && kernel->kind != KERNEL_SCATTER &&
         !gpu_splits_in_cluster(device->gpu, schedule)) {
-        SplitKernel split = gpu_split(arena, pool, kernel, schedule->splits);
+        SplitKernel split = (kernel->kind == KERNEL_MAP ? gpu_split : gpu_split_attention)(
+            arena, pool, kernel, schedule->splits);
         PUSH(arena, launches, launch_of(arena, pool, device, split.parts, schedule));
         kernel = split.whole;
         last = gpu_schedule_of_groups(device, kernel, false);

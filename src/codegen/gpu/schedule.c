@@ -133,6 +133,12 @@ static const char *fault_of_tiles(const Gpu *gpu, const Kernel *kernel, const Gp
     return gpu_tile(gpu, &contraction, s, &(Tiling){0});
 }
 
+static bool can_split(const Kernel *kernel) {
+    return kernel->kind == KERNEL_ATTENTION
+               ? gpu_can_split_attention(kernel)
+               : kernel->kind == KERNEL_SCATTER || gpu_can_split(kernel);
+}
+
 const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kernel *kernel,
                                const GpuSchedule *s) {
     (void)pool;
@@ -141,8 +147,7 @@ const char *gpu_schedule_fault(ExprPool *pool, const Device *device, const Kerne
         return "the device has no blocks of so many threads";
     if (!is_power_up_to(s->vector, ACCESS_BYTES))
         return "the vector width must be a power of two up to 16";
-    if (s->splits < 1 || s->splits > MOST_SPLITS ||
-        (s->splits > 1 && kernel->kind != KERNEL_SCATTER && !gpu_can_split(kernel)))
+    if (s->splits < 1 || s->splits > MOST_SPLITS || (s->splits > 1 && !can_split(kernel)))
         return "the kernel cannot be split so";
     if (s->waves_per_eu < 0 || s->waves_per_eu > gpu->most_waves_per_eu)
         return "the device cannot hold so many waves";

@@ -60,7 +60,7 @@ static Formula *copy_formula(Splitter *s, Formula *formula) {
     return *copy;
 }
 
-static Kernel *emptied(Arena *arena, const Kernel *kernel) {
+Kernel *gpu_emptied(Arena *arena, const Kernel *kernel) {
     Kernel *copy = arena_copy(arena, kernel, 1, sizeof *kernel);
     copy->stores = (__typeof__(copy->stores)){0};
     copy->formulas = (__typeof__(copy->formulas)){0};
@@ -71,7 +71,7 @@ static Kernel *emptied(Arena *arena, const Kernel *kernel) {
 SplitKernel gpu_split(Arena *arena, ExprPool *pool, const Kernel *kernel, int splits) {
     Splitter s = {arena,
                   pool,
-                  {emptied(arena, kernel), emptied(arena, kernel)},
+                  {gpu_emptied(arena, kernel), gpu_emptied(arena, kernel)},
                   .elements = kernel_count(kernel, kernel->axes),
                   .splits = splits,
                   .copies = map_start(arena)};

@@ -27,7 +27,6 @@ static bool is_sibling(const Formula *first, const Formula *other) {
            first->operands[1]->variables == other->operands[1]->variables;
 }
 
-/* `stored` may be NULL. */
 static void find_directions(Contraction *c, const Store *stored) {
     for (int side = 0; side < 2; side++) {
         const Formula *load = unrounded(c->products[0]->operands[side]);
@@ -35,8 +34,7 @@ static void find_directions(Contraction *c, const Store *stored) {
                                gpu_stride(&load->access, c->depth) >
                                    gpu_stride(&load->access, side ? c->columns : c->rows);
     }
-    c->stores_down =
-        stored && gpu_stride(&stored->access, c->rows) < gpu_stride(&stored->access, c->columns);
+    c->stores_down = gpu_stride(&stored->access, c->rows) < gpu_stride(&stored->access, c->columns);
 }
 
 bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction) {
@@ -61,24 +59,6 @@ bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction) {
     contraction->depth = first->over;
     find_directions(contraction, kernel->stores.items[0]);
     return true;
-}
-
-Attention gpu_find_attention(const Kernel *kernel) {
-    const Formula *products[2] = {0};
-    FOR_EACH (formula, kernel->formulas)
-        if ((*formula)->kind == FORMULA_PRODUCT)
-            products[products[0] != NULL] = *formula;
-    const Formula *scores = products[0], *result = products[1];
-    ensure(scores && result);
-    Variables values = result->operands[1]->variables;
-    Variables rows = kernel->axes & ~values & ~scores->operands[1]->variables;
-    Variables columns = kernel->axes & values & ~result->operands[0]->variables;
-    Variables batch = kernel->axes & ~rows & ~columns;
-    Attention attention = {{{scores}, 1, batch, rows, result->over, .depth = scores->over},
-                           {{result}, 1, batch, rows, columns, .depth = result->over}};
-    find_directions(&attention.scores, NULL);
-    find_directions(&attention.result, kernel->stores.items[0]);
-    return attention;
 }
 
 /* Whether one of the indices is the axis itself, so that its values never meet in one element. */

@@ -24,11 +24,6 @@ typedef struct {
     bool stores_down;    /* the results' are rows */
 } Contraction;
 
-typedef struct {
-    Contraction scores; /* its columns are the keys */
-    Contraction result; /* its depth is the keys, and its first operand the finished scores */
-} Attention;
-
 /* The scratch memory of split sums is a buffer for each, with a negative id. */
 typedef struct {
     Kernel *parts, *whole;
@@ -46,7 +41,6 @@ static inline const Formula *unrounded(const Formula *value) {
 
 /* work.c */
 bool gpu_find_contraction(const Kernel *kernel, Contraction *contraction);
-Attention gpu_find_attention(const Kernel *kernel);
 /* The axes of which each value goes to one group. */
 Variables gpu_items(const Kernel *kernel);
 /* If a map without reductions has a load that goes far at each step along its innermost axis, the
@@ -69,6 +63,8 @@ int64_t gpu_stride(const Access *access, Variables set);
 bool gpu_copies_directly(const Gpu *gpu, const Formula *load, DType held, int width);
 
 /* split.c */
+/* A copy with no stores. */
+Kernel *gpu_emptied(Arena *arena, const Kernel *kernel);
 SplitKernel gpu_split(Arena *arena, ExprPool *pool, const Kernel *kernel, int splits);
 
 #endif

@@ -116,6 +116,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     case OP_softmax:
     case OP_log_softmax: return decompose_softmax(d, old, x);
     case OP_attention: return decompose_attention(d, old, in);
+    case OP_attention_adjoint: return decompose_attention_adjoint(d, old, in);
     case OP_rnn: return decompose_rnn(d, old, in);
     case OP_trellis: return decompose_trellis(x, in[1]);
     case OP_rnn_adjoint: return decompose_rnn_adjoint(d, old, in);
@@ -185,7 +186,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)
-        if (inputs[i] && !(old->op == OP_attention && dtype_of(inputs[i]) == BOOL))
+        if (inputs[i] &&
+            !(op_info[old->op].attributes == ATTRIBUTES_ATTENTION && dtype_of(inputs[i]) == BOOL))
             inputs[i] = convert(inputs[i], register_dtype(dtype_of(inputs[i])));
     Node *result = decompose_with_knobs(d, old, inputs);
     bool extreme = old->op == OP_max || old->op == OP_min || old->op == OP_max_pool;

@@ -74,6 +74,7 @@ Node *decompose_pool(const Node *old, Node *x);
 /* NULL where blocks of GEMMs serve better. */
 Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
+Node *decompose_attention_adjoint(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
 /* Writes out each CTC loss beforehand, so that it shares its trellis with its gradient. */

@@ -66,26 +66,50 @@ static Node *attend_on_processor(Decomposer *d, const Node *old, Node **inputs) 
 
 /* A GPU's block has many queries and asks only its last, so these ends never fall. None is 0, which
  * would stand for no keys at all. */
-static Node *rising_ends(const Node *old, Node **inputs) {
+static Node *rising_ends(Node **inputs) {
     Node *all = op_cast(op_extent(inputs[0]->graph, extent_of(inputs[1], 2)), I32);
     Node *ends = ends_of_mask(inputs[3], all);
     if (ends == all)
         return NULL;
     ends = op_reduce(OP_max, op_binary(OP_maximum, ends, op_like(ends, 1)), AXIS(0) | AXIS(1));
     ends = op_scan(ends, 2, COMBINE_MAX);
-    return op_broadcast(ends, shape_part(&old->type.shape, 0, 3));
+    return op_broadcast(ends, shape_part(&inputs[0]->type.shape, 0, 3));
+}
+
+/* Fills in the first five inputs of an `attend`. Matrix instructions take the weights in the
+ * operands' dtype, so those stay narrow only where the graph allows that rounding. */
+static void prepare_for_gpu(Decomposer *d, const Node *old, Node **inputs, Node **prepared) {
+    bool has_cache = inputs[3] && is_state(d->analysis, store_of(inputs[1])) &&
+                     expr_high(extent_of(inputs[1], 2)) <= INT32_MAX / 2;
+    DType dtype = old->at->attention.operands ? (DType)old->at->attention.operands : dtype_of(old);
+    bool narrows = is_half(dtype);
+    for (int i = 0; i < 3; i++)
+        narrows &= narrow_dtype(inputs[i]) == dtype;
+    for (int i = 0; i < 4; i++)
+        prepared[i] = narrows && i < 3 ? narrowed(inputs[i]) : inputs[i];
+    prepared[4] = has_cache ? rising_ends(inputs) : NULL;
 }
 
 static Node *attend_on_gpu(Decomposer *d, const Node *old, Node **inputs) {
-    bool has_cache = inputs[3] && is_state(d->analysis, store_of(inputs[1])) &&
-                     expr_high(extent_of(inputs[1], 2)) <= INT32_MAX / 2;
-    Node *ends = has_cache ? rising_ends(old, inputs) : NULL;
-    DType dtype = narrow_dtype(inputs[0]);
-    if (is_half(dtype) && narrow_dtype(inputs[1]) == dtype && narrow_dtype(inputs[2]) == dtype)
-        for (int i = 0; i < 3; i++)
-            inputs[i] = narrowed(inputs[i]);
-    return op_make_from(OP_attend, old->at, 5,
-                        (Node *[]){inputs[0], inputs[1], inputs[2], inputs[3], ends});
+    Node *prepared[5];
+    prepare_for_gpu(d, old, inputs, prepared);
+    return op_make_from(OP_attend, old->at, COUNT_OF(prepared), prepared);
+}
+
+Node *decompose_attention_adjoint(Decomposer *d, const Node *old, Node **inputs) {
+    if (!d->target.device->fuses_attention)
+        unsupported("only a GPU compiles attention_adjoint");
+    Node *prepared[8], *y = inputs[4], *dy = inputs[5];
+    prepare_for_gpu(d, old, inputs, prepared);
+    Attributes at = {.attention = old->at->attention};
+    at.attention.gives = GIVES_STATISTICS;
+    prepared[6] = op_make_from(OP_attend, &at, 5, prepared);
+    prepared[4] = NULL;
+    DType dtype = dtype_of(prepared[0]);
+    prepared[5] = narrow_dtype(dy) == dtype ? narrowed(dy) : op_cast(dy, dtype);
+    prepared[7] =
+        op_reshape(decompose_sum(d, op_mul(dy, y), AXIS(3)), shape_part(&y->type.shape, 0, 3));
+    return op_make_from(OP_attend, old->at, COUNT_OF(prepared), prepared);
 }
 
 Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs) {

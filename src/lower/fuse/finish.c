@@ -62,8 +62,8 @@ static void join_adjoining_variables(const Joiner *joiner) {
 
 static void join_all(Fuser *fuser, const Kernels *kernels) {
     FOR_EACH (kernel, *kernels) {
-        if ((*kernel)->kind == KERNEL_ATTENTION && !fuser->device->fuses_attention)
-            continue; /* A CPU's tiles need to know heads from queries. */
+        if ((*kernel)->kind == KERNEL_ATTENTION)
+            continue; /* Its tiles need to know heads from queries. */
         Arena *scratch = arena_create(fuser->scratch);
         join_adjoining_variables(
             &(Joiner){fuser, *kernel, kernel_find_uses(fuser->arena, scratch, *kernel)});

@@ -144,8 +144,8 @@ typedef struct {
     Tensor *states;
 } Variant;
 
-/* Moves each element by up to its node_error, as a share of itself or of `least`. */
-static Node *shaken(Variant *variant, Node *x, double least) {
+/* Moves each element by up to the node_error of `dtype`, as a share of itself or of `least`. */
+static Node *shaken(Variant *variant, Node *x, DType dtype, double least) {
     Graph *graph = x->graph;
     Node *place = op_cast(op_iota(graph, shape_count(&x->type.shape)), F64);
     int start = 977 * ++variant->draws + 131 * ((variant->shake + 1) / 2);
@@ -153,8 +153,18 @@ static Node *shaken(Variant *variant, Node *x, double least) {
     Node *noise = op_reshape(op_unary(OP_sin, op_mul(place, place)), x->type.shape);
     Node *wide = op_cast(x, F64);
     Node *size = op_clamp(op_unary(OP_abs, wide), least, 1e300);
-    double step = node_error(dtype_of(x)) * (variant->shake % 2 ? 1 : -1);
+    double step = node_error(dtype) * (variant->shake % 2 ? 1 : -1);
     return op_cast(op_add(wide, op_mul(size, op_mul(noise, op_like(wide, step)))), dtype_of(x));
+}
+
+/* To round attention's weights or slopes moves each term of a sum as far as to round its other
+ * factor would: v for the result, k for dq, q for dk, and the result's gradient for dv. */
+static DType rounding_of(const Node *node, int input) {
+    static const int factors[] = {
+        [GIVES_RESULT] = 2, [GIVES_DQ] = 1, [GIVES_DK] = 0, [GIVES_DV] = 5};
+    bool rounds = op_info[node->op].attributes == ATTRIBUTES_ATTENTION &&
+                  node->at->attention.operands && input == factors[node->at->attention.gives];
+    return rounds ? (DType)node->at->attention.operands : dtype_of(node->inputs[input]);
 }
 
 static Node *vary(Rewrite *rewrite, const Node *old, Node **inputs) {
@@ -168,8 +178,9 @@ static Node *vary(Rewrite *rewrite, const Node *old, Node **inputs) {
         return NULL;
     for (int i = 0; i < old->input_count && accumulates(old); i++)
         if (inputs[i] && is_float(dtype_of(inputs[i])))
-            inputs[i] = shaken(variant, inputs[i], 0);
-    return shaken(variant, graph_make(rewrite->to, old->op, old->input_count, inputs, old->at), 1);
+            inputs[i] = shaken(variant, inputs[i], rounding_of(old, i), 0);
+    return shaken(variant, graph_make(rewrite->to, old->op, old->input_count, inputs, old->at),
+                  dtype_of(old), 1);
 }
 
 typedef struct {
