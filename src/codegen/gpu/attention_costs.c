@@ -9,11 +9,13 @@
 enum {
     MOST_LINES = 128,
     DEEPEST_HEAD = 256,
+    USUAL_SHARED_BYTES = 96 << 10,
     MOST_KEY_SPLITS = 128,
     SCHEDULERS = 4,         /* of a unit, each of which needs a wave */
     SCORE_INSTRUCTIONS = 8, /* from a score to its weight; twice as many for an exact exponential */
     FOLD_CYCLES = 250,      /* of a step's barrier and shuffles, which other blocks can hide */
     OWN_BYTES = 64,         /* that a unit can load in a cycle, while the others leave it room */
+    MOST_RUNS = 16,         /* of a thread in a step, each of whose addresses may take registers */
     MOST_WAITING = 64,      /* registers for the runs on their way to shared memory */
 };
 
@@ -104,6 +106,10 @@ static double estimate(const Search *s, const GpuSchedule *at, const AttentionTi
     double computing = step_cycles(s, at, t) * (1 + 0.5 / waves) / fmin(waves, 1);
     double rate = fmin(GLOBAL_BYTES * rounds * gpu->units / blocks, OWN_BYTES);
     double loading = t->stage_bytes / rate;
+    if (t->is_deep)
+        loading += s->work.score_count *
+                   (s->depth * (at->rows + at->columns) - at->depth * at->columns) *
+                   dtype_info[t->whole.held[0]].bytes / rate;
     double idle = FOLD_CYCLES + (s->work.mask || s->work.peak ? LATENCY / 2. : 0);
     double step = fmax(computing, loading) + fmin(computing, loading) / 4 + idle / together;
     double waits = t->is_deep ? steps * (ceil(s->depth / at->depth) + 1)
@@ -128,7 +134,9 @@ static bool is_safe_default(const Search *s, const GpuSchedule *at, const Attent
     int most = (int)min_int(s->gpu->thread_registers, s->gpu->unit_registers / at->threads);
     /* Without a matrix instruction, a compiler reads far ahead of each sum. */
     double needed = t->registers + waiting + (t->whole.instruction ? 0 : tiling_sums(&t->whole));
-    return needed <= fmin(most, 255) && waiting <= MOST_WAITING && (at->stages <= 2 || !waiting) &&
+    return needed <= fmin(most, 255) && waiting <= MOST_WAITING &&
+           t->stage_bytes <= at->threads * MOST_RUNS * ACCESS_BYTES &&
+           (at->stages <= 2 || !waiting) &&
            at->stages <= ceil(s->length / at->columns / at->splits);
 }
 
@@ -162,19 +170,22 @@ static void search_tiles(Search *s, GpuSchedule at) {
                 try_stages_and_splits(s, at);
 }
 
-/* The whole head in one tile if that fits, and else the longest pieces that do. */
+/* Pieces of a head are tried if the whole does not fit, or leaves little room for the rest. */
 GpuSchedule gpu_schedule_of_attention(const Gpu *gpu, const Kernel *kernel) {
     Search s = start_search(gpu, kernel);
     const MatrixInstruction *instruction = gpu_instruction(gpu, s.work.scores->products[0], 0);
     GpuSchedule at = {GPU_TILES, .vector = ACCESS_BYTES, .group_size = 1,
                       .matrix_instr_nonkdim = instruction ? instruction->m : 0};
     int least = instruction ? instruction->k : 4;
-    for (at.depth = power_for(fmax(s.depth, least), DEEPEST_HEAD); !isfinite(s.best_cycles);
-         at.depth /= 2) {
-        ensure(at.depth >= least);
+    int deepest = power_for(fmax(s.depth, least), DEEPEST_HEAD);
+    bool is_cramped = !instruction && gpu->shared_bytes < USUAL_SHARED_BYTES;
+    for (at.depth = deepest; at.depth >= least; at.depth /= 2) {
         at.kpack = at.depth > least ? 2 : 1;
         search_tiles(&s, at);
+        if (isfinite(s.best_cycles) && (!is_cramped || at.depth <= 32))
+            break;
     }
+    ensure(isfinite(s.best_cycles));
     return s.best;
 }
 

@@ -5,7 +5,7 @@
 enum {
     MOST_REGISTERS = 255,
     MOST_RESULTS = 128,   /* registers of a thread; half as many without a matrix instruction */
-    SPARE_REGISTERS = 56, /* for addresses, totals and fragments on their way */
+    SPARE_REGISTERS = 70, /* for addresses, totals and fragments on their way */
     FEWEST_SPARE_REGISTERS = 32,
 };
 
