@@ -38,7 +38,7 @@ static Value address_of(Builder *b, const Source *s, Spot lane, int line, int k)
     Position at = s->position;
     at.own = (Spot){ir_add(at.own.line, lane.line), ir_add(at.own.k, lane.k)};
     at.fixed = (Spot){ir_plus(at.fixed.line, line), ir_plus(at.fixed.k, k)};
-    return ir_add(s->start, gpu_offset_in(b, s->layout, at));
+    return gpu_address_in(b, s->layout, s->start, at);
 }
 
 /* RDNA 3 wants all of the depth in both halves of a wave. */

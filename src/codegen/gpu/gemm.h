@@ -29,6 +29,8 @@ typedef struct {
 /* These two give bytes from the layout's start. */
 Value gpu_offset_in(Builder *b, const Layout *layout, Position at);
 Value gpu_unswizzled(const Layout *layout, Spot at);
+/* `start` plus that offset, for use in a loop, where the fixed part then costs no instruction. */
+Value gpu_address_in(Builder *b, const Layout *layout, Value start, Position at);
 /* Where a run of `width` elements starts, if runs are counted along the innermost direction. */
 Spot gpu_spot_of_run(const Layout *layout, Value run, int width);
 

@@ -24,13 +24,28 @@ static Value swizzled(Builder *b, const Layout *l, Spot at) {
         b, ir_operate(plain, IR_BIT_XOR, ir_operate_with(turn, IR_BIT_AND, reach_of(l) - 1)));
 }
 
+typedef struct {
+    Value own, fixed;
+} Offset;
+
 /* A swizzle is linear over XOR. Most of the fixed part is added last, to become an immediate. */
-Value gpu_offset_in(Builder *b, const Layout *l, Position at) {
+static Offset offset_in(Builder *b, const Layout *l, Position at) {
     if (reach_of(l) <= l->grain)
-        return ir_add(gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed));
+        return (Offset){gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed)};
     Value own = swizzled(b, l, at.own), fixed = swizzled(b, l, at.fixed);
-    return ir_add(ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS)),
-                  ir_operate_with(fixed, IR_BIT_AND, ~GRAIN_BITS));
+    return (Offset){ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS)),
+                    ir_operate_with(fixed, IR_BIT_AND, ~GRAIN_BITS)};
+}
+
+Value gpu_offset_in(Builder *b, const Layout *l, Position at) {
+    Offset offset = offset_in(b, l, at);
+    return ir_add(offset.own, offset.fixed);
+}
+
+Value gpu_address_in(Builder *b, const Layout *l, Value start, Position at) {
+    Offset offset = offset_in(b, l, at);
+    return ir_add(CALL_FOR(b, start->type, "pinned", ANY_DTYPE, ir_add(start, offset.own)),
+                  offset.fixed);
 }
 
 Spot gpu_spot_of_run(const Layout *l, Value run, int width) {

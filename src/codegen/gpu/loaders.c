@@ -134,8 +134,8 @@ static Run open_runs(Builder *b, const Loader *loader) {
 static Value place_in_stage(Builder *b, const Loader *loader, Run run, Value stage, int element) {
     Value *along = loader->along_depth ? &run.position.fixed.k : &run.position.fixed.line;
     *along = ir_plus(*along, element);
-    return ir_add(ir_add(gpu_shared(b, loader->layout.offset), stage),
-                  gpu_offset_in(b, &loader->layout, run.position));
+    return gpu_address_in(b, &loader->layout, ir_add(gpu_shared(b, loader->layout.offset), stage),
+                          run.position);
 }
 
 /* Returns the run's first point, and whether it exists. */

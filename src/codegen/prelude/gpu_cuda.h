@@ -42,6 +42,13 @@ INLINE f32 quick_exp2(f32 x) {
     return x;
 }
 
+/* The compiler would otherwise mix the constants that are added to it into its other terms. */
+INLINE u8 *pinned(u8 *shared) {
+    u32 address = (u32)__cvta_generic_to_shared(shared);
+    asm("" : "+r"(address));
+    return (u8 *)__cvta_shared_to_generic(address);
+}
+
 /* sum plus the four products of a's unsigned bytes with b's signed ones */
 INLINE i32 dot_bytes(u32 a, u32 b, i32 sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
