@@ -22,6 +22,11 @@ double tile_step_cycles(double rows, int vectors, double cycles_per_vector) {
            loop_overhead + loads / 8;
 }
 
+/* To load a vector of a panel from the second-level cache, or if it is far from the third. */
+static double vector_cycles(const Device *device, bool is_far) {
+    return (is_far ? 5 : 2) * device->lanes / 16.;
+}
+
 static double product_cycles(const Device *device, const Product *product, int vectors) {
     int64_t all = ceil_div(product->columns, device->lanes), whole = all / vectors;
     int64_t tiles =
@@ -30,8 +35,7 @@ static double product_cycles(const Device *device, const Product *product, int v
     double panel_bytes = (double)product->depth * vectors * product->parts * device->lanes *
                          dtype_info[product->dtype].bytes;
     /* A panel that crowds the second-level cache comes from the third for every tile. */
-    double per_vector =
-        (panel_bytes > (double)device->l2_bytes * 0.6 ? 5 : 2) * device->lanes / 16.;
+    double per_vector = vector_cycles(device, panel_bytes > (double)device->l2_bytes * 0.6);
     double cycles = (double)whole * tile_step_cycles(rows, vectors * product->parts, per_vector);
     if (all % vectors) /* the narrow last panel also costs a second copy of the code */
         cycles = 1.02 * (cycles +
@@ -45,4 +49,23 @@ int tile_width(const Device *device, const Product *product) {
         if (product_cycles(device, product, vectors) < product_cycles(device, product, best))
             best = vectors;
     return best * device->lanes;
+}
+
+/* The first tile fetches the panels, and leaves them near for the others. */
+static double passes_cycles(const Device *device, const Product *product, int vectors, int parts) {
+    int64_t tiles =
+        ceil_div(product->rows, tile_most_rows(device, product->dtype, vectors * parts));
+    double rows = (double)product->rows / (double)tiles;
+    double first = tile_step_cycles(rows, vectors * parts, vector_cycles(device, true)),
+           later = tile_step_cycles(rows, vectors * parts, vector_cycles(device, false));
+    return (first + later * (double)(tiles - 1)) * product->parts / parts;
+}
+
+int tile_parts_per_pass(const Device *device, const Product *product, int vectors) {
+    int best = product->parts;
+    for (int parts = best / 2; parts; parts--)
+        if (product->parts % parts == 0 && passes_cycles(device, product, vectors, parts) <
+                                               passes_cycles(device, product, vectors, best))
+            best = parts;
+    return best;
 }

@@ -14,6 +14,9 @@ typedef struct {
 
 /* The columns in a panel of `b`: a whole number of vectors. */
 int tile_width(const Device *device, const Product *product);
+/* How many of the parts a tile takes in one pass along the depth: fewer leave room for more rows.
+ */
+int tile_parts_per_pass(const Device *device, const Product *product, int vectors);
 /* The most rows that fit in registers beside `vectors` vectors of `b`. */
 int tile_most_rows(const Device *device, DType dtype, int vectors);
 /* For one step along the depth, on a core with two multiply-adds and two loads a cycle. */

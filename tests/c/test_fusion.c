@@ -91,6 +91,22 @@ TEST(the_launches_of_an_rnn_do_not_grow_with_its_length) {
     assert_int_equal(count_launches(lengthy, "tanh"), 1);
 }
 
+static int copies_to_multiply(Arena *arena, int rows, int columns) {
+    const char *text = string_format(arena,
+                                     "%%0 = input \"dy\" f32[300, %d]\n"
+                                     "%%1 = weight \"x\" f32[300, %d]\n"
+                                     "%%2 = permute(%%0) order=[1, 0]\n"
+                                     "%%3 = matmul(%%2, %%1)\n",
+                                     rows, columns);
+    return count_launches(build_text(arena, text), "copy");
+}
+
+TEST(a_transposed_operand_is_copied_if_many_panels_would_read_far_lines) {
+    assert_int_equal(copies_to_multiply(arena, 2048, 512), 1);
+    assert_int_equal(copies_to_multiply(arena, 2048, 32), 0);
+    assert_int_equal(copies_to_multiply(arena, 200, 512), 0);
+}
+
 static int64_t attention_bytes(Arena *arena, int length) {
     return build_text(arena, string_format(arena,
                                            "%%0 = input \"q\" f32[1, 4, %d, 64]\n"
@@ -123,6 +139,7 @@ int main(void) {
         cmocka_unit_test(a_norm_or_softmax_of_rows_is_one_launch),
         cmocka_unit_test(concatenation_copies_nothing),
         cmocka_unit_test(the_launches_of_an_rnn_do_not_grow_with_its_length),
+        cmocka_unit_test(a_transposed_operand_is_copied_if_many_panels_would_read_far_lines),
         cmocka_unit_test(the_memory_of_attention_grows_with_its_length_and_no_faster),
         cmocka_unit_test(a_cache_is_changed_where_it_lies),
     };

@@ -68,11 +68,14 @@ static Node *narrow(Rewrite *rewrite, const Node *old, Node **inputs) {
     return op_cast(op_make_from(old->op, old->at, old->input_count, inputs), F64);
 }
 
-/* Contractions go in float32, which has tiles and algorithms of its own. */
+static const Build *build_to_train(Arena *arena, const Graph *graph) {
+    CompileOptions options = {device_find(arena, NULL, NULL), .threads = 2, .trains = true};
+    return build_create(arena, graph, &options);
+}
+
 static void assert_compiles(Arena *arena, const char *text, const Graph *graph,
                             const Tensor *inputs, const Tensor *expected) {
-    CompileOptions options = {device_find(arena, NULL, NULL), .threads = 2, .trains = true};
-    const Build *build = build_create(arena, graph_rewrite(graph, narrow, NULL), &options);
+    const Build *build = build_to_train(arena, graph);
     Instance *instance = instance_create(arena, program_create(arena, build));
     Tensor *outputs = NEW_ARRAY(arena, Tensor, graph->outputs.count);
     instance_bind(instance, graph->inputs.count, inputs, outputs);
@@ -90,21 +93,27 @@ static void assert_compiles(Arena *arena, const char *text, const Graph *graph,
     }
 }
 
-/* The loss is a random mix of the elements of the text's last node. Symbols are run at 5. */
-static void check(Arena *outer, const char *text, bool compiles) {
-    Arena *arena = arena_create(outer);
-    Found found = {0};
-    GradientRequest request = {is_given, keep, &found};
+/* The loss is a random mix of the elements of the text's last node. */
+static Graph *gradients_of(Arena *arena, const char *text, Found *found, Node **loss) {
+    GradientRequest request = {is_given, keep, found};
     Graph *graph = write_out_draws(graph_of_text(arena, text), &request, NULL);
     Node *y = graph->outputs.items[0].node;
     Node *mixed = op_mul(y, graph_add_input(graph, "mix", y->type));
-    Node *loss = op_reshape(op_reduce(OP_sum, mixed, AXIS(rank_of(y)) - 1), (Shape){0});
-    gradients_add(loss, op_like(loss, 1), &request);
-    assert_true(found.count > 0);
+    *loss = op_reshape(op_reduce(OP_sum, mixed, AXIS(rank_of(y)) - 1), (Shape){0});
+    gradients_add(*loss, op_like(*loss, 1), &request);
+    assert_true(found->count > 0);
     graph->outputs.count = 0;
-    for (int i = 0; i < found.count; i++)
-        graph_add_output(graph, "gradient", found.gradients[i]);
+    for (int i = 0; i < found->count; i++)
+        graph_add_output(graph, "gradient", found->gradients[i]);
+    return graph;
+}
 
+/* Symbols are run at 5. */
+static void check(Arena *outer, const char *text, bool compiles) {
+    Arena *arena = arena_create(outer);
+    Found found = {0};
+    Node *loss = NULL;
+    const Graph *graph = gradients_of(arena, text, &found, &loss);
     Tensor *inputs = random_inputs(arena, graph, (int64_t[]){5, 5}, 11);
     const Tensor *gradients = interpreted(arena, pass_expand_norms(graph), inputs);
     const Graph *forward = pass_expand_norms(graph_copy(arena, graph, NULL, loss));
@@ -115,8 +124,8 @@ static void check(Arena *outer, const char *text, bool compiles) {
     FOR_EACH (input, graph->inputs)
         floats += is_float(dtype_of(input->node));
     assert_int_equal(found.count, floats - 1);
-    if (compiles)
-        assert_compiles(arena, text, graph, inputs, gradients);
+    if (compiles) /* in float32, which has tiles and algorithms of its own */
+        assert_compiles(arena, text, graph_rewrite(graph, narrow, NULL), inputs, gradients);
     arena_free(arena);
 }
 
@@ -307,6 +316,28 @@ TEST(recurrent_layers) {
     check_all(arena, texts, COUNT_OF(texts));
 }
 
+#define WIDE_CELL(rows) \
+    DYNAMIC IN("x", "s0, 7, 4") IN("h", "7, 6") IN("wi", rows ", 4") IN("wh", rows ", 6") \
+        IN("b", rows)
+
+/* The products are the input's, a step's each way, and the gradients of x, h and both weights. */
+TEST(an_rnn_keeps_its_steps_products_for_its_gradient) {
+    static const char *const texts[] = {
+        WIDE_CELL("18") "%y = rnn(%x, %h, _, %wi, %wh, %b, %b, _) cell=gru reverse=true\n",
+        WIDE_CELL("24") "%y = rnn(%x, %h, %h, %wi, %wh, %b, _, _) cell=lstm\n",
+    };
+    for (int i = 0; i < COUNT_OF(texts); i++) {
+        const Graph *graph = gradients_of(arena, texts[i], &(Found){0}, &(Node *){NULL});
+        int products = 0;
+        const Build *build = build_to_train(arena, graph);
+        FOR_EACH (launch, build->launches)
+            products += launch->product_flops > 0;
+        assert_int_equal(products, 7);
+        const Tensor *inputs = random_inputs(arena, graph, (int64_t[]){5}, 11);
+        assert_compiles(arena, texts[i], graph, inputs, interpreted(arena, graph, inputs));
+    }
+}
+
 static const double *dropout_mask(Arena *arena, const char *attributes, uint64_t seed,
                                   uint64_t batch, uint64_t layer) {
     Graph *graph = graph_of_text(
@@ -353,6 +384,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(pools),
         cmocka_unit_test(attention),
         cmocka_unit_test(recurrent_layers),
+        cmocka_unit_test(an_rnn_keeps_its_steps_products_for_its_gradient),
         cmocka_unit_test(draws_are_fair_and_independent),
     };
     if (count > 1)

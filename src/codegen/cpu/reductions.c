@@ -195,7 +195,7 @@ static void park(Builder *b, const Accumulator *sum) {
     remember_formula(b, sum->reduction, &sum->point, parked);
 }
 
-/* One loop along the depth, for as many of the points as it has registers for. */
+/* One loop along the depth, for as many of the products as it has registers for. */
 static void reduce_in_pass(Builder *b, Variables over, const Point *points, int count) {
     const Schedule *schedule = b->cpu->schedule;
     int most = schedule->products_per_pass ? schedule->products_per_pass : INT32_MAX;
@@ -209,8 +209,6 @@ static void reduce_in_pass(Builder *b, Variables over, const Point *points, int 
             remember_formula(b, *other, &points[i], total);
             PUSH(b->arena, sums, (Accumulator){*other, points[i], total});
         }
-        if (schedule->sums_per_pass && sums.count >= schedule->sums_per_pass)
-            break;
     }
     ensure(sums.count);
     reduce_together(b, sums.items, sums.count);

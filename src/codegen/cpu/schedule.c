@@ -200,30 +200,6 @@ static void plan_prefetch(Planner *planner, const Formula *product, bool b_is_fa
             (int)ceil_div((int64_t)kernel->panel_width * group * dtype_info[b->dtype].bytes, tiles);
 }
 
-/* Shares out `parts` contractions of the same rows between passes along the depth, since reading
- * each panel once matters more than reading the rows once. Returns the most rows for a tile. */
-static int plan_passes(Planner *planner, DType dtype, int parts, Variables row_axes) {
-    enum { BUSY_SUMS = 10 }; /* two units, each with a latency of up to five cycles */
-    const Device *device = planner->device;
-    Schedule *schedule = &planner->schedule;
-    Expr count = kernel_count(planner->kernel, row_axes);
-    int vectors = schedule->vectors, most = tile_most_rows(device, dtype, vectors * parts);
-    if (parts % 2 || expr_hint(count) <= most)
-        return most;
-    schedule->products_per_pass = parts / 2;
-    most = tile_most_rows(device, dtype, vectors * parts / 2);
-    /* Rows that just miss one tile would make two with too few sums. Instead each half of them
-     * takes all the products but one, and then they take that one together. */
-    int64_t half = ceil_div(expr_hint(count), 2);
-    if (parts == 2 || !expr_is_fixed(count) || count.constant <= most ||
-        half * vectors * parts / 2 >= BUSY_SUMS ||
-        half > tile_most_rows(device, dtype, vectors * (parts - 1)))
-        return most;
-    schedule->products_per_pass = parts - 1;
-    schedule->sums_per_pass = (int)half * vectors * (parts - 1);
-    return (int)count.constant;
-}
-
 static void schedule_packed(Planner *planner) {
     const Kernel *kernel = planner->kernel;
     Schedule *schedule = &planner->schedule;
@@ -240,7 +216,11 @@ static void schedule_packed(Planner *planner) {
     int vectors = kernel->panel_width / planner->device->lanes;
     Variables others = kernel->axes & ~VARIABLE(kernel->column), batch = others & b->variables;
     tile_lanes(planner, kernel->column, vectors);
-    int most_rows = plan_passes(planner, product->dtype, parts, others & ~batch);
+    Product all = {product->dtype, max_int(expr_hint(kernel_count(kernel, others & ~batch)), 1),
+                   .parts = parts};
+    int together = tile_parts_per_pass(planner->device, &all, vectors);
+    int most_rows = tile_most_rows(planner->device, product->dtype, vectors * together);
+    schedule->products_per_pass = together < parts ? together : 0;
     bool has_tail =
         !expr_is(expr_mod(kernel->extents[kernel->column], fixed(kernel->panel_width)), 0);
     tile_rows(planner, others & ~batch, knob(planner, KNOB_TILE_ROWS, most_rows),
@@ -449,9 +429,7 @@ double schedule_cost(const Device *device, const Kernel *kernel, const Schedule 
     sums = schedule->products_per_pass ? schedule->products_per_pass * schedule->vectors : sums;
     if (!sums || !schedule->row_axes)
         return 1;
-    int held = sums * schedule->rows;
-    held = schedule->sums_per_pass ? (int)min_int(held, schedule->sums_per_pass) : held;
-    if (held + sums >= device->vector_registers)
+    if (sums * (schedule->rows + 1) >= device->vector_registers)
         return INFINITY;
     double tiles = (double)expr_hint(schedule->row_tiles), rows = schedule->rows;
     rows = schedule->ending == ROWS_MIXED ? kernel_trips(kernel, schedule->row_axes) / tiles : rows;

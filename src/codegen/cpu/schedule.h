@@ -51,7 +51,6 @@ typedef struct {
     int depth_group; /* the extent of the depth's last variable, if it runs inside a lane; else 1 */
     int depth_unroll;         /* steps of the innermost loop along the depth that are written out */
     int products_per_pass;    /* of contractions that share `a`; 0 for all */
-    int sums_per_pass;        /* after which the tile's other rows wait for the next; 0 for all */
     bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool window_by_rows;      /* and goes a row at a time, so that fewer of those are held */

@@ -20,15 +20,19 @@ Node *split_axis(Node *x, int axis, Expr outer) {
     return op_reshape(x, shape_with(&shape, axis, outer));
 }
 
-/* Whole panels are read as quickly where they lie as after a copy, unless their rows are so far
- * apart that they crowd into a part of the cache, or each comes from a page of its own. */
-static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
+/* Unless they crowd into a part of the cache, or each comes from a page of its own. */
+static bool steps_are_near(int64_t stride) {
     enum { CROWDING_STRIDE = 256, LONGEST_STRIDE = 1024 };
+    return stride % CROWDING_STRIDE && stride < LONGEST_STRIDE;
+}
+
+/* Such whole panels are read as quickly where they lie as after a copy. */
+static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
     const Traits *traits = traits_of(d->analysis, b);
-    int64_t stride = traits->strides[rank_of(b) - 2];
     return !traits->frozen && !traits->needs_division && rank_of(b) < MAX_RANK &&
-           traits->strides[rank_of(b) - 1] == 1 && stride % CROWDING_STRIDE &&
-           stride < LONGEST_STRIDE && expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
+           traits->strides[rank_of(b) - 1] == 1 &&
+           steps_are_near(traits->strides[rank_of(b) - 2]) &&
+           expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
 }
 
 /* [..., k, ...] as [..., k / group, group, ...], with zeros to fill the last group. */
@@ -170,6 +174,27 @@ static int64_t depth_parts(Decomposer *d, const Node *a, const Node *b) {
     return is_plain && depth.constant / parts >= PART_DEPTH / 2 ? parts : 1;
 }
 
+/* `a` is read once for each panel. That takes up to three times as long if each step along the
+ * depth is to a far cache line, as in a weight's gradient, or if a tile's rows are of different
+ * samples and compete for one set of the cache. */
+Node *gathered_for_panels(Decomposer *d, Node *a, const Multiplier *b) {
+    enum { LEAST_DEPTH = 256, FEWEST_PANELS = 8, COMPETING_STRIDE = 1024 };
+    const Traits *traits = traits_of(d->analysis, a);
+    const int64_t *strides = traits->strides;
+    int last = rank_of(a) - 1, row_axes = last - (int)b->attributes.contract.batch_axes;
+    bool steps_far = strides[last] && !steps_are_near(strides[last]) &&
+                     expr_hint(extent_of(a, last)) >= LEAST_DEPTH;
+    bool rows_compete =
+        row_axes > 1 && strides[last - 2] && strides[last - 1] > strides[last - 2] &&
+        strides[last - 1] % COMPETING_STRIDE == 0 && expr_hint(extent_of(a, last - 1)) > 1 &&
+        expr_hint(extent_of(a, last - 2)) > 1;
+    int64_t width = b->attributes.contract.width;
+    bool pays = (steps_far || rows_compete) && width && !traits->needs_division &&
+                narrow_dtype(a) == F32 &&
+                expr_hint(b->attributes.contract.columns) >= FEWEST_PANELS * width;
+    return pays ? arranged(a, NULL) : a;
+}
+
 /* Batch axes along which b only repeats become more rows, so that b is packed once. */
 Node *decompose_matmul(Decomposer *d, Node *a, Node *b) {
     Expr parts = fixed(depth_parts(d, a, b));
@@ -200,5 +225,6 @@ Node *decompose_matmul(Decomposer *d, Node *a, Node *b) {
     Shape batch = shape_part(&source->type.shape, 0, batch_axes);
     source = op_broadcast(source, shape_join(batch, SHAPE(extent_of(b, -2), extent_of(b, -1))));
     Multiplier multiplier = multiplier_create(d, source, batch_axes, rows, 0);
-    return op_permute(multiply(d, op_permute(a, order), &multiplier), back);
+    a = gathered_for_panels(d, op_permute(a, order), &multiplier);
+    return op_permute(multiply(d, a, &multiplier), back);
 }

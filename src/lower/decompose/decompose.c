@@ -157,8 +157,10 @@ static bool only_moves(const Node *node) {
 
 static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Decomposer *d = rewrite->context;
-    if (!d->analysis)
+    if (!d->analysis) {
         d->analysis = analysis_create(rewrite->to->arena, rewrite->to, rewrite->from);
+        d->recurrent_products = map_start(rewrite->to->arena);
+    }
     if (old->op == OP_contract_groups || old->op == OP_arrange) /* as lower_integers left them */
         return NULL;
     if (is_loop_op(old->op))
@@ -183,6 +185,8 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
         inputs[0] = arranged(inputs[0], NULL);
         return op_make_from(OP_gather, old->at, old->input_count, inputs);
     }
+    if (kept_recurrent_products(d, old))
+        return kept_recurrent_products(d, old);
     if (only_moves(old))
         return NULL;
     for (int i = 0; i < old->input_count; i++)

@@ -13,6 +13,7 @@ typedef struct {
     LayerSpans *spans;
     const Setting *wanted; /* for the layer in hand; or NULL */
     Setting used;
+    Map recurrent_products; /* by the address of an old RNN that keeps them */
 } Decomposer;
 
 /* With fewer columns than this, most lanes of a panel would idle. */
@@ -36,6 +37,8 @@ Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes);
 Node *with_groups_in_lanes(Node *panels);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
+/* a [G..., M..., k], or a copy of it if b's panels would find it slow to read. */
+Node *gathered_for_panels(Decomposer *d, Node *a, const Multiplier *b);
 /* For an `a` that is no needs_division view, or is one on purpose. */
 Node *contraction(Decomposer *d, Node *a, const Multiplier *b);
 Node *multiply(Decomposer *d, Node *a, const Multiplier *b);
@@ -76,6 +79,8 @@ Node *attend_at_once(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_attention(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_attention_adjoint(Decomposer *d, const Node *old, Node **inputs);
 Node *decompose_rnn(Decomposer *d, const Node *old, Node **inputs);
+/* What a matmul would compute, if an RNN's steps have stored that already; otherwise NULL. */
+Node *kept_recurrent_products(const Decomposer *d, const Node *old);
 Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
 /* Writes out each CTC loss beforehand, so that it shares its trellis with its gradient. */
 const Graph *with_trellises(const Graph *graph);
