@@ -3,6 +3,7 @@
  */
 #include "cache/weights.h"
 
+#include "base/bytes.h"
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/integer.h"
@@ -52,19 +53,29 @@ static void sum_chunks(void *chunks, int64_t begin, int64_t end, int thread) {
         chunk->checksum = checksum_add(0, chunk->bytes.data, chunk->bytes.size);
 }
 
-static uint32_t checksum_of(Arena *scratch, const WeightEntry *entry) {
+/* Adds the parts that are rare, or the others. */
+static uint32_t add_parts(Arena *scratch, uint32_t checksum, const WeightEntry *entry, bool rare) {
     LIST(Chunk) chunks = {0};
     FOR_EACH (part, entry->parts) {
-        for (size_t at = 0; at < part->size; at += CHUNK_BYTES) {
+        for (size_t at = 0; part->is_rare == rare && at < part->size; at += CHUNK_BYTES) {
             size_t size = (size_t)min_int((int64_t)(part->size - at), CHUNK_BYTES);
             PUSH(scratch, chunks, (Chunk){.bytes = {part->data + at, size}});
         }
     }
-    pool_run(pool_in(scratch, entry->threads), chunks.count, 1, sum_chunks, chunks.items);
-    uint32_t checksum = checksum_add(0, entry->key.hex, SHA256_HEX_DIGITS);
+    if (chunks.count)
+        pool_run(pool_in(scratch, entry->threads), chunks.count, 1, sum_chunks, chunks.items);
     FOR_EACH (chunk, chunks)
         checksum = checksum_add(checksum, &chunk->checksum, sizeof chunk->checksum);
     return checksum;
+}
+
+/* The rare parts leave the `mapping`, if they lie in one, before the others come in. */
+static uint32_t checksum_of(Arena *scratch, const WeightEntry *entry, const Pages *mapping) {
+    uint32_t checksum = checksum_add(0, entry->key.hex, SHA256_HEX_DIGITS);
+    checksum = add_parts(scratch, checksum, entry, true);
+    if (mapping)
+        madvise(mapping->start, mapping->bytes, MADV_DONTNEED);
+    return add_parts(scratch, checksum, entry, false);
 }
 
 static void close_descriptor(void *descriptor) {
@@ -96,7 +107,7 @@ static bool map_entry(Arena *arena, Arena *scratch, const char *path, WeightEntr
         part->data = at;
         at += part->size;
     }
-    uint32_t checksum = checksum_of(scratch, entry);
+    uint32_t checksum = checksum_of(scratch, entry, pages);
     if (memcmp(at, &checksum, sizeof checksum) != 0) {
         pages_release(pages);
         return false;
@@ -158,11 +169,12 @@ static int evict_down_to(Arena *scratch, const char *folder, int64_t bytes) {
 /* Whole parts are written at once, so that the system can hold them in huge pages. Nothing is
  * synced, since the checksum finds what a power cut tore. Returns 0 or an errno. */
 static int write_entry(Arena *scratch, const char *path, const WeightEntry *entry) {
-    uint32_t checksum = checksum_of(scratch, entry);
+    uint32_t checksum = checksum_of(scratch, entry, NULL);
     int cause = 0;
     for (int i = 0; i <= entry->parts.count && !cause; i++) {
-        Bytes part = i < entry->parts.count ? entry->parts.items[i]
-                                            : (Bytes){(char *)&checksum, sizeof checksum};
+        WeightPart part = i < entry->parts.count
+                              ? entry->parts.items[i]
+                              : (WeightPart){(char *)&checksum, .size = sizeof checksum};
         int file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
         cause = file < 0 ? errno : file_write_and_close(file, part.data, part.size, false);
     }

@@ -3,15 +3,20 @@
 #define TAPER_CACHE_WEIGHTS_H
 
 #include "base/arena.h"
-#include "base/bytes.h"
 #include "base/sha256.h"
+
+typedef struct {
+    char *data;
+    size_t size;  /* a whole number of aligned blocks */
+    bool is_rare; /* ordinary runs never read it, so a mapping leaves it out of memory */
+} WeightPart;
 
 typedef struct {
     const char *directory; /* as in CacheRequest */
     int64_t limit;         /* on the bytes of all entries */
     int threads;
     Digest key;
-    LIST(Bytes) parts; /* each a whole number of aligned blocks */
+    LIST(WeightPart) parts;
 } WeightEntry;
 
 /* If the entry is there and intact, points its parts at a read-only mapping that `arena` owns. */

@@ -21,9 +21,9 @@ typedef struct {
     int port;             /* of an input or output */
     const Weight *weight; /* what it starts as, in row-major order; or NULL */
     /* The first and last kernels that need it, among those of its phase; last is -1 if none does.
-     * A frozen buffer is `kept` if a run reads it. */
+     * A frozen buffer is `kept` if a run reads it, and `is_usual` if not only in rare branches. */
     int first, last;
-    bool kept;
+    bool kept, is_usual;
 } Buffer;
 
 typedef LIST(const Buffer *) Buffers;

@@ -6,6 +6,8 @@
 #include "program/library.h"
 #include "program/warm.h"
 
+#include <malloc.h>
+
 CacheReport load_sources(Arena *arena, const Build *build, int count, CachedKernel *kernels) {
     CacheRequest request = {build->options.device, build->prelude, build->options.cache_directory,
                             pool_default_threads(), build->options.ranks != NULL};
@@ -38,11 +40,20 @@ static void prepare_on_cpu(Arena *arena, Program *const *programs, int count) {
                             read_weight, NULL, earlier);
 }
 
+/* glibc holds on to what lowering has freed, which may be tens of megabytes. */
+static void return_free_memory(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
 /* Without `methods`, the weights may be any, and stay out of the cache. */
 static void prepare(Arena *arena, const Methods *methods, Builds builds, Program *const *programs) {
     bool is_gpu = builds.items[0]->options.device->gpu;
     WeightEntry *entry = methods && !is_gpu ? warm_entry(arena, methods, builds) : NULL;
     CacheReport *report = &programs[0]->report;
+    if (entry)
+        return_free_memory();
     if (entry && (report->maps_weights = warm_map(arena, entry, programs, builds.count)))
         return;
     if (methods)

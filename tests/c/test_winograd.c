@@ -169,6 +169,28 @@ TEST(it_is_chosen_where_it_pays_unless_turned_off) {
     assert_in_range(build_create(arena, large, &options)->weight_bytes, bytes, 1.1 * bytes);
 }
 
+/* The layer has the company of a table, which makes the model large or small. */
+static int algorithm_beside(Arena *arena, int table_rows, int side) {
+    const char *text = string_format(arena,
+                                     "%%0 = input \"x\" f32[1, 256, %d, %d]\n"
+                                     "%%1 = weight \"w\" f32[256, 256, 3, 3]\n"
+                                     "%%2 = conv(%%0, %%1) before=[1, 1] after=[1, 1]\n"
+                                     "%%3 = weight \"table\" f32[%d, 1, 1, 1024]\n"
+                                     "%%4 = max(%%3) axes=[0, 3]\n"
+                                     "%%5 = broadcast(%%4) shape=[1, 256, %d, %d]\n"
+                                     "%%6 = add(%%2, %%5)\n",
+                                     side, side, table_rows, side, side);
+    CompileOptions options = {device_find(arena, NULL, "x86-64-v3"), .threads = 2};
+    return layer_of(build_create(arena, graph_of_text(arena, text), &options))
+        ->knobs.values[KNOB_ALGORITHM];
+}
+
+TEST(a_large_model_grows_its_weights_only_for_many_tiles) {
+    assert_int_equal(algorithm_beside(arena, 1, 14), ALGORITHM_WINOGRAD_4);
+    assert_int_equal(algorithm_beside(arena, 20000, 14), ALGORITHM_WINOGRAD_2);
+    assert_int_equal(algorithm_beside(arena, 20000, 28), ALGORITHM_WINOGRAD_4);
+}
+
 TEST(a_layer_is_tuned_apart_when_its_weight_changes) {
     const char *keys[2];
     for (int trains = 0; trains < 2; trains++) {
@@ -190,6 +212,7 @@ int main(void) {
         cmocka_unit_test(so_it_does_in_training),
         cmocka_unit_test(ordinary_values_cost_no_pass_over_the_results),
         cmocka_unit_test(it_is_chosen_where_it_pays_unless_turned_off),
+        cmocka_unit_test(a_large_model_grows_its_weights_only_for_many_tiles),
         cmocka_unit_test(a_layer_is_tuned_apart_when_its_weight_changes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -86,6 +86,25 @@ def test_a_second_start_maps_the_weights_and_reads_none(saved, cache):
     assert not is_mapped(cache)
 
 
+def resident_bytes(cache):
+    after = Path("/proc/self/smaps").read_text().partition(str(cache))[2]
+    return 1024 * int(after.partition("Rss:")[2].split()[0])
+
+
+def test_the_weights_for_huge_values_stay_out_of_memory_until_one_comes(cache, tmp_path):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(512, 512, 3).requires_grad_(False), torch.randn(1, 512, 26, 26)
+    path = export(layer, x, tmp_path / "conv.pt2")
+    package.load(path, threads=2)
+    model = package.load(path, threads=2)
+    assert_close(model(x), layer(x))
+    assert resident_bytes(cache) < entries(cache)[0].stat().st_size - layer.weight.nbytes / 2
+    entries(cache)[0].unlink()
+    x[0, 0, 0, 0] = 1e30
+    assert_close(model(x)[..., 1:], layer(x)[..., 1:])
+    path.unlink()
+
+
 def test_a_file_that_was_overwritten_is_prepared_again(saved, cache, tmp_path):
     path = tmp_path / "model.pt2"
     for source, expected in saved:

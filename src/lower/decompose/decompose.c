@@ -159,6 +159,7 @@ static Node *decompose_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     Decomposer *d = rewrite->context;
     if (!d->analysis) {
         d->analysis = analysis_create(rewrite->to->arena, rewrite->to, rewrite->from);
+        d->model_bytes = graph_weight_bytes(rewrite->to->arena, rewrite->from);
         d->recurrent_products = map_start(rewrite->to->arena);
     }
     if (old->op == OP_contract_groups || old->op == OP_arrange) /* as lower_integers left them */

@@ -13,6 +13,7 @@ typedef struct {
     LayerSpans *spans;
     const Setting *wanted; /* for the layer in hand; or NULL */
     Setting used;
+    double model_bytes;     /* of all its weights */
     Map recurrent_products; /* by the address of an old RNN that keeps them */
 } Decomposer;
 

@@ -78,10 +78,21 @@ static double cycles_with(const Decomposer *d, const Problem *p, int64_t side) {
     return products + (side > 1) * tiles * points * (inputs + outputs) / lanes * cycles_per_point;
 }
 
+/* In cycles, for the memory that the points take beyond the taps. It is a price that few tiles
+ * cannot pay. Small models are let off, since the process itself takes about as much as they do. */
+static double memory_price(const Decomposer *d, const Problem *p, int64_t side) {
+    const double cycles_per_byte = 0.2, small_model_bytes = 64 << 20;
+    if (d->target.trains || p->on_codes || d->model_bytes < small_model_bytes)
+        return 0;
+    int64_t more = (side + TAPS - 1) * (side + TAPS - 1) - (int64_t)TAPS * TAPS;
+    return (double)(more * p->channels[0] * p->channels[1]) * sizeof(float) * cycles_per_byte;
+}
+
 static int cheapest_algorithm(const Decomposer *d, const Problem *problem) {
     /* The direct method has an epilogue and smaller weights, so it wins a near tie. */
-    double direct = 0.85 * cycles_with(d, problem, 1), two = cycles_with(d, problem, 2),
-           four = cycles_with(d, problem, 4);
+    double direct = 0.85 * cycles_with(d, problem, 1),
+           two = cycles_with(d, problem, 2) + memory_price(d, problem, 2),
+           four = cycles_with(d, problem, 4) + memory_price(d, problem, 4);
     return direct <= fmin(two, four) ? ALGORITHM_DIRECT
            : two <= four             ? ALGORITHM_WINOGRAD_2
                                      : ALGORITHM_WINOGRAD_4;

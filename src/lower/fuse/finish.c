@@ -97,10 +97,12 @@ static void find_lifetimes(const Kernels *kernels, bool prepares) {
                 need_from(region, outer->flag, first, last);
         for (int i = first; i <= last; i++) {
             FOR_EACH (buffer, kernels->items[i]->buffers) {
-                if ((*buffer)->kind == BUFFER_FROZEN && !prepares)
+                if ((*buffer)->kind == BUFFER_FROZEN && !prepares) {
                     (*buffer)->kept = true;
-                else
+                    (*buffer)->is_usual |= !region->is_rare;
+                } else {
                     need_from(region, *buffer, first, last);
+                }
             }
         }
     }
