@@ -164,6 +164,7 @@ class _Shared25(TypedDict, total=False):
 class _Shared26(TypedDict, total=False):
     name: str | None
     weights: Literal["embedded", "file"] | None
+    prepack_all: bool | None
     targets: Sequence[str] | None
 
 class Run(

@@ -59,6 +59,8 @@ Executor *executor_create(Arena *arena, const Routine *routine, Prepared prepare
                            .counter = counter_create(arena, routine)};
     FOR_EACH (buffer, routine->kept)
         executor->addresses[(*buffer)->id].start = prepared[(*buffer)->id];
+    FOR_EACH (buffer, routine->mapped)
+        executor->addresses[(*buffer)->id].start = prepared[(*buffer)->id];
     FOR_EACH (buffer, routine->live)
         executor->addresses[(*buffer)->id].start = (*buffer)->weight->live;
     FOR_EACH (loan, routine->loans) {

@@ -94,6 +94,8 @@ Prepared routine_prepare(Arena *arena, const Routine *routine, int threads, Weig
     }
     FOR_EACH (buffer, routine->kept)
         filled_address(&work, *buffer);
+    FOR_EACH (buffer, routine->mapped)
+        filled_address(&work, *buffer);
     FOR_EACH (buffer, routine->state) { /* An empty KV cache may be as large as the weights. */
         char *placed = work.addresses[(*buffer)->id];
         if (filled_address(&work, *buffer) == placed)

@@ -42,14 +42,16 @@ typedef struct {
     KernelCalls prepare, run;
     /* Each in order of first use. Transient buffers are frozen ones that only preparing reads. */
     Buffers kept, transient, state, working;
-    Buffers live; /* whose weights outlive the program */
+    Buffers mapped; /* kept ones that are prepared already, and lie where the reader says */
+    Buffers live;   /* whose weights outlive the program */
     Buffers ports;
     Loans loans; /* whose buffers are in none of those lists */
     int buffer_count, symbol_count, most_arguments;
 } Routine;
 
 /* Fills `room` with the weight that the buffer starts as, if it has one, and returns it. It may
- * instead return where those values already lie, aligned and padded as a block is. */
+ * instead return where those values already lie, aligned and padded as a block is, and must for a
+ * mapped buffer, whose room is NULL. Only a transient buffer's room may hold anything but zeros. */
 typedef char *WeightReader(const void *context, Arena *scratch, const Buffer *buffer, char *room);
 
 /* Addresses by buffer id: of the kept buffers, and of the first values of the state. */

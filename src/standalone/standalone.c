@@ -148,6 +148,7 @@ Standalone standalone_write(Arena *arena, const Methods *methods,
     build_targets(&writer);
     methods_compare_twins(arena, methods);
     writer_open(&writer);
+    plan_prepacking(&writer);
     write_weights(&writer);
     list_files(&writer);
     writer_check_room(&writer);

@@ -1,5 +1,5 @@
 /* Writes a model as a library that needs no taper and no compiler; docs/standalone.md describes the
- * folder. No code of the target's runs here: the library prepares its weights when it is loaded. */
+ * folder. */
 #ifndef TAPER_STANDALONE_STANDALONE_H
 #define TAPER_STANDALONE_STANDALONE_H
 
@@ -14,10 +14,18 @@ typedef struct {
     CompileOptions compile; /* but for its device and sizes */
     bool fixes_threads;     /* instances get as many by default, whatever the machine */
     WeightPlace weights;
+    bool prepacks_all; /* however large that makes them */
 } StandaloneOptions;
+
+/* The weights that a target must still prepack when it is loaded. */
+typedef struct {
+    int64_t bytes;
+    bool is_forced; /* since its code does not run on this machine */
+} LoadWork;
 
 typedef struct {
     LIST(Builds) variants;    /* one for each target and companion, best first */
+    LIST(LoadWork) loads;     /* for each of those */
     LIST(const char *) files; /* in the folder */
     int64_t weight_bytes;
     bool embeds;

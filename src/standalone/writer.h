@@ -12,6 +12,19 @@ typedef struct {
     const Device *device; /* if it holds kernels */
 } SourceFile;
 
+/* One method's build for one target, and where its frozen buffers come from. */
+typedef struct {
+    const Build *build;
+    bool can_prepack;      /* its kernels run on this machine */
+    bool *is_ahead;        /* by buffer id: a load does not prepare it, or prepare from it */
+    StoredWeight *stored;  /* by buffer id */
+    CachedKernel *kernels; /* of which those that prepare are loaded, if it prepacks */
+} Part;
+
+static inline bool is_prepacked(const Part *part, const Buffer *buffer) {
+    return buffer->kept && !buffer->weight && part->is_ahead[buffer->id];
+}
+
 typedef struct {
     Arena *arena;
     const StandaloneOptions *options;
@@ -20,9 +33,14 @@ typedef struct {
     const char *work;  /* where the folder is put together */
     Arena *work_arena; /* with which that goes away */
     LIST(SourceFile) sources;
-    Map stored; /* a StoredWeight for each Weight, by its address */
+    LIST(Part) parts; /* each variant's methods */
+    Map stored;       /* how each Weight is stored, by its address */
     const char *weights_path, *stamp;
 } Writer;
+
+static inline Part *writer_part(const Writer *writer, int variant, int method) {
+    return &writer->parts.items[variant * writer->methods->each.count + method];
+}
 
 /* A method's, whose ports are the same for all targets. */
 static inline const Graph *writer_graph(const Writer *writer, int method) {
@@ -48,7 +66,18 @@ void writer_check_room(const Writer *writer);
 /* Moves the result's files into place, in order. */
 void writer_close(Writer *writer);
 
+/* prepacking.c */
+/* Lists the parts, and chooses their buffers that are prepared ahead. */
+void plan_prepacking(Writer *writer);
+bool variant_prepacks(const Writer *writer, int variant);
+/* For such a variant: routine_prepare of each method. */
+const Prepared *prepack_variant(Arena *arena, const Writer *writer, int variant);
+/* Once the weights are written: the routine, less the work that has been done ahead. */
+const Routine *routine_to_ship(Arena *arena, const Part *part);
+
 /* weights.c */
+/* What the weight takes in the file, if it is there. */
+int64_t weight_stored_bytes(Writer *writer, const Weight *weight);
 void write_weights(Writer *writer);
 
 /* tables.c */

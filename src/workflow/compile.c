@@ -38,10 +38,26 @@ static void report_json(Job *job, const StandaloneOptions *options, const Standa
     json_close(json, ']');
     json_add_string(json, "weights", result->embeds ? "embedded" : "file");
     json_add_integer(json, "weight_bytes", result->weight_bytes);
+    json_open(json, "packed_at_load", '[');
+    FOR_EACH (load, result->loads)
+        json_add_integer(json, NULL, load->bytes);
+    json_close(json, ']');
     json_open(json, "files", '[');
     FOR_EACH (file, result->files)
         json_add_string(json, NULL, *file);
     json_close(json, ']');
+}
+
+static const char *describe_load(const Job *job, LoadWork load) {
+    if (!load.bytes)
+        return "packs nothing";
+    const char *bytes = describe_bytes(job->arena, load.bytes);
+    if (load.is_forced)
+        return string_format(job->arena, "packs %s, since its code does not run here", bytes);
+    if (job->options.prepack_all)
+        return string_format(job->arena, "packs %s", bytes);
+    return string_format(job->arena, "packs %s, which %s would store", bytes,
+                         SPELT(&job->options, prepack_all));
 }
 
 static void report_text(Job *job, const StandaloneOptions *options, const Standalone *result) {
@@ -57,9 +73,11 @@ static void report_text(Job *job, const StandaloneOptions *options, const Standa
     table_print(&job->text, &table, 0);
     text_add(&job->text, "\nweights  %s, %s\n", describe_bytes(arena, result->weight_bytes),
              result->embeds ? "embedded" : "mapped from their file");
-    FOR_EACH (variant, result->variants)
-        text_add(&job->text, "target   %s (%s)\n", variant_device(variant)->target,
-                 variant_device(variant)->about);
+    for (int i = 0; i < result->variants.count; i++) {
+        const Device *device = variant_device(&result->variants.items[i]);
+        text_add(&job->text, "target   %s (%s); a load %s\n", device->target, device->about,
+                 describe_load(job, result->loads.items[i]));
+    }
 }
 
 static void report_methods(Job *job, const Methods *methods) {
@@ -81,7 +99,8 @@ void workflow_compile(Job *job) {
                                  .targets = choose_targets(job),
                                  .compile = job_compile_options(job),
                                  .fixes_threads = given->threads > 0,
-                                 .weights = (WeightPlace)(given->weights + 1)};
+                                 .weights = (WeightPlace)(given->weights + 1),
+                                 .prepacks_all = given->prepack_all};
     Methods methods = job_load_methods(job);
     FOR_EACH (method, methods.each)
         method->sizes = given->static_sizes ? example_sizes(job->arena, method->graph) : NULL;

@@ -146,7 +146,9 @@ def test_a_forked_child_has_them_too(archive):
 def test_a_folder_stores_and_prepares_common_weights_once(translator, archive, folder):
     tensors = (*translator.parameters(), *translator.buffers())
     own = sum(tensor.nbytes for tensor in tensors if tensor.any())  # zeros are not stored
-    assert own <= folder.report["weight_bytes"] < own + 1024
+    assert folder.report["packed_at_load"] == [0]
+    prepacked = folder.manifest["targets"][0]["weight_bytes"]
+    assert own <= folder.report["weight_bytes"] < min(prepacked + 1024, 1.25 * own)
     alone = {
         name: taper_json("bench", archive, "--model", name, "--runs", 1)["weight_bytes"]
         for name in ("encode", "prefill")

@@ -247,6 +247,53 @@ def test_each_target_gives_taper_runs_bits(small, several):
         assert_all_close(outputs, run_eager(module, x))
     stored = sum(tensor.nbytes for tensor in module.state_dict().values())
     assert several.report["weight_bytes"] < 1.01 * stored  # once, for all targets
+    assert all(several.report["packed_at_load"])
+
+
+def prepares_nothing(folder, target):
+    return ".prepare = {NULL}" in (folder.path / "src" / target / "tables.c").read_text()
+
+
+def test_a_load_maps_prepacked_weights_unless_they_are_much_larger(tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 64, 1), nn.BatchNorm2d(64)
+    module, x = randomize_norms(nn.Sequential(*layers)).eval(), torch.randn(1, 32, 32, 32)
+    model = export(module, x, tmp_path / "model.pt2")
+    plain = sum(tensor.nbytes for tensor in module.state_dict().values())
+    folder = Folder(model, tmp_path / "winograd", "--weights", "file")
+    assert folder.report["weight_bytes"] < 1.01 * plain
+    left = folder.report["packed_at_load"][0]
+    assert 2 * module[0].weight.nbytes < left
+    assert left <= folder.manifest["targets"][0]["weight_bytes"] - module[2].weight.nbytes
+    np.testing.assert_array_equal(run_model(folder.path, x), run_model(model, x))
+    assert_all_close(run_model(folder.path, x), run_eager(module, x))
+
+
+@pytest.mark.full(seconds=8)
+def test_prepack_all_stores_the_weights_for_each_target(small, tmp_path):
+    _, model, x = small
+    targets = runnable_targets()[0], runnable_targets()[-1]
+    flags = "--target", targets[0], "--target", targets[1], "--prepack-all"
+    folder = Folder(model, tmp_path, *flags).link()
+    assert folder.report["packed_at_load"] == [0, 0]
+    for target in targets:
+        assert prepares_nothing(folder, target)
+        outputs = folder.drive(x, "target", target)[1]
+        np.testing.assert_array_equal(outputs, run_model(model, x, "--target", target))
+
+
+@pytest.mark.full(seconds=5)
+def test_a_compiler_whose_code_does_not_load_here_leaves_the_packing_to_a_load(small, tmp_path):
+    _, model, x = small
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *-shared*whole.o*) ;; *-shared*) exit 1 ;; esac\nexec cc "$@"\n'
+    )
+    compiler.chmod(0o755)
+    env = {"TAPER_CC": compiler, "TAPER_CACHE": tmp_path / "cache"}
+    said = taper("compile", model, "-o", tmp_path / "out", env=env).stdout
+    assert "since its code does not run here" in said
+    np.testing.assert_array_equal(run_model(tmp_path / "out", x), run_model(model, x))
 
 
 @on_x86
@@ -377,6 +424,9 @@ def test_autocast_and_clang(small, tmp_path):
     _, model, x = small
     folder = Folder(model, tmp_path, "--autocast", "bf16", env={"TAPER_CC": "clang"})
     assert "clang" in run("readelf", "-p", ".comment", folder.path / "libmodel.so")
+    assert folder.report["packed_at_load"] == [0]
+    assert prepares_nothing(folder, runnable_targets()[0])
+    assert folder.report["weight_bytes"] < 0.55 * small[0][-1].weight.nbytes
     outputs = run_model(folder.path, x)
     np.testing.assert_array_equal(outputs, run_model(model, x, "--autocast", "bf16"))
     assert not np.array_equal(outputs, run_model(model, x))

@@ -31,11 +31,8 @@ static const char *path_beside_code(Arena *arena) {
     return string_format(arena, "%.*s/%s", (int)(strrchr(path, '/') - path), path, bundle.file);
 }
 
-static void unmap_weights(void *start) {
-    munmap(start, (size_t)bundle.weight_bytes);
-}
-
 static const char *map_weights(Arena *arena, const char *path) {
+    Pages *pages = pages_in(arena);
     Blame blame;
     blame_push(&blame, NULL, path);
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -43,15 +40,16 @@ static const char *map_weights(Arena *arena, const char *path) {
         fail_with(ERROR_IO, "cannot open the weights: %s", strerror(errno));
     struct stat status;
     bool fits = fstat(file, &status) == 0 && status.st_size == bundle.weight_bytes;
-    char *start = fits ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
+    if (fits)
+        *pages = pages_map(file, (size_t)bundle.weight_bytes);
     int cause = errno;
     close(file);
     if (!fits)
         reject("these are not the library's weights, which take %" PRId64 " bytes",
                bundle.weight_bytes);
-    if (start == MAP_FAILED)
+    const char *start = pages->start;
+    if (!start)
         fail_with(ERROR_IO, "cannot map the weights: %s", strerror(cause));
-    arena_defer(arena, unmap_weights, start);
     if (strncmp(start + bundle.weight_bytes - STAMP_BYTES, bundle.stamp, STAMP_BYTES) != 0)
         reject("these are not the weights that the library was compiled with");
     blame_pop(&blame);
@@ -77,7 +75,7 @@ static char *find_weight(const void *context, Arena *scratch, const Buffer *buff
     const char *values = weights->start + stored.offset;
     if (stored.as == STORED_NIBBLES)
         unpack_nibbles((const uint8_t *)values, (int8_t *)room, expr_hint(buffer->count));
-    if (stored.as == STORED_ZEROS)
+    if (stored.as == STORED_ZEROS && buffer->kind == BUFFER_FROZEN && !buffer->kept)
         memset(room, 0, (size_t)buffer_bytes(buffer, NULL));
     return stored.as == STORED_PLAIN ? (char *)values : room;
 }
@@ -96,7 +94,7 @@ const Prepared *bundle_prepare(Arena *arena, const Variant *variant, int threads
         prepared[i] =
             routine_prepare(arena, method->routine, threads, find_weight, &weights, prepared);
     }
-    /* Runs read the packed copies. What they need of the file comes back when it is touched. */
+    /* What has just been packed is not read again. What runs need comes back when it is touched. */
     if (!bundle.embedded)
         madvise((void *)weights.start, (size_t)bundle.weight_bytes, MADV_DONTNEED);
     return prepared;

@@ -7,7 +7,7 @@
 
 typedef enum {
     STORED_NOWHERE, /* the buffer does not start as a weight */
-    STORED_PLAIN,
+    STORED_PLAIN,   /* as the buffer has it, which may be prepacked */
     STORED_NIBBLES, /* codes from -8 to 7, two to a byte with the first in the low half */
     STORED_ZEROS,   /* in no bytes, as an empty KV cache is */
 } StoredAs;
@@ -30,8 +30,8 @@ typedef struct {
     LIST(BundledMethod) methods;
 } Variant;
 
-/* The weights lie in row-major order, which serves all targets, each padded as a block is. The
- * stamp follows them: a text that tells them from another model's. */
+/* A weight lies in row-major order, which serves all targets, or else prepacked for each. All are
+ * padded as a block is. The stamp follows them: a text that tells them from another model's. */
 enum { STAMP_BYTES = 64 };
 
 typedef struct {
