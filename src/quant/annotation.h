@@ -18,9 +18,17 @@
 
 enum { NO_NODE = -1, PER_TENSOR = -1, NO_AXIS = -1 };
 
+/* As codes.h keeps them. */
+typedef struct {
+    Tensor bytes;
+    Tensor like; /* their shape once they are unpacked */
+    bool is_packed;
+} StoredCodes;
+
 /* A weight as round.c leaves it. */
 typedef struct {
-    Tensor codes, scales;
+    StoredCodes codes;
+    Tensor scales;
     Tensor shift; /* for the layer's bias; without data if it has none to correct */
     double low, high;
     Fidelity fidelity;

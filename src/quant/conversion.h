@@ -6,12 +6,9 @@
 
 typedef struct {
     Coding coding;
-    Tensor codes, scales;
-    /* As the file has them: the codes perhaps packed, and scales only if there are several. */
-    const Weight *stored_codes, *stored_scales;
-    Tensor
-        stored_like; /* the codes' shape there, which has a row for each group if there are any */
-    bool is_packed;
+    StoredCodes codes;
+    Tensor scales;
+    const Weight *stored_codes, *stored_scales; /* the file has scales only if there are several */
     Fidelity fidelity;
     const Weight *balance, *inverse; /* of an activation */
 } Converted;
@@ -27,7 +24,12 @@ struct Conversion {
     Converted *converted; /* by qparams */
     Folded *folded;       /* by annotation */
     Map names, stored;
+    bool is_sketch;
 };
+
+/* As conversion_create, but it keeps no codes of weights that are not rounded already. It finds the
+ * nearest whenever they are read, so `graph` must outlive it. */
+Conversion *conversion_sketch(Arena *arena, const Quantizer *quantizer, const Graph *graph);
 
 /* A norm as x * factor + shift. */
 void affine_form(const Node *norm, Node *const *inputs, Node **factor, Node **shift);
@@ -51,5 +53,6 @@ Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *
 /* A layer or any other node, as it is deployed. */
 Node *deploy_node(Applier *applier, int id, const Node *old, Node **inputs);
 Graph *run_converter(Converter *converter, const Graph *graph);
+Graph *with_deployed_caches(const Quantizer *quantizer, Graph *graph);
 
 #endif

@@ -4,7 +4,7 @@
 #include "graph/build.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
-#include "quant/round.h"
+#include "quant/codes.h"
 
 #include <string.h>
 
@@ -38,17 +38,6 @@ static Tensor in_dtype(Arena *arena, Tensor values, DType dtype) {
     return result;
 }
 
-/* Neighbours share a byte, the first in its low half. */
-static Tensor packed(Arena *arena, const Tensor *codes) {
-    int64_t count = tensor_count(codes);
-    Tensor pairs = tensor_create(arena, I8, 2, (int64_t[]){(count + 1) / 2, 1});
-    const uint8_t *from = codes->data;
-    uint8_t *to = pairs.data;
-    for (int64_t i = 0; i < count; i++)
-        to[i / 2] |= (uint8_t)((from[i] & 15) << i % 2 * 4);
-    return pairs;
-}
-
 /* A layer that divides its result by the next one's balance does so in its scales and its bias. */
 static Tensor for_next_layer(Arena *arena, const QParams *qparams, const Tensor *values) {
     Tensor result = *values;
@@ -74,9 +63,50 @@ static void round_to_nearest(Conversion *conversion, const Graph *graph, const Q
         isinf(tensor_get(qparams->ends, 0)) ? own : qparams->ends; /* if it was trained */
     describe_range(&converted->coding, ends);
     converted->scales = scales_for(arena, qparams, ends, &converted->coding.zero_point);
-    converted->codes =
-        weight_codes(arena, qparams, &weight, &converted->scales, &converted->fidelity);
+    if (conversion->is_sketch) {
+        converted->codes = codes_like(conversion->quantizer, qparams);
+    } else {
+        Tensor codes =
+            weight_codes(scratch, qparams, &weight, &converted->scales, &converted->fidelity);
+        converted->codes = codes_create(arena, conversion->quantizer, qparams);
+        codes_store(scratch, qparams, &codes, &converted->codes);
+    }
     arena_free(scratch);
+}
+
+typedef struct {
+    const Conversion *conversion;
+    const Graph *graph;
+    const QParams *qparams;
+} Sketched;
+
+static void read_sketched(const Storage *storage, void *destination) {
+    const Sketched *sketched = storage->source;
+    const QParams *qparams = sketched->qparams;
+    const Converted *converted = &sketched->conversion->converted[qparams->index];
+    Arena *scratch = arena_create(sketched->conversion->arena);
+    Tensor weight =
+        weight_to_round(scratch, sketched->conversion->quantizer, sketched->graph, qparams);
+    Tensor codes = weight_codes(scratch, qparams, &weight, &converted->scales, &(Fidelity){0});
+    StoredCodes stored = converted->codes;
+    stored.bytes.data = destination;
+    codes_store(scratch, qparams, &codes, &stored);
+    arena_free(scratch);
+}
+
+static const Weight *store_codes(Conversion *conversion, const Graph *graph,
+                                 const QParams *qparams) {
+    Arena *arena = conversion->arena;
+    const char *name = string_format(arena, "%s_codes", qparams->name);
+    const Tensor *bytes = &conversion->converted[qparams->index].codes.bytes;
+    if (qparams->rounded || !conversion->is_sketch)
+        return store(conversion, name, *bytes);
+    Weight *weight = weight_of_tensor(arena, unique_name(arena, &conversion->names, name), bytes);
+    Storage storage = {
+        tensor_bytes(bytes), read_sketched,
+        .source = arena_copy(arena, &(Sketched){conversion, graph, qparams}, 1, sizeof(Sketched))};
+    weight->storage = arena_copy(arena, &storage, 1, sizeof storage);
+    return weight;
 }
 
 static void convert_weight(Conversion *conversion, const Graph *graph, const QParams *qparams) {
@@ -91,19 +121,8 @@ static void convert_weight(Conversion *conversion, const Graph *graph, const QPa
     else
         round_to_nearest(conversion, graph, qparams);
     converted->coding.bits = qparams->bits;
-    /* XNNPACK's lowering looks for a weight right behind its dequantize. */
-    converted->is_packed =
-        qparams->bits == 4 && conversion->quantizer->options.preset == PRESET_X86;
     converted->coding.group = qparams->group;
-    Arena *scratch = arena_create(arena);
-    Tensor codes = qparams->group ? codes_by_groups(converted->is_packed ? scratch : arena, qparams,
-                                                    &converted->codes)
-                                  : converted->codes;
-    converted->stored_like = codes;
-    converted->stored_like.data = NULL;
-    converted->stored_codes = store(conversion, string_format(arena, "%s_codes", qparams->name),
-                                    converted->is_packed ? packed(arena, &codes) : codes);
-    arena_free(scratch);
+    converted->stored_codes = store_codes(conversion, graph, qparams);
     if (converted->scales.rank)
         converted->stored_scales =
             store(conversion, string_format(arena, "%s_scales", qparams->name),
@@ -213,15 +232,16 @@ static void flatten_norm(Conversion *conversion, const Node *norm, const bool *f
         store(conversion, name_in(arena, norm->layer, "shift"), frozen_value(arena, shift))};
 }
 
-Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph,
-                              bool takes_histograms) {
+static Conversion *convert(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                           bool takes_histograms, bool is_sketch) {
     Conversion *conversion = NEW(arena, Conversion);
     *conversion = (Conversion){arena,
                                quantizer,
                                NEW_ARRAY(arena, Converted, quantizer->qparams.count),
                                NEW_ARRAY(arena, Folded, graph->tracked.count),
                                map_start(arena),
-                               map_start(arena)};
+                               map_start(arena),
+                               is_sketch};
     FOR_EACH (node, graph->nodes)
         if ((*node)->op == OP_weight)
             unique_name(arena, &conversion->names, (*node)->at->weight->name);
@@ -237,6 +257,15 @@ Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Gr
             flatten_norm(conversion, graph->tracked.items[id], frozen, id);
     }
     return conversion;
+}
+
+Conversion *conversion_create(Arena *arena, const Quantizer *quantizer, const Graph *graph,
+                              bool takes_histograms) {
+    return convert(arena, quantizer, graph, takes_histograms, false);
+}
+
+Conversion *conversion_sketch(Arena *arena, const Quantizer *quantizer, const Graph *graph) {
+    return convert(arena, quantizer, graph, false, true);
 }
 
 const Quantizer *conversion_quantizer(const Conversion *conversion) {

@@ -5,6 +5,7 @@
 #include "passes/caches.h"
 #include "passes/norm_paths.h"
 #include "passes/passes.h"
+#include "quant/codes.h"
 #include "quant/groups.h"
 
 /* A real value is `scaled`, times its qparams' balance, times any peaks of its tokens. Layers read
@@ -74,24 +75,13 @@ Node *real_round(Applier *applier, Point point, Node *x) {
     return real_value(applier, qparams, (Parts){scaled, peaks});
 }
 
-/* Shifting a signed byte down spreads its sign. */
-static Node *unpacked(Node *pairs, const Tensor *like) {
-    Node *half = op_like(pairs, 4);
-    Node *low = op_binary(OP_shift_right, op_binary(OP_shift_left, pairs, half), half);
-    Node *codes = op_concat(2, (Node *[]){low, op_binary(OP_shift_right, pairs, half)}, 1);
-    if (tensor_count(like) % 2)
-        codes = op_slice(op_reshape(codes, SHAPE(shape_count(&codes->type.shape))), 0, fixed(0),
-                         fixed(tensor_count(like)), 1);
-    return op_reshape(codes, shape_fixed(like->rank, like->shape));
-}
-
 Node *real_weight(Applier *applier, const QParams *qparams, int id, const Node *layer,
                   Node *weight) {
     (void)id, (void)layer;
     const Converted *converted = converted_of(applier, qparams);
     Node *codes = op_weight(weight->graph, converted->stored_codes);
     Quantization quantization = quantization_for(applier, qparams);
-    codes = converted->is_packed ? unpacked(codes, &converted->stored_like) : codes;
+    codes = codes_unpacked(&converted->codes, codes);
     return from_groups(qparams, op_dequantize(codes, &quantization, dtype_of(weight)),
                        weight->type.shape);
 }
@@ -165,14 +155,17 @@ Graph *run_converter(Converter *converter, const Graph *graph) {
     return graph_rewrite(result, NULL, NULL);
 }
 
+Graph *with_deployed_caches(const Quantizer *quantizer, Graph *graph) {
+    const QuantOptions *options = &quantizer->options;
+    bool is_conventional = options->method == METHOD_PLAIN || options->preset == PRESET_XNNPACK;
+    return pass_narrow_caches(graph, options->cache_bits ? options->cache_bits
+                                     : is_conventional   ? FLOAT_BITS
+                                                         : 16);
+}
+
 Graph *conversion_apply(const Conversion *conversion, const Graph *graph) {
     const Quantizer *quantizer = conversion->quantizer;
     Actions actions = {real_round, real_weight, deploy_node};
     Converter converter = {{quantizer, .actions = &actions}, .conversion = conversion};
-    const QuantOptions *options = &quantizer->options;
-    bool is_conventional = options->method == METHOD_PLAIN || options->preset == PRESET_XNNPACK;
-    return pass_narrow_caches(run_converter(&converter, graph), options->cache_bits
-                                                                    ? options->cache_bits
-                                                                : is_conventional ? FLOAT_BITS
-                                                                                  : 16);
+    return with_deployed_caches(quantizer, run_converter(&converter, graph));
 }

@@ -2,6 +2,7 @@
 
 #include "graph/counts.h"
 #include "quant/balance.h"
+#include "quant/conversion.h"
 #include "quant/groups.h"
 #include "quant/round.h"
 #include "quant/values.h"
@@ -184,10 +185,26 @@ static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
     rounded->low = numbers[0];
     rounded->high = numbers[1];
     rounded->fidelity = (Fidelity){numbers[2], numbers[3]};
-    Tensor *tensors[] = {&rounded->codes, &rounded->scales, &rounded->shift};
+    Tensor *tensors[] = {&rounded->codes.bytes, &rounded->scales, &rounded->shift};
     for (int i = 0; i < COUNT_OF(tensors); i++)
         if (tensors[i]->data)
             sum_over_ranks(planner->arena, planner->ranks, tensors[i]);
+}
+
+/* Where the planner keeps the weight once it is rounded. */
+static void **slot_of(Planner *planner, const QParams *qparams) {
+    int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL};
+    return map_slot(&planner->rounded, key, sizeof key);
+}
+
+static void find_rounded(Planner *planner, Quantizer *quantizer) {
+    FOR_EACH (each, quantizer->qparams) {
+        QParams *qparams = *each;
+        if (!is_for_weight(qparams))
+            continue;
+        const RoundedWeight *early = rounded_early(planner, qparams);
+        qparams->rounded = early ? early : *slot_of(planner, qparams);
+    }
 }
 
 /* Ranks take the weights in turn, and leave zeros for the others' until all are added up. */
@@ -197,13 +214,9 @@ static void round_weights(Planner *planner, Quantizer *quantizer) {
     int count = 0;
     FOR_EACH (each, quantizer->qparams) {
         QParams *qparams = *each;
-        if (!is_for_weight(qparams))
+        if (!is_for_weight(qparams) || qparams->rounded)
             continue;
-        qparams->rounded = rounded_early(planner, qparams);
-        if (qparams->rounded)
-            continue;
-        int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL};
-        void **known = map_slot(&planner->rounded, key, sizeof key);
+        void **known = slot_of(planner, qparams);
         if (!*known) {
             *known =
                 rounded_create(planner->arena, quantizer, qparams, moments_for(planner, qparams));
@@ -225,7 +238,8 @@ static void round_weights(Planner *planner, Quantizer *quantizer) {
     arena_free(scratch);
 }
 
-const Conversion *planner_convert(Arena *arena, Planner *planner, const Choice *plan) {
+/* With its activations settled, and those weights that have been rounded; or NULL. */
+static Quantizer *quantizer_for(Arena *arena, Planner *planner, const Choice *plan) {
     Quantizer *quantizer = quantizer_with_plan(arena, planner->observer, plan);
     if (!quantizer->qparams.count)
         return NULL;
@@ -235,6 +249,19 @@ const Conversion *planner_convert(Arena *arena, Planner *planner, const Choice *
         if (!is_for_weight(*qparams))
             settle_activation(planner, quantizer, *qparams, &readers[(*qparams)->index]);
     arena_free(scratch);
+    find_rounded(planner, quantizer);
+    return quantizer;
+}
+
+const Conversion *planner_convert(Arena *arena, Planner *planner, const Choice *plan) {
+    Quantizer *quantizer = quantizer_for(arena, planner, plan);
+    if (!quantizer)
+        return NULL;
     round_weights(planner, quantizer);
     return conversion_create(arena, quantizer, planner->graph, false);
+}
+
+const Conversion *planner_sketch(Arena *arena, Planner *planner, const Choice *plan) {
+    Quantizer *quantizer = quantizer_for(arena, planner, plan);
+    return quantizer ? conversion_sketch(arena, quantizer, planner->graph) : NULL;
 }

@@ -68,6 +68,9 @@ void planner_widen(const Planner *planner, Choice *plan, const Switch *which, in
                    const char *why);
 /* NULL if the plan leaves nothing to quantize. It reads the planner's memory. */
 const Conversion *planner_convert(Arena *arena, Planner *planner, const Choice *plan);
+/* The same for a trial, which one thread reads. Weights that it has not rounded yet get their
+ * nearest codes, which take no memory outside a program. */
+const Conversion *planner_sketch(Arena *arena, Planner *planner, const Choice *plan);
 
 /* ---- Training: start.c ---- */
 

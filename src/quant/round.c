@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "graph/signature.h"
+#include "quant/codes.h"
 #include "quant/gptq.h"
 #include "quant/groups.h"
 #include "quant/values.h"
@@ -23,13 +24,6 @@ enum { GROUP_RANGES = 16 };
 #define STEP_AT_4_BITS 0.03F
 #define STEP_AT_8_BITS 0.01F
 
-/* Swaps the first two axes of [outer, middle, inner] bytes. */
-static void swap_axes(char *to, const char *from, int64_t outer, int64_t middle, int64_t inner) {
-    for (int64_t i = 0; i < outer; i++)
-        for (int64_t j = 0; j < middle; j++)
-            memcpy(to + (j * outer + i) * inner, from + (i * middle + j) * inner, (size_t)inner);
-}
-
 static int64_t inner_count(const Tensor *weight) {
     return tensor_count(weight) / weight->shape[0] / weight->shape[1];
 }
@@ -43,21 +37,11 @@ const float *weight_rows(Arena *arena, const QParams *qparams, const Tensor *wei
     return rows;
 }
 
-Tensor codes_by_groups(Arena *arena, const QParams *qparams, const Tensor *codes) {
-    int64_t count = tensor_count(codes);
-    Tensor groups = {I8, 2, {count / qparams->group, qparams->group}, codes->data};
-    if (qparams->output_axis) {
-        groups.data = NEW_ARRAY(arena, char, count);
-        swap_axes(groups.data, codes->data, codes->shape[0], codes->shape[1], 1);
-    }
-    return groups;
-}
-
 RoundedWeight *rounded_create(Arena *arena, const Quantizer *quantizer, const QParams *qparams,
                               const Moments *moments) {
     Tensor like = type_resolve(&own_node(quantizer, qparams->source)->type, NULL);
     RoundedWeight *rounded = NEW(arena, RoundedWeight);
-    rounded->codes = tensor_create(arena, I8, like.rank, like.shape);
+    rounded->codes = codes_create(arena, quantizer, qparams);
     rounded->scales = tensor_create(arena, F32, qparams->ends->rank, qparams->ends->shape);
     if (moments && quantizer->annotations[qparams->reader].has_own_bias)
         rounded->shift = tensor_create(arena, F32, 1, &like.shape[qparams->output_axis]);
@@ -296,7 +280,8 @@ void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor
     Arena *scratch = arena_create(arena);
     int64_t count = tensor_count(weight), rows = weight->shape[qparams->output_axis],
             width = count / rows;
-    int8_t *codes = qparams->output_axis ? NEW_ARRAY(scratch, int8_t, count) : rounded->codes.data;
+    Tensor shaped = tensor_create(scratch, I8, weight->rank, weight->shape);
+    int8_t *codes = qparams->output_axis ? NEW_ARRAY(scratch, int8_t, count) : shaped.data;
     Rounding rounding = {scratch,
                          qparams,
                          {rows, width, width, weight_rows(scratch, qparams, weight), NULL,
@@ -311,7 +296,8 @@ void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor
     memcpy(rounded->scales.data, scales, (size_t)tensor_bytes(&rounded->scales));
     measure_errors(&rounding, rounded);
     if (qparams->output_axis)
-        swap_axes(rounded->codes.data, (char *)codes, rows, weight->shape[0], inner_count(weight));
+        swap_axes(shaped.data, (char *)codes, rows, weight->shape[0], inner_count(weight));
+    codes_store(scratch, qparams, &shaped, &rounded->codes);
     arena_free(scratch);
 }
 

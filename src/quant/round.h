@@ -17,7 +17,5 @@ void round_early(Quantizer *observer, Gemm *gemm, Ranks *ranks);
 
 /* The weight with a row for each output, which may be its own data. */
 const float *weight_rows(Arena *arena, const QParams *qparams, const Tensor *weight);
-/* The codes as groups.h views them, which may be their own data. */
-Tensor codes_by_groups(Arena *arena, const QParams *qparams, const Tensor *codes);
 
 #endif

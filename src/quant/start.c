@@ -5,6 +5,7 @@
 #include "graph/build.h"
 #include "graph/signature.h"
 #include "quant/balance.h"
+#include "quant/codes.h"
 #include "quant/groups.h"
 #include "quant/values.h"
 
@@ -139,7 +140,7 @@ static void start_weight(Quantizer *quantizer, const Graph *graph, QParams *qpar
     Arena *scratch = arena_create(quantizer->arena);
     Tensor weight = weight_to_round(scratch, quantizer, graph, qparams);
     const float *factors = factors_of(scratch, quantizer, graph, qparams).data;
-    const int8_t *codes = rounded->codes.data;
+    const int8_t *codes = codes_load(scratch, qparams, &weight, &rounded->codes).data;
     float *values = weight.data, *offset = qparams->offset.data;
     int64_t run = run_length(qparams, &weight), channels = tensor_count(&rounded->scales);
     for (int64_t i = 0, count = tensor_count(&weight); i < count; i++) {

@@ -253,6 +253,12 @@ Readings *readings_between(Arena *arena, const Readings *readings, int first, in
     return part;
 }
 
+void readings_place(const Readings *readings, int *ids) {
+    FOR_EACH (reading, readings->list)
+        for (int i = 0; i < output_count(reading); i++)
+            *ids++ = reading->nodes[0]->id;
+}
+
 void readings_expose(const Readings *readings, Graph *probe) {
     FOR_EACH (reading, readings->list)
         for (int i = 0; i < output_count(reading); i++)

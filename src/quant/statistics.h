@@ -64,6 +64,8 @@ void readings_add_moments(Readings *readings, Moments *moments, const Node *laye
 int64_t *readings_passing_bytes(Arena *arena, const Readings *readings, int count);
 /* Those that the nodes from `first` up to `end` give. */
 Readings *readings_between(Arena *arena, const Readings *readings, int first, int end);
+/* For each of their outputs, the id by which readings_between places it. */
+void readings_place(const Readings *readings, int *ids);
 /* Adds them to the probe's outputs. */
 void readings_expose(const Readings *readings, Graph *probe);
 

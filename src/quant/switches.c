@@ -3,6 +3,7 @@
 #include "quant/conversion.h"
 
 #include "graph/build.h"
+#include "quant/codes.h"
 #include "quant/groups.h"
 
 /* Moving an element through memory takes about as long as so many multiplications. */
@@ -30,11 +31,15 @@ static Node *switched_weight(Applier *applier, const QParams *qparams, int id, c
     Quantization quantization = codes_of(qparams);
     quantization.scale = tensor_node(graph, "scales", &converted->scales);
     quantization.zero_point = op_integer(graph, I32, 0);
-    Node *codes = as_groups(qparams, tensor_node(graph, "codes", &converted->codes));
+    Node *codes = codes_unpacked(&converted->codes, op_weight(graph, converted->stored_codes));
     Node *rounded =
         from_groups(qparams, dequantized(codes, &quantization, F32), weight->type.shape);
-    Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, qparams);
-    Node *exact = tensor_node(graph, qparams->name, &values);
+    Node *exact = weight; /* which needs no copy in memory */
+    if (quantizer->annotations[qparams->reader].norm != NO_NODE || qparams->input ||
+        qparams->offset.data) {
+        Tensor values = weight_to_round(graph->arena, quantizer, applier->rewrite->from, qparams);
+        exact = tensor_node(graph, qparams->name, &values);
+    }
     if (qparams->input) {
         Node *balance = along_inputs(layer, tensor_node(graph, "balance", &qparams->input->balance),
                                      quantizer->annotations[id].is_transposed);
@@ -168,6 +173,6 @@ Graph *conversion_with_widths(const Conversion *narrow, const Conversion *wide, 
                               const Switches *switches) {
     Actions actions = {real_round, real_weight, switched_width};
     Applier applier = {wide->quantizer, .actions = &actions};
-    return with_switches(&(Switcher){.converter = {applier, .conversion = wide}, .narrow = narrow},
-                         graph, switches);
+    Switcher switcher = {.converter = {applier, .conversion = wide}, .narrow = narrow};
+    return with_deployed_caches(wide->quantizer, with_switches(&switcher, graph, switches));
 }

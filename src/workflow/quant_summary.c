@@ -2,6 +2,8 @@
 #include "workflow/quant_summary.h"
 
 #include "base/clock.h"
+#include "graph/rewrite.h"
+#include "quant/relay.h"
 #include "workflow/inputs.h"
 
 #include <math.h>
@@ -13,28 +15,64 @@ enum { TURNS = 5 };
 
 typedef struct {
     Instance *instance;
-    const Tensor *outputs;
+    const Tensor *inputs, *outputs;
     LIST(double) run_ms;
 } Timed;
 
-static Timed prepare_timing(const Job *job, Arena *arena, const Side *side, const Tensor *inputs,
-                            bool shows_notes) {
+static const Graph *graph_to_time(Arena *arena, const Side *side, const Tensor *inputs) {
     const Graph *graph = graph_without_assertions(arena, side->model->graph);
     graph = fit_rows(arena, graph, graph->inputs.count, inputs, false).graph;
+    return graph_copy(arena, graph, NULL, NULL);
+}
+
+static Timed prepare_timing(const Job *job, Arena *arena, const Graph *graph, const Tensor *inputs,
+                            bool shows_notes) {
     const Build *build = job_build(job, arena, graph, NULL);
     const Program *program =
         shows_notes ? job_program(job, arena, build) : program_create(arena, build);
     Instance *instance = instance_create(arena, program);
-    return (Timed){.instance = instance, .outputs = bind_outputs(arena, instance, graph, inputs)};
+    return (Timed){instance, inputs, .outputs = bind_outputs(arena, instance, graph, inputs)};
+}
+
+static double run_once(const Timed *timed) {
+    return time_one_run(timed->instance, timed->inputs, timed->outputs, NULL);
 }
 
 /* The first run of a turn only brings the weights back into the caches. */
-static void take_turn(Arena *arena, Timed *timed, const Tensor *inputs) {
-    time_one_run(timed->instance, inputs, timed->outputs, NULL);
+static void take_turn(Arena *arena, Timed *timed) {
+    run_once(timed);
     double end = clock_seconds() + SECONDS_A_TURN;
     do
-        PUSH(arena, timed->run_ms, time_one_run(timed->instance, inputs, timed->outputs, NULL));
+        PUSH(arena, timed->run_ms, run_once(timed));
     while (clock_seconds() < end);
+}
+
+static double median_ms(Timed *timed) {
+    sort_reals(timed->run_ms.items, timed->run_ms.count);
+    return quantile(timed->run_ms.items, timed->run_ms.count, 0.5);
+}
+
+/* A large float model's time is the sum of its segments'. The others would push a segment's weights
+ * out of the caches, so it runs only once a turn, and the quantized model does that instead. */
+static double time_float_model(const Job *job, Arena *arena, const Graph *graph, Timed *quantized) {
+    Cuts cuts = cuts_for_weights(arena, graph, (Workload){quantized->inputs, .batches = 1});
+    double total_ms = 0;
+    for (Relay *relay = relay_start(arena, cuts); relay_open(relay); relay_close(relay)) {
+        Timed own = prepare_timing(job, relay->segment_arena, relay->segment.graph,
+                                   relay_inputs(relay, quantized->inputs), false);
+        for (int turn = 0; turn < TURNS; turn++) {
+            if (relay_is_cut(relay)) {
+                PUSH(arena, own.run_ms, run_once(&own));
+                PUSH(arena, quantized->run_ms, run_once(quantized));
+            } else {
+                take_turn(arena, &own);
+                take_turn(arena, quantized);
+            }
+        }
+        total_ms += median_ms(&own);
+        relay_keep(relay, own.outputs);
+    }
+    return total_ms;
 }
 
 /* Samples from the start of the data, which are repeated if there are too few. */
@@ -62,16 +100,11 @@ static void measure_speed(void *argument) {
     const Tensor *inputs = timing->data && !timing->data->batches && job->options.batch
                                ? first_batch(scratch, timing->data->dataset, timing->data->rows)
                                : inputs_make_up(scratch, graph);
-    Side *sides[] = {&summary->before, &summary->after};
-    Timed timed[2];
-    for (int i = 0; i < 2; i++)
-        timed[i] = prepare_timing(job, scratch, sides[i], inputs, i == 1);
-    for (int turn = 0; turn < 2 * TURNS; turn++)
-        take_turn(scratch, &timed[turn % 2], inputs);
-    for (int i = 0; i < 2; i++) {
-        sort_reals(timed[i].run_ms.items, timed[i].run_ms.count);
-        sides[i]->median_ms = quantile(timed[i].run_ms.items, timed[i].run_ms.count, 0.5);
-    }
+    Timed quantized =
+        prepare_timing(job, scratch, graph_to_time(scratch, &summary->after, inputs), inputs, true);
+    summary->before.median_ms = time_float_model(
+        job, scratch, graph_to_time(scratch, &summary->before, inputs), &quantized);
+    summary->after.median_ms = median_ms(&quantized);
     Text types = text_start(job->arena);
     for (int i = 0; i < graph->inputs.count; i++)
         text_add(&types, "%s%s", i ? ", " : "", tensor_describe(scratch, &inputs[i]));

@@ -63,10 +63,13 @@ Split split_samples(Arena *arena, const Quantizer *quantizer, const CompileOptio
     /* The end of the order is also what a short training has not seen. */
     bool is_all = judged.count == dataset->count;
     bool spreads = !streams && !request->keeps_order;
-    return (Split){samples_of_dataset(dataset, 0, observed, request->batch, spreads),
+    Split split = {samples_of_dataset(dataset, 0, observed, request->batch, spreads),
                    samples_of_dataset(dataset, is_all ? 0 : dataset->count - count, count,
                                       request->rows, !is_all && spreads),
                    is_held_out};
+    if (tokens) /* A batch's scores may be larger than the weights. */
+        split.judged.rows = rows_that_fit(arena, quantizer, compile, &split.judged, &(int64_t){0});
+    return split;
 }
 
 struct Calibration {

@@ -22,6 +22,8 @@ typedef struct {
 typedef struct {
     Arena *arena, *programs;
     const Testbed *testbed;
+    Ranks *ranks; /* that take the batches in turn */
+    Relay *relay; /* of the float model, at its last segment */
     const Candidate *candidates;
     int count, output_count;
     int predictions; /* the output that has a language model's scores, if it is one */
@@ -51,15 +53,38 @@ PartSums **start_part_sums(Arena *arena, const Graph *graph, const int *origins)
     return sums;
 }
 
+/* All but the float model's last segment run ahead. That leaves only what it takes from them to
+ * keep, which is far less than a language model's scores are. Returns its runner. */
+static Runner *run_ahead(Comparison *comparison, const Graph *graph) {
+    const Testbed *testbed = comparison->testbed;
+    const Samples *samples = &testbed->samples;
+    Arena *arena = comparison->programs;
+    Relay *relay = comparison->relay =
+        relay_start(arena, testbed_cuts(arena, testbed, samples, graph, false));
+    for (;; relay_close(relay)) {
+        relay_open(relay);
+        Runner *runner = runner_for(relay->segment_arena, relay->segment.graph, &testbed->compile);
+        if (relay_is_last(relay))
+            return runner;
+        for (BatchIterator *iterator = iterator_start(relay->segment_arena, samples,
+                                                      testbed->compile.threads, comparison->ranks);
+             iterator_next(iterator);) {
+            relay_run(relay, runner, iterator);
+            watcher_tell(testbed->watcher, "comparing", 0, samples->count);
+        }
+    }
+}
+
 static void prepare(Comparison *comparison, const Tensor *shapes) {
     const Testbed *testbed = comparison->testbed;
     int count = testbed->samples.input_count, *origins;
-    if (comparison->programs && runner_takes(comparison->sides[0].runner, count, shapes))
+    if (comparison->programs && (relay_is_cut(comparison->relay) ||
+                                 runner_takes(comparison->sides[0].runner, count, shapes)))
         return;
     arena_free(comparison->programs);
     Arena *arena = comparison->programs = arena_create(comparison->arena);
     const Graph *graph = graph_to_compare(arena, testbed->quantizer, count, shapes, &origins);
-    comparison->sides[0].runner = runner_for(arena, graph, &testbed->compile);
+    comparison->sides[0].runner = run_ahead(comparison, graph);
     ensure(!comparison->output_count || comparison->output_count == graph->outputs.count);
     comparison->output_count = graph->outputs.count;
     comparison->predictions = output_of_predictions(graph, origins);
@@ -210,7 +235,9 @@ static void compare_batch(Comparison *comparison, BatchIterator *iterator) {
     prepare(comparison, iterator->shapes);
     Arena *scratch = arena_create(comparison->arena);
     for (Side *side = comparison->sides; side <= comparison->sides + comparison->count; side++) {
-        side->outputs = iterator_run(iterator, side->runner);
+        side->outputs = side == comparison->sides
+                            ? relay_run(comparison->relay, side->runner, iterator)
+                            : iterator_run(iterator, side->runner);
         score_side(scratch, comparison->testbed, iterator, side);
         if (iterator->shard.is_idle)
             continue;
@@ -271,8 +298,9 @@ Difference *compare_candidates(Arena *arena, const Testbed *testbed, int count,
     const Samples *samples = &testbed->samples;
     Ranks *ranks =
         is_stream(scratch, testbed->quantizer, &testbed->compile) ? NULL : testbed->compile.ranks;
-    Comparison comparison = {scratch, .testbed = testbed, .candidates = candidates, .count = count,
-                             .sides = NEW_ARRAY(scratch, Side, count + 1)};
+    Comparison comparison = {scratch,        .testbed = testbed,
+                             .ranks = ranks, .candidates = candidates,
+                             .count = count, .sides = NEW_ARRAY(scratch, Side, count + 1)};
     for (int i = 0; i <= count && objective_takes(&testbed->objective, samples->target_count); i++)
         comparison.sides[i].scorer =
             scorer_create(scratch, &testbed->objective, testbed->metric,

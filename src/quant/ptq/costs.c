@@ -31,6 +31,23 @@ static void add_fidelity(Fidelity *fidelity, const Tensor *exact, const Tensor *
     fidelity->noise += noise;
 }
 
+/* Of the results that the two segments in hand give, which follow the model's first output. */
+static void compare_segments(const Testbed *testbed, const Samples *samples, Relay *exact,
+                             Relay *rounded, Fidelity *fidelities) {
+    Arena *arena = exact->segment_arena;
+    Runner *runners[] = {runner_for(arena, exact->segment.graph, &testbed->compile),
+                         runner_for(arena, rounded->segment.graph, &testbed->compile)};
+    for (BatchIterator *iterator = iterator_start(arena, samples, testbed->compile.threads, NULL);
+         iterator_next(iterator);) {
+        const Tensor *expected = relay_run(exact, runners[0], iterator),
+                     *found = relay_run(rounded, runners[1], iterator);
+        for (int i = 0; i < exact->segment.gives.count; i++)
+            if (exact->segment.gives.items[i])
+                add_fidelity(&fidelities[exact->segment.gives.items[i] - 1], &expected[i],
+                             &found[i]);
+    }
+}
+
 int64_t measure_layers(Arena *arena, const Testbed *testbed, Candidate candidate,
                        LayerRecords records) {
     Arena *scratch = arena_create(arena);
@@ -48,16 +65,14 @@ int64_t measure_layers(Arena *arena, const Testbed *testbed, Candidate candidate
         has_unlike |= unlike[exact->outputs.items[i].node->id];
     exact = has_unlike ? with_float_choices(exact) : exact;
     Graph *rounded = conversion_apply(candidate.conversion, exact);
-    Runner *runners[] = {runner_for(scratch, exact, &testbed->compile),
-                         runner_for(scratch, rounded, &testbed->compile)};
+    Cuts cuts = testbed_cuts(scratch, testbed, &samples, exact, true);
+    Relay *relays[] = {relay_start(scratch, cuts),
+                       relay_start(scratch, cuts_in_step(scratch, rounded, &cuts))};
     Fidelity *fidelities = NEW_ARRAY(scratch, Fidelity, records.count);
-    for (BatchIterator *iterator =
-             iterator_start(scratch, &samples, testbed->compile.threads, NULL);
-         iterator_next(iterator);) {
-        const Tensor *expected = iterator_run(iterator, runners[0]),
-                     *found = iterator_run(iterator, runners[1]);
-        for (int i = 0; i < records.count; i++)
-            add_fidelity(&fidelities[i], &expected[i + 1], &found[i + 1]);
+    while (relay_open(relays[0]) && relay_open(relays[1])) {
+        compare_segments(testbed, &samples, relays[0], relays[1], fidelities);
+        relay_close(relays[0]);
+        relay_close(relays[1]);
     }
     for (int i = 0; i < records.count; i++)
         records.items[i].result_snr = decibels(fidelities[i]);
@@ -251,8 +266,9 @@ Costs measure_costs(Arena *arena, const Testbed *testbed, Candidate candidate,
         PUSH(search.arena, stretches, try_stretch(&search, middle, whole.end));
     }
     Costs costs = {0};
+    costs.items = NEW_ARRAY(arena, Cost, all->list.count);
     FOR_EACH (each, all->list)
-        PUSH(arena, costs, (Cost){*each, 0});
+        costs.items[costs.count++].rounding = *each;
     FOR_EACH (stretch, stretches)
         for (int i = stretch->first; i < stretch->end; i++)
             costs.items[i].noise = factor * stretch->noise / (stretch->end - stretch->first);

@@ -92,14 +92,22 @@ static Switches by_roles(Arena *arena, Switches given) {
 }
 
 static void keep_expected(Search *search, const Graph *graph) {
+    const Testbed *testbed = search->testbed;
     Arena *scratch = arena_create(search->arena);
-    Runner *runner = runner_for(scratch, graph, &search->testbed->compile);
-    for (BatchIterator *iterator =
-             iterator_start(scratch, &search->samples, search->testbed->compile.threads, NULL);
-         iterator_next(iterator);) {
-        Tensor scores = runner_run(runner, iterator_fill(iterator))[search->output];
-        scores.data = arena_copy(search->arena, scores.data, (size_t)tensor_bytes(&scores), 1);
-        PUSH(search->arena, search->expected, scores);
+    Cuts cuts = testbed_cuts(scratch, testbed, &search->samples, graph, false);
+    for (Relay *relay = relay_start(scratch, cuts); relay_open(relay); relay_close(relay)) {
+        Runner *runner = runner_for(relay->segment_arena, relay->segment.graph, &testbed->compile);
+        for (BatchIterator *iterator = iterator_start(relay->segment_arena, &search->samples,
+                                                      testbed->compile.threads, NULL);
+             iterator_next(iterator);) {
+            iterator_fill(iterator);
+            const Tensor *outputs = relay_run(relay, runner, iterator);
+            if (!relay_is_last(relay))
+                continue;
+            Tensor scores = outputs[search->output];
+            scores.data = arena_copy(search->arena, scores.data, (size_t)tensor_bytes(&scores), 1);
+            PUSH(search->arena, search->expected, scores);
+        }
     }
     arena_free(scratch);
 }
@@ -144,6 +152,7 @@ static void start_search(Search *search, const Conversion *narrow, const Convers
     keep_expected(search, graph);
     search->runner = runner_for(arena, conversion_with_widths(narrow, wide, graph, &search->all),
                                 &testbed->compile);
+    return_freed_memory();
     search->switches = NEW_ARRAY(arena, bool, search->all.list.count);
 }
 

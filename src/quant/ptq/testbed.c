@@ -16,6 +16,23 @@ bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *c
     return !compile->resets_state && graph_carries_state(arena, quantizer_graph(quantizer));
 }
 
+bool runs_start_afresh(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile) {
+    return !is_stream(arena, quantizer, compile) &&
+           (compile->resets_state || !quantizer_graph(quantizer)->updates.count);
+}
+
+/* A caller's own batches may each need a graph for other shapes, and autocast would take what
+ * crosses a cut for float32. */
+Cuts testbed_cuts(Arena *arena, const Testbed *testbed, const Samples *samples, const Graph *graph,
+                  bool gives_early) {
+    if (!samples->dataset || testbed->compile.autocast ||
+        !runs_start_afresh(arena, testbed->quantizer, &testbed->compile))
+        return cuts_none(arena, graph);
+    return cuts_for_weights(arena, graph,
+                            (Workload){samples_shapes(arena, samples),
+                                       ceil_div(samples->count, samples->rows), gives_early});
+}
+
 Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs) {
     Fit fit = fit_rows(arena, quantizer_graph(quantizer), count, inputs, false);
     return graph_copy(arena, fit.graph, NULL, NULL);

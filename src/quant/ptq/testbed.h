@@ -5,6 +5,7 @@
 #include "evaluate/metrics.h"
 #include "evaluate/samples.h"
 #include "quant/plan.h"
+#include "quant/relay.h"
 
 /* A quantized model that could be written. */
 typedef struct {
@@ -33,6 +34,12 @@ static inline bool testbed_has_labels(const Testbed *testbed, LossKind kind) {
 
 /* Whether each batch's results depend on those before, so that samples must go in their order. */
 bool is_stream(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile);
+/* Whether no batch leaves anything for the next, so that the graph can be cut. */
+bool runs_start_afresh(Arena *arena, const Quantizer *quantizer, const CompileOptions *compile);
+/* Where to cut a float graph that runs on those samples, so that a large model is never whole in
+ * memory. `gives_early` is as in a Workload. */
+Cuts testbed_cuts(Arena *arena, const Testbed *testbed, const Samples *samples, const Graph *graph,
+                  bool gives_early);
 
 /* A copy of the quantizer's graph for inputs of these shapes, which the caller may change. */
 Graph *graph_for_inputs(Arena *arena, const Quantizer *quantizer, int count, const Tensor *inputs);

@@ -308,10 +308,7 @@ static Costs rank_widths(Search *search, const Round *round) {
     Choice *plan = planner_copy_plan(scratch, search->planner, round->plan);
     FOR_EACH (each, narrow.list)
         planner_widen(search->planner, plan, each, 8, NULL);
-    /* A planner of its own, since most of these codes will not be kept. */
-    Planner *planner =
-        planner_create(scratch, testbed->quantizer, &testbed->compile, testbed->watcher);
-    const Conversion *wide = planner_convert(scratch, planner, plan);
+    const Conversion *wide = planner_sketch(scratch, search->planner, plan);
     Costs measured = {0}, costs = {0};
     if (narrow.list.count && ranks_leads(testbed->compile.ranks))
         measured = measure_divergences(scratch, testbed, round->conversion, wide);
