@@ -81,20 +81,7 @@ class _Shared18(TypedDict, total=False):
     teacher_weight: float | None
 
 class _Shared19(TypedDict, total=False):
-    metric: (
-        Literal[
-            "loss",
-            "accuracy",
-            "top5",
-            "perplexity",
-            "mean_iou",
-            "teacher_agreement",
-            "cosine",
-            "mae",
-            "rmse",
-        ]
-        | None
-    )
+    metric: Literal["loss", "accuracy", "top5", "perplexity", "mean_iou", "teacher_agreement", "cosine", "mae", "rmse"] | None
     state: Literal["carry", "reset"] | None
 
 class _Shared20(TypedDict, total=False):
@@ -167,93 +154,14 @@ class _Shared26(TypedDict, total=False):
     prepack_all: bool | None
     targets: Sequence[str] | None
 
-class Run(
-    _Shared0,
-    _Shared1,
-    _Shared2,
-    _Shared3,
-    _Shared4,
-    _Shared5,
-    _Shared6,
-    _Shared7,
-    _Shared8,
-    _Shared9,
-    _Shared10,
-    _Shared11,
-): ...
-class Bench(
-    _Shared0,
-    _Shared1,
-    _Shared6,
-    _Shared7,
-    _Shared8,
-    _Shared9,
-    _Shared10,
-    _Shared11,
-    _Shared12,
-    _Shared13,
-    _Shared14,
-): ...
-class Inspect(
-    _Shared1, _Shared2, _Shared7, _Shared8, _Shared9, _Shared10, _Shared15, _Shared16
-): ...
+class Run(_Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11): ...
+class Bench(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11, _Shared12, _Shared13, _Shared14): ...
+class Inspect(_Shared1, _Shared2, _Shared7, _Shared8, _Shared9, _Shared10, _Shared15, _Shared16): ...
 class Verify(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared17): ...
-class Evaluate(
-    _Shared1,
-    _Shared4,
-    _Shared5,
-    _Shared6,
-    _Shared7,
-    _Shared8,
-    _Shared9,
-    _Shared10,
-    _Shared18,
-    _Shared19,
-): ...
-class Train(
-    _Shared1,
-    _Shared4,
-    _Shared5,
-    _Shared6,
-    _Shared8,
-    _Shared10,
-    _Shared14,
-    _Shared18,
-    _Shared19,
-    _Shared20,
-    _Shared21,
-    _Shared22,
-): ...
-class Quantize(
-    _Shared1,
-    _Shared4,
-    _Shared5,
-    _Shared6,
-    _Shared8,
-    _Shared10,
-    _Shared14,
-    _Shared18,
-    _Shared19,
-    _Shared20,
-    _Shared21,
-    _Shared23,
-    _Shared24,
-): ...
-class Tune(
-    _Shared0,
-    _Shared1,
-    _Shared6,
-    _Shared7,
-    _Shared8,
-    _Shared9,
-    _Shared10,
-    _Shared13,
-    _Shared18,
-    _Shared21,
-    _Shared25,
-): ...
-class Compile(
-    _Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared23, _Shared26
-): ...
+class Evaluate(_Shared1, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared18, _Shared19): ...
+class Train(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared22): ...
+class Quantize(_Shared1, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10, _Shared14, _Shared18, _Shared19, _Shared20, _Shared21, _Shared23, _Shared24): ...
+class Tune(_Shared0, _Shared1, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared13, _Shared18, _Shared21, _Shared25): ...
+class Compile(_Shared1, _Shared5, _Shared7, _Shared8, _Shared9, _Shared10, _Shared23, _Shared26): ...
 class Devices(_Shared10): ...
 class Program(_Shared5, _Shared7, _Shared8, _Shared10, _Shared11, _Shared16): ...
