@@ -13,6 +13,7 @@ export TAPER_CACHE=$PWD/build/test-cache OMP_NUM_THREADS=1 POCL_CACHE_DIR=$PWD/b
 build/test_stand_in
 build/test_gpu_host
 TAPER_SEEDS=${TAPER_SEEDS:-0-11} build/test_gpu_kernels
+TAPER_SEEDS=${TAPER_SEEDS:-0-29} build/test_gpu_attention
 "${pytest[@]}" --full tests/python/test_gpu_*.py
 for target in opencl sm_90 gfx942; do
     TAPER_TEST_TARGET=$target "${pytest[@]}" \

@@ -76,7 +76,7 @@ static Graph *block_gradients(Arena *arena, int stride) {
                    "%%9 = reshape(%%8) shape=[]\n",
                    stride, stride));
     Node *loss = graph->outputs.items[0].node;
-    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_parameter, give_out, NULL});
+    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_parameter, .receive = give_out});
     return pass_expand_norms(graph);
 }
 

@@ -119,10 +119,12 @@ TEST(a_run_copies_nothing_of_a_cache) {
                          &(CompileOptions){runnable_targets(arena).items[0], .threads = 1});
         assert_in_range(build->arena_bytes, 0, 2 * d.room); /* the mask, and a few rows */
     }
-    const Build *build =
-        build_create(arena, pass_narrow_caches(decoder_graph(arena, &d), 16),
-                     &(CompileOptions){gpu_for_tests(arena, "sm_90"), .threads = 1});
-    assert_in_range(build->arena_bytes, 0, 2 * d.room);
+    for (int bits = 8; bits <= 16; bits *= 2) {
+        const Build *build =
+            build_create(arena, pass_narrow_caches(decoder_graph(arena, &d), bits),
+                         &(CompileOptions){gpu_for_tests(arena, "sm_90"), .threads = 1});
+        assert_in_range(build->arena_bytes, 0, 2 * d.room);
+    }
 }
 
 typedef struct {

@@ -14,6 +14,7 @@ enum { USUAL_PROBES = 12, MOST_LEAVES = 8 };
 
 /* The elements of each input whose slope is measured. */
 static int probes = USUAL_PROBES;
+static bool recomputes_scores;
 
 typedef struct {
     int count;
@@ -93,9 +94,11 @@ static void assert_compiles(Arena *arena, const char *text, const Graph *graph,
     }
 }
 
-/* The loss is a random mix of the elements of the text's last node. */
-static Graph *gradients_of(Arena *arena, const char *text, Found *found, Node **loss) {
-    GradientRequest request = {is_given, keep, found};
+/* The loss is a random mix of the elements of the text's last node. Symbols are run at 5. */
+static void check(Arena *outer, const char *text, bool compiles) {
+    Arena *arena = arena_create(outer);
+    Found found = {0};
+    GradientRequest request = {is_given, keep, &found, recomputes_scores};
     Graph *graph = write_out_draws(graph_of_text(arena, text), &request, NULL);
     Node *y = graph->outputs.items[0].node;
     Node *mixed = op_mul(y, graph_add_input(graph, "mix", y->type));
@@ -170,7 +173,7 @@ TEST(a_detached_value_passes_nothing) {
     Graph *graph =
         graph_of_text(arena, IN("x", "") IN("z", "") "%d = detach(%x)\n%y = mul(%d, %z)\n");
     Node *loss = graph->outputs.items[0].node;
-    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, &found});
+    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, .context = &found});
     assert_int_equal(found.count, 1);
     assert_ptr_equal(found.leaves[0], graph->inputs.items[1].node);
 }
@@ -179,7 +182,7 @@ TEST(a_surrogate_passes_all_to_its_stand_in) {
     Found found = {0};
     Graph *graph = graph_of_text(arena, IN("x", "") IN("z", "") "%y = surrogate(%x, %z)\n");
     Node *loss = graph->outputs.items[0].node;
-    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, &found});
+    gradients_add(loss, op_like(loss, 1), &(GradientRequest){is_given, keep, .context = &found});
     assert_int_equal(found.count, 1);
     assert_ptr_equal(found.leaves[0], graph->inputs.items[1].node);
 }
@@ -298,6 +301,10 @@ TEST(attention) {
                                   "%m) scale=1 zero_empty=true\n",
     };
     check_all(arena, texts, COUNT_OF(texts));
+    recomputes_scores = true; /* as only a GPU compiles it */
+    for (int i = 0; i < COUNT_OF(texts); i++)
+        check(arena, texts[i], false);
+    recomputes_scores = false;
 }
 
 #define CELL(rows, shown) \

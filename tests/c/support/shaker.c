@@ -28,6 +28,13 @@ static void change_a_knob(uint64_t *random, GpuSchedule *s) {
 void shake(void *context, const Kernel *kernel, GpuSchedule *schedule) {
     enum { STEPS = 24, MOST_THREADS = 20000 };
     Shaker *shaker = context;
+    if (shaker->units) {
+        Gpu gpu = *shaker->device->gpu;
+        Device device = *shaker->device;
+        gpu.units = shaker->units;
+        device.gpu = &gpu;
+        *schedule = gpu_schedule_default(kernel->subject->graph->pool, &device, kernel);
+    }
     for (int step = 0; step < STEPS && shaker->shakes; step++) {
         GpuSchedule next = *schedule;
         change_a_knob(&shaker->random, &next);

@@ -8,6 +8,7 @@ typedef struct {
     const Device *device;
     uint64_t random;
     bool shakes;
+    int units; /* unless 0, it starts from the default for a GPU with so many */
 } Shaker;
 
 /* For adjust_gpu_schedule, with a Shaker as its context. */
