@@ -103,7 +103,7 @@ static const char *vector_function(const Formula *formula, DType dtype) {
     if ((op == OP_maximum || op == OP_minimum) && bound->kind == FORMULA_CONSTANT &&
         bound->dtype == F32 && !isnan(bound->constant.real))
         return op == OP_maximum ? "at_least" : "at_most";
-    bool has = op == OP_abs;
+    bool has = op == OP_abs || op_info[op].class == CLASS_ACTIVATION;
     for (int i = 0; i < COUNT_OF(for_f32); i++)
         has |= op == for_f32[i] && dtype == F32;
     return has ? op_info[op].name : NULL;

@@ -32,10 +32,10 @@ static const Function functions[] = {
 
 /* Limits of the formats, and the places where a function changes its method. */
 static const float edges[] = {
-    0,         0x1p-149F, FLT_MIN,    0x1p-25F, 0x1p-24F, 0x1p-14F, 0.35F,   0.5F,    0.625F,
-    M_SQRT1_2, 1,         M_SQRT2,    1.5F,     2.5F,     3,        4,       10,      87.33654F,
-    88.72284F, 89,        103.97208F, 104,      65504,    65520,    0x1p22F, 0x1p23F, 0x1p24F,
-    0x1p31F,   0x1p32F,   0x1p63F,    FLT_MAX,  INFINITY, NAN};
+    0,         0x1p-149F, FLT_MIN,    0x1p-25F, 0x1p-24F, 0x1p-14F, 0.35F,   0.5F,     0.625F,
+    M_SQRT1_2, 1,         M_SQRT2,    1.5F,     2.5F,     3,        4,       10,       87.33654F,
+    88.72284F, 89,        103.97208F, 104,      65504,    65520,    0x1p22F, 0x1p23F,  0x1p24F,
+    30,        88.376F,   88.7F,      0x1p31F,  0x1p32F,  0x1p63F,  FLT_MAX, INFINITY, NAN};
 
 enum { COUNT = SWEPT + COUNT_OF(edges) * 2 * (2 * NEIGHBOURS + 1) };
 

@@ -41,6 +41,9 @@ bool dot_groups(Builder *b, const Accumulator *sums, int count, int id);
 /* packed.c: computes a product with `code_bits` for these points, and remembers it. */
 void dot_packed(Builder *b, const Formula *product, const Point *points, int count);
 
+/* interleave.c: computes each long function at all these points together, and remembers it. */
+void interleave_functions(Builder *b, const Point *points, int count);
+
 /* attention.c: one task of such a kernel. */
 void build_attention(Builder *b, Value task);
 

@@ -78,7 +78,7 @@ static double access_cost(const Pricing *pricing, const Access *access, int vari
 static double formula_cost(const Pricing *pricing, const Formula *formula, int variable) {
     if (formula->kind == FORMULA_LOAD)
         return access_cost(pricing, &formula->access, variable, true);
-    bool slow = formula->kind == FORMULA_APPLY && op_info[formula->op].class == CLASS_FUNCTION;
+    bool slow = is_function(formula);
     return formula->kind == FORMULA_CONSTANT
                ? 0
                : (slow ? 10 : 1) * vectors_per_element(pricing, variable);

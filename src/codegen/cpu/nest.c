@@ -124,6 +124,7 @@ static void build_tile(Builder *b, const Tile *tile) {
             if (b->cpu->schedule->transposes && count == lanes && (*formula)->kind == FORMULA_LOAD)
                 load_square(b, *formula, points);
         reduce_tile(b, points, count);
+        interleave_functions(b, points, count);
         for (int i = 0; i < count; i++)
             build_stores(b, &points[i]);
     }

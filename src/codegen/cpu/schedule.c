@@ -83,7 +83,7 @@ static Expr tile_cycles(const Planner *planner) {
     Expr halves = fixed(4 * (int64_t)kernel->stores.count);
     FOR_EACH (item, kernel->formulas) {
         const Formula *formula = *item;
-        bool slow = formula->kind == FORMULA_APPLY && op_info[formula->op].class == CLASS_FUNCTION;
+        bool slow = is_function(formula);
         if (formula->kind == FORMULA_LOAD && kernel->panel_width)
             continue;
         Variables inner = (formula->variables | formula->over) & ~kernel->axes;
@@ -342,12 +342,26 @@ static bool looks_up_terms(const Kernel *kernel, const Formula *reduction) {
     return false;
 }
 
-/* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors. */
+/* Of a map without reductions: several, if they can go through a long function together, and it
+ * has enough elements to repay the longer code. */
+static int vectors_in_flight(const Kernel *kernel, int axis) {
+    enum { FEWEST_ELEMENTS = 1024, TOGETHER = 4 };
+    if (kernel->kind != KERNEL_MAP || kernel_trips(kernel, kernel->axes) < FEWEST_ELEMENTS)
+        return 1;
+    FOR_EACH (formula, kernel->formulas)
+        if (is_long_function(*formula) && ((*formula)->variables & VARIABLE(axis)))
+            return TOGETHER;
+    return 1;
+}
+
+/* A reduction needs several sums in flight: those of neighbouring windows, or else more vectors.
+ * So does a long function. */
 static void tile_map(Planner *planner, int axis) {
     const Kernel *kernel = planner->kernel;
     const Formula *reduction = kernel->kind == KERNEL_MAP ? reduction_in_lanes(kernel, axis) : NULL;
-    int in_flight =
-        reduction ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes : 1;
+    int in_flight = reduction
+                        ? planner->device->vector_registers / dtype_info[reduction->dtype].bytes
+                        : vectors_in_flight(kernel, axis);
     int row = last_variable(kernel->axes & ~VARIABLE(axis));
     Variables sharing = reduction ? sharing_axes(planner, reduction, axis) : 0;
     if (sharing && kernel_trips(kernel, reduction->over) > LONGEST_WINDOW * LONGEST_WINDOW) {

@@ -71,6 +71,19 @@ static inline int last_variable(Variables variables) {
     return variables ? MAX_VARIABLES - 1 - __builtin_clzll(variables) : NO_AXIS;
 }
 
+static inline bool is_function(const Formula *formula) {
+    OpClass class = op_info[formula->op].class;
+    return formula->kind == FORMULA_APPLY && (class == CLASS_FUNCTION || class == CLASS_ACTIVATION);
+}
+
+/* Whether the prelude can take several vectors through it together. */
+static inline bool is_long_function(const Formula *formula) {
+    Op op = formula->op;
+    return formula->kind == FORMULA_APPLY && formula->dtype == F32 &&
+           (op == OP_exp || op == OP_tanh || op == OP_erf || op == OP_sigmoid || op == OP_silu ||
+            op == OP_gelu);
+}
+
 /* `wanted` may be NULL, and any values of the device's knobs give right code. */
 Schedule schedule_create(ExprPool *pool, const Device *device, int threads, const Kernel *kernel,
                          const Setting *wanted);

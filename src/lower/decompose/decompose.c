@@ -17,11 +17,22 @@ static Node *convert(Node *x, DType dtype) {
     return op_cast(x, dtype);
 }
 
+/* A CPU's prelude has these for float32, in fewer steps than their parts would take. */
+static bool has_activations(const Decomposer *d, const Node *x) {
+    return d->target.device->dialect == DIALECT_C && dtype_of(x) == F32;
+}
+
 static Node *sigmoid_times(Node *factor, Node *x) {
     return op_div(factor, op_add(op_unary(OP_exp, op_unary(OP_neg, x)), op_like(x, 1)));
 }
 
-Node *decompose_activation(Op op, Node *x) {
+static Node *ramp(Node *x) {
+    return op_clamp(op_add(x, op_like(x, 3)), 0, 6);
+}
+
+Node *decompose_activation(const Decomposer *d, Op op, Node *x) {
+    if (has_activations(d, x) && (op == OP_sigmoid || op == OP_silu || op == OP_gelu))
+        return op_unary(op, x);
     switch (op) {
     case OP_relu: return op_binary(OP_maximum, x, op_like(x, 0));
     case OP_sigmoid: return sigmoid_times(op_like(x, 1), x);
@@ -33,10 +44,13 @@ Node *decompose_activation(Op op, Node *x) {
     case OP_gelu_tanh: { /* (1 + tanh(u)) / 2 is sigmoid(2u) */
         double scale = M_2_SQRTPI * M_SQRT2;
         Node *cubic = op_add(op_mul(op_mul(x, x), op_like(x, 0.044715 * scale)), op_like(x, scale));
-        return sigmoid_times(x, op_mul(x, cubic));
+        return has_activations(d, x) ? op_mul(x, op_unary(OP_sigmoid, op_mul(x, cubic)))
+                                     : sigmoid_times(x, op_mul(x, cubic));
     }
-    case OP_hardsigmoid: return op_div(op_clamp(op_add(x, op_like(x, 3)), 0, 6), op_like(x, 6));
-    case OP_hardswish: return op_mul(x, decompose_activation(OP_hardsigmoid, x));
+    case OP_hardsigmoid: return op_div(ramp(x), op_like(x, 6));
+    case OP_hardswish:
+        return op_mul(x, has_activations(d, x) ? op_mul(ramp(x), op_like(x, 1. / 6))
+                                               : op_div(ramp(x), op_like(x, 6)));
     default: unreachable();
     }
 }
@@ -122,7 +136,7 @@ static Node *decompose_widened(Decomposer *d, const Node *old, Node **in) {
     case OP_rnn_adjoint: return decompose_rnn_adjoint(d, old, in);
     default:
         if (op_info[old->op].class == CLASS_ACTIVATION)
-            return decompose_activation(old->op, x);
+            return decompose_activation(d, old->op, x);
         return graph_make(x->graph, old->op, old->input_count, in, old->at);
     }
 }

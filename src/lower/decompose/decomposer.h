@@ -87,7 +87,7 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs);
 const Graph *with_trellises(const Graph *graph);
 Node *decompose_trellis(Node *scores, Node *costs);
 Node *decompose_quantization(const Node *old, Node **inputs);
-Node *decompose_activation(Op op, Node *x);
+Node *decompose_activation(const Decomposer *d, Op op, Node *x);
 Node *decompose_sum(Decomposer *d, Node *x, Axes axes);
 Node *decompose_mean(Decomposer *d, Node *x, Axes axes);
 Node *decompose_variance(Decomposer *d, Node *x, Axes axes);

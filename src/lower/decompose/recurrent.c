@@ -60,8 +60,8 @@ static Recurrence recurrence_create(Decomposer *d, const Node *old, Node **in) {
     return r;
 }
 
-static Node *sigmoid_of_sum(Node *a, Node *b) {
-    return decompose_activation(OP_sigmoid, op_add(a, b));
+static Node *sigmoid_of_sum(const Decomposer *d, Node *a, Node *b) {
+    return decompose_activation(d, OP_sigmoid, op_add(a, b));
 }
 
 /* Returns the new h, and replaces an LSTM's c. `back` gets each gate's product with the old h. */
@@ -73,22 +73,22 @@ static Node *advance(Decomposer *d, const Recurrence *r, Expr step, Node *h, Nod
         back[gate] = multiply(d, op_round_to(h, r->operands), &r->recurrent[gate]);
     }
     switch (r->cell) {
-    case CELL_RELU: return decompose_activation(OP_relu, op_add(in[0], back[0]));
+    case CELL_RELU: return decompose_activation(d, OP_relu, op_add(in[0], back[0]));
     case CELL_TANH: return op_unary(OP_tanh, op_add(in[0], back[0]));
     case CELL_LSTM: {
-        Node *kept = op_mul(sigmoid_of_sum(in[1], back[1]), *c);
+        Node *kept = op_mul(sigmoid_of_sum(d, in[1], back[1]), *c);
         Node *candidate = op_unary(OP_tanh, op_add(in[2], back[2]));
-        *c = op_add(kept, op_mul(sigmoid_of_sum(in[0], back[0]), candidate));
+        *c = op_add(kept, op_mul(sigmoid_of_sum(d, in[0], back[0]), candidate));
         Node *shown = op_unary(OP_tanh, *c);
-        h = op_mul(sigmoid_of_sum(in[3], back[3]), shown);
+        h = op_mul(sigmoid_of_sum(d, in[3], back[3]), shown);
         return r->projection.node ? multiply(d, op_round_to(h, r->operands), &r->projection) : h;
     }
     case CELL_GRU: {
         Node *past = r->candidate_bias ? op_add(back[2], r->candidate_bias) : back[2];
         Node *fresh =
-            op_unary(OP_tanh, op_add(in[2], op_mul(sigmoid_of_sum(in[0], back[0]), past)));
+            op_unary(OP_tanh, op_add(in[2], op_mul(sigmoid_of_sum(d, in[0], back[0]), past)));
         Node *change = op_sub(h, fresh);
-        return op_add(fresh, op_mul(sigmoid_of_sum(in[1], back[1]), change));
+        return op_add(fresh, op_mul(sigmoid_of_sum(d, in[1], back[1]), change));
     }
     }
     unreachable();

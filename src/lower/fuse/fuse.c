@@ -10,7 +10,7 @@ enum { MOST_COPIES = 3, MOST_CHEAP_COPIES = 8, MOST_FORMULAS = 200, MOST_REQUEST
 enum { MOST_SOURCES = 2, MOST_STEPS_TO_SOURCES = 256 };
 
 static bool is_cheap(const Node *node) {
-    return is_elementwise(node->op) &&
+    return is_elementwise(node->op) && op_info[node->op].class != CLASS_ACTIVATION &&
            (op_info[node->op].class != CLASS_FUNCTION || node->op == OP_rint) &&
            node->op != OP_div && node->op != OP_fmod && node->op != OP_pow;
 }
