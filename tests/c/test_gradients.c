@@ -94,11 +94,9 @@ static void assert_compiles(Arena *arena, const char *text, const Graph *graph,
     }
 }
 
-/* The loss is a random mix of the elements of the text's last node. Symbols are run at 5. */
-static void check(Arena *outer, const char *text, bool compiles) {
-    Arena *arena = arena_create(outer);
-    Found found = {0};
-    GradientRequest request = {is_given, keep, &found, recomputes_scores};
+/* The loss is a random mix of the elements of the text's last node. */
+static Graph *gradients_of(Arena *arena, const char *text, Found *found, Node **loss) {
+    GradientRequest request = {is_given, keep, found, recomputes_scores};
     Graph *graph = write_out_draws(graph_of_text(arena, text), &request, NULL);
     Node *y = graph->outputs.items[0].node;
     Node *mixed = op_mul(y, graph_add_input(graph, "mix", y->type));
