@@ -173,11 +173,12 @@ class Case:
                 json.dumps(report, indent=1)
             )
             ms, launches = report["device_ms"], [each for each in report["launches"] if each["ms"]]
-            rate = report["weight_bytes"] / ms / 1e6
+            megabytes = report["weight_bytes"] / 1e6
+            rate = megabytes / ms
             share = f", {rate / bandwidth:.0%} of the bandwidth" if bandwidth else ""
             print(
                 f"{self.name}, {length} at a time: {ms:.3f} ms on the device in {len(launches)} "
-                f"launches; {report['weight_bytes'] / 1e6:.1f} MB of weights at {rate:.0f} GB/s{share}"
+                f"launches; {megabytes:.1f} MB of weights at {rate:.0f} GB/s{share}"
             )
             print("\n".join(f"    {line}" for line in costliest(launches)))
 
@@ -236,7 +237,7 @@ def check(options: argparse.Namespace, pool: ThreadPoolExecutor) -> bool:
     wide = None if options.small else Case(options, "wide", WIDE, 4)
     of_wide = pool.submit(wide.quantize, target) if wide else None
     passed = passes(lambda: compare(case.float_logits(), *(each.result() for each in logits)))
-    # Nothing else may use the GPU while a model is timed, but the narrow one must not wait too long.
+    # Nothing else may use the GPU while a model is timed, but time must be left for that.
     wait([of_wide] if of_wide else [], options.deadline - time.monotonic() - TIMING_SECONDS)
     if of_wide and not of_wide.done():
         print("The wide model is still being quantized, which may slow the next")

@@ -82,9 +82,10 @@ static double cycles_of_tiles(const Gpu *gpu, const Kernel *kernel, const Packed
     double in_chunk = (p->has_one_scale ? 1 : 2.25) * tiling_sums(t) + 3 * t->row_fragments +
                       10 * t->column_fragments;
     double loading = (double)t->stage_bytes / GLOBAL_BYTES;
-    double issuing = ((in_chunk * t->depth / TILED_CHUNK / t->slices + STEP_INSTRUCTIONS) * waves +
-                      loading / 2) /
-                     SCHEDULERS * (1 + 1.5 / (waves * resident));
+    double of_wave =
+        in_chunk * t->depth / TILED_CHUNK / t->slices + STEP_INSTRUCTIONS + loading / 2 / waves;
+    double sharing = ceil(waves * resident / SCHEDULERS); /* one alone often waits for itself */
+    double issuing = of_wave * (sharing + 0.4) / resident;
     double step = fmax(issuing, loading) + fmin(issuing, loading) / 4 + STEP_CYCLES / resident;
     step = fmax(step, LATENCY / resident / fmax(t->stages - 1, 1));
     double results = 4. * t->rows * t->columns;

@@ -193,7 +193,9 @@ void gpu_build_packed_tiles(Builder *b) {
         loader_of(b, &p, packed->scales, 1, &p.tiling.scales, 0)};
     if (packed->input_scales)
         loaders[3] = loader_of(b, &p, packed->input_scales, 0, &p.tiling.input_scales, 0);
-    p.tile.contraction = loaders->tile->contraction; /* whose depth counts codes, as a step does */
+    Contraction of_codes = packed->contraction; /* whose depth counts as a step's does */
+    of_codes.depth |= in_chunk;
+    p.tile.contraction = &of_codes;
     Pipeline pipeline = gpu_start_pipeline_of(b, &p.tile, loaders,
                                               packed->has_one_scale  ? 2
                                               : packed->input_scales ? 4
