@@ -244,6 +244,6 @@ void gpu_build_attention(Builder *b) {
         gpu_end_softmax(b, &a);
     b->kernel = with_stores(b, 0, a.work.result.parts);
     Epilogue epilogue = gpu_start_epilogue(b, &a.result, false);
-    gpu_finish_tile(b, &epilogue, NULL);
+    gpu_finish_tile(b, &epilogue);
     b->kernel = kernel;
 }

@@ -16,6 +16,7 @@ enum {
     FOLD_CYCLES = 250,      /* of a step's barrier and shuffles, which other blocks can hide */
     OWN_BYTES = 64,         /* that a unit can load in a cycle, while the others leave it room */
     MOST_RUNS = 16,         /* of a thread in a step, each of whose addresses may take registers */
+    STAGING_REGISTERS = 24, /* more for hiprtc; four times as many for plain tiles */
     MOST_WAITING = 64,      /* registers for the runs on their way to shared memory */
 };
 
@@ -131,10 +132,14 @@ static double estimate(const Search *s, const GpuSchedule *at, const AttentionTi
  * step ahead. */
 static bool is_safe_default(const Search *s, const GpuSchedule *at, const AttentionTiling *t) {
     double waiting = waiting_registers(s, t, at->threads);
-    int most = (int)min_int(s->gpu->thread_registers, s->gpu->unit_registers / at->threads);
+    int most = (int)min_int(min_int(s->gpu->thread_registers, MOST_REGISTERS),
+                            s->gpu->unit_registers / at->threads);
     /* Without a matrix instruction, a compiler reads far ahead of each sum. */
     double needed = t->registers + waiting + (t->whole.instruction ? 0 : tiling_sums(&t->whole));
-    return needed <= fmin(most, 255) && waiting <= MOST_WAITING &&
+    needed += s->gpu->copies_directly || s->gpu->wave_width == 1
+                  ? 0
+                  : STAGING_REGISTERS * (t->whole.instruction ? 1 : 4);
+    return needed <= most && waiting <= MOST_WAITING &&
            t->stage_bytes <= at->threads * MOST_RUNS * ACCESS_BYTES &&
            (at->stages <= 2 || !waiting) &&
            at->stages <= ceil(s->length / at->columns / at->splits);
@@ -180,7 +185,7 @@ GpuSchedule gpu_schedule_of_attention(const Gpu *gpu, const Kernel *kernel) {
     int deepest = power_for(fmax(s.depth, least), DEEPEST_HEAD);
     bool is_cramped = !instruction && gpu->shared_bytes < USUAL_SHARED_BYTES;
     for (at.depth = deepest; at.depth >= least; at.depth /= 2) {
-        at.kpack = at.depth > least ? 2 : 1;
+        at.kpack = at.depth > least && !(instruction && instruction->layout == MATRIX_WMMA) ? 2 : 1;
         search_tiles(&s, at);
         if (isfinite(s.best_cycles) && (!is_cramped || at.depth <= 32))
             break;

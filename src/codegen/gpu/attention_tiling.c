@@ -3,7 +3,6 @@
 #include "base/integer.h"
 
 enum {
-    MOST_REGISTERS = 255,
     MOST_RESULTS = 128,   /* registers of a thread; half as many without a matrix instruction */
     SPARE_REGISTERS = 70, /* for addresses, totals and fragments on their way */
     FEWEST_SPARE_REGISTERS = 32,

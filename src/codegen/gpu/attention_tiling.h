@@ -10,6 +10,8 @@
 
 #include "codegen/gpu/tiling.h"
 
+enum { MOST_REGISTERS = 255 }; /* that a thread's arithmetic can name */
+
 /* Q K, and for a gradient dY V. */
 enum { SCORES, SLOPES, SCORE_KINDS };
 

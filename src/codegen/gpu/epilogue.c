@@ -117,7 +117,7 @@ Epilogue gpu_start_epilogue(Builder *b, const Tile *tile, bool may_load) {
     return e;
 }
 
-static void store_batch(Builder *b, const Epilogue *e, Value pass, Value batch, Value factors) {
+static void store_batch(Builder *b, const Epilogue *e, Value pass, Value batch) {
     const Tiling *t = e->tile->tiling;
     Run run = open_batch(b, e, pass, batch, false);
     for (int i = 0; i < e->loads.count; i++)
@@ -127,12 +127,8 @@ static void store_batch(Builder *b, const Epilogue *e, Value pass, Value batch, 
     for (int part = 0; part < t->parts; part++) {
         Value results[ACCESS_BYTES];
         gpu_gather_results(b, t, run.position, part, e->width, results);
-        for (int i = 0; i < e->width; i++) {
-            Value row = ir_plus(run.row, t->results.is_across ? i : 0);
-            if (factors)
-                assign(b, results[i], ir_operate(results[i], IR_MUL, ir_element(factors, row)));
+        for (int i = 0; i < e->width; i++)
             remember_formula(b, e->tile->contraction->products[part], &run.points[i], results[i]);
-        }
     }
     gpu_store(b, run.points);
     close_scopes(b, 1);
@@ -143,7 +139,7 @@ static Value open_count(Builder *b, const char *name, int count) {
                      count > 1 ? UNROLL_NEVER : UNROLL_FULLY);
 }
 
-void gpu_finish_tile(Builder *b, const Epilogue *e, Value factors) {
+void gpu_finish_tile(Builder *b, const Epilogue *e) {
     const Tiling *t = e->tile->tiling;
     Value pass = open_count(b, "pass", count_passes(t));
     gpu_spill_sums(b, e->tile, pass);
@@ -154,7 +150,7 @@ void gpu_finish_tile(Builder *b, const Epilogue *e, Value factors) {
     Value batch = open_count(b, "batch", count_trips(b, e) / e->batch);
     if (!e->is_loaded)
         load_batch(b, e, pass, batch);
-    store_batch(b, e, pass, batch, factors);
+    store_batch(b, e, pass, batch);
     close_scopes(b, 1);
     /* No block may overwrite its sums, or leave, while another still reads them. */
     if (t->cluster > 1)

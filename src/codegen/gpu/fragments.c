@@ -156,7 +156,7 @@ static void multiply_row(Builder *b, const Tiling *t, Value sums, Value left, Va
     close_scopes(b, 2);
 }
 
-void gpu_multiply(Builder *b, const Tile *tile, Value stage, int moved) {
+void gpu_multiply(Builder *b, const Tile *tile, Value stage) {
     const Tiling *t = tile->tiling;
     if (tiling_has(t, MATRIX_WGMMA)) {
         gpu_start_multiplying(b, tile, stage);
@@ -175,7 +175,7 @@ void gpu_multiply(Builder *b, const Tile *tile, Value stage, int moved) {
     }
     Value i = gpu_open_unrolled(b, "i", t->row_fragments);
     Value left = let(b, gpu_fragment_type(t, 0), "a", NULL);
-    gpu_read_fragment(b, t, &unit, 0, ir_plus(stage, moved), i, read, left);
+    gpu_read_fragment(b, t, &unit, 0, stage, i, read, left);
     multiply_row(b, t, ir_element(tile->sums, i), left, rights);
     close_scopes(b, 2);
 }

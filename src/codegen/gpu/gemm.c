@@ -54,5 +54,5 @@ void gpu_build_gemm(Builder *b) {
     Pipeline pipeline = gpu_start_pipeline(b, &tile);
     Epilogue epilogue = gpu_start_epilogue(b, &tile, true);
     gpu_run_pipeline(b, &pipeline, "sums");
-    gpu_finish_tile(b, &epilogue, NULL);
+    gpu_finish_tile(b, &epilogue);
 }

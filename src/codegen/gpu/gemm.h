@@ -99,9 +99,8 @@ void gpu_read_fragment(Builder *b, const Tiling *tiling, const Unit *unit, int s
                        Value fragment, Value read, Value words);
 /* Adds the product of two such arrays to one fragment of sums. */
 void gpu_multiply_fragments(Builder *b, const Tiling *tiling, Value sums, Value left, Value right);
-/* Adds the product of the operands in this stage, the first `moved` from its place. A warpgroup
- * only starts to. */
-void gpu_multiply(Builder *b, const Tile *tile, Value stage, int moved);
+/* Adds the product of the operands in this stage. A warpgroup only starts to. */
+void gpu_multiply(Builder *b, const Tile *tile, Value stage);
 
 /* warpgroups.c */
 void gpu_start_multiplying(Builder *b, const Tile *tile, Value stage);
@@ -138,8 +137,8 @@ typedef struct {
 
 /* If `may_load`, a short epilogue makes its loads here, so that the depth hides their latency. */
 Epilogue gpu_start_epilogue(Builder *b, const Tile *tile, bool may_load);
-/* Makes the kernel's stores. If there are `factors`, each row is multiplied by its own. */
-void gpu_finish_tile(Builder *b, const Epilogue *epilogue, Value factors);
+/* Makes the kernel's stores. */
+void gpu_finish_tile(Builder *b, const Epilogue *epilogue);
 
 /* gemm.c */
 /* Opens the block's tile, and makes the grid as large as all tiles and splits. */

@@ -206,5 +206,5 @@ void gpu_build_packed_tiles(Builder *b) {
         sum_exactly(b, &p, &pipeline);
     else
         gpu_run_pipeline(b, &pipeline, "sums");
-    gpu_finish_tile(b, &epilogue, NULL);
+    gpu_finish_tile(b, &epilogue);
 }

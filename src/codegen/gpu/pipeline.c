@@ -76,7 +76,7 @@ static void multiply(Builder *b, const Pipeline *p, Value stage) {
     if (p->multiply)
         p->multiply(b, p->tile, stage);
     else
-        gpu_multiply(b, p->tile, stage, 0);
+        gpu_multiply(b, p->tile, stage);
 }
 
 static void refill(Builder *b, const Pipeline *p, Value step, Value stage) {
