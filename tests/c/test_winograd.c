@@ -1,6 +1,7 @@
 /* Winograd's method against the interpreter, and when it is chosen. */
 #include "compile/plan.h"
 #include "compile/tunables.h"
+#include "graph/rewrite.h"
 #include "support/trials.h"
 
 #include <math.h>
@@ -169,26 +170,50 @@ TEST(it_is_chosen_where_it_pays_unless_turned_off) {
     assert_in_range(build_create(arena, large, &options)->weight_bytes, bytes, 1.1 * bytes);
 }
 
-/* The layer has the company of a table, which makes the model large or small. */
-static int algorithm_beside(Arena *arena, int table_rows, int side) {
-    const char *text = string_format(arena,
-                                     "%%0 = input \"x\" f32[1, 256, %d, %d]\n"
-                                     "%%1 = weight \"w\" f32[256, 256, 3, 3]\n"
-                                     "%%2 = conv(%%0, %%1) before=[1, 1] after=[1, 1]\n"
-                                     "%%3 = weight \"table\" f32[%d, 1, 1, 1024]\n"
-                                     "%%4 = max(%%3) axes=[0, 3]\n"
-                                     "%%5 = broadcast(%%4) shape=[1, 256, %d, %d]\n"
-                                     "%%6 = add(%%2, %%5)\n",
-                                     side, side, table_rows, side, side);
-    CompileOptions options = {device_find(arena, NULL, "x86-64-v3"), .threads = 2};
-    return layer_of(build_create(arena, graph_of_text(arena, text), &options))
-        ->knobs.values[KNOB_ALGORITHM];
+/* The same layer in a model of over 64 MiB. */
+static const Graph *beside_a_table(Arena *arena, Graph *graph) {
+    const Graph *table = graph_of_text(arena, "%0 = weight \"table\" f64[8400000]\n"
+                                              "%1 = slice(%0) axis=0 start=0 count=1\n"
+                                              "%2 = neg(%1)\n");
+    graph_add_output(graph, "first", graph_inline(graph, table, NULL, NULL)[0]);
+    return graph;
 }
 
+static int64_t tenths_of_taps_kept(Arena *arena, const Graph *graph) {
+    CompileOptions options = {device_find(arena, NULL, "x86-64-v3"), .threads = 2};
+    return 10 * build_create(arena, graph, &options)->weight_bytes / (4 * 256 * 256 * 9);
+}
+
+/* The fallback has a copy of the taps too. */
 TEST(a_large_model_grows_its_weights_only_for_many_tiles) {
-    assert_int_equal(algorithm_beside(arena, 1, 14), ALGORITHM_WINOGRAD_4);
-    assert_int_equal(algorithm_beside(arena, 20000, 14), ALGORITHM_WINOGRAD_2);
-    assert_int_equal(algorithm_beside(arena, 20000, 28), ALGORITHM_WINOGRAD_4);
+    Graph *few = convolution(arena, "1, 256, 16, 16", 256, 256, ""),
+          *many = convolution(arena, "1, 256, 30, 30", 256, 256, "");
+    assert_int_equal(tenths_of_taps_kept(arena, few), 50);
+    assert_int_equal(tenths_of_taps_kept(arena, beside_a_table(arena, few)), 20);
+    assert_int_equal(tenths_of_taps_kept(arena, beside_a_table(arena, many)), 50);
+}
+
+TEST(taps_that_each_run_transforms_give_the_same_bits) {
+    const char *padding = "before=[0, 2] after=[1, 0]";
+    const Graph *graphs[] = {
+        convolution(arena, "s0, 21, 6, 5", 128, 21, padding),
+        beside_a_table(arena, convolution(arena, "s0, 21, 6, 5", 128, 21, padding))};
+    Map settings = map_start(arena);
+    CompileOptions options = {device_find(arena, NULL, NULL), 2, .settings = &settings};
+    Setting setting = {0};
+    setting_put(&setting, KNOB_ALGORITHM, ALGORITHM_WINOGRAD_4);
+    map_put(&settings, layer_of(build_create(arena, graphs[0], &options))->key, &setting);
+    assert_true(build_create(arena, graphs[1], &options)->weight_bytes <
+                build_create(arena, graphs[0], &options)->weight_bytes / 2);
+    Instance *early = compiled_instance(arena, graphs[0], &options),
+             *late = compiled_instance(arena, graphs[1], &options);
+    Tensor *inputs = random_inputs(arena, graphs[0], (int64_t[]){3}, 1);
+    for (int is_huge = 0; is_huge < 2; is_huge++) {
+        tensor_set(inputs, 7, is_huge ? 1e30 : 1);
+        const Tensor *y = run_instance(arena, early, graphs[0], inputs);
+        assert_memory_equal(y->data, run_instance(arena, late, graphs[1], inputs)->data,
+                            (size_t)tensor_bytes(y));
+    }
 }
 
 TEST(a_layer_is_tuned_apart_when_its_weight_changes) {
@@ -213,6 +238,7 @@ int main(void) {
         cmocka_unit_test(ordinary_values_cost_no_pass_over_the_results),
         cmocka_unit_test(it_is_chosen_where_it_pays_unless_turned_off),
         cmocka_unit_test(a_large_model_grows_its_weights_only_for_many_tiles),
+        cmocka_unit_test(taps_that_each_run_transforms_give_the_same_bits),
         cmocka_unit_test(a_layer_is_tuned_apart_when_its_weight_changes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

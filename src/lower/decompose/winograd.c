@@ -7,6 +7,7 @@
 #include "lower/decompose/decomposer.h"
 
 #include "base/integer.h"
+#include "graph/norms.h"
 #include "graph/windows.h"
 #include "lower/decompose/winograd_transforms.h"
 
@@ -25,7 +26,7 @@ typedef struct {
     Expr images;
     int64_t channels[2]; /* out, in */
     int64_t outputs[2];  /* rows, columns */
-    bool on_codes;
+    bool on_codes, is_narrow;
 } Problem;
 
 static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Attributes *at,
@@ -40,6 +41,7 @@ static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Attr
     bool applies = !d->target.avoids_winograd && d->target.device->suits_winograd &&
                    at->conv.groups == 1 && rank_of(w) == 4 && shape_is_fixed(&w->type.shape) &&
                    (suits || problem->on_codes);
+    problem->is_narrow = stored != F32;
     problem->images = extent_of(x, 0);
     for (int i = 0; applies && i < 2; i++) {
         Expr side = extent_of(x, 2 + i);
@@ -60,39 +62,53 @@ static const Winograd *method_for(const Problem *problem, int64_t side) {
     return largest_sum < ldexp(1, method->sum_bits) ? method : NULL;
 }
 
+static int64_t count_tiles(const Problem *p, int64_t side) {
+    return max_int(expr_hint(p->images), 1) * ceil_div(p->outputs[0], side) *
+           ceil_div(p->outputs[1], side);
+}
+
+/* Small models are let off, since the process itself takes about as much memory as they do. */
+static bool saves_memory(const Decomposer *d, const Problem *p) {
+    const double small_model_bytes = 64 << 20;
+    return !d->target.trains && !p->on_codes && d->model_bytes >= small_model_bytes;
+}
+
+static int64_t late_columns(const Decomposer *d) {
+    return 2 * (int64_t)d->target.device->lanes;
+}
+
+/* Whether only the taps are kept, and each run transforms them a panel at a time. */
+static bool transforms_late(const Decomposer *d, const Problem *p, int64_t side) {
+    return side > 1 && saves_memory(d, p) && !p->is_narrow && count_tiles(p, side) <= BLOCK_TILES &&
+           p->channels[0] % late_columns(d) == 0;
+}
+
 /* One core's cycles with tiles of this side; 1 stands for the direct method. */
 static double cycles_with(const Decomposer *d, const Problem *p, int64_t side) {
     if (side > 1 && !method_for(p, side))
         return INFINITY;
     const double bytes_per_cycle = 6, cycles_per_point = 5;
+    /* The price of memory is one that few tiles cannot pay. */
+    const double cycles_per_late_point = 2.5, cycles_per_kept_byte = 0.2;
     double lanes = d->target.device->lanes, inputs = (double)p->channels[1],
-           outputs = (double)p->channels[0];
+           outputs = (double)p->channels[0], tiles = (double)count_tiles(p, side);
     double points = (double)((side + TAPS - 1) * (side + TAPS - 1));
-    double tiles = (double)(max_int(expr_hint(p->images), 1) * ceil_div(p->outputs[0], side) *
-                            ceil_div(p->outputs[1], side));
-    double weights = points * inputs * outputs;
+    double weights = points * inputs * outputs, taps = TAPS * TAPS * inputs * outputs;
+    bool is_late = transforms_late(d, p, side);
+    double kept = is_late ? taps : weights;
     /* Weights that change are transformed and written, and then read. */
     double bytes = !p->on_codes ? sizeof(float) : side > 1 ? sizeof(int16_t) : 1;
-    double traffic = weights * bytes / bytes_per_cycle * (d->target.trains ? 2 : 1);
-    double products = hypot(weights * tiles / ((p->on_codes ? 3 : 2) * lanes), traffic);
-    return products + (side > 1) * tiles * points * (inputs + outputs) / lanes * cycles_per_point;
-}
-
-/* In cycles, for the memory that the points take beyond the taps. It is a price that few tiles
- * cannot pay. Small models are let off, since the process itself takes about as much as they do. */
-static double memory_price(const Decomposer *d, const Problem *p, int64_t side) {
-    const double cycles_per_byte = 0.2, small_model_bytes = 64 << 20;
-    if (d->target.trains || p->on_codes || d->model_bytes < small_model_bytes)
-        return 0;
-    int64_t more = (side + TAPS - 1) * (side + TAPS - 1) - (int64_t)TAPS * TAPS;
-    return (double)(more * p->channels[0] * p->channels[1]) * sizeof(float) * cycles_per_byte;
+    double traffic = kept * bytes / bytes_per_cycle * (d->target.trains ? 2 : 1);
+    return hypot(weights * tiles / ((p->on_codes ? 3 : 2) * lanes), traffic) +
+           (side > 1) * tiles * points * (inputs + outputs) / lanes * cycles_per_point +
+           is_late * weights / lanes * cycles_per_late_point +
+           saves_memory(d, p) * (kept - taps) * bytes * cycles_per_kept_byte;
 }
 
 static int cheapest_algorithm(const Decomposer *d, const Problem *problem) {
     /* The direct method has an epilogue and smaller weights, so it wins a near tie. */
-    double direct = 0.85 * cycles_with(d, problem, 1),
-           two = cycles_with(d, problem, 2) + memory_price(d, problem, 2),
-           four = cycles_with(d, problem, 4) + memory_price(d, problem, 4);
+    double direct = 0.85 * cycles_with(d, problem, 1), two = cycles_with(d, problem, 2),
+           four = cycles_with(d, problem, 4);
     return direct <= fmin(two, four) ? ALGORITHM_DIRECT
            : two <= four             ? ALGORITHM_WINOGRAD_2
                                      : ALGORITHM_WINOGRAD_4;
@@ -193,13 +209,27 @@ static Node *repair_convolution(Decomposer *d, Node *memory, Node *magnitudes, N
     return loop_close_repair(&repair, is_sound);
 }
 
-static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *window,
-                            const Problem *problem, const Winograd *method) {
+/* A loop that fills the outputs [N, tile rows, side, tile columns, side, O], and beside them the
+ * magnitudes [N, tile rows, tile columns, O]. */
+typedef struct {
+    Node *memory, *magnitudes;
+    Loop loop, check;
+} Filling;
+
+static void open_filling(Filling *filling, int64_t count) {
+    filling->loop = loop_open(filling->memory, fixed(count), true);
+    filling->check = loop_beside(&filling->loop, filling->magnitudes);
+}
+
+/* [side, side, N, tile rows, tile columns, O] */
+static Node *output_tiles(const Filling *filling) {
+    return op_permute(filling->memory, (int[]){2, 4, 0, 1, 3, 5});
+}
+
+static void fill_by_blocks(Decomposer *d, Filling *filling, Node *inputs, Node *w,
+                           const Problem *problem, const Winograd *method) {
     int64_t size = method->inputs.from, step = method->result.to;
-    const int64_t *outputs = problem->outputs,
-                  tiles[] = {ceil_div(outputs[0], step), ceil_div(outputs[1], step)};
-    Node *padded = padded_to_tiles(d, x, window->before, tiles, size, step);
-    Node *inputs = tiles_of(padded, size, step), *taps = w;
+    const int64_t tiles[] = {extent_of(inputs, 3).constant, extent_of(inputs, 4).constant};
     int64_t weight_bytes = size * size * problem->channels[0] * problem->channels[1] *
                            dtype_info[problem->on_codes ? I16 : F32].bytes;
     bool weights_stay = weight_bytes < d->target.device->l2_bytes * 3 / 4;
@@ -207,6 +237,7 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
         plan_blocks(d, problem->images, tiles, weights_stay ? CACHED_BLOCK_TILES : BLOCK_TILES);
     /* The taps are packed first, since there are fewer of them than points. */
     DType stored = narrow_dtype(w);
+    Node *taps = w;
     if (is_half(stored)) /* as a product, which does not pass for a narrow operand */
         taps = graph_make(w->graph, OP_mul, 2,
                           (Node *[]){w, op_broadcast(op_like(w, 1), w->type.shape)}, NULL);
@@ -219,24 +250,58 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
         u.node = op_cast(u.node, F16);
     u.attributes.contract.batch_axes = 1;
 
-    Expr side = fixed(step), channels = extent_of(w, 0);
-    Node *memory = loop_reserve(
-        x, SHAPE(problem->images, fixed(tiles[0]), side, fixed(tiles[1]), side, channels));
-    Node *magnitudes =
-        loop_reserve(x, SHAPE(problem->images, fixed(tiles[0]), fixed(tiles[1]), channels));
-    Loop loop = loop_open(memory, fixed(blocks.count), true),
-         check = loop_beside(&loop, magnitudes);
-    Node *points = transform_tiles(pick_tiles(inputs, 2, &blocks, loop.iteration), method->inputs);
+    open_filling(filling, blocks.count);
+    Expr block = filling->loop.iteration;
+    Node *points = transform_tiles(pick_tiles(inputs, 2, &blocks, block), method->inputs);
     Node *results = transform_tiles(multiply(d, points, &u), method->result);
-    Node *all_tiles = op_permute(memory, (int[]){2, 4, 0, 1, 3, 5});
-    loop_write(&loop, pick_tiles(all_tiles, 2, &blocks, loop.iteration),
-               split_axis(results, 0, side));
+    loop_write(&filling->loop, pick_tiles(output_tiles(filling), 2, &blocks, block),
+               split_axis(results, 0, fixed(step)));
     if (!problem->on_codes)
-        loop_write(&check, pick_tiles(magnitudes, 0, &blocks, loop.iteration),
+        loop_write(&filling->check, pick_tiles(filling->magnitudes, 0, &blocks, block),
                    corners_magnitude(results, step));
-    Node *y = loop_close(&loop);
+}
+
+/* A thread transforms one panel of the taps into its own cache, and takes all tiles through it. */
+static void fill_by_panels(Decomposer *d, Filling *filling, Node *inputs, Node *w,
+                           const Winograd *method) {
+    Expr width = fixed(late_columns(d)), panels = expr_div(extent_of(w, 0), width);
+    Node *points = transform_tiles(inputs, method->inputs);
+    Multiplier u =
+        multiplier_create(d, op_permute(split_axis(w, 0, panels), (int[]){0, 3, 4, 2, 1}), 3,
+                          count_along_axes(points, AXIS(4) - AXIS(1)), 0);
+    u.attributes.contract.batch_axes = 1;
+
+    open_filling(filling, panels.constant);
+    Expr panel = filling->loop.iteration, first = expr_mul(panel, width);
+    u.node = transform_tiles(op_select(u.node, 0, panel), method->factor);
+    Node *results = transform_tiles(multiply(d, points, &u), method->result);
+    loop_write(&filling->loop, op_slice(output_tiles(filling), 5, first, width, 1),
+               split_axis(results, 0, fixed(method->result.to)));
+    loop_write(&filling->check, op_slice(filling->magnitudes, 3, first, width, 1),
+               corners_magnitude(results, method->result.to));
+}
+
+static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *window,
+                            const Problem *problem, const Winograd *method) {
+    int64_t size = method->inputs.from, step = method->result.to;
+    const int64_t *outputs = problem->outputs,
+                  tiles[] = {ceil_div(outputs[0], step), ceil_div(outputs[1], step)};
+    Node *padded = padded_to_tiles(d, x, window->before, tiles, size, step);
+    Node *inputs = tiles_of(padded, size, step);
+    Expr side = fixed(step), channels = extent_of(w, 0);
+    Filling filling = {.memory = loop_reserve(x, SHAPE(problem->images, fixed(tiles[0]), side,
+                                                       fixed(tiles[1]), side, channels))};
+    filling.magnitudes =
+        loop_reserve(x, SHAPE(problem->images, fixed(tiles[0]), fixed(tiles[1]), channels));
+    /* Both ways give the same bits, so the threads may have a say. */
+    if (transforms_late(d, problem, step) &&
+        channels.constant / late_columns(d) >= 2 * (int64_t)d->target.threads)
+        fill_by_panels(d, &filling, inputs, w, method);
+    else
+        fill_by_blocks(d, &filling, inputs, w, problem, method);
+    Node *y = loop_close(&filling.loop);
     if (!problem->on_codes)
-        y = repair_convolution(d, y, loop_close(&check), padded, w);
+        y = repair_convolution(d, y, loop_close(&filling.check), padded, w);
     y = op_reshape(y, SHAPE(problem->images, expr_times(side, tiles[0]), expr_times(side, tiles[1]),
                             channels));
     for (int i = 0; i < 2; i++)
