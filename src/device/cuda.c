@@ -3,7 +3,6 @@
 
 #include "base/text.h"
 #include "device/vendor/cuda_launch.h"
-#include <stdlib.h>
 
 enum { OLDEST_CUDA = 12, FIRST_TO_RECORD_OVERLAPS = 12030, NAME_BYTES = 256 };
 
@@ -37,8 +36,6 @@ static StreamStatus leave(const StreamDriver *stream, Current before) {
 
 /* Unasked, a block gets 48 KiB. */
 static StreamStatus allow_shared_memory(const StreamDriver *stream, FunctionHandle function) {
-    if (getenv("X_CARVE"))
-        stream->api->cuFuncSetAttribute(function, 9, 100);
     return stream->api->cuFuncSetAttribute(function, FUNCTION_MOST_SHARED_BYTES,
                                            (int)stream->driver.shared_bytes);
 }

@@ -11,7 +11,6 @@ enum {
     DEEPEST_HEAD = 256,
     USUAL_SHARED_BYTES = 96 << 10,
     MOST_KEY_SPLITS = 128,
-    SCHEDULERS = 4,         /* of a unit, each of which needs a wave */
     SCORE_INSTRUCTIONS = 8, /* from a score to its weight; twice as many for an exact exponential */
     FOLD_CYCLES = 250,      /* of a step's barrier and shuffles, which other blocks can hide */
     OWN_BYTES = 64,         /* that a unit can load in a cycle, while the others leave it room */
@@ -19,9 +18,6 @@ enum {
     STAGING_REGISTERS = 24, /* more for hiprtc; four times as many for plain tiles */
     MOST_WAITING = 64,      /* registers for the runs on their way to shared memory */
 };
-
-/* What mma.sync reaches of the data sheet's rate. */
-static const double matrix_efficiency = 0.6;
 
 typedef struct {
     const Gpu *gpu;
@@ -65,7 +61,7 @@ static void add_product(Cycles *cycles, const Product *p, double units, bool rea
     const Tiling *t = &p->tiling;
     double bytes = dtype_info[t->held[1]].bytes, depth = units * p->reads * t->read_depth;
     double rows = t->row_fragments * t->fragment_rows, columns = p->fragments * t->fragment_columns;
-    double rate = t->instruction ? matrix_efficiency * MATRIX_BYTES : MULTIPLIES * 4.;
+    double rate = t->instruction ? MATRIX_BYTES : MULTIPLIES * 4.;
     cycles->multiplying += rows * columns * depth * bytes / rate;
     /* Threads that read the same line share the read, which halves its cost. */
     cycles->reading +=

@@ -3,8 +3,6 @@
  */
 #include "codegen/gpu/backend.h"
 
-#include "base/environment.h"
-
 bool gpu_is_constant(const Builder *b, const Buffer *buffer) {
     return buffer->kind == BUFFER_FROZEN && !(buffer->weight && buffer->weight->live) &&
            b->kernel->region->kind != REGION_PREPARE;
@@ -23,16 +21,13 @@ static bool is_worth_prefetching(const Builder *b, const Buffer *buffer) {
 }
 
 void gpu_start_overlap(Builder *b) {
-    b->gpu->must_await = b->device->gpu->overlaps_launches && !environment_value("X_NO_PDL");
+    b->gpu->must_await = b->device->gpu->overlaps_launches;
     if (!b->gpu->must_await)
         return;
-    if (environment_value("X_EARLY"))
-        PERFORM(b, "admit_next_launch", ANY_DTYPE, NULL);
     FOR_EACH (item, b->kernel->buffers) {
         const Buffer *buffer = *item;
         int64_t bytes = expr_hint(buffer->count) * dtype_info[buffer->dtype].bytes;
-        if (bytes >= ACCESS_BYTES && is_worth_prefetching(b, buffer) &&
-            !environment_value("X_NO_PREFETCH"))
+        if (bytes >= ACCESS_BYTES && is_worth_prefetching(b, buffer))
             PERFORM(b, "prefetch_share", ANY_DTYPE, buffer_pointer(b, buffer),
                     number(b, bytes / ACCESS_BYTES));
     }
@@ -43,6 +38,6 @@ void gpu_await_launch(Builder *b) {
         return;
     b->gpu->must_await = false;
     PERFORM(b, "await_earlier_launch", ANY_DTYPE, NULL);
-    if (!environment_value("X_EARLY") && !environment_value("X_LATE"))
-        PERFORM(b, "admit_next_launch", ANY_DTYPE, NULL);
+    /* Only now, so that no more than two launches hold the units at once. */
+    PERFORM(b, "admit_next_launch", ANY_DTYPE, NULL);
 }

@@ -9,7 +9,6 @@
 enum {
     USUAL_PROMPT = 128,      /* tokens to plan for, if the example has fewer than a run may */
     STREAMING_THREADS = 256, /* of a compute unit, whose loads cover the memory's latency */
-    SCHEDULERS = 4,          /* of a compute unit, each of which starts an instruction a cycle */
     MOST_HELD = 64,          /* registers, for sums and for what waits to be staged */
     MOST_UNROLLED = 256,     /* sums in a step; with more, NVRTC was seen to spill */
     STEP_INSTRUCTIONS = 60,  /* with which a wave finds its stage and its copies */

@@ -2,8 +2,6 @@
  * multiplied, one that has been used is filled again. */
 #include "codegen/gpu/gemm.h"
 
-#include <stdlib.h>
-
 static Value stage_of(Builder *b, const char *name, const Tiling *t, Value step) {
     return gpu_let(b, name,
                    ir_times(ir_mod(ir_cast(IR_TYPE(U32), step), t->stages), t->stage_bytes));
@@ -98,10 +96,7 @@ static void deposit(Builder *b, const Pipeline *p, Value step, Value stage) {
 static void await_stage(Builder *b, const Pipeline *p, int later) {
     if (p->direct)
         gpu_await_copies(b, later);
-    bool all_direct = true;
-    for (int i = 0; i < p->count; i++)
-        all_direct &= p->loaders[i].direct;
-    if (tiling_has(p->tile->tiling, MATRIX_WGMMA) && !(all_direct && getenv("X_NO_FENCE")))
+    if (tiling_has(p->tile->tiling, MATRIX_WGMMA))
         PERFORM(b, "publish_shared", ANY_DTYPE, NULL);
     gpu_barrier(b);
 }

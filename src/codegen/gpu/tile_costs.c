@@ -4,7 +4,6 @@
 #include "base/integer.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 enum {
     MOST_WAITING = 56,       /* registers for the runs on their way to shared memory */
@@ -12,6 +11,10 @@ enum {
     FEWEST_MATRIX_LINES = 8, /* of the longer side */
     MOST_LINES = 256,
     DEEPEST_BYTES = 512,
+    MOST_USUAL_SUMS = 64,
+    RUN_INSTRUCTIONS = 6,   /* to find, load and store one; a border takes as many again */
+    STEP_INSTRUCTIONS = 15, /* of a warp, for the loop itself */
+    RESERVED_BYTES = 1024,  /* of shared memory, for each block */
     MOST_DEFAULT_STAGES = 8,
     MOST_DEFAULT_SPLITS = 256,
 };
@@ -41,6 +44,7 @@ static void measure_operands(Search *s) {
     }
 }
 
+/* Of a block's step. Instructions are counted for each 32 threads. */
 typedef struct {
     double bytes, instructions, registers;
     bool direct;
@@ -58,64 +62,84 @@ static Loading estimate_loading(const Search *s, const Tiling *t, int threads) {
         double held = direct ? 0 : ceil(run_bytes / 4.);
         all.registers += ceil(runs / threads) * (1 + held + (load->access.border ? 2 : 0));
         all.instructions +=
-            runs / 32 * (6 * (load->access.border ? 2 : 1) + (crosses ? 2 * s->widths[i] : 0));
+            runs / 32 *
+            (RUN_INSTRUCTIONS * (load->access.border ? 2 : 1) + (crosses ? 2 * s->widths[i] : 0));
         all.direct &= direct;
     }
     return all;
 }
 
+/* How many blocks a unit holds at once. NVRTC was seen to give the plain tile three registers for
+ * each sum, as it reads ahead. */
 static double count_resident(const Gpu *gpu, const Tiling *t, int threads, double waiting) {
     double sums = tiling_sums(t) * dtype_info[t->sum].bytes / 4.;
     double registers =
         fmin((t->instruction ? 1.5 : 3) * sums + waiting + 32, gpu->thread_registers);
-    double blocks = fmin((double)gpu->unit_shared_bytes / (tiling_bytes(t) + 1024),
+    double blocks = fmin((double)gpu->unit_shared_bytes / (tiling_bytes(t) + RESERVED_BYTES),
                          gpu->unit_registers / registers / threads);
     return fmax(floor(blocks), 1);
 }
 
+/* A step's cycles on a unit that other blocks keep busy, and on one that has this block alone. */
+typedef struct {
+    double busy, alone;
+} StepCost;
+
+static StepCost estimate_step(const Tiling *t, const Loading *loading, int threads,
+                              double bandwidth) {
+    int bytes = dtype_info[t->held[1]].bytes;
+    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
+    double depth_bytes = (double)t->depth * bytes, warps = threads / 32.;
+    double work = (double)t->rows * t->columns * t->parts * depth_bytes;
+    double multiplying = work / (is_grouped       ? WARPGROUP_BYTES
+                                 : t->instruction ? MATRIX_BYTES
+                                                  : 4 * MULTIPLIES);
+    double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
+    /* Threads that read the same line share the read, which halves its cost. */
+    double reads = lines * t->row_units * t->column_units * depth_bytes / SHARED_BYTES /
+                   (t->instruction ? 1 : 2);
+    double instructions = loading->instructions + STEP_INSTRUCTIONS * warps;
+    if (!is_grouped)
+        instructions +=
+            t->instruction ? multiplying + reads / 4 : SCHEDULERS * multiplying + reads / 2;
+    double busy = fmax(fmax(multiplying, reads + loading->bytes / SHARED_BYTES),
+                       fmax(loading->bytes / bandwidth, instructions / SCHEDULERS));
+    /* A warp has one scheduler's share of the arithmetic, and issues every other cycle. */
+    return (StepCost){busy,
+                      BARRIER_CYCLES + fmax(2 * instructions, SCHEDULERS * multiplying) / warps};
+}
+
+/* The time is near the longer of a unit's work and of its blocks' chains of latencies. */
 static double estimate(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
     Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
-    double results = (double)t->rows * t->columns * t->parts, products = results * t->depth;
+    double results = (double)t->rows * t->columns * t->parts;
     double blocks =
         s->batch * ceil(s->rows / t->rows) * ceil(s->columns / t->columns) * schedule->splits;
-    double rounds = ceil(blocks / s->gpu->units), warps = schedule->threads / 32.;
+    double rounds = ceil(blocks / s->gpu->units);
     double resident = count_resident(s->gpu, t, schedule->threads, loading.registers);
-    int bytes = dtype_info[t->held[1]].bytes;
-    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
-    double multiplying = products * bytes / (is_grouped ? 4096 : t->instruction ? 2600 : 512);
-    double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
-    double reads = lines * t->row_units * t->column_units * t->depth * bytes / SHARED_BYTES /
-                   (t->instruction ? 1 : 2);
-    double instructions = loading.instructions + 15 * warps +
-                          (is_grouped       ? 0
-                           : t->instruction ? products * bytes / 4096 + reads / 4
-                                            : multiplying * 4 + reads / 2);
-    double moving = loading.bytes / fmin(60, 40 * rounds * s->gpu->units / blocks);
-    double step = fmax(fmax(multiplying, reads + loading.bytes / SHARED_BYTES),
-                       fmax(moving, instructions / 4));
-    double ahead = steps <= t->stages ? INFINITY : fmax(tiling_steps_ahead(t), 0.5);
-    double alone = fmax(60 + instructions / warps * 2, LATENCY / ahead);
-    double ending = results * (t->slices * 8. / SHARED_BYTES + 0.1 / t->cluster);
-    double serial =
-        LATENCY + steps * alone + results / schedule->threads * (4 * t->slices + 16. / t->cluster);
-    double cycles =
-        hypot(rounds * (steps * step + ending), ceil(rounds / resident) * serial) + 2000;
+    double turns = ceil(rounds / resident), idle = rounds * s->gpu->units / blocks;
+    StepCost step = estimate_step(t, &loading, schedule->threads, GLOBAL_BYTES * fmin(idle, 2));
+    double waiting = steps <= t->stages ? 0 : LATENCY / fmax(tiling_steps_ahead(t), 0.5);
+    double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES / t->cluster);
+    double chain = LATENCY + steps * fmax(step.alone, waiting) +
+                   results / schedule->threads * (4 * t->slices + 16. / t->cluster);
+    double cycles = hypot(rounds * (steps * step.busy + ending), turns * chain);
     if (t->cluster > 1)
-        cycles += 1500 * ceil(rounds / resident) + rounds * results * t->slices * 4 / 16;
+        cycles += turns * CLUSTER_CYCLES + 2 * rounds * results * t->slices * 4 / GLOBAL_BYTES;
     else if (schedule->splits > 1)
-        cycles += 3000 + rounds * results * 4 / GLOBAL_BYTES;
-    return cycles + (resident <= rounds ? 500 : 0);
+        cycles += LAUNCH_CYCLES + rounds * results * 4 / GLOBAL_BYTES;
+    /* The next launch can start early only beside it. */
+    return cycles + (s->gpu->overlaps_launches && resident <= rounds ? LATENCY : 0);
 }
 
 /* It must not spill, and each stage must hide some latency. Only direct copies can be more than one
- * step ahead. */
+ * step ahead, and only they leave registers for the most sums. */
 static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const Tiling *t) {
     Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
-    bool has_room = tiling_has(t, MATRIX_WGMMA) || tiling_has(t, MATRIX_MMA);
-    return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <=
-               (has_room && loading.direct ? 128 : 64) &&
+    int most_sums = MOST_USUAL_SUMS * (t->instruction && loading.direct ? 2 : 1);
+    return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <= most_sums &&
            loading.registers <= MOST_WAITING && t->stages <= steps &&
            (t->stages > 1 || steps == 1) && (t->stages <= 2 || loading.direct);
 }
@@ -188,7 +212,7 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
         search_tiles(&s, start);
     }
     start.matrix_instr_nonkdim = WARPGROUP_ROWS;
-    if (gpu_instruction(gpu, s.contraction.products[0], WARPGROUP_ROWS) && !getenv("X_NO_WGMMA"))
+    if (gpu_instruction(gpu, s.contraction.products[0], WARPGROUP_ROWS))
         search_tiles(&s, start);
     *schedule = s.best;
     return isfinite(s.best_cycles);

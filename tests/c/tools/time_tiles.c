@@ -85,7 +85,7 @@ static void choose_samples(Job *job, Layer *layer) {
     for (int i = 1; i < layer->count; i++)
         layer->samples[i].rank = INFINITY;
     s.kpack = 2;
-    for (int wide = 0; wide <= (s.matrix_instr_nonkdim != 0 && !getenv("X_NO_WGMMA")); wide++) {
+    for (int wide = 0; wide <= (s.matrix_instr_nonkdim != 0); wide++) {
         s.matrix_instr_nonkdim = !s.matrix_instr_nonkdim ? 0 : wide ? 64 : 16;
         for (s.rows = 8; s.rows <= 256 && s.rows < 2 * rows; s.rows *= 2)
             for (s.columns = 4; s.columns <= 256 && s.columns < 2 * columns; s.columns *= 2)
@@ -208,34 +208,12 @@ static double time_sample(Job *job, const Layer *layer, const Sample *sample, Ma
 
 static void report(const Job *job, const Layer *layer, const Sample *sample, double seconds) {
     const GpuSchedule *s = &sample->schedule;
-    const Contraction *c = &layer->contraction;
     const Kernel *k = layer->kernel;
-    printf("{\"graph\": %d, \"schedule\": \"%s\", \"us\": %.3f, \"cycles\": %.0f, \"spilled\": %d",
-           layer->graph, gpu_schedule_describe(job->arena, s), 1e6 * seconds,
-           gpu_schedule_cycles(layer->pool, job->device, k, s),
-           job->kernels.items[sample->sources[0]].spilled_bytes);
-    /* FEATURES */
-    Tiling t;
-    gpu_tile(job->device->gpu, c, s, &t);
-    printf(", \"f\": [%g,%g,%g,%g,%d, %d,%d,%d,%d,%d,%d,%d,%d, %d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d",
-           kernel_trips(k, c->batch), kernel_trips(k, c->rows), kernel_trips(k, c->columns),
-           kernel_trips(k, c->depth), c->parts, s->rows, s->columns, s->depth, s->stages,
-           s->threads, s->splits, s->matrix_instr_nonkdim, s->kpack, t.cluster, t.slices,
-           t.row_units, t.column_units, tiling_sums(&t), tiling_bytes(&t), tiling_steps_ahead(&t),
-           dtype_info[t.held[1]].bytes, k->formulas.count, t.row_fragments / t.pass_fragments,
-           (int)(kernel_bytes(k) / 1024));
-    for (int i = 0; i < 2; i++) {
-        const Formula *load = unrounded(c->products[0]->operands[i]);
-        int w = gpu_access_width(k, &load->access,
-                                 c->lies_across[i] ? (i ? c->columns : c->rows) : c->depth, 16);
-        int crosses = c->lies_across[i] != t.operands[i].is_across;
-        printf(",%d,%d,%d,%d,%d,%d", w, c->lies_across[i], crosses,
-               !crosses && gpu_copies_directly(job->device->gpu, load, t.held[i], w),
-               load->access.border != NULL, load->access.buffer->kind == BUFFER_FROZEN);
-    }
-    printf("]");
-    /* END */
-    printf("}\n");
+    printf(
+        "{\"graph\": %d, \"schedule\": \"%s\", \"us\": %.3f, \"cycles\": %.0f, \"spilled\": %d}\n",
+        layer->graph, gpu_schedule_describe(job->arena, s), 1e6 * seconds,
+        gpu_schedule_cycles(layer->pool, job->device, k, s),
+        job->kernels.items[sample->sources[0]].spilled_bytes);
 }
 
 static void time_all(void *argument) {
@@ -253,8 +231,6 @@ static void time_all(void *argument) {
             autocast = AUTOCAST_TF32;
         else
             request.prelude = add_layer(job, *word, autocast);
-    if (getenv("X_COMPILE_ONLY"))
-        return (void)fprintf(stderr, "%d kernels\n", job->kernels.count);
     cache_load(arena, &request, job->kernels.count, job->kernels.items);
     job->queue = job->device->driver->calls->queue(job->device->driver, arena);
     FOR_EACH (layer, job->layers) {
