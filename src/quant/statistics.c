@@ -174,7 +174,7 @@ Readings *readings_start(Arena *arena, int64_t samples) {
 }
 
 static int output_count(const Reading *reading) {
-    return reading->moments ? MOMENT_OUTPUTS : SPREAD_OUTPUTS - !reading->spread->has_tokens;
+    return reading->spread ? SPREAD_OUTPUTS - !reading->spread->has_tokens : MOMENT_OUTPUTS;
 }
 
 void readings_add_spread(Readings *readings, Spread *spread, Node *x) {

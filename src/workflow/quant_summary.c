@@ -10,14 +10,15 @@
 #include <sys/stat.h>
 
 /* The two take turns, so that a busy machine slows both alike. */
-enum { TURNS = 5 };
+enum { TURNS = 5, TURNS_OF_A_SEGMENT = 3 };
 #define SECONDS_A_TURN 0.06
 
 typedef struct {
     Instance *instance;
     const Tensor *inputs, *outputs;
-    LIST(double) run_ms;
 } Timed;
+
+typedef LIST(double) Times; /* in milliseconds */
 
 static const Graph *graph_to_time(Arena *arena, const Side *side, const Tensor *inputs) {
     const Graph *graph = graph_without_assertions(arena, side->model->graph);
@@ -25,54 +26,62 @@ static const Graph *graph_to_time(Arena *arena, const Side *side, const Tensor *
     return graph_copy(arena, graph, NULL, NULL);
 }
 
-static Timed prepare_timing(const Job *job, Arena *arena, const Graph *graph, const Tensor *inputs,
-                            bool shows_notes) {
-    const Build *build = job_build(job, arena, graph, NULL);
-    const Program *program =
-        shows_notes ? job_program(job, arena, build) : program_create(arena, build);
+static Timed prepare_timing(Arena *arena, const Program *program, const Graph *graph,
+                            const Tensor *inputs) {
     Instance *instance = instance_create(arena, program);
-    return (Timed){instance, inputs, .outputs = bind_outputs(arena, instance, graph, inputs)};
+    return (Timed){instance, inputs, bind_outputs(arena, instance, graph, inputs)};
 }
 
 static double run_once(const Timed *timed) {
     return time_one_run(timed->instance, timed->inputs, timed->outputs, NULL);
 }
 
-/* The first run of a turn only brings the weights back into the caches. */
-static void take_turn(Arena *arena, Timed *timed) {
-    run_once(timed);
+/* The first run of a turn only brings the weights back into the caches. The rest of a model would
+ * push a segment's out, so it runs only once a turn, and the quantized model does that instead. */
+static void take_turn(Arena *arena, const Timed *timed, bool is_cut, Times *times) {
+    if (!is_cut)
+        run_once(timed);
     double end = clock_seconds() + SECONDS_A_TURN;
     do
-        PUSH(arena, timed->run_ms, run_once(timed));
-    while (clock_seconds() < end);
+        PUSH(arena, *times, run_once(timed));
+    while (!is_cut && clock_seconds() < end);
 }
 
-static double median_ms(Timed *timed) {
-    sort_reals(timed->run_ms.items, timed->run_ms.count);
-    return quantile(timed->run_ms.items, timed->run_ms.count, 0.5);
+static double median_of(Times times) {
+    sort_reals(times.items, times.count);
+    return quantile(times.items, times.count, 0.5);
 }
 
-/* A large float model's time is the sum of its segments'. The others would push a segment's weights
- * out of the caches, so it runs only once a turn, and the quantized model does that instead. */
-static double time_float_model(const Job *job, Arena *arena, const Graph *graph, Timed *quantized) {
-    Cuts cuts = cuts_for_weights(arena, graph, (Workload){quantized->inputs, .batches = 1});
+/* A large float model's time is the sum of its segments'. The quantized program is made after each,
+ * since a large weight is in memory twice while it is packed. */
+static void time_models(Arena *arena, QuantSummary *summary, const Tensor *inputs) {
+    const Job *job = summary->job;
+    const Graph *exact = graph_to_time(arena, &summary->before, inputs),
+                *rounded = graph_to_time(arena, &summary->after, inputs);
+    const Build *build = job_build(job, arena, rounded, NULL);
+    Cuts cuts = cuts_for_weights(arena, exact, (Workload){inputs, .batches = 1});
     double total_ms = 0;
+    Times quantized_ms = {0};
     for (Relay *relay = relay_start(arena, cuts); relay_open(relay); relay_close(relay)) {
-        Timed own = prepare_timing(job, relay->segment_arena, relay->segment.graph,
-                                   relay_inputs(relay, quantized->inputs), false);
-        for (int turn = 0; turn < TURNS; turn++) {
-            if (relay_is_cut(relay)) {
-                PUSH(arena, own.run_ms, run_once(&own));
-                PUSH(arena, quantized->run_ms, run_once(quantized));
-            } else {
-                take_turn(arena, &own);
-                take_turn(arena, quantized);
-            }
+        Arena *room = relay->segment_arena;
+        const Graph *graph = relay->segment.graph;
+        Timed own = prepare_timing(room, program_create(room, job_build(job, room, graph, NULL)),
+                                   graph, relay_inputs(relay, inputs));
+        Timed quantized = prepare_timing(
+            room, relay->index ? program_create(room, build) : job_program(job, room, build),
+            rounded, inputs);
+        Times own_ms = {0};
+        bool is_cut = relay_is_cut(relay);
+        for (int turn = 0; turn < (is_cut ? TURNS_OF_A_SEGMENT : TURNS); turn++) {
+            if (turn || !is_cut)
+                take_turn(arena, &quantized, is_cut, &quantized_ms);
+            take_turn(room, &own, is_cut, &own_ms);
         }
-        total_ms += median_ms(&own);
+        total_ms += median_of(own_ms);
         relay_keep(relay, own.outputs);
     }
-    return total_ms;
+    summary->before.median_ms = total_ms;
+    summary->after.median_ms = median_of(quantized_ms);
 }
 
 /* Samples from the start of the data, which are repeated if there are too few. */
@@ -100,11 +109,7 @@ static void measure_speed(void *argument) {
     const Tensor *inputs = timing->data && !timing->data->batches && job->options.batch
                                ? first_batch(scratch, timing->data->dataset, timing->data->rows)
                                : inputs_make_up(scratch, graph);
-    Timed quantized =
-        prepare_timing(job, scratch, graph_to_time(scratch, &summary->after, inputs), inputs, true);
-    summary->before.median_ms = time_float_model(
-        job, scratch, graph_to_time(scratch, &summary->before, inputs), &quantized);
-    summary->after.median_ms = median_ms(&quantized);
+    time_models(scratch, summary, inputs);
     Text types = text_start(job->arena);
     for (int i = 0; i < graph->inputs.count; i++)
         text_add(&types, "%s%s", i ? ", " : "", tensor_describe(scratch, &inputs[i]));
