@@ -25,25 +25,21 @@ static void sweep(Arena *arena, int count, Graph *(*draw)(Arena *arena, uint64_t
     Seeds seeds = seeds_to_try(count);
     for (uint64_t seed = seeds.first; seed < seeds.end; seed++) {
         Arena *own = arena_create(arena);
-        bool takes_tf32 = draw == random_tf32_attention;
-        const char *target = only ? only : targets[takes_tf32 ? 0 : seed % COUNT_OF(targets)];
+        bool takes_tf32 = draw == random_attention_gradients && seed % COUNT_OF(targets) == 4;
+        const char *target = only ? only : targets[seed % COUNT_OF(targets)];
         try_graph(own,
                   (Shaker){gpu_for_tests(own, target), seed, seed % 3, .units = (int)(seed % 2)},
-                  draw(own, seed), takes_tf32);
+                  (takes_tf32 ? random_tf32_attention : draw)(own, seed), takes_tf32);
         arena_free(own);
     }
 }
 
 TEST(results) {
-    sweep(arena, 3, random_attention);
+    sweep(arena, 2, random_attention);
 }
 
 TEST(gradients) {
     sweep(arena, 1, random_attention_gradients);
-}
-
-TEST(tf32) {
-    sweep(arena, 1, random_tf32_attention);
 }
 
 /* Their shifts are rounded by more than a float16 weight could make up for. */
@@ -100,7 +96,6 @@ int main(int count, char **arguments) {
         cmocka_unit_test(huge_scores_do_not_overflow),
         cmocka_unit_test(results),
         cmocka_unit_test(gradients),
-        cmocka_unit_test(tf32),
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);

@@ -62,7 +62,8 @@ static void await_stage(Builder *b, const Ring *r, int later) {
 /* Loads a piece of the head for these sides of a score. */
 static void load_piece(Builder *b, Ring *r, int kind, int sides, Value piece) {
     const Tile *tile = &r->scores[kind];
-    Expr depth = kernel_count(b->kernel, tile->contraction->depth);
+    Expr depth = kernel_count(b->kernel, r->a->work.scores[kind].depth);
+    ensure(tile->tiling);
     bool whole = expr_low(depth) > 0 && expr_is(expr_mod(depth, fixed(tile->tiling->depth)), 0);
     for (int side = 0; side < sides; side++) {
         Loader loader = gpu_loader(b, tile, side);

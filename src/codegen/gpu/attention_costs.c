@@ -15,7 +15,7 @@ enum {
     FOLD_CYCLES = 250,      /* of a step's barrier and shuffles, which other blocks can hide */
     OWN_BYTES = 64,         /* that a unit can load in a cycle, while the others leave it room */
     MOST_RUNS = 16,         /* of a thread in a step, each of whose addresses may take registers */
-    STAGING_REGISTERS = 24, /* more for hiprtc; four times as many for plain tiles */
+    STAGING_REGISTERS = 24, /* that hiprtc was seen to need beside those */
     MOST_WAITING = 64,      /* registers for the runs on their way to shared memory */
 };
 
@@ -132,9 +132,7 @@ static bool is_safe_default(const Search *s, const GpuSchedule *at, const Attent
                             s->gpu->unit_registers / at->threads);
     /* Without a matrix instruction, a compiler reads far ahead of each sum. */
     double needed = t->registers + waiting + (t->whole.instruction ? 0 : tiling_sums(&t->whole));
-    needed += s->gpu->copies_directly || s->gpu->wave_width == 1
-                  ? 0
-                  : STAGING_REGISTERS * (t->whole.instruction ? 1 : 4);
+    needed += s->gpu->copies_directly || s->gpu->wave_width == 1 ? 0 : STAGING_REGISTERS;
     return needed <= most && waiting <= MOST_WAITING &&
            t->stage_bytes <= at->threads * MOST_RUNS * ACCESS_BYTES &&
            (at->stages <= 2 || !waiting) &&

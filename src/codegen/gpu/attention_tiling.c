@@ -50,6 +50,7 @@ Attention gpu_find_attention(const Kernel *kernel) {
     a.sharing = kernel->extents[ATTENTION_QUERY + (a.by_keys ? 3 : 1)];
     for (int i = 0; i < a.score_count; i++) {
         const Formula *product = a.scores[i].products[0];
+        ensure(product);
         a.scores[i] =
             (Contraction){{product}, 1, batch, rows, result->over, .depth = product->over};
     }

@@ -2,7 +2,6 @@
 #include "lower/fuse/fuser.h"
 
 #include <math.h>
-#include <string.h>
 
 /* The inputs of an `attend`. */
 enum { QUERIES, KEYS, VALUES, MASK, ENDS, GRADIENT, STATISTICS, DELTAS };
@@ -256,24 +255,30 @@ static void store_statistics(const Attending *a, Formula *result) {
     }
 }
 
+static bool attends_alike(const Node *a, const Node *b) {
+    __typeof__(a->at->attention) x = a->at->attention, y = b->at->attention;
+    bool alike = a->input_count == b->input_count && a->keeps_dtype == b->keeps_dtype &&
+                 x.scale == y.scale && x.operands == y.operands && x.source_rate == y.source_rate &&
+                 x.causal == y.causal && x.zero_empty == y.zero_empty;
+    for (int i = 0; i < a->input_count && alike; i++)
+        alike = a->inputs[i] == b->inputs[i];
+    return alike;
+}
+
 /* The kernel of a later node that can give this one too: that of its statistics, or of dk for dv.
  */
 static Kernel *find_partner(const Fuser *fuser, const Node *node, const Region *region) {
-    Attributes at = {.attention = node->at->attention};
-    if (at.attention.gives == GIVES_DV &&
-        expr_same(extent_of(node->inputs[KEYS], 3), extent_of(node, 3)))
-        at.attention.gives = GIVES_DK;
-    else if (at.attention.gives == GIVES_RESULT)
-        at.attention.gives = GIVES_STATISTICS;
-    else
+    int64_t gives = node->at->attention.gives;
+    if (gives != GIVES_RESULT &&
+        (gives != GIVES_DV || !expr_same(extent_of(node->inputs[KEYS], 3), extent_of(node, 3))))
         return NULL;
-    FOR_EACH (kernel, fuser->kernels) {
-        const Node *other = (*kernel)->subject;
-        if ((*kernel)->kind == KERNEL_ATTENTION && (*kernel)->region == region &&
-            other->input_count == node->input_count && other->keeps_dtype == node->keeps_dtype &&
-            !memcmp(other->inputs, node->inputs, (size_t)node->input_count * sizeof(Node *)) &&
-            !memcmp(&other->at->attention, &at.attention, sizeof at.attention))
-            return *kernel;
+    FOR_EACH (item, fuser->kernels) {
+        Kernel *kernel = *item;
+        if (kernel->kind == KERNEL_ATTENTION && kernel->region == region &&
+            kernel->subject->at->attention.gives ==
+                (gives == GIVES_DV ? GIVES_DK : GIVES_STATISTICS) &&
+            attends_alike(node, kernel->subject))
+            return kernel;
     }
     return NULL;
 }
