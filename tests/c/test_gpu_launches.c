@@ -94,10 +94,34 @@ TEST(a_step_has_no_needless_launch) {
     assert_int_equal(count_launches(build, "scatter"), 2);
 }
 
+/* Two sums into 8 places, at indices that are all 8 or else count up, and are then moved. */
+static int count_scatters(Arena *arena, int64_t moved_by) {
+    Graph *graph = graph_create(arena);
+    Node *places = op_iota(graph, fixed(4));
+    places =
+        op_where(add_input(graph, "is full", BOOL, SHAPE(fixed(1))), op_like(places, 8), places);
+    places = moved_by ? op_add(places, op_like(places, moved_by)) : places;
+    for (int i = 0; i < 2; i++) {
+        Node *terms = add_input(graph, i ? "b" : "a", F32, SHAPE(fixed(4)));
+        Node *cache = add_state(graph, i ? "values" : "keys", F32, 1, (int64_t[]){8});
+        graph_add_update(graph, cache, op_scatter(cache, terms, 1, &places, false, COMBINE_ADD));
+    }
+    graph_add_output(graph, "places", places);
+    CompileOptions options = {gpu_for_tests(arena, "sm_90"), .threads = 1};
+    return count_launches(build_create(arena, graph, &options), "scatter");
+}
+
+/* The emulator's threads take turns, so it would not show a race. */
+TEST(places_that_can_meet_keep_their_order) {
+    assert_int_equal(count_scatters(arena, 0), 1);
+    assert_int_equal(count_scatters(arena, -3), 2);
+}
+
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_step_equals_the_interpreter),
         cmocka_unit_test(a_step_has_no_needless_launch),
+        cmocka_unit_test(places_that_can_meet_keep_their_order),
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);

@@ -119,20 +119,28 @@ static const Node *only_element(const Node *x) {
     return expr_is(shape_count(&x->type.shape), 1) ? x : NULL;
 }
 
-/* Whether each element is one more than the last, unless all are `room`. */
-static bool counts_up(const Node *x, Expr room, int steps) {
+/* Whether each element is one more than the last. */
+static bool counts_up(const Node *x, int steps) {
     if (!steps || x->op == OP_iota)
         return steps;
     if (x->op == OP_reshape)
-        return counts_up(x->inputs[0], room, steps - 1);
+        return counts_up(x->inputs[0], steps - 1);
     for (int i = 0; i < 2 && x->op == OP_add; i++)
-        if (only_element(x->inputs[i]) && counts_up(x->inputs[1 - i], room, steps - 1))
+        if (only_element(x->inputs[i]) && counts_up(x->inputs[1 - i], steps - 1))
             return true;
+    return false;
+}
+
+/* Looks past what a full cache does: it moves all places to its end, where nothing is written. */
+static const Node *places_with_room(const Node *x, Expr room) {
+    while (x->op == OP_reshape)
+        x = x->inputs[0];
     const Node *instead =
         x->op == OP_where && only_element(x->inputs[0]) ? only_element(x->inputs[1]) : NULL;
     Scalar value;
-    return instead && node_is_constant(instead, &value) && expr_is(room, value.integer) &&
-           counts_up(x->inputs[2], room, steps - 1);
+    return instead && node_is_constant(instead, &value) && expr_is(room, value.integer)
+               ? x->inputs[2]
+               : x;
 }
 
 /* Counted from the end, more places than there are could still meet. */
@@ -140,6 +148,7 @@ bool scatters_apart(const Fuser *fuser, const Node *scatter) {
     const Node *places = scatter->inputs[2];
     Expr room = extent_of(scatter, 0);
     return fuser->device->has_slow_launches && scatter->input_count == 3 &&
-           dtype_of(places) == I64 && counts_up(places, room, MOST_STEPS_TO_IOTA) &&
+           dtype_of(places) == I64 &&
+           counts_up(places_with_room(places, room), MOST_STEPS_TO_IOTA) &&
            (!scatter->at->indexing.wraps || expr_proves_le(shape_count(&places->type.shape), room));
 }
