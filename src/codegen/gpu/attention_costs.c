@@ -139,14 +139,23 @@ static bool is_safe_default(const Search *s, const GpuSchedule *at, const Attent
            at->stages <= ceil(s->length / at->columns / at->splits);
 }
 
+/* OpenCL compiles at the first launch, and slowly where a thread has much to do in a step. */
+static bool compiles_quickly(const Gpu *gpu, const GpuSchedule *at, const AttentionTiling *t) {
+    enum { MOST_SUMS = 24, MOST_BYTES = 64 };
+    return gpu->wave_width > 1 ||
+           (tiling_sums(&t->whole) + tiling_sums(&t->scores->tiling) <= MOST_SUMS &&
+            t->stage_bytes <= at->threads * MOST_BYTES && at->stages == 1);
+}
+
 static void try_stages_and_splits(Search *s, GpuSchedule at) {
-    enum { MOST_STAGES = 3 };
+    enum { MOST_STAGES = 3, SLOW_TO_COMPILE = 16 };
     for (at.stages = 1; at.stages <= MOST_STAGES; at.stages++) {
         for (at.splits = 1; at.splits <= s->most_splits; at.splits *= 2) {
             AttentionTiling tiling;
             if (gpu_tile_attention(s->gpu, s->kernel, &at, &tiling))
                 break;
-            double cycles = estimate(s, &at, &tiling);
+            double cycles = estimate(s, &at, &tiling) *
+                            (compiles_quickly(s->gpu, &at, &tiling) ? 1 : SLOW_TO_COMPILE);
             if (cycles < s->best_cycles && is_safe_default(s, &at, &tiling)) {
                 s->best = at;
                 s->best_cycles = cycles;
