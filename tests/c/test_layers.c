@@ -88,6 +88,23 @@ TEST(narrow_groups) {
     trials_finish(trials);
 }
 
+/* A group's outputs are one vector on some target, and the rows are no multiple of a tile's. */
+TEST(sliding_groups) {
+    Trials *trials = trials_create(arena, true);
+    for (int outputs = 4; outputs <= 16; outputs *= 2) {
+        for (int stride = 1; stride <= 2; stride++) {
+            bool varies = outputs == 8 * stride;
+            trials_add_text(trials,
+                            "%s%%0 = input \"x\" f32[2, 15, 4, %s]\n"
+                            "%%1 = weight \"w\" f32[%d, 5, 2, 3]\n"
+                            "%%2 = conv(%%0, %%1) stride=[1, %d] before=[1, 1] groups=3\n",
+                            varies ? "symbol s0 from 3 example 19\n" : "", varies ? "s0" : "21",
+                            3 * outputs, stride);
+        }
+    }
+    trials_finish(trials);
+}
+
 /* Half of the rows are fully masked. */
 TEST(attention_of_a_dynamic_length) {
     Trials *trials = trials_create(arena, true);
@@ -117,6 +134,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(rnn_adjoint),
         cmocka_unit_test(operands_larger_than_a_cache),
         cmocka_unit_test(narrow_groups),
+        cmocka_unit_test(sliding_groups),
         cmocka_unit_test(attention_of_a_dynamic_length),
     };
     if (count > 1)

@@ -44,6 +44,9 @@ void dot_packed(Builder *b, const Formula *product, const Point *points, int cou
 /* interleave.c: computes each long function at all these points together, and remembers it. */
 void interleave_functions(Builder *b, const Point *points, int count);
 
+/* windows.c: fetches this tile's share of what the next tile along the row reads first. */
+void prefetch_windows(Builder *b, const Point *first);
+
 /* attention.c: one task of such a kernel. */
 void build_attention(Builder *b, Value task);
 

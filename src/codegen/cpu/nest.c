@@ -118,6 +118,8 @@ static void build_tile(Builder *b, const Tile *tile) {
     } else {
         for (int i = 0; i < count && b->cpu->schedule->prefetches_epilogue; i++)
             prefetch_epilogue(b, &points[i]);
+        if (b->cpu->schedule->prefetches_windows)
+            prefetch_windows(b, &points[0]);
         for (int i = 0; i < count && kernel->panel_width; i++)
             claim_results(b, &points[i], i % tile->vectors * lanes);
         FOR_EACH (formula, kernel->formulas)

@@ -383,11 +383,45 @@ static void tile_map(Planner *planner, int axis) {
     if (reduction && row != NO_AXIS && !looks_up_terms(kernel, reduction) &&
         expr_high(kernel->extents[last_variable(reduction->over)]) <= LONGEST_WINDOW) {
         tile_windows(planner, reduction, axis, row, in_flight);
+        planner->schedule.prefetches_windows = true;
         return;
     }
     int64_t vectors = ceil_div(likely(kernel->extents[axis]), planner->device->lanes);
     vectors = max_int(min_int(min_int(vectors, in_flight), 4), 1);
     tile_lanes(planner, axis, knob(planner, KNOB_TILE_VECTORS, (int)vectors));
+}
+
+/* The axis along which a packed product's windows overlap, if its panel is a single vector of
+ * floats and its taps are innermost; or NO_AXIS. */
+static int sliding_axis(const Planner *planner) {
+    const Kernel *kernel = planner->kernel;
+    const Formula *product = reduction_in_lanes(kernel, kernel->column);
+    if (kernel->panel_width != planner->device->lanes || !product ||
+        product->operands[0]->dtype != F32 || product->operands[1]->dtype != F32)
+        return NO_AXIS;
+    int tap = last_variable(product->over),
+        row = last_variable(kernel->axes & ~product->operands[1]->variables);
+    Expr offset = product->operands[0]->access.offset, taps = kernel->extents[tap], by_tap, by_row;
+    bool slides = row != NO_AXIS && expr_is_fixed(taps) && taps.constant <= LONGEST_WINDOW &&
+                  expr_stride(offset, tap, &by_tap) && expr_stride(offset, row, &by_row) &&
+                  expr_is_fixed(by_tap) && expr_is_fixed(by_row) && by_tap.constant > 1 &&
+                  by_row.constant > 0 && by_row.constant % by_tap.constant == 0 &&
+                  by_row.constant / by_tap.constant < taps.constant;
+    return slides ? row : NO_AXIS;
+}
+
+/* The groups go inside the pixels, as they lie in memory. */
+static void schedule_sliding(Planner *planner, int row) {
+    const Kernel *kernel = planner->kernel;
+    Schedule *schedule = &planner->schedule;
+    Variables outer = kernel->axes & (VARIABLE(row) - 1);
+    tile_windows(planner, reduction_in_lanes(kernel, kernel->column), kernel->column, row,
+                 planner->device->vector_registers / 4);
+    add_axes(planner, outer);
+    add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->row_tiles);
+    add_axes(planner, kernel->axes & ~outer & ~VARIABLE(row) & ~VARIABLE(kernel->column));
+    add_level(schedule, LEVEL_STEP, NO_AXIS, schedule->steps);
+    form_tasks(planner, MAX_LEVELS);
 }
 
 static void schedule_map(Planner *planner) {
@@ -429,6 +463,8 @@ Schedule schedule_create(ExprPool *pool, const Device *device, int threads, cons
         schedule_attention(device, kernel, &planner.schedule);
     else if (kernel->subject->op == OP_contract_groups && kernel->panel_width)
         schedule_grouped(&planner);
+    else if (sliding_axis(&planner) != NO_AXIS)
+        schedule_sliding(&planner, sliding_axis(&planner));
     else if (kernel->panel_width)
         schedule_packed(&planner);
     else

@@ -54,6 +54,7 @@ typedef struct {
     bool transposes;          /* a tile is a square, and some load runs along its rows */
     bool unrolls_window;      /* a reduction's innermost loop is written out, so rows share loads */
     bool window_by_rows;      /* and goes a row at a time, so that fewer of those are held */
+    bool prefetches_windows;  /* what the next tile's windows add to those of the rows above */
     bool prefetches_epilogue; /* what a tile will load at its end, before its sums begin */
     /* At each step along the depth, this much is fetched of the next panel; or with
      * `prefetches_rows`, of a later tile's rows. */

@@ -53,6 +53,22 @@ static bool has_narrow_groups(const Decomposer *d, const Node *w, int64_t groups
            extent_of(w, 1).constant <= outputs && all >= lanes;
 }
 
+/* Where a group's outputs are one vector, each input that is loaded serves just one multiplication,
+ * unless a row of taps goes innermost: neighbouring pixels then share theirs. */
+static void put_taps_innermost(const Decomposer *d, const Node *w, const Attributes *at,
+                               int *depth) {
+    int spatial = rank_of(w) - 2, lanes = d->target.device->lanes;
+    Expr taps = extent_of(w, -1);
+    if (!d->target.device->prepacks || narrow_dtype(w) != F32 || at->conv.groups == 1 ||
+        !expr_is(extent_of(w, 0), at->conv.groups * lanes) || !expr_is_fixed(taps) ||
+        taps.constant <= at->conv.window.stride[spatial - 1] ||
+        at->conv.window.dilation[spatial - 1] > 1 || depth[spatial] ||
+        depth[spatial - 1] != spatial)
+        return;
+    depth[spatial - 1] = 0;
+    depth[spatial] = spatial;
+}
+
 /* [N, G, C, ...] with each group repeated, so that every output is a group of its own. The lanes
  * then run across the groups, and get their inputs by a shuffle. */
 static Node *repeat_groups(Node *x, Expr outputs) {
@@ -105,6 +121,7 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
     }
     int depth[1 + MAX_SPATIAL];
     order_depth(d, x, spatial, depth);
+    put_taps_innermost(d, w, at, depth);
     x = split_groups(x, 1, groups); /* [N, G, C, pixels..., taps...] */
     bool narrow = has_narrow_groups(d, w, groups);
     x = narrow ? repeat_groups(x, shape.dim[1]) : x;
