@@ -204,7 +204,10 @@ INLINE void store_words(void *p, vi32 x, i64 count) {
 #if LANES == 16 && defined(__AVX512F__)
     __asm__("vmovups %1, %0%{%2%}" : "+m"(*(vi32 *)p) : "v"(x), "Yk"((u16)((1 << count) - 1)));
 #elif LANES == 8 && defined(__AVX__)
-    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(vi32 *)p) : "x"(x), "x"(first_lanes(count)));
+    if (__builtin_constant_p(count)) /* AMD's masked store is some forty instructions */
+        __builtin_memcpy(p, &x, 4 * count);
+    else
+        __asm__("vmaskmovps %1, %2, %0" : "+m"(*(vi32 *)p) : "x"(x), "x"(first_lanes(count)));
 #else
     for (int lane = 0; lane < count; lane++)
         ((i32 *)p)[lane] = x[lane];
