@@ -47,6 +47,7 @@ typedef struct Region {
     Buffer *flag; /* holds the condition */
     Expr count;   /* a loop's */
     bool parallel;
+    bool splits_rest;  /* iterations that are left over go in turn, with each call shared out */
     bool is_rare;      /* a branch that ordinary inputs never take */
     int first, end;    /* a while's kernels */
     const char *layer; /* a while's */

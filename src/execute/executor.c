@@ -176,13 +176,15 @@ static void run_iterations(void *context, int64_t begin, int64_t end, int thread
 
 static void run_loop(Executor *executor, const Region *loop, int first, int end) {
     int64_t count = expr_evaluate(loop->count, executor->sizes);
-    if (loop->parallel && count > 1) {
-        pool_run(executor->pool, count, 1, run_iterations, &(Body){executor, first, end});
+    int64_t whole = loop->parallel && count > 1 ? count : 0;
+    if (loop->splits_rest && whole % executor->threads <= executor->threads / 2)
+        whole -= whole % executor->threads;
+    if (whole) {
+        pool_run(executor->pool, whole, 1, run_iterations, &(Body){executor, first, end});
         for (int call = first; call < end; call++)
             check_call(executor, call);
-        return;
     }
-    for (int64_t iteration = 0; iteration < count; iteration++)
+    for (int64_t iteration = whole; iteration < count; iteration++)
         for (int call = first; call < end; call++)
             run_call(executor, call, iteration);
 }

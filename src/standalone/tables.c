@@ -114,9 +114,10 @@ static const char *region_address(Tables *tables, const Region *region) {
     const char *flag = buffer_address(tables, region->flag);
     const char *members = string_format(
         tables->arena,
-        ".kind = %d, .parent = %s, .expected = %d, .flag = %s, .count = %s, .parallel = %d",
+        ".kind = %d, .parent = %s, .expected = %d, .flag = %s, .count = %s, .parallel = %d, "
+        ".splits_rest = %d",
         region->kind, parent, region->expected, flag, expr_value(tables, region->count),
-        region->parallel);
+        region->parallel, region->splits_rest);
     if (region->kind == REGION_WHILE)
         members = string_format(tables->arena, "%s, .first = %d, .end = %d, .layer = %s", members,
                                 region->first, region->end, c_string(tables->arena, region->layer));

@@ -147,6 +147,56 @@ TEST(a_tensor_between_two_products_is_never_whole_unless_a_band_needs_anothers_r
     assert_int_equal(count_loops(flipped), 0);
 }
 
+TEST(a_band_reuses_its_memory_from_layer_to_layer) {
+    Text text = text_start(arena);
+    text_add(&text, "%%square = weight \"square\" f32[64, 64]\n%%0 = tanh(%%wide)\n");
+    int64_t bytes[6];
+    for (int i = 0; i < COUNT_OF(bytes); i++) {
+        text_add(&text, "%%%d = matmul(%%%d, %%square)\n", i + 1, i);
+        bytes[i] = two_products(arena, text.chars)->arena_bytes;
+    }
+    assert_int_equal(bytes[5], bytes[1]);
+}
+
+/* A band is a sample. */
+static const Graph *block_of_any_batch(Arena *arena) {
+    return graph_of_text(arena, "symbol s0 from 0 example 2\n"
+                                "%x = input \"x\" f32[s0, 8, 32, 24]\n"
+                                "%expand = weight \"expand\" f32[24, 8, 1, 1]\n"
+                                "%taps = weight \"taps\" f32[24, 1, 3, 3]\n"
+                                "%project = weight \"project\" f32[8, 24, 1, 1]\n"
+                                "%0 = conv(%x, %expand)\n"
+                                "%1 = silu(%0)\n"
+                                "%2 = conv(%1, %taps) before=[1, 1] after=[1, 1] groups=24\n"
+                                "%3 = conv(%2, %project)\n");
+}
+
+/* A band is a part of one. */
+static const Graph *products_of_any_batch(Arena *arena) {
+    return graph_of_text(arena, "symbol s0 from 0 example 2\n"
+                                "%x = input \"x\" f32[s0, 1024, 8]\n"
+                                "%up = weight \"up\" f32[1, 8, 32]\n"
+                                "%down = weight \"down\" f32[1, 32, 8]\n"
+                                "%0 = broadcast(%up) shape=[s0, 8, 32]\n"
+                                "%1 = broadcast(%down) shape=[s0, 32, 8]\n"
+                                "%2 = matmul(%x, %0)\n"
+                                "%3 = matmul(%2, %1)\n");
+}
+
+TEST(a_dynamic_batch_goes_in_bands_whether_or_not_the_threads_divide_it) {
+    const Graph *graphs[] = {block_of_any_batch(arena), products_of_any_batch(arena)};
+    for (int i = 0; i < COUNT_OF(graphs); i++) {
+        CompileOptions options = options_with(arena, SMALL_CACHE * 4, 3);
+        assert_int_equal(count_loops(build_create(arena, graphs[i], &options)), 1);
+        Instance *instance = compiled_instance(arena, graphs[i], &options);
+        for (int64_t batch = 0; batch <= 5; batch++) {
+            const Tensor *x = random_inputs(arena, graphs[i], &batch, 3);
+            assert_near(run_instance(arena, instance, graphs[i], x),
+                        interpreted(arena, graphs[i], x));
+        }
+    }
+}
+
 /* Long enough for two stages. */
 TEST(a_batch_norm_keeps_the_spread_of_a_channel_whose_mean_is_far_greater) {
     const Graph *graph =
@@ -175,6 +225,8 @@ int main(void) {
         cmocka_unit_test(a_layers_input_is_made_again_for_its_gradient),
         cmocka_unit_test(
             a_tensor_between_two_products_is_never_whole_unless_a_band_needs_anothers_rows),
+        cmocka_unit_test(a_band_reuses_its_memory_from_layer_to_layer),
+        cmocka_unit_test(a_dynamic_batch_goes_in_bands_whether_or_not_the_threads_divide_it),
         cmocka_unit_test(a_batch_norm_keeps_the_spread_of_a_channel_whose_mean_is_far_greater),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,8 +10,11 @@ static void count_users(int *users, const Kernels *kernels, int change) {
 /* What no other kernel touches shrinks to one band for each thread. */
 static void make_loop(BandPlanner *planner, const Kernels *kernels, int *users) {
     Region *run = kernels->items[0]->region, *loop = NEW(planner->arena, Region);
-    *loop = (Region){REGION_LOOP, run, run->depth + 1,
-                     .count = fixed(count_bands(planner, kernels)), .parallel = true};
+    int64_t to_a_unit = count_bands(planner, kernels);
+    *loop =
+        (Region){REGION_LOOP,      run,
+                 run->depth + 1,   .count = expr_times(slices_units(kernels->items[0]), to_a_unit),
+                 .parallel = true, .splits_rest = to_a_unit == 1};
     count_users(users, kernels, -1);
     FOR_EACH (kernel, *kernels) {
         FOR_EACH (store, (*kernel)->stores) {
@@ -20,13 +23,14 @@ static void make_loop(BandPlanner *planner, const Kernels *kernels, int *users) 
             access->reread = is_read_among(kernels, buffer);
             if (access->reread && buffer->kind == BUFFER_WORKING && !users[buffer->id]) {
                 buffer->kind = BUFFER_LOCAL;
-                buffer->count = expr_div(buffer->count, loop->count);
+                buffer->count = slices_share(buffer->count, loop);
             }
         }
     }
     count_users(users, kernels, 1);
     FOR_EACH (kernel, *kernels)
         slices_take(planner->arena, planner->lowered->pool, *kernel, loop);
+    reuse_locals(planner, kernels);
 }
 
 void run_in_bands(Arena *arena, Lowered *lowered, Target target) {

@@ -25,7 +25,8 @@ static double largest_cut_bytes(const Kernel *kernel) {
 /* Every band reads the whole of what is not cut, such as weights, and must repay that. */
 static double most_bands(const BandPlanner *planner, const Kernel *kernel) {
     enum { FEWEST_ROWS = 48 };
-    double cut = 0, whole = 0, most = (double)slices_extent(kernel);
+    double cut = 0, whole = 0;
+    double most = (double)slices_extent(kernel) * (double)expr_hint(slices_units(kernel));
     FOR_EACH (buffer, kernel->buffers)
         *(slices_all_read(kernel, *buffer) ? &whole : &cut) += bytes_held(*buffer);
     if (__builtin_popcountll(kernel->row_axes ? kernel->row_axes : kernel->axes) == 1)
@@ -37,20 +38,25 @@ static double most_bands(const BandPlanner *planner, const Kernel *kernel) {
 }
 
 /* The fewest that leave a few bands in a core's cache together; or else the most. Each thread gets
- * several, so that one which falls behind can be helped. */
+ * several, so that one which falls behind can be helped. Failing that, each of a dynamic number of
+ * units is a band, if the threads can share one that is left over. */
 int64_t count_bands(const BandPlanner *planner, const Kernels *kernels) {
     enum { CACHED_BANDS = 4 };
+    Expr units = slices_units(kernels->items[0]);
     int64_t common = 0, best = 0, threads = planner->threads;
-    double most = MOST_BANDS, enough = 1;
+    double most = MOST_BANDS, enough = 0, example = (double)expr_hint(units);
     FOR_EACH (kernel, *kernels) {
+        if (!expr_same(slices_units(*kernel), units))
+            return 0;
         common = gcd(common, slices_extent(*kernel));
-        most = fmin(most, most_bands(planner, *kernel));
+        most = fmin(most, most_bands(planner, *kernel) / example);
         enough = fmax(enough, CACHED_BANDS * largest_cut_bytes(*kernel) / planner->cache_bytes);
     }
-    for (int64_t count = 2; (double)count <= most && (double)best < enough; count++)
+    enough /= example;
+    for (int64_t count = 2; (double)count <= most && (double)best < fmax(enough, 1); count++)
         if (common % count == 0 && count >= (count % threads ? 8 : 4) * threads)
             best = count;
-    return best;
+    return best ? best : !expr_is_fixed(units) && most >= 1 && enough >= (double)threads;
 }
 
 static bool conflicts(const Kernel *kernel, const Kernels *others) {

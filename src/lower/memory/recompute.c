@@ -92,15 +92,7 @@ static Buffer *replace_buffer(BandPlanner *planner, const Kernels *kernels, cons
     Buffer *fresh = arena_copy(planner->arena, old, 1, sizeof *old);
     fresh->id = planner->lowered->buffers.count;
     PUSH(planner->arena, planner->lowered->buffers, fresh);
-    FOR_EACH (kernel, *kernels) {
-        FOR_EACH (formula, (*kernel)->formulas)
-            if ((*formula)->access.buffer == old)
-                (*formula)->access.buffer = fresh;
-        FOR_EACH (store, (*kernel)->stores)
-            if ((*store)->access.buffer == old)
-                (*store)->access.buffer = fresh;
-        kernel_find_uses(planner->arena, planner->scratch, *kernel);
-    }
+    substitute_buffer(planner, kernels, old, fresh);
     return fresh;
 }
 
