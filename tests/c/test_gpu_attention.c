@@ -89,10 +89,25 @@ TEST(one_query_over_many_keys_fills_the_gpu) {
     }
 }
 
+TEST(the_narrowest_and_widest_have_schedules) {
+    DeviceList all = {0};
+    gpu_add_targets(arena, &all);
+    for (int i = 0; i < all.count * 4; i++) {
+        int64_t width = i % 2 ? 1 : 1000;
+        AttentionCase c = {
+            i % 4 < 2 ? F64 : F16, false, 1, 1, 1, 1, 3, width, width, FULL_MASK, .scale = 1,
+            .gradients = 7};
+        const Build *build = build_create(arena, graph_of_attention(arena, &c),
+                                          &(CompileOptions){all.items[i / 4], .threads = 1});
+        assert_int_equal(count_attentions(build), 3);
+    }
+}
+
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gradients_take_two_kernels_and_three_numbers_for_each_query),
         cmocka_unit_test(one_query_over_many_keys_fills_the_gpu),
+        cmocka_unit_test(the_narrowest_and_widest_have_schedules),
         cmocka_unit_test(huge_scores_do_not_overflow),
         cmocka_unit_test(results),
         cmocka_unit_test(gradients),

@@ -7,6 +7,7 @@
 #include <math.h>
 
 enum {
+    FEWEST_COLUMNS = 8, /* A square of so many suits any wave, whatever rows it leaves idle. */
     MOST_LINES = 128,
     DEEPEST_HEAD = 256,
     USUAL_SHARED_BYTES = 96 << 10,
@@ -170,10 +171,10 @@ static void try_stages_and_splits(Search *s, GpuSchedule at) {
 static void search_tiles(Search *s, GpuSchedule at) {
     int fewest_threads = (int)max_int(s->gpu->wave_width, 32);
     int most_threads = power_for(USUAL_THREADS, s->gpu->block_threads);
-    int rows = power_for(fmax(s->rows, at.matrix_instr_nonkdim), MOST_LINES);
+    int rows = power_for(fmax(s->rows, fmax(at.matrix_instr_nonkdim, FEWEST_COLUMNS)), MOST_LINES);
     int columns = power_for(fmax(s->length, fewest_threads), MOST_LINES);
     for (at.rows = 1; at.rows <= rows; at.rows *= 2)
-        for (at.columns = 8; at.columns <= columns; at.columns *= 2)
+        for (at.columns = FEWEST_COLUMNS; at.columns <= columns; at.columns *= 2)
             for (at.threads = fewest_threads; at.threads <= most_threads; at.threads *= 2)
                 try_stages_and_splits(s, at);
 }
