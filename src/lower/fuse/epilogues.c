@@ -22,6 +22,7 @@ static bool can_share_launch(const Fuser *fuser, const Node *head, const Node *n
     return fuser->device->has_slow_launches && head->op == OP_contract && node->op == OP_contract &&
            head->keeps_dtype == node->keeps_dtype && dtype_of(one) == dtype_of(other) &&
            head->at->contract.batch_axes == node->at->contract.batch_axes &&
+           head->at->contract.batch_inside == node->at->contract.batch_inside &&
            shape_same(&one->type.shape, &other->type.shape) &&
            memcmp(traits_of(fuser->analysis, one)->strides,
                   traits_of(fuser->analysis, other)->strides,
