@@ -34,6 +34,7 @@ def turn(
         *["--sync-bn"] * sync_bn,
     ]
     command += ["-o", folder / "trained.safetensors", "--log", log, "--json", "--no-shuffle"]
+    command += ["--resize"]  # the export fixed the whole batch, and a rank takes a part
     settings = ["--optimizer", "sgd", "--lr", RATE, "--momentum", MOMENTUM]
     settings += ["--threads", options.threads, "--batch", batch]
     steps = options.warm_up + options.steps
