@@ -321,15 +321,15 @@ TEST(recurrent_layers) {
     check_all(arena, texts, COUNT_OF(texts));
 }
 
-#define WIDE_CELL(rows) \
-    DYNAMIC IN("x", "s0, 7, 4") IN("h", "7, 6") IN("wi", rows ", 4") IN("wh", rows ", 6") \
-        IN("b", rows)
+#define LONG_CELL(rows) \
+    "symbol s0 from 1 example 9\n" IN("x", "s0, 3, 4") IN("h", "3, 6") IN("wi", rows ", 4") \
+        IN("wh", rows ", 6") IN("b", rows)
 
 /* The products are the input's, a step's each way, and the gradients of x, h and both weights. */
 TEST(an_rnn_keeps_its_steps_products_for_its_gradient) {
     static const char *const texts[] = {
-        WIDE_CELL("18") "%y = rnn(%x, %h, _, %wi, %wh, %b, %b, _) cell=gru reverse=true\n",
-        WIDE_CELL("24") "%y = rnn(%x, %h, %h, %wi, %wh, %b, _, _) cell=lstm\n",
+        LONG_CELL("18") "%y = rnn(%x, %h, _, %wi, %wh, %b, %b, _) cell=gru reverse=true\n",
+        LONG_CELL("24") "%y = rnn(%x, %h, %h, %wi, %wh, %b, _, _) cell=lstm\n",
     };
     for (int i = 0; i < COUNT_OF(texts); i++) {
         const Graph *graph = gradients_of(arena, texts[i], &(Found){0}, &(Node *){NULL});

@@ -4,9 +4,6 @@
 #include "base/integer.h"
 #include "lower/register_tile.h"
 
-/* With fewer rows than this, packing at run time would cost more than the product. */
-enum { FEWEST_ROWS_TO_PACK_FOR = 4 };
-
 Node *arranged(Node *x, const int *order) {
     Attributes attributes = {.order = {0}};
     for (int i = 0; i < rank_of(x); i++)

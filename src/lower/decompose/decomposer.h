@@ -19,6 +19,8 @@ typedef struct {
 
 /* With fewer columns than this, most lanes of a panel would idle. */
 enum { FEWEST_PACKED_COLUMNS = 4 };
+/* With fewer rows than this, packing at run time would cost more than the product. */
+enum { FEWEST_ROWS_TO_PACK_FOR = 4 };
 
 /* The second operand of a contraction, packed if that pays. */
 typedef struct {

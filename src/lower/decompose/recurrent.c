@@ -27,6 +27,15 @@ static Node *input_bias(Recurrence *r, Node **in) {
     return bias && in[RNN_B_IH] ? op_add(bias, in[RNN_B_IH]) : bias ? bias : in[RNN_B_IH];
 }
 
+/* Weights that change are packed once for all the steps, which repays it even for one sample. */
+static Expr rows_of_steps(Decomposer *d, const Node *rnn, const Node *w) {
+    Expr batch = extent_of(rnn, 1);
+    bool repays = !traits_of(d->analysis, w)->frozen &&
+                  expr_high(batch) < FEWEST_ROWS_TO_PACK_FOR &&
+                  expr_hint(extent_of(rnn, 0)) >= 2 * (int64_t)FEWEST_ROWS_TO_PACK_FOR;
+    return repays ? fixed(FEWEST_ROWS_TO_PACK_FOR) : batch;
+}
+
 /* One of the equal parts of a weight [n, k]. */
 static Multiplier weight_multiplier(Decomposer *d, Node *w, int part, int parts, Expr rows) {
     Node *scales = take_scales(d, &w);
@@ -53,10 +62,11 @@ static Recurrence recurrence_create(Decomposer *d, const Node *old, Node **in) {
         weight_multiplier(d, in[RNN_W_IH], 0, 1, expr_mul(extent_of(in[RNN_X], 0), batch));
     r.inputs = multiply(d, gathered_for_panels(d, in[RNN_X], &w), &w);
     r.inputs = bias ? op_add(r.inputs, bias) : r.inputs;
+    Expr rows = rows_of_steps(d, old, in[RNN_W_HH]);
     for (int gate = 0; gate < gates; gate++)
-        r.recurrent[gate] = weight_multiplier(d, in[RNN_W_HH], gate, gates, batch);
+        r.recurrent[gate] = weight_multiplier(d, in[RNN_W_HH], gate, gates, rows);
     if (in[RNN_W_HR])
-        r.projection = weight_multiplier(d, in[RNN_W_HR], 0, 1, batch);
+        r.projection = weight_multiplier(d, in[RNN_W_HR], 0, 1, rows);
     return r;
 }
 
@@ -212,14 +222,15 @@ Node *decompose_rnn_adjoint(Decomposer *d, const Node *old, Node **inputs) {
     Cell cell = (Cell)old->at->rnn.cell;
     int gates = cell_gates(cell);
     bool descends = !old->at->rnn.reverse;
-    Expr steps = extent_of(old, 0), batch = extent_of(old, 1), hidden = extent_of(factors[0], 2);
+    Expr steps = extent_of(old, 0), rows = rows_of_steps(d, old, inputs[1]),
+         hidden = extent_of(factors[0], 2);
     Expr shown = extent_of(inputs[1], 1), width = expr_times(hidden, gates),
          kept_at = expr_add(width, shown);
     DType operands = rnn_operand_dtype(old);
-    Multiplier recurrent = multiplier_create(d, op_round_to(inputs[1], operands), 0, batch, 0);
-    Multiplier projection =
-        inputs[2] ? multiplier_create(d, op_round_to(inputs[2], operands), 0, batch, 0)
-                  : (Multiplier){0};
+    Multiplier recurrent = multiplier_create(d, op_round_to(inputs[1], operands), 0, rows, 0);
+    Multiplier projection = inputs[2]
+                                ? multiplier_create(d, op_round_to(inputs[2], operands), 0, rows, 0)
+                                : (Multiplier){0};
     Loop start = loop_open(reserve_history(dy, old->type.shape), fixed(1), false);
     Node *empty = op_select(start.inputs[0], 0, descends ? steps : fixed(0));
     loop_write(&start, empty, op_broadcast(op_like(dy, 0), empty->type.shape));
