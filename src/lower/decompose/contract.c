@@ -32,6 +32,15 @@ static bool lies_as_panels(Decomposer *d, const Node *b, int64_t width) {
            expr_is(expr_mod(extent_of(b, -1), fixed(width)), 0);
 }
 
+/* The greater the power of two in x's stride along the depth, the fewer of the cache's sets a pass
+ * uses, and a long one overflows them. */
+static bool overflows_its_sets(Decomposer *d, const Node *x, int depth_axis) {
+    int64_t stride = traits_of(d->analysis, x)->strides[depth_axis];
+    return stride > 1 && expr_hint(extent_of(x, depth_axis)) > d->target.device->l2_bytes / 2 /
+                                                                   (stride & -stride) /
+                                                                   (int64_t)sizeof(float);
+}
+
 /* [..., k, ...] as [..., k / group, group, ...], with zeros to fill the last group. */
 static Node *split_into_groups(Node *x, int axis, int group) {
     Expr groups = expr_ceil_div(extent_of(x, axis), fixed(group)), none[MAX_RANK] = {0},
@@ -179,8 +188,8 @@ Node *gathered_for_panels(Decomposer *d, Node *a, const Multiplier *b) {
     const Traits *traits = traits_of(d->analysis, a);
     const int64_t *strides = traits->strides;
     int last = rank_of(a) - 1, row_axes = last - (int)b->attributes.contract.batch_axes;
-    bool steps_far = strides[last] && !steps_are_near(strides[last]) &&
-                     expr_hint(extent_of(a, last)) >= LEAST_DEPTH;
+    bool steps_far = strides[last] && expr_hint(extent_of(a, last)) >= LEAST_DEPTH &&
+                     (!steps_are_near(strides[last]) || overflows_its_sets(d, a, last));
     bool rows_compete =
         row_axes > 1 && strides[last - 2] && strides[last - 1] > strides[last - 2] &&
         strides[last - 1] % COMPETING_STRIDE == 0 && expr_hint(extent_of(a, last - 1)) > 1 &&
