@@ -5,14 +5,10 @@
 
 extern const Platform cuda_platform, hip_platform, opencl_platform;
 
-#define MMA \
-    {MATRIX_MMA, F16, 16, 8, 16}, {MATRIX_MMA, BF16, 16, 8, 16}, {MATRIX_MMA, I8, 16, 8, 32}, \
-        {MATRIX_MMA, F32, 16, 8, 8},
-static const MatrixInstruction mma[] = {MMA};
-
-static const MatrixInstruction wgmma[] = {MMA{MATRIX_WGMMA, F16, 64, 8, 16},
-                                          {MATRIX_WGMMA, BF16, 64, 8, 16},
-                                          {MATRIX_WGMMA, I8, 64, 8, 32}};
+static const MatrixInstruction mma[] = {{MATRIX_MMA, F16, 16, 8, 16},
+                                        {MATRIX_MMA, BF16, 16, 8, 16},
+                                        {MATRIX_MMA, I8, 16, 8, 32},
+                                        {MATRIX_MMA, F32, 16, 8, 8}};
 
 static const MatrixInstruction cdna2[] = {
     {MATRIX_MFMA, F16, 16, 16, 16}, {MATRIX_MFMA, F16, 32, 32, 8}, {MATRIX_MFMA, BF16, 16, 16, 16},
@@ -37,19 +33,15 @@ typedef struct {
 } GpuTarget;
 
 /* As on the CPU, a multiplication and an addition are fused only where the source says so. */
-#define NVIDIA(name, architecture, about, units, unit_shared_kib, l2_mib, instructions, ...) \
+#define NVIDIA(name, about, units, unit_shared_kib, l2_mib, ...) \
     { \
-        name, about, l2_mib, {"--gpu-architecture=" architecture, "--fmad=false", "-w"}, { \
+        name, about, l2_mib, {"--gpu-architecture=" name, "--fmad=false", "-w"}, { \
             &cuda_platform, 32, 1024, ((unit_shared_kib)-1) << 10, (unit_shared_kib) << 10, 255, \
-                64 << 10, units, 0, instructions, COUNT_OF(instructions), true, __VA_ARGS__ \
+                64 << 10, units, 0, mma, COUNT_OF(mma), true, __VA_ARGS__ \
         } \
     }
-#define AMPERE(name, about, units, unit_shared_kib, l2_mib, virtual) \
-    NVIDIA(name, name, about, units, unit_shared_kib, l2_mib, mma, .is_virtual = (virtual))
-/* Or later. The instructions that one architecture alone has need a suffix to its name. */
-#define HOPPER(name, about, units, unit_shared_kib, l2_mib, instructions, suffix) \
-    NVIDIA(name, name suffix, about, units, unit_shared_kib, l2_mib, instructions, \
-           .overlaps_launches = true, .cluster_blocks = 8)
+#define AMPERE(...) NVIDIA(__VA_ARGS__, .is_virtual = false)
+#define FROM_HOPPER(...) NVIDIA(__VA_ARGS__, .overlaps_launches = true, .cluster_blocks = 8)
 
 #define AMD(name, about, l2_mib, ...) \
     { \
@@ -68,17 +60,17 @@ typedef struct {
 /* An OpenCL device gets what every one of version 1.2 has in practice. */
 // clang-format off
 static const GpuTarget gpu_targets[] = {
-    AMPERE("sm_80",   "Ampere: A100",           108, 164,  40, false),
-    AMPERE("sm_86",   "Ampere: A10, RTX 30",     72, 100,   6, false),
-    AMPERE("sm_87",   "Ampere: Orin",            16, 164,   4, false),
-    AMPERE("sm_89",   "Ada: L4, L40, RTX 40",   128, 100,  48, false),
-    HOPPER("sm_90",   "Hopper: H100, H200",     132, 228,  50, wgmma, "a"),
-    HOPPER("sm_100",  "Blackwell: B200",        148, 228, 126, mma, ""),
-    HOPPER("sm_103",  "Blackwell: B300",        148, 228, 126, mma, ""),
-    HOPPER("sm_110",  "Blackwell: Thor",         20, 228,  32, mma, ""),
-    HOPPER("sm_120",  "Blackwell: RTX 50",      170, 100,  96, mma, ""),
-    HOPPER("sm_121",  "Blackwell: GB10",         48, 100,  24, mma, ""),
-    AMPERE("compute_80", "Ampere or any later", 108, 100,  24, true),
+    AMPERE(     "sm_80",   "Ampere: A100",           108, 164,  40),
+    AMPERE(     "sm_86",   "Ampere: A10, RTX 30",     72, 100,   6),
+    AMPERE(     "sm_87",   "Ampere: Orin",            16, 164,   4),
+    AMPERE(     "sm_89",   "Ada: L4, L40, RTX 40",   128, 100,  48),
+    FROM_HOPPER("sm_90",   "Hopper: H100, H200",     132, 228,  50),
+    FROM_HOPPER("sm_100",  "Blackwell: B200",        148, 228, 126),
+    FROM_HOPPER("sm_103",  "Blackwell: B300",        148, 228, 126),
+    FROM_HOPPER("sm_110",  "Blackwell: Thor",         20, 228,  32),
+    FROM_HOPPER("sm_120",  "Blackwell: RTX 50",      170, 100,  96),
+    FROM_HOPPER("sm_121",  "Blackwell: GB10",         48, 100,  24),
+    NVIDIA("compute_80", "Ampere or any later", 108, 100,  24, .is_virtual = true),
     CDNA("gfx90a",  "CDNA 2: MI200",   104,  64, 8, cdna2, 0),
     CDNA("gfx942",  "CDNA 3: MI300",   304,  64, 4, cdna3, 0),
     CDNA("gfx950",  "CDNA 4: MI350",   256, 160, 4, cdna3, 20),

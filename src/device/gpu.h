@@ -8,13 +8,10 @@
 /* How the operands' elements are spread over a wave's lanes. */
 typedef enum {
     MATRIX_MMA,
-    MATRIX_WGMMA, /* four warps multiply from shared memory, and `n` is the least of its widths */
     MATRIX_MFMA,
     MATRIX_WMMA, /* RDNA 3's */
     MATRIX_WMMA_4,
 } MatrixLayout;
-
-enum { WARPGROUP_WAVES = 4, WARPGROUP_ROWS = 64 };
 
 /* A tensor core's, or AMD's matrix core's. One wave computes D[m, n] += A[m, k] * B[k, n], in f32
  * or, for integers, in i32. */

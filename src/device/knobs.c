@@ -16,19 +16,11 @@ static bool limits_waves(const Device *device) {
     return device->gpu && device->gpu->most_waves_per_eu;
 }
 
-static bool has_layout(const Device *device, MatrixLayout layout) {
+static bool has_mfma(const Device *device) {
     for (int i = 0; device->gpu && i < device->gpu->matrix_instruction_count; i++)
-        if (device->gpu->matrix_instructions[i].layout == layout)
+        if (device->gpu->matrix_instructions[i].layout == MATRIX_MFMA)
             return true;
     return false;
-}
-
-static bool has_mfma(const Device *device) {
-    return has_layout(device, MATRIX_MFMA);
-}
-
-static bool has_wgmma(const Device *device) {
-    return has_layout(device, MATRIX_WGMMA);
 }
 
 #define AMOUNTS(...) \
@@ -82,7 +74,6 @@ static const struct {
               AMOUNTS(1, 2, 3, 4, 6, 8, 16, 32, 64)}},
     {is_gpu, {KNOB_GROUP_SIZE, "team", "threads that share a row's reduction",
               AMOUNTS(1, 2, 4, 8, 16, 32, 64, 128, 256)}},
-    {has_wgmma, {KNOB_WARPGROUPS, "wgmma", "whether four warps multiply together", AMOUNTS(0, 1)}},
 };
 // clang-format on
 

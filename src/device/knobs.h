@@ -28,7 +28,6 @@ typedef enum {
     KNOB_VECTOR_WIDTH,
     KNOB_SPLIT_K,
     KNOB_GROUP_SIZE,
-    KNOB_WARPGROUPS,
     KNOB_COUNT
 } Knob;
 

@@ -259,7 +259,7 @@ static void try_instruction(Trials *trials, const MatrixInstruction *instruction
                     lies_across ? "input" : "weight", name,
                     lies_across ? "" : "seed=1 range=[-127, 127]", lies_across ? "1, 0" : "0, 1",
                     sum, sum);
-    if (dtype == F16 && instruction->layout != MATRIX_WGMMA && !lies_across)
+    if (dtype == F16 && !lies_across)
         trials_add_text(trials, "%%0 = input \"q\" f16[1, 1, 70, 24]\n"
                                 "%%1 = cast(%%0) dtype=f32\n"
                                 "%%2 = attention(%%1, %%1, %%1) scale=0.2 operands=f16\n");
@@ -283,8 +283,6 @@ TEST(every_matrix_instruction_with_either_kpack) {
             for (wanted.kpack = 1; wanted.kpack <= 2 && instruction->operand != F32;
                  wanted.kpack++) {
                 wanted.stages = 2 * wanted.kpack;
-                wanted.depth =
-                    instruction->layout == MATRIX_WGMMA ? instruction->k << wanted.kpack : 64;
                 try_instruction(trials, instruction, j % 2 == wanted.kpack % 2);
             }
         }

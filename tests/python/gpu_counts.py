@@ -15,7 +15,7 @@ import torch
 from gpus import STAND_IN, require_compiler, require_program
 from helpers import ROOT, export, taper, taper_json
 
-MATRIX = re.compile(r"\b[HI]G?MMA\.|v_mfma_|v_wmma_")
+MATRIX = re.compile(r"\b[HI]MMA\.|v_mfma_|v_wmma_")
 
 
 def output_of(*command, env=None):

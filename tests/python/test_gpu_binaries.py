@@ -19,9 +19,9 @@ from quantizing import Residual
 
 TARGETS = ["sm_80", "sm_90", "sm_120", "gfx90a", "gfx942", "gfx1100"]
 MATRIX_INSTRUCTIONS = {
-    "fp16": r"HG?MMA\.\w+\.F32 |v_(mfma|wmma)_f32_\w+f16",
-    "bf16": r"HG?MMA\.\w+\.F32\.BF16|v_(mfma|wmma)_f32_\w+bf16",
-    "int8": r"IG?MMA\.\w+\.U8\.S8|v_(mfma|wmma)_i32_\w+iu?8",
+    "fp16": r"HMMA\.\w+\.F32 |v_(mfma|wmma)_f32_\w+f16",
+    "bf16": r"HMMA\.\w+\.F32\.BF16|v_(mfma|wmma)_f32_\w+bf16",
+    "int8": r"IMMA\.\w+\.U8\.S8|v_(mfma|wmma)_i32_\w+iu?8",
 }
 
 
@@ -128,7 +128,7 @@ def test_inference(name, precision, target, file_of, tmp_path):
     for launch in products:
         code = kernels[launch["kernel"]]
         assert re.search(wanted, code), launch
-        assert re.search(r"LDSM|GMMA", code) or not target.startswith("sm_"), launch
+        assert "LDSM" in code or not target.startswith("sm_"), launch
 
 
 @pytest.mark.full(seconds=10)
@@ -211,8 +211,6 @@ def test_common_knobs_reach_the_machine_code(tmp_path):
     assert len(code(splits=3)) == 2
     [clustered] = code(splits=2).values()
     assert "UCGABAR" in clustered and "UCGABAR" not in usual
-    grouped = code(matrix_instr_nonkdim=64)[0]
-    assert "HGMMA.64x64x16" in grouped and "LDSM" in usual and "LDSM" not in grouped
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])

@@ -115,7 +115,7 @@ def compiled_source(monkeypatch, folder):
 
 def assert_matrix_instructions(log, gpu, dtype):
     if gpu[1] != "opencl":
-        calls = re.findall(r"^ +(?:matrix_\d+x\d+x\d+|GROUP_MATRIX)_(\w+)\(", log.read_text(), re.M)
+        calls = re.findall(r"^ +matrix_\d+x\d+x\d+_(\w+)\(", log.read_text(), re.M)
         assert calls and set(calls) <= set(dtype.split()), calls
 
 

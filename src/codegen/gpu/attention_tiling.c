@@ -218,7 +218,7 @@ const char *gpu_tile_attention(const Gpu *gpu, const Kernel *kernel, const GpuSc
                      .cluster = gpu_splits_in_cluster(gpu, s) ? s->splits : 1};
     if (s->matrix_instr_nonkdim) {
         common.instruction = gpu_instruction(gpu, product, s->matrix_instr_nonkdim);
-        if (!common.instruction || tiling_has(&common, MATRIX_WGMMA))
+        if (!common.instruction)
             return "the device has no such matrix instruction for attention's operands";
     }
     common.held[0] = common.held[1] = common.instruction ? common.instruction->operand : common.sum;

@@ -8,13 +8,12 @@
  * measured with these kernels. */
 enum {
     MULTIPLIES = 128,    /* of f32 in a cycle */
-    MATRIX_BYTES = 2560, /* of the depth that a wave's matrix instructions multiply in a cycle */
-    WARPGROUP_BYTES = 4096,
-    SCHEDULERS = 4,     /* each issues an instruction in a cycle */
-    SHARED_BYTES = 128, /* read or written in a cycle */
-    GLOBAL_BYTES = 32,  /* from the second-level cache in a cycle, while all units ask */
-    LATENCY = 600,      /* cycles of a load from there */
-    STEP_CYCLES = 150,  /* from a barrier to the first product, which other blocks can hide */
+    MATRIX_BYTES = 2560, /* of the depth that mma.sync multiplies in a cycle */
+    SCHEDULERS = 4,      /* each issues an instruction in a cycle */
+    SHARED_BYTES = 128,  /* read or written in a cycle */
+    GLOBAL_BYTES = 32,   /* from the second-level cache in a cycle, while all units ask */
+    LATENCY = 600,       /* cycles of a load from there */
+    STEP_CYCLES = 150,   /* from a barrier to the first product, which other blocks can hide */
     BARRIER_CYCLES = 60,
     CLUSTER_CYCLES = 1500, /* its two barriers, and the reads of other blocks between them */
     LAUNCH_CYCLES = 4000,  /* a split's second launch */

@@ -158,10 +158,6 @@ static void multiply_row(Builder *b, const Tiling *t, Value sums, Value left, Va
 
 void gpu_multiply(Builder *b, const Tile *tile, Value stage) {
     const Tiling *t = tile->tiling;
-    if (tiling_has(t, MATRIX_WGMMA)) {
-        gpu_start_multiplying(b, tile, stage);
-        return;
-    }
     Value read = gpu_open_unrolled(b, "k", t->depth / t->read_depth / t->slices);
     Unit unit = gpu_declare_unit(b, t);
     Value rights = let(b, array_of(gpu_fragment_type(t, 1), t->column_fragments), "b", NULL);

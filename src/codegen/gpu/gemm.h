@@ -99,13 +99,8 @@ void gpu_read_fragment(Builder *b, const Tiling *tiling, const Unit *unit, int s
                        Value fragment, Value read, Value words);
 /* Adds the product of two such arrays to one fragment of sums. */
 void gpu_multiply_fragments(Builder *b, const Tiling *tiling, Value sums, Value left, Value right);
-/* Adds the product of the operands in this stage. A warpgroup only starts to. */
+/* Adds the product of the operands in this stage. */
 void gpu_multiply(Builder *b, const Tile *tile, Value stage);
-
-/* warpgroups.c */
-void gpu_start_multiplying(Builder *b, const Tile *tile, Value stage);
-/* Waits until only so many steps' instructions are under way. */
-void gpu_await_products(Builder *b, int steps);
 
 /* pipeline.c */
 typedef struct {

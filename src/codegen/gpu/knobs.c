@@ -1,20 +1,6 @@
 #include "codegen/gpu/knobs.h"
 
-#include "codegen/gpu/tiling.h"
-
 enum { THREADS_WITHOUT_WAVES = 32 };
-
-/* Unasked, a tile or a block that is too small for a warpgroup does without. */
-static void choose_warpgroups(const Gpu *gpu, const Kernel *kernel, const Setting *wanted,
-                              Setting *used, GpuSchedule *s) {
-    Contraction c;
-    if (!gpu_find_contraction(kernel, &c) || !gpu_instruction(gpu, c.products[0], WARPGROUP_ROWS))
-        return;
-    bool is_usual = s->matrix_instr_nonkdim == WARPGROUP_ROWS && s->rows >= WARPGROUP_ROWS &&
-                    s->threads >= WARPGROUP_WAVES * gpu->wave_width;
-    int rows = setting_take(wanted, used, KNOB_WARPGROUPS, is_usual) ? WARPGROUP_ROWS : 0;
-    s->matrix_instr_nonkdim = gpu_instruction(gpu, c.products[0], rows)->m;
-}
 
 GpuSchedule gpu_schedule_with(ExprPool *pool, const Device *device, const Kernel *kernel,
                               const Setting *wanted, Setting *used) {
@@ -43,7 +29,5 @@ GpuSchedule gpu_schedule_with(ExprPool *pool, const Device *device, const Kernel
     int waves = setting_take(wanted, used, KNOB_WAVES, schedule.threads / width);
     if (setting_has(wanted, KNOB_WAVES))
         schedule.threads = waves * width;
-    if (has_matrices && kernel->kind == KERNEL_MAP)
-        choose_warpgroups(device->gpu, kernel, wanted, used, &schedule);
     return schedule;
 }

@@ -3,8 +3,8 @@
  * A tile has lines, and a depth along each. One of the two directions is innermost, and is cut into
  * spans of at most 128 bytes. All the first spans come first. The offset is then swizzled: its bits
  * from the eighth on are XORed into those that number a span's grains. So whole lines and whole
- * columns of grains both lie in different banks, and nothing is padded. With grains of 16 bytes,
- * these are the layouts that wgmma reads. Every extent is a power of two. */
+ * columns of grains both lie in different banks, and nothing is padded. Every extent is a power of
+ * two. */
 #ifndef TAPER_CODEGEN_GPU_LAYOUT_H
 #define TAPER_CODEGEN_GPU_LAYOUT_H
 

@@ -59,7 +59,7 @@ const char *gpu_tile_packed(const Gpu *gpu, const Packed *p, const GpuSchedule *
         schedule->matrix_instr_nonkdim && p->input->dtype == I8 && p->chunk == TILED_CHUNK
             ? gpu_instruction(gpu, &product, schedule->matrix_instr_nonkdim)
             : NULL;
-    if (!instruction || instruction->layout == MATRIX_WGMMA)
+    if (!instruction)
         return "the device has no such matrix instruction for the chunks";
     Contraction bytes = p->contraction;
     bytes.products[0] = &product;

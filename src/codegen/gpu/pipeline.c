@@ -46,7 +46,7 @@ Pipeline gpu_start_pipeline_of(Builder *b, Tile *tile, const Loader *loaders, in
     Expr depth = kernel_count(b->kernel, tile->contraction->depth);
     Expr steps = expr_ceil_div(depth, fixed(stride));
     Pipeline p = {tile, .count = count, .whole = expr_same(expr_times(steps, stride), depth), steps,
-                  .ahead = tiling_steps_ahead(t)};
+                  .ahead = t->stages - 1};
     if (expr_high(steps) <= t->stages)
         p.ahead = (int)expr_high(steps);
     unsigned early = 0;
@@ -96,8 +96,6 @@ static void deposit(Builder *b, const Pipeline *p, Value step, Value stage) {
 static void await_stage(Builder *b, const Pipeline *p, int later) {
     if (p->direct)
         gpu_await_copies(b, later);
-    if (tiling_has(p->tile->tiling, MATRIX_WGMMA))
-        PERFORM(b, "publish_shared", ANY_DTYPE, NULL);
     gpu_barrier(b);
 }
 
@@ -110,28 +108,21 @@ static void step_in_one_stage(Builder *b, const Pipeline *p, Value step) {
         gpu_commit_copies(b);
     await_stage(b, p, 0);
     multiply(b, p, stage);
-    if (tiling_has(p->tile->tiling, MATRIX_WGMMA))
-        gpu_await_products(b, 0);
 }
 
 static void step_in_ring(Builder *b, const Pipeline *p, Value step) {
     const Tiling *t = p->tile->tiling;
-    bool is_asynchronous = tiling_has(t, MATRIX_WGMMA), refills = expr_high(p->steps) > p->ahead;
+    bool refills = expr_high(p->steps) > p->ahead;
     Value next = ir_plus(step, p->ahead), used = stage_of(b, "used", t, step);
     Value filled = refills ? stage_of(b, "filled", t, next) : NULL;
     await_stage(b, p, p->ahead - 1);
-    if (is_asynchronous)
-        multiply(b, p, used);
     if (refills)
         refill(b, p, next, filled);
     if (p->direct)
         gpu_commit_copies(b);
-    if (!is_asynchronous)
-        multiply(b, p, used);
+    multiply(b, p, used);
     if (refills)
         deposit(b, p, next, filled);
-    if (is_asynchronous)
-        gpu_await_products(b, refills ? t->stages - 1 - p->ahead : 1);
 }
 
 void gpu_run_pipeline(Builder *b, const Pipeline *p, const char *sums) {

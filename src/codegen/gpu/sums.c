@@ -1,8 +1,6 @@
 /* Which of a tile's sums each thread holds, and their way through shared memory. */
 #include "codegen/gpu/gemm.h"
 
-enum { WARP = 32 };
-
 Unit gpu_declare_unit(Builder *b, const Tiling *t) {
     Value unit = let(b, IR_TYPE(U32), "unit", ir_div(b->gpu->thread, t->unit_threads));
     Unit own = {.lane = let(b, IR_TYPE(U32), "lane", ir_mod(b->gpu->thread, t->unit_threads))};
@@ -31,11 +29,9 @@ static Position in_fragment(Builder *b, const Tiling *t, Value lane, Value e) {
     Value zero = number(b, 0);
     if (!t->instruction)
         return (Position){{zero, zero}, {zero, zero}};
-    if (tiling_has_pairs(t))
-        return (Position){
-            {ir_scale_add(ir_div(lane, WARP), 16, ir_div(ir_mod(lane, WARP), 4)),
-             ir_times(ir_mod(lane, 4), 2)},
-            {ir_times(ir_mod(ir_div(e, 2), 2), 8), ir_scale_add(ir_div(e, 4), 8, ir_mod(e, 2))}};
+    if (tiling_has(t, MATRIX_MMA))
+        return (Position){{ir_div(lane, 4), ir_times(ir_mod(lane, 4), 2)},
+                          {ir_times(ir_div(e, 2), 8), ir_mod(e, 2)}};
     int rows = matrix_adjoining_rows(t->instruction), columns = t->fragment_columns;
     Position at = {
         {ir_times(ir_div(lane, columns), rows), ir_mod(lane, columns)},
@@ -70,16 +66,10 @@ OneSum gpu_open_sums(Builder *b, const Tile *tile) {
 }
 
 void gpu_end_sums(Builder *b, const Tile *tile) {
-    bool is_asynchronous = tiling_has(tile->tiling, MATRIX_WGMMA);
-    if (is_asynchronous)
-        gpu_await_products(b, 0);
-    else if (!tile->shifts)
+    if (!tile->shifts)
         return;
     OneSum at = gpu_open_sums(b, tile);
-    if (is_asynchronous)
-        PERFORM(b, "ARRIVED", tile->tiling->sum, at.sum);
-    else
-        assign(b, at.sum, combine(b, OP_sub, I32, at.sum, at.shift));
+    assign(b, at.sum, combine(b, OP_sub, I32, at.sum, at.shift));
     close_scopes(b, 3);
 }
 

@@ -88,20 +88,15 @@ typedef struct {
 static StepCost estimate_step(const Tiling *t, const Loading *loading, int threads,
                               double bandwidth) {
     int bytes = dtype_info[t->held[1]].bytes;
-    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
     double depth_bytes = (double)t->depth * bytes, warps = threads / 32.;
     double work = (double)t->rows * t->columns * t->parts * depth_bytes;
-    double multiplying = work / (is_grouped       ? WARPGROUP_BYTES
-                                 : t->instruction ? MATRIX_BYTES
-                                                  : 4 * MULTIPLIES);
+    double multiplying = work / (t->instruction ? MATRIX_BYTES : 4 * MULTIPLIES);
     double lines = t->row_fragments * t->fragment_rows + t->column_fragments * t->fragment_columns;
     /* Threads that read the same line share the read, which halves its cost. */
     double reads = lines * t->row_units * t->column_units * depth_bytes / SHARED_BYTES /
                    (t->instruction ? 1 : 2);
     double instructions = loading->instructions + STEP_INSTRUCTIONS * warps;
-    if (!is_grouped)
-        instructions +=
-            t->instruction ? multiplying + reads / 4 : SCHEDULERS * multiplying + reads / 2;
+    instructions += t->instruction ? multiplying + reads / 4 : SCHEDULERS * multiplying + reads / 2;
     double busy = fmax(fmax(multiplying, reads + loading->bytes / SHARED_BYTES),
                        fmax(loading->bytes / bandwidth, instructions / SCHEDULERS));
     /* A warp has one scheduler's share of the arithmetic, and issues every other cycle. */
@@ -120,7 +115,7 @@ static double estimate(const Search *s, const GpuSchedule *schedule, const Tilin
     double resident = count_resident(s->gpu, t, schedule->threads, loading.registers);
     double turns = ceil(rounds / resident), idle = rounds * s->gpu->units / blocks;
     StepCost step = estimate_step(t, &loading, schedule->threads, GLOBAL_BYTES * fmin(idle, 2));
-    double waiting = steps <= t->stages ? 0 : LATENCY / fmax(tiling_steps_ahead(t), 0.5);
+    double waiting = steps <= t->stages ? 0 : LATENCY / fmax(t->stages - 1, 0.5);
     double ending = results * 4 * (2. * t->slices / SHARED_BYTES + 1. / GLOBAL_BYTES / t->cluster);
     double chain = LATENCY + steps * fmax(step.alone, waiting) +
                    results / schedule->threads * (4 * t->slices + 16. / t->cluster);
@@ -211,9 +206,6 @@ bool gpu_schedule_of_tiles(const Gpu *gpu, const Kernel *kernel, GpuSchedule *sc
         start.kpack = 1; /* which allows shallower steps */
         search_tiles(&s, start);
     }
-    start.matrix_instr_nonkdim = WARPGROUP_ROWS;
-    if (gpu_instruction(gpu, s.contraction.products[0], WARPGROUP_ROWS))
-        search_tiles(&s, start);
     *schedule = s.best;
     return isfinite(s.best_cycles);
 }

@@ -37,37 +37,33 @@ static void choose_fragments(const Gpu *gpu, const Formula *product, Tiling *t) 
     bool bytes = operand_dtype(product, 0) == U8 && operand_dtype(product, 1) == I8;
     for (int side = 0; side < 2; side++)
         t->held[side] = instruction || bytes ? operand_dtype(product, side) : t->sum;
-    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
-    t->kpack = is_grouped || tiling_has(t, MATRIX_WMMA) ? 1 : t->kpack;
-    t->unit_threads = instruction ? gpu->wave_width * (is_grouped ? WARPGROUP_WAVES : 1) : 1;
+    t->kpack = tiling_has(t, MATRIX_WMMA) ? 1 : t->kpack;
+    t->unit_threads = instruction ? gpu->wave_width : 1;
     t->fragment_rows = instruction ? instruction->m : 1;
     t->fragment_columns = instruction ? instruction->n : 1;
     t->read_depth =
         instruction ? instruction->k * t->kpack : ACCESS_BYTES / dtype_info[t->held[1]].bytes;
 }
 
-/* A warpgroup's instruction is as wide as its share, and the wider the fewer bytes it reads. */
 static bool share_among_units(int threads, Tiling *t) {
     int rows = t->rows, columns = t->columns, reads = t->depth / t->read_depth;
     int enough = t->instruction ? WAVE_RESULTS : THREAD_RESULTS * 4 / dtype_info[t->sum].bytes;
-    bool is_grouped = tiling_has(t, MATRIX_WGMMA);
     if (rows < t->fragment_rows || columns < t->fragment_columns || !reads ||
         threads < t->unit_threads)
         return false;
     t->slices = 1;
     for (int units = threads / t->unit_threads; units > 1; units /= 2) {
         bool tall = rows > t->fragment_rows, wide = columns > t->fragment_columns;
-        bool is_small = rows * columns * t->parts <= enough * (is_grouped ? 2 : 1);
+        bool is_small = rows * columns * t->parts <= enough;
         if (t->slices < reads && (is_small || !(tall || wide)))
             t->slices *= 2;
-        else if (wide && (!tall || (columns * t->parts >= rows && !is_grouped)))
+        else if (wide && (!tall || columns * t->parts >= rows))
             columns /= 2;
         else if (tall)
             rows /= 2;
         else
             return false;
     }
-    t->fragment_columns = is_grouped ? columns : t->fragment_columns;
     t->fragment_sums = t->fragment_rows * t->fragment_columns / t->unit_threads;
     t->row_units = t->rows / rows;
     t->column_units = t->columns / columns;
@@ -78,14 +74,10 @@ static bool share_among_units(int threads, Tiling *t) {
 
 /* An operand keeps its order in global memory if the instruction's reads can transpose it. */
 static void lay_out_operands(const Contraction *c, Tiling *t) {
-    int alignment = tiling_has(t, MATRIX_WGMMA) ? 8 * BANK_ROW_BYTES : BANK_ROW_BYTES;
     t->stage_bytes = 0;
     for (int side = 0; side < 2; side++) {
         int lines = side ? t->columns : t->rows, bytes = dtype_info[t->held[side]].bytes;
-        bool transposes = tiling_has(t, MATRIX_MMA)
-                              ? bytes > 1
-                              : tiling_has(t, MATRIX_WGMMA) && bytes == 2 && lines >= 16;
-        bool is_across = transposes && c->lies_across[side];
+        bool is_across = tiling_has(t, MATRIX_MMA) && bytes > 1 && c->lies_across[side];
         Layout *l = &t->operands[side];
         *l = (Layout){t->held[side],
                       lines,
@@ -94,7 +86,8 @@ static void lay_out_operands(const Contraction *c, Tiling *t) {
                       is_across ? 8 * bytes : ACCESS_BYTES,
                       .offset = t->stage_bytes};
         t->stage_bytes +=
-            (int)ceil_div((int64_t)layout_bytes(l) * (side ? t->parts : 1), alignment) * alignment;
+            (int)ceil_div((int64_t)layout_bytes(l) * (side ? t->parts : 1), BANK_ROW_BYTES) *
+            BANK_ROW_BYTES;
     }
 }
 
@@ -102,10 +95,10 @@ static void lay_out_operands(const Contraction *c, Tiling *t) {
 static int grain_of_results(const Tiling *t) {
     int piece = t->column_units * dtype_info[t->sum].bytes, apart = 1;
     if (t->instruction && tiling_store_width(t) > 1) {
-        piece = tiling_has_pairs(t) ? 32 : ACCESS_BYTES;
+        piece = tiling_has(t, MATRIX_MMA) ? 32 : ACCESS_BYTES;
     } else if (t->instruction) {
-        piece = tiling_has_pairs(t) ? 32 : 64;
-        apart = tiling_has_pairs(t) ? 2 : matrix_adjoining_rows(t->instruction);
+        piece = tiling_has(t, MATRIX_MMA) ? 32 : 64;
+        apart = tiling_has(t, MATRIX_MMA) ? 2 : matrix_adjoining_rows(t->instruction);
     } else if (t->results.is_across) {
         piece = ACCESS_BYTES;
     }

@@ -1,6 +1,6 @@
 /* What follows from a schedule of tiles: who multiplies which part, and the use of shared memory.
  *
- * A unit is the threads that make a matrix instruction together, or else one thread. It has a grid
+ * A unit is a wave with a matrix instruction, or else one thread. It has a grid
  * of fragments, which alternate with the other units' along both sides of the tile. If a tile is
  * too small for all the units, they form slices that take turns along the depth. The parts of the
  * second operand count as further columns, and each has a layout's bytes after the one before. */
@@ -50,14 +50,9 @@ static inline bool tiling_is_swapped(const Tiling *t) {
     return t->is_chained && t->instruction && !tiling_has(t, MATRIX_MMA);
 }
 
-/* Whether a lane holds sums of neighbouring columns in twos, as NVIDIA's do. */
-static inline bool tiling_has_pairs(const Tiling *t) {
-    return tiling_has(t, MATRIX_MMA) || tiling_has(t, MATRIX_WGMMA);
-}
-
 /* How many of a lane's sums adjoin among the results in shared memory. */
 static inline int tiling_store_width(const Tiling *t) {
-    if (tiling_has_pairs(t))
+    if (tiling_has(t, MATRIX_MMA))
         return t->results.is_across ? 1 : 2;
     bool adjoin = t->instruction && t->results.is_across != tiling_is_swapped(t);
     return adjoin && matrix_adjoining_rows(t->instruction) > 1 ? 4 : 1;
@@ -74,12 +69,6 @@ static inline int tiling_pass_rows(const Tiling *t) {
 static inline int tiling_bytes(const Tiling *t) {
     int stages = t->stages * t->stage_bytes;
     return stages > t->result_bytes ? stages : t->result_bytes;
-}
-
-/* How many steps are being fetched while one is multiplied. With stages to spare, a warpgroup's
- * instructions run on into the next step, and their stage is not free until then. */
-static inline int tiling_steps_ahead(const Tiling *t) {
-    return t->stages - 1 - (tiling_has(t, MATRIX_WGMMA) && t->stages >= 4);
 }
 
 #endif

@@ -13,7 +13,7 @@ INLINE i32 claim(i32 *word, i32 value) {
 
 /* The tests' emulator has its own wrappers for assembly. */
 #ifndef TAPER_EMULATED
-#define DYNAMIC_SHARED(name) extern __shared__ ALIGNED(1024) u8 name[]
+#define DYNAMIC_SHARED(name) extern __shared__ ALIGNED(128) u8 name[]
 
 INLINE f32 from_f16(u16 bits) {
     f32 x;

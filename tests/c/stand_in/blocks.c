@@ -13,14 +13,9 @@
 
 /* Stacks are not a power of two apart, or all would meet in a few sets of the cache. */
 enum { STACK_BYTES = (256 << 10) + 320, MOST_COPIES = 1024, COPY_BYTES = 16 };
-/* A block's dynamic shared memory ends, to the next KiB, where a guard starts. */
-enum {
-    MOST_PRODUCTS = 128,
-    SHARED_ROOM = 256 << 10,
-    SHARED_ALIGNMENT = 1024,
-    GUARD_BYTES = 64 << 10
-};
-enum { ALL_THREADS = MOST_CLUSTERED * MOST_THREADS, WARPGROUP = 128 };
+/* A block's dynamic shared memory ends, to the next 128 bytes, where a guard starts. */
+enum { SHARED_ROOM = 256 << 10, SHARED_ALIGNMENT = 128, GUARD_BYTES = 64 << 10 };
+enum { ALL_THREADS = MOST_CLUSTERED * MOST_THREADS };
 
 typedef enum {
     READY,
@@ -39,22 +34,15 @@ typedef struct {
     int group, size;
 } Copy;
 
-/* A wgmma that has not read its operands. */
-typedef struct {
-    EmulatedProduct product;
-    int group;
-} Product;
-
 typedef struct {
     Copy copies[MOST_COPIES];
-    Product products[MOST_PRODUCTS];
     char stack[STACK_BYTES];
 } ThreadMemory;
 
 typedef struct {
     Fiber fiber;
     State state;
-    int copy_count, groups, product_count, product_groups;
+    int copy_count, groups;
     bool has_awaited;
     ThreadMemory *memory;
 } Thread;
@@ -152,38 +140,6 @@ static void load_matrices(unsigned *to, const void *row, int count, int transpos
     for (int i = 0; i < count; i++, rows += 8)
         to[i] = transposes ? rows[pair][line] | (unsigned)rows[pair + 1][line] << 16
                            : rows[line][pair] | (unsigned)rows[line][pair + 1] << 16;
-}
-
-static void do_product(const EmulatedProduct *product) {
-    if (!matrix_of_group(product, (int)(gpu.current - gpu.threads) % WARPGROUP,
-                         gpu.grid->module->shared, gpu.grid->shape.shared_bytes))
-        abandon(ILLEGAL_ADDRESS, "a product of what is outside shared memory");
-}
-
-/* It may read its operands at any moment until the wait. Launches differ in which. */
-static void product_start(const EmulatedProduct *product) {
-    Thread *thread = gpu.current;
-    if (thread->product_count == MOST_PRODUCTS || gpu.is_reversed)
-        do_product(product);
-    else
-        thread->memory->products[thread->product_count++] =
-            (Product){*product, thread->product_groups};
-}
-
-static void products_commit(void) {
-    gpu.current->product_groups++;
-}
-
-static void products_wait(int groups) {
-    Thread *thread = gpu.current;
-    Product *products = thread->memory->products;
-    int left = 0;
-    for (int i = 0; i < thread->product_count; i++)
-        if (products[i].group < thread->product_groups - groups)
-            do_product(&products[i].product);
-        else
-            products[left++] = products[i];
-    thread->product_count = left;
 }
 
 static void cluster_barrier(void) {
@@ -352,15 +308,10 @@ int grid_run(const Grid *grid) {
     gpu.grid = grid;
     gpu.status = SUCCESS;
     gpu.is_reversed = __builtin_parityll(++gpu.launches); /* which no loop falls in step with */
-    *grid->module = (Emulated){{0},           {0},
-                               NULL,          barrier,
-                               shuffle,       multiply,
-                               copy_start,    copy_commit,
-                               copy_wait,     load_matrices,
-                               product_start, products_commit,
-                               products_wait, cluster_barrier,
-                               in_block,      await_launch,
-                               count_access};
+    *grid->module =
+        (Emulated){{0},          {0},         NULL,      barrier,       shuffle,         multiply,
+                   copy_start,   copy_commit, copy_wait, load_matrices, cluster_barrier, in_block,
+                   await_launch, count_access};
     struct sigaction before[SIGNAL_COUNT];
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_NODEFER},

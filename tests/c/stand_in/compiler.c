@@ -157,8 +157,6 @@ static CompilerStatus rtc_compile(CompilerProgram program, int flag_count, Compi
         if (strncmp(flags[i], option, strlen(option)) == 0)
             snprintf(head->target, sizeof head->target, "%s", flags[i] + strlen(option));
     }
-    if (strcmp(head->target, "sm_90a") == 0) /* the same GPU, with all its instructions */
-        head->target[strlen("sm_90")] = '\0';
     if (!head->target[0])
         return INVALID_OPTION;
     stand_in_log("compile %s\n%s\nend of source\n", head->target, compilation->source);

@@ -10,7 +10,7 @@ typedef enum {
     OPERANDS_U8_I8
 } EmulatedOperands;
 
-typedef enum { KIND_MMA, KIND_WGMMA, KIND_MFMA, KIND_WMMA, KIND_WMMA_4 } EmulatedKind;
+typedef enum { KIND_MMA, KIND_MFMA, KIND_WMMA, KIND_WMMA_4 } EmulatedKind;
 
 typedef struct {
     EmulatedKind kind;
@@ -18,14 +18,6 @@ typedef struct {
     int m, n, k;
     int flushes; /* takes subnormal operands of 16 bits for zeros */
 } EmulatedMatrix;
-
-/* A wgmma. Each operand has a descriptor, and may lie across the depth. */
-typedef struct {
-    EmulatedMatrix shape;
-    void *sums;
-    unsigned long long descriptors[2];
-    int is_across[2];
-} EmulatedProduct;
 
 /* Each module has one, named `emulated`, which the driver fills in. */
 typedef struct {
@@ -40,9 +32,6 @@ typedef struct {
     void (*copy_commit)(void);
     void (*copy_wait)(int groups);
     void (*load_matrices)(unsigned *to, const void *row, int count, int transposes);
-    void (*product_start)(const EmulatedProduct *product);
-    void (*products_commit)(void);
-    void (*products_wait)(int groups);
     void (*cluster_barrier)(void);
     unsigned char *(*in_block)(unsigned char *place, unsigned block);
     void (*await_launch)(void);

@@ -204,22 +204,4 @@ EMULATED_INLINE unsigned round_to_tf32(unsigned bits) {
 #define await_cluster() emulated.cluster_barrier()
 #define in_block(place, block) emulated.in_block(place, block)
 
-#define publish_shared() ((void)0)
-#define describe_tile(start, layout) ((layout) | ((start) - emulated.shared) >> 4)
-#define products_start() ((void)0)
-#define products_commit() emulated.products_commit()
-#define PRODUCTS_WAIT(groups) emulated.products_wait(groups)
-#define ARRIVED_f32(sum) ((void)0)
-#define ARRIVED_i32(sum) ((void)0)
-#define EMULATED_WGMMA(name, operands, depth) \
-    EMULATED_INLINE void GROUP_MATRIX_##name(int n, void *d, unsigned long long a, \
-                                             unsigned long long b, int left, int right) { \
-        EmulatedProduct product = {{KIND_WGMMA, operands, 64, n, depth}, d, {a, b}, {left, right}}; \
-        emulated.product_start(&product); \
-    }
-EMULATED_WGMMA(f16, OPERANDS_F16, 16)
-EMULATED_WGMMA(bf16, OPERANDS_BF16, 16)
-EMULATED_WGMMA(i8, OPERANDS_I8, 32)
-EMULATED_WGMMA(u8, OPERANDS_U8_I8, 32)
-
 #endif

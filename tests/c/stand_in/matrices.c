@@ -16,7 +16,7 @@ static bool is_integer(EmulatedMatrix shape) {
 }
 
 static int wave_of(EmulatedMatrix shape) {
-    return shape.kind == KIND_MFMA ? 64 : shape.kind == KIND_WGMMA ? 128 : 32;
+    return shape.kind == KIND_MFMA ? 64 : 32;
 }
 
 static DType dtype_of(EmulatedMatrix shape, int side) {
@@ -50,9 +50,7 @@ static Element sum_element(EmulatedMatrix shape, int lane, int index) {
         return (Element){8 * (index / 4) + 4 * (lane / shape.n) + index % 4, lane % shape.n};
     case KIND_WMMA: return (Element){2 * index + lane / 16, lane % 16};
     case KIND_WMMA_4: return (Element){8 * (lane / 16) + index, lane % 16};
-    default:
-        return (Element){16 * (lane / 32) + lane % 32 / 4 + 8 * (index / 2 % 2),
-                         8 * (index / 4) + 2 * (lane % 4) + index % 2};
+    default: return (Element){lane / 4 + 8 * (index / 2), 2 * (lane % 4) + index % 2};
     }
 }
 
@@ -99,45 +97,4 @@ void matrix_take(const Operands *operands, EmulatedMatrix shape, int lane, void 
         Element at = sum_element(shape, lane, i);
         add_products(shape, operands->a[at.row], operands->b[at.column], d, i);
     }
-}
-
-/* By the manual's canonical layouts for a descriptor with a swizzle. */
-static size_t described_offset(uint64_t descriptor, bool is_across, size_t bytes, size_t line,
-                               size_t k) {
-    size_t start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
-    size_t stride = (descriptor >> 32 & 0x3fff) << 4, span = (size_t)256 >> (descriptor >> 62);
-    size_t offset = is_across ? line * bytes / span * leading + line * bytes % span +
-                                    k / 8 * stride + k % 8 * span
-                              : line / 8 * stride + line % 8 * span + k * bytes;
-    offset += start;
-    return offset ^ (offset >> 7 << 4 & (span - 1));
-}
-
-static bool read_line(const EmulatedProduct *product, int side, int line,
-                      const unsigned char *shared, size_t shared_bytes, float *to) {
-    DType dtype = dtype_of(product->shape, side);
-    for (int k = 0; k < product->shape.k; k++) {
-        size_t offset = described_offset(product->descriptors[side], product->is_across[side],
-                                         (size_t)dtype_info[dtype].bytes, (size_t)line, (size_t)k);
-        if (offset >= shared_bytes)
-            return false;
-        to[k] = element_of(product->shape, dtype, shared + offset, 0);
-    }
-    return true;
-}
-
-/* Each four sums are those of two rows and two columns. */
-bool matrix_of_group(const EmulatedProduct *product, int thread, const unsigned char *shared,
-                     size_t shared_bytes) {
-    EmulatedMatrix shape = product->shape;
-    float rows[2][32] = {0}, columns[2][32] = {0};
-    for (int i = 0; i < shape.n / 2; i++) {
-        Element at = sum_element(shape, thread, i);
-        if (i < 4 && !read_line(product, 0, at.row, shared, shared_bytes, rows[i / 2]))
-            return false;
-        if (i % 4 < 2 && !read_line(product, 1, at.column, shared, shared_bytes, columns[i % 2]))
-            return false;
-        add_products(shape, rows[i / 2 % 2], columns[i % 2], product->sums, i);
-    }
-    return true;
 }

@@ -115,8 +115,5 @@ typedef struct {
 
 void matrix_give(Operands *operands, EmulatedMatrix shape, int lane, const void *a, const void *b);
 void matrix_take(const Operands *operands, EmulatedMatrix shape, int lane, void *d);
-/* Adds to the sums of a warpgroup's thread. Returns false if an operand leaves shared memory. */
-bool matrix_of_group(const EmulatedProduct *product, int thread, const unsigned char *shared,
-                     size_t shared_bytes);
 
 #endif

@@ -17,7 +17,7 @@ static void change_a_knob(uint64_t *random, GpuSchedule *s) {
     case 6: s->columns = random_power(random, 2, 128); break;
     case 7: s->depth = random_power(random, 4, 128); break;
     case 8: s->stages = (int)random_int(random, 1, 5); break;
-    case 9: s->matrix_instr_nonkdim = random_power(random, 8, 64) & ~8; break;
+    case 9: s->matrix_instr_nonkdim = 16 * (int)random_int(random, 0, 2); break;
     case 10: s->kpack = (int)random_int(random, 1, 2); break;
     default: s->form = random_int(random, 0, 15) ? s->form : GPU_GROUPS;
     }

@@ -85,13 +85,10 @@ static void choose_samples(Job *job, Layer *layer) {
     for (int i = 1; i < layer->count; i++)
         layer->samples[i].rank = INFINITY;
     s.kpack = 2;
-    for (int wide = 0; wide <= (s.matrix_instr_nonkdim != 0); wide++) {
-        s.matrix_instr_nonkdim = !s.matrix_instr_nonkdim ? 0 : wide ? 64 : 16;
-        for (s.rows = 8; s.rows <= 256 && s.rows < 2 * rows; s.rows *= 2)
-            for (s.columns = 4; s.columns <= 256 && s.columns < 2 * columns; s.columns *= 2)
-                for (s.threads = 64; s.threads <= 512; s.threads *= 2)
-                    offer_pipelines(job, layer, s);
-    }
+    for (s.rows = 8; s.rows <= 256 && s.rows < 2 * rows; s.rows *= 2)
+        for (s.columns = 4; s.columns <= 256 && s.columns < 2 * columns; s.columns *= 2)
+            for (s.threads = 64; s.threads <= 512; s.threads *= 2)
+                offer_pipelines(job, layer, s);
     while (layer->count > 1 && isinf(layer->samples[layer->count - 1].rank))
         layer->count--;
 }
