@@ -96,6 +96,8 @@ static void count_steps(Builder *b, Ring *r) {
                    splits > 1 ? ir_add(first, index_variable(b, GPU_SPLIT)) : first);
     Value left = ir_operate(ir_div(ir_plus(seen, columns - 1), columns), IR_SUB, r->first);
     r->steps = let(b, IR_TYPE(INDEX), "steps", ir_div(ir_plus(left, splits - 1), splits));
+    if (a->most_steps > 2 && expr_is_fixed(work->length) && work->length.constant < INT32_MAX)
+        assign(b, r->steps, CALL_FOR(b, IR_TYPE(I32), "unknown", ANY_DTYPE, r->steps));
 }
 
 static Value tile_of(Builder *b, const Ring *r, Value step) {

@@ -42,6 +42,12 @@ INLINE f32 quick_exp2(f32 x) {
     return x;
 }
 
+/* NVRTC writes out a short loop whose count it knows, whatever its pragma says. */
+INLINE i32 unknown(i32 count) {
+    asm("" : "+r"(count));
+    return count;
+}
+
 /* The compiler would otherwise mix the constants that are added to it into its other terms. */
 INLINE u8 *pinned(u8 *shared) {
     u32 address = (u32)__cvta_generic_to_shared(shared);

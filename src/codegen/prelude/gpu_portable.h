@@ -48,12 +48,13 @@ INLINE u16 to_bf16(f32 x) {
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-/* Two rounded values in a word, a power that may be 0 where it is subnormal, and an address. */
+/* Two rounded values in a word, a power that may be 0 where it is subnormal, and two hints. */
 #ifndef HAS_QUICK_FORMS
 #define pair_f16(low, high) (to_f16(low) | (u32)to_f16(high) << 16)
 #define pair_bf16(low, high) (to_bf16(low) | (u32)to_bf16(high) << 16)
 #define quick_exp2 MATH_f32(exp2)
 #define pinned(shared) (shared)
+#define unknown(count) (count)
 #endif
 #define greater_number MATH_f32(fmax) /* which passes over a NaN */
 
