@@ -132,6 +132,7 @@ class _Shared24(TypedDict, total=False):
     mixed_precision: bool | None
     weights_only: bool | None
     per_tensor: bool | None
+    full_range: bool | None
     skip: Sequence[str] | None
     preset: Literal["x86", "xnnpack"] | None
     observer: Literal["histogram", "min-max", "moving-average"] | None

@@ -126,6 +126,7 @@ static void add_step(Builder *builder, Steps *steps, Step step, const char *sche
             2 * repeats *
             kernel_trips(kernel, kernel->axes | (*formula)->variables | (*formula)->over);
         launch.multiplies = (*formula)->operands[0]->dtype;
+        launch.has_short_sums = (*formula)->short_steps;
         if ((*formula)->code_bits) /* The product around it only scales its sums. */
             break;
     }

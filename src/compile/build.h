@@ -49,6 +49,7 @@ typedef struct {
     double flops, bytes;
     double product_flops; /* the part that contractions do */
     DType multiplies;     /* their first operand's */
+    bool has_short_sums;
 } Launch;
 
 typedef struct Plan Plan;

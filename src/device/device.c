@@ -88,6 +88,7 @@ DeviceList device_list(Arena *arena) {
                            .int8_depth = target->int8_depth,
                            .bf16_depth = target->bf16_depth,
                            .has_signed_dots = is_arm,
+                           .has_short_sums = target->needs.x86_level > 1 && target->int8_depth == 2,
                            .l1_bytes = l1_bytes && is_native ? l1_bytes : DEFAULT_L1_BYTES,
                            .l2_bytes = l2_bytes && is_native ? l2_bytes : DEFAULT_L2_BYTES,
                            .has_core_caches = true,

@@ -119,6 +119,7 @@ const Field attribute_fields[] = {
     FLAG(CONTRACT, "batch_inside", contract.batch_inside),
     VALUE(CONTRACT, "columns", contract.columns, EXPR, ZERO),
     VALUE(CONTRACT, "siblings", contract.siblings, INTEGER, ZERO),
+    VALUE(CONTRACT, "short_steps", contract.short_steps, INTEGER, ZERO),
     VALUE(REPEAT, "count", repeat.count, EXPR, REQUIRED),
     VALUE(REPEAT, "first", repeat.first, INTEGER, REQUIRED),
     FLAG(REPEAT, "parallel", repeat.parallel),

@@ -166,6 +166,7 @@ typedef union {
         int64_t batch_inside;           /* store the result as [M..., G..., n] */
         Expr columns;                   /* n */
         int64_t siblings;               /* how many more of the same `a` to compute in one pass */
+        int64_t short_steps;            /* along the depth, whose sums are sure to fit 16 bits */
     } contract;
     struct {
         Expr count;

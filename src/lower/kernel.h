@@ -63,6 +63,7 @@ struct Formula {
     bool wraps;          /* a check lets a negative index count from the end */
     bool takes_tf32;     /* a product may round its operands to 10 bits of fraction */
     int code_bits;       /* of a product whose second operand unpacks codes from a panel; else 0 */
+    int short_steps;     /* of a product of codes: see lower/int8/short_sums.h; or 0 */
     int site;            /* which of the kernel's sites to blame for a fault */
 };
 

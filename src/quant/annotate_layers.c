@@ -129,6 +129,7 @@ static QParams *weight_qparams(Annotator *annotator, Map *known, const Node *lay
     *qparams = add_qparams(quantizer, weight_name(weight), annotation->record->name);
     (*qparams)->dtype = I8;
     (*qparams)->bits = bits;
+    (*qparams)->short_steps = choice_of(quantizer, layer->id).short_steps;
     (*qparams)->most = (1 << (bits - 1)) - 1;
     if (options->preset == PRESET_X86 && !options->like_torchao)
         (*qparams)->least_scale = LEAST_WEIGHT_SCALE;

@@ -65,6 +65,7 @@ typedef struct QParams {
                   */
     bool only_looked_up;
     int bits, output_axis;
+    int short_steps; /* for which its codes keep to short sums (sets.h); or 0 */
     const struct QParams *input, *output; /* whose balance that layer takes in, or NULL */
     const RoundedWeight *rounded;         /* or NULL for the nearest codes */
 

@@ -9,6 +9,7 @@
 #include "graph/build.h"
 #include "graph/exchange.h"
 #include "quant/groups.h"
+#include "quant/sets.h"
 
 /* Below this a channel's weights vanish when they are folded. Left unrounded, they keep the norm's
  * statistics and gamma's gradient alive, and add as little to the output. */
@@ -126,6 +127,22 @@ static Node *with_learned_range(const Quantization *quantization, Node *x, Node 
     return op_surrogate(y, op_add(y, op_mul(factor, op_detach(slope))));
 }
 
+/* `rounded` stands for x, whose sets may pass their limit. Those that do move with the range, as a
+ * clamped value does, if `stretch` is given. */
+static Node *within_sets(const QParams *qparams, const Quantization *quantization, Node *x,
+                         Node *rounded, Node *stretch) {
+    Node *codes = round_trip_of(op_detach(x), quantization).clamped;
+    Node *fitted = fitted_sets(qparams, codes);
+    Node *y = op_detach(
+        op_mul(fitted, quantization_spread(quantization, quantization->scale, rank_of(x))));
+    if (stretch) {
+        Node *slope = op_where(op_binary(OP_eq, fitted, codes), op_like(y, 0), y);
+        rounded = op_add(rounded, op_mul(quantization_spread(quantization, stretch, rank_of(x)),
+                                         op_detach(slope)));
+    }
+    return op_surrogate(y, rounded);
+}
+
 /* x is in float32, as the qparams have it. */
 static Node *round_with(Applier *applier, Point point, Node *x) {
     const Faker *faker = (Faker *)applier;
@@ -155,9 +172,10 @@ static Node *round_with(Applier *applier, Point point, Node *x) {
         fit_stretched(&quantization, qparams, observer->latest, stretch);
     if (qparams->held.data)
         x = held_back(faker, qparams, &quantization, x);
-    return stretch && ranges_move(faker)
-               ? with_learned_range(&quantization, x, size_of_stretch(qparams, stretch))
-               : op_fake_quantize(x, &quantization);
+    stretch = stretch && ranges_move(faker) ? size_of_stretch(qparams, stretch) : NULL;
+    Node *y = stretch ? with_learned_range(&quantization, x, stretch)
+                      : op_fake_quantize(x, &quantization);
+    return qparams->short_steps ? within_sets(qparams, &quantization, x, y, stretch) : y;
 }
 
 /* Rounds x / factor, which may be NULL, and multiplies again. */

@@ -5,6 +5,7 @@
 #include "quant/gptq.h"
 
 #include "base/integer.h"
+#include "quant/sets.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -92,9 +93,13 @@ static float *feedback(Arena *arena, Gemm *gemm, const float *h, const Ranked *o
 }
 
 /* `steps` is where the value lies among the codes. Returns its code. */
-static float settle(const Panel *panel, int64_t at, float steps) {
+static float settle(const Panel *panel, int64_t row, int64_t column, float steps) {
     float code = nearest_code(steps, panel->least, panel->most);
-    panel->codes[at] = (int8_t)code;
+    int8_t *codes = panel->codes + row * panel->stride;
+    if (panel->sets.steps)
+        code = (float)code_that_fits(panel->sets, codes - panel->first, panel->first + column,
+                                     (int)code);
+    codes[column] = (int8_t)code;
     return code;
 }
 
@@ -117,10 +122,10 @@ static void round_with_feedback(Arena *arena, Gemm *gemm, const Panel *panel, co
                 add_scaled(owed, r[j * width + i], errors + i * rows, rows);
             const float *scale = column_scales(panel, order[j].column);
             for (int64_t row = 0; row < rows; row++, scale += apart) {
-                int64_t at = row * panel->stride + order[j].column;
-                float value = panel->values[at];
+                int64_t column = order[j].column;
+                float value = panel->values[row * panel->stride + column];
                 errors[j * rows + row] =
-                    value - *scale * settle(panel, at, (value + owed[row]) / *scale);
+                    value - *scale * settle(panel, row, column, (value + owed[row]) / *scale);
             }
         }
     }
@@ -147,7 +152,7 @@ void gptq_round(Arena *arena, Gemm *gemm, const Panel *panel, const float *h, do
     for (int64_t row = 0; !r && row < panel->rows; row++) {
         Panel line = rows_of(panel, row, 1);
         for (int64_t at = 0; at < width; at++)
-            settle(&line, at, line.values[at] / *column_scales(&line, at));
+            settle(&line, 0, at, line.values[at] / *column_scales(&line, at));
     }
     arena_free(scratch);
 }

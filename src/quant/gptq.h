@@ -3,6 +3,7 @@
 #ifndef TAPER_QUANT_GPTQ_H
 #define TAPER_QUANT_GPTQ_H
 
+#include "lower/int8/short_sums.h"
 #include "quant/products.h"
 
 static inline float nearest_code(float steps, float least, float most) {
@@ -19,6 +20,8 @@ typedef struct {
     int8_t *codes; /* laid out as the values */
     /* A whole row has a scale for each `group` columns, and the panel's first is its `first`. */
     int64_t group, first;
+    /* Of a whole row. With any steps, the codes fit them beforehand, and still do afterwards. */
+    Sets sets;
 } Panel;
 
 /* The first row's. Those of other rows lie `scale_stride` apart. */

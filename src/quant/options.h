@@ -29,6 +29,7 @@ typedef struct {
         group_size; /* of the weights that share a scale: 0 for none, or negative for the default */
     int cache_bits; /* of a KV cache: 8, 16 or 32; or 0 for the default */
     bool per_tensor;   /* one scale for a whole weight, and not one for each channel */
+    bool full_range;   /* of 8-bit weights, which then do not keep to short sums */
     bool weights_only; /* weight-only quantization: activations stay in float */
     /* Trains as torchao does, for comparison with it: from empty observers, and with a scale
      * formula that is not the one that is deployed. */

@@ -5,6 +5,7 @@
 #include "quant/conversion.h"
 #include "quant/groups.h"
 #include "quant/round.h"
+#include "quant/sets.h"
 #include "quant/values.h"
 
 /* A mask lies this far below zero at least, and so many times farther than the values beside it. */
@@ -51,7 +52,7 @@ static void widen_weights(const Planner *planner, Choice *plan, int first, int b
     for (int id = first; id < planner->observer->own->nodes.count; id++) {
         const QParams *qparams = weight_qparams_of(planner->observer, id);
         if (qparams && qparams->reader == first && plan[id].weight_bits < bits)
-            plan[id] = (Choice){bits, plan[id].float_input, why};
+            plan[id] = (Choice){bits, plan[id].float_input, .why = why};
     }
 }
 
@@ -63,6 +64,7 @@ void planner_widen(const Planner *planner, Choice *plan, const Switch *which, in
         return;
     }
     plan[which->layer].float_input = true;
+    plan[which->layer].short_steps = 0;
     plan[which->layer].why =
         plan[which->layer].weight_bits == FLOAT_BITS ? plan[which->layer].why : why;
     /* XNNPACK has no operator for codes of weights alone. */
@@ -105,6 +107,8 @@ Choice *planner_first_plan(Arena *arena, const Planner *planner) {
     int count = planner->observer->own->nodes.count;
     Screening screening = {planner, NEW_ARRAY(arena, Choice, count),
                            NEW_ARRAY(arena, double, count), NEW_ARRAY(arena, double, count)};
+    for (int id = 0; id < count; id++)
+        screening.plan[id].short_steps = useful_short_steps(planner->observer, id);
     visit_points(planner->observer, screen_point, &screening);
     return screening.plan;
 }
@@ -193,7 +197,8 @@ static void share_rounded(const Planner *planner, RoundedWeight *rounded) {
 
 /* Where the planner keeps the weight once it is rounded. */
 static void **slot_of(Planner *planner, const QParams *qparams) {
-    int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL};
+    int key[] = {qparams->source, qparams->reader, qparams->bits, qparams->input != NULL,
+                 qparams->short_steps};
     return map_slot(&planner->rounded, key, sizeof key);
 }
 

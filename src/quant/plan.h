@@ -13,6 +13,7 @@ typedef struct {
     int weight_bits;
     bool float_input;
     const char *why;
+    int short_steps; /* for which its weights keep to short sums; or 0 */
 } Choice;
 
 /* A rounding that a plan can give up: of a layer's input, or of weights, for all who read them. */
@@ -22,6 +23,7 @@ typedef struct {
     const char *name;   /* that would skip the layer: a file's text, so escape it */
     int weight_bits;    /* or 0 if it has no weights */
     double work, bytes; /* the layer's share of the model's */
+    int short_steps;
 } Switch;
 
 typedef struct {
@@ -63,7 +65,7 @@ Planner *planner_create(Arena *arena, const Quantizer *quantizer, const CompileO
 /* All that the options ask for, but for what 8 bits cannot hold, such as a mask. */
 Choice *planner_first_plan(Arena *arena, const Planner *planner);
 Choice *planner_copy_plan(Arena *arena, const Planner *planner, const Choice *plan);
-/* `bits` is for a switch of weights: 8 or FLOAT_BITS. */
+/* `bits` is for a switch of weights: 8, which is their full range, or FLOAT_BITS. */
 void planner_widen(const Planner *planner, Choice *plan, const Switch *which, int bits,
                    const char *why);
 /* NULL if the plan leaves nothing to quantize. It reads the planner's memory. */

@@ -5,12 +5,13 @@
 #include "quant/codes.h"
 #include "quant/gptq.h"
 #include "quant/groups.h"
+#include "quant/sets.h"
 #include "quant/values.h"
 
 #include <string.h>
 
 /* Ranges are tried from the whole one down, in steps of about a fifth of a code at 4 bits. */
-enum { RANGES_AT_4_BITS = 20, RANGES_AT_8_BITS = 6 };
+enum { RANGES_AT_4_BITS = 20, RANGES_AT_8_BITS = 6, RANGES_OF_SETS = 20 };
 /* A group's peak is tried at so many places, from the one to the other share of the least code. */
 enum { GROUP_RANGES = 16 };
 #define WIDEST_GROUP_RANGE 1.15F
@@ -23,6 +24,7 @@ enum { GROUP_RANGES = 16 };
 #define MOST_GAIN_CORRECTION 0.2
 #define STEP_AT_4_BITS 0.03F
 #define STEP_AT_8_BITS 0.01F
+#define STEP_OF_SETS 0.02F
 
 static int64_t inner_count(const Tensor *weight) {
     return tensor_count(weight) / weight->shape[0] / weight->shape[1];
@@ -134,6 +136,49 @@ static float search_scale(const Rounding *rounding, int64_t first, int64_t end, 
     return best;
 }
 
+/* The same where sets limit the codes. A set that passes its limit shrinks in proportion, and any
+ * value's rounding adds a twelfth of a squared step. */
+static float search_scale_of_sets(const Rounding *rounding, int64_t first, int64_t end) {
+    const Panel *whole = &rounding->whole;
+    Sets sets = whole->sets;
+    Arena *scratch = arena_create(rounding->arena);
+    /* For each set's values of each sign: their size, and the error of losing them all. */
+    float(*sides)[2] =
+        arena_alloc(scratch, (size_t)((end - first) * whole->width / sets.steps), sizeof *sides),
+    (*next)[2] = sides, widest = 0;
+    double noise = 0;
+    for (int64_t row = first; row < end; row++) {
+        const float *values = whole->values + row * whole->width,
+                    *sizes = rounding->sizes + first_input_of(rounding, row);
+        for (int64_t at = 0; at < whole->width; at = next_set(sets, at), next += 2) {
+            for (int member = 0; member < set_size(sets); member++) {
+                int64_t i = at + set_member(sets, member);
+                next[values[i] > 0][0] += fabsf(values[i]);
+                next[values[i] > 0][1] += sizes[i] * values[i] * values[i];
+                noise += sizes[i] / 12;
+            }
+            widest = fmaxf(widest, fmaxf(next[0][0], next[1][0]));
+        }
+    }
+    float best = 0;
+    double last_error = INFINITY;
+    for (int i = 0; i < RANGES_OF_SETS; i++) {
+        float scale = (float)fmax(widest / whole->most * (1 - (float)i * STEP_OF_SETS),
+                                  rounding->qparams->least_scale),
+              limit = scale * whole->most;
+        double error = noise * scale * scale;
+        for (float(*side)[2] = sides; side < next; side++)
+            if ((*side)[0] > limit)
+                error += (*side)[1] * (1 - limit / (*side)[0]) * (1 - limit / (*side)[0]);
+        if (i && !(error < last_error))
+            break;
+        last_error = error;
+        best = scale;
+    }
+    arena_free(scratch);
+    return best;
+}
+
 /* The codes reach further below zero than above, so the scale's sign puts the peak there. */
 static float search_group_scale(const Rounding *rounding, int64_t row, int64_t column, float peak) {
     bool is_narrow = rounding->qparams->bits < 8;
@@ -168,6 +213,8 @@ static float *search_scales(const Rounding *rounding, const Tensor *weight,
             rounding->qparams->group
                 ? search_group_scale(rounding, c / groups, c % groups * rounding->whole.group,
                                      (float)(high > -low ? high : low))
+            : rounding->whole.sets.steps
+                ? search_scale_of_sets(rounding, c * sharing, (c + 1) * sharing)
                 : search_scale(rounding, c * sharing, (c + 1) * sharing, fmax(-low, high));
         for (int64_t row = c * sharing; row < (c + 1) * sharing; row++)
             by_row[row] = scale;
@@ -255,6 +302,17 @@ static void round_blocks(const Rounding *rounding, Gemm *gemm, float *scales) {
     }
 }
 
+/* Each value gets a share of its set's limit, which those that are rounded earlier cannot take. */
+static void start_sets(const Panel *whole) {
+    for (int64_t row = 0; whole->sets.steps && row < whole->rows; row++) {
+        Panel line = rows_of(whole, row, 1);
+        for (int64_t i = 0; i < line.width; i++)
+            line.codes[i] =
+                (int8_t)nearest_code(line.values[i] / *line.scales, line.least, line.most);
+        fit_sets(line.sets, line.codes, line.width);
+    }
+}
+
 static void measure_errors(const Rounding *rounding, RoundedWeight *rounded) {
     const Panel *whole = &rounding->whole;
     for (int64_t row = 0; row < whole->rows; row++) {
@@ -282,16 +340,18 @@ void round_weight(Arena *arena, Gemm *gemm, const QParams *qparams, const Tensor
             width = count / rows;
     Tensor shaped = tensor_create(scratch, I8, weight->rank, weight->shape);
     int8_t *codes = qparams->output_axis ? NEW_ARRAY(scratch, int8_t, count) : shaped.data;
-    Rounding rounding = {scratch,
-                         qparams,
-                         {rows, width, width, weight_rows(scratch, qparams, weight), NULL,
-                          (float)qparams->least, (float)qparams->most, codes,
-                          .group = qparams->group ? qparams->group : width},
-                         moments ? moments->blocks * moments->width / width : 1,
-                         .moments = moments};
+    Rounding rounding = {
+        scratch,
+        qparams,
+        {rows, width, width, weight_rows(scratch, qparams, weight), NULL, (float)qparams->least,
+         (float)qparams->most, codes, .group = qparams->group ? qparams->group : width,
+         .sets = {qparams->short_steps, qparams->short_steps ? inner_count(weight) : 1}},
+        moments ? moments->blocks * moments->width / width : 1,
+        .moments = moments};
     describe_inputs(&rounding, rounded->shift.data);
     float *scales = search_scales(&rounding, weight, rounded);
     rounding.whole.scales = scales;
+    start_sets(&rounding.whole);
     round_blocks(&rounding, gemm, scales);
     memcpy(rounded->scales.data, scales, (size_t)tensor_bytes(&rounded->scales));
     measure_errors(&rounding, rounded);

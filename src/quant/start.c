@@ -7,14 +7,16 @@
 #include "quant/balance.h"
 #include "quant/codes.h"
 #include "quant/groups.h"
+#include "quant/sets.h"
 #include "quant/values.h"
 
 #include <string.h>
 
 /* A plan's text has one of these for each layer, then a space, and then one for each activation. */
-static const char layer_letters[] = ".8fi9F", activation_letters[] = ".btBg";
+static const char layer_letters[] = ".8fi9Fs", activation_letters[] = ".btBg";
 static const int letter_bits[] = {0, 8, FLOAT_BITS};
 enum { WIDTHS = COUNT_OF(letter_bits), BALANCED = 1, PER_TOKEN = 2, GROUPED = 4 };
+enum { SHORT_SUMS = 2 * WIDTHS }; /* the last of a layer's letters */
 
 static bool learns_range(const Quantizer *quantizer, const QParams *qparams) {
     return is_for_weight(qparams) ||
@@ -88,7 +90,9 @@ const char *quantizer_plan_text(Arena *arena, const Quantizer *quantizer) {
         Choice choice = quantizer->plan[id];
         int width = (choice.weight_bits > 0) + (choice.weight_bits == FLOAT_BITS);
         if (quantizer->observer->annotations[id].record)
-            text_add(&text, "%c", layer_letters[width + WIDTHS * choice.float_input]);
+            text_add(&text, "%c",
+                     layer_letters[choice.short_steps ? SHORT_SUMS
+                                                      : width + WIDTHS * choice.float_input]);
     }
     text_add(&text, " ");
     FOR_EACH (qparams, quantizer->qparams)
@@ -114,8 +118,11 @@ Quantizer *quantizer_to_resume(Arena *arena, const Quantizer *observer, const ch
         if (!letter)
             reject_plan();
         ptrdiff_t index = letter - layer_letters;
-        plan[id] = (Choice){letter_bits[index % WIDTHS], index >= WIDTHS,
-                            index ? "the checkpoint's plan has it so" : NULL};
+        if (index != SHORT_SUMS)
+            plan[id] = (Choice){letter_bits[index % WIDTHS], index >= WIDTHS,
+                                .why = index ? "the checkpoint's plan has it so" : NULL};
+        else
+            plan[id].short_steps = possible_short_steps(observer, id);
     }
     if (*plan_text != ' ')
         reject_plan();

@@ -115,7 +115,7 @@ Switches conversion_switches(Arena *arena, const Conversion *conversion, const G
                      (Switch){id, of_weights, name_to_skip(quantizer->annotations[id].record),
                               qparams ? qparams->bits : 0,
                               layer_work(quantizer, graph, id) / all_work,
-                              weights[id] / all_weights});
+                              weights[id] / all_weights, qparams ? qparams->short_steps : 0});
         }
     }
     return switches;

@@ -5,6 +5,7 @@
 #include "passes/norm_paths.h"
 #include "quant/groups.h"
 #include "quant/products.h"
+#include "quant/sets.h"
 
 bool extremes_add(Extremes *extremes, const float *values, int64_t count) {
     enum { LANES = 8 }; /* independent ones, which compilers make a vector of */
@@ -237,7 +238,6 @@ Tensor weight_codes(Arena *arena, const QParams *qparams, const Tensor *weight,
     const float *value = weight->data;
     int8_t *first = codes.data, *code = first;
     const int8_t *held = qparams->held.data;
-    double signal = 0, noise = 0;
     for (int64_t i = 0; i < runs; i++) {
         float scale = ((const float *)scales->data)[scale_of_run(qparams, weight, i, channels)],
               inverse = 1 / scale;
@@ -247,7 +247,17 @@ Tensor weight_codes(Arena *arena, const QParams *qparams, const Tensor *weight,
                 steps = held[code - first];
             steps = steps > most ? most : steps >= least ? steps : least;
             *code++ = (int8_t)steps;
-            double error = (double)steps * scale - *value;
+        }
+    }
+    if (qparams->short_steps)
+        fit_sets(sets_of(qparams, weight), first, tensor_count(weight));
+    double signal = 0, noise = 0;
+    value = weight->data;
+    code = first;
+    for (int64_t i = 0; i < runs; i++) {
+        float scale = ((const float *)scales->data)[scale_of_run(qparams, weight, i, channels)];
+        for (const float *end = value + run; value < end; value++) {
+            double error = (double)*code++ * scale - *value;
             signal += (double)*value * *value;
             noise += error * error;
         }

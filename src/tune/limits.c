@@ -84,6 +84,8 @@ Limits limits_measure(Arena *arena, const CompileOptions *options) {
 
 double limit_seconds(const Limits *limits, const Launch *launch) {
     DType dtype = launch->multiplies;
+    if (launch->has_short_sums) /* whose instructions take twice the codes */
+        return launch->product_flops / (2 * limits->int8);
     return launch->product_flops / (dtype == BF16     ? limits->bf16
                                     : is_float(dtype) ? limits->f32
                                                       : limits->int8);

@@ -114,6 +114,7 @@ QuantOptions quant_options(const Options *options, bool is_qat) {
     if (HAS(options, kv_bits))
         quant.cache_bits = (const int[]){16, 8, 32}[options->kv_bits];
     quant.per_tensor = options->per_tensor;
+    quant.full_range = options->full_range;
     quant.weights_only = options->weights_only;
     quant.like_torchao = options->like_torchao;
     quant.skip_count = options->skip.count;

@@ -37,6 +37,8 @@ void store_value(Builder *b, const Access *access, Value value, const Point *poi
 /* dots.c: adds the group that `id` runs over to each product's total. Does nothing, and returns
  * false, if the operands do not lie as the instructions need them. */
 bool dot_groups(Builder *b, const Accumulator *sums, int count, int id);
+/* The same for all the steps along `stepping` that the schedule writes out, in short sums. */
+bool dot_short_sums(Builder *b, const Accumulator *sums, int count, int id, int stepping);
 
 /* packed.c: computes a product with `code_bits` for these points, and remembers it. */
 void dot_packed(Builder *b, const Formula *product, const Point *points, int count);

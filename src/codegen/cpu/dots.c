@@ -2,6 +2,7 @@
 #include "codegen/cpu/backend.h"
 
 #include "lower/int8/integers.h"
+#include "lower/int8/short_sums.h"
 
 /* The address of the group that the load starts at this point; or NULL if its elements do not
  * adjoin, or its lanes are not `lane_stride` apart. */
@@ -65,4 +66,60 @@ bool dot_groups(Builder *b, const Accumulator *sums, int count, int id) {
         for (int i = 0; i < count; i++)
             add_part(b, &sums[i], id, part);
     return depth;
+}
+
+/* Whether each step's group follows the last one's in the panel, as it did in the codes that were
+ * found to be safe. */
+static bool takes_short_sums(Builder *b, const Accumulator *sum, int id, int stepping) {
+    const Formula *product = sum->reduction;
+    if (!product->short_steps || b->cpu->schedule->depth_group != STEP_CODES ||
+        b->cpu->schedule->depth_unroll != product->short_steps || stepping == NO_AXIS)
+        return false;
+    const Formula *left = product->operands[0], *right = product->operands[1];
+    Expr stride;
+    return left->dtype == U8 && right->dtype == I8 &&
+           expr_stride(right->access.offset, stepping, &stride) &&
+           expr_is(stride, (int64_t)STEP_CODES * b->kernel->panel_width) &&
+           group_address(b, right, sum->point, id, STEP_CODES) &&
+           group_address(b, left, sum->point, id, 0);
+}
+
+/* Of one row, whose vectors share each of its groups. */
+static void add_short_sums(Builder *b, const Accumulator *sums, int count, int id, int stepping) {
+    ValueType type = register_type(I32, true);
+    Value halves[MAX_TILE_POINTS] = {0};
+    for (int step = 0; step < b->cpu->schedule->depth_unroll; step++) {
+        for (int i = 0; i < count; i++) {
+            Formula *const *operands = sums[i].reduction->operands;
+            Point point = sums[i].point;
+            if (step)
+                point.values[stepping] = expr_plus(point.values[stepping], step);
+            Value x =
+                load_part(b, I32, "row_group", group_address(b, operands[0], point, id, 0), 0);
+            Value panel = group_address(b, operands[1], point, id, STEP_CODES);
+            halves[i] =
+                define(b, step ? CALL_FOR(b, type, "add_short_sums", ANY_DTYPE, x, panel, halves[i])
+                               : CALL_FOR(b, type, "short_sums", ANY_DTYPE, x, panel));
+        }
+    }
+    for (int i = 0; i < count; i++)
+        assign(b, sums[i].total,
+               CALL_FOR(b, type, "widen_short_sums", ANY_DTYPE, halves[i], sums[i].total));
+}
+
+static Expr row_of(const Accumulator *sum) {
+    return offset_at(&sum->reduction->operands[0]->access, &sum->point);
+}
+
+bool dot_short_sums(Builder *b, const Accumulator *sums, int count, int id, int stepping) {
+    for (int i = 0; i < count; i++)
+        if (!takes_short_sums(b, &sums[i], id, stepping))
+            return false;
+    for (int first = 0, end = 0; first < count; first = end) {
+        while (end < count && end - first < MAX_TILE_POINTS &&
+               expr_same(row_of(&sums[first]), row_of(&sums[end])))
+            end++;
+        add_short_sums(b, sums + first, end - first, id, stepping);
+    }
+    return true;
 }

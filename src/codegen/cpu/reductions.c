@@ -98,6 +98,8 @@ static void reduce_together(Builder *b, Accumulator *sums, int count) {
     for (int step = 0; step < steps; step++) {
         for (int i = 0; steps > 1 && i < count; i++)
             sums[i].point.values[stepping] = expr_plus(first, step);
+        if (!step && dot_short_sums(b, sums, count, window, stepping))
+            break;
         accumulate_together(b, sums, count, window);
     }
     close_scopes(b, loops);

@@ -227,7 +227,7 @@ static void schedule_packed(Planner *planner) {
               has_tail ? 0.06 : 0.015);
     Expr panel_stride = {0};
     int innermost = product->over ? last_variable(product->over) : 0;
-    int side_by_side = b->dtype == I8 ? code_group(planner->device) : 2;
+    int side_by_side = product->short_steps ? 4 : b->dtype == I8 ? code_group(planner->device) : 2;
     if (product->over && expr_stride(b->access.offset, innermost, &panel_stride) &&
         expr_is(panel_stride, 1) && dtype_info[b->dtype].bytes < 4 &&
         expr_is(kernel->extents[innermost], side_by_side))
@@ -238,6 +238,9 @@ static void schedule_packed(Planner *planner) {
     if (group > 1 && a->dtype == I16 && steps &&
         expr_is(expr_mod(kernel->extents[last_variable(steps)], fixed(2)), 0))
         schedule->depth_unroll = 2;
+    if (group > 1 && product->short_steps && steps &&
+        expr_is(expr_mod(kernel->extents[last_variable(steps)], fixed(product->short_steps)), 0))
+        schedule->depth_unroll = product->short_steps;
     bool b_is_dense = group > 1 || expr_is(panel_stride, kernel->panel_width);
     bool b_is_far = b_is_dense && bytes_of(kernel, b, 0) > (double)planner->device->l2_bytes / 2;
     block_rows(planner, bytes_of(kernel, a, batch), bytes_of(kernel, b, batch) * parts, b_is_far);

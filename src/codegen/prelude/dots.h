@@ -108,6 +108,38 @@ INLINE vi32 panel_pairs(const void *p, int part) {
 }
 
 #define dot_i8 vfma_i32
+
+/* For weights with which no sum leaves 16 bits, a group is four codes after all. Each half of a
+ * lane sums a pair. The statements stay in order, or the compiler would spill the products. */
+#if defined(X86_BINARY)
+INLINE vi32 short_sums(vi32 a, const void *p) {
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(a) : "v"(a), "m"(*(const loose_words *)p));
+    return a;
+}
+
+INLINE vi32 add_short_sums(vi32 a, const void *p, vi32 halves) {
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(halves) : "v"(short_sums(a, p)));
+    return halves;
+}
+
+INLINE vi32 widen_short_sums(vi32 halves, vi32 c) {
+    static const vi32 ones = {EACH_LANE(SAME, 0x10001)};
+    __asm__ volatile("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(c), "+&v"(halves) : "m"(ones));
+    return c;
+}
+#elif defined(__SSSE3__)
+INLINE vi32 short_sums(vi32 a, const void *p) {
+    __asm__ volatile("pmaddubsw %1, %0" : "+x"(a) : "x"(*(const loose_words *)p));
+    return a;
+}
+
+INLINE vi32 add_short_sums(vi32 a, const void *p, vi32 halves) {
+    __asm__ volatile("paddw %1, %0" : "+x"(halves) : "x"(short_sums(a, p)));
+    return halves;
+}
+
+#define widen_short_sums(halves, c) vfma_i32(splat_i32(0x10001), halves, c)
+#endif
 #endif
 
 #if BF16_DEPTH == 2

@@ -53,8 +53,20 @@ WIDEN(i16, "vpmovsxwd", vi16, "sxtl %0.4s, %1.4h")
         return CONVERT(CONVERT(x, vi16), v##type); \
     }
 #endif
+#if LANES == 8 && defined(__AVX2__)
+typedef u64 two_words __attribute__((vector_size(16)));
+INLINE vu8 narrow_u8(vi32 x) {
+    two_words bytes;
+    __asm__("vpshufb %3, %2, %t0; vextracti128 $1, %t0, %x1; vpunpckldq %x1, %0, %0"
+            : "=x"(bytes), "=x"(x)
+            : "x"(x), "xm"(splat_i32(0x0c080400)));
+    return (vu8)bytes[0];
+}
+#define narrow_i8(x) ((vi8)narrow_u8(x))
+#else
 NARROW(u8, "vpmovdb", u32, "xtn %0.4h, %1.4s\nxtn %0.8b, %0.8h")
 NARROW(i8, "vpmovdb", u32, "xtn %0.4h, %1.4s\nxtn %0.8b, %0.8h")
+#endif
 NARROW(u16, "vpmovdw", vu16, "xtn %0.4h, %1.4s")
 NARROW(i16, "vpmovdw", vi16, "xtn %0.4h, %1.4s")
 #define narrow_i32

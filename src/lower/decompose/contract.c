@@ -2,6 +2,7 @@
 #include "lower/decompose/decomposer.h"
 
 #include "base/integer.h"
+#include "lower/int8/short_sums.h"
 #include "lower/register_tile.h"
 
 Node *arranged(Node *x, const int *order) {
@@ -50,8 +51,8 @@ static Node *split_into_groups(Node *x, int axis, int group) {
 }
 
 /* Floats are not padded, which would cost a copy of `a` for a small gain. */
-static int fitting_group(Decomposer *d, const Node *b, int depth_axes) {
-    int group = depth_group(d, b);
+static int fitting_group(Decomposer *d, const Node *b, int depth_axes, int short_steps) {
+    int group = short_steps ? STEP_CODES : depth_group(d, b);
     Expr depth = depth_axes ? extent_of(b, -2) : fixed(0);
     bool fits = expr_is_fixed(depth) && depth.constant && rank_of(b) < MAX_RANK - 3 &&
                 (!is_float(dtype_of(b)) || depth.constant % group == 0);
@@ -111,7 +112,8 @@ static int64_t rows_to_pack_for(Decomposer *d, const Node *b, Expr rows) {
                : max_int(expr_hint(rows), 1);
 }
 
-Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
+static Multiplier multiplier_of(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings,
+                                int short_steps) {
     int depth_axes = rank_of(b) - 1 - batch_axes, last = rank_of(b) - 1;
     Expr columns = extent_of(b, -1);
     Multiplier result = {
@@ -128,7 +130,8 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
     bool few_rows = expr_high(rows) < FEWEST_ROWS_TO_PACK_FOR && !traits_of(d->analysis, b)->frozen;
     if (few_rows || expr_high(columns) < FEWEST_PACKED_COLUMNS)
         return result;
-    result.group = fitting_group(d, b, depth_axes);
+    result.group = fitting_group(d, b, depth_axes, short_steps);
+    result.attributes.contract.short_steps = result.group > 1 ? short_steps : 0;
     Shape depth = shape_part(&b->type.shape, batch_axes, last);
     Product product = {dtype_of(b), rows_to_pack_for(d, b, rows), max_int(expr_hint(columns), 1),
                        expr_hint(shape_count(&depth)) / result.group, siblings + 1};
@@ -144,6 +147,14 @@ Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, 
         result.node = packed(d, &result, b);
     result.attributes.contract.siblings = siblings;
     return result;
+}
+
+Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings) {
+    return multiplier_of(d, b, batch_axes, rows, siblings, 0);
+}
+
+Multiplier multiplier_of_steps(Decomposer *d, Node *b, int batch_axes, Expr rows, int short_steps) {
+    return multiplier_of(d, b, batch_axes, rows, 0, short_steps);
 }
 
 Node *contraction(Decomposer *d, Node *a, const Multiplier *b) {
@@ -230,7 +241,9 @@ Node *decompose_matmul(Decomposer *d, Node *a, Node *b) {
     source = op_drop_axes(source, repeated);
     Shape batch = shape_part(&source->type.shape, 0, batch_axes);
     source = op_broadcast(source, shape_join(batch, SHAPE(extent_of(b, -2), extent_of(b, -1))));
-    Multiplier multiplier = multiplier_create(d, source, batch_axes, rows, 0);
+    int short_steps = short_steps_of(d, a, source, batch_axes);
+    a = short_steps ? a : without_short_sums(d, a, source);
+    Multiplier multiplier = multiplier_of_steps(d, source, batch_axes, rows, short_steps);
     a = gathered_for_panels(d, op_permute(a, order), &multiplier);
     return op_permute(multiply(d, a, &multiplier), back);
 }

@@ -40,6 +40,8 @@ Node *with_depth_innermost(Decomposer *d, Node *b, int batch_axes);
 Node *with_groups_in_lanes(Node *panels);
 /* b is [G..., K..., n], and will meet `rows` rows at a time, along with `siblings` like it. */
 Multiplier multiplier_create(Decomposer *d, Node *b, int batch_axes, Expr rows, int siblings);
+/* The same for codes whose innermost depth takes so many steps in short sums, which may be 0. */
+Multiplier multiplier_of_steps(Decomposer *d, Node *b, int batch_axes, Expr rows, int short_steps);
 /* a [G..., M..., k], or a copy of it if b's panels would find it slow to read. */
 Node *gathered_for_panels(Decomposer *d, Node *a, const Multiplier *b);
 /* For an `a` that is no needs_division view, or is one on purpose. */
@@ -56,6 +58,10 @@ Node *narrowed(Node *x);
 Node *take_scales(Decomposer *d, Node **w);
 /* The group that a packed b would like. */
 int depth_group(Decomposer *d, const Node *b);
+/* How many steps along w's `axis` its product with x takes in short sums; or 0. */
+int short_steps_of(Decomposer *d, const Node *x, const Node *w, int axis);
+/* x as the device's other dot products with w take it. */
+Node *without_short_sums(Decomposer *d, Node *x, const Node *w);
 /* As they are best kept in memory. */
 Node *first_operand_of(const Decomposer *d, Node *a, const Multiplier *b);
 Node *second_operand_of(Decomposer *d, Node *b, bool packs);
@@ -65,7 +71,7 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);
 Node *correlate(Decomposer *d, const Node *old, Node *x, Node *dy, const Window *window);
 Node *channels_last(Decomposer *d, Node *x);
 /* Each gives NULL unless Winograd's method applies and pays. */
-Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at);
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at, int short_steps);
 Node *winograd_correlate(Decomposer *d, const Node *old, Node **inputs);
 /* The least divisor of `number` that is `least` or more; or the number, if that is less. */
 int64_t least_divisor_from(int64_t number, int64_t least);

@@ -3,6 +3,7 @@
 #include "lower/decompose/decomposer.h"
 
 #include "lower/int8/integers.h"
+#include "lower/int8/short_sums.h"
 
 /* The 8-bit or 16-bit tensor that x is a widened and moved copy of, or NULL. */
 static const Node *narrow_source(const Node *x) {
@@ -52,6 +53,27 @@ int depth_group(Decomposer *d, const Node *b) {
     if (dtype_of(b) == I32)
         return narrow_dtype(b) == I8 && device->int8_depth > 1 ? code_group(device) : 1;
     return narrow_dtype(b) == BF16 ? 2 : 1;
+}
+
+static bool may_take_short_sums(Decomposer *d, const Node *x, const Node *w) {
+    return d->target.device->has_short_sums && dtype_of(x) == I32 && narrow_dtype(x) == U8 &&
+           depth_group(d, w) > 1;
+}
+
+int short_steps_of(Decomposer *d, const Node *x, const Node *w, int axis) {
+    return may_take_short_sums(d, x, w) ? exact_short_steps(w, axis) : 0;
+}
+
+/* Under any views and padding, so that the kernel that makes the codes widens them. */
+static Node *in_16_bits(Node *codes) {
+    if (!is_view(codes->op) && codes->op != OP_pad)
+        return op_cast(codes, I16);
+    Node *input = in_16_bits(codes->inputs[0]);
+    return graph_make(codes->graph, codes->op, 1, &input, codes->at);
+}
+
+Node *without_short_sums(Decomposer *d, Node *x, const Node *w) {
+    return may_take_short_sums(d, x, w) ? op_cast(in_16_bits(narrowed(x)), I32) : x;
 }
 
 Node *second_operand_of(Decomposer *d, Node *b, bool packs) {

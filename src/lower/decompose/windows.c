@@ -105,9 +105,11 @@ static void fill_groups(Decomposer *d, Node **x, Node **w, Window *window, int64
 }
 
 Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
-    Node *shortcut = winograd_convolve(d, x, w, at);
+    int short_steps = short_steps_of(d, x, w, 1);
+    Node *shortcut = winograd_convolve(d, x, w, at, short_steps);
     if (shortcut)
         return shortcut;
+    x = short_steps ? x : without_short_sums(d, x, w);
     Window filled = at->conv.window, *window = &filled;
     int64_t groups = at->conv.groups;
     fill_groups(d, &x, &w, window, groups);
@@ -122,6 +124,8 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
     int depth[1 + MAX_SPATIAL];
     order_depth(d, x, spatial, depth);
     put_taps_innermost(d, w, at, depth);
+    for (int i = 0; short_steps && i <= spatial; i++) /* whose sets run along the channels */
+        depth[i] = (i + 1) % (1 + spatial);
     x = split_groups(x, 1, groups); /* [N, G, C, pixels..., taps...] */
     bool narrow = has_narrow_groups(d, w, groups);
     x = narrow ? repeat_groups(x, shape.dim[1]) : x;
@@ -136,7 +140,7 @@ Node *convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
         b_order[1 + i] = 2 + depth[i];
     }
     b_order[2 + spatial] = 1;
-    Multiplier b = multiplier_create(d, op_permute(w, b_order), 1, rows, 0);
+    Multiplier b = multiplier_of_steps(d, op_permute(w, b_order), 1, rows, short_steps);
     b.attributes.contract.batch_inside = true;
     if (!d->target.device->prepacks && !expr_is(extent_of(w, 1), 1)) {
         b.node = with_depth_innermost(d, b.node, 1);

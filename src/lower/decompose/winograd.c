@@ -27,6 +27,7 @@ typedef struct {
     int64_t channels[2]; /* out, in */
     int64_t outputs[2];  /* rows, columns */
     bool on_codes, is_narrow;
+    int short_steps; /* that the direct method would take */
 } Problem;
 
 static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Attributes *at,
@@ -42,6 +43,7 @@ static bool find_problem(Decomposer *d, const Node *x, const Node *w, const Attr
                    at->conv.groups == 1 && rank_of(w) == 4 && shape_is_fixed(&w->type.shape) &&
                    (suits || problem->on_codes);
     problem->is_narrow = stored != F32;
+    problem->short_steps = 0;
     problem->images = extent_of(x, 0);
     for (int i = 0; applies && i < 2; i++) {
         Expr side = extent_of(x, 2 + i);
@@ -59,6 +61,8 @@ static const Winograd *method_for(const Problem *problem, int64_t side) {
         return side == 2 ? &winograd_2 : &winograd_4;
     const Winograd *method = side == 2 ? &winograd_codes_2 : &winograd_codes_4;
     double largest_sum = (double)problem->channels[1] * TAPS * TAPS * UINT8_MAX * -INT8_MIN;
+    if (problem->short_steps) /* A whole set of weights then adds no more than one could. */
+        largest_sum /= 2 * problem->short_steps;
     return largest_sum < ldexp(1, method->sum_bits) ? method : NULL;
 }
 
@@ -99,7 +103,10 @@ static double cycles_with(const Decomposer *d, const Problem *p, int64_t side) {
     /* Weights that change are transformed and written, and then read. */
     double bytes = !p->on_codes ? sizeof(float) : side > 1 ? sizeof(int16_t) : 1;
     double traffic = kept * bytes / bytes_per_cycle * (d->target.trains ? 2 : 1);
-    return hypot(weights * tiles / ((p->on_codes ? 3 : 2) * lanes), traffic) +
+    double per_cycle = (p->on_codes ? 3 : 2) * lanes;
+    if (side == 1 && p->short_steps) /* twice the products, and one instruction to widen them */
+        per_cycle *= 2.0 * p->short_steps / (p->short_steps + 1);
+    return hypot(weights * tiles / per_cycle, traffic) +
            (side > 1) * tiles * points * (inputs + outputs) / lanes * cycles_per_point +
            is_late * weights / lanes * cycles_per_late_point +
            saves_memory(d, p) * (kept - taps) * bytes * cycles_per_kept_byte;
@@ -309,10 +316,11 @@ static Node *convolve_tiles(Decomposer *d, Node *x, Node *w, const Window *windo
     return op_move_axis(y, 3, 1);
 }
 
-Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at) {
+Node *winograd_convolve(Decomposer *d, Node *x, Node *w, const Attributes *at, int short_steps) {
     Problem problem;
     if (!find_problem(d, x, w, at, &problem))
         return NULL;
+    problem.short_steps = short_steps;
     int algorithm =
         setting_take(d->wanted, &d->used, KNOB_ALGORITHM, cheapest_algorithm(d, &problem));
     const Winograd *method = algorithm == ALGORITHM_DIRECT

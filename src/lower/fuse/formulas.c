@@ -152,6 +152,7 @@ static Formula *expand_contraction(Fuser *fuser, const Node *node, const Request
     Formula *product = formula_create(fuser, wanted->kernel, FORMULA_PRODUCT, dtype_of(node));
     product->op = OP_add;
     product->over = chain->over;
+    product->short_steps = (int)node->at->contract.short_steps;
     product->takes_tf32 = fuser->takes_tf32 && dtype_of(node) == F32 && !node->keeps_dtype;
     Request left =
         operand_of(product, wanted, shape_join(shape_part(&wanted->index, 0, last), chain->depth));

@@ -1,9 +1,11 @@
 #include "lower/int8/integers.h"
 
+#include "base/integer.h"
 #include "graph/rewrite.h"
 #include "graph/windows.h"
 #include "lower/int8/codes.h"
 #include "lower/int8/integers_internal.h"
+#include "lower/int8/short_sums.h"
 
 /* So many products of 255 and -128 still fit in 32 bits, and in a float's 24. */
 enum { LONGEST_INTEGER_SUM = 65793, LONGEST_FLOAT_SUM = 514 };
@@ -170,26 +172,33 @@ static Node *widened_codes(Node *codes, DType dtype) {
 
 /* With one output for each group there are no pairs to multiply at once. Floats then take half the
  * instructions, and are as exact. */
+static bool sums_floats(const Node *conv, const Node *w) {
+    return expr_is(extent_of(w, 0), conv->at->conv.groups) &&
+           longest_sum(conv, w) <= LONGEST_FLOAT_SUM;
+}
+
+/* x has had its zero point taken off. */
 static Node *convolve_wide_codes(const Node *old, Node *x, Node *w) {
     Attributes at = {.conv = old->at->conv};
     at.conv.on_codes = true;
-    bool floats =
-        expr_is(extent_of(w, 0), at.conv.groups) && longest_sum(old, w) <= LONGEST_FLOAT_SUM;
-    DType dtype = floats ? F32 : I32;
+    DType dtype = sums_floats(old, w) ? F32 : I32;
     return op_make(OP_conv, at, op_cast(x, dtype), op_cast(w, dtype));
 }
 
 /* The sums of (x - zero) * w. The zero point's share is frozen, and is taken off afterwards. */
-static Node *integer_sums(const Node *old, Node *x, Node *zero, Node *w) {
+static Node *integer_sums(const Integers *pass, const Node *old, Node *x, Node *zero, Node *w) {
     Scalar known = {0};
     w = widened_codes(w, I32);
-    if (node_is_constant(zero, &known) && !known.integer)
-        return old->op == OP_conv && dtype_of(x) == I16
-                   ? convolve_wide_codes(old, x, w)
-                   : contraction_like(old, widened_codes(x, I32), w);
+    bool is_known = node_is_constant(zero, &known), widens = pass->widens && old->op == OP_conv;
+    if (is_known && !known.integer)
+        return widens ? convolve_wide_codes(old, x, w)
+                      : contraction_like(old, widened_codes(x, I32), w);
+    if (is_known && widens && sums_floats(old, w))
+        return convolve_wide_codes(old, op_sub(op_cast(x, I32), zero), w);
     Node *sums, *share;
     if (old->op == OP_conv) {
         Attributes unpadded = {.conv = old->at->conv};
+        unpadded.conv.on_codes = widens && dtype_of(x) == U8;
         Window *window = &unpadded.conv.window;
         x = pad_spatial(x, window->before, window->after, known);
         for (int i = 0; i < MAX_SPATIAL; i++)
@@ -222,7 +231,7 @@ static Node *integer_layer(Integers *pass, const Node *old, Node **inputs) {
     by.scale = op_cast(op_mul(op_cast(stored_scale(pass, by.scale), F64),
                               op_cast(stored_scale(pass, from.scale), F64)),
                        F32);
-    Node *sums = integer_sums(old, x->inputs[0], from.zero_point, w->inputs[0]);
+    Node *sums = integer_sums(pass, old, x->inputs[0], from.zero_point, w->inputs[0]);
     Node *y = op_mul(op_cast(sums, F32), channel_scales(old, w, &by));
     if (inputs[2])
         y = op_add(y, op_along(op_cast(inputs[2], F32), 1, rank_of(y)));
@@ -292,8 +301,43 @@ static Node *lower_node(Rewrite *rewrite, const Node *old, Node **inputs) {
     return result;
 }
 
+/* Of the layer's weight. */
+static int depth_axis(const Node *layer) {
+    return layer->op == OP_conv ? 1 : rank_of(layer) - 2;
+}
+
+static bool is_dequantized(const Node *x) {
+    while (is_view(x->op))
+        x = x->inputs[0];
+    return x->op == OP_dequantize;
+}
+
+/* Whether activations had best stay bytes, which the layers without short sums must then widen. A
+ * few layers tell, since to read any of a weight is to check all of it. */
+static bool suits_short_sums(const Graph *graph) {
+    enum { SAMPLED_LAYERS = 6 };
+    LIST(const Node *) layers = {0};
+    FOR_EACH (node, graph->nodes)
+        if (((*node)->op == OP_conv || (*node)->op == OP_matmul) &&
+            is_dequantized((*node)->inputs[0]) && is_dequantized((*node)->inputs[1]) &&
+            most_short_steps(expr_hint(extent_of((*node)->inputs[1], depth_axis(*node)))))
+            PUSH(graph->arena, layers, *node);
+    int count = (int)min_int(layers.count, SAMPLED_LAYERS), suited = 0;
+    for (int i = 0; i < count; i++) {
+        const Node *layer = layers.items[(int64_t)i * layers.count / count];
+        suited += likely_short_steps(layer->inputs[1], depth_axis(layer)) > 0;
+    }
+    return 3 * suited > count;
+}
+
 Graph *lower_integers(const Graph *graph, const Device *device) {
-    Integers pass = {activation_codes(device), NULL, map_start(graph->arena),
-                     map_start(graph->arena), map_start(graph->arena)};
-    return graph_rewrite(pack_groups(graph, device), lower_node, &pass);
+    graph = pack_groups(graph, device);
+    Integers pass = {device->has_short_sums && suits_short_sums(graph) ? U8
+                                                                       : activation_codes(device),
+                     NULL,
+                     map_start(graph->arena),
+                     map_start(graph->arena),
+                     map_start(graph->arena),
+                     activation_codes(device) == I16};
+    return graph_rewrite(graph, lower_node, &pass);
 }

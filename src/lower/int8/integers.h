@@ -8,7 +8,7 @@
 
 /* Applies that rule, and keeps tensors as codes wherever it can. This changes rounding. A layer
  * with quantized operands that must run in float gets a note. Of the weights, it reads only zero
- * points. */
+ * points, and a few codes where the device has short sums. */
 Graph *lower_integers(const Graph *graph, const Device *device);
 
 /* What the device's dot products take. Codes that it would widen at every use are kept wide. */

@@ -13,6 +13,8 @@ typedef struct {
     Map scales;  /* the weight that stands for a constant, by the constant */
     Map shared;  /* the nodes with several users */
     Map origins; /* the device's codes, by the model's that were made of them and the shift */
+    bool
+        widens; /* the device has no dot product of any bytes, so it multiplies 16 bits or floats */
 } Integers;
 
 /* Frozen, but perhaps for a broadcast to a dynamic shape. */

@@ -18,6 +18,10 @@ enum { QUICK_SAMPLES = 128, PATIENT_ROUNDS = 3, MOST_RANKINGS = 3 };
 #define NEGLIGIBLE 0.08
 /* What 8 bits leave of the noise of 4. */
 #define LEFT_AT_8_BITS (1.0 / 256)
+/* What their full range leaves of the noise of weights that keep to short sums, and how much of the
+ * time that it takes in float a layer then takes more. */
+#define LEFT_AT_FULL_RANGE 0.25
+#define PRICE_OF_FULL_RANGE 0.4
 /* What the number of widened layers counts for, beside their shares of the work and of the bytes.
  */
 #define PRICE_OF_ALL_LAYERS 0.2
@@ -77,12 +81,15 @@ static void list_steps(Search *search, Costs costs) {
         bool is_narrow = rounding->of_weights && rounding->weight_bits < 8;
         /* Float weights take a float input, and so does XNNPACK the other way round. */
         double to_float = each + rounding->work + 3 * growth * rounding->bytes;
-        if (is_narrow)
+        bool has_sets = rounding->of_weights && rounding->short_steps;
+        double left = is_narrow ? LEFT_AT_8_BITS : has_sets ? LEFT_AT_FULL_RANGE : 1;
+        if (left < 1)
             PUSH(search->arena, search->steps,
-                 (Step){cost, 8, cost->noise * (1 - LEFT_AT_8_BITS),
-                        .price = each + rounding->bytes});
+                 (Step){cost, 8, cost->noise * (1 - left),
+                        .price = has_sets ? PRICE_OF_FULL_RANGE * (each + rounding->work)
+                                          : each + rounding->bytes});
         PUSH(search->arena, search->steps,
-             (Step){cost, FLOAT_BITS, cost->noise * (is_narrow ? LEFT_AT_8_BITS : 1),
+             (Step){cost, FLOAT_BITS, cost->noise * left,
                     .price = rounding->of_weights || options->preset == PRESET_XNNPACK
                                  ? to_float
                                  : each + rounding->work});
@@ -209,9 +216,10 @@ static Choice *with_new_steps(const Search *search, const Choice *old) {
         if (!is_pending(step))
             continue;
         const Switch *rounding = &step->cost->rounding;
-        const char *what = !rounding->of_weights ? "its input in 8 bits"
-                           : step->bits == 8     ? "its weights in 4 bits"
-                                                 : "its weights in 8 bits";
+        const char *what = !rounding->of_weights   ? "its input in 8 bits"
+                           : step->bits != 8       ? "its weights in 8 bits"
+                           : rounding->short_steps ? "its weights in the range for short sums"
+                                                   : "its weights in 4 bits";
         const char *why = step->noise > 0
                               ? string_format(arena, "%s would alone leave an SNR of about %.0f dB",
                                               what, -10 * log10(step->noise))
