@@ -39,6 +39,8 @@ typedef struct {
 #define AVX512_BF16 (1ULL << (32 + 5))
 #define NEON (1ULL << 1)
 #define NEON_DOTS (1ULL << 20)
+#define NEON_I8MM (1ULL << (32 + 13))
+#define NEON_BF16 (1ULL << (32 + 14))
 
 /* Left to themselves, compilers split 512-bit vectors in two. */
 #define WIDE "-mprefer-vector-width=512"
@@ -59,6 +61,9 @@ static const Target targets[] = {
     {"x86-64-v3", "AVX2 and FMA", 8, 16, true,  2, 1, {"-march=haswell"}, {3, 0, 0}, NULL},
     {"x86-64-v2", "SSE4.2",       4, 16, false, 2, 1, {"-march=nehalem"}, {2, 0, 0}, NULL},
     {"x86-64",    "SSE2",         4, 16, false, 2, 1, {"-march=x86-64"}, {1, 0, 0}, NULL},
+    {"aarch64-i8mm", "NEON with I8MM and BF16", 4, 32, true, 4, 2,
+     {"-march=armv8.2-a+dotprod+i8mm+bf16", IN_ORDER},
+     {0, 0, NEON | NEON_DOTS | NEON_I8MM | NEON_BF16}, NULL},
     {"aarch64-dotprod", "NEON with dot products", 4, 32, true, 4, 1,
      {"-march=armv8.2-a+dotprod", IN_ORDER}, {0, 0, NEON | NEON_DOTS}, NULL},
     {"aarch64",   "NEON",         4, 32, true,  2, 1,
@@ -89,6 +94,7 @@ DeviceList device_list(Arena *arena) {
                            .bf16_depth = target->bf16_depth,
                            .has_signed_dots = is_arm,
                            .has_short_sums = target->needs.x86_level > 1 && target->int8_depth == 2,
+                           .has_row_pairs = target->needs.arm_features & NEON_I8MM,
                            .l1_bytes = l1_bytes && is_native ? l1_bytes : DEFAULT_L1_BYTES,
                            .l2_bytes = l2_bytes && is_native ? l2_bytes : DEFAULT_L2_BYTES,
                            .has_core_caches = true,

@@ -34,6 +34,7 @@ typedef struct {
     int int8_depth, bf16_depth;
     bool has_signed_dots;       /* of signed codes by signed ones, and not unsigned by signed */
     bool has_short_sums;        /* of pairs of 8-bit codes in 16 bits, and no wider ones */
+    bool has_row_pairs;         /* one instruction takes two rows of eight codes by two columns */
     int64_t l1_bytes, l2_bytes; /* data cache of one core */
     /* What lowering asks. */
     bool has_core_caches;   /* in which a thread's tensors last from one kernel to the next */

@@ -11,7 +11,8 @@ int tile_most_rows(const Device *device, DType dtype, int vectors) {
     int registers = device->vector_registers * 4 / dtype_info[dtype].bytes;
     bool fuses = is_float(dtype) ? device->has_fma : device->int8_depth == 4;
     int spare = fuses ? 1 : 2; /* for an element of `a`, and for the product */
-    return (int)max_int(min_int((registers - vectors - spare) / vectors, MOST_ROWS), 1);
+    int rows = (int)max_int(min_int((registers - vectors - spare) / vectors, MOST_ROWS), 1);
+    return device->has_row_pairs && dtype == I32 && rows > 1 ? rows / 2 * 2 : rows;
 }
 
 double tile_step_cycles(double rows, int vectors, double cycles_per_vector) {

@@ -24,7 +24,7 @@ from quantizing import Converted
 
 pytestmark = pytest.mark.skipif(platform.machine() == "aarch64", reason="all tests run on it here")
 
-WITH_DOTS, WITHOUT_DOTS = "neoverse-n1", "cortex-a53"
+WITH_I8MM, WITH_DOTS, WITHOUT_DOTS = "max", "neoverse-n1", "cortex-a53"
 CLANG = {"TAPER_CC": "clang --target=aarch64-linux-gnu"}
 
 
@@ -100,6 +100,51 @@ def test_packed_groups(tmp_path, env, flags):
     folder, expected = cross_compiled(quantized, tmp_path, env), Converted(quantized).module(x)
     for processor in (WITH_DOTS, WITHOUT_DOTS):
         assert_all_close(folder.drive(x, through=emulated(processor))[1], [expected])
+
+
+class Products(nn.Module):
+    """With odd rows, a last panel that is not whole, and depths that 8 does and does not divide."""
+
+    def __init__(self):
+        super().__init__()
+        self.window, self.odd = nn.Conv1d(16, 12, 3, padding=1), nn.Conv1d(12, 24, 1)
+        self.linear = nn.Linear(24, 22)
+
+    def forward(self, x):
+        return self.linear(self.odd(self.window(x)).mT)
+
+
+@pytest.mark.parametrize(
+    "env", [None, pytest.param(CLANG, marks=pytest.mark.full(seconds=6))], ids=["gcc", "clang"]
+)
+def test_i8mm_gives_the_same_integers(tmp_path, env):
+    x = torch.randn(1, 16, 13)
+    model, quantized = export(Products().eval(), x, tmp_path / "model.pt2"), tmp_path / "int8.pt2"
+    np.savez(tmp_path / "data.npz", x=x)
+    options = "--data", tmp_path / "data.npz", "--no-check", "--method", "plain"
+    taper("quantize", model, "-o", quantized, *options)
+    targets = "--target", "aarch64-i8mm", "--target", "aarch64-dotprod"
+    folder = Folder(quantized, tmp_path / "arm", *targets, env=env).link(compiler=CROSS_GCC)
+    assert "\tsmmla\t" in run("aarch64-linux-gnu-objdump", "-d", folder.path / "libmodel.so")
+    for processor, target in ((WITH_I8MM, "aarch64-i8mm"), (WITH_DOTS, "aarch64-dotprod")):
+        chosen, outputs = folder.drive(x, through=emulated(processor))
+        assert chosen == target
+        np.testing.assert_array_equal(outputs, run_model(quantized, x))
+
+
+@pytest.mark.full(seconds=8)
+@pytest.mark.parametrize("env", [None, CLANG], ids=["gcc", "clang"])
+def test_bfdot(tmp_path, env):
+    """On small whole numbers, whose sums no rounding can change."""
+    module, x = nn.Linear(34, 22).eval(), torch.randint(-2, 3, (13, 34)).float()
+    for parameter in module.parameters():
+        parameter.data = torch.randint(-3, 4, parameter.shape).float()
+    flags = "--target", "aarch64-i8mm", "--autocast", "bf16"
+    model = export(module, x, tmp_path / "model.pt2")
+    folder = Folder(model, tmp_path / "arm", *flags, env=env).link(compiler=CROSS_GCC)
+    assert "\tbfdot\t" in run("aarch64-linux-gnu-objdump", "-d", folder.path / "libmodel.so")
+    outputs = folder.drive(x, through=emulated(WITH_I8MM))[1]
+    np.testing.assert_array_equal(outputs, run_eager(module, x))
 
 
 class Mixture(nn.Module):

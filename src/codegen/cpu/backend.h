@@ -8,7 +8,8 @@
 
 typedef struct CpuBuilder {
     const Schedule *schedule;
-    bool streams; /* some store goes around the caches */
+    bool streams;              /* some store goes around the caches */
+    LIST(Value) paired_totals; /* two at a time, which hold each other's lanes until finish_dots */
 } CpuBuilder;
 
 typedef struct {
@@ -37,7 +38,10 @@ void store_value(Builder *b, const Access *access, Value value, const Point *poi
 /* dots.c: adds the group that `id` runs over to each product's total. Does nothing, and returns
  * false, if the operands do not lie as the instructions need them. */
 bool dot_groups(Builder *b, const Accumulator *sums, int count, int id);
-/* The same for all the steps along `stepping` that the schedule writes out, in short sums. */
+/* After the loops in which dot_groups has added to some totals, and before they are read. */
+void finish_dots(Builder *b);
+/* The same as dot_groups for all the steps along `stepping` that the schedule writes out, in short
+ * sums. */
 bool dot_short_sums(Builder *b, const Accumulator *sums, int count, int id, int stepping);
 
 /* packed.c: computes a product with `code_bits` for these points, and remembers it. */

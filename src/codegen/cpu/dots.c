@@ -52,16 +52,80 @@ static void add_part(Builder *b, const Accumulator *sum, int id, int part) {
         return;
     }
     Value row = group_address(b, left, sum->point, id, 0);
-    Value y = load_part(b, I32, right->dtype == I16 ? "panel_pairs" : "panel_groups", panel, part);
+    const char *load = right->dtype == I16                               ? "panel_pairs"
+                       : b->cpu->schedule->depth_group == ROW_PAIR_GROUP ? "panel_halves"
+                                                                         : "panel_groups";
+    Value y = load_part(b, I32, load, panel, part);
     Value x = load_part(b, I32, "row_group", row, part);
     assign(b, total,
            CALL_FOR(b, total->type, "dot", right->dtype == BF16 ? BF16 : I8, x, y, total));
+}
+
+static Value operand_group(Builder *b, const Accumulator *sum, int side, int id) {
+    return group_address(b, sum->reduction->operands[side], sum->point, id,
+                         side ? b->cpu->schedule->depth_group : 0);
+}
+
+static bool share_columns(const Accumulator *one, const Accumulator *other) {
+    const Access *panel = &one->reduction->operands[1]->access;
+    return one->reduction == other->reduction &&
+           expr_same(offset_at(panel, &one->point), offset_at(panel, &other->point));
+}
+
+/* The first total takes both rows' first two columns, and the second their last two. */
+static void add_row_pair(Builder *b, const Accumulator *const *pair, int id) {
+    ValueType type = register_type(I32, true);
+    Value rows =
+        define_once(b, CALL_FOR(b, type, "row_pair", ANY_DTYPE, operand_group(b, pair[0], 0, id),
+                                operand_group(b, pair[1], 0, id)));
+    for (int half = 0; half < 2; half++) {
+        Value columns = load_part(b, I32, "column_pair", operand_group(b, pair[0], 1, id), half);
+        Value total = pair[half]->total;
+        assign(b, total, CALL_FOR(b, type, "dot_pairs", ANY_DTYPE, rows, columns, total));
+        PUSH(b->arena, b->cpu->paired_totals, total);
+    }
+}
+
+/* A vector of columns at a time, so that only one is in registers. */
+static void add_row_pairs(Builder *b, const Accumulator *sums, int count, int id) {
+    bool *is_done = NEW_ARRAY(b->arena, bool, count);
+    for (int first = 0; first < count; first++) {
+        const Accumulator *waiting = NULL;
+        for (int i = first; i < count; i++) {
+            if (is_done[i] || !share_columns(&sums[first], &sums[i]))
+                continue;
+            is_done[i] = true;
+            if (waiting)
+                add_row_pair(b, (const Accumulator *[]){waiting, &sums[i]}, id);
+            waiting = waiting ? NULL : &sums[i];
+        }
+        for (int part = 0; waiting && part < 2; part++)
+            add_part(b, waiting, id, part);
+    }
+}
+
+void finish_dots(Builder *b) {
+    for (int i = 0; i < b->cpu->paired_totals.count; i += 2) {
+        const Value *totals = &b->cpu->paired_totals.items[i];
+        Value rows[2];
+        for (int row = 0; row < 2; row++)
+            rows[row] = define(b, CALL_FOR(b, totals[0]->type, "row_of_pairs", ANY_DTYPE, totals[0],
+                                           totals[1], number(b, row)));
+        for (int row = 0; row < 2; row++)
+            assign(b, totals[row], rows[row]);
+    }
+    b->cpu->paired_totals.count = 0;
 }
 
 bool dot_groups(Builder *b, const Accumulator *sums, int count, int id) {
     int depth = instruction_depth(b, &sums[0], id);
     for (int i = 1; i < count; i++)
         depth = instruction_depth(b, &sums[i], id) == depth ? depth : 0;
+    if (depth && b->cpu->schedule->depth_group == ROW_PAIR_GROUP) {
+        ensure(b->cpu->schedule->depth_unroll == 1);
+        add_row_pairs(b, sums, count, id);
+        return true;
+    }
     for (int part = 0; depth && part < b->cpu->schedule->depth_group / depth; part++)
         for (int i = 0; i < count; i++)
             add_part(b, &sums[i], id, part);

@@ -103,6 +103,7 @@ static void reduce_together(Builder *b, Accumulator *sums, int count) {
         accumulate_together(b, sums, count, window);
     }
     close_scopes(b, loops);
+    finish_dots(b);
 }
 
 static void accumulate_vector(Builder *b, Accumulator sum, int id, Expr start, Expr active) {

@@ -228,6 +228,9 @@ static void schedule_packed(Planner *planner) {
     Expr panel_stride = {0};
     int innermost = product->over ? last_variable(product->over) : 0;
     int side_by_side = product->short_steps ? 4 : b->dtype == I8 ? code_group(planner->device) : 2;
+    if (b->dtype == I8 && planner->device->has_row_pairs &&
+        expr_is(kernel->extents[innermost], ROW_PAIR_GROUP))
+        side_by_side = ROW_PAIR_GROUP;
     if (product->over && expr_stride(b->access.offset, innermost, &panel_stride) &&
         expr_is(panel_stride, 1) && dtype_info[b->dtype].bytes < 4 &&
         expr_is(kernel->extents[innermost], side_by_side))

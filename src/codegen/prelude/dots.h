@@ -31,7 +31,7 @@ INLINE vi32 vfma_i32(vi32 a, vi32 b, vi32 c) {
 INLINE vi32 row_group(const void *p, int part) {
 #if defined(__aarch64__)
     vi32 first_lane; /* sdot repeats it, where a splat would take an arithmetic slot */
-    __asm__("ldr %s0, %1" : "=w"(first_lane) : "m"(*(const loose_word *)p));
+    __asm__("ldr %s0, %1" : "=w"(first_lane) : "m"(((const loose_word *)p)[part]));
     return first_lane;
 #else
     return splat_i32(*(const loose_word *)p);
@@ -50,6 +50,40 @@ INLINE vi32 dot_i8(vi32 a, vi32 b, vi32 c) {
 #endif
     return c;
 }
+
+#if defined(__aarch64__)
+/* With I8MM a group is eight codes, so that a vector's lanes take two registers. smmla multiplies
+ * two rows by the two columns in one of them, and a row without a partner takes sdot twice. */
+typedef i64 loose_group __attribute__((aligned(1), may_alias));
+typedef i64 two_groups __attribute__((vector_size(16)));
+
+INLINE vi32 row_pair(const void *first, const void *second) {
+    return (vi32)(two_groups){*(const loose_group *)first, *(const loose_group *)second};
+}
+
+INLINE vi32 column_pair(const void *p, int half) {
+    return ((const loose_words *)p)[half];
+}
+
+INLINE vi32 panel_halves(const void *p, int part) {
+    vi32 x = column_pair(p, 0);
+    if (part)
+        __asm__("uzp2 %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(column_pair(p, 1)));
+    else
+        __asm__("uzp1 %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(column_pair(p, 1)));
+    return x;
+}
+
+/* The lower half of c is the first row's. */
+INLINE vi32 dot_pairs(vi32 rows, vi32 columns, vi32 c) {
+    __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(rows), "w"(columns));
+    return c;
+}
+
+INLINE vi32 row_of_pairs(vi32 left, vi32 right, int row) {
+    return (vi32)(two_groups){((two_groups)left)[row], ((two_groups)right)[row]};
+}
+#endif
 #elif INT8_DEPTH == 2 && defined(__aarch64__)
 /* A part is two codes of each group, in a vector's lower half. */
 typedef u16 loose_pair __attribute__((aligned(1), may_alias));
@@ -143,9 +177,13 @@ INLINE vi32 add_short_sums(vi32 a, const void *p, vi32 halves) {
 #endif
 
 #if BF16_DEPTH == 2
-/* The instruction takes subnormal operands and sums for zeros. */
+/* The instructions take subnormal operands and sums for zeros, and AArch64's rounds to odd. */
 INLINE vf32 dot_bf16(vi32 a, vi32 b, vf32 c) {
+#if defined(__aarch64__)
+    __asm__("bfdot %0.4s, %2.8h, %1.2h[0]" : "+w"(c) : "w"(a), "w"(b));
+#else
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#endif
     return c;
 }
 #endif

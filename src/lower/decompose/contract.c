@@ -2,6 +2,7 @@
 #include "lower/decompose/decomposer.h"
 
 #include "base/integer.h"
+#include "lower/int8/integers.h"
 #include "lower/int8/short_sums.h"
 #include "lower/register_tile.h"
 
@@ -56,6 +57,9 @@ static int fitting_group(Decomposer *d, const Node *b, int depth_axes, int short
     Expr depth = depth_axes ? extent_of(b, -2) : fixed(0);
     bool fits = expr_is_fixed(depth) && depth.constant && rank_of(b) < MAX_RANK - 3 &&
                 (!is_float(dtype_of(b)) || depth.constant % group == 0);
+    if (fits && group > 1 && dtype_of(b) == I32 && d->target.device->has_row_pairs &&
+        depth.constant % ROW_PAIR_GROUP == 0)
+        return ROW_PAIR_GROUP;
     return fits ? group : 1;
 }
 

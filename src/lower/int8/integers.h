@@ -21,4 +21,7 @@ static inline int code_group(const Device *device) {
     return 4 / dtype_info[activation_codes(device)].bytes;
 }
 
+/* The same for a device that takes pairs of rows, where it divides the depth. */
+enum { ROW_PAIR_GROUP = 8 };
+
 #endif
