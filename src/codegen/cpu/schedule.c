@@ -422,7 +422,7 @@ static void schedule_sliding(Planner *planner, int row) {
     Schedule *schedule = &planner->schedule;
     Variables outer = kernel->axes & (VARIABLE(row) - 1);
     tile_windows(planner, reduction_in_lanes(kernel, kernel->column), kernel->column, row,
-                 planner->device->vector_registers / 4);
+                 (int)max_int(planner->device->vector_registers / 4, 1));
     add_axes(planner, outer);
     add_level(schedule, LEVEL_TILE, NO_AXIS, schedule->row_tiles);
     add_axes(planner, kernel->axes & ~outer & ~VARIABLE(row) & ~VARIABLE(kernel->column));
@@ -465,12 +465,13 @@ Schedule schedule_create(ExprPool *pool, const Device *device, int threads, cons
         wanted,
         {.lane_axis = NO_AXIS, .vectors = 1, .rows = 1, .depth_group = 1, .depth_unroll = 1}};
     planner.schedule.streamed_bytes = device->l2_bytes * max_int(16, 4 * (int64_t)threads);
+    int sliding = kernel->panel_width ? sliding_axis(&planner) : NO_AXIS;
     if (kernel->kind == KERNEL_ATTENTION)
         schedule_attention(device, kernel, &planner.schedule);
     else if (kernel->subject->op == OP_contract_groups && kernel->panel_width)
         schedule_grouped(&planner);
-    else if (sliding_axis(&planner) != NO_AXIS)
-        schedule_sliding(&planner, sliding_axis(&planner));
+    else if (sliding != NO_AXIS)
+        schedule_sliding(&planner, sliding);
     else if (kernel->panel_width)
         schedule_packed(&planner);
     else

@@ -10,13 +10,14 @@ static int64_t stride_of(const Formula *load, int id) {
 
 /* The channels' steps share out the piece, in the order of its addresses. */
 static void prefetch_load(Builder *b, const Formula *load, Variables over, Point at) {
+    enum { FEWEST_CHANNELS = 16 };
     const Kernel *kernel = b->kernel;
     const Schedule *schedule = b->cpu->schedule;
     int channel = schedule->lane_axis, across = last_variable(over),
         down = last_variable(over & ~VARIABLE(across));
     int64_t pixel = stride_of(load, across),
             step = stride_of(load, last_variable(schedule->row_axes));
-    if (down == NO_AXIS || stride_of(load, channel) != 1 || pixel < b->device->lanes ||
+    if (down == NO_AXIS || stride_of(load, channel) != 1 || pixel < FEWEST_CHANNELS ||
         !expr_is(kernel->extents[channel], pixel) || !expr_is_fixed(kernel->extents[down]) ||
         (step != pixel && step != 2 * pixel))
         return;

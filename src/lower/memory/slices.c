@@ -21,7 +21,9 @@ Expr slices_units(const Kernel *kernel) {
 }
 
 Expr slices_share(Expr count, const Region *loop) {
-    return fixed(coefficient_of(count) / coefficient_of(loop->count));
+    int64_t slices = coefficient_of(loop->count);
+    ensure(slices);
+    return fixed(coefficient_of(count) / slices);
 }
 
 int64_t slices_extent(const Kernel *kernel) {
