@@ -15,6 +15,9 @@ import torch
 from gpus import STAND_IN, require_compiler, require_program
 from helpers import ROOT, export, taper, taper_json
 
+# As taper takes them to be with no GPU, so that the emulator and the binary have the same kernels.
+UNITS = {"sm_80": 108, "sm_90": 132, "sm_120": 170, "gfx90a": 104, "gfx942": 304, "gfx1100": 48}
+TARGETS = list(UNITS)
 MATRIX = re.compile(r"\b[HI]MMA\.|v_mfma_|v_wmma_")
 
 
@@ -72,7 +75,7 @@ def count_accesses(path, inputs, target, folder, *flags):
     """A run's launches, each with the passes of shared memory, their conflicts and global bytes."""
     log = folder / "log"
     env = STAND_IN | {"STAND_IN_GPUS": target, "STAND_IN_COUNTS": 1, "STAND_IN_LOG": log}
-    env |= {"TAPER_CACHE": folder / "counting"}
+    env |= {"TAPER_CACHE": folder / "counting", "STAND_IN_UNITS": UNITS[target]}
     words = path, "--target", target, *flags
     launches = taper_json("inspect", *words, "--stage", "kernels", env=env)["launches"]
     launches = [launch for launch in launches if not launch["prepares"]]
@@ -117,7 +120,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["resnet50", "bert", "product", "attention"])
-    parser.add_argument("--targets", nargs="+", default=["sm_80", "sm_90", "gfx942", "gfx1100"])
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--verbose", action="store_true", help="each launch's conflicts too")
     options = parser.parse_args()
     print("| Model | Target | Kernels | Conflicts | Bytes over least | Matrix share | Spills |")

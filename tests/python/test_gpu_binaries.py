@@ -12,12 +12,11 @@ import torch
 import torchvision
 import transformers
 
-from gpu_counts import count_accesses, kernels_in, output_of, spilling
+from gpu_counts import TARGETS, count_accesses, kernels_in, output_of, spilling
 from gpus import TOOLCHAINS, require_compiler, require_program
 from helpers import TAPER, export, taper, taper_json
 from quantizing import Residual
 
-TARGETS = ["sm_80", "sm_90", "sm_120", "gfx90a", "gfx942", "gfx1100"]
 MATRIX_INSTRUCTIONS = {
     "fp16": r"HMMA\.\w+\.F32 |v_(mfma|wmma)_f32_\w+f16",
     "bf16": r"HMMA\.\w+\.F32\.BF16|v_(mfma|wmma)_f32_\w+bf16",

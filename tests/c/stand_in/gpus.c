@@ -13,6 +13,11 @@ static PretendGpu gpus[MOST_GPUS];
 static int gpu_count;
 static _Thread_local PretendGpu *current = VENDOR(NULL, gpus);
 
+static int count_units(void) {
+    const char *units = getenv("STAND_IN_UNITS");
+    return units ? (int)strtol(units, NULL, 10) : UNITS;
+}
+
 PretendGpu *current_gpu(void) {
     return current;
 }
@@ -148,7 +153,7 @@ StreamStatus hipGetDeviceProperties(DeviceProperties properties, int device) {
     char *bytes = properties;
     sprintf(bytes + PROPERTY_NAME, "Stand-in %s", gpus[device].target);
     sprintf(bytes + PROPERTY_ARCHITECTURE, "%s:sramecc+:xnack-", gpus[device].target);
-    memcpy(bytes + PROPERTY_UNITS, &(int){UNITS}, sizeof(int));
+    memcpy(bytes + PROPERTY_UNITS, &(int){count_units()}, sizeof(int));
     memcpy(bytes + PROPERTY_MEMORY, &(int64_t){memory_total()}, sizeof(int64_t));
     return SUCCESS;
 }
@@ -177,8 +182,7 @@ StreamStatus cuDeviceGetAttribute(int *value, DeviceAttribute attribute, int dev
     *value = attribute == ATTRIBUTE_MAJOR          ? gpus[device].capability / 10
              : attribute == ATTRIBUTE_MINOR        ? gpus[device].capability % 10
              : attribute == ATTRIBUTE_SHARED_BYTES ? gpus[device].shared_bytes
-             : gpus[device].capability == 90       ? 132
-                                                   : UNITS;
+                                                   : count_units();
     return SUCCESS;
 }
 

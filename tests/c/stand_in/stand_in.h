@@ -3,6 +3,7 @@
  * synchronized, the host cannot touch device memory, and fresh memory holds NaNs.
  *
  *   STAND_IN_GPUS     the architectures that it offers, with commas between
+ *   STAND_IN_UNITS    the compute units of each
  *   STAND_IN_MEMORY   the bytes of device memory
  *   STAND_IN_REFUSES  a flag that its compiler does not know
  *   STAND_IN_COUNTS   logs each launch's bank conflicts and bytes of global memory. It runs only
