@@ -71,10 +71,10 @@ def inner_loop(text):
     return min(loops, key=len, default=lines[found[0] : found[-1] + 1])
 
 
-def count_accesses(path, inputs, target, folder, *flags):
+def count_accesses(path, inputs, target, folder, *flags, samples=1):
     """A run's launches, each with the passes of shared memory, their conflicts and global bytes."""
     log = folder / "log"
-    env = STAND_IN | {"STAND_IN_GPUS": target, "STAND_IN_COUNTS": 1, "STAND_IN_LOG": log}
+    env = STAND_IN | {"STAND_IN_GPUS": target, "STAND_IN_COUNTS": samples, "STAND_IN_LOG": log}
     env |= {"TAPER_CACHE": folder / "counting", "STAND_IN_UNITS": UNITS[target]}
     words = path, "--target", target, *flags
     launches = taper_json("inspect", *words, "--stage", "kernels", env=env)["launches"]
@@ -89,8 +89,8 @@ def count_accesses(path, inputs, target, folder, *flags):
     return launches
 
 
-def describe(path, inputs, target, folder, flags, verbose):
-    launches = count_accesses(path, inputs, target, folder, *flags)
+def describe(path, inputs, target, folder, flags, samples, verbose):
+    launches = count_accesses(path, inputs, target, folder, *flags, samples=samples)
     words = path, "--target", target, *flags, "--stage", "binary", "-o", folder
     binary = taper_json("inspect", *words, env=require_compiler(target))["files"][1]["path"]
     kernels = kernels_in(binary, target)
@@ -129,8 +129,11 @@ def main():
             model, inputs = networks.make(name, False)
             path = export(model, inputs, Path(folder) / "model.pt2")
             flags = [] if "half" in networks.precisions_of(name) else ["--autocast", "fp16"]
+            samples = 16 if name == "attention" else 1  # a causal mask makes blocks differ
             for target in options.targets:
-                for row in describe(path, inputs, target, Path(folder), flags, options.verbose):
+                for row in describe(
+                    path, inputs, target, Path(folder), flags, samples, options.verbose
+                ):
                     print("|", " | ".join(map(str, (name, target, *row))), "|", flush=True)
 
 

@@ -151,6 +151,7 @@ static void lay_out(const Attention *a, AttentionTiling *t) {
                      p->tiling.columns >= expr_high(a->width);
         int lent = p->borrows ? t->scores[lender].tiling.operands[1].offset : 0;
         place_operand(&p->tiling, 1, transposes, p->borrows ? &lent : &bytes);
+        p->tiling.operands[1].parting = transposes ? 0 : tiling_parting(&p->tiling);
     }
     t->stage_bytes = bytes - first_stage;
     t->totals_at = first_stage + t->stages * t->stage_bytes;

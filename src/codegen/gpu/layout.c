@@ -20,8 +20,13 @@ static int reach_of(const Layout *l) {
 static Value swizzled(Builder *b, const Layout *l, Spot at) {
     Value plain = define(b, gpu_unswizzled(l, at));
     Value turn = ir_times(ir_div(plain, BANK_ROW_BYTES), l->grain);
-    return define(
-        b, ir_operate(plain, IR_BIT_XOR, ir_operate_with(turn, IR_BIT_AND, reach_of(l) - 1)));
+    turn = ir_operate_with(turn, IR_BIT_AND, reach_of(l) - 1);
+    if (l->parting) {
+        Value run =
+            ir_div(ir_cast(IR_TYPE(U32), at.line), ACCESS_BYTES / dtype_info[l->dtype].bytes);
+        turn = ir_operate(turn, IR_BIT_XOR, ir_times(ir_mod(run, 2), l->parting));
+    }
+    return define(b, ir_operate(plain, IR_BIT_XOR, turn));
 }
 
 typedef struct {
@@ -30,11 +35,12 @@ typedef struct {
 
 /* A swizzle is linear over XOR. Most of the fixed part is added last, to become an immediate. */
 static Offset offset_in(Builder *b, const Layout *l, Position at) {
-    if (reach_of(l) <= l->grain)
+    if (reach_of(l) <= l->grain && !l->parting)
         return (Offset){gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed)};
     Value own = swizzled(b, l, at.own), fixed = swizzled(b, l, at.fixed);
-    return (Offset){ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS)),
-                    ir_operate_with(fixed, IR_BIT_AND, ~GRAIN_BITS)};
+    return (Offset){
+        ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS | l->parting)),
+        ir_operate_with(fixed, IR_BIT_AND, ~(GRAIN_BITS | l->parting))};
 }
 
 Value gpu_offset_in(Builder *b, const Layout *l, Position at) {

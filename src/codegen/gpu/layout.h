@@ -21,6 +21,10 @@ typedef struct {
     int grain;        /* bytes */
     int offset;       /* in a stage */
     bool mixes_spans; /* the swizzle may move a grain to another of the spans in 128 bytes */
+    /* If narrow elements are stored one by one, from runs that lie across, the lines of
+     * neighbouring runs are a multiple of 8 apart. These bits of the offset then flip for every
+     * other run. */
+    int parting;
 } Layout;
 
 static inline int layout_bytes(const Layout *l) {

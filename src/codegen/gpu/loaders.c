@@ -226,7 +226,7 @@ static Value converted_piece(Builder *b, const Loader *loader, Value run, Value 
 void gpu_loader_deposit(Builder *b, const Loader *loader, Value stage) {
     if (loader->direct)
         return;
-    int width = (int)min_int(keeps_runs(loader) ? loader->width : 1,
+    int width = (int)min_int(keeps_runs(loader) && !loader->layout.parting ? loader->width : 1,
                              ACCESS_BYTES / dtype_info[loader->layout.dtype].bytes);
     bool is_ready = width == loader->width && loader->load->dtype == loader->layout.dtype &&
                     loader->operand == loader->layout.dtype;

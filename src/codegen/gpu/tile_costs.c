@@ -134,6 +134,7 @@ static bool is_safe_default(const Search *s, const GpuSchedule *schedule, const 
     Loading loading = estimate_loading(s, t, schedule->threads);
     double steps = ceil(s->depth / t->depth / schedule->splits);
     int most_sums = MOST_USUAL_SUMS * (t->instruction && loading.direct ? 2 : 1);
+    most_sums /= tiling_has(t, MATRIX_WMMA) ? 2 : 1; /* whose operands take twice the registers */
     return tiling_sums(t) * dtype_info[t->sum].bytes / 4 <= most_sums &&
            loading.registers <= MOST_WAITING && t->stages <= steps &&
            (t->stages > 1 || steps == 1) && (t->stages <= 2 || loading.direct);

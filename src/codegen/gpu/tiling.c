@@ -84,7 +84,8 @@ static void lay_out_operands(const Contraction *c, Tiling *t) {
                       t->depth,
                       is_across,
                       is_across ? 8 * bytes : ACCESS_BYTES,
-                      .offset = t->stage_bytes};
+                      t->stage_bytes,
+                      .parting = c->lies_across[side] && !is_across ? tiling_parting(t) : 0};
         t->stage_bytes +=
             (int)ceil_div((int64_t)layout_bytes(l) * (side ? t->parts : 1), BANK_ROW_BYTES) *
             BANK_ROW_BYTES;

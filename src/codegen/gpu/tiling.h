@@ -58,6 +58,12 @@ static inline int tiling_store_width(const Tiling *t) {
     return adjoin && matrix_adjoining_rows(t->instruction) > 1 ? 4 : 1;
 }
 
+/* A Layout's. Where 16 lines are read at once, 8 bytes of each, it parts their halves too. */
+static inline int tiling_parting(const Tiling *t) {
+    bool reads_halves = is_half(t->held[1]) && t->kpack == 1 && tiling_has(t, MATRIX_MFMA);
+    return dtype_info[t->held[1]].bytes > 2 ? 0 : BANK_ROW_BYTES / 2 + (reads_halves ? 8 : 0);
+}
+
 static inline int tiling_sums(const Tiling *t) {
     return t->row_fragments * t->column_fragments * t->fragment_sums;
 }

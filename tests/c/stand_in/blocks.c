@@ -317,12 +317,16 @@ int grid_run(const Grid *grid) {
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_NODEFER},
                   &before[i]);
     unsigned clusters = grid->shape.blocks / grid->shape.cluster;
-    gpu.counts = counts_are_wanted();
-    for (unsigned i = 0; i < clusters && !gpu.status; i++)
-        if (!gpu.counts || i == (clusters - 1) / 2)
-            run_cluster(grid, (gpu.counts ? i : in_order(i, clusters)) * grid->shape.cluster);
-    if (gpu.counts)
-        counts_report(clusters);
+    unsigned samples = counts_wanted() < clusters ? counts_wanted() : clusters;
+    gpu.counts = samples > 0;
+    for (unsigned i = 0; i < clusters && !gpu.status && !samples; i++)
+        run_cluster(grid, in_order(i, clusters) * grid->shape.cluster);
+    /* On a diagonal, so that both the high and the low digits of their numbers differ. */
+    for (unsigned i = 0; i < samples && !gpu.status; i++)
+        run_cluster(grid,
+                    (i * (clusters / samples) + i % (clusters / samples)) * grid->shape.cluster);
+    if (samples)
+        counts_report(clusters, samples);
     for (int i = 0; i < SIGNAL_COUNT; i++)
         sigaction(signals[i], &before[i], NULL);
     gpu.grid = NULL;

@@ -100,7 +100,7 @@ static char *write_source(const char *source) {
 /* It optimizes as the vendors' compilers do, and what a GPU would fault on traps here too. */
 static bool run_clang(const char *target, const char *source, const char *library,
                       const char *log) {
-    bool counts = counts_are_wanted(); /* when each access must stay as it is written */
+    bool counts = counts_wanted(); /* when each access must stay as it is written */
     char macro[TARGET_BYTES + 8];
     snprintf(macro, sizeof macro, "-D__%s__", target);
     const char *words[] = {"clang",

@@ -13,8 +13,9 @@ static struct {
     int64_t passes, conflicts, sectors;
 } counts;
 
-bool counts_are_wanted(void) {
-    return getenv("STAND_IN_COUNTS") != NULL;
+unsigned counts_wanted(void) {
+    const char *samples = getenv("STAND_IN_COUNTS");
+    return samples ? (unsigned)strtoul(samples, NULL, 10) : 0;
 }
 
 void counts_add(CountedAccess access) {
@@ -95,9 +96,9 @@ void counts_end_wave(void) {
     counts.count = 0;
 }
 
-void counts_report(int64_t clusters) {
+void counts_report(int64_t clusters, int64_t samples) {
     stand_in_log("counts passes %" PRId64 " conflicts %" PRId64 " bytes %" PRId64 "\n",
-                 counts.passes * clusters, counts.conflicts * clusters,
-                 counts.sectors * SECTOR_BYTES * clusters);
+                 counts.passes * clusters / samples, counts.conflicts * clusters / samples,
+                 counts.sectors * SECTOR_BYTES * clusters / samples);
     counts.passes = counts.conflicts = counts.sectors = 0;
 }

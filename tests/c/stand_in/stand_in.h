@@ -7,7 +7,7 @@
  *   STAND_IN_MEMORY   the bytes of device memory
  *   STAND_IN_REFUSES  a flag that its compiler does not know
  *   STAND_IN_COUNTS   logs each launch's bank conflicts and bytes of global memory. It runs only
- *                     the middle cluster, so results are wrong, and it needs a cache of its own
+ *                     so many clusters, so results are wrong, and it needs a cache of its own
  *   STAND_IN_LOG      a file that gets a line for each call and kernel run, and all source */
 #ifndef TAPER_TESTS_STAND_IN_H
 #define TAPER_TESTS_STAND_IN_H
@@ -100,12 +100,13 @@ typedef struct {
     size_t turn;
 } CountedAccess;
 
-bool counts_are_wanted(void);
+/* Of how many clusters in each launch; 0 for none. */
+unsigned counts_wanted(void);
 void counts_add(CountedAccess access);
 /* When each lane of a wave has stopped. */
 void counts_end_wave(void);
-/* Logs the counts of a grid of so many clusters, each like the one that ran. */
-void counts_report(int64_t clusters);
+/* Logs the counts of a grid of so many clusters, of which some samples ran. */
+void counts_report(int64_t clusters, int64_t samples);
 
 /* ---- matrices.c ---- */
 
