@@ -140,7 +140,8 @@ static int steps_that_fit(const Tensor *codes) {
 TEST(the_check_finds_any_set_that_passes_the_limit_and_fitting_mends_it) {
     Graph *graph = graph_create(arena);
     for (uint64_t trial = 0, seed = 5; trial < 300; trial++) {
-        int64_t shape[] = {1 + pick(&seed, 3), 4 * (2 + pick(&seed, 7)), 1 + pick(&seed, 20)};
+        int64_t shape[] = {1 + pick(&seed, 3), 4 * (2 + pick(&seed, 7)),
+                           trial % 2 ? 1 + pick(&seed, 20) : 1};
         Tensor codes = codes_at_the_limit(arena, 3, shape, 1, &seed);
         Node *w = op_weight(graph, weight_of_tensor(arena, "w", &codes));
         Sets sets = {most_short_steps(shape[1]), shape[2]};

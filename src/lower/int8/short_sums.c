@@ -9,6 +9,8 @@ enum { SAMPLED_CODES = 4096, WIDTH = 16 };
 
 typedef int8_t Codes __attribute__((vector_size(WIDTH)));
 typedef uint8_t Sizes __attribute__((vector_size(WIDTH)));
+typedef uint16_t Halves __attribute__((vector_size(WIDTH)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH)));
 
 /* For each of the bytes from `first` on, all ones if a set that started there would pass the limit.
  */
@@ -26,9 +28,28 @@ static Codes overflows_from(const int8_t *first, Sets sets) {
     return overflows;
 }
 
+/* The usual case, where one vector holds two whole sets: each word's halves have a pair of each. */
+static bool adjoining_sets_fit(const int8_t *first, int64_t count) {
+    Halves overflows = {0};
+    for (int64_t at = 0; at < count; at += WIDTH) {
+        Codes codes;
+        memcpy(&codes, first + at, sizeof codes);
+        Halves sides[] = {(Halves)(codes & (codes > 0)), (Halves) - (Sizes)(codes & (codes < 0))};
+        for (int side = 0; side < 2; side++) {
+            Words pairs = (Words)((sides[side] & UINT8_MAX) + (sides[side] >> 8));
+            pairs += (Words){pairs[2], pairs[3], pairs[0], pairs[1]};
+            pairs += (Words){pairs[1], pairs[0], pairs[3], pairs[2]};
+            overflows |= (Halves)pairs + (UINT8_MAX - SET_LIMIT);
+        }
+    }
+    return overflows[0] <= UINT8_MAX && overflows[1] <= UINT8_MAX;
+}
+
 /* There is room to read WIDTH bytes past the end. */
 static bool sets_fit(const int8_t *codes, int64_t count, Sets sets) {
     int64_t block = sets.stride * sets.steps * STEP_CODES;
+    if (sets.stride == 1 && block == WIDTH)
+        return adjoining_sets_fit(codes, count);
     for (int64_t at = 0; at < 3 * sets.stride; at += WIDTH) {
         Codes overflows = {0};
         for (int64_t start = at; start < count; start += block)
