@@ -11,7 +11,7 @@ FASHION = /usr/share/datasets/fashion-mnist
 .PHONY: all demo test test-full test-build test-c test-sanitize test-python test-fashion conformance lint format bench clean
 .PHONY: test-rewritten test-executorch accuracy accuracy-fashion figures
 .PHONY: install deb python-build test-deb test-packages test-aarch64
-.PHONY: test-gpu gpu-check bench-mpi bench-language bench-speech fuzz
+.PHONY: test-gpu gpu-check gpu-counts bench-mpi bench-language bench-speech fuzz
 .NOTPARALLEL:
 
 all:
@@ -66,7 +66,7 @@ test-c: test-build
 test-sanitize:
 	@scripts/install.sh build test gpu
 	cmake -S . -B build/sanitize --log-level=WARNING -DTAPER_TESTS=ON \
-	    -DTAPER_SANITIZE=address,undefined
+	    -DTAPER_SANITIZE=address,undefined -DTAPER_TEST_CACHE="$(CURDIR)/build/cache"
 	cmake --build build/sanitize -j $(JOBS)
 	cd build/sanitize && $(CTEST)
 
@@ -125,6 +125,9 @@ gpu-check:
 	    -DPython_EXECUTABLE="$$($(PYTHON) test -c 'import sys; print(sys.executable)')"
 	cmake --build build -j $(JOBS) --target gpu_check
 	@echo "Copy build/gpu-check to a machine with a GPU and PyTorch, and run its check.py."
+
+gpu-counts: test-build
+	$(PYTHON) test tests/python/gpu_counts.py $(BENCH_FLAGS)
 
 conformance: all
 	PYTHONPATH=tests/python OMP_NUM_THREADS=1 $(PYTHON) test -m conformance --jobs $(JOBS) \

@@ -110,7 +110,7 @@ TEST(float16_skips_a_batch_that_overflows) {
     taper_options *options;
     assert_ok(taper_options_create(&options));
     assert_status(taper_options_set(options, "autocast", "half"), TAPER_ERROR_INVALID,
-                  "bf16 or fp16");
+                  "bf16, fp16 or tf32");
     taper_options_free(options);
 }
 

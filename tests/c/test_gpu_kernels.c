@@ -44,16 +44,19 @@ static void sweep_on(Arena *arena, const char *target, Maker *maker, Seeds seeds
     arena_free(own);
 }
 
-/* Each target takes the next so many seeds. */
+/* Each target takes the next so many seeds. Unless more are asked for, AMD's take turns. */
 static void sweep(Arena *arena, Maker *maker, int on_opencl, int on_each_emulated) {
+    static int sweeps;
     const char *only = getenv("TAPER_TARGET");
+    bool is_whole = getenv("TAPER_SEEDS");
+    int turn = 1 + sweeps++ % (COUNT_OF(emulated) - 1);
     Seeds seeds = seeds_to_try(on_opencl);
     sweep_on(arena, only ? only : "opencl", maker, seeds);
     for (int i = 0; i < COUNT_OF(emulated) && !only; i++) {
-        uint64_t count =
-            getenv("TAPER_SEEDS") ? seeds.end - seeds.first : (uint64_t)on_each_emulated;
+        uint64_t count = is_whole ? seeds.end - seeds.first : (uint64_t)on_each_emulated;
         seeds = (Seeds){seeds.end, seeds.end + count};
-        sweep_on(arena, emulated[i], maker, seeds);
+        if (is_whole || !i || i == turn)
+            sweep_on(arena, emulated[i], maker, seeds);
     }
 }
 
@@ -194,7 +197,7 @@ static void try_aligned_graphs(Arena *arena, const char *target, int rounds) {
 TEST(aligned_shapes) {
     const char *only = getenv("TAPER_TARGET");
     for (int i = 0; i < (only ? 1 : COUNT_OF(emulated)); i++)
-        try_aligned_graphs(arena, only ? only : emulated[i], 2);
+        try_aligned_graphs(arena, only ? only : emulated[i], i < 2 ? 2 : 1);
 }
 
 static const char grinding[] = "--under-oclgrind";

@@ -63,7 +63,7 @@ TEST(a_cpu_takes_whole_vectors_and_then_a_part_of_one) {
 }
 
 TEST(a_warp_folds_a_row_by_shuffles) {
-    assert_string_equal(loops_for(arena, "sm_90", row_sums),
+    assert_string_equal(loops_for(arena, "sm_80", row_sums),
                         "function(iteration)\n"
                         "  b0: const f32 * = buffer 0\n"
                         "  b1: f32 * = buffer 1\n"
@@ -104,7 +104,8 @@ TEST(a_warp_folds_a_row_by_shuffles) {
 TEST(each_dialect_has_its_own_words) {
     static const char *const cases[][4] = {
         {"x86-64-v3", "vexp_f32(", "const f32 *b0 = buffers[0];", "for (i64 task = begin;"},
-        {"sm_90", " expf(", "const f32 *__restrict__ b0, f32 *b1,", "threadIdx.x"},
+        {"sm_80", " expf(", "const f32 *__restrict__ b0, f32 *b1,", "threadIdx.x"},
+        {"sm_90", " expf(", "(f32 *b0, f32 *b1,", "await_earlier_launch();"},
         {"gfx942", "__ocml_exp_f32(", "amdgpu_flat_work_group_size", "workitem_id_x()"},
         {"opencl", " exp(", "(__global f32 *)(b1_object + b1_offset)", "get_local_id(0)"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {

@@ -45,6 +45,7 @@ TEST(the_graphs_have_every_operator_and_dtype) {
     }
     ops[OP_random] = true;                     /* it is written out before lowering */
     ops[OP_ctc_loss] = ops[OP_trellis] = true; /* test_ctc.py verifies these */
+    ops[OP_attention_adjoint] = true; /* only GPUs have it; test_gpu_attention.c draws it */
     ops[OP_nms] = true; /* GPUs run these graphs too, and refuse it; test_lowering.c has it */
     for (int op = 0; op < OP_COUNT; op++) /* test_loops.c draws the loops */
         if (!ops[op] && !is_loop_op((Op)op) && op_info[op].class != CLASS_LOWERED &&
