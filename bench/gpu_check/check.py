@@ -135,7 +135,7 @@ def check_part(report: Report, options: argparse.Namespace, part: str, deadline:
         "tensors": [sys.executable, FOLDER / "with_tensors.py", "--device", options.device, *small],
         "language": [
             sys.executable,
-            FOLDER / "language.py",
+            FOLDER / "llama.py",
             "--target",
             options.target,
             *small,

@@ -141,7 +141,7 @@ def test_the_gpu_check_passes_on_opencl(tmp_path):
 
 @pytest.mark.full(seconds=20)
 def test_the_check_of_language_models_passes_on_the_stand_in(tmp_path):
-    script = TAPER.with_name("gpu-check") / "language.py"
+    script = TAPER.with_name("gpu-check") / "llama.py"
     command = [sys.executable, script, "--target", "sm_90", "--small", "--output", tmp_path]
     result = subprocess.run(command, env=os.environ | STAND_IN, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -35,10 +35,15 @@ OTHER_TARGETS = ("sm_80", "gfx90a", "gfx1100")
 DYNAMIC = torch.export.Dim.DYNAMIC
 
 
+def full_on(name):
+    """PoCL compiles too slowly to take turns in a quick run."""
+    return pytest.mark.full if name == "opencl" else pytest.mark.full(seconds=8)
+
+
 def on_gpus(*quick):
     """Parametrizes `gpu`. Only those in `quick` run without --full."""
     cases = [
-        pytest.param(name, marks=() if name in quick else pytest.mark.full(seconds=8))
+        pytest.param(name, marks=() if name in quick else full_on(name))
         for name in DEVICES + OTHER_TARGETS
     ]
     return pytest.mark.parametrize("gpu", cases, indirect=True)
@@ -185,7 +190,7 @@ def assert_same_log(actual, expected, tolerance):
         assert line == pytest.approx(other, rel=tolerance)
 
 
-@on_gpus(*DEVICES)
+@on_gpus("cuda", "hip")
 def test_qat_steps_on_a_miopen_file(gpu, tmp_path):
     x = torch.randn(8, 3, 6, 6)
     plain = export(Residual().train(), x[:4], tmp_path / "plain.pt2", dynamic_shapes=ANY_BATCH)

@@ -246,7 +246,7 @@ def test_rocm_knobs_reach_the_kernels_that_are_launched(linear, tmp_path, target
     patterns = {
         "waves_per_eu": r"work_group_size\(1, \d+\)\)\) (\S*waves_per_eu\(\d+\))?",
         "matrix_instr_nonkdim": r"matrix_(\d+)x",
-        "kpack": r"for \(i32 p = 0; p < (\d)",
+        "kpack": r"matrix_.*\n *(matrix_|\})",
     }
     for _ in range(4):  # a busy machine may need longer
         result = taper_json("tune", linear, *flags, env=env)

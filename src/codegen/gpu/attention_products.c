@@ -39,7 +39,8 @@ static Value open_reads(Builder *b, const Product *p) {
     const Tiling *t = &p->tiling;
     int each = t->row_fragments * p->fragments * t->read_depth;
     Unroll unroll = t->instruction || p->reads * each <= MOST_UNROLLED ? UNROLL_FULLY : UNROLL_BY_4;
-    if (b->device->gpu->wave_width == 1) /* OpenCL compiles at the first launch, and slowly */
+    /* OpenCL compiles at the first launch, and slowly. */
+    if (b->device->gpu->wave_width == 1 || gpu_unrolling_of_reads(b, t) == UNROLL_NEVER)
         unroll = UNROLL_NEVER;
     return open_loop(b, variable(b, IR_TYPE(I32), "k"), number(b, 0), number(b, p->reads), 1,
                      unroll);

@@ -156,9 +156,16 @@ static void multiply_row(Builder *b, const Tiling *t, Value sums, Value left, Va
     close_scopes(b, 2);
 }
 
+/* AMD's compiler moves all of a plain tile's reads ahead of its products, and then spills. */
+Unroll gpu_unrolling_of_reads(const Builder *b, const Tiling *t) {
+    return t->instruction || !b->device->gpu->most_waves_per_eu ? UNROLL_FULLY : UNROLL_NEVER;
+}
+
 void gpu_multiply(Builder *b, const Tile *tile, Value stage) {
     const Tiling *t = tile->tiling;
-    Value read = gpu_open_unrolled(b, "k", t->depth / t->read_depth / t->slices);
+    Value read =
+        open_loop(b, variable(b, IR_TYPE(I32), "k"), number(b, 0),
+                  number(b, t->depth / t->read_depth / t->slices), 1, gpu_unrolling_of_reads(b, t));
     Unit unit = gpu_declare_unit(b, t);
     Value rights = let(b, array_of(gpu_fragment_type(t, 1), t->column_fragments), "b", NULL);
     Value j = gpu_open_unrolled(b, "j", t->column_fragments);

@@ -99,6 +99,7 @@ void gpu_read_fragment(Builder *b, const Tiling *tiling, const Unit *unit, int s
                        Value fragment, Value read, Value words);
 /* Adds the product of two such arrays to one fragment of sums. */
 void gpu_multiply_fragments(Builder *b, const Tiling *tiling, Value sums, Value left, Value right);
+Unroll gpu_unrolling_of_reads(const Builder *b, const Tiling *tiling);
 /* Adds the product of the operands in this stage. */
 void gpu_multiply(Builder *b, const Tile *tile, Value stage);
 
