@@ -322,9 +322,10 @@ int grid_run(const Grid *grid) {
     for (unsigned i = 0; i < clusters && !gpu.status && !samples; i++)
         run_cluster(grid, in_order(i, clusters) * grid->shape.cluster);
     /* On a diagonal, so that both the high and the low digits of their numbers differ. */
-    for (unsigned i = 0; i < samples && !gpu.status; i++)
-        run_cluster(grid,
-                    (i * (clusters / samples) + i % (clusters / samples)) * grid->shape.cluster);
+    for (unsigned i = 0; i < samples && !gpu.status; i++) {
+        unsigned apart = clusters / samples, low = (i * apart / samples + i) % apart;
+        run_cluster(grid, (i * apart + low) * grid->shape.cluster);
+    }
     if (samples)
         counts_report(clusters, samples);
     for (int i = 0; i < SIGNAL_COUNT; i++)
