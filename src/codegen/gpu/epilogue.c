@@ -92,7 +92,8 @@ Epilogue gpu_start_epilogue(Builder *b, const Tile *tile, bool may_load) {
     const Tiling *t = tile->tiling;
     const GpuSchedule *schedule = b->gpu->schedule;
     int results = t->results.lines * t->results.depth / t->cluster;
-    int64_t most = min_int(min_int(schedule->vector, ACCESS_BYTES / dtype_info[t->sum].bytes),
+    int64_t most = min_int(min_int(schedule->vector, min_int(t->results.grain, ACCESS_BYTES) /
+                                                         dtype_info[t->sum].bytes),
                            min_int(layout_inner(&t->results), results / schedule->threads));
     Epilogue e = {tile,
                   .width = gpu_run_width(b->kernel, t->results.is_across ? c->rows : c->columns,

@@ -1,7 +1,7 @@
 /* The offsets that layout.h describes. */
 #include "codegen/gpu/gemm.h"
 
-enum { GRAIN_BITS = 0x70 }; /* all that a swizzle may change */
+enum { GRAIN_BITS = 0x70 }; /* what a swizzle of 16-byte grains may change */
 
 Value gpu_unswizzled(const Layout *l, Spot at) {
     int span = layout_span(l), bytes = dtype_info[l->dtype].bytes;
@@ -37,10 +37,10 @@ typedef struct {
 static Offset offset_in(Builder *b, const Layout *l, Position at) {
     if (reach_of(l) <= l->grain && !l->parting)
         return (Offset){gpu_unswizzled(l, at.own), gpu_unswizzled(l, at.fixed)};
+    int bits = GRAIN_BITS | l->parting | l->grain % ACCESS_BYTES;
     Value own = swizzled(b, l, at.own), fixed = swizzled(b, l, at.fixed);
-    return (Offset){
-        ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, GRAIN_BITS | l->parting)),
-        ir_operate_with(fixed, IR_BIT_AND, ~(GRAIN_BITS | l->parting))};
+    return (Offset){ir_operate(own, IR_BIT_XOR, ir_operate_with(fixed, IR_BIT_AND, bits)),
+                    ir_operate_with(fixed, IR_BIT_AND, ~bits)};
 }
 
 Value gpu_offset_in(Builder *b, const Layout *l, Position at) {

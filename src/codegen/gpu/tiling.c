@@ -94,6 +94,8 @@ static void lay_out_operands(const Contraction *c, Tiling *t) {
 
 /* The lanes that store together hold a piece of each of a few lines, which must not meet. */
 static int grain_of_results(const Tiling *t) {
+    if (tiling_has(t, MATRIX_WMMA) && t->results.is_across != tiling_is_swapped(t))
+        return 2 * dtype_info[t->sum].bytes; /* of each of 16 lines */
     int piece = t->column_units * dtype_info[t->sum].bytes, apart = 1;
     if (t->instruction && tiling_store_width(t) > 1) {
         piece = tiling_has(t, MATRIX_MMA) ? 32 : ACCESS_BYTES;
